@@ -1,1 +1,35 @@
-//! image
+//! Turns data into files in a [`Store`]: the guest [`Kernel`], and an [`Image`] with an EROFS root
+//! disk for each [`Recipe`]. The store also keeps snapshots, but this crate boots no VM.
+//!
+//! ```no_run
+//! use oncevm_image::{Recipe, Silent, Store};
+//!
+//! let store = Store::open(Store::default_path()?)?;
+//! let kernel = store.kernel(&Silent)?;
+//! let image = store.build(&Recipe::builtin("python").unwrap(), &Silent)?;
+//! println!("boot {} with {}", kernel.path().display(), image.root_disk().display());
+//! # Ok::<(), oncevm_image::Error>(())
+//! ```
+
+mod digest;
+mod error;
+mod host;
+mod kernel;
+mod progress;
+mod recipe;
+mod root;
+mod store;
+
+/// Files of the repository as `(name, text)`, listed by the build script.
+mod embedded {
+    include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
+}
+
+pub use error::Error;
+pub use host::tools::{MissingTool, missing_tools};
+pub use progress::{Progress, Silent};
+pub use recipe::{Language, Machine, Recipe, Root, Runner};
+pub use store::Store;
+pub use store::image::Image;
+pub use store::kernels::Kernel;
+pub use store::snapshots::{SlotGuard, SnapshotSlot};

@@ -1,0 +1,74 @@
+//! What can go wrong.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::MissingTool;
+
+/// Why a recipe, a build or a look into the store failed. Each message is complete by itself.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message shows what its fields mean")]
+pub enum Error {
+    /// The recipe is malformed, or one of its values is not allowed.
+    #[error("recipe {origin}: {problem}")]
+    Recipe { origin: String, problem: String },
+    /// No image, or more than one, goes by that name or digest.
+    #[error("{problem}")]
+    Lookup { problem: String },
+    /// The build needs something that is not installed.
+    #[error("{}", describe_missing(.0))]
+    MissingTools(Vec<MissingTool>),
+    /// The host's settings rule the operation out.
+    #[error("{problem}")]
+    Host { problem: String },
+    /// The kernel's source is unusable.
+    #[error("kernel source {}: {problem}", path.display())]
+    KernelSource { path: PathBuf, problem: String },
+    /// A stage of a build failed. If a program ran, `detail` has the end of its output.
+    #[error("cannot {action}: {detail}")]
+    Build { action: String, detail: String },
+    /// The store's file system or the user's quota is full.
+    #[error(
+        "cannot {action}: no space left on the disk; free some, or set ONCEVM_HOME to a folder on \
+         another disk"
+    )]
+    DiskFull { action: String },
+    /// A stored file is missing, cut short or in another format. Building again replaces it.
+    #[error("{} {problem}; build the image again, or remove it", path.display())]
+    Damaged { path: PathBuf, problem: String },
+    /// A file operation failed.
+    #[error("cannot {action}: {cause}")]
+    Io { action: String, cause: io::Error },
+}
+
+fn describe_missing(tools: &[MissingTool]) -> String {
+    let names: Vec<_> = tools.iter().map(|tool| tool.name).collect();
+    let mut packages: Vec<_> = tools.iter().map(|tool| tool.debian_package).collect();
+    packages.sort_unstable();
+    packages.dedup();
+    format!(
+        "the build needs {}; on Debian, run: sudo apt-get install {}",
+        names.join(", "),
+        packages.join(" ")
+    )
+}
+
+/// Names the operation and the file behind an I/O error.
+pub(crate) trait Context<T> {
+    fn context(self, verb: &str, path: &Path) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, verb: &str, path: &Path) -> Result<T, Error> {
+        self.map_err(|cause| {
+            let (action, cause) = (format!("{verb} {}", path.display()), cause.into());
+            match cause.kind() {
+                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                    Error::DiskFull { action }
+                }
+                _ => Error::Io { action, cause },
+            }
+        })
+    }
+}

@@ -1,0 +1,69 @@
+//! Walking, flushing and removing trees of files. Nothing here follows a symbolic link.
+
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Context, Error};
+
+/// The paths in a folder, sorted. A folder that does not exist has none.
+pub(crate) fn children(folder: &Path) -> Result<Vec<PathBuf>, Error> {
+    let entries = match fs::read_dir(folder) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.context("list", folder)?,
+    };
+    let paths = entries.map(|entry| entry.map(|entry| entry.path()));
+    let mut paths = paths.collect::<Result<Vec<_>, _>>().context("list", folder)?;
+    paths.sort();
+    Ok(paths)
+}
+
+/// Visits `path` and all below it, each folder before its contents.
+pub(crate) fn walk(
+    path: &Path,
+    visit: &mut impl FnMut(&Path, &Metadata) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let metadata = path.symlink_metadata().context("inspect", path)?;
+    visit(path, &metadata)?;
+    if metadata.is_dir() {
+        children(path)?.iter().try_for_each(|child| walk(child, visit))?;
+    }
+    Ok(())
+}
+
+pub(crate) fn set_mode(path: &Path, mode: u32) -> Result<(), Error> {
+    fs::set_permissions(path, Permissions::from_mode(mode)).context("set the mode of", path)
+}
+
+/// Removes a file or a tree if it exists, read-only folders included.
+pub(crate) fn remove(path: &Path) -> Result<(), Error> {
+    let removed = match path.symlink_metadata() {
+        Ok(metadata) if metadata.is_dir() => {
+            if fs::remove_dir_all(path).is_ok() {
+                return Ok(());
+            }
+            walk(path, &mut |path, metadata| {
+                if metadata.is_dir() { set_mode(path, 0o700) } else { Ok(()) }
+            })?;
+            fs::remove_dir_all(path)
+        }
+        _ => fs::remove_file(path),
+    };
+    match removed {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed.context("remove", path),
+    }
+}
+
+/// Flushes one file, or one folder's list of names.
+pub(crate) fn sync(path: &Path) -> Result<(), Error> {
+    File::open(path).and_then(|file| file.sync_all()).context("flush", path)
+}
+
+/// Flushes a file, or a folder and all that is in it.
+pub(crate) fn sync_tree(path: &Path) -> Result<(), Error> {
+    walk(path, &mut |path, metadata| {
+        if metadata.is_file() || metadata.is_dir() { sync(path) } else { Ok(()) }
+    })
+}

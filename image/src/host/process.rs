@@ -1,0 +1,118 @@
+//! Runs build programs so that none outlives us and a failure explains itself.
+
+use std::collections::VecDeque;
+use std::ffi::OsStr;
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use super::tools::search_path;
+use crate::Error;
+
+const KEPT_LINES: usize = 25;
+const MAX_LINE_BYTES: u64 = 2000;
+/// How libc and apt say it. Programs run in the C locale, so the words are fixed.
+const DISK_FULL_MESSAGES: [&str; 3] =
+    ["No space left on device", "Disk quota exceeded", "enough free space"];
+/// Some programs fail without saying why. With less than this free, that is the reason.
+const NEARLY_FULL_BYTES: u64 = 256 << 10;
+
+/// A command that starts in `folder` and keeps its temporary files there. It inherits neither our
+/// environment nor our umask: `MAKEFLAGS`, `ARCH` or a umask of 077 would change what is built.
+pub(crate) fn command(program: impl AsRef<OsStr>, folder: &Path) -> Command {
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", "umask 022 && exec \"$@\"", "sh"]).arg(program).current_dir(folder);
+    command.env_clear().env("PATH", search_path()).env("LC_ALL", "C");
+    command.env("HOME", folder).env("TMPDIR", folder);
+    command
+}
+
+/// Runs `command` to its end. `action` completes the sentence "cannot …".
+pub(crate) fn run(action: &str, command: &mut Command) -> Result<(), Error> {
+    run_watching(action, command, |_| {})
+}
+
+/// Like [`run`], and passes each line of output to `on_line`.
+pub(crate) fn run_watching(
+    action: &str,
+    command: &mut Command,
+    mut on_line: impl FnMut(&str),
+) -> Result<(), Error> {
+    // Kept in memory: a log file would be lost just when the disk fills.
+    let mut last_lines = VecDeque::new();
+    let mut reported_full_disk = false;
+    let status = supervise(command, |line| {
+        on_line(line);
+        reported_full_disk |= DISK_FULL_MESSAGES.iter().any(|message| line.contains(message));
+        if last_lines.len() == KEPT_LINES {
+            last_lines.pop_front();
+        }
+        last_lines.push_back(format!("\n  {line}"));
+    });
+    let action = action.to_owned();
+    match status {
+        Err(cause) => Err(Error::Io { action, cause }),
+        Ok(status) if status.success() => Ok(()),
+        Ok(_) if reported_full_disk || command.get_current_dir().is_some_and(is_nearly_full) => {
+            Err(Error::DiskFull { action })
+        }
+        Ok(status) => Err(Error::Build {
+            action,
+            detail: format!("{status}{}", String::from_iter(last_lines)),
+        }),
+    }
+}
+
+fn is_nearly_full(folder: &Path) -> bool {
+    rustix::fs::statvfs(folder)
+        .is_ok_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) < NEARLY_FULL_BYTES)
+}
+
+fn supervise(command: &mut Command, mut on_line: impl FnMut(&str)) -> io::Result<ExitStatus> {
+    let watchdog = Watchdog::start()?;
+    let (reader, writer) = io::pipe()?;
+    command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+    let spawned = command.process_group(watchdog.group()).spawn();
+    // The command holds copies of the pipe's writing end, which would keep it open for ever.
+    command.stdout(Stdio::null()).stderr(Stdio::null());
+    let mut child = spawned?;
+
+    let mut reader = BufReader::new(reader);
+    let mut line = Vec::new();
+    while reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? > 0 {
+        on_line(String::from_utf8_lossy(&line).trim_end());
+        line.clear();
+    }
+    child.wait()
+}
+
+/// Leads a process group, and kills all of it once its stdin closes. That happens on drop and also
+/// when we die of SIGKILL. `PR_SET_PDEATHSIG` would reach `make` but not its compilers.
+struct Watchdog(Child);
+
+impl Watchdog {
+    fn start() -> io::Result<Self> {
+        // A stopped group gets SIGHUP when we die, which must not end the watchdog first.
+        Command::new("/bin/sh")
+            .args(["-c", "trap '' HUP INT TERM; read -r line; kill -s KILL 0"])
+            .env_clear()
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .map(Self)
+    }
+
+    fn group(&self) -> i32 {
+        self.0.id().cast_signed()
+    }
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        // Waiting closes its stdin first.
+        let _ = self.0.wait();
+    }
+}

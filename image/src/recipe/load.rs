@@ -1,0 +1,102 @@
+//! Reads recipes from files and from the embedded tables.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use super::Recipe;
+use super::validate::check_format;
+use crate::{Error, embedded};
+
+/// Far above any real recipe or runner; it stops a wrong path from filling memory.
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+static BUILTINS: LazyLock<Vec<Recipe>> = LazyLock::new(|| {
+    let embedded_runner = |file: &str| {
+        let found = embedded::RUNNERS.iter().find(|(name, _)| *name == file);
+        found.map(|(_, source)| (*source).to_owned()).ok_or_else(|| "no such runner".to_owned())
+    };
+    let load = |(file, text): &(&str, &str)| match parse(text, embedded_runner) {
+        Ok(recipe) => Recipe { builtin: true, ..recipe },
+        // Fixed at compile time, and every one is loaded by the tests.
+        Err(problem) => panic!("built-in recipe {file}: {problem}"),
+    };
+    embedded::RECIPES.iter().map(load).collect()
+});
+
+impl Recipe {
+    /// The built-in recipe with this name or alias, in any letter case.
+    pub fn builtin(name_or_alias: &str) -> Option<Recipe> {
+        let answers_to_it = |recipe: &&Recipe| {
+            let aliases = recipe.language.iter().flat_map(|language| &language.aliases);
+            aliases.chain([&recipe.name]).any(|name| name.eq_ignore_ascii_case(name_or_alias))
+        };
+        BUILTINS.iter().find(answers_to_it).cloned()
+    }
+
+    /// Every built-in recipe.
+    pub fn builtins() -> Vec<Recipe> {
+        BUILTINS.clone()
+    }
+
+    /// Reads and checks a TOML recipe, and loads the runner that it names.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Recipe, Error> {
+        let path = path.as_ref();
+        read_text(path)
+            .and_then(|text| parse(&text, |file| read_text(&path.with_file_name(file))))
+            .map_err(|problem| Error::Recipe { origin: path.display().to_string(), problem })
+    }
+}
+
+fn read_text(path: &Path) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|cause| format!("cannot read it: {cause}"))?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err("it is larger than 1 MiB".into());
+    }
+    String::from_utf8(bytes).map_err(|_| "it is not UTF-8 text".into())
+}
+
+pub(super) fn parse(
+    text: &str,
+    read_runner: impl Fn(&str) -> Result<String, String>,
+) -> Result<Recipe, String> {
+    // Line ends must not reach multi-line strings: a script with CRLF does not run.
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let mut recipe: Recipe = toml::from_str(&text).map_err(|error| explain(&text, &error))?;
+    recipe.check()?;
+    if let Some(language) = &mut recipe.language
+        && let Some(runner) = &mut language.runner
+    {
+        if !runner.source.is_empty() {
+            return Err("language.runner.source cannot be set: it is read from `file`".into());
+        }
+        runner.source = read_runner(&runner.file)
+            .map_err(|cause| format!("language.runner.file {:?}: {cause}", runner.file))?;
+        if runner.command.is_empty() {
+            runner.command = language.command.clone();
+        }
+    }
+    Ok(recipe)
+}
+
+fn explain(text: &str, error: &toml::de::Error) -> String {
+    #[derive(serde::Deserialize)]
+    struct Header {
+        format: u32,
+    }
+    // A newer format's fields are unknown here, but they are not the cause.
+    if let Ok(Header { format }) = toml::from_str(text)
+        && let Err(problem) = check_format(format)
+    {
+        return problem;
+    }
+    let Some(span) = error.span().filter(|span| span.end > 0) else {
+        return error.message().to_owned();
+    };
+    let line = text.bytes().take(span.start).filter(|&byte| byte == b'\n').count() + 1;
+    format!("line {line}: {}", error.message())
+}

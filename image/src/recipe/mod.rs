@@ -1,0 +1,140 @@
+//! Recipes: the data that an image is made from.
+
+mod load;
+#[cfg(test)]
+mod tests;
+mod validate;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use validate::is_name;
+
+/// Everything that defines an image.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Recipe {
+    /// The version of the recipe format: 1.
+    pub format: u32,
+    /// The image's name, in lower case.
+    pub name: String,
+    /// One line for listings.
+    #[serde(default)]
+    pub description: String,
+    /// What is on the root disk.
+    #[serde(default)]
+    pub root: Root,
+    /// The size of the VM.
+    #[serde(default)]
+    pub machine: Machine,
+    /// Environment variables for every program in the guest.
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// How to run source code, if the image is for a language.
+    pub language: Option<Language>,
+    /// Whether it came from this crate. The store keeps that apart, so no file can claim it.
+    #[serde(skip)]
+    pub(crate) builtin: bool,
+}
+
+/// The contents of a root disk, beyond the base system. Equal sections share one disk.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Root {
+    /// The Debian release.
+    pub suite: String,
+    /// Debian packages, unpacked with their dependencies. Their maintainer scripts do not run.
+    pub packages: Vec<String>,
+    /// Folders to create.
+    pub directories: Vec<String>,
+    /// Text files to write, by path. One that starts with `#!` is executable.
+    pub files: BTreeMap<String, String>,
+    /// Symbolic links to create, from path to target.
+    pub symlinks: BTreeMap<String, String>,
+    /// Commands that run last, in order, inside the root and without a network.
+    pub prepare: Vec<Vec<String>>,
+}
+
+impl Default for Root {
+    fn default() -> Self {
+        Self {
+            suite: "bookworm".into(),
+            packages: Vec::new(),
+            directories: Vec::new(),
+            files: BTreeMap::new(),
+            symlinks: BTreeMap::new(),
+            prepare: Vec::new(),
+        }
+    }
+}
+
+/// The resources of each VM.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Machine {
+    /// Guest memory.
+    pub memory_mib: u32,
+    /// Virtual CPUs.
+    pub vcpus: u8,
+    /// The cap on what a guest may write over its root.
+    pub writable_mib: u32,
+    /// The cap on a job's processes and threads.
+    pub processes: u32,
+}
+
+impl Default for Machine {
+    fn default() -> Self {
+        Self { memory_mib: 256, vcpus: 1, writable_mib: 128, processes: 256 }
+    }
+}
+
+/// How an image recognises and runs source code.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Language {
+    /// Other names for the language.
+    #[serde(default)]
+    pub aliases: Vec<String>,
+    /// File extensions without the dot. There is at least one, and the first names `main.EXT`.
+    pub extensions: Vec<String>,
+    /// Program names that select this language in a shebang line.
+    #[serde(default)]
+    pub interpreters: Vec<String>,
+    /// Runs `main.EXT` from a cold start. Never empty.
+    pub command: Vec<String>,
+    /// What waits in the snapshot, already started, to become the user's program.
+    pub runner: Option<Runner>,
+}
+
+/// A language's warm runner.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Runner {
+    /// Where `source` was read from, relative to the recipe.
+    pub file: String,
+    /// The text of `file`.
+    #[serde(default)]
+    pub source: String,
+    /// Starts the runner. If the recipe gives none, this is the language's command.
+    #[serde(default)]
+    pub command: Vec<String>,
+    /// Environment variables that only the runner's start needs.
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// A job that sets one of these variables starts cold. A final `*` matches any ending.
+    #[serde(default)]
+    pub cold_env: Vec<String>,
+}
+
+impl Runner {
+    /// The last component of `file`: the runner's name in the guest.
+    pub fn file_name(&self) -> &str {
+        self.file.rsplit_once('/').map_or(&self.file, |(_, name)| name)
+    }
+}

@@ -1,0 +1,151 @@
+//! The rules for a recipe's values. Each message names the field and the value.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use super::{Language, Machine, Recipe, Root, Runner};
+
+const FORMAT: u32 = 1;
+
+type Checked = Result<(), String>;
+
+impl Recipe {
+    pub(crate) fn check(&self) -> Checked {
+        check_format(self.format)?;
+        check_name("name", &self.name)?;
+        let is_one_line = !self.description.contains(char::is_control);
+        require(is_one_line, "description", &self.description, "one line of text")?;
+        check_root(&self.root)?;
+        check_machine(&self.machine)?;
+        check_env("env", &self.env)?;
+        self.language.as_ref().map_or(Ok(()), check_language)
+    }
+}
+
+pub(super) fn check_format(format: u32) -> Checked {
+    if format == FORMAT {
+        return Ok(());
+    }
+    Err(format!("format is {format}, but this version of oncevm reads format {FORMAT}"))
+}
+
+fn check_root(root: &Root) -> Checked {
+    require(is_word(&root.suite, "-"), "root.suite", &root.suite, "a Debian release's name")?;
+    for package in &root.packages {
+        // To apt, a leading dash is a flag and a trailing one means "remove".
+        let is_package = package.len() >= 2 && is_word(package, "+-.") && !package.ends_with('-');
+        require(is_package, "root.packages", package, "a Debian package's name")?;
+    }
+    root.directories.iter().try_for_each(|path| check_path("root.directories", path))?;
+    root.files.keys().try_for_each(|path| check_path("root.files", path))?;
+    for (path, target) in &root.symlinks {
+        check_path("root.symlinks", path)?;
+        require(!target.is_empty() && !target.contains('\0'), "root.symlinks", target, "a path")?;
+        require(!root.files.contains_key(path), "root.symlinks", path, "absent from root.files")?;
+    }
+    root.prepare.iter().try_for_each(|command| check_command("root.prepare", command))
+}
+
+fn check_machine(machine: &Machine) -> Checked {
+    check_range("machine.memory_mib", machine.memory_mib, 64..=3072)?;
+    check_range("machine.vcpus", machine.vcpus.into(), 1..=32)?;
+    check_range("machine.writable_mib", machine.writable_mib, 1..=3072)?;
+    check_range("machine.processes", machine.processes, 1..=32768)
+}
+
+fn check_language(language: &Language) -> Checked {
+    language.aliases.iter().try_for_each(|alias| check_name("language.aliases", alias))?;
+    if language.extensions.is_empty() {
+        return Err("language.extensions is empty, but its first entry names main.EXT".into());
+    }
+    for extension in &language.extensions {
+        let is_extension = is_word(&extension.to_ascii_lowercase(), "+-_");
+        require(is_extension, "language.extensions", extension, "an extension without its dot")?;
+    }
+    for program in &language.interpreters {
+        let is_program = is_word(&program.to_ascii_lowercase(), "+-_.");
+        require(is_program, "language.interpreters", program, "a program's name, with no folder")?;
+    }
+    check_command("language.command", &language.command)?;
+    language.runner.as_ref().map_or(Ok(()), check_runner)
+}
+
+fn check_runner(runner: &Runner) -> Checked {
+    let is_file = !runner.file.starts_with('/') && is_component(runner.file_name());
+    require(
+        is_file,
+        "language.runner.file",
+        &runner.file,
+        "a file's path, relative to the recipe",
+    )?;
+    if !runner.command.is_empty() {
+        check_command("language.runner.command", &runner.command)?;
+    }
+    check_env("language.runner.env", &runner.env)?;
+    runner.cold_env.iter().try_for_each(|pattern| {
+        let is_pattern =
+            pattern == "*" || is_variable(pattern.strip_suffix('*').unwrap_or(pattern));
+        require(is_pattern, "language.runner.cold_env", pattern, "a name, or a prefix and then *")
+    })
+}
+
+fn check_name(field: &str, name: &str) -> Checked {
+    let rule = "1 to 64 lower-case letters, digits and \"+-._\", starting with a letter or digit";
+    require(is_name(name), field, name, rule)
+}
+
+fn check_path(field: &str, path: &str) -> Checked {
+    let is_plain = path.strip_prefix('/').is_some_and(|rest| rest.split('/').all(is_component));
+    require(is_plain, field, path, "an absolute path with no empty, \".\" or \"..\" part")?;
+    let covering = crate::root::EMPTY_FOLDERS.iter().find(|(folder, _)| {
+        path.strip_prefix(folder).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    });
+    covering.map_or(Ok(()), |(folder, _)| {
+        require(false, field, path, &format!("outside {folder}, which is empty in every image"))
+    })
+}
+
+fn check_command(field: &str, command: &[String]) -> Checked {
+    let program = command.first().ok_or_else(|| format!("{field} has an empty command"))?;
+    let is_program = !program.is_empty() && !program.starts_with('-') && !program.contains('=');
+    require(is_program, field, program, "a program's name or path")?;
+    command.iter().try_for_each(|word| require(!word.contains('\0'), field, word, "free of NUL"))
+}
+
+fn check_env(field: &str, env: &BTreeMap<String, String>) -> Checked {
+    env.iter().try_for_each(|(name, value)| {
+        require(is_variable(name), field, name, "a variable's name: letters, digits and \"_\"")?;
+        require(!value.contains('\0'), field, value, "free of NUL")
+    })
+}
+
+fn check_range(field: &str, value: u32, range: RangeInclusive<u32>) -> Checked {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    Err(format!("{field}: {value} must be from {} to {}", range.start(), range.end()))
+}
+
+fn require(holds: bool, field: &str, value: &str, rule: &str) -> Checked {
+    if holds { Ok(()) } else { Err(format!("{field}: {value:?} must be {rule}")) }
+}
+
+/// Whether an image may have this name, which makes it safe as a file name.
+pub(crate) fn is_name(name: &str) -> bool {
+    name.len() <= 64 && is_word(name, "+-._")
+}
+
+/// Lower-case letters and digits, and after the first of them also `punctuation`.
+fn is_word(text: &str, punctuation: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    text.starts_with(is_plain) && text.chars().all(|c| is_plain(c) || punctuation.contains(c))
+}
+
+fn is_variable(name: &str) -> bool {
+    name.starts_with(|c: char| !c.is_ascii_digit())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}
+
+fn is_component(name: &str) -> bool {
+    !matches!(name, "" | "." | "..") && !name.contains('\0')
+}

@@ -1,0 +1,87 @@
+//! Runs the image's own programs on the host, in namespaces that need no privilege.
+
+use std::path::Path;
+use std::process::Command;
+
+use super::tree::Tree;
+use crate::Error;
+use crate::host::process;
+
+/// Runs as root of the new namespaces, with the tree as `$1`. The second user namespace makes the
+/// program the guest's `user`, which owns the tree but has no capability to leave the chroot.
+const ENTER: &str = r#"set -e
+root=$1; shift
+mount -t proc -o ro proc "$root/proc"
+mount -t tmpfs -o mode=755 dev "$root/dev"
+for device in null zero full random urandom; do
+    : > "$root/dev/$device"
+    mount --bind "/dev/$device" "$root/dev/$device"
+done
+mkdir -m 1777 "$root/dev/shm"
+ln -s /proc/self/fd "$root/dev/fd"
+ln -s fd/0 "$root/dev/stdin"
+ln -s fd/1 "$root/dev/stdout"
+ln -s fd/2 "$root/dev/stderr"
+exec unshare --map-user=1000 --map-group=1000 --root="$root" --wd=/workspace "$@"
+"#;
+
+const ENVIRONMENT: [&str; 4] = [
+    "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    "HOME=/home/user",
+    "USER=user",
+    "LANG=C.UTF-8",
+];
+
+/// Fails, before anything is downloaded, on a host that forbids what [`run`] does.
+pub(super) fn check_host(work: &Path) -> Result<(), Error> {
+    let mut probe = in_namespaces(work);
+    probe.args(["--mount-proc", "unshare", "--map-user=1000", "true"]);
+    match process::run("create namespaces", &mut probe) {
+        Err(Error::Build { detail, .. }) => Err(Error::Host {
+            problem: format!(
+                "building a root disk needs unprivileged user namespaces, which this host refuses \
+                 ({})\nAllow them with sysctl: user.max_user_namespaces above 0 and, where they \
+                 exist, kernel.unprivileged_userns_clone=1 and \
+                 kernel.apparmor_restrict_unprivileged_userns=0. In a container, allow them in its \
+                 settings. Or build on another host and copy the store.",
+                detail.lines().last().unwrap_or_default().trim()
+            ),
+        }),
+        other => other,
+    }
+}
+
+/// Runs `command` inside the tree, with no network. Whatever it starts ends with it.
+pub(super) fn run(tree: &Tree, work: &Path, command: &[String]) -> Result<(), Error> {
+    // The host's `mount` would follow a link that an earlier step left here.
+    for mount_point in ["/dev", "/proc"] {
+        tree.remove(mount_point)?;
+        tree.create_folder(mount_point)?;
+    }
+    let mut jail = in_namespaces(work);
+    jail.args(["/bin/sh", "-c", ENTER, "sh"]).arg(tree.path());
+    jail.args(["/usr/bin/env", "-i"]).args(ENVIRONMENT).args(command);
+    process::run(&format!("run {command:?} in the image"), &mut jail)
+}
+
+/// A host program that sees itself as an ordinary user even if we are root, so that it changes no
+/// owners, makes no devices, and gives everyone the same tree.
+pub(super) fn as_ordinary_user(program: &str, work: &Path) -> Command {
+    let mut unshare = process::command("unshare", work);
+    unshare.args(["--map-user=1000", "--map-group=1000", program]);
+    unshare
+}
+
+fn in_namespaces(work: &Path) -> Command {
+    let mut unshare = process::command("unshare", work);
+    unshare.args([
+        "--map-root-user",
+        "--mount",
+        "--net",
+        "--ipc",
+        "--uts",
+        "--pid",
+        "--kill-child",
+    ]);
+    unshare
+}

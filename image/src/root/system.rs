@@ -1,0 +1,73 @@
+//! Supplies what Debian's installer and maintainer scripts would have.
+
+use super::tree::Tree;
+use crate::Error;
+use crate::host::files;
+
+/// Empty in every image, with these modes. The guest mounts over them or hands them to the user.
+pub(crate) const EMPTY_FOLDERS: &[(&str, u32)] = &[
+    ("/dev", 0o755),
+    ("/home/user", 0o755),
+    ("/proc", 0o555),
+    ("/run", 0o755),
+    ("/sys", 0o555),
+    ("/tmp", 0o1777),
+    ("/var/tmp", 0o1777),
+    ("/workspace", 0o755),
+];
+
+const FOLDERS: &[&str] =
+    &["/mnt", "/opt", "/srv", "/usr/local/bin", "/usr/local/lib", "/usr/local/sbin"];
+
+const FILES: &[(&str, &str)] = &[
+    (
+        "/etc/passwd",
+        "root:x:0:0:root:/root:/bin/bash\n\
+         user:x:1000:1000:user:/home/user:/bin/bash\n\
+         nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n",
+    ),
+    ("/etc/group", "root:x:0:\ntty:x:5:\nuser:x:1000:\nnogroup:x:65534:\n"),
+    ("/etc/hostname", "oncevm\n"),
+    (
+        "/etc/hosts",
+        "127.0.0.1\tlocalhost\n\
+         127.0.1.1\toncevm\n\
+         ::1\tlocalhost ip6-localhost ip6-loopback\n\
+         ::1\toncevm\n",
+    ),
+    // No DNS: without a network, an unknown name should fail at once.
+    (
+        "/etc/nsswitch.conf",
+        "passwd: files\ngroup: files\nshadow: files\nhosts: files\nnetworks: files\n\
+         protocols: files\nservices: files\nethers: files\nrpc: files\n",
+    ),
+    ("/etc/shells", "/bin/sh\n/bin/bash\n/usr/bin/sh\n/usr/bin/bash\n"),
+    ("/etc/timezone", "Etc/UTC\n"),
+];
+
+const SYMLINKS: &[(&str, &str)] = &[
+    ("/etc/localtime", "/usr/share/zoneinfo/Etc/UTC"),
+    ("/etc/mtab", "../proc/self/mounts"),
+    ("/etc/profile", "../usr/share/base-files/profile"),
+    ("/usr/bin/awk", "mawk"),
+    ("/usr/bin/which", "which.debianutils"),
+    ("/var/run", "../run"),
+];
+
+pub(super) fn complete(tree: &Tree) -> Result<(), Error> {
+    FOLDERS.iter().try_for_each(|path| tree.create_folder(path).map(drop))?;
+    FILES.iter().try_for_each(|(path, text)| tree.write(path, text))?;
+    // A package ships this as an empty folder, which its script then replaces.
+    tree.remove("/var/run")?;
+    SYMLINKS.iter().try_for_each(|(path, target)| tree.symlink(path, target))?;
+    empty_folders(tree)
+}
+
+pub(super) fn empty_folders(tree: &Tree) -> Result<(), Error> {
+    // ldconfig's private cache holds the host's inode numbers, so no two disks would be equal.
+    tree.remove("/var/cache/ldconfig")?;
+    EMPTY_FOLDERS.iter().try_for_each(|&(path, mode)| {
+        tree.remove(path)?;
+        files::set_mode(&tree.create_folder(path)?, mode)
+    })
+}

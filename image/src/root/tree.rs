@@ -1,0 +1,115 @@
+//! The unpacked root, addressed by the paths that a guest would use.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
+
+use super::FILE_TIME;
+use crate::error::{Context, Error};
+use crate::host::files;
+
+/// As in Linux.
+const MAX_LINKS: u32 = 40;
+const SET_ID_BITS: u32 = 0o6000;
+
+pub(super) struct Tree {
+    path: PathBuf,
+}
+
+impl Tree {
+    pub(super) fn new(path: PathBuf) -> Tree {
+        Tree { path }
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The host's path for a guest's. Links are followed as a guest would follow them: left to the
+    /// host, an absolute one would lead out of the tree and into the host's own files.
+    pub(super) fn resolve(&self, guest_path: impl AsRef<Path>) -> Result<PathBuf, Error> {
+        let mut resolved = self.path.clone();
+        self.follow(&mut resolved, guest_path.as_ref(), &mut 0)?;
+        Ok(resolved)
+    }
+
+    fn follow(&self, resolved: &mut PathBuf, path: &Path, links: &mut u32) -> Result<(), Error> {
+        for component in path.components() {
+            match component {
+                Component::RootDir => resolved.clone_from(&self.path),
+                Component::ParentDir if *resolved != self.path => _ = resolved.pop(),
+                Component::Normal(name) => {
+                    resolved.push(name);
+                    if let Ok(target) = fs::read_link(&resolved) {
+                        *links += 1;
+                        if *links > MAX_LINKS {
+                            return Err(rustix::io::Errno::LOOP).context("follow", path);
+                        }
+                        resolved.pop();
+                        self.follow(resolved, &target, links)?;
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Creates a folder and its parents, and returns its path on the host.
+    pub(super) fn create_folder(&self, guest_path: impl AsRef<Path>) -> Result<PathBuf, Error> {
+        let folder = self.resolve(&guest_path)?;
+        let missing: Vec<_> = folder.ancestors().take_while(|path| !path.is_dir()).collect();
+        for path in missing.into_iter().rev() {
+            fs::create_dir(path).context("create the image's", guest_path.as_ref())?;
+            files::set_mode(path, 0o755)?;
+        }
+        Ok(folder)
+    }
+
+    /// Writes a file in place of any file or link there. A script is made executable.
+    pub(super) fn write(&self, guest_path: &str, text: &str) -> Result<(), Error> {
+        let path = self.vacate(guest_path)?;
+        fs::write(&path, text).context("write the image's", guest_path.as_ref())?;
+        files::set_mode(&path, if text.starts_with("#!") { 0o755 } else { 0o644 })
+    }
+
+    /// Makes a link in place of any file or link there.
+    pub(super) fn symlink(&self, guest_path: &str, target: &str) -> Result<(), Error> {
+        symlink(target, self.vacate(guest_path)?).context("link the image's", guest_path.as_ref())
+    }
+
+    /// Removes a file, folder or link, if it exists.
+    pub(super) fn remove(&self, guest_path: &str) -> Result<(), Error> {
+        let (parent, name) = split(guest_path);
+        files::remove(&self.resolve(parent)?.join(name))
+    }
+
+    fn vacate(&self, guest_path: &str) -> Result<PathBuf, Error> {
+        let (parent, name) = split(guest_path);
+        let path = self.create_folder(parent)?.join(name);
+        if path.symlink_metadata().is_ok() {
+            fs::remove_file(&path).context("replace the image's", guest_path.as_ref())?;
+        }
+        Ok(path)
+    }
+
+    /// Gives everything the same time, clears set-ID bits, and lets the owner read everything.
+    pub(super) fn normalize(&self) -> Result<(), Error> {
+        let time = Timespec { tv_sec: FILE_TIME, tv_nsec: 0 };
+        let times = Timestamps { last_access: time, last_modification: time };
+        files::walk(&self.path, &mut |path, metadata| {
+            let mode = metadata.permissions().mode() & 0o7777;
+            let wanted = mode & !SET_ID_BITS | if metadata.is_dir() { 0o500 } else { 0o400 };
+            if mode != wanted && !metadata.is_symlink() {
+                files::set_mode(path, wanted)?;
+            }
+            utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).context("set the time of", path)
+        })
+    }
+}
+
+fn split(guest_path: &str) -> (&str, &str) {
+    guest_path.rsplit_once('/').unwrap_or(("", guest_path))
+}

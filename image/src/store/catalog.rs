@@ -1,0 +1,207 @@
+//! The set of images: adding, finding and removing them, and freeing what none of them uses.
+
+use std::path::{Path, PathBuf};
+
+use super::image::Image;
+use super::lock::Lock;
+use super::manifest::{self, Blob, unless_damaged};
+use super::scratch::Scratch;
+use super::{DISKS, IMAGES, SNAPSHOTS, Store};
+use crate::error::Context;
+use crate::host::files;
+use crate::progress::Steps;
+use crate::recipe::is_name;
+use crate::{Error, Progress, Recipe, digest, root};
+
+/// A shorter prefix is more likely a mistyped name, such as "c" or "ada".
+const MIN_DIGEST_PREFIX: usize = 4;
+
+impl Store {
+    /// Makes the recipe's image, and replaces any other of that name. A root disk is built only
+    /// if no stored image has the same `[root]` section.
+    pub fn build(&self, recipe: &Recipe, progress: &dyn Progress) -> Result<Image, Error> {
+        let root_key = checked_root_key(recipe)?;
+        if let Some(image) = self.add_with_stored_disk(recipe, &root_key)? {
+            return Ok(image);
+        }
+        let steps = Steps::new(progress);
+        let _lock = self.lock_root(&root_key, &steps)?;
+        match self.add_with_stored_disk(recipe, &root_key)? {
+            Some(image) => Ok(image),
+            None => self.add_with_new_disk(recipe, &root_key, &steps),
+        }
+    }
+
+    /// Like [`build`](Self::build), but always makes a disk from today's packages. The old image
+    /// stays until the new one is complete.
+    pub fn rebuild(&self, recipe: &Recipe, progress: &dyn Progress) -> Result<Image, Error> {
+        let root_key = checked_root_key(recipe)?;
+        let steps = Steps::new(progress);
+        let _lock = self.lock_root(&root_key, &steps)?;
+        self.add_with_new_disk(recipe, &root_key, &steps)
+    }
+
+    /// Looks an image up by name, digest or a digest's first four or more digits, in any case.
+    ///
+    /// A built-in image whose disk is missing or cut short counts as absent, since the caller can
+    /// build it again. For any other image that is [`Error::Damaged`].
+    pub fn find(&self, name_or_digest: &str) -> Result<Option<Image>, Error> {
+        let Some(path) = self.locate(name_or_digest)? else { return Ok(None) };
+        let Some(image) = Image::read(self, &path)? else { return Ok(None) };
+        match image.check_disk() {
+            Err(Error::Damaged { .. }) if image.is_builtin() => Ok(None),
+            checked => checked.map(|()| Some(image)),
+        }
+    }
+
+    /// Every image that is fit to run, sorted by name.
+    pub fn list(&self) -> Result<Vec<Image>, Error> {
+        let mut images = self.readable_images()?;
+        images.retain(|image| image.check_disk().is_ok());
+        images.sort_by(|a, b| a.name().cmp(b.name()));
+        Ok(images)
+    }
+
+    /// Removes an image, even a damaged one, with its snapshots, and its disk unless that is shared.
+    pub fn remove(&self, name_or_digest: &str) -> Result<(), Error> {
+        let _lock = self.lock_catalog()?;
+        let path = self.locate(name_or_digest)?.ok_or_else(|| Error::Lookup {
+            problem: format!("no image has the name or digest {name_or_digest:?}"),
+        })?;
+        files::remove(&path)?;
+        files::sync(&self.path.join(IMAGES))?;
+        self.remove_unused()
+    }
+
+    /// Held while images, disks or snapshots come or go, so that none is taken for unused early.
+    pub(super) fn lock_catalog(&self) -> Result<Lock, Error> {
+        Lock::brief(&self.lock_path(IMAGES))
+    }
+
+    fn lock_root(&self, root_key: &str, steps: &Steps) -> Result<Lock, Error> {
+        let path = self.lock_path(&format!("root-{}", digest::hex(root_key)));
+        Lock::for_building(&path, "this root disk", steps)
+    }
+
+    fn add_with_stored_disk(
+        &self,
+        recipe: &Recipe,
+        root_key: &str,
+    ) -> Result<Option<Image>, Error> {
+        let _lock = self.lock_catalog()?;
+        let mut images = self.list()?;
+        images.retain(|image| image.manifest.root_key == root_key);
+        // An image keeps its own disk. A new one gets the disk with the latest packages.
+        let Some(donor) = images.into_iter().max_by_key(|image| {
+            let built = image.root_disk().metadata().and_then(|disk| disk.modified()).ok();
+            (image.name() == recipe.name, built)
+        }) else {
+            return Ok(None);
+        };
+        let image = Image::new(self, recipe, root_key, donor.manifest.disk.clone());
+        if image.recipe() != donor.recipe() {
+            self.register(&image, None, &Scratch::new(self)?)?;
+        }
+        Ok(Some(image))
+    }
+
+    fn add_with_new_disk(
+        &self,
+        recipe: &Recipe,
+        root_key: &str,
+        steps: &Steps,
+    ) -> Result<Image, Error> {
+        let scratch = Scratch::new(self)?;
+        let disk = root::build(&recipe.root, scratch.path(), steps)?;
+        steps.begin("Storing the root disk", None);
+        let image = Image::new(self, recipe, root_key, Blob::measure(&disk)?);
+        files::set_mode(&disk, 0o444)?;
+        // Publishing flushes too, but by then others wait for the lock.
+        files::sync(&disk)?;
+        let _lock = self.lock_catalog()?;
+        self.register(&image, Some(&disk), &scratch)?;
+        Ok(image)
+    }
+
+    /// Publishes an image. The caller holds the catalog's lock.
+    fn register(&self, image: &Image, disk: Option<&Path>, scratch: &Scratch) -> Result<(), Error> {
+        // Written first: after this nothing needs more space, so a full disk publishes nothing.
+        let staged = scratch.path().join("manifest.json");
+        manifest::write(&staged, &image.manifest)?;
+        if let Some(disk) = disk {
+            scratch.publish(disk, image.root_disk())?;
+        }
+        scratch.publish(&staged, &self.manifest_path(image.name()))?;
+        self.remove_unused()
+    }
+
+    /// Frees disks and snapshots that no image refers to. The caller holds the catalog's lock.
+    fn remove_unused(&self) -> Result<(), Error> {
+        let images = self.readable_images()?;
+        // An unreadable manifest, perhaps a newer version's, may refer to any of them.
+        if images.len() != self.manifest_paths()?.len() {
+            return Ok(());
+        }
+        let used: Vec<PathBuf> = images
+            .iter()
+            .flat_map(|image| [image.root_disk().into(), self.snapshots_folder(image)])
+            .collect();
+        for folder in [DISKS, SNAPSHOTS] {
+            let stored = files::children(&self.path.join(folder))?;
+            let mut unused = stored.iter().filter(|path| !used.contains(path));
+            unused.try_for_each(|path| files::remove(path))?;
+        }
+        Ok(())
+    }
+
+    /// The manifest that a name or digest stands for. A name wins over a digest.
+    fn locate(&self, name_or_digest: &str) -> Result<Option<PathBuf>, Error> {
+        let query = name_or_digest.to_ascii_lowercase();
+        if is_name(&query) {
+            let path = self.manifest_path(&query);
+            if path.try_exists().context("look for", &path)? {
+                return Ok(Some(path));
+            }
+        }
+        let prefix = digest::hex(&query);
+        if prefix.len() < MIN_DIGEST_PREFIX || !prefix.bytes().all(|c| c.is_ascii_hexdigit()) {
+            return Ok(None);
+        }
+        let images = self.readable_images()?;
+        let matches = images.iter().filter(|image| digest::hex(image.digest()).starts_with(prefix));
+        match matches.map(Image::name).collect::<Vec<_>>()[..] {
+            [] => Ok(None),
+            [name] => Ok(Some(self.manifest_path(name))),
+            ref names => Err(Error::Lookup {
+                problem: format!(
+                    "{prefix} begins the digests of several images: {}",
+                    names.join(", ")
+                ),
+            }),
+        }
+    }
+
+    fn readable_images(&self) -> Result<Vec<Image>, Error> {
+        let paths = self.manifest_paths()?;
+        paths
+            .iter()
+            .filter_map(|path| unless_damaged(Image::read(self, path)).transpose())
+            .collect()
+    }
+
+    fn manifest_paths(&self) -> Result<Vec<PathBuf>, Error> {
+        let mut paths = files::children(&self.path.join(IMAGES))?;
+        paths.retain(|path| path.extension().is_some_and(|extension| extension == "json"));
+        Ok(paths)
+    }
+
+    fn manifest_path(&self, name: &str) -> PathBuf {
+        self.path.join(IMAGES).join(format!("{name}.json"))
+    }
+}
+
+/// A recipe's fields are public, so it may have changed since it was loaded and checked.
+fn checked_root_key(recipe: &Recipe) -> Result<String, Error> {
+    recipe.check().map_err(|problem| Error::Recipe { origin: recipe.name.clone(), problem })?;
+    Ok(root::cache_key(&recipe.root))
+}

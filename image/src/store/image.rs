@@ -1,0 +1,106 @@
+//! One stored image, and its manifest.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::manifest::{self, Blob};
+use super::{DISKS, Store};
+use crate::{Error, Recipe, digest};
+
+/// A recipe together with the root disk that was built from it.
+#[derive(Clone, Debug)]
+pub struct Image {
+    pub(super) manifest: ImageManifest,
+    root_disk: PathBuf,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct ImageManifest {
+    digest: String,
+    builtin: bool,
+    /// Images with the same key can share a disk.
+    pub(super) root_key: String,
+    pub(super) disk: Blob,
+    recipe: Recipe,
+}
+
+impl Image {
+    pub(super) fn new(store: &Store, recipe: &Recipe, root_key: &str, disk: Blob) -> Image {
+        let json = serde_json::to_vec(recipe).expect("a recipe is plain data");
+        let manifest = ImageManifest {
+            digest: digest::of_parts([disk.digest.as_bytes(), &json]),
+            // Once a caller changes a built-in recipe, it is the caller's own.
+            builtin: Recipe::builtin(&recipe.name).as_ref() == Some(recipe),
+            root_key: root_key.into(),
+            disk,
+            recipe: recipe.clone(),
+        };
+        Self::from_manifest(store, manifest)
+    }
+
+    /// Reads a manifest, without looking at the disk that it names.
+    pub(super) fn read(store: &Store, path: &Path) -> Result<Option<Image>, Error> {
+        let Some(manifest) = manifest::read::<ImageManifest>(path)? else { return Ok(None) };
+        // Digests become paths, and callers rely on what a recipe's fields promise.
+        let problem = match manifest.recipe.check() {
+            Err(problem) => format!("holds an invalid recipe ({problem})"),
+            Ok(()) if path.file_stem() != Some(manifest.recipe.name.as_ref()) => {
+                format!("describes another image, {}", manifest.recipe.name)
+            }
+            Ok(())
+                if digest::is_well_formed(&manifest.digest)
+                    && digest::is_well_formed(&manifest.disk.digest) =>
+            {
+                return Ok(Some(Self::from_manifest(store, manifest)));
+            }
+            Ok(()) => "holds a malformed digest".into(),
+        };
+        Err(Error::Damaged { path: path.into(), problem })
+    }
+
+    fn from_manifest(store: &Store, mut manifest: ImageManifest) -> Image {
+        manifest.recipe.builtin = manifest.builtin;
+        let file_name = format!("{}.erofs", digest::hex(&manifest.disk.digest));
+        Image { manifest, root_disk: store.path.join(DISKS).join(file_name) }
+    }
+
+    pub(super) fn check_disk(&self) -> Result<(), Error> {
+        self.manifest.disk.check(&self.root_disk)
+    }
+
+    /// The recipe's name.
+    pub fn name(&self) -> &str {
+        &self.manifest.recipe.name
+    }
+
+    /// `blake3:…`, over the disk's bytes, the recipe and its runner.
+    pub fn digest(&self) -> &str {
+        &self.manifest.digest
+    }
+
+    /// The recipe as it was at build time, with its runner's source.
+    pub fn recipe(&self) -> &Recipe {
+        &self.manifest.recipe
+    }
+
+    /// Whether the image came from an unchanged built-in recipe, of this version or another.
+    pub fn is_builtin(&self) -> bool {
+        self.manifest.builtin
+    }
+
+    /// The EROFS file. It is never rewritten, but it is unlinked once no image uses it.
+    pub fn root_disk(&self) -> &Path {
+        &self.root_disk
+    }
+
+    /// `blake3:…`, over the disk's bytes.
+    pub fn root_digest(&self) -> &str {
+        &self.manifest.disk.digest
+    }
+
+    /// The length of the root disk, a multiple of 4096.
+    pub fn size_bytes(&self) -> u64 {
+        self.manifest.disk.size_bytes
+    }
+}

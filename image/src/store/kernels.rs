@@ -1,0 +1,93 @@
+//! Stored guest kernels.
+
+use std::path::{Path, PathBuf};
+
+use super::lock::Lock;
+use super::manifest::{self, Blob, unless_damaged};
+use super::scratch::Scratch;
+use super::{KERNELS, Store};
+use crate::host::files;
+use crate::kernel::Plan;
+use crate::progress::Steps;
+use crate::{Error, Progress, digest};
+
+const MANIFEST: &str = "manifest.json";
+const VMLINUX: &str = "vmlinux";
+
+/// A built guest kernel.
+#[derive(Clone, Debug)]
+pub struct Kernel {
+    path: PathBuf,
+    digest: String,
+}
+
+impl Kernel {
+    /// The stripped ELF `vmlinux`.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// `blake3:…`, over the file's bytes.
+    pub fn digest(&self) -> &str {
+        &self.digest
+    }
+}
+
+impl Store {
+    /// The guest kernel. The first call for a config, patches and source takes minutes to build it.
+    pub fn kernel(&self, progress: &dyn Progress) -> Result<Kernel, Error> {
+        self.kernel_for(&Plan::builtin(&self.kernel_source), progress)
+    }
+
+    /// The guest kernel, if it is already built and intact.
+    pub fn cached_kernel(&self) -> Result<Option<Kernel>, Error> {
+        load(&self.kernel_folder(&Plan::builtin(&self.kernel_source)))
+    }
+
+    /// Builds the guest kernel again, to take in a source that has been updated in place.
+    pub fn rebuild_kernel(&self, progress: &dyn Progress) -> Result<Kernel, Error> {
+        let steps = Steps::new(progress);
+        let _lock = self.lock_kernels(&steps)?;
+        self.build_kernel(&Plan::builtin(&self.kernel_source), &steps)
+    }
+
+    pub(crate) fn kernel_for(&self, plan: &Plan, progress: &dyn Progress) -> Result<Kernel, Error> {
+        let folder = self.kernel_folder(plan);
+        if let Some(kernel) = load(&folder)? {
+            return Ok(kernel);
+        }
+        let steps = Steps::new(progress);
+        let _lock = self.lock_kernels(&steps)?;
+        load(&folder)?.map_or_else(|| self.build_kernel(plan, &steps), Ok)
+    }
+
+    /// One lock for all kernels: a build uses every core, so two at once gain nothing.
+    fn lock_kernels(&self, steps: &Steps) -> Result<Lock, Error> {
+        Lock::for_building(&self.lock_path(KERNELS), "the guest kernel", steps)
+    }
+
+    fn build_kernel(&self, plan: &Plan, steps: &Steps) -> Result<Kernel, Error> {
+        let scratch = Scratch::new(self)?;
+        let staged = scratch.create_folder("staged")?;
+        let vmlinux = staged.join(VMLINUX);
+        plan.build(scratch.path(), &vmlinux, steps)?;
+        files::set_mode(&vmlinux, 0o444)?;
+        let blob = Blob::measure(&vmlinux)?;
+        manifest::write(&staged.join(MANIFEST), &blob)?;
+        let folder = self.kernel_folder(plan);
+        scratch.publish(&staged, &folder)?;
+        Ok(Kernel { path: folder.join(VMLINUX), digest: blob.digest })
+    }
+
+    fn kernel_folder(&self, plan: &Plan) -> PathBuf {
+        self.path.join(KERNELS).join(digest::hex(&plan.cache_key()))
+    }
+}
+
+fn load(folder: &Path) -> Result<Option<Kernel>, Error> {
+    let Some(blob) = unless_damaged(manifest::read::<Blob>(&folder.join(MANIFEST)))? else {
+        return Ok(None);
+    };
+    let path = folder.join(VMLINUX);
+    unless_damaged(blob.check(&path).map(|()| Some(Kernel { path, digest: blob.digest })))
+}

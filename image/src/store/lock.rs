@@ -1,0 +1,48 @@
+//! Locks between processes. They are `flock`s, so one ends with its holder, however that dies.
+
+use std::fs::{File, TryLockError};
+use std::io::ErrorKind;
+use std::path::Path;
+
+use super::create_parent;
+use crate::error::{Context, Error};
+use crate::progress::Steps;
+
+/// Held until dropped.
+#[derive(Debug)]
+pub(super) struct Lock(File);
+
+impl Lock {
+    /// Takes a lock that is only ever held for a moment.
+    pub(super) fn brief(path: &Path) -> Result<Lock, Error> {
+        Self::acquire(path, || {})
+    }
+
+    /// Takes the lock for building `what`, and says so if that means waiting.
+    pub(super) fn for_building(path: &Path, what: &str, steps: &Steps) -> Result<Lock, Error> {
+        Self::acquire(path, || steps.begin(&format!("Waiting for another build of {what}"), None))
+    }
+
+    fn acquire(path: &Path, on_wait: impl FnOnce()) -> Result<Lock, Error> {
+        create_parent(path)?;
+        let file = File::options().create(true).append(true).open(path).context("open", path)?;
+        match file.try_lock() {
+            Ok(()) => return Ok(Lock(file)),
+            Err(TryLockError::WouldBlock) => on_wait(),
+            Err(TryLockError::Error(cause)) => return Err(cause).context("lock", path),
+        }
+        loop {
+            match file.lock() {
+                Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+                locked => return locked.map(|()| Lock(file)).context("lock", path),
+            }
+        }
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Closing is not enough while a child that another thread forked has a copy.
+        let _ = self.0.unlock();
+    }
+}

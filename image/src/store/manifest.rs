@@ -1,0 +1,78 @@
+//! The JSON files that describe what is stored. Each carries the store's format version.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::digest;
+use crate::error::{Context, Error};
+
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    body: T,
+}
+
+/// What a manifest records about a large file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Blob {
+    pub(super) digest: String,
+    pub(super) size_bytes: u64,
+}
+
+impl Blob {
+    pub(super) fn measure(path: &Path) -> Result<Blob, Error> {
+        digest::of_file(path).map(|(digest, size_bytes)| Blob { digest, size_bytes })
+    }
+
+    /// Checks that the file is there at full length. Hashing it would cost more than a whole run.
+    pub(super) fn check(&self, path: &Path) -> Result<(), Error> {
+        let problem = match path.metadata() {
+            Ok(file) if file.len() == self.size_bytes => return Ok(()),
+            Ok(file) => format!("has {} bytes instead of {}", file.len(), self.size_bytes),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => "is missing".into(),
+            Err(cause) => return Err(cause).context("inspect", path),
+        };
+        Err(Error::Damaged { path: path.into(), problem })
+    }
+}
+
+pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
+    #[derive(Deserialize)]
+    struct Header {
+        format: u32,
+    }
+    let bytes = match fs::read(path) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
+        bytes => bytes.context("read", path)?,
+    };
+    let damaged = |problem| Error::Damaged { path: path.into(), problem };
+    let malformed = |cause| damaged(format!("is not a valid manifest ({cause})"));
+    let Header { format } = serde_json::from_slice(&bytes).map_err(malformed)?;
+    if format != FORMAT {
+        return Err(damaged(format!(
+            "has format {format}, but this version of oncevm reads format {FORMAT}"
+        )));
+    }
+    let manifest: Versioned<T> = serde_json::from_slice(&bytes).map_err(malformed)?;
+    Ok(Some(manifest.body))
+}
+
+pub(super) fn write(path: &Path, body: &impl Serialize) -> Result<(), Error> {
+    let json = serde_json::to_vec_pretty(&Versioned { format: FORMAT, body });
+    fs::write(path, json.context("encode", path)?).context("write", path)
+}
+
+/// Treats a damaged entry as an absent one, for callers that can make it again.
+pub(super) fn unless_damaged<T>(found: Result<Option<T>, Error>) -> Result<Option<T>, Error> {
+    match found {
+        Err(Error::Damaged { .. }) => Ok(None),
+        found => found,
+    }
+}

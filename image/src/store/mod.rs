@@ -1,0 +1,79 @@
+//! The store: a folder of finished things. Each is made under `tmp/` and arrives by a rename, so
+//! readers take no lock and never see half of anything.
+
+mod catalog;
+pub(crate) mod image;
+pub(crate) mod kernels;
+mod lock;
+mod manifest;
+mod scratch;
+pub(crate) mod snapshots;
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use crate::error::{Context, Error};
+use crate::kernel::Source;
+
+const DISKS: &str = "disks";
+const IMAGES: &str = "images";
+const KERNELS: &str = "kernels";
+const LOCKS: &str = "locks";
+const SNAPSHOTS: &str = "snapshots";
+const TMP: &str = "tmp";
+
+/// Kernels, images and snapshots on disk. Any number of threads and processes may share one.
+#[derive(Clone, Debug)]
+pub struct Store {
+    path: PathBuf,
+    kernel_source: Source,
+}
+
+impl Store {
+    /// `$ONCEVM_HOME`, else `$XDG_DATA_HOME/oncevm`, else `~/.local/share/oncevm`.
+    pub fn default_path() -> Result<PathBuf, Error> {
+        let variable =
+            |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        // The XDG specification says to ignore a relative path.
+        let data_home = variable("XDG_DATA_HOME")
+            .filter(|path| path.is_absolute())
+            .or_else(|| Some(env::home_dir()?.join(".local/share")));
+        variable("ONCEVM_HOME").or_else(|| Some(data_home?.join("oncevm"))).ok_or_else(|| {
+            let problem = "there is no home folder to keep images in; set ONCEVM_HOME".into();
+            Error::Host { problem }
+        })
+    }
+
+    /// Opens the store at `path`, and creates that folder if it is missing.
+    pub fn open(path: impl AsRef<Path>) -> Result<Store, Error> {
+        let path = path.as_ref();
+        if path.exists() && !path.is_dir() {
+            let problem = format!("the store {} is not a folder", path.display());
+            return Err(Error::Host { problem });
+        }
+        fs::create_dir_all(path).context("create the store", path)?;
+        let path = path.canonicalize().context("open the store", path)?;
+        Ok(Store { path, kernel_source: Source::from_env() })
+    }
+
+    /// The store's folder, as an absolute path.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Builds kernels from this tarball or folder, whatever `$ONCEVM_KERNEL_SOURCE` says.
+    #[must_use]
+    pub fn with_kernel_source(self, path: impl AsRef<Path>) -> Store {
+        Store { kernel_source: Source::named(path.as_ref()), ..self }
+    }
+
+    fn lock_path(&self, name: &str) -> PathBuf {
+        self.path.join(LOCKS).join(name)
+    }
+}
+
+fn create_parent(path: &Path) -> Result<&Path, Error> {
+    let parent = path.parent().expect("paths in the store have a parent");
+    fs::create_dir_all(parent).context("create", parent)?;
+    Ok(parent)
+}
