@@ -1,0 +1,147 @@
+//! virtio-block, read-only.
+
+use std::io;
+
+use virtio_bindings::virtio_blk::{
+    VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
+};
+use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::chain::{Chain, Writer};
+use crate::queue::{Outcome, Queues};
+use crate::{Device, Fault};
+
+const REQUEST_QUEUE: usize = 0;
+const QUEUE_SIZE: u16 = 256;
+/// A request may fill the queue, less one descriptor each for its header and its status.
+const MAX_SEGMENTS: u16 = QUEUE_SIZE - 2;
+/// With the size of the queue, this bounds the copying that one kick can cause, to 64 MiB.
+const MAX_SEGMENT_BYTES: u32 = 256 * 1024;
+const COPY_BUFFER_BYTES: usize = 64 * 1024;
+const SECTOR_BYTES: u64 = 512;
+
+/// The host side of a [`Block`] device.
+pub trait Disk {
+    /// The size in bytes, which must not change. The guest sees whole 512-byte sectors only.
+    fn size(&self) -> u64;
+
+    /// Fills `into` from `offset`. The range is always within the disk.
+    fn read_at(&mut self, offset: u64, into: &mut [u8]) -> io::Result<()>;
+}
+
+/// A read-only virtio block device.
+pub struct Block<D: Disk> {
+    disk: D,
+    sectors: u64,
+}
+
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct Config {
+    sectors: U64,
+    max_segment_bytes: U32,
+    max_segments: U32,
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct RequestHeader {
+    kind: U32,
+    reserved: U32,
+    sector: U64,
+}
+
+const STATUS_OK: u8 = 0;
+const STATUS_IO_ERROR: u8 = 1;
+const STATUS_UNSUPPORTED: u8 = 2;
+
+impl<D: Disk> Block<D> {
+    /// A device that shows `disk` to the guest.
+    pub fn new(disk: D) -> Self {
+        Self { sectors: disk.size() / SECTOR_BYTES, disk }
+    }
+
+    fn serve_request(&mut self, chain: Chain<'_>) -> Result<Outcome, Fault> {
+        let Chain { mut reader, mut writer } = chain;
+        let writable = writer.remaining();
+        // The last writable byte takes the status. Without one, not even an error can be told.
+        let Some(data_len) = writable.checked_sub(1) else { return Ok(Outcome::Used(0)) };
+
+        let status = match reader.header::<RequestHeader>()? {
+            Some(header) => match header.kind.get() {
+                VIRTIO_BLK_T_IN if reader.remaining() == 0 => {
+                    self.read(header.sector.get(), data_len, &mut writer)?
+                }
+                VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT => STATUS_IO_ERROR,
+                _ => STATUS_UNSUPPORTED,
+            },
+            None => STATUS_IO_ERROR,
+        };
+
+        // The used length may only cover bytes that were written, counting from the first.
+        let written = if writer.remaining() == 1 { writable } else { 0 };
+        writer.skip_to_last(1)?;
+        writer.write(&[status])?;
+        Ok(Outcome::Used(written))
+    }
+
+    fn read(&mut self, sector: u64, len: usize, writer: &mut Writer<'_>) -> Result<u8, Fault> {
+        let segments_fit =
+            u32::try_from(writer.longest_segment()).is_ok_and(|len| len <= MAX_SEGMENT_BYTES);
+        let Some(start) = self.byte_offset(sector, len).filter(|_| segments_fit) else {
+            return Ok(STATUS_IO_ERROR);
+        };
+        let mut buffer = vec![0; len.min(COPY_BUFFER_BYTES)];
+        let offsets = (start..u64::MAX).step_by(COPY_BUFFER_BYTES);
+        for (done, offset) in (0..len).step_by(COPY_BUFFER_BYTES).zip(offsets) {
+            buffer.truncate(len.saturating_sub(done));
+            if self.disk.read_at(offset, &mut buffer).is_err() {
+                return Ok(STATUS_IO_ERROR);
+            }
+            writer.write(&buffer)?;
+        }
+        Ok(STATUS_OK)
+    }
+
+    /// Where `len` bytes from `sector` start, if they are whole sectors within the disk.
+    fn byte_offset(&self, sector: u64, len: usize) -> Option<u64> {
+        let len = u64::try_from(len).ok().filter(|len| len.is_multiple_of(SECTOR_BYTES))?;
+        sector.checked_add(len / SECTOR_BYTES).filter(|&end| end <= self.sectors)?;
+        sector.checked_mul(SECTOR_BYTES)
+    }
+}
+
+impl<D: Disk> Device for Block<D> {
+    /// The capacity in sectors, which the guest has read and will not read again.
+    type State = u64;
+
+    const ID: u32 = VIRTIO_ID_BLOCK;
+    const FEATURES: u64 =
+        (1 << VIRTIO_BLK_F_RO) | (1 << VIRTIO_BLK_F_SEG_MAX) | (1 << VIRTIO_BLK_F_SIZE_MAX);
+    const QUEUE_SIZES: &'static [u16] = &[QUEUE_SIZE];
+
+    fn config(&self) -> Vec<u8> {
+        let config = Config {
+            sectors: self.sectors.into(),
+            max_segment_bytes: MAX_SEGMENT_BYTES.into(),
+            max_segments: u32::from(MAX_SEGMENTS).into(),
+        };
+        config.as_bytes().to_vec()
+    }
+
+    fn serve(&mut self, queues: &mut Queues<'_>) -> Result<(), Fault> {
+        queues.drain(REQUEST_QUEUE, |chain| self.serve_request(chain))
+    }
+
+    fn reset(&mut self) {}
+
+    fn save(&self) -> u64 {
+        self.sectors
+    }
+
+    fn restore(&mut self, sectors: u64) -> Result<(), Fault> {
+        if sectors == self.sectors { Ok(()) } else { Err(Fault::SavedState) }
+    }
+}

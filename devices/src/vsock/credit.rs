@@ -1,0 +1,89 @@
+//! Flow control: how much each side may still send. The byte counters wrap by design.
+
+use serde::{Deserialize, Serialize};
+
+use super::packet::Header;
+
+/// The buffer that we advertise, and so the most guest data that the device ever holds.
+pub(super) const BUFFER_BYTES: u32 = 256 * 1024;
+
+/// Linux resets a connection once the bookkeeping for its unread packets, over 500 bytes each,
+/// outgrows its buffer, whatever credit it gave. So we count no packet as smaller than this.
+const MIN_PACKET_COST: u32 = 1024;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Credit {
+    /// Bytes accepted from the guest.
+    received: u32,
+    /// How many of those the guest has been told are out of our buffer.
+    advertised: u32,
+    /// Bytes sent to the guest.
+    sent: u32,
+    /// How many of those the guest says that it has read.
+    guest_read: u32,
+    /// The size of the guest's buffer, as it last told us.
+    guest_buffer: u32,
+    /// What short packets have cost beyond their length, since the guest last caught up.
+    surcharge: u32,
+}
+
+impl Credit {
+    /// Takes note of the guest's credit. False if it claims to have read more than we sent.
+    pub(super) fn observe(&mut self, header: &Header) -> bool {
+        self.guest_buffer = header.buf_alloc.get();
+        self.guest_read = header.fwd_cnt.get();
+        if self.unread() == 0 {
+            self.surcharge = 0;
+        }
+        self.unread().cast_signed() >= 0
+    }
+
+    /// Counts `len` bytes from the guest. False if it had no credit for them.
+    pub(super) fn admit(&mut self, len: u32) -> bool {
+        let fits = len <= BUFFER_BYTES.saturating_sub(self.outstanding());
+        if fits {
+            self.received = self.received.wrapping_add(len);
+        }
+        fits
+    }
+
+    /// How many bytes the guest has room for.
+    pub(super) fn sendable(&self) -> u32 {
+        self.guest_buffer.saturating_sub(self.unread()).saturating_sub(self.surcharge)
+    }
+
+    pub(super) fn spend(&mut self, len: u32) {
+        self.sent = self.sent.wrapping_add(len);
+        self.surcharge = self.surcharge.saturating_add(MIN_PACKET_COST.saturating_sub(len));
+    }
+
+    /// Writes our credit into a packet for the guest, given the `backlog` that we still hold.
+    pub(super) fn advertise(&mut self, header: &mut Header, backlog: u32) {
+        self.advertised = self.received.wrapping_sub(backlog);
+        header.buf_alloc = BUFFER_BYTES.into();
+        header.fwd_cnt = self.advertised.into();
+    }
+
+    /// Whether enough room has come free to be worth a packet of its own: half a window. Until
+    /// then, either the guest still has credit or the backlog keeps the host busy.
+    pub(super) fn update_is_due(&self, backlog: u32) -> bool {
+        // Linux sends no more than its own buffer's size ahead, even if ours is larger.
+        let window = BUFFER_BYTES.min(self.guest_buffer);
+        self.outstanding().saturating_sub(backlog) >= (window / 2).max(1)
+    }
+
+    /// Whether the checks above could have led to these counters.
+    pub(super) fn is_consistent(&self, backlog: u32) -> bool {
+        (backlog..=BUFFER_BYTES).contains(&self.outstanding())
+    }
+
+    /// Bytes that the guest must assume are still in our buffer.
+    fn outstanding(&self) -> u32 {
+        self.received.wrapping_sub(self.advertised)
+    }
+
+    /// Bytes that we must assume are still in the guest's buffer.
+    fn unread(&self) -> u32 {
+        self.sent.wrapping_sub(self.guest_read)
+    }
+}
