@@ -9,10 +9,28 @@ die() {
 }
 
 # Development downloads live outside the checkout, so that clones share them.
-cache_dir() { printf '%s\n' "${ONCEVM_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/oncevm-dev}"; }
+# lock_cache NAME FILE sets $cache to a folder keyed by FILE's content, locked until we exit.
+lock_cache() {
+    local base=${ONCEVM_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/oncevm-dev}
+    cache=$(realpath -m "$base/$1-$(sha256sum <"$2" | cut -c1-12)")
+    mkdir -p "$cache"
+    exec 9>"$cache/lock"
+    flock 9
+}
 
-# Names a cache entry after the files that define it.
-content_key() { cat -- "$@" | sha256sum | cut -c1-12; }
+# unpack_packages FOLDER PACKAGE... needs no root and installs nothing.
+unpack_packages() {
+    local folder=$1 log deb
+    shift
+    mkdir -p "$folder"
+    if ! log=$(cd "$folder" && apt-get download "$@" 2>&1); then
+        die "$log"$'\n'"cannot download $*: 'apt-get update' may help"
+    fi
+    for deb in "$folder"/*.deb; do
+        dpkg-deb -x "$deb" "$folder"
+        rm "$deb"
+    done
+}
 
 # need COMMAND PACKAGE
 need() { command -v "$1" >/dev/null || die "$1 is missing: install the $2 package"; }
