@@ -7,10 +7,6 @@ use super::packet::Header;
 /// The buffer that we advertise, and so the most guest data that the device ever holds.
 pub(super) const BUFFER_BYTES: u32 = 256 * 1024;
 
-/// Linux resets a connection once the bookkeeping for its unread packets, over 500 bytes each,
-/// outgrows its buffer, whatever credit it gave. So we count no packet as smaller than this.
-const MIN_PACKET_COST: u32 = 1024;
-
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Credit {
     /// Bytes accepted from the guest.
@@ -23,8 +19,6 @@ pub(super) struct Credit {
     guest_read: u32,
     /// The size of the guest's buffer, as it last told us.
     guest_buffer: u32,
-    /// What short packets have cost beyond their length, since the guest last caught up.
-    surcharge: u32,
 }
 
 impl Credit {
@@ -32,9 +26,6 @@ impl Credit {
     pub(super) fn observe(&mut self, header: &Header) -> bool {
         self.guest_buffer = header.buf_alloc.get();
         self.guest_read = header.fwd_cnt.get();
-        if self.unread() == 0 {
-            self.surcharge = 0;
-        }
         self.unread().cast_signed() >= 0
     }
 
@@ -49,12 +40,11 @@ impl Credit {
 
     /// How many bytes the guest has room for.
     pub(super) fn sendable(&self) -> u32 {
-        self.guest_buffer.saturating_sub(self.unread()).saturating_sub(self.surcharge)
+        self.guest_buffer.saturating_sub(self.unread())
     }
 
     pub(super) fn spend(&mut self, len: u32) {
         self.sent = self.sent.wrapping_add(len);
-        self.surcharge = self.surcharge.saturating_add(MIN_PACKET_COST.saturating_sub(len));
     }
 
     /// Writes our credit into a packet for the guest, given the `backlog` that we still hold.
