@@ -1,0 +1,127 @@
+//! Block requests.
+
+use std::io::ErrorKind;
+
+use oncevm_devices::Block;
+
+use crate::driver::*;
+use crate::hosts::{DISK_SECTORS, PatternDisk, pattern};
+
+pub(crate) const READ: u32 = 0;
+const OK: u8 = 0;
+const IO_ERROR: u8 = 1;
+const UNSUPPORTED: u8 = 2;
+const UNTOUCHED: u8 = 0xee;
+
+type BlockDriver = Driver<Block<PatternDisk>>;
+
+pub(crate) fn started() -> BlockDriver {
+    Driver::started(Block::new(PatternDisk::default()))
+}
+
+pub(crate) fn header(kind: u32, sector: u64) -> Vec<u8> {
+    [u64::from(kind).to_le_bytes(), sector.to_le_bytes()].concat()
+}
+
+/// Runs one request, and returns its status and the bytes before that.
+fn request(driver: &mut BlockDriver, out: &[Buffer], len: usize, cuts: &[usize]) -> (u8, Vec<u8>) {
+    let reply = driver.scatter(&vec![UNTOUCHED; len + 1], cuts, WRITE);
+    let head = driver.offer(0, &[out, &reply].concat());
+    assert_eq!(driver.kick(0), Ok(true));
+    let mut data = driver.gather(&reply);
+    let status = data.pop().unwrap();
+    let written = if status == OK || len == 0 { len as u32 + 1 } else { 0 };
+    assert_eq!(driver.take_used(0), Some((head, written)));
+    (status, data)
+}
+
+pub(crate) fn read(driver: &mut BlockDriver, sector: u64, len: usize) -> (u8, Vec<u8>) {
+    let out = driver.allocate(&header(READ, sector), 0);
+    request(driver, &[out], len, &[len])
+}
+
+#[test]
+fn the_configuration_gives_whole_sectors_and_the_limits() {
+    let size = (5 << 32 | 7) * 512 + 511;
+    let driver = Driver::new(Block::new(PatternDisk { size, ..Default::default() }));
+    assert_eq!([0, 4, 8, 12, 16].map(|at| driver.get(CONFIG + at)), [7, 5, 256 << 10, 254, 0]);
+}
+
+#[test]
+fn reads_return_the_disk() {
+    let mut driver = started();
+    for (sector, len) in [(0, 0), (0, 512), (3, 65536 + 512), (DISK_SECTORS - 512, 256 << 10)] {
+        assert!(read(&mut driver, sector, len) == (OK, pattern(sector as usize * 512, len)));
+    }
+}
+
+#[test]
+fn one_request_can_fill_the_queue() {
+    let mut driver = started();
+    let out = driver.allocate(&header(READ, 8), 0);
+    let cuts: Vec<usize> = (1..=254).map(|page| page * 4096).collect();
+    assert!(request(&mut driver, &[out], 254 * 4096, &cuts) == (OK, pattern(4096, 254 * 4096)));
+}
+
+#[test]
+fn any_split_over_descriptors_reads_the_same() {
+    let mut driver = started();
+    for cut in 0..=513 {
+        let out = driver.scatter(&header(READ, 9), &[cut % 17], 0);
+        assert_eq!(request(&mut driver, &out, 512, &[cut]), (OK, pattern(9 * 512, 512)));
+    }
+}
+
+#[test]
+fn a_read_outside_the_disk_or_of_part_of_a_sector_fails() {
+    let mut driver = started();
+    let end = DISK_SECTORS;
+    for (sector, len) in [(end, 512), (end - 1, 1024), (u64::MAX, 512), (1 << 55, 512), (0, 511)] {
+        assert_eq!(read(&mut driver, sector, len), (IO_ERROR, vec![UNTOUCHED; len]));
+    }
+}
+
+#[test]
+fn a_segment_over_the_advertised_size_fails() {
+    assert_eq!(read(&mut started(), 0, (256 << 10) + 512).0, IO_ERROR);
+}
+
+#[test]
+fn writes_fail_and_other_requests_are_unsupported() {
+    let mut driver = started();
+    for (kind, status) in [(1, IO_ERROR), (4, UNSUPPORTED), (8, UNSUPPORTED), (!0, UNSUPPORTED)] {
+        let out = [driver.allocate(&header(kind, 0), 0), driver.allocate(&[1; 512], 0)];
+        assert_eq!(request(&mut driver, &out, 0, &[]).0, status);
+    }
+}
+
+#[test]
+fn a_read_into_a_readable_buffer_fails() {
+    let mut driver = started();
+    let out = [driver.allocate(&header(READ, 0), 0), driver.allocate(&[1; 512], 0)];
+    assert_eq!(request(&mut driver, &out, 0, &[]).0, IO_ERROR);
+    assert_eq!(driver.gather(&out[1..]), [1; 512]);
+}
+
+#[test]
+fn a_short_header_fails() {
+    let mut driver = started();
+    let out = driver.allocate(&[0; 15], 0);
+    assert_eq!(request(&mut driver, &[out], 512, &[]).0, IO_ERROR);
+}
+
+#[test]
+fn a_request_with_no_room_for_a_status_is_handed_back() {
+    let mut driver = started();
+    let out = driver.allocate(&header(READ, 0), 0);
+    let head = driver.offer(0, &[out]);
+    assert_eq!(driver.kick(0), Ok(true));
+    assert_eq!(driver.take_used(0), Some((head, 0)));
+}
+
+#[test]
+fn a_host_error_fails_the_request() {
+    let before_read = Box::new(|| Err(ErrorKind::Other.into()));
+    let mut driver = Driver::started(Block::new(PatternDisk { before_read, ..Default::default() }));
+    assert_eq!(read(&mut driver, 0, 512), (IO_ERROR, vec![UNTOUCHED; 512]));
+}

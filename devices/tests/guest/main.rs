@@ -1,0 +1,11 @@
+//! The devices as a guest meets them: every test goes through the real registers and rings.
+
+mod block;
+mod driver;
+mod hosts;
+mod random;
+mod registers;
+mod rings;
+mod snapshot;
+mod socket;
+mod vsock;
