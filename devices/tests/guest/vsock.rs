@@ -269,7 +269,7 @@ fn a_half_closed_guest_keeps_the_other_direction() {
 
 #[test]
 fn a_broken_stream_resets_the_connection() {
-    let mut sending = Socket::connected();
+    let sending = Socket::connected();
     sending.host().error = Some(ErrorKind::BrokenPipe);
     let packet = sending.data(b"x");
     assert_resets(sending, &packet);
