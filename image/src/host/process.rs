@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::OsStr;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -87,8 +87,8 @@ fn supervise(command: &mut Command, mut on_line: impl FnMut(&str)) -> io::Result
     child.wait()
 }
 
-/// Leads a process group, and kills all of it once its stdin closes. That happens on drop and also
-/// when we die of SIGKILL. `PR_SET_PDEATHSIG` would reach `make` but not its compilers.
+/// Leads a process group, and kills all of it on drop or when its stdin closes, as it does even if
+/// we die of SIGKILL. `PR_SET_PDEATHSIG` would reach `make` but not its compilers.
 struct Watchdog(Child);
 
 impl Watchdog {
@@ -112,7 +112,8 @@ impl Watchdog {
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
-        // Waiting closes its stdin first.
+        // Closing is not enough while a child that another thread forked has a copy of the pipe.
+        let _ = self.0.stdin.take().map(|mut stdin| stdin.write_all(b"\n"));
         let _ = self.0.wait();
     }
 }

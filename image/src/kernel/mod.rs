@@ -20,7 +20,7 @@ use crate::{digest, embedded};
 /// Raise this when the same inputs would now give a different kernel.
 const BUILDER_VERSION: &str = "1";
 /// About how many objects the built-in config compiles. Kbuild cannot tell in advance.
-const EXPECTED_OBJECTS: u64 = 1000;
+const EXPECTED_OBJECTS: u64 = 850;
 /// Keeps the time and the builder's name out of the kernel.
 const FIXED_BUILD_VALUES: [(&str, &str); 4] = [
     ("KBUILD_BUILD_TIMESTAMP", "Mon Jan  1 00:00:00 UTC 2024"),

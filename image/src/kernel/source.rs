@@ -8,7 +8,7 @@ use crate::host::{files, process};
 
 const VERSION: &str = "6.12";
 
-/// Two thirds of the source, for hardware that no microVM has. Kconfig files must all stay.
+/// Over half of the source, mostly for hardware that no microVM has. Kconfig files must all stay.
 const NOT_UNPACKED: &[&str] = &[
     "*/Documentation/*/*",
     "*/arch/*/boot/dts",

@@ -60,7 +60,7 @@ fn read_text(path: &Path) -> Result<String, String> {
     String::from_utf8(bytes).map_err(|_| "it is not UTF-8 text".into())
 }
 
-pub(super) fn parse(
+fn parse(
     text: &str,
     read_runner: impl Fn(&str) -> Result<String, String>,
 ) -> Result<Recipe, String> {

@@ -1,8 +1,6 @@
 //! Recipes: the data that an image is made from.
 
 mod load;
-#[cfg(test)]
-mod tests;
 mod validate;
 
 use std::collections::BTreeMap;

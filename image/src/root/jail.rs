@@ -36,19 +36,19 @@ const ENVIRONMENT: [&str; 4] = [
 pub(super) fn check_host(work: &Path) -> Result<(), Error> {
     let mut probe = in_namespaces(work);
     probe.args(["--mount-proc", "unshare", "--map-user=1000", "true"]);
-    match process::run("create namespaces", &mut probe) {
-        Err(Error::Build { detail, .. }) => Err(Error::Host {
-            problem: format!(
-                "building a root disk needs unprivileged user namespaces, which this host refuses \
-                 ({})\nAllow them with sysctl: user.max_user_namespaces above 0 and, where they \
-                 exist, kernel.unprivileged_userns_clone=1 and \
-                 kernel.apparmor_restrict_unprivileged_userns=0. In a container, allow them in its \
-                 settings. Or build on another host and copy the store.",
-                detail.lines().last().unwrap_or_default().trim()
-            ),
-        }),
-        other => other,
-    }
+    let mut refusal = String::new();
+    let probed =
+        process::run_watching("create namespaces", &mut probe, |line| refusal = line.into());
+    // Linux reports a namespace limit as ENOSPC. The probe writes nothing, so the disk is not it.
+    let Err(Error::Build { .. } | Error::DiskFull { .. }) = probed else { return probed };
+    let problem = format!(
+        "building a root disk needs unprivileged user namespaces, which this host refuses \
+         ({refusal})\nAllow them with sysctl: user.max_user_namespaces above 0 and, where they \
+         exist, kernel.unprivileged_userns_clone=1 and \
+         kernel.apparmor_restrict_unprivileged_userns=0. In a container, allow them in its \
+         settings. Or build on another host and copy the store."
+    );
+    Err(Error::Host { problem })
 }
 
 /// Runs `command` inside the tree, with no network. Whatever it starts ends with it.

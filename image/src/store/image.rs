@@ -31,7 +31,7 @@ impl Image {
         let manifest = ImageManifest {
             digest: digest::of_parts([disk.digest.as_bytes(), &json]),
             // Once a caller changes a built-in recipe, it is the caller's own.
-            builtin: Recipe::builtin(&recipe.name).as_ref() == Some(recipe),
+            builtin: recipe.builtin && Recipe::builtin(&recipe.name).as_ref() == Some(recipe),
             root_key: root_key.into(),
             disk,
             recipe: recipe.clone(),

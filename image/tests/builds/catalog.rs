@@ -1,0 +1,140 @@
+//! Reusing, finding and removing images.
+
+use std::fs;
+
+use oncevm_image::{Error, Silent, Store};
+
+use crate::support::{REBUILD_VARIABLE, Site, succeed};
+
+#[test]
+fn only_a_change_to_root_builds_another_disk() {
+    let site = Site::new();
+    let first = site.build("demo", "");
+    assert_eq!(site.build("demo", "# a comment").digest(), first.digest());
+
+    let resized = site.build("demo", "machine.vcpus = 2");
+    assert_eq!((resized.root_disk(), site.downloads()), (first.root_disk(), 1));
+    assert_ne!(resized.digest(), first.digest());
+
+    let extended = site.build("demo", "root.directories = ['/data']");
+    assert_ne!(extended.root_digest(), first.root_digest());
+    assert_eq!((site.downloads(), site.count("disks")), (2, 1));
+}
+
+#[test]
+fn the_digest_covers_the_runner() {
+    let site = Site::new();
+    let body = "language = { extensions = ['x'], command = ['x'], runner.file = 'runner.x' }";
+    let digests = ["one", "two"].map(|source| {
+        fs::write(site.path("runner.x"), source).unwrap();
+        let image = site.build("demo", body);
+        assert_eq!(image.recipe().language.clone().unwrap().runner.unwrap().source, source);
+        image.digest().to_owned()
+    });
+    assert_ne!(digests[0], digests[1]);
+}
+
+#[test]
+fn a_rebuild_takes_new_packages_and_leaves_other_images_alone() {
+    let site = Site::new();
+    let (old, sibling) = (site.build("demo", ""), site.build("sibling", ""));
+    let rebuild = || {
+        succeed(site.builder(&[], &site.recipe_file("demo", "")).env(REBUILD_VARIABLE, "1"));
+        site.store.find("demo").unwrap().unwrap()
+    };
+    assert_eq!(rebuild().digest(), old.digest(), "the same packages give the same disk");
+
+    fs::write(site.path("bin/release"), "2").unwrap();
+    let new = rebuild();
+    assert_ne!(new.root_digest(), old.root_digest());
+    assert_eq!(site.build("sibling", "").digest(), sibling.digest());
+    assert_eq!(site.build("newcomer", "").root_digest(), new.root_digest());
+}
+
+#[test]
+fn images_are_found_by_name_digest_or_prefix_in_any_case() {
+    let site = Site::new();
+    let image = site.build("demo", "");
+    let hex = image.digest().strip_prefix("blake3:").unwrap();
+    for query in
+        ["DEMO", image.digest(), &image.digest().to_uppercase(), &image.digest()[..12], &hex[..4]]
+    {
+        assert_eq!(site.store.find(query).unwrap().unwrap().name(), "demo", "{query}");
+    }
+    for query in ["", "dem", "blake3:", &hex[..3], "../images/demo", "a\0b", &"a".repeat(5000)] {
+        assert!(site.store.find(query).unwrap().is_none(), "{query}");
+    }
+
+    let images = site.store.path().join("images");
+    let twin =
+        fs::read_to_string(images.join("demo.json")).unwrap().replace("\"demo\"", "\"twin\"");
+    fs::write(images.join("twin.json"), twin).unwrap();
+    let message = site.store.find(&hex[..6]).unwrap_err().to_string();
+    assert!(message.ends_with("several images: demo, twin"), "{message}");
+}
+
+#[test]
+fn removing_an_image_frees_its_snapshots_and_an_unshared_disk() {
+    let site = Site::new();
+    let (one, two) = (site.build("one", ""), site.build("two", ""));
+    let names: Vec<_> = site.store.list().unwrap().iter().map(|i| i.name().to_owned()).collect();
+    assert_eq!(names, ["one", "two"]);
+    let slots = [&one, &two].map(|image| site.store.snapshot(image, "key"));
+    slots.iter().for_each(|slot| slot.lock(&Silent).unwrap().publish().unwrap());
+
+    site.store.remove("ONE").unwrap();
+    assert!(!slots[0].path().exists() && slots[1].path().exists() && two.root_disk().exists());
+    site.store.remove(two.digest()).unwrap();
+    assert_eq!(["images", "disks", "snapshots"].map(|folder| site.count(folder)), [0; 3]);
+    assert!(matches!(site.store.remove("two"), Err(Error::Lookup { .. })));
+}
+
+#[test]
+fn a_missing_or_short_disk_is_noticed_and_a_build_repairs_it() {
+    let site = Site::new();
+    let image = site.build("demo", "");
+    let problem = || site.store.find("demo").unwrap_err().to_string();
+    fs::remove_file(image.root_disk()).unwrap();
+    assert!(problem().contains("is missing"));
+    fs::write(image.root_disk(), "short").unwrap();
+    assert!(problem().contains("has 5 bytes instead of"));
+    assert!(site.store.list().unwrap().is_empty());
+
+    site.build("demo", "");
+    assert_eq!(image.root_disk().metadata().unwrap().len(), image.size_bytes());
+}
+
+#[test]
+fn an_unreadable_manifest_is_explained_and_its_disk_is_spared() {
+    let site = Site::new();
+    let image = site.build("demo", "");
+    site.build("other", "");
+    let manifest = site.store.path().join("images/demo.json");
+    let outside = fs::read_to_string(&manifest).unwrap().replace("blake3:", "../");
+    for (text, cause) in [
+        ("{\"format\": 2}", "has format 2"),
+        ("{\"form", "is not a valid manifest"),
+        (&outside, "malformed digest"),
+    ] {
+        fs::write(&manifest, text).unwrap();
+        let message = site.store.find("demo").unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+    site.store.remove("other").unwrap();
+    assert!(image.root_disk().exists());
+    site.store.remove("demo").unwrap();
+    assert!(!image.root_disk().exists());
+}
+
+#[test]
+fn the_default_store_follows_the_environment() {
+    let site = Site::new();
+    let recipe = site.recipe_file("demo", "");
+    let mut builder = site.builder(&[], &recipe);
+    builder.env("ONCEVM_HOME", "").env("HOME", site.path("home"));
+    succeed(builder.env("XDG_DATA_HOME", site.path("data")));
+    assert!(site.path("data/oncevm/images/demo.json").exists());
+    succeed(builder.env("XDG_DATA_HOME", "relative"));
+    assert!(site.path("home/.local/share/oncevm/images/demo.json").exists());
+    assert!(Store::open(&recipe).unwrap_err().to_string().ends_with("is not a folder"));
+}

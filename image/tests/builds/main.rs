@@ -1,0 +1,25 @@
+//! Root disks and the store, with the real mkfs.erofs and real namespaces. Only `debian` downloads.
+
+mod catalog;
+mod contents;
+mod debian;
+mod mishaps;
+mod snapshots;
+mod support;
+
+use support::Site;
+
+/// Also where child processes enter this binary.
+#[test]
+fn a_recipe_file_becomes_a_stored_image() {
+    support::act_as_builder_if_asked();
+    let site = Site::new();
+    let image = site.build("demo", "[env]\nA = 'b'");
+
+    assert_eq!(image.recipe(), &site.recipe("demo", "[env]\nA = 'b'"));
+    assert!(!image.is_builtin());
+    let bytes = std::fs::read(image.root_disk()).unwrap();
+    assert_eq!(image.root_digest(), format!("blake3:{}", blake3::hash(&bytes)));
+    assert_eq!(image.size_bytes(), bytes.len() as u64);
+    assert_eq!(site.count("tmp"), 0);
+}

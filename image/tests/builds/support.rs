@@ -1,0 +1,138 @@
+//! A store whose builds run in child processes, where a script stands in for mmdebstrap.
+
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use oncevm_image::{Error, Image, Progress, Recipe, Store};
+use tempfile::TempDir;
+
+/// The test that a child process runs in order to reach [`act_as_builder_if_asked`].
+const ENTRY_TEST: &str = "a_recipe_file_becomes_a_stored_image";
+const RECIPE_VARIABLE: &str = "ONCEVM_TEST_RECIPE";
+pub(crate) const REBUILD_VARIABLE: &str = "ONCEVM_TEST_REBUILD";
+
+struct PrintSteps;
+
+impl Progress for PrintSteps {
+    fn step(&self, label: &str, _total: Option<u64>) {
+        eprintln!("{label}");
+    }
+    fn advance(&self, _done: u64) {}
+    fn finish(&self) {}
+}
+
+/// In a child process, builds the given recipe and exits.
+pub(crate) fn act_as_builder_if_asked() {
+    let Some(path) = env::var_os(RECIPE_VARIABLE) else { return };
+    let build = || -> Result<Image, Error> {
+        let store = Store::open(Store::default_path()?)?;
+        let build =
+            if env::var_os(REBUILD_VARIABLE).is_some() { Store::rebuild } else { Store::build };
+        build(&store, &Recipe::from_file(path)?, &PrintSteps)
+    };
+    std::process::exit(build().map_err(|error| eprintln!("{error}")).map_or(1, |_| 0));
+}
+
+pub(crate) struct Site {
+    folder: TempDir,
+    pub(crate) store: Store,
+}
+
+impl Site {
+    pub(crate) fn new() -> Site {
+        let folder = TempDir::new().unwrap();
+        let site = Site { store: Store::open(folder.path().join("a store")).unwrap(), folder };
+        fs::create_dir(site.path("bin")).unwrap();
+        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/builds/fake-mmdebstrap.sh");
+        succeed(Command::new("install").arg(script).arg(site.path("bin/mmdebstrap")));
+        fs::write(site.path("bin/release"), "1").unwrap();
+        site
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// Writes a recipe file; `body` is what follows the name.
+    pub(crate) fn recipe_file(&self, name: &str, body: &str) -> PathBuf {
+        let path = self.path(&format!("{name}.toml"));
+        fs::write(&path, format!("format = 1\nname = {name:?}\n{body}")).unwrap();
+        path
+    }
+
+    pub(crate) fn recipe(&self, name: &str, body: &str) -> Recipe {
+        Recipe::from_file(self.recipe_file(name, body)).unwrap()
+    }
+
+    /// A process that builds `recipe`, started through the words of `wrapper`.
+    pub(crate) fn builder(&self, wrapper: &[&str], recipe: &Path) -> Command {
+        let path = format!("{}:{}", self.path("bin").display(), env::var("PATH").unwrap());
+        let mut command = Command::new("/usr/bin/env");
+        command.args(wrapper).arg(env::current_exe().unwrap());
+        command.args(["--exact", ENTRY_TEST, "--nocapture"]).stdout(Stdio::null());
+        command.env(RECIPE_VARIABLE, recipe).env("ONCEVM_HOME", self.store.path());
+        command.env("PATH", path);
+        command
+    }
+
+    /// Starts a build whose messages go to the file `log`.
+    pub(crate) fn start(&self, recipe: &Path, log: &str) -> Child {
+        let log = fs::File::create(self.path(log)).unwrap();
+        self.builder(&[], recipe).stderr(log).spawn().unwrap()
+    }
+
+    pub(crate) fn build(&self, name: &str, body: &str) -> Image {
+        succeed(&mut self.builder(&[], &self.recipe_file(name, body)));
+        self.store.find(name).unwrap().unwrap()
+    }
+
+    pub(crate) fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    pub(crate) fn downloads(&self) -> usize {
+        self.read("bin/calls").lines().count()
+    }
+
+    /// How many entries a folder of the store has.
+    pub(crate) fn count(&self, folder: &str) -> usize {
+        fs::read_dir(self.store.path().join(folder)).map_or(0, Iterator::count)
+    }
+
+    /// Checks the image's disk and unpacks it.
+    pub(crate) fn unpack(&self, image: &Image) -> PathBuf {
+        let target = self.path("unpacked");
+        let extract = format!("--extract={}", target.display());
+        succeed(
+            Command::new("fsck.erofs").args([&extract, "--preserve-perms"]).arg(image.root_disk()),
+        );
+        target
+    }
+}
+
+#[track_caller]
+pub(crate) fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Runs a command that must fail, and returns its stderr.
+#[track_caller]
+pub(crate) fn failure(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(1), "{message}");
+    message
+}
+
+#[track_caller]
+pub(crate) fn wait_until(what: &str, condition: impl Fn() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !condition() {
+        assert!(Instant::now() < deadline, "timed out waiting until {what}");
+        thread::sleep(Duration::from_millis(10));
+    }
+}

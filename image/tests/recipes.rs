@@ -1,0 +1,130 @@
+//! Reading and checking recipes.
+
+use std::fs;
+
+use oncevm_image::{Error, Recipe, Silent, Store};
+use tempfile::TempDir;
+
+const HEAD: &str = "format = 1\nname = \"demo\"\n";
+const LANGUAGE: &str = "[language]\nextensions = [\"pl\"]\ncommand = [\"perl\", \"main.pl\"]\n";
+
+fn load(text: impl AsRef<[u8]>) -> Result<Recipe, Error> {
+    let folder = TempDir::new().unwrap();
+    fs::create_dir(folder.path().join("runners")).unwrap();
+    fs::write(folder.path().join("runners/warm.pl"), "# warm\n").unwrap();
+    fs::write(folder.path().join("demo.toml"), text).unwrap();
+    Recipe::from_file(folder.path().join("demo.toml"))
+}
+
+#[track_caller]
+fn assert_refused(text: impl AsRef<[u8]>, cause: &str) {
+    let message = load(text).unwrap_err().to_string();
+    assert!(message.contains("demo.toml: ") && message.contains(cause), "{message}");
+}
+
+#[test]
+fn every_builtin_answers_to_its_own_name_and_aliases() {
+    for recipe in Recipe::builtins() {
+        let aliases = recipe.language.iter().flat_map(|language| &language.aliases);
+        for name in aliases.chain([&recipe.name]) {
+            assert_eq!(Recipe::builtin(&name.to_uppercase()).as_ref(), Some(&recipe), "{name}");
+        }
+    }
+    let runner = Recipe::builtin("py").unwrap().language.unwrap().runner.unwrap();
+    assert_eq!(runner.file_name(), "usercustomize.py");
+    assert!(!runner.source.is_empty());
+    assert_eq!(Recipe::builtin("cobol"), None);
+}
+
+#[test]
+fn a_name_is_enough() {
+    let recipe = load(HEAD).unwrap();
+    let machine = &recipe.machine;
+    assert_eq!(
+        (machine.memory_mib, machine.vcpus, machine.writable_mib, machine.processes),
+        (256, 1, 128, 256)
+    );
+    assert_eq!((recipe.root.suite.as_str(), recipe.language), ("bookworm", None));
+}
+
+#[test]
+fn a_runner_is_read_beside_its_recipe_and_inherits_the_command() {
+    let text = format!("{HEAD}{LANGUAGE}[language.runner]\nfile = \"runners/warm.pl\"\n");
+    let runner = load(text).unwrap().language.unwrap().runner.unwrap();
+    assert_eq!((runner.file_name(), runner.source.as_str()), ("warm.pl", "# warm\n"));
+    assert_eq!(runner.command, ["perl", "main.pl"]);
+}
+
+#[test]
+fn a_byte_order_mark_and_crlf_change_nothing() {
+    let text = format!("{HEAD}[root.files]\n\"/bin/hi\" = '''\n#!/bin/sh\necho hi\n'''\n");
+    let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    assert_eq!(load(windows).unwrap(), load(text).unwrap());
+}
+
+#[test]
+fn malformed_files_are_refused_with_line_and_cause() {
+    assert_refused(format!("{HEAD}\n[machine]\nmemory = 1\n"), "line 5: unknown field `memory`");
+    assert_refused(format!("{HEAD}builtin = true\n"), "line 3: unknown field `builtin`");
+    assert_refused(format!("{HEAD}[machine]\nvcpus = \"two\"\n"), "line 4: invalid type");
+    assert_refused(format!("{HEAD}[root\n"), "line 3: ");
+    assert_refused("", "missing field `format`");
+    assert_refused("format = 2\nfuture = true\n", "format is 2");
+    assert_refused(b"\xff\xfef\0", "not UTF-8");
+    assert_refused("#".repeat(2 << 20), "larger than 1 MiB");
+    let message = Recipe::from_file("/no/such.toml").unwrap_err().to_string();
+    assert!(message.starts_with("recipe /no/such.toml: cannot read it: No such"), "{message}");
+}
+
+#[test]
+fn bad_values_are_refused_by_field() {
+    for name in ["", "Demo", "../up", ".hidden", "a b", &"a".repeat(65)] {
+        assert_refused(format!("format = 1\nname = {name:?}"), &format!("name: {name:?} must"));
+    }
+    for package in ["--hook=x", "vim-", "a,b", "a b", "./x.deb", "?essential", "vim=1", "x"] {
+        assert_refused(format!("{HEAD}root.packages = [{package:?}]"), "root.packages: ");
+    }
+    for path in ["opt", "/", "/opt/../..", "/opt//x", "/tmp", "/workspace/x"] {
+        assert_refused(format!("{HEAD}root.directories = [{path:?}]"), "root.directories: ");
+        assert_refused(format!("{HEAD}root.files.{path:?} = ''"), "root.files: ");
+        assert_refused(format!("{HEAD}root.symlinks.{path:?} = 'x'"), "root.symlinks: ");
+    }
+    for (line, cause) in [
+        ("description = \"a\\nb\"", "description: "),
+        ("root.suite = '--help'", "root.suite: "),
+        ("root.prepare = [[]]", "root.prepare has an empty command"),
+        ("root.prepare = [['A=b', 'true']]", "root.prepare: "),
+        ("machine.memory_mib = 63", "machine.memory_mib: 63 must be from 64 to 3072"),
+        ("machine.memory_mib = 3073", "machine.memory_mib: "),
+        ("machine.vcpus = 0", "machine.vcpus: "),
+        ("machine.vcpus = 33", "machine.vcpus: "),
+        ("machine.writable_mib = 0", "machine.writable_mib: "),
+        ("machine.processes = 0", "machine.processes: "),
+        ("env.'A=B' = 'c'", "env: "),
+        ("env.A = \"\\u0000\"", "free of NUL"),
+        ("language = { extensions = [], command = ['x'] }", "language.extensions is empty"),
+        ("language = { extensions = ['.x'], command = ['x'] }", "language.extensions: "),
+        ("language = { extensions = ['x'], command = [] }", "language.command has an empty"),
+    ] {
+        assert_refused(format!("{HEAD}{line}"), cause);
+    }
+    for (line, cause) in [
+        ("aliases = ['A']", "language.aliases: "),
+        ("interpreters = ['/bin/perl']", "language.interpreters: "),
+        ("runner.file = 'absent.pl'", "language.runner.file \"absent.pl\": cannot read it"),
+        ("runner.file = '/warm.pl'", "language.runner.file: "),
+        ("runner = { file = 'runners/warm.pl', source = 'x' }", "source cannot be set"),
+        ("runner = { file = 'runners/warm.pl', cold_env = ['*X'] }", "language.runner.cold_env: "),
+    ] {
+        assert_refused(format!("{HEAD}{LANGUAGE}{line}"), cause);
+    }
+}
+
+#[test]
+fn a_recipe_changed_in_code_is_checked_again() {
+    let folder = TempDir::new().unwrap();
+    let mut recipe = load(HEAD).unwrap();
+    recipe.name = "../escape".into();
+    let error = Store::open(folder.path()).unwrap().build(&recipe, &Silent).unwrap_err();
+    assert!(matches!(error, Error::Recipe { .. }), "{error}");
+}
