@@ -1,1 +1,143 @@
-//! snapshot
+//! Snapshot files: a checksummed state file and a sparse memory file, side by side in a folder.
+//!
+//! The machine state is an opaque payload here. `docs/snapshot-format.md` gives the layout.
+
+mod memory;
+mod state;
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use vm_memory::GuestMemoryMmap;
+
+use crate::state::State;
+
+const STATE_FILE: &str = "state";
+const MEMORY_FILE: &str = "memory";
+
+/// Why a snapshot could not be written or used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The operating system refused an operation.
+    #[error("cannot {operation} {path}: {cause}")]
+    #[non_exhaustive]
+    Io {
+        /// What was being done.
+        operation: &'static str,
+        /// The file.
+        path: PathBuf,
+        /// The system's answer.
+        cause: io::Error,
+    },
+    /// A file is cut short, corrupt, or of another format version.
+    #[error("snapshot file {path} is unusable: {reason}")]
+    #[non_exhaustive]
+    Invalid {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+}
+
+fn failed(operation: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |cause| Error::Io { operation, path: path.to_owned(), cause }
+}
+
+fn invalid(path: &Path, reason: String) -> Error {
+    Error::Invalid { path: path.to_owned(), reason }
+}
+
+/// Writes a snapshot into `folder`, which must not hold one: a mapped file is never rewritten.
+///
+/// `memory` is one region at address zero, and must not change during the call. The state file
+/// appears last and by rename, so an interrupted write leaves nothing that opens.
+pub fn write(folder: &Path, machine: &[u8], memory: &GuestMemoryMmap) -> Result<(), Error> {
+    fs::create_dir_all(folder).map_err(failed("create", folder))?;
+
+    let path = folder.join(MEMORY_FILE);
+    let (memory_size, memory_checksum) = create_read_only(&path)
+        .and_then(|file| memory::write(&file, memory))
+        .map_err(failed("write", &path))?;
+
+    let state = State { memory_size, memory_checksum, machine: machine.to_vec() };
+    let draft = folder.join("state.draft");
+    create_read_only(&draft)
+        .and_then(|mut file| file.write_all(&state.encode()).and_then(|()| file.sync_all()))
+        .map_err(failed("write", &draft))?;
+    fs::rename(&draft, folder.join(STATE_FILE))
+        .and_then(|()| File::open(folder)?.sync_all())
+        .map_err(failed("publish a snapshot in", folder))
+}
+
+fn create_read_only(path: &Path) -> io::Result<File> {
+    OpenOptions::new().write(true).create_new(true).mode(0o400).open(path)
+}
+
+/// An open, checked snapshot. It stays usable after its files are removed or replaced.
+#[derive(Debug)]
+pub struct Snapshot {
+    state: State,
+    memory: File,
+    memory_path: PathBuf,
+}
+
+impl Snapshot {
+    /// Opens the snapshot in `folder`.
+    ///
+    /// The state's checksum and the memory file's length are always checked. The memory's checksum
+    /// is checked if the file was written to since it was made; [`Self::verify`] checks it anyway.
+    pub fn open(folder: &Path) -> Result<Self, Error> {
+        let path = folder.join(STATE_FILE);
+        let mut bytes = Vec::with_capacity(16 << 10);
+        File::open(&path)
+            .and_then(|file| file.take(state::MAX_SIZE).read_to_end(&mut bytes))
+            .map_err(failed("read", &path))?;
+        let state = State::decode(&bytes).map_err(|reason| invalid(&path, reason))?;
+
+        let memory_path = folder.join(MEMORY_FILE);
+        let memory = File::open(&memory_path).map_err(failed("open", &memory_path))?;
+        let snapshot = Self { state, memory, memory_path };
+        if !memory::is_untouched(&snapshot.checked_metadata()?) {
+            snapshot.verify()?;
+        }
+        Ok(snapshot)
+    }
+
+    /// Reads the whole memory file and compares it with its checksum.
+    pub fn verify(&self) -> Result<(), Error> {
+        self.checked_metadata()?;
+        let checksum = memory::checksum(&self.memory, self.state.memory_size)
+            .map_err(failed("read", &self.memory_path))?;
+        if checksum != self.state.memory_checksum {
+            return Err(invalid(&self.memory_path, "its checksum does not match".into()));
+        }
+        Ok(())
+    }
+
+    /// The payload that [`write`] was given.
+    pub fn machine(&self) -> &[u8] {
+        &self.state.machine
+    }
+
+    /// Maps the memory privately: clean pages are shared, and writes never reach the file.
+    pub fn map(&self) -> Result<GuestMemoryMmap, Error> {
+        // Touching a page past the end of a file is SIGBUS, so look again before each mapping.
+        self.checked_metadata()?;
+        memory::map_private(&self.memory, self.state.memory_size)
+            .map_err(failed("map", &self.memory_path))
+    }
+
+    fn checked_metadata(&self) -> Result<fs::Metadata, Error> {
+        let metadata = self.memory.metadata().map_err(failed("inspect", &self.memory_path))?;
+        let (found, expected) = (metadata.len(), self.state.memory_size);
+        if found != expected {
+            let reason = format!("it has {found} bytes instead of {expected}");
+            return Err(invalid(&self.memory_path, reason));
+        }
+        Ok(metadata)
+    }
+}

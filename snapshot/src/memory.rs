@@ -1,0 +1,81 @@
+//! The memory file: guest RAM from address zero, with a hole for every page of zeros.
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, SystemTime};
+
+use vm_memory::{
+    Address, Bytes, FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestRegionMmap,
+    MmapRegion,
+};
+
+const PAGE: usize = 4096;
+const CHUNK: usize = 256 * PAGE;
+
+/// The modification time that a finished file is given. Any later write replaces it.
+fn seal() -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_secs(1)
+}
+
+pub(crate) fn is_untouched(metadata: &Metadata) -> bool {
+    metadata.modified().is_ok_and(|time| time == seal())
+}
+
+/// Returns the size and the checksum.
+pub(crate) fn write(file: &File, memory: &GuestMemoryMmap) -> io::Result<(u64, u32)> {
+    let size = memory.last_addr().raw_value() + 1;
+    file.set_len(size)?;
+    let checksum = scan(
+        size,
+        |chunk, offset| memory.read_slice(chunk, GuestAddress(offset)).map_err(io::Error::other),
+        |pages, offset| file.write_all_at(pages, offset),
+    )?;
+    // Some file systems stamp the time as they write back, so seal only after that.
+    file.sync_all()?;
+    file.set_modified(seal())?;
+    Ok((size, checksum))
+}
+
+pub(crate) fn checksum(file: &File, size: u64) -> io::Result<u32> {
+    scan(size, |chunk, offset| file.read_exact_at(chunk, offset), |_, _| Ok(()))
+}
+
+/// Reads `size` bytes, hands each run of pages that are not zero to `visit`, and checksums all.
+fn scan(
+    size: u64,
+    read: impl Fn(&mut [u8], u64) -> io::Result<()>,
+    visit: impl Fn(&[u8], u64) -> io::Result<()>,
+) -> io::Result<u32> {
+    let mut hasher = crc32fast::Hasher::new();
+    let mut buffer = vec![0; CHUNK];
+    for offset in (0..size).step_by(CHUNK) {
+        let chunk = &mut buffer[..(size - offset).min(CHUNK as u64) as usize];
+        read(chunk, offset)?;
+        hasher.update(chunk);
+        let zero: Vec<bool> = chunk.chunks(PAGE).map(|page| page == [0; PAGE]).collect();
+        let mut start = 0;
+        for run in zero.chunk_by(bool::eq) {
+            let end = (start + run.len() * PAGE).min(chunk.len());
+            if !run[0] {
+                visit(&chunk[start..end], offset + start as u64)?;
+            }
+            start = end;
+        }
+    }
+    Ok(hasher.finalize())
+}
+
+pub(crate) fn map_private(file: &File, size: u64) -> io::Result<GuestMemoryMmap> {
+    // vm-memory's own `from_file` maps shared, which would let a clone write into the snapshot.
+    let mapping = MmapRegion::build(
+        Some(FileOffset::new(file.try_clone()?, 0)),
+        usize::try_from(size).map_err(io::Error::other)?,
+        libc::PROT_READ | libc::PROT_WRITE,
+        libc::MAP_PRIVATE | libc::MAP_NORESERVE,
+    )
+    .map_err(io::Error::other)?;
+    let region =
+        GuestRegionMmap::new(mapping, GuestAddress(0)).ok_or(io::ErrorKind::InvalidData)?;
+    GuestMemoryMmap::from_regions(vec![region]).map_err(io::Error::other)
+}
