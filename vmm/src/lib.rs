@@ -1,1 +1,32 @@
-//! vmm
+//! A small virtual machine monitor for x86-64 KVM.
+//!
+//! A guest has fixed memory, one or more vCPUs, read-only virtio disks and one vsock connection.
+//! [`Vm::boot`] starts Linux, [`Vm::save`] writes a snapshot, and a [`Template`] restores any
+//! number of independent clones from it. `examples/boot_and_clone.rs` does all three.
+//!
+//! The crate never exits, forks or installs a signal handler.
+
+mod boot;
+mod bus;
+mod console;
+mod control;
+mod counters;
+mod error;
+mod host;
+mod kick;
+mod software_kvm;
+mod template;
+mod threads;
+mod vm;
+mod x86;
+
+pub use boot::BootConfig;
+pub use control::Stop;
+pub use counters::Counters;
+pub use error::Error;
+pub use host::{Backend, Host};
+pub use template::Template;
+pub use vm::Vm;
+
+/// The vsock port on the host (CID 2) that a guest connects to, once, to reach its channel.
+pub const CHANNEL_PORT: u32 = oncevm_devices::HOST_PORT;

@@ -1,0 +1,112 @@
+use std::fs::File;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use vm_memory::{GuestAddress, GuestMemoryMmap};
+
+use crate::bus::{self, Devices};
+use crate::error::Error;
+use crate::x86::machine::Machine;
+use crate::x86::{self, layout};
+use crate::{Host, Vm};
+
+/// The machine to boot: by default one vCPU, 256 MiB and no disk.
+#[derive(Debug)]
+pub struct BootConfig {
+    kernel: PathBuf,
+    initramfs: Vec<u8>,
+    arguments: String,
+    memory_mib: u32,
+    vcpus: u8,
+    disks: Vec<Arc<File>>,
+}
+
+impl BootConfig {
+    /// Boots `kernel`, an uncompressed ELF `vmlinux`.
+    pub fn new(kernel: impl Into<PathBuf>) -> Self {
+        Self {
+            kernel: kernel.into(),
+            initramfs: Vec::new(),
+            arguments: String::new(),
+            memory_mib: 256,
+            vcpus: 1,
+            disks: Vec::new(),
+        }
+    }
+
+    /// The initramfs, a cpio archive.
+    pub fn initramfs(mut self, archive: Vec<u8>) -> Self {
+        self.initramfs = archive;
+        self
+    }
+
+    /// Kernel parameters, which follow those that the host and the devices need.
+    pub fn arguments(mut self, arguments: impl Into<String>) -> Self {
+        self.arguments = arguments.into();
+        self
+    }
+
+    /// The memory size, from 2 to 3,072 MiB.
+    pub fn memory_mib(mut self, mib: u32) -> Self {
+        self.memory_mib = mib;
+        self
+    }
+
+    /// The number of vCPUs, from 1 to 32.
+    pub fn vcpus(mut self, count: u8) -> Self {
+        self.vcpus = count;
+        self
+    }
+
+    /// Adds a read-only disk, of at most 8. Linux calls the first `/dev/vda`.
+    pub fn disk(mut self, file: File) -> Self {
+        self.disks.push(Arc::new(file));
+        self
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        let limits = [
+            ("MiB of memory", self.memory_mib as usize, 2..=layout::MAX_MEMORY_MIB),
+            ("vCPUs", self.vcpus.into(), 1..=layout::MAX_VCPUS),
+            ("disks", self.disks.len(), 0..=layout::MAX_DISKS),
+        ];
+        match limits.into_iter().find(|(_, value, range)| !range.contains(value)) {
+            Some((what, value, range)) => Err(Error::Config(format!(
+                "{value} {what} were asked for, and a VM has {} to {}",
+                range.start(),
+                range.end()
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Vm {
+    /// Loads a kernel into a new VM, which is paused until [`Vm::resume`].
+    ///
+    /// The bytes of the guest's vsock connection flow through `channel`: keep the other end of a
+    /// socket pair. That end reads end-of-file once the guest has stopped.
+    pub fn boot(host: &Host, config: &BootConfig, channel: UnixStream) -> Result<Self, Error> {
+        config.check()?;
+        let size = (config.memory_mib as usize) << 20;
+        let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), size)])
+            .map_err(|error| Error::Config(format!("no memory for the guest: {error}")))?;
+        let command_line = format!(
+            "{} earlyprintk=ttyS0,keep {} {}",
+            host.kernel_arguments(),
+            bus::kernel_arguments(config.disks.len()),
+            config.arguments
+        );
+        let entry = x86::linux::load(&memory, &config.kernel, &config.initramfs, &command_line)?;
+        x86::mptable::write(&memory, config.vcpus)?;
+
+        let (machine, vcpus) = Machine::create(host, memory, config.vcpus.into())?;
+        for (id, vcpu) in (0..).zip(&vcpus) {
+            x86::cpuid::install(vcpu, host.cpuid(), id)?;
+        }
+        x86::long_mode::enter(&vcpus[0], &machine.memory, entry)?;
+        let devices = Devices::new(channel, &config.disks)?;
+        Self::start(host, machine, vcpus, devices.with_console(), None)
+    }
+}

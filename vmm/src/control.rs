@@ -1,0 +1,96 @@
+//! Whether a VM runs, is paused or has stopped, shared between its owner and its threads.
+
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+/// Why a guest no longer runs. A stop is final.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Stop {
+    /// Its owner stopped it.
+    #[error("the host stopped it")]
+    Requested,
+    /// It caused a triple fault, which is also how Linux reboots and ends a panic.
+    #[error("it reset the machine")]
+    Reset,
+    /// KVM could not carry on with it. On software KVM a reboot or panic ends this way.
+    #[error("it reset the machine or ran an instruction that KVM cannot emulate")]
+    Unrunnable,
+    /// It broke the rules of a virtio ring.
+    #[error("it broke a device: {0}")]
+    Device(oncevm_devices::Fault),
+    /// A system call that runs it failed, with this `errno`.
+    #[error("running it failed: {}", std::io::Error::from_raw_os_error(*.0))]
+    Os(i32),
+}
+
+#[derive(Default)]
+struct State {
+    running: bool,
+    stop: Option<Stop>,
+    /// Threads that may be changing the machine.
+    busy: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Control {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+/// A thread's permission to change the machine. A pause waits until none is held.
+pub(crate) struct Turn<'a>(&'a Control);
+
+impl Control {
+    /// Waits until the VM runs. `None` once it has stopped.
+    pub(crate) fn turn(&self) -> Option<Turn<'_>> {
+        let mut state = self.wait_while(|state| !state.running && state.stop.is_none());
+        if state.stop.is_some() {
+            return None;
+        }
+        state.busy += 1;
+        Some(Turn(self))
+    }
+
+    pub(crate) fn set_running(&self, running: bool) {
+        lock(&self.state).running = running;
+        self.changed.notify_all();
+    }
+
+    pub(crate) fn wait_until_idle(&self) {
+        drop(self.wait_while(|state| state.busy > 0));
+    }
+
+    /// The first reason is the one that counts.
+    pub(crate) fn stop(&self, reason: Stop) {
+        lock(&self.state).stop.get_or_insert(reason);
+        self.changed.notify_all();
+    }
+
+    pub(crate) fn wait_for_stop(&self, timeout: Duration) -> Option<Stop> {
+        let waited = self
+            .changed
+            .wait_timeout_while(lock(&self.state), timeout, |state| state.stop.is_none());
+        waited.unwrap_or_else(PoisonError::into_inner).0.stop.clone()
+    }
+
+    fn wait_while(&self, condition: impl FnMut(&mut State) -> bool) -> MutexGuard<'_, State> {
+        let waited = self.changed.wait_while(lock(&self.state), condition);
+        waited.unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let mut state = lock(&self.0.state);
+        state.busy -= 1;
+        if !state.running {
+            self.0.changed.notify_all();
+        }
+    }
+}
+
+/// Locks even after another thread panicked, so that the VM can still be torn down.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

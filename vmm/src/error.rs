@@ -1,0 +1,45 @@
+use std::io;
+
+/// Why the host could not create or control a VM. What a guest does wrong is a [`crate::Stop`].
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// `/dev/kvm` cannot be used. The text names the cause and the fix.
+    #[error("{0}")]
+    KvmUnavailable(String),
+    /// KVM or the operating system refused an operation.
+    #[error("cannot {operation}: {cause}")]
+    #[non_exhaustive]
+    Os {
+        /// What was being done.
+        operation: &'static str,
+        /// The system's answer.
+        cause: io::Error,
+    },
+    /// The machine that was asked for cannot be built.
+    #[error("cannot boot: {0}")]
+    Config(String),
+    /// A snapshot cannot be written or read, or does not fit this host or these disks.
+    #[error("{0}")]
+    Snapshot(String),
+    /// The operation needs a guest that has not stopped.
+    #[error("the guest has stopped: {0}")]
+    Stopped(crate::Stop),
+}
+
+impl From<oncevm_snapshot::Error> for Error {
+    fn from(error: oncevm_snapshot::Error) -> Self {
+        Self::Snapshot(error.to_string())
+    }
+}
+
+/// Names the operation that a system error came from.
+pub(crate) trait Attempt<T> {
+    fn to(self, operation: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Attempt<T> for Result<T, E> {
+    fn to(self, operation: &'static str) -> Result<T, Error> {
+        self.map_err(|cause| Error::Os { operation, cause: cause.into() })
+    }
+}

@@ -1,0 +1,126 @@
+use std::fs;
+use std::sync::Arc;
+
+use kvm_bindings::{CpuId, KVM_API_VERSION};
+use kvm_ioctls::{Cap, Kvm, VmFd};
+use zerocopy::IntoBytes;
+
+use crate::error::{Attempt, Error};
+use crate::{software_kvm, x86};
+
+const REQUIRED: [Cap; 7] = [
+    Cap::UserMemory,
+    Cap::Irqchip,
+    Cap::AdjustClock,
+    Cap::TscDeadlineTimer,
+    Cap::MpState,
+    Cap::VcpuEvents,
+    Cap::Xsave,
+];
+
+/// What stands behind `/dev/kvm`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backend {
+    /// VT-x or AMD-V, as far as this host can tell.
+    Hardware,
+    /// PVM, which emulates the guest's kernel code. It is slow, and is not hardware isolation.
+    Software,
+}
+
+/// This machine's KVM, opened and examined once. Clones share it.
+#[derive(Clone, Debug)]
+pub struct Host(Arc<Facts>);
+
+#[derive(Debug)]
+struct Facts {
+    kvm: Kvm,
+    backend: Backend,
+    cpuid: CpuId,
+    msrs: Vec<u32>,
+    fingerprint: String,
+}
+
+impl Host {
+    /// Opens `/dev/kvm` and checks that it has what a guest needs.
+    pub fn open() -> Result<Self, Error> {
+        let kvm = Kvm::new().map_err(|error| Error::KvmUnavailable(advice(error)))?;
+        if kvm.get_api_version() != KVM_API_VERSION as i32 {
+            return Err(Error::KvmUnavailable(
+                "/dev/kvm does not answer as KVM. In a container, pass the host's device in".into(),
+            ));
+        }
+        if let Some(missing) = REQUIRED.iter().find(|cap| !kvm.check_extension(**cap)) {
+            return Err(Error::KvmUnavailable(format!(
+                "this host's KVM lacks the capability {missing:?}. Use a newer host kernel"
+            )));
+        }
+        let backend = if software_kvm::is_in_use() { Backend::Software } else { Backend::Hardware };
+        let cpuid = x86::cpuid::for_guests(&kvm)?;
+        let msrs = x86::vcpu_state::msrs_to_save(&kvm)?;
+
+        let mut features = crc32fast::Hasher::new();
+        features.update(cpuid.as_slice().as_bytes());
+        features.update(msrs.as_bytes());
+        let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+        let fingerprint = format!(
+            "{}, features {:08x}, {backend:?} KVM of Linux {}",
+            x86::cpuid::host_brand(),
+            features.finalize(),
+            release.trim()
+        );
+        Ok(Self(Arc::new(Facts { kvm, backend, cpuid, msrs, fingerprint })))
+    }
+
+    /// Whether the hardware or software runs guests here.
+    pub fn backend(&self) -> Backend {
+        self.0.backend
+    }
+
+    /// Describes the CPU and KVM. A snapshot restores only where this text is the same.
+    pub fn fingerprint(&self) -> &str {
+        &self.0.fingerprint
+    }
+
+    /// The kernel parameters that a Linux guest needs on this host, apart from its devices.
+    pub fn kernel_arguments(&self) -> String {
+        // A panic must end the VM. A restore sets kvm-clock back, but on some hosts not the TSC.
+        let common = "reboot=t panic=-1 clocksource=kvm-clock tsc=nowatchdog";
+        match self.backend() {
+            Backend::Hardware => common.into(),
+            Backend::Software => format!("{common} {}", software_kvm::KERNEL_ARGUMENTS),
+        }
+    }
+
+    pub(crate) fn cpuid(&self) -> &CpuId {
+        &self.0.cpuid
+    }
+
+    pub(crate) fn msrs(&self) -> &[u32] {
+        &self.0.msrs
+    }
+
+    pub(crate) fn create_vm(&self) -> Result<VmFd, Error> {
+        loop {
+            match self.0.kvm.create_vm() {
+                Err(error) if error.errno() == libc::EINTR => {}
+                result => return result.to("create a VM"),
+            }
+        }
+    }
+}
+
+fn advice(error: kvm_ioctls::Error) -> String {
+    let fix = match error.errno() {
+        libc::ENOENT | libc::ENODEV | libc::ENXIO => {
+            "Turn virtualization on in the firmware and run `sudo modprobe kvm_intel` or \
+             `sudo modprobe kvm_amd`; in a container, pass the device in (`--device /dev/kvm`)"
+        }
+        libc::EACCES | libc::EPERM => {
+            "Join the group that owns it (`sudo usermod -aG kvm $USER`) and log in again; \
+             the device needs group kvm and mode 0660"
+        }
+        _ => "Look for KVM's own message with `sudo dmesg`",
+    };
+    format!("cannot open /dev/kvm: {error}. {fix}")
+}

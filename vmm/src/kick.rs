@@ -1,0 +1,61 @@
+//! Gets a vCPU thread out of `KVM_RUN`, with no signal handler.
+//!
+//! The thread blocks every signal, and KVM unblocks one for the length of `KVM_RUN`. That signal
+//! ends the call, or the next one, but is never delivered: the thread collects it afterwards.
+
+// Signal masks and one ioctl have no safe wrappers in our dependencies.
+#![allow(unsafe_code)]
+
+use std::os::unix::thread::JoinHandleExt;
+use std::thread::JoinHandle;
+use std::{io, mem, ptr};
+
+use kvm_bindings::{KVMIO, kvm_signal_mask};
+use kvm_ioctls::VcpuFd;
+use vmm_sys_util::ioctl::ioctl_with_ref;
+
+/// Ignored by default, so one that goes astray does no harm.
+const SIGNAL: libc::c_int = libc::SIGURG;
+
+vmm_sys_util::ioctl_iow_nr!(KVM_SET_SIGNAL_MASK, KVMIO, 0x8b, kvm_signal_mask);
+
+/// Lets the signal, and only it, interrupt this vCPU.
+pub(crate) fn arm(vcpu: &VcpuFd) -> io::Result<()> {
+    #[repr(C)]
+    struct Mask {
+        length: u32,
+        blocked: [u8; 8],
+    }
+    let mask = Mask { length: 8, blocked: (!(1u64 << (SIGNAL - 1))).to_le_bytes() };
+    // SAFETY: the kernel reads a length and then that many bytes, which is what `Mask` holds.
+    match unsafe { ioctl_with_ref(vcpu, KVM_SET_SIGNAL_MASK(), &mask) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Keeps all signals, the embedder's too, from the calling thread.
+pub(crate) fn block_signals() {
+    // SAFETY: `sigset_t` is plain data, and both calls get a valid pointer to one.
+    unsafe {
+        let mut all: libc::sigset_t = mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &all, ptr::null_mut());
+    }
+}
+
+pub(crate) fn send(thread: &JoinHandle<()>) {
+    // SAFETY: a thread that has a `JoinHandle` was neither joined nor detached, so its id is valid.
+    unsafe { libc::pthread_kill(thread.as_pthread_t(), SIGNAL) };
+}
+
+/// Takes the signal if it is pending, so that the next `KVM_RUN` is not ended by it.
+pub(crate) fn collect() {
+    let at_once = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `sigset_t` is plain data, the pointers are valid, and the information is optional.
+    unsafe {
+        let mut only: libc::sigset_t = mem::zeroed();
+        libc::sigaddset(&mut only, SIGNAL);
+        libc::sigtimedwait(&only, ptr::null_mut(), &at_once);
+    }
+}

@@ -1,0 +1,111 @@
+use std::fs::File;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Arc;
+
+use oncevm_snapshot::Snapshot;
+use serde::{Deserialize, Serialize};
+
+use crate::bus::{Devices, DevicesState, DiskFile};
+use crate::error::Error;
+use crate::x86::machine::InterruptChips;
+use crate::x86::machine::Machine;
+use crate::x86::vcpu_state::VcpuState;
+use crate::x86::{self, layout};
+use crate::{Host, Vm};
+
+/// Raise this when [`SavedVm`] or anything in it changes shape or meaning.
+const MACHINE_VERSION: u32 = 1;
+
+/// A paused VM as plain data, apart from its memory.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SavedVm {
+    pub(crate) devices: DevicesState,
+    pub(crate) vcpus: Vec<VcpuState>,
+    pub(crate) interrupt_chips: InterruptChips,
+    pub(crate) clock: u64,
+}
+
+impl SavedVm {
+    pub(crate) fn encode(&self, host: &Host) -> Result<Vec<u8>, Error> {
+        postcard::to_stdvec(&(MACHINE_VERSION, host.fingerprint(), self))
+            .map_err(|error| Error::Snapshot(format!("cannot encode the machine: {error}")))
+    }
+
+    fn decode(bytes: &[u8], host: &Host) -> Result<Self, String> {
+        let garbled = |error| format!("its machine state cannot be read: {error}");
+        let ((version, made_on), rest): ((u32, &str), _) =
+            postcard::take_from_bytes(bytes).map_err(garbled)?;
+        if version != MACHINE_VERSION {
+            return Err(format!("it has machine version {version}, not {MACHINE_VERSION}"));
+        }
+        if made_on != host.fingerprint() {
+            return Err(format!("it was made on {made_on:?}, not {:?}", host.fingerprint()));
+        }
+        let saved: Self = postcard::from_bytes(rest).map_err(garbled)?;
+        if !(1..=layout::MAX_VCPUS).contains(&saved.vcpus.len()) {
+            return Err(format!("it has {} vCPUs", saved.vcpus.len()));
+        }
+        Ok(saved)
+    }
+}
+
+/// A snapshot that is open, checked and decoded, so that each restore does only its own work.
+pub struct Template {
+    host: Host,
+    snapshot: Snapshot,
+    saved: SavedVm,
+    disks: Vec<DiskFile>,
+    console: bool,
+}
+
+impl Template {
+    /// Opens what [`Vm::save`] wrote into `folder`. `disks` must hold what they held then.
+    pub fn open(
+        host: &Host,
+        folder: &Path,
+        disks: impl IntoIterator<Item = File>,
+    ) -> Result<Self, Error> {
+        let snapshot = Snapshot::open(folder)?;
+        let saved = SavedVm::decode(snapshot.machine(), host).map_err(|reason| {
+            Error::Snapshot(format!("the snapshot in {} is unusable: {reason}", folder.display()))
+        })?;
+        let disks = DiskFile::open_all(&disks.into_iter().map(Arc::new).collect::<Vec<_>>())?;
+        saved.devices.check_disks(&disks)?;
+        Ok(Self { host: host.clone(), snapshot, saved, disks, console: false })
+    }
+
+    /// Gives each clone a UART, for debugging. See [`Vm::console`].
+    pub fn with_console(self) -> Self {
+        Self { console: true, ..self }
+    }
+
+    /// Reads all of the snapshot's memory and compares it with its checksum.
+    pub fn verify(&self) -> Result<(), Error> {
+        Ok(self.snapshot.verify()?)
+    }
+
+    /// Makes a clone, which is paused until [`Vm::resume`]. Nothing that it writes is shared.
+    ///
+    /// A vsock connection that was open in the snapshot goes on through `channel`.
+    pub fn restore(&self, channel: UnixStream) -> Result<Vm, Error> {
+        let saved = &self.saved;
+        let (machine, vcpus) =
+            Machine::create(&self.host, self.snapshot.map()?, saved.vcpus.len())?;
+        for (id, (vcpu, state)) in (0..).zip(vcpus.iter().zip(&saved.vcpus)) {
+            x86::cpuid::install(vcpu, self.host.cpuid(), id)?;
+            state.load(vcpu, &machine)?;
+        }
+        machine.set_interrupt_chips(&saved.interrupt_chips)?;
+        let devices =
+            Devices::restore(&saved.devices, channel, self.disks.clone(), &machine.memory)?;
+        let devices = if self.console { devices.with_console() } else { devices };
+        Vm::start(&self.host, machine, vcpus, devices, Some(saved.clock))
+    }
+}
+
+impl std::fmt::Debug for Template {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Template").field("disks", &self.disks).finish_non_exhaustive()
+    }
+}

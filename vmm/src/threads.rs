@@ -1,0 +1,96 @@
+//! What a VM's threads do: one for each vCPU, and one that watches the channel.
+
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::AsRawFd;
+use std::sync::Mutex;
+
+use kvm_ioctls::{VcpuExit, VcpuFd};
+use oncevm_devices::Fault;
+use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
+
+use crate::bus::{Devices, Interrupt};
+use crate::control::{Control, Stop, lock};
+use crate::kick;
+use crate::x86::machine::Machine;
+
+pub(crate) struct Shared {
+    pub(crate) control: Control,
+    // Fields drop in order, and the memory in `machine` must outlive the vCPUs.
+    pub(crate) vcpus: Vec<Mutex<VcpuFd>>,
+    pub(crate) devices: Devices,
+    pub(crate) machine: Machine,
+}
+
+impl Shared {
+    pub(crate) fn stop(&self, reason: Stop) {
+        self.control.stop(reason);
+        // This tells the other end, and wakes the channel's thread.
+        let _ = self.devices.channel().shutdown(Shutdown::Both);
+    }
+
+    pub(crate) fn run_vcpu(&self, index: usize) {
+        kick::block_signals();
+        while let Some(_turn) = self.control.turn() {
+            match self.run_until_kicked(&mut lock(&self.vcpus[index])) {
+                Ok(()) => kick::collect(),
+                Err(reason) => self.stop(reason),
+            }
+        }
+    }
+
+    /// KVM completes a pending MMIO or port access before it looks for signals, so the vCPU is
+    /// between instructions, and fit to be saved, whenever this returns `Ok`.
+    fn run_until_kicked(&self, vcpu: &mut VcpuFd) -> Result<(), Stop> {
+        loop {
+            match vcpu.run() {
+                Ok(VcpuExit::MmioRead(address, data)) => self.devices.read_mmio(address, data),
+                Ok(VcpuExit::MmioWrite(address, data)) => {
+                    self.deliver(self.devices.write_mmio(&self.machine.memory, address, data))?;
+                }
+                Ok(VcpuExit::IoIn(port, data)) => self.devices.read_port(port, data),
+                Ok(VcpuExit::IoOut(port, data)) => self.devices.write_port(port, data),
+                Ok(VcpuExit::Shutdown) => return Err(Stop::Reset),
+                Ok(_) => return Err(Stop::Unrunnable),
+                Err(error) if error.errno() == libc::EINTR => return Ok(()),
+                // A secondary vCPU has just been woken by its start-up interrupt.
+                Err(error) if error.errno() == libc::EAGAIN => {}
+                Err(error) => return Err(Stop::Os(error.errno())),
+            }
+        }
+    }
+
+    /// Edge-triggered, since the device may be unable to take what is ready until the guest acts.
+    pub(crate) fn channel_events(&self) -> io::Result<Epoll> {
+        let events = EventSet::IN | EventSet::OUT | EventSet::EDGE_TRIGGERED;
+        let epoll = Epoll::new()?;
+        let channel = self.devices.channel().as_raw_fd();
+        epoll.ctl(ControlOperation::Add, channel, EpollEvent::new(events, 0))?;
+        Ok(epoll)
+    }
+
+    pub(crate) fn watch_channel(&self, events: &Epoll) {
+        kick::block_signals();
+        while let Some(turn) = self.control.turn() {
+            let delivered = self.deliver(self.devices.poll(&self.machine.memory));
+            drop(turn);
+            let outcome =
+                delivered.and_then(|()| match events.wait(-1, &mut [Default::default()]) {
+                    Err(error) if error.kind() != io::ErrorKind::Interrupted => {
+                        Err(Stop::Os(error.raw_os_error().unwrap_or(libc::EIO)))
+                    }
+                    _ => Ok(()),
+                });
+            if let Err(reason) = outcome {
+                self.stop(reason);
+            }
+        }
+    }
+
+    fn deliver(&self, outcome: Result<Interrupt, Fault>) -> Result<(), Stop> {
+        match outcome.map_err(Stop::Device)? {
+            Some(irq) => self.machine.pulse(irq).map_err(|error| Stop::Os(error.errno())),
+            None => Ok(()),
+        }
+    }
+}

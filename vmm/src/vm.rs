@@ -1,0 +1,169 @@
+use std::fmt;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use crate::bus::Devices;
+use crate::control::{Control, Stop, lock};
+use crate::error::{Attempt, Error};
+use crate::template::SavedVm;
+use crate::threads::Shared;
+use crate::x86::machine::Machine;
+use crate::x86::vcpu_state::VcpuState;
+use crate::{Counters, Host, counters, kick};
+
+const STACK_SIZE: usize = 256 << 10;
+
+/// A virtual machine. Dropping it stops the guest, whatever it is doing, and frees everything.
+pub struct Vm {
+    host: Host,
+    shared: Arc<Shared>,
+    vcpu_threads: Vec<JoinHandle<()>>,
+    channel_thread: Option<JoinHandle<()>>,
+    running: bool,
+    /// The guest's clock when it was paused. It goes on from there: a pause takes it no time.
+    paused_clock: Option<u64>,
+}
+
+impl Vm {
+    pub(crate) fn start(
+        host: &Host,
+        machine: Machine,
+        vcpus: Vec<kvm_ioctls::VcpuFd>,
+        devices: Devices,
+        paused_clock: Option<u64>,
+    ) -> Result<Self, Error> {
+        vcpus.iter().try_for_each(kick::arm).to("set a vCPU's signal mask")?;
+        let vcpus = vcpus.into_iter().map(Mutex::new).collect();
+        let mut vm = Self {
+            host: host.clone(),
+            shared: Arc::new(Shared { control: Control::default(), vcpus, devices, machine }),
+            vcpu_threads: Vec::new(),
+            channel_thread: None,
+            running: false,
+            paused_clock,
+        };
+        for index in 0..vm.shared.vcpus.len() {
+            let thread = vm.spawn("oncevm-vcpu", move |shared| shared.run_vcpu(index))?;
+            vm.vcpu_threads.push(thread);
+        }
+        let events = vm.shared.channel_events().to("watch the channel")?;
+        let thread = vm.spawn("oncevm-channel", move |shared| shared.watch_channel(&events))?;
+        vm.channel_thread = Some(thread);
+        Ok(vm)
+    }
+
+    fn spawn(
+        &self,
+        name: &str,
+        work: impl FnOnce(&Shared) + Send + 'static,
+    ) -> Result<JoinHandle<()>, Error> {
+        let shared = self.shared.clone();
+        let builder = thread::Builder::new().name(name.into()).stack_size(STACK_SIZE);
+        builder.spawn(move || work(&shared)).to("start a thread")
+    }
+
+    /// Lets the guest run.
+    pub fn resume(&mut self) -> Result<(), Error> {
+        self.check_not_stopped()?;
+        if let Some(clock) = self.paused_clock.take() {
+            self.shared.machine.set_clock(clock)?;
+        }
+        self.running = true;
+        self.shared.control.set_running(true);
+        Ok(())
+    }
+
+    /// Returns when neither a vCPU nor a device runs. A paused VM uses no CPU.
+    pub fn pause(&mut self) -> Result<(), Error> {
+        if self.running {
+            self.halt_threads();
+            self.paused_clock = Some(self.shared.machine.clock()?);
+        }
+        self.check_not_stopped()
+    }
+
+    /// Ends the guest for good, and returns when it no longer runs.
+    pub fn stop(&mut self) {
+        self.shared.stop(Stop::Requested);
+        self.halt_threads();
+    }
+
+    /// Waits at most `timeout` for the guest to stop by itself, and says why it did.
+    ///
+    /// A guest that spins or halts has not stopped: end it with [`Self::stop`] or by dropping it.
+    pub fn wait(&self, timeout: Duration) -> Option<Stop> {
+        self.shared.control.wait_for_stop(timeout)
+    }
+
+    /// Pauses the guest and writes a snapshot into `folder`, which must not hold one yet.
+    ///
+    /// Bytes that are still in the channel's socket are not part of the snapshot.
+    pub fn save(&mut self, folder: &Path) -> Result<(), Error> {
+        self.pause()?;
+        let Shared { vcpus, devices, machine, .. } = &*self.shared;
+        let save_vcpu = |vcpu| VcpuState::save(&lock(vcpu), machine, self.host.msrs());
+        let saved = SavedVm {
+            devices: devices.save(),
+            vcpus: vcpus.iter().map(save_vcpu).collect::<Result<_, _>>()?,
+            interrupt_chips: machine.interrupt_chips()?,
+            clock: self.paused_clock.map_or_else(|| machine.clock(), Ok)?,
+        };
+        Ok(oncevm_snapshot::write(folder, &saved.encode(&self.host)?, &machine.memory)?)
+    }
+
+    /// The last 64 KiB that the guest wrote to its UART, without control characters.
+    ///
+    /// A restored VM has a UART only if [`crate::Template::with_console`] asked for one.
+    pub fn console(&self) -> String {
+        self.shared.devices.console_text()
+    }
+
+    /// Pauses the guest, and says whether every vCPU was halted, waiting for an interrupt.
+    pub fn pause_and_check_idle(&mut self) -> Result<bool, Error> {
+        self.pause()?;
+        self.shared.vcpus.iter().try_fold(true, |idle, vcpu| {
+            let state = lock(vcpu).get_mp_state().to("read a vCPU's run state")?;
+            Ok(idle && state.mp_state == kvm_bindings::KVM_MP_STATE_HALTED)
+        })
+    }
+
+    /// The host CPU time that the vCPUs and the devices have used, while the guest has not stopped.
+    pub fn cpu_time(&self) -> Duration {
+        self.vcpu_threads.iter().chain(&self.channel_thread).map(counters::cpu_time).sum()
+    }
+
+    /// Opens KVM's event counters, pausing the guest to do so. They can be read while it runs.
+    pub fn counters(&mut self) -> Result<Counters, Error> {
+        self.pause()?;
+        Counters::open(self.shared.vcpus.iter().map(lock)).to("open KVM's counters")
+    }
+
+    fn halt_threads(&mut self) {
+        self.running = false;
+        self.shared.control.set_running(false);
+        self.vcpu_threads.iter().for_each(kick::send);
+        self.shared.control.wait_until_idle();
+    }
+
+    fn check_not_stopped(&self) -> Result<(), Error> {
+        self.wait(Duration::ZERO).map_or(Ok(()), |reason| Err(Error::Stopped(reason)))
+    }
+}
+
+impl Drop for Vm {
+    fn drop(&mut self) {
+        self.stop();
+        for thread in self.vcpu_threads.drain(..).chain(self.channel_thread.take()) {
+            // A thread's panic has been reported already.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl fmt::Debug for Vm {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Vm").field("running", &self.running).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,59 @@
+//! Loads a kernel as the x86 boot protocol's 64-bit entry expects it.
+
+use std::fs::File;
+use std::path::Path;
+
+use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
+use linux_loader::loader::{Elf, KernelLoader};
+use vm_memory::{Address, ByteValued, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+
+use super::{layout, place};
+use crate::Error;
+
+const BOOT_FLAG: u16 = 0xaa55;
+const HEADER_MAGIC: u32 = u32::from_le_bytes(*b"HdrS");
+const UNREGISTERED_LOADER: u8 = 0xff;
+const USABLE_RAM: u32 = 1;
+const PAGE: u64 = 4096;
+
+/// Returns the kernel's entry point.
+pub(crate) fn load(
+    memory: &GuestMemoryMmap,
+    kernel: &Path,
+    initramfs: &[u8],
+    command_line: &str,
+) -> Result<u64, Error> {
+    let unusable = |cause: String| Error::Config(format!("kernel {}: {cause}", kernel.display()));
+    let mut file = File::open(kernel).map_err(|error| unusable(error.to_string()))?;
+    let loaded = Elf::load(memory, None, &mut file, Some(GuestAddress(layout::HIGH_MEMORY)))
+        .map_err(|error| {
+            unusable(format!("{error} (it must be an ELF file that fits in memory)"))
+        })?;
+
+    if command_line.len() >= layout::COMMAND_LINE_SIZE || command_line.contains('\0') {
+        return Err(Error::Config("the kernel command line is too long or holds a NUL".into()));
+    }
+    place(memory, layout::COMMAND_LINE, command_line.as_bytes())?;
+
+    let size = memory.last_addr().raw_value() + 1;
+    let mut params = boot_params::default();
+    params.hdr.boot_flag = BOOT_FLAG;
+    params.hdr.header = HEADER_MAGIC;
+    params.hdr.type_of_loader = UNREGISTERED_LOADER;
+    params.hdr.cmd_line_ptr = layout::COMMAND_LINE as u32;
+    if !initramfs.is_empty() {
+        let address = size.saturating_sub(initramfs.len() as u64) / PAGE * PAGE;
+        if address < loaded.kernel_end {
+            return Err(Error::Config("the kernel and the initramfs do not fit in memory".into()));
+        }
+        place(memory, address, initramfs)?;
+        params.hdr.ramdisk_image = address as u32;
+        params.hdr.ramdisk_size = initramfs.len() as u32;
+    }
+    let ram = |addr, end: u64| boot_e820_entry { addr, size: end - addr, r#type: USABLE_RAM };
+    params.e820_table[0] = ram(0, layout::MP_TABLE);
+    params.e820_table[1] = ram(layout::HIGH_MEMORY, size);
+    params.e820_entries = 2;
+    place(memory, layout::BOOT_PARAMS, params.as_slice())?;
+    Ok(loaded.kernel_load.raw_value())
+}

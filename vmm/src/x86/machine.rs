@@ -1,0 +1,90 @@
+//! The parts of a KVM VM that its vCPUs share: memory, interrupt controllers and the clock.
+
+// Handing memory to KVM is unsafe: it must stay mapped for as long as the VM can run.
+#![allow(unsafe_code)]
+
+use kvm_bindings::{
+    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, kvm_clock_data, kvm_irqchip,
+    kvm_userspace_memory_region, kvm_xsave,
+};
+use kvm_ioctls::{Cap, VcpuFd, VmFd};
+use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+
+use super::layout;
+use crate::Host;
+use crate::error::{Attempt, Error};
+
+pub(crate) type InterruptChips = [kvm_irqchip; 3];
+
+pub(crate) struct Machine {
+    vm: VmFd,
+    pub(crate) memory: GuestMemoryMmap,
+}
+
+impl Machine {
+    /// The vCPUs must not run after the machine is dropped.
+    pub(crate) fn create(
+        host: &Host,
+        memory: GuestMemoryMmap,
+        vcpus: usize,
+    ) -> Result<(Self, Vec<VcpuFd>), Error> {
+        let vm = host.create_vm()?;
+        // Memory comes first. After the interrupt controllers exist, adding it waits for a grace
+        // period in the host's kernel, which takes milliseconds.
+        for (slot, region) in (0..).zip(memory.iter()) {
+            let region = kvm_userspace_memory_region {
+                slot,
+                flags: 0,
+                guest_phys_addr: region.start_addr().0,
+                memory_size: region.len(),
+                userspace_addr: region.as_ptr() as u64,
+            };
+            // SAFETY: the mapping is this large, and `Self` keeps it until `vm` is closed.
+            unsafe { vm.set_user_memory_region(region) }.to("give the guest its memory")?;
+        }
+        vm.set_tss_address(layout::KVM_TSS).to("place the real-mode task segment")?;
+        vm.create_irq_chip().to("create the interrupt controllers")?;
+        let vcpus = (0..vcpus as u64).map(|id| vm.create_vcpu(id)).collect::<Result<_, _>>();
+        Ok((Self { vm, memory }, vcpus.to("create a vCPU")?))
+    }
+
+    /// Raises an edge-triggered interrupt.
+    pub(crate) fn pulse(&self, irq: u32) -> Result<(), kvm_ioctls::Error> {
+        self.vm.set_irq_line(irq, true)?;
+        self.vm.set_irq_line(irq, false)
+    }
+
+    pub(crate) fn clock(&self) -> Result<u64, Error> {
+        Ok(self.vm.get_clock().to("read the guest's clock")?.clock)
+    }
+
+    /// No flags: with them KVM would add the time that has passed on the host.
+    pub(crate) fn set_clock(&self, clock: u64) -> Result<(), Error> {
+        self.vm
+            .set_clock(&kvm_clock_data { clock, ..Default::default() })
+            .to("set the guest's clock")
+    }
+
+    pub(crate) fn interrupt_chips(&self) -> Result<InterruptChips, Error> {
+        let mut chips = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC]
+            .map(|chip_id| kvm_irqchip { chip_id, ..Default::default() });
+        for chip in &mut chips {
+            self.vm.get_irqchip(chip).to("save an interrupt controller")?;
+        }
+        Ok(chips)
+    }
+
+    pub(crate) fn set_interrupt_chips(&self, chips: &InterruptChips) -> Result<(), Error> {
+        chips
+            .iter()
+            .try_for_each(|chip| self.vm.set_irqchip(chip))
+            .to("load an interrupt controller")
+    }
+
+    /// How many 32-bit words of XSAVE state follow the fixed 4 KiB. `None` before Linux 5.17,
+    /// where there are never any and `KVM_GET_XSAVE2` does not exist.
+    pub(crate) fn extra_xsave_words(&self) -> Option<usize> {
+        let size = usize::try_from(self.vm.check_extension_int(Cap::Xsave2)).ok()?;
+        Some(size.checked_sub(size_of::<kvm_xsave>())?.div_ceil(size_of::<u32>()))
+    }
+}

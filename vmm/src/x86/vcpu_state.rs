@@ -1,0 +1,127 @@
+//! Saves and loads one vCPU. The order of the calls matters in both directions.
+
+// The XSAVE ioctls are unsafe: the kernel decides how much of the buffer it touches.
+#![allow(unsafe_code)]
+
+use std::io;
+
+use kvm_bindings::{
+    Msrs, Xsave, kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_msr_entry, kvm_regs, kvm_sregs,
+    kvm_vcpu_events, kvm_xcrs,
+};
+use kvm_ioctls::{Kvm, VcpuFd};
+use serde::{Deserialize, Serialize};
+
+use super::machine::Machine;
+use crate::error::{Attempt, Error};
+
+pub(crate) const MSR_MISC_ENABLE: u32 = 0x1a0;
+
+/// The MSRs that a guest with our CPUID relies on and that the special registers do not cover.
+/// They are loaded in this order: the TSC must be right before its deadline is armed.
+const SAVED_MSRS: [u32; 19] = [
+    0x174,       // SYSENTER_CS
+    0x175,       // SYSENTER_ESP
+    0x176,       // SYSENTER_EIP
+    0xc000_0081, // STAR
+    0xc000_0082, // LSTAR
+    0xc000_0083, // CSTAR
+    0xc000_0084, // SFMASK
+    0xc000_0102, // KERNEL_GS_BASE
+    0xc000_0103, // TSC_AUX
+    0xc001_0015, // HWCR
+    0x48,        // SPEC_CTRL
+    0x140,       // MISC_FEATURES_ENABLES
+    MSR_MISC_ENABLE,
+    0x277,       // PAT
+    0xda0,       // XSS
+    0x10,        // TSC
+    0x3b,        // TSC_ADJUST
+    0x4b56_4d01, // kvm-clock's page
+    0x6e0,       // TSC_DEADLINE
+];
+
+pub(crate) fn msrs_to_save(kvm: &Kvm) -> Result<Vec<u32>, Error> {
+    let known = kvm.get_msr_index_list().to("list KVM's MSRs")?;
+    Ok(SAVED_MSRS.into_iter().filter(|index| known.as_slice().contains(index)).collect())
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct VcpuState {
+    mp_state: kvm_mp_state,
+    registers: kvm_regs,
+    special: kvm_sregs,
+    xsave: Xsave,
+    xcrs: kvm_xcrs,
+    debug: kvm_debugregs,
+    local_apic: kvm_lapic_state,
+    msrs: Msrs,
+    events: kvm_vcpu_events,
+}
+
+impl VcpuState {
+    pub(crate) fn save(vcpu: &VcpuFd, machine: &Machine, msrs: &[u32]) -> Result<Self, Error> {
+        Ok(Self {
+            // First, since reading it accepts pending INIT and start-up interrupts.
+            mp_state: vcpu.get_mp_state().to("save a vCPU's run state")?,
+            registers: vcpu.get_regs().to("save a vCPU's registers")?,
+            special: vcpu.get_sregs().to("save a vCPU's special registers")?,
+            xsave: save_xsave(vcpu, machine).to("save a vCPU's XSAVE area")?,
+            xcrs: vcpu.get_xcrs().to("save a vCPU's XCRs")?,
+            debug: vcpu.get_debug_regs().to("save a vCPU's debug registers")?,
+            local_apic: vcpu.get_lapic().to("save a local APIC")?,
+            msrs: save_msrs(vcpu, msrs).to("save a vCPU's MSRs")?,
+            // Last, since the other calls can change what is pending.
+            events: vcpu.get_vcpu_events().to("save a vCPU's pending events")?,
+        })
+    }
+
+    /// The vCPU must have its CPUID, against which KVM checks the rest.
+    pub(crate) fn load(&self, vcpu: &VcpuFd, machine: &Machine) -> Result<(), Error> {
+        vcpu.set_mp_state(self.mp_state).to("load a vCPU's run state")?;
+        vcpu.set_regs(&self.registers).to("load a vCPU's registers")?;
+        vcpu.set_sregs(&self.special).to("load a vCPU's special registers")?;
+        load_xsave(vcpu, machine, &self.xsave).to("load a vCPU's XSAVE area")?;
+        vcpu.set_xcrs(&self.xcrs).to("load a vCPU's XCRs")?;
+        vcpu.set_debug_regs(&self.debug).to("load a vCPU's debug registers")?;
+        // After the APIC base in the special registers, and before the deadline MSR, which KVM
+        // ignores unless the timer is in deadline mode.
+        vcpu.set_lapic(&self.local_apic).to("load a local APIC")?;
+        all_msrs(vcpu.set_msrs(&self.msrs), &self.msrs).to("load a vCPU's MSRs")?;
+        vcpu.set_vcpu_events(&self.events).to("load a vCPU's pending events")
+    }
+}
+
+fn save_xsave(vcpu: &VcpuFd, machine: &Machine) -> io::Result<Xsave> {
+    let Some(extra) = machine.extra_xsave_words() else {
+        return Xsave::from_header(vcpu.get_xsave()?.into()).map_err(io::Error::other);
+    };
+    let mut xsave = Xsave::new(extra).map_err(io::Error::other)?;
+    // SAFETY: the buffer has the size that KVM_CAP_XSAVE2 reports for this VM.
+    unsafe { vcpu.get_xsave2(&mut xsave) }?;
+    Ok(xsave)
+}
+
+fn load_xsave(vcpu: &VcpuFd, machine: &Machine, xsave: &Xsave) -> io::Result<()> {
+    if xsave.as_slice().len() < machine.extra_xsave_words().unwrap_or(0) {
+        return Err(io::Error::other("it is smaller than this host's"));
+    }
+    // SAFETY: the buffer has at least the size that KVM_CAP_XSAVE2 reports for this VM.
+    Ok(unsafe { vcpu.set_xsave2(xsave) }?)
+}
+
+fn save_msrs(vcpu: &VcpuFd, indices: &[u32]) -> io::Result<Msrs> {
+    let entries: Vec<_> =
+        indices.iter().map(|&index| kvm_msr_entry { index, ..Default::default() }).collect();
+    let mut msrs = Msrs::from_entries(&entries).map_err(io::Error::other)?;
+    all_msrs(vcpu.get_msrs(&mut msrs), &msrs)?;
+    Ok(msrs)
+}
+
+/// KVM stops at the first MSR that it refuses, and reports success with a smaller count.
+fn all_msrs(done: Result<usize, kvm_ioctls::Error>, msrs: &Msrs) -> io::Result<()> {
+    match msrs.as_slice().get(done?) {
+        Some(refused) => Err(io::Error::other(format!("KVM refused MSR {:#x}", refused.index))),
+        None => Ok(()),
+    }
+}
