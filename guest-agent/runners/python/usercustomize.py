@@ -1,0 +1,311 @@
+"""The Python runner.
+
+The agent starts a real `python3 main.py`, and `site` imports this module. It loads what jobs
+often need, hides it, and stops the interpreter just before it reads main.py. The snapshot is
+taken there. When a job arrives, the interpreter itself goes on to compile and run the file, so
+no frame of ours is beneath the program, and it ends as any Python program does.
+"""
+
+from __future__ import annotations
+
+import builtins
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from types import CodeType, FrameType, ModuleType
+    from typing import Any
+
+JOB_FD = 3
+READY_FD = 4
+INPUTS = "/run/oncevm/job/inputs"
+RESULT = "/run/oncevm/job/result"
+ERROR = "/run/oncevm/job/error"
+LONGEST_REPORT = 16_000
+
+# Only modules whose import reads nothing that a job can change, or that `begin` puts right.
+PRELOADED = """
+    json traceback ast re math cmath random string textwrap time datetime calendar collections
+    collections.abc itertools functools operator heapq bisect array copy enum typing dataclasses
+    contextlib csv decimal fractions statistics struct base64 binascii pathlib pprint signal
+    threading queue subprocess tempfile shutil unicodedata urllib.parse
+""".split()
+
+bootstrap: Any = sys.modules["_frozen_importlib"]
+bootstrap_external: Any = sys.modules["_frozen_importlib_external"]
+
+
+class Shelf:
+    """Modules that are loaded but not in sys.modules, until a program imports them."""
+
+    def __init__(self, script_folder: str) -> None:
+        self.modules: dict[str, ModuleType] = {}
+        self.imports: dict[str, list[str]] = {}
+        self.standard_path = sys.path[:]
+        self.standard_finders = sys.meta_path[:]
+        self.script_folder = script_folder
+        self.script_folder_changed = os.stat(script_folder).st_mtime_ns
+        # In a frozen cycle, what was never imported costs nothing when the interpreter ends.
+        self.keep = self
+
+    def load(self, names: Iterable[str]) -> None:
+        """Imports `names`, and records what each module imports as it loads."""
+        loading: list[str] = []
+        real_import, real_load = builtins.__import__, bootstrap._load_unlocked
+
+        def load(spec: Any) -> Any:
+            self.imports[spec.name] = [spec.parent]
+            loading.append(spec.name)
+            try:
+                return real_load(spec)
+            finally:
+                loading.pop()
+
+        def record(
+            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+        ) -> Any:
+            module = real_import(name, globals, locals, fromlist, level)
+            if loading:
+                full = bootstrap._resolve_name(name, globals["__package__"], level) if level else name
+                self.imports[loading[-1]] += [full, *(f"{full}.{item}" for item in fromlist or ())]
+            return module
+
+        builtins.__import__, bootstrap._load_unlocked = record, load
+        try:
+            for name in names:
+                real_import(name)
+        finally:
+            builtins.__import__, bootstrap._load_unlocked = real_import, real_load
+
+    def hide(self, visible: set[str]) -> None:
+        self.modules = {name: sys.modules[name] for name in sys.modules if name not in visible}
+        for name, module in self.modules.items():
+            parent, _, child = name.rpartition(".")
+            if name in self.imports:
+                if getattr(sys.modules.get(parent), child, None) is module:
+                    delattr(sys.modules[parent], child)
+            elif parent:
+                # Its parent put it into sys.modules by hand, as `typing` does with `typing.io`.
+                self.imports[parent].append(name)
+        for name in self.modules:
+            del sys.modules[name]
+
+        real = bootstrap._find_and_load_unlocked
+
+        def _find_and_load_unlocked(name: str, import_: Any) -> Any:
+            return self.take(name) or real(name, import_)
+
+        # Tracebacks and warnings leave out the frames that have importlib's file name.
+        code = _find_and_load_unlocked.__code__
+        _find_and_load_unlocked.__code__ = code.replace(co_filename=real.__code__.co_filename)
+        bootstrap._find_and_load_unlocked = _find_and_load_unlocked
+
+    def take(self, name: str) -> ModuleType | None:
+        """Does what importing `name` would, unless that could load other code than we did."""
+        if name not in self.modules:
+            return None
+        needed: dict[str, ModuleType] = {}
+        if not self.gather(name, needed) or self.is_shadowed(needed):
+            return None
+        sys.modules.update(needed)
+        for each, module in needed.items():
+            parent, _, child = each.rpartition(".")
+            if parent:
+                setattr(sys.modules[parent], child, module)
+            # A program that removes it from sys.modules gets a new one from its next import.
+            self.taken[each] = self.modules.pop(each)
+        return needed[name]
+
+    taken: dict[str, ModuleType] = {}
+
+    def gather(self, name: str, needed: dict[str, ModuleType]) -> bool:
+        if name in self.taken:
+            return sys.modules.get(name) is self.taken[name]
+        if name in needed or name not in self.modules:
+            return True
+        needed[name] = self.modules[name]
+        return name not in sys.modules and all(
+            self.gather(other, needed) for other in self.imports.get(name, ())
+        )
+
+    def is_shadowed(self, names: Iterable[str]) -> bool:
+        standard = [entry for entry in sys.path if entry in self.standard_path]
+        if sys.meta_path != self.standard_finders or standard != self.standard_path:
+            return True
+        for folder in sys.path[: sys.path.index(standard[-1])]:
+            try:
+                if folder in standard or (
+                    folder == self.script_folder
+                    and os.stat(folder).st_mtime_ns == self.script_folder_changed
+                ):
+                    continue
+                if any(entry.partition(".")[0] in names for entry in os.listdir(folder or ".")):
+                    return True
+            except FileNotFoundError:
+                continue
+            except (OSError, TypeError, ValueError):
+                return True
+        return False
+
+
+class Runner:
+    def __init__(self, is_warm: bool) -> None:
+        visible = set(sys.modules)
+        self.pid = os.getpid()
+        self.is_warm = is_warm
+        self.shelf = Shelf(os.getcwd())
+        self.shelf.load(["atexit", "gc", *(PRELOADED if is_warm else ["json", "traceback"])])
+        self.json, self.traceback = sys.modules["json"], sys.modules["traceback"]
+        self.random = sys.modules.get("random")
+        gc, atexit = sys.modules["gc"], sys.modules["atexit"]
+        if is_warm:
+            self.exercise()
+        self.shelf.hide(visible)
+        # Registered first, so it runs after the program's own hooks.
+        atexit.register(self.report_uncaught)
+        if is_warm:
+            # Collections, and the interpreter's end, then leave the snapshot's pages alone.
+            gc.collect()
+            gc.freeze()
+            # A frozen __main__ would never be collected, nor would the files in it be flushed.
+            main = type(sys)("__main__")
+            vars(main).update(vars(sys.modules["__main__"]), __annotations__={})
+            sys.modules["__main__"] = main
+
+        # The interpreter makes the script's loader after it opens the file and before it reads it.
+        self.loader = bootstrap_external.SourceFileLoader
+        bootstrap_external.SourceFileLoader = self.await_job
+
+    def exercise(self) -> None:
+        """Leaves the allocators some mapped memory to spare."""
+        self.json.loads(self.json.dumps({"job": ["warm", 1.5, None]}))
+        small = [bytes(400) for _ in range(5_000)]
+        large = [bytearray(60_000) for _ in range(32)]
+        # An allocator gives memory back only when nothing after it, or in its arena, is in use.
+        self.anchors = small[::500], large[-1]
+
+    def await_job(self, name: str, path: str) -> Any:
+        if name != "__main__":
+            return self.loader(name, path)
+        bootstrap_external.SourceFileLoader = self.loader
+        os.write(READY_FD, b".")
+        os.close(READY_FD)
+        line = b""
+        while not line.endswith(b"\n"):
+            line += os.read(JOB_FD, 32_768) or os._exit(1)
+        os.close(JOB_FD)
+        self.begin(self.json.loads(line.decode()), path)
+        return self.loader(name, path)
+
+    def begin(self, job: dict[str, Any], path: str) -> None:
+        if self.is_warm:
+            sys.argv += job["args"]
+            sys.orig_argv += job["args"]
+        if job["env"] is not None:
+            os.environ.clear()
+            os.environ.update(job["env"])
+        if self.random:
+            self.random.seed(int(job["seed"], 16))
+        if job["entrypoint"] is not None:
+
+            def on_call(frame: FrameType, event: str, _: object) -> None:
+                if event == "call" and frame.f_code.co_filename == path:
+                    sys.setprofile(None)
+                    arguments = frame.f_code, frame.f_globals, job["entrypoint"]
+                    sys.exit(sys.call_tracing(self.run_function, arguments))
+
+            sys.setprofile(on_call)
+
+    def run_function(self, code: CodeType, scope: dict[str, Any], entrypoint: str) -> int:
+        """Runs the compiled script and then its handler. Returns the exit code."""
+        try:
+            inputs = self.json.loads(read_file(INPUTS))
+            exec(code, scope)
+            handler: Callable[[Any], Any] | None = scope.get(entrypoint)
+            if not callable(handler):
+                return self.fail("MissingHandler", f"main.py has no function named {entrypoint!r}")
+            result = handler(inputs)
+            if hasattr(type(result), "__await__"):
+                result = __import__("asyncio").run(wait_for(result))
+        except SystemExit:
+            raise
+        except BaseException as error:
+            trace = error.__traceback__
+            users = trace
+            while trace:
+                if trace.tb_frame.f_code.co_filename == run_file:
+                    users = trace.tb_next
+                trace = trace.tb_next
+            sys.last_value = error.with_traceback(users)
+            sys.excepthook(type(error), error, users)
+            return 1
+        try:
+            text = self.json.dumps(result, allow_nan=False, separators=(",", ":"))
+        except (TypeError, ValueError, RecursionError) as error:
+            return self.fail("InvalidResult", f"the result is not JSON: {error}")
+        self.write(RESULT, text)
+        return 0
+
+    def fail(self, kind: str, message: str) -> int:
+        print(f"{kind}: {message}", file=sys.stderr)
+        self.report(kind, message, "")
+        return 1
+
+    def report_uncaught(self) -> None:
+        error = getattr(sys, "last_value", None)
+        if isinstance(error, BaseException):
+            try:
+                trace = "".join(self.traceback.format_exception(error))
+                self.report(type(error).__name__, str(error), trace)
+            except Exception:
+                # The interpreter has printed it, and the program must not see us fail.
+                return
+
+    def report(self, kind: str, message: str, trace: str) -> None:
+        fields = {
+            "type": kind[:200],
+            "message": message[:LONGEST_REPORT],
+            "traceback": trace[-LONGEST_REPORT:],
+        }
+        self.write(ERROR, self.json.dumps(fields, ensure_ascii=False))
+
+    def write(self, path: str, text: str) -> None:
+        if os.getpid() != self.pid:
+            return
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
+        rest = memoryview(text.encode(errors="replace"))
+        while rest:
+            rest = rest[os.write(fd, rest) :]
+        os.close(fd)
+
+
+async def wait_for(awaitable: Any) -> Any:
+    return await awaitable
+
+
+def read_file(path: str) -> bytes:
+    fd = os.open(path, os.O_RDONLY)
+    data = os.read(fd, os.fstat(fd).st_size)
+    os.close(fd)
+    return data
+
+
+def leave_no_trace() -> None:
+    """Takes this file's folder out of the search path again."""
+    folder = os.path.dirname(run_file)
+    sys.path.remove(folder)
+    sys.path_importer_cache.pop(folder, None)
+    if others := os.environ["PYTHONPATH"].partition(":")[2]:
+        os.environ["PYTHONPATH"] = others
+    else:
+        del os.environ["PYTHONPATH"]
+
+
+run_file = __file__
+leave_no_trace()
+sys.modules.pop("__future__", None)
+Runner(os.environ.pop("ONCEVM_RUNNER") == "warm")
+# To `site` this means that there is no such module, and the import system then forgets it.
+raise ImportError(name="usercustomize")

@@ -1,0 +1,81 @@
+//! The files that a job arrives and leaves in.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{OpenOptionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use oncevm_protocol::{JobFile, ToHost, paths};
+
+use crate::link::Link;
+use crate::sys::Attempt;
+use crate::system::USER;
+
+pub(crate) struct JobFiles {
+    /// These two are made and opened before the snapshot, which leaves a run only the write.
+    main: Option<(PathBuf, File)>,
+    inputs: File,
+    program: Option<File>,
+}
+
+impl JobFiles {
+    pub(crate) fn create(main_file: Option<&str>) -> io::Result<Self> {
+        let main = main_file.map(|name| {
+            let path = Path::new(paths::WORKSPACE).join(name);
+            create(&path, 0o644).map(|file| (path, file))
+        });
+        let inputs = create(paths::INPUTS.as_ref(), 0o644)?;
+        Ok(Self { main: main.transpose()?, inputs, program: None })
+    }
+
+    pub(crate) fn append(&mut self, which: JobFile, bytes: &[u8]) -> io::Result<()> {
+        let file = match (which, &mut self.main, &mut self.program) {
+            (JobFile::Main, Some((_, file)), _) | (JobFile::Program, _, Some(file)) => file,
+            (JobFile::Inputs, ..) => &mut self.inputs,
+            (JobFile::Program, _, none) => none.insert(create(paths::PROGRAM.as_ref(), 0o755)?),
+            _ => return Err(io::Error::other(format!("{which:?} cannot be written"))),
+        };
+        file.write_all(bytes).to(format_args!("store the job's {which:?} file"))
+    }
+
+    pub(crate) fn remove_main(&mut self) -> io::Result<()> {
+        self.main.take().map_or(Ok(()), |(path, _)| fs::remove_file(path))
+    }
+
+    /// A file that is open for writing cannot be executed.
+    pub(crate) fn finish_program(&mut self) {
+        self.program = None;
+    }
+}
+
+fn create(path: &Path, mode: u32) -> io::Result<File> {
+    let file = File::options().write(true).create(true).truncate(true).mode(mode).open(path);
+    file.and_then(|file| fchown(&file, Some(USER), Some(USER)).map(|()| file))
+        .to(format_args!("create {}", path.display()))
+}
+
+/// Sends at most `limit` bytes of a file that the program left, if it left one.
+pub(crate) fn send(
+    link: &mut Link,
+    which: JobFile,
+    limit: u64,
+    buffer: &mut [u8],
+) -> io::Result<()> {
+    let path = match which {
+        JobFile::Result => paths::RESULT,
+        JobFile::Error => paths::ERROR,
+        JobFile::Program => paths::PROGRAM,
+        JobFile::Main | JobFile::Inputs => return Ok(()),
+    };
+    // The user owns the folder, so this may be a link to root's files, or a FIFO.
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+    let Ok(file) = File::options().read(true).custom_flags(flags).open(path) else { return Ok(()) };
+    let mut file = file.take(limit);
+    while let Ok(count @ 1..) = file.read(buffer) {
+        link.queue(&ToHost::File(which, &buffer[..count]))?;
+        if count < buffer.len() {
+            break;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,282 @@
+//! The agent's loop: messages from the host in, a program's output and exit out.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLLET, EPOLLIN, EPOLLOUT};
+use oncevm_protocol::{
+    Decoder, Ending, Exit, JobFile, MAX_CHUNK, MAX_FRAME_TO_GUEST, Program, Settings, Start,
+    Stream, ToGuest, ToHost,
+};
+
+use crate::job_files::{self, JobFiles};
+use crate::link::Link;
+use crate::process::Process;
+use crate::sys::{self, Attempt, Epoll};
+use crate::warmth;
+
+const HOST: u64 = 1;
+const CHILD: u64 = 1 << 1;
+const KERNEL_LOG: u64 = 1 << 2;
+const STDIN: u64 = 1 << 3;
+const OUTPUTS: [(u64, Stream); 2] = [(1 << 4, Stream::Stdout), (1 << 5, Stream::Stderr)];
+
+/// A user can grow a pipe to 1 MiB. What comes after that is from a process that outlived the job.
+const CHUNKS_IN_A_PIPE: usize = (1 << 20) / MAX_CHUNK;
+
+pub(crate) struct Server<'a> {
+    link: &'a mut Link,
+    events: Epoll,
+    child_signals: File,
+    kernel_log: File,
+    random: File,
+    files: JobFiles,
+    max_processes: u32,
+    buffer: Vec<u8>,
+    process: Option<Process>,
+    /// Input that the program's pipe had no room for. The host is not read while there is any.
+    unwritten: Vec<u8>,
+    output_left: [u64; 2],
+    collect: Option<(JobFile, u64)>,
+}
+
+impl<'a> Server<'a> {
+    pub(crate) fn prepare(link: &'a mut Link, settings: &Settings) -> io::Result<Self> {
+        let mut server = Self {
+            link,
+            events: Epoll::new()?,
+            child_signals: sys::child_signals()?,
+            kernel_log: File::open("/dev/kmsg").to("open the kernel's log")?,
+            random: File::open("/dev/urandom").to("open /dev/urandom")?,
+            files: JobFiles::create(settings.main_file.as_deref())?,
+            max_processes: settings.processes,
+            buffer: vec![0; MAX_CHUNK],
+            process: None,
+            unwritten: Vec::new(),
+            output_left: [u64::MAX; 2],
+            collect: None,
+        };
+        sys::run_in_batches()?;
+        server.events.control(EPOLL_CTL_ADD, &server.link.socket, EPOLLIN, HOST)?;
+        server.events.control(EPOLL_CTL_ADD, &server.child_signals, EPOLLIN, CHILD)?;
+        if let Some(runner) = &settings.runner {
+            server.warm_up(runner).to("warm the runner up")?;
+        }
+        server.kernel_log.seek(SeekFrom::End(0))?;
+        server.events.control(EPOLL_CTL_ADD, &server.kernel_log, EPOLLIN, KERNEL_LOG)?;
+        Ok(server)
+    }
+
+    fn warm_up(&mut self, runner: &Program) -> io::Result<()> {
+        let process = self.spawn(runner, true).to(format_args!("start {:?}", runner.arguments))?;
+        let ready = process.ready.take().is_some_and(|mut pipe| pipe.read_exact(&mut [0]).is_ok());
+        let pid = process.pid;
+        // Output from before the job would show up in every run, so the host refuses it.
+        self.drain_outputs()?;
+        if ready { warmth::prepare(pid) } else { Err(io::Error::other("it exited")) }
+    }
+
+    pub(crate) fn run(mut self) -> io::Result<()> {
+        let mut decoder = Decoder::new(MAX_FRAME_TO_GUEST);
+        decoder.reserve(2 * MAX_CHUNK);
+        if self.process.is_none() {
+            sys::populate_own_memory()?;
+        }
+        self.link.queue(&ToHost::Ready)?;
+        loop {
+            self.link.flush()?;
+            let ready = self.events.wait()?;
+            if ready & HOST != 0 && decoder.fill(&self.link.socket)? == 0 {
+                return Err(io::Error::other("the host hung up"));
+            }
+            if ready & STDIN != 0 {
+                self.write_held_input()?;
+            }
+            if ready & KERNEL_LOG != 0 && self.ran_out_of_memory()? {
+                self.finish(Exit { ending: Ending::OutOfMemory, peak_memory_bytes: 0 })?;
+            }
+            if ready & CHILD != 0 {
+                self.reap()?;
+            }
+            for (index, (mark, _)) in OUTPUTS.iter().enumerate() {
+                if ready & mark != 0 {
+                    self.forward_output(index)?;
+                }
+            }
+            while self.unwritten.is_empty() {
+                let Some(message) = decoder.message().map_err(io::Error::other)? else { break };
+                self.handle(message)?;
+            }
+        }
+    }
+
+    fn handle(&mut self, message: ToGuest) -> io::Result<()> {
+        match message {
+            ToGuest::Seed { entropy, answer } => {
+                sys::reseed(&self.random, entropy).to("reseed the kernel's generator")?;
+                if answer { self.link.queue(&ToHost::Ready) } else { Ok(()) }
+            }
+            ToGuest::Append(file, bytes) => self.files.append(file, bytes),
+            ToGuest::NoSource => self.files.remove_main(),
+            ToGuest::Start(start) => self.start(start),
+            ToGuest::Stdin(bytes) => self.write_input(bytes),
+            ToGuest::StdinEnd => {
+                self.close_input();
+                Ok(())
+            }
+        }
+    }
+
+    fn start(&mut self, start: Start) -> io::Result<()> {
+        sys::set_time(start.now).to("set the time")?;
+        self.output_left = [start.output_bytes; 2];
+        self.collect = start.collect;
+        self.files.finish_program();
+        if let Some(program) = &start.program {
+            if let Some(runner) = self.process.take() {
+                sys::kill(runner.pid);
+                sys::reap(runner.pid, 0);
+            }
+            if let Err(error) = self.spawn(program, start.description.is_some()) {
+                return self.refuse(program, &error);
+            }
+        }
+        if !start.has_stdin {
+            self.close_input();
+        }
+        let process = self.process.as_mut().ok_or_else(|| io::Error::other("no runner is warm"))?;
+        if let (Some(job), Some(description)) = (&mut process.job, start.description) {
+            // A runner that has died shows as an exit.
+            let _ = job.write_all(description.as_bytes());
+        }
+        Ok(())
+    }
+
+    /// Answers as a shell does for a command that cannot be run.
+    fn refuse(&mut self, program: &Program, error: &io::Error) -> io::Result<()> {
+        let name: String =
+            program.arguments.iter().take(1).flat_map(|n| n.chars()).take(255).collect();
+        let message = format!("oncevm: cannot run {name}: {error}\n");
+        self.link.queue(&ToHost::Output(Stream::Stderr, message.as_bytes()))?;
+        let code = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
+        self.link.queue(&ToHost::Exit(Exit { ending: Ending::Code(code), peak_memory_bytes: 0 }))
+    }
+
+    fn spawn(&mut self, program: &Program, is_runner: bool) -> io::Result<&mut Process> {
+        let process = Process::start(program, is_runner, self.max_processes)?;
+        for (pipe, (mark, _)) in process.outputs.iter().zip(OUTPUTS) {
+            self.events.control(EPOLL_CTL_ADD, pipe, EPOLLIN, mark)?;
+        }
+        Ok(self.process.insert(process))
+    }
+
+    fn close_input(&mut self) {
+        if let Some(process) = &mut self.process {
+            process.stdin = None;
+        }
+    }
+
+    fn write_input(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let Some(Process { stdin: Some(stdin), .. }) = &mut self.process else { return Ok(()) };
+        let written = stdin.write(bytes).unwrap_or(0);
+        if written < bytes.len() {
+            self.unwritten.extend_from_slice(&bytes[written..]);
+            self.events.control(EPOLL_CTL_MOD, &self.link.socket, 0, HOST)?;
+            // It stays registered from the first time on.
+            let _ = self.events.control(EPOLL_CTL_ADD, stdin, EPOLLOUT | EPOLLET, STDIN);
+        }
+        Ok(())
+    }
+
+    fn write_held_input(&mut self) -> io::Result<()> {
+        if self.unwritten.is_empty() {
+            return Ok(());
+        }
+        let written = match &mut self.process {
+            Some(Process { stdin: Some(stdin), .. }) => stdin.write(&self.unwritten).unwrap_or(0),
+            _ => self.unwritten.len(),
+        };
+        self.unwritten.drain(..written);
+        if self.unwritten.is_empty() {
+            self.events.control(EPOLL_CTL_MOD, &self.link.socket, EPOLLIN, HOST)?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether the pipe may hold more.
+    fn forward_output(&mut self, index: usize) -> io::Result<bool> {
+        let Some(process) = &mut self.process else { return Ok(false) };
+        let count = process.outputs[index].read(&mut self.buffer).unwrap_or(0);
+        let kept = self.output_left[index].min(count as u64);
+        self.output_left[index] -= kept;
+        if kept > 0 {
+            self.link.queue(&ToHost::Output(OUTPUTS[index].1, &self.buffer[..kept as usize]))?;
+        }
+        Ok(count == self.buffer.len())
+    }
+
+    fn drain_outputs(&mut self) -> io::Result<()> {
+        for index in 0..OUTPUTS.len() {
+            for _ in 0..CHUNKS_IN_A_PIPE {
+                if !self.forward_output(index)? {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Any kill is logged, so the counters need reading only after the log has grown.
+    fn ran_out_of_memory(&mut self) -> io::Result<bool> {
+        self.kernel_log.seek(SeekFrom::End(0))?;
+        let counters = fs::read_to_string("/proc/vmstat")?;
+        let killed = !counters.lines().any(|line| line == "oom_kill 0");
+        Ok(killed && self.process.is_some())
+    }
+
+    /// Orphans are our children too, and count against the process limit until they are reaped.
+    fn reap(&mut self) -> io::Result<()> {
+        let mut signal_taken = false;
+        loop {
+            match sys::reap(-1, libc::WNOHANG) {
+                Some(child) if self.process.as_ref().is_some_and(|own| own.pid == child.pid) => {
+                    let status = ExitStatus::from_raw(child.status);
+                    let ending = match status.signal() {
+                        Some(libc::SIGKILL) if self.ran_out_of_memory()? => Ending::OutOfMemory,
+                        Some(signal) => Ending::Signal(signal as u8),
+                        None => Ending::Code(status.code().unwrap_or(0) as u8),
+                    };
+                    return self
+                        .finish(Exit { ending, peak_memory_bytes: child.peak_memory_bytes });
+                }
+                Some(_) => {}
+                None if signal_taken => return Ok(()),
+                // Taken late, which spares the usual run a call. Then look once more.
+                None => {
+                    let _ = self.child_signals.read(&mut self.buffer);
+                    signal_taken = true;
+                }
+            }
+        }
+    }
+
+    fn finish(&mut self, exit: Exit) -> io::Result<()> {
+        self.drain_outputs()?;
+        let wanted = match exit.ending {
+            Ending::Code(0) => self.collect,
+            Ending::OutOfMemory => None,
+            _ => Some((JobFile::Error, 4 * MAX_CHUNK as u64)),
+        };
+        if let Some((file, limit)) = wanted {
+            job_files::send(self.link, file, limit, &mut self.buffer)?;
+        }
+        self.link.queue(&ToHost::Exit(exit))?;
+        self.link.flush()?;
+        // The kernel's own thread sends the frame. Let it, before we close pipes.
+        std::thread::yield_now();
+        self.process = None;
+        self.write_held_input()
+    }
+}

@@ -1,0 +1,94 @@
+//! Turns the bare kernel into the system that a program sees.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{PermissionsExt, chown, chroot, symlink};
+use std::path::Path;
+
+use libc::{MS_BIND, MS_MOVE, MS_NOATIME, MS_NODEV, MS_NOSUID, MS_RDONLY};
+use oncevm_protocol::{Settings, paths};
+
+use crate::sys::{self, Attempt, mount};
+
+/// The user and the group that programs run as.
+pub(crate) const USER: u32 = 1000;
+
+const SYSCTLS: [(&str, &str); 8] = [
+    // Housekeeping timers would otherwise fall due in the middle of runs.
+    ("vm/stat_interval", "86400"),
+    ("vm/compaction_proactiveness", "0"),
+    ("vm/dirty_writeback_centisecs", "0"),
+    // Nobody reads these reports, and they delay the status.
+    ("vm/oom_dump_tasks", "0"),
+    ("debug/exception-trace", "0"),
+    // The default shrinks with memory, to less than an image may allow.
+    ("kernel/threads-max", "32768"),
+    // Nothing else listens here, so any port is the user's, and so is ping.
+    ("net/ipv4/ip_unprivileged_port_start", "0"),
+    ("net/ipv4/ping_group_range", "0 65535"),
+];
+
+pub(crate) fn set_up(settings: &Settings) -> io::Result<()> {
+    enter_root(settings.writable_mib)?;
+    for (name, value) in SYSCTLS {
+        fs::write(format!("/proc/sys/{name}"), value).to(format_args!("set {name}"))?;
+    }
+    sys::bring_loopback_up().to("bring the loopback interface up")?;
+    link_standard_streams().to("fill /dev")?;
+
+    mount_on("tmpfs", "/run/oncevm", MS_NOSUID | MS_NODEV | MS_NOATIME, "mode=0755,size=50%")?;
+    for folder in [paths::WORKSPACE, paths::HOME, paths::JOB] {
+        make_folder(folder, 0o755)?;
+        chown(folder, Some(USER), Some(USER)).to(format_args!("give {folder} to the user"))?;
+    }
+    make_folder("/tmp", 0o1777)?;
+    make_folder(paths::RUNNER, 0o755)?;
+    for (name, text) in &settings.runner_files {
+        fs::write(Path::new(paths::RUNNER).join(name), text).to("write the runner")?;
+    }
+    Ok(())
+}
+
+/// The root is the read-only disk under a tmpfs, whose size caps all that a program can write.
+fn enter_root(writable_mib: u32) -> io::Result<()> {
+    let plain = MS_NOSUID | MS_NODEV;
+    mount_on("devtmpfs", "/dev", MS_NOSUID, "")?;
+    make_folder("/image", 0o755)?;
+    mount("/dev/vda", "/image", "erofs", MS_RDONLY | plain, "")?;
+    mount_on("tmpfs", "/writable", plain, &format!("size={writable_mib}m"))?;
+    for (folder, mode) in [("upper", 0o755), ("work", 0o700), ("shm", 0o1777)] {
+        make_folder(&format!("/writable/{folder}"), mode)?;
+    }
+    let layers = "lowerdir=/image,upperdir=/writable/upper,workdir=/writable/work";
+    mount_on("overlay", "/new", plain | MS_NOATIME, &format!("{layers},redirect_dir=on,xino=on"))?;
+
+    mount_on("proc", "/new/proc", plain, "")?;
+    mount_on("devpts", "/dev/pts", MS_NOSUID, "mode=0620,ptmxmode=0666")?;
+    make_folder("/dev/shm", 0o755)?;
+    mount("/writable/shm", "/dev/shm", "", MS_BIND, "")?;
+    fs::create_dir_all("/new/dev")?;
+    mount("/dev", "/new/dev", "", MS_MOVE, "")?;
+
+    std::env::set_current_dir("/new")?;
+    mount(".", "/", "", MS_MOVE, "")?;
+    chroot(".").to("enter the root")
+}
+
+fn link_standard_streams() -> io::Result<()> {
+    symlink("/proc/self/fd", "/dev/fd")?;
+    for (fd, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {
+        symlink(format!("/proc/self/fd/{fd}"), format!("/dev/{name}"))?;
+    }
+    Ok(())
+}
+
+fn mount_on(kind: &str, target: &str, flags: libc::c_ulong, options: &str) -> io::Result<()> {
+    fs::create_dir_all(target).to(format_args!("make {target}"))?;
+    mount(kind, target, kind, flags, options)
+}
+
+fn make_folder(path: &str, mode: u32) -> io::Result<()> {
+    fs::create_dir_all(path)
+        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
+        .to(format_args!("make {path}"))
+}

@@ -1,0 +1,72 @@
+//! Work on a waiting runner, before the snapshot, that saves every run some.
+
+use std::time::Duration;
+use std::{fs, io, thread};
+
+use libc::pid_t;
+
+use crate::sys::{self, PAGE};
+
+/// A larger writable mapping is a reservation, such as a collector's heap, and stays empty.
+const LARGEST_WRITABLE: usize = 4 << 20;
+/// The most addresses that one system call takes.
+const BATCH: usize = 1024;
+
+struct Mapping {
+    start: usize,
+    end: usize,
+    writable: bool,
+    is_file: bool,
+}
+
+/// Maps the runner's code and data, so that a job takes no page faults on them, and keeps its
+/// address space alive, so that its exit does not wait for that to be torn down.
+pub(crate) fn prepare(pid: pid_t) -> io::Result<()> {
+    wait_until_asleep(pid)?;
+    let mappings: Vec<Mapping> =
+        fs::read_to_string(format!("/proc/{pid}/maps"))?.lines().filter_map(parse).collect();
+    for Mapping { start, end, writable, is_file } in &mappings {
+        if *is_file || (*writable && end - start <= LARGEST_WRITABLE) {
+            let pages: Vec<usize> = (*start..*end).step_by(PAGE).collect();
+            pages.chunks(BATCH).for_each(|batch| sys::touch(pid, batch, *writable));
+        }
+    }
+    sys::populate_own_memory()?;
+
+    // The kernel counts a reader of a process's memory as one of its users until the read ends.
+    // If this fails, exits are only slower.
+    let address = mappings.first().ok_or(io::ErrorKind::NotFound)?.start;
+    thread::Builder::new().stack_size(64 << 10).spawn(move || sys::read_for_ever(pid, address))?;
+    Ok(())
+}
+
+/// Writing a byte back is harmless only while no thread of the runner can change it.
+fn wait_until_asleep(pid: pid_t) -> io::Result<()> {
+    loop {
+        thread::sleep(Duration::from_millis(20));
+        let mut asleep = true;
+        for task in fs::read_dir(format!("/proc/{pid}/task"))? {
+            let stat = fs::read_to_string(task?.path().join("stat")).unwrap_or_default();
+            match stat.rsplit_once(") ").and_then(|(_, fields)| fields.chars().next()) {
+                Some('Z') => return Err(io::Error::other("it exited")),
+                state => asleep &= state == Some('S'),
+            }
+        }
+        if asleep {
+            return Ok(());
+        }
+    }
+}
+
+/// Reads a line such as `400000-41f000 r--p 00000000 fe:00 1234 /usr/bin/python3.11`.
+fn parse(line: &str) -> Option<Mapping> {
+    let mut fields = line.split_whitespace();
+    let (start, end) = fields.next()?.split_once('-')?;
+    let access = fields.next()?.strip_prefix('r')?;
+    Some(Mapping {
+        start: usize::from_str_radix(start, 16).ok()?,
+        end: usize::from_str_radix(end, 16).ok()?,
+        writable: access.starts_with('w'),
+        is_file: fields.nth(2)? != "0",
+    })
+}

@@ -1,0 +1,20 @@
+//! Places in the guest that the host, the agent and the runners agree on.
+
+/// In the initramfs: one frame that holds the [`crate::Settings`].
+pub const SETTINGS: &str = "/settings";
+/// The program's working directory.
+pub const WORKSPACE: &str = "/workspace";
+/// The user's home.
+pub const HOME: &str = "/home/user";
+/// The folder that holds the language's runner.
+pub const RUNNER: &str = "/run/oncevm/runner";
+/// The folder of the files below, which the user owns.
+pub const JOB: &str = "/run/oncevm/job";
+/// A function's inputs, as JSON.
+pub const INPUTS: &str = "/run/oncevm/job/inputs";
+/// Where a function's result goes, as JSON.
+pub const RESULT: &str = "/run/oncevm/job/result";
+/// Where a runner describes an uncaught exception, as JSON.
+pub const ERROR: &str = "/run/oncevm/job/error";
+/// What a compiler made of the source.
+pub const PROGRAM: &str = "/run/oncevm/job/program";
