@@ -1,0 +1,45 @@
+//! Builds the guest agent as a static program, which the library then carries inside itself.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+const TARGET: &str = "x86_64-unknown-linux-gnu";
+const PROGRAMS: [&str; 1] = ["oncevm-guest-agent"];
+const SOURCES: [&str; 5] = [
+    "Cargo.toml",
+    "guest-agent/Cargo.toml",
+    "guest-agent/src",
+    "protocol/Cargo.toml",
+    "protocol/src",
+];
+
+fn main() {
+    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    for source in SOURCES {
+        println!("cargo::rerun-if-changed={}", workspace.join(source).display());
+    }
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    // OUT_DIR is PROFILE/build/PACKAGE/out. Every build of this package shares one inner build,
+    // which cannot use the outer one's folder: that is locked while we run.
+    let target_dir = out.ancestors().nth(2).expect("OUT_DIR is nested").join("oncevm-embedded");
+
+    let mut cargo = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"));
+    cargo.current_dir(&workspace).args(["build", "--profile=embedded", "--target", TARGET]);
+    cargo
+        .args(PROGRAMS.map(|name| format!("--package={name}")))
+        .arg("--target-dir")
+        .arg(&target_dir);
+    cargo.env(
+        "CARGO_ENCODED_RUSTFLAGS",
+        "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static",
+    );
+    cargo.env("CARGO_BUILD_BUILD_DIR", &target_dir).env_remove("RUSTC_WORKSPACE_WRAPPER");
+    let status = cargo.status().expect("cargo can be started");
+    assert!(status.success(), "cannot build {PROGRAMS:?}, which need a static glibc (libc6-dev)");
+
+    for name in PROGRAMS {
+        let built = target_dir.join(TARGET).join("embedded").join(name);
+        fs::copy(built, out.join(name)).expect("the program was built");
+    }
+}

@@ -1,0 +1,98 @@
+//! Finds the image that a name, an alias, a digest or a source file means.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use oncevm_image::{Image, Language, Progress, Recipe, Store};
+
+use crate::Error;
+
+/// A built-in image is built if it is missing, or was made from another release's recipe.
+pub(crate) fn find(store: &Store, name: &str, progress: &dyn Progress) -> Result<Image, Error> {
+    let builtin = Recipe::builtin(name);
+    let stored = match (store.find(name)?, &builtin) {
+        (None, Some(recipe)) => store.find(&recipe.name)?,
+        (None, None) => store.list()?.into_iter().find(|image| answers_to(image.recipe(), name)),
+        (found, _) => found,
+    };
+    match (stored, builtin) {
+        (Some(image), Some(recipe)) if image.is_builtin() && *image.recipe() != recipe => {
+            Ok(store.build(&recipe, progress)?)
+        }
+        (Some(image), _) => Ok(image),
+        (None, Some(recipe)) => Ok(store.build(&recipe, progress)?),
+        (None, None) => {
+            let known: BTreeSet<_> =
+                recipes(store)?.into_iter().map(|recipe| recipe.name).collect();
+            let name = name.chars().take(100).collect();
+            Err(Error::UnknownImage { name, known: known.into_iter().collect() })
+        }
+    }
+}
+
+fn answers_to(recipe: &Recipe, name: &str) -> bool {
+    let aliases = recipe.language.iter().flat_map(|language| &language.aliases);
+    aliases.chain([&recipe.name]).any(|known| known.eq_ignore_ascii_case(name))
+}
+
+/// Whether an image runs the language of this name: it says so, or its source files are the same.
+pub(crate) fn runs_language(recipe: &Recipe, name: &str) -> bool {
+    let extension = |recipe: &Recipe| recipe.language.as_ref().map(|it| it.extensions[0].clone());
+    answers_to(recipe, name)
+        || Recipe::builtin(name).is_some_and(|builtin| extension(&builtin) == extension(recipe))
+}
+
+/// The extension decides, and failing that the shebang. Built-in languages come first.
+pub(crate) fn language_of(
+    store: &Store,
+    path: &Path,
+    source: &[u8],
+) -> Result<Option<String>, Error> {
+    let recipes = recipes(store)?;
+    let lookup = |word: &str, list: fn(&Language) -> &[String]| {
+        let has_word = |language| list(language).iter().any(|it| it.eq_ignore_ascii_case(word));
+        let recipe =
+            recipes.iter().find(|recipe| recipe.language.as_ref().is_some_and(has_word))?;
+        Some(recipe.name.clone())
+    };
+    let by_extension = || lookup(path.extension()?.to_str()?, |language| &language.extensions);
+    let by_shebang = || {
+        let name = interpreter(source)?;
+        let unversioned = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+        [name, unversioned].iter().find_map(|name| lookup(name, |language| &language.interpreters))
+    };
+    Ok(by_extension().or_else(by_shebang))
+}
+
+fn recipes(store: &Store) -> Result<Vec<Recipe>, Error> {
+    let stored = store.list()?.into_iter().map(|image| image.recipe().clone());
+    Ok(Recipe::builtins().into_iter().chain(stored).collect())
+}
+
+/// The program that a first line such as `#!/usr/bin/env -S python3 -u` names.
+fn interpreter(source: &[u8]) -> Option<&str> {
+    let line = str::from_utf8(source.split(|byte| *byte == b'\n').next()?).ok()?;
+    let words = line.trim_start_matches('\u{feff}').strip_prefix("#!")?.split_whitespace();
+    words
+        .filter(|word| !word.starts_with('-') && !word.contains('='))
+        .filter_map(|word| word.rsplit('/').next())
+        .find(|name| *name != "env")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_known_by_its_extension_or_its_shebang() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        let language = |path: &str, source: &str| {
+            language_of(&store, path.as_ref(), source.as_bytes()).unwrap().unwrap_or_default()
+        };
+        assert_eq!(language("A.PY", ""), "python");
+        assert_eq!(language("tool", "\u{feff}#!/usr/bin/env -S A=1 python3 -u\r\n"), "python");
+        assert_eq!(language("tool.txt", "#! /usr/bin/python3.11"), "python");
+        assert_eq!(language("tool", "print(1)\n#!/usr/bin/python"), "");
+    }
+}

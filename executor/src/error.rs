@@ -1,0 +1,66 @@
+use std::io;
+
+/// Why no run took place: the request was refused, or the host failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The request is malformed or asks for more than a ceiling allows.
+    #[error("{field}: {problem}")]
+    #[non_exhaustive]
+    InvalidRequest {
+        /// The field at fault, such as `limits.wall_ms`, or `request` for the whole.
+        field: String,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// No image or language goes by that name.
+    #[error("there is no image or language named {name:?}; there are {}", known.join(", "))]
+    #[non_exhaustive]
+    UnknownImage {
+        /// What was asked for.
+        name: String,
+        /// The names that there are.
+        known: Vec<String>,
+    },
+    /// The kernel or an image cannot be built or read.
+    #[error(transparent)]
+    Image(#[from] oncevm_image::Error),
+    /// KVM is unusable, or a VM cannot be made.
+    #[error(transparent)]
+    Vm(#[from] oncevm_vmm::Error),
+    /// An image did not boot to the state in which its snapshot is taken.
+    #[error("cannot make the snapshot of image {image}: {problem}")]
+    #[non_exhaustive]
+    Boot {
+        /// The image's name.
+        image: String,
+        /// What happened, with the end of what the guest said.
+        problem: String,
+    },
+    /// The operating system refused an operation.
+    #[error("cannot {operation}: {cause}")]
+    #[non_exhaustive]
+    Os {
+        /// What was being done.
+        operation: &'static str,
+        /// The system's answer.
+        cause: io::Error,
+    },
+}
+
+impl Error {
+    pub(crate) fn invalid(field: impl Into<String>, problem: impl ToString) -> Self {
+        Self::InvalidRequest { field: field.into(), problem: problem.to_string() }
+    }
+}
+
+/// Names the operation that a system error came from.
+pub(crate) trait Attempt<T> {
+    fn to(self, operation: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Attempt<T> for Result<T, E> {
+    fn to(self, operation: &'static str) -> Result<T, Error> {
+        self.map_err(|cause| Error::Os { operation, cause: cause.into() })
+    }
+}

@@ -1,0 +1,85 @@
+//! Boots an image, waits until its runner is warm and the guest is idle, and saves it.
+
+use std::io::ErrorKind;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, ToHost};
+use oncevm_vmm::Vm;
+
+use super::Blueprint;
+use crate::conversation::printable;
+use crate::error::{Attempt, Error};
+
+const BOOT_LIMIT: Duration = Duration::from_secs(20 * 60);
+const IDLE_LIMIT: Duration = Duration::from_secs(60);
+/// Long enough for the guest's kernel to finish the work that it deferred during boot.
+const SETTLING: Duration = Duration::from_millis(250);
+const MAX_OUTPUT: usize = 8 << 10;
+
+pub(super) fn to_snapshot(blueprint: &Blueprint, folder: &Path) -> Result<(), Error> {
+    let (channel, guests) = UnixStream::pair().to("make a socket pair")?;
+    channel.set_read_timeout(Some(Duration::from_secs(1))).to("set the channel's timeout")?;
+    let mut vm = Vm::boot(&blueprint.host, &blueprint.boot_config()?, guests)?;
+    vm.resume()?;
+
+    let mut output = Vec::new();
+    let ready = wait_until_ready(&vm, &channel, &mut output);
+    if let Err(mut problem) = ready.and_then(|()| wait_until_idle(&mut vm)) {
+        for (source, text) in
+            [("runner", String::from_utf8_lossy(&output).into()), ("kernel", vm.console())]
+        {
+            let lines: Vec<String> = text.lines().map(printable).collect();
+            for line in &lines[lines.len().saturating_sub(30)..] {
+                problem += &format!("\n  {source}: {line}");
+            }
+        }
+        return Err(Error::Boot { image: blueprint.image.name().into(), problem });
+    }
+    Ok(vm.save(folder)?)
+}
+
+fn wait_until_ready(vm: &Vm, channel: &UnixStream, output: &mut Vec<u8>) -> Result<(), String> {
+    let started = Instant::now();
+    let mut decoder = Decoder::new(MAX_FRAME_TO_HOST);
+    while started.elapsed() < BOOT_LIMIT {
+        match decoder.fill(channel) {
+            Ok(1..) => {}
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+            _ => {
+                let reason = vm.wait(Duration::from_secs(10)).map(|reason| reason.to_string());
+                return Err(format!(
+                    "the guest stopped: {}",
+                    reason.unwrap_or("it hung up".into())
+                ));
+            }
+        }
+        while let Some(message) = decoder.message().map_err(|error| error.to_string())? {
+            match message {
+                ToHost::Ready if output.is_empty() => return Ok(()),
+                ToHost::Ready => return Err("its runner wrote output before it had a job".into()),
+                ToHost::Output(_, bytes) => {
+                    output.extend(bytes.iter().take(MAX_OUTPUT - output.len()))
+                }
+                ToHost::Failure(text) => return Err(printable(text)),
+                _ => return Err("the guest sent a message out of turn".into()),
+            }
+        }
+    }
+    Err(format!("it was not ready after {} minutes", BOOT_LIMIT.as_secs() / 60))
+}
+
+/// Leaves the guest paused, with every vCPU halted.
+fn wait_until_idle(vm: &mut Vm) -> Result<(), String> {
+    let started = Instant::now();
+    while started.elapsed() < IDLE_LIMIT {
+        vm.wait(SETTLING);
+        if vm.pause_and_check_idle().map_err(|error| error.to_string())? {
+            return Ok(());
+        }
+        vm.resume().map_err(|error| error.to_string())?;
+    }
+    Err("it said that it was ready, but never became idle".into())
+}

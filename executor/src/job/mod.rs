@@ -1,0 +1,166 @@
+//! What to run.
+
+mod ceilings;
+mod request;
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+pub use ceilings::Ceilings;
+pub(crate) use ceilings::Limits;
+
+use crate::Error;
+
+/// How the code is run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// As the interpreter would run the file.
+    Script,
+    /// The same, and then the entrypoint is called with the inputs. What it returns is the result.
+    Function,
+    /// The arguments are a program to run, with its own arguments.
+    Command,
+}
+
+impl FromStr for Mode {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        match name.to_ascii_lowercase().as_str() {
+            "script" => Ok(Self::Script),
+            "function" => Ok(Self::Function),
+            "command" => Ok(Self::Command),
+            _ => {
+                Err(Error::invalid("mode", format!("{name:?} is not script, function or command")))
+            }
+        }
+    }
+}
+
+/// The limits that a job asks for.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct AskedLimits {
+    wall_ms: Option<u64>,
+    cpu_ms: Option<u64>,
+    compile_ms: Option<u64>,
+    output_bytes: Option<u64>,
+}
+
+/// One request: code, what it is given, and its limits. It is checked when it is run.
+#[derive(Clone, Debug, Default)]
+pub struct Job {
+    pub(crate) language: Option<String>,
+    pub(crate) image: Option<String>,
+    pub(crate) mode: Option<Mode>,
+    pub(crate) code: Option<Vec<u8>>,
+    pub(crate) entrypoint: Option<String>,
+    /// JSON text, so that no number is rounded on its way in.
+    pub(crate) inputs: Option<String>,
+    pub(crate) stdin: Option<Vec<u8>>,
+    pub(crate) args: Vec<String>,
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) limits: AskedLimits,
+    pub(crate) labels: BTreeMap<String, String>,
+}
+
+impl Job {
+    /// Runs `code` in the image of `language`, whose name or alias may be in any letter case.
+    pub fn new(language: impl Into<String>, code: impl AsRef<[u8]>) -> Self {
+        Self::default().language(language).code(code)
+    }
+
+    /// Runs a program of `image`, given as its name and its arguments.
+    pub fn command(image: impl Into<String>, args: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self::default().image(image).mode(Mode::Command).args(args)
+    }
+
+    /// The language, which also chooses the image unless [`Self::image`] does.
+    pub fn language(self, name: impl Into<String>) -> Self {
+        Self { language: Some(name.into()), ..self }
+    }
+
+    /// An image's name or digest.
+    pub fn image(self, name_or_digest: impl Into<String>) -> Self {
+        Self { image: Some(name_or_digest.into()), ..self }
+    }
+
+    /// By default [`Mode::Function`] if there are inputs, and [`Mode::Script`] if not.
+    pub fn mode(self, mode: Mode) -> Self {
+        Self { mode: Some(mode), ..self }
+    }
+
+    /// The source, which is saved unchanged as `main.EXT` in the working directory.
+    pub fn code(self, code: impl AsRef<[u8]>) -> Self {
+        Self { code: Some(code.as_ref().to_vec()), ..self }
+    }
+
+    /// The function to call, by default `handler`.
+    pub fn entrypoint(self, name: impl Into<String>) -> Self {
+        Self { entrypoint: Some(name.into()), ..self }
+    }
+
+    /// The function's argument.
+    pub fn inputs(self, inputs: serde_json::Value) -> Self {
+        Self { inputs: Some(inputs.to_string()), ..self }
+    }
+
+    /// The standard input. Without any, reading gives end-of-file at once.
+    pub fn stdin(self, bytes: impl Into<Vec<u8>>) -> Self {
+        Self { stdin: Some(bytes.into()), ..self }
+    }
+
+    /// Adds arguments for the program.
+    pub fn args(mut self, args: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.args.extend(args.into_iter().map(Into::into));
+        self
+    }
+
+    /// Sets an environment variable.
+    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.env.insert(name.into(), value.into());
+        self
+    }
+
+    /// Attaches a label, which means nothing to the run itself.
+    pub fn label(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.labels.insert(name.into(), value.into());
+        self
+    }
+
+    /// Limits the time from the program's start, by default to 30 seconds.
+    pub fn wall_time(mut self, limit: Duration) -> Self {
+        self.limits.wall_ms = Some(milliseconds(limit));
+        self
+    }
+
+    /// Limits the host CPU time that the VM uses. By default only the wall time does.
+    pub fn cpu_time(mut self, limit: Duration) -> Self {
+        self.limits.cpu_ms = Some(milliseconds(limit));
+        self
+    }
+
+    /// Limits the time that a compiled language takes to compile, by default to two minutes.
+    pub fn compile_time(mut self, limit: Duration) -> Self {
+        self.limits.compile_ms = Some(milliseconds(limit));
+        self
+    }
+
+    /// Keeps this many bytes of each output, by default 1 MiB. The program goes on past it.
+    pub fn output_bytes(mut self, limit: u64) -> Self {
+        self.limits.output_bytes = Some(limit);
+        self
+    }
+
+    pub(crate) fn effective_mode(&self) -> Mode {
+        self.mode.unwrap_or(if self.inputs.is_some() { Mode::Function } else { Mode::Script })
+    }
+}
+
+fn milliseconds(duration: Duration) -> u64 {
+    duration.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX)
+}

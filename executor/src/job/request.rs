@@ -1,0 +1,141 @@
+//! A job as JSON.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD_NO_PAD;
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+
+use super::{AskedLimits, Job};
+use crate::{Error, json};
+
+/// A field that is `null` counts as absent, except `inputs`, where `null` is a value.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Request {
+    language: Option<String>,
+    image: Option<String>,
+    mode: Option<String>,
+    code: Option<String>,
+    entrypoint: Option<String>,
+    #[serde(default, deserialize_with = "present")]
+    inputs: Option<Box<RawValue>>,
+    stdin: Option<String>,
+    stdin_base64: Option<String>,
+    args: Option<Vec<String>>,
+    env: Option<BTreeMap<String, String>>,
+    limits: Option<AskedLimits>,
+    labels: Option<BTreeMap<String, String>>,
+}
+
+fn present<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Box<RawValue>>, D::Error> {
+    Deserialize::deserialize(field).map(Some)
+}
+
+impl Job {
+    /// Reads a request as `docs/running.md` describes it: UTF-8, or UTF-16 with a byte order mark.
+    pub fn from_json(text: &[u8]) -> Result<Self, Error> {
+        let text = as_utf8(text).map_err(|problem| Error::invalid("request", problem))?;
+        if !text.trim_ascii_start().starts_with(b"{") {
+            return Err(Error::invalid("request", "it must be a JSON object"));
+        }
+        let request: Request = json::parse(&text).map_err(|(path, problem)| {
+            Error::invalid(if path.is_empty() { "request".into() } else { path }, problem)
+        })?;
+        let job = Self {
+            language: request.language,
+            image: request.image,
+            mode: request.mode.map(|name| name.parse()).transpose()?,
+            code: request.code.map(String::into_bytes),
+            entrypoint: request.entrypoint,
+            inputs: request.inputs.map(|raw| raw.get().to_owned()),
+            stdin: request.stdin.map(String::into_bytes),
+            args: request.args.unwrap_or_default(),
+            env: request.env.unwrap_or_default(),
+            limits: request.limits.unwrap_or_default(),
+            labels: request.labels.unwrap_or_default(),
+        };
+        match request.stdin_base64 {
+            None => Ok(job),
+            Some(_) if job.stdin.is_some() => {
+                Err(Error::invalid("stdin_base64", "give either it or stdin, not both"))
+            }
+            Some(text) => job.stdin_base64(&text),
+        }
+    }
+
+    /// The function's argument as JSON text, which reaches the guest with every digit intact.
+    pub fn inputs_json(self, text: &[u8]) -> Result<Self, Error> {
+        let text = as_utf8(text).map_err(|problem| Error::invalid("inputs", problem))?;
+        let raw: &RawValue =
+            json::parse(&text).map_err(|(_, problem)| Error::invalid("inputs", problem))?;
+        Ok(Self { inputs: Some(raw.get().to_owned()), ..self })
+    }
+
+    /// The standard input in base64, which may be wrapped over lines or lack its padding.
+    pub fn stdin_base64(self, text: &str) -> Result<Self, Error> {
+        let unwrapped: String = text.split_ascii_whitespace().collect();
+        match BASE64_STANDARD_NO_PAD.decode(unwrapped.trim_end_matches('=')) {
+            Ok(bytes) => Ok(self.stdin(bytes)),
+            Err(error) => Err(Error::invalid("stdin_base64", error)),
+        }
+    }
+}
+
+fn as_utf8(text: &[u8]) -> Result<Cow<'_, [u8]>, &'static str> {
+    let (rest, unit): (_, fn([u8; 2]) -> u16) = match text {
+        [0xef, 0xbb, 0xbf, rest @ ..] => return Ok(rest.into()),
+        [0xff, 0xfe, rest @ ..] => (rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => (rest, u16::from_be_bytes),
+        _ => return Ok(text.into()),
+    };
+    let (pairs, odd) = rest.as_chunks();
+    match char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>() {
+        Ok(text) if odd.is_empty() => Ok(text.into_bytes().into()),
+        _ => Err("it starts as UTF-16 but is not valid UTF-16"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Mode;
+
+    fn refusal(text: &str) -> String {
+        Job::from_json(text.as_bytes()).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn errors_name_the_field() {
+        assert!(refusal(r#"{"cod": ""}"#).starts_with("cod: unknown field `cod`"));
+        assert!(refusal(r#"{"limits": {"wall_ms": -1}}"#).starts_with("limits.wall_ms: invalid"));
+        assert!(refusal(r#"{"args": ["a", 1]}"#).starts_with("args[1]: invalid type"));
+        assert!(refusal(r#"{"code": "a", "code": "b"}"#).contains("duplicate field `code`"));
+        assert!(refusal(r#"{"stdin": "", "stdin_base64": ""}"#).starts_with("stdin_base64: give"));
+        assert!(refusal(r#"{"mode": "repl"}"#).starts_with("mode: \"repl\" is not"));
+        assert!(refusal("{} {}").starts_with("request: trailing characters"));
+        assert_eq!(refusal("[]"), "request: it must be a JSON object");
+        assert!(refusal(&format!(r#"{{"inputs": {}"#, "[".repeat(9999))).contains("128 deep"));
+    }
+
+    #[test]
+    fn null_inputs_are_inputs() {
+        let mode = |text: &str| Job::from_json(text.as_bytes()).unwrap().effective_mode();
+        assert_eq!(mode(r#"{"inputs": null}"#), Mode::Function);
+        assert_eq!(mode(r#"{"code": "", "args": null}"#), Mode::Script);
+        assert_eq!(mode(r#"{"mode": "COMMAND"}"#), Mode::Command);
+    }
+
+    #[test]
+    fn a_file_from_windows_reads_the_same() {
+        let text = "\u{feff}{\r\n\"code\": \"☕\", \"stdin_base64\": \"Yf8A\\r\\nYg==\"\r\n}\r\n";
+        let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [text.as_bytes(), &utf16] {
+            let job = Job::from_json(bytes).unwrap();
+            assert_eq!(job.code.unwrap(), "☕".as_bytes());
+            assert_eq!(job.stdin.unwrap(), b"a\xff\0b");
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! The limits that the host enforces by ending the VM, whatever the guest says or does.
+
+use std::os::fd::BorrowedFd;
+use std::sync::OnceLock;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::error::Attempt;
+use crate::instance::Instance;
+use crate::{Cancel, Error};
+
+/// Why the host ended a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    WallTime(Duration),
+    CpuTime(Duration),
+    Cancelled,
+}
+
+pub(crate) struct Watch<'a> {
+    instance: &'a Instance,
+    started: Instant,
+    wall: Duration,
+    /// The limit, and what the VM had used before.
+    cpu: Option<(Duration, Duration)>,
+    cancel: Option<&'a Cancel>,
+    verdict: OnceLock<Verdict>,
+}
+
+impl<'a> Watch<'a> {
+    pub(crate) fn start(
+        instance: &'a Instance,
+        wall: Duration,
+        cpu: Option<Duration>,
+        cancel: Option<&'a Cancel>,
+    ) -> Self {
+        let cpu = cpu.map(|limit| (limit, instance.cpu_time()));
+        Self { instance, started: Instant::now(), wall, cpu, cancel, verdict: OnceLock::new() }
+    }
+
+    pub(crate) fn verdict(&self) -> Option<Verdict> {
+        self.verdict.get().copied()
+    }
+
+    /// Waits until one of `interests` is ready, and says which are. Once a limit has passed, it ends
+    /// the VM and returns `None`.
+    pub(crate) fn wait(&self, interests: &[(BorrowedFd, PollFlags)]) -> Option<Vec<PollFlags>> {
+        let patience = match self.verdict().map_or_else(|| self.time_to_spare(), Err) {
+            Ok(patience) => Timespec::try_from(patience).ok(),
+            Err(verdict) => {
+                self.verdict.get_or_init(|| verdict);
+                self.instance.kill();
+                return None;
+            }
+        };
+        let cancel = self.cancel.map(|cancel| (cancel.event(), PollFlags::IN));
+        let all = interests.iter().chain(&cancel);
+        let mut files: Vec<_> =
+            all.map(|(fd, flags)| PollFd::from_borrowed_fd(*fd, *flags)).collect();
+        // After an interruption nothing is ready, and the caller comes back.
+        let _ = poll(&mut files, patience.as_ref());
+        Some(files.iter().map(PollFd::revents).collect())
+    }
+
+    fn time_to_spare(&self) -> Result<Duration, Verdict> {
+        if self.cancel.is_some_and(Cancel::is_cancelled) {
+            return Err(Verdict::Cancelled);
+        }
+        let wall =
+            self.wall.checked_sub(self.started.elapsed()).ok_or(Verdict::WallTime(self.wall))?;
+        let Some((limit, before)) = self.cpu else { return Ok(wall) };
+        let used = self.instance.cpu_time().saturating_sub(before);
+        let left = limit.checked_sub(used).ok_or(Verdict::CpuTime(limit))?;
+        Ok(wall.min((left / self.instance.threads()).max(Duration::from_millis(1))))
+    }
+
+    /// Enforces the limits from a second thread, for `work` that may block outside [`Self::wait`].
+    pub(crate) fn guard<T>(&self, work: impl FnOnce() -> T) -> Result<T, Error> {
+        struct Done(Cancel);
+        impl Drop for Done {
+            fn drop(&mut self) {
+                self.0.cancel();
+            }
+        }
+        let done = Cancel::new()?;
+        thread::scope(|scope| {
+            let _even_after_a_panic = Done(done.clone());
+            let watch = || {
+                while !done.is_cancelled() && self.wait(&[(done.event(), PollFlags::IN)]).is_some()
+                {
+                }
+            };
+            let builder = thread::Builder::new().name("oncevm-watch".into());
+            builder.spawn_scoped(scope, watch).to("start a thread")?;
+            Ok(work())
+        })
+    }
+}

@@ -1,0 +1,147 @@
+//! `oncevm image`.
+
+use std::path::Path;
+
+use oncevm_executor::Executor;
+use oncevm_image::{Image, Recipe, Store};
+use serde_json::{Value, json};
+
+use crate::progress::Bars;
+use crate::{Failure, print_line};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Build images and their snapshots, as far as they are not built already
+    Build(Build),
+    /// List the stored images, and the built-in ones that are not built yet
+    List {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print an image's digest, size and recipe as JSON
+    Inspect {
+        /// A name or digest
+        image: String,
+    },
+    /// Remove images with their snapshots
+    Remove {
+        /// Names or digests
+        #[arg(required = true)]
+        images: Vec<String>,
+    },
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Build {
+    /// The names of built-in or stored images, or recipe files
+    #[arg(value_name = "NAME|FILE", required_unless_present = "all")]
+    recipes: Vec<String>,
+    /// Build every built-in image
+    #[arg(long)]
+    all: bool,
+    /// Make the root disk anew, from today's packages
+    #[arg(long)]
+    fresh: bool,
+    /// Build the kernel anew, after its source was updated
+    #[arg(long)]
+    fresh_kernel: bool,
+    /// Build the kernel and the root disk only, which needs no KVM
+    #[arg(long)]
+    no_snapshot: bool,
+}
+
+pub(crate) fn execute(command: Command) -> Result<(), Failure> {
+    let store = Store::open(Store::default_path()?)?;
+    match command {
+        Command::Build(arguments) => build(&store, &arguments),
+        Command::List { json } => list(&store, json),
+        Command::Inspect { image } => {
+            let name = stored_name(&store, &image);
+            let found = store.find(&name)?.ok_or_else(|| not_stored(&image))?;
+            let mut description = summary(&found);
+            description["root_disk"] = json!(found.root_disk().to_string_lossy());
+            description["root_digest"] = json!(found.root_digest());
+            description["recipe"] = json!(found.recipe());
+            print_line(format_args!("{description:#}"))
+        }
+        Command::Remove { images } => {
+            images.iter().try_for_each(|image| Ok(store.remove(&stored_name(&store, image))?))
+        }
+    }
+}
+
+/// Lets `py` stand for `python`.
+fn stored_name(store: &Store, name: &str) -> String {
+    let builtin = Recipe::builtin(name).filter(|_| matches!(store.find(name), Ok(None)));
+    builtin.map_or_else(|| name.into(), |recipe| recipe.name)
+}
+
+fn not_stored(name: &str) -> String {
+    format!("no image named {name:?} is stored; `oncevm image list` shows what there is")
+}
+
+fn build(store: &Store, arguments: &Build) -> Result<(), Failure> {
+    let mut recipes = if arguments.all { Recipe::builtins() } else { Vec::new() };
+    for name in &arguments.recipes {
+        recipes.push(recipe(store, name)?);
+    }
+    // First, so that an unusable KVM is reported before minutes of building.
+    let builder = Executor::builder().progress(Bars::default());
+    let executor = (!arguments.no_snapshot).then(|| builder.start()).transpose()?;
+
+    let bars = Bars::default();
+    if arguments.fresh_kernel { store.rebuild_kernel(&bars) } else { store.kernel(&bars) }?;
+    for recipe in &recipes {
+        let make = if arguments.fresh { Store::rebuild } else { Store::build };
+        let image = make(store, recipe, &bars)?;
+        executor.as_ref().map(|executor| executor.prepare(image.name())).transpose()?;
+        print_line(format_args!("{} {}", image.name(), image.digest()))?;
+    }
+    Ok(())
+}
+
+fn recipe(store: &Store, name: &str) -> Result<Recipe, Failure> {
+    if name.contains('/') || name.to_lowercase().ends_with(".toml") || Path::new(name).is_file() {
+        return Ok(Recipe::from_file(name)?);
+    }
+    match (store.find(name)?, Recipe::builtin(name)) {
+        (Some(image), _) if !image.is_builtin() => Ok(image.recipe().clone()),
+        (_, Some(recipe)) => Ok(recipe),
+        _ => Err(format!("{name:?} is no recipe file, and {}", not_stored(name)).into()),
+    }
+}
+
+fn summary(image: &Image) -> Value {
+    json!({
+        "name": image.name(),
+        "description": image.recipe().description,
+        "builtin": image.is_builtin(),
+        "digest": image.digest(),
+        "size_bytes": image.size_bytes(),
+    })
+}
+
+fn list(store: &Store, as_json: bool) -> Result<(), Failure> {
+    let mut rows: Vec<Value> = store.list()?.iter().map(summary).collect();
+    for Recipe { name, description, .. } in Recipe::builtins() {
+        if rows.iter().all(|row| row["name"] != name) {
+            rows.push(json!({
+                "name": name, "description": description, "builtin": true,
+                "digest": null, "size_bytes": null,
+            }));
+        }
+    }
+    if as_json {
+        return print_line(Value::Array(rows));
+    }
+    let line = |[name, digest, size, text]: [&str; 4]| {
+        print_line(format_args!("{name:<16} {digest:<19.19} {size:>8}  {}", text.escape_debug()))
+    };
+    line(["NAME", "DIGEST", "SIZE", "DESCRIPTION"])?;
+    rows.iter().try_for_each(|row| {
+        let text = |field: &str| row[field].as_str().unwrap_or("not built");
+        let size = row["size_bytes"].as_u64().map(|bytes| format!("{} MiB", bytes >> 20));
+        line([text("name"), text("digest"), &size.unwrap_or_default(), text("description")])
+    })
+}

@@ -1,0 +1,195 @@
+//! The flags of `oncevm run`, and the job that they describe.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use oncevm_executor::{Ceilings, Executor, Job, Mode};
+
+use crate::Failure;
+
+const EXAMPLES: &str = "\
+Examples:
+  oncevm run python -c 'print(6*7)'
+  oncevm run script.py -- first second
+  oncevm run python -c 'def handler(n): return n * 2' --inputs 21
+  oncevm run python --mode command -- uname -a
+  echo '{\"language\": \"python\", \"code\": \"print(1)\"}' | oncevm run --request -
+
+The exit code is the program's: 128+N for a signal, 124 for a timeout, 125 if oncevm fails.";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Arguments {
+    /// A language, or a source file whose extension or shebang names one
+    #[arg(value_name = "LANGUAGE|FILE")]
+    target: Option<PathBuf>,
+    /// After a language: the source file, or - for standard input
+    #[arg(conflicts_with = "code")]
+    file: Option<PathBuf>,
+    /// The source
+    #[arg(short, long, allow_hyphen_values = true)]
+    code: Option<OsString>,
+    /// Run a JSON request from a file, or - for standard input, and print the response
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["target", "code"])]
+    request: Option<PathBuf>,
+    /// Print one JSON response, and exit 0 whenever a run took place
+    #[arg(long)]
+    json: bool,
+    /// The language of FILE
+    #[arg(short, long)]
+    language: Option<String>,
+    /// An image's name or digest [default: the language's own]
+    #[arg(long)]
+    image: Option<String>,
+    /// script, function or command [default: function with --inputs, else script]
+    #[arg(long)]
+    mode: Option<Mode>,
+    /// The function to call [default: handler]
+    #[arg(long, value_name = "NAME")]
+    entrypoint: Option<String>,
+    /// The function's argument: JSON, or @FILE. Its result is printed as a line of JSON
+    #[arg(long, value_name = "JSON", allow_hyphen_values = true)]
+    inputs: Option<String>,
+    /// Standard input, in place of this command's own
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stdin: Option<OsString>,
+    /// The same, in base64
+    #[arg(long, value_name = "BASE64", conflicts_with = "stdin")]
+    stdin_base64: Option<String>,
+    /// Set an environment variable
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = pair)]
+    env: Vec<(String, String)>,
+    /// Attach a label
+    #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+    label: Vec<(String, String)>,
+    /// Stop the run after this time, such as 2, 1.5s, 500ms or 10m [default: 30s]
+    #[arg(short, long, value_name = "TIME", value_parser = duration)]
+    timeout: Option<Duration>,
+    /// The same, in milliseconds
+    #[arg(long, value_name = "MS", conflicts_with = "timeout")]
+    wall_ms: Option<u64>,
+    /// Stop the run after this much CPU time
+    #[arg(long, value_name = "MS")]
+    cpu_ms: Option<u64>,
+    /// Stop a compiler after this time [default: 120000]
+    #[arg(long, value_name = "MS")]
+    compile_ms: Option<u64>,
+    /// Drop what each output has beyond this [default: 1 MiB in a response, else no limit]
+    #[arg(long, value_name = "BYTES")]
+    output_bytes: Option<u64>,
+    /// Arguments for the program
+    #[arg(last = true, value_name = "ARG")]
+    args: Vec<String>,
+}
+
+impl Arguments {
+    pub(crate) fn prints_json(&self) -> bool {
+        self.json || self.request.is_some()
+    }
+
+    pub(crate) fn forwards_stdin(&self) -> bool {
+        self.request.is_none() && self.stdin.is_none() && self.stdin_base64.is_none()
+    }
+
+    /// Flags add to a request, or take the place of its fields.
+    pub(crate) fn job(&self, executor: &Executor) -> Result<Job, Failure> {
+        let ceilings = Ceilings::default();
+        let mut job = match &self.request {
+            Some(path) => Job::from_json(&read(path, ceilings.request_bytes)?)?,
+            None => self.source(executor, ceilings.code_bytes)?,
+        };
+        let ms = |value: Option<u64>| value.map(Duration::from_millis);
+        job = set(job, self.language.as_ref(), Job::language);
+        job = set(job, self.image.as_ref(), Job::image);
+        job = set(job, self.mode, Job::mode);
+        job = set(job, self.entrypoint.as_ref(), Job::entrypoint);
+        job = set(job, self.stdin.as_ref().map(|text| text.as_bytes()), Job::stdin);
+        job = set(job, self.timeout.or(ms(self.wall_ms)), Job::wall_time);
+        job = set(job, ms(self.cpu_ms), Job::cpu_time);
+        job = set(job, ms(self.compile_ms), Job::compile_time);
+        job = set(job, self.output_bytes, Job::output_bytes);
+        job = self.env.iter().fold(job, |job, (name, value)| job.env(name, value));
+        job = self.label.iter().fold(job, |job, (name, value)| job.label(name, value));
+        if let Some(text) = &self.stdin_base64 {
+            job = job.stdin_base64(text)?;
+        }
+        if let Some(inputs) = &self.inputs {
+            job = match inputs.strip_prefix('@') {
+                Some(path) => job.inputs_json(&read(path.as_ref(), ceilings.request_bytes)?)?,
+                None => job.inputs_json(inputs.as_bytes())?,
+            };
+        }
+        Ok(job.args(&self.args))
+    }
+
+    /// A job with the code, and the language that the positional arguments give.
+    fn source(&self, executor: &Executor, limit: u64) -> Result<Job, Failure> {
+        let job = set(Job::default(), self.code.as_ref().map(|code| code.as_bytes()), Job::code);
+        let Some(target) = &self.target else { return Ok(job) };
+        let language = target.to_string_lossy();
+        if let Some(file) = &self.file {
+            if target.is_file() {
+                return Err("put -- before the program's arguments: oncevm run FILE -- ARG".into());
+            }
+            return Ok(job.language(language).code(read(file, limit)?));
+        }
+        if self.code.is_some() || (self.mode == Some(Mode::Command) && !target.is_file()) {
+            return Ok(job.language(language));
+        }
+        let code = read(target, limit).map_err(|error| match language.contains(['.', '/']) {
+            true => error,
+            false => format!("{error}. For a language, give code: oncevm run {language} -c CODE"),
+        })?;
+        if self.language.is_some() || self.image.is_some() {
+            return Ok(job.code(code));
+        }
+        let language = executor.language_of(target, &code)?.ok_or_else(|| {
+            format!(
+                "cannot tell the language of {language} by extension or shebang; use --language"
+            )
+        })?;
+        Ok(job.language(language).code(code))
+    }
+}
+
+fn set<T>(job: Job, value: Option<T>, setter: impl FnOnce(Job, T) -> Job) -> Job {
+    match value {
+        Some(value) => setter(job, value),
+        None => job,
+    }
+}
+
+/// Reads a file, or standard input for `-`, but never much more than `limit`.
+fn read(path: &Path, limit: u64) -> Result<Vec<u8>, String> {
+    let mut bytes = Vec::new();
+    let outcome = match path == "-" {
+        true => io::stdin().take(limit + 1).read_to_end(&mut bytes),
+        false => File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes)),
+    };
+    match outcome {
+        Ok(length) if length as u64 <= limit => Ok(bytes),
+        Ok(_) => Err(format!("{} is larger than the ceiling of {limit} bytes", path.display())),
+        Err(error) => Err(format!("cannot read {}: {error}", path.display())),
+    }
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
+    Ok((name.into(), value.into()))
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let text = text.to_ascii_lowercase();
+    let (number, seconds) = [("ms", 0.001), ("s", 1.0), ("m", 60.0)]
+        .into_iter()
+        .find_map(|(unit, seconds)| Some((text.strip_suffix(unit)?, seconds)))
+        .unwrap_or((&text, 1.0));
+    let number: Option<f64> = number.trim().parse().ok();
+    number
+        .and_then(|number| Duration::try_from_secs_f64(number * seconds).ok())
+        .ok_or("write a time such as 2, 1.5s, 500ms or 10m")
+}
