@@ -89,7 +89,7 @@ impl Snapshot {
     /// Opens the snapshot in `folder`.
     ///
     /// The state's checksum and the memory file's length are always checked. The memory's checksum
-    /// is checked if the file was written to since it was made; [`Self::verify`] checks it anyway.
+    /// is checked if the file was written to or replaced; [`Self::verify`] checks it anyway.
     pub fn open(folder: &Path) -> Result<Self, Error> {
         let path = folder.join(STATE_FILE);
         let mut bytes = Vec::with_capacity(16 << 10);
@@ -101,7 +101,7 @@ impl Snapshot {
         let memory_path = folder.join(MEMORY_FILE);
         let memory = File::open(&memory_path).map_err(failed("open", &memory_path))?;
         let snapshot = Self { state, memory, memory_path };
-        if !memory::is_untouched(&snapshot.checked_metadata()?) {
+        if !memory::is_untouched(&snapshot.checked_metadata()?, snapshot.state.memory_checksum) {
             snapshot.verify()?;
         }
         Ok(snapshot)
@@ -118,7 +118,7 @@ impl Snapshot {
         Ok(())
     }
 
-    /// The payload that [`write`] was given.
+    /// The payload that [`write()`] was given.
     pub fn machine(&self) -> &[u8] {
         &self.state.machine
     }

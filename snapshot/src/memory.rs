@@ -14,12 +14,15 @@ const PAGE: usize = 4096;
 const CHUNK: usize = 256 * PAGE;
 
 /// The modification time that a finished file is given. Any later write replaces it.
-fn seal() -> SystemTime {
-    SystemTime::UNIX_EPOCH + Duration::from_secs(1)
+///
+/// It carries 30 bits of the checksum, so another snapshot's file does not pass as untouched.
+/// With more it could lie in the future.
+fn seal(checksum: u32) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_secs(1 + u64::from(checksum >> 2))
 }
 
-pub(crate) fn is_untouched(metadata: &Metadata) -> bool {
-    metadata.modified().is_ok_and(|time| time == seal())
+pub(crate) fn is_untouched(metadata: &Metadata, checksum: u32) -> bool {
+    metadata.modified().is_ok_and(|time| time == seal(checksum))
 }
 
 /// Returns the size and the checksum.
@@ -33,7 +36,7 @@ pub(crate) fn write(file: &File, memory: &GuestMemoryMmap) -> io::Result<(u64, u
     )?;
     // Some file systems stamp the time as they write back, so seal only after that.
     file.sync_all()?;
-    file.set_modified(seal())?;
+    file.set_modified(seal(checksum))?;
     Ok((size, checksum))
 }
 

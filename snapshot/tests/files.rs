@@ -3,6 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use oncevm_snapshot::Snapshot;
 use tempfile::TempDir;
@@ -102,4 +103,95 @@ fn a_snapshot_is_never_overwritten() {
     let folder = saved();
     assert!(oncevm_snapshot::write(folder.path(), b"other", &memory()).is_err());
     assert_eq!(Snapshot::open(folder.path()).unwrap().machine(), b"machine");
+}
+
+#[test]
+fn every_pattern_of_zero_pages_reads_back() {
+    // Runs that start, end and cross the 1 MiB chunks of the writer, and a last, partial chunk.
+    let size = (2 << 20) + 3 * 4096;
+    let mut bytes = vec![0; size];
+    for page in [0, 2, 3, 255, 256, 511, 514] {
+        bytes[page * 4096 + page % 2 * 4095] = 1;
+    }
+    let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), size)]).unwrap();
+    memory.write_slice(&bytes, GuestAddress(0)).unwrap();
+    let parent = TempDir::new().unwrap();
+    let folder = parent.path().join("not/there/yet");
+    oncevm_snapshot::write(&folder, b"", &memory).unwrap();
+    assert!(fs::read(folder.join("memory")).unwrap() == bytes);
+    Snapshot::open(&folder).unwrap().verify().unwrap();
+}
+
+#[test]
+fn a_snapshot_is_two_files_that_only_their_owner_can_read() {
+    let folder = saved();
+    let describe = |entry: fs::DirEntry| {
+        format!("{} {:o}", entry.file_name().display(), entry.metadata().unwrap().mode() & 0o777)
+    };
+    let mut files: Vec<_> = fs::read_dir(&folder).unwrap().flatten().map(describe).collect();
+    files.sort();
+    assert_eq!(files, ["memory 400", "state 400"]);
+}
+
+#[test]
+fn the_memory_file_has_the_documented_seal() {
+    let folder = saved();
+    let path = folder.path().join("memory");
+    let seconds = 1 + u64::from(crc32fast::hash(&fs::read(&path).unwrap()) / 4);
+    let modified = fs::metadata(path).unwrap().modified().unwrap();
+    assert_eq!(modified, SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
+}
+
+#[test]
+fn damage_under_an_unbroken_seal_is_found_only_by_verify() {
+    let folder = saved();
+    let memory = for_writing(&folder.path().join("memory"));
+    let seal = memory.metadata().unwrap().modified().unwrap();
+    memory.write_all_at(&[1], 5 << 20).unwrap();
+    memory.set_modified(seal).unwrap();
+    let snapshot = Snapshot::open(folder.path()).unwrap();
+    assert!(snapshot.verify().unwrap_err().to_string().contains("its checksum does not match"));
+}
+
+/// A reader can meet this pair if a folder is replaced between its two opens.
+#[test]
+fn the_sealed_memory_of_another_snapshot_is_refused() {
+    let (folder, other) = (saved(), TempDir::new().unwrap());
+    let changed = memory();
+    changed.write_obj(7u32, MARK).unwrap();
+    oncevm_snapshot::write(other.path(), b"machine", &changed).unwrap();
+    fs::rename(other.path().join("memory"), folder.path().join("memory")).unwrap();
+    assert!(refusal(&folder).contains("memory is unusable: its checksum does not match"));
+}
+
+#[test]
+fn a_foreign_newer_or_longer_state_file_is_refused() {
+    let folder = saved();
+    let path = folder.path().join("state");
+    let good = fs::read(&path).unwrap();
+    for_writing(&path);
+    for (bytes, reason) in [
+        ([b"SOMEFILE", &good[8..]].concat(), "it is not a oncevm state file"),
+        ([&good[..8], &[2], &good[9..]].concat(), "format version 2, and this build reads 1"),
+        ([&good[..24], &[0xff; 8], &good[32..]].concat(), "it is cut short"),
+        ([&good[..], &[0]].concat(), "its checksum does not match"),
+    ] {
+        fs::write(&path, bytes).unwrap();
+        assert!(refusal(&folder).contains(reason), "{}", refusal(&folder));
+    }
+}
+
+#[test]
+fn a_write_that_fails_part_way_leaves_nothing_that_opens() {
+    let folder = TempDir::new().unwrap();
+    fs::create_dir(folder.path().join("state.draft")).unwrap();
+    assert!(oncevm_snapshot::write(folder.path(), b"machine", &memory()).is_err());
+    assert!(refusal(&folder).contains("state: No such file"));
+}
+
+#[test]
+fn an_open_snapshot_outlives_its_files() {
+    let snapshot = Snapshot::open(saved().path()).unwrap();
+    snapshot.verify().unwrap();
+    assert_eq!(snapshot.map().unwrap().read_obj::<u32>(MARK).unwrap(), 0x1234_5678);
 }
