@@ -6,13 +6,14 @@
 // Signal masks and one ioctl have no safe wrappers in our dependencies.
 #![allow(unsafe_code)]
 
-use std::os::unix::thread::JoinHandleExt;
-use std::thread::JoinHandle;
+use std::sync::Mutex;
 use std::{io, mem, ptr};
 
 use kvm_bindings::{KVMIO, kvm_signal_mask};
 use kvm_ioctls::VcpuFd;
 use vmm_sys_util::ioctl::ioctl_with_ref;
+
+use crate::control::lock;
 
 /// Ignored by default, so one that goes astray does no harm.
 const SIGNAL: libc::c_int = libc::SIGURG;
@@ -44,9 +45,31 @@ pub(crate) fn block_signals() {
     }
 }
 
-pub(crate) fn send(thread: &JoinHandle<()>) {
-    // SAFETY: a thread that has a `JoinHandle` was neither joined nor detached, so its id is valid.
-    unsafe { libc::pthread_kill(thread.as_pthread_t(), SIGNAL) };
+/// A VM's live vCPU threads, which its owner and any of its threads can kick.
+#[derive(Default)]
+pub(crate) struct Targets(Mutex<Vec<libc::pthread_t>>);
+
+impl Targets {
+    /// Lists the calling thread for as long as `work` runs.
+    pub(crate) fn listed_during(&self, work: impl FnOnce()) {
+        struct Listed<'a>(&'a Targets, libc::pthread_t);
+        impl Drop for Listed<'_> {
+            fn drop(&mut self) {
+                lock(&self.0.0).retain(|thread| *thread != self.1);
+            }
+        }
+        // SAFETY: this call has no preconditions.
+        let listed = Listed(self, unsafe { libc::pthread_self() });
+        lock(&self.0).push(listed.1);
+        work();
+    }
+
+    pub(crate) fn kick_all(&self) {
+        for thread in lock(&self.0).iter() {
+            // SAFETY: a listed thread cannot end without the lock that we hold, so its id is valid.
+            unsafe { libc::pthread_kill(*thread, SIGNAL) };
+        }
+    }
 }
 
 /// Takes the signal if it is pending, so that the next `KVM_RUN` is not ended by it.

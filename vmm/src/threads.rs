@@ -16,6 +16,7 @@ use crate::x86::machine::Machine;
 
 pub(crate) struct Shared {
     pub(crate) control: Control,
+    pub(crate) targets: kick::Targets,
     // Fields drop in order, and the memory in `machine` must outlive the vCPUs.
     pub(crate) vcpus: Vec<Mutex<VcpuFd>>,
     pub(crate) devices: Devices,
@@ -25,18 +26,22 @@ pub(crate) struct Shared {
 impl Shared {
     pub(crate) fn stop(&self, reason: Stop) {
         self.control.stop(reason);
+        // The other vCPUs would otherwise run on until the owner noticed.
+        self.targets.kick_all();
         // This tells the other end, and wakes the channel's thread.
         let _ = self.devices.channel().shutdown(Shutdown::Both);
     }
 
     pub(crate) fn run_vcpu(&self, index: usize) {
         kick::block_signals();
-        while let Some(_turn) = self.control.turn() {
-            match self.run_until_kicked(&mut lock(&self.vcpus[index])) {
-                Ok(()) => kick::collect(),
-                Err(reason) => self.stop(reason),
+        self.targets.listed_during(|| {
+            while let Some(_turn) = self.control.turn() {
+                match self.run_until_kicked(&mut lock(&self.vcpus[index])) {
+                    Ok(()) => kick::collect(),
+                    Err(reason) => self.stop(reason),
+                }
             }
-        }
+        });
     }
 
     /// KVM completes a pending MMIO or port access before it looks for signals, so the vCPU is

@@ -38,7 +38,13 @@ impl Vm {
         let vcpus = vcpus.into_iter().map(Mutex::new).collect();
         let mut vm = Self {
             host: host.clone(),
-            shared: Arc::new(Shared { control: Control::default(), vcpus, devices, machine }),
+            shared: Arc::new(Shared {
+                control: Control::default(),
+                targets: kick::Targets::default(),
+                vcpus,
+                devices,
+                machine,
+            }),
             vcpu_threads: Vec::new(),
             channel_thread: None,
             running: false,
@@ -143,7 +149,7 @@ impl Vm {
     fn halt_threads(&mut self) {
         self.running = false;
         self.shared.control.set_running(false);
-        self.vcpu_threads.iter().for_each(kick::send);
+        self.shared.targets.kick_all();
         self.shared.control.wait_until_idle();
     }
 
