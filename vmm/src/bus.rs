@@ -198,7 +198,12 @@ pub(crate) struct DiskFile {
 impl DiskFile {
     pub(crate) fn open_all(files: &[Arc<File>]) -> Result<Vec<Self>, Error> {
         let open = |file: &Arc<File>| {
-            Ok(Self { file: file.clone(), size: file.metadata().to("measure a disk")?.len() })
+            let metadata = file.metadata().to("measure a disk")?;
+            // The length of anything else, a block device included, is not the size of its data.
+            if !metadata.is_file() {
+                return Err(io::Error::other("it is not a regular file")).to("attach a disk");
+            }
+            Ok(Self { file: file.clone(), size: metadata.len() })
         };
         files.iter().map(open).collect()
     }

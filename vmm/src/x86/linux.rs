@@ -29,13 +29,18 @@ pub(crate) fn load(
         .map_err(|error| {
             unusable(format!("{error} (it must be an ELF file that fits in memory)"))
         })?;
+    // The loader checks only the bytes that it copies, and not the zeroed data after them.
+    let size = memory.last_addr().raw_value() + 1;
+    if loaded.kernel_end > size {
+        let mib = loaded.kernel_end.div_ceil(1 << 20);
+        return Err(unusable(format!("it needs {mib} MiB of memory")));
+    }
 
     if command_line.len() >= layout::COMMAND_LINE_SIZE || command_line.contains('\0') {
         return Err(Error::Config("the kernel command line is too long or holds a NUL".into()));
     }
     place(memory, layout::COMMAND_LINE, command_line.as_bytes())?;
 
-    let size = memory.last_addr().raw_value() + 1;
     let mut params = boot_params::default();
     params.hdr.boot_flag = BOOT_FLAG;
     params.hdr.header = HEADER_MAGIC;
