@@ -3,6 +3,8 @@
 // Handing memory to KVM is unsafe: it must stay mapped for as long as the VM can run.
 #![allow(unsafe_code)]
 
+use std::sync::Mutex;
+
 use kvm_bindings::{
     KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, kvm_clock_data, kvm_irqchip,
     kvm_userspace_memory_region, kvm_xsave,
@@ -12,6 +14,7 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
 use super::layout;
 use crate::Host;
+use crate::control::lock;
 use crate::error::{Attempt, Error};
 
 pub(crate) type InterruptChips = [kvm_irqchip; 3];
@@ -19,6 +22,7 @@ pub(crate) type InterruptChips = [kvm_irqchip; 3];
 pub(crate) struct Machine {
     vm: VmFd,
     pub(crate) memory: GuestMemoryMmap,
+    pulsing: Mutex<()>,
 }
 
 impl Machine {
@@ -45,11 +49,13 @@ impl Machine {
         vm.set_tss_address(layout::KVM_TSS).to("place the real-mode task segment")?;
         vm.create_irq_chip().to("create the interrupt controllers")?;
         let vcpus = (0..vcpus as u64).map(|id| vm.create_vcpu(id)).collect::<Result<_, _>>();
-        Ok((Self { vm, memory }, vcpus.to("create a vCPU")?))
+        Ok((Self { vm, memory, pulsing: Mutex::new(()) }, vcpus.to("create a vCPU")?))
     }
 
     /// Raises an edge-triggered interrupt.
     pub(crate) fn pulse(&self, irq: u32) -> Result<(), kvm_ioctls::Error> {
+        // Raising a line that another thread has yet to lower makes no edge, and so no interrupt.
+        let _alone = lock(&self.pulsing);
         self.vm.set_irq_line(irq, true)?;
         self.vm.set_irq_line(irq, false)
     }
