@@ -1,0 +1,76 @@
+//! A paused guest does nothing, and goes on where it was.
+
+use crate::code::{COUNT, COUNT_ON_SECOND_VCPU, SPIN};
+use crate::counting::last_count;
+use crate::harness::{A_WHILE, Guest, eventually, wait_until_no_cpu_is_used};
+
+fn assert_at_rest(guest: &Guest) {
+    let printed = guest.vm.console();
+    wait_until_no_cpu_is_used(&guest.vm);
+    assert_eq!(guest.vm.console(), printed);
+}
+
+fn pause_often(mut guest: Guest) {
+    guest.wait_for_console(|text| text.lines().count() > 2);
+    for _ in 0..20 {
+        guest.vm.pause().unwrap();
+        let printed = guest.vm.console();
+        guest.vm.resume().unwrap();
+        guest.wait_for_console(|text| text != printed);
+    }
+    guest.vm.pause().unwrap();
+    assert_at_rest(&guest);
+    last_count(&guest.vm.console());
+}
+
+#[test]
+fn a_new_vm_is_paused() {
+    let guest = Guest::boot(&COUNT.elf(0), |config| config).unwrap();
+    assert_at_rest(&guest);
+    assert_eq!(guest.vm.console(), "");
+}
+
+#[test]
+fn pauses_lose_and_repeat_nothing() {
+    pause_often(Guest::run(&COUNT));
+}
+
+#[test]
+fn a_pause_holds_both_vcpus() {
+    pause_often(Guest::run_with(&COUNT_ON_SECOND_VCPU, |config| config.vcpus(2)));
+}
+
+#[test]
+fn a_spinning_guest_uses_cpu_only_while_it_runs() {
+    let mut guest = Guest::run(&SPIN);
+    guest.wait_for_console(|text| text == ".");
+    assert!(!guest.vm.pause_and_check_idle().unwrap());
+    assert_at_rest(&guest);
+    let used = guest.vm.cpu_time();
+    guest.vm.resume().unwrap();
+    eventually("it uses CPU again", || guest.vm.cpu_time() > used + A_WHILE / 10);
+}
+
+#[test]
+fn no_pause_is_missed_however_soon_it_follows_a_resume() {
+    let mut guest = Guest::run(&SPIN);
+    for _ in 0..500 {
+        guest.vm.resume().unwrap();
+        std::thread::yield_now();
+        guest.vm.pause().unwrap();
+    }
+    guest.vm.pause().unwrap();
+    assert_at_rest(&guest);
+}
+
+#[test]
+fn counters_can_be_read_while_the_guest_runs() {
+    let mut guest = Guest::run(&COUNT);
+    let counters = guest.vm.counters().unwrap();
+    let before = counters.get("insn_emulation").unwrap() + counters.get("exits").unwrap();
+    guest.vm.resume().unwrap();
+    eventually("they rise", || {
+        counters.get("insn_emulation").unwrap() + counters.get("exits").unwrap() > before
+    });
+    assert_eq!(counters.get("no such counter"), None);
+}
