@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use oncevm_image::{Store, missing_tools};
+use oncevm_image::{MissingTool, Store, missing_tools};
 use oncevm_vmm::{Backend, Host};
 use serde::Serialize;
 
@@ -114,10 +114,7 @@ fn build_tools(all_built: bool) -> Check {
         return Check::new("build tools", Level::Ok, "everything for building kernels and images");
     }
     let names: Vec<_> = missing.iter().map(|tool| tool.name).collect();
-    let mut packages: Vec<_> = missing.iter().map(|tool| tool.debian_package).collect();
-    packages.sort_unstable();
-    packages.dedup();
     let level = if all_built { Level::Warning } else { Level::Problem };
     Check::new("build tools", level, format!("missing: {}", names.join(", ")))
-        .fix(format!("sudo apt-get install {}", packages.join(" ")))
+        .fix(MissingTool::install_command(&missing))
 }

@@ -44,14 +44,8 @@ pub enum Error {
 
 fn describe_missing(tools: &[MissingTool]) -> String {
     let names: Vec<_> = tools.iter().map(|tool| tool.name).collect();
-    let mut packages: Vec<_> = tools.iter().map(|tool| tool.debian_package).collect();
-    packages.sort_unstable();
-    packages.dedup();
-    format!(
-        "the build needs {}; on Debian, run: sudo apt-get install {}",
-        names.join(", "),
-        packages.join(" ")
-    )
+    let install = MissingTool::install_command(tools);
+    format!("the build needs {}; on Debian, run: {install}", names.join(", "))
 }
 
 /// Names the operation and the file behind an I/O error.

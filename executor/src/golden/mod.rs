@@ -14,9 +14,8 @@ use crate::plan;
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/oncevm-guest-agent"));
 
-/// The UART is slow, so it carries only what explains a failure. Without swap there is no use for
-/// bounce buffers either.
-const KERNEL_ARGUMENTS: &str = "quiet swiotlb=noforce";
+/// The UART is slow, so it carries only what explains a failure.
+const KERNEL_ARGUMENTS: &str = "quiet";
 
 /// Everything that a golden snapshot is made from.
 pub struct Blueprint {
@@ -59,8 +58,8 @@ impl Blueprint {
     }
 
     /// The kernel parameters beyond the host's own.
-    pub fn kernel_arguments(&self) -> &'static str {
-        KERNEL_ARGUMENTS
+    pub fn kernel_arguments(&self) -> String {
+        format!("{KERNEL_ARGUMENTS} {}", self.image.recipe().machine.kernel_arguments)
     }
 
     /// The folder of the snapshot, once there is one.
@@ -81,7 +80,7 @@ impl Blueprint {
         let machine = &self.image.recipe().machine;
         Ok(BootConfig::new(&self.kernel)
             .initramfs(self.initramfs())
-            .arguments(KERNEL_ARGUMENTS)
+            .arguments(self.kernel_arguments())
             .memory_mib(machine.memory_mib)
             .vcpus(machine.vcpus)
             .disk(self.root_disk()?))

@@ -20,6 +20,16 @@ pub struct MissingTool {
     pub needed_for: &'static str,
 }
 
+impl MissingTool {
+    /// The command that installs all of `tools` on Debian.
+    pub fn install_command(tools: &[Self]) -> String {
+        let mut packages: Vec<_> = tools.iter().map(|tool| tool.debian_package).collect();
+        packages.sort_unstable();
+        packages.dedup();
+        format!("sudo apt-get install {}", packages.join(" "))
+    }
+}
+
 /// Programs and files, each with its Debian package.
 const ROOT_DISK_TOOLS: &[(&str, &str)] = &[
     ("mmdebstrap", "mmdebstrap"),

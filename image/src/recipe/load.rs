@@ -57,16 +57,16 @@ fn read_text(path: &Path) -> Result<String, String> {
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err("it is larger than 1 MiB".into());
     }
-    String::from_utf8(bytes).map_err(|_| "it is not UTF-8 text".into())
+    let text = String::from_utf8(bytes).map_err(|_| "it is not UTF-8 text")?;
+    // Line ends must not reach runners or multi-line strings: a script with CRLF does not run.
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 
 fn parse(
     text: &str,
     read_runner: impl Fn(&str) -> Result<String, String>,
 ) -> Result<Recipe, String> {
-    // Line ends must not reach multi-line strings: a script with CRLF does not run.
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    let mut recipe: Recipe = toml::from_str(&text).map_err(|error| explain(&text, &error))?;
+    let mut recipe: Recipe = toml::from_str(text).map_err(|error| explain(text, &error))?;
     recipe.check()?;
     if let Some(language) = &mut recipe.language
         && let Some(runner) = &mut language.runner

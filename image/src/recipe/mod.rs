@@ -82,11 +82,13 @@ pub struct Machine {
     pub writable_mib: u32,
     /// The cap on a job's processes and threads.
     pub processes: u32,
+    /// More parameters for the guest kernel's command line, such as `sysctl.vm.overcommit_memory=1`.
+    pub kernel_arguments: String,
 }
 
 impl Default for Machine {
     fn default() -> Self {
-        Self { memory_mib: 256, vcpus: 1, writable_mib: 128, processes: 256 }
+        Self { memory_mib: 256, vcpus: 1, writable_mib: 128, processes: 256, kernel_arguments: String::new() }
     }
 }
 
