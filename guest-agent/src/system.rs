@@ -13,6 +13,10 @@ use crate::sys::{self, Attempt, mount};
 /// The user and the group that programs run as.
 pub(crate) const USER: u32 = 1000;
 
+/// 2024-01-02, in nanoseconds. OpenSSL reseeds a generator that is hours old before it uses it, so
+/// one that a runner made before the snapshot never gives two clones the same bytes.
+const BOOT_TIME: u64 = 1_704_153_600 * 1_000_000_000;
+
 const SYSCTLS: [(&str, &str); 8] = [
     // Housekeeping timers would otherwise fall due in the middle of runs.
     ("vm/stat_interval", "86400"),
@@ -29,6 +33,7 @@ const SYSCTLS: [(&str, &str); 8] = [
 ];
 
 pub(crate) fn set_up(settings: &Settings) -> io::Result<()> {
+    sys::set_time(BOOT_TIME).to("set the time")?;
     enter_root(settings.writable_mib)?;
     for (name, value) in SYSCTLS {
         fs::write(format!("/proc/sys/{name}"), value).to(format_args!("set {name}"))?;

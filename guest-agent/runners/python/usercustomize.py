@@ -49,6 +49,7 @@ class Shelf:
         self.script_folder_changed = os.stat(script_folder).st_mtime_ns
         # In a frozen cycle, what was never imported costs nothing when the interpreter ends.
         self.keep = self
+        self.anchors: list[object] = []
 
     def load(self, names: Iterable[str]) -> None:
         """Imports `names`, and records what each module imports as it loads."""
@@ -184,7 +185,7 @@ class Runner:
         small = [bytes(400) for _ in range(5_000)]
         large = [bytearray(60_000) for _ in range(32)]
         # An allocator gives memory back only when nothing after it, or in its arena, is in use.
-        self.anchors = small[::500], large[-1]
+        self.shelf.anchors = [*small[::500], large[-1]]
 
     def await_job(self, name: str, path: str) -> Any:
         if name != "__main__":
