@@ -1,0 +1,55 @@
+//! Each way in which a run can end.
+
+use std::time::Duration;
+
+use oncevm_executor::{Attach, Cancel, Job, Status};
+
+use crate::support::*;
+
+#[test]
+fn exit_codes_and_signals_are_told_apart() {
+    let exited = ending(Status::Error, python("raise SystemExit(139)"));
+    assert_eq!((exited.exit_code, exited.signal), (Some(139), None));
+    let killed = ending(Status::Signaled, python("import os; os.kill(os.getpid(), 11)"));
+    assert_eq!((killed.exit_code, killed.signal), (None, Some(11)));
+}
+
+#[test]
+fn a_loop_without_end_is_stopped_at_its_limit() {
+    let run = ending(Status::Timeout, python("while True: pass").wall_time(Duration::from_secs(1)));
+    assert_eq!(error_kind(&run), "WallTimeLimit");
+    assert!(run.usage.run_ms >= 1000.0);
+}
+
+#[test]
+fn output_from_before_a_timeout_is_kept() {
+    let job = python("import time; print('early'); time.sleep(1000)");
+    assert_eq!(ending(Status::Timeout, job.wall_time(Duration::from_secs(5))).stdout, "early\n");
+}
+
+#[test]
+fn cpu_time_counts_work_and_not_sleep() {
+    let limited = |code| python(code).cpu_time(Duration::from_secs(3));
+    assert_eq!(output(limited("import time; time.sleep(4); print('rested')")), "rested\n");
+    assert_eq!(error_kind(&ending(Status::Timeout, limited("while True: pass"))), "CpuTimeLimit");
+}
+
+#[test]
+fn a_run_is_cancelled_from_another_thread() {
+    let cancel = Cancel::new().unwrap();
+    let (started, has_started) = std::sync::mpsc::channel();
+    let switch = cancel.clone();
+    let other = std::thread::spawn(move || has_started.recv().map(|()| switch.cancel()));
+    let attach = Attach::new().cancel(&cancel).on_output(move |_| _ = started.send(()));
+    let job = python("import os; os.write(1, b'on')\nwhile True: pass");
+    let run = EXECUTOR.run_attached(job, attach).unwrap();
+    assert_eq!((run.status, run.stdout.as_str()), (Status::Cancelled, "on"));
+    other.join().unwrap().unwrap();
+}
+
+#[test]
+fn a_command_that_does_not_exist_ends_as_in_a_shell() {
+    let run = ending(Status::Error, Job::command("python", ["no-such-program"]).wall_time(AMPLE));
+    assert_eq!(run.exit_code, Some(127));
+    assert!(run.stderr.contains("cannot run no-such-program"), "{}", run.stderr);
+}

@@ -1,0 +1,67 @@
+use std::fs;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use oncevm_executor::unstable::Blueprint;
+use oncevm_executor::{Executor, Job, Run, Status};
+use oncevm_image::{Machine, Recipe, Silent, Store};
+use oncevm_vmm::Host;
+
+/// The limit for runs that are not about limits, on a host that may be very slow.
+pub(crate) const AMPLE: Duration = Duration::from_secs(600);
+
+pub(crate) static EXECUTOR: LazyLock<Executor> =
+    LazyLock::new(|| Executor::builder().start().unwrap());
+
+pub(crate) fn job(language: &str, code: &str) -> Job {
+    Job::new(language, code).wall_time(AMPLE)
+}
+
+pub(crate) fn python(code: &str) -> Job {
+    job("python", code)
+}
+
+#[track_caller]
+pub(crate) fn run(job: Job) -> Run {
+    EXECUTOR.run(job).unwrap()
+}
+
+/// Runs a job that must end with this status.
+#[track_caller]
+pub(crate) fn ending(status: Status, job: Job) -> Run {
+    let run = run(job);
+    assert_eq!(run.status, status, "{:.3000}", format!("{:?}", (&run.error, &run.stderr)));
+    run
+}
+
+/// The standard output of a job that must succeed.
+#[track_caller]
+pub(crate) fn output(job: Job) -> String {
+    ending(Status::Ok, job).stdout
+}
+
+#[track_caller]
+pub(crate) fn error_kind(run: &Run) -> &str {
+    &run.error.as_ref().unwrap_or_else(|| panic!("no error in {run:?}")).kind
+}
+
+pub(crate) fn store() -> Store {
+    Store::open(Store::default_path().unwrap()).unwrap()
+}
+
+pub(crate) fn blueprint(image: &str) -> Blueprint {
+    let image = store().find(image).unwrap().unwrap();
+    Blueprint::new(&Host::open().unwrap(), &store(), image, &Silent).unwrap()
+}
+
+/// Stores the Python image under another name and on another machine. It shares Python's disk.
+pub(crate) fn python_variant(name: &'static str, change: impl FnOnce(&mut Machine)) -> &'static str {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("recipe.toml");
+    fs::write(&file, format!("format = 1\nname = '{name}'\ndescription = 'For the tests'")).unwrap();
+    let (mut recipe, python) = (Recipe::from_file(file).unwrap(), Recipe::builtin("python").unwrap());
+    (recipe.root, recipe.env, recipe.language) = (python.root, python.env, python.language);
+    change(&mut recipe.machine);
+    store().build(&recipe, &Silent).unwrap();
+    name
+}
