@@ -28,7 +28,10 @@ fn held() -> Held {
     Held {
         descriptors: fs::read_dir("/proc/self/fd").unwrap().count(),
         threads: field("Threads:"),
-        mappings: maps.lines().filter(|line| line.contains("kvm") || line.contains("/memory")).count(),
+        mappings: maps
+            .lines()
+            .filter(|line| line.contains("kvm") || line.contains("/memory"))
+            .count(),
         anonymous_kib: field("RssAnon:"),
     }
 }
@@ -39,7 +42,8 @@ fn cycle(count: usize) {
     for number in 0..count {
         let code = format!("import time; print({number} * 2, int(time.time()))");
         let before = now();
-        let run = executor.run(Job::new("python", code).wall_time(Duration::from_secs(120))).unwrap();
+        let run =
+            executor.run(Job::new("python", code).wall_time(Duration::from_secs(120))).unwrap();
         assert_eq!(run.status, Status::Ok, "cycle {number}: {run:?}");
         let (answer, time) = run.stdout.trim().split_once(' ').unwrap();
         assert_eq!(answer, (number * 2).to_string());

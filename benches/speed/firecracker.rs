@@ -101,7 +101,11 @@ impl Process {
         Ok(process)
     }
 
-    fn retry<T>(&mut self, limit: Duration, attempt: impl Fn() -> std::io::Result<T>) -> Outcome<T> {
+    fn retry<T>(
+        &mut self,
+        limit: Duration,
+        attempt: impl Fn() -> std::io::Result<T>,
+    ) -> Outcome<T> {
         let started = Instant::now();
         loop {
             match attempt() {
@@ -126,7 +130,8 @@ impl Process {
         }
         let mut reason = [0; 1024];
         let length = api.read(&mut reason)?;
-        Err(format!("Firecracker refused {route}: {}", String::from_utf8_lossy(&reason[..length])).into())
+        Err(format!("Firecracker refused {route}: {}", String::from_utf8_lossy(&reason[..length]))
+            .into())
     }
 }
 

@@ -33,7 +33,11 @@ pub(crate) fn restore(blueprint: &Blueprint, samples: &mut Samples) -> Outcome<(
     Ok(())
 }
 
-pub(crate) fn run_and_tear_down(blueprint: &Blueprint, job: &Job, samples: &mut Samples) -> Outcome<()> {
+pub(crate) fn run_and_tear_down(
+    blueprint: &Blueprint,
+    job: &Job,
+    samples: &mut Samples,
+) -> Outcome<()> {
     let (mut channel, guests) = UnixStream::pair()?;
     let mut vm = blueprint.open()?.restore(guests)?;
     let counters = vm.counters()?;

@@ -2,8 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLLET, EPOLLIN, EPOLLOUT};
 use oncevm_protocol::{
@@ -137,7 +135,7 @@ impl<'a> Server<'a> {
         if let Some(program) = &start.program {
             if let Some(runner) = self.process.take() {
                 sys::kill(runner.pid);
-                sys::reap(runner.pid, 0);
+                sys::reap(runner.pid);
             }
             if let Err(error) = self.spawn(program, start.description.is_some()) {
                 return self.refuse(program, &error);
@@ -240,18 +238,17 @@ impl<'a> Server<'a> {
     fn reap(&mut self) -> io::Result<()> {
         let mut signal_taken = false;
         loop {
-            match sys::reap(-1, libc::WNOHANG) {
+            match sys::ended_child() {
                 Some(child) if self.process.as_ref().is_some_and(|own| own.pid == child.pid) => {
-                    let status = ExitStatus::from_raw(child.status);
-                    let ending = match status.signal() {
-                        Some(libc::SIGKILL) if self.ran_out_of_memory()? => Ending::OutOfMemory,
-                        Some(signal) => Ending::Signal(signal as u8),
-                        None => Ending::Code(status.code().unwrap_or(0) as u8),
+                    let ending = match (child.was_killed, child.number.into()) {
+                        (true, libc::SIGKILL) if self.ran_out_of_memory()? => Ending::OutOfMemory,
+                        (true, _) => Ending::Signal(child.number),
+                        (false, _) => Ending::Code(child.number),
                     };
-                    return self
-                        .finish(Exit { ending, peak_memory_bytes: child.peak_memory_bytes });
+                    self.finish(Exit { ending, peak_memory_bytes: child.peak_memory_bytes })?;
+                    sys::reap(child.pid);
                 }
-                Some(_) => {}
+                Some(orphan) => sys::reap(orphan.pid),
                 None if signal_taken => return Ok(()),
                 // Taken late, which spares the usual run a call. Then look once more.
                 None => {

@@ -124,6 +124,18 @@ pub(crate) fn run_in_batches() -> io::Result<()> {
     }
 }
 
+/// Lets this thread run for 100 ms before it makes way for the agent. Its children do not inherit it.
+fn lengthen_time_slice() -> io::Result<()> {
+    // SAFETY: `sched_attr` is plain data, and the pointer is valid.
+    unsafe {
+        let mut attributes: libc::sched_attr = mem::zeroed();
+        attributes.size = size_of_val(&attributes) as u32;
+        attributes.sched_flags = libc::SCHED_FLAG_RESET_ON_FORK as u64;
+        attributes.sched_runtime = 100_000_000;
+        check(libc::syscall(libc::SYS_sched_setattr, 0, &attributes, 0)).map(drop)
+    }
+}
+
 /// Maps every page of this process, writably where it may be written.
 pub(crate) fn populate_own_memory() -> io::Result<()> {
     // SAFETY: no pointer is passed.
@@ -141,21 +153,33 @@ pub(crate) fn child_signals() -> io::Result<File> {
     }
 }
 
-pub(crate) struct Reaped {
+pub(crate) struct Ended {
     pub(crate) pid: pid_t,
-    pub(crate) status: c_int,
+    pub(crate) was_killed: bool,
+    /// The signal or the exit code.
+    pub(crate) number: u8,
     pub(crate) peak_memory_bytes: u64,
 }
 
-/// `pid` and `flags` are as for `waitpid`. `None` if no child has ended.
-pub(crate) fn reap(pid: pid_t, flags: c_int) -> Option<Reaped> {
-    let mut status = 0;
-    // SAFETY: `rusage` is plain data, and the pointers are valid.
-    let (pid, usage) = unsafe {
-        let mut usage: libc::rusage = mem::zeroed();
-        (libc::wait4(pid, &mut status, flags, &mut usage), usage)
-    };
-    (pid > 0).then_some(Reaped { pid, status, peak_memory_bytes: usage.ru_maxrss as u64 * 1024 })
+/// A child that has ended. It is left for [`reap`], which is slow enough to come after the reply.
+pub(crate) fn ended_child() -> Option<Ended> {
+    let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+    // SAFETY: both structures are plain data, the pointers are valid, and the fields are SIGCHLD's.
+    unsafe {
+        let (mut child, mut usage): (libc::siginfo_t, libc::rusage) = mem::zeroed();
+        libc::syscall(libc::SYS_waitid, libc::P_ALL, 0, &mut child, flags, &mut usage);
+        (child.si_pid() > 0).then(|| Ended {
+            pid: child.si_pid(),
+            was_killed: child.si_code != libc::CLD_EXITED,
+            number: child.si_status() as u8,
+            peak_memory_bytes: usage.ru_maxrss as u64 * 1024,
+        })
+    }
+}
+
+pub(crate) fn reap(pid: pid_t) {
+    // SAFETY: the status is optional.
+    unsafe { libc::waitpid(pid, ptr::null_mut(), 0) };
 }
 
 pub(crate) fn kill(pid: pid_t) {
@@ -171,6 +195,7 @@ pub(crate) fn configure_child(command: &mut Command, processes: u32, passed: Vec
         // SAFETY: the pointers are valid, and the child owns its copies of the descriptors.
         unsafe {
             check(libc::setsid())?;
+            lengthen_time_slice()?;
             check(libc::sigprocmask(libc::SIG_SETMASK, &mem::zeroed(), ptr::null_mut()))?;
             let processes = limit(processes.into(), processes.into());
             check(libc::setrlimit(libc::RLIMIT_NPROC, &processes))?;

@@ -1,7 +1,10 @@
 //! Work on a waiting runner, before the snapshot, that saves every run some.
 
+use std::fs::{self, File};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
-use std::{fs, io, thread};
+use std::{io, thread};
 
 use libc::pid_t;
 
@@ -11,6 +14,8 @@ use crate::sys::{self, PAGE};
 const LARGEST_WRITABLE: usize = 4 << 20;
 /// The most addresses that one system call takes.
 const BATCH: usize = 1024;
+/// A read fault maps this much of a file, as far as it is cached.
+const FAULT_AROUND: usize = 16 * PAGE;
 
 struct Mapping {
     start: usize,
@@ -25,10 +30,16 @@ pub(crate) fn prepare(pid: pid_t) -> io::Result<()> {
     wait_until_asleep(pid)?;
     let mappings: Vec<Mapping> =
         fs::read_to_string(format!("/proc/{pid}/maps"))?.lines().filter_map(parse).collect();
+    let page_map = File::open(format!("/proc/{pid}/pagemap"))?;
     for Mapping { start, end, writable, is_file } in &mappings {
         if *is_file || (*writable && end - start <= LARGEST_WRITABLE) {
-            let pages: Vec<usize> = (*start..*end).step_by(PAGE).collect();
-            pages.chunks(BATCH).for_each(|batch| sys::touch(pid, batch, *writable));
+            let touch = |pages: Vec<usize>| {
+                pages.chunks(BATCH).for_each(|batch| sys::touch(pid, batch, *writable));
+            };
+            if !writable {
+                touch((*start..*end).step_by(FAULT_AROUND).collect());
+            }
+            touch(pages_that_would_fault(&page_map, *start..*end, *writable)?);
         }
     }
     sys::populate_own_memory()?;
@@ -38,6 +49,28 @@ pub(crate) fn prepare(pid: pid_t) -> io::Result<()> {
     let address = mappings.first().ok_or(io::ErrorKind::NotFound)?.start;
     thread::Builder::new().stack_size(64 << 10).spawn(move || sys::read_for_ever(pid, address))?;
     Ok(())
+}
+
+/// Asking costs the kernel far less than touching does.
+fn pages_that_would_fault(
+    page_map: &File,
+    addresses: Range<usize>,
+    for_writing: bool,
+) -> io::Result<Vec<usize>> {
+    const PRESENT: u64 = 1 << 63;
+    const FROM_FILE: u64 = 1 << 61;
+    const EXCLUSIVE: u64 = 1 << 56;
+    let (mask, wanted) = match for_writing {
+        true => (PRESENT | FROM_FILE | EXCLUSIVE, PRESENT | EXCLUSIVE),
+        false => (PRESENT, PRESENT),
+    };
+    let mut entries = vec![[0; 8]; addresses.len() / PAGE];
+    page_map.read_exact_at(entries.as_flattened_mut(), (addresses.start / PAGE * 8) as u64)?;
+    let pages = addresses.step_by(PAGE).zip(entries);
+    Ok(pages
+        .filter(|(_, entry)| u64::from_ne_bytes(*entry) & mask != wanted)
+        .map(|it| it.0)
+        .collect())
 }
 
 /// Writing a byte back is harmless only while no thread of the runner can change it.

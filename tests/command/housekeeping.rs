@@ -19,14 +19,18 @@ fn a_missing_tool_is_named_with_its_package() {
     let report = bare(&["doctor"]);
     assert_eq!(report.code, 1);
     assert!(report.stdout.contains("fix: sudo apt-get install bc"), "{report:?}");
-    bare(&["run", "python", "-c", ""]).assert_refused("sudo apt-get install erofs-utils mmdebstrap");
+    bare(&["run", "python", "-c", ""])
+        .assert_refused("sudo apt-get install erofs-utils mmdebstrap");
 }
 
 #[test]
 fn a_missing_kvm_is_named_with_its_fix() {
     let mut hidden = Command::new("unshare");
     hidden.args(["--map-root-user", "--mount", "sh", "-c"]);
-    hidden.args(["mount -t tmpfs none /dev && exec $0 run python -c ''", env!("CARGO_BIN_EXE_oncevm")]);
+    hidden.args([
+        "mount -t tmpfs none /dev && exec $0 run python -c ''",
+        env!("CARGO_BIN_EXE_oncevm"),
+    ]);
     hidden.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     finish(&mut hidden, "").assert_refused("sudo modprobe kvm_intel");
 }

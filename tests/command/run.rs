@@ -1,6 +1,6 @@
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::process::ExitStatusExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use crate::support::*;
 
@@ -64,7 +64,11 @@ fn an_input_that_stays_open_is_not_waited_for() {
 #[test]
 fn an_interrupt_ends_the_run() {
     let code = "print('on')\nwhile True: pass";
-    let mut child = oncevm(&["run", "python", "-t", "10m", "-c", code]).spawn().unwrap();
+    // A shell makes its background jobs ignore the signal, and these tests may be one.
+    let mut command = Command::new("env");
+    command.args(["--default-signal=INT", env!("CARGO_BIN_EXE_oncevm")]);
+    command.args(["run", "python", "-t", "10m", "-c", code]);
+    let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
     let mut stdout = BufReader::new(child.stdout.take().unwrap());
     stdout.read_line(&mut String::new()).unwrap();
     let pid = child.id().to_string();

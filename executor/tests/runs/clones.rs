@@ -15,7 +15,9 @@ fn clones_share_nothing_and_leave_the_snapshot_alone() {
     assert_eq!(output(python("print(6 * 7)")), "42\n");
     let checksums = || {
         let files = fs::read_dir(blueprint("python").snapshot()).unwrap();
-        let hash = |path| blake3::Hasher::new().update_reader(File::open(path).unwrap()).unwrap().finalize();
+        let hash = |path| {
+            blake3::Hasher::new().update_reader(File::open(path).unwrap()).unwrap().finalize()
+        };
         files.map(|file| hash(file.unwrap().path())).collect::<HashSet<_>>()
     };
     let before = checksums();

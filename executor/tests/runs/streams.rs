@@ -36,7 +36,8 @@ fn bytes_that_are_not_text_come_back_exactly() {
 #[test]
 fn one_byte_past_the_cap_is_flagged() {
     let capped = |count: usize| {
-        let run = ending(Status::Ok, python(&format!("print(end='x' * {count})")).output_bytes(100));
+        let run =
+            ending(Status::Ok, python(&format!("print(end='x' * {count})")).output_bytes(100));
         (run.stdout.len(), run.stdout_truncated, run.stderr_truncated)
     };
     assert_eq!(capped(100), (100, false, false));
@@ -45,7 +46,8 @@ fn one_byte_past_the_cap_is_flagged() {
 
 #[test]
 fn a_megabyte_to_each_output_in_turns_arrives_whole() {
-    let code = "import os\nfor _ in range(20): os.write(1, b'o' * 50_000); os.write(2, b'e' * 50_000)";
+    let code =
+        "import os\nfor _ in range(20): os.write(1, b'o' * 50_000); os.write(2, b'e' * 50_000)";
     let run = ending(Status::Ok, python(code));
     assert!(run.stdout == "o".repeat(1_000_000) && run.stderr == "e".repeat(1_000_000));
 }

@@ -55,11 +55,16 @@ pub(crate) fn blueprint(image: &str) -> Blueprint {
 }
 
 /// Stores the Python image under another name and on another machine. It shares Python's disk.
-pub(crate) fn python_variant(name: &'static str, change: impl FnOnce(&mut Machine)) -> &'static str {
+pub(crate) fn python_variant(
+    name: &'static str,
+    change: impl FnOnce(&mut Machine),
+) -> &'static str {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("recipe.toml");
-    fs::write(&file, format!("format = 1\nname = '{name}'\ndescription = 'For the tests'")).unwrap();
-    let (mut recipe, python) = (Recipe::from_file(file).unwrap(), Recipe::builtin("python").unwrap());
+    fs::write(&file, format!("format = 1\nname = '{name}'\ndescription = 'For the tests'"))
+        .unwrap();
+    let (mut recipe, python) =
+        (Recipe::from_file(file).unwrap(), Recipe::builtin("python").unwrap());
     (recipe.root, recipe.env, recipe.language) = (python.root, python.env, python.language);
     change(&mut recipe.machine);
     store().build(&recipe, &Silent).unwrap();

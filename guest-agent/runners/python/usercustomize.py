@@ -33,6 +33,9 @@ PRELOADED = """
     threading queue subprocess tempfile shutil unicodedata urllib.parse
 """.split()
 
+# Callbacks of weak references that only take an entry out of a container. The last is `abc`'s.
+TIDY_CALLBACKS = {("weakref", "remove"), ("_weakrefset", "_remove"), (None, "_destroy")}
+
 bootstrap: Any = sys.modules["_frozen_importlib"]
 bootstrap_external: Any = sys.modules["_frozen_importlib_external"]
 
@@ -69,7 +72,9 @@ class Shelf:
         ) -> Any:
             module = real_import(name, globals, locals, fromlist, level)
             if loading:
-                full = bootstrap._resolve_name(name, globals["__package__"], level) if level else name
+                full = name
+                if level:
+                    full = bootstrap._resolve_name(name, globals["__package__"], level)
                 self.imports[loading[-1]] += [full, *(f"{full}.{item}" for item in fromlist or ())]
             return module
 
@@ -151,6 +156,53 @@ class Shelf:
         return False
 
 
+class Canary:
+    """The first object that is not frozen."""
+
+
+class QuickExit:
+    """Skips taking the interpreter apart, which touches all its memory, if no one could tell."""
+
+    def __init__(self) -> None:
+        self.gc = sys.modules["gc"]
+        self.weak_reference = sys.modules["weakref"].ref
+        codes = sys.modules["opcode"].opmap
+        self.returns = {codes["RETURN_VALUE"], codes.get("RETURN_CONST")}
+        self.known_modules = set(sys.modules)
+        self.streams = sys.stdout, sys.stderr
+
+    def has_returned(self, frame: FrameType | None) -> bool:
+        return frame is not None and frame.f_code.co_code[frame.f_lasti] in self.returns
+
+    def attempt(self) -> None:
+        try:
+            if (sys.stdout, sys.stderr) == self.streams and not self.has_finalizers():
+                sys.stdout.flush()
+                sys.stderr.flush()
+                os._exit(0)
+        except Exception:
+            # The interpreter meets the same trouble, and reports it in its own way.
+            return
+
+    def has_finalizers(self) -> bool:
+        # Another module may have C code that runs at the end.
+        if not self.known_modules.issuperset(sys.modules):
+            return True
+        # What was frozen is not listed, so these are the program's, unless it froze them too.
+        objects = self.gc.get_objects()
+        kinds = set(map(type, objects))
+        if Canary not in kinds or self.gc.callbacks:
+            return True
+        suspects = {k for k in kinds if hasattr(k, "__del__") or issubclass(k, self.weak_reference)}
+        return not all(self.is_inert(each) for each in objects if type(each) in suspects)
+
+    def is_inert(self, suspect: Any) -> bool:
+        if hasattr(type(suspect), "__del__"):
+            return type(suspect).__module__ == "_io" and suspect.closed
+        callback = suspect.__callback__
+        return callback is None or (callback.__module__, callback.__name__) in TIDY_CALLBACKS
+
+
 class Runner:
     def __init__(self, is_warm: bool) -> None:
         visible = set(sys.modules)
@@ -159,17 +211,22 @@ class Runner:
         self.shelf = Shelf(os.getcwd())
         self.shelf.load(["atexit", "gc", *(PRELOADED if is_warm else ["json", "traceback"])])
         self.json, self.traceback = sys.modules["json"], sys.modules["traceback"]
+        self.collections_abc = sys.modules["collections.abc"]
         self.random = sys.modules.get("random")
+        self.main_frame: FrameType | None = None
+        self.function_succeeded = False
+        self.quick_exit = QuickExit() if is_warm else None
         gc, atexit = sys.modules["gc"], sys.modules["atexit"]
         if is_warm:
             self.exercise()
         self.shelf.hide(visible)
         # Registered first, so it runs after the program's own hooks.
-        atexit.register(self.report_uncaught)
+        atexit.register(self.at_exit)
         if is_warm:
             # Collections, and the interpreter's end, then leave the snapshot's pages alone.
             gc.collect()
             gc.freeze()
+            self.canary = Canary()
             # A frozen __main__ would never be collected, nor would the files in it be flushed.
             main = type(sys)("__main__")
             vars(main).update(vars(sys.modules["__main__"]), __annotations__={})
@@ -209,15 +266,16 @@ class Runner:
             os.environ.update(job["env"])
         if self.random:
             self.random.seed(int(job["seed"], 16))
-        if job["entrypoint"] is not None:
 
-            def on_call(frame: FrameType, event: str, _: object) -> None:
-                if event == "call" and frame.f_code.co_filename == path:
-                    sys.setprofile(None)
+        def on_call(frame: FrameType, event: str, _: object) -> None:
+            if event == "call" and frame.f_code.co_filename == path:
+                sys.setprofile(None)
+                if job["entrypoint"] is not None:
                     arguments = frame.f_code, frame.f_globals, job["entrypoint"]
                     sys.exit(sys.call_tracing(self.run_function, arguments))
+                self.main_frame = frame
 
-            sys.setprofile(on_call)
+        sys.setprofile(on_call)
 
     def run_function(self, code: CodeType, scope: dict[str, Any], entrypoint: str) -> int:
         """Runs the compiled script and then its handler. Returns the exit code."""
@@ -247,6 +305,7 @@ class Runner:
         except (TypeError, ValueError, RecursionError) as error:
             return self.fail("InvalidResult", f"the result is not JSON: {error}")
         self.write(RESULT, text)
+        self.function_succeeded = True
         return 0
 
     def fail(self, kind: str, message: str) -> int:
@@ -254,10 +313,19 @@ class Runner:
         self.report(kind, message, "")
         return 1
 
+    def at_exit(self) -> None:
+        frame, self.main_frame = self.main_frame, None
+        if self.quick_exit and (self.function_succeeded or self.quick_exit.has_returned(frame)):
+            self.quick_exit.attempt()
+        else:
+            self.report_uncaught()
+
     def report_uncaught(self) -> None:
         error = getattr(sys, "last_value", None)
         if isinstance(error, BaseException):
             try:
+                # `traceback` needs it, and the program is past noticing.
+                vars(self.traceback.collections).setdefault("abc", self.collections_abc)
                 trace = "".join(self.traceback.format_exception(error))
                 self.report(type(error).__name__, str(error), trace)
             except Exception:

@@ -88,7 +88,13 @@ pub struct Machine {
 
 impl Default for Machine {
     fn default() -> Self {
-        Self { memory_mib: 256, vcpus: 1, writable_mib: 128, processes: 256, kernel_arguments: String::new() }
+        Self {
+            memory_mib: 256,
+            vcpus: 1,
+            writable_mib: 128,
+            processes: 256,
+            kernel_arguments: String::new(),
+        }
     }
 }
 
