@@ -29,7 +29,7 @@ impl Instance {
         channel.set_nonblocking(true).to("make the channel non-blocking")?;
         let mut vm = golden.template.restore(guests)?;
         vm.resume()?;
-        let threads = u32::from(golden.image.recipe().machine.vcpus) + 1;
+        let threads = u32::from(golden.image.recipe().machine.vcpus);
         Ok(Self { channel, state: Mutex::new(State { vm, cpu_time: Duration::ZERO }), threads })
     }
 

@@ -30,6 +30,8 @@ struct State {
     stop: Option<Stop>,
     /// Threads that may be changing the machine.
     busy: usize,
+    /// Threads that have finished starting.
+    arrived: usize,
 }
 
 #[derive(Default)]
@@ -50,6 +52,15 @@ impl Control {
         }
         state.busy += 1;
         Some(Turn(self))
+    }
+
+    pub(crate) fn arrive(&self) {
+        lock(&self.state).arrived += 1;
+        self.changed.notify_all();
+    }
+
+    pub(crate) fn wait_for_arrivals(&self, count: usize) {
+        drop(self.wait_while(|state| state.arrived < count));
     }
 
     pub(crate) fn set_running(&self, running: bool) {

@@ -30,15 +30,18 @@ pub enum Backend {
 
 /// This machine's KVM, opened and examined once. Clones share it.
 #[derive(Clone, Debug)]
-pub struct Host(Arc<Facts>);
+pub struct Host {
+    kvm: Arc<Kvm>,
+    facts: Arc<Facts>,
+}
 
+/// Apart from the descriptor, so that a VM does not keep `/dev/kvm` open.
 #[derive(Debug)]
-struct Facts {
-    kvm: Kvm,
+pub(crate) struct Facts {
     backend: Backend,
     cpuid: CpuId,
-    msrs: Vec<u32>,
-    fingerprint: String,
+    pub(crate) msrs: Vec<u32>,
+    pub(crate) fingerprint: String,
 }
 
 impl Host {
@@ -69,17 +72,20 @@ impl Host {
             features.finalize(),
             release.trim()
         );
-        Ok(Self(Arc::new(Facts { kvm, backend, cpuid, msrs, fingerprint })))
+        Ok(Self {
+            kvm: Arc::new(kvm),
+            facts: Arc::new(Facts { backend, cpuid, msrs, fingerprint }),
+        })
     }
 
     /// Whether the hardware or software runs guests here.
     pub fn backend(&self) -> Backend {
-        self.0.backend
+        self.facts.backend
     }
 
     /// Describes the CPU and KVM. A snapshot restores only where this text is the same.
     pub fn fingerprint(&self) -> &str {
-        &self.0.fingerprint
+        &self.facts.fingerprint
     }
 
     /// The kernel parameters that a Linux guest needs on this host, apart from its devices.
@@ -93,16 +99,16 @@ impl Host {
     }
 
     pub(crate) fn cpuid(&self) -> &CpuId {
-        &self.0.cpuid
+        &self.facts.cpuid
     }
 
-    pub(crate) fn msrs(&self) -> &[u32] {
-        &self.0.msrs
+    pub(crate) fn facts(&self) -> &Arc<Facts> {
+        &self.facts
     }
 
     pub(crate) fn create_vm(&self) -> Result<VmFd, Error> {
         loop {
-            match self.0.kvm.create_vm() {
+            match self.kvm.create_vm() {
                 Err(error) if error.errno() == libc::EINTR => {}
                 result => return result.to("create a VM"),
             }

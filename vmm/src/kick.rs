@@ -6,6 +6,7 @@
 // Signal masks and one ioctl have no safe wrappers in our dependencies.
 #![allow(unsafe_code)]
 
+use std::os::fd::AsRawFd;
 use std::sync::Mutex;
 use std::{io, mem, ptr};
 
@@ -43,6 +44,21 @@ pub(crate) fn block_signals() {
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_BLOCK, &all, ptr::null_mut());
     }
+}
+
+/// Has the kernel kick the calling thread when `socket` gets data, gets room again, or ends.
+pub(crate) fn when_ready(socket: &impl AsRawFd) -> io::Result<()> {
+    const F_SETSIG: libc::c_int = 10;
+    const F_SETOWN_EX: libc::c_int = 15;
+    const F_OWNER_TID: libc::c_int = 0;
+    let fd = socket.as_raw_fd();
+    // SAFETY: the array has the shape of `f_owner_ex`, and the other calls take no pointer.
+    let is_set = unsafe {
+        libc::fcntl(fd, F_SETSIG, SIGNAL) == 0
+            && libc::fcntl(fd, F_SETOWN_EX, &[F_OWNER_TID, libc::gettid()]) == 0
+            && libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC | libc::O_NONBLOCK) == 0
+    };
+    if is_set { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 /// A VM's live vCPU threads, which its owner and any of its threads can kick.

@@ -27,8 +27,8 @@ pub(crate) struct SavedVm {
 }
 
 impl SavedVm {
-    pub(crate) fn encode(&self, host: &Host) -> Result<Vec<u8>, Error> {
-        postcard::to_stdvec(&(MACHINE_VERSION, host.fingerprint(), self))
+    pub(crate) fn encode(&self, fingerprint: &str) -> Result<Vec<u8>, Error> {
+        postcard::to_stdvec(&(MACHINE_VERSION, fingerprint, self))
             .map_err(|error| Error::Snapshot(format!("cannot encode the machine: {error}")))
     }
 

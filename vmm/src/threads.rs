@@ -1,13 +1,10 @@
-//! What a VM's threads do: one for each vCPU, and one that watches the channel.
+//! What a VM's threads do. There is one for each vCPU, and the first also serves the channel.
 
-use std::io;
 use std::net::Shutdown;
-use std::os::fd::AsRawFd;
 use std::sync::Mutex;
 
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use oncevm_devices::Fault;
-use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 
 use crate::bus::{Devices, Interrupt};
 use crate::control::{Control, Stop, lock};
@@ -28,15 +25,24 @@ impl Shared {
         self.control.stop(reason);
         // The other vCPUs would otherwise run on until the owner noticed.
         self.targets.kick_all();
-        // This tells the other end, and wakes the channel's thread.
+        // This tells the other end.
         let _ = self.devices.channel().shutdown(Shutdown::Both);
     }
 
     pub(crate) fn run_vcpu(&self, index: usize) {
         kick::block_signals();
+        let serves_channel = index == 0;
+        if serves_channel && let Err(error) = kick::when_ready(self.devices.channel()) {
+            self.stop(Stop::Os(error.raw_os_error().unwrap_or(libc::EIO)));
+        }
         self.targets.listed_during(|| {
+            self.control.arrive();
             while let Some(_turn) = self.control.turn() {
-                match self.run_until_kicked(&mut lock(&self.vcpus[index])) {
+                let polled = match serves_channel {
+                    true => self.deliver(self.devices.poll(&self.machine.memory)),
+                    false => Ok(()),
+                };
+                match polled.and_then(|()| self.run_until_kicked(&mut lock(&self.vcpus[index]))) {
                     Ok(()) => kick::collect(),
                     Err(reason) => self.stop(reason),
                 }
@@ -61,33 +67,6 @@ impl Shared {
                 // A secondary vCPU has just been woken by its start-up interrupt.
                 Err(error) if error.errno() == libc::EAGAIN => {}
                 Err(error) => return Err(Stop::Os(error.errno())),
-            }
-        }
-    }
-
-    /// Edge-triggered, since the device may be unable to take what is ready until the guest acts.
-    pub(crate) fn channel_events(&self) -> io::Result<Epoll> {
-        let events = EventSet::IN | EventSet::OUT | EventSet::EDGE_TRIGGERED;
-        let epoll = Epoll::new()?;
-        let channel = self.devices.channel().as_raw_fd();
-        epoll.ctl(ControlOperation::Add, channel, EpollEvent::new(events, 0))?;
-        Ok(epoll)
-    }
-
-    pub(crate) fn watch_channel(&self, events: &Epoll) {
-        kick::block_signals();
-        while let Some(turn) = self.control.turn() {
-            let delivered = self.deliver(self.devices.poll(&self.machine.memory));
-            drop(turn);
-            let outcome =
-                delivered.and_then(|()| match events.wait(-1, &mut [Default::default()]) {
-                    Err(error) if error.kind() != io::ErrorKind::Interrupted => {
-                        Err(Stop::Os(error.raw_os_error().unwrap_or(libc::EIO)))
-                    }
-                    _ => Ok(()),
-                });
-            if let Err(reason) = outcome {
-                self.stop(reason);
             }
         }
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use crate::bus::Devices;
 use crate::control::{Control, Stop, lock};
 use crate::error::{Attempt, Error};
+use crate::host::Facts;
 use crate::template::SavedVm;
 use crate::threads::Shared;
 use crate::x86::machine::Machine;
@@ -17,10 +18,9 @@ const STACK_SIZE: usize = 256 << 10;
 
 /// A virtual machine. Dropping it stops the guest, whatever it is doing, and frees everything.
 pub struct Vm {
-    host: Host,
+    host: Arc<Facts>,
     shared: Arc<Shared>,
     vcpu_threads: Vec<JoinHandle<()>>,
-    channel_thread: Option<JoinHandle<()>>,
     running: bool,
     /// The guest's clock when it was paused. It goes on from there: a pause takes it no time.
     paused_clock: Option<u64>,
@@ -37,7 +37,7 @@ impl Vm {
         vcpus.iter().try_for_each(kick::arm).to("set a vCPU's signal mask")?;
         let vcpus = vcpus.into_iter().map(Mutex::new).collect();
         let mut vm = Self {
-            host: host.clone(),
+            host: host.facts().clone(),
             shared: Arc::new(Shared {
                 control: Control::default(),
                 targets: kick::Targets::default(),
@@ -46,28 +46,22 @@ impl Vm {
                 machine,
             }),
             vcpu_threads: Vec::new(),
-            channel_thread: None,
             running: false,
             paused_clock,
         };
         for index in 0..vm.shared.vcpus.len() {
-            let thread = vm.spawn("oncevm-vcpu", move |shared| shared.run_vcpu(index))?;
-            vm.vcpu_threads.push(thread);
+            let shared = vm.shared.clone();
+            let builder = thread::Builder::new().name("oncevm-vcpu".into()).stack_size(STACK_SIZE);
+            vm.vcpu_threads
+                .push(builder.spawn(move || shared.run_vcpu(index)).to("start a thread")?);
         }
-        let events = vm.shared.channel_events().to("watch the channel")?;
-        let thread = vm.spawn("oncevm-channel", move |shared| shared.watch_channel(&events))?;
-        vm.channel_thread = Some(thread);
         Ok(vm)
     }
 
-    fn spawn(
-        &self,
-        name: &str,
-        work: impl FnOnce(&Shared) + Send + 'static,
-    ) -> Result<JoinHandle<()>, Error> {
-        let shared = self.shared.clone();
-        let builder = thread::Builder::new().name(name.into()).stack_size(STACK_SIZE);
-        builder.spawn(move || work(&shared)).to("start a thread")
+    /// Returns when the VM's threads have started, after which running it takes few system calls.
+    /// Call it before installing a seccomp filter.
+    pub fn wait_for_threads(&self) {
+        self.shared.control.wait_for_arrivals(self.vcpu_threads.len());
     }
 
     /// Lets the guest run.
@@ -109,14 +103,14 @@ impl Vm {
     pub fn save(&mut self, folder: &Path) -> Result<(), Error> {
         self.pause()?;
         let Shared { vcpus, devices, machine, .. } = &*self.shared;
-        let save_vcpu = |vcpu| VcpuState::save(&lock(vcpu), machine, self.host.msrs());
+        let save_vcpu = |vcpu| VcpuState::save(&lock(vcpu), machine, &self.host.msrs);
         let saved = SavedVm {
             devices: devices.save(),
             vcpus: vcpus.iter().map(save_vcpu).collect::<Result<_, _>>()?,
             interrupt_chips: machine.interrupt_chips()?,
             clock: self.paused_clock.map_or_else(|| machine.clock(), Ok)?,
         };
-        Ok(oncevm_snapshot::write(folder, &saved.encode(&self.host)?, &machine.memory)?)
+        Ok(oncevm_snapshot::write(folder, &saved.encode(&self.host.fingerprint)?, &machine.memory)?)
     }
 
     /// The last 64 KiB that the guest wrote to its UART, without control characters.
@@ -137,7 +131,7 @@ impl Vm {
 
     /// The host CPU time that the vCPUs and the devices have used, while the guest has not stopped.
     pub fn cpu_time(&self) -> Duration {
-        self.vcpu_threads.iter().chain(&self.channel_thread).map(counters::cpu_time).sum()
+        self.vcpu_threads.iter().map(counters::cpu_time).sum()
     }
 
     /// Opens KVM's event counters, pausing the guest to do so. They can be read while it runs.
@@ -161,7 +155,7 @@ impl Vm {
 impl Drop for Vm {
     fn drop(&mut self) {
         self.stop();
-        for thread in self.vcpu_threads.drain(..).chain(self.channel_thread.take()) {
+        for thread in self.vcpu_threads.drain(..) {
             // A thread's panic has been reported already.
             let _ = thread.join();
         }

@@ -16,6 +16,8 @@ use super::machine::Machine;
 use crate::error::{Attempt, Error};
 
 pub(crate) const MSR_MISC_ENABLE: u32 = 0x1a0;
+const MSR_TSC: u32 = 0x10;
+const MSR_TSC_DEADLINE: u32 = 0x6e0;
 
 /// The MSRs that a guest with our CPUID relies on and that the special registers do not cover.
 /// They are loaded in this order: the TSC must be right before its deadline is armed.
@@ -33,12 +35,12 @@ const SAVED_MSRS: [u32; 19] = [
     0x48,        // SPEC_CTRL
     0x140,       // MISC_FEATURES_ENABLES
     MSR_MISC_ENABLE,
-    0x277,       // PAT
-    0xda0,       // XSS
-    0x10,        // TSC
+    0x277, // PAT
+    0xda0, // XSS
+    MSR_TSC,
     0x3b,        // TSC_ADJUST
     0x4b56_4d01, // kvm-clock's page
-    0x6e0,       // TSC_DEADLINE
+    MSR_TSC_DEADLINE,
 ];
 
 pub(crate) fn msrs_to_save(kvm: &Kvm) -> Result<Vec<u32>, Error> {
@@ -88,7 +90,23 @@ impl VcpuState {
         // ignores unless the timer is in deadline mode.
         vcpu.set_lapic(&self.local_apic).to("load a local APIC")?;
         all_msrs(vcpu.set_msrs(&self.msrs), &self.msrs).to("load a vCPU's MSRs")?;
+        self.rearm_timer(vcpu).to("arm a vCPU's timer")?;
         vcpu.set_vcpu_events(&self.events).to("load a vCPU's pending events")
+    }
+
+    /// Where KVM cannot set the TSC back, the saved deadline has passed and would fire at once.
+    fn rearm_timer(&self, vcpu: &VcpuFd) -> io::Result<()> {
+        let value = |msrs: &Msrs, index| {
+            msrs.as_slice().iter().find(|msr| msr.index == index).map_or(0, |msr| msr.data)
+        };
+        let deadline = value(&self.msrs, MSR_TSC_DEADLINE);
+        let Some(left @ 1..) = deadline.checked_sub(value(&self.msrs, MSR_TSC)) else {
+            return Ok(());
+        };
+        let data = value(&save_msrs(vcpu, &[MSR_TSC])?, MSR_TSC).saturating_add(left);
+        let entry = kvm_msr_entry { index: MSR_TSC_DEADLINE, data, ..Default::default() };
+        let msrs = Msrs::from_entries(&[entry]).map_err(io::Error::other)?;
+        all_msrs(vcpu.set_msrs(&msrs), &msrs)
     }
 }
 
