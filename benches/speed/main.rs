@@ -22,6 +22,8 @@ use crate::samples::{Samples, timed};
 type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
 
 const PROGRAM: &str = "print(1+1)";
+/// How many samples of one kind are taken in a row.
+const TURN: usize = 20;
 
 fn main() -> Outcome<()> {
     let count: usize = env::var("ONCEVM_BENCH_SAMPLES").map_or(Ok(200), |text| text.parse())?;
@@ -43,23 +45,25 @@ fn main() -> Outcome<()> {
     let mut samples = Samples::default();
     let job = Job::new("python", PROGRAM);
     // The contenders take turns, so that a change in the machine's load falls on all of them.
-    for round in 0..count {
-        stages::restore(&blueprint, &mut samples)?;
+    for _ in 0..count.div_ceil(TURN) {
+        turn(|| stages::restore(&blueprint, &mut samples))?;
         if let Some(peer) = &peer {
-            peer.restore(&mut samples)?;
+            turn(|| peer.restore(&mut samples))?;
         }
-        stages::run_and_tear_down(&blueprint, &job, &mut samples)?;
-        samples.add("request to result", request(&executor, job.clone())?);
-        samples.add("python3 -c on the host, no sandbox", bare_python()?);
-        if round % 20 == 0 {
-            let cold = Job::command("python", ["python3", "-c", PROGRAM]);
-            samples.add("request to result, Python started cold", request(&executor, cold)?);
-        }
+        turn(|| stages::run_and_tear_down(&blueprint, &job, &mut samples))?;
+        turn(|| request(&executor, job.clone()).map(|ms| samples.add("request to result", ms)))?;
+        turn(|| bare_python().map(|ms| samples.add("python3 -c on the host, no sandbox", ms)))?;
+        let cold = Job::command("python", ["python3", "-c", PROGRAM]);
+        samples.add("request to result, Python started cold", request(&executor, cold)?);
     }
     samples.print();
     samples.compare("restore", "Firecracker: load and resume");
     samples.compare("request to result", "request to result, Python started cold");
     Ok(())
+}
+
+fn turn(mut sample: impl FnMut() -> Outcome<()>) -> Outcome<()> {
+    (0..TURN).try_for_each(|_| sample())
 }
 
 fn request(executor: &Executor, job: Job) -> Outcome<f64> {

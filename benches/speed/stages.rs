@@ -6,30 +6,31 @@ use std::time::Duration;
 
 use oncevm_executor::Job;
 use oncevm_executor::unstable::{Blueprint, opening_frames};
-use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, ToGuest, ToHost};
+use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, ToHost};
 
 use crate::Outcome;
 use crate::samples::{Samples, timed};
 
-/// From opening the snapshot's files until KVM's counters show that the guest has run.
+/// From an open snapshot until KVM's counters show that the vCPU has taken the guest up: it has run
+/// an instruction, or waits in the guest's `hlt` for an interrupt.
 pub(crate) fn restore(blueprint: &Blueprint, samples: &mut Samples) -> Outcome<()> {
-    // The saved guest is halted, and would not be entered without something to do.
-    let mut wake_up = Vec::new();
-    oncevm_protocol::encode(&ToGuest::StdinEnd, &mut wake_up)?;
-    let (kept, elapsed) = timed(|| -> Outcome<_> {
-        let (mut channel, guests) = UnixStream::pair()?;
-        channel.write_all(&wake_up)?;
-        let mut vm = blueprint.open()?.restore(guests)?;
-        let counters = vm.counters()?;
+    let (template, elapsed) = timed(|| blueprint.open());
+    let template = template?;
+    samples.add("open the snapshot, once for all its VMs", elapsed);
+    let (_channel, guests) = UnixStream::pair()?;
+    let (vm, restoring) = timed(|| template.restore(guests));
+    let mut vm = vm?;
+    let counters = vm.counters()?;
+    let (entered, entering) = timed(|| -> Outcome<()> {
         vm.resume()?;
         let count = |name| counters.get(name).ok_or("this KVM lacks a counter");
-        while count("exits")? + count("insn_emulation")? == 0 {
+        while count("blocking")? + count("exits")? + count("insn_emulation")? == 0 {
             std::thread::yield_now();
         }
-        Ok((vm, channel, counters))
+        Ok(())
     });
-    kept?;
-    samples.add("restore", elapsed);
+    entered?;
+    samples.add("restore", restoring + entering);
     Ok(())
 }
 

@@ -2,13 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{OpenOptionsExt, fchown};
+use std::os::unix::fs::{FileExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use oncevm_protocol::{JobFile, ToHost, paths};
 
 use crate::link::Link;
-use crate::sys::Attempt;
+use crate::sys::{self, Attempt};
 use crate::system::USER;
 
 pub(crate) struct JobFiles {
@@ -22,9 +22,9 @@ impl JobFiles {
     pub(crate) fn create(main_file: Option<&str>) -> io::Result<Self> {
         let main = main_file.map(|name| {
             let path = Path::new(paths::WORKSPACE).join(name);
-            create(&path, 0o644).map(|file| (path, file))
+            create_warm(&path).map(|file| (path, file))
         });
-        let inputs = create(paths::INPUTS.as_ref(), 0o644)?;
+        let inputs = create_warm(paths::INPUTS.as_ref())?;
         Ok(Self { main: main.transpose()?, inputs, program: None })
     }
 
@@ -46,6 +46,15 @@ impl JobFiles {
     pub(crate) fn finish_program(&mut self) {
         self.program = None;
     }
+}
+
+/// An empty file that has been through a first write, and has its first page.
+fn create_warm(path: &Path) -> io::Result<File> {
+    let file = create(path, 0o644)?;
+    file.write_all_at(&[0], 0)?;
+    file.set_len(0)?;
+    sys::reserve_first_page(&file)?;
+    Ok(file)
 }
 
 fn create(path: &Path, mode: u32) -> io::Result<File> {

@@ -1,21 +1,26 @@
 //! The connection to the host. Frames are queued, so that several leave in one write.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 
 use oncevm_protocol::{MAX_CHUNK, PORT, ToHost};
 
 use crate::sys::{self, Attempt};
 
+/// Far less than the connection's window, so the host never waits for it.
+const MOST_LEFT_UNREAD: usize = 8 << 10;
+
 pub(crate) struct Link {
     pub(crate) socket: File,
     queued: Vec<u8>,
+    /// Bytes that were received but are still in the socket.
+    peeked: usize,
 }
 
 impl Link {
     pub(crate) fn connect() -> io::Result<Self> {
         let socket = sys::connect_to_host(PORT).to("connect to the host")?;
-        Ok(Self { socket, queued: Vec::with_capacity(2 * MAX_CHUNK + 1024) })
+        Ok(Self { socket, queued: Vec::with_capacity(2 * MAX_CHUNK + 1024), peeked: 0 })
     }
 
     pub(crate) fn queue(&mut self, message: &ToHost) -> io::Result<()> {
@@ -27,5 +32,25 @@ impl Link {
         self.socket.write_all(&self.queued).to("write to the host")?;
         self.queued.clear();
         Ok(())
+    }
+
+    /// Whether the last read took all that had arrived, so that waiting for more is safe.
+    pub(crate) fn is_caught_up(&self) -> bool {
+        self.peeked > 0
+    }
+}
+
+/// Emptying the socket makes Linux send a credit update, which costs as much as a tenth of a run.
+/// So a short message is only peeked at, and is taken out when the next one comes.
+impl Read for Link {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.socket.read_exact(&mut into[..std::mem::take(&mut self.peeked)])?;
+        let count = sys::peek(&self.socket, into)?;
+        if count < MOST_LEFT_UNREAD {
+            self.peeked = count;
+        } else {
+            self.socket.read_exact(&mut into[..count])?;
+        }
+        Ok(count)
     }
 }

@@ -1,6 +1,6 @@
 //! Starts a program and holds our ends of its pipes.
 
-use std::io::{self, PipeReader, PipeWriter};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::fchown;
 use std::os::unix::process::CommandExt;
@@ -38,7 +38,7 @@ impl Process {
         command.current_dir(paths::WORKSPACE).uid(USER).gid(USER);
         command.stdin(input.try_clone()?).stdout(output.try_clone()?).stderr(errors.try_clone()?);
 
-        let pipes = if is_runner { Some((io::pipe()?, io::pipe()?)) } else { None };
+        let pipes = if is_runner { Some((users_pipe()?, io::pipe()?)) } else { None };
         let passed = pipes.iter().flat_map(|(job, ready)| [job.0.as_raw_fd(), ready.1.as_raw_fd()]);
         sys::configure_child(&mut command, processes, passed.collect());
         let pid = command.spawn()?.id() as libc::pid_t;
@@ -56,7 +56,10 @@ impl Process {
 
 /// Opening `/dev/stdout` opens the pipe anew, which only its owner may do.
 fn users_pipe() -> io::Result<(PipeReader, PipeWriter)> {
-    let (reader, writer) = io::pipe()?;
+    let (mut reader, mut writer) = io::pipe()?;
     fchown(&reader, Some(USER), Some(USER))?;
+    // A pipe keeps the page of its first write for the next.
+    writer.write_all(&[0])?;
+    reader.read_exact(&mut [0])?;
     Ok((reader, writer))
 }

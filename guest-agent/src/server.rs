@@ -57,7 +57,7 @@ impl<'a> Server<'a> {
             collect: None,
         };
         sys::run_in_batches()?;
-        server.events.control(EPOLL_CTL_ADD, &server.link.socket, EPOLLIN, HOST)?;
+        server.events.control(EPOLL_CTL_ADD, &server.link.socket, EPOLLIN | EPOLLET, HOST)?;
         server.events.control(EPOLL_CTL_ADD, &server.child_signals, EPOLLIN, CHILD)?;
         if let Some(runner) = &settings.runner {
             server.warm_up(runner).to("warm the runner up")?;
@@ -86,8 +86,8 @@ impl<'a> Server<'a> {
         loop {
             self.link.flush()?;
             let ready = self.events.wait()?;
-            if ready & HOST != 0 && decoder.fill(&self.link.socket)? == 0 {
-                return Err(io::Error::other("the host hung up"));
+            if ready & HOST != 0 {
+                self.receive(&mut decoder)?;
             }
             if ready & STDIN != 0 {
                 self.write_held_input()?;
@@ -108,6 +108,20 @@ impl<'a> Server<'a> {
                 self.handle(message)?;
             }
         }
+    }
+
+    fn receive(&mut self, decoder: &mut Decoder) -> io::Result<()> {
+        match decoder.fill(&mut *self.link) {
+            Ok(0) => Err(io::Error::other("the host hung up")),
+            Ok(_) if !self.link.is_caught_up() => self.listen_to_host(),
+            Err(error) if error.kind() != ErrorKind::WouldBlock => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// It also reports what has arrived already.
+    fn listen_to_host(&self) -> io::Result<()> {
+        self.events.control(EPOLL_CTL_MOD, &self.link.socket, EPOLLIN | EPOLLET, HOST)
     }
 
     fn handle(&mut self, message: ToGuest) -> io::Result<()> {
@@ -198,7 +212,7 @@ impl<'a> Server<'a> {
         };
         self.unwritten.drain(..written);
         if self.unwritten.is_empty() {
-            self.events.control(EPOLL_CTL_MOD, &self.link.socket, EPOLLIN, HOST)?;
+            self.listen_to_host()?;
         }
         Ok(())
     }

@@ -69,6 +69,15 @@ pub(crate) fn connect_to_host(port: u32) -> io::Result<File> {
     }
 }
 
+/// Reads without waiting, and leaves the bytes in the socket.
+pub(crate) fn peek(socket: &File, into: &mut [u8]) -> io::Result<usize> {
+    let flags = libc::MSG_PEEK | libc::MSG_DONTWAIT;
+    // SAFETY: the pointer and the length describe `into`.
+    let count =
+        unsafe { libc::recv(socket.as_raw_fd(), into.as_mut_ptr().cast(), into.len(), flags) };
+    check(count).map(|count| count as usize)
+}
+
 pub(crate) fn bring_loopback_up() -> io::Result<()> {
     // SAFETY: `ifreq` is plain data, and is what this ioctl reads.
     unsafe {
@@ -106,6 +115,11 @@ pub(crate) fn set_time(nanoseconds: u64) -> io::Result<()> {
     };
     // SAFETY: the pointer is valid.
     check(unsafe { libc::clock_settime(libc::CLOCK_REALTIME, &time) }).map(drop)
+}
+
+pub(crate) fn reserve_first_page(file: &File) -> io::Result<()> {
+    // SAFETY: no pointer is passed.
+    check(unsafe { libc::fallocate(file.as_raw_fd(), libc::FALLOC_FL_KEEP_SIZE, 0, 1) }).map(drop)
 }
 
 pub(crate) fn set_nonblocking(file: &impl AsRawFd) -> io::Result<()> {
