@@ -25,9 +25,11 @@ RESULT = "/run/oncevm/job/result"
 ERROR = "/run/oncevm/job/error"
 LONGEST_REPORT = 16_000
 
+NEEDED = ["atexit", "gc", "json", "opcode", "traceback"]
+
 # Only modules whose import reads nothing that a job can change, or that `begin` puts right.
 PRELOADED = """
-    json traceback ast re math cmath random string textwrap time datetime calendar collections
+    ast re math cmath random string textwrap time datetime calendar collections
     collections.abc itertools functools operator heapq bisect array copy enum typing dataclasses
     contextlib csv decimal fractions statistics struct base64 binascii pathlib pprint signal
     threading queue subprocess tempfile shutil unicodedata urllib.parse
@@ -46,6 +48,8 @@ class Shelf:
     def __init__(self, script_folder: str) -> None:
         self.modules: dict[str, ModuleType] = {}
         self.imports: dict[str, list[str]] = {}
+        self.taken: set[str] = set()
+        self.real_import = bootstrap._find_and_load_unlocked
         self.standard_path = sys.path[:]
         self.standard_finders = sys.meta_path[:]
         self.script_folder = script_folder
@@ -98,7 +102,7 @@ class Shelf:
         for name in self.modules:
             del sys.modules[name]
 
-        real = bootstrap._find_and_load_unlocked
+        real = self.real_import
 
         def _find_and_load_unlocked(name: str, import_: Any) -> Any:
             return self.take(name) or real(name, import_)
@@ -108,33 +112,40 @@ class Shelf:
         _find_and_load_unlocked.__code__ = code.replace(co_filename=real.__code__.co_filename)
         bootstrap._find_and_load_unlocked = _find_and_load_unlocked
 
+    def close(self) -> None:
+        """Lets the interpreter collect the modules, and what the program left in them."""
+        bootstrap._find_and_load_unlocked = self.real_import
+
     def take(self, name: str) -> ModuleType | None:
         """Does what importing `name` would, unless that could load other code than we did."""
         if name not in self.modules:
             return None
         needed: dict[str, ModuleType] = {}
-        if not self.gather(name, needed) or self.is_shadowed(needed):
-            return None
-        sys.modules.update(needed)
-        for each, module in needed.items():
-            parent, _, child = each.rpartition(".")
-            if parent:
-                setattr(sys.modules[parent], child, module)
-            # A program that removes it from sys.modules gets a new one from its next import.
-            self.taken[each] = self.modules.pop(each)
-        return needed[name]
-
-    taken: dict[str, ModuleType] = {}
+        # A thread holds only the lock of the module that it asked for.
+        with bootstrap._ImportLockContext():
+            if not self.gather(name, needed) or self.is_shadowed(needed):
+                return None
+            for each, module in needed.items():
+                parent, _, child = each.rpartition(".")
+                if parent:
+                    setattr(needed.get(parent) or sys.modules[parent], child, module)
+            sys.modules.update(needed)
+            self.taken.update(needed)
+        return self.modules[name]
 
     def gather(self, name: str, needed: dict[str, ModuleType]) -> bool:
         if name in self.taken:
-            return sys.modules.get(name) is self.taken[name]
+            # A program that removes it from sys.modules gets a new one from its next import.
+            return sys.modules.get(name) is self.modules[name]
         if name in needed or name not in self.modules:
             return True
         needed[name] = self.modules[name]
-        return name not in sys.modules and all(
-            self.gather(other, needed) for other in self.imports.get(name, ())
-        )
+        if name in sys.modules:
+            return False
+        is_complete = all(self.gather(other, needed) for other in self.imports.get(name, ()))
+        # As in sys.modules, a module comes after those that it imports.
+        needed[name] = needed.pop(name)
+        return is_complete
 
     def is_shadowed(self, names: Iterable[str]) -> bool:
         standard = [entry for entry in sys.path if entry in self.standard_path]
@@ -163,20 +174,32 @@ class Canary:
 class QuickExit:
     """Skips taking the interpreter apart, which touches all its memory, if no one could tell."""
 
-    def __init__(self) -> None:
+    def __init__(self, shelf: Shelf) -> None:
+        self.shelf = shelf
         self.gc = sys.modules["gc"]
-        self.weak_reference = sys.modules["weakref"].ref
-        codes = sys.modules["opcode"].opmap
-        self.returns = {codes["RETURN_VALUE"], codes.get("RETURN_CONST")}
+        weakref, io = sys.modules["weakref"], sys.modules["io"]
+        self.weak_reference, self.proxies = weakref.ref, weakref.ProxyTypes
+        self.memory_files = io.StringIO, io.BytesIO
+        self.generator = sys.modules["types"].GeneratorType
         self.known_modules = set(sys.modules)
         self.streams = sys.stdout, sys.stderr
 
-    def has_returned(self, frame: FrameType | None) -> bool:
-        return frame is not None and frame.f_code.co_code[frame.f_lasti] in self.returns
+    def attempt(self, has_succeeded: bool) -> None:
+        # What was frozen is not listed, so these are the program's, unless it froze them too.
+        objects = self.gc.get_objects()
+        if Canary not in map(type, objects):
+            return
+        if self.has_finalizers(objects):
+            # A frozen object, such as a cache of `typing`, may be all that holds them.
+            self.shelf.close()
+            self.gc.unfreeze()
+        # Another module may have C code that runs at the end.
+        elif has_succeeded and self.known_modules.issuperset(sys.modules):
+            self.exit()
 
-    def attempt(self) -> None:
+    def exit(self) -> None:
         try:
-            if (sys.stdout, sys.stderr) == self.streams and not self.has_finalizers():
+            if (sys.stdout, sys.stderr) == self.streams and not self.gc.callbacks:
                 sys.stdout.flush()
                 sys.stderr.flush()
                 os._exit(0)
@@ -184,21 +207,23 @@ class QuickExit:
             # The interpreter meets the same trouble, and reports it in its own way.
             return
 
-    def has_finalizers(self) -> bool:
-        # Another module may have C code that runs at the end.
-        if not self.known_modules.issuperset(sys.modules):
+    def has_finalizers(self, objects: list[object]) -> bool:
+        weak = self.weak_reference, *self.proxies
+        try:
+            kinds = set(map(type, objects))
+            suspects = {k for k in kinds if hasattr(k, "__del__") or issubclass(k, weak)}
+            return not all(self.is_inert(each) for each in objects if type(each) in suspects)
+        except Exception:
             return True
-        # What was frozen is not listed, so these are the program's, unless it froze them too.
-        objects = self.gc.get_objects()
-        kinds = set(map(type, objects))
-        if Canary not in kinds or self.gc.callbacks:
-            return True
-        suspects = {k for k in kinds if hasattr(k, "__del__") or issubclass(k, self.weak_reference)}
-        return not all(self.is_inert(each) for each in objects if type(each) in suspects)
 
     def is_inert(self, suspect: Any) -> bool:
-        if hasattr(type(suspect), "__del__"):
-            return type(suspect).__module__ == "_io" and suspect.closed
+        kind = type(suspect)
+        if kind in self.proxies:
+            return False
+        if kind is self.generator:
+            return not suspect.gi_suspended
+        if hasattr(kind, "__del__"):
+            return kind in self.memory_files or (kind.__module__ == "_io" and suspect.closed)
         callback = suspect.__callback__
         return callback is None or (callback.__module__, callback.__name__) in TIDY_CALLBACKS
 
@@ -209,19 +234,24 @@ class Runner:
         self.pid = os.getpid()
         self.is_warm = is_warm
         self.shelf = Shelf(os.getcwd())
-        self.shelf.load(["atexit", "gc", *(PRELOADED if is_warm else ["json", "traceback"])])
+        self.shelf.load(NEEDED + PRELOADED if is_warm else NEEDED)
         self.json, self.traceback = sys.modules["json"], sys.modules["traceback"]
         self.collections_abc = sys.modules["collections.abc"]
         self.random = sys.modules.get("random")
         self.main_frame: FrameType | None = None
         self.function_succeeded = False
-        self.quick_exit = QuickExit() if is_warm else None
+        codes = sys.modules["opcode"].opmap
+        self.returns = {codes["RETURN_VALUE"], codes.get("RETURN_CONST")}
+        self.quick_exit = QuickExit(self.shelf) if is_warm else None
         gc, atexit = sys.modules["gc"], sys.modules["atexit"]
         if is_warm:
             self.exercise()
         self.shelf.hide(visible)
         # Registered first, so it runs after the program's own hooks.
         atexit.register(self.at_exit)
+        # These run just before it, so that a tracer that was left on does not see it.
+        atexit.register(sys.settrace, None)
+        atexit.register(sys.setprofile, None)
         if is_warm:
             # Collections, and the interpreter's end, then leave the snapshot's pages alone.
             gc.collect()
@@ -314,23 +344,38 @@ class Runner:
         return 1
 
     def at_exit(self) -> None:
-        frame, self.main_frame = self.main_frame, None
-        if self.quick_exit and (self.function_succeeded or self.quick_exit.has_returned(frame)):
-            self.quick_exit.attempt()
-        else:
+        has_succeeded = self.function_succeeded or self.has_returned()
+        if not has_succeeded:
             self.report_uncaught()
+        self.main_frame = None
+        if self.quick_exit:
+            self.quick_exit.attempt(has_succeeded)
+
+    def has_returned(self) -> bool:
+        frame = self.main_frame
+        return frame is not None and frame.f_code.co_code[frame.f_lasti] in self.returns
 
     def report_uncaught(self) -> None:
         error = getattr(sys, "last_value", None)
-        if isinstance(error, BaseException):
-            try:
-                # `traceback` needs it, and the program is past noticing.
-                vars(self.traceback.collections).setdefault("abc", self.collections_abc)
-                trace = "".join(self.traceback.format_exception(error))
-                self.report(type(error).__name__, str(error), trace)
-            except Exception:
-                # The interpreter has printed it, and the program must not see us fail.
-                return
+        if not isinstance(error, BaseException):
+            return
+        # Test runners and consoles set `last_value` to errors that they have caught.
+        trace = error.__traceback__
+        if self.main_frame and not (trace and trace.tb_frame is self.main_frame):
+            return
+        # Describing it runs the program's `__str__` once more, which must not be heard.
+        streams = {name: it for name, it in vars(sys).items() if name in ("stdout", "stderr")}
+        vars(sys).update(dict.fromkeys(streams))
+        try:
+            # `traceback` needs it, and the program is past noticing.
+            vars(self.traceback.collections).setdefault("abc", self.collections_abc)
+            summary = self.traceback.TracebackException.from_exception(error, compact=True)
+            self.report(type(error).__name__, str(summary), "".join(summary.format()))
+        except Exception:
+            # The interpreter has printed it, and the program must not see us fail.
+            return
+        finally:
+            vars(sys).update(streams)
 
     def report(self, kind: str, message: str, trace: str) -> None:
         fields = {
