@@ -1,0 +1,97 @@
+//! A cgroup for each worker, under one that the host has delegated.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+use rustix::fs::{AtFlags, Mode, OFlags, fstatfs, mkdirat, openat, unlinkat};
+
+use super::resources;
+use crate::Guest;
+use crate::error::{Attempt, Error};
+
+const PREFIX: &str = "oncevm-";
+const CPU_PERIOD_US: u64 = 100_000;
+/// The worker's first, and what KVM may add.
+const OTHER_THREADS: u64 = 4;
+
+/// A worker's folder in [`Cgroups`].
+pub(crate) struct Cgroup(String);
+
+pub(crate) struct Cgroups {
+    folder: File,
+    settings: Vec<(&'static str, String)>,
+    made: u64,
+}
+
+impl Cgroups {
+    pub(crate) fn open(path: &Path, guest: Option<&Guest>) -> Result<Self, Error> {
+        Self::take_over(path, guest).to(format_args!("use the cgroup {}", path.display()))
+    }
+
+    fn take_over(path: &Path, guest: Option<&Guest>) -> io::Result<Self> {
+        let folder = File::open(path)?;
+        if fstatfs(&folder)?.f_type != libc::CGROUP2_SUPER_MAGIC {
+            return Err(io::Error::other("it is not in a cgroup v2 hierarchy"));
+        }
+        let vcpus = guest.map_or(1, |guest| u64::from(guest.vcpus));
+        let mut settings = vec![
+            ("memory.max", resources::memory_bytes(guest).to_string()),
+            ("pids.max", (vcpus + OTHER_THREADS).to_string()),
+        ];
+        let enable = |controllers| fs::write(path.join("cgroup.subtree_control"), controllers);
+        enable("+memory +pids").map_err(|cause| {
+            io::Error::other(format!(
+                "{cause}. It must be writable, hold no process itself, and have the memory and \
+                 pids controllers"
+            ))
+        })?;
+        if enable("+cpu").is_ok() {
+            settings.push(("cpu.max", format!("{} {CPU_PERIOD_US}", vcpus * CPU_PERIOD_US)));
+        }
+        sweep(path)?;
+        Ok(Self { folder, settings, made: 0 })
+    }
+
+    pub(crate) fn create(&mut self) -> Result<Cgroup, Error> {
+        self.made += 1;
+        let cgroup = Cgroup(format!("{PREFIX}{}-{}", std::process::id(), self.made));
+        // A launcher that was killed may have had our process ID.
+        self.remove(&cgroup);
+        mkdirat(&self.folder, &cgroup.0, Mode::from(0o755)).to("make a worker's cgroup")?;
+        let mut settings = self.settings.iter();
+        settings
+            .try_for_each(|(file, value)| self.write(&cgroup, file, value))
+            .inspect_err(|_| self.remove(&cgroup))?;
+        Ok(cgroup)
+    }
+
+    /// Moves this process in, and closes the folder, which would lead out of the empty root.
+    pub(crate) fn join(self, cgroup: &Cgroup) -> Result<(), Error> {
+        self.write(cgroup, "cgroup.procs", "0")
+    }
+
+    pub(crate) fn remove(&self, cgroup: &Cgroup) {
+        let _ = unlinkat(&self.folder, &cgroup.0, AtFlags::REMOVEDIR);
+    }
+
+    fn write(&self, cgroup: &Cgroup, file: &str, value: &str) -> Result<(), Error> {
+        openat(&self.folder, format!("{}/{file}", cgroup.0), OFlags::WRONLY, Mode::empty())
+            .map_err(io::Error::from)
+            .and_then(|fd| File::from(fd).write_all(value.as_bytes()))
+            .to(format_args!("write a worker's {file}"))
+    }
+}
+
+/// Removes what a launcher that was killed left. A cgroup that is in use cannot be removed.
+fn sweep(path: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(path)?.flatten() {
+        let name = entry.file_name();
+        let owner = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.split_once('-'));
+        let owner = owner.and_then(|(pid, _)| pid.parse::<u32>().ok());
+        if owner.is_some_and(|pid| !Path::new(&format!("/proc/{pid}")).exists()) {
+            let _ = fs::remove_dir(entry.path());
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,35 @@
+//! Resource limits, which hold without a cgroup.
+
+use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
+
+use crate::Guest;
+use crate::error::{Attempt, Error};
+
+/// For the program, its stacks and its heap, and in a cgroup for KVM's page tables too.
+const OVERHEAD_MIB: u64 = 64;
+
+/// The most that a worker may hold.
+pub(super) fn memory_bytes(guest: Option<&Guest>) -> u64 {
+    (guest.map_or(0, |guest| u64::from(guest.memory_mib)) + OVERHEAD_MIB) << 20
+}
+
+pub(super) fn limit(memory_bytes: u64) -> Result<(), Error> {
+    // A core dump would hold a tenant's data. To Linux a limit of 1 forbids even one to a pipe.
+    if process::getrlimit(Resource::Core).maximum == Some(0) {
+        process::set_dumpable_behavior(DumpableBehavior::NotDumpable).to("forbid core dumps")?;
+    }
+    // Not the number of processes: KVM starts a thread of its own as the guest first runs.
+    for (resource, most) in [
+        (Resource::As, memory_bytes),
+        (Resource::Core, 1),
+        (Resource::Nofile, 0),
+        (Resource::Fsize, 0),
+        (Resource::Memlock, 0),
+        (Resource::Msgqueue, 0),
+    ] {
+        let most = Some(most.min(process::getrlimit(resource).maximum.unwrap_or(u64::MAX)));
+        process::setrlimit(resource, Rlimit { current: most, maximum: most })
+            .to(format_args!("limit the resource {resource:?}"))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,96 @@
+//! The system calls that a worker may make once its guest runs. Any other kills the process.
+
+use kvm_bindings::{KVMIO, kvm_clock_data, kvm_irq_level};
+use seccompiler::{
+    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
+    SeccompFilter, SeccompRule, TargetArch,
+};
+use vmm_sys_util::ioctl::{_IOC_NONE, _IOC_READ, _IOC_WRITE, ioctl_expr};
+
+use crate::error::{Attempt, Error};
+
+const fn kvm<T>(direction: u32, number: u32) -> u64 {
+    ioctl_expr(direction, KVMIO, number, size_of::<T>() as u32)
+}
+
+const KVM_RUN: u64 = kvm::<()>(_IOC_NONE, 0x80);
+const KVM_IRQ_LINE: u64 = kvm::<kvm_irq_level>(_IOC_WRITE, 0x61);
+const KVM_SET_CLOCK: u64 = kvm::<kvm_clock_data>(_IOC_WRITE, 0x7b);
+const KVM_GET_CLOCK: u64 = kvm::<kvm_clock_data>(_IOC_READ, 0x7c);
+
+const fn private(operation: i32) -> u64 {
+    (operation | libc::FUTEX_PRIVATE_FLAG) as u64
+}
+
+/// Waiting and waking, but none of the priority-inheritance or requeue operations.
+const FUTEX_OPERATIONS: &[u64] =
+    &[private(libc::FUTEX_WAIT), private(libc::FUTEX_WAKE), private(libc::FUTEX_WAIT_BITSET)];
+
+enum Arguments {
+    Any,
+    /// The argument at this position is one of these.
+    OneOf(u8, &'static [u64]),
+    /// The signal that ends `KVM_RUN`, to a thread of this process.
+    OwnKick,
+}
+
+const ALLOWED: &[(libc::c_long, Arguments)] = &[
+    (libc::SYS_ioctl, Arguments::OneOf(1, &[KVM_RUN, KVM_IRQ_LINE, KVM_SET_CLOCK, KVM_GET_CLOCK])),
+    // The channel, the control socket and the disks.
+    (libc::SYS_recvfrom, Arguments::Any),
+    (libc::SYS_sendto, Arguments::Any),
+    (libc::SYS_shutdown, Arguments::Any),
+    (libc::SYS_pread64, Arguments::Any),
+    // Locks and their timeouts.
+    (libc::SYS_futex, Arguments::OneOf(1, FUTEX_OPERATIONS)),
+    (libc::SYS_clock_gettime, Arguments::Any),
+    (libc::SYS_restart_syscall, Arguments::Any),
+    // Getting a vCPU out of the guest.
+    (libc::SYS_getpid, Arguments::Any),
+    (libc::SYS_rt_sigprocmask, Arguments::Any),
+    (libc::SYS_tgkill, Arguments::OwnKick),
+    (libc::SYS_rt_sigtimedwait, Arguments::Any),
+    // The heap, and the end of a thread and of the process.
+    (libc::SYS_brk, Arguments::Any),
+    (libc::SYS_madvise, Arguments::OneOf(2, &[libc::MADV_DONTNEED as u64])),
+    (libc::SYS_exit, Arguments::Any),
+    (libc::SYS_exit_group, Arguments::Any),
+];
+
+const _: () = assert!(ALLOWED.len() <= 20);
+
+/// Binds every thread of the process.
+pub(super) fn install() -> Result<(), Error> {
+    let filter = compile().to("compile the seccomp filter")?;
+    seccompiler::apply_filter_all_threads(&filter).to("apply the seccomp filter")
+}
+
+fn compile() -> Result<BpfProgram, BackendError> {
+    let rules = ALLOWED.iter().map(|(number, arguments)| Ok((*number, arguments.rules()?)));
+    let rules = rules.collect::<Result<_, BackendError>>()?;
+    SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, TargetArch::x86_64)?
+        .try_into()
+}
+
+impl Arguments {
+    fn rules(&self) -> Result<Vec<SeccompRule>, BackendError> {
+        // The kernel reads only the low half of each of these arguments.
+        let is = |position, value| {
+            SeccompCondition::new(position, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value)
+        };
+        match self {
+            Self::Any => Ok(Vec::new()),
+            Self::OneOf(position, values) => {
+                values.iter().map(|value| SeccompRule::new(vec![is(*position, *value)?])).collect()
+            }
+            Self::OwnKick => {
+                let (process, signal) = (std::process::id().into(), libc::SIGURG as u64);
+                Ok(vec![SeccompRule::new(vec![is(0, process)?, is(2, signal)?])?])
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+#[path = "seccomp_tests.rs"]
+mod tests;

@@ -1,0 +1,158 @@
+//! The launcher: opens the snapshot once, and forks a worker for each VM.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+
+use oncevm_vmm::{Host, Template};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
+
+use crate::confine::{Cgroup, Cgroups, Confinement};
+use crate::error::{Attempt, Error};
+use crate::wire::{Answer, Guest, Request, Setup, Socket, VERSION};
+use crate::{sys, worker};
+
+/// The whole of the `oncevm-worker` program. Its standard input is a socket to the executor.
+pub fn main() -> i32 {
+    let socket = match sys::start_clean() {
+        Ok(stdin) => Socket(stdin),
+        Err(error) => {
+            eprintln!("oncevm-worker needs Linux 5.9 or later: {error}");
+            return 1;
+        }
+    };
+    let Ok(version) = socket.receive::<String>() else {
+        eprintln!("oncevm-worker {VERSION} is started by oncevm's executor, not by hand");
+        return 2;
+    };
+    match Launcher::prepare(&socket, &version) {
+        Ok(launcher) => launcher.serve(socket),
+        Err(error) => drop(socket.send(&Answer::<()>::Err(error.0))),
+    }
+    0
+}
+
+struct Launcher {
+    executor: OwnedFd,
+    template: Option<Template>,
+    confinement: Confinement,
+    cgroups: Option<Cgroups>,
+    workers: HashMap<Pid, Option<Cgroup>>,
+}
+
+enum Forked {
+    Parent(Pid),
+    Child(Option<Cgroup>),
+}
+
+impl Launcher {
+    fn prepare(socket: &Socket, version: &str) -> Result<Self, Error> {
+        // Read even if it is of no use: closing a socket with unread data loses our answer.
+        let setup = socket.receive::<Setup>();
+        if version != VERSION {
+            return Err(Error(format!("the worker is version {VERSION}, the executor {version}")));
+        }
+        let Setup { guest, cgroup } = setup.to("read the launcher's setup")?;
+        let _ = rustix::thread::set_name(c"oncevm-launcher");
+        // If the host runs out of memory, it should take a VM and not the executor.
+        let _ = fs::write("/proc/self/oom_score_adj", "1000");
+        let parent = process::getppid().ok_or("it has none").to("find the launcher's parent")?;
+        Ok(Self {
+            // The socket alone would stay open in a child that the embedder forked.
+            executor: process::pidfd_open(parent, PidfdFlags::empty()).to("watch the executor")?,
+            template: guest.as_ref().map(open).transpose()?,
+            cgroups: cgroup.map(|folder| Cgroups::open(&folder, guest.as_ref())).transpose()?,
+            // Last, since no path can be opened after it.
+            confinement: Confinement::prepare(guest.as_ref()),
+            workers: HashMap::new(),
+        })
+    }
+
+    fn serve(mut self, socket: Socket) {
+        let mut sent = socket.send(&Answer::Ok(()));
+        while sent.is_ok()
+            && let Some((request, fds)) = self.next_request(&socket)
+        {
+            sent =
+                match (request, <[OwnedFd; 2]>::try_from(fds)) {
+                    (Request::Fork, Ok([control, channel])) => match self.fork() {
+                        Ok(Forked::Child(cgroup)) => {
+                            drop((socket, self.executor));
+                            let cgroup = self.cgroups.zip(cgroup);
+                            let joined = cgroup.map(|(all, own)| all.join(&own));
+                            let control = Socket(control);
+                            worker::run(self.confinement, joined, self.template, control, channel)
+                        }
+                        Ok(Forked::Parent(pid)) => {
+                            match process::pidfd_open(pid, PidfdFlags::empty()) {
+                                Ok(pidfd) => {
+                                    let answer = Answer::Ok(pid.as_raw_nonzero().get());
+                                    socket.send_with(&answer, &[pidfd.as_fd()])
+                                }
+                                Err(error) => {
+                                    self.destroy(pid);
+                                    socket.send(&Answer::<i32>::Err(format!(
+                                        "cannot hold a worker: {error}"
+                                    )))
+                                }
+                            }
+                        }
+                        Err(error) => socket.send(&Answer::<i32>::Err(error.0)),
+                    },
+                    (Request::Fork, Err(_)) => socket
+                        .send(&Answer::<i32>::Err("the launcher is out of descriptors".into())),
+                    (Request::Reap(pid), _) => socket
+                        .send(&Answer::Ok(Pid::from_raw(pid).and_then(|pid| self.destroy(pid)))),
+                };
+        }
+        let remaining: Vec<Pid> = self.workers.keys().copied().collect();
+        remaining.iter().for_each(|pid| _ = process::kill_process(*pid, Signal::KILL));
+        remaining.into_iter().for_each(|pid| _ = self.destroy(pid));
+    }
+
+    /// `None` once the executor has gone.
+    fn next_request(&self, socket: &Socket) -> Option<(Request, Vec<OwnedFd>)> {
+        let mut files = [socket.as_fd(), self.executor.as_fd()]
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        retry_on_intr(|| poll(&mut files, None)).ok()?;
+        files[1].revents().is_empty().then(|| socket.receive_with().ok()).flatten()
+    }
+
+    fn fork(&mut self) -> Result<Forked, Error> {
+        let cgroup = self.cgroups.as_mut().map(Cgroups::create).transpose()?;
+        match sys::fork().to("fork a worker") {
+            Ok(None) => Ok(Forked::Child(cgroup)),
+            Ok(Some(pid)) => {
+                self.workers.insert(pid, cgroup);
+                Ok(Forked::Parent(pid))
+            }
+            Err(error) => {
+                self.remove(cgroup);
+                Err(error)
+            }
+        }
+    }
+
+    /// Returns the signal that ended the worker.
+    fn destroy(&mut self, pid: Pid) -> Option<i32> {
+        let cgroup = self.workers.remove(&pid)?;
+        let _ = process::kill_process(pid, Signal::KILL);
+        let ended = retry_on_intr(|| process::waitpid(Some(pid), WaitOptions::empty()));
+        self.remove(cgroup);
+        ended.ok()??.1.terminating_signal()
+    }
+
+    fn remove(&self, cgroup: Option<Cgroup>) {
+        if let (Some(cgroups), Some(cgroup)) = (&self.cgroups, cgroup) {
+            cgroups.remove(&cgroup);
+        }
+    }
+}
+
+fn open(guest: &Guest) -> Result<Template, Error> {
+    let open_disk = |path: &std::path::PathBuf| File::open(path).to(format_args!("open {path:?}"));
+    let disks = guest.disks.iter().map(open_disk).collect::<Result<Vec<_>, _>>()?;
+    Ok(Template::open(&Host::open()?, &guest.snapshot, disks)?)
+}

@@ -1,0 +1,23 @@
+//! Gives each VM a confined process of its own.
+//!
+//! The executor starts one *launcher* for each snapshot. The launcher is small, has one thread, and
+//! never sees a byte from a guest. For each VM it forks a *worker*, which restores the VM and gives
+//! up everything that it no longer needs before the guest's first instruction.
+//!
+//! This crate is a part of `oncevm-executor`, and its items may change in any release.
+
+mod client;
+mod confine;
+mod error;
+mod launcher;
+mod program;
+mod sys;
+mod wire;
+mod worker;
+
+pub use client::{Launcher, Worker};
+pub use confine::{Layer, LayerKind};
+pub use error::Error;
+pub use launcher::main;
+pub use program::Program;
+pub use wire::{Guest, Setup};

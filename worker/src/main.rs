@@ -1,0 +1,11 @@
+//! The launcher and its workers. Only the executor starts this program.
+
+// Rust's own start-up gives every thread a signal stack, whose removal a worker may not ask for.
+#![no_main]
+#![allow(unsafe_code)]
+
+// SAFETY: with `no_main`, nothing else has this name.
+#[unsafe(no_mangle)]
+extern "C" fn main() -> i32 {
+    oncevm_worker::main()
+}

@@ -1,0 +1,60 @@
+//! The calls that have no safe wrapper in our dependencies.
+
+// This module exists to hold the crate's `unsafe`.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::process::Pid;
+use rustix::thread::UnshareFlags;
+
+/// Takes standard input, and closes what the embedder leaked to us. Call it first, and once.
+pub(crate) fn start_clean() -> io::Result<OwnedFd> {
+    // SAFETY: nothing in this process owns a descriptor yet, and no pointer is passed.
+    unsafe {
+        if libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        libc::signal(libc::SIGPIPE, libc::SIG_IGN);
+        // If the embedder ignores it, so do we, and could then not wait for a worker.
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        // With one heap that only `brk` grows, a worker needs no `mmap`.
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+        libc::mallopt(libc::M_MMAP_MAX, 0);
+        Ok(OwnedFd::from_raw_fd(libc::STDIN_FILENO))
+    }
+}
+
+/// The child's ID in the parent, and `None` in the child. The process must have one thread.
+pub(crate) fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: only the launcher calls this, and it starts no thread.
+    match unsafe { libc::fork() } {
+        -1 => Err(io::Error::last_os_error()),
+        pid => Ok(Pid::from_raw(pid)),
+    }
+}
+
+/// Ends the process without running any destructor, since a worker may close nothing.
+pub(crate) fn exit(code: i32) -> ! {
+    // SAFETY: this call has no preconditions.
+    unsafe { libc::_exit(code) }
+}
+
+pub(crate) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
+    assert!(!namespaces.contains(UnshareFlags::FILES));
+    // SAFETY: only unsharing the descriptor table can invalidate what another thread holds.
+    Ok(unsafe { rustix::thread::unshare_unsafe(namespaces) }?)
+}
+
+/// The CPU time of all the threads of a process, as the kernel counts it.
+pub(crate) fn cpu_time(pid: Pid) -> Option<Duration> {
+    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: the pointers are valid.
+    let is_known = unsafe {
+        libc::clock_getcpuclockid(pid.as_raw_nonzero().get(), &mut clock) == 0
+            && libc::clock_gettime(clock, &mut time) == 0
+    };
+    is_known.then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+}

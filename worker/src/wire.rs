@@ -1,0 +1,143 @@
+//! The messages between executor, launcher and worker: one to a packet, with any descriptors.
+
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Layer;
+
+/// Raise the last number when a message changes.
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/1");
+
+const MAX_PACKET: usize = 16 << 10;
+const MAX_DESCRIPTORS: usize = 2;
+
+/// What a launcher is for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Setup {
+    /// Without a guest, a worker only confines itself and says how.
+    pub guest: Option<Guest>,
+    /// A delegated cgroup v2 folder, in which each worker gets a cgroup of its own.
+    pub cgroup: Option<PathBuf>,
+}
+
+/// The VM that each worker restores.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Guest {
+    /// The snapshot's folder.
+    pub snapshot: PathBuf,
+    /// Its disks, in order.
+    pub disks: Vec<PathBuf>,
+    /// Its memory, from which the worker's limits follow.
+    pub memory_mib: u32,
+    /// Its vCPUs, likewise.
+    pub vcpus: u8,
+}
+
+/// To the launcher, after its version and its [`Setup`].
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// Comes with the worker's control socket and channel. The answer is its ID, with a pidfd.
+    Fork,
+    /// For a worker that has ended. The answer is the signal that killed it.
+    Reap(i32),
+}
+
+/// To a worker.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Command {
+    /// It has no answer. If it fails, the channel ends.
+    Resume,
+    Pause,
+    /// The answer is why the guest stopped, if it has.
+    Explain,
+}
+
+pub(crate) type Answer<T> = Result<T, String>;
+
+/// A worker's first message.
+pub(crate) type Started = Answer<Vec<Layer>>;
+
+#[derive(Debug)]
+pub(crate) struct Socket(pub(crate) OwnedFd);
+
+impl Socket {
+    pub(crate) fn pair() -> io::Result<(Self, Self)> {
+        let (kind, flags) = (SocketType::SEQPACKET, SocketFlags::CLOEXEC);
+        let (ours, theirs) = net::socketpair(AddressFamily::UNIX, kind, flags, None)?;
+        Ok((Self(ours), Self(theirs)))
+    }
+
+    /// It never waits: each end has at most a few messages under way.
+    pub(crate) fn send<T: Serialize>(&self, message: &T) -> io::Result<()> {
+        let packet = postcard::to_stdvec(message).map_err(io::Error::other)?;
+        net::send(&self.0, &packet, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)?;
+        Ok(())
+    }
+
+    /// The kernel drops any descriptors that came with the message.
+    pub(crate) fn receive<T: DeserializeOwned>(&self) -> io::Result<T> {
+        let mut buffer = [MaybeUninit::uninit(); MAX_PACKET];
+        loop {
+            match net::recv(&self.0, &mut buffer, RecvFlags::empty()) {
+                Ok(((packet, _), _)) => return decode(packet),
+                Err(rustix::io::Errno::INTR) => {}
+                Err(error) => return Err(name_timeout(error)),
+            }
+        }
+    }
+
+    pub(crate) fn send_with(&self, message: &impl Serialize, fds: &[BorrowedFd]) -> io::Result<()> {
+        let packet = postcard::to_stdvec(message).map_err(io::Error::other)?;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut extra = SendAncillaryBuffer::new(&mut space);
+        extra.push(SendAncillaryMessage::ScmRights(fds));
+        let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+        net::sendmsg(&self.0, &[IoSlice::new(&packet)], &mut extra, flags)?;
+        Ok(())
+    }
+
+    pub(crate) fn receive_with<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
+        let mut buffer = [0; 1024];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut extra = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::CMSG_CLOEXEC;
+        let received = retry_on_intr(|| {
+            net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut buffer)], &mut extra, flags)
+        })
+        .map_err(name_timeout)?;
+        let mut fds = Vec::new();
+        for message in extra.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = message {
+                fds.extend(rights);
+            }
+        }
+        Ok((decode(&buffer[..received.bytes])?, fds))
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn decode<T: DeserializeOwned>(packet: &[u8]) -> io::Result<T> {
+    if packet.is_empty() {
+        return Err(io::Error::new(ErrorKind::UnexpectedEof, "the process has ended"));
+    }
+    postcard::from_bytes(packet).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
+}
+
+fn name_timeout(error: rustix::io::Errno) -> io::Error {
+    if error == rustix::io::Errno::AGAIN { ErrorKind::TimedOut.into() } else { error.into() }
+}

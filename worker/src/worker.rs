@@ -1,0 +1,59 @@
+//! A worker: restores one VM, confines itself, and only then lets the guest run.
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use oncevm_vmm::{Template, Vm};
+
+use crate::confine::Confinement;
+use crate::wire::{Answer, Command, Socket, Started};
+use crate::{Error, Layer, sys};
+
+/// `joined` says whether the worker got into its cgroup, if it has one.
+pub(crate) fn run(
+    confinement: Confinement,
+    joined: Option<Result<(), Error>>,
+    template: Option<Template>,
+    control: Socket,
+    channel: OwnedFd,
+) -> ! {
+    let _ = rustix::thread::set_name(c"oncevm-worker");
+    let mut vm = None;
+    let started = start(confinement, joined, template, channel, &mut vm);
+    let is_confined = started.is_ok();
+    if control.send::<Started>(&started.map_err(|error| error.0)).is_ok()
+        && is_confined
+        && let Some(vm) = &mut vm
+    {
+        while obey(&control, vm).is_some() {}
+    }
+    sys::exit(0)
+}
+
+/// The VM outlives a failure: freeing it takes calls that may be forbidden by then.
+fn start(
+    mut confinement: Confinement,
+    joined: Option<Result<(), Error>>,
+    template: Option<Template>,
+    channel: OwnedFd,
+    vm: &mut Option<Vm>,
+) -> Result<Vec<Layer>, Error> {
+    confinement.before_threads(joined.transpose()?.is_some())?;
+    // Dropping the template closes /dev/kvm, so no second VM can be made.
+    *vm = template.map(|template| template.restore(channel.into())).transpose()?;
+    vm.iter().for_each(Vm::wait_for_threads);
+    let layers = confinement.seal()?;
+    vm.as_mut().map(Vm::resume).transpose()?;
+    Ok(layers)
+}
+
+fn obey(control: &Socket, vm: &mut Vm) -> Option<()> {
+    match control.receive().ok()? {
+        Command::Resume => vm.resume().ok(),
+        Command::Pause => {
+            let answer: Answer<()> = vm.pause().map_err(|error| error.to_string());
+            control.send(&answer).ok()
+        }
+        Command::Explain => control.send(&vm.wait(Duration::ZERO).map(|why| why.to_string())).ok(),
+    }
+}
