@@ -64,17 +64,21 @@ fn read_text(path: &Path) -> Result<String, String> {
 
 fn parse(
     text: &str,
-    read_runner: impl Fn(&str) -> Result<String, String>,
+    read_beside: impl Fn(&str) -> Result<String, String>,
 ) -> Result<Recipe, String> {
     let mut recipe: Recipe = toml::from_str(text).map_err(|error| explain(text, &error))?;
     recipe.check()?;
+    for (path, file) in std::mem::take(&mut recipe.root.copy) {
+        let text = read_beside(&file).map_err(|cause| format!("root.copy {file:?}: {cause}"))?;
+        recipe.root.files.insert(path, text);
+    }
     if let Some(language) = &mut recipe.language
         && let Some(runner) = &mut language.runner
     {
         if !runner.source.is_empty() {
             return Err("language.runner.source cannot be set: it is read from `file`".into());
         }
-        runner.source = read_runner(&runner.file)
+        runner.source = read_beside(&runner.file)
             .map_err(|cause| format!("language.runner.file {:?}: {cause}", runner.file))?;
         if runner.command.is_empty() {
             runner.command = language.command.clone();

@@ -50,6 +50,9 @@ pub struct Root {
     pub directories: Vec<String>,
     /// Text files to write, by path. One that starts with `#!` is executable.
     pub files: BTreeMap<String, String>,
+    /// More text files, from path to a file beside the recipe. Loading moves them into `files`.
+    #[serde(skip_serializing)]
+    pub(crate) copy: BTreeMap<String, String>,
     /// Symbolic links to create, from path to target.
     pub symlinks: BTreeMap<String, String>,
     /// Commands that run last, in order, inside the root and without a network.
@@ -63,6 +66,7 @@ impl Default for Root {
             packages: Vec::new(),
             directories: Vec::new(),
             files: BTreeMap::new(),
+            copy: BTreeMap::new(),
             symlinks: BTreeMap::new(),
             prepare: Vec::new(),
         }
@@ -113,6 +117,9 @@ pub struct Language {
     pub interpreters: Vec<String>,
     /// Runs `main.EXT` from a cold start. Never empty.
     pub command: Vec<String>,
+    /// Makes the file `$ONCEVM_PROGRAM` from `main.EXT`, for `command` to run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compile: Option<Vec<String>>,
     /// What waits in the snapshot, already started, to become the user's program.
     pub runner: Option<Runner>,
 }

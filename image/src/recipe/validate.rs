@@ -38,6 +38,12 @@ fn check_root(root: &Root) -> Checked {
     }
     root.directories.iter().try_for_each(|path| check_path("root.directories", path))?;
     root.files.keys().try_for_each(|path| check_path("root.files", path))?;
+    for (path, file) in &root.copy {
+        check_path("root.copy", path)?;
+        let is_free = !root.files.contains_key(path) && !root.symlinks.contains_key(path);
+        require(is_free, "root.copy", path, "absent from root.files and root.symlinks")?;
+        check_relative("root.copy", file)?;
+    }
     for (path, target) in &root.symlinks {
         check_path("root.symlinks", path)?;
         require(!target.is_empty() && !target.contains('\0'), "root.symlinks", target, "a path")?;
@@ -70,17 +76,17 @@ fn check_language(language: &Language) -> Checked {
         require(is_program, "language.interpreters", program, "a program's name, with no folder")?;
     }
     check_command("language.command", &language.command)?;
+    if let Some(command) = &language.compile {
+        check_command("language.compile", command)?;
+        if language.runner.is_some() {
+            return Err("language.compile and language.runner cannot both be set".into());
+        }
+    }
     language.runner.as_ref().map_or(Ok(()), check_runner)
 }
 
 fn check_runner(runner: &Runner) -> Checked {
-    let is_file = !runner.file.starts_with('/') && is_component(runner.file_name());
-    require(
-        is_file,
-        "language.runner.file",
-        &runner.file,
-        "a file's path, relative to the recipe",
-    )?;
+    check_relative("language.runner.file", &runner.file)?;
     if !runner.command.is_empty() {
         check_command("language.runner.command", &runner.command)?;
     }
@@ -90,6 +96,11 @@ fn check_runner(runner: &Runner) -> Checked {
             pattern == "*" || is_variable(pattern.strip_suffix('*').unwrap_or(pattern));
         require(is_pattern, "language.runner.cold_env", pattern, "a name, or a prefix and then *")
     })
+}
+
+fn check_relative(field: &str, file: &str) -> Checked {
+    let is_file = !file.starts_with('/') && file.rsplit('/').next().is_some_and(is_component);
+    require(is_file, field, file, "a file's path, relative to the recipe")
 }
 
 fn check_name(field: &str, name: &str) -> Checked {
