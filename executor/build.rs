@@ -1,22 +1,17 @@
-//! Builds the guest agent as a static program, which the library then carries inside itself.
+//! Builds the guest agent and the worker as static programs, which the library then carries inside itself.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
-const PROGRAMS: [&str; 1] = ["oncevm-guest-agent"];
-const SOURCES: [&str; 5] = [
-    "Cargo.toml",
-    "guest-agent/Cargo.toml",
-    "guest-agent/src",
-    "protocol/Cargo.toml",
-    "protocol/src",
-];
+const PROGRAMS: [&str; 2] = ["oncevm-guest-agent", "oncevm-worker"];
+const CRATES: [&str; 6] = ["devices", "guest-agent", "protocol", "snapshot", "vmm", "worker"];
 
 fn main() {
     let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    for source in SOURCES {
+    let sources = CRATES.map(|name| [format!("{name}/Cargo.toml"), format!("{name}/src")]);
+    for source in sources.as_flattened().iter().map(String::as_str).chain(["Cargo.toml"]) {
         println!("cargo::rerun-if-changed={}", workspace.join(source).display());
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));

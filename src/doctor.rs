@@ -2,11 +2,14 @@
 
 use std::fs::{self, File};
 
+use oncevm_executor::{Executor, Layer};
 use oncevm_image::{MissingTool, Store, missing_tools};
 use oncevm_vmm::{Backend, Host};
 use serde::Serialize;
 
 use crate::{Failure, print_line};
+
+const CONFINEMENT_HELP: &str = "see what each layer needs in docs/confinement.md";
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -38,7 +41,12 @@ impl Check {
 pub(crate) fn execute(json: bool) -> Result<u8, Failure> {
     let mut checks = vec![kvm()];
     match Store::default_path().and_then(Store::open) {
-        Ok(store) => checks.extend(store_checks(&store)),
+        Ok(store) => {
+            if checks[0].status != Level::Problem {
+                checks.extend(confinement());
+            }
+            checks.extend(store_checks(&store));
+        }
         Err(error) => checks.push(unusable_store(error)),
     }
     let healthy = checks.iter().all(|check| check.status != Level::Problem);
@@ -73,6 +81,26 @@ fn kvm() -> Check {
             Check::new("kvm", Level::Problem, cause).fix(fix)
         }
     }
+}
+
+/// One line for each layer, from a real worker.
+fn confinement() -> Vec<Check> {
+    let layers = match Executor::builder().start().and_then(|executor| executor.confinement()) {
+        Ok(layers) => layers,
+        Err(error) => {
+            return vec![Check::new("confinement", Level::Problem, error).fix(CONFINEMENT_HELP)];
+        }
+    };
+    let describe = |Layer { name, lack, .. }| match lack {
+        None => Check::new(name, Level::Ok, "in force for workers"),
+        Some(lack) => {
+            Check::new(name, Level::Warning, format!("not in force: {lack}")).fix(match name {
+                "cgroup" => "set ONCEVM_CGROUP to a delegated cgroup v2 folder",
+                _ => CONFINEMENT_HELP,
+            })
+        }
+    };
+    layers.into_iter().map(describe).collect()
 }
 
 fn unusable_store(cause: impl ToString) -> Check {

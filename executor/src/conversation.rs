@@ -4,15 +4,15 @@ use std::io::{ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
-use oncevm_protocol::{Decoder, Exit, JobFile, MAX_CHUNK, MAX_FRAME_TO_HOST, ToGuest, ToHost};
+use oncevm_protocol::{
+    Decoder, Exit, JobFile, MAX_CHUNK, MAX_ERROR_BYTES, MAX_FRAME_TO_HOST, ToGuest, ToHost,
+};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
-use crate::output::{Capture, Listener};
+use crate::output::{Capture, Listener, Stream};
 use crate::plan::push;
 use crate::watch::{Verdict, Watch};
-
-const MAX_ERROR_BYTES: u64 = 4 * MAX_CHUNK as u64;
 
 /// Where the conversation stopped.
 pub(crate) enum End {
@@ -38,9 +38,13 @@ pub(crate) struct Outbox<'a> {
 }
 
 impl<'a> Outbox<'a> {
-    pub(crate) fn new(stdin_bytes: &'a [u8], stdin_file: Option<BorrowedFd<'a>>) -> Self {
+    pub(crate) fn new(
+        frames: Vec<u8>,
+        stdin_bytes: &'a [u8],
+        stdin_file: Option<BorrowedFd<'a>>,
+    ) -> Self {
         let stdin_is_open = !stdin_bytes.is_empty() || stdin_file.is_some();
-        Self { stdin_bytes, stdin_file, stdin_is_open, ..Self::default() }
+        Self { frames, stdin_bytes, stdin_file, stdin_is_open, ..Self::default() }
     }
 
     pub(crate) fn has_stdin(&self) -> bool {
@@ -104,6 +108,14 @@ pub(crate) struct Inbox<'a> {
 }
 
 impl Inbox<'_> {
+    pub(crate) fn new(
+        capture: impl Fn(Stream) -> Capture,
+        expected: Option<(JobFile, u64)>,
+    ) -> Self {
+        let outputs = [Stream::Stdout, Stream::Stderr].map(capture);
+        Self { outputs, listener: None, expected, collected: Vec::new(), error_report: Vec::new() }
+    }
+
     fn accept(&mut self, message: ToHost) -> Option<End> {
         let (file, bytes, limit) = match (message, self.expected) {
             (ToHost::Output(stream, bytes), _) => {
@@ -173,3 +185,7 @@ pub(crate) fn converse(
 pub(crate) fn printable(text: &str) -> String {
     text.chars().take(2000).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
+
+#[cfg(test)]
+#[path = "conversation_tests.rs"]
+mod tests;

@@ -22,6 +22,20 @@ pub enum Error {
         /// The names that there are.
         known: Vec<String>,
     },
+    /// The executor has no room for the job now. Nothing ran, so it is safe to try again.
+    #[error("the executor is overloaded: {reason}")]
+    #[non_exhaustive]
+    Overloaded {
+        /// Which bound was met.
+        reason: &'static str,
+    },
+    /// A VM's worker cannot be started or confined, so nothing ran.
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Worker {
+        /// What happened.
+        problem: String,
+    },
     /// The kernel or an image cannot be built or read.
     #[error(transparent)]
     Image(#[from] oncevm_image::Error),
@@ -46,6 +60,12 @@ pub enum Error {
         /// The system's answer.
         cause: io::Error,
     },
+}
+
+impl From<oncevm_worker::Error> for Error {
+    fn from(error: oncevm_worker::Error) -> Self {
+        Self::Worker { problem: crate::conversation::printable(&error.to_string()) }
+    }
 }
 
 impl Error {

@@ -1,76 +1,47 @@
-use std::collections::HashMap;
 use std::fmt;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
 
-use oncevm_image::{Progress, Silent, Store};
-use oncevm_protocol::{JobFile, ToGuest};
+use oncevm_image::{Progress, Store};
 use oncevm_vmm::Host;
 
-use crate::conversation::{Inbox, Outbox, converse};
-use crate::golden::{Blueprint, Golden};
-use crate::instance::Instance;
-use crate::output::Capture;
+use crate::admission::Admission;
+use crate::confinement::Isolation;
+use crate::execution::Execution;
+use crate::golden::Blueprint;
 use crate::plan::{self, Plan};
-use crate::reaper::Reaper;
-use crate::watch::Watch;
-use crate::{Attach, Ceilings, Error, Job, Mode, Run, Stream, catalog, outcome};
-
-/// Settings for an [`Executor`].
-pub struct Builder {
-    store: Option<PathBuf>,
-    progress: Box<dyn Progress>,
-    ceilings: Ceilings,
-}
-
-impl Builder {
-    /// The store's folder. By default `$ONCEVM_HOME`, or `oncevm` in the XDG data folder.
-    pub fn store(self, path: impl Into<PathBuf>) -> Self {
-        Self { store: Some(path.into()), ..self }
-    }
-
-    /// Hears of builds: a missing kernel, image or snapshot is made when it is first needed.
-    pub fn progress(self, progress: impl Progress + 'static) -> Self {
-        Self { progress: Box::new(progress), ..self }
-    }
-
-    /// The most that a job may ask for.
-    pub fn ceilings(self, ceilings: Ceilings) -> Self {
-        Self { ceilings, ..self }
-    }
-
-    /// Opens KVM and the store.
-    pub fn start(self) -> Result<Executor, Error> {
-        Ok(Executor(Arc::new(Shared {
-            host: Host::open()?,
-            store: Store::open(self.store.map_or_else(Store::default_path, Ok)?)?,
-            progress: self.progress,
-            ceilings: self.ceilings,
-            goldens: Mutex::default(),
-            reaper: Reaper::start()?,
-        })))
-    }
-}
+use crate::pool::{Pool, Pools, Reaper};
+use crate::programs::Programs;
+use crate::run::milliseconds;
+use crate::{Attach, Builder, Ceilings, Error, Job, Layer, Run, Status, catalog};
 
 /// Runs jobs, each in a VM of its own. Clones share everything, and any thread may use one.
+///
+/// Dropping the last clone destroys every VM and worker.
 #[derive(Clone)]
 pub struct Executor(Arc<Shared>);
 
-struct Shared {
-    host: Host,
-    store: Store,
-    progress: Box<dyn Progress>,
-    ceilings: Ceilings,
-    /// By the name that was asked for, in lower case.
-    goldens: Mutex<HashMap<String, Arc<Golden>>>,
-    reaper: Reaper,
+pub(crate) struct Shared {
+    pub(crate) reaper: Reaper,
+    pub(crate) pools: Pools,
+    pub(crate) admission: Arc<Admission>,
+    pub(crate) programs: Programs,
+    pub(crate) host: Host,
+    pub(crate) store: Store,
+    pub(crate) isolation: Isolation,
+    pub(crate) progress: Box<dyn Progress>,
+    pub(crate) ceilings: Ceilings,
 }
 
 impl Executor {
+    pub(crate) fn new(shared: Shared) -> Self {
+        Self(Arc::new(shared))
+    }
+
     /// Starts from the default settings.
     pub fn builder() -> Builder {
-        Builder { store: None, progress: Box::new(Silent), ceilings: Ceilings::default() }
+        Builder::new()
     }
 
     /// Runs a job and waits for its end.
@@ -79,11 +50,22 @@ impl Executor {
     }
 
     /// Runs a job with live input, live output or a way to cancel it.
+    ///
+    /// ```
+    /// use oncevm_executor::{Attach, Cancel, Executor, Job, Status};
+    ///
+    /// let cancel = Cancel::new()?;
+    /// let attach = Attach::new().cancel(&cancel).on_output(|_| cancel.cancel());
+    /// let job = Job::new("python", "while True: print('more')");
+    /// let run = Executor::builder().start()?.run_attached(job, attach)?;
+    /// assert_eq!(run.status, Status::Cancelled);
+    /// # Ok::<(), oncevm_executor::Error>(())
+    /// ```
     pub fn run_attached(&self, job: Job, attach: Attach<'_>) -> Result<Run, Error> {
         let limits = self.0.ceilings.admit(&job, !attach.discards_output)?;
         let name = job.image.as_deref().or(job.language.as_deref()).unwrap_or_default();
-        let golden = self.golden(name, false)?;
-        let recipe = golden.image.recipe();
+        let pool = self.pool(name)?;
+        let recipe = pool.image.recipe();
         if let (Some(language), Some(_)) = (&job.language, &job.image)
             && !catalog::runs_language(recipe, language)
         {
@@ -91,43 +73,52 @@ impl Executor {
             return Err(Error::invalid("language", problem));
         }
         let plan = Plan::new(&job, recipe)?;
-        let id = plan::hex(&plan::entropy()?[..16]);
+        let mut run = Run::new(plan::hex(&plan::entropy()?[..16]), pool.image.digest());
 
         let asked = Instant::now();
-        let instance = Instance::restore(&golden).inspect_err(|_| self.forget(name))?;
-        let restored = Instant::now();
-
-        let mut outbox = Outbox::new(job.stdin.as_deref().unwrap_or_default(), attach.stdin);
-        plan::push(&mut outbox.frames, &ToGuest::Seed { entropy: plan::entropy()?, answer: false });
-        plan.frames(&limits, outbox.has_stdin(), &mut outbox.frames);
-        let capture = |stream| Capture::new(stream, limits.output_bytes, !attach.discards_output);
-        let is_function = job.effective_mode() == Mode::Function;
-        let mut inbox = Inbox {
-            outputs: [Stream::Stdout, Stream::Stderr].map(capture),
-            listener: attach.listener,
-            expected: is_function.then_some((JobFile::Result, limits.result_bytes)),
-            collected: Vec::new(),
-            error_report: Vec::new(),
+        let memory_mib = recipe.machine.memory_mib.into();
+        let turn = self.0.admission.enter(&job.tenant, memory_mib, attach.cancel.as_ref())?;
+        run.usage.queue_ms = milliseconds(asked.elapsed());
+        let Some((slot, memory)) = turn else {
+            return Ok(Run { status: Status::Cancelled, ..run });
         };
-        let watch = Watch::start(&instance, limits.wall, limits.cpu, attach.cancel.as_ref());
-        let may_block = inbox.listener.is_some() || attach.stdin.is_some();
-        let talk = || converse(&instance.channel, &watch, outbox, &mut inbox);
-        let end = if may_block { watch.guard(talk)? } else { talk() };
-        let (ran, cpu) = (restored.elapsed(), instance.cpu_time());
 
-        let mut run = outcome::judge(id, golden.image.digest(), end, inbox, &instance);
-        run.usage.restore_ms = milliseconds(restored - asked);
-        run.usage.run_ms = milliseconds(ran);
-        run.usage.cpu_ms = milliseconds(cpu);
-        self.0.reaper.dispose(instance);
-        Ok(run)
+        let admitted = Instant::now();
+        let instance = self.0.pools.take(&pool)?;
+        run.usage.restore_ms = milliseconds(admitted.elapsed());
+
+        let execution = Execution { shared: &self.0, instance: &instance, job: &job, limits };
+        let finished = execution.carry_out(plan, attach, &mut run);
+        self.0.reaper.dispose(instance, memory);
+        drop(slot);
+        finished.map(|()| run)
     }
 
     /// Makes whatever the image or language of this name still lacks, checks its snapshot in full,
     /// and returns the image's digest. From then on this executor runs that version of the image.
     pub fn prepare(&self, name: &str) -> Result<String, Error> {
-        self.forget(name);
-        Ok(self.golden(name, true)?.image.digest().to_owned())
+        let pool = self.0.pools.replace(name, self.open(name, true)?);
+        Ok(pool.image.digest().to_owned())
+    }
+
+    /// Keeps `count` VMs of an image or language restored and paused, and returns when they are.
+    ///
+    /// Each serves one job, and is replaced in the background. A job that finds none waiting
+    /// restores its own. Waiting VMs use no CPU.
+    pub fn keep_warm(&self, name: &str, count: usize) -> Result<(), Error> {
+        self.0.pools.keep_warm(&*self.pool(name)?, count)
+    }
+
+    /// How many VMs of this image or language are waiting now.
+    pub fn waiting(&self, name: &str) -> usize {
+        self.0.pools.find(name).map_or(0, |pool| pool.waiting())
+    }
+
+    /// Starts a worker and reports its layers of confinement. None if VMs run in this process.
+    ///
+    /// It fails, as every run would, if this host lacks a layer that is required.
+    pub fn confinement(&self) -> Result<Vec<Layer>, Error> {
+        self.0.isolation.layers()
     }
 
     /// The language of a source file, by its extension or else by its shebang.
@@ -135,30 +126,21 @@ impl Executor {
         catalog::language_of(&self.0.store, path, source)
     }
 
-    fn golden(&self, name: &str, verify: bool) -> Result<Arc<Golden>, Error> {
-        let Shared { host, store, progress, .. } = &*self.0;
-        let name = name.to_lowercase();
-        if let Some(golden) = self.goldens().get(&name) {
-            return Ok(golden.clone());
+    fn pool(&self, name: &str) -> Result<Arc<Pool>, Error> {
+        match self.0.pools.find(name) {
+            Some(pool) => Ok(pool),
+            // Builds take their own locks in the store, so other images stay usable meanwhile.
+            None => Ok(self.0.pools.add(name, self.open(name, false)?)),
         }
-        // Builds take their own locks in the store, so other images stay usable meanwhile.
-        let image = catalog::find(store, &name, &**progress)?;
+    }
+
+    fn open(&self, name: &str, verify: bool) -> Result<Pool, Error> {
+        let Shared { host, store, progress, isolation, .. } = &*self.0;
+        let image = catalog::find(store, &name.to_lowercase(), &**progress)?;
         let blueprint = Blueprint::new(host, store, image, &**progress)?;
-        let golden = Arc::new(Golden::open_or_build(blueprint, verify, &**progress)?);
-        Ok(self.goldens().entry(name).or_insert(golden).clone())
+        let template = blueprint.open_or_build(verify, &**progress)?;
+        Ok(Pool::new(blueprint, template, isolation))
     }
-
-    fn forget(&self, name: &str) {
-        self.goldens().remove(&name.to_lowercase());
-    }
-
-    fn goldens(&self) -> std::sync::MutexGuard<'_, HashMap<String, Arc<Golden>>> {
-        self.0.goldens.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-fn milliseconds(duration: Duration) -> f64 {
-    duration.as_micros() as f64 / 1000.0
 }
 
 impl fmt::Debug for Executor {
@@ -167,11 +149,5 @@ impl fmt::Debug for Executor {
             .debug_struct("Executor")
             .field("store", &self.0.store.path())
             .finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Builder {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Builder").field("store", &self.store).finish_non_exhaustive()
     }
 }

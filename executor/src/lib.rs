@@ -1,36 +1,44 @@
 //! Runs untrusted code in a fresh microVM that is used once.
 //!
 //! ```
-//! use oncevm_executor::{Executor, Job, Status};
+//! use oncevm_executor::{Executor, Job};
+//! use serde_json::json;
 //!
-//! let executor = Executor::builder().start()?;
-//! let run = executor.run(Job::new("python", "print(6 * 7)"))?;
-//! assert_eq!((run.status, run.stdout.as_str()), (Status::Ok, "42\n"));
+//! let executor = Executor::builder().warm("python", 4).start()?;
+//! let job = Job::new("python", "def handler(inputs): return inputs['n'] * 2");
+//! let run = executor.run(job.inputs(json!({"n": 21})))?;
+//! assert_eq!(run.result, Some(json!(42)));
 //! # Ok::<(), oncevm_executor::Error>(())
 //! ```
 //!
 //! [`Executor::run`] fails only if the request is refused or the host fails. Whatever the code or
 //! its guest does is reported in the [`Run`].
 
+mod admission;
 mod attach;
+mod builder;
 mod catalog;
+mod confinement;
 mod conversation;
 mod error;
+mod execution;
 mod executor;
 mod golden;
-mod instance;
 mod job;
 mod json;
 mod outcome;
 mod output;
 mod plan;
-mod reaper;
+mod pool;
+mod programs;
 mod run;
 mod watch;
 
 pub use attach::{Attach, Cancel};
+pub use builder::Builder;
+pub use confinement::Layer;
 pub use error::Error;
-pub use executor::{Builder, Executor};
+pub use executor::Executor;
 pub use job::{Ceilings, Job, Mode};
 pub use oncevm_image::Progress;
 pub use output::{Chunk, Stream};

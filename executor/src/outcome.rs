@@ -5,32 +5,51 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::conversation::{End, Inbox};
-use crate::instance::Instance;
 use crate::json;
-use crate::run::{Exact, Run, RunError, Status, Usage};
+use crate::output::Capture;
+use crate::pool::Instance;
+use crate::programs::MAX_PROGRAM_BYTES;
+use crate::run::{Run, RunError, Status};
 use crate::watch::Verdict;
 
-pub(crate) fn judge(id: String, image: &str, end: End, inbox: Inbox, instance: &Instance) -> Run {
-    let Inbox { outputs, expected, collected, error_report, .. } = inbox;
-    let [stdout_truncated, stderr_truncated] = outputs.each_ref().map(|output| output.truncated);
-    let [(stdout, stdout_bytes), (stderr, stderr_bytes)] = outputs.map(|output| output.finish());
-    let mut run = Run {
-        id,
-        image: image.into(),
-        status: Status::Ok,
-        exit_code: None,
-        signal: None,
-        result: None,
-        error: None,
-        stdout,
-        stderr,
-        stdout_truncated,
-        stderr_truncated,
-        usage: Usage::default(),
-        exact: Exact { result: None, outputs: [stdout_bytes, stderr_bytes] },
+type Outcome = (Status, Option<RunError>);
+
+fn ours(status: Status, kind: &str, message: String) -> Outcome {
+    (status, Some(RunError::new(kind, message)))
+}
+
+/// For a compiler that gave no program. Returns what it printed.
+pub(crate) fn judge_compiler(run: &mut Run, end: End, inbox: Inbox, instance: &Instance) -> String {
+    let diagnostics = inbox.outputs.map(|output| output.finish().0).concat();
+    (run.status, run.error) = match end {
+        End::Exit(Exit { ending: Ending::Code(_) | Ending::Signal(_), .. }) => {
+            let mut error = read_report(&inbox.error_report).unwrap_or_else(|| {
+                let first = diagnostics.lines().find(|line| !line.trim().is_empty());
+                RunError::new("CompileError", first.unwrap_or("the compiler made no program"))
+            });
+            error.traceback.clone_from(&diagnostics);
+            (Status::CompileError, Some(error))
+        }
+        End::Stopped(Verdict::WallTime(limit)) => {
+            let message = format!("compiling passed its time limit of {} ms", limit.as_millis());
+            ours(Status::Timeout, "CompileTimeLimit", message)
+        }
+        End::TooLarge => {
+            let message = format!("the program is larger than {MAX_PROGRAM_BYTES} bytes");
+            ours(Status::LimitExceeded, "ProgramTooLarge", message)
+        }
+        end => {
+            judge(run, end, Inbox::new(|stream| Capture::new(stream, 0, false), None), instance);
+            return diagnostics;
+        }
     };
-    let ours = |status, kind, message: String| (status, Some(RunError::new(kind, message)));
-    let reported = || json::parse(&error_report).ok();
+    diagnostics
+}
+
+pub(crate) fn judge(run: &mut Run, end: End, inbox: Inbox, instance: &Instance) {
+    let Inbox { outputs, expected, collected, error_report, .. } = inbox;
+    outputs.into_iter().for_each(|output| run.set_output(output));
+    let reported = || read_report(&error_report);
     if let End::Exit(exit) = &end {
         run.usage.peak_memory_bytes = exit.peak_memory_bytes;
     }
@@ -73,7 +92,16 @@ pub(crate) fn judge(id: String, image: &str, end: End, inbox: Inbox, instance: &
         End::HungUp => ours(Status::Crashed, "GuestCrash", instance.cause_of_death()),
         End::Broken(message) => ours(Status::Crashed, "GuestCrash", message),
     };
-    run
+}
+
+/// A report is JSON, or else text whose first line is `TYPE: MESSAGE`.
+fn read_report(report: &[u8]) -> Option<RunError> {
+    if report.starts_with(b"{") {
+        return json::parse(report).ok();
+    }
+    let text = String::from_utf8_lossy(report);
+    let (kind, message) = text.lines().next()?.split_once(": ")?;
+    Some(RunError { traceback: text.to_string(), ..RunError::new(kind, message) })
 }
 
 fn read_result(text: &[u8]) -> Result<(Value, Box<RawValue>), RunError> {

@@ -26,7 +26,7 @@ pub struct Chunk<'a> {
 pub(crate) type Listener<'a> = Box<dyn FnMut(Chunk<'_>) + Send + 'a>;
 
 pub(crate) struct Capture {
-    stream: Stream,
+    pub(crate) stream: Stream,
     room: u64,
     kept: Option<Vec<u8>>,
     /// The start of a character whose end has not arrived.

@@ -9,6 +9,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::error::{Attempt, Error};
 use crate::job::{Ceilings, Job, Limits, Mode};
+use crate::programs::MAX_PROGRAM_BYTES;
 
 type Environment = BTreeMap<String, String>;
 
@@ -71,6 +72,7 @@ fn needs_cold_start(runner: &Runner, job: &Job, usual: &Environment) -> bool {
 pub(crate) struct Plan<'a> {
     job: &'a Job,
     has_main_file: bool,
+    compiler: Option<Program>,
     program: Option<Program>,
     description: Option<String>,
 }
@@ -80,6 +82,16 @@ impl<'a> Plan<'a> {
         let mode = job.effective_mode();
         let usual = environment(recipe);
         let env: Environment = usual.clone().into_iter().chain(job.env.clone()).collect();
+        let with_entrypoint = |mut env: Environment| {
+            env.extend(job.called_function().map(|name| ("ONCEVM_ENTRYPOINT".into(), name.into())));
+            env
+        };
+        let compile = recipe.language.as_ref().and_then(|language| language.compile.as_ref());
+        let compiler = compile.filter(|_| mode != Mode::Command).map(|command| {
+            let mut env = with_entrypoint(usual.clone());
+            env.insert("ONCEVM_PROGRAM".into(), paths::PROGRAM.into());
+            program(command, &[], env)
+        });
         let (program, description) = match (&recipe.language, mode) {
             (None, _) if job.code.is_some() => {
                 let problem = format!("image {} has no language, so it runs no code", recipe.name);
@@ -87,7 +99,7 @@ impl<'a> Plan<'a> {
             }
             (None, _) | (_, Mode::Command) => (Some(program(&[], &job.args, env)), None),
             (Some(Language { runner: None, command, .. }), _) => {
-                (Some(program(command, &job.args, env)), None)
+                (Some(program(command, &job.args, with_entrypoint(env))), None)
             }
             (Some(Language { runner: Some(runner), .. }), _) => {
                 let cold = needs_cold_start(runner, job, &usual);
@@ -95,32 +107,36 @@ impl<'a> Plan<'a> {
                     "seed": hex(&entropy()?),
                     "args": job.args,
                     "env": (!job.env.is_empty()).then_some(&env),
-                    "entrypoint": (mode == Mode::Function)
-                        .then(|| job.entrypoint.as_deref().unwrap_or("handler")),
+                    "entrypoint": job.called_function(),
                 });
                 let program = cold.then(|| runner_program(runner, env, &job.args, "cold"));
                 (program, Some(format!("{description}\n")))
             }
         };
-        Ok(Self { job, has_main_file: recipe.language.is_some(), program, description })
+        Ok(Self { job, has_main_file: recipe.language.is_some(), compiler, program, description })
     }
 
-    /// Everything up to the start of the program, to be sent in one write.
-    pub(crate) fn frames(self, limits: &Limits, has_stdin: bool, out: &mut Vec<u8>) {
+    /// What has to make the program first, if anything.
+    pub(crate) fn compiler(&self) -> Option<Program> {
+        self.compiler.clone()
+    }
+
+    pub(crate) fn source_frames(&self, out: &mut Vec<u8>) {
+        match &self.job.code {
+            Some(code) => file_frames(JobFile::Main, code, out),
+            None if self.has_main_file => push(out, &ToGuest::NoSource),
+            None => {}
+        }
+    }
+
+    pub(crate) fn start_frames(self, limits: &Limits, has_stdin: bool, out: &mut Vec<u8>) {
         let is_function = self.job.effective_mode() == Mode::Function;
-        let inputs = is_function.then(|| self.job.inputs.as_deref().unwrap_or("null").as_bytes());
-        for (file, bytes) in [(JobFile::Main, self.job.code.as_deref()), (JobFile::Inputs, inputs)]
-        {
-            for chunk in bytes.unwrap_or_default().chunks(MAX_CHUNK) {
-                push(out, &ToGuest::Append(file, chunk));
-            }
+        if is_function {
+            let inputs = self.job.inputs.as_deref().unwrap_or("null");
+            file_frames(JobFile::Inputs, inputs.as_bytes(), out);
         }
-        if self.has_main_file && self.job.code.is_none() {
-            push(out, &ToGuest::NoSource);
-        }
-        let since_1970 = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH);
         let start = Start {
-            now: since_1970.unwrap_or_default().as_nanos() as u64,
+            now: now(),
             program: self.program,
             description: self.description.as_deref(),
             has_stdin,
@@ -133,11 +149,34 @@ impl<'a> Plan<'a> {
     }
 }
 
+pub(crate) fn file_frames(file: JobFile, bytes: &[u8], out: &mut Vec<u8>) {
+    bytes.chunks(MAX_CHUNK).for_each(|chunk| push(out, &ToGuest::Append(file, chunk)));
+}
+
+pub(crate) fn compile_frames(compiler: Program, output_bytes: u64, out: &mut Vec<u8>) {
+    let start = Start {
+        now: now(),
+        program: Some(compiler),
+        description: None,
+        has_stdin: false,
+        output_bytes,
+        collect: Some((JobFile::Program, MAX_PROGRAM_BYTES + 1)),
+    };
+    push(out, &ToGuest::Start(start));
+}
+
+fn now() -> u64 {
+    let since_1970 = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH);
+    since_1970.unwrap_or_default().as_nanos() as u64
+}
+
 /// What a fresh clone is sent to run `job` without standard input.
 pub fn opening_frames(job: &Job, recipe: &Recipe) -> Result<Vec<u8>, Error> {
     let mut frames = Vec::new();
     push(&mut frames, &ToGuest::Seed { entropy: entropy()?, answer: false });
-    Plan::new(job, recipe)?.frames(&Ceilings::default().admit(job, true)?, false, &mut frames);
+    let plan = Plan::new(job, recipe)?;
+    plan.source_frames(&mut frames);
+    plan.start_frames(&Ceilings::default().admit(job, true)?, false, &mut frames);
     Ok(frames)
 }
 

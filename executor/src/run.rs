@@ -1,11 +1,15 @@
 //! What came of a job.
 
+use std::time::Duration;
+
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
+
+use crate::output::{Capture, Stream};
 
 /// How a run ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -24,7 +28,7 @@ pub enum Status {
     Timeout,
     /// The guest ran out of memory.
     OutOfMemory,
-    /// Its result was too large.
+    /// Its result or its compiled program was too large.
     LimitExceeded,
     /// The guest broke: its kernel panicked, or it broke a device or the protocol.
     Crashed,
@@ -109,7 +113,40 @@ pub(crate) struct Exact {
     pub(crate) outputs: [Option<Vec<u8>>; 2],
 }
 
+pub(crate) fn milliseconds(duration: Duration) -> f64 {
+    duration.as_micros() as f64 / 1000.0
+}
+
 impl Run {
+    /// A run that has not ended yet. Until it is judged, it is not `Ok`.
+    pub(crate) fn new(id: String, image: &str) -> Self {
+        Self {
+            id,
+            image: image.into(),
+            status: Status::Crashed,
+            exit_code: None,
+            signal: None,
+            result: None,
+            error: None,
+            stdout: String::new(),
+            stderr: String::new(),
+            stdout_truncated: false,
+            stderr_truncated: false,
+            usage: Usage::default(),
+            exact: Exact::default(),
+        }
+    }
+
+    pub(crate) fn set_output(&mut self, output: Capture) {
+        let (text, truncated) = match output.stream {
+            Stream::Stdout => (&mut self.stdout, &mut self.stdout_truncated),
+            Stream::Stderr => (&mut self.stderr, &mut self.stderr_truncated),
+        };
+        let bytes = &mut self.exact.outputs[output.stream as usize];
+        *truncated = output.truncated;
+        (*text, *bytes) = output.finish();
+    }
+
     /// The exact bytes of standard output.
     pub fn stdout_bytes(&self) -> &[u8] {
         self.exact.outputs[0].as_deref().unwrap_or(self.stdout.as_bytes())

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::error::Attempt;
-use crate::instance::Instance;
 use crate::{Cancel, Error};
 
 /// Why the host ended a run.
@@ -19,8 +18,19 @@ pub(crate) enum Verdict {
     Cancelled,
 }
 
+/// What is watched.
+pub(crate) trait Guest: Sync {
+    fn vcpus(&self) -> u8;
+
+    /// As the host's kernel counts it, not the worker or the guest.
+    fn cpu_time(&self) -> Duration;
+
+    /// What the guest sent before this can still be read, up to an end-of-file.
+    fn kill(&self);
+}
+
 pub(crate) struct Watch<'a> {
-    instance: &'a Instance,
+    guest: &'a dyn Guest,
     started: Instant,
     wall: Duration,
     /// The limit, and what the VM had used before.
@@ -31,13 +41,13 @@ pub(crate) struct Watch<'a> {
 
 impl<'a> Watch<'a> {
     pub(crate) fn start(
-        instance: &'a Instance,
+        guest: &'a dyn Guest,
         wall: Duration,
         cpu: Option<Duration>,
         cancel: Option<&'a Cancel>,
     ) -> Self {
-        let cpu = cpu.map(|limit| (limit, instance.cpu_time()));
-        Self { instance, started: Instant::now(), wall, cpu, cancel, verdict: OnceLock::new() }
+        let cpu = cpu.map(|limit| (limit, guest.cpu_time()));
+        Self { guest, started: Instant::now(), wall, cpu, cancel, verdict: OnceLock::new() }
     }
 
     pub(crate) fn verdict(&self) -> Option<Verdict> {
@@ -51,7 +61,7 @@ impl<'a> Watch<'a> {
             Ok(patience) => Timespec::try_from(patience).ok(),
             Err(verdict) => {
                 self.verdict.get_or_init(|| verdict);
-                self.instance.kill();
+                self.guest.kill();
                 return None;
             }
         };
@@ -71,9 +81,9 @@ impl<'a> Watch<'a> {
         let wall =
             self.wall.checked_sub(self.started.elapsed()).ok_or(Verdict::WallTime(self.wall))?;
         let Some((limit, before)) = self.cpu else { return Ok(wall) };
-        let used = self.instance.cpu_time().saturating_sub(before);
+        let used = self.guest.cpu_time().saturating_sub(before);
         let left = limit.checked_sub(used).ok_or(Verdict::CpuTime(limit))?;
-        Ok(wall.min((left / self.instance.threads()).max(Duration::from_millis(1))))
+        Ok(wall.min((left / u32::from(self.guest.vcpus())).max(Duration::from_millis(1))))
     }
 
     /// Enforces the limits from a second thread, for `work` that may block outside [`Self::wait`].

@@ -5,8 +5,8 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLLET, EPOLLIN, EPOLLOUT};
 use oncevm_protocol::{
-    Decoder, Ending, Exit, JobFile, MAX_CHUNK, MAX_FRAME_TO_GUEST, Program, Settings, Start,
-    Stream, ToGuest, ToHost,
+    Decoder, Ending, Exit, JobFile, MAX_CHUNK, MAX_ERROR_BYTES, MAX_FRAME_TO_GUEST, Program,
+    Settings, Start, Stream, ToGuest, ToHost,
 };
 
 use crate::job_files::{self, JobFiles};
@@ -278,7 +278,7 @@ impl<'a> Server<'a> {
         let wanted = match exit.ending {
             Ending::Code(0) => self.collect,
             Ending::OutOfMemory => None,
-            _ => Some((JobFile::Error, 4 * MAX_CHUNK as u64)),
+            _ => Some((JobFile::Error, MAX_ERROR_BYTES)),
         };
         if let Some((file, limit)) = wanted {
             job_files::send(self.link, file, limit, &mut self.buffer)?;

@@ -31,5 +31,8 @@ pub const MAX_FRAME_TO_HOST: usize = MAX_CHUNK + 64;
 /// The longest frame that the agent accepts. Only arguments and environment come near it.
 pub const MAX_FRAME_TO_GUEST: usize = 16 << 20;
 
+/// The most of an error report that is sent.
+pub const MAX_ERROR_BYTES: u64 = 256 << 10;
+
 /// The vsock port on the host that the agent connects to.
 pub const PORT: u32 = 1;

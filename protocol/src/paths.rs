@@ -14,7 +14,7 @@ pub const JOB: &str = "/run/oncevm/job";
 pub const INPUTS: &str = "/run/oncevm/job/inputs";
 /// Where a function's result goes, as JSON.
 pub const RESULT: &str = "/run/oncevm/job/result";
-/// Where a runner describes an uncaught exception, as JSON.
+/// Where a runner describes an uncaught exception, as JSON or as text.
 pub const ERROR: &str = "/run/oncevm/job/error";
 /// What a compiler made of the source.
 pub const PROGRAM: &str = "/run/oncevm/job/program";

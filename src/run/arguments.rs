@@ -81,6 +81,9 @@ pub(crate) struct Arguments {
     /// Drop what each output has beyond this [default: 1 MiB in a response, else no limit]
     #[arg(long, value_name = "BYTES")]
     output_bytes: Option<u64>,
+    /// Run the VM in this process, unconfined, and not in a worker of its own
+    #[arg(long)]
+    pub(super) in_process: bool,
     /// Arguments for the program
     #[arg(last = true, value_name = "ARG")]
     args: Vec<String>,

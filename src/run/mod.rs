@@ -17,7 +17,8 @@ const SIGKILL: u8 = 9;
 const SIGPIPE: u8 = 13;
 
 pub(crate) fn execute(arguments: Arguments) -> Result<u8, Failure> {
-    let executor = Executor::builder().progress(Bars::default()).start()?;
+    let builder = Executor::builder().progress(Bars::default());
+    let executor = if arguments.in_process { builder.in_process() } else { builder }.start()?;
     let job = arguments.job(&executor)?;
     let stdin = io::stdin();
     let attach =
@@ -60,8 +61,11 @@ fn conclude(run: &Run) -> Result<u8, Failure> {
     if run.stdout_truncated || run.stderr_truncated {
         tell("output past --output-bytes was dropped");
     }
-    // The interpreter has printed an exception itself.
-    let explained = run.exit_code.is_some_and(|code| code != 0) || run.signal.is_some();
+    // The interpreter or the compiler has printed the error itself.
+    let explained = run.exit_code.is_some_and(|code| code != 0)
+        || run.signal.is_some()
+        || (run.status == Status::CompileError
+            && run.error.as_ref().is_some_and(|error| !error.traceback.is_empty()));
     if let Some(error) = run.error.as_ref().filter(|_| !explained) {
         tell(&error.message);
     }

@@ -85,44 +85,36 @@ impl Blueprint {
             .vcpus(machine.vcpus)
             .disk(self.root_disk()?))
     }
-}
 
-pub(crate) struct Golden {
-    pub(crate) image: Image,
-    pub(crate) template: Template,
-}
-
-impl Golden {
     /// With `verify`, all of the snapshot's memory is read and checked too.
     pub(crate) fn open_or_build(
-        blueprint: Blueprint,
+        &self,
         verify: bool,
         progress: &dyn Progress,
-    ) -> Result<Self, Error> {
+    ) -> Result<Template, Error> {
         let open = || {
-            let template = blueprint.open()?;
+            let template = self.open()?;
             if verify {
                 template.verify()?;
             }
             Ok::<_, Error>(template)
         };
-        let template = open().or_else(|_| {
-            let guard = blueprint.slot.lock(progress)?;
+        open().or_else(|_| {
+            let guard = self.slot.lock(progress)?;
             // Another process may have made it while we waited.
             open().or_else(|problem| {
-                let name = blueprint.image.name();
-                let label = match blueprint.snapshot().exists() {
+                let name = self.image.name();
+                let label = match self.snapshot().exists() {
                     true => format!("Making the snapshot of {name} again ({problem})"),
                     false => format!("Booting {name} to make its snapshot"),
                 };
                 progress.step(&label, None);
-                let made = boot::to_snapshot(&blueprint, guard.staging());
+                let made = boot::to_snapshot(self, guard.staging());
                 progress.finish();
                 made?;
                 guard.publish()?;
                 open()
             })
-        })?;
-        Ok(Self { image: blueprint.image, template })
+        })
     }
 }

@@ -43,6 +43,7 @@ impl Default for Ceilings {
 pub(crate) struct Limits {
     pub(crate) wall: Duration,
     pub(crate) cpu: Option<Duration>,
+    pub(crate) compile: Duration,
     pub(crate) output_bytes: u64,
     pub(crate) result_bytes: u64,
 }
@@ -65,10 +66,11 @@ impl Ceilings {
             None => Ok(None),
         };
         let default_time = |ms: u64| Duration::from_millis(ms.min(self.time_ms));
-        time("limits.compile_ms", job.limits.compile_ms)?;
         Ok(Limits {
             wall: time("limits.wall_ms", job.limits.wall_ms)?.unwrap_or(default_time(30_000)),
             cpu: time("limits.cpu_ms", job.limits.cpu_ms)?,
+            compile: time("limits.compile_ms", job.limits.compile_ms)?
+                .unwrap_or(default_time(120_000)),
             output_bytes: match job.limits.output_bytes {
                 Some(bytes) => at_most("limits.output_bytes", bytes, self.output_bytes, "bytes")?,
                 None if keeps_output => self.output_bytes.min(1 << 20),

@@ -66,6 +66,7 @@ pub struct Job {
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) limits: AskedLimits,
     pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) tenant: String,
 }
 
 impl Job {
@@ -132,6 +133,12 @@ impl Job {
         self
     }
 
+    /// Whose job it is. Tenants share no compiled program, and take turns in the queue.
+    /// Jobs that name none count as one tenant.
+    pub fn tenant(self, name: impl Into<String>) -> Self {
+        Self { tenant: name.into(), ..self }
+    }
+
     /// Limits the time from the program's start, by default to 30 seconds.
     pub fn wall_time(mut self, limit: Duration) -> Self {
         self.limits.wall_ms = Some(milliseconds(limit));
@@ -154,6 +161,11 @@ impl Job {
     pub fn output_bytes(mut self, limit: u64) -> Self {
         self.limits.output_bytes = Some(limit);
         self
+    }
+
+    pub(crate) fn called_function(&self) -> Option<&str> {
+        let name = self.entrypoint.as_deref().unwrap_or("handler");
+        (self.effective_mode() == Mode::Function).then_some(name)
     }
 
     pub(crate) fn effective_mode(&self) -> Mode {

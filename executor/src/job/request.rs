@@ -56,6 +56,7 @@ impl Job {
             env: request.env.unwrap_or_default(),
             limits: request.limits.unwrap_or_default(),
             labels: request.labels.unwrap_or_default(),
+            tenant: String::new(),
         };
         match request.stdin_base64 {
             None => Ok(job),

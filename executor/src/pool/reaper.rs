@@ -3,13 +3,14 @@
 use std::sync::mpsc::{self, SyncSender};
 use std::thread::{self, JoinHandle};
 
+use super::Instance;
+use crate::admission::Memory;
 use crate::error::{Attempt, Error};
-use crate::instance::Instance;
 
 /// With this many VMs waiting to be freed, a run frees its own before it returns.
 const MAX_DYING: usize = 8;
 
-pub(crate) struct Reaper(Option<(SyncSender<Instance>, JoinHandle<()>)>);
+pub(crate) struct Reaper(Option<(SyncSender<(Instance, Memory)>, JoinHandle<()>)>);
 
 impl Reaper {
     pub(crate) fn start() -> Result<Self, Error> {
@@ -19,10 +20,11 @@ impl Reaper {
         Ok(Self(Some((sender, thread))))
     }
 
-    pub(crate) fn dispose(&self, instance: Instance) {
+    /// The memory counts as taken until the VM is gone.
+    pub(crate) fn dispose(&self, instance: Instance, memory: Memory) {
         if let Some((sender, _)) = &self.0 {
             // One that does not fit comes back in the error, and is dropped here.
-            let _ = sender.try_send(instance);
+            let _ = sender.try_send((instance, memory));
         }
     }
 }

@@ -1,0 +1,165 @@
+//! The settings of an executor.
+
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, fmt, fs, thread};
+
+use oncevm_image::{Progress, Silent, Store};
+use oncevm_vmm::Host;
+
+use crate::admission::{Admission, Bounds};
+use crate::confinement::Isolation;
+use crate::executor::Shared;
+use crate::pool::{Pools, Reaper};
+use crate::programs::Programs;
+use crate::{Ceilings, Error, Executor};
+
+/// Settings for an [`Executor`].
+#[must_use]
+pub struct Builder {
+    store: Option<PathBuf>,
+    progress: Box<dyn Progress>,
+    ceilings: Ceilings,
+    warm: Vec<(String, usize)>,
+    bounds: Bounds,
+    program_cache_mib: u64,
+    in_process: bool,
+    worker: Option<PathBuf>,
+    cgroup: Option<PathBuf>,
+}
+
+impl Builder {
+    pub(crate) fn new() -> Self {
+        let path_in = |name| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
+        Self {
+            store: None,
+            progress: Box::new(Silent),
+            ceilings: Ceilings::default(),
+            warm: Vec::new(),
+            bounds: Bounds {
+                running: 4 * thread::available_parallelism().map_or(1, NonZero::get),
+                memory_mib: available_memory_mib() / 4 * 3,
+                queued: 256,
+                patience: Duration::from_secs(60),
+            },
+            program_cache_mib: 512,
+            in_process: false,
+            worker: path_in("ONCEVM_WORKER"),
+            cgroup: path_in("ONCEVM_CGROUP"),
+        }
+    }
+
+    /// The store's folder. By default `$ONCEVM_HOME`, or `oncevm` in the XDG data folder.
+    pub fn store(self, path: impl Into<PathBuf>) -> Self {
+        Self { store: Some(path.into()), ..self }
+    }
+
+    /// Hears of builds: a missing kernel, image or snapshot is made when it is first needed.
+    pub fn progress(self, progress: impl Progress + 'static) -> Self {
+        Self { progress: Box::new(progress), ..self }
+    }
+
+    /// The most that a job may ask for.
+    pub fn ceilings(self, ceilings: Ceilings) -> Self {
+        Self { ceilings, ..self }
+    }
+
+    /// Keeps `count` VMs of an image or language restored and paused. See [`Executor::keep_warm`].
+    pub fn warm(mut self, name: impl Into<String>, count: usize) -> Self {
+        self.warm.push((name.into(), count));
+        self
+    }
+
+    /// The most jobs that run at once: by default four for each CPU. Others wait in the queue.
+    pub fn max_running(mut self, count: usize) -> Self {
+        self.bounds.running = count;
+        self
+    }
+
+    /// The most guest memory that running and dying VMs may have between them: by default three
+    /// quarters of the host's, or of this process's cgroup's. A job that does not fit waits.
+    pub fn memory_mib(mut self, mib: u64) -> Self {
+        self.bounds.memory_mib = mib;
+        self
+    }
+
+    /// The most jobs that wait, by default 256. One more is [`Error::Overloaded`].
+    pub fn max_queued(mut self, count: usize) -> Self {
+        self.bounds.queued = count;
+        self
+    }
+
+    /// How long a job may wait before it is [`Error::Overloaded`], by default a minute.
+    pub fn queue_timeout(mut self, limit: Duration) -> Self {
+        self.bounds.patience = limit;
+        self
+    }
+
+    /// The room in the store for compiled programs, by default 512 MiB. With 0, none is kept or used.
+    pub fn program_cache_mib(self, mib: u64) -> Self {
+        Self { program_cache_mib: mib, ..self }
+    }
+
+    /// Starts workers from this `oncevm-worker` program, not from the copy inside the library.
+    /// By default `$ONCEVM_WORKER`, if that is set.
+    pub fn worker(self, path: impl Into<PathBuf>) -> Self {
+        Self { worker: Some(path.into()), ..self }
+    }
+
+    /// Gives each worker a cgroup of its own in this delegated cgroup v2 folder. If that cannot be
+    /// done, no job runs. By default `$ONCEVM_CGROUP`, if that is set.
+    pub fn cgroup(self, path: impl Into<PathBuf>) -> Self {
+        Self { cgroup: Some(path.into()), ..self }
+    }
+
+    /// Runs VMs on threads of this process, **unconfined**: a guest that broke out of a device
+    /// would have all that this process has.
+    pub fn in_process(self) -> Self {
+        Self { in_process: true, ..self }
+    }
+
+    /// Opens KVM and the store, and returns when the pools that [`Self::warm`] asked for are full.
+    pub fn start(self) -> Result<Executor, Error> {
+        if self.bounds.running == 0 {
+            return Err(Error::invalid("max_running", "it must be at least 1"));
+        }
+        let host = Host::open()?;
+        let store = Store::open(self.store.map_or_else(Store::default_path, Ok)?)?;
+        let isolation = match self.in_process {
+            true => Isolation::InProcess,
+            false => Isolation::workers(self.worker, self.cgroup)?,
+        };
+        let executor = Executor::new(Shared {
+            reaper: Reaper::start()?,
+            pools: Pools::start()?,
+            admission: Admission::new(self.bounds),
+            programs: Programs::new(store.path(), self.program_cache_mib << 20),
+            host,
+            store,
+            isolation,
+            progress: self.progress,
+            ceilings: self.ceilings,
+        });
+        self.warm.iter().try_for_each(|(name, count)| executor.keep_warm(name, *count))?;
+        Ok(executor)
+    }
+}
+
+fn available_memory_mib() -> u64 {
+    let host = rustix::system::sysinfo();
+    let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let own = own.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+    let limit = |folder: &std::path::Path| {
+        let file = PathBuf::from("/sys/fs/cgroup").join(folder).join("memory.max");
+        fs::read_to_string(file).ok()?.trim().parse().ok()
+    };
+    let limits = std::path::Path::new(own).ancestors().filter_map(limit);
+    limits.fold(host.totalram * u64::from(host.mem_unit), u64::min) >> 20
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Builder").field("store", &self.store).finish_non_exhaustive()
+    }
+}

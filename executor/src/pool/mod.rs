@@ -1,0 +1,87 @@
+//! VMs before and after their one job: restored ahead of demand, and torn down behind it.
+
+mod instance;
+mod maker;
+mod reaper;
+mod registry;
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use oncevm_image::Image;
+use oncevm_vmm::Template;
+
+pub(crate) use instance::Instance;
+use maker::Maker;
+pub(crate) use reaper::Reaper;
+pub(crate) use registry::Pools;
+
+use crate::Error;
+use crate::confinement::Isolation;
+use crate::golden::Blueprint;
+
+/// The VMs of one image.
+pub(crate) struct Pool {
+    pub(crate) image: Image,
+    idle: Mutex<VecDeque<Instance>>,
+    maker: Maker,
+    size: AtomicUsize,
+    /// Whether the refilling thread knows that it is short.
+    is_reported: AtomicBool,
+}
+
+impl Pool {
+    pub(crate) fn new(blueprint: Blueprint, template: Template, isolation: &Isolation) -> Self {
+        Self {
+            maker: Maker::new(&blueprint, template, isolation),
+            image: blueprint.image,
+            idle: Mutex::default(),
+            size: AtomicUsize::new(0),
+            is_reported: AtomicBool::new(false),
+        }
+    }
+
+    pub(crate) fn waiting(&self) -> usize {
+        lock(&self.idle).len()
+    }
+
+    /// A running VM that no job has touched. It leaves the pool for good.
+    fn take(&self) -> Result<Instance, Error> {
+        loop {
+            let Some(instance) = lock(&self.idle).pop_front() else { return self.restore() };
+            // One whose worker was killed as it waited is dropped.
+            if instance.resume().is_ok() {
+                return Ok(instance);
+            }
+        }
+    }
+
+    fn restore(&self) -> Result<Instance, Error> {
+        Instance::new(self.image.recipe().machine.vcpus, |channel| self.maker.restore(channel))
+    }
+
+    fn is_short(&self) -> bool {
+        self.waiting() < self.size.load(Ordering::SeqCst)
+    }
+
+    fn add_one(&self) -> Result<(), Error> {
+        let instance = self.restore()?.seed_and_pause()?;
+        lock(&self.idle).push_back(instance);
+        self.trim();
+        Ok(())
+    }
+
+    fn trim(&self) {
+        let surplus = {
+            let mut idle = lock(&self.idle);
+            let kept = idle.len().min(self.size.load(Ordering::SeqCst));
+            idle.split_off(kept)
+        };
+        drop(surplus);
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,116 @@
+//! An executor's pools by name, and the thread that refills them.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread::{self, JoinHandle};
+
+use super::{Instance, Pool, lock};
+use crate::error::{Attempt, Error};
+
+pub(crate) struct Pools {
+    known: Mutex<Known>,
+    refiller: Option<(Sender<Weak<Pool>>, JoinHandle<()>)>,
+}
+
+#[derive(Default)]
+struct Known {
+    /// By each name, alias or digest that was asked for, in lower case.
+    pools: HashMap<String, Arc<Pool>>,
+    /// By the image's own name, so that a size outlasts a rebuilt image.
+    sizes: HashMap<String, usize>,
+}
+
+impl Pools {
+    pub(crate) fn start() -> Result<Self, Error> {
+        let (sender, receiver) = mpsc::channel();
+        let builder = thread::Builder::new().name("oncevm-refill".into());
+        let thread = builder.spawn(move || refill(&receiver)).to("start a thread")?;
+        Ok(Self { known: Mutex::default(), refiller: Some((sender, thread)) })
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Option<Arc<Pool>> {
+        lock(&self.known).pools.get(&name.to_lowercase()).cloned()
+    }
+
+    /// If the image has a pool already, under any name, that one is kept.
+    pub(crate) fn add(&self, name: &str, pool: Pool) -> Arc<Pool> {
+        let mut known = lock(&self.known);
+        let same = known.pools.values().find(|it| it.image.name() == pool.image.name());
+        let same = same.filter(|it| it.image.digest() == pool.image.digest()).cloned();
+        let pool = same.unwrap_or_else(|| {
+            let size = known.sizes.get(pool.image.name()).copied().unwrap_or(0);
+            pool.size.store(size, Ordering::SeqCst);
+            Arc::new(pool)
+        });
+        for name in [&name.to_lowercase(), pool.image.name()] {
+            known.pools.entry(name.into()).or_insert_with(|| pool.clone());
+        }
+        self.report_if_short(&pool);
+        pool
+    }
+
+    pub(crate) fn replace(&self, name: &str, pool: Pool) -> Arc<Pool> {
+        self.forget(|key, old| old.image.name() == pool.image.name() || key == name.to_lowercase());
+        self.add(name, pool)
+    }
+
+    pub(crate) fn keep_warm(&self, pool: &Pool, size: usize) -> Result<(), Error> {
+        lock(&self.known).sizes.insert(pool.image.name().into(), size);
+        pool.size.store(size, Ordering::SeqCst);
+        pool.trim();
+        // Not until it is full, which under load it may never be.
+        (pool.waiting()..size).try_for_each(|_| pool.add_one())
+    }
+
+    pub(crate) fn take(&self, pool: &Arc<Pool>) -> Result<Instance, Error> {
+        let taken = pool.take();
+        match taken {
+            Ok(_) => self.report_if_short(pool),
+            // Its snapshot may have been damaged or removed. The next job opens it anew.
+            Err(_) => self.forget(|_, other| std::ptr::eq(other, &**pool)),
+        }
+        taken
+    }
+
+    fn forget(&self, is_stale: impl Fn(&str, &Pool) -> bool) {
+        let stale: Vec<_> = lock(&self.known).pools.extract_if(|k, it| is_stale(k, it)).collect();
+        // Tearing VMs down takes a while, so not under the lock.
+        drop(stale);
+    }
+
+    fn report_if_short(&self, pool: &Arc<Pool>) {
+        if let Some((sender, _)) = &self.refiller
+            && pool.is_short()
+            && !pool.is_reported.swap(true, Ordering::SeqCst)
+        {
+            let _ = sender.send(Arc::downgrade(pool));
+        }
+    }
+}
+
+/// Gives each pool that is short one VM in turn.
+fn refill(reports: &Receiver<Weak<Pool>>) {
+    let mut short = VecDeque::new();
+    while let Some(next) = short.pop_front().or_else(|| reports.recv().ok()) {
+        let Some(pool) = next.upgrade() else { continue };
+        // After a failure the next job reports the pool again, and meets the error if it lasts.
+        let went_well = !pool.is_short() || pool.add_one().is_ok();
+        short.extend(reports.try_iter());
+        pool.is_reported.store(false, Ordering::SeqCst);
+        if went_well && pool.is_short() && !pool.is_reported.swap(true, Ordering::SeqCst) {
+            short.push_back(next);
+        }
+    }
+}
+
+impl Drop for Pools {
+    fn drop(&mut self) {
+        lock(&self.known).pools.values().for_each(|pool| pool.size.store(0, Ordering::SeqCst));
+        if let Some((sender, thread)) = self.refiller.take() {
+            drop(sender);
+            let _ = thread.join();
+        }
+    }
+}

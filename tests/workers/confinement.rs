@@ -1,0 +1,152 @@
+//! What a worker has while its guest runs, and what happens where it cannot be confined.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Output};
+
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
+
+use crate::processes::{children, status};
+use crate::support::*;
+
+fn assert_confined(pid: u32) {
+    let at = |name: &str| format!("/proc/{pid}/{name}");
+    for task in fs::read_dir(at("task")).unwrap() {
+        let thread = task.unwrap().file_name().to_str().unwrap().parse().unwrap();
+        let field = |name| status(thread, name).unwrap();
+        assert_eq!([field("Seccomp"), field("NoNewPrivs")], ["2", "1"]);
+        assert_eq!(["CapEff", "CapPrm", "CapAmb", "CapBnd"].map(field), ["0000000000000000"; 4]);
+        assert!(field("Uid").split_whitespace().all(|uid| uid != "0"));
+    }
+    assert_eq!(fs::read(at("environ")).unwrap(), b"");
+    assert_eq!(fs::read_dir(at("root")).unwrap().count(), 0);
+    let network = fs::read_to_string(at("net/dev")).unwrap();
+    assert_ne!(fs::read_link(at("ns/net")).unwrap(), fs::read_link("/proc/self/ns/net").unwrap());
+    assert!(!network.contains("eth"), "{network}");
+
+    let limits = fs::read_to_string(at("limits")).unwrap();
+    for (name, value) in [("open files", 0), ("file size", 0), ("address space", 320 << 20)] {
+        let line = limits.lines().find_map(|line| line.strip_prefix(&format!("Max {name}")));
+        assert_eq!(line.unwrap().split_whitespace().nth(1).unwrap(), value.to_string());
+    }
+
+    let kinds = ["socket:", "kvm-vm", "kvm-vcpu", ".erofs", "/memory", "/null"];
+    let mut held = BTreeMap::new();
+    for entry in fs::read_dir(at("fd")).unwrap() {
+        let target = fs::read_link(entry.unwrap().path()).unwrap().display().to_string();
+        let kind = kinds.iter().position(|kind| target.contains(kind));
+        *held.entry(kind.unwrap_or_else(|| panic!("a worker holds {target}"))).or_insert(0) += 1;
+    }
+    assert_eq!(Vec::from_iter(held.into_values()), [2, 1, 1, 1, 1, 2]);
+}
+
+#[test]
+fn a_worker_has_nothing_but_its_vm() {
+    let _alone = alone();
+    // The shell leaks a descriptor to the executor, as an embedder might.
+    let running = Running::start(Command::new("sh").args(["-c", "exec \"$@\" 7</", "sh", ONCEVM]));
+    assert_confined(running.worker);
+    assert_eq!(running.finish(), (Some(0), String::new()));
+}
+
+#[test]
+fn an_ordinary_user_gets_the_same() {
+    let _alone = alone();
+    let mut command = Command::new("setpriv");
+    if rustix::process::geteuid().is_root() {
+        // The one capability stands in for the kvm group and a store of the user's own.
+        command.args(["--reuid=4242", "--regid=4242", "--clear-groups"]);
+        command.args(["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]);
+    }
+    let running = Running::start(command.arg(ONCEVM));
+    assert_confined(running.worker);
+    assert_eq!(running.finish(), (Some(0), String::new()));
+}
+
+/// Runs the command as on a kernel that lacks these system calls.
+fn without(calls: &[i64], arguments: &[&str]) -> Output {
+    let rules = calls.iter().map(|call| (*call, Vec::new())).collect();
+    let absent = SeccompAction::Errno(libc::ENOSYS as u32);
+    let filter = SeccompFilter::new(rules, SeccompAction::Allow, absent, TargetArch::x86_64);
+    let filter: BpfProgram = filter.unwrap().try_into().unwrap();
+    // A filter binds only this thread and what it starts.
+    let run = || {
+        seccompiler::apply_filter(&filter).unwrap();
+        Command::new(ONCEVM).args(arguments).output().unwrap()
+    };
+    std::thread::scope(|scope| scope.spawn(run).join().unwrap())
+}
+
+#[test]
+fn no_guest_runs_where_a_required_layer_is_missing() {
+    let _alone = alone();
+    let run = ["run", "python", "-c", "print(42)"];
+    let (namespaces, landlock) = (libc::SYS_unshare, libc::SYS_landlock_create_ruleset);
+    for (calls, cause) in [
+        (&[libc::SYS_seccomp][..], "seccomp"),
+        (&[libc::SYS_capset], "capabilities"),
+        (&[namespaces, landlock], "namespaces or Landlock"),
+    ] {
+        let refused = without(calls, &run);
+        assert_eq!((refused.status.code(), &refused.stdout[..]), (Some(125), &b""[..]));
+        assert!(String::from_utf8_lossy(&refused.stderr).contains(cause), "{refused:?}");
+        assert_eq!(without(calls, &["doctor"]).status.code(), Some(1));
+    }
+    let unconfined = without(&[libc::SYS_seccomp], &[&run[..], &["--in-process"]].concat());
+    assert_eq!(unconfined.stdout, b"42\n");
+
+    assert_eq!(without(&[landlock], &run).stdout, b"42\n");
+    let report = String::from_utf8(without(&[landlock], &["doctor"]).stdout).unwrap();
+    assert!(
+        report.contains("landlock     not in force") && report.contains("seccomp      in force")
+    );
+}
+
+#[test]
+fn a_named_worker_or_cgroup_must_be_usable() {
+    let _alone = alone();
+    let with = |name, path: &Path| {
+        Command::new(ONCEVM)
+            .args(["run", "python", "-c", "print(42)"])
+            .env(name, path)
+            .output()
+            .unwrap()
+    };
+    let worker = Path::new(ONCEVM).with_file_name("oncevm-worker");
+    assert_eq!(with("ONCEVM_WORKER", &worker).stdout, b"42\n", "build it with --workspace");
+    for (name, path, cause) in [
+        ("ONCEVM_WORKER", "/no/such/worker", "cannot start the worker /no/such/worker"),
+        ("ONCEVM_WORKER", "/bin/true", "cannot start the workers' launcher"),
+        ("ONCEVM_CGROUP", "/proc", "not in a cgroup v2 hierarchy"),
+    ] {
+        let refused = with(name, path.as_ref());
+        assert_eq!(refused.status.code(), Some(125));
+        assert!(String::from_utf8_lossy(&refused.stderr).contains(cause), "{refused:?}");
+    }
+}
+
+#[test]
+#[ignore = "changes the cgroups of the machine"]
+fn in_the_rig_each_worker_has_a_cgroup_that_goes_with_it() {
+    let _alone = alone();
+    assert!(std::env::var_os("ONCEVM_RIG").is_some(), "this test is for the rig only");
+    let delegated = Path::new("/sys/fs/cgroup/delegated");
+    fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory +pids +cpu").unwrap();
+    fs::create_dir(delegated).unwrap();
+
+    let mut running = Running::start(Command::new(ONCEVM).env("ONCEVM_CGROUP", delegated));
+    assert_confined(running.worker);
+    let own = delegated.join(format!("oncevm-{}-1", running.launcher));
+    let read = |file| fs::read_to_string(own.join(file)).unwrap().trim().to_owned();
+    assert_eq!(read("cgroup.procs"), children(running.launcher)[0].to_string());
+    assert_eq!(
+        ["memory.max", "pids.max", "cpu.max"].map(read),
+        ["335544320", "5", "100000 100000"]
+    );
+
+    running.command.kill().unwrap();
+    eventually(|| !own.exists());
+    running.finish();
+    fs::remove_dir(delegated).unwrap();
+}

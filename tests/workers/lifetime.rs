@@ -1,0 +1,35 @@
+//! What becomes of a run and its processes when one of them is killed.
+
+use std::process::Command;
+
+use crate::processes::kill_child;
+use crate::support::*;
+
+#[test]
+fn workers_die_with_their_executor() {
+    let _alone = alone();
+    let mut running = Running::start(&mut Command::new(ONCEVM));
+    running.command.kill().unwrap();
+    eventually(|| has_ended(running.worker) && has_ended(running.launcher));
+    assert_eq!(running.finish().0, None);
+}
+
+#[test]
+fn a_run_whose_worker_is_killed_is_never_ok() {
+    let _alone = alone();
+    let running = Running::start(&mut Command::new(ONCEVM));
+    assert!(kill_child(running.launcher, running.worker));
+    assert_eq!(
+        running.finish(),
+        (Some(125), "oncevm: the VM's worker was killed by signal 9\n".into())
+    );
+}
+
+#[test]
+fn workers_die_with_their_launcher() {
+    let _alone = alone();
+    let running = Running::start(&mut Command::new(ONCEVM));
+    assert!(kill_child(running.command.id(), running.launcher));
+    eventually(|| has_ended(running.worker));
+    assert_eq!(running.finish().0, Some(125));
+}

@@ -1,0 +1,115 @@
+use std::collections::HashSet;
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{fs, process, thread};
+
+use oncevm_executor::{Attach, Error, Executor, Job, Status};
+
+use crate::processes::{children, kill_child, workers};
+use crate::support::*;
+
+fn python(code: &str) -> Job {
+    Job::new("PY", code).wall_time(Duration::from_secs(600))
+}
+
+fn cpu_nanoseconds(pid: u32) -> u64 {
+    let of_thread = |task: fs::DirEntry| {
+        let text = fs::read_to_string(task.path().join("schedstat")).unwrap();
+        text.split(' ').next().unwrap().parse::<u64>().unwrap()
+    };
+    fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().map(of_thread).sum()
+}
+
+#[test]
+fn waiting_vms_use_no_cpu_serve_once_and_are_replaced() {
+    let _alone = alone();
+    let executor = Executor::builder().warm("python", 3).start().unwrap();
+    let first = workers(process::id());
+    assert_eq!((first.len(), executor.waiting("Python")), (3, 3));
+    let used = || first.iter().copied().map(cpu_nanoseconds).sum::<u64>();
+    // The last worker may still be on its way back to sleep.
+    eventually(|| {
+        let before = used();
+        thread::sleep(Duration::from_secs(2));
+        used() == before
+    });
+
+    let code = "import os, random; print(random.random(), os.urandom(8).hex(), os.listdir('/tmp'))\n\
+                open('/tmp/used', 'w').close()";
+    let mut drawn = HashSet::new();
+    for _ in 0..5 {
+        let run = executor.run(python(code)).unwrap();
+        assert!(run.status == Status::Ok && run.stdout.ends_with(" []\n"), "{run:?}");
+        drawn.extend(run.stdout.split(' ').take(2).map(String::from));
+    }
+    assert_eq!(drawn.len(), 10);
+    eventually(|| executor.waiting("python") == 3 && workers(process::id()).len() == 3);
+    assert!(workers(process::id()).iter().all(|pid| !first.contains(pid)));
+
+    executor.keep_warm("python", 1).unwrap();
+    assert_eq!(workers(process::id()).len(), 1);
+    drop(executor);
+    assert_eq!(children(process::id()), [0; 0]);
+}
+
+#[test]
+fn a_pool_outlives_its_workers_and_its_launcher() {
+    let _alone = alone();
+    let executor = Executor::builder().warm("python", 2).start().unwrap();
+    let launcher = children(process::id())[0];
+    for kills_launcher in [false, true] {
+        eventually(|| executor.waiting("python") == 2 && children(launcher).len() == 2);
+        let victims = children(launcher);
+        match kills_launcher {
+            true => assert!(kill_child(process::id(), launcher)),
+            false => assert!(victims.iter().all(|pid| kill_child(launcher, *pid))),
+        }
+        eventually(|| victims.iter().all(|pid| has_ended(*pid)));
+        assert_eq!(executor.run(python("print(42)")).unwrap().stdout, "42\n");
+    }
+    eventually(|| executor.waiting("python") == 2);
+}
+
+#[test]
+fn a_pool_in_process_starts_no_process() {
+    let _alone = alone();
+    let executor = Executor::builder().in_process().warm("python", 1).start().unwrap();
+    assert_eq!(executor.run(python("print(42)")).unwrap().stdout, "42\n");
+    assert_eq!((children(process::id()), executor.confinement().unwrap()), (vec![], vec![]));
+}
+
+#[test]
+fn past_its_bounds_the_executor_is_overloaded() {
+    let _alone = alone();
+    let by_count = Executor::builder().max_running(1).max_queued(0);
+    let by_memory = Executor::builder().memory_mib(500).queue_timeout(Duration::from_millis(50));
+    for (builder, reason) in [(by_count, "queue is full"), (by_memory, "waited too long")] {
+        let executor = builder.start().unwrap();
+        let (input, keep_open) = std::io::pipe().unwrap();
+        let (started, has_started) = mpsc::channel();
+        thread::scope(|scope| {
+            let attach = Attach::new().stdin(&input).on_output(move |_| _ = started.send(()));
+            let job = python("import sys; print(); sys.stdin.read()");
+            let first = scope.spawn(|| executor.run_attached(job, attach));
+            has_started.recv().unwrap();
+            let refusal = executor.run(python(""));
+            drop(keep_open);
+            let refusal = refusal.unwrap_err();
+            assert!(
+                matches!(refusal, Error::Overloaded { .. }) && refusal.to_string().contains(reason)
+            );
+            assert_eq!(first.join().unwrap().unwrap().status, Status::Ok);
+        });
+        eventually(|| executor.run(python("")).is_ok());
+    }
+}
+
+#[test]
+fn a_bad_request_touches_no_vm() {
+    let _alone = alone();
+    let executor = Executor::builder().start().unwrap();
+    for job in [python("").env("A=", ""), python("").language("ruby").image("python")] {
+        assert!(matches!(executor.run(job), Err(Error::InvalidRequest { .. })));
+    }
+    assert_eq!(children(process::id()), [0; 0]);
+}

@@ -1,0 +1,60 @@
+use std::io::Read;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::processes::{children, status, workers};
+
+pub(crate) const ONCEVM: &str = env!("CARGO_BIN_EXE_oncevm");
+
+/// Each test counts this process's descendants, so they take turns.
+pub(crate) fn alone() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[track_caller]
+pub(crate) fn eventually(mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < Duration::from_secs(120), "it never happened");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+pub(crate) fn has_ended(pid: u32) -> bool {
+    status(pid, "State").is_none_or(|state| state.starts_with('Z'))
+}
+
+/// `oncevm run` with a guest that has printed, and now waits for the end of its input.
+pub(crate) struct Running {
+    pub(crate) command: Child,
+    pub(crate) launcher: u32,
+    pub(crate) worker: u32,
+}
+
+impl Running {
+    pub(crate) fn start(command: &mut Command) -> Self {
+        command.args([
+            "run",
+            "python",
+            "-t",
+            "10m",
+            "-c",
+            "import os; os.write(1, b'.'); os.read(0, 1)",
+        ]);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut command = command.env("SECRET", "not for workers").spawn().unwrap();
+        if command.stdout.as_mut().unwrap().read_exact(&mut [0]).is_err() {
+            panic!("{:?}", command.wait_with_output());
+        }
+        let (launcher, worker) = (children(command.id())[0], workers(command.id())[0]);
+        Self { command, launcher, worker }
+    }
+
+    /// The exit code and standard error.
+    pub(crate) fn finish(self) -> (Option<i32>, String) {
+        let output = self.command.wait_with_output().unwrap();
+        (output.status.code(), String::from_utf8(output.stderr).unwrap())
+    }
+}
