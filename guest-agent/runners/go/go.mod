@@ -1,0 +1,3 @@
+module oncevm
+
+go 1.24
