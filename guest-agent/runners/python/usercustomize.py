@@ -189,12 +189,17 @@ class QuickExit:
         objects = self.gc.get_objects()
         if Canary not in map(type, objects):
             return
-        if self.has_finalizers(objects):
+        try:
+            finalizable = self.find_finalizable(objects)
+            must_thaw = not all(map(is_input_file, finalizable))
+        except Exception:
+            must_thaw = True
+        if must_thaw:
             # A frozen object, such as a cache of `typing`, may be all that holds them.
             self.shelf.close()
             self.gc.unfreeze()
         # Another module may have C code that runs at the end.
-        elif has_succeeded and self.known_modules.issuperset(sys.modules):
+        elif has_succeeded and not finalizable and self.known_modules.issuperset(sys.modules):
             self.exit()
 
     def exit(self) -> None:
@@ -207,14 +212,11 @@ class QuickExit:
             # The interpreter meets the same trouble, and reports it in its own way.
             return
 
-    def has_finalizers(self, objects: list[object]) -> bool:
+    def find_finalizable(self, objects: list[object]) -> list[object]:
         weak = self.weak_reference, *self.proxies
-        try:
-            kinds = set(map(type, objects))
-            suspects = {k for k in kinds if hasattr(k, "__del__") or issubclass(k, weak)}
-            return not all(self.is_inert(each) for each in objects if type(each) in suspects)
-        except Exception:
-            return True
+        kinds = set(map(type, objects))
+        suspects = {k for k in kinds if hasattr(k, "__del__") or issubclass(k, weak)}
+        return [each for each in objects if type(each) in suspects and not self.is_inert(each)]
 
     def is_inert(self, suspect: Any) -> bool:
         kind = type(suspect)
@@ -397,6 +399,10 @@ class Runner:
 
 async def wait_for(awaitable: Any) -> Any:
     return await awaitable
+
+
+def is_input_file(value: Any) -> bool:
+    return type(value).__module__ == "_io" and not value.writable()
 
 
 def read_file(path: str) -> bytes:
