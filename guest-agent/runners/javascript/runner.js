@@ -225,6 +225,16 @@ function replaceClocks() {
   const wallOrigin = constants.NODE_PERFORMANCE_MILESTONE_TIME_ORIGIN_TIMESTAMP;
   const realOrigin = milestones[constants.NODE_PERFORMANCE_MILESTONE_TIME_ORIGIN];
   let skipped = 0;
+  // Event was loaded before us, and keeps the real clock.
+  const { prototype } = builtin('internal/event_target').Event;
+  const stamp = /** @type {Method} */ (
+    Object.getOwnPropertyDescriptor(prototype, 'timeStamp')?.get
+  );
+  Object.defineProperty(prototype, 'timeStamp', {
+    get() {
+      return apply(stamp, this, []) - skipped;
+    },
+  });
   builtin('internal/perf/utils').now = () => now() - skipped;
   process.uptime = asNative('uptime', () => (now() - skipped) / 1e3);
 
