@@ -7,24 +7,10 @@ use oncevm_executor::{Attach, Cancel, Job, Status};
 use crate::support::*;
 
 #[test]
-fn exit_codes_and_signals_are_told_apart() {
-    let exited = ending(Status::Error, python("raise SystemExit(139)"));
-    assert_eq!((exited.exit_code, exited.signal), (Some(139), None));
-    let killed = ending(Status::Signaled, python("import os; os.kill(os.getpid(), 11)"));
-    assert_eq!((killed.exit_code, killed.signal), (None, Some(11)));
-}
-
-#[test]
 fn a_loop_without_end_is_stopped_at_its_limit() {
     let run = ending(Status::Timeout, python("while True: pass").wall_time(Duration::from_secs(1)));
     assert_eq!(error_kind(&run), "WallTimeLimit");
     assert!(run.usage.run_ms >= 1000.0);
-}
-
-#[test]
-fn output_from_before_a_timeout_is_kept() {
-    let job = python("import time; print('early'); time.sleep(1000)");
-    assert_eq!(ending(Status::Timeout, job.wall_time(Duration::from_secs(5))).stdout, "early\n");
 }
 
 #[test]

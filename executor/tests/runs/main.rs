@@ -3,10 +3,16 @@
 //! A test that is marked `ignore` gives the guest's kernel too much work for software KVM.
 //! `make test` runs it in the rig.
 
+mod cases;
 mod clones;
+mod differential;
 mod endings;
+mod functions;
+mod go;
+mod limits;
 mod machine;
 mod python;
+mod recipes;
 mod snapshots;
 mod streams;
 mod support;

@@ -11,10 +11,10 @@ use oncevm_vmm::Host;
 pub(crate) const AMPLE: Duration = Duration::from_secs(600);
 
 pub(crate) static EXECUTOR: LazyLock<Executor> =
-    LazyLock::new(|| Executor::builder().start().unwrap());
+    LazyLock::new(|| Executor::builder().max_running(64).memory_mib(u64::MAX).start().unwrap());
 
 pub(crate) fn job(language: &str, code: &str) -> Job {
-    Job::new(language, code).wall_time(AMPLE)
+    Job::new(language, code).wall_time(AMPLE).compile_time(AMPLE)
 }
 
 pub(crate) fn python(code: &str) -> Job {

@@ -1,0 +1,22 @@
+//! A language is data.
+
+use oncevm_executor::Status;
+use oncevm_image::{Recipe, Silent};
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+#[ignore = "boots an image, and starts cold"]
+fn the_manuals_perl_recipe_adds_a_language() {
+    let manual = include_str!("../../../docs/languages.md");
+    assert!(manual.contains(include_str!("../../../examples/perl.toml")));
+    let recipe = Recipe::from_file(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/perl.toml"));
+    store().build(&recipe.unwrap(), &Silent).unwrap();
+
+    assert_eq!(output(job("PL", "print 6 * 7")), "42");
+    assert_eq!(EXECUTOR.language_of("a.pl".as_ref(), b"").unwrap().unwrap(), "perl");
+    let function = manual.split("```perl\n").nth(1).unwrap().split("```").next().unwrap();
+    let run = ending(Status::Ok, job("perl", function).inputs(json!({"n": 21})));
+    assert_eq!(run.result, Some(json!(42)));
+}
