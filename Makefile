@@ -9,10 +9,10 @@ ifdef FIRECRACKER
 export ONCEVM_BENCH_FIRECRACKER := $(abspath $(FIRECRACKER))
 endif
 
-.PHONY: help run test lint soak bench
+.PHONY: help run test lint soak humaneval bench
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-6s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
 
 run: ## Set up, build, and print 42 from Python in a microVM
 	@$(SETUP) run
@@ -24,13 +24,18 @@ test: ## Set up, lint and test; without hardware KVM, test in the rig too
 	@$(MAKE) --no-print-directory lint
 	@scripts/test
 
-lint: ## Run rustfmt, clippy, shellcheck, ruff and mypy
+lint: ## Run the formatters' checks, linters and type checkers
 	@$(SETUP) lint
 	@scripts/lint
 
-soak: ## Restore and run 2,000 VMs on the host and 300 in the rig
+soak: ## Run 12,000 VMs on the host and 400 in the rig, killing some
 	@$(SETUP) run rig
 	@scripts/soak
+
+humaneval: ## Run the 164 HumanEval solutions, and a broken version of each
+	@$(SETUP) run lint
+	cargo build --release --workspace
+	@scripts/humaneval
 
 bench: ## Run the benchmarks; FIRECRACKER=path adds a side-by-side run
 	@$(SETUP) run
