@@ -80,8 +80,11 @@ impl Targets {
         work();
     }
 
-    pub(crate) fn kick_all(&self) {
-        for thread in lock(&self.0).iter() {
+    /// The calling thread is not in `KVM_RUN`, and kicking it would take another system call.
+    pub(crate) fn kick_others(&self) {
+        // SAFETY: this call has no preconditions.
+        let own = unsafe { libc::pthread_self() };
+        for thread in lock(&self.0).iter().filter(|thread| **thread != own) {
             // SAFETY: a listed thread cannot end without the lock that we hold, so its id is valid.
             unsafe { libc::pthread_kill(*thread, SIGNAL) };
         }

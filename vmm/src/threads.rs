@@ -24,7 +24,7 @@ impl Shared {
     pub(crate) fn stop(&self, reason: Stop) {
         self.control.stop(reason);
         // The other vCPUs would otherwise run on until the owner noticed.
-        self.targets.kick_all();
+        self.targets.kick_others();
         // This tells the other end.
         let _ = self.devices.channel().shutdown(Shutdown::Both);
     }

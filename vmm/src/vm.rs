@@ -143,7 +143,7 @@ impl Vm {
     fn halt_threads(&mut self) {
         self.running = false;
         self.shared.control.set_running(false);
-        self.shared.targets.kick_all();
+        self.shared.targets.kick_others();
         self.shared.control.wait_until_idle();
     }
 
