@@ -1,6 +1,6 @@
 //! `oncevm image`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use oncevm_executor::Executor;
 use oncevm_image::{Image, Recipe, Store};
@@ -23,6 +23,21 @@ pub(crate) enum Command {
     Inspect {
         /// A name or digest
         image: String,
+    },
+    /// Write a built image and the guest kernel to a file, and print the file's digest
+    Export {
+        /// A name or digest
+        image: String,
+        /// The tar file to write
+        file: PathBuf,
+    },
+    /// Verify and store an exported image. This host makes its own snapshot on first use
+    Import {
+        /// The file that export wrote
+        file: PathBuf,
+        /// Refuse the file unless it has the digest that export printed
+        #[arg(long)]
+        digest: Option<String>,
     },
     /// Remove images with their snapshots
     Remove {
@@ -57,18 +72,28 @@ pub(crate) fn execute(command: Command) -> Result<(), Failure> {
         Command::Build(arguments) => build(&store, &arguments),
         Command::List { json } => list(&store, json),
         Command::Inspect { image } => {
-            let name = stored_name(&store, &image);
-            let found = store.find(&name)?.ok_or_else(|| not_stored(&image))?;
+            let found = stored(&store, &image)?;
             let mut description = summary(&found);
             description["root_disk"] = json!(found.root_disk().to_string_lossy());
             description["root_digest"] = json!(found.root_digest());
             description["recipe"] = json!(found.recipe());
             print_line(format_args!("{description:#}"))
         }
+        Command::Export { image, file } => {
+            print_line(store.export(&stored(&store, &image)?, &file, &Bars::default())?)
+        }
+        Command::Import { file, digest } => {
+            let image = store.import(&file, digest.as_deref(), &Bars::default())?;
+            print_line(format_args!("{} {}", image.name(), image.digest()))
+        }
         Command::Remove { images } => {
             images.iter().try_for_each(|image| Ok(store.remove(&stored_name(&store, image))?))
         }
     }
+}
+
+fn stored(store: &Store, name: &str) -> Result<Image, Failure> {
+    Ok(store.find(&stored_name(store, name))?.ok_or_else(|| not_stored(name))?)
 }
 
 /// Lets `py` stand for `python`.
@@ -94,7 +119,12 @@ fn build(store: &Store, arguments: &Build) -> Result<(), Failure> {
     if arguments.fresh_kernel { store.rebuild_kernel(&bars) } else { store.kernel(&bars) }?;
     for recipe in &recipes {
         let make = if arguments.fresh { Store::rebuild } else { Store::build };
-        let image = make(store, recipe, &bars)?;
+        // An imported image has a disk that no local build shares.
+        let stored = store.find(&recipe.name).ok().flatten();
+        let image = match stored.filter(|image| !arguments.fresh && image.recipe() == recipe) {
+            Some(image) => image,
+            None => make(store, recipe, &bars)?,
+        };
         executor.as_ref().map(|executor| executor.prepare(image.name())).transpose()?;
         print_line(format_args!("{} {}", image.name(), image.digest()))?;
     }

@@ -37,6 +37,9 @@ pub enum Error {
     /// A stored file is missing, cut short or in another format. Building again replaces it.
     #[error("{} {problem}; build the image again, or remove it", path.display())]
     Damaged { path: PathBuf, problem: String },
+    /// A file is not the exported image that it should be. Nothing was imported.
+    #[error("cannot import {}: {problem}", path.display())]
+    Archive { path: PathBuf, problem: String },
     /// A file operation failed.
     #[error("cannot {action}: {cause}")]
     Io { action: String, cause: io::Error },

@@ -1,5 +1,7 @@
 //! `doctor` and `image`, and the advice that a host in need of setting up gets.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::process::{Command, Stdio};
 
 use crate::support::*;
@@ -44,4 +46,40 @@ fn images_are_listed_and_inspected() {
     assert!(listed.as_array().unwrap().iter().any(|row| row["digest"] == inspected["digest"]));
     call(&["image", "remove", "no-such-image"]).assert_refused("no image has the name");
     call(&["image", "build", "missing.toml"]).assert_refused("recipe missing.toml: cannot read");
+}
+
+#[test]
+fn an_exported_image_is_imported_only_if_every_digest_matches() {
+    let folder = tempfile::tempdir().unwrap();
+    let [file, store] = ["bash.tar", "store"].map(|name| folder.path().join(name));
+    let file = file.to_str().unwrap();
+    let digest = call(&["image", "export", "sh", file]).stdout.trim().to_uppercase();
+    let elsewhere = |arguments: &[&str]| finish(oncevm(arguments).env("ONCEVM_HOME", &store), "");
+    let import = |digest: &str| elsewhere(&["image", "import", file, "--digest", digest]);
+
+    import("blake3:0123").assert_refused("its digest is blake3:");
+    let archive = File::options().read(true).write(true).open(file).unwrap();
+    let length = archive.metadata().unwrap().len();
+    for (offset, cause) in [
+        (0, "no exported image"),
+        (length / 2, "its root.erofs does not match its digest"),
+        (length - 100_000, "its vmlinux does not match its digest"),
+    ] {
+        let mut byte = [0];
+        archive.read_exact_at(&mut byte, offset).unwrap();
+        archive.write_all_at(&[!byte[0]], offset).unwrap();
+        import(&digest).assert_refused(cause);
+        archive.write_all_at(&byte, offset).unwrap();
+    }
+    elsewhere(&["image", "inspect", "bash"]).assert_refused("no image named");
+
+    let own = call(&["image", "inspect", "bash"]).json();
+    let line = format!("bash {}\n", own["digest"].as_str().unwrap());
+    import(&digest).assert(0, &line);
+    // The kernel came with it, so this has nothing to build.
+    let built = elsewhere(&["image", "build", "bash", "--no-snapshot"]);
+    assert_eq!((built.stdout, built.stderr.as_str()), (line, ""));
+
+    archive.set_len(length / 2).unwrap();
+    import(&digest).assert_refused("bytes instead of");
 }

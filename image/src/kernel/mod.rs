@@ -46,7 +46,15 @@ impl<'a> Plan<'a> {
 
     /// Covers the source's path but not its contents, so a kernel outlives its source.
     pub(crate) fn cache_key(&self) -> String {
-        let source = self.source.path().as_os_str().as_bytes();
+        self.key_with(self.source.path().as_os_str().as_bytes())
+    }
+
+    /// The same on every host.
+    pub(crate) fn settings_key(&self) -> String {
+        self.key_with(b"")
+    }
+
+    fn key_with(&self, source: &[u8]) -> String {
         // Rewording a comment should not cost a build.
         let settings = config::settings(self.config).collect::<Vec<_>>().join("\n");
         let patches = self.patches.iter().map(|(_, text)| text.as_bytes());

@@ -116,11 +116,16 @@ impl Store {
         steps.begin("Storing the root disk", None);
         let image = Image::new(self, recipe, root_key, Blob::measure(&disk)?);
         files::set_mode(&disk, 0o444)?;
-        // Publishing flushes too, but by then others wait for the lock.
-        files::sync(&disk)?;
-        let _lock = self.lock_catalog()?;
-        self.register(&image, Some(&disk), &scratch)?;
+        self.add(&image, &disk, &scratch)?;
         Ok(image)
+    }
+
+    /// Publishes an image whose new disk is in `scratch`.
+    pub(super) fn add(&self, image: &Image, disk: &Path, scratch: &Scratch) -> Result<(), Error> {
+        // Publishing flushes too, but by then others wait for the lock.
+        files::sync(disk)?;
+        let _lock = self.lock_catalog()?;
+        self.register(image, Some(disk), scratch)
     }
 
     /// Publishes an image. The caller holds the catalog's lock.

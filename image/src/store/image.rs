@@ -39,6 +39,23 @@ impl Image {
         Self::from_manifest(store, manifest)
     }
 
+    /// Checks a manifest that another store wrote.
+    pub(super) fn from_elsewhere(store: &Store, manifest: ImageManifest) -> Result<Image, String> {
+        manifest
+            .recipe
+            .check()
+            .map_err(|problem| format!("holds an invalid recipe ({problem})"))?;
+        // It does not count as built in, or another release would replace it with its own.
+        let recipe = Recipe { builtin: false, ..manifest.recipe };
+        // Nor may a local recipe take its disk for one that was built from the same section.
+        let root_key = digest::of_parts(["imported", &manifest.disk.digest].map(str::as_bytes));
+        let image = Image::new(store, &recipe, &root_key, manifest.disk);
+        if image.digest() != manifest.digest || !digest::is_well_formed(image.root_digest()) {
+            return Err("does not match the image's digest".into());
+        }
+        Ok(image)
+    }
+
     /// Reads a manifest, without looking at the disk that it names.
     pub(super) fn read(store: &Store, path: &Path) -> Result<Option<Image>, Error> {
         let Some(manifest) = manifest::read::<ImageManifest>(path)? else { return Ok(None) };

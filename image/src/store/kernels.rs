@@ -72,10 +72,20 @@ impl Store {
         let vmlinux = staged.join(VMLINUX);
         plan.build(scratch.path(), &vmlinux, steps)?;
         files::set_mode(&vmlinux, 0o444)?;
-        let blob = Blob::measure(&vmlinux)?;
+        self.publish_kernel(plan, &staged, &scratch)
+    }
+
+    /// `staged` is a folder in `scratch` that holds `vmlinux`.
+    pub(super) fn publish_kernel(
+        &self,
+        plan: &Plan,
+        staged: &Path,
+        scratch: &Scratch,
+    ) -> Result<Kernel, Error> {
+        let blob = Blob::measure(&staged.join(VMLINUX))?;
         manifest::write(&staged.join(MANIFEST), &blob)?;
         let folder = self.kernel_folder(plan);
-        scratch.publish(&staged, &folder)?;
+        scratch.publish(staged, &folder)?;
         Ok(Kernel { path: folder.join(VMLINUX), digest: blob.digest })
     }
 

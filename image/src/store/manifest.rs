@@ -31,6 +31,15 @@ impl Blob {
         digest::of_file(path).map(|(digest, size_bytes)| Blob { digest, size_bytes })
     }
 
+    /// Reads the whole file.
+    pub(super) fn verify(&self, path: &Path) -> Result<(), Error> {
+        self.check(path)?;
+        if Blob::measure(path)?.digest == self.digest {
+            return Ok(());
+        }
+        Err(Error::Damaged { path: path.into(), problem: "does not match its digest".into() })
+    }
+
     /// Checks that the file is there at full length. Hashing it would cost more than a whole run.
     pub(super) fn check(&self, path: &Path) -> Result<(), Error> {
         let problem = match path.metadata() {
@@ -44,29 +53,35 @@ impl Blob {
 }
 
 pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
-    #[derive(Deserialize)]
-    struct Header {
-        format: u32,
-    }
     let bytes = match fs::read(path) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
         bytes => bytes.context("read", path)?,
     };
-    let damaged = |problem| Error::Damaged { path: path.into(), problem };
-    let malformed = |cause| damaged(format!("is not a valid manifest ({cause})"));
-    let Header { format } = serde_json::from_slice(&bytes).map_err(malformed)?;
-    if format != FORMAT {
-        return Err(damaged(format!(
-            "has format {format}, but this version of oncevm reads format {FORMAT}"
-        )));
+    decode(&bytes).map(Some).map_err(|problem| Error::Damaged { path: path.into(), problem })
+}
+
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+    #[derive(Deserialize)]
+    struct Header {
+        format: u32,
     }
-    let manifest: Versioned<T> = serde_json::from_slice(&bytes).map_err(malformed)?;
-    Ok(Some(manifest.body))
+    let malformed = |cause| format!("is not a valid manifest ({cause})");
+    let Header { format } = serde_json::from_slice(bytes).map_err(malformed)?;
+    if format != FORMAT {
+        return Err(format!(
+            "has format {format}, but this version of oncevm reads format {FORMAT}"
+        ));
+    }
+    Ok(serde_json::from_slice::<Versioned<T>>(bytes).map_err(malformed)?.body)
 }
 
 pub(super) fn write(path: &Path, body: &impl Serialize) -> Result<(), Error> {
-    let json = serde_json::to_vec_pretty(&Versioned { format: FORMAT, body });
-    fs::write(path, json.context("encode", path)?).context("write", path)
+    fs::write(path, encode(body)).context("write", path)
+}
+
+pub(super) fn encode(body: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec_pretty(&Versioned { format: FORMAT, body })
+        .expect("a manifest is plain data")
 }
 
 /// Treats a damaged entry as an absent one, for callers that can make it again.

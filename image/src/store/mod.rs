@@ -1,6 +1,7 @@
 //! The store: a folder of finished things. Each is made under `tmp/` and arrives by a rename, so
 //! readers take no lock and never see half of anything.
 
+mod archive;
 mod catalog;
 pub(crate) mod image;
 pub(crate) mod kernels;

@@ -1,0 +1,142 @@
+//! An image and its kernel in one tar file, for moving them to another host.
+//!
+//! The file holds `manifest.json`, `root.erofs` and `vmlinux`, in that order. The manifest has the
+//! digests of the other two, so its own digest stands for everything.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::Store;
+use super::image::{Image, ImageManifest};
+use super::manifest::{self, Blob};
+use super::scratch::Scratch;
+use crate::error::Context;
+use crate::host::files;
+use crate::kernel::Plan;
+use crate::progress::Steps;
+use crate::{Error, Progress, digest};
+
+const MANIFEST: &str = "manifest.json";
+const DISK: &str = "root.erofs";
+const KERNEL: &str = "vmlinux";
+const MAX_MANIFEST_BYTES: u64 = 16 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Contents {
+    image: ImageManifest,
+    kernel: Blob,
+    /// A release with other kernel settings or patches has no use for this kernel.
+    kernel_settings: String,
+}
+
+impl Store {
+    /// Writes `image` and the guest kernel to `path`, and returns the archive's digest.
+    pub fn export(
+        &self,
+        image: &Image,
+        path: &Path,
+        progress: &dyn Progress,
+    ) -> Result<String, Error> {
+        let kernel = self.kernel(progress)?;
+        let steps = Steps::new(progress);
+        steps.begin(&format!("Exporting {}", image.name()), None);
+        image.manifest.disk.verify(image.root_disk())?;
+        let contents = Contents {
+            image: image.manifest.clone(),
+            kernel: Blob::measure(kernel.path())?,
+            kernel_settings: Plan::builtin(&self.kernel_source).settings_key(),
+        };
+        let json = manifest::encode(&contents);
+
+        let folder = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref());
+        let write = || {
+            let mut archive = tar::Builder::new(tempfile::NamedTempFile::new_in(folder)?);
+            append(&mut archive, MANIFEST, json.len() as u64, &json[..])?;
+            append(&mut archive, DISK, image.size_bytes(), File::open(image.root_disk())?)?;
+            append(&mut archive, KERNEL, contents.kernel.size_bytes, File::open(kernel.path())?)?;
+            let draft = archive.into_inner()?;
+            draft.as_file().sync_all()?;
+            Ok::<_, io::Error>(draft.persist(path)?)
+        };
+        write().context("write", path)?;
+        files::set_mode(path, 0o644)?;
+        Ok(digest::of_parts([&json[..]]))
+    }
+
+    /// Adds the image that [`Self::export`] wrote, in place of any other of its name. The kernel is
+    /// taken too, if this store has none and this release would build the same.
+    ///
+    /// Nothing is stored unless every digest matches, and the archive's own matches `expected`.
+    pub fn import(
+        &self,
+        path: &Path,
+        expected: Option<&str>,
+        progress: &dyn Progress,
+    ) -> Result<Image, Error> {
+        let steps = Steps::new(progress);
+        steps.begin(&format!("Importing {}", path.display()), None);
+        let refuse = |problem: String| Error::Archive { path: path.into(), problem };
+        let mut archive =
+            tar::Archive::new(BufReader::new(File::open(path).context("open", path)?));
+        let mut entries = archive.entries().context("read", path)?;
+        // Names are only compared, never used as paths.
+        let mut next = |name: &str| {
+            let entry = entries.next().and_then(Result::ok);
+            let entry = entry.filter(|entry| *entry.path_bytes() == *name.as_bytes());
+            entry.ok_or_else(|| {
+                refuse(format!("it is cut short, or no exported image: {name} is missing"))
+            })
+        };
+
+        let mut json = Vec::new();
+        next(MANIFEST)?.take(MAX_MANIFEST_BYTES).read_to_end(&mut json).context("read", path)?;
+        let found = digest::of_parts([&json[..]]);
+        if let Some(expected) = expected.map(|text| text.trim().to_ascii_lowercase())
+            && digest::hex(&expected) != digest::hex(&found)
+        {
+            return Err(refuse(format!("its digest is {found}, not {expected:?}")));
+        }
+        let in_manifest = |problem| refuse(format!("its manifest {problem}"));
+        let contents: Contents = manifest::decode(&json).map_err(in_manifest)?;
+        let image = Image::from_elsewhere(self, contents.image).map_err(in_manifest)?;
+
+        let scratch = Scratch::new(self)?;
+        let staged_kernel = scratch.create_folder("kernel")?;
+        let disk = scratch.path().join(DISK);
+        for (name, blob, target) in [
+            (DISK, &image.manifest.disk, &disk),
+            (KERNEL, &contents.kernel, &staged_kernel.join(KERNEL)),
+        ] {
+            let mut entry = next(name)?.take(blob.size_bytes);
+            let mut file = File::create(target).context("create", target)?;
+            io::copy(&mut entry, &mut file).context("unpack", path)?;
+            blob.verify(target).map_err(|error| match error {
+                Error::Damaged { problem, .. } => refuse(format!("its {name} {problem}")),
+                error => error,
+            })?;
+            files::set_mode(target, 0o444)?;
+        }
+
+        let plan = Plan::builtin(&self.kernel_source);
+        if contents.kernel_settings == plan.settings_key() && self.cached_kernel()?.is_none() {
+            self.publish_kernel(&plan, &staged_kernel, &scratch)?;
+        }
+        self.add(&image, &disk, &scratch)?;
+        Ok(image)
+    }
+}
+
+fn append(
+    archive: &mut tar::Builder<impl io::Write>,
+    name: &str,
+    size: u64,
+    data: impl Read,
+) -> io::Result<()> {
+    let mut header = tar::Header::new_gnu();
+    header.set_size(size);
+    header.set_mode(0o644);
+    archive.append_data(&mut header, name, data)
+}
