@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::{Cancel, Error};
+use crate::{Cancel, Error, Stats};
 
 const QUEUE_IS_FULL: &str = "its queue is full";
 
@@ -40,6 +40,7 @@ struct State {
 #[derive(Default)]
 struct Tenant {
     running: usize,
+    most_running: usize,
     last_served: u64,
     queue: VecDeque<Arc<Waiter>>,
 }
@@ -65,7 +66,7 @@ impl Admission {
     /// Waits for a turn. `None` if the job is cancelled first.
     pub(crate) fn enter(
         self: &Arc<Self>,
-        tenant: &str,
+        (tenant, most_running): (&str, usize),
         memory_mib: u64,
         cancel: Option<&Cancel>,
     ) -> Result<Option<(Slot, Memory)>, Error> {
@@ -81,7 +82,9 @@ impl Admission {
         let granted =
             || Some((Slot(self.clone(), tenant.into()), Memory(self.clone(), memory_mib)));
         let mut state = self.state();
-        if state.queued == 0 && state.has_room(&self.bounds, memory_mib) {
+        let own = state.tenant(tenant);
+        own.most_running = most_running;
+        if own.may_run() && state.queued == 0 && state.has_room(&self.bounds, memory_mib) {
             state.charge(tenant, memory_mib);
             return Ok(granted());
         }
@@ -105,6 +108,17 @@ impl Admission {
             }
         };
         if is_cancelled() { Ok(None) } else { Err(Error::Overloaded { reason }) }
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        let State { running, queued, memory_mib, .. } = *self.state();
+        Stats {
+            running,
+            queued,
+            memory_mib,
+            max_memory_mib: self.bounds.memory_mib,
+            pools: Vec::new(),
+        }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -152,9 +166,15 @@ impl State {
     }
 
     fn next_in_line(&self) -> Option<(String, u64)> {
-        let waiting = self.tenants.iter().filter(|(_, tenant)| !tenant.queue.is_empty());
+        let waiting = self.tenants.iter().filter(|(_, it)| it.may_run() && !it.queue.is_empty());
         let (name, tenant) = waiting.min_by_key(|(_, it)| (it.running, it.last_served))?;
         Some((name.clone(), tenant.queue.front()?.memory_mib))
+    }
+}
+
+impl Tenant {
+    fn may_run(&self) -> bool {
+        self.running < self.most_running
     }
 }
 

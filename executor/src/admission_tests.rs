@@ -2,6 +2,8 @@ use std::thread::{self, Scope, ScopedJoinHandle};
 
 use super::*;
 
+const ANYONE: (&str, usize) = ("", 9);
+
 fn admission(running: usize, memory_mib: u64, queued: usize) -> Arc<Admission> {
     Admission::new(Bounds { running, memory_mib, queued, patience: Duration::from_secs(600) })
 }
@@ -25,11 +27,11 @@ fn tenants_take_turns_and_the_flood_gives_way_in_a_full_queue() {
     let admission = admission(1, 100, 4);
     let served = Mutex::new(String::new());
     let refused = thread::scope(|scope| {
-        let first = admission.enter("a", 1, None).unwrap();
+        let first = admission.enter(("a", 9), 1, None).unwrap();
         let jobs = ["a", "a", "a", "a", "a", "b", "c"].map(|tenant| {
             let (admission, served) = (&admission, &served);
             arrive(scope, admission, move || {
-                admission.enter(tenant, 1, None).map(|_turn| *served.lock().unwrap() += tenant)
+                admission.enter((tenant, 9), 1, None).map(|_turn| *served.lock().unwrap() += tenant)
             })
         });
         drop(first);
@@ -43,23 +45,23 @@ fn tenants_take_turns_and_the_flood_gives_way_in_a_full_queue() {
 #[test]
 fn memory_stays_taken_until_the_vm_is_gone() {
     let admission = admission(9, 100, 0);
-    let (slot, memory) = admission.enter("", 60, None).unwrap().unwrap();
+    let (slot, memory) = admission.enter(ANYONE, 60, None).unwrap().unwrap();
     drop(slot);
-    assert!(matches!(admission.enter("", 60, None), Err(Error::Overloaded { .. })));
-    assert!(admission.enter("", 40, None).unwrap().is_some());
+    assert!(matches!(admission.enter(ANYONE, 60, None), Err(Error::Overloaded { .. })));
+    assert!(admission.enter(ANYONE, 40, None).unwrap().is_some());
     drop(memory);
-    assert!(admission.enter("", 100, None).unwrap().is_some());
-    assert!(matches!(admission.enter("", 101, None), Err(Error::InvalidRequest { .. })));
+    assert!(admission.enter(ANYONE, 100, None).unwrap().is_some());
+    assert!(matches!(admission.enter(ANYONE, 101, None), Err(Error::InvalidRequest { .. })));
 }
 
 #[test]
 fn a_cancelled_job_leaves_the_queue_and_unblocks_those_behind_it() {
     let admission = admission(9, 100, 9);
     let cancel = Cancel::new().unwrap();
-    let _held = admission.enter("", 60, None).unwrap();
+    let _held = admission.enter(ANYONE, 60, None).unwrap();
     thread::scope(|scope| {
-        let large = arrive(scope, &admission, || admission.enter("", 60, Some(&cancel)));
-        let small = arrive(scope, &admission, || admission.enter("", 10, None));
+        let large = arrive(scope, &admission, || admission.enter(ANYONE, 60, Some(&cancel)));
+        let small = arrive(scope, &admission, || admission.enter(ANYONE, 10, None));
         assert_eq!(admission.state().queued, 2);
         cancel.cancel();
         assert!(large.join().unwrap().unwrap().is_none());
@@ -71,7 +73,22 @@ fn a_cancelled_job_leaves_the_queue_and_unblocks_those_behind_it() {
 fn waiting_too_long_is_overload() {
     let patience = Duration::from_millis(10);
     let admission = Admission::new(Bounds { running: 1, memory_mib: 9, queued: 9, patience });
-    let _held = admission.enter("", 1, None).unwrap();
-    assert!(admission.enter("", 1, None).err().unwrap().to_string().contains("waited too long"));
+    let _held = admission.enter(ANYONE, 1, None).unwrap();
+    assert!(
+        admission.enter(ANYONE, 1, None).err().unwrap().to_string().contains("waited too long")
+    );
     assert_eq!(admission.state().queued, 0);
+}
+
+#[test]
+fn a_tenant_at_its_own_limit_holds_nobody_up() {
+    let admission = admission(9, 100, 1);
+    let first = admission.enter(("a", 1), 1, None).unwrap();
+    thread::scope(|scope| {
+        let second = arrive(scope, &admission, || admission.enter(("a", 1), 1, None));
+        assert!(admission.enter(("b", 1), 1, None).unwrap().is_some());
+        assert_eq!(admission.stats().queued, 1);
+        drop(first);
+        assert!(second.join().unwrap().unwrap().is_some());
+    });
 }

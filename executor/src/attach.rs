@@ -1,20 +1,56 @@
 //! Ways to take part in a run while it goes on.
 
-use std::fmt;
+use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{fmt, io};
 
 use rustix::event::{EventfdFlags, eventfd};
 
+use crate::Mode;
 use crate::error::{Attempt, Error};
 use crate::output::{Chunk, Listener};
+
+type StartHook<'a> = Box<dyn FnOnce(&Admitted<'_>) -> io::Result<()> + Send + 'a>;
+
+/// A job that has a VM and is about to be sent to it, with the limits that apply.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Admitted<'a> {
+    /// The run's id.
+    pub id: &'a str,
+    /// The image's digest.
+    pub image: &'a str,
+    /// The image's name.
+    pub image_name: &'a str,
+    /// How the code is run.
+    pub mode: Mode,
+    /// The source.
+    pub code: Option<&'a [u8]>,
+    /// The function that will be called.
+    pub entrypoint: Option<&'a str>,
+    /// The program's arguments.
+    pub args: &'a [String],
+    /// The job's labels.
+    pub labels: &'a BTreeMap<String, String>,
+    /// The limit on wall time.
+    pub wall_time: Duration,
+    /// The limit on CPU time.
+    pub cpu_time: Option<Duration>,
+    /// The limit on compiling.
+    pub compile_time: Duration,
+    /// The cap on each output.
+    pub output_bytes: u64,
+}
 
 /// Live input, live output and cancellation, for [`crate::Executor::run_attached`].
 #[derive(Default)]
 pub struct Attach<'a> {
     pub(crate) stdin: Option<BorrowedFd<'a>>,
     pub(crate) listener: Option<Listener<'a>>,
+    pub(crate) on_start: Option<StartHook<'a>>,
     pub(crate) discards_output: bool,
     pub(crate) cancel: Option<Cancel>,
 }
@@ -34,6 +70,11 @@ impl<'a> Attach<'a> {
     /// Hears output as it arrives. A slow listener slows the program, whose limits still hold.
     pub fn on_output(self, listener: impl FnMut(Chunk<'_>) + Send + 'a) -> Self {
         Self { listener: Some(Box::new(listener)), ..self }
+    }
+
+    /// Hears of the run before the guest gets any of it. If `hook` fails, the job does not run.
+    pub fn on_start(self, hook: impl FnOnce(&Admitted<'_>) -> io::Result<()> + Send + 'a) -> Self {
+        Self { on_start: Some(Box::new(hook)), ..self }
     }
 
     /// Leaves output out of the [`crate::Run`]. It is then capped only if the job says so.

@@ -1,7 +1,9 @@
 //! The settings of an executor.
 
+use std::collections::HashMap;
 use std::num::NonZero;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fmt, fs, thread};
 
@@ -9,19 +11,24 @@ use oncevm_image::{Progress, Silent, Store};
 use oncevm_vmm::Host;
 
 use crate::admission::{Admission, Bounds};
+use crate::builds::Builds;
 use crate::confinement::Isolation;
 use crate::executor::Shared;
 use crate::pool::{Pools, Reaper};
 use crate::programs::Programs;
-use crate::{Ceilings, Error, Executor};
+use crate::quota::Account;
+use crate::{Ceilings, Error, Executor, Quota};
 
 /// Settings for an [`Executor`].
 #[must_use]
 pub struct Builder {
     store: Option<PathBuf>,
-    progress: Box<dyn Progress>,
+    progress: Arc<dyn Progress>,
     ceilings: Ceilings,
     warm: Vec<(String, usize)>,
+    warm_on_use: usize,
+    builds_in_background: bool,
+    tenants: HashMap<String, Account>,
     bounds: Bounds,
     program_cache_mib: u64,
     in_process: bool,
@@ -34,9 +41,12 @@ impl Builder {
         let path_in = |name| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
         Self {
             store: None,
-            progress: Box::new(Silent),
+            progress: Arc::new(Silent),
             ceilings: Ceilings::default(),
             warm: Vec::new(),
+            warm_on_use: 0,
+            builds_in_background: false,
+            tenants: HashMap::new(),
             bounds: Bounds {
                 running: 4 * thread::available_parallelism().map_or(1, NonZero::get),
                 memory_mib: available_memory_mib() / 4 * 3,
@@ -57,7 +67,7 @@ impl Builder {
 
     /// Hears of builds: a missing kernel, image or snapshot is made when it is first needed.
     pub fn progress(self, progress: impl Progress + 'static) -> Self {
-        Self { progress: Box::new(progress), ..self }
+        Self { progress: Arc::new(progress), ..self }
     }
 
     /// The most that a job may ask for.
@@ -68,6 +78,23 @@ impl Builder {
     /// Keeps `count` VMs of an image or language restored and paused. See [`Executor::keep_warm`].
     pub fn warm(mut self, name: impl Into<String>, count: usize) -> Self {
         self.warm.push((name.into(), count));
+        self
+    }
+
+    /// Keeps `count` VMs of every other image warm too, from its first job on. By default none.
+    pub fn warm_on_use(self, count: usize) -> Self {
+        Self { warm_on_use: count, ..self }
+    }
+
+    /// A job whose image or snapshot is missing starts the build and is refused as
+    /// [`Error::ImageNotReady`], instead of waiting for it.
+    pub fn build_in_background(self) -> Self {
+        Self { builds_in_background: true, ..self }
+    }
+
+    /// Gives the jobs of a [tenant](crate::Job::tenant) their own ceilings, concurrency or rate.
+    pub fn tenant(mut self, name: impl Into<String>, quota: Quota) -> Self {
+        self.tenants.insert(name.into(), Account::new(quota));
         self
     }
 
@@ -132,7 +159,9 @@ impl Builder {
         };
         let executor = Executor::new(Shared {
             reaper: Reaper::start()?,
-            pools: Pools::start()?,
+            pools: Pools::start(self.warm_on_use)?,
+            builds: self.builds_in_background.then(Builds::default),
+            tenants: self.tenants,
             admission: Admission::new(self.bounds),
             programs: Programs::new(store.path(), self.program_cache_mib << 20),
             host,

@@ -7,8 +7,30 @@ use oncevm_image::{Image, Language, Progress, Recipe, Store};
 
 use crate::Error;
 
-/// A built-in image is built if it is missing, or was made from another release's recipe.
-pub(crate) fn find(store: &Store, name: &str, progress: &dyn Progress) -> Result<Image, Error> {
+pub(crate) enum Found {
+    Stored(Box<Image>),
+    /// A built-in image that is missing, or was made from another release's recipe.
+    Unbuilt(Box<Recipe>),
+}
+
+impl Found {
+    pub(crate) fn recipe(&self) -> &Recipe {
+        match self {
+            Self::Stored(image) => image.recipe(),
+            Self::Unbuilt(recipe) => recipe,
+        }
+    }
+
+    pub(crate) fn build(self, store: &Store, progress: &dyn Progress) -> Result<Image, Error> {
+        match self {
+            Self::Stored(image) => Ok(*image),
+            Self::Unbuilt(recipe) => Ok(store.build(&recipe, progress)?),
+        }
+    }
+}
+
+pub(crate) fn find(store: &Store, name: &str) -> Result<Found, Error> {
+    let name = &name.to_lowercase();
     let builtin = Recipe::builtin(name);
     let stored = match (store.find(name)?, &builtin) {
         (None, Some(recipe)) => store.find(&recipe.name)?,
@@ -17,17 +39,19 @@ pub(crate) fn find(store: &Store, name: &str, progress: &dyn Progress) -> Result
     };
     match (stored, builtin) {
         (Some(image), Some(recipe)) if image.is_builtin() && *image.recipe() != recipe => {
-            Ok(store.build(&recipe, progress)?)
+            Ok(Found::Unbuilt(recipe.into()))
         }
-        (Some(image), _) => Ok(image),
-        (None, Some(recipe)) => Ok(store.build(&recipe, progress)?),
+        (Some(image), _) => Ok(Found::Stored(image.into())),
+        (None, Some(recipe)) => Ok(Found::Unbuilt(recipe.into())),
         (None, None) => {
-            let known: BTreeSet<_> =
-                recipes(store)?.into_iter().map(|recipe| recipe.name).collect();
             let name = name.chars().take(100).collect();
-            Err(Error::UnknownImage { name, known: known.into_iter().collect() })
+            Err(Error::UnknownImage { name, known: names(store)?.into_iter().collect() })
         }
     }
+}
+
+pub(crate) fn names(store: &Store) -> Result<BTreeSet<String>, Error> {
+    Ok(recipes(store)?.into_iter().map(|recipe| recipe.name).collect())
 }
 
 fn answers_to(recipe: &Recipe, name: &str) -> bool {

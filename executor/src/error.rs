@@ -29,6 +29,29 @@ pub enum Error {
         /// Which bound was met.
         reason: &'static str,
     },
+    /// The tenant has used up its rate.
+    #[error("the tenant's rate allows its next job in {} ms", retry_after.as_millis() + 1)]
+    #[non_exhaustive]
+    RateLimited {
+        /// When one more job will be accepted.
+        retry_after: std::time::Duration,
+    },
+    /// The image is being built in the background. See [`crate::Builder::build_in_background`].
+    #[error("image {image} is being built")]
+    #[non_exhaustive]
+    ImageNotReady {
+        /// The image's name.
+        image: String,
+    },
+    /// That build has failed. A job that comes a minute later starts it again.
+    #[error("image {image} could not be built: {problem}")]
+    #[non_exhaustive]
+    BuildFailed {
+        /// The image's name.
+        image: String,
+        /// The build's error.
+        problem: String,
+    },
     /// A VM's worker cannot be started or confined, so nothing ran.
     #[error("{problem}")]
     #[non_exhaustive]

@@ -6,6 +6,7 @@ use oncevm_protocol::{Ending, Exit, JobFile, ToGuest};
 use oncevm_vmm::Backend;
 
 use crate::conversation::{End, Inbox, Outbox, converse};
+use crate::error::Attempt;
 use crate::executor::Shared;
 use crate::job::Limits;
 use crate::output::Capture;
@@ -14,7 +15,7 @@ use crate::pool::Instance;
 use crate::programs::{self, MAX_PROGRAM_BYTES};
 use crate::run::milliseconds;
 use crate::watch::{Guest, Watch};
-use crate::{Attach, Error, Job, Mode, Run, Stream, outcome};
+use crate::{Admitted, Attach, Error, Job, Mode, Run, Stream, outcome};
 
 const MAX_DIAGNOSTICS_BYTES: u64 = 64 << 10;
 const SLOW_HOST: &str = "Compiling on software KVM, where that takes many minutes and may need a \
@@ -24,6 +25,7 @@ pub(crate) struct Execution<'a> {
     pub(crate) shared: &'a Shared,
     pub(crate) instance: &'a Instance,
     pub(crate) job: &'a Job,
+    pub(crate) image_name: &'a str,
     pub(crate) limits: Limits,
 }
 
@@ -34,6 +36,9 @@ impl Execution<'_> {
         mut attach: Attach,
         run: &mut Run,
     ) -> Result<(), Error> {
+        if let Some(hook) = attach.on_start.take() {
+            hook(&self.describe(run)).to("record the start of the run")?;
+        }
         let cpu_before = self.instance.cpu_time();
         let mut frames = Vec::new();
         if !self.instance.is_seeded {
@@ -45,6 +50,24 @@ impl Execution<'_> {
         }
         run.usage.cpu_ms = milliseconds(self.instance.cpu_time().saturating_sub(cpu_before));
         Ok(())
+    }
+
+    fn describe<'a>(&'a self, run: &'a Run) -> Admitted<'a> {
+        let Self { job, limits, image_name, .. } = self;
+        Admitted {
+            id: &run.id,
+            image: &run.image,
+            image_name,
+            mode: job.effective_mode(),
+            code: job.code.as_deref(),
+            entrypoint: job.called_function(),
+            args: &job.args,
+            labels: &job.labels,
+            wall_time: limits.wall,
+            cpu_time: limits.cpu,
+            compile_time: limits.compile,
+            output_bytes: limits.output_bytes,
+        }
     }
 
     /// Returns whether there is anything to run. If not, `run` says why.

@@ -1,20 +1,24 @@
+use std::collections::HashMap;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
 use oncevm_image::{Progress, Store};
-use oncevm_vmm::Host;
+use oncevm_vmm::{Host, Template};
 
 use crate::admission::Admission;
+use crate::builds::Builds;
+use crate::catalog::{self, Found};
 use crate::confinement::Isolation;
 use crate::execution::Execution;
 use crate::golden::Blueprint;
 use crate::plan::{self, Plan};
 use crate::pool::{Pool, Pools, Reaper};
 use crate::programs::Programs;
+use crate::quota::Account;
 use crate::run::milliseconds;
-use crate::{Attach, Builder, Ceilings, Error, Job, Layer, Run, Status, catalog};
+use crate::{Attach, Builder, Ceilings, Error, ImageInfo, Job, Layer, Run, Stats, Status};
 
 /// Runs jobs, each in a VM of its own. Clones share everything, and any thread may use one.
 ///
@@ -30,7 +34,9 @@ pub(crate) struct Shared {
     pub(crate) host: Host,
     pub(crate) store: Store,
     pub(crate) isolation: Isolation,
-    pub(crate) progress: Box<dyn Progress>,
+    pub(crate) progress: Arc<dyn Progress>,
+    pub(crate) builds: Option<Builds>,
+    pub(crate) tenants: HashMap<String, Account>,
     pub(crate) ceilings: Ceilings,
 }
 
@@ -62,9 +68,12 @@ impl Executor {
     /// # Ok::<(), oncevm_executor::Error>(())
     /// ```
     pub fn run_attached(&self, job: Job, attach: Attach<'_>) -> Result<Run, Error> {
-        let limits = self.0.ceilings.admit(&job, !attach.discards_output)?;
+        let account = self.0.tenants.get(&job.tenant);
+        let ceilings =
+            account.and_then(|it| it.quota.ceilings.as_ref()).unwrap_or(&self.0.ceilings);
+        let limits = ceilings.admit(&job, !attach.discards_output)?;
         let name = job.image.as_deref().or(job.language.as_deref()).unwrap_or_default();
-        let pool = self.pool(name)?;
+        let pool = self.pool(name, self.0.builds.as_ref())?;
         let recipe = pool.image.recipe();
         if let (Some(language), Some(_)) = (&job.language, &job.image)
             && !catalog::runs_language(recipe, language)
@@ -76,8 +85,15 @@ impl Executor {
         let mut run = Run::new(plan::hex(&plan::entropy()?[..16]), pool.image.digest());
 
         let asked = Instant::now();
+        account.map(|account| account.spend(asked)).transpose()?;
+        let most_running =
+            account.and_then(|it| it.quota.max_running).map_or(usize::MAX, usize::from);
         let memory_mib = recipe.machine.memory_mib.into();
-        let turn = self.0.admission.enter(&job.tenant, memory_mib, attach.cancel.as_ref())?;
+        let turn = self.0.admission.enter(
+            (&job.tenant, most_running),
+            memory_mib,
+            attach.cancel.as_ref(),
+        )?;
         run.usage.queue_ms = milliseconds(asked.elapsed());
         let Some((slot, memory)) = turn else {
             return Ok(Run { status: Status::Cancelled, ..run });
@@ -87,7 +103,13 @@ impl Executor {
         let instance = self.0.pools.take(&pool)?;
         run.usage.restore_ms = milliseconds(admitted.elapsed());
 
-        let execution = Execution { shared: &self.0, instance: &instance, job: &job, limits };
+        let execution = Execution {
+            shared: &self.0,
+            instance: &instance,
+            job: &job,
+            image_name: &recipe.name,
+            limits,
+        };
         let finished = execution.carry_out(plan, attach, &mut run);
         self.0.reaper.dispose(instance, memory);
         drop(slot);
@@ -97,7 +119,8 @@ impl Executor {
     /// Makes whatever the image or language of this name still lacks, checks its snapshot in full,
     /// and returns the image's digest. From then on this executor runs that version of the image.
     pub fn prepare(&self, name: &str) -> Result<String, Error> {
-        let pool = self.0.pools.replace(name, self.open(name, true)?);
+        let pool =
+            self.0.pools.replace(name, self.open(catalog::find(&self.0.store, name)?, true)?);
         Ok(pool.image.digest().to_owned())
     }
 
@@ -106,12 +129,32 @@ impl Executor {
     /// Each serves one job, and is replaced in the background. A job that finds none waiting
     /// restores its own. Waiting VMs use no CPU.
     pub fn keep_warm(&self, name: &str, count: usize) -> Result<(), Error> {
-        self.0.pools.keep_warm(&*self.pool(name)?, count)
+        self.0.pools.keep_warm(&*self.pool(name, None)?, count)
     }
 
     /// How many VMs of this image or language are waiting now.
     pub fn waiting(&self, name: &str) -> usize {
         self.0.pools.find(name).map_or(0, |pool| pool.waiting())
+    }
+
+    /// The load and the pools, now.
+    pub fn stats(&self) -> Stats {
+        Stats { pools: self.0.pools.stats(), ..self.0.admission.stats() }
+    }
+
+    /// Every stored or built-in image, by name. It builds nothing.
+    pub fn images(&self) -> Result<Vec<ImageInfo>, Error> {
+        catalog::names(&self.0.store)?.iter().map(|name| self.image(name)).collect()
+    }
+
+    /// The image that a name, an alias or a digest means. It builds nothing.
+    pub fn image(&self, name: &str) -> Result<ImageInfo, Error> {
+        if let Some(pool) = self.0.pools.find(name) {
+            return Ok(ImageInfo::new(pool.image.recipe(), Some(pool.image.digest()), true));
+        }
+        let found = catalog::find(&self.0.store, name)?;
+        let digest = if let Found::Stored(image) = &found { Some(image.digest()) } else { None };
+        Ok(ImageInfo::new(found.recipe(), digest, self.open_if_built(&found)?.is_some()))
     }
 
     /// Starts a worker and reports its layers of confinement. None if VMs run in this process.
@@ -126,21 +169,52 @@ impl Executor {
         catalog::language_of(&self.0.store, path, source)
     }
 
-    fn pool(&self, name: &str) -> Result<Arc<Pool>, Error> {
-        match self.0.pools.find(name) {
-            Some(pool) => Ok(pool),
-            // Builds take their own locks in the store, so other images stay usable meanwhile.
-            None => Ok(self.0.pools.add(name, self.open(name, false)?)),
+    /// Without `background`, it waits for whatever must be built.
+    fn pool(&self, name: &str, background: Option<&Builds>) -> Result<Arc<Pool>, Error> {
+        if let Some(pool) = self.0.pools.find(name) {
+            return Ok(pool);
         }
+        let found = catalog::find(&self.0.store, name)?;
+        let pool = match background {
+            // Builds take their own locks in the store, so other images stay usable meanwhile.
+            None => self.open(found, false)?,
+            Some(builds) => self.open_if_built(&found)?.ok_or_else(|| {
+                let Shared { host, store, progress, .. } = &*self.0;
+                let (host, store, progress) = (host.clone(), store.clone(), progress.clone());
+                builds.request(&found.recipe().name.clone(), move || {
+                    build(&host, &store, found, false, &*progress).map(drop)
+                })
+            })?,
+        };
+        Ok(self.0.pools.add(name, pool))
     }
 
-    fn open(&self, name: &str, verify: bool) -> Result<Pool, Error> {
+    fn open(&self, found: Found, verify: bool) -> Result<Pool, Error> {
         let Shared { host, store, progress, isolation, .. } = &*self.0;
-        let image = catalog::find(store, &name.to_lowercase(), &**progress)?;
-        let blueprint = Blueprint::new(host, store, image, &**progress)?;
-        let template = blueprint.open_or_build(verify, &**progress)?;
+        let (blueprint, template) = build(host, store, found, verify, &**progress)?;
         Ok(Pool::new(blueprint, template, isolation))
     }
+
+    fn open_if_built(&self, found: &Found) -> Result<Option<Pool>, Error> {
+        let Shared { host, store, progress, isolation, .. } = &*self.0;
+        let (Found::Stored(image), Some(_)) = (found, store.cached_kernel()?) else {
+            return Ok(None);
+        };
+        let blueprint = Blueprint::new(host, store, (**image).clone(), &**progress)?;
+        Ok(blueprint.open().ok().map(|template| Pool::new(blueprint, template, isolation)))
+    }
+}
+
+fn build(
+    host: &Host,
+    store: &Store,
+    found: Found,
+    verify: bool,
+    progress: &dyn Progress,
+) -> Result<(Blueprint, Template), Error> {
+    let blueprint = Blueprint::new(host, store, found.build(store, progress)?, progress)?;
+    let template = blueprint.open_or_build(verify, progress)?;
+    Ok((blueprint, template))
 }
 
 impl fmt::Debug for Executor {

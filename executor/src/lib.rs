@@ -17,6 +17,7 @@
 mod admission;
 mod attach;
 mod builder;
+mod builds;
 mod catalog;
 mod confinement;
 mod conversation;
@@ -24,6 +25,7 @@ mod error;
 mod execution;
 mod executor;
 mod golden;
+mod inventory;
 mod job;
 mod json;
 mod outcome;
@@ -31,22 +33,27 @@ mod output;
 mod plan;
 mod pool;
 mod programs;
+mod quota;
 mod run;
 mod watch;
 
-pub use attach::{Attach, Cancel};
+pub use attach::{Admitted, Attach, Cancel};
 pub use builder::Builder;
 pub use confinement::Layer;
 pub use error::Error;
 pub use executor::Executor;
+pub use inventory::{ImageInfo, PoolStats, Stats};
 pub use job::{Ceilings, Job, Mode};
 pub use oncevm_image::Progress;
 pub use output::{Chunk, Stream};
+pub use quota::Quota;
 pub use run::{Run, RunError, Status, Usage};
 
-/// What the project's own benchmarks need. It may change in any release.
+/// What the project's own service and benchmarks need. It may change in any release.
 #[doc(hidden)]
 pub mod unstable {
     pub use crate::golden::Blueprint;
+    pub use crate::job::{Request, as_utf8};
     pub use crate::plan::opening_frames;
+    pub use crate::run::Response;
 }

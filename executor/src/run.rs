@@ -1,10 +1,10 @@
 //! What came of a job.
 
+use std::fmt;
 use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -14,6 +14,7 @@ use crate::output::{Capture, Stream};
 /// How a run ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub enum Status {
     /// The program exited with code 0, and a function gave its result.
@@ -36,8 +37,16 @@ pub enum Status {
     Cancelled,
 }
 
+impl fmt::Display for Status {
+    /// As a response has it.
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
 /// An uncaught exception, or why oncevm ended or failed the run.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct RunError {
     /// The exception's class, or one of the names in `docs/running.md`. `type` in JSON.
@@ -58,6 +67,7 @@ impl RunError {
 
 /// What a run took. The host measures the times; the guest reports the memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Usage {
     /// Waiting for a turn.
@@ -163,30 +173,60 @@ impl Run {
     }
 }
 
+/// How a run went.
+#[derive(Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "Run"))]
+pub struct Response<'a> {
+    id: &'a str,
+    /// The digest of the image that it ran on.
+    image: &'a str,
+    status: Status,
+    exit_code: Option<i32>,
+    signal: Option<i32>,
+    /// What the function returned. Absent when there is none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<Value>"))]
+    result: Option<&'a RawValue>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<&'a RunError>,
+    stdout: &'a str,
+    stderr: &'a str,
+    /// The exact bytes, where they are not UTF-8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stdout_base64: Option<String>,
+    /// The exact bytes, where they are not UTF-8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stderr_base64: Option<String>,
+    stdout_truncated: bool,
+    stderr_truncated: bool,
+    usage: Usage,
+}
+
+impl<'a> From<&'a Run> for Response<'a> {
+    fn from(run: &'a Run) -> Self {
+        let encode = |bytes: &Option<Vec<u8>>| bytes.as_ref().map(|it| BASE64_STANDARD.encode(it));
+        let [stdout_base64, stderr_base64] = run.exact.outputs.each_ref().map(encode);
+        Self {
+            id: &run.id,
+            image: &run.image,
+            status: run.status,
+            exit_code: run.exit_code,
+            signal: run.signal,
+            result: run.exact.result.as_deref(),
+            error: run.error.as_ref(),
+            stdout: &run.stdout,
+            stderr: &run.stderr,
+            stdout_base64,
+            stderr_base64,
+            stdout_truncated: run.stdout_truncated,
+            stderr_truncated: run.stderr_truncated,
+            usage: run.usage,
+        }
+    }
+}
+
 impl Serialize for Run {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut map = serializer.serialize_map(None)?;
-        map.serialize_entry("id", &self.id)?;
-        map.serialize_entry("image", &self.image)?;
-        map.serialize_entry("status", &self.status)?;
-        map.serialize_entry("exit_code", &self.exit_code)?;
-        map.serialize_entry("signal", &self.signal)?;
-        if let Some(result) = &self.exact.result {
-            map.serialize_entry("result", result)?;
-        }
-        if let Some(error) = &self.error {
-            map.serialize_entry("error", error)?;
-        }
-        map.serialize_entry("stdout", &self.stdout)?;
-        map.serialize_entry("stderr", &self.stderr)?;
-        for (name, bytes) in ["stdout_base64", "stderr_base64"].iter().zip(&self.exact.outputs) {
-            if let Some(bytes) = bytes {
-                map.serialize_entry(name, &BASE64_STANDARD.encode(bytes))?;
-            }
-        }
-        map.serialize_entry("stdout_truncated", &self.stdout_truncated)?;
-        map.serialize_entry("stderr_truncated", &self.stderr_truncated)?;
-        map.serialize_entry("usage", &self.usage)?;
-        map.end()
+        Response::from(self).serialize(serializer)
     }
 }

@@ -11,6 +11,7 @@ use serde::Deserialize;
 
 pub use ceilings::Ceilings;
 pub(crate) use ceilings::Limits;
+pub use request::{Request, as_utf8};
 
 use crate::Error;
 
@@ -26,28 +27,44 @@ pub enum Mode {
     Command,
 }
 
+impl Mode {
+    /// As a request has it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Script => "script",
+            Self::Function => "function",
+            Self::Command => "command",
+        }
+    }
+}
+
 impl FromStr for Mode {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        match name.to_ascii_lowercase().as_str() {
-            "script" => Ok(Self::Script),
-            "function" => Ok(Self::Function),
-            "command" => Ok(Self::Command),
-            _ => {
-                Err(Error::invalid("mode", format!("{name:?} is not script, function or command")))
-            }
-        }
+        let all = [Self::Script, Self::Function, Self::Command];
+        all.into_iter().find(|mode| mode.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            let name: String = name.chars().take(100).collect();
+            Error::invalid("mode", format!("{name:?} is not script, function or command"))
+        })
     }
 }
 
 /// The limits that a job asks for.
 #[derive(Clone, Debug, Default, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "Limits"))]
 #[serde(deny_unknown_fields)]
 pub(crate) struct AskedLimits {
+    /// Time from the program's start, by default 30,000.
+    #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
     wall_ms: Option<u64>,
+    /// Host CPU time of the whole VM.
+    #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
     cpu_ms: Option<u64>,
+    /// Time for a compiler, by default 120,000.
+    #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
     compile_ms: Option<u64>,
+    /// What is kept of each output, by default 1 MiB.
     output_bytes: Option<u64>,
 }
 

@@ -13,20 +13,33 @@ use crate::{Error, json};
 
 /// A field that is `null` counts as absent, except `inputs`, where `null` is a value.
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "RunRequest"))]
 #[serde(deny_unknown_fields)]
-struct Request {
+pub struct Request {
+    /// A language or its alias, in any letter case. Give this or `image`.
     language: Option<String>,
+    /// An image's name or digest. By default the language's own.
     image: Option<String>,
+    /// `script`, `function` or `command`. By default `function` if there are inputs, else `script`.
     mode: Option<String>,
+    /// The source, which is saved as `main.EXT` in the working directory.
     code: Option<String>,
+    /// The function to call, by default `handler`.
     entrypoint: Option<String>,
-    #[serde(default, deserialize_with = "present")]
+    /// The function's argument.
+    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<serde_json::Value>"))]
     inputs: Option<Box<RawValue>>,
+    /// Standard input.
     stdin: Option<String>,
+    /// Standard input that is not text.
     stdin_base64: Option<String>,
+    /// The program's arguments. In mode `command`, the program comes first.
     args: Option<Vec<String>>,
+    /// Environment variables.
     env: Option<BTreeMap<String, String>>,
     limits: Option<AskedLimits>,
+    /// Copied to the audit record and the trace.
     labels: Option<BTreeMap<String, String>>,
 }
 
@@ -85,7 +98,8 @@ impl Job {
     }
 }
 
-fn as_utf8(text: &[u8]) -> Result<Cow<'_, [u8]>, &'static str> {
+/// Drops a byte order mark, and converts UTF-16 that has one.
+pub fn as_utf8(text: &[u8]) -> Result<Cow<'_, [u8]>, &'static str> {
     let (rest, unit): (_, fn([u8; 2]) -> u16) = match text {
         [0xef, 0xbb, 0xbf, rest @ ..] => return Ok(rest.into()),
         [0xff, 0xfe, rest @ ..] => (rest, u16::from_le_bytes),

@@ -7,10 +7,12 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 
 use super::{Instance, Pool, lock};
+use crate::PoolStats;
 use crate::error::{Attempt, Error};
 
 pub(crate) struct Pools {
     known: Mutex<Known>,
+    default_size: usize,
     refiller: Option<(Sender<Weak<Pool>>, JoinHandle<()>)>,
 }
 
@@ -23,15 +25,28 @@ struct Known {
 }
 
 impl Pools {
-    pub(crate) fn start() -> Result<Self, Error> {
+    pub(crate) fn start(default_size: usize) -> Result<Self, Error> {
         let (sender, receiver) = mpsc::channel();
         let builder = thread::Builder::new().name("oncevm-refill".into());
         let thread = builder.spawn(move || refill(&receiver)).to("start a thread")?;
-        Ok(Self { known: Mutex::default(), refiller: Some((sender, thread)) })
+        Ok(Self { known: Mutex::default(), default_size, refiller: Some((sender, thread)) })
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<Arc<Pool>> {
         lock(&self.known).pools.get(&name.to_lowercase()).cloned()
+    }
+
+    pub(crate) fn stats(&self) -> Vec<PoolStats> {
+        let known = lock(&self.known);
+        let own_names = known.pools.iter().filter(|(name, pool)| *name == pool.image.name());
+        let describe = |(name, pool): (&String, &Arc<Pool>)| PoolStats {
+            image: name.clone(),
+            waiting: pool.waiting(),
+            size: pool.size.load(Ordering::SeqCst),
+        };
+        let mut stats: Vec<_> = own_names.map(describe).collect();
+        stats.sort_by(|a, b| a.image.cmp(&b.image));
+        stats
     }
 
     /// If the image has a pool already, under any name, that one is kept.
@@ -40,7 +55,7 @@ impl Pools {
         let same = known.pools.values().find(|it| it.image.name() == pool.image.name());
         let same = same.filter(|it| it.image.digest() == pool.image.digest()).cloned();
         let pool = same.unwrap_or_else(|| {
-            let size = known.sizes.get(pool.image.name()).copied().unwrap_or(0);
+            let size = known.sizes.get(pool.image.name()).copied().unwrap_or(self.default_size);
             pool.size.store(size, Ordering::SeqCst);
             Arc::new(pool)
         });

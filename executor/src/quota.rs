@@ -1,0 +1,81 @@
+//! What each tenant may ask for, and how often.
+
+use std::num::NonZero;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::{Ceilings, Error};
+
+/// One tenant's share of an executor, for [`crate::Builder::tenant`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Quota {
+    pub(crate) ceilings: Option<Ceilings>,
+    pub(crate) max_running: Option<NonZero<usize>>,
+    rate: Option<(Duration, NonZero<u32>)>,
+}
+
+impl Quota {
+    /// The executor's ceilings, and no limit of its own.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Takes the place of the executor's ceilings.
+    pub fn ceilings(self, ceilings: Ceilings) -> Self {
+        Self { ceilings: Some(ceilings), ..self }
+    }
+
+    /// The most of its jobs that run at once. Others wait in the queue.
+    pub fn max_running(self, count: NonZero<usize>) -> Self {
+        Self { max_running: Some(count), ..self }
+    }
+
+    /// One job for each `interval`, of which `burst` can be saved up. More are
+    /// [`Error::RateLimited`].
+    pub fn rate(self, interval: Duration, burst: NonZero<u32>) -> Self {
+        Self { rate: Some((interval, burst)), ..self }
+    }
+}
+
+pub(crate) struct Account {
+    pub(crate) quota: Quota,
+    /// At that moment, it needed this long to save up its whole burst again.
+    debt: Mutex<(Instant, Duration)>,
+}
+
+impl Account {
+    pub(crate) fn new(quota: Quota) -> Self {
+        Self { quota, debt: Mutex::new((Instant::now(), Duration::ZERO)) }
+    }
+
+    pub(crate) fn spend(&self, now: Instant) -> Result<(), Error> {
+        let Some((interval, burst)) = self.quota.rate else { return Ok(()) };
+        let mut debt = self.debt.lock().unwrap_or_else(PoisonError::into_inner);
+        let owed = debt.1.saturating_sub(now.duration_since(debt.0));
+        let retry_after = owed.saturating_sub(interval.saturating_mul(burst.get() - 1));
+        if !retry_after.is_zero() {
+            return Err(Error::RateLimited { retry_after });
+        }
+        *debt = (now.max(debt.0), owed.saturating_add(interval));
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_is_allowed_and_saved_up_again_but_no_further() {
+        let account =
+            Account::new(Quota::new().rate(Duration::from_secs(10), 3.try_into().unwrap()));
+        let start = Instant::now();
+        let wait = |second| match account.spend(start + Duration::from_secs(second)) {
+            Err(Error::RateLimited { retry_after }) => retry_after.as_secs(),
+            other => other.map(|()| 0).unwrap(),
+        };
+        assert_eq!([0, 0, 0, 0, 4, 10, 10].map(wait), [0, 0, 0, 10, 6, 0, 10]);
+        assert_eq!([999; 4].map(wait), [0, 0, 0, 10]);
+    }
+}
