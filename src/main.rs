@@ -4,8 +4,11 @@ mod doctor;
 mod image;
 mod progress;
 mod run;
+mod serve;
 
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -27,7 +30,11 @@ struct Arguments {
 enum Command {
     /// Run code, a file or a request in a fresh VM
     Run(Box<run::Arguments>),
-    /// Build, list, inspect or remove images
+    /// Serve runs over HTTP
+    Serve(serve::Arguments),
+    /// Make a bearer token for a tenant of the service, and print it with its hash
+    Token,
+    /// Build, list, inspect, export, import or remove images
     #[command(subcommand)]
     Image(image::Command),
     /// Show what this host has, what it lacks, and the command that fixes it
@@ -48,6 +55,8 @@ fn main() -> ExitCode {
     };
     let outcome = match arguments.command {
         Command::Run(arguments) => run::execute(*arguments),
+        Command::Serve(arguments) => serve::execute(&arguments).map(|()| 0),
+        Command::Token => serve::print_new_token().map(|()| 0),
         Command::Image(command) => image::execute(command).map(|()| 0),
         Command::Doctor { json } => doctor::execute(json),
     };
@@ -69,5 +78,27 @@ fn print_line(line: impl std::fmt::Display) -> Result<(), Failure> {
             Err(format!("cannot write to standard output: {error}").into())
         }
         _ => Ok(()),
+    }
+}
+
+/// Calls a builder's method if there is a value for it.
+fn set<B, T>(builder: B, value: Option<T>, setter: impl FnOnce(B, T) -> B) -> B {
+    match value {
+        Some(value) => setter(builder, value),
+        None => builder,
+    }
+}
+
+/// Reads a file, or standard input for `-`, but never much more than `limit`.
+fn read_file(path: &Path, limit: u64) -> Result<Vec<u8>, String> {
+    let mut bytes = Vec::new();
+    let outcome = match path == "-" {
+        true => io::stdin().take(limit + 1).read_to_end(&mut bytes),
+        false => File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes)),
+    };
+    match outcome {
+        Ok(length) if length as u64 <= limit => Ok(bytes),
+        Ok(_) => Err(format!("{} is larger than the ceiling of {limit} bytes", path.display())),
+        Err(error) => Err(format!("cannot read {}: {error}", path.display())),
     }
 }

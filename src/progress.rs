@@ -55,3 +55,16 @@ impl Progress for Bars {
         self.replace(None);
     }
 }
+
+/// One line for each step, since a service may build several things at once.
+pub(crate) struct Lines;
+
+impl Progress for Lines {
+    fn step(&self, label: &str, _total: Option<u64>) {
+        crate::tell(format_args!("{label}..."));
+    }
+
+    fn advance(&self, _done: u64) {}
+
+    fn finish(&self) {}
+}

@@ -1,15 +1,13 @@
 //! The flags of `oncevm run`, and the job that they describe.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use oncevm_executor::{Ceilings, Executor, Job, Mode};
 
-use crate::Failure;
+use crate::{Failure, read_file, set};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -102,7 +100,7 @@ impl Arguments {
     pub(crate) fn job(&self, executor: &Executor) -> Result<Job, Failure> {
         let ceilings = Ceilings::default();
         let mut job = match &self.request {
-            Some(path) => Job::from_json(&read(path, ceilings.request_bytes)?)?,
+            Some(path) => Job::from_json(&read_file(path, ceilings.request_bytes)?)?,
             None => self.source(executor, ceilings.code_bytes)?,
         };
         let ms = |value: Option<u64>| value.map(Duration::from_millis);
@@ -122,7 +120,9 @@ impl Arguments {
         }
         if let Some(inputs) = &self.inputs {
             job = match inputs.strip_prefix('@') {
-                Some(path) => job.inputs_json(&read(path.as_ref(), ceilings.request_bytes)?)?,
+                Some(path) => {
+                    job.inputs_json(&read_file(path.as_ref(), ceilings.request_bytes)?)?
+                }
                 None => job.inputs_json(inputs.as_bytes())?,
             };
         }
@@ -138,15 +138,18 @@ impl Arguments {
             if target.is_file() {
                 return Err("put -- before the program's arguments: oncevm run FILE -- ARG".into());
             }
-            return Ok(job.language(language).code(read(file, limit)?));
+            return Ok(job.language(language).code(read_file(file, limit)?));
         }
         if self.code.is_some() || (self.mode == Some(Mode::Command) && !target.is_file()) {
             return Ok(job.language(language));
         }
-        let code = read(target, limit).map_err(|error| match language.contains(['.', '/']) {
-            true => error,
-            false => format!("{error}. For a language, give code: oncevm run {language} -c CODE"),
-        })?;
+        let code =
+            read_file(target, limit).map_err(|error| match language.contains(['.', '/']) {
+                true => error,
+                false => {
+                    format!("{error}. For a language, give code: oncevm run {language} -c CODE")
+                }
+            })?;
         if self.language.is_some() || self.image.is_some() {
             return Ok(job.code(code));
         }
@@ -156,27 +159,6 @@ impl Arguments {
             )
         })?;
         Ok(job.language(language).code(code))
-    }
-}
-
-fn set<T>(job: Job, value: Option<T>, setter: impl FnOnce(Job, T) -> Job) -> Job {
-    match value {
-        Some(value) => setter(job, value),
-        None => job,
-    }
-}
-
-/// Reads a file, or standard input for `-`, but never much more than `limit`.
-fn read(path: &Path, limit: u64) -> Result<Vec<u8>, String> {
-    let mut bytes = Vec::new();
-    let outcome = match path == "-" {
-        true => io::stdin().take(limit + 1).read_to_end(&mut bytes),
-        false => File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes)),
-    };
-    match outcome {
-        Ok(length) if length as u64 <= limit => Ok(bytes),
-        Ok(_) => Err(format!("{} is larger than the ceiling of {limit} bytes", path.display())),
-        Err(error) => Err(format!("cannot read {}: {error}", path.display())),
     }
 }
 

@@ -1,0 +1,79 @@
+//! One run for one caller, with its audit records, trace and metrics. It blocks its thread.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::OnceLock;
+use std::time::Instant;
+
+use oncevm_executor::{Admitted, Attach, Cancel, Chunk, Error, Job, Run};
+
+use super::Service;
+use super::telemetry::{Parent, RunTrace};
+use crate::tell;
+
+/// Whose a request is.
+#[derive(Clone)]
+pub(super) struct Caller {
+    /// `None` if the service has no tokens.
+    pub(super) tenant: Option<String>,
+    pub(super) peer: SocketAddr,
+    pub(super) request_bytes: u64,
+}
+
+/// What a streaming client hears before the response.
+pub(super) enum Progress<'a> {
+    Start { id: &'a str },
+    Output(Chunk<'a>),
+}
+
+pub(super) struct Call {
+    pub(super) caller: Caller,
+    pub(super) parent: Parent,
+    pub(super) cancel: Cancel,
+}
+
+impl Call {
+    pub(super) fn run(
+        &self,
+        service: &Service,
+        job: Job,
+        stream: Option<&(dyn Fn(Progress) + Sync)>,
+    ) -> Result<Run, Error> {
+        let began = Instant::now();
+        let trace = service.otlp.as_ref().map(|otlp| otlp.begin(&self.parent, &self.caller));
+        let started = OnceLock::new();
+        let on_start = |job: &Admitted| -> io::Result<()> {
+            if let Some(audit) = &service.audit {
+                audit.start(&self.caller, job, trace.as_ref().map(RunTrace::id))?;
+            }
+            started.get_or_init(|| (job.id.to_owned(), job.image_name.to_owned()));
+            trace.iter().for_each(|trace| trace.start(job));
+            stream.iter().for_each(|send| send(Progress::Start { id: job.id }));
+            Ok(())
+        };
+        let mut attach = Attach::new().cancel(&self.cancel).on_start(on_start);
+        // A listener costs the run a thread.
+        if stream.is_some() || trace.as_ref().is_some_and(RunTrace::wants_output) {
+            attach = attach.on_output(|chunk| {
+                trace.iter().for_each(|trace| trace.output(chunk));
+                stream.iter().for_each(|send| send(Progress::Output(chunk)));
+            });
+        }
+        let job = job.tenant(self.caller.tenant.clone().unwrap_or_default());
+        let outcome = service.executor.run_attached(job, attach);
+
+        if let Some((id, image)) = started.get() {
+            // The run has happened, so its caller still gets the answer.
+            if let Some(Err(error)) =
+                service.audit.as_ref().map(|it| it.end(&self.caller, id, outcome.as_ref().ok()))
+            {
+                tell(format_args!("cannot record the end of run {id}: {error}"));
+            }
+            outcome.iter().for_each(|run| service.metrics.count_run(image, run, began.elapsed()));
+        }
+        if let Some(trace) = trace {
+            trace.end(&outcome);
+        }
+        outcome
+    }
+}

@@ -1,0 +1,311 @@
+//! The service's TOML file. Every error names its line.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt::Display;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::num::NonZero;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use oncevm_executor::{Builder, Ceilings, Executor, Quota};
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::tokens::TokenHash;
+
+const FORMAT: u32 = 1;
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Config {
+    #[serde(rename = "format")]
+    _format: Option<u32>,
+    #[serde(default)]
+    pub(super) listen: Address,
+    pub(super) metrics_token_sha256: Option<TokenHash>,
+    #[serde(default)]
+    pub(super) http: Http,
+    pub(super) tls: Option<Tls>,
+    #[serde(default)]
+    pub(super) drain: Drain,
+    #[serde(default)]
+    executor: Bounds,
+    #[serde(default)]
+    pub(super) pools: BTreeMap<Spanned<String>, usize>,
+    #[serde(default)]
+    ceilings: Overrides,
+    pub(super) audit: Option<Audit>,
+    #[serde(default)]
+    pub(super) tenants: BTreeMap<Spanned<String>, Tenant>,
+    #[serde(skip)]
+    origin: Origin,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct Address(pub(super) SocketAddr);
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Http {
+    pub(super) max_connections: NonZero<usize>,
+    pub(super) buffer_mib: NonZero<u32>,
+    client_timeout_ms: NonZero<u32>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Tls {
+    pub(super) certificate: PathBuf,
+    pub(super) key: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Drain {
+    pub(super) delay_ms: u64,
+    pub(super) timeout_ms: u64,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Bounds {
+    max_running: Option<NonZero<usize>>,
+    max_queued: Option<usize>,
+    queue_timeout_ms: Option<u64>,
+    memory_mib: Option<NonZero<u64>>,
+    warm_on_use: Option<usize>,
+    program_cache_mib: Option<u32>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Overrides {
+    code_bytes: Option<u64>,
+    request_bytes: Option<u64>,
+    time_ms: Option<NonZero<u64>>,
+    output_bytes: Option<u64>,
+    result_bytes: Option<u64>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Audit {
+    pub(super) path: PathBuf,
+    #[serde(default)]
+    pub(super) hash_only: bool,
+    #[serde(default)]
+    pub(super) sync: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Tenant {
+    pub(super) token_sha256: Spanned<Vec<TokenHash>>,
+    max_running: Option<NonZero<usize>>,
+    runs_per_second: Option<Rate>,
+    burst: Option<Spanned<NonZero<u32>>>,
+    #[serde(default)]
+    ceilings: Overrides,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "f64")]
+struct Rate(f64);
+
+#[derive(Default)]
+struct Origin {
+    path: PathBuf,
+    text: String,
+}
+
+impl Config {
+    pub(super) fn read(path: &Path) -> Result<Self, String> {
+        let bytes = crate::read_file(path, MAX_FILE_BYTES)?;
+        let mut config =
+            Self::from_origin(Origin { path: path.into(), text: as_text(&bytes, path)? })?;
+        // A path in the file is relative to the file.
+        let tls = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
+        for file in tls.chain(config.audit.iter_mut().map(|audit| &mut audit.path)) {
+            *file = path.with_file_name(&file);
+        }
+        Ok(config)
+    }
+
+    pub(super) fn parse(text: &str) -> Result<Self, String> {
+        Self::from_origin(Origin { path: "configuration".into(), text: text.into() })
+    }
+
+    fn from_origin(origin: Origin) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: Spanned<u32>,
+        }
+        // A newer format's fields are unknown here, but they are not the cause.
+        if let Ok(Header { format }) = toml::from_str(&origin.text)
+            && *format.get_ref() != FORMAT
+        {
+            return Err(origin.at(format.span(), format!("this oncevm reads format {FORMAT} only")));
+        }
+        // Only the message: the line itself might hold a token that was pasted by mistake.
+        let config: Self = toml::from_str(&origin.text).map_err(|error| {
+            origin.at(error.span().unwrap_or_default(), without_values(error.message()))
+        })?;
+        let config = Self { origin, ..config };
+        config.check_tenants()?;
+        Ok(config)
+    }
+
+    fn check_tenants(&self) -> Result<(), String> {
+        let mut hashes: HashSet<_> = self.metrics_token_sha256.iter().collect();
+        for (name, Tenant { token_sha256: tokens, runs_per_second, burst, .. }) in &self.tenants {
+            let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.@".contains(c);
+            let (span, problem) = match burst {
+                _ if !(1..=64).contains(&name.get_ref().len())
+                    || !name.get_ref().chars().all(is_plain) =>
+                {
+                    (name.span(), "a tenant's name is 1 to 64 letters, digits and \"-_.@\"")
+                }
+                _ if !tokens.get_ref().iter().all(|hash| hashes.insert(hash)) => {
+                    (tokens.span(), "this token is in use twice")
+                }
+                Some(burst) if runs_per_second.is_none() => {
+                    (burst.span(), "burst needs runs_per_second")
+                }
+                _ => continue,
+            };
+            return Err(self.origin.at(span, problem));
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_pools(&self, executor: &Executor) -> Result<(), String> {
+        self.pools.keys().try_for_each(|name| {
+            executor
+                .image(name.get_ref())
+                .map(drop)
+                .map_err(|error| self.origin.at(name.span(), error))
+        })
+    }
+
+    pub(super) fn executor(&self) -> Builder {
+        let bounds = &self.executor;
+        let mut builder = Executor::builder().ceilings(self.ceilings(None));
+        builder = builder.warm_on_use(bounds.warm_on_use.unwrap_or(2));
+        builder = crate::set(builder, bounds.max_running.map(NonZero::get), Builder::max_running);
+        builder = crate::set(builder, bounds.max_queued, Builder::max_queued);
+        builder = crate::set(builder, bounds.memory_mib.map(NonZero::get), Builder::memory_mib);
+        let patience = bounds.queue_timeout_ms.map(Duration::from_millis);
+        builder = crate::set(builder, patience, Builder::queue_timeout);
+        builder = crate::set(
+            builder,
+            bounds.program_cache_mib.map(u64::from),
+            Builder::program_cache_mib,
+        );
+        self.tenants.iter().fold(builder, |builder, (name, tenant)| {
+            let mut quota = Quota::new().ceilings(self.ceilings(Some(tenant)));
+            quota = crate::set(quota, tenant.max_running, Quota::max_running);
+            quota = crate::set(quota, tenant.runs_per_second, |quota, Rate(rate)| {
+                let one_second = NonZero::new(rate.ceil() as u32).unwrap_or(NonZero::<u32>::MIN);
+                let burst = tenant.burst.as_ref().map_or(one_second, |burst| *burst.get_ref());
+                quota.rate(Duration::from_secs_f64(rate.recip()), burst)
+            });
+            builder.tenant(name.get_ref(), quota)
+        })
+    }
+
+    pub(super) fn ceilings(&self, tenant: Option<&Tenant>) -> Ceilings {
+        let mut ceilings = Ceilings::default();
+        for given in [&self.ceilings].into_iter().chain(tenant.map(|tenant| &tenant.ceilings)) {
+            ceilings.code_bytes = given.code_bytes.unwrap_or(ceilings.code_bytes);
+            ceilings.request_bytes = given.request_bytes.unwrap_or(ceilings.request_bytes);
+            ceilings.time_ms = given.time_ms.map_or(ceilings.time_ms, NonZero::get);
+            ceilings.output_bytes = given.output_bytes.unwrap_or(ceilings.output_bytes);
+            ceilings.result_bytes = given.result_bytes.unwrap_or(ceilings.result_bytes);
+        }
+        ceilings
+    }
+}
+
+impl Origin {
+    fn at(&self, span: Range<usize>, problem: impl Display) -> String {
+        let line = self.text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1;
+        format!("{}: line {line}: {problem}", self.path.display())
+    }
+}
+
+/// Serde quotes a string of the wrong type: `invalid type: string "...", expected a sequence`.
+fn without_values(message: &str) -> String {
+    match (message.split_once("string \""), message.rsplit_once("\", expected")) {
+        (Some((before, _)), Some((_, after))) => format!("{before}string, expected{after}"),
+        _ => message.into(),
+    }
+}
+
+fn as_text(bytes: &[u8], path: &Path) -> Result<String, String> {
+    let text = oncevm_executor::unstable::as_utf8(bytes)
+        .ok()
+        .and_then(|it| String::from_utf8(it.into()).ok());
+    text.ok_or_else(|| format!("{} is not UTF-8 text", path.display()))
+}
+
+pub(super) fn resolve(text: &str) -> Result<SocketAddr, String> {
+    let found = text.trim().to_socket_addrs().map(|addresses| addresses.min());
+    let advice = "is not an address such as 127.0.0.1:7878";
+    found
+        .map_err(|error| format!("{text:?} {advice}: {error}"))?
+        .ok_or(format!("{text:?} {advice}"))
+}
+
+impl Http {
+    pub(super) fn client_timeout(&self) -> Duration {
+        Duration::from_millis(self.client_timeout_ms.get().into())
+    }
+}
+
+impl TryFrom<String> for Address {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        resolve(&text).map(Self)
+    }
+}
+
+impl TryFrom<f64> for Rate {
+    type Error = &'static str;
+
+    fn try_from(rate: f64) -> Result<Self, Self::Error> {
+        (1e-6..=1e6)
+            .contains(&rate)
+            .then_some(Self(rate))
+            .ok_or("a rate is from 0.000001 to 1000000")
+    }
+}
+
+impl Default for Address {
+    fn default() -> Self {
+        Self(([127, 0, 0, 1], 7878).into())
+    }
+}
+
+impl Default for Http {
+    fn default() -> Self {
+        Self {
+            max_connections: const { NonZero::new(1024).unwrap() },
+            buffer_mib: const { NonZero::new(512).unwrap() },
+            client_timeout_ms: const { NonZero::new(30_000).unwrap() },
+        }
+    }
+}
+
+impl Default for Drain {
+    fn default() -> Self {
+        Self { delay_ms: 0, timeout_ms: 120_000 }
+    }
+}
+
+#[cfg(test)]
+#[path = "config_tests.rs"]
+mod tests;

@@ -1,0 +1,52 @@
+use super::*;
+
+const HASH: &str = "9F86D081884C7D659A2FEAA0C55AD015A3BF4F1B2B0B822CD15D6C15B0F00A08";
+
+#[test]
+fn an_error_gives_the_line_and_the_cause_but_no_token() {
+    let tenant = |rest: &str| format!("[tenants.a]\ntoken_sha256 = ['{HASH}']\n{rest}");
+    for (text, line, cause) in [
+        ("\n\nlisen = ''".into(), 3, "unknown field `lisen`"),
+        ("listen = '7878'".into(), 1, "not an address"),
+        ("new = 1\nformat = 2".into(), 2, "format 1 only"),
+        ("[pools]\npython = -1".into(), 2, "expected usize"),
+        ("[executor]\nmax_running = 0".into(), 2, "nonzero"),
+        ("[tls]\nkey = 'k'".into(), 1, "missing field `certificate`"),
+        ("\n[pools".into(), 2, "unclosed table"),
+        ("[tenants.a]\ntoken_sha256 = ['secret']".into(), 2, "64 hex digits"),
+        ("[tenants.a]\ntoken_sha256 = 'secret'".into(), 2, "expected a sequence"),
+        ("[tenants.'a b']\ntoken_sha256 = []".into(), 1, "a tenant's name"),
+        (tenant("runs_per_second = 0"), 3, "a rate is"),
+        (tenant("burst = 3"), 3, "needs runs_per_second"),
+        (tenant(&format!("[tenants.b]\ntoken_sha256 = ['{}']", HASH.to_lowercase())), 4, "twice"),
+    ] {
+        let error = Config::parse(&text).err().unwrap();
+        assert!(error.contains(&format!("line {line}: ")) && error.contains(cause), "{error}");
+        assert!(!error.contains("secret"), "{error}");
+    }
+}
+
+#[test]
+fn a_file_from_windows_reads_the_same_and_ceilings_are_inherited() {
+    let text = format!(
+        "\u{feff}[ceilings]\r\ncode_bytes = 5\r\ntime_ms = 6\r\n[audit]\r\npath = 'log'\r\n\
+         [tenants.a]\r\ntoken_sha256 = ['{HASH}']\r\nceilings.time_ms = 7\r\n"
+    );
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("oncevm.toml");
+    let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [text.as_bytes(), &utf16] {
+        std::fs::write(&file, bytes).unwrap();
+        let config = Config::read(&file).unwrap();
+        let own = config.ceilings(config.tenants.values().next());
+        assert_eq!((own.code_bytes, own.time_ms, config.ceilings(None).time_ms), (5, 7, 6));
+        assert_eq!(config.audit.unwrap().path, folder.path().join("log"));
+    }
+}
+
+#[test]
+fn the_manuals_example_is_valid() {
+    let manual = include_str!("../../docs/serving.md");
+    let example = manual.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
+    assert_eq!(Config::parse(example).unwrap().tenants.len(), 1);
+}

@@ -1,0 +1,91 @@
+//! Who may call: the holders of tokens or, without tokens, programs on this host.
+
+use std::net::{IpAddr, SocketAddr};
+
+use axum::Extension;
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, header};
+use axum::middleware::Next;
+use axum::response::Response;
+
+use super::Shared;
+use super::problem::{Code, Problem};
+use crate::serve::Service;
+use crate::serve::call::Caller;
+use crate::serve::tokens::TokenHash;
+
+/// A page can send requests to loopback, or get its own name resolved to it. Its browser then sends
+/// `Origin`, or the page's name as `Host`.
+pub(super) async fn refuse_web_pages(
+    State(service): Shared,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    let headers = request.headers();
+    let refusal = if !service.config.tenants.is_empty() {
+        return Ok(next.run(request).await);
+    } else if headers.contains_key(header::ORIGIN) {
+        "a request with an Origin header needs a service with tokens"
+    } else if !headers.get_all(header::HOST).iter().all(|host| names_loopback(host.as_bytes())) {
+        "without tokens, the Host header must be localhost or a loopback address"
+    } else {
+        return Ok(next.run(request).await);
+    };
+    Err(Problem::new(Code::Forbidden, refusal))
+}
+
+fn names_loopback(host: &[u8]) -> bool {
+    Authority::try_from(host).is_ok_and(|authority| {
+        let name = authority.host().trim_matches(['[', ']']);
+        name.eq_ignore_ascii_case("localhost")
+            || name.parse::<IpAddr>().is_ok_and(|address| address.to_canonical().is_loopback())
+    })
+}
+
+pub(super) async fn identify(
+    State(service): Shared,
+    Extension(peer): Extension<SocketAddr>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    let config = &service.config;
+    let mut found = None;
+    if !config.tenants.is_empty() {
+        let given = bearer(request.headers())?;
+        // No early end, so the time does not tell which tenant it was.
+        for (name, tenant) in &config.tenants {
+            for hash in tenant.token_sha256.get_ref() {
+                found = hash.matches(&given).then_some((name, tenant)).or(found);
+            }
+        }
+        found.ok_or_else(unknown_token)?;
+    }
+    request.extensions_mut().insert(Caller {
+        tenant: found.map(|(name, _)| name.to_string()),
+        peer,
+        request_bytes: config.ceilings(found.map(|(_, tenant)| tenant)).request_bytes,
+    });
+    Ok(next.run(request).await)
+}
+
+pub(super) fn check_metrics_token(service: &Service, headers: &HeaderMap) -> Result<(), Problem> {
+    match &service.config.metrics_token_sha256 {
+        Some(hash) if !hash.matches(&bearer(headers)?) => Err(unknown_token()),
+        _ => Ok(()),
+    }
+}
+
+fn bearer(headers: &HeaderMap) -> Result<TokenHash, Problem> {
+    let value = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+    match value.and_then(|value| value.split_once(' ')) {
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => {
+            Ok(TokenHash::of(token.trim().as_bytes()))
+        }
+        _ => Err(Problem::new(Code::Unauthorized, "send the header Authorization: Bearer TOKEN")),
+    }
+}
+
+fn unknown_token() -> Problem {
+    Problem::new(Code::Unauthorized, "the token is not known")
+}

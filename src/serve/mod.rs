@@ -1,0 +1,174 @@
+//! `oncevm serve`: the executor over HTTP. `docs/serving.md` is its manual.
+
+mod audit;
+mod call;
+mod config;
+mod http;
+mod telemetry;
+mod tokens;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use oncevm_executor::Executor;
+use oncevm_vmm::{Backend, Host};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{oneshot, watch};
+use tokio_rustls::TlsAcceptor;
+
+pub(crate) use tokens::print_new_token;
+
+use self::audit::AuditLog;
+use self::config::Config;
+use self::http::Budget;
+use self::telemetry::{Metrics, Otlp};
+use crate::progress::Lines;
+use crate::{Failure, tell};
+
+/// For runs that were cancelled to write their audit records.
+const LAST_WORDS: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// The address to listen on [default: the configuration's, or 127.0.0.1:7878]
+    #[arg(long, value_name = "HOST:PORT", value_parser = config::resolve)]
+    listen: Option<SocketAddr>,
+    /// A TOML file with pools, ceilings and tenants
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Only check the configuration
+    #[arg(long)]
+    check: bool,
+}
+
+/// What every request shares.
+struct Service {
+    config: Config,
+    executor: Executor,
+    audit: Option<AuditLog>,
+    otlp: Option<Otlp>,
+    metrics: Metrics,
+    budget: Arc<Budget>,
+    is_warm: AtomicBool,
+    is_draining: AtomicBool,
+}
+
+pub(crate) fn execute(arguments: &Arguments) -> Result<(), Failure> {
+    let config = arguments.config.as_deref().map_or_else(|| Config::parse(""), Config::read)?;
+    let address = arguments.listen.unwrap_or(config.listen.0);
+    let is_loopback = address.ip().to_canonical().is_loopback();
+    if !is_loopback && config.tenants.is_empty() {
+        return Err(format!(
+            "will not listen on {address} without tokens, since anyone could then run code. Add a \
+             tenant to the configuration (`oncevm token` shows how), or listen on loopback"
+        )
+        .into());
+    }
+    if arguments.check {
+        tell("the configuration is valid");
+        return Ok(());
+    }
+    // For the OTLP exporters. It fails only if there is one already.
+    let _ = http::crypto().install_default();
+    let tls = config.tls.as_ref().map(http::tls_acceptor).transpose()?;
+    if !is_loopback && tls.is_none() {
+        tell("warning: without [tls], tokens and code cross the network in the clear");
+    }
+    if Host::open()?.backend() == Backend::Software {
+        tell("warning: this host has software KVM, which is not hardware isolation");
+    }
+    // Each connection and each VM takes descriptors.
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    // A run blocks a thread. With one for each connection, a refusal never waits for a run.
+    runtime.max_blocking_threads(config.http.max_connections.get().saturating_add(16));
+    let runtime = runtime.enable_all().build()?;
+    let otlp = Otlp::from_environment()?;
+    let executor = config.executor().progress(Lines).build_in_background().start()?;
+    // Rather now than at every request.
+    executor.confinement()?;
+    config.check_pools(&executor)?;
+    let service = Arc::new(Service {
+        audit: config.audit.as_ref().map(AuditLog::open).transpose()?,
+        metrics: Metrics::new(),
+        budget: Budget::new(config.http.buffer_mib.get() as usize * (1 << 20)),
+        is_warm: AtomicBool::new(false),
+        is_draining: AtomicBool::new(false),
+        otlp,
+        executor,
+        config,
+    });
+    let outcome = runtime.block_on(serve(&service, address, tls));
+    runtime.shutdown_timeout(LAST_WORDS);
+    service.otlp.iter().for_each(Otlp::flush);
+    outcome
+}
+
+async fn serve(
+    service: &Arc<Service>,
+    address: SocketAddr,
+    tls: Option<TlsAcceptor>,
+) -> Result<(), Failure> {
+    let mut stop = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    // Log rotators send it out of habit. The audit log notices a rename by itself.
+    let _ignored = signal(SignalKind::hangup())?;
+    let listener = TcpListener::bind(address).await;
+    let listener = listener.map_err(|error| format!("cannot listen on {address}: {error}"))?;
+    let scheme = if tls.is_some() { "https" } else { "http" };
+    tell(format_args!("listening on {scheme}://{}", listener.local_addr()?));
+
+    let (close, closing) = watch::channel(false);
+    let connections = tokio::spawn(http::accept(service.clone(), listener, tls, closing));
+    tokio::select! {
+        Ok(error) = warm_up(service.clone())? => return Err(error.into()),
+        () = either(&mut stop) => {}
+    }
+
+    tell("draining");
+    service.is_draining.store(true, Ordering::SeqCst);
+    let drained = async {
+        // A load balancer needs this long to see that we are not ready.
+        tokio::time::sleep(Duration::from_millis(service.config.drain.delay_ms)).await;
+        let _ = close.send(true);
+        tokio::time::timeout(Duration::from_millis(service.config.drain.timeout_ms), connections)
+            .await
+    };
+    let is_drained = tokio::select! {
+        outcome = drained => outcome.is_ok(),
+        () = either(&mut stop) => false,
+    };
+    if !is_drained {
+        tell("cancelling the runs that are left");
+    }
+    Ok(())
+}
+
+/// Fills the configured pools. Only a failure is sent.
+fn warm_up(service: Arc<Service>) -> std::io::Result<oneshot::Receiver<String>> {
+    let (failed, failure) = oneshot::channel();
+    std::thread::Builder::new().name("oncevm-warm-up".into()).spawn(move || {
+        for (name, count) in &service.config.pools {
+            if let Err(error) = service.executor.keep_warm(name.get_ref(), *count) {
+                let _ = failed.send(format!("cannot fill the pool of {name}: {error}"));
+                return;
+            }
+        }
+        service.is_warm.store(true, Ordering::SeqCst);
+        tell("ready");
+    })?;
+    Ok(failure)
+}
+
+async fn either([first, second]: &mut [Signal; 2]) {
+    tokio::select! {
+        _ = first.recv() => {}
+        _ = second.recv() => {}
+    }
+}

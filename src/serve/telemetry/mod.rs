@@ -1,0 +1,10 @@
+//! OTLP traces and logs, and Prometheus metrics.
+
+mod lines;
+mod metrics;
+mod otlp;
+mod trace;
+
+pub(super) use metrics::Metrics;
+pub(super) use otlp::Otlp;
+pub(super) use trace::{Parent, RunTrace};

@@ -1,0 +1,71 @@
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn a_run_is_recorded_without_its_token_and_cannot_forge_a_record() {
+    let (section, token) = tenant("acme");
+    let server = Server::start(&format!("audit.path = 'audit'\n{section}"));
+    let forged = "\"}\n{\"format\":1,\"event\":\"end\"}\u{2028}\u{85}\r";
+    let mut request = python("import sys; raise type(sys.argv[1], (Exception,), {})('private')");
+    (request["args"], request["labels"]) = (json!([forged]), json!({forged: "label"}));
+    request["env"] = json!({"KEY": "hidden"});
+    let response = server.post(&[&token], &request).json();
+
+    let [start, end] = &server.records("audit")[..] else { panic!("{}", server.read("audit")) };
+    for (record, event) in [(start, "start"), (end, "end")] {
+        let expected = json!([1, event, "acme", response["id"]]);
+        assert_eq!(json!(["format", "event", "tenant", "id"].map(|key| &record[key])), expected);
+        assert!(record["time"].as_str().unwrap().ends_with('Z'));
+    }
+    for field in ["code", "args", "labels"] {
+        assert_eq!(start[field], request[field]);
+    }
+    assert_eq!(
+        (&start["image"], &start["limits"]["wall_ms"]),
+        (&response["image"], &json!(600_000))
+    );
+    assert_eq!([&end["status"], &end["error_type"]], ["error", forged]);
+    assert_eq!(end["usage"], response["usage"]);
+
+    let text = server.read("audit") + &server.read("stderr");
+    for absent in [token.rsplit(' ').next().unwrap(), "hidden", "\u{2028}", "\u{85}", "\r"] {
+        assert!(!text.contains(absent), "{absent:?}");
+    }
+    let mode = fs::metadata(server.folder.path().join("audit")).unwrap().permissions().mode();
+    assert_eq!(mode & 0o777, 0o600);
+}
+
+#[test]
+fn a_crash_leaves_the_start_and_the_code_can_be_left_out() {
+    let mut server = Server::start("[audit]\npath = 'audit'\nhash_only = true\nsync = true");
+    let mut client = server.submit(&[NDJSON], &python(SLEEP));
+    client.answer().unwrap();
+    server.process.kill().unwrap();
+    let [start] = &server.records("audit")[..] else { panic!("{}", server.read("audit")) };
+    assert_eq!(start["code_hash"], format!("blake3:{}", blake3::hash(SLEEP.as_bytes())));
+    assert!(!server.read("audit").contains("sleep"));
+}
+
+#[test]
+fn the_log_follows_a_rotation_and_no_run_goes_unrecorded() {
+    let server = Server::start("audit.path = 'audit'");
+    let at = |name| server.folder.path().join(name);
+    server.post(&[], &python("print(1)")).assert_prints("1\n");
+    fs::rename(at("audit"), at("audit.1")).unwrap();
+    fs::write(at("audit"), "{\"half a record").unwrap();
+    server.signal(Signal::HUP);
+    server.post(&[], &python("print(2)")).assert_prints("2\n");
+    assert_eq!(server.records("audit.1").len(), 2);
+    let text = server.read("audit");
+    assert_eq!(text.lines().filter(|line| line.starts_with("{\"format\"")).count(), 2, "{text}");
+
+    fs::remove_file(at("audit")).unwrap();
+    symlink("/dev/full", at("audit")).unwrap();
+    server.post(&[], &python("print(3)")).assert_problem(500, "host_fault", "did not run");
+    assert!(server.read("stderr").contains("No space left"));
+}

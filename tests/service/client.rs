@@ -1,0 +1,74 @@
+//! An HTTP/1.1 client that sends exactly what it is told to.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+pub(crate) const JSON: &str = "Content-Type: application/json";
+
+pub(crate) struct Client(pub(crate) BufReader<TcpStream>);
+
+#[derive(Debug)]
+pub(crate) struct Answer {
+    pub(crate) status: u16,
+    head: String,
+    pub(crate) body: String,
+}
+
+impl Answer {
+    pub(crate) fn header(&self, name: &str) -> Option<&str> {
+        let mut fields = self.head.lines().filter_map(|line| line.split_once(": "));
+        fields.find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+    }
+
+    #[track_caller]
+    pub(crate) fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.body).unwrap_or_else(|_| panic!("no JSON in {self:?}"))
+    }
+}
+
+impl Client {
+    pub(crate) fn connect(address: SocketAddr) -> io::Result<Self> {
+        let stream = TcpStream::connect(address)?;
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(Duration::from_secs(600)))?;
+        Ok(Self(BufReader::new(stream)))
+    }
+
+    /// `Host` and the body's framing are added unless `headers` has them.
+    pub(crate) fn send(&mut self, route: &str, headers: &[&str], body: &[u8]) -> io::Result<()> {
+        let has = |name| headers.iter().any(|header| header.starts_with(name));
+        let length = format!("Content-Length: {}", body.len());
+        let mut lines = headers.to_vec();
+        lines.extend((!has("Host")).then_some("Host: localhost"));
+        lines.extend((!has("Content-Length") && !has("Transfer")).then_some(length.as_str()));
+        let head = format!("{route} HTTP/1.1\r\n{}\r\n\r\n", lines.join("\r\n"));
+        self.0.get_mut().write_all(&[head.as_bytes(), body].concat())
+    }
+
+    /// Leaves a chunked body unread.
+    pub(crate) fn answer(&mut self) -> io::Result<Answer> {
+        let mut head = String::new();
+        while self.0.read_line(&mut head)? > "\r\n".len() {}
+        let status = head.split(' ').nth(1).and_then(|code| code.parse().ok());
+        let mut answer = Answer {
+            status: status.ok_or(io::ErrorKind::UnexpectedEof)?,
+            head,
+            body: String::new(),
+        };
+        answer.body =
+            self.text(answer.header("content-length").map_or(0, |it| it.parse().unwrap()))?;
+        Ok(answer)
+    }
+
+    pub(crate) fn ask(&mut self, route: &str, headers: &[&str], body: &[u8]) -> io::Result<Answer> {
+        self.send(route, headers, body)?;
+        self.answer()
+    }
+
+    pub(crate) fn text(&mut self, length: usize) -> io::Result<String> {
+        let mut bytes = vec![0; length];
+        self.0.read_exact(&mut bytes)?;
+        String::from_utf8(bytes).map_err(io::Error::other)
+    }
+}

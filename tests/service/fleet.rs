@@ -1,0 +1,108 @@
+//! Three executors behind HAProxy, with the configuration in `deploy/`.
+
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::OwnedFd;
+use std::process::{Child, Command};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+
+use rustix::process::Signal;
+
+use crate::support::*;
+
+const CLIENTS: usize = 4;
+
+struct Proxy(Child, SocketAddr);
+
+impl Proxy {
+    fn start(servers: &[Server]) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let mut command = Command::new("/usr/sbin/haproxy");
+        command.args(["-db", "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/haproxy.cfg")]);
+        command.env("ONCEVM_BIND", "fd@0").stdin(OwnedFd::from(listener));
+        for (number, server) in (1..).zip(servers) {
+            command.env(format!("ONCEVM_{number}"), server.address.to_string());
+        }
+        Self(command.spawn().expect("install haproxy"), address)
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+struct StopOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for StopOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+/// Calls `disturb` while the first server has a run in flight. Returns the status of each failure.
+fn under_load(
+    proxy: &Proxy,
+    servers: &mut [Server],
+    token: &str,
+    disturb: fn(&mut Server),
+) -> Vec<u16> {
+    let (is_done, statuses) = (AtomicBool::new(false), Mutex::new(Vec::new()));
+    let client = |client: usize| {
+        for number in (client..).step_by(CLIENTS).take_while(|_| !is_done.load(SeqCst)) {
+            let request =
+                python(&format!("import time; time.sleep(1); print({number})")).to_string();
+            let answer = Client::connect(proxy.1)
+                .unwrap()
+                .ask(RUNS, &[JSON, token], request.as_bytes())
+                .unwrap();
+            if answer.status == 200 {
+                answer.assert_prints(&format!("{number}\n"));
+            }
+            statuses.lock().unwrap().push(answer.status);
+        }
+    };
+    thread::scope(|scope| {
+        let _stop = StopOnDrop(&is_done);
+        (0..CLIENTS).for_each(|index| drop(scope.spawn(move || client(index))));
+        let answers = || statuses.lock().unwrap().len();
+        eventually(|| (answers() >= CLIENTS).then_some(()));
+        let starts = |server: &Server| server.read("audit").matches("\"start\"").count();
+        let before = starts(&servers[0]);
+        eventually(|| (starts(&servers[0]) > before).then_some(()));
+        disturb(&mut servers[0]);
+        let so_far = answers();
+        eventually(|| (answers() >= so_far + 4 * CLIENTS).then_some(()));
+    });
+    statuses.into_inner().unwrap().into_iter().filter(|status| *status != 200).collect()
+}
+
+#[test]
+fn a_drain_loses_nothing_and_a_kill_only_what_was_in_flight() {
+    let (section, token) = tenant("platform");
+    let config =
+        format!("pools.python = 1\ndrain.delay_ms = 3000\naudit.path = 'audit'\n{section}");
+    let mut servers = [(); 3].map(|()| Server::start(&config));
+    servers.iter().for_each(Server::wait_until_ready);
+    let proxy = Proxy::start(&servers);
+
+    let failures = under_load(&proxy, &mut servers, &token, |server| {
+        server.signal(Signal::TERM);
+        assert!(server.process.wait().unwrap().success());
+    });
+    assert_eq!(failures, [0; 0]);
+
+    let failures =
+        under_load(&proxy, &mut servers[1..], &token, |server| server.signal(Signal::KILL));
+    let count = |event| servers[1].read("audit").matches(event).count();
+    let in_flight = count("\"start\"") - count("\"end\"");
+    println!("{in_flight} runs were in flight, and the failures were {failures:?}");
+    // A request may have reached it without having started.
+    assert!((in_flight..=CLIENTS).contains(&failures.len()));
+    assert!(failures.iter().all(|status| *status == 502));
+}

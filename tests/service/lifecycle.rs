@@ -1,0 +1,95 @@
+//! Starting, building and draining.
+
+use std::fs;
+use std::net::TcpStream;
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn sigterm_lets_runs_finish_and_takes_no_more() {
+    let mut server = Server::start("pools.python = 3");
+    server.wait_until_ready();
+    assert_eq!(server.metric("pool_waiting{image=\"python\"}"), 3.0);
+    let _idle = server.connect();
+    let mut running = server.submit(&[], &python("import time; time.sleep(3); print('done')"));
+    server.wait_for_metric("running", 1);
+    server.signal(Signal::TERM);
+    running.answer().unwrap().assert_prints("done\n");
+    assert!(server.process.wait().unwrap().success());
+    assert!(TcpStream::connect(server.address).is_err());
+}
+
+#[test]
+fn a_draining_service_is_not_ready_and_a_second_signal_ends_it() {
+    let mut server = Server::start("drain.delay_ms = 600_000\naudit.path = 'audit'");
+    server.wait_until_ready();
+    server.signal(Signal::TERM);
+    eventually(|| (server.get("/readyz").status == 503).then_some(()));
+    let answer = server.post(&[], &python("print(1)"));
+    answer.assert_prints("1\n");
+    assert_eq!(answer.header("connection"), Some("close"));
+
+    let mut endless = server.submit(&[NDJSON], &python(SLEEP));
+    endless.answer().unwrap();
+    server.signal(Signal::TERM);
+    assert!(server.process.wait().unwrap().success());
+    assert_eq!(server.records("audit").last().unwrap()["status"], "cancelled");
+}
+
+#[test]
+fn a_pool_of_no_image_is_an_error_with_its_line() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("oncevm.toml");
+    fs::write(&file, "listen = '127.0.0.1:0'\n[pools]\npyhton = 1").unwrap();
+    let refused = oncevm().args(["serve", "--config"]).arg(file).output().unwrap();
+    let text = String::from_utf8_lossy(&refused.stderr);
+    assert!(
+        text.contains("oncevm.toml: line 3: there is no image or language named \"pyhton\""),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_build_that_fails_is_reported_and_hangs_nobody() {
+    let empty = tempfile::tempdir().unwrap();
+    let server =
+        Server::start_with(oncevm().env("ONCEVM_HOME", empty.path()).env("PATH", empty.path()), "");
+    assert_eq!(server.get("/v1/images/python").json()["digest"], json!(null));
+    server.post(&[], &python("")).assert_problem(503, "image_not_ready", "being built");
+    let failure = eventually(|| Some(server.post(&[], &python(""))).filter(|it| it.status != 503));
+    failure.assert_problem(500, "image_build_failed", "log");
+    assert!(server.read("stderr").contains("apt-get install"));
+}
+
+/// A host with no build tools gets an image from another, and makes its own snapshot.
+#[test]
+#[ignore = "boots an image"]
+fn an_imported_image_is_retryable_until_it_is_ready() {
+    let folder = tempfile::tempdir().unwrap();
+    let archive = folder.path().join("bash.tar");
+    let exported = oncevm().args(["image", "export", "sh"]).arg(&archive).output().unwrap();
+    let bare = || {
+        let mut command = oncevm();
+        command.env("ONCEVM_HOME", folder.path().join("store")).env("PATH", folder.path());
+        command
+    };
+    let digest = String::from_utf8(exported.stdout).unwrap();
+    let imported =
+        bare().args(["image", "import", "--digest", &digest]).arg(&archive).output().unwrap();
+    assert!(imported.status.success(), "{imported:?}");
+
+    let server = Server::start_with(&mut bare(), "pools.bash = 1");
+    let request = json!({"language": "shell", "code": "echo 42"});
+    server.post(&[], &request).assert_problem(503, "image_not_ready", "bash");
+    server.get("/readyz").assert_problem(503, "not_ready", "not warm");
+    server.wait_until_ready();
+    let answer = server.post(&[], &request);
+    answer.assert_prints("42\n");
+    assert!(
+        String::from_utf8_lossy(&imported.stdout)
+            .contains(answer.json()["image"].as_str().unwrap())
+    );
+}

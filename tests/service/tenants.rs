@@ -1,0 +1,153 @@
+//! Tokens, quotas, and what guards a service that has no tokens.
+
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::support::*;
+
+#[test]
+fn a_token_is_needed_and_brings_its_tenants_ceilings_and_rate() {
+    let ((small, as_small), (other, as_other)) = (tenant("small"), tenant("other"));
+    let server = Server::start(&format!(
+        "{other}\n{small}\nruns_per_second = 0.0001\nburst = 2\nceilings.code_bytes = 10"
+    ));
+    let request = python("print(1)");
+    let hash = format!("Authorization: Bearer {}", small.split('"').nth(1).unwrap());
+    for headers in [&[][..], &["Authorization: Bearer "], &["Authorization: Basic YTpi"], &[&hash]]
+    {
+        server.post(headers, &request).assert_problem(401, "unauthorized", "");
+    }
+    server.get("/v1/images").assert_problem(401, "unauthorized", "");
+    assert_eq!(server.get("/healthz").status, 200);
+
+    let long = python("print(1 + 0)");
+    server.post(&[&as_small], &long).assert_problem(400, "invalid_request", "ceiling of 10");
+    server.post(&[&as_small], &request).assert_prints("1\n");
+    server
+        .post(&[&as_small.replace("Bearer", "bEARER "), "Host: any.example"], &request)
+        .assert_prints("1\n");
+    let limited = server.post(&[&as_small], &request);
+    limited.assert_problem(429, "rate_limited", "");
+    assert!(limited.header("retry-after").unwrap().parse::<u32>().unwrap() > 5000);
+    server.post(&[&as_other], &long).assert_prints("1\n");
+    assert!(!server.get("/metrics").body.contains("small"));
+}
+
+#[test]
+fn a_flood_starves_no_other_tenant() {
+    let ((flood, as_flood), (other, as_other)) = (tenant("flood"), tenant("other"));
+    let bounds = "executor.max_running = 2\nexecutor.max_queued = 4";
+    let server = Server::start(&format!("{bounds}\n{other}\n{flood}\nmax_running = 1"));
+    let _flood = [(); 5].map(|()| server.submit(&[&as_flood], &python(SLEEP)));
+    server.wait_for_metric("queued", 4);
+    server.post(&[&as_flood], &python("")).assert_problem(429, "overloaded", "");
+    server.post(&[&as_other], &python("print(1)")).assert_prints("1\n");
+
+    // With both slots taken, the other's next job takes a place of the flood's, and goes first.
+    let own = server.submit(&[&as_other], &python(SLEEP));
+    server.wait_for_metric("running", 2);
+    let mut next = server.submit(&[&as_other], &python("print(2)"));
+    server.wait_for_metric("refusals_total{code=\"overloaded\"}", 2);
+    drop(own);
+    next.answer().unwrap().assert_prints("2\n");
+}
+
+#[test]
+#[ignore = "compiles"]
+fn a_tenant_gets_no_program_that_another_compiled() {
+    let name = |prefix| format!("{prefix}{}", std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos());
+    let ((first, as_first), (second, as_second)) = (tenant(&name("a")), tenant(&name("b")));
+    let server = Server::start(&format!("{first}\n{second}"));
+    let status = |token: &str, compile_ms: u32| {
+        let limits = json!({"compile_ms": compile_ms});
+        let request =
+            json!({"language": "go", "code": "package main; func main() {}", "limits": limits});
+        server.post(&[token], &request).json()["status"].clone()
+    };
+    assert_eq!(
+        [status(&as_first, 600_000), status(&as_first, 1), status(&as_second, 1)],
+        ["ok", "ok", "timeout"]
+    );
+}
+
+#[test]
+fn metrics_can_have_a_token_of_their_own() {
+    let (section, as_scraper) = tenant("unused");
+    let server =
+        Server::start(&format!("metrics_token_sha256 = '{}'", section.split('"').nth(1).unwrap()));
+    server.get("/metrics").assert_problem(401, "unauthorized", "");
+    assert_eq!(server.connect().ask("GET /metrics", &[&as_scraper], b"").unwrap().status, 200);
+}
+
+#[test]
+fn without_tokens_a_web_page_cannot_drive_the_service() {
+    let server = Server::start("");
+    let request = python("print(1)");
+    for header in [
+        "Origin: https://page.example",
+        "Origin: null",
+        "Host: page.example:7878",
+        "Host: localhost.page.example",
+        "Host: 127.0.0.1.page.example",
+    ] {
+        server.post(&[header], &request).assert_problem(403, "forbidden", "tokens");
+        assert_eq!(server.connect().ask("GET /metrics", &[header], b"").unwrap().status, 403);
+    }
+    for headers in [&[][..], &["Content-Type: text/plain; application/json"]] {
+        let answer = server.connect().ask(RUNS, headers, request.to_string().as_bytes()).unwrap();
+        answer.assert_problem(415, "unsupported_media_type", "application/json");
+    }
+    for host in ["Host: LOCALHOST:1", "Host: [::1]:7878", "Host: 127.0.0.1"] {
+        assert_eq!(server.connect().ask("GET /healthz", &[host], b"").unwrap().status, 200);
+    }
+}
+
+#[test]
+fn listening_beyond_loopback_needs_tokens() {
+    // With --check, nothing would listen even if the guard were gone.
+    for address in ["0.0.0.0:0", "[::]:0", "192.0.2.1:0"] {
+        let refused = oncevm().args(["serve", "--check", "--listen", address]).output().unwrap();
+        assert_eq!(refused.status.code(), Some(125));
+        assert!(String::from_utf8_lossy(&refused.stderr).contains("without tokens"));
+    }
+}
+
+#[test]
+fn tls_is_served_with_the_configured_certificate() {
+    let folder = tempfile::tempdir().unwrap();
+    let [certificate, key] = ["certificate", "key"].map(|name| folder.path().join(name));
+    let mut openssl = Command::new("openssl");
+    openssl.args(
+        "req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+            .split(' '),
+    );
+    assert!(
+        openssl
+            .arg("-out")
+            .arg(&certificate)
+            .arg("-keyout")
+            .arg(&key)
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    let server = Server::start(&format!("[tls]\ncertificate = {certificate:?}\nkey = {key:?}"));
+
+    let mut curl = Command::new("curl");
+    curl.args([
+        "-q",
+        "--noproxy",
+        "*",
+        "-H",
+        JSON,
+        "-d",
+        &python("print(42)").to_string(),
+        "--cacert",
+    ]);
+    let output =
+        curl.arg(&certificate).arg(format!("https://{}/v1/runs", server.address)).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stdout).contains(r#""stdout":"42\n""#), "{output:?}");
+    assert!(server.connect().ask("GET /healthz", &[], b"").is_err());
+}
