@@ -9,7 +9,7 @@ ifdef FIRECRACKER
 export ONCEVM_BENCH_FIRECRACKER := $(abspath $(FIRECRACKER))
 endif
 
-.PHONY: help run test lint soak humaneval bench
+.PHONY: help run test lint soak humaneval fuzz-api bench
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
@@ -20,7 +20,7 @@ run: ## Set up, build, and print 42 from Python in a microVM
 	"$(CARGO_TARGET_DIR)/release/oncevm" run python -c 'print(6*7)'
 
 test: ## Set up, lint and test; without hardware KVM, test in the rig too
-	@$(SETUP) run lint rig
+	@$(SETUP) run lint test rig
 	@$(MAKE) --no-print-directory lint
 	@scripts/test
 
@@ -36,6 +36,11 @@ humaneval: ## Run the 164 HumanEval solutions, and a broken version of each
 	@$(SETUP) run lint
 	cargo build --release --workspace
 	@scripts/humaneval
+
+fuzz-api: ## Run Schemathesis against the service's OpenAPI document
+	@$(SETUP) run lint test
+	cargo build --release --workspace
+	@scripts/fuzz-api
 
 bench: ## Run the benchmarks; FIRECRACKER=path adds a side-by-side run
 	@$(SETUP) run

@@ -33,7 +33,7 @@ impl Samples {
     pub(crate) fn compare(&self, ours: &str, theirs: &str) {
         let median = |name| self.0.iter().find(|it| it.0 == name).map(|it| percentile(&it.1, 50));
         if let (Some(fast), Some(slow)) = (median(ours), median(theirs)) {
-            println!("\"{ours}\" is {:.1} times as fast as \"{theirs}\"", slow / fast);
+            println!("\"{ours}\" is {:.2} times as fast as \"{theirs}\"", slow / fast);
         }
     }
 }
