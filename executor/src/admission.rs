@@ -110,6 +110,13 @@ impl Admission {
         if is_cancelled() { Ok(None) } else { Err(Error::Overloaded { reason }) }
     }
 
+    /// How many VMs of this size leave a quarter of the slots and of the memory to other tenants.
+    pub(crate) fn greatest_share(&self, memory_mib: u64) -> usize {
+        let fit = usize::try_from(self.bounds.memory_mib / memory_mib).unwrap_or(usize::MAX);
+        let all = fit.min(self.bounds.running);
+        (all - all.div_ceil(4)).max(1)
+    }
+
     pub(crate) fn stats(&self) -> Stats {
         let State { running, queued, memory_mib, .. } = *self.state();
         Stats {

@@ -52,6 +52,7 @@ pub struct Attach<'a> {
     pub(crate) listener: Option<Listener<'a>>,
     pub(crate) on_start: Option<StartHook<'a>>,
     pub(crate) discards_output: bool,
+    pub(crate) keeps_result_as_text: bool,
     pub(crate) cancel: Option<Cancel>,
 }
 
@@ -80,6 +81,12 @@ impl<'a> Attach<'a> {
     /// Leaves output out of the [`crate::Run`]. It is then capped only if the job says so.
     pub fn discard_output(self) -> Self {
         Self { discards_output: true, ..self }
+    }
+
+    /// Leaves [`crate::Run::result`] empty. The result is then only in [`crate::Run::result_json`]
+    /// and the response, takes far less memory, and may hold more than a million values.
+    pub fn result_as_text(self) -> Self {
+        Self { keeps_result_as_text: true, ..self }
     }
 
     /// Ends the run as [`crate::Status::Cancelled`] when `cancel` fires.

@@ -54,7 +54,7 @@ pub(crate) fn names(store: &Store) -> Result<BTreeSet<String>, Error> {
     Ok(recipes(store)?.into_iter().map(|recipe| recipe.name).collect())
 }
 
-fn answers_to(recipe: &Recipe, name: &str) -> bool {
+pub(crate) fn answers_to(recipe: &Recipe, name: &str) -> bool {
     let aliases = recipe.language.iter().flat_map(|language| &language.aliases);
     aliases.chain([&recipe.name]).any(|known| known.eq_ignore_ascii_case(name))
 }

@@ -103,6 +103,7 @@ pub(crate) struct Inbox<'a> {
     pub(crate) listener: Option<Listener<'a>>,
     /// The file that was asked for, and its limit.
     pub(crate) expected: Option<(JobFile, u64)>,
+    pub(crate) keeps_result_as_text: bool,
     pub(crate) collected: Vec<u8>,
     pub(crate) error_report: Vec<u8>,
 }
@@ -113,7 +114,14 @@ impl Inbox<'_> {
         expected: Option<(JobFile, u64)>,
     ) -> Self {
         let outputs = [Stream::Stdout, Stream::Stderr].map(capture);
-        Self { outputs, listener: None, expected, collected: Vec::new(), error_report: Vec::new() }
+        Self {
+            outputs,
+            listener: None,
+            expected,
+            keeps_result_as_text: false,
+            collected: Vec::new(),
+            error_report: Vec::new(),
+        }
     }
 
     fn accept(&mut self, message: ToHost) -> Option<End> {

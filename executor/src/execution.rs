@@ -131,6 +131,7 @@ impl Execution<'_> {
         let expected = is_function.then_some((JobFile::Result, limits.result_bytes));
         let mut inbox = Inbox::new(|stream| self.capture(stream, &attach), expected);
         inbox.listener = attach.listener;
+        inbox.keeps_result_as_text = attach.keeps_result_as_text;
 
         let watch = Watch::start(*instance, limits.wall, limits.cpu, attach.cancel.as_ref());
         let may_block = inbox.listener.is_some() || attach.stdin.is_some();

@@ -18,6 +18,7 @@ use crate::pool::{Pool, Pools, Reaper};
 use crate::programs::Programs;
 use crate::quota::Account;
 use crate::run::milliseconds;
+use crate::watch::Guest;
 use crate::{Attach, Builder, Ceilings, Error, ImageInfo, Job, Layer, Run, Stats, Status};
 
 /// Runs jobs, each in a VM of its own. Clones share everything, and any thread may use one.
@@ -86,14 +87,18 @@ impl Executor {
 
         let asked = Instant::now();
         account.map(|account| account.spend(asked)).transpose()?;
-        let most_running =
-            account.and_then(|it| it.quota.max_running).map_or(usize::MAX, usize::from);
         let memory_mib = recipe.machine.memory_mib.into();
-        let turn = self.0.admission.enter(
+        let most_running = match account.and_then(|account| account.quota.max_running) {
+            Some(own) => own.get(),
+            None if self.0.tenants.len() > 1 => self.0.admission.greatest_share(memory_mib),
+            None => usize::MAX,
+        };
+        let turn = (self.0.admission.enter(
             (&job.tenant, most_running),
             memory_mib,
             attach.cancel.as_ref(),
-        )?;
+        ))
+        .inspect_err(|_| account.into_iter().for_each(Account::refund))?;
         run.usage.queue_ms = milliseconds(asked.elapsed());
         let Some((slot, memory)) = turn else {
             return Ok(Run { status: Status::Cancelled, ..run });
@@ -111,6 +116,8 @@ impl Executor {
             limits,
         };
         let finished = execution.carry_out(plan, attach, &mut run);
+        // What the program left running stops now, though its memory is freed later.
+        instance.kill();
         self.0.reaper.dispose(instance, memory);
         drop(slot);
         finished.map(|()| run)

@@ -15,6 +15,11 @@ fn with_quoting(text: &[u8]) -> impl Iterator<Item = (u8, bool)> {
     })
 }
 
+/// Outside strings.
+pub(crate) fn commas(text: &[u8]) -> usize {
+    with_quoting(text).filter(|byte| *byte == (b',', false)).count()
+}
+
 pub(crate) fn check_depth(text: &[u8]) -> Result<(), String> {
     let mut depth = 0usize;
     for (byte, _) in with_quoting(text).filter(|(_, quoted)| !quoted) {

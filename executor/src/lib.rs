@@ -35,6 +35,7 @@ mod pool;
 mod programs;
 mod quota;
 mod run;
+mod value;
 mod watch;
 
 pub use attach::{Admitted, Attach, Cancel};

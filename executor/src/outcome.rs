@@ -10,6 +10,7 @@ use crate::output::Capture;
 use crate::pool::Instance;
 use crate::programs::MAX_PROGRAM_BYTES;
 use crate::run::{Run, RunError, Status};
+use crate::value::{self, MAX_VALUES, Refusal};
 use crate::watch::Verdict;
 
 type Outcome = (Status, Option<RunError>);
@@ -47,7 +48,7 @@ pub(crate) fn judge_compiler(run: &mut Run, end: End, inbox: Inbox, instance: &I
 }
 
 pub(crate) fn judge(run: &mut Run, end: End, inbox: Inbox, instance: &Instance) {
-    let Inbox { outputs, expected, collected, error_report, .. } = inbox;
+    let Inbox { outputs, expected, collected, error_report, keeps_result_as_text, .. } = inbox;
     outputs.into_iter().for_each(|output| run.set_output(output));
     let reported = || read_report(&error_report);
     if let End::Exit(exit) = &end {
@@ -59,12 +60,12 @@ pub(crate) fn judge(run: &mut Run, end: End, inbox: Inbox, instance: &Instance) 
             match (code, expected) {
                 (1.., _) => (Status::Error, reported()),
                 (0, None) => (Status::Ok, None),
-                (0, Some(_)) => match read_result(&collected) {
+                (0, Some(_)) => match read_result(&collected, !keeps_result_as_text) {
                     Ok((value, exact)) => {
-                        (run.result, run.exact.result) = (Some(value), Some(exact));
+                        (run.result, run.exact.result) = (value, Some(exact));
                         (Status::Ok, None)
                     }
-                    Err(error) => (Status::Error, Some(error)),
+                    Err(outcome) => outcome,
                 },
             }
         }
@@ -104,13 +105,21 @@ fn read_report(report: &[u8]) -> Option<RunError> {
     Some(RunError { traceback: text.to_string(), ..RunError::new(kind, message) })
 }
 
-fn read_result(text: &[u8]) -> Result<(Value, Box<RawValue>), RunError> {
+fn read_result(text: &[u8], as_value: bool) -> Result<(Option<Value>, Box<RawValue>), Outcome> {
     if text.trim_ascii().is_empty() {
-        return Err(RunError::new("MissingResult", "the program exited without giving a result"));
+        let message = "the program exited without giving a result".into();
+        return Err(ours(Status::Error, "MissingResult", message));
     }
-    let invalid =
-        |problem| RunError::new("InvalidResult", format!("the result is not JSON: {problem}"));
-    let value = json::parse(text).map_err(|(_, problem)| invalid(problem))?;
+    let invalid = |problem| {
+        ours(Status::Error, "InvalidResult", format!("the result is not JSON: {problem}"))
+    };
+    let value = value::parse(text, as_value).map_err(|refusal| match refusal {
+        Refusal::Malformed(problem) => invalid(problem),
+        Refusal::TooMany => {
+            let message = format!("the result holds more than {MAX_VALUES} values");
+            ours(Status::LimitExceeded, "ResultTooLarge", message)
+        }
+    })?;
     let exact = json::parse(&json::compact(text)).map_err(|(_, problem)| invalid(problem))?;
     Ok((value, exact))
 }

@@ -26,7 +26,8 @@ impl Quota {
         Self { ceilings: Some(ceilings), ..self }
     }
 
-    /// The most of its jobs that run at once. Others wait in the queue.
+    /// The most of its jobs that run at once. Others wait in the queue. Where several tenants
+    /// have a quota, the default leaves a quarter of the executor to the others.
     pub fn max_running(self, count: NonZero<usize>) -> Self {
         Self { max_running: Some(count), ..self }
     }
@@ -47,6 +48,12 @@ pub(crate) struct Account {
 impl Account {
     pub(crate) fn new(quota: Quota) -> Self {
         Self { quota, debt: Mutex::new((Instant::now(), Duration::ZERO)) }
+    }
+
+    /// For a job that was refused after all.
+    pub(crate) fn refund(&self) {
+        let mut debt = self.debt.lock().unwrap_or_else(PoisonError::into_inner);
+        debt.1 = debt.1.saturating_sub(self.quota.rate.map_or(Duration::ZERO, |rate| rate.0));
     }
 
     pub(crate) fn spend(&self, now: Instant) -> Result<(), Error> {
@@ -77,5 +84,7 @@ mod tests {
         };
         assert_eq!([0, 0, 0, 0, 4, 10, 10].map(wait), [0, 0, 0, 10, 6, 0, 10]);
         assert_eq!([999; 4].map(wait), [0, 0, 0, 10]);
+        account.refund();
+        assert_eq!([999; 2].map(wait), [0, 10]);
     }
 }

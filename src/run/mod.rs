@@ -21,8 +21,8 @@ pub(crate) fn execute(arguments: Arguments) -> Result<u8, Failure> {
     let executor = if arguments.in_process { builder.in_process() } else { builder }.start()?;
     let job = arguments.job(&executor)?;
     let stdin = io::stdin();
-    let attach =
-        if arguments.forwards_stdin() { Attach::new().stdin(&stdin) } else { Attach::new() };
+    let attach = Attach::new().result_as_text();
+    let attach = if arguments.forwards_stdin() { attach.stdin(&stdin) } else { attach };
     if arguments.prints_json() {
         print_line(serde_json::to_string(&executor.run_attached(job, attach)?)?)?;
         return Ok(0);

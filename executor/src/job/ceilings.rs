@@ -20,7 +20,7 @@ pub struct Ceilings {
     pub request_bytes: u64,
     /// Each of the wall, CPU and compile times: ten minutes.
     pub time_ms: u64,
-    /// What is kept of each output: 64 MiB.
+    /// What is kept of each output: 16 MiB.
     pub output_bytes: u64,
     /// The size of a function's result as JSON: 16 MiB.
     pub result_bytes: u64,
@@ -32,7 +32,7 @@ impl Default for Ceilings {
             code_bytes: 4 << 20,
             request_bytes: 64 << 20,
             time_ms: 600_000,
-            output_bytes: 64 << 20,
+            output_bytes: 16 << 20,
             result_bytes: 16 << 20,
         }
     }

@@ -5,11 +5,15 @@ use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
+use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 use super::{AskedLimits, Job};
 use crate::{Error, json};
+
+/// More than can fit in the ceilings of `args`, `env` or `labels`.
+const MAX_ENTRIES: usize = 120_000;
 
 /// A field that is `null` counts as absent, except `inputs`, where `null` is a value.
 #[derive(Deserialize)]
@@ -35,12 +39,31 @@ pub struct Request {
     /// Standard input that is not text.
     stdin_base64: Option<String>,
     /// The program's arguments. In mode `command`, the program comes first.
+    #[serde(default, deserialize_with = "few")]
     args: Option<Vec<String>>,
     /// Environment variables.
+    #[serde(default, deserialize_with = "few")]
     env: Option<BTreeMap<String, String>>,
     limits: Option<AskedLimits>,
     /// Copied to the audit record and the trace.
+    #[serde(default, deserialize_with = "few")]
     labels: Option<BTreeMap<String, String>>,
+}
+
+/// Counts before it builds, since many short strings take far more memory than their JSON.
+fn few<'de, D: Deserializer<'de>, T: Deserialize<'de>>(field: D) -> Result<T, D::Error> {
+    let text = <&RawValue>::deserialize(field)?.get().as_bytes();
+    if json::commas(text) >= MAX_ENTRIES {
+        return Err(D::Error::custom(format_args!("it has more than {MAX_ENTRIES} entries")));
+    }
+    json::parse(text).map_err(|(path, problem)| {
+        let problem = problem.rsplit_once(" at line ").map_or(&*problem, |(cause, _)| cause);
+        D::Error::custom(if path.is_empty() {
+            problem.into()
+        } else {
+            format!("{path}: {problem}")
+        })
+    })
 }
 
 fn present<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Box<RawValue>>, D::Error> {
@@ -126,7 +149,9 @@ mod tests {
     fn errors_name_the_field() {
         assert!(refusal(r#"{"cod": ""}"#).starts_with("cod: unknown field `cod`"));
         assert!(refusal(r#"{"limits": {"wall_ms": -1}}"#).starts_with("limits.wall_ms: invalid"));
-        assert!(refusal(r#"{"args": ["a", 1]}"#).starts_with("args[1]: invalid type"));
+        assert!(refusal(r#"{"args": ["a", 1]}"#).starts_with("args: [1]: invalid type"));
+        let many = format!(r#"{{"args": [{}""]}}"#, r#""","#.repeat(MAX_ENTRIES));
+        assert!(refusal(&many).starts_with("args: it has more than"));
         assert!(refusal(r#"{"code": "a", "code": "b"}"#).contains("duplicate field `code`"));
         assert!(refusal(r#"{"stdin": "", "stdin_base64": ""}"#).starts_with("stdin_base64: give"));
         assert!(refusal(r#"{"mode": "repl"}"#).starts_with("mode: \"repl\" is not"));

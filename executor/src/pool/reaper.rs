@@ -10,7 +10,10 @@ use crate::error::{Attempt, Error};
 /// With this many VMs waiting to be freed, a run frees its own before it returns.
 const MAX_DYING: usize = 8;
 
-pub(crate) struct Reaper(Option<(SyncSender<(Instance, Memory)>, JoinHandle<()>)>);
+/// In the order in which they are dropped.
+type Dying = (Instance, Memory);
+
+pub(crate) struct Reaper(Option<(SyncSender<Dying>, JoinHandle<()>)>);
 
 impl Reaper {
     pub(crate) fn start() -> Result<Self, Error> {

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 
 use super::{Instance, Pool, lock};
-use crate::PoolStats;
 use crate::error::{Attempt, Error};
+use crate::{PoolStats, catalog};
 
 pub(crate) struct Pools {
     known: Mutex<Known>,
@@ -49,14 +49,16 @@ impl Pools {
         stats
     }
 
-    /// If the image has a pool already, under any name, that one is kept.
+    /// If the image has a pool already, that one is kept, even if the store now has another version.
+    /// Only a digest can ask for that version, and it gets no waiting VMs.
     pub(crate) fn add(&self, name: &str, pool: Pool) -> Arc<Pool> {
         let mut known = lock(&self.known);
-        let same = known.pools.values().find(|it| it.image.name() == pool.image.name());
-        let same = same.filter(|it| it.image.digest() == pool.image.digest()).cloned();
-        let pool = same.unwrap_or_else(|| {
+        let current = known.pools.get(pool.image.name());
+        let is_digest = !catalog::answers_to(pool.image.recipe(), name);
+        let same = known.pools.values().find(|it| it.image.digest() == pool.image.digest());
+        let pool = current.filter(|_| !is_digest).or(same).cloned().unwrap_or_else(|| {
             let size = known.sizes.get(pool.image.name()).copied().unwrap_or(self.default_size);
-            pool.size.store(size, Ordering::SeqCst);
+            pool.size.store(if current.is_none() { size } else { 0 }, Ordering::SeqCst);
             Arc::new(pool)
         });
         for name in [&name.to_lowercase(), pool.image.name()] {
@@ -80,7 +82,8 @@ impl Pools {
     }
 
     pub(crate) fn take(&self, pool: &Arc<Pool>) -> Result<Instance, Error> {
-        let taken = pool.take();
+        // One worker may have been killed as it started.
+        let taken = pool.take().or_else(|_| pool.take());
         match taken {
             Ok(_) => self.report_if_short(pool),
             // Its snapshot may have been damaged or removed. The next job opens it anew.

@@ -37,7 +37,7 @@ fn compare(language: &str, corpus: &str) {
     let (programs, differences) = (Mutex::new(programs), Mutex::new(String::new()));
     let work = || {
         while let Some(program) = { programs.lock().unwrap().pop() } {
-            let (header, code) = program.split_once('\n').unwrap();
+            let (header, code) = program.split_once('\n').unwrap_or((program, ""));
             let warm = job(language, &format!("{code}\n"));
             let cold = warm.clone().mode(Mode::Command).args(&command);
             let [warm, cold] = [warm, cold].map(|job| observe(furnish(job, header)));

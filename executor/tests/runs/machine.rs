@@ -54,7 +54,8 @@ fn programs_are_offered_only_the_registers_that_the_kernel_saves() {
     let code = "import _ctypes, mmap\n\
                 class Int(_ctypes._SimpleCData): _type_ = 'i'\n\
                 page = mmap.mmap(-1, 4096, prot=7)\n\
-                page.write(bytes.fromhex('31c9 0f01d0 c3'))  # xor ecx, ecx; xgetbv; ret\n\
+                # If CPUID says that XSAVE is on, return XGETBV, and else zero.\n\
+                page.write(bytes.fromhex('53 b801000000 0fa2 31c0 0fbae11b 7305 31c9 0f01d0 5b c3'))\n\
                 xcr0 = _ctypes.call_function(_ctypes.addressof(Int.from_buffer(page)), ())\n\
                 print(bool(xcr0 & 4) == ('avx' in open('/proc/cpuinfo').read().split()))";
     assert_eq!(output(python(code)), "True\n");
