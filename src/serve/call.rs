@@ -2,12 +2,13 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use oncevm_executor::{Admitted, Attach, Cancel, Chunk, Error, Job, Run};
 
 use super::Service;
+use super::budget::Budget;
 use super::telemetry::{Parent, RunTrace};
 use crate::tell;
 
@@ -18,7 +19,13 @@ pub(super) struct Caller {
     pub(super) tenant: Option<String>,
     pub(super) peer: SocketAddr,
     pub(super) request_bytes: u64,
+    pub(super) budget: Arc<Budget>,
 }
+
+/// Stops a job that was queued before its tenant's buffers filled.
+#[derive(Debug, thiserror::Error)]
+#[error("the tenant's buffers are full")]
+pub(super) struct Congested;
 
 /// What a streaming client hears before the response.
 pub(super) enum Progress<'a> {
@@ -43,6 +50,9 @@ impl Call {
         let trace = service.otlp.as_ref().map(|otlp| otlp.begin(&self.parent, &self.caller));
         let started = OnceLock::new();
         let on_start = |job: &Admitted| -> io::Result<()> {
+            if self.caller.budget.is_congested() {
+                return Err(io::Error::other(Congested));
+            }
             if let Some(audit) = &service.audit {
                 audit.start(&self.caller, job, trace.as_ref().map(RunTrace::id))?;
             }
@@ -51,7 +61,7 @@ impl Call {
             stream.iter().for_each(|send| send(Progress::Start { id: job.id }));
             Ok(())
         };
-        let mut attach = Attach::new().cancel(&self.cancel).on_start(on_start);
+        let mut attach = Attach::new().result_as_text().cancel(&self.cancel).on_start(on_start);
         // A listener costs the run a thread.
         if stream.is_some() || trace.as_ref().is_some_and(RunTrace::wants_output) {
             attach = attach.on_output(|chunk| {

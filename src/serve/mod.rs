@@ -1,6 +1,7 @@
 //! `oncevm serve`: the executor over HTTP. `docs/serving.md` is its manual.
 
 mod audit;
+mod budget;
 mod call;
 mod config;
 mod http;
@@ -24,8 +25,8 @@ use tokio_rustls::TlsAcceptor;
 pub(crate) use tokens::print_new_token;
 
 use self::audit::AuditLog;
+use self::budget::Budgets;
 use self::config::Config;
-use self::http::Budget;
 use self::telemetry::{Metrics, Otlp};
 use crate::progress::Lines;
 use crate::{Failure, tell};
@@ -53,7 +54,7 @@ struct Service {
     audit: Option<AuditLog>,
     otlp: Option<Otlp>,
     metrics: Metrics,
-    budget: Arc<Budget>,
+    budgets: Budgets,
     is_warm: AtomicBool,
     is_draining: AtomicBool,
 }
@@ -69,13 +70,17 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<(), Failure> {
         )
         .into());
     }
+    let tls = config.tls.as_ref().map(http::tls_acceptor).transpose()?;
     if arguments.check {
+        match Executor::builder().start() {
+            Ok(executor) => config.check_pools(&executor)?,
+            Err(error) => tell(format_args!("warning: cannot check the names of pools: {error}")),
+        }
         tell("the configuration is valid");
         return Ok(());
     }
     // For the OTLP exporters. It fails only if there is one already.
     let _ = http::crypto().install_default();
-    let tls = config.tls.as_ref().map(http::tls_acceptor).transpose()?;
     if !is_loopback && tls.is_none() {
         tell("warning: without [tls], tokens and code cross the network in the clear");
     }
@@ -98,7 +103,7 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<(), Failure> {
     let service = Arc::new(Service {
         audit: config.audit.as_ref().map(AuditLog::open).transpose()?,
         metrics: Metrics::new(),
-        budget: Budget::new(config.http.buffer_mib.get() as usize * (1 << 20)),
+        budgets: Budgets::new(&config),
         is_warm: AtomicBool::new(false),
         is_draining: AtomicBool::new(false),
         otlp,

@@ -8,8 +8,9 @@ use crate::support::*;
 fn a_client_that_disconnects_cancels_its_run() {
     let server = Server::start("executor.max_running = 3\naudit.path = 'audit'");
     let headers = [&[][..], &[NDJSON], &["Connection: close"]];
-    let running = headers.map(|headers| server.submit(headers, &python(SLEEP)));
+    let mut running = headers.map(|headers| server.submit(headers, &python(SLEEP)));
     eventually(|| (server.records("audit").len() == 3).then_some(()));
+    running[0].0.get_mut().write_all(b"\r\nGET").unwrap();
     let queued = server.submit(&[], &python(SLEEP));
     server.wait_for_metric("queued", 1);
     drop(queued);
@@ -37,7 +38,7 @@ fn a_client_that_does_not_read_loses_its_run() {
     let server = Server::start("http.client_timeout_ms = 1000");
     // Each of these bytes takes six in JSON, which soon fills the socket.
     let mut flood = python("import os\nwhile True: os.write(1, bytes(60_000))");
-    flood["limits"]["output_bytes"] = (64 << 20).into();
+    flood["limits"]["output_bytes"] = (16 << 20).into();
     let _unread = server.submit(&[NDJSON], &flood);
     eventually(|| {
         let is_cancelled =
@@ -62,4 +63,18 @@ fn a_full_queue_or_full_buffers_answer_429() {
     server.wait_for_metric("buffered_bytes", 1_000_000);
     server.post(&[], &python(&" ".repeat(100_000))).assert_problem(429, "overloaded", "buffers");
     server.post(&[], &python("print(1)")).assert_prints("1\n");
+}
+
+#[test]
+fn idle_strangers_keep_no_tenant_out() {
+    let (section, token) = tenant("acme");
+    let server = Server::start(&format!(
+        "http.max_connections = 4\nhttp.client_timeout_ms = 900_000\n{section}"
+    ));
+    let mut known = server.connect();
+    assert_eq!(known.ask("GET /v1/images/py", &[&token], b"").unwrap().status, 200);
+    let mut strangers = [(); 20].map(|()| server.connect());
+    server.post(&[&token], &python("print(1)")).assert_prints("1\n");
+    assert_eq!(strangers[0].0.read(&mut [0]).unwrap(), 0);
+    assert_eq!(known.ask("GET /healthz", &[], b"").unwrap().status, 200);
 }

@@ -44,7 +44,7 @@ fn a_pool_of_no_image_is_an_error_with_its_line() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("oncevm.toml");
     fs::write(&file, "listen = '127.0.0.1:0'\n[pools]\npyhton = 1").unwrap();
-    let refused = oncevm().args(["serve", "--config"]).arg(file).output().unwrap();
+    let refused = oncevm().args(["serve", "--check", "--config"]).arg(file).output().unwrap();
     let text = String::from_utf8_lossy(&refused.stderr);
     assert!(
         text.contains("oncevm.toml: line 3: there is no image or language named \"pyhton\""),

@@ -53,7 +53,7 @@ fn a_bad_body_is_refused_by_field_or_limit() {
         ("", "request", "JSON object"),
         ("{", "request", "EOF"),
         (r#"{"cod": ""}"#, "cod", "unknown field"),
-        (r#"{"args": [1]}"#, "args[0]", "expected a string"),
+        (r#"{"args": [1]}"#, "args", "[0]: invalid type"),
         (
             r#"{"language": "py", "code": "", "limits": {"wall_ms": 600001}}"#,
             "limits.wall_ms",

@@ -38,7 +38,7 @@ fn a_token_is_needed_and_brings_its_tenants_ceilings_and_rate() {
 fn a_flood_starves_no_other_tenant() {
     let ((flood, as_flood), (other, as_other)) = (tenant("flood"), tenant("other"));
     let bounds = "executor.max_running = 2\nexecutor.max_queued = 4";
-    let server = Server::start(&format!("{bounds}\n{other}\n{flood}\nmax_running = 1"));
+    let server = Server::start(&format!("{bounds}\n{flood}\n{other}\nmax_running = 2"));
     let _flood = [(); 5].map(|()| server.submit(&[&as_flood], &python(SLEEP)));
     server.wait_for_metric("queued", 4);
     server.post(&[&as_flood], &python("")).assert_problem(429, "overloaded", "");

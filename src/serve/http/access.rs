@@ -1,6 +1,8 @@
 //! Who may call: the holders of tokens or, without tokens, programs on this host.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use axum::Extension;
 use axum::extract::{Request, State};
@@ -10,6 +12,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 
 use super::Shared;
+use super::listener::Peer;
 use super::problem::{Code, Problem};
 use crate::serve::Service;
 use crate::serve::call::Caller;
@@ -45,7 +48,7 @@ fn names_loopback(host: &[u8]) -> bool {
 
 pub(super) async fn identify(
     State(service): Shared,
-    Extension(peer): Extension<SocketAddr>,
+    Extension(peer): Extension<Arc<Peer>>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
@@ -61,9 +64,12 @@ pub(super) async fn identify(
         }
         found.ok_or_else(unknown_token)?;
     }
+    peer.is_known.store(true, Ordering::Relaxed);
+    let tenant = found.map(|(name, _)| name.to_string());
     request.extensions_mut().insert(Caller {
-        tenant: found.map(|(name, _)| name.to_string()),
-        peer,
+        budget: service.budgets.of(&tenant),
+        tenant,
+        peer: peer.address,
         request_bytes: config.ceilings(found.map(|(_, tenant)| tenant)).request_bytes,
     });
     Ok(next.run(request).await)

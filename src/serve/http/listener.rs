@@ -1,8 +1,10 @@
 //! Accepts connections, with or without TLS, and closes them gently.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
@@ -13,7 +15,7 @@ use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
@@ -21,7 +23,7 @@ use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use super::socket::{Patience, Socket};
+use super::socket::{self, Patience, Socket};
 use crate::serve::Service;
 use crate::serve::config::Tls;
 use crate::tell;
@@ -62,18 +64,33 @@ pub(crate) async fn accept(
     mut closing: watch::Receiver<bool>,
 ) {
     let router = super::router(&service);
+    let (most, timeout) =
+        (service.config.http.max_connections.get(), service.config.http.client_timeout());
     let mut connections = JoinSet::new();
+    // Oldest first. They give way at the limit, or anyone could keep tenants and probes out.
+    let mut strangers: VecDeque<(AbortHandle, Arc<Peer>)> = VecDeque::new();
     loop {
-        // At the limit, others wait in the kernel's backlog.
-        let has_room = connections.len() < service.config.http.max_connections.get();
+        let is_full = connections.len() >= most;
         tokio::select! {
             _ = closing.changed() => break,
             Some(_) = connections.join_next() => {}
-            accepted = listener.accept(), if has_room => match accepted {
-                Ok((stream, peer)) => {
-                    let timeout = service.config.http.client_timeout();
-                    let connection = Connection { router: router.clone(), peer, timeout, closing: closing.clone() };
-                    connections.spawn(connection.open(stream, tls.clone()));
+            accepted = listener.accept(), if !is_full || !strangers.is_empty() => match accepted {
+                Ok((stream, address)) => {
+                    if is_full || strangers.len() >= most {
+                        strangers.retain(|(task, peer)| {
+                            !task.is_finished() && !peer.is_known.load(Ordering::Relaxed)
+                        });
+                    }
+                    let peer = Arc::new(Peer { address, is_known: false.into() });
+                    let (router, closing) = (router.clone(), closing.clone());
+                    let connection = Connection { router, peer: peer.clone(), timeout, closing };
+                    let task = connections.spawn(connection.open(stream, tls.clone()));
+                    if is_full {
+                        // With none to give way, this one is over the limit, and the last for now.
+                        let Some((oldest, _)) = strangers.pop_front() else { continue };
+                        oldest.abort();
+                    }
+                    strangers.push_back((task, peer));
                 }
                 Err(error) => {
                     tell(format_args!("cannot accept a connection: {error}"));
@@ -86,15 +103,31 @@ pub(crate) async fn accept(
     while connections.join_next().await.is_some() {}
 }
 
+/// The other end of a connection.
+pub(super) struct Peer {
+    pub(super) address: SocketAddr,
+    /// Whether it has made a request that a tenant may.
+    pub(super) is_known: AtomicBool,
+}
+
 struct Connection {
     router: Router,
-    peer: SocketAddr,
+    peer: Arc<Peer>,
     timeout: Duration,
     closing: watch::Receiver<bool>,
 }
 
 impl Connection {
     async fn open(self, stream: TcpStream, tls: Option<TlsAcceptor>) {
+        // The server stops looking for the end once a client has sent more than its request.
+        let Ok(hung_up) = socket::hang_up(&stream) else { return };
+        tokio::select! {
+            () = self.secure(stream, tls) => {}
+            () = hung_up => {}
+        }
+    }
+
+    async fn secure(self, stream: TcpStream, tls: Option<TlsAcceptor>) {
         let patience = Patience::new(self.timeout);
         let socket = Socket::new(stream, patience.clone());
         let Some(tls) = tls else { return self.serve(socket, patience).await };
@@ -107,7 +140,7 @@ impl Connection {
         let routes = TowerToHyperService::new(self.router);
         let answer = service_fn(|mut request: hyper::Request<_>| {
             patience.renew();
-            request.extensions_mut().insert(self.peer);
+            request.extensions_mut().insert(self.peer.clone());
             routes.call(request)
         });
         let mut http = http1::Builder::new();

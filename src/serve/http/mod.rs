@@ -22,7 +22,6 @@ use oncevm_executor::{Error, Executor, ImageInfo};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-pub(super) use body::Budget;
 pub(super) use listener::{accept, crypto, tls_acceptor};
 
 use self::problem::{Code, Problem};
@@ -86,7 +85,7 @@ async fn readiness(State(service): Shared) -> Result<&'static str, Problem> {
 
 async fn metrics(State(service): Shared, request: Request) -> Result<Response, Problem> {
     access::check_metrics_token(&service, request.headers())?;
-    let text = service.metrics.render(&service.executor.stats(), service.budget.used());
+    let text = service.metrics.render(&service.executor.stats(), service.budgets.used());
     Ok(([(header::CONTENT_TYPE, METRICS)], text).into_response())
 }
 

@@ -9,6 +9,7 @@ use oncevm_executor::Error;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use crate::serve::call::Congested;
 use crate::tell;
 
 pub(super) const PROBLEM_JSON: &str = "application/problem+json";
@@ -101,6 +102,10 @@ impl Problem {
         }
     }
 
+    pub(super) fn buffers_are_full() -> Self {
+        Self::new(Code::Overloaded, "the service's buffers are full")
+    }
+
     /// The cause goes to the operator, since it may name the host's files.
     fn hidden(kind: Code, cause: impl Display, detail: &str) -> Self {
         tell(cause);
@@ -126,6 +131,9 @@ impl From<Error> for Problem {
                 Self::new(Code::UnknownImage, error)
             }
             Error::Overloaded { .. } => Self::new(Code::Overloaded, error),
+            Error::Os { cause, .. } if cause.get_ref().is_some_and(|it| it.is::<Congested>()) => {
+                Self::buffers_are_full()
+            }
             Error::RateLimited { retry_after, .. } => {
                 Self::new(Code::RateLimited, &error).retry_after(*retry_after)
             }

@@ -61,7 +61,8 @@ pub(super) async fn create(
     request: Request,
 ) -> Result<Response, Problem> {
     let (head, body) = request.into_parts();
-    let (bytes, charge) = body::read(&service, &head.headers, body, caller.request_bytes).await?;
+    let (bytes, charge) =
+        body::read(&caller, &head.headers, body, service.config.http.client_timeout()).await?;
     let call = Call { caller, parent: Parent::from_headers(&head.headers), cancel: Cancel::new()? };
     let guard = CancelOnDrop(call.cancel.clone());
     // The job takes the place of the bytes, under the same charge.
@@ -70,7 +71,7 @@ pub(super) async fn create(
     if !accepts_ndjson(&head.headers) {
         let whole = spawn_blocking(move || {
             let _charge = charge;
-            call.run(&service, parse()?, None).map(|run| service.budget.hold(json_line(&run)))
+            call.run(&service, parse()?, None).map(|run| call.caller.budget.hold(json_line(&run)))
         });
         return Ok(([(header::CONTENT_TYPE, JSON)], whole.await??).into_response());
     }
@@ -80,7 +81,8 @@ pub(super) async fn create(
         let _charge = charge;
         let has_started = std::sync::OnceLock::new();
         // If the client is gone, the run is being cancelled.
-        let send = |event: Event| _ = sender.blocking_send(service.budget.hold(json_line(&event)));
+        let send =
+            |event: Event| _ = sender.blocking_send(call.caller.budget.hold(json_line(&event)));
         let relay = |progress: Progress| match progress {
             Progress::Start { id } => *has_started.get_or_init(|| send(Event::Start { id })),
             Progress::Output(chunk) if chunk.text.is_empty() => {}

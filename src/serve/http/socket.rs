@@ -1,12 +1,13 @@
 //! A client's socket, which gives up on a slow reader and closes without losing the last answer.
 
 use std::io::{self, ErrorKind, IoSlice};
+use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep};
 
@@ -33,6 +34,18 @@ impl Patience {
     fn left(&self) -> MutexGuard<'_, Duration> {
         self.left.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Ends when the client has closed its side, whatever is still unread.
+pub(super) fn hang_up(stream: &TcpStream) -> io::Result<impl Future<Output = ()> + use<>> {
+    let watched = TcpStream::from_std(stream.as_fd().try_clone_to_owned()?.into())?;
+    Ok(async move {
+        while watched.ready(Interest::READABLE).await.is_ok_and(|ready| !ready.is_read_closed()) {
+            // This forgets the event, and leaves the bytes to the server.
+            let _ =
+                watched.try_io(Interest::READABLE, || Err::<(), _>(ErrorKind::WouldBlock.into()));
+        }
+    })
 }
 
 pub(super) struct Socket {
