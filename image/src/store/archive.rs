@@ -81,7 +81,8 @@ impl Store {
         let refuse = |problem: String| Error::Archive { path: path.into(), problem };
         let mut archive =
             tar::Archive::new(BufReader::new(File::open(path).context("open", path)?));
-        let mut entries = archive.entries().context("read", path)?;
+        // Raw, or the header of a long name would be read whole, whatever its size.
+        let mut entries = archive.entries().context("read", path)?.raw(true);
         // Names are only compared, never used as paths.
         let mut next = |name: &str| {
             let entry = entries.next().and_then(Result::ok);

@@ -13,7 +13,17 @@ import sys
 import time
 import zoneinfo
 
-OTHER_SYSTEMS = {"_msi", "_overlapped", "_scproxy", "_winapi", "msilib", "msvcrt", "nt", "winreg", "winsound"}
+OTHER_SYSTEMS = {
+    "_msi",
+    "_overlapped",
+    "_scproxy",
+    "_winapi",
+    "msilib",
+    "msvcrt",
+    "nt",
+    "winreg",
+    "winsound",
+}
 APPLICATIONS = {"antigravity", "idlelib", "this", "turtledemo"}
 for module in sys.stdlib_module_names - OTHER_SYSTEMS - APPLICATIONS:
     importlib.import_module(module)
@@ -26,9 +36,17 @@ for source in sources:
     assert header == importlib.util.MAGIC_NUMBER + UNCHECKED_HASH, source
 
 user = pwd.getpwuid(1000)
-assert (user.pw_name, user.pw_gid, user.pw_dir, user.pw_shell) == ("user", 1000, "/home/user", "/bin/bash")
+assert (user.pw_name, user.pw_gid, user.pw_dir, user.pw_shell) == (
+    "user",
+    1000,
+    "/home/user",
+    "/bin/bash",
+)
 for host in "localhost", "oncevm":
-    assert {found[0] for found in socket.getaddrinfo(host, "http")} == {socket.AF_INET, socket.AF_INET6}
+    assert {found[0] for found in socket.getaddrinfo(host, "http")} == {
+        socket.AF_INET,
+        socket.AF_INET6,
+    }
 assert locale.setlocale(locale.LC_ALL, "") == "C.UTF-8"
 assert time.tzname == ("UTC", "UTC")
 assert zoneinfo.ZoneInfo("Asia/Tokyo").utcoffset(datetime.datetime(2024, 1, 1)).seconds == 9 * 3600

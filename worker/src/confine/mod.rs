@@ -46,6 +46,8 @@ pub struct Layer {
 /// Begun in the launcher, and finished in each worker.
 pub(crate) struct Confinement {
     launcher: Pid,
+    /// Known before a user namespace can hide it.
+    is_root: bool,
     memory_bytes: u64,
     layers: Vec<Layer>,
 }
@@ -54,8 +56,12 @@ impl Confinement {
     /// What is slow to set up, and can be shared by workers that cannot make use of it.
     pub(crate) fn prepare(guest: Option<&Guest>) -> Self {
         let memory_bytes = resources::memory_bytes(guest);
-        let mut confinement =
-            Self { launcher: process::getpid(), memory_bytes, layers: Vec::new() };
+        let mut confinement = Self {
+            launcher: process::getpid(),
+            is_root: process::geteuid().is_root(),
+            memory_bytes,
+            layers: Vec::new(),
+        };
         confinement.note(LayerKind::Namespaces, namespaces::enter());
         privileges::empty_bounding_set();
         confinement
@@ -65,7 +71,7 @@ impl Confinement {
     pub(crate) fn before_threads(&mut self, has_cgroup: bool) -> Result<(), Error> {
         let cgroup = has_cgroup.then_some(()).ok_or_else(|| Error("none is delegated".into()));
         self.note(LayerKind::Cgroup, cgroup);
-        self.note(LayerKind::User, privileges::leave_root());
+        self.note(LayerKind::User, if self.is_root { privileges::leave_root() } else { Ok(()) });
         self.require(LayerKind::Capabilities, privileges::drop_capabilities())?;
         // After the change of user, which clears it.
         process::set_parent_process_death_signal(Some(Signal::KILL)).to("tie a worker's life")?;

@@ -1,6 +1,6 @@
 //! The user and the capabilities.
 
-use rustix::process::{Gid, Uid, geteuid};
+use rustix::process::{Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use crate::error::{Attempt, Error};
@@ -16,9 +16,6 @@ pub(super) fn empty_bounding_set() {
 }
 
 pub(super) fn leave_root() -> Result<(), Error> {
-    if !geteuid().is_root() {
-        return Ok(());
-    }
     let held = thread::capabilities(None).to("read the capabilities")?.effective;
     if !held.contains(CapabilitySet::KILL) {
         return Err(Error("without CAP_KILL, root could not end another user's worker".into()));

@@ -116,7 +116,10 @@ func checkImports(file *ast.File, positions *token.FileSet) error {
 
 // makeGlue returns the file that is compiled along with the user's.
 func makeGlue(file *ast.File, entrypoint string) (string, error) {
-	declares := func(name string) bool { return file.Scope.Lookup(name) != nil }
+	declares := func(name string) bool {
+		object := file.Scope.Lookup(name)
+		return object != nil && (object.Kind == ast.Fun || object.Kind == ast.Var)
+	}
 	if entrypoint == "" {
 		if file.Name.Name != "main" || !declares("main") {
 			return "", failure{"MissingMain", "a script needs package main and func main; to call a function, give inputs"}
