@@ -115,8 +115,11 @@ fn other_languages(
 
 /// Below saturation: the pool has been refilled when the request comes.
 fn from_pool(executor: &Executor, language: &str, job: &Job) -> Outcome<f64> {
-    while executor.waiting(language) == 0 {
+    if executor.stats().pools.iter().all(|pool| pool.image != language || pool.size == 0) {
         executor.keep_warm(language, 1)?;
+    }
+    while executor.waiting(language) == 0 {
+        std::thread::sleep(Duration::from_millis(1));
     }
     request(executor, job.clone())
 }

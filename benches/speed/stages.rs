@@ -17,20 +17,19 @@ pub(crate) fn restore(blueprint: &Blueprint, samples: &mut Samples) -> Outcome<(
     let (template, elapsed) = timed(|| blueprint.open());
     let template = template?;
     samples.add("open the snapshot, once for all its VMs", elapsed);
-    let (_channel, guests) = UnixStream::pair()?;
-    let (vm, restoring) = timed(|| template.restore(guests));
-    let mut vm = vm?;
-    let counters = vm.counters()?;
-    let (entered, entering) = timed(|| -> Outcome<()> {
+    let (kept, elapsed) = timed(|| -> Outcome<_> {
+        let (channel, guests) = UnixStream::pair()?;
+        let mut vm = template.restore(guests)?;
+        let counters = vm.counters()?;
         vm.resume()?;
         let count = |name| counters.get(name).ok_or("this KVM lacks a counter");
         while count("blocking")? + count("exits")? + count("insn_emulation")? == 0 {
             std::thread::yield_now();
         }
-        Ok(())
+        Ok((counters, vm, channel))
     });
-    entered?;
-    samples.add("restore", restoring + entering);
+    kept?;
+    samples.add("restore", elapsed);
     Ok(())
 }
 

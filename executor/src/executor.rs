@@ -120,6 +120,7 @@ impl Executor {
         instance.kill();
         self.0.reaper.dispose(instance, memory);
         drop(slot);
+        self.0.pools.report_if_short(&pool);
         finished.map(|()| run)
     }
 

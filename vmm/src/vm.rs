@@ -2,7 +2,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::bus::Devices;
 use crate::control::{Control, Stop, lock};
@@ -120,9 +120,22 @@ impl Vm {
         self.shared.devices.console_text()
     }
 
-    /// Pauses the guest, and says whether every vCPU was halted, waiting for an interrupt.
-    pub fn pause_and_check_idle(&mut self) -> Result<bool, Error> {
-        self.pause()?;
+    /// Pauses the guest once every vCPU is halted, waiting for an interrupt, or else after
+    /// `patience`. Says which it was.
+    pub fn pause_when_idle(&mut self, patience: Duration) -> Result<bool, Error> {
+        let started = Instant::now();
+        loop {
+            self.pause()?;
+            let is_idle = self.is_idle()?;
+            if is_idle || started.elapsed() >= patience {
+                return Ok(is_idle);
+            }
+            self.resume()?;
+            self.wait(started.elapsed() / 4 + Duration::from_micros(200));
+        }
+    }
+
+    fn is_idle(&self) -> Result<bool, Error> {
         self.shared.vcpus.iter().try_fold(true, |idle, vcpu| {
             let state = lock(vcpu).get_mp_state().to("read a vCPU's run state")?;
             Ok(idle && state.mp_state == kvm_bindings::KVM_MP_STATE_HALTED)

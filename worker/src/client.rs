@@ -119,9 +119,10 @@ impl Worker {
         &self.layers
     }
 
-    /// Returns when the guest no longer runs.
-    pub fn pause(&self) -> Result<(), Error> {
-        let answer = self.control.send(&Command::Pause).and_then(|()| self.control.receive());
+    /// Returns when the guest no longer runs. It has `patience` to become idle first.
+    pub fn pause(&self, patience: Duration) -> Result<(), Error> {
+        let answer =
+            self.control.send(&Command::Pause(patience)).and_then(|()| self.control.receive());
         answer.and_then(|it: Answer<()>| it.map_err(io::Error::other)).to("pause a worker")
     }
 

@@ -50,8 +50,9 @@ fn start(
 fn obey(control: &Socket, vm: &mut Vm) -> Option<()> {
     match control.receive().ok()? {
         Command::Resume => vm.resume().ok(),
-        Command::Pause => {
-            let answer: Answer<()> = vm.pause().map_err(|error| error.to_string());
+        Command::Pause(patience) => {
+            let answer: Answer<()> =
+                vm.pause_when_idle(patience).map(drop).map_err(|error| error.to_string());
             control.send(&answer).ok()
         }
         Command::Explain => control.send(&vm.wait(Duration::ZERO).map(|why| why.to_string())).ok(),

@@ -73,13 +73,9 @@ fn wait_until_ready(vm: &Vm, channel: &UnixStream, output: &mut Vec<u8>) -> Resu
 
 /// Leaves the guest paused, with every vCPU halted.
 fn wait_until_idle(vm: &mut Vm) -> Result<(), String> {
-    let started = Instant::now();
-    while started.elapsed() < IDLE_LIMIT {
-        vm.wait(SETTLING);
-        if vm.pause_and_check_idle().map_err(|error| error.to_string())? {
-            return Ok(());
-        }
-        vm.resume().map_err(|error| error.to_string())?;
+    vm.wait(SETTLING);
+    match vm.pause_when_idle(IDLE_LIMIT).map_err(|error| error.to_string())? {
+        true => Ok(()),
+        false => Err("it said that it was ready, but never became idle".into()),
     }
-    Err("it said that it was ready, but never became idle".into())
 }

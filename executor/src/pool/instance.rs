@@ -18,6 +18,9 @@ use crate::watch::Guest;
 
 const SEEDING_LIMIT: Duration = Duration::from_secs(60);
 
+/// What the guest has left to do after its answer would otherwise fall to the job.
+const SETTLING_LIMIT: Duration = Duration::from_millis(100);
+
 pub(super) enum Machine {
     InProcess(Mutex<Vm>),
     Worker(Worker),
@@ -51,8 +54,8 @@ impl Instance {
         plan::push(&mut frame, &ToGuest::Seed { entropy: plan::entropy()?, answer: true });
         self.await_ready(&frame).to("give a waiting VM its entropy")?;
         match &self.machine {
-            Machine::InProcess(vm) => lock(vm).pause()?,
-            Machine::Worker(worker) => worker.pause()?,
+            Machine::InProcess(vm) => _ = lock(vm).pause_when_idle(SETTLING_LIMIT)?,
+            Machine::Worker(worker) => worker.pause(SETTLING_LIMIT)?,
         }
         Ok(Self { is_seeded: true, ..self })
     }

@@ -5,10 +5,13 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use super::{Instance, Pool, lock};
 use crate::error::{Attempt, Error};
 use crate::{PoolStats, catalog};
+
+const GRACE: Duration = Duration::from_millis(250);
 
 pub(crate) struct Pools {
     known: Mutex<Known>,
@@ -98,12 +101,13 @@ impl Pools {
         drop(stale);
     }
 
-    fn report_if_short(&self, pool: &Arc<Pool>) {
+    /// Call it as a job begins, and as it ends.
+    pub(crate) fn report_if_short(&self, pool: &Arc<Pool>) {
         if let Some((sender, _)) = &self.refiller
             && pool.is_short()
-            && !pool.is_reported.swap(true, Ordering::SeqCst)
         {
-            let _ = sender.send(Arc::downgrade(pool));
+            let is_new = !pool.is_reported.swap(true, Ordering::SeqCst);
+            let _ = sender.send(if is_new { Arc::downgrade(pool) } else { Weak::new() });
         }
     }
 }
@@ -111,7 +115,14 @@ impl Pools {
 /// Gives each pool that is short one VM in turn.
 fn refill(reports: &Receiver<Weak<Pool>>) {
     let mut short = VecDeque::new();
-    while let Some(next) = short.pop_front().or_else(|| reports.recv().ok()) {
+    loop {
+        let Some(next) = short.pop_front() else {
+            let Ok(first) = reports.recv() else { return };
+            // A restore would slow a short job down. Its end, or another job, cuts the wait short.
+            let second = (first.strong_count() > 0).then(|| reports.recv_timeout(GRACE).ok());
+            short.extend([first].into_iter().chain(second.flatten()));
+            continue;
+        };
         let Some(pool) = next.upgrade() else { continue };
         // After a failure the next job reports the pool again, and meets the error if it lasts.
         let went_well = !pool.is_short() || pool.add_one().is_ok();

@@ -87,7 +87,7 @@ impl Guest {
     #[track_caller]
     pub(crate) fn wait_for_halt(&mut self) -> String {
         eventually("the guest halts", || {
-            let idle = self.vm.pause_and_check_idle().unwrap();
+            let idle = self.vm.pause_when_idle(Duration::ZERO).unwrap();
             if !idle {
                 self.vm.resume().unwrap();
             }

@@ -1,5 +1,7 @@
 //! A paused guest does nothing, and goes on where it was.
 
+use std::time::Duration;
+
 use crate::code::{COUNT, COUNT_ON_SECOND_VCPU, SPIN};
 use crate::counting::last_count;
 use crate::harness::{A_WHILE, Guest, eventually, wait_until_no_cpu_is_used};
@@ -44,7 +46,7 @@ fn a_pause_holds_both_vcpus() {
 fn a_spinning_guest_uses_cpu_only_while_it_runs() {
     let mut guest = Guest::run(&SPIN);
     guest.wait_for_console(|text| text == ".");
-    assert!(!guest.vm.pause_and_check_idle().unwrap());
+    assert!(!guest.vm.pause_when_idle(Duration::ZERO).unwrap());
     assert_at_rest(&guest);
     let used = guest.vm.cpu_time();
     guest.vm.resume().unwrap();

@@ -1,5 +1,7 @@
 //! A clone goes on exactly where the original was saved.
 
+use std::time::Duration;
+
 use crate::code::{COUNT, COUNT_ON_SECOND_VCPU, TALLY, TICK};
 use crate::counting::{CLONE_LINES, last_count};
 use crate::harness::{Guest, assert_refused};
@@ -35,7 +37,7 @@ fn registers_memory_and_the_connection_carry_on() {
     assert_eq!(original.add(40), 40);
     original.wait_for_halt();
     let mut clone = Guest::restore(&original.save().template()).unwrap();
-    assert!(clone.vm.pause_and_check_idle().unwrap(), "the restore woke a halted vCPU");
+    assert!(clone.vm.pause_when_idle(Duration::ZERO).unwrap(), "the restore woke a halted vCPU");
     assert_eq!(clone.resumed().add(2), 42);
 }
 

@@ -1,6 +1,6 @@
 //! The system calls that a worker may make once its guest runs. Any other kills the process.
 
-use kvm_bindings::{KVMIO, kvm_clock_data, kvm_irq_level};
+use kvm_bindings::{KVMIO, kvm_clock_data, kvm_irq_level, kvm_mp_state};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
     SeccompFilter, SeccompRule, TargetArch,
@@ -17,6 +17,8 @@ const KVM_RUN: u64 = kvm::<()>(_IOC_NONE, 0x80);
 const KVM_IRQ_LINE: u64 = kvm::<kvm_irq_level>(_IOC_WRITE, 0x61);
 const KVM_SET_CLOCK: u64 = kvm::<kvm_clock_data>(_IOC_WRITE, 0x7b);
 const KVM_GET_CLOCK: u64 = kvm::<kvm_clock_data>(_IOC_READ, 0x7c);
+const KVM_GET_MP_STATE: u64 = kvm::<kvm_mp_state>(_IOC_READ, 0x98);
+const REQUESTS: &[u64] = &[KVM_RUN, KVM_IRQ_LINE, KVM_SET_CLOCK, KVM_GET_CLOCK, KVM_GET_MP_STATE];
 
 const fn private(operation: i32) -> u64 {
     (operation | libc::FUTEX_PRIVATE_FLAG) as u64
@@ -35,7 +37,7 @@ enum Arguments {
 }
 
 const ALLOWED: &[(libc::c_long, Arguments)] = &[
-    (libc::SYS_ioctl, Arguments::OneOf(1, &[KVM_RUN, KVM_IRQ_LINE, KVM_SET_CLOCK, KVM_GET_CLOCK])),
+    (libc::SYS_ioctl, Arguments::OneOf(1, REQUESTS)),
     // The channel, the control socket and the disks.
     (libc::SYS_recvfrom, Arguments::Any),
     (libc::SYS_sendto, Arguments::Any),
