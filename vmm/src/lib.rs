@@ -14,6 +14,7 @@ mod counters;
 mod error;
 mod host;
 mod kick;
+mod pages;
 mod software_kvm;
 mod template;
 mod threads;

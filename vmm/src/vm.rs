@@ -12,7 +12,7 @@ use crate::template::SavedVm;
 use crate::threads::Shared;
 use crate::x86::machine::Machine;
 use crate::x86::vcpu_state::VcpuState;
-use crate::{Counters, Host, counters, kick};
+use crate::{Counters, Host, counters, kick, pages};
 
 const STACK_SIZE: usize = 256 << 10;
 
@@ -140,6 +140,16 @@ impl Vm {
             let state = lock(vcpu).get_mp_state().to("read a vCPU's run state")?;
             Ok(idle && state.mp_state == kvm_bindings::KVM_MP_STATE_HALTED)
         })
+    }
+
+    /// The numbers of the 4 KiB pages of which this clone has a private copy, in order.
+    pub fn written_pages(&self) -> Result<Vec<u32>, Error> {
+        pages::written(&self.shared.machine.memory).to("read the page map")
+    }
+
+    /// Takes private copies of these pages now, which spares the guest its faults on them.
+    pub fn prefault(&self, pages: &[u32]) {
+        pages::copy(&self.shared.machine.memory, pages);
     }
 
     /// The host CPU time that the vCPUs and the devices have used, while the guest has not stopped.

@@ -126,6 +126,11 @@ impl Worker {
         answer.and_then(|it: Answer<()>| it.map_err(io::Error::other)).to("pause a worker")
     }
 
+    /// Has it copy these pages of the guest's, at most 4,096, before it obeys the next command.
+    pub fn prefault(&self, pages: &[u32]) -> Result<(), Error> {
+        self.control.send(&Command::Prefault(pages.into())).to("reach a worker")
+    }
+
     /// Lets the guest go on, without waiting for that.
     pub fn resume(&self) -> Result<(), Error> {
         self.control.send(&Command::Resume).to("resume a worker")

@@ -57,6 +57,8 @@ pub(crate) enum Request {
 pub(crate) enum Command {
     /// It has no answer. If it fails, the channel ends.
     Resume,
+    /// It has no answer.
+    Prefault(Vec<u32>),
     /// When the guest is idle, or after this long.
     Pause(std::time::Duration),
     /// The answer is why the guest stopped, if it has.

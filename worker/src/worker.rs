@@ -50,6 +50,10 @@ fn start(
 fn obey(control: &Socket, vm: &mut Vm) -> Option<()> {
     match control.receive().ok()? {
         Command::Resume => vm.resume().ok(),
+        Command::Prefault(pages) => {
+            vm.prefault(&pages);
+            Some(())
+        }
         Command::Pause(patience) => {
             let answer: Answer<()> =
                 vm.pause_when_idle(patience).map(drop).map_err(|error| error.to_string());

@@ -48,8 +48,12 @@ impl Instance {
         Ok(Self { channel, is_seeded: false, vcpus, machine, cpu_time: Mutex::default() })
     }
 
-    /// Takes reseeding off the job's path.
-    pub(super) fn seed_and_pause(self) -> Result<Self, Error> {
+    /// Takes reseeding, and the copying of `pages`, off the job's path.
+    pub(super) fn prepare_and_pause(self, pages: &[u32]) -> Result<Self, Error> {
+        match &self.machine {
+            Machine::InProcess(vm) => lock(vm).prefault(pages),
+            Machine::Worker(worker) => worker.prefault(pages)?,
+        }
         let mut frame = Vec::new();
         plan::push(&mut frame, &ToGuest::Seed { entropy: plan::entropy()?, answer: true });
         self.await_ready(&frame).to("give a waiting VM its entropy")?;

@@ -13,14 +13,14 @@ use crate::confinement::Isolation;
 use crate::golden::Blueprint;
 
 pub(super) enum Maker {
-    InProcess(Box<Template>),
+    InProcess,
     Workers { program: Arc<Program>, setup: Setup, launcher: Mutex<Option<Arc<Launcher>>> },
 }
 
 impl Maker {
-    pub(super) fn new(blueprint: &Blueprint, template: Template, isolation: &Isolation) -> Self {
+    pub(super) fn new(blueprint: &Blueprint, isolation: &Isolation) -> Self {
         let Isolation::Workers { program, cgroup } = isolation else {
-            return Self::InProcess(Box::new(template));
+            return Self::InProcess;
         };
         let machine = &blueprint.image.recipe().machine;
         let guest = Guest {
@@ -34,9 +34,13 @@ impl Maker {
     }
 
     /// The VM is running when this returns.
-    pub(super) fn restore(&self, channel: UnixStream) -> Result<Machine, Error> {
+    pub(super) fn restore(
+        &self,
+        template: &Template,
+        channel: UnixStream,
+    ) -> Result<Machine, Error> {
         match self {
-            Self::InProcess(template) => {
+            Self::InProcess => {
                 let mut vm = template.restore(channel)?;
                 vm.resume()?;
                 Ok(Machine::InProcess(Mutex::new(vm)))

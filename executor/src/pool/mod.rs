@@ -4,10 +4,11 @@ mod instance;
 mod maker;
 mod reaper;
 mod registry;
+mod rehearsal;
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use oncevm_image::Image;
 use oncevm_vmm::Template;
@@ -25,7 +26,10 @@ use crate::golden::Blueprint;
 pub(crate) struct Pool {
     pub(crate) image: Image,
     idle: Mutex<VecDeque<Instance>>,
+    template: Template,
     maker: Maker,
+    /// What every job writes.
+    hot_pages: OnceLock<Vec<u32>>,
     size: AtomicUsize,
     /// Whether the refilling thread knows that it is short.
     is_reported: AtomicBool,
@@ -34,7 +38,9 @@ pub(crate) struct Pool {
 impl Pool {
     pub(crate) fn new(blueprint: Blueprint, template: Template, isolation: &Isolation) -> Self {
         Self {
-            maker: Maker::new(&blueprint, template, isolation),
+            maker: Maker::new(&blueprint, isolation),
+            template,
+            hot_pages: OnceLock::new(),
             image: blueprint.image,
             idle: Mutex::default(),
             size: AtomicUsize::new(0),
@@ -58,7 +64,9 @@ impl Pool {
     }
 
     fn restore(&self) -> Result<Instance, Error> {
-        Instance::new(self.image.recipe().machine.vcpus, |channel| self.maker.restore(channel))
+        Instance::new(self.image.recipe().machine.vcpus, |channel| {
+            self.maker.restore(&self.template, channel)
+        })
     }
 
     fn is_short(&self) -> bool {
@@ -66,7 +74,11 @@ impl Pool {
     }
 
     fn add_one(&self) -> Result<(), Error> {
-        let instance = self.restore()?.seed_and_pause()?;
+        // First, so that no guest runs on a host that cannot confine one.
+        let instance = self.restore()?;
+        let rehearse = || rehearsal::written_pages(&self.template, self.image.recipe());
+        let pages = self.hot_pages.get_or_init(|| rehearse().unwrap_or_default());
+        let instance = instance.prepare_and_pause(pages)?;
         lock(&self.idle).push_back(instance);
         self.trim();
         Ok(())

@@ -79,3 +79,14 @@ fn an_old_snapshot_knows_the_time_and_not_its_age() {
     let (second, took) = uptime_at_start();
     assert!(second <= first + took + 1.0, "the clock went from {first} to {second}");
 }
+
+#[test]
+fn a_clone_can_copy_pages_before_it_writes_them() {
+    let (_ours, guests) = std::os::unix::net::UnixStream::pair().unwrap();
+    let vm = blueprint("python").open().unwrap().restore(guests).unwrap();
+    let before = vm.written_pages().unwrap();
+    vm.prefault(&[300, 301, 65_535, 70_000, u32::MAX]);
+    let mut added = vm.written_pages().unwrap();
+    added.retain(|page| !before.contains(page));
+    assert_eq!(added, [300, 301, 65_535]);
+}

@@ -28,6 +28,9 @@ const fn private(operation: i32) -> u64 {
 const FUTEX_OPERATIONS: &[u64] =
     &[private(libc::FUTEX_WAIT), private(libc::FUTEX_WAKE), private(libc::FUTEX_WAIT_BITSET)];
 
+/// For the stack of a thread that ends, and for a waiting guest's pages.
+const ADVICE: &[u64] = &[libc::MADV_DONTNEED as u64, libc::MADV_POPULATE_WRITE as u64];
+
 enum Arguments {
     Any,
     /// The argument at this position is one of these.
@@ -52,9 +55,9 @@ const ALLOWED: &[(libc::c_long, Arguments)] = &[
     (libc::SYS_rt_sigprocmask, Arguments::Any),
     (libc::SYS_tgkill, Arguments::OwnKick),
     (libc::SYS_rt_sigtimedwait, Arguments::Any),
-    // The heap, and the end of a thread and of the process.
+    // Memory, and the end of a thread and of the process.
     (libc::SYS_brk, Arguments::Any),
-    (libc::SYS_madvise, Arguments::OneOf(2, &[libc::MADV_DONTNEED as u64])),
+    (libc::SYS_madvise, Arguments::OneOf(2, ADVICE)),
     (libc::SYS_exit, Arguments::Any),
     (libc::SYS_exit_group, Arguments::Any),
 ];
