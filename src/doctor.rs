@@ -119,7 +119,7 @@ fn store_checks(store: &Store) -> [Check; 4] {
         Check::new(name, Level::Warning, "not built yet, so the first run takes some minutes")
             .fix("oncevm image build python")
     };
-    let kernel = match store.cached_kernel() {
+    let kernel = match store.cached_kernel_for_vcpus(1) {
         Ok(Some(kernel)) => Check::new("kernel", Level::Ok, kernel.path().display()),
         Ok(None) => not_built("kernel"),
         Err(error) => Check::new("kernel", Level::Problem, error),

@@ -116,8 +116,11 @@ fn build(store: &Store, arguments: &Build) -> Result<(), Failure> {
     let executor = (!arguments.no_snapshot).then(|| builder.start()).transpose()?;
 
     let bars = Bars::default();
-    if arguments.fresh_kernel { store.rebuild_kernel(&bars) } else { store.kernel(&bars) }?;
+    if let Some(first) = recipes.first().filter(|_| arguments.fresh_kernel) {
+        store.rebuild_kernel_for_vcpus(first.machine.vcpus, &bars)?;
+    }
     for recipe in &recipes {
+        store.kernel_for_vcpus(recipe.machine.vcpus, &bars)?;
         let make = if arguments.fresh { Store::rebuild } else { Store::build };
         // An imported image has a disk that no local build shares.
         let stored = store.find(&recipe.name).ok().flatten();

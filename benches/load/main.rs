@@ -35,7 +35,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     against_the_library(&server, &executor, period, &mut samples);
     let rates = [1, 8, 64].map(|clients| closed_loop(&server, clients, period, &mut samples));
     samples.print();
-    samples.compare("library", "HTTP");
+    if let [Some(http), Some(library)] = ["HTTP", "library"].map(|it| samples.percentile(it, 50)) {
+        println!("HTTP takes {:.3} times as long as the library", http / library);
+    }
     println!("Runs per second with 1, 8 and 64 clients: {rates:.1?}");
     overload(&server, 10.0 * rates.into_iter().fold(0.0, f64::max), period * 2);
     Ok(())

@@ -14,69 +14,93 @@ use oncevm_vmm::Host;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::Outcome;
 use crate::samples::{Samples, timed};
-use crate::stages::wait_for;
+use crate::{Outcome, wait_for};
 
 pub(crate) struct Firecracker {
     binary: PathBuf,
     folder: TempDir,
+    /// The calls that describe the machine.
+    configuration: Vec<(&'static str, Value)>,
+    agent: UnixListener,
 }
 
 impl Firecracker {
-    /// Boots to the same warm Python as ours, and takes a full snapshot.
-    pub(crate) fn snapshot(binary: PathBuf, host: &Host, blueprint: &Blueprint) -> Outcome<Self> {
+    pub(crate) fn new(binary: &Path, host: &Host, blueprint: &Blueprint) -> Outcome<Self> {
         // Beside our own snapshot, so that both are on the same file system.
         let folder = TempDir::new_in(oncevm_image::Store::default_path()?)?;
         let at = |name: &str| folder.path().join(name);
         fs::write(at("initramfs"), blueprint.initramfs())?;
         let agent = UnixListener::bind(at(&format!("vsock_{PORT}")))?;
+        agent.set_nonblocking(true)?;
         let machine = &blueprint.image.recipe().machine;
         let arguments = format!("{} {}", host.kernel_arguments(), blueprint.kernel_arguments());
+        let configuration = vec![
+            (
+                "PUT /boot-source",
+                json!({"kernel_image_path": blueprint.kernel, "initrd_path": at("initramfs"),
+                       "boot_args": arguments}),
+            ),
+            (
+                "PUT /machine-config",
+                json!({"vcpu_count": machine.vcpus, "mem_size_mib": machine.memory_mib}),
+            ),
+            (
+                "PUT /drives/root",
+                json!({"drive_id": "root", "path_on_host": blueprint.image.root_disk(),
+                       "is_root_device": false, "is_read_only": true}),
+            ),
+            ("PUT /vsock", json!({"guest_cid": 3, "uds_path": at("vsock")})),
+        ];
+        Ok(Self { binary: binary.into(), folder, configuration, agent })
+    }
 
-        let mut process = Process::start(&binary, folder.path())?;
-        process.call(
-            "PUT /boot-source",
-            json!({"kernel_image_path": blueprint.kernel, "initrd_path": at("initramfs"),
-                   "boot_args": arguments}),
-        )?;
-        process.call(
-            "PUT /machine-config",
-            json!({"vcpu_count": machine.vcpus, "mem_size_mib": machine.memory_mib}),
-        )?;
-        process.call(
-            "PUT /drives/root",
-            json!({"drive_id": "root", "path_on_host": blueprint.image.root_disk(),
-                   "is_root_device": false, "is_read_only": true}),
-        )?;
-        process.call("PUT /vsock", json!({"guest_cid": 3, "uds_path": at("vsock")}))?;
-        process.call("PUT /actions", json!({"action_type": "InstanceStart"}))?;
-        agent.set_nonblocking(true)?;
-        let (connection, _) = process.retry(Duration::from_secs(600), || agent.accept())?;
-        wait_for(&connection, |message| *message == ToHost::Ready)?;
+    /// Also gives the milliseconds from the order to start until the agent has sent `last`.
+    fn boot_until(&self, last: ToHost) -> Outcome<(Process, f64)> {
+        let mut process = Process::start(&self.binary, self.folder.path())?;
+        for (route, body) in &self.configuration {
+            process.call(route, body.clone())?;
+        }
+        let (booted, elapsed) = timed(|| {
+            process.call("PUT /actions", json!({"action_type": "InstanceStart"}))?;
+            let (connection, _) =
+                process.retry(Duration::from_secs(600), || self.agent.accept())?;
+            wait_for(process.connection.insert(connection), |message| *message == last)
+        });
+        booted.map(|()| (process, elapsed))
+    }
+
+    pub(crate) fn boot_to_init(&self) -> Outcome<f64> {
+        Ok(self.boot_until(ToHost::Booted)?.1)
+    }
+
+    /// Boots to the same warm Python as ours, and takes a full snapshot.
+    pub(crate) fn snapshot(self) -> Outcome<Self> {
+        let at = |name: &str| self.folder.path().join(name);
+        let (mut process, _) = self.boot_until(ToHost::Ready)?;
         sleep(Duration::from_millis(250));
         process.call("PATCH /vm", json!({"state": "Paused"}))?;
         process.call(
             "PUT /snapshot/create",
             json!({"snapshot_path": at("state"), "mem_file_path": at("memory")}),
         )?;
-        Ok(Self { binary, folder })
+        Ok(self)
     }
 
-    pub(crate) fn restore(&self, samples: &mut Samples) -> Outcome<()> {
+    pub(crate) fn restore(&self, size: &str, samples: &mut Samples) -> Outcome<()> {
         let at = |name: &str| self.folder.path().join(name);
         let load = json!({
             "snapshot_path": at("state"),
             "mem_backend": {"backend_type": "File", "backend_path": at("memory")},
             "resume_vm": true,
         });
-        let (process, elapsed) = timed(|| Process::start(&self.binary, self.folder.path()));
+        let (process, starting) = timed(|| Process::start(&self.binary, self.folder.path()));
         let mut process = process?;
-        samples.add("Firecracker: start its process", elapsed);
-        let (loaded, elapsed) = timed(|| process.call("PUT /snapshot/load", load));
+        let (loaded, loading) = timed(|| process.call("PUT /snapshot/load", load));
         loaded?;
-        samples.add("Firecracker: load and resume", elapsed);
-        samples.add("Firecracker: teardown", timed(|| drop(process)).1);
+        samples.add(&format!("Firecracker: load and resume, {size}"), loading);
+        samples.add(&format!("Firecracker: start, load and resume, {size}"), starting + loading);
+        samples.add(&format!("Firecracker: teardown, {size}"), timed(|| drop(process)).1);
         Ok(())
     }
 }
@@ -84,6 +108,8 @@ impl Firecracker {
 struct Process {
     child: Child,
     api: Option<BufReader<UnixStream>>,
+    /// The agent ends the guest if this closes.
+    connection: Option<UnixStream>,
 }
 
 impl Process {
@@ -95,7 +121,7 @@ impl Process {
         let mut command = Command::new(binary);
         command.arg("--api-sock").arg(&socket).stdin(Stdio::null()).stdout(Stdio::null());
         let child = command.spawn().map_err(|error| format!("{}: {error}", binary.display()))?;
-        let mut process = Self { child, api: None };
+        let mut process = Self { child, api: None, connection: None };
         let api = process.retry(Duration::from_secs(10), || UnixStream::connect(&socket))?;
         process.api = Some(BufReader::new(api));
         Ok(process)
@@ -113,7 +139,7 @@ impl Process {
                 Err(error) if started.elapsed() > limit || self.child.try_wait()?.is_some() => {
                     return Err(format!("Firecracker did not come up: {error}").into());
                 }
-                Err(_) => sleep(started.elapsed() / 50),
+                Err(_) => sleep((started.elapsed() / 50).min(Duration::from_millis(1))),
             }
         }
     }

@@ -1,144 +1,155 @@
-//! Restore, request to result, and teardown. `docs/performance.md` explains each row.
-//!
-//! `ONCEVM_BENCH_FIRECRACKER=PATH` adds Firecracker, side by side, and `ONCEVM_BENCH_SAMPLES=N`
-//! sets the number of samples.
+//! Measures oncevm beside what it is compared with. `docs/performance.md` explains each row, and
+//! the environment variables in [`Bench::from_env`].
 
+mod boot;
+mod capacity;
 mod firecracker;
+mod go;
+mod plot;
+#[path = "../../src/progress.rs"]
+mod progress;
+mod report;
+mod requests;
+mod restore;
 mod samples;
-mod stages;
+mod targets;
 
 use std::env;
+use std::fmt::Display;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use oncevm_executor::unstable::Blueprint;
-use oncevm_executor::{Executor, Job, Status};
-use oncevm_image::{Silent, Store};
+use oncevm_executor::{Executor, Progress};
+use oncevm_image::{Recipe, Store};
+use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, ToHost};
 use oncevm_vmm::{Backend, Host};
 
-use crate::firecracker::Firecracker;
-use crate::samples::{Samples, timed};
+use crate::progress::Bars;
+use crate::samples::Samples;
+use crate::targets::HostKind;
 
-type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
+type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+type Part = fn(&Bench, &mut Samples) -> Outcome<()>;
 
-const PROGRAM: &str = "print(1+1)";
-const UNPOOLED: &str = "python, no pool";
-const COLD: &str = "python, started cold in the same guest";
+const PARTS: [(&str, Part); 8] = [
+    ("restore", restore::measure),
+    ("python", requests::python),
+    ("languages", requests::other_languages),
+    ("work", requests::real_work),
+    ("go", go::measure),
+    ("throughput", capacity::throughput),
+    ("memory", capacity::memory),
+    ("boot", boot::measure),
+];
+
 /// How many samples of one kind are taken in a row.
-const TURN: usize = 20;
+const TURN: usize = 10;
+
+struct Bench {
+    host: Host,
+    kind: HostKind,
+    /// Of the quickest measures. Slower ones take a share of this.
+    samples: usize,
+    /// How long throughput is sustained.
+    period: Duration,
+    waiting_vms: usize,
+    firecracker: Option<PathBuf>,
+    bars: Bars,
+}
 
 fn main() -> Outcome<()> {
-    let count: usize = env::var("ONCEVM_BENCH_SAMPLES").map_or(Ok(200), |text| text.parse())?;
-    let host = Host::open()?;
-    println!("Host: {}", host.fingerprint());
-    eprintln!("Preparing the Python image...");
-    let executor = Executor::builder().start()?;
-    executor.prepare("python")?;
-    let store = Store::open(Store::default_path()?)?;
-    let image = store.find("python")?.ok_or("the Python image is gone")?;
-    let blueprint = Blueprint::new(&host, &store, image, &Silent)?;
-    let peer = env::var_os("ONCEVM_BENCH_FIRECRACKER").map(|binary| {
-        eprintln!("Booting the same guest in Firecracker...");
-        Firecracker::snapshot(PathBuf::from(binary), &host, &blueprint)
-    });
-    let peer = peer.transpose()?;
-
-    eprintln!("Taking {count} samples...");
+    let bench = Bench::from_env()?;
+    let wanted = env::var("ONCEVM_BENCH_PARTS").unwrap_or_default();
+    let wanted: Vec<&str> = wanted.split(',').filter(|name| !name.is_empty()).collect();
+    let known = PARTS.map(|(name, _)| name);
+    if let Some(unknown) = wanted.iter().find(|name| !known.contains(name)) {
+        return Err(format!("there is no part {unknown:?}, only {}", known.join(", ")).into());
+    }
     let mut samples = Samples::default();
-    let job = Job::new("python", PROGRAM);
-    let in_process = Executor::builder().in_process().start()?;
-    let pooled = Executor::builder().start()?;
-    // The contenders take turns, so that a change in the machine's load falls on all of them.
-    for _ in 0..count.div_ceil(TURN) {
-        turn(|| stages::restore(&blueprint, &mut samples))?;
-        if let Some(peer) = &peer {
-            turn(|| peer.restore(&mut samples))?;
-        }
-        turn(|| stages::run_and_tear_down(&blueprint, &job, &mut samples))?;
-        for (name, executor) in
-            [(UNPOOLED, &executor), ("python, no pool, in process", &in_process)]
-        {
-            turn(|| request(executor, job.clone()).map(|ms| samples.add(name, ms)))?;
-        }
-        turn(|| from_pool(&pooled, "python", &job).map(|ms| samples.add("python", ms)))?;
-        turn(|| bare_python().map(|ms| samples.add("python3 -c on the host, no sandbox", ms)))?;
-        let cold = Job::command("python", ["python3", "-c", PROGRAM]);
-        samples.add(COLD, request(&executor, cold)?);
-    }
-    other_languages(&pooled, host.backend(), count, &mut samples)?;
-    samples.print();
-    samples.compare("restore", "Firecracker: load and resume");
-    samples.compare("python", COLD);
-    samples.compare(UNPOOLED, COLD);
-    Ok(())
-}
-
-fn other_languages(
-    executor: &Executor,
-    backend: Backend,
-    count: usize,
-    samples: &mut Samples,
-) -> Outcome<()> {
-    for (language, code, count) in [
-        ("javascript", "console.log(1+1)", count / 4),
-        ("ruby", "puts 1+1", count / 4),
-        ("bash", "echo $((1+1))", count / 10),
-    ] {
-        eprintln!("Measuring {language}...");
-        for _ in 0..count.max(1) {
-            samples.add(language, from_pool(executor, language, &Job::new(language, code))?);
+    for (name, measure) in PARTS {
+        if wanted.is_empty() || wanted.contains(&name) {
+            measure(&bench, &mut samples)?;
         }
     }
-    let go = Job::new("go", "package main; import \"fmt\"; func main() { fmt.Println(1+1) }");
-    let go = go.compile_time(Duration::from_secs(600));
-    if backend == Backend::Software {
-        eprintln!("Measuring go, if its program is cached: this host is too slow to compile it...");
-        let probe = executor.run(go.clone().compile_time(Duration::from_millis(1)))?;
-        if probe.usage.compile_ms > 0.0 {
-            println!("Go is left out until a run in the rig has compiled it");
-            return Ok(());
+    let folder = env::var_os("ONCEVM_BENCH_OUTPUT").unwrap_or(env!("CARGO_TARGET_TMPDIR").into());
+    report::publish(&bench, &samples, folder.as_ref())
+}
+
+impl Bench {
+    fn from_env() -> Outcome<Self> {
+        let host = Host::open()?;
+        let kind = match host.backend() {
+            _ if env::var_os("ONCEVM_RIG").is_some() => HostKind::Rig,
+            Backend::Software => HostKind::Software,
+            _ => HostKind::Hardware,
+        };
+        let number = |name: &str, usual: usize, in_the_rig: usize| match env::var(name) {
+            Err(_) => Ok(if kind == HostKind::Rig { in_the_rig } else { usual }),
+            Ok(text) => (text.parse().ok().filter(|number| *number > 0))
+                .ok_or_else(|| format!("{name} must be a number above 0, not {text:?}")),
+        };
+        Ok(Self {
+            samples: number("ONCEVM_BENCH_SAMPLES", 200, 20)?,
+            period: Duration::from_secs(number("ONCEVM_BENCH_SECONDS", 10, 10)? as u64),
+            waiting_vms: number("ONCEVM_BENCH_VMS", 1000, 20)?,
+            firecracker: env::var_os("ONCEVM_BENCH_FIRECRACKER").map(PathBuf::from),
+            bars: Bars::default(),
+            host,
+            kind,
+        })
+    }
+
+    /// Builds whatever the image lacks.
+    fn blueprint(&self, recipe: &Recipe) -> Outcome<Blueprint> {
+        let store = Store::open(Store::default_path()?)?;
+        let image = store.build(recipe, &self.bars)?;
+        Executor::builder().progress(Bars::default()).start()?.prepare(image.name())?;
+        Ok(Blueprint::new(&self.host, &store, image, &self.bars)?)
+    }
+
+    /// Runs `round` until there are `count` samples, giving it how many to take of each contender.
+    /// Taking turns lets a change in the machine's load fall on all of them.
+    fn in_turns(
+        &self,
+        label: &str,
+        count: usize,
+        mut round: impl FnMut(usize) -> Outcome<()>,
+    ) -> Outcome<()> {
+        let count = count.max(1);
+        let turn = TURN.min(count.div_ceil(TURN));
+        self.bars.step(label, Some(count as u64));
+        for done in (0..count).step_by(turn) {
+            round(turn.min(count - done))?;
+            self.bars.advance(count.min(done + turn) as u64);
         }
-    } else {
-        eprintln!("Measuring go...");
-        request(executor, go.clone())?;
-        for _ in 0..count.div_ceil(20) {
-            let stranger = go.clone().tenant(format!("{:?}", SystemTime::now()));
-            samples.add("go, compiling", from_pool(executor, "go", &stranger)?);
+        self.bars.finish();
+        Ok(())
+    }
+}
+
+fn python_recipe() -> Recipe {
+    Recipe::builtin("python").expect("it is built in")
+}
+
+fn repeat(times: usize, mut sample: impl FnMut() -> Outcome<()>) -> Outcome<()> {
+    (0..times).try_for_each(|_| sample())
+}
+
+fn wait_for(channel: &UnixStream, is_it: impl Fn(&ToHost) -> bool) -> Outcome<()> {
+    channel.set_read_timeout(Some(Duration::from_secs(600)))?;
+    let mut decoder = Decoder::new(MAX_FRAME_TO_HOST);
+    while decoder.fill(channel)? > 0 {
+        while let Some(message) = decoder.message()? {
+            if is_it(&message) {
+                return Ok(());
+            }
         }
     }
-    for _ in 0..count.div_ceil(10) {
-        samples.add("go, compiled before", from_pool(executor, "go", &go)?);
-    }
-    Ok(())
+    Err("the guest hung up".into())
 }
 
-/// Below saturation: the pool has been refilled when the request comes.
-fn from_pool(executor: &Executor, language: &str, job: &Job) -> Outcome<f64> {
-    if executor.stats().pools.iter().all(|pool| pool.image != language || pool.size == 0) {
-        executor.keep_warm(language, 1)?;
-    }
-    while executor.waiting(language) == 0 {
-        std::thread::sleep(Duration::from_millis(1));
-    }
-    request(executor, job.clone())
-}
-
-fn turn(mut sample: impl FnMut() -> Outcome<()>) -> Outcome<()> {
-    (0..TURN).try_for_each(|_| sample())
-}
-
-fn request(executor: &Executor, job: Job) -> Outcome<f64> {
-    let (run, elapsed) = timed(|| executor.run(job));
-    let run = run?;
-    if (run.status, run.stdout.as_str()) != (Status::Ok, "2\n") {
-        return Err(format!("a run went wrong: {run:?}").into());
-    }
-    Ok(elapsed)
-}
-
-fn bare_python() -> Outcome<f64> {
-    let mut command = Command::new("/usr/bin/python3");
-    let (status, elapsed) = timed(|| command.args(["-c", PROGRAM]).stdout(Stdio::null()).status());
-    if status?.success() { Ok(elapsed) } else { Err("python3 failed on the host".into()) }
+fn tell(text: impl Display) {
+    eprintln!("{text}");
 }

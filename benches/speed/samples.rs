@@ -2,8 +2,15 @@
 
 use std::time::Instant;
 
+/// One measure. Its values are sorted.
+pub(crate) struct Row {
+    pub(crate) name: String,
+    pub(crate) unit: &'static str,
+    pub(crate) values: Vec<f64>,
+}
+
 #[derive(Default)]
-pub(crate) struct Samples(Vec<(String, Vec<f64>)>);
+pub(crate) struct Samples(pub(crate) Vec<Row>);
 
 /// The result of `work`, and the milliseconds that it took.
 pub(crate) fn timed<T>(work: impl FnOnce() -> T) -> (T, f64) {
@@ -12,33 +19,43 @@ pub(crate) fn timed<T>(work: impl FnOnce() -> T) -> (T, f64) {
     (result, started.elapsed().as_secs_f64() * 1000.0)
 }
 
-impl Samples {
-    pub(crate) fn add(&mut self, name: &str, value: f64) {
-        match self.0.iter_mut().find(|(known, _)| known == name) {
-            Some((_, values)) => values.insert(values.partition_point(|it| *it < value), value),
-            None => self.0.push((name.into(), vec![value])),
-        }
-    }
+/// To three significant digits, or to a whole number.
+pub(crate) fn rounded(value: f64) -> String {
+    let digits = [100.0, 10.0, 1.0].iter().take_while(|limit| value < **limit).count();
+    format!("{value:.digits$}")
+}
 
-    pub(crate) fn print(&self) {
-        println!("\n{:<48} {:>10} {:>10} {:>8}", "ms, unless a count", "p50", "p99", "samples");
-        for (name, values) in &self.0 {
-            let [p50, p99] = [50, 99].map(|rank| percentile(values, rank));
-            let digits = if p50 < 1000.0 { 2 } else { 0 };
-            println!("{name:<48} {p50:>10.digits$} {p99:>10.digits$} {:>8}", values.len());
-        }
-        println!();
-    }
-
-    pub(crate) fn compare(&self, ours: &str, theirs: &str) {
-        let median = |name| self.0.iter().find(|it| it.0 == name).map(|it| percentile(&it.1, 50));
-        if let (Some(fast), Some(slow)) = (median(ours), median(theirs)) {
-            println!("\"{ours}\" is {:.2} times as fast as \"{theirs}\"", slow / fast);
-        }
+impl Row {
+    /// By nearest rank.
+    pub(crate) fn percentile(&self, rank: usize) -> f64 {
+        self.values[(self.values.len() * rank).div_ceil(100) - 1]
     }
 }
 
-/// By nearest rank.
-fn percentile(sorted: &[f64], rank: usize) -> f64 {
-    sorted[(sorted.len() * rank).div_ceil(100) - 1]
+impl Samples {
+    pub(crate) fn add(&mut self, name: &str, milliseconds: f64) {
+        self.add_in("ms", name, milliseconds);
+    }
+
+    pub(crate) fn add_in(&mut self, unit: &'static str, name: &str, value: f64) {
+        match self.0.iter_mut().find(|row| row.name == name) {
+            Some(Row { values, .. }) => {
+                values.insert(values.partition_point(|it| *it < value), value);
+            }
+            None => self.0.push(Row { name: name.into(), unit, values: vec![value] }),
+        }
+    }
+
+    pub(crate) fn percentile(&self, name: &str, rank: usize) -> Option<f64> {
+        self.0.iter().find(|row| row.name == name).map(|row| row.percentile(rank))
+    }
+
+    pub(crate) fn print(&self) {
+        println!("\n{:<60} {:>8} {:>8} {:<7} {:>7}", "", "p50", "p99", "", "samples");
+        for row @ Row { name, unit, values } in &self.0 {
+            let [p50, p99] = [50, 99].map(|rank| rounded(row.percentile(rank)));
+            println!("{name:<60} {p50:>8} {p99:>8} {unit:<7} {:>7}", values.len());
+        }
+        println!();
+    }
 }

@@ -27,6 +27,7 @@ pub struct Builder {
     ceilings: Ceilings,
     warm: Vec<(String, usize)>,
     warm_on_use: usize,
+    waiting_memory_kib: u64,
     builds_in_background: bool,
     tenants: HashMap<String, Account>,
     bounds: Bounds,
@@ -45,6 +46,7 @@ impl Builder {
             ceilings: Ceilings::default(),
             warm: Vec::new(),
             warm_on_use: 0,
+            waiting_memory_kib: 2048,
             builds_in_background: false,
             tenants: HashMap::new(),
             bounds: Bounds {
@@ -84,6 +86,12 @@ impl Builder {
     /// Keeps `count` VMs of every other image warm too, from its first job on. By default none.
     pub fn warm_on_use(self, count: usize) -> Self {
         Self { warm_on_use: count, ..self }
+    }
+
+    /// The private memory that a waiting VM may take, worker included, to spare its job page faults.
+    /// By default 2,048 KiB. With 0 it does nothing ahead, and takes about 400.
+    pub fn waiting_memory_kib(self, kib: u64) -> Self {
+        Self { waiting_memory_kib: kib, ..self }
     }
 
     /// A job whose image or snapshot is missing starts the build and is refused as
@@ -169,6 +177,7 @@ impl Builder {
             isolation,
             progress: self.progress,
             ceilings: self.ceilings,
+            waiting_memory_kib: self.waiting_memory_kib,
         });
         self.warm.iter().try_for_each(|(name, count)| executor.keep_warm(name, *count))?;
         Ok(executor)

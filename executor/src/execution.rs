@@ -42,7 +42,7 @@ impl Execution<'_> {
         let cpu_before = self.instance.cpu_time();
         let mut frames = Vec::new();
         if !self.instance.is_seeded {
-            plan::push(&mut frames, &ToGuest::Seed { entropy: plan::entropy()?, answer: false });
+            plan::push(&mut frames, &ToGuest::Seed(plan::entropy()?));
         }
         plan.source_frames(&mut frames);
         if self.provide_program(&plan, &mut frames, &mut attach, run) {

@@ -39,6 +39,7 @@ pub(crate) struct Shared {
     pub(crate) builds: Option<Builds>,
     pub(crate) tenants: HashMap<String, Account>,
     pub(crate) ceilings: Ceilings,
+    pub(crate) waiting_memory_kib: u64,
 }
 
 impl Executor {
@@ -198,18 +199,19 @@ impl Executor {
     }
 
     fn open(&self, found: Found, verify: bool) -> Result<Pool, Error> {
-        let Shared { host, store, progress, isolation, .. } = &*self.0;
+        let Shared { host, store, progress, .. } = &*self.0;
         let (blueprint, template) = build(host, store, found, verify, &**progress)?;
-        Ok(Pool::new(blueprint, template, isolation))
+        Ok(Pool::new(blueprint, template, &self.0))
     }
 
     fn open_if_built(&self, found: &Found) -> Result<Option<Pool>, Error> {
-        let Shared { host, store, progress, isolation, .. } = &*self.0;
-        let (Found::Stored(image), Some(_)) = (found, store.cached_kernel()?) else {
+        let Shared { host, store, progress, .. } = &*self.0;
+        let kernel = store.cached_kernel_for_vcpus(found.recipe().machine.vcpus)?;
+        let (Found::Stored(image), Some(_)) = (found, kernel) else {
             return Ok(None);
         };
         let blueprint = Blueprint::new(host, store, (**image).clone(), &**progress)?;
-        Ok(blueprint.open().ok().map(|template| Pool::new(blueprint, template, isolation)))
+        Ok(blueprint.open().ok().map(|template| Pool::new(blueprint, template, &self.0)))
     }
 }
 

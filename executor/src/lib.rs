@@ -55,6 +55,6 @@ pub use run::{Run, RunError, Status, Usage};
 pub mod unstable {
     pub use crate::golden::Blueprint;
     pub use crate::job::{Request, as_utf8};
-    pub use crate::plan::opening_frames;
+    pub use crate::plan::{job_frames, pool_frames};
     pub use crate::run::Response;
 }

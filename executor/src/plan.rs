@@ -23,6 +23,7 @@ pub(crate) fn settings(recipe: &Recipe) -> Settings {
         main_file: language.map(|language| format!("main.{}", language.extensions[0])),
         runner_files: Vec::from_iter(runner.map(|it| (it.file_name().into(), it.source.clone()))),
         runner: runner.map(|runner| runner_program(runner, environment(recipe), &[], "warm")),
+        cached: recipe.machine.cached.clone(),
     }
 }
 
@@ -170,10 +171,19 @@ fn now() -> u64 {
     since_1970.unwrap_or_default().as_nanos() as u64
 }
 
-/// What a fresh clone is sent to run `job` without standard input.
-pub fn opening_frames(job: &Job, recipe: &Recipe) -> Result<Vec<u8>, Error> {
+/// What a clone is sent before it waits in a pool.
+pub fn pool_frames(recipe: &Recipe, may_rehearse: bool) -> Result<Vec<u8>, Error> {
+    let runner = recipe.language.as_ref().and_then(|language| language.runner.as_ref());
+    let rehearse = may_rehearse && runner.is_some_and(|runner| runner.rehearses);
     let mut frames = Vec::new();
-    push(&mut frames, &ToGuest::Seed { entropy: entropy()?, answer: false });
+    push(&mut frames, &ToGuest::Seed(entropy()?));
+    push(&mut frames, &ToGuest::Prepare { rehearse });
+    Ok(frames)
+}
+
+/// What a clone from a pool is sent to run `job` without standard input.
+pub fn job_frames(job: &Job, recipe: &Recipe) -> Result<Vec<u8>, Error> {
+    let mut frames = Vec::new();
     let plan = Plan::new(job, recipe)?;
     plan.source_frames(&mut frames);
     plan.start_frames(&Ceilings::default().admit(job, true)?, false, &mut frames);

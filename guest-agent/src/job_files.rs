@@ -16,6 +16,8 @@ pub(crate) struct JobFiles {
     main: Option<(PathBuf, File)>,
     inputs: File,
     program: Option<File>,
+    /// Whether the source file holds a byte that is not the job's.
+    has_placeholder: bool,
 }
 
 impl JobFiles {
@@ -25,10 +27,17 @@ impl JobFiles {
             create_warm(&path).map(|file| (path, file))
         });
         let inputs = create_warm(paths::INPUTS.as_ref())?;
-        Ok(Self { main: main.transpose()?, inputs, program: None })
+        Ok(Self { main: main.transpose()?, inputs, program: None, has_placeholder: false })
+    }
+
+    /// Writing over a byte spares the kernel clearing the rest of its page.
+    pub(crate) fn hold_place(&mut self) -> io::Result<()> {
+        self.has_placeholder = true;
+        self.main.iter().try_for_each(|(_, file)| file.write_all_at(b"\n", 0))
     }
 
     pub(crate) fn append(&mut self, which: JobFile, bytes: &[u8]) -> io::Result<()> {
+        self.has_placeholder &= which != JobFile::Main || bytes.is_empty();
         let file = match (which, &mut self.main, &mut self.program) {
             (JobFile::Main, Some((_, file)), _) | (JobFile::Program, _, Some(file)) => file,
             (JobFile::Inputs, ..) => &mut self.inputs,
@@ -42,9 +51,14 @@ impl JobFiles {
         self.main.take().map_or(Ok(()), |(path, _)| fs::remove_file(path))
     }
 
-    /// A file that is open for writing cannot be executed.
-    pub(crate) fn finish_program(&mut self) {
+    /// Call it before a program starts.
+    pub(crate) fn finish(&mut self) -> io::Result<()> {
+        // A file that is open for writing cannot be executed.
         self.program = None;
+        match &self.main {
+            Some((_, file)) if std::mem::take(&mut self.has_placeholder) => file.set_len(0),
+            _ => Ok(()),
+        }
     }
 }
 

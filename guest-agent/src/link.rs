@@ -9,6 +9,8 @@ use crate::sys::{self, Attempt};
 
 /// Far less than the connection's window, so the host never waits for it.
 const MOST_LEFT_UNREAD: usize = 8 << 10;
+/// Copying this many bytes once more costs less than a system call.
+const MOST_PEEKED_AGAIN: usize = 256;
 
 pub(crate) struct Link {
     pub(crate) socket: File,
@@ -41,16 +43,21 @@ impl Link {
 }
 
 /// Emptying the socket makes Linux send a credit update, which costs as much as a tenth of a run.
-/// So a short message is only peeked at, and is taken out when the next one comes.
+/// So short messages are only peeked at, and are taken out when a later one comes.
 impl Read for Link {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.socket.read_exact(&mut into[..std::mem::take(&mut self.peeked)])?;
-        let count = sys::peek(&self.socket, into)?;
-        if count < MOST_LEFT_UNREAD {
-            self.peeked = count;
-        } else {
-            self.socket.read_exact(&mut into[..count])?;
+        if self.peeked > MOST_PEEKED_AGAIN {
+            self.socket.read_exact(&mut into[..std::mem::take(&mut self.peeked)])?;
         }
-        Ok(count)
+        let (old, count) = (self.peeked, sys::peek(&self.socket, into)?);
+        if old > 0 && count == old {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+        self.peeked = count;
+        if count >= MOST_LEFT_UNREAD {
+            self.socket.read_exact(&mut into[..std::mem::take(&mut self.peeked)])?;
+        }
+        into.copy_within(old..count, 0);
+        Ok(count - old)
     }
 }

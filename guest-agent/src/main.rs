@@ -41,6 +41,7 @@ fn main() {
 }
 
 fn serve(link: &mut Link) -> io::Result<()> {
+    link.queue(&ToHost::Booted).and_then(|()| link.flush())?;
     let settings = read_settings().to("read the settings")?;
     system::set_up(&settings)?;
     server::Server::prepare(link, &settings)?.run()

@@ -1,7 +1,7 @@
 //! The agent's loop: messages from the host in, a program's output and exit out.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, ErrorKind, PipeReader, Read, Seek, SeekFrom, Write};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLLET, EPOLLIN, EPOLLOUT};
 use oncevm_protocol::{
@@ -11,15 +11,16 @@ use oncevm_protocol::{
 
 use crate::job_files::{self, JobFiles};
 use crate::link::Link;
-use crate::process::Process;
+use crate::process::{self, Process};
 use crate::sys::{self, Attempt, Epoll};
-use crate::warmth;
+use crate::{system, warmth};
 
 const HOST: u64 = 1;
 const CHILD: u64 = 1 << 1;
 const KERNEL_LOG: u64 = 1 << 2;
 const STDIN: u64 = 1 << 3;
 const OUTPUTS: [(u64, Stream); 2] = [(1 << 4, Stream::Stdout), (1 << 5, Stream::Stderr)];
+const ENDING: u64 = 1 << 6;
 
 /// A user can grow a pipe to 1 MiB. What comes after that is from a process that outlived the job.
 const CHUNKS_IN_A_PIPE: usize = (1 << 20) / MAX_CHUNK;
@@ -57,11 +58,17 @@ impl<'a> Server<'a> {
             collect: None,
         };
         sys::run_in_batches()?;
+        settings.cached.iter().try_for_each(|path| warmth::cache(path.as_ref()))?;
         server.events.control(EPOLL_CTL_ADD, &server.link.socket, EPOLLIN | EPOLLET, HOST)?;
         server.events.control(EPOLL_CTL_ADD, &server.child_signals, EPOLLIN, CHILD)?;
         if let Some(runner) = &settings.runner {
             server.warm_up(runner).to("warm the runner up")?;
         }
+        server.files.hold_place()?;
+        // The first signal that is ever queued makes the kernel set up memory for more.
+        sys::raise_child_signal();
+        server.reap()?;
+        warmth::hurry_kernel_workers()?;
         server.kernel_log.seek(SeekFrom::End(0))?;
         server.events.control(EPOLL_CTL_ADD, &server.kernel_log, EPOLLIN, KERNEL_LOG)?;
         Ok(server)
@@ -69,11 +76,22 @@ impl<'a> Server<'a> {
 
     fn warm_up(&mut self, runner: &Program) -> io::Result<()> {
         let process = self.spawn(runner, true).to(format_args!("start {:?}", runner.arguments))?;
-        let ready = process.ready.take().is_some_and(|mut pipe| pipe.read_exact(&mut [0]).is_ok());
+        let ready =
+            process.ready.take().filter(|mut pipe: &PipeReader| pipe.read_exact(&mut [0]).is_ok());
         let pid = process.pid;
         // Output from before the job would show up in every run, so the host refuses it.
         self.drain_outputs()?;
-        if ready { warmth::prepare(pid) } else { Err(io::Error::other("it exited")) }
+        let mut ready = ready.ok_or_else(|| io::Error::other("it exited"))?;
+        warmth::prepare(pid)?;
+        sys::set_flags(&ready, libc::O_NONBLOCK | libc::O_NOATIME)?;
+        // A runner that has kept its end open may announce its ending there.
+        if ready.read_to_end(&mut Vec::new()).is_err_and(|it| it.kind() == ErrorKind::WouldBlock) {
+            self.events.control(EPOLL_CTL_ADD, &ready, EPOLLIN | EPOLLET, ENDING)?;
+            if let Some(process) = &mut self.process {
+                process.ready = Some(ready);
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn run(mut self) -> io::Result<()> {
@@ -94,6 +112,9 @@ impl<'a> Server<'a> {
             }
             if ready & KERNEL_LOG != 0 && self.ran_out_of_memory()? {
                 self.finish(Exit { ending: Ending::OutOfMemory, peak_memory_bytes: 0 })?;
+            }
+            if ready & ENDING != 0 {
+                self.take_announced_ending()?;
             }
             if ready & CHILD != 0 {
                 self.reap()?;
@@ -126,10 +147,10 @@ impl<'a> Server<'a> {
 
     fn handle(&mut self, message: ToGuest) -> io::Result<()> {
         match message {
-            ToGuest::Seed { entropy, answer } => {
-                sys::reseed(&self.random, entropy).to("reseed the kernel's generator")?;
-                if answer { self.link.queue(&ToHost::Ready) } else { Ok(()) }
+            ToGuest::Seed(entropy) => {
+                sys::reseed(&self.random, entropy).to("reseed the kernel's generator")
             }
+            ToGuest::Prepare { rehearse } => self.prepare_to_wait(rehearse),
             ToGuest::Append(file, bytes) => self.files.append(file, bytes),
             ToGuest::NoSource => self.files.remove_main(),
             ToGuest::Start(start) => self.start(start),
@@ -141,11 +162,20 @@ impl<'a> Server<'a> {
         }
     }
 
+    fn prepare_to_wait(&mut self, rehearse: bool) -> io::Result<()> {
+        // The kernel stirs the time into its entropy pool, which after a reseed is due to be hashed.
+        system::reset_time()?;
+        if rehearse && let Some(Process { job: Some(job), .. }) = &mut self.process {
+            let _ = job.write_all(b"\n");
+        }
+        self.link.queue(&ToHost::Ready)
+    }
+
     fn start(&mut self, start: Start) -> io::Result<()> {
         sys::set_time(start.now).to("set the time")?;
         self.output_left = [start.output_bytes; 2];
         self.collect = start.collect;
-        self.files.finish_program();
+        self.files.finish()?;
         if let Some(program) = &start.program {
             if let Some(runner) = self.process.take() {
                 sys::kill(runner.pid);
@@ -246,6 +276,13 @@ impl<'a> Server<'a> {
         let counters = fs::read_to_string("/proc/vmstat")?;
         let killed = !counters.lines().any(|line| line == "oom_kill 0");
         Ok(killed && self.process.is_some())
+    }
+
+    /// A process with many threads and descriptors takes longer to exit than a short job to run.
+    fn take_announced_ending(&mut self) -> io::Result<()> {
+        let Some(Process { ready: Some(pipe), .. }) = &mut self.process else { return Ok(()) };
+        let count = pipe.read(&mut self.buffer).unwrap_or(0);
+        process::parse_ending(&self.buffer[..count]).map_or(Ok(()), |exit| self.finish(exit))
     }
 
     /// Orphans are our children too, and count against the process limit until they are reaped.

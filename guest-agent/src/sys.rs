@@ -122,9 +122,24 @@ pub(crate) fn reserve_first_page(file: &File) -> io::Result<()> {
     check(unsafe { libc::fallocate(file.as_raw_fd(), libc::FALLOC_FL_KEEP_SIZE, 0, 1) }).map(drop)
 }
 
-pub(crate) fn set_nonblocking(file: &impl AsRawFd) -> io::Result<()> {
+/// Passes on the pages of `source` without copying them.
+pub(crate) fn send_file(source: &File, target: &File) -> io::Result<()> {
+    let (from, to) = (source.as_raw_fd(), target.as_raw_fd());
+    // SAFETY: the offset is optional.
+    while check(unsafe { libc::sendfile(to, from, ptr::null_mut(), 1 << 30) })? > 0 {}
+    Ok(())
+}
+
+pub(crate) fn set_flags(file: &impl AsRawFd, flags: c_int) -> io::Result<()> {
     // SAFETY: no pointer is passed.
-    check(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETFL, libc::O_NONBLOCK) }).map(drop)
+    check(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETFL, flags) }).map(drop)
+}
+
+/// Lets a thread run as soon as it is woken, and until it sleeps.
+pub(crate) fn run_first(pid: pid_t) -> io::Result<()> {
+    let lowest = libc::sched_param { sched_priority: 1 };
+    // SAFETY: the pointer is valid.
+    check(unsafe { libc::sched_setscheduler(pid, libc::SCHED_FIFO, &lowest) }).map(drop)
 }
 
 /// Gives this thread the largest share of the CPU, but lets the program go on when it wakes us, so
@@ -165,6 +180,11 @@ pub(crate) fn child_signals() -> io::Result<File> {
         check(libc::sigprocmask(libc::SIG_BLOCK, &signals, ptr::null_mut()))?;
         own(libc::signalfd(-1, &signals, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))
     }
+}
+
+pub(crate) fn raise_child_signal() {
+    // SAFETY: no pointer is passed.
+    unsafe { libc::raise(libc::SIGCHLD) };
 }
 
 pub(crate) struct Ended {

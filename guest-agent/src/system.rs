@@ -33,10 +33,14 @@ const SYSCTLS: [(&str, &str); 8] = [
 ];
 
 pub(crate) fn set_up(settings: &Settings) -> io::Result<()> {
-    sys::set_time(BOOT_TIME).to("set the time")?;
+    reset_time()?;
     enter_root(settings.writable_mib)?;
     for (name, value) in SYSCTLS {
-        fs::write(format!("/proc/sys/{name}"), value).to(format_args!("set {name}"))?;
+        match fs::write(format!("/proc/sys/{name}"), value) {
+            // The kernel for one vCPU has no per-CPU statistics to gather.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            result => result.to(format_args!("set {name}"))?,
+        }
     }
     sys::bring_loopback_up().to("bring the loopback interface up")?;
     link_standard_streams().to("fill /dev")?;
@@ -52,6 +56,10 @@ pub(crate) fn set_up(settings: &Settings) -> io::Result<()> {
         fs::write(Path::new(paths::RUNNER).join(name), text).to("write the runner")?;
     }
     Ok(())
+}
+
+pub(crate) fn reset_time() -> io::Result<()> {
+    sys::set_time(BOOT_TIME).to("set the time")
 }
 
 /// The root is the read-only disk under a tmpfs, whose size caps all that a program can write.

@@ -1,14 +1,15 @@
-//! Work on a waiting runner, before the snapshot, that saves every run some.
+//! Work before the snapshot that saves every run some.
 
 use std::fs::{self, File};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::time::Duration;
 use std::{io, thread};
 
 use libc::pid_t;
 
-use crate::sys::{self, PAGE};
+use crate::sys::{self, Attempt, PAGE};
 
 /// A larger writable mapping is a reservation, such as a collector's heap, and stays empty.
 const LARGEST_WRITABLE: usize = 4 << 20;
@@ -22,6 +23,38 @@ struct Mapping {
     end: usize,
     writable: bool,
     is_file: bool,
+}
+
+/// Reads a file, or those in a folder. Read in order, it is cached in large pieces, which cost less
+/// to make and to map than the single pages that a program's faults would bring in.
+pub(crate) fn cache(path: &Path) -> io::Result<()> {
+    let nowhere = File::options().write(true).open("/dev/null")?;
+    let read = |file: &Path| match file.is_file() {
+        true => sys::send_file(&File::open(file)?, &nowhere),
+        false => Ok(()),
+    };
+    let outcome = match fs::read_dir(path) {
+        Ok(mut entries) => entries.try_for_each(|entry| read(&entry?.path())),
+        Err(error) if error.kind() == io::ErrorKind::NotADirectory => read(path),
+        Err(error) => Err(error),
+    };
+    outcome.to(format_args!("cache {}", path.display()))
+}
+
+/// Every frame from the host passes through one of these threads. A real-time thread is woken and
+/// put to sleep with half the work.
+pub(crate) fn hurry_kernel_workers() -> io::Result<()> {
+    for entry in fs::read_dir("/proc")? {
+        let Some(pid) = entry?.file_name().to_str().and_then(|name| name.parse().ok()) else {
+            continue;
+        };
+        let name = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+        if name.starts_with("kworker/0:") {
+            // It may have ended.
+            let _ = sys::run_first(pid);
+        }
+    }
+    Ok(())
 }
 
 /// Maps the runner's code and data, so that a job takes no page faults on them, and keeps its

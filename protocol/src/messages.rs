@@ -13,6 +13,8 @@ pub struct Settings {
     pub runner_files: Vec<(String, String)>,
     /// The runner to start and keep warm.
     pub runner: Option<Program>,
+    /// Files, or folders of them, to read into the page cache.
+    pub cached: Vec<String>,
 }
 
 /// A process to start, as the unprivileged user and in the workspace.
@@ -52,11 +54,12 @@ pub enum Stream {
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToGuest<'a> {
     /// Reseeds the kernel's generator. It is the first message to every clone.
-    Seed {
-        /// Fresh from the host's generator.
-        entropy: [u8; 32],
-        /// Whether to answer with [`ToHost::Ready`].
-        answer: bool,
+    Seed([u8; 32]),
+    /// The clone is about to wait in a pool, so it does now what would fall to its job, and answers
+    /// with [`ToHost::Ready`].
+    Prepare {
+        /// Whether to cue the runner to run through a job's code.
+        rehearse: bool,
     },
     /// Appends to a file.
     Append(JobFile, #[serde(with = "serde_bytes")] &'a [u8]),
@@ -90,7 +93,7 @@ pub struct Start<'a> {
 /// From the agent to the host. None of it can be trusted.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ToHost<'a> {
-    /// The guest is set up or reseeded, and about to be idle.
+    /// The guest is set up or prepared, and about to be idle.
     Ready,
     /// The program wrote this.
     Output(Stream, #[serde(with = "serde_bytes")] &'a [u8]),
@@ -100,6 +103,8 @@ pub enum ToHost<'a> {
     Exit(Exit),
     /// The agent cannot go on.
     Failure(&'a str),
+    /// The kernel has booted. It is the agent's first message, and no clone sends it.
+    Booted,
 }
 
 /// How a program went.

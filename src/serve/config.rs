@@ -77,6 +77,7 @@ struct Bounds {
     queue_timeout_ms: Option<u64>,
     memory_mib: Option<NonZero<u64>>,
     warm_on_use: Option<usize>,
+    waiting_memory_kib: Option<u64>,
     program_cache_mib: Option<u32>,
 }
 
@@ -198,6 +199,7 @@ impl Config {
         builder = crate::set(builder, bounds.max_queued, Builder::max_queued);
         builder = crate::set(builder, bounds.memory_mib.map(NonZero::get), Builder::memory_mib);
         let patience = bounds.queue_timeout_ms.map(Duration::from_millis);
+        builder = crate::set(builder, bounds.waiting_memory_kib, Builder::waiting_memory_kib);
         builder = crate::set(builder, patience, Builder::queue_timeout);
         builder = crate::set(
             builder,

@@ -58,6 +58,7 @@ fn wait_until_ready(vm: &Vm, channel: &UnixStream, output: &mut Vec<u8>) -> Resu
         }
         while let Some(message) = decoder.message().map_err(|error| error.to_string())? {
             match message {
+                ToHost::Booted => {}
                 ToHost::Ready if output.is_empty() => return Ok(()),
                 ToHost::Ready => return Err("its runner wrote output before it had a job".into()),
                 ToHost::Output(_, bytes) => {

@@ -14,8 +14,10 @@ use crate::plan;
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/oncevm-guest-agent"));
 
-/// The UART is slow, so it carries only what explains a failure.
-const KERNEL_ARGUMENTS: &str = "quiet";
+/// The UART is slow, so it carries only what explains a failure. Making the kernel's own pages
+/// read-only takes time, and splits the large pages that map them. New memory comes 16 pages to a
+/// fault.
+const KERNEL_ARGUMENTS: &str = "quiet rodata=off thp_anon=64K:always;2M:madvise";
 
 /// Everything that a golden snapshot is made from.
 pub struct Blueprint {
@@ -36,7 +38,7 @@ impl Blueprint {
         image: Image,
         progress: &dyn Progress,
     ) -> Result<Self, Error> {
-        let kernel = store.kernel(progress)?;
+        let kernel = store.kernel_for_vcpus(image.recipe().machine.vcpus, progress)?;
         let mut settings = Vec::new();
         plan::push(&mut settings, &plan::settings(image.recipe()));
         let key = [
@@ -76,7 +78,8 @@ impl Blueprint {
         File::open(self.image.root_disk()).to("open the image's root disk")
     }
 
-    fn boot_config(&self) -> Result<BootConfig, Error> {
+    /// The machine that is booted to make the snapshot.
+    pub fn boot_config(&self) -> Result<BootConfig, Error> {
         let machine = &self.image.recipe().machine;
         Ok(BootConfig::new(&self.kernel)
             .initramfs(self.initramfs())

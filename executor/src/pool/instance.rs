@@ -6,20 +6,19 @@ use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use oncevm_protocol::{Decoder, ToGuest, ToHost};
+use oncevm_protocol::{Decoder, ToHost};
 use oncevm_vmm::Vm;
 use oncevm_worker::Worker;
 
 use super::lock;
 use crate::conversation::printable;
 use crate::error::{Attempt, Error};
-use crate::plan;
 use crate::watch::Guest;
 
 const SEEDING_LIMIT: Duration = Duration::from_secs(60);
 
 /// What the guest has left to do after its answer would otherwise fall to the job.
-const SETTLING_LIMIT: Duration = Duration::from_millis(100);
+pub(super) const SETTLING_LIMIT: Duration = Duration::from_secs(1);
 
 pub(super) enum Machine {
     InProcess(Mutex<Vm>),
@@ -48,15 +47,13 @@ impl Instance {
         Ok(Self { channel, is_seeded: false, vcpus, machine, cpu_time: Mutex::default() })
     }
 
-    /// Takes reseeding, and the copying of `pages`, off the job's path.
-    pub(super) fn prepare_and_pause(self, pages: &[u32]) -> Result<Self, Error> {
+    /// Takes the copying of `pages`, and what `frames` ask for, off the job's path.
+    pub(super) fn prepare_and_pause(self, pages: &[u32], frames: &[u8]) -> Result<Self, Error> {
         match &self.machine {
             Machine::InProcess(vm) => lock(vm).prefault(pages),
             Machine::Worker(worker) => worker.prefault(pages)?,
         }
-        let mut frame = Vec::new();
-        plan::push(&mut frame, &ToGuest::Seed { entropy: plan::entropy()?, answer: true });
-        self.await_ready(&frame).to("give a waiting VM its entropy")?;
+        self.await_ready(frames).to("give a waiting VM its entropy")?;
         match &self.machine {
             Machine::InProcess(vm) => _ = lock(vm).pause_when_idle(SETTLING_LIMIT)?,
             Machine::Worker(worker) => worker.pause(SETTLING_LIMIT)?,

@@ -17,10 +17,11 @@ pub(crate) use instance::Instance;
 use maker::Maker;
 pub(crate) use reaper::Reaper;
 pub(crate) use registry::Pools;
+use rehearsal::Preparation;
 
-use crate::Error;
-use crate::confinement::Isolation;
+use crate::executor::Shared;
 use crate::golden::Blueprint;
+use crate::{Error, plan};
 
 /// The VMs of one image.
 pub(crate) struct Pool {
@@ -28,19 +29,20 @@ pub(crate) struct Pool {
     idle: Mutex<VecDeque<Instance>>,
     template: Template,
     maker: Maker,
-    /// What every job writes.
-    hot_pages: OnceLock<Vec<u32>>,
+    waiting_memory_kib: u64,
+    preparation: OnceLock<Preparation>,
     size: AtomicUsize,
     /// Whether the refilling thread knows that it is short.
     is_reported: AtomicBool,
 }
 
 impl Pool {
-    pub(crate) fn new(blueprint: Blueprint, template: Template, isolation: &Isolation) -> Self {
+    pub(crate) fn new(blueprint: Blueprint, template: Template, shared: &Shared) -> Self {
         Self {
-            maker: Maker::new(&blueprint, isolation),
+            maker: Maker::new(&blueprint, &shared.isolation),
             template,
-            hot_pages: OnceLock::new(),
+            waiting_memory_kib: shared.waiting_memory_kib,
+            preparation: OnceLock::new(),
             image: blueprint.image,
             idle: Mutex::default(),
             size: AtomicUsize::new(0),
@@ -76,9 +78,10 @@ impl Pool {
     fn add_one(&self) -> Result<(), Error> {
         // First, so that no guest runs on a host that cannot confine one.
         let instance = self.restore()?;
-        let rehearse = || rehearsal::written_pages(&self.template, self.image.recipe());
-        let pages = self.hot_pages.get_or_init(|| rehearse().unwrap_or_default());
-        let instance = instance.prepare_and_pause(pages)?;
+        let recipe = self.image.recipe();
+        let Preparation { rehearse, pages } = (self.preparation)
+            .get_or_init(|| Preparation::within(self.waiting_memory_kib, &self.template, recipe));
+        let instance = instance.prepare_and_pause(pages, &plan::pool_frames(recipe, *rehearse)?)?;
         lock(&self.idle).push_back(instance);
         self.trim();
         Ok(())

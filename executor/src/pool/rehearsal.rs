@@ -1,5 +1,6 @@
-//! Finds the pages that every job writes, so that a waiting VM can copy them before its job comes.
+//! Finds out what a waiting VM can do for its job ahead of time, within its share of memory.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
@@ -8,29 +9,73 @@ use oncevm_image::Recipe;
 use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, ToHost};
 use oncevm_vmm::Template;
 
+use super::instance::SETTLING_LIMIT;
 use crate::{Job, plan};
 
+const PAGE_KIB: u64 = 4;
+/// The worker's own, and some for what differs from one VM to the next.
+const OTHER_PAGES: u64 = 48;
 /// 16 MiB, whose numbers fit in one message to a worker.
-const MAX_PAGES: usize = 4096;
+const MAX_PAGES: u64 = 4096;
 const PATIENCE: Duration = Duration::from_secs(60);
 const MAX_READS: usize = 8;
 
-/// Gives the image's runner an empty program. It is only a hint, so a failure gives no pages.
-pub(super) fn written_pages(template: &Template, recipe: &Recipe) -> Option<Vec<u32>> {
-    recipe.language.as_ref()?.runner.as_ref()?;
-    let (mut channel, guests) = UnixStream::pair().ok()?;
+#[derive(Default)]
+pub(super) struct Preparation {
+    /// Whether the runner goes through a job's code, which has KVM map the pages that it reads too.
+    pub(super) rehearse: bool,
+    /// The pages to take private copies of, in order.
+    pub(super) pages: Vec<u32>,
+}
+
+impl Preparation {
+    /// It is only a hint, so after a failure nothing is done ahead.
+    pub(super) fn within(kib: u64, template: &Template, recipe: &Recipe) -> Self {
+        let room = (kib / PAGE_KIB).saturating_sub(OTHER_PAGES).min(MAX_PAGES) as usize;
+        let runner = recipe.language.as_ref().and_then(|language| language.runner.as_ref());
+        let Some(runner) = runner.filter(|_| room > 0) else { return Self::default() };
+        let attempt = |rehearse| {
+            let (waiting, in_all) = written_pages(template, recipe, rehearse)?;
+            let spare = room.checked_sub(waiting.len())?;
+            let mut pages: Vec<u32> = in_all.difference(&waiting).take(spare).copied().collect();
+            pages.extend(waiting);
+            pages.sort_unstable();
+            Some(Self { rehearse, pages })
+        };
+        runner
+            .rehearses
+            .then(|| attempt(true))
+            .flatten()
+            .or_else(|| attempt(false))
+            .unwrap_or_default()
+    }
+}
+
+/// What a VM has written when it waits, and after its runner has had an empty program.
+fn written_pages(
+    template: &Template,
+    recipe: &Recipe,
+    rehearse: bool,
+) -> Option<(BTreeSet<u32>, BTreeSet<u32>)> {
+    let (channel, guests) = UnixStream::pair().ok()?;
     channel.set_read_timeout(Some(PATIENCE)).ok()?;
     let mut vm = template.restore(guests).ok()?;
-    vm.resume().ok()?;
-    channel.write_all(&plan::opening_frames(&Job::new(&recipe.name, "\n"), recipe).ok()?).ok()?;
     let mut decoder = Decoder::new(MAX_FRAME_TO_HOST);
-    for _ in 0..MAX_READS {
-        decoder.fill(&channel).ok()?;
-        while let Some(message) = decoder.message().ok()? {
-            if let ToHost::Exit(_) = message {
-                return Some(vm.written_pages().ok()?.into_iter().take(MAX_PAGES).collect());
+    let mut exchange = |frames: Vec<u8>, settling| {
+        vm.resume().ok()?;
+        (&channel).write_all(&frames).ok()?;
+        for _ in 0..MAX_READS {
+            decoder.fill(&channel).ok()?;
+            while let Some(message) = decoder.message().ok()? {
+                if let ToHost::Ready | ToHost::Exit(_) = message {
+                    vm.pause_when_idle(settling).ok()?;
+                    return Some(vm.written_pages().ok()?.into_iter().collect());
+                }
             }
         }
-    }
-    None
+        None
+    };
+    let waiting = exchange(plan::pool_frames(recipe, rehearse).ok()?, SETTLING_LIMIT)?;
+    let job = plan::job_frames(&Job::new(&recipe.name, "\n"), recipe).ok()?;
+    Some((waiting, exchange(job, Duration::ZERO)?))
 }

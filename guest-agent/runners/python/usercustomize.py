@@ -35,6 +35,16 @@ PRELOADED = """
     threading queue subprocess tempfile shutil unicodedata urllib.parse
 """.split()
 
+REHEARSAL = b"""
+def handler(inputs):
+    return [f"{key}" for key in inputs if key]
+print(1 + 1, "text", handler({"n": 1}), file=sink, flush=True)
+"""
+
+# New memory costs a page fault in the guest's kernel, so the snapshot has this much mapped already.
+SPARE_FOR_SMALL_OBJECTS = 24 << 20
+SPARE_FOR_LARGE_OBJECTS = 4 << 20
+
 # Callbacks of weak references that only take an entry out of a container. The last is `abc`'s.
 TIDY_CALLBACKS = {("weakref", "remove"), ("_weakrefset", "_remove"), (None, "_destroy")}
 
@@ -56,7 +66,6 @@ class Shelf:
         self.script_folder_changed = os.stat(script_folder).st_mtime_ns
         # In a frozen cycle, what was never imported costs nothing when the interpreter ends.
         self.keep = self
-        self.anchors: list[object] = []
 
     def load(self, names: Iterable[str]) -> None:
         """Imports `names`, and records what each module imports as it loads."""
@@ -239,7 +248,7 @@ class Runner:
         self.shelf.load(NEEDED + PRELOADED if is_warm else NEEDED)
         self.json, self.traceback = sys.modules["json"], sys.modules["traceback"]
         self.collections_abc = sys.modules["collections.abc"]
-        self.random = sys.modules.get("random")
+        self.random, self.io = sys.modules.get("random"), sys.modules["io"]
         self.main_frame: FrameType | None = None
         self.function_succeeded = False
         codes = sys.modules["opcode"].opmap
@@ -247,7 +256,8 @@ class Runner:
         self.quick_exit = QuickExit(self.shelf) if is_warm else None
         gc, atexit = sys.modules["gc"], sys.modules["atexit"]
         if is_warm:
-            self.exercise()
+            self.rehearse()
+            leave_spare_memory()
         self.shelf.hide(visible)
         # Registered first, so it runs after the program's own hooks.
         atexit.register(self.at_exit)
@@ -268,13 +278,18 @@ class Runner:
         self.loader = bootstrap_external.SourceFileLoader
         bootstrap_external.SourceFileLoader = self.await_job
 
-    def exercise(self) -> None:
-        """Leaves the allocators some mapped memory to spare."""
-        self.json.loads(self.json.dumps({"job": ["warm", 1.5, None]}))
-        small = [bytes(400) for _ in range(5_000)]
-        large = [bytearray(60_000) for _ in range(32)]
-        # An allocator gives memory back only when nothing after it, or in its arena, is in use.
-        self.shelf.anchors = [*small[::500], large[-1]]
+    def rehearse(self) -> None:
+        """Runs through the code of a small job, so that the host maps its pages before it comes."""
+        job = self.json.loads(self.json.dumps({"seed": "0f" * 32, "args": [1.5, None]}))
+        if self.random:
+            self.random.seed(int(job["seed"], 16))
+        scope = {"sink": self.io.TextIOWrapper(self.io.BytesIO(), "utf-8", write_through=True)}
+        code = compile(REHEARSAL, "<rehearsal>", "exec", dont_inherit=True)
+        sys.setprofile(lambda *_: sys.setprofile(None))
+        exec(code, scope)
+        scope.clear()
+        if self.quick_exit:
+            self.quick_exit.find_finalizable(self.quick_exit.gc.get_objects())
 
     def await_job(self, name: str, path: str) -> Any:
         if name != "__main__":
@@ -285,6 +300,9 @@ class Runner:
         line = b""
         while not line.endswith(b"\n"):
             line += os.read(JOB_FD, 32_768) or os._exit(1)
+            if line == b"\n":
+                line = b""
+                self.rehearse()
         os.close(JOB_FD)
         self.begin(self.json.loads(line.decode()), path)
         return self.loader(name, path)
@@ -395,6 +413,15 @@ class Runner:
         while rest:
             rest = rest[os.write(fd, rest) :]
         os.close(fd)
+
+
+def leave_spare_memory() -> None:
+    small = [bytes(479) for _ in range(SPARE_FOR_SMALL_OBJECTS // 512)]
+    large = [bytearray(b".") * 65_536 for _ in range(SPARE_FOR_LARGE_OBJECTS // 65_536)]
+    # An allocator gives memory back only when nothing after it, or in its arena, is in use.
+    anchors: list[object] = [*small[::500], large[-1]]
+    # The collector cannot see a cycle through code, so not even the interpreter's end frees them.
+    anchors.append(leave_spare_memory.__code__.replace(co_consts=(anchors,)))
 
 
 async def wait_for(awaitable: Any) -> Any:

@@ -17,6 +17,12 @@ use crate::host::{process, tools};
 use crate::progress::Steps;
 use crate::{digest, embedded};
 
+const FOR_ONE_VCPU: &str = include_str!("../../../kernel-config/config");
+const FOR_SEVERAL_VCPUS: &str = concat!(
+    include_str!("../../../kernel-config/config"),
+    include_str!("../../../kernel-config/smp")
+);
+
 /// Raise this when the same inputs would now give a different kernel.
 const BUILDER_VERSION: &str = "1";
 /// About how many objects the built-in config compiles. Kbuild cannot tell in advance.
@@ -39,8 +45,8 @@ pub(crate) struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub(crate) fn builtin(source: &'a Source) -> Self {
-        let config = include_str!("../../../kernel-config/config");
+    pub(crate) fn builtin(source: &'a Source, vcpus: u8) -> Self {
+        let config = if vcpus == 1 { FOR_ONE_VCPU } else { FOR_SEVERAL_VCPUS };
         Plan { source, config, patches: embedded::KERNEL_PATCHES }
     }
 

@@ -88,6 +88,9 @@ pub struct Machine {
     pub processes: u32,
     /// More parameters for the guest kernel's command line, such as `sysctl.vm.overcommit_memory=1`.
     pub kernel_arguments: String,
+    /// Files that are in the guest's page cache in the snapshot. A folder stands for its files.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cached: Vec<String>,
 }
 
 impl Default for Machine {
@@ -98,6 +101,7 @@ impl Default for Machine {
             writable_mib: 128,
             processes: 256,
             kernel_arguments: String::new(),
+            cached: Vec::new(),
         }
     }
 }
@@ -143,6 +147,9 @@ pub struct Runner {
     /// A job that sets one of these variables starts cold. A final `*` matches any ending.
     #[serde(default)]
     pub cold_env: Vec<String>,
+    /// Whether it takes an empty line before its job as a cue to run through a job's code.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub rehearses: bool,
 }
 
 impl Runner {

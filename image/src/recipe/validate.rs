@@ -57,6 +57,7 @@ fn check_machine(machine: &Machine) -> Checked {
     check_range("machine.vcpus", machine.vcpus.into(), 1..=32)?;
     check_range("machine.writable_mib", machine.writable_mib, 1..=3072)?;
     check_range("machine.processes", machine.processes, 1..=32768)?;
+    machine.cached.iter().try_for_each(|path| check_path("machine.cached", path))?;
     let arguments = &machine.kernel_arguments;
     let fits = arguments.len() <= 1024 && arguments.chars().all(|c| matches!(c, ' '..='~'));
     require(fits, "machine.kernel_arguments", arguments, "at most 1024 printable ASCII characters")

@@ -40,14 +40,15 @@ impl Store {
         path: &Path,
         progress: &dyn Progress,
     ) -> Result<String, Error> {
-        let kernel = self.kernel(progress)?;
+        let vcpus = image.recipe().machine.vcpus;
+        let kernel = self.kernel_for_vcpus(vcpus, progress)?;
         let steps = Steps::new(progress);
         steps.begin(&format!("Exporting {}", image.name()), None);
         image.manifest.disk.verify(image.root_disk())?;
         let contents = Contents {
             image: image.manifest.clone(),
             kernel: Blob::measure(kernel.path())?,
-            kernel_settings: Plan::builtin(&self.kernel_source).settings_key(),
+            kernel_settings: Plan::builtin(&self.kernel_source, vcpus).settings_key(),
         };
         let json = manifest::encode(&contents);
 
@@ -121,8 +122,11 @@ impl Store {
             files::set_mode(target, 0o444)?;
         }
 
-        let plan = Plan::builtin(&self.kernel_source);
-        if contents.kernel_settings == plan.settings_key() && self.cached_kernel()?.is_none() {
+        let vcpus = image.recipe().machine.vcpus;
+        let plan = Plan::builtin(&self.kernel_source, vcpus);
+        if contents.kernel_settings == plan.settings_key()
+            && self.cached_kernel_for_vcpus(vcpus)?.is_none()
+        {
             self.publish_kernel(&plan, &staged_kernel, &scratch)?;
         }
         self.add(&image, &disk, &scratch)?;

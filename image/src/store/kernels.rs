@@ -13,6 +13,7 @@ use crate::{Error, Progress, digest};
 
 const MANIFEST: &str = "manifest.json";
 const VMLINUX: &str = "vmlinux";
+const SEVERAL: u8 = 2;
 
 /// A built guest kernel.
 #[derive(Clone, Debug)]
@@ -34,21 +35,47 @@ impl Kernel {
 }
 
 impl Store {
-    /// The guest kernel. The first call for a config, patches and source takes minutes to build it.
+    /// The guest kernel that suits any number of vCPUs. See [`Self::kernel_for_vcpus`].
     pub fn kernel(&self, progress: &dyn Progress) -> Result<Kernel, Error> {
-        self.kernel_for(&Plan::builtin(&self.kernel_source), progress)
+        self.kernel_for_vcpus(SEVERAL, progress)
     }
 
-    /// The guest kernel, if it is already built and intact.
+    /// The fastest guest kernel for so many vCPUs: there is one for a single vCPU, and one for more.
+    ///
+    /// The first call for a config, patches and source takes minutes to build it.
+    pub fn kernel_for_vcpus(&self, vcpus: u8, progress: &dyn Progress) -> Result<Kernel, Error> {
+        self.kernel_for(&Plan::builtin(&self.kernel_source, vcpus), progress)
+    }
+
+    /// What [`Self::kernel`] gives, if it is already built and intact.
     pub fn cached_kernel(&self) -> Result<Option<Kernel>, Error> {
-        load(&self.kernel_folder(&Plan::builtin(&self.kernel_source)))
+        self.cached_kernel_for_vcpus(SEVERAL)
     }
 
-    /// Builds the guest kernel again, to take in a source that has been updated in place.
+    /// What [`Self::kernel_for_vcpus`] gives, if it is already built and intact.
+    pub fn cached_kernel_for_vcpus(&self, vcpus: u8) -> Result<Option<Kernel>, Error> {
+        load(&self.kernel_folder(&Plan::builtin(&self.kernel_source, vcpus)))
+    }
+
+    /// Builds every stored kernel again, to take in a source that has been updated in place, and
+    /// returns what [`Self::kernel`] gives.
     pub fn rebuild_kernel(&self, progress: &dyn Progress) -> Result<Kernel, Error> {
+        self.rebuild_kernel_for_vcpus(SEVERAL, progress)
+    }
+
+    /// Like [`Self::rebuild_kernel`], and returns what [`Self::kernel_for_vcpus`] gives.
+    pub fn rebuild_kernel_for_vcpus(
+        &self,
+        vcpus: u8,
+        progress: &dyn Progress,
+    ) -> Result<Kernel, Error> {
         let steps = Steps::new(progress);
         let _lock = self.lock_kernels(&steps)?;
-        self.build_kernel(&Plan::builtin(&self.kernel_source), &steps)
+        let other = if vcpus == 1 { SEVERAL } else { 1 };
+        if self.cached_kernel_for_vcpus(other)?.is_some() {
+            self.build_kernel(&Plan::builtin(&self.kernel_source, other), &steps)?;
+        }
+        self.build_kernel(&Plan::builtin(&self.kernel_source, vcpus), &steps)
     }
 
     pub(crate) fn kernel_for(&self, plan: &Plan, progress: &dyn Progress) -> Result<Kernel, Error> {

@@ -1,0 +1,146 @@
+//! The figures that the project aims for, and how each follows from the samples.
+
+use self::Figure::{Median, Ratio, Tail};
+use self::Goal::{AtLeast, AtMost};
+use crate::samples::Samples;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum HostKind {
+    Software,
+    Rig,
+    Hardware,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Goal {
+    AtLeast(f64),
+    AtMost(f64),
+}
+
+enum Figure {
+    Median(&'static str),
+    /// The median of the first row over that of the second.
+    Ratio(&'static str, &'static str),
+    /// p99 over p50.
+    Tail(&'static str),
+}
+
+pub(crate) struct Target {
+    pub(crate) name: &'static str,
+    figure: Figure,
+    /// On software KVM, in the rig and on hardware KVM.
+    goals: [Option<Goal>; 3],
+}
+
+const fn everywhere(name: &'static str, figure: Figure, goal: Goal) -> Target {
+    Target { name, figure, goals: [Some(goal); 3] }
+}
+
+const fn on_software_kvm(name: &'static str, figure: Figure, goal: Goal) -> Target {
+    Target { name, figure, goals: [Some(goal), None, None] }
+}
+
+const fn against_bare(name: &'static str, figure: Figure) -> Target {
+    Target { name, figure, goals: [Some(AtMost(3.0)), Some(AtMost(0.5)), None] }
+}
+
+pub(crate) const TARGETS: &[Target] = &[
+    everywhere(
+        "Restore at 256 MiB, times faster than Firecracker",
+        Ratio("Firecracker: load and resume, 256 MiB", "restore in process, 256 MiB"),
+        AtLeast(12.0),
+    ),
+    everywhere(
+        "Restore at 2 GiB, times faster than Firecracker",
+        Ratio("Firecracker: load and resume, 2 GiB", "restore in process, 2 GiB"),
+        AtLeast(12.0),
+    ),
+    everywhere(
+        "Confined worker and restore, times faster than Firecracker",
+        Ratio(
+            "Firecracker: start, load and resume, 256 MiB",
+            "start a confined worker and restore, 256 MiB",
+        ),
+        AtLeast(5.0),
+    ),
+    everywhere(
+        "Take from the pool, times faster than Firecracker",
+        Ratio("Firecracker: load and resume, 256 MiB", "take a VM from the pool, 256 MiB"),
+        AtLeast(40.0),
+    ),
+    against_bare("Python, times the bare interpreter", Ratio("Python", "bare Python")),
+    against_bare("Node, times the bare interpreter", Ratio("Node", "bare Node")),
+    against_bare("Ruby, times the bare interpreter", Ratio("Ruby", "bare Ruby")),
+    on_software_kvm(
+        "Emulated instructions in a Python run",
+        Median("instructions that KVM emulated in a Python run"),
+        AtMost(30_000.0),
+    ),
+    on_software_kvm(
+        "A realistic function, times the bare interpreter",
+        Ratio("realistic function", "bare realistic function"),
+        AtMost(5.0),
+    ),
+    Target {
+        name: "A new Go function, times faster than go build",
+        figure: Ratio("go build and run, in the same guest", "a new Go function"),
+        goals: [None, Some(AtLeast(3.0)), None],
+    },
+    on_software_kvm(
+        "A CPU-bound loop, times the host",
+        Ratio("CPU-bound loop", "bare CPU-bound loop"),
+        AtMost(1.1),
+    ),
+    everywhere(
+        "Private MiB of a waiting VM",
+        Median("private memory of a waiting VM and its worker"),
+        AtMost(2.0),
+    ),
+    on_software_kvm("VMs alive at once", Median("VMs alive at once"), AtLeast(1000.0)),
+    everywhere("Python's p99, times its p50", Tail("Python"), AtMost(2.0)),
+    everywhere(
+        "Cold boot to init, times Firecracker's",
+        Ratio("cold boot to init", "Firecracker: cold boot to init"),
+        AtMost(1.0),
+    ),
+];
+
+impl HostKind {
+    pub(crate) fn name(self) -> &'static str {
+        ["software-kvm", "rig", "hardware-kvm"][self as usize]
+    }
+}
+
+impl Target {
+    /// `None` if a row that it needs was not measured.
+    pub(crate) fn value(&self, samples: &Samples) -> Option<f64> {
+        let median = |name| samples.percentile(name, 50);
+        match self.figure {
+            Median(name) => median(name),
+            Ratio(first, second) => Some(median(first)? / median(second)?),
+            Tail(name) => Some(samples.percentile(name, 99)? / median(name)?),
+        }
+    }
+
+    pub(crate) fn goal(&self, kind: HostKind) -> Option<Goal> {
+        self.goals[kind as usize]
+    }
+}
+
+impl Goal {
+    pub(crate) fn is_met_by(self, value: f64) -> bool {
+        match self {
+            AtLeast(least) => value >= least,
+            AtMost(most) => value <= most,
+        }
+    }
+}
+
+impl std::fmt::Display for Goal {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            AtLeast(least) => write!(formatter, "at least {least}"),
+            AtMost(most) => write!(formatter, "at most {most}"),
+        }
+    }
+}
