@@ -9,10 +9,10 @@ ifdef FIRECRACKER
 export ONCEVM_BENCH_FIRECRACKER := $(abspath $(FIRECRACKER))
 endif
 
-.PHONY: help run test lint soak humaneval fuzz-api bench
+.PHONY: help run test lint soak humaneval fuzz-api bench bench-rig
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
 
 run: ## Set up, build, and print 42 from Python in a microVM
 	@$(SETUP) run
@@ -44,4 +44,8 @@ fuzz-api: ## Run Schemathesis against the service's OpenAPI document
 
 bench: ## Run the benchmarks; FIRECRACKER=path adds a side-by-side run
 	@$(SETUP) run
-	cargo bench
+	@scripts/bench
+
+bench-rig: ## Run the speed benchmark in the rig
+	@$(SETUP) run rig
+	@scripts/bench rig

@@ -20,6 +20,10 @@ pub(crate) const ONE_PLUS_ONE: &str = "print(1+1)";
 /// Where the distribution puts it. `PATH` may lead to a wrapper that takes longer to start.
 const PYTHON: &str = "/usr/bin/python3";
 
+/// Turns speculative store bypass off, as a hypervisor may for its guests.
+const NO_STORE_BYPASS: &str =
+    "import ctypes\nassert ctypes.CDLL(None).prctl(53, 0, 4, 0, 0) == 0\n";
+
 pub(crate) fn python(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
     let blueprint = bench.blueprint(&python_recipe())?;
     let (pooled, unpooled) = (executor()?, executor()?);
@@ -89,7 +93,7 @@ pub(crate) fn real_work(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
     let executor = executor()?;
     let (report, spin) = (include_str!("programs/report.py"), include_str!("programs/spin.py"));
     // The rig is 25 times slower at this.
-    let turns = if bench.kind == HostKind::Rig { 1_000_000 } else { 30_000_000 };
+    let turns = if bench.kind == HostKind::Rig { 1_000_000 } else { 40_000_000 };
     for (name, code, inputs, share) in
         [("realistic function", report, orders(), 8), ("CPU-bound loop", spin, json!(turns), 40)]
     {
@@ -102,6 +106,11 @@ pub(crate) fn real_work(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
                 let (expected, bare_ms) = bare_function(code, &inputs)?;
                 samples.add(name, ms);
                 samples.add(&format!("bare {name}"), bare_ms);
+                if code == spin
+                    && let Ok((_, ms)) = bare_function(&format!("{NO_STORE_BYPASS}{code}"), &inputs)
+                {
+                    samples.add(&format!("bare {name}, without store bypass"), ms);
+                }
                 (run.result == Some(expected)).then_some(()).ok_or("the results differ".into())
             })
         })?;

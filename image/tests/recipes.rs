@@ -96,6 +96,7 @@ fn bad_values_are_refused_by_field() {
         ("root.prepare = [['A=b', 'true']]", "root.prepare: "),
         ("machine.memory_mib = 63", "machine.memory_mib: 63 must be from 64 to 3072"),
         ("machine.memory_mib = 3073", "machine.memory_mib: "),
+        ("machine.cached = ['usr/bin']", "machine.cached: "),
         ("machine.vcpus = 0", "machine.vcpus: "),
         ("machine.vcpus = 33", "machine.vcpus: "),
         ("machine.writable_mib = 0", "machine.writable_mib: "),
@@ -118,6 +119,22 @@ fn bad_values_are_refused_by_field() {
     ] {
         assert_refused(format!("{HEAD}{LANGUAGE}{line}"), cause);
     }
+}
+
+/// An image's digest covers this text, so a new field must not show until a recipe sets it.
+#[test]
+fn a_recipe_of_the_first_release_keeps_its_stored_form() {
+    let recipe = load(format!("{HEAD}{LANGUAGE}runner.file = 'runners/warm.pl'")).unwrap();
+    let stored = concat!(
+        r#"{"format":1,"name":"demo","description":"","root":{"suite":"bookworm","packages":[],"#,
+        r#""directories":[],"files":{},"symlinks":{},"prepare":[]},"machine":{"memory_mib":256,"#,
+        r#""vcpus":1,"writable_mib":128,"processes":256,"kernel_arguments":""},"env":{},"#,
+        r#""language":{"aliases":[],"extensions":["pl"],"interpreters":[],"#,
+        r#""command":["perl","main.pl"],"runner":{"file":"runners/warm.pl","#,
+        r##""source":"# warm\n","command":["perl","main.pl"],"env":{},"cold_env":[]}}}"##,
+    );
+    assert_eq!(serde_json::to_string(&recipe).unwrap(), stored);
+    assert_eq!(serde_json::from_str::<Recipe>(stored).unwrap(), recipe);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::{fs, process, thread};
 
 use oncevm_executor::{Attach, Error, Executor, Job, Status};
 
-use crate::processes::{children, kill_child, workers};
+use crate::processes::{children, kill_child, status, workers};
 use crate::support::*;
 
 fn python(code: &str) -> Job {
@@ -50,6 +50,20 @@ fn waiting_vms_use_no_cpu_serve_once_and_are_replaced() {
     assert_eq!(workers(process::id()).len(), 1);
     drop(executor);
     assert_eq!(children(process::id()), [0; 0]);
+}
+
+#[test]
+fn a_waiting_vm_keeps_to_its_share_of_memory() {
+    let _alone = alone();
+    let private_kib = |share| {
+        let executor = Executor::builder().waiting_memory_kib(share).warm("python", 1);
+        let executor = executor.start().unwrap();
+        let anonymous = status(workers(process::id())[0], "RssAnon").unwrap();
+        assert_eq!(executor.run(python("print(42)")).unwrap().stdout, "42\n");
+        anonymous.trim_end_matches(" kB").parse::<u64>().unwrap()
+    };
+    let [none, some, usual] = [0, 1024, 2048].map(private_kib);
+    assert!(none < some && some <= 1024 && some < usual && usual <= 2048, "{none} {some} {usual}");
 }
 
 #[test]

@@ -39,3 +39,11 @@ fn a_command_that_does_not_exist_ends_as_in_a_shell() {
     assert_eq!(run.exit_code, Some(127));
     assert!(run.stderr.contains("cannot run no-such-program"), "{}", run.stderr);
 }
+
+#[test]
+fn an_ending_that_the_runner_announces_has_code_output_and_memory() {
+    let code = "const kept = Buffer.alloc(1 << 20, 1); console.log(kept[9]); process.exit(259)";
+    let run = ending(Status::Error, job("javascript", code));
+    assert_eq!((run.exit_code, run.stdout.as_str()), (Some(3), "1\n"));
+    assert!((1 << 20..512 << 20).contains(&run.usage.peak_memory_bytes), "{:?}", run.usage);
+}

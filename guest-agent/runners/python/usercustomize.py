@@ -41,9 +41,8 @@ def handler(inputs):
 print(1 + 1, "text", handler({"n": 1}), file=sink, flush=True)
 """
 
-# New memory costs a page fault in the guest's kernel, so the snapshot has this much mapped already.
-SPARE_FOR_SMALL_OBJECTS = 24 << 20
-SPARE_FOR_LARGE_OBJECTS = 4 << 20
+# New memory costs a page fault in the guest's kernel, so the snapshot has some mapped already.
+MOST_SPARE_BYTES = 28 << 20
 
 # Callbacks of weak references that only take an entry out of a container. The last is `abc`'s.
 TIDY_CALLBACKS = {("weakref", "remove"), ("_weakrefset", "_remove"), (None, "_destroy")}
@@ -416,8 +415,10 @@ class Runner:
 
 
 def leave_spare_memory() -> None:
-    small = [bytes(479) for _ in range(SPARE_FOR_SMALL_OBJECTS // 512)]
-    large = [bytearray(b".") * 65_536 for _ in range(SPARE_FOR_LARGE_OBJECTS // 65_536)]
+    spare = min(MOST_SPARE_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8)
+    # Python's own allocator serves up to 512 bytes, of which a `bytes` takes 33 for itself.
+    small = [bytes(512 - 33) for _ in range(spare * 6 // 7 // 512)]
+    large = [bytearray(b".") * 65_536 for _ in range(spare // 7 // 65_536)]
     # An allocator gives memory back only when nothing after it, or in its arena, is in use.
     anchors: list[object] = [*small[::500], large[-1]]
     # The collector cannot see a cycle through code, so not even the interpreter's end frees them.
