@@ -13,6 +13,7 @@
 
 mod digest;
 mod error;
+mod guests;
 mod host;
 mod kernel;
 mod progress;
@@ -26,6 +27,7 @@ mod embedded {
 }
 
 pub use error::Error;
+pub use guests::{Changed, Guests, Task};
 pub use host::tools::{MissingTool, missing_tools};
 pub use progress::{Progress, Silent};
 pub use recipe::{Language, Machine, Recipe, Root, Runner};
@@ -33,3 +35,4 @@ pub use store::Store;
 pub use store::image::Image;
 pub use store::kernels::Kernel;
 pub use store::snapshots::{SlotGuard, SnapshotSlot};
+pub use store::workplace::Workplace;

@@ -91,6 +91,15 @@ pub struct Machine {
     /// Files that are in the guest's page cache in the snapshot. A folder stands for its files.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub cached: Vec<String>,
+    /// The user and the group that programs run as. By default 1000 and 1000.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<[u32; 2]>,
+    /// A disk of this size holds what a guest writes, in place of its memory and `writable_mib`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scratch_mib: Option<u32>,
+    /// The cap on reading and writing that disk. By default 200.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scratch_mib_per_second: Option<u32>,
 }
 
 impl Default for Machine {
@@ -102,6 +111,9 @@ impl Default for Machine {
             processes: 256,
             kernel_arguments: String::new(),
             cached: Vec::new(),
+            user: None,
+            scratch_mib: None,
+            scratch_mib_per_second: None,
         }
     }
 }

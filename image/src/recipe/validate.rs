@@ -57,6 +57,15 @@ fn check_machine(machine: &Machine) -> Checked {
     check_range("machine.vcpus", machine.vcpus.into(), 1..=32)?;
     check_range("machine.writable_mib", machine.writable_mib, 1..=3072)?;
     check_range("machine.processes", machine.processes, 1..=32768)?;
+    let optional =
+        |field, value: Option<u32>, range| value.map_or(Ok(()), |it| check_range(field, it, range));
+    optional("machine.scratch_mib", machine.scratch_mib, 16..=65_536)?;
+    optional("machine.scratch_mib_per_second", machine.scratch_mib_per_second, 1..=100_000)?;
+    if machine.scratch_mib.is_none() && machine.scratch_mib_per_second.is_some() {
+        return Err("machine.scratch_mib_per_second needs machine.scratch_mib".into());
+    }
+    let mut ids = machine.user.iter().flatten();
+    ids.try_for_each(|id| check_range("machine.user", *id, 0..=u32::MAX - 1))?;
     machine.cached.iter().try_for_each(|path| check_path("machine.cached", path))?;
     let arguments = &machine.kernel_arguments;
     let fits = arguments.len() <= 1024 && arguments.chars().all(|c| matches!(c, ' '..='~'));

@@ -15,7 +15,7 @@ const SUPERBLOCK_OFFSET: u64 = 1024;
 const MAGIC: u32 = 0xE0F5_E1E2;
 const BLOCK_BITS: u8 = 12;
 
-pub(super) fn pack(tree: &Tree, work: &Path, disk: &Path) -> Result<(), Error> {
+pub(crate) fn pack(tree: &Tree, work: &Path, disk: &Path) -> Result<(), Error> {
     let action = "pack the root disk";
     let mut mkfs = process::command("mkfs.erofs", work);
     // -x-1 leaves extended attributes out. Blocks are a page long by default.

@@ -1,10 +1,10 @@
 //! Builds a root disk: unpack Debian packages, complete the system, prepare it, pack it.
 
 mod debian;
-mod erofs;
+pub(crate) mod erofs;
 mod jail;
 mod system;
-mod tree;
+pub(crate) mod tree;
 
 use std::path::{Path, PathBuf};
 

@@ -1,12 +1,13 @@
 //! The unpacked root, addressed by the paths that a guest would use.
 
-use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
+use std::{fs, io};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
 
 use super::FILE_TIME;
+use crate::Changed;
 use crate::error::{Context, Error};
 use crate::host::files;
 
@@ -14,22 +15,22 @@ use crate::host::files;
 const MAX_LINKS: u32 = 40;
 const SET_ID_BITS: u32 = 0o6000;
 
-pub(super) struct Tree {
+pub(crate) struct Tree {
     path: PathBuf,
 }
 
 impl Tree {
-    pub(super) fn new(path: PathBuf) -> Tree {
+    pub(crate) fn new(path: PathBuf) -> Tree {
         Tree { path }
     }
 
-    pub(super) fn path(&self) -> &Path {
+    pub(crate) fn path(&self) -> &Path {
         &self.path
     }
 
     /// The host's path for a guest's. Links are followed as a guest would follow them: left to the
     /// host, an absolute one would lead out of the tree and into the host's own files.
-    pub(super) fn resolve(&self, guest_path: impl AsRef<Path>) -> Result<PathBuf, Error> {
+    pub(crate) fn resolve(&self, guest_path: impl AsRef<Path>) -> Result<PathBuf, Error> {
         let mut resolved = self.path.clone();
         self.follow(&mut resolved, guest_path.as_ref(), &mut 0)?;
         Ok(resolved)
@@ -58,7 +59,7 @@ impl Tree {
     }
 
     /// Creates a folder and its parents, and returns its path on the host.
-    pub(super) fn create_folder(&self, guest_path: impl AsRef<Path>) -> Result<PathBuf, Error> {
+    pub(crate) fn create_folder(&self, guest_path: impl AsRef<Path>) -> Result<PathBuf, Error> {
         let folder = self.resolve(&guest_path)?;
         let missing: Vec<_> = folder.ancestors().take_while(|path| !path.is_dir()).collect();
         for path in missing.into_iter().rev() {
@@ -69,21 +70,54 @@ impl Tree {
     }
 
     /// Writes a file in place of any file or link there. A script is made executable.
-    pub(super) fn write(&self, guest_path: &str, text: &str) -> Result<(), Error> {
+    pub(crate) fn write(&self, guest_path: &str, text: &str) -> Result<(), Error> {
         let path = self.vacate(guest_path)?;
         fs::write(&path, text).context("write the image's", guest_path.as_ref())?;
         files::set_mode(&path, if text.starts_with("#!") { 0o755 } else { 0o644 })
     }
 
     /// Makes a link in place of any file or link there.
-    pub(super) fn symlink(&self, guest_path: &str, target: &str) -> Result<(), Error> {
+    pub(crate) fn symlink(&self, guest_path: &str, target: &str) -> Result<(), Error> {
         symlink(target, self.vacate(guest_path)?).context("link the image's", guest_path.as_ref())
     }
 
     /// Removes a file, folder or link, if it exists.
-    pub(super) fn remove(&self, guest_path: &str) -> Result<(), Error> {
+    pub(crate) fn remove(&self, guest_path: &str) -> Result<(), Error> {
         let (parent, name) = split(guest_path);
         files::remove(&self.resolve(parent)?.join(name))
+    }
+
+    /// Makes a change that a guest reported. Whatever its path and the tree's links say, it stays
+    /// inside the tree. The owner keeps the access that packing and removing need.
+    pub(crate) fn apply(&self, guest_path: &Path, change: Changed<'_>) -> io::Result<()> {
+        let (Some(parent), Some(name)) = (guest_path.parent(), guest_path.file_name()) else {
+            return Ok(());
+        };
+        if let Changed::Deleted = change {
+            // Its parent may have become a link, to a place that still has a file of this name.
+            let literal = self.path.join(parent.strip_prefix("/").unwrap_or(parent));
+            return match self.resolve(parent) {
+                Ok(folder) if folder == literal && folder.is_dir() => {
+                    files::remove(&folder.join(name)).map_err(io::Error::other)
+                }
+                _ => Ok(()),
+            };
+        }
+        let path = self.create_folder(parent).map_err(io::Error::other)?.join(name);
+        let stays = matches!(change, Changed::Folder(_)) && path.is_dir() && !path.is_symlink();
+        if !stays {
+            files::remove(&path).map_err(io::Error::other)?;
+        }
+        let mode = match change {
+            Changed::Folder(mode) if stays => mode | 0o700,
+            Changed::Folder(mode) => fs::create_dir(&path).map(|()| mode | 0o700)?,
+            Changed::File(mode, content) => {
+                io::copy(content, &mut fs::File::create_new(&path)?).map(|_| mode | 0o400)?
+            }
+            Changed::Symlink(target) => return symlink(target, &path),
+            Changed::Deleted => return Ok(()),
+        };
+        fs::set_permissions(&path, fs::Permissions::from_mode(mode & 0o7777 & !SET_ID_BITS))
     }
 
     fn vacate(&self, guest_path: &str) -> Result<PathBuf, Error> {
@@ -96,7 +130,7 @@ impl Tree {
     }
 
     /// Gives everything the same time, clears set-ID bits, and lets the owner read everything.
-    pub(super) fn normalize(&self) -> Result<(), Error> {
+    pub(crate) fn normalize(&self) -> Result<(), Error> {
         let time = Timespec { tv_sec: FILE_TIME, tv_nsec: 0 };
         let times = Timestamps { last_access: time, last_modification: time };
         files::walk(&self.path, &mut |path, metadata| {
