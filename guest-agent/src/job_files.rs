@@ -9,25 +9,25 @@ use oncevm_protocol::{JobFile, ToHost, paths};
 
 use crate::link::Link;
 use crate::sys::{self, Attempt};
-use crate::system::USER;
 
 pub(crate) struct JobFiles {
     /// These two are made and opened before the snapshot, which leaves a run only the write.
     main: Option<(PathBuf, File)>,
     inputs: File,
+    user: [u32; 2],
     program: Option<File>,
     /// Whether the source file holds a byte that is not the job's.
     has_placeholder: bool,
 }
 
 impl JobFiles {
-    pub(crate) fn create(main_file: Option<&str>) -> io::Result<Self> {
+    pub(crate) fn create(main_file: Option<&str>, user: [u32; 2]) -> io::Result<Self> {
         let main = main_file.map(|name| {
             let path = Path::new(paths::WORKSPACE).join(name);
-            create_warm(&path).map(|file| (path, file))
+            create_warm(&path, user).map(|file| (path, file))
         });
-        let inputs = create_warm(paths::INPUTS.as_ref())?;
-        Ok(Self { main: main.transpose()?, inputs, program: None, has_placeholder: false })
+        let inputs = create_warm(paths::INPUTS.as_ref(), user)?;
+        Ok(Self { main: main.transpose()?, inputs, user, program: None, has_placeholder: false })
     }
 
     /// Writing over a byte spares the kernel clearing the rest of its page.
@@ -41,10 +41,14 @@ impl JobFiles {
         let file = match (which, &mut self.main, &mut self.program) {
             (JobFile::Main, Some((_, file)), _) | (JobFile::Program, _, Some(file)) => file,
             (JobFile::Inputs, ..) => &mut self.inputs,
-            (JobFile::Program, _, none) => none.insert(create(paths::PROGRAM.as_ref(), 0o755)?),
+            (JobFile::Program, _, none) => none.insert(create(paths::PROGRAM.as_ref(), 0o755, self.user)?),
             _ => return Err(io::Error::other(format!("{which:?} cannot be written"))),
         };
         file.write_all(bytes).to(format_args!("store the job's {which:?} file"))
+    }
+
+    pub(crate) fn main_path(&self) -> Option<&Path> {
+        self.main.as_ref().map(|(path, _)| &**path)
     }
 
     pub(crate) fn remove_main(&mut self) -> io::Result<()> {
@@ -63,17 +67,17 @@ impl JobFiles {
 }
 
 /// An empty file that has been through a first write, and has its first page.
-fn create_warm(path: &Path) -> io::Result<File> {
-    let file = create(path, 0o644)?;
+fn create_warm(path: &Path, user: [u32; 2]) -> io::Result<File> {
+    let file = create(path, 0o644, user)?;
     file.write_all_at(&[0], 0)?;
     file.set_len(0)?;
     sys::reserve_first_page(&file)?;
     Ok(file)
 }
 
-fn create(path: &Path, mode: u32) -> io::Result<File> {
+fn create(path: &Path, mode: u32, [user, group]: [u32; 2]) -> io::Result<File> {
     let file = File::options().write(true).create(true).truncate(true).mode(mode).open(path);
-    file.and_then(|file| fchown(&file, Some(USER), Some(USER)).map(|()| file))
+    file.and_then(|file| fchown(&file, Some(user), Some(group)).map(|()| file))
         .to(format_args!("create {}", path.display()))
 }
 

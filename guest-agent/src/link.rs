@@ -36,6 +36,11 @@ impl Link {
         Ok(())
     }
 
+    /// Takes out of the socket what has been peeked at.
+    pub(crate) fn settle(&mut self) -> io::Result<()> {
+        self.socket.read_exact(&mut [0; MOST_LEFT_UNREAD][..std::mem::take(&mut self.peeked)])
+    }
+
     /// Whether the last read took all that had arrived, so that waiting for more is safe.
     pub(crate) fn is_caught_up(&self) -> bool {
         self.peeked > 0
@@ -47,7 +52,7 @@ impl Link {
 impl Read for Link {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         if self.peeked > MOST_PEEKED_AGAIN {
-            self.socket.read_exact(&mut into[..std::mem::take(&mut self.peeked)])?;
+            self.settle()?;
         }
         let (old, count) = (self.peeked, sys::peek(&self.socket, into)?);
         if old > 0 && count == old {

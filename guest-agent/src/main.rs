@@ -1,16 +1,18 @@
 //! PID 1 of a oncevm guest.
 //!
 //! It sets the system up, starts the language's runner and reports that it is ready; the snapshot
-//! is taken there. In each clone it then runs one job. It is a convenience to the host and no
+//! is taken there. In each clone it then runs one job, or serves a session. It is a convenience to the host and no
 //! defence: the host trusts nothing that it says.
 //!
 //! A system call or page fault after the snapshot is paid for by every run, so what can be done
 //! before it, is.
 
+mod baseline;
 mod job_files;
 mod link;
 mod process;
 mod server;
+mod session;
 mod sys;
 mod system;
 mod warmth;

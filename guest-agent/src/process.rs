@@ -1,75 +1,109 @@
-//! Starts a program and holds our ends of its pipes.
+//! Starts a program and holds our ends of its pipes or its terminal.
 
-use std::io::{self, PipeReader, PipeWriter, Read, Write};
-use std::os::fd::AsRawFd;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::fchown;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use libc::{O_NOATIME, O_NONBLOCK};
-use oncevm_protocol::{Ending, Exit, Program, paths};
+use oncevm_protocol::{Ending, Exit, Program, Settings, paths};
 
 use crate::sys;
-use crate::system::USER;
 
 pub(crate) struct Process {
     pub(crate) pid: libc::pid_t,
-    pub(crate) stdin: Option<PipeWriter>,
-    pub(crate) outputs: [PipeReader; 2],
+    pub(crate) stdin: Option<File>,
+    /// Standard output and standard error, or the one terminal.
+    pub(crate) outputs: Vec<File>,
     /// The other end of a runner's descriptor 3, from which it reads its job.
-    pub(crate) job: Option<PipeWriter>,
+    pub(crate) job: Option<File>,
     /// The other end of a runner's descriptor 4, to which it writes a byte when it is warm, and
     /// perhaps later its ending.
-    pub(crate) ready: Option<PipeReader>,
-    /// While these are open no pipe hangs up or breaks, so the exit is the only ending to handle.
-    _far_ends: (PipeReader, PipeWriter, PipeWriter),
+    pub(crate) ready: Option<File>,
+    /// While these are open nothing hangs up or breaks, so the exit is the only ending to handle.
+    _far_ends: [File; 3],
 }
 
 impl Process {
-    pub(crate) fn start(program: &Program, is_runner: bool, processes: u32) -> io::Result<Self> {
-        let (name, arguments) = program.arguments.split_first().ok_or(io::ErrorKind::NotFound)?;
-        let (input, stdin) = users_pipe()?;
-        let (stdout, output) = users_pipe()?;
-        let (stderr, errors) = users_pipe()?;
-        sys::set_flags(&stdin, O_NONBLOCK)?;
-        sys::set_flags(&stdout, O_NONBLOCK | O_NOATIME)?;
-        sys::set_flags(&stderr, O_NONBLOCK | O_NOATIME)?;
+    pub(crate) fn start(
+        program: &Program,
+        is_runner: bool,
+        terminal: Option<[u16; 2]>,
+        settings: &Settings,
+    ) -> io::Result<Self> {
+        let (name, arguments) = program.arguments.split_first().ok_or(ErrorKind::NotFound)?;
+        let pipe = || users_pipe(settings.user);
+        let (stdin, outputs, far_ends) = match terminal {
+            Some(size) => {
+                let (ours, theirs) = sys::terminal::open(size)?;
+                (ours.try_clone()?, vec![ours], [theirs.try_clone()?, theirs.try_clone()?, theirs])
+            }
+            None => {
+                let ((input, stdin), (stdout, output), (stderr, errors)) = (pipe()?, pipe()?, pipe()?);
+                sys::set_flags(&stdin, O_NONBLOCK)?;
+                sys::set_flags(&stdout, O_NONBLOCK | O_NOATIME)?;
+                sys::set_flags(&stderr, O_NONBLOCK | O_NOATIME)?;
+                (stdin, vec![stdout, stderr], [input, output, errors])
+            }
+        };
 
         let mut command = Command::new(name);
         command.args(arguments).env_clear().envs(program.environment.iter().cloned());
-        command.current_dir(paths::WORKSPACE).uid(USER).gid(USER);
+        command.current_dir(paths::WORKSPACE).uid(settings.user[0]).gid(settings.user[1]);
+        let [input, output, errors] = &far_ends;
         command.stdin(input.try_clone()?).stdout(output.try_clone()?).stderr(errors.try_clone()?);
 
-        let pipes = if is_runner { Some((users_pipe()?, users_pipe()?)) } else { None };
+        let pipes = if is_runner { Some((pipe()?, pipe()?)) } else { None };
         pipes.iter().try_for_each(|(job, _)| sys::set_flags(&job.0, O_NOATIME))?;
         let passed = pipes.iter().flat_map(|(job, ready)| [job.0.as_raw_fd(), ready.1.as_raw_fd()]);
-        sys::configure_child(&mut command, processes, passed.collect());
+        sys::configure_child(&mut command, settings.processes, passed.collect(), terminal.is_some());
         let pid = command.spawn()?.id() as libc::pid_t;
         let (job, ready) = pipes.map(|(job, ready)| (job.1, ready.0)).unzip();
-        Ok(Self {
-            pid,
-            stdin: Some(stdin),
-            outputs: [stdout, stderr],
-            job,
-            ready,
-            _far_ends: (input, output, errors),
-        })
+        Ok(Self { pid, stdin: Some(stdin), outputs, job, ready, _far_ends: far_ends })
+    }
+
+    /// A runner that has died shows as an exit, so this cannot fail.
+    pub(crate) fn tell_runner(&mut self, line: &str) {
+        if let Some(job) = &mut self.job {
+            let _ = job.write_all(line.as_bytes());
+        }
+    }
+
+    /// Reads a runner's line of exit code and peak KiB. A process with many threads and descriptors
+    /// takes longer to exit than a short job to run.
+    pub(crate) fn announced_ending(&mut self) -> Option<Exit> {
+        let mut line = [0; 32];
+        let count = self.ready.as_mut()?.read(&mut line).ok()?;
+        let line = str::from_utf8(&line[..count]).ok()?.strip_suffix('\n')?;
+        let (code, peak_kib) = line.split_once(' ')?;
+        let peak_memory_bytes = peak_kib.parse::<u64>().ok()?.checked_mul(1024)?;
+        Some(Exit { ending: Ending::Code(code.parse().ok()?), peak_memory_bytes })
     }
 }
 
-/// Reads a runner's line of exit code and peak KiB.
-pub(crate) fn parse_ending(line: &[u8]) -> Option<Exit> {
-    let (code, peak_kib) = str::from_utf8(line).ok()?.strip_suffix('\n')?.split_once(' ')?;
-    let peak_memory_bytes = peak_kib.parse::<u64>().ok()?.checked_mul(1024)?;
-    Some(Exit { ending: Ending::Code(code.parse().ok()?), peak_memory_bytes })
+/// What a shell says of a command that cannot be run, and how it ends.
+pub(crate) fn refusal(program: &Program, error: &io::Error) -> (String, Exit) {
+    let name: String = program.arguments.iter().take(1).flat_map(|n| n.chars()).take(255).collect();
+    let code = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
+    let exit = Exit { ending: Ending::Code(code), peak_memory_bytes: 0 };
+    (format!("oncevm: cannot run {name}: {error}\n"), exit)
+}
+
+/// How many processes the kernel has killed for want of memory.
+pub(crate) fn out_of_memory_kills() -> io::Result<u64> {
+    let counters = std::fs::read_to_string("/proc/vmstat")?;
+    let count = counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok());
+    count.ok_or_else(|| ErrorKind::InvalidData.into())
 }
 
 /// Opening `/dev/stdout` opens the pipe anew, which only its owner may do.
-fn users_pipe() -> io::Result<(PipeReader, PipeWriter)> {
+fn users_pipe([user, group]: [u32; 2]) -> io::Result<(File, File)> {
     let (mut reader, mut writer) = io::pipe()?;
-    fchown(&reader, Some(USER), Some(USER))?;
+    fchown(&reader, Some(user), Some(group))?;
     // A pipe keeps the page of its first write for the next.
     writer.write_all(&[0])?;
     reader.read_exact(&mut [0])?;
-    Ok((reader, writer))
+    Ok((OwnedFd::from(reader).into(), OwnedFd::from(writer).into()))
 }

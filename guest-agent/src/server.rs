@@ -1,7 +1,7 @@
 //! The agent's loop: messages from the host in, a program's output and exit out.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, PipeReader, Read, Seek, SeekFrom, Write};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLLET, EPOLLIN, EPOLLOUT};
 use oncevm_protocol::{
@@ -9,9 +9,11 @@ use oncevm_protocol::{
     Settings, Start, Stream, ToGuest, ToHost,
 };
 
+use crate::baseline::Baseline;
 use crate::job_files::{self, JobFiles};
 use crate::link::Link;
 use crate::process::{self, Process};
+use crate::session::{Processes, Session};
 use crate::sys::{self, Attempt, Epoll};
 use crate::{system, warmth};
 
@@ -32,7 +34,8 @@ pub(crate) struct Server<'a> {
     kernel_log: File,
     random: File,
     files: JobFiles,
-    max_processes: u32,
+    settings: &'a Settings,
+    baseline: Baseline,
     buffer: Vec<u8>,
     process: Option<Process>,
     /// Input that the program's pipe had no room for. The host is not read while there is any.
@@ -42,15 +45,16 @@ pub(crate) struct Server<'a> {
 }
 
 impl<'a> Server<'a> {
-    pub(crate) fn prepare(link: &'a mut Link, settings: &Settings) -> io::Result<Self> {
+    pub(crate) fn prepare(link: &'a mut Link, settings: &'a Settings) -> io::Result<Self> {
         let mut server = Self {
             link,
             events: Epoll::new()?,
             child_signals: sys::child_signals()?,
             kernel_log: File::open("/dev/kmsg").to("open the kernel's log")?,
             random: File::open("/dev/urandom").to("open /dev/urandom")?,
-            files: JobFiles::create(settings.main_file.as_deref())?,
-            max_processes: settings.processes,
+            files: JobFiles::create(settings.main_file.as_deref(), settings.user)?,
+            settings,
+            baseline: Baseline::default(),
             buffer: vec![0; MAX_CHUNK],
             process: None,
             unwritten: Vec::new(),
@@ -64,20 +68,26 @@ impl<'a> Server<'a> {
         if let Some(runner) = &settings.runner {
             server.warm_up(runner).to("warm the runner up")?;
         }
-        server.files.hold_place()?;
+        server.settle()?;
         // The first signal that is ever queued makes the kernel set up memory for more.
         sys::raise_child_signal();
         server.reap()?;
-        warmth::hurry_kernel_workers()?;
-        server.kernel_log.seek(SeekFrom::End(0))?;
         server.events.control(EPOLL_CTL_ADD, &server.kernel_log, EPOLLIN, KERNEL_LOG)?;
         Ok(server)
+    }
+
+    /// The last work before a snapshot.
+    fn settle(&mut self) -> io::Result<()> {
+        self.files.hold_place()?;
+        self.baseline.rebase()?;
+        warmth::hurry_kernel_workers()?;
+        self.kernel_log.seek(SeekFrom::End(0)).map(drop)
     }
 
     fn warm_up(&mut self, runner: &Program) -> io::Result<()> {
         let process = self.spawn(runner, true).to(format_args!("start {:?}", runner.arguments))?;
         let ready =
-            process.ready.take().filter(|mut pipe: &PipeReader| pipe.read_exact(&mut [0]).is_ok());
+            process.ready.take().filter(|mut pipe: &File| pipe.read_exact(&mut [0]).is_ok());
         let pid = process.pid;
         // Output from before the job would show up in every run, so the host refuses it.
         self.drain_outputs()?;
@@ -114,7 +124,8 @@ impl<'a> Server<'a> {
                 self.finish(Exit { ending: Ending::OutOfMemory, peak_memory_bytes: 0 })?;
             }
             if ready & ENDING != 0 {
-                self.take_announced_ending()?;
+                let announced = self.process.as_mut().and_then(Process::announced_ending);
+                announced.map_or(Ok(()), |exit| self.finish(exit))?;
             }
             if ready & CHILD != 0 {
                 self.reap()?;
@@ -126,9 +137,26 @@ impl<'a> Server<'a> {
             }
             while self.unwritten.is_empty() {
                 let Some(message) = decoder.message().map_err(io::Error::other)? else { break };
+                if let ToGuest::OpenSession { now, keeps_runner } = message {
+                    sys::set_time(now).to("set the time")?;
+                    return self.into_session(keeps_runner)?.run(decoder);
+                }
                 self.handle(message)?;
             }
         }
+    }
+
+    fn into_session(mut self, keeps_runner: bool) -> io::Result<Session<'a>> {
+        self.files.finish()?;
+        if !keeps_runner {
+            self.files.main_path().inspect(|path| self.baseline.forget(path));
+            self.files.remove_main()?;
+            self.process.take().inspect(|runner| sys::signal(runner.pid, libc::SIGKILL));
+        }
+        let Self { link, settings, child_signals, kernel_log, random, baseline, process, .. } = self;
+        link.settle()?;
+        let processes = Processes::new(settings, process, child_signals, kernel_log);
+        Ok(Session::new(link, settings, random, baseline, processes))
     }
 
     fn receive(&mut self, decoder: &mut Decoder) -> io::Result<()> {
@@ -159,14 +187,23 @@ impl<'a> Server<'a> {
                 self.close_input();
                 Ok(())
             }
+            ToGuest::WarmUp(runner) => {
+                self.files.finish()?;
+                self.warm_up(&runner).to("warm the runner up")?;
+                self.settle()?;
+                self.link.queue(&ToHost::Ready)
+            }
+            ToGuest::OpenSession { .. } | ToGuest::Request(..) => {
+                Err(io::Error::other("no session is open"))
+            }
         }
     }
 
     fn prepare_to_wait(&mut self, rehearse: bool) -> io::Result<()> {
         // The kernel stirs the time into its entropy pool, which after a reseed is due to be hashed.
         system::reset_time()?;
-        if rehearse && let Some(Process { job: Some(job), .. }) = &mut self.process {
-            let _ = job.write_all(b"\n");
+        if rehearse && let Some(runner) = &mut self.process {
+            runner.tell_runner("\n");
         }
         self.link.queue(&ToHost::Ready)
     }
@@ -178,36 +215,25 @@ impl<'a> Server<'a> {
         self.files.finish()?;
         if let Some(program) = &start.program {
             if let Some(runner) = self.process.take() {
-                sys::kill(runner.pid);
+                sys::signal(runner.pid, libc::SIGKILL);
                 sys::reap(runner.pid);
             }
             if let Err(error) = self.spawn(program, start.description.is_some()) {
-                return self.refuse(program, &error);
+                let (message, exit) = process::refusal(program, &error);
+                self.link.queue(&ToHost::Output(Stream::Stderr, message.as_bytes()))?;
+                return self.link.queue(&ToHost::Exit(exit));
             }
         }
         if !start.has_stdin {
             self.close_input();
         }
         let process = self.process.as_mut().ok_or_else(|| io::Error::other("no runner is warm"))?;
-        if let (Some(job), Some(description)) = (&mut process.job, start.description) {
-            // A runner that has died shows as an exit.
-            let _ = job.write_all(description.as_bytes());
-        }
+        start.description.inspect(|line| process.tell_runner(line));
         Ok(())
     }
 
-    /// Answers as a shell does for a command that cannot be run.
-    fn refuse(&mut self, program: &Program, error: &io::Error) -> io::Result<()> {
-        let name: String =
-            program.arguments.iter().take(1).flat_map(|n| n.chars()).take(255).collect();
-        let message = format!("oncevm: cannot run {name}: {error}\n");
-        self.link.queue(&ToHost::Output(Stream::Stderr, message.as_bytes()))?;
-        let code = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
-        self.link.queue(&ToHost::Exit(Exit { ending: Ending::Code(code), peak_memory_bytes: 0 }))
-    }
-
     fn spawn(&mut self, program: &Program, is_runner: bool) -> io::Result<&mut Process> {
-        let process = Process::start(program, is_runner, self.max_processes)?;
+        let process = Process::start(program, is_runner, None, self.settings)?;
         for (pipe, (mark, _)) in process.outputs.iter().zip(OUTPUTS) {
             self.events.control(EPOLL_CTL_ADD, pipe, EPOLLIN, mark)?;
         }
@@ -273,16 +299,7 @@ impl<'a> Server<'a> {
     /// Any kill is logged, so the counters need reading only after the log has grown.
     fn ran_out_of_memory(&mut self) -> io::Result<bool> {
         self.kernel_log.seek(SeekFrom::End(0))?;
-        let counters = fs::read_to_string("/proc/vmstat")?;
-        let killed = !counters.lines().any(|line| line == "oom_kill 0");
-        Ok(killed && self.process.is_some())
-    }
-
-    /// A process with many threads and descriptors takes longer to exit than a short job to run.
-    fn take_announced_ending(&mut self) -> io::Result<()> {
-        let Some(Process { ready: Some(pipe), .. }) = &mut self.process else { return Ok(()) };
-        let count = pipe.read(&mut self.buffer).unwrap_or(0);
-        process::parse_ending(&self.buffer[..count]).map_or(Ok(()), |exit| self.finish(exit))
+        Ok(process::out_of_memory_kills()? > 0 && self.process.is_some())
     }
 
     /// Orphans are our children too, and count against the process limit until they are reaped.

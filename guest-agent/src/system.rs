@@ -10,8 +10,9 @@ use oncevm_protocol::{Settings, paths};
 
 use crate::sys::{self, Attempt, mount};
 
-/// The user and the group that programs run as.
-pub(crate) const USER: u32 = 1000;
+/// The root's two layers, relative to our working directory, which is outside it.
+pub(crate) const LOWER: &str = "image";
+pub(crate) const UPPER: &str = "writable/upper";
 
 /// 2024-01-02, in nanoseconds. OpenSSL reseeds a generator that is hours old before it uses it, so
 /// one that a runner made before the snapshot never gives two clones the same bytes.
@@ -34,7 +35,7 @@ const SYSCTLS: [(&str, &str); 8] = [
 
 pub(crate) fn set_up(settings: &Settings) -> io::Result<()> {
     reset_time()?;
-    enter_root(settings.writable_mib)?;
+    enter_root(settings)?;
     for (name, value) in SYSCTLS {
         match fs::write(format!("/proc/sys/{name}"), value) {
             // The kernel for one vCPU has no per-CPU statistics to gather.
@@ -46,11 +47,20 @@ pub(crate) fn set_up(settings: &Settings) -> io::Result<()> {
     link_standard_streams().to("fill /dev")?;
 
     mount_on("tmpfs", "/run/oncevm", MS_NOSUID | MS_NODEV | MS_NOATIME, "mode=0755,size=50%")?;
+    let [user, group] = settings.user;
     for folder in [paths::WORKSPACE, paths::HOME, paths::JOB] {
         make_folder(folder, 0o755)?;
-        chown(folder, Some(USER), Some(USER)).to(format_args!("give {folder} to the user"))?;
+        chown(folder, Some(user), Some(group)).to(format_args!("give {folder} to the user"))?;
     }
     make_folder("/tmp", 0o1777)?;
+    if let Some(links) = &settings.volume_links {
+        fs::create_dir_all(paths::PACKAGES)?;
+        mount("/dev/vdb", paths::PACKAGES, "erofs", MS_RDONLY | MS_NOSUID | MS_NODEV, "")?;
+        for (path, target) in links {
+            Path::new(path).parent().map(fs::create_dir_all).transpose()?;
+            symlink(target, path).to(format_args!("link {path}"))?;
+        }
+    }
     make_folder(paths::RUNNER, 0o755)?;
     for (name, text) in &settings.runner_files {
         fs::write(Path::new(paths::RUNNER).join(name), text).to("write the runner")?;
@@ -62,29 +72,35 @@ pub(crate) fn reset_time() -> io::Result<()> {
     sys::set_time(BOOT_TIME).to("set the time")
 }
 
-/// The root is the read-only disk under a tmpfs, whose size caps all that a program can write.
-fn enter_root(writable_mib: u32) -> io::Result<()> {
+/// The root is the read-only disk under a tmpfs or a scratch disk, whose size caps all that a program can write.
+fn enter_root(settings: &Settings) -> io::Result<()> {
     let plain = MS_NOSUID | MS_NODEV;
     mount_on("devtmpfs", "/dev", MS_NOSUID, "")?;
     make_folder("/image", 0o755)?;
     mount("/dev/vda", "/image", "erofs", MS_RDONLY | plain, "")?;
-    mount_on("tmpfs", "/writable", plain, &format!("size={writable_mib}m"))?;
-    for (folder, mode) in [("upper", 0o755), ("work", 0o700), ("shm", 0o1777)] {
-        make_folder(&format!("/writable/{folder}"), mode)?;
+    mount_on("tmpfs", "/writable", plain, &format!("size={}m", settings.writable_mib))?;
+    make_folder("/writable/shm", 0o1777)?;
+    make_folder("/dev/shm", 0o755)?;
+    mount("/writable/shm", "/dev/shm", "", MS_BIND, "")?;
+    if settings.has_scratch_disk {
+        let disk = if settings.volume_links.is_some() { "/dev/vdc" } else { "/dev/vdb" };
+        mount(disk, "/writable", "ext4", plain | MS_NOATIME, "noinit_itable,nobarrier")?;
     }
+    make_folder("/writable/upper", 0o755)?;
+    make_folder("/writable/work", 0o700)?;
     let layers = "lowerdir=/image,upperdir=/writable/upper,workdir=/writable/work";
     mount_on("overlay", "/new", plain | MS_NOATIME, &format!("{layers},redirect_dir=on,xino=on"))?;
 
     mount_on("proc", "/new/proc", plain, "")?;
     mount_on("devpts", "/dev/pts", MS_NOSUID, "mode=0620,ptmxmode=0666")?;
-    make_folder("/dev/shm", 0o755)?;
-    mount("/writable/shm", "/dev/shm", "", MS_BIND, "")?;
     fs::create_dir_all("/new/dev")?;
     mount("/dev", "/new/dev", "", MS_MOVE, "")?;
 
+    let outside = fs::File::open("/")?;
     std::env::set_current_dir("/new")?;
     mount(".", "/", "", MS_MOVE, "")?;
-    chroot(".").to("enter the root")
+    chroot(".").to("enter the root")?;
+    sys::enter_folder(&outside)
 }
 
 fn link_standard_streams() -> io::Result<()> {

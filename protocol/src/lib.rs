@@ -18,6 +18,7 @@
 mod frames;
 mod messages;
 pub mod paths;
+pub mod session;
 
 pub use frames::{Decoder, Error, encode};
 pub use messages::{Ending, Exit, JobFile, Program, Settings, Start, Stream, ToGuest, ToHost};

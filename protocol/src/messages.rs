@@ -1,5 +1,7 @@
 use serde::{Deserialize, Serialize};
 
+use crate::session::{Reply, Request, Tag};
+
 /// What the agent sets up at boot, before the snapshot.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
@@ -15,6 +17,12 @@ pub struct Settings {
     pub runner: Option<Program>,
     /// Files, or folders of them, to read into the page cache.
     pub cached: Vec<String>,
+    /// The user and the group that programs run as.
+    pub user: [u32; 2],
+    /// If the second disk is a volume for [`crate::paths::PACKAGES`], the links that lead into it.
+    pub volume_links: Option<Vec<(String, String)>>,
+    /// Whether the last disk takes what is written, in place of memory.
+    pub has_scratch_disk: bool,
 }
 
 /// A process to start, as the unprivileged user and in the workspace.
@@ -71,6 +79,17 @@ pub enum ToGuest<'a> {
     Stdin(#[serde(with = "serde_bytes")] &'a [u8]),
     /// The end of it.
     StdinEnd,
+    /// Starts a runner that the settings left out, and answers with [`ToHost::Ready`].
+    WarmUp(Program),
+    /// From here on the agent takes only requests and seeds.
+    OpenSession {
+        /// The time, in nanoseconds since 1970.
+        now: u64,
+        /// Whether the warm runner and the source file stay, for a job.
+        keeps_runner: bool,
+    },
+    /// A request in a session.
+    Request(Tag, #[serde(borrow)] Request<'a>),
 }
 
 /// How to run a program.
@@ -105,6 +124,8 @@ pub enum ToHost<'a> {
     Failure(&'a str),
     /// The kernel has booted. It is the agent's first message, and no clone sends it.
     Booted,
+    /// The answer to a request.
+    Reply(Tag, #[serde(borrow)] Reply<'a>),
 }
 
 /// How a program went.

@@ -18,3 +18,5 @@ pub const RESULT: &str = "/run/oncevm/job/result";
 pub const ERROR: &str = "/run/oncevm/job/error";
 /// What a compiler made of the source.
 pub const PROGRAM: &str = "/run/oncevm/job/program";
+/// Where a dependency volume is mounted.
+pub const PACKAGES: &str = "/opt/packages";

@@ -3,6 +3,9 @@
 // This module exists to hold the agent's `unsafe`.
 #![allow(unsafe_code)]
 
+pub(crate) mod files;
+pub(crate) mod terminal;
+
 use std::ffi::CString;
 use std::fmt::Display;
 use std::fs::File;
@@ -216,19 +219,44 @@ pub(crate) fn reap(pid: pid_t) {
     unsafe { libc::waitpid(pid, ptr::null_mut(), 0) };
 }
 
-pub(crate) fn kill(pid: pid_t) {
+/// A negative ID is a process group, and -1 everything but us.
+pub(crate) fn signal(pid: pid_t, signal: c_int) {
     // SAFETY: no pointer is passed.
-    unsafe { libc::kill(pid, libc::SIGKILL) };
+    unsafe { libc::kill(pid, signal) };
+}
+
+/// Whether we have a child that has not been reaped. Every orphan is one.
+pub(crate) fn has_children() -> bool {
+    let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+    // SAFETY: `siginfo_t` is plain data, and the pointer is valid.
+    unsafe { libc::waitid(libc::P_ALL, 0, &mut mem::zeroed(), flags) == 0 }
+}
+
+/// Waits until any of the descriptors has any of its events, and says which have.
+pub(crate) fn poll(interests: impl Iterator<Item = (RawFd, i16)>) -> Vec<bool> {
+    let mut files: Vec<_> =
+        interests.map(|(fd, events)| libc::pollfd { fd, events, revents: 0 }).collect();
+    // SAFETY: the pointer and the length describe `files`. After an interruption none is ready.
+    unsafe { libc::poll(files.as_mut_ptr(), files.len() as _, -1) };
+    files.iter().map(|file| file.revents != 0).collect()
+}
+
+pub(crate) fn enter_folder(folder: &File) -> io::Result<()> {
+    // SAFETY: no pointer is passed.
+    check(unsafe { libc::fchdir(folder.as_raw_fd()) }).map(drop)
 }
 
 /// Has the child lead a session, under these limits, with `passed` as descriptors 3 and up.
-pub(crate) fn configure_child(command: &mut Command, processes: u32, passed: Vec<RawFd>) {
+pub(crate) fn configure_child(command: &mut Command, processes: u32, passed: Vec<RawFd>, has_terminal: bool) {
     const ABOVE_ALL_PASSED: c_int = 32;
     let limit = |soft: u64, hard: u64| libc::rlimit { rlim_cur: soft, rlim_max: hard };
     let in_child = move || {
         // SAFETY: the pointers are valid, and the child owns its copies of the descriptors.
         unsafe {
             check(libc::setsid())?;
+            if has_terminal {
+                check(libc::ioctl(libc::STDIN_FILENO, libc::TIOCSCTTY, 0))?;
+            }
             lengthen_time_slice()?;
             check(libc::sigprocmask(libc::SIG_SETMASK, &mem::zeroed(), ptr::null_mut()))?;
             let processes = limit(processes.into(), processes.into());

@@ -1,0 +1,136 @@
+//! Turns a file, a folder, a tree or a diff into the bytes that the host reads.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Metadata};
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use oncevm_protocol::MAX_CHUNK;
+use oncevm_protocol::session::{Change, Entry, Kind, Source};
+
+use crate::baseline::{Baseline, Difference, Node, Walk, open_file};
+use crate::sys::Attempt;
+
+pub(super) struct Reader {
+    entries: Entries,
+    /// What comes before the next entry.
+    rest: Box<dyn Read>,
+    /// How much more content may be sent.
+    room: u64,
+    is_whole: bool,
+}
+
+enum Entries {
+    /// The last comes next.
+    Paths { left: Vec<PathBuf>, is_tree: bool },
+    Differences(Walk),
+}
+
+impl Reader {
+    pub(super) fn open(source: &Source) -> io::Result<Self> {
+        let mut rest: Box<dyn Read> = Box::new(io::empty());
+        let (entries, room) = match *source {
+            Source::File(path) => {
+                let path = Path::new(OsStr::from_bytes(path));
+                rest = Box::new(open_regular(path).to(format_args!("read {}", path.display()))?);
+                (Entries::Paths { left: Vec::new(), is_tree: false }, 0)
+            }
+            Source::Folder(path) | Source::Tree(path) => {
+                let is_tree = matches!(source, Source::Tree(_));
+                let left = children_reversed(OsStr::from_bytes(path).as_ref())?;
+                (Entries::Paths { left, is_tree }, if is_tree { u64::MAX } else { 0 })
+            }
+            Source::Diff(room) => (Entries::Differences(Walk::new()), room),
+        };
+        Ok(Self { entries, rest, room, is_whole: true })
+    }
+
+    pub(super) fn is_diff(&self) -> bool {
+        matches!(self.entries, Entries::Differences(_))
+    }
+
+    /// At the end it also says whether nothing had to be left out.
+    pub(super) fn next(&mut self, baseline: &Baseline) -> io::Result<(Vec<u8>, Option<bool>)> {
+        let (mut bytes, mut filled) = (vec![0; MAX_CHUNK], 0);
+        while filled < MAX_CHUNK {
+            match self.rest.read(&mut bytes[filled..])? {
+                0 => match self.next_entry(baseline) {
+                    Some(Ok(next)) => self.rest = next,
+                    Some(Err(_)) => self.is_whole = false,
+                    None => {
+                        bytes.truncate(filled);
+                        return Ok((bytes, Some(self.is_whole)));
+                    }
+                },
+                count => filled += count,
+            }
+        }
+        Ok((bytes, None))
+    }
+
+    fn next_entry(&mut self, baseline: &Baseline) -> Option<io::Result<Box<dyn Read>>> {
+        let found = match &mut self.entries {
+            Entries::Differences(walk) => walk.next(baseline)?.and_then(|difference| {
+                let Difference { path, before, now } = difference;
+                match (before, now) {
+                    (None, Some(node)) => Ok((path, node, Some(Change::Added))),
+                    (Some(_), Some(node)) => Ok((path, node, Some(Change::Modified))),
+                    (Some(node), None) => Ok((path, node, Some(Change::Deleted))),
+                    (None, None) => Err(ErrorKind::NotFound.into()),
+                }
+            }),
+            Entries::Paths { left, is_tree } => {
+                let path = left.pop()?;
+                path.symlink_metadata().and_then(|metadata| {
+                    if *is_tree && metadata.is_dir() {
+                        left.extend(children_reversed(&path)?);
+                    }
+                    Ok((path, Node::of(&metadata), None))
+                })
+            }
+        };
+        Some(found.and_then(|(path, node, change)| self.encode(&path, node, change)))
+    }
+
+    fn encode(&mut self, path: &Path, node: Node, change: Option<Change>) -> io::Result<Box<dyn Read>> {
+        let Node { kind, mode, size } = node;
+        let exists = change != Some(Change::Deleted);
+        let target = (exists && kind == Kind::Symlink).then(|| fs::read_link(path)).transpose()?;
+        let has_content = exists && kind == Kind::File && size <= self.room;
+        let file = (has_content && size > 0).then(|| open_file(path)).transpose()?;
+        let (path, mode) = (path.as_os_str().as_bytes(), Some(mode));
+        let target = target.as_ref().map_or(&[][..], |target| target.as_os_str().as_bytes());
+        let mut frame = Vec::new();
+        let entry = Entry { path, kind, mode, target, size, has_content, change };
+        oncevm_protocol::encode(&entry, &mut frame).map_err(io::Error::other)?;
+        let frame = io::Cursor::new(frame);
+        let Some(file) = file else { return Ok(Box::new(frame)) };
+        self.room -= size;
+        // A process that still runs may shorten the file, and the host counts on its size.
+        Ok(Box::new(frame.chain(file.chain(io::repeat(0)).take(size))))
+    }
+}
+
+fn children_reversed(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let list = || fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>();
+    let mut paths: Vec<PathBuf> = list().to(format_args!("list {}", folder.display()))?;
+    paths.sort_unstable_by(|first, second| second.cmp(first));
+    Ok(paths)
+}
+
+fn open_regular(path: &Path) -> io::Result<File> {
+    // Before it is opened too, since opening a FIFO or a device has effects.
+    require_regular(&path.metadata()?)?;
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    require_regular(&file.metadata()?).map(|()| file)
+}
+
+pub(super) fn require_regular(metadata: &Metadata) -> io::Result<()> {
+    match Node::of(metadata).kind {
+        Kind::File => Ok(()),
+        Kind::Directory => Err(io::Error::new(ErrorKind::IsADirectory, "it is a directory")),
+        _ => Err(io::Error::new(ErrorKind::InvalidInput, "it is a FIFO, a socket or a device")),
+    }
+}

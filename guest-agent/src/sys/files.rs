@@ -1,0 +1,23 @@
+//! Access to files.
+
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+/// From now on this thread has the rights of that user and group over files, and only over files.
+pub(crate) fn access_as([user, group]: [u32; 2]) {
+    // SAFETY: no pointer is passed.
+    unsafe {
+        libc::setfsgid(group);
+        libc::setfsuid(user);
+    }
+}
+
+/// Whether a folder of the overlay's upper layer hides the lower one of its name, or shows another.
+pub(crate) fn replaces_lower(folder: &Path) -> bool {
+    let Ok(path) = CString::new(folder.as_os_str().as_bytes()) else { return false };
+    [c"trusted.overlay.opaque", c"trusted.overlay.redirect"].iter().any(|name| {
+        // SAFETY: both are C strings, and with a size of zero nothing is written.
+        unsafe { libc::lgetxattr(path.as_ptr(), name.as_ptr(), std::ptr::null_mut(), 0) >= 0 }
+    })
+}

@@ -1,0 +1,159 @@
+//! A session: requests that may overlap, each with one reply.
+//!
+//! The agent sends nothing that was not asked for, so a slow reader of one process or file holds up
+//! no other, and the host never has more to keep than one reply for each request.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Exit, Program};
+
+/// Pairs a reply with its request. A request with [`NO_REPLY`] gets none.
+pub type Tag = u32;
+/// See [`Tag`].
+pub const NO_REPLY: Tag = 0;
+
+/// What the host asks for. It chooses the numbers of processes and of readers.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Request<'a> {
+    /// Makes a file, folder or link as the user, with its parents. A failure shows at `Commit`.
+    Put(#[serde(borrow)] Entry<'a>),
+    /// Appends to the file that was put last.
+    PutData(#[serde(with = "serde_bytes")] &'a [u8]),
+    /// Ends a series of `Put`s.
+    Commit,
+    /// Makes the files as they are now the baseline of a diff.
+    Rebase,
+    /// Opens a reader, and answers as `Next` does.
+    Read(u32, #[serde(borrow)] Source<'a>),
+    /// The answer is [`Reply::Bytes`].
+    Next(u32),
+    /// Drops a reader before its end.
+    Close(u32),
+    /// Starts a process. One that cannot be run ends at once, as in a shell.
+    Spawn(u32, #[serde(borrow)] Spawn<'a>),
+    /// The answer is [`Reply::Progress`], once there is any.
+    Poll(u32),
+    /// The answer comes when the process has room for more.
+    Input(u32, #[serde(with = "serde_bytes")] &'a [u8]),
+    /// Ends its standard input.
+    EndInput(u32),
+    /// Signals its process group.
+    Signal(u32, u8),
+    /// Gives its terminal these columns and rows.
+    Resize(u32, [u16; 2]),
+    /// Drops what is known of it.
+    Forget(u32),
+    /// The answer comes when every process of the user's is gone.
+    KillAll,
+    /// After its answer nothing is sent until `Thaw`, so a snapshot splits no frame.
+    Freeze,
+    /// Sets the time, in nanoseconds since 1970.
+    Thaw {
+        /// The time.
+        now: u64,
+        /// If so, the requests that wait were the original's, and are dropped.
+        is_copy: bool,
+    },
+}
+
+/// How to start a process.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spawn<'a> {
+    /// `None` hands the job to the runner that is warm.
+    pub program: Option<Program>,
+    /// For a runner: the job.
+    pub description: Option<&'a str>,
+    /// Whether input follows. If not, it ends at once.
+    pub has_stdin: bool,
+    /// Columns and rows, if it gets a terminal and not pipes.
+    pub terminal: Option<[u16; 2]>,
+    /// What each output has beyond this is dropped, and the process waits for a slow reader. With
+    /// `None` it never waits, and the oldest of what is unread is dropped.
+    pub output_bytes: Option<u64>,
+    /// Whether to remove the last job's result and error report first.
+    pub is_job: bool,
+    /// Whether it ends when any process is killed for want of memory.
+    pub is_alone: bool,
+}
+
+/// What a reader gives: a file's bytes, or else frames of [`Entry`], each followed by its content.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Source<'a> {
+    /// A regular file.
+    File(#[serde(with = "serde_bytes")] &'a [u8]),
+    /// What a folder holds, without content.
+    Folder(#[serde(with = "serde_bytes")] &'a [u8]),
+    /// All below a folder.
+    Tree(#[serde(with = "serde_bytes")] &'a [u8]),
+    /// What differs from the baseline, with content up to this many bytes in all.
+    Diff(u64),
+}
+
+/// A file, folder or link.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry<'a> {
+    /// Absolute.
+    #[serde(with = "serde_bytes")]
+    pub path: &'a [u8],
+    /// For what was deleted, what it was.
+    pub kind: Kind,
+    /// The permission bits. In a `Put`, `None` is the usual ones, or those that it has.
+    pub mode: Option<u32>,
+    /// A link's target.
+    #[serde(with = "serde_bytes")]
+    pub target: &'a [u8],
+    /// A file's length.
+    pub size: u64,
+    /// Whether `size` bytes follow.
+    pub has_content: bool,
+    /// In a diff, what happened to it.
+    pub change: Option<Change>,
+}
+
+/// What is at a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    /// A regular file.
+    File,
+    /// A folder.
+    Directory,
+    /// A symbolic link.
+    Symlink,
+    /// A FIFO, socket or device. Only [`Source::Folder`] lists these.
+    Other,
+}
+
+/// What happened to a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Change {
+    /// The baseline has nothing there.
+    Added,
+    /// Its kind, mode, content or target is another.
+    Modified,
+    /// Nothing is there now.
+    Deleted,
+}
+
+/// What the agent answers. None of it can be trusted.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reply<'a> {
+    /// It is done.
+    Done,
+    /// It failed, with this `errno` and message.
+    Failed(i32, &'a str),
+    /// A reader's next bytes. After the last it says whether nothing had to be left out.
+    Bytes(#[serde(with = "serde_bytes")] &'a [u8], Option<bool>),
+    /// What a process has done since the last poll.
+    Progress {
+        /// More of its standard output, or of its terminal's.
+        #[serde(with = "serde_bytes")]
+        stdout: &'a [u8],
+        /// More of its standard error.
+        #[serde(with = "serde_bytes")]
+        stderr: &'a [u8],
+        /// Whether output before this was dropped.
+        has_gap: bool,
+        /// How it ended, once all its output has been given.
+        exit: Option<Exit>,
+    },
+}
