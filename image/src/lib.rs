@@ -34,5 +34,6 @@ pub use recipe::{Language, Machine, Recipe, Root, Runner};
 pub use store::Store;
 pub use store::image::Image;
 pub use store::kernels::Kernel;
+pub use store::lease::Lease;
 pub use store::snapshots::{SlotGuard, SnapshotSlot};
 pub use store::workplace::Workplace;

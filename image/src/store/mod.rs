@@ -5,6 +5,7 @@ mod archive;
 mod catalog;
 pub(crate) mod image;
 pub(crate) mod kernels;
+pub(crate) mod lease;
 mod lock;
 mod manifest;
 mod scratch;
