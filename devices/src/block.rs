@@ -1,4 +1,4 @@
-//! virtio-block, read-only.
+//! virtio-block. It has no cache to flush: a write is done when it is answered.
 
 use std::io;
 
@@ -9,7 +9,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::chain::{Chain, Writer};
+use crate::chain::{Chain, Reader, Writer};
 use crate::queue::{Outcome, Queues};
 use crate::{Device, Fault};
 
@@ -29,9 +29,19 @@ pub trait Disk {
 
     /// Fills `into` from `offset`. The range is always within the disk.
     fn read_at(&mut self, offset: u64, into: &mut [u8]) -> io::Result<()>;
+
+    /// Whether the guest may write, which must not change.
+    fn is_writable(&self) -> bool {
+        false
+    }
+
+    /// Stores `bytes` at `offset`. The range is always within the disk, and the disk writable.
+    fn write_at(&mut self, _offset: u64, _bytes: &[u8]) -> io::Result<()> {
+        Err(io::ErrorKind::ReadOnlyFilesystem.into())
+    }
 }
 
-/// A read-only virtio block device.
+/// A virtio block device.
 pub struct Block<D: Disk> {
     disk: D,
     sectors: u64,
@@ -74,6 +84,9 @@ impl<D: Disk> Block<D> {
                 VIRTIO_BLK_T_IN if reader.remaining() == 0 => {
                     self.read(header.sector.get(), data_len, &mut writer)?
                 }
+                VIRTIO_BLK_T_OUT if data_len == 0 && self.disk.is_writable() => {
+                    self.write(header.sector.get(), &mut reader)?
+                }
                 VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT => STATUS_IO_ERROR,
                 _ => STATUS_UNSUPPORTED,
             },
@@ -88,8 +101,29 @@ impl<D: Disk> Block<D> {
     }
 
     fn read(&mut self, sector: u64, len: usize, writer: &mut Writer<'_>) -> Result<u8, Fault> {
-        let segments_fit =
-            u32::try_from(writer.longest_segment()).is_ok_and(|len| len <= MAX_SEGMENT_BYTES);
+        self.copy(sector, len, writer.longest_segment(), |disk, offset, buffer| {
+            match disk.read_at(offset, buffer) {
+                Ok(()) => writer.write(buffer).map(|()| true),
+                Err(_) => Ok(false),
+            }
+        })
+    }
+
+    fn write(&mut self, sector: u64, reader: &mut Reader<'_>) -> Result<u8, Fault> {
+        self.copy(sector, reader.remaining(), reader.longest_segment(), |disk, offset, buffer| {
+            reader.read(buffer).map(|()| disk.write_at(offset, buffer).is_ok())
+        })
+    }
+
+    /// Checks a request's range, and calls `step` for each part of it until the disk fails.
+    fn copy(
+        &mut self,
+        sector: u64,
+        len: usize,
+        longest_segment: usize,
+        mut step: impl FnMut(&mut D, u64, &mut [u8]) -> Result<bool, Fault>,
+    ) -> Result<u8, Fault> {
+        let segments_fit = u32::try_from(longest_segment).is_ok_and(|len| len <= MAX_SEGMENT_BYTES);
         let Some(start) = self.byte_offset(sector, len).filter(|_| segments_fit) else {
             return Ok(STATUS_IO_ERROR);
         };
@@ -97,10 +131,9 @@ impl<D: Disk> Block<D> {
         let offsets = (start..u64::MAX).step_by(COPY_BUFFER_BYTES);
         for (done, offset) in (0..len).step_by(COPY_BUFFER_BYTES).zip(offsets) {
             buffer.truncate(len.saturating_sub(done));
-            if self.disk.read_at(offset, &mut buffer).is_err() {
+            if !step(&mut self.disk, offset, &mut buffer)? {
                 return Ok(STATUS_IO_ERROR);
             }
-            writer.write(&buffer)?;
         }
         Ok(STATUS_OK)
     }
@@ -121,6 +154,11 @@ impl<D: Disk> Device for Block<D> {
     const FEATURES: u64 =
         (1 << VIRTIO_BLK_F_RO) | (1 << VIRTIO_BLK_F_SEG_MAX) | (1 << VIRTIO_BLK_F_SIZE_MAX);
     const QUEUE_SIZES: &'static [u16] = &[QUEUE_SIZE];
+
+    fn features(&self) -> u64 {
+        let read_only = 1 << VIRTIO_BLK_F_RO;
+        if self.disk.is_writable() { Self::FEATURES & !read_only } else { Self::FEATURES }
+    }
 
     fn config(&self) -> Vec<u8> {
         let config = Config {

@@ -76,6 +76,10 @@ impl Reader<'_> {
         self.0.remaining()
     }
 
+    pub(crate) fn longest_segment(&self) -> usize {
+        self.0.longest()
+    }
+
     /// Copies a header out, or gives `None` if the chain is too short for one.
     pub(crate) fn header<T: FromBytes + IntoBytes>(&mut self) -> Result<Option<T>, Fault> {
         if self.remaining() < size_of::<T>() {
@@ -105,7 +109,7 @@ impl Writer<'_> {
     }
 
     pub(crate) fn longest_segment(&self) -> usize {
-        self.0.list.iter().map(|&(_, len)| len).max().unwrap_or(0)
+        self.0.longest()
     }
 
     pub(crate) fn write(&mut self, mut bytes: &[u8]) -> Result<(), Fault> {
@@ -152,6 +156,10 @@ impl<'a> Segments<'a> {
 
     fn remaining(&self) -> usize {
         self.list.iter().map(|&(_, len)| len).sum()
+    }
+
+    fn longest(&self) -> usize {
+        self.list.iter().map(|&(_, len)| len).max().unwrap_or(0)
     }
 
     /// Removes the next contiguous range, of at most `limit` bytes.

@@ -20,6 +20,11 @@ pub trait Device {
     /// The largest size of each queue.
     const QUEUE_SIZES: &'static [u16];
 
+    /// Those of [`Self::FEATURES`] that this one offers. They never change.
+    fn features(&self) -> u64 {
+        Self::FEATURES
+    }
+
     /// The configuration space, which is read-only and never changes.
     fn config(&self) -> Vec<u8>;
 

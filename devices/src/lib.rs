@@ -1,4 +1,4 @@
-//! The devices that an oncevm guest sees: a read-only disk and one vsock connection, each behind
+//! The devices that an oncevm guest sees: disks and one vsock connection, each behind
 //! a virtio 1.x MMIO transport.
 //!
 //! Everything that the guest writes is hostile. A bad request gets a virtio error; a broken ring

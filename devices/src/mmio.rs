@@ -50,8 +50,6 @@ struct Registers {
 }
 
 impl<D: Device> Mmio<D> {
-    const OFFERED_FEATURES: u64 = D::FEATURES | VERSION_1;
-
     /// Puts `device` behind registers in their reset state.
     pub fn new(device: D) -> Self {
         Self { device, registers: Self::reset_registers() }
@@ -133,7 +131,7 @@ impl<D: Device> Mmio<D> {
     ) -> Result<Self, Fault> {
         let MmioState { registers, device: device_state } = state;
         if registers.rings.len() != D::QUEUE_SIZES.len()
-            || Self::granted_status(registers.status, registers.driver_features)?
+            || Self::granted_status(&device, registers.status, registers.driver_features)?
                 != registers.status
         {
             return Err(Fault::SavedState);
@@ -160,7 +158,7 @@ impl<D: Device> Mmio<D> {
             VIRTIO_MMIO_DEVICE_ID => D::ID,
             VIRTIO_MMIO_VENDOR_ID => VENDOR,
             VIRTIO_MMIO_DEVICE_FEATURES => {
-                get_half(Self::OFFERED_FEATURES, registers.device_features_select)
+                get_half(offered_features(&self.device), registers.device_features_select)
             }
             VIRTIO_MMIO_QUEUE_NUM_MAX => D::QUEUE_SIZES.get(queue).map_or(0, |&size| size.into()),
             VIRTIO_MMIO_QUEUE_READY => registers.rings.get(queue).is_some_and(|r| r.ready).into(),
@@ -176,16 +174,16 @@ impl<D: Device> Mmio<D> {
         if self.registers.status & !status != 0 {
             return Err(Fault::StatusOrder);
         }
-        self.registers.status = Self::granted_status(status, self.registers.driver_features)?;
+        self.registers.status = Self::granted_status(&self.device, status, self.registers.driver_features)?;
         Ok(())
     }
 
     /// A driver learns that its features are refused by reading `FEATURES_OK` back as clear.
-    fn granted_status(status: u32, features: u64) -> Result<u32, Fault> {
+    fn granted_status(device: &D, status: u32, features: u64) -> Result<u32, Fault> {
         if !STATUS_STEPS.contains(&(status & !FAILED)) {
             return Err(Fault::StatusOrder);
         }
-        let acceptable = features & VERSION_1 != 0 && features & !Self::OFFERED_FEATURES == 0;
+        let acceptable = features & VERSION_1 != 0 && features & !offered_features(device) == 0;
         Ok(if acceptable { status } else { status & !(FEATURES_OK | DRIVER_OK) })
     }
 
@@ -229,6 +227,10 @@ impl<D: Device> Mmio<D> {
         *ring = changed;
         Ok(())
     }
+}
+
+fn offered_features(device: &impl Device) -> u64 {
+    device.features() | VERSION_1
 }
 
 fn to_index(value: u32) -> usize {

@@ -5,9 +5,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::{Duration, Instant};
-
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::time::Duration;
 
 use crate::{Cancel, Error, Stats};
 
@@ -124,7 +122,7 @@ impl Admission {
             queued,
             memory_mib,
             max_memory_mib: self.bounds.memory_mib,
-            pools: Vec::new(),
+            ..Stats::default()
         }
     }
 
@@ -192,17 +190,7 @@ impl Waiter {
     }
 
     fn wait(&self, patience: Duration, cancel: Option<&Cancel>) {
-        let started = Instant::now();
-        let bells: Vec<&Cancel> = [&self.bell].into_iter().chain(cancel).collect();
-        let mut files: Vec<_> = bells
-            .iter()
-            .map(|bell| PollFd::from_borrowed_fd(bell.event(), PollFlags::IN))
-            .collect();
-        while let Some(left) = patience.checked_sub(started.elapsed())
-            && !bells.iter().any(|bell| bell.is_cancelled())
-        {
-            let _ = poll(&mut files, Timespec::try_from(left).ok().as_ref());
-        }
+        Cancel::wait_for_any(&Vec::from_iter([&self.bell].into_iter().chain(cancel)), patience);
     }
 }
 

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use crate::Mode;
 use crate::error::{Attempt, Error};
@@ -25,6 +25,12 @@ pub struct Admitted<'a> {
     pub image: &'a str,
     /// The image's name.
     pub image_name: &'a str,
+    /// The digest of the volume that holds its packages.
+    pub volume: Option<&'a str>,
+    /// The packages that it names.
+    pub packages: &'a [String],
+    /// The id of the sandbox that it runs in.
+    pub sandbox: Option<&'a str>,
     /// How the code is run.
     pub mode: Mode,
     /// The source.
@@ -123,6 +129,18 @@ impl Cancel {
     /// Whether [`Self::cancel`] has been called.
     pub fn is_cancelled(&self) -> bool {
         self.0.0.load(Ordering::SeqCst)
+    }
+
+    /// Returns when one of them has fired, or after `patience`.
+    pub(crate) fn wait_for_any(all: &[&Self], patience: Duration) {
+        let started = Instant::now();
+        let mut files: Vec<_> =
+            all.iter().map(|it| PollFd::from_borrowed_fd(it.event(), PollFlags::IN)).collect();
+        while let Some(left) = patience.checked_sub(started.elapsed())
+            && !all.iter().any(|it| it.is_cancelled())
+        {
+            let _ = poll(&mut files, Timespec::try_from(left).ok().as_ref());
+        }
     }
 
     /// Readable from the moment of cancelling.

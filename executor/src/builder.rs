@@ -17,6 +17,8 @@ use crate::executor::Shared;
 use crate::pool::{Pools, Reaper};
 use crate::programs::Programs;
 use crate::quota::Account;
+use crate::sandbox::Seats;
+use crate::volumes::Volumes;
 use crate::{Ceilings, Error, Executor, Quota};
 
 /// Settings for an [`Executor`].
@@ -32,6 +34,9 @@ pub struct Builder {
     tenants: HashMap<String, Account>,
     bounds: Bounds,
     program_cache_mib: u64,
+    allows_packages: bool,
+    max_sandboxes: usize,
+    name: Option<String>,
     in_process: bool,
     worker: Option<PathBuf>,
     cgroup: Option<PathBuf>,
@@ -56,6 +61,9 @@ impl Builder {
                 patience: Duration::from_secs(60),
             },
             program_cache_mib: 512,
+            allows_packages: false,
+            max_sandboxes: 64,
+            name: None,
             in_process: false,
             worker: path_in("ONCEVM_WORKER"),
             cgroup: path_in("ONCEVM_CGROUP"),
@@ -136,6 +144,22 @@ impl Builder {
         Self { program_cache_mib: mib, ..self }
     }
 
+    /// Whether jobs may have [packages](crate::Job::packages) downloaded and stored. By default not.
+    pub fn allow_packages(self, is_allowed: bool) -> Self {
+        Self { allows_packages: is_allowed, ..self }
+    }
+
+    /// The most sandboxes at once, by default 64. Between them they also get no more than half of
+    /// [`Self::memory_mib`]. One more is [`Error::Overloaded`].
+    pub fn max_sandboxes(self, count: usize) -> Self {
+        Self { max_sandboxes: count, ..self }
+    }
+
+    /// Begins each sandbox's id with this name and a dot, for a load balancer to route by.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
     /// Starts workers from this `oncevm-worker` program, not from the copy inside the library.
     /// By default `$ONCEVM_WORKER`, if that is set.
     pub fn worker(self, path: impl Into<PathBuf>) -> Self {
@@ -159,6 +183,10 @@ impl Builder {
         if self.bounds.running == 0 {
             return Err(Error::invalid("max_running", "it must be at least 1"));
         }
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
+        if self.name.as_ref().is_some_and(|it| !(1..=63).contains(&it.len()) || !it.chars().all(is_plain)) {
+            return Err(Error::invalid("name", "it must be 1 to 63 letters, digits, \"-\" and \"_\""));
+        }
         let host = Host::open()?;
         let store = Store::open(self.store.map_or_else(Store::default_path, Ok)?)?;
         let isolation = match self.in_process {
@@ -170,6 +198,10 @@ impl Builder {
             pools: Pools::start(self.warm_on_use)?,
             builds: self.builds_in_background.then(Builds::default),
             tenants: self.tenants,
+            allows_packages: self.allows_packages,
+            volumes: Volumes::default(),
+            seats: Seats::new(self.max_sandboxes, self.bounds.memory_mib / 2),
+            name: self.name,
             admission: Admission::new(self.bounds),
             programs: Programs::new(store.path(), self.program_cache_mib << 20),
             host,

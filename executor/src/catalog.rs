@@ -5,7 +5,7 @@ use std::path::Path;
 
 use oncevm_image::{Image, Language, Progress, Recipe, Store};
 
-use crate::Error;
+use crate::{Error, Job};
 
 pub(crate) enum Found {
     Stored(Box<Image>),
@@ -59,8 +59,17 @@ pub(crate) fn answers_to(recipe: &Recipe, name: &str) -> bool {
     aliases.chain([&recipe.name]).any(|known| known.eq_ignore_ascii_case(name))
 }
 
+pub(crate) fn check_language(job: &Job, recipe: &Recipe) -> Result<(), Error> {
+    match &job.language {
+        Some(language) if !runs_language(recipe, language) => {
+            Err(Error::invalid("language", format!("image {} does not run {language:?}", recipe.name)))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Whether an image runs the language of this name: it says so, or its source files are the same.
-pub(crate) fn runs_language(recipe: &Recipe, name: &str) -> bool {
+fn runs_language(recipe: &Recipe, name: &str) -> bool {
     let extension = |recipe: &Recipe| recipe.language.as_ref().map(|it| it.extensions[0].clone());
     answers_to(recipe, name)
         || Recipe::builtin(name).is_some_and(|builtin| extension(&builtin) == extension(recipe))

@@ -20,6 +20,7 @@ pub struct Layer {
     pub lack: Option<String>,
 }
 
+#[derive(Clone)]
 pub(crate) enum Isolation {
     InProcess,
     Workers { program: Arc<Program>, cgroup: Option<PathBuf> },
@@ -35,7 +36,7 @@ impl Isolation {
     pub(crate) fn layers(&self) -> Result<Vec<Layer>, Error> {
         let Self::Workers { program, cgroup } = self else { return Ok(Vec::new()) };
         let launcher = Launcher::start(program, &Setup { guest: None, cgroup: cgroup.clone() })?;
-        let worker = launcher.fork(UnixStream::pair().to("make a socket pair")?.0)?;
+        let worker = launcher.fork(UnixStream::pair().to("make a socket pair")?.0, None)?;
         let layers = worker.layers().iter();
         Ok(layers.map(|it| Layer { name: name(it.kind), lack: it.lack.clone() }).collect())
     }

@@ -24,6 +24,8 @@ pub(crate) enum End {
     HungUp,
     /// The agent gave up, or said something that it must not.
     Broken(String),
+    /// The guest could not store the job's files, so nothing was started.
+    Unprepared(ErrorKind, String),
 }
 
 /// What has yet to be sent.
@@ -45,10 +47,6 @@ impl<'a> Outbox<'a> {
     ) -> Self {
         let stdin_is_open = !stdin_bytes.is_empty() || stdin_file.is_some();
         Self { frames, stdin_bytes, stdin_file, stdin_is_open, ..Self::default() }
-    }
-
-    pub(crate) fn has_stdin(&self) -> bool {
-        self.stdin_is_open
     }
 
     /// Sends until the channel is full or nothing is left.

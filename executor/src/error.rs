@@ -1,6 +1,7 @@
 use std::io;
+use std::path::{Path, PathBuf};
 
-/// Why no run took place: the request was refused, or the host failed.
+/// Why no run took place, or why something could not be done with a sandbox or a project.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -74,6 +75,40 @@ pub enum Error {
         /// What happened, with the end of what the guest said.
         problem: String,
     },
+    /// The sandbox's VM is gone.
+    #[error("the sandbox has ended: {reason}")]
+    #[non_exhaustive]
+    SandboxEnded {
+        /// Why.
+        reason: String,
+    },
+    /// Something could not be done with a sandbox's files or processes. The sandbox lives on.
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Guest {
+        /// The kind of failure, such as `NotFound`.
+        kind: io::ErrorKind,
+        /// The guest's own words, without control characters.
+        problem: String,
+    },
+    /// A file or a stream that the caller gave cannot be read or written.
+    #[error("cannot {operation} {path:?}: {cause}")]
+    #[non_exhaustive]
+    File {
+        /// What was being done.
+        operation: &'static str,
+        /// The file.
+        path: PathBuf,
+        /// The system's answer.
+        cause: io::Error,
+    },
+    /// Changes cannot be made a patch or applied. Nothing was written.
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Changes {
+        /// Which change, and why.
+        problem: String,
+    },
     /// The operating system refused an operation.
     #[error("cannot {operation}: {cause}")]
     #[non_exhaustive]
@@ -94,6 +129,10 @@ impl From<oncevm_worker::Error> for Error {
 impl Error {
     pub(crate) fn invalid(field: impl Into<String>, problem: impl ToString) -> Self {
         Self::InvalidRequest { field: field.into(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn host_file(operation: &'static str, path: &Path, cause: impl Into<io::Error>) -> Self {
+        Self::File { operation, path: path.into(), cause: cause.into() }
     }
 }
 

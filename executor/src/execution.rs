@@ -2,19 +2,20 @@
 
 use std::time::Instant;
 
-use oncevm_protocol::{Ending, Exit, JobFile, ToGuest};
+use oncevm_protocol::{Ending, Exit, JobFile};
 use oncevm_vmm::Backend;
 
-use crate::conversation::{End, Inbox, Outbox, converse};
+use crate::conversation::{End, Inbox};
 use crate::error::Attempt;
 use crate::executor::Shared;
 use crate::job::Limits;
 use crate::output::Capture;
-use crate::plan::{self, Plan};
-use crate::pool::Instance;
+use crate::plan::Plan;
+use crate::pool::{Instance, Pool};
 use crate::programs::{self, MAX_PROGRAM_BYTES};
 use crate::run::milliseconds;
-use crate::watch::{Guest, Watch};
+use crate::venue::{Step, Venue};
+use crate::watch::Guest;
 use crate::{Admitted, Attach, Error, Job, Mode, Run, Stream, outcome};
 
 const MAX_DIAGNOSTICS_BYTES: u64 = 64 << 10;
@@ -23,41 +24,26 @@ const SLOW_HOST: &str = "Compiling on software KVM, where that takes many minute
 
 pub(crate) struct Execution<'a> {
     pub(crate) shared: &'a Shared,
+    pub(crate) pool: &'a Pool,
     pub(crate) instance: &'a Instance,
     pub(crate) job: &'a Job,
-    pub(crate) image_name: &'a str,
     pub(crate) limits: Limits,
+    /// The id of the sandbox that it runs in.
+    pub(crate) sandbox: Option<&'a str>,
 }
 
 impl Execution<'_> {
-    pub(crate) fn carry_out(
-        &self,
-        plan: Plan,
-        mut attach: Attach,
-        run: &mut Run,
-    ) -> Result<(), Error> {
-        if let Some(hook) = attach.on_start.take() {
-            hook(&self.describe(run)).to("record the start of the run")?;
-        }
-        let cpu_before = self.instance.cpu_time();
-        let mut frames = Vec::new();
-        if !self.instance.is_seeded {
-            plan::push(&mut frames, &ToGuest::Seed(plan::entropy()?));
-        }
-        plan.source_frames(&mut frames);
-        if self.provide_program(&plan, &mut frames, &mut attach, run) {
-            self.run_program(plan, frames, attach, run)?;
-        }
-        run.usage.cpu_ms = milliseconds(self.instance.cpu_time().saturating_sub(cpu_before));
-        Ok(())
-    }
-
-    fn describe<'a>(&'a self, run: &'a Run) -> Admitted<'a> {
-        let Self { job, limits, image_name, .. } = self;
-        Admitted {
+    /// Call it before the guest gets any of the job.
+    pub(crate) fn announce(&self, attach: &mut Attach, run: &Run) -> Result<(), Error> {
+        let Some(hook) = attach.on_start.take() else { return Ok(()) };
+        let Self { job, limits, pool, sandbox, .. } = self;
+        let admitted = Admitted {
             id: &run.id,
             image: &run.image,
-            image_name,
+            image_name: pool.image.name(),
+            volume: pool.volume.as_ref().map(|volume| volume.digest()),
+            packages: &job.packages,
+            sandbox: *sandbox,
             mode: job.effective_mode(),
             code: job.code.as_deref(),
             entrypoint: job.called_function(),
@@ -67,25 +53,43 @@ impl Execution<'_> {
             cpu_time: limits.cpu,
             compile_time: limits.compile,
             output_bytes: limits.output_bytes,
-        }
+        };
+        hook(&admitted).to("record the start of the run")
+    }
+
+    /// Returns whether the program was started.
+    pub(crate) fn carry_out(
+        &self,
+        venue: &mut dyn Venue,
+        plan: Plan,
+        mut attach: Attach,
+        run: &mut Run,
+    ) -> Result<bool, Error> {
+        let cpu_before = self.instance.cpu_time();
+        self.job.code.iter().for_each(|code| venue.store(JobFile::Main, code));
+        let has_run = self.provide_program(venue, &plan, &mut attach, run)?
+            && self.run_program(venue, plan, attach, run)?;
+        run.usage.cpu_ms = milliseconds(self.instance.cpu_time().saturating_sub(cpu_before));
+        Ok(has_run)
     }
 
     /// Returns whether there is anything to run. If not, `run` says why.
     fn provide_program(
         &self,
+        venue: &mut dyn Venue,
         plan: &Plan,
-        frames: &mut Vec<u8>,
         attach: &mut Attach,
         run: &mut Run,
-    ) -> bool {
-        let Some(compiler) = plan.compiler() else { return true };
-        let key = programs::key(self.job, &run.image);
-        if let Some(program) = self.shared.programs.get(&key) {
-            plan::file_frames(JobFile::Program, &program, frames);
-            return true;
+    ) -> Result<bool, Error> {
+        let Some(compiler) = plan.compiler() else { return Ok(true) };
+        // A compiler sees nothing that is not in the key: inputs and environment come later.
+        let volume = self.pool.volume.as_ref().map_or("", |volume| volume.digest());
+        let key = (self.sandbox.is_none() && self.job.files.is_empty())
+            .then(|| programs::key(self.job, &format!("{}{volume}", run.image)));
+        if let Some(program) = key.and_then(|key| self.shared.programs.get(&key)) {
+            venue.store(JobFile::Program, &program);
+            return Ok(true);
         }
-        // The compiler sees nothing that is not in the key: inputs and environment come later.
-        plan::compile_frames(compiler, MAX_DIAGNOSTICS_BYTES, frames);
         let mut inbox = Inbox::new(
             |stream| Capture::new(stream, MAX_DIAGNOSTICS_BYTES, true),
             Some((JobFile::Program, MAX_PROGRAM_BYTES)),
@@ -94,52 +98,61 @@ impl Execution<'_> {
         if is_slow {
             self.shared.progress.step(SLOW_HOST, None);
         }
+        let step = Step {
+            program: Some(compiler),
+            is_compiler: true,
+            output_bytes: MAX_DIAGNOSTICS_BYTES,
+            wall: self.limits.compile,
+            cancel: attach.cancel.as_ref(),
+            ..Step::default()
+        };
         let started = Instant::now();
-        let watch = Watch::start(self.instance, self.limits.compile, None, attach.cancel.as_ref());
-        let outbox = Outbox::new(std::mem::take(frames), &[], None);
-        let end = converse(&self.instance.channel, &watch, outbox, &mut inbox);
+        let end = venue.run(step, &mut inbox);
         run.usage.compile_ms = milliseconds(started.elapsed());
         if is_slow {
             self.shared.progress.finish();
         }
+        let end = end?;
         if matches!(end, End::Exit(Exit { ending: Ending::Code(0), .. }))
             && !inbox.collected.is_empty()
         {
-            self.shared.programs.put(&key, &inbox.collected);
-            return true;
+            key.inspect(|key| self.shared.programs.put(key, &inbox.collected));
+            return Ok(true);
         }
         let diagnostics = outcome::judge_compiler(run, end, inbox, self.instance);
         let mut stderr = self.capture(Stream::Stderr, attach);
         stderr.accept(diagnostics.as_bytes(), &mut attach.listener);
         run.set_output(stderr);
-        false
+        Ok(false)
     }
 
     fn run_program(
         &self,
-        plan: Plan,
-        frames: Vec<u8>,
+        venue: &mut dyn Venue,
+        mut plan: Plan,
         attach: Attach,
         run: &mut Run,
-    ) -> Result<(), Error> {
+    ) -> Result<bool, Error> {
         let Self { instance, job, limits, .. } = self;
         let started = Instant::now();
-        let mut outbox =
-            Outbox::new(frames, job.stdin.as_deref().unwrap_or_default(), attach.stdin);
-        plan.start_frames(limits, outbox.has_stdin(), &mut outbox.frames);
         let is_function = job.effective_mode() == Mode::Function;
+        job.inputs_text().inspect(|text| venue.store(JobFile::Inputs, text.as_bytes()));
         let expected = is_function.then_some((JobFile::Result, limits.result_bytes));
         let mut inbox = Inbox::new(|stream| self.capture(stream, &attach), expected);
         inbox.listener = attach.listener;
         inbox.keeps_result_as_text = attach.keeps_result_as_text;
 
-        let watch = Watch::start(*instance, limits.wall, limits.cpu, attach.cancel.as_ref());
-        let may_block = inbox.listener.is_some() || attach.stdin.is_some();
-        let talk = || converse(&instance.channel, &watch, outbox, &mut inbox);
-        let end = if may_block { watch.guard(talk)? } else { talk() };
+        let step = Step {
+            stdin: job.stdin.as_deref().unwrap_or_default(),
+            live_stdin: attach.stdin,
+            cancel: attach.cancel.as_ref(),
+            ..plan.step(limits)
+        };
+        let end = venue.run(step, &mut inbox)?;
         run.usage.run_ms = milliseconds(started.elapsed());
+        let has_run = !matches!(end, End::Unprepared(..));
         outcome::judge(run, end, inbox, instance);
-        Ok(())
+        Ok(has_run)
     }
 
     fn capture(&self, stream: Stream, attach: &Attach) -> Capture {

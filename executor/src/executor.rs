@@ -7,7 +7,7 @@ use std::time::Instant;
 use oncevm_image::{Progress, Store};
 use oncevm_vmm::{Host, Template};
 
-use crate::admission::Admission;
+use crate::admission::{Admission, Memory, Slot};
 use crate::builds::Builds;
 use crate::catalog::{self, Found};
 use crate::confinement::Isolation;
@@ -18,14 +18,16 @@ use crate::pool::{Pool, Pools, Reaper};
 use crate::programs::Programs;
 use crate::quota::Account;
 use crate::run::milliseconds;
+use crate::sandbox::Seats;
+use crate::volumes::Volumes;
 use crate::watch::Guest;
-use crate::{Attach, Builder, Ceilings, Error, ImageInfo, Job, Layer, Run, Stats, Status};
+use crate::{Attach, Builder, Cancel, Ceilings, Error, ImageInfo, Job, Layer, Run, Stats, Status, single_use};
 
 /// Runs jobs, each in a VM of its own. Clones share everything, and any thread may use one.
 ///
-/// Dropping the last clone destroys every VM and worker.
+/// Dropping the last clone, and the last [`crate::Sandbox`], destroys every VM and worker.
 #[derive(Clone)]
-pub struct Executor(Arc<Shared>);
+pub struct Executor(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub(crate) reaper: Reaper,
@@ -40,6 +42,38 @@ pub(crate) struct Shared {
     pub(crate) tenants: HashMap<String, Account>,
     pub(crate) ceilings: Ceilings,
     pub(crate) waiting_memory_kib: u64,
+    pub(crate) allows_packages: bool,
+    pub(crate) volumes: Volumes,
+    pub(crate) seats: Arc<Seats>,
+    pub(crate) name: Option<String>,
+}
+
+impl Shared {
+    pub(crate) fn ceilings_of(&self, tenant: &str) -> &Ceilings {
+        self.tenants.get(tenant).and_then(|it| it.quota.ceilings.as_ref()).unwrap_or(&self.ceilings)
+    }
+
+    /// Counts against the tenant's rate. Refund it if the executor then has no room.
+    pub(crate) fn spend(&self, tenant: &str) -> Result<(), Error> {
+        self.tenants.get(tenant).map_or(Ok(()), |account| account.spend(Instant::now()))
+    }
+
+    /// Waits for the tenant's turn. `None` if it is cancelled first.
+    pub(crate) fn enter(
+        &self,
+        tenant: &str,
+        memory_mib: u64,
+        cancel: Option<&Cancel>,
+    ) -> Result<Option<(Slot, Memory)>, Error> {
+        let account = self.tenants.get(tenant);
+        let most_running = match account.and_then(|account| account.quota.max_running) {
+            Some(own) => own.get(),
+            None if self.tenants.len() > 1 => self.admission.greatest_share(memory_mib),
+            None => usize::MAX,
+        };
+        (self.admission.enter((tenant, most_running), memory_mib, cancel))
+            .inspect_err(|_| account.into_iter().for_each(Account::refund))
+    }
 }
 
 impl Executor {
@@ -70,59 +104,51 @@ impl Executor {
     /// # Ok::<(), oncevm_executor::Error>(())
     /// ```
     pub fn run_attached(&self, job: Job, attach: Attach<'_>) -> Result<Run, Error> {
-        let account = self.0.tenants.get(&job.tenant);
-        let ceilings =
-            account.and_then(|it| it.quota.ceilings.as_ref()).unwrap_or(&self.0.ceilings);
+        let ceilings = self.0.ceilings_of(&job.tenant);
         let limits = ceilings.admit(&job, !attach.discards_output)?;
-        let name = job.image.as_deref().or(job.language.as_deref()).unwrap_or_default();
-        let pool = self.pool(name, self.0.builds.as_ref())?;
-        let recipe = pool.image.recipe();
-        if let (Some(language), Some(_)) = (&job.language, &job.image)
-            && !catalog::runs_language(recipe, language)
-        {
-            let problem = format!("image {} does not run {language:?}", recipe.name);
-            return Err(Error::invalid("language", problem));
+        let base = self.base_pool(&job)?;
+        let recipe = base.image.recipe();
+        let packages = self.packages_of(&job, recipe)?;
+        let mut plan = Plan::new(&job, recipe, None, true)?;
+        self.0.spend(&job.tenant)?;
+        let pool = packages.map_or(Ok(base.clone()), |packages| self.pool_with(&base, &packages))?;
+        if pool.volume.is_some() {
+            plan = Plan::new(&job, recipe, pool.volume.as_ref(), true)?;
         }
-        let plan = Plan::new(&job, recipe)?;
-        let mut run = Run::new(plan::hex(&plan::entropy()?[..16]), pool.image.digest());
+        let mut run = Run::new(plan::new_id()?, pool.image.digest());
 
         let asked = Instant::now();
-        account.map(|account| account.spend(asked)).transpose()?;
         let memory_mib = recipe.machine.memory_mib.into();
-        let most_running = match account.and_then(|account| account.quota.max_running) {
-            Some(own) => own.get(),
-            None if self.0.tenants.len() > 1 => self.0.admission.greatest_share(memory_mib),
-            None => usize::MAX,
-        };
-        let turn = (self.0.admission.enter(
-            (&job.tenant, most_running),
-            memory_mib,
-            attach.cancel.as_ref(),
-        ))
-        .inspect_err(|_| account.into_iter().for_each(Account::refund))?;
+        let turn = self.0.enter(&job.tenant, memory_mib, attach.cancel.as_ref())?;
         run.usage.queue_ms = milliseconds(asked.elapsed());
         let Some((slot, memory)) = turn else {
             return Ok(Run { status: Status::Cancelled, ..run });
         };
 
         let admitted = Instant::now();
-        let instance = self.0.pools.take(&pool)?;
+        let instance = Arc::new(self.0.pools.take(&pool)?);
         run.usage.restore_ms = milliseconds(admitted.elapsed());
 
-        let execution = Execution {
-            shared: &self.0,
-            instance: &instance,
-            job: &job,
-            image_name: &recipe.name,
-            limits,
-        };
-        let finished = execution.carry_out(plan, attach, &mut run);
+        let (shared, job) = (&*self.0, &job);
+        let execution = Execution { shared, pool: &pool, instance: &instance, job, limits, sandbox: None };
+        let finished = single_use::carry_out(&execution, &instance, ceilings, plan, attach, &mut run);
         // What the program left running stops now, though its memory is freed later.
         instance.kill();
         self.0.reaper.dispose(instance, memory);
         drop(slot);
         self.0.pools.report_if_short(&pool);
         finished.map(|()| run)
+    }
+
+    /// The pool of the job's image, without its packages.
+    pub(crate) fn base_pool(&self, job: &Job) -> Result<Arc<Pool>, Error> {
+        let name = job.image.as_deref().or(job.language.as_deref());
+        let name = name.ok_or_else(|| Error::invalid("language", "give a language or an image"))?;
+        let pool = self.pool(name, self.0.builds.as_ref())?;
+        if job.image.is_some() {
+            catalog::check_language(job, pool.image.recipe())?;
+        }
+        Ok(pool)
     }
 
     /// Makes whatever the image or language of this name still lacks, checks its snapshot in full,
@@ -148,7 +174,7 @@ impl Executor {
 
     /// The load and the pools, now.
     pub fn stats(&self) -> Stats {
-        Stats { pools: self.0.pools.stats(), ..self.0.admission.stats() }
+        Stats { pools: self.0.pools.stats(), sandboxes: self.0.seats.taken(), ..self.0.admission.stats() }
     }
 
     /// Every stored or built-in image, by name. It builds nothing.
@@ -190,8 +216,9 @@ impl Executor {
             Some(builds) => self.open_if_built(&found)?.ok_or_else(|| {
                 let Shared { host, store, progress, .. } = &*self.0;
                 let (host, store, progress) = (host.clone(), store.clone(), progress.clone());
+                let isolation = self.0.isolation.clone();
                 builds.request(&found.recipe().name.clone(), move || {
-                    build(&host, &store, found, false, &*progress).map(drop)
+                    build(&host, &store, found, false, &isolation, &*progress).map(drop)
                 })
             })?,
         };
@@ -200,7 +227,7 @@ impl Executor {
 
     fn open(&self, found: Found, verify: bool) -> Result<Pool, Error> {
         let Shared { host, store, progress, .. } = &*self.0;
-        let (blueprint, template) = build(host, store, found, verify, &**progress)?;
+        let (blueprint, template) = build(host, store, found, verify, &self.0.isolation, &**progress)?;
         Ok(Pool::new(blueprint, template, &self.0))
     }
 
@@ -220,10 +247,11 @@ fn build(
     store: &Store,
     found: Found,
     verify: bool,
+    isolation: &Isolation,
     progress: &dyn Progress,
 ) -> Result<(Blueprint, Template), Error> {
     let blueprint = Blueprint::new(host, store, found.build(store, progress)?, progress)?;
-    let template = blueprint.open_or_build(verify, progress)?;
+    let template = blueprint.open_or_build(verify, isolation, progress)?;
     Ok((blueprint, template))
 }
 

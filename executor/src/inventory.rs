@@ -8,7 +8,9 @@ pub struct Stats {
     pub running: usize,
     /// Jobs that wait for one.
     pub queued: usize,
-    /// The guest memory of running and dying VMs.
+    /// Sandboxes that are alive.
+    pub sandboxes: usize,
+    /// The guest memory of running and dying VMs, and of sandboxes.
     pub memory_mib: u64,
     /// The bound on that.
     pub max_memory_mib: u64,

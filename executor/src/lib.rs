@@ -16,9 +16,11 @@
 
 mod admission;
 mod attach;
+mod build_steps;
 mod builder;
 mod builds;
 mod catalog;
+mod changes;
 mod confinement;
 mod conversation;
 mod error;
@@ -33,13 +35,20 @@ mod output;
 mod plan;
 mod pool;
 mod programs;
+mod project;
 mod quota;
 mod run;
+mod sandbox;
+mod session;
+mod single_use;
 mod value;
+mod venue;
+mod volumes;
 mod watch;
 
 pub use attach::{Admitted, Attach, Cancel};
 pub use builder::Builder;
+pub use changes::{Change, ChangeKind, Changes, FileKind};
 pub use confinement::Layer;
 pub use error::Error;
 pub use executor::Executor;
@@ -47,14 +56,17 @@ pub use inventory::{ImageInfo, PoolStats, Stats};
 pub use job::{Ceilings, Job, Mode};
 pub use oncevm_image::Progress;
 pub use output::{Chunk, Stream};
+pub use project::Project;
 pub use quota::Quota;
 pub use run::{Run, RunError, Status, Usage};
+pub use sandbox::{Checkpoint, FileInfo, Process, ProcessOutput, Sandbox, SandboxSpec};
 
 /// What the project's own service and benchmarks need. It may change in any release.
 #[doc(hidden)]
 pub mod unstable {
     pub use crate::golden::Blueprint;
-    pub use crate::job::{Request, as_utf8};
+    pub use crate::job::{Request, as_utf8, parse};
     pub use crate::plan::{job_frames, pool_frames};
     pub use crate::run::Response;
+    pub use crate::sandbox::SandboxRequest;
 }

@@ -1,5 +1,7 @@
 //! Decides a run's status, result and error from how its conversation ended.
 
+use std::io::ErrorKind;
+
 use oncevm_protocol::{Ending, Exit};
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -10,6 +12,7 @@ use crate::output::Capture;
 use crate::pool::Instance;
 use crate::programs::MAX_PROGRAM_BYTES;
 use crate::run::{Run, RunError, Status};
+use crate::session::Peer;
 use crate::value::{self, MAX_VALUES, Refusal};
 use crate::watch::Verdict;
 
@@ -91,6 +94,11 @@ pub(crate) fn judge(run: &mut Run, end: End, inbox: Inbox, instance: &Instance) 
             ours(Status::LimitExceeded, "ResultTooLarge", message)
         }
         End::HungUp => ours(Status::Crashed, "GuestCrash", instance.cause_of_death()),
+        End::Unprepared(ErrorKind::StorageFull, problem) => {
+            let message = format!("the files do not fit in the image's writable space: {problem}");
+            ours(Status::LimitExceeded, "FilesTooLarge", message)
+        }
+        End::Unprepared(_, problem) => ours(Status::Error, "FileError", problem),
         End::Broken(message) => ours(Status::Crashed, "GuestCrash", message),
     };
 }

@@ -1,33 +1,57 @@
 //! Turns a job and its image's recipe into what the agent is told. No language is known here.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use oncevm_image::{Language, Recipe, Runner};
-use oncevm_protocol::{JobFile, MAX_CHUNK, Program, Settings, Start, ToGuest, paths};
+use oncevm_image::{Language, Recipe, Runner, Volume};
+use oncevm_protocol::{JobFile, MAX_CHUNK, Program, Settings, ToGuest, paths};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::error::{Attempt, Error};
 use crate::job::{Ceilings, Job, Limits, Mode};
-use crate::programs::MAX_PROGRAM_BYTES;
+use crate::venue::Step;
 
 type Environment = BTreeMap<String, String>;
 
-/// What the agent sets up before the snapshot.
-pub(crate) fn settings(recipe: &Recipe) -> Settings {
-    let language = recipe.language.as_ref();
-    let runner = language.and_then(|language| language.runner.as_ref());
+const USUAL_USER: [u32; 2] = [1000, 1000];
+
+/// What the agent sets up before the snapshot. With a volume the runner starts later.
+pub(crate) fn settings(recipe: &Recipe, volume: Option<&Volume>) -> Settings {
+    let runner = runner_of(recipe);
     Settings {
         writable_mib: recipe.machine.writable_mib,
         processes: recipe.machine.processes,
-        main_file: language.map(|language| format!("main.{}", language.extensions[0])),
+        main_file: main_file(recipe),
         runner_files: Vec::from_iter(runner.map(|it| (it.file_name().into(), it.source.clone()))),
-        runner: runner.map(|runner| runner_program(runner, environment(recipe), &[], "warm")),
+        runner: warm_runner(recipe, None).filter(|_| volume.is_none()),
         cached: recipe.machine.cached.clone(),
+        user: recipe.machine.user.unwrap_or(USUAL_USER),
+        volume_links: volume.map(|volume| volume.links().to_vec()),
+        has_scratch_disk: recipe.machine.scratch_mib.is_some(),
     }
 }
 
-fn environment(recipe: &Recipe) -> Environment {
+pub(crate) fn warm_runner(recipe: &Recipe, volume: Option<&Volume>) -> Option<Program> {
+    let mut env = environment(recipe, volume);
+    env.extend(volume.map(|volume| ("ONCEVM_IMPORT".into(), volume.imports().join(" "))));
+    runner_of(recipe).map(|runner| runner_program(runner, env, &[], "warm"))
+}
+
+pub(crate) fn runner_of(recipe: &Recipe) -> Option<&Runner> {
+    recipe.language.as_ref()?.runner.as_ref()
+}
+
+fn main_file(recipe: &Recipe) -> Option<String> {
+    recipe.language.as_ref().map(|language| format!("main.{}", language.extensions[0]))
+}
+
+/// Where a job's source is saved.
+pub(crate) fn main_path(recipe: &Recipe) -> Option<PathBuf> {
+    main_file(recipe).map(|name| Path::new(paths::WORKSPACE).join(name))
+}
+
+pub(crate) fn environment(recipe: &Recipe, volume: Option<&Volume>) -> Environment {
     let standard = [
         ("PATH", "/usr/local/bin:/usr/bin:/bin"),
         ("HOME", paths::HOME),
@@ -38,10 +62,11 @@ fn environment(recipe: &Recipe) -> Environment {
         ("ONCEVM_RESULT", paths::RESULT),
     ];
     let standard = standard.map(|(name, value)| (name.to_owned(), value.to_owned()));
-    standard.into_iter().chain(recipe.env.clone()).collect()
+    let of_volume = volume.into_iter().flat_map(|volume| volume.env().clone());
+    standard.into_iter().chain(recipe.env.clone()).chain(of_volume).collect()
 }
 
-fn program(command: &[String], args: &[String], environment: Environment) -> Program {
+pub(crate) fn program(command: &[String], args: &[String], environment: Environment) -> Program {
     Program { arguments: [command, args].concat(), environment: environment.into_iter().collect() }
 }
 
@@ -70,18 +95,18 @@ fn needs_cold_start(runner: &Runner, job: &Job, usual: &Environment) -> bool {
 }
 
 /// How one job is started on one image.
-pub(crate) struct Plan<'a> {
-    job: &'a Job,
-    has_main_file: bool,
+pub(crate) struct Plan {
     compiler: Option<Program>,
     program: Option<Program>,
     description: Option<String>,
 }
 
-impl<'a> Plan<'a> {
-    pub(crate) fn new(job: &'a Job, recipe: &Recipe) -> Result<Self, Error> {
+impl Plan {
+    /// `is_warm` says whether the VM's runner still waits.
+    pub(crate) fn new(job: &Job, recipe: &Recipe, volume: Option<&Volume>, is_warm: bool) -> Result<Self, Error> {
+        main_path(recipe).map_or(Ok(()), |path| job.check_source_is_free(&path))?;
         let mode = job.effective_mode();
-        let usual = environment(recipe);
+        let usual = environment(recipe, volume);
         let env: Environment = usual.clone().into_iter().chain(job.env.clone()).collect();
         let with_entrypoint = |mut env: Environment| {
             env.extend(job.called_function().map(|name| ("ONCEVM_ENTRYPOINT".into(), name.into())));
@@ -103,7 +128,7 @@ impl<'a> Plan<'a> {
                 (Some(program(command, &job.args, with_entrypoint(env))), None)
             }
             (Some(Language { runner: Some(runner), .. }), _) => {
-                let cold = needs_cold_start(runner, job, &usual);
+                let cold = !is_warm || needs_cold_start(runner, job, &usual);
                 let description = serde_json::json!({
                     "seed": hex(&entropy()?),
                     "args": job.args,
@@ -114,7 +139,7 @@ impl<'a> Plan<'a> {
                 (program, Some(format!("{description}\n")))
             }
         };
-        Ok(Self { job, has_main_file: recipe.language.is_some(), compiler, program, description })
+        Ok(Self { compiler, program, description })
     }
 
     /// What has to make the program first, if anything.
@@ -122,31 +147,17 @@ impl<'a> Plan<'a> {
         self.compiler.clone()
     }
 
-    pub(crate) fn source_frames(&self, out: &mut Vec<u8>) {
-        match &self.job.code {
-            Some(code) => file_frames(JobFile::Main, code, out),
-            None if self.has_main_file => push(out, &ToGuest::NoSource),
-            None => {}
-        }
-    }
-
-    pub(crate) fn start_frames(self, limits: &Limits, has_stdin: bool, out: &mut Vec<u8>) {
-        let is_function = self.job.effective_mode() == Mode::Function;
-        if is_function {
-            let inputs = self.job.inputs.as_deref().unwrap_or("null");
-            file_frames(JobFile::Inputs, inputs.as_bytes(), out);
-        }
-        let start = Start {
-            now: now(),
-            program: self.program,
+    /// Without input or a way to cancel it.
+    pub(crate) fn step(&mut self, limits: &Limits) -> Step<'_> {
+        Step {
+            program: self.program.take(),
             description: self.description.as_deref(),
-            has_stdin,
-            // The byte past each limit shows that there was more.
+            // The byte past the limit shows that there was more.
             output_bytes: limits.output_bytes.saturating_add(1),
-            collect: is_function
-                .then_some((JobFile::Result, limits.result_bytes.saturating_add(1))),
-        };
-        push(out, &ToGuest::Start(start));
+            wall: limits.wall,
+            cpu: limits.cpu,
+            ..Step::default()
+        }
     }
 }
 
@@ -154,27 +165,14 @@ pub(crate) fn file_frames(file: JobFile, bytes: &[u8], out: &mut Vec<u8>) {
     bytes.chunks(MAX_CHUNK).for_each(|chunk| push(out, &ToGuest::Append(file, chunk)));
 }
 
-pub(crate) fn compile_frames(compiler: Program, output_bytes: u64, out: &mut Vec<u8>) {
-    let start = Start {
-        now: now(),
-        program: Some(compiler),
-        description: None,
-        has_stdin: false,
-        output_bytes,
-        collect: Some((JobFile::Program, MAX_PROGRAM_BYTES + 1)),
-    };
-    push(out, &ToGuest::Start(start));
-}
-
-fn now() -> u64 {
+pub(crate) fn now() -> u64 {
     let since_1970 = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH);
     since_1970.unwrap_or_default().as_nanos() as u64
 }
 
 /// What a clone is sent before it waits in a pool.
 pub fn pool_frames(recipe: &Recipe, may_rehearse: bool) -> Result<Vec<u8>, Error> {
-    let runner = recipe.language.as_ref().and_then(|language| language.runner.as_ref());
-    let rehearse = may_rehearse && runner.is_some_and(|runner| runner.rehearses);
+    let rehearse = may_rehearse && runner_of(recipe).is_some_and(|runner| runner.rehearses);
     let mut frames = Vec::new();
     push(&mut frames, &ToGuest::Seed(entropy()?));
     push(&mut frames, &ToGuest::Prepare { rehearse });
@@ -183,10 +181,11 @@ pub fn pool_frames(recipe: &Recipe, may_rehearse: bool) -> Result<Vec<u8>, Error
 
 /// What a clone from a pool is sent to run `job` without standard input.
 pub fn job_frames(job: &Job, recipe: &Recipe) -> Result<Vec<u8>, Error> {
-    let mut frames = Vec::new();
-    let plan = Plan::new(job, recipe)?;
-    plan.source_frames(&mut frames);
-    plan.start_frames(&Ceilings::default().admit(job, true)?, false, &mut frames);
+    let (mut frames, limits) = (Vec::new(), Ceilings::default().admit(job, true)?);
+    file_frames(JobFile::Main, job.code.as_deref().unwrap_or_default(), &mut frames);
+    job.inputs_text().inspect(|text| file_frames(JobFile::Inputs, text.as_bytes(), &mut frames));
+    let expected = job.inputs_text().map(|_| (JobFile::Result, limits.result_bytes));
+    Plan::new(job, recipe, None, true)?.step(&limits).start_frame(expected, &mut frames);
     Ok(frames)
 }
 
@@ -202,6 +201,11 @@ pub(crate) fn entropy() -> Result<[u8; 32], Error> {
     Ok(bytes)
 }
 
-pub(crate) fn hex(bytes: &[u8]) -> String {
+/// Random, and so unique.
+pub(crate) fn new_id() -> Result<String, Error> {
+    Ok(hex(&entropy()?[..16]))
+}
+
+fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

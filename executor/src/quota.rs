@@ -12,6 +12,8 @@ use crate::{Ceilings, Error};
 pub struct Quota {
     pub(crate) ceilings: Option<Ceilings>,
     pub(crate) max_running: Option<NonZero<usize>>,
+    pub(crate) max_sandboxes: Option<usize>,
+    pub(crate) allows_packages: Option<bool>,
     rate: Option<(Duration, NonZero<u32>)>,
 }
 
@@ -32,7 +34,18 @@ impl Quota {
         Self { max_running: Some(count), ..self }
     }
 
-    /// One job for each `interval`, of which `burst` can be saved up. More are
+    /// The most sandboxes that it has at once. Where several tenants have a quota, the default is
+    /// half of what the executor allows.
+    pub fn max_sandboxes(self, count: usize) -> Self {
+        Self { max_sandboxes: Some(count), ..self }
+    }
+
+    /// Takes the place of [`crate::Builder::allow_packages`].
+    pub fn allow_packages(self, is_allowed: bool) -> Self {
+        Self { allows_packages: Some(is_allowed), ..self }
+    }
+
+    /// One job or sandbox for each `interval`, of which `burst` can be saved up. More are
     /// [`Error::RateLimited`].
     pub fn rate(self, interval: Duration, burst: NonZero<u32>) -> Self {
         Self { rate: Some((interval, burst)), ..self }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use crate::changes::{Change, Changes};
 use crate::output::{Capture, Stream};
 
 /// How a run ended.
@@ -29,7 +30,7 @@ pub enum Status {
     Timeout,
     /// The guest ran out of memory.
     OutOfMemory,
-    /// Its result or its compiled program was too large.
+    /// Its files, its result or its compiled program were too large.
     LimitExceeded,
     /// The guest broke: its kernel panicked, or it broke a device or the protocol.
     Crashed,
@@ -110,6 +111,8 @@ pub struct Run {
     pub stdout_truncated: bool,
     /// Whether standard error did.
     pub stderr_truncated: bool,
+    /// What it changed, if the job asked for a diff.
+    pub changes: Option<Changes>,
     /// What it took.
     pub usage: Usage,
     pub(crate) exact: Exact,
@@ -142,6 +145,7 @@ impl Run {
             stderr: String::new(),
             stdout_truncated: false,
             stderr_truncated: false,
+            changes: None,
             usage: Usage::default(),
             exact: Exact::default(),
         }
@@ -199,6 +203,12 @@ pub struct Response<'a> {
     stderr_base64: Option<String>,
     stdout_truncated: bool,
     stderr_truncated: bool,
+    /// What differs from the files that the job was given, if it asked for a diff.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    changes: Option<&'a [Change]>,
+    /// Whether a change, or a file's content, is missing from those.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    changes_truncated: Option<bool>,
     usage: Usage,
 }
 
@@ -220,6 +230,8 @@ impl<'a> From<&'a Run> for Response<'a> {
             stderr_base64,
             stdout_truncated: run.stdout_truncated,
             stderr_truncated: run.stderr_truncated,
+            changes: run.changes.as_ref().map(|changes| &*changes.list),
+            changes_truncated: run.changes.as_ref().map(|changes| changes.is_truncated),
             usage: run.usage,
         }
     }

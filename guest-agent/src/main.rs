@@ -1,8 +1,8 @@
 //! PID 1 of a oncevm guest.
 //!
 //! It sets the system up, starts the language's runner and reports that it is ready; the snapshot
-//! is taken there. In each clone it then runs one job, or serves a session. It is a convenience to the host and no
-//! defence: the host trusts nothing that it says.
+//! is taken there. In each clone it then runs one job, or serves a session. It is a convenience to
+//! the host and no defence: the host trusts nothing that it says.
 //!
 //! A system call or page fault after the snapshot is paid for by every run, so what can be done
 //! before it, is.

@@ -72,7 +72,7 @@ pub(crate) fn reset_time() -> io::Result<()> {
     sys::set_time(BOOT_TIME).to("set the time")
 }
 
-/// The root is the read-only disk under a tmpfs or a scratch disk, whose size caps all that a program can write.
+/// The root is the read-only disk under a tmpfs or a scratch disk, whose size caps what is written.
 fn enter_root(settings: &Settings) -> io::Result<()> {
     let plain = MS_NOSUID | MS_NODEV;
     mount_on("devtmpfs", "/dev", MS_NOSUID, "")?;

@@ -11,6 +11,7 @@
 //! # Ok::<(), oncevm_image::Error>(())
 //! ```
 
+mod blank_disk;
 mod digest;
 mod error;
 mod guests;
@@ -26,6 +27,7 @@ mod embedded {
     include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
 }
 
+pub use blank_disk::blank_disk;
 pub use error::Error;
 pub use guests::{Changed, Guests, Task};
 pub use host::tools::{MissingTool, missing_tools};

@@ -12,15 +12,24 @@ pub type Tag = u32;
 /// See [`Tag`].
 pub const NO_REPLY: Tag = 0;
 
+/// The most of each output that one [`Reply::Progress`] has.
+pub const MAX_PROGRESS: usize = crate::MAX_CHUNK / 2;
+
 /// What the host asks for. It chooses the numbers of processes and of readers.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request<'a> {
-    /// Makes a file, folder or link as the user, with its parents. A failure shows at `Commit`.
+    /// Makes a file, folder or link as the user, with its parents. A failure shows at `Check`.
     Put(#[serde(borrow)] Entry<'a>),
     /// Appends to the file that was put last.
     PutData(#[serde(with = "serde_bytes")] &'a [u8]),
-    /// Ends a series of `Put`s.
+    /// Fails if a `Put` of this series has.
+    Check,
+    /// Ends a series of `Put`s, and fails as `Check` does.
     Commit,
+    /// Moves what is at the first path to the second.
+    Rename(#[serde(borrow)] [&'a str; 2]),
+    /// Removes a file, a link, or a folder with all that it holds.
+    Remove(#[serde(with = "serde_bytes")] &'a [u8]),
     /// Makes the files as they are now the baseline of a diff.
     Rebase,
     /// Opens a reader, and answers as `Next` does.
@@ -33,6 +42,8 @@ pub enum Request<'a> {
     Spawn(u32, #[serde(borrow)] Spawn<'a>),
     /// The answer is [`Reply::Progress`], once there is any.
     Poll(u32),
+    /// Its answer follows those to all polls that have news.
+    Sync,
     /// The answer comes when the process has room for more.
     Input(u32, #[serde(with = "serde_bytes")] &'a [u8]),
     /// Ends its standard input.
@@ -41,7 +52,7 @@ pub enum Request<'a> {
     Signal(u32, u8),
     /// Gives its terminal these columns and rows.
     Resize(u32, [u16; 2]),
-    /// Drops what is known of it.
+    /// Drops what is known of it, and answers its requests that wait.
     Forget(u32),
     /// The answer comes when every process of the user's is gone.
     KillAll,

@@ -1,21 +1,27 @@
-//! Snapshot files: a checksummed state file and a sparse memory file, side by side in a folder.
+//! Snapshot files: a checksummed state file, a sparse memory file and perhaps a disk, in a folder.
 //!
 //! The machine state is an opaque payload here. `docs/snapshot-format.md` gives the layout.
 
 mod memory;
 mod state;
+mod stream;
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use vm_memory::GuestMemoryMmap;
 
 use crate::state::State;
+pub use crate::stream::{receive, send};
 
 const STATE_FILE: &str = "state";
 const MEMORY_FILE: &str = "memory";
+const DISK_FILE: &str = "disk";
+
+/// Bytes of a disk, and their offset. What no extent covers is zero.
+pub type Extent = (u64, Vec<u8>);
 
 /// Why a snapshot could not be written or used.
 #[derive(Debug, thiserror::Error)]
@@ -62,8 +68,31 @@ pub fn write(folder: &Path, machine: &[u8], memory: &GuestMemoryMmap) -> Result<
     let (memory_size, memory_checksum) = create_read_only(&path)
         .and_then(|file| memory::write(&file, memory))
         .map_err(failed("write", &path))?;
+    publish(folder, &State { memory_size, memory_checksum, machine: machine.to_vec() })
+}
 
-    let state = State { memory_size, memory_checksum, machine: machine.to_vec() };
+/// Gives the snapshot that is about to be written into `folder` a disk of `size` bytes.
+pub fn write_disk(
+    folder: &Path,
+    size: u64,
+    mut extents: impl Iterator<Item = io::Result<Extent>>,
+) -> Result<(), Error> {
+    fs::create_dir_all(folder).map_err(failed("create", folder))?;
+    let path = folder.join(DISK_FILE);
+    let written = create_read_only(&path).and_then(|file| {
+        file.set_len(size)?;
+        extents.try_for_each(|extent| extent.and_then(|(at, bytes)| file.write_all_at(&bytes, at)))
+    });
+    written.map_err(failed("write", &path))
+}
+
+fn publish(folder: &Path, state: &State) -> Result<(), Error> {
+    let disk = folder.join(DISK_FILE);
+    if disk.exists() {
+        File::open(&disk)
+            .and_then(|file| memory::flush_and_seal(&file, state.memory_checksum))
+            .map_err(failed("write", &disk))?;
+    }
     let draft = folder.join("state.draft");
     create_read_only(&draft)
         .and_then(|mut file| file.write_all(&state.encode()).and_then(|()| file.sync_all()))
@@ -121,6 +150,17 @@ impl Snapshot {
     /// The payload that [`write()`] was given.
     pub fn machine(&self) -> &[u8] {
         &self.state.machine
+    }
+
+    /// Opens its disk. That has no checksum, so one that was written to or replaced is refused.
+    pub fn open_disk(&self) -> Result<File, Error> {
+        let path = self.memory_path.with_file_name(DISK_FILE);
+        let file = File::open(&path).map_err(failed("open", &path))?;
+        let metadata = file.metadata().map_err(failed("inspect", &path))?;
+        match memory::is_untouched(&metadata, self.state.memory_checksum) {
+            true => Ok(file),
+            false => Err(invalid(&path, "it has changed since it was written".into())),
+        }
     }
 
     /// Maps the memory privately: clean pages are shared, and writes never reach the file.

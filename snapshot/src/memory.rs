@@ -11,7 +11,7 @@ use vm_memory::{
 };
 
 const PAGE: usize = 4096;
-const CHUNK: usize = 256 * PAGE;
+pub(crate) const CHUNK: usize = 256 * PAGE;
 
 /// The modification time that a finished file is given. Any later write replaces it.
 ///
@@ -27,35 +27,89 @@ pub(crate) fn is_untouched(metadata: &Metadata, checksum: u32) -> bool {
 
 /// Returns the size and the checksum.
 pub(crate) fn write(file: &File, memory: &GuestMemoryMmap) -> io::Result<(u64, u32)> {
-    let size = memory.last_addr().raw_value() + 1;
+    let size = size_of(memory);
     file.set_len(size)?;
-    let checksum = scan(
-        size,
-        |chunk, offset| memory.read_slice(chunk, GuestAddress(offset)).map_err(io::Error::other),
-        |pages, offset| file.write_all_at(pages, offset),
-    )?;
+    let mut checksum = Checksum::default();
+    each_run(memory, |pages, offset| {
+        checksum.add(pages, offset);
+        file.write_all_at(pages, offset)
+    })?;
+    let checksum = checksum.finish(size);
+    flush_and_seal(file, checksum).map(|()| (size, checksum))
+}
+
+pub(crate) fn flush_and_seal(file: &File, checksum: u32) -> io::Result<()> {
     // Some file systems stamp the time as they write back, so seal only after that.
     file.sync_all()?;
-    file.set_modified(seal(checksum))?;
-    Ok((size, checksum))
+    file.set_modified(seal(checksum))
 }
 
 pub(crate) fn checksum(file: &File, size: u64) -> io::Result<u32> {
-    scan(size, |chunk, offset| file.read_exact_at(chunk, offset), |_, _| Ok(()))
+    let mut checksum = Checksum::default();
+    let add = |pages: &[u8], offset| {
+        checksum.add(pages, offset);
+        Ok(())
+    };
+    scan(size, |chunk, offset| file.read_exact_at(chunk, offset), add)?;
+    Ok(checksum.finish(size))
 }
 
-/// Reads `size` bytes, hands each run of pages that are not zero to `visit`, and checksums all.
+/// The checksum of a file that is given in order, without its zeros.
+#[derive(Default)]
+pub(crate) struct Checksum {
+    hasher: crc32fast::Hasher,
+    length: u64,
+}
+
+impl Checksum {
+    pub(crate) fn add(&mut self, bytes: &[u8], offset: u64) {
+        static ZEROS: [u8; 16 * PAGE] = [0; _];
+        let gap = offset - self.length;
+        self.hasher.update(&ZEROS[..gap as usize % ZEROS.len()]);
+        // A long gap is added as runs that double in length.
+        let (mut count, mut run) = (gap / ZEROS.len() as u64, crc32fast::Hasher::new());
+        if count > 0 {
+            run.update(&ZEROS);
+        }
+        while count > 0 {
+            if count % 2 == 1 {
+                self.hasher.combine(&run);
+            }
+            run.combine(&run.clone());
+            count /= 2;
+        }
+        self.hasher.update(bytes);
+        self.length = offset + bytes.len() as u64;
+    }
+
+    pub(crate) fn finish(mut self, size: u64) -> u32 {
+        self.add(&[], size);
+        self.hasher.finalize()
+    }
+}
+
+fn size_of(memory: &GuestMemoryMmap) -> u64 {
+    memory.last_addr().raw_value() + 1
+}
+
+/// Hands `visit` each run of pages that are not zero, with its offset.
+pub(crate) fn each_run(
+    memory: &GuestMemoryMmap,
+    visit: impl FnMut(&[u8], u64) -> io::Result<()>,
+) -> io::Result<()> {
+    let read = |chunk: &mut [u8], offset| memory.read_slice(chunk, GuestAddress(offset));
+    scan(size_of(memory), |chunk, offset| read(chunk, offset).map_err(io::Error::other), visit)
+}
+
 fn scan(
     size: u64,
     read: impl Fn(&mut [u8], u64) -> io::Result<()>,
-    visit: impl Fn(&[u8], u64) -> io::Result<()>,
-) -> io::Result<u32> {
-    let mut hasher = crc32fast::Hasher::new();
+    mut visit: impl FnMut(&[u8], u64) -> io::Result<()>,
+) -> io::Result<()> {
     let mut buffer = vec![0; CHUNK];
     for offset in (0..size).step_by(CHUNK) {
         let chunk = &mut buffer[..(size - offset).min(CHUNK as u64) as usize];
         read(chunk, offset)?;
-        hasher.update(chunk);
         let zero: Vec<bool> = chunk.chunks(PAGE).map(|page| page == [0; PAGE]).collect();
         let mut start = 0;
         for run in zero.chunk_by(bool::eq) {
@@ -66,7 +120,7 @@ fn scan(
             start = end;
         }
     }
-    Ok(hasher.finalize())
+    Ok(())
 }
 
 pub(crate) fn map_private(file: &File, size: u64) -> io::Result<GuestMemoryMmap> {

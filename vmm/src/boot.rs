@@ -1,12 +1,15 @@
 use std::fs::File;
+use std::num::NonZero;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use vm_memory::{GuestAddress, GuestMemoryMmap};
 
 use crate::bus::{self, Devices};
+use crate::disk::HostDisk;
 use crate::error::Error;
+use crate::scratch::{Scratch, ScratchState};
 use crate::x86::machine::Machine;
 use crate::x86::{self, layout};
 use crate::{Host, Vm};
@@ -20,6 +23,7 @@ pub struct BootConfig {
     memory_mib: u32,
     vcpus: u8,
     disks: Vec<Arc<File>>,
+    scratch: Option<([Arc<File>; 2], NonZero<u32>)>,
 }
 
 impl BootConfig {
@@ -32,6 +36,7 @@ impl BootConfig {
             memory_mib: 256,
             vcpus: 1,
             disks: Vec::new(),
+            scratch: None,
         }
     }
 
@@ -65,11 +70,27 @@ impl BootConfig {
         self
     }
 
+    /// Adds a writable disk after the others, which begins with the content of `base`. What the
+    /// guest writes goes to `top`, a file of zeros of the same size that no other VM may use.
+    pub fn scratch(mut self, base: File, top: File, mib_per_second: NonZero<u32>) -> Self {
+        self.scratch = Some(([base, top].map(Arc::new), mib_per_second));
+        self
+    }
+
+    fn open_disks(&self) -> Result<Vec<HostDisk>, Error> {
+        let mut disks = HostDisk::read_only(&self.disks)?;
+        if let Some(([base, top], rate)) = self.scratch.clone() {
+            let scratch = Scratch::new(ScratchState::of(&base, rate)?, base, top)?;
+            disks.push(HostDisk::Scratch(Arc::new(Mutex::new(scratch))));
+        }
+        Ok(disks)
+    }
+
     fn check(&self) -> Result<(), Error> {
         let limits = [
             ("MiB of memory", self.memory_mib as usize, 2..=layout::MAX_MEMORY_MIB),
             ("vCPUs", self.vcpus.into(), 1..=layout::MAX_VCPUS),
-            ("disks", self.disks.len(), 0..=layout::MAX_DISKS),
+            ("disks", self.disks.len() + self.scratch.iter().len(), 0..=layout::MAX_DISKS),
         ];
         match limits.into_iter().find(|(_, value, range)| !range.contains(value)) {
             Some((what, value, range)) => Err(Error::Config(format!(
@@ -89,13 +110,14 @@ impl Vm {
     /// socket pair. That end reads end-of-file once the guest has stopped.
     pub fn boot(host: &Host, config: &BootConfig, channel: UnixStream) -> Result<Self, Error> {
         config.check()?;
+        let disks = config.open_disks()?;
         let size = (config.memory_mib as usize) << 20;
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), size)])
             .map_err(|error| Error::Config(format!("no memory for the guest: {error}")))?;
         let command_line = format!(
             "{} earlyprintk=ttyS0,keep {} {}",
             host.kernel_arguments(),
-            bus::kernel_arguments(config.disks.len()),
+            bus::kernel_arguments(disks.len()),
             config.arguments
         );
         let entry = x86::linux::load(&memory, &config.kernel, &config.initramfs, &command_line)?;
@@ -106,7 +128,7 @@ impl Vm {
             x86::cpuid::install(vcpu, host.cpuid(), id)?;
         }
         x86::long_mode::enter(&vcpus[0], &machine.memory, entry)?;
-        let devices = Devices::new(channel, &config.disks)?;
+        let devices = Devices::new(channel, disks)?;
         Self::start(host, machine, vcpus, devices.with_console(), None)
     }
 }

@@ -1,11 +1,10 @@
 //! Connects the devices to guest addresses, interrupt lines and host files.
 
-use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
-use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use oncevm_devices::{Block, Device, Disk, Fault, MMIO_WINDOW, Mmio, MmioState, Stream, Vsock};
 use serde::{Deserialize, Serialize};
@@ -13,7 +12,9 @@ use vm_memory::GuestMemoryMmap;
 
 use crate::console::Console;
 use crate::control::lock;
+use crate::disk::HostDisk;
 use crate::error::{Attempt, Error};
+use crate::scratch::{Scratch, ScratchState};
 use crate::x86::layout::{FIRST_IRQ, MMIO_START};
 
 /// The vsock device has the first window and interrupt line. The disks follow.
@@ -21,8 +22,10 @@ const VSOCK_SLOT: usize = 0;
 
 pub(crate) struct Devices {
     vsock: Mutex<Mmio<Vsock<Channel>>>,
-    disks: Vec<Mutex<Mmio<Block<DiskFile>>>>,
+    disks: Vec<Mutex<Mmio<Block<HostDisk>>>>,
     disk_sizes: Vec<u64>,
+    /// The last of the disks, if that one is writable.
+    scratch: Option<Arc<Mutex<Scratch>>>,
     console: Option<Mutex<Console>>,
     channel: Arc<UnixStream>,
 }
@@ -30,18 +33,19 @@ pub(crate) struct Devices {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct DevicesState {
     vsock: MmioState<<Vsock<Channel> as Device>::State>,
-    disks: Vec<MmioState<<Block<DiskFile> as Device>::State>>,
+    disks: Vec<MmioState<<Block<HostDisk> as Device>::State>>,
     disk_sizes: Vec<u64>,
+    pub(crate) scratch: Option<ScratchState>,
 }
 
 /// An interrupt line that a device wants raised.
 pub(crate) type Interrupt = Option<u32>;
 
 impl Devices {
-    pub(crate) fn new(channel: UnixStream, disks: &[Arc<File>]) -> Result<Self, Error> {
+    pub(crate) fn new(channel: UnixStream, disks: Vec<HostDisk>) -> Result<Self, Error> {
         let channel = share(channel)?;
-        let disks = DiskFile::open_all(disks)?;
         Ok(Self {
+            scratch: scratch_among(&disks),
             vsock: Mutex::new(Mmio::new(Vsock::new(Channel(channel.clone())))),
             disk_sizes: disks.iter().map(Disk::size).collect(),
             disks: disks.into_iter().map(|disk| Mutex::new(Mmio::new(Block::new(disk)))).collect(),
@@ -53,13 +57,14 @@ impl Devices {
     pub(crate) fn restore(
         state: &DevicesState,
         channel: UnixStream,
-        disks: Vec<DiskFile>,
+        disks: Vec<HostDisk>,
         memory: &GuestMemoryMmap,
     ) -> Result<Self, Error> {
         let unusable = |fault| Error::Snapshot(format!("a saved device is unusable: {fault}"));
         let channel = share(channel)?;
         let vsock =
             Mmio::restore(Vsock::new(Channel(channel.clone())), state.vsock.clone(), memory);
+        let scratch = scratch_among(&disks);
         let disks = disks.into_iter().zip(&state.disks).map(|(disk, state)| {
             Mmio::restore(Block::new(disk), state.clone(), memory).map(Mutex::new)
         });
@@ -67,6 +72,7 @@ impl Devices {
             vsock: Mutex::new(vsock.map_err(unusable)?),
             disks: disks.collect::<Result<_, _>>().map_err(unusable)?,
             disk_sizes: state.disk_sizes.clone(),
+            scratch,
             console: None,
             channel,
         })
@@ -77,7 +83,18 @@ impl Devices {
             vsock: lock(&self.vsock).save(),
             disks: self.disks.iter().map(|disk| lock(disk).save()).collect(),
             disk_sizes: self.disk_sizes.clone(),
+            scratch: self.scratch().map(|scratch| scratch.save()),
         }
+    }
+
+    pub(crate) fn scratch(&self) -> Option<MutexGuard<'_, Scratch>> {
+        self.scratch.as_deref().map(lock)
+    }
+
+    /// How long a vCPU must rest after its write to `address`, for the scratch disk's rate.
+    pub(crate) fn rest_after(&self, address: u64) -> Option<Duration> {
+        self.locate(address).filter(|(slot, _)| *slot == self.disks.len())?;
+        Some(self.scratch()?.debt()).filter(|debt| !debt.is_zero())
     }
 
     pub(crate) fn with_console(self) -> Self {
@@ -142,8 +159,9 @@ impl Devices {
 
 impl DevicesState {
     /// Refuses disks of another number or size than the guest knows.
-    pub(crate) fn check_disks(&self, disks: &[DiskFile]) -> Result<(), Error> {
-        let sizes: Vec<u64> = disks.iter().map(Disk::size).collect();
+    pub(crate) fn check_disks(&self, disks: &[HostDisk]) -> Result<(), Error> {
+        let scratch = self.scratch.as_ref().map(|scratch| scratch.size);
+        let sizes: Vec<u64> = disks.iter().map(Disk::size).chain(scratch).collect();
         if sizes == self.disk_sizes && sizes.len() == self.disks.len() {
             return Ok(());
         }
@@ -161,6 +179,10 @@ pub(crate) fn kernel_arguments(disks: usize) -> String {
         format!("virtio_mmio.device={MMIO_WINDOW}@{address:#x}:{}", irq(slot))
     };
     (0..=disks).map(describe).collect::<Vec<_>>().join(" ")
+}
+
+fn scratch_among(disks: &[HostDisk]) -> Option<Arc<Mutex<Scratch>>> {
+    if let Some(HostDisk::Scratch(scratch)) = disks.last() { Some(scratch.clone()) } else { None }
 }
 
 fn irq(slot: usize) -> u32 {
@@ -186,35 +208,5 @@ impl Stream for Channel {
     fn close(&mut self) {
         // It fails only if the other end is gone already.
         let _ = self.0.shutdown(Shutdown::Both);
-    }
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct DiskFile {
-    file: Arc<File>,
-    size: u64,
-}
-
-impl DiskFile {
-    pub(crate) fn open_all(files: &[Arc<File>]) -> Result<Vec<Self>, Error> {
-        let open = |file: &Arc<File>| {
-            let metadata = file.metadata().to("measure a disk")?;
-            // The length of anything else, a block device included, is not the size of its data.
-            if !metadata.is_file() {
-                return Err(io::Error::other("it is not a regular file")).to("attach a disk");
-            }
-            Ok(Self { file: file.clone(), size: metadata.len() })
-        };
-        files.iter().map(open).collect()
-    }
-}
-
-impl Disk for DiskFile {
-    fn size(&self) -> u64 {
-        self.size
-    }
-
-    fn read_at(&mut self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        self.file.read_exact_at(into, offset)
     }
 }

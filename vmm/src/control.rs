@@ -85,6 +85,12 @@ impl Control {
         waited.unwrap_or_else(PoisonError::into_inner).0.stop.clone()
     }
 
+    /// Sleeps, but holds up no pause or stop.
+    pub(crate) fn rest(&self, time: Duration) {
+        let is_running = |state: &mut State| state.running && state.stop.is_none();
+        drop(self.changed.wait_timeout_while(lock(&self.state), time, is_running));
+    }
+
     fn wait_while(&self, condition: impl FnMut(&mut State) -> bool) -> MutexGuard<'_, State> {
         let waited = self.changed.wait_while(lock(&self.state), condition);
         waited.unwrap_or_else(PoisonError::into_inner)

@@ -1,6 +1,6 @@
 //! A small virtual machine monitor for x86-64 KVM.
 //!
-//! A guest has fixed memory, one or more vCPUs, read-only virtio disks and one vsock connection.
+//! A guest has fixed memory, one or more vCPUs, virtio disks and one vsock connection.
 //! [`Vm::boot`] starts Linux, [`Vm::save`] writes a snapshot, and a [`Template`] restores any
 //! number of independent clones from it. `examples/boot_and_clone.rs` does all three.
 //!
@@ -11,10 +11,12 @@ mod bus;
 mod console;
 mod control;
 mod counters;
+mod disk;
 mod error;
 mod host;
 mod kick;
 mod pages;
+mod scratch;
 mod software_kvm;
 mod template;
 mod threads;

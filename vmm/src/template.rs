@@ -1,13 +1,16 @@
 use std::fs::File;
+use std::io::Read;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use oncevm_snapshot::Snapshot;
 use serde::{Deserialize, Serialize};
 
-use crate::bus::{Devices, DevicesState, DiskFile};
+use crate::bus::{Devices, DevicesState};
+use crate::disk::HostDisk;
 use crate::error::Error;
+use crate::scratch::Scratch;
 use crate::x86::machine::InterruptChips;
 use crate::x86::machine::Machine;
 use crate::x86::vcpu_state::VcpuState;
@@ -15,7 +18,7 @@ use crate::x86::{self, layout};
 use crate::{Host, Vm};
 
 /// Raise this when [`SavedVm`] or anything in it changes shape or meaning.
-const MACHINE_VERSION: u32 = 1;
+const MACHINE_VERSION: u32 = 2;
 
 /// A paused VM as plain data, apart from its memory.
 #[derive(Serialize, Deserialize)]
@@ -55,7 +58,8 @@ pub struct Template {
     host: Host,
     snapshot: Snapshot,
     saved: SavedVm,
-    disks: Vec<DiskFile>,
+    disks: Vec<HostDisk>,
+    scratch_base: Option<Arc<File>>,
     console: bool,
 }
 
@@ -70,9 +74,23 @@ impl Template {
         let saved = SavedVm::decode(snapshot.machine(), host).map_err(|reason| {
             Error::Snapshot(format!("the snapshot in {} is unusable: {reason}", folder.display()))
         })?;
-        let disks = DiskFile::open_all(&disks.into_iter().map(Arc::new).collect::<Vec<_>>())?;
+        let disks = HostDisk::read_only(&disks.into_iter().map(Arc::new).collect::<Vec<_>>())?;
         saved.devices.check_disks(&disks)?;
-        Ok(Self { host: host.clone(), snapshot, saved, disks, console: false })
+        let scratch_base = saved.devices.scratch.as_ref().map(|_| snapshot.open_disk());
+        let scratch_base = scratch_base.transpose()?.map(Arc::new);
+        Ok(Self { host: host.clone(), snapshot, saved, disks, scratch_base, console: false })
+    }
+
+    /// Makes a snapshot in `folder` of what [`Vm::send`] wrote, for a VM of these sizes. The sender
+    /// need not be trusted: it cannot make the files any larger.
+    pub fn receive(
+        input: impl Read,
+        folder: &Path,
+        memory_mib: u32,
+        scratch_mib: Option<u32>,
+    ) -> Result<(), Error> {
+        let bytes = |mib| u64::from(mib) << 20;
+        Ok(oncevm_snapshot::receive(input, folder, bytes(memory_mib), scratch_mib.map(bytes))?)
     }
 
     /// Gives each clone a UART, for debugging. See [`Vm::console`].
@@ -89,7 +107,18 @@ impl Template {
     ///
     /// A vsock connection that was open in the snapshot goes on through `channel`.
     pub fn restore(&self, channel: UnixStream) -> Result<Vm, Error> {
-        let saved = &self.saved;
+        self.restore_with_scratch(channel, None)
+    }
+
+    /// The same, for any snapshot. If it has a scratch disk, the clone needs a `top` of its own, as
+    /// in [`crate::BootConfig::scratch`].
+    pub fn restore_with_scratch(&self, channel: UnixStream, top: Option<File>) -> Result<Vm, Error> {
+        let (saved, mut disks) = (&self.saved, self.disks.clone());
+        if let Some((state, base)) = saved.devices.scratch.clone().zip(self.scratch_base.clone()) {
+            let missing = || Error::Snapshot("the snapshot needs a file for its scratch disk".into());
+            let scratch = Scratch::new(state, base, top.ok_or_else(missing)?.into())?;
+            disks.push(HostDisk::Scratch(Arc::new(Mutex::new(scratch))));
+        }
         let (machine, vcpus) =
             Machine::create(&self.host, self.snapshot.map()?, saved.vcpus.len())?;
         for (id, (vcpu, state)) in (0..).zip(vcpus.iter().zip(&saved.vcpus)) {
@@ -98,7 +127,7 @@ impl Template {
         }
         machine.set_interrupt_chips(&saved.interrupt_chips)?;
         let devices =
-            Devices::restore(&saved.devices, channel, self.disks.clone(), &machine.memory)?;
+            Devices::restore(&saved.devices, channel, disks, &machine.memory)?;
         let devices = if self.console { devices.with_console() } else { devices };
         Vm::start(&self.host, machine, vcpus, devices, Some(saved.clock))
     }

@@ -58,6 +58,7 @@ impl Shared {
                 Ok(VcpuExit::MmioRead(address, data)) => self.devices.read_mmio(address, data),
                 Ok(VcpuExit::MmioWrite(address, data)) => {
                     self.deliver(self.devices.write_mmio(&self.machine.memory, address, data))?;
+                    self.devices.rest_after(address).inspect(|time| self.control.rest(*time));
                 }
                 Ok(VcpuExit::IoIn(port, data)) => self.devices.read_port(port, data),
                 Ok(VcpuExit::IoOut(port, data)) => self.devices.write_port(port, data),

@@ -1,4 +1,5 @@
 use std::fmt;
+use std::io::Write;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -101,6 +102,22 @@ impl Vm {
     ///
     /// Bytes that are still in the channel's socket are not part of the snapshot.
     pub fn save(&mut self, folder: &Path) -> Result<(), Error> {
+        let state = self.pause_and_encode()?;
+        if let Some(scratch) = self.shared.devices.scratch() {
+            oncevm_snapshot::write_disk(folder, scratch.size(), scratch.extents())?;
+        }
+        Ok(oncevm_snapshot::write(folder, &state, &self.shared.machine.memory)?)
+    }
+
+    /// The same into a stream, for [`crate::Template::receive`]. It opens no file.
+    pub fn send(&mut self, out: impl Write) -> Result<(), Error> {
+        let state = self.pause_and_encode()?;
+        let scratch = self.shared.devices.scratch();
+        let extents = scratch.iter().flat_map(|scratch| scratch.extents());
+        oncevm_snapshot::send(out, &state, &self.shared.machine.memory, extents).to("send a snapshot")
+    }
+
+    fn pause_and_encode(&mut self) -> Result<Vec<u8>, Error> {
         self.pause()?;
         let Shared { vcpus, devices, machine, .. } = &*self.shared;
         let save_vcpu = |vcpu| VcpuState::save(&lock(vcpu), machine, &self.host.msrs);
@@ -110,7 +127,7 @@ impl Vm {
             interrupt_chips: machine.interrupt_chips()?,
             clock: self.paused_clock.map_or_else(|| machine.clock(), Ok)?,
         };
-        Ok(oncevm_snapshot::write(folder, &saved.encode(&self.host.fingerprint)?, &machine.memory)?)
+        saved.encode(&self.host.fingerprint)
     }
 
     /// The last 64 KiB that the guest wrote to its UART, without control characters.

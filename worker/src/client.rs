@@ -1,6 +1,7 @@
 //! The executor's side. It trusts the launcher, and nothing that a worker says.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, BufReader, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -16,7 +17,7 @@ use rustix::process::{Pid, Signal, pidfd_send_signal};
 use serde::de::DeserializeOwned;
 
 use crate::error::{Attempt, Error};
-use crate::wire::{Answer, Command, Request, Socket, Started, VERSION};
+use crate::wire::{Answer, Command, Request, STREAM_PACKET, Socket, Started, VERSION};
 use crate::{Layer, Program, Setup, sys};
 
 /// For a process that no guest has touched yet, on a host that may be very busy.
@@ -57,9 +58,10 @@ impl Launcher {
     }
 
     /// Returns when the new worker is confined and its guest runs, with `channel` as its vsock.
-    pub fn fork(self: &Arc<Self>, channel: UnixStream) -> Result<Worker, Error> {
+    pub fn fork(self: &Arc<Self>, channel: UnixStream, scratch: Option<File>) -> Result<Worker, Error> {
         let (control, theirs) = patient_pair()?;
-        let (pid, mut fds) = self.ask(&Request::Fork, vec![theirs.0, channel.into()])?;
+        let given = [theirs.0, channel.into()].into_iter().chain(scratch.map(Into::into));
+        let (pid, mut fds) = self.ask(&Request::Fork, given.collect())?;
         let (Some(pid), Some(pidfd)) = (Pid::from_raw(pid), fds.pop()) else {
             self.kill();
             return Err(Error("cannot hold a worker: this process is out of descriptors".into()));
@@ -134,6 +136,12 @@ impl Worker {
     /// Lets the guest go on, without waiting for that.
     pub fn resume(&self) -> Result<(), Error> {
         self.control.send(&Command::Resume).to("resume a worker")
+    }
+
+    /// Pauses the guest, and gives its snapshot. Read that to its end before any other command.
+    pub fn save(&self) -> Result<impl Read, Error> {
+        self.control.send(&Command::Save).to("reach a worker")?;
+        Ok(BufReader::with_capacity(STREAM_PACKET, &self.control))
     }
 
     /// The kernel's count for the whole process. `None` once it has been reaped.

@@ -12,7 +12,8 @@ use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
 use crate::confine::{Cgroup, Cgroups, Confinement};
 use crate::error::{Attempt, Error};
 use crate::wire::{Answer, Guest, Request, Setup, Socket, VERSION};
-use crate::{sys, worker};
+use crate::sys;
+use crate::worker::{self, Attachments};
 
 /// The whole of the `oncevm-worker` program. Its standard input is a socket to the executor.
 pub fn main() -> i32 {
@@ -73,8 +74,9 @@ impl Launcher {
     fn serve(mut self, socket: Socket) {
         let mut sent = socket.send(&Answer::Ok(()));
         while sent.is_ok()
-            && let Some((request, fds)) = self.next_request(&socket)
+            && let Some((request, mut fds)) = self.next_request(&socket)
         {
+            let scratch = (fds.len() > 2).then(|| fds.remove(2));
             sent =
                 match (request, <[OwnedFd; 2]>::try_from(fds)) {
                     (Request::Fork, Ok([control, channel])) => match self.fork() {
@@ -82,8 +84,8 @@ impl Launcher {
                             drop((socket, self.executor));
                             let cgroup = self.cgroups.zip(cgroup);
                             let joined = cgroup.map(|(all, own)| all.join(&own));
-                            let control = Socket(control);
-                            worker::run(self.confinement, joined, self.template, control, channel)
+                            let (control, given) = (Socket(control), Attachments { channel, scratch });
+                            worker::run(self.confinement, joined, self.template, control, given)
                         }
                         Ok(Forked::Parent(pid)) => {
                             match process::pidfd_open(pid, PidfdFlags::empty()) {

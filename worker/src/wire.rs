@@ -1,6 +1,6 @@
 //! The messages between executor, launcher and worker: one to a packet, with any descriptors.
 
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
@@ -16,10 +16,12 @@ use serde::{Deserialize, Serialize};
 use crate::Layer;
 
 /// Raise the last number when a message changes.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/1");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/2");
 
 const MAX_PACKET: usize = 16 << 10;
-const MAX_DESCRIPTORS: usize = 2;
+/// For a stream of bytes, which a reader must take with a buffer of this size.
+pub(crate) const STREAM_PACKET: usize = 64 << 10;
+const MAX_DESCRIPTORS: usize = 3;
 
 /// What a launcher is for.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -41,12 +43,15 @@ pub struct Guest {
     pub memory_mib: u32,
     /// Its vCPUs, likewise.
     pub vcpus: u8,
+    /// The size of its scratch disk, which is the most that the worker may write.
+    pub scratch_mib: Option<u32>,
 }
 
 /// To the launcher, after its version and its [`Setup`].
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
-    /// Comes with the worker's control socket and channel. The answer is its ID, with a pidfd.
+    /// Comes with the worker's control socket, its channel and any scratch file. The answer is its
+    /// ID, with a pidfd.
     Fork,
     /// For a worker that has ended. The answer is the signal that killed it.
     Reap(i32),
@@ -63,6 +68,8 @@ pub(crate) enum Command {
     Pause(std::time::Duration),
     /// The answer is why the guest stopped, if it has.
     Explain,
+    /// The answer is the stream of a snapshot, and the guest stays paused. A failure ends the worker.
+    Save,
 }
 
 pub(crate) type Answer<T> = Result<T, String>;
@@ -131,6 +138,22 @@ impl Socket {
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+impl Write for &Socket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(net::send(&self.0, &bytes[..bytes.len().min(STREAM_PACKET)], SendFlags::NOSIGNAL)?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Read for &Socket {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        Ok(net::recv(&self.0, into, RecvFlags::empty()).map_err(name_timeout)?.0)
     }
 }
 

@@ -1,13 +1,20 @@
 //! A worker: restores one VM, confines itself, and only then lets the guest run.
 
+use std::io::BufWriter;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use oncevm_vmm::{Template, Vm};
 
 use crate::confine::Confinement;
-use crate::wire::{Answer, Command, Socket, Started};
+use crate::wire::{Answer, Command, STREAM_PACKET, Socket, Started};
 use crate::{Error, Layer, sys};
+
+/// What the executor gives a worker's VM.
+pub(crate) struct Attachments {
+    pub(crate) channel: OwnedFd,
+    pub(crate) scratch: Option<OwnedFd>,
+}
 
 /// `joined` says whether the worker got into its cgroup, if it has one.
 pub(crate) fn run(
@@ -15,11 +22,11 @@ pub(crate) fn run(
     joined: Option<Result<(), Error>>,
     template: Option<Template>,
     control: Socket,
-    channel: OwnedFd,
+    attachments: Attachments,
 ) -> ! {
     let _ = rustix::thread::set_name(c"oncevm-worker");
     let mut vm = None;
-    let started = start(confinement, joined, template, channel, &mut vm);
+    let started = start(confinement, joined, template, attachments, &mut vm);
     let is_confined = started.is_ok();
     if control.send::<Started>(&started.map_err(|error| error.0)).is_ok()
         && is_confined
@@ -35,12 +42,13 @@ fn start(
     mut confinement: Confinement,
     joined: Option<Result<(), Error>>,
     template: Option<Template>,
-    channel: OwnedFd,
+    Attachments { channel, scratch }: Attachments,
     vm: &mut Option<Vm>,
 ) -> Result<Vec<Layer>, Error> {
     confinement.before_threads(joined.transpose()?.is_some())?;
     // Dropping the template closes /dev/kvm, so no second VM can be made.
-    *vm = template.map(|template| template.restore(channel.into())).transpose()?;
+    let restore = |it: Template| it.restore_with_scratch(channel.into(), scratch.map(Into::into));
+    *vm = template.map(restore).transpose()?;
     vm.iter().for_each(Vm::wait_for_threads);
     let layers = confinement.seal()?;
     vm.as_mut().map(Vm::resume).transpose()?;
@@ -59,6 +67,7 @@ fn obey(control: &Socket, vm: &mut Vm) -> Option<()> {
                 vm.pause_when_idle(patience).map(drop).map_err(|error| error.to_string());
             control.send(&answer).ok()
         }
+        Command::Save => vm.send(BufWriter::with_capacity(STREAM_PACKET, control)).ok(),
         Command::Explain => control.send(&vm.wait(Duration::ZERO).map(|why| why.to_string())).ok(),
     }
 }

@@ -1,8 +1,10 @@
 //! Block requests.
 
-use std::io::ErrorKind;
+use std::cell::RefCell;
+use std::io::{self, ErrorKind};
+use std::rc::Rc;
 
-use oncevm_devices::Block;
+use oncevm_devices::{Block, Disk};
 
 use crate::driver::*;
 use crate::hosts::{DISK_SECTORS, PatternDisk, pattern};
@@ -13,7 +15,7 @@ const IO_ERROR: u8 = 1;
 const UNSUPPORTED: u8 = 2;
 const UNTOUCHED: u8 = 0xee;
 
-type BlockDriver = Driver<Block<PatternDisk>>;
+type BlockDriver<D = PatternDisk> = Driver<Block<D>>;
 
 pub(crate) fn started() -> BlockDriver {
     Driver::started(Block::new(PatternDisk::default()))
@@ -24,7 +26,7 @@ pub(crate) fn header(kind: u32, sector: u64) -> Vec<u8> {
 }
 
 /// Runs one request, and returns its status and the bytes before that.
-fn request(driver: &mut BlockDriver, out: &[Buffer], len: usize, cuts: &[usize]) -> (u8, Vec<u8>) {
+fn request(driver: &mut BlockDriver<impl Disk>, out: &[Buffer], len: usize, cuts: &[usize]) -> (u8, Vec<u8>) {
     let reply = driver.scatter(&vec![UNTOUCHED; len + 1], cuts, WRITE);
     let head = driver.offer(0, &[out, &reply].concat());
     assert_eq!(driver.kick(0), Ok(true));
@@ -124,4 +126,58 @@ fn a_host_error_fails_the_request() {
     let before_read = Box::new(|| Err(ErrorKind::Other.into()));
     let mut driver = Driver::started(Block::new(PatternDisk { before_read, ..Default::default() }));
     assert_eq!(read(&mut driver, 0, 512), (IO_ERROR, vec![UNTOUCHED; 512]));
+}
+
+#[derive(Clone)]
+struct MemoryDisk(Rc<RefCell<Vec<u8>>>, bool);
+
+impl Disk for MemoryDisk {
+    fn size(&self) -> u64 {
+        self.0.borrow().len() as u64
+    }
+
+    fn read_at(&mut self, _: u64, _: &mut [u8]) -> io::Result<()> {
+        unreachable!()
+    }
+
+    fn is_writable(&self) -> bool {
+        self.1
+    }
+
+    fn write_at(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.0.borrow_mut()[offset as usize..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+}
+
+/// Returns the status, and what a disk of 1 MiB then holds.
+fn write(is_writable: bool, sector: u64, len: usize, cut: usize, reply: usize) -> (u8, Vec<u8>) {
+    let disk = MemoryDisk(Rc::new(RefCell::new(vec![0; 1 << 20])), is_writable);
+    let mut driver = Driver::started(Block::new(disk.clone()));
+    assert_eq!(driver.get(DEVICE_FEATURES) & (1 << 5) == 0, is_writable);
+    let out = driver.scatter(&[header(1, sector), pattern(1, len)].concat(), &[cut], 0);
+    (request(&mut driver, &out, reply, &[]).0, disk.0.take())
+}
+
+#[test]
+fn a_writable_disk_takes_a_write_however_it_is_split() {
+    for (sector, len, cut) in [(0, 512, 16), (3, 65536 + 512, 7), (2047, 512, 100)] {
+        let mut expected = vec![0; 1 << 20];
+        expected[sector * 512..][..len].copy_from_slice(&pattern(1, len));
+        assert!(write(true, sector as u64, len, cut, 0) == (OK, expected));
+    }
+}
+
+#[test]
+fn a_write_that_breaks_a_rule_changes_nothing() {
+    for (is_writable, sector, len, reply) in [
+        (false, 0, 512, 0),
+        (true, 2047, 1024, 0),
+        (true, u64::MAX, 512, 0),
+        (true, 0, 511, 0),
+        (true, 0, (256 << 10) + 512, 0),
+        (true, 0, 512, 512),
+    ] {
+        assert!(write(is_writable, sector, len, 16, reply) == (IO_ERROR, vec![0; 1 << 20]));
+    }
 }

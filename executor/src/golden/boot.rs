@@ -1,16 +1,19 @@
 //! Boots an image, waits until its runner is warm and the guest is idle, and saves it.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, ToHost};
+use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, Program, ToGuest, ToHost};
 use oncevm_vmm::Vm;
 
 use super::Blueprint;
 use crate::conversation::printable;
 use crate::error::{Attempt, Error};
+use crate::plan;
+use crate::pool::Instance;
+use crate::session::Peer;
 
 const BOOT_LIMIT: Duration = Duration::from_secs(20 * 60);
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
@@ -20,27 +23,56 @@ const MAX_OUTPUT: usize = 8 << 10;
 
 pub(super) fn to_snapshot(blueprint: &Blueprint, folder: &Path) -> Result<(), Error> {
     let (channel, guests) = UnixStream::pair().to("make a socket pair")?;
-    channel.set_read_timeout(Some(Duration::from_secs(1))).to("set the channel's timeout")?;
     let mut vm = Vm::boot(&blueprint.host, &blueprint.boot_config()?, guests)?;
     vm.resume()?;
 
     let mut output = Vec::new();
-    let ready = wait_until_ready(&vm, &channel, &mut output);
-    if let Err(mut problem) = ready.and_then(|()| wait_until_idle(&mut vm)) {
-        for (source, text) in
-            [("runner", String::from_utf8_lossy(&output).into()), ("kernel", vm.console())]
-        {
-            let lines: Vec<String> = text.lines().map(printable).collect();
-            for line in &lines[lines.len().saturating_sub(30)..] {
-                problem += &format!("\n  {source}: {line}");
-            }
-        }
-        return Err(Error::Boot { image: blueprint.image.name().into(), problem });
+    let cause_of_death = || {
+        let reason = vm.wait(Duration::from_secs(10)).map(|reason| reason.to_string());
+        format!("the guest stopped: {}", reason.unwrap_or("it hung up".into()))
+    };
+    let ready = wait_until_ready(&channel, cause_of_death, &mut output);
+    if let Err(problem) = ready.and_then(|()| wait_until_idle(&mut vm)) {
+        return Err(failure(blueprint, problem, &output, &vm.console()));
     }
     Ok(vm.save(folder)?)
 }
 
-fn wait_until_ready(vm: &Vm, channel: &UnixStream, output: &mut Vec<u8>) -> Result<(), String> {
+/// Starts the runner in a clone of a snapshot that has none, and saves that clone.
+pub(super) fn warm_up(
+    blueprint: &Blueprint,
+    instance: &Instance,
+    runner: Program,
+    folder: &Path,
+) -> Result<(), Error> {
+    let (mut channel, mut frames, mut output) = (instance.channel(), instance.seed_frame()?, Vec::new());
+    plan::push(&mut frames, &ToGuest::WarmUp(runner));
+    let sent = channel.set_nonblocking(false).and_then(|()| channel.write_all(&frames));
+    sent.to("start the runner")?;
+    wait_until_ready(channel, || instance.cause_of_death(), &mut output)
+        .map_err(|problem| failure(blueprint, problem, &output, ""))?;
+    std::thread::sleep(SETTLING);
+    // A package may have left a thread that never rests.
+    instance.pause_when_idle(IDLE_LIMIT / 4)?;
+    instance.save(&blueprint.guest, folder)
+}
+
+fn failure(blueprint: &Blueprint, mut problem: String, output: &[u8], console: &str) -> Error {
+    for (source, text) in [("runner", &*String::from_utf8_lossy(output)), ("kernel", console)] {
+        let lines: Vec<String> = text.lines().map(printable).collect();
+        for line in &lines[lines.len().saturating_sub(30)..] {
+            problem += &format!("\n  {source}: {line}");
+        }
+    }
+    Error::Boot { image: blueprint.image.name().into(), problem }
+}
+
+fn wait_until_ready(
+    channel: &UnixStream,
+    cause_of_death: impl FnOnce() -> String,
+    output: &mut Vec<u8>,
+) -> Result<(), String> {
+    channel.set_read_timeout(Some(Duration::from_secs(1))).map_err(|error| error.to_string())?;
     let started = Instant::now();
     let mut decoder = Decoder::new(MAX_FRAME_TO_HOST);
     while started.elapsed() < BOOT_LIMIT {
@@ -48,13 +80,7 @@ fn wait_until_ready(vm: &Vm, channel: &UnixStream, output: &mut Vec<u8>) -> Resu
             Ok(1..) => {}
             Err(error)
                 if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-            _ => {
-                let reason = vm.wait(Duration::from_secs(10)).map(|reason| reason.to_string());
-                return Err(format!(
-                    "the guest stopped: {}",
-                    reason.unwrap_or("it hung up".into())
-                ));
-            }
+            _ => return Err(cause_of_death()),
         }
         while let Some(message) = decoder.message().map_err(|error| error.to_string())? {
             match message {

@@ -4,13 +4,18 @@ mod boot;
 mod initramfs;
 
 use std::fs::File;
+use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
-use oncevm_image::{Image, Progress, SnapshotSlot, Store};
+use oncevm_image::{Image, Lease, Progress, SnapshotSlot, Store, Volume};
+use oncevm_protocol::Settings;
 use oncevm_vmm::{BootConfig, Host, Template};
+use oncevm_worker::Guest;
 
+use crate::confinement::Isolation;
 use crate::error::{Attempt, Error};
 use crate::plan;
+use crate::pool::Maker;
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/oncevm-guest-agent"));
 
@@ -18,6 +23,9 @@ const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/oncevm-guest-agen
 /// read-only takes time, and splits the large pages that map them. New memory comes 16 pages to a
 /// fault.
 const KERNEL_ARGUMENTS: &str = "quiet rodata=off thp_anon=64K:always;2M:madvise";
+const USUAL_SCRATCH_MIB_PER_SECOND: NonZero<u32> = NonZero::new(200).unwrap();
+const BUILD_MEMORY_MIB: u32 = 512;
+const BUILD_SCRATCH_MIB: u32 = 8192;
 
 /// Everything that a golden snapshot is made from.
 pub struct Blueprint {
@@ -25,9 +33,14 @@ pub struct Blueprint {
     pub image: Image,
     /// The guest kernel.
     pub kernel: PathBuf,
+    pub(crate) volume: Option<Volume>,
+    /// The machine, and where its snapshot is.
+    pub(crate) guest: Guest,
     host: Host,
-    settings: Vec<u8>,
+    store: Store,
+    settings: Settings,
     slot: SnapshotSlot,
+    key: String,
 }
 
 impl Blueprint {
@@ -38,25 +51,63 @@ impl Blueprint {
         image: Image,
         progress: &dyn Progress,
     ) -> Result<Self, Error> {
-        let kernel = store.kernel_for_vcpus(image.recipe().machine.vcpus, progress)?;
-        let mut settings = Vec::new();
-        plan::push(&mut settings, &plan::settings(image.recipe()));
+        let machine = &image.recipe().machine;
+        let kernel = store.kernel_for_vcpus(machine.vcpus, progress)?;
+        let settings = plan::settings(image.recipe(), None);
         let key = [
             host.fingerprint(),
             &host.kernel_arguments(),
             KERNEL_ARGUMENTS,
             kernel.digest(),
             image.digest(),
-            &blake3::Hasher::new().update(AGENT).update(&settings).finalize().to_hex(),
+            &blake3::Hasher::new().update(AGENT).update(&encode(&settings)).finalize().to_hex(),
         ]
         .join("\n");
         let slot = store.snapshot(&image, &key);
-        Ok(Self { image, kernel: kernel.path().to_owned(), host: host.clone(), settings, slot })
+        let guest = Guest {
+            snapshot: slot.path().into(),
+            disks: vec![image.root_disk().into()],
+            memory_mib: machine.memory_mib,
+            vcpus: machine.vcpus,
+            scratch_mib: machine.scratch_mib,
+        };
+        let (kernel, host, store) = (kernel.path().to_owned(), host.clone(), store.clone());
+        Ok(Self { image, kernel, volume: None, guest, host, store, settings, slot, key })
+    }
+
+    /// With the volume mounted, and its packages imported.
+    pub(crate) fn with_volume(mut self, volume: Volume) -> Self {
+        self.settings = plan::settings(self.image.recipe(), Some(&volume));
+        self.slot = self.store.volume_snapshot(&volume, &self.key);
+        self.guest.snapshot = self.slot.path().into();
+        self.guest.disks.push(volume.disk().into());
+        Self { volume: Some(volume), ..self }
+    }
+
+    /// Makes, in `folder`, a snapshot for build steps: root, much room, and nothing of the image's
+    /// own running.
+    pub(crate) fn boot_for_building(mut self, folder: &Path) -> Result<Guest, Error> {
+        let Settings { processes, writable_mib, .. } = self.settings;
+        self.settings = Settings {
+            writable_mib,
+            processes,
+            main_file: None,
+            runner_files: Vec::new(),
+            runner: None,
+            cached: Vec::new(),
+            user: [0, 0],
+            volume_links: None,
+            has_scratch_disk: true,
+        };
+        self.guest.memory_mib = self.guest.memory_mib.max(BUILD_MEMORY_MIB);
+        self.guest.scratch_mib = self.guest.scratch_mib.max(Some(BUILD_SCRATCH_MIB));
+        boot::to_snapshot(&self, folder)?;
+        Ok(Guest { snapshot: folder.into(), ..self.guest })
     }
 
     /// The agent and its settings.
     pub fn initramfs(&self) -> Vec<u8> {
-        initramfs::archive(AGENT, &self.settings)
+        initramfs::archive(AGENT, &encode(&self.settings))
     }
 
     /// The kernel parameters beyond the host's own.
@@ -71,28 +122,36 @@ impl Blueprint {
 
     /// Opens the snapshot that is there.
     pub fn open(&self) -> Result<Template, Error> {
-        Ok(Template::open(&self.host, self.snapshot(), [self.root_disk()?])?)
+        open(&self.host, &self.guest)
     }
 
-    fn root_disk(&self) -> Result<File, Error> {
-        File::open(self.image.root_disk()).to("open the image's root disk")
+    /// Keeps all that it is served from out of a prune.
+    pub(crate) fn leases(&self) -> Vec<Lease> {
+        let volume = self.volume.as_ref().map(Volume::folder);
+        let parts = [Some(self.snapshot()), Some(self.image.root_disk()), self.kernel.parent(), volume];
+        // A file system without locks still serves.
+        parts.into_iter().flatten().flat_map(Lease::hold).collect()
     }
 
     /// The machine that is booted to make the snapshot.
     pub fn boot_config(&self) -> Result<BootConfig, Error> {
-        let machine = &self.image.recipe().machine;
-        Ok(BootConfig::new(&self.kernel)
+        let config = BootConfig::new(&self.kernel)
             .initramfs(self.initramfs())
             .arguments(self.kernel_arguments())
-            .memory_mib(machine.memory_mib)
-            .vcpus(machine.vcpus)
-            .disk(self.root_disk()?))
+            .memory_mib(self.guest.memory_mib)
+            .vcpus(self.guest.vcpus);
+        let config = open_disks(&self.guest)?.into_iter().fold(config, BootConfig::disk);
+        let Some(mib) = self.guest.scratch_mib else { return Ok(config) };
+        let rate = self.image.recipe().machine.scratch_mib_per_second.and_then(NonZero::new);
+        let (base, top) = (oncevm_image::blank_disk(mib)?, self.store.unlinked_file(mib)?);
+        Ok(config.scratch(base, top, rate.unwrap_or(USUAL_SCRATCH_MIB_PER_SECOND)))
     }
 
     /// With `verify`, all of the snapshot's memory is read and checked too.
     pub(crate) fn open_or_build(
         &self,
         verify: bool,
+        isolation: &Isolation,
         progress: &dyn Progress,
     ) -> Result<Template, Error> {
         let open = || {
@@ -106,13 +165,14 @@ impl Blueprint {
             let guard = self.slot.lock(progress)?;
             // Another process may have made it while we waited.
             open().or_else(|problem| {
-                let name = self.image.name();
+                let with = if self.volume.is_some() { " with its packages" } else { "" };
+                let name = format!("{}{with}", self.image.name());
                 let label = match self.snapshot().exists() {
                     true => format!("Making the snapshot of {name} again ({problem})"),
                     false => format!("Booting {name} to make its snapshot"),
                 };
                 progress.step(&label, None);
-                let made = boot::to_snapshot(self, guard.staging());
+                let made = self.make_snapshot(isolation, guard.staging());
                 progress.finish();
                 made?;
                 guard.publish()?;
@@ -120,4 +180,31 @@ impl Blueprint {
             })
         })
     }
+
+    /// A boot is not confined, so a runner that imports packages starts in a clone that is.
+    fn make_snapshot(&self, isolation: &Isolation, folder: &Path) -> Result<(), Error> {
+        let volume = self.volume.as_ref();
+        let Some(runner) = volume.and_then(|_| plan::warm_runner(self.image.recipe(), volume)) else {
+            return boot::to_snapshot(self, folder);
+        };
+        let place = self.store.workplace()?;
+        boot::to_snapshot(self, place.path())?;
+        let guest = Guest { snapshot: place.path().into(), ..self.guest.clone() };
+        let maker = Maker::open(guest, &self.host, &self.store, isolation)?;
+        boot::warm_up(self, &maker.restore()?, runner, folder)
+    }
+}
+
+pub(crate) fn open(host: &Host, guest: &Guest) -> Result<Template, Error> {
+    Ok(Template::open(host, &guest.snapshot, open_disks(guest)?)?)
+}
+
+fn open_disks(guest: &Guest) -> Result<Vec<File>, Error> {
+    guest.disks.iter().map(|path| File::open(path).to("open a disk of the image")).collect()
+}
+
+fn encode(settings: &Settings) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    plan::push(&mut bytes, settings);
+    bytes
 }

@@ -16,7 +16,7 @@ const MAX_LABELS_BYTES: usize = 16 << 10;
 pub struct Ceilings {
     /// The size of the source: 4 MiB.
     pub code_bytes: u64,
-    /// The size of source, inputs and standard input together: 64 MiB.
+    /// The size of source, inputs, standard input and files together: 64 MiB.
     pub request_bytes: u64,
     /// Each of the wall, CPU and compile times: ten minutes.
     pub time_ms: u64,
@@ -24,6 +24,14 @@ pub struct Ceilings {
     pub output_bytes: u64,
     /// The size of a function's result as JSON: 16 MiB.
     pub result_bytes: u64,
+    /// The number of a request's files: 10,000.
+    pub files: u64,
+    /// The number of changes in a diff: 50,000.
+    pub changes: u64,
+    /// The content of a diff's files together: 64 MiB.
+    pub changes_bytes: u64,
+    /// The life of a sandbox: ten minutes.
+    pub lifetime_ms: u64,
 }
 
 impl Default for Ceilings {
@@ -34,6 +42,10 @@ impl Default for Ceilings {
             time_ms: 600_000,
             output_bytes: 16 << 20,
             result_bytes: 16 << 20,
+            files: 10_000,
+            changes: 50_000,
+            changes_bytes: 64 << 20,
+            lifetime_ms: 600_000,
         }
     }
 }
@@ -52,19 +64,8 @@ impl Ceilings {
     /// Output that is not kept costs no memory, so by default it has no cap.
     pub(crate) fn admit(&self, job: &Job, keeps_output: bool) -> Result<Limits, Error> {
         check_mode(job)?;
-        check_strings(job)?;
-        let size = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len) as u64;
-        let (code, inputs) = (size(job.code.as_deref()), job.inputs.as_deref().map(str::as_bytes));
-        at_most("code", code, self.code_bytes, "bytes")?;
-        let total = code + size(inputs) + size(job.stdin.as_deref());
-        at_most("request", total, self.request_bytes, "bytes")?;
-        inputs.map_or(Ok(()), json::check_depth).map_err(|why| Error::invalid("inputs", why))?;
-
-        let time = |field, asked: Option<u64>| match asked {
-            Some(0) => Err(Error::invalid(field, "it must be at least 1")),
-            Some(ms) => at_most(field, ms, self.time_ms, "ms").map(Duration::from_millis).map(Some),
-            None => Ok(None),
-        };
+        self.check_contents(job)?;
+        let time = |field, asked| check_time(field, asked, self.time_ms);
         let default_time = |ms: u64| Duration::from_millis(ms.min(self.time_ms));
         Ok(Limits {
             wall: time("limits.wall_ms", job.limits.wall_ms)?.unwrap_or(default_time(30_000)),
@@ -78,6 +79,29 @@ impl Ceilings {
             },
             result_bytes: self.result_bytes,
         })
+    }
+
+    /// All but what to run, and for how long.
+    pub(crate) fn check_contents(&self, job: &Job) -> Result<(), Error> {
+        check_strings(job)?;
+        let size = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len) as u64;
+        let (code, inputs) = (size(job.code.as_deref()), job.inputs.as_deref().map(str::as_bytes));
+        at_most("code", code, self.code_bytes, "bytes")?;
+        let total = code + size(inputs) + size(job.stdin.as_deref());
+        let total = job.given_files().fold(total, |sum, (_, bytes, _)| sum + bytes.len() as u64);
+        at_most("request", total, self.request_bytes, "bytes")?;
+        at_most("files", job.given_files().count() as u64, self.files, "files")?;
+        job.check_files()?;
+        inputs.map_or(Ok(()), json::check_depth).map_err(|why| Error::invalid("inputs", why))
+    }
+}
+
+/// A time that was asked for, in milliseconds.
+pub(crate) fn check_time(field: &str, asked: Option<u64>, ceiling: u64) -> Result<Option<Duration>, Error> {
+    match asked {
+        Some(0) => Err(Error::invalid(field, "it must be at least 1")),
+        Some(ms) => at_most(field, ms, ceiling, "ms").map(Duration::from_millis).map(Some),
+        None => Ok(None),
     }
 }
 
@@ -166,6 +190,8 @@ mod tests {
             (job().cpu_time(Duration::from_secs(601)), "limits.cpu_ms"),
             (job().compile_time(Duration::from_secs(601)), "limits.compile_ms"),
             (job().output_bytes(u64::MAX), "limits.output_bytes"),
+            ((0..10_001).fold(job(), |job, n| job.file(n.to_string(), "")), "files"),
+            (job().file("a", vec![0; (64 << 20) + 1]), "request"),
             (job().label("a", "b".repeat(20_000)), "labels"),
         ] {
             let error = Ceilings::default().admit(&job, true).unwrap_err().to_string();

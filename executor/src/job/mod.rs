@@ -1,19 +1,24 @@
 //! What to run.
 
 mod ceilings;
+mod files;
 mod request;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
 use serde::Deserialize;
 
 pub use ceilings::Ceilings;
-pub(crate) use ceilings::Limits;
-pub use request::{Request, as_utf8};
+pub(crate) use ceilings::{Limits, check_time};
+pub(crate) use files::FileJson;
+pub use request::{Request, as_utf8, parse};
+pub(crate) use request::few;
 
 use crate::Error;
+use crate::session::Upload;
 
 /// How the code is run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +86,11 @@ pub struct Job {
     pub(crate) stdin: Option<Vec<u8>>,
     pub(crate) args: Vec<String>,
     pub(crate) env: BTreeMap<String, String>,
+    /// By path in the workspace, as it was given.
+    pub(crate) files: Vec<(PathBuf, Upload)>,
+    pub(crate) packages: Vec<String>,
+    pub(crate) requirements: Option<String>,
+    pub(crate) diff: bool,
     pub(crate) limits: AskedLimits,
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) tenant: String,
@@ -95,6 +105,11 @@ impl Job {
     /// Runs a program of `image`, given as its name and its arguments.
     pub fn command(image: impl Into<String>, args: impl IntoIterator<Item: Into<String>>) -> Self {
         Self::default().image(image).mode(Mode::Command).args(args)
+    }
+
+    /// Runs a program in a [`crate::Sandbox`], which needs no image to be named.
+    pub fn exec(args: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self::default().mode(Mode::Command).args(args)
     }
 
     /// The language, which also chooses the image unless [`Self::image`] does.
@@ -144,6 +159,22 @@ impl Job {
         self
     }
 
+    /// Adds packages, in the language's own notation. See [`crate::Builder::allow_packages`].
+    pub fn packages(mut self, packages: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.packages.extend(packages.into_iter().map(Into::into));
+        self
+    }
+
+    /// The text of a requirements or lock file, whose packages the job gets too.
+    pub fn requirements(self, text: impl Into<String>) -> Self {
+        Self { requirements: Some(text.into()), ..self }
+    }
+
+    /// Asks for [`crate::Run::changes`].
+    pub fn diff(self) -> Self {
+        Self { diff: true, ..self }
+    }
+
     /// Attaches a label, which means nothing to the run itself.
     pub fn label(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.labels.insert(name.into(), value.into());
@@ -185,11 +216,16 @@ impl Job {
         (self.effective_mode() == Mode::Function).then_some(name)
     }
 
+    /// What a function is given.
+    pub(crate) fn inputs_text(&self) -> Option<&str> {
+        self.called_function().map(|_| self.inputs.as_deref().unwrap_or("null"))
+    }
+
     pub(crate) fn effective_mode(&self) -> Mode {
         self.mode.unwrap_or(if self.inputs.is_some() { Mode::Function } else { Mode::Script })
     }
 }
 
-fn milliseconds(duration: Duration) -> u64 {
+pub(crate) fn milliseconds(duration: Duration) -> u64 {
     duration.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX)
 }

@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
-use serde::de::Error as _;
+use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::{AskedLimits, Job};
+use super::{AskedLimits, FileJson, Job};
 use crate::{Error, json};
 
-/// More than can fit in the ceilings of `args`, `env` or `labels`.
+/// More than can fit in the usual ceilings of `args`, `env`, `labels` or `files`.
 const MAX_ENTRIES: usize = 120_000;
 
 /// A field that is `null` counts as absent, except `inputs`, where `null` is a value.
@@ -44,6 +44,16 @@ pub struct Request {
     /// Environment variables.
     #[serde(default, deserialize_with = "few")]
     env: Option<BTreeMap<String, String>>,
+    /// Files for the workspace.
+    #[serde(default, deserialize_with = "few")]
+    files: Option<Vec<FileJson>>,
+    /// Dependencies, in the language's own notation.
+    #[serde(default, deserialize_with = "few")]
+    packages: Option<Vec<String>>,
+    /// The text of a requirements or lock file.
+    requirements: Option<String>,
+    /// Whether to report `changes`.
+    diff: Option<bool>,
     limits: Option<AskedLimits>,
     /// Copied to the audit record and the trace.
     #[serde(default, deserialize_with = "few")]
@@ -51,7 +61,7 @@ pub struct Request {
 }
 
 /// Counts before it builds, since many short strings take far more memory than their JSON.
-fn few<'de, D: Deserializer<'de>, T: Deserialize<'de>>(field: D) -> Result<T, D::Error> {
+pub(crate) fn few<'de, D: Deserializer<'de>, T: Deserialize<'de>>(field: D) -> Result<T, D::Error> {
     let text = <&RawValue>::deserialize(field)?.get().as_bytes();
     if json::commas(text) >= MAX_ENTRIES {
         return Err(D::Error::custom(format_args!("it has more than {MAX_ENTRIES} entries")));
@@ -73,13 +83,7 @@ fn present<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Box<RawValue>>,
 impl Job {
     /// Reads a request as `docs/running.md` describes it: UTF-8, or UTF-16 with a byte order mark.
     pub fn from_json(text: &[u8]) -> Result<Self, Error> {
-        let text = as_utf8(text).map_err(|problem| Error::invalid("request", problem))?;
-        if !text.trim_ascii_start().starts_with(b"{") {
-            return Err(Error::invalid("request", "it must be a JSON object"));
-        }
-        let request: Request = json::parse(&text).map_err(|(path, problem)| {
-            Error::invalid(if path.is_empty() { "request".into() } else { path }, problem)
-        })?;
+        let request: Request = parse(text)?;
         let job = Self {
             language: request.language,
             image: request.image,
@@ -90,6 +94,10 @@ impl Job {
             stdin: request.stdin.map(String::into_bytes),
             args: request.args.unwrap_or_default(),
             env: request.env.unwrap_or_default(),
+            files: FileJson::uploads(request.files)?,
+            packages: request.packages.unwrap_or_default(),
+            requirements: request.requirements,
+            diff: request.diff.unwrap_or_default(),
             limits: request.limits.unwrap_or_default(),
             labels: request.labels.unwrap_or_default(),
             tenant: String::new(),
@@ -113,12 +121,25 @@ impl Job {
 
     /// The standard input in base64, which may be wrapped over lines or lack its padding.
     pub fn stdin_base64(self, text: &str) -> Result<Self, Error> {
-        let unwrapped: String = text.split_ascii_whitespace().collect();
-        match BASE64_STANDARD_NO_PAD.decode(unwrapped.trim_end_matches('=')) {
-            Ok(bytes) => Ok(self.stdin(bytes)),
-            Err(error) => Err(Error::invalid("stdin_base64", error)),
-        }
+        Ok(self.stdin(decode_base64("stdin_base64", text)?))
     }
+}
+
+/// Reads a JSON object. An error names the field at fault.
+pub fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<T, Error> {
+    let text = as_utf8(text).map_err(|problem| Error::invalid("request", problem))?;
+    if !text.trim_ascii_start().starts_with(b"{") {
+        return Err(Error::invalid("request", "it must be a JSON object"));
+    }
+    json::parse(&text).map_err(|(path, problem)| {
+        Error::invalid(if path.is_empty() { "request".into() } else { path }, problem)
+    })
+}
+
+pub(super) fn decode_base64(field: &str, text: &str) -> Result<Vec<u8>, Error> {
+    let unwrapped: String = text.split_ascii_whitespace().collect();
+    let decoded = BASE64_STANDARD_NO_PAD.decode(unwrapped.trim_end_matches('='));
+    decoded.map_err(|error| Error::invalid(field, error))
 }
 
 /// Drops a byte order mark, and converts UTF-16 that has one.

@@ -1,18 +1,21 @@
-//! One restored VM, which serves one run.
+//! One restored VM, which serves one run or one sandbox.
 
 use std::io::{self, ErrorKind, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use oncevm_protocol::{Decoder, ToHost};
-use oncevm_vmm::Vm;
+use oncevm_protocol::{Decoder, ToGuest, ToHost};
+use oncevm_vmm::{Template, Vm};
 use oncevm_worker::Worker;
 
 use super::lock;
 use crate::conversation::printable;
 use crate::error::{Attempt, Error};
+use crate::plan;
+use crate::session::Peer;
 use crate::watch::Guest;
 
 const SEEDING_LIMIT: Duration = Duration::from_secs(60);
@@ -26,10 +29,10 @@ pub(super) enum Machine {
 }
 
 pub(crate) struct Instance {
-    /// The other end of the agent's connection. It does not block.
-    pub(crate) channel: UnixStream,
+    /// The other end of the agent's connection.
+    channel: UnixStream,
     /// Whether the guest has had its fresh entropy.
-    pub(crate) is_seeded: bool,
+    is_seeded: bool,
     vcpus: u8,
     machine: Machine,
     /// A clock ends with its thread or process, so the last reading is kept.
@@ -39,10 +42,12 @@ pub(crate) struct Instance {
 impl Instance {
     pub(super) fn new(
         vcpus: u8,
+        frames: &[u8],
         restore: impl FnOnce(UnixStream) -> Result<Machine, Error>,
     ) -> Result<Self, Error> {
         let (channel, guests) = UnixStream::pair().to("make a socket pair")?;
         channel.set_nonblocking(true).to("make the channel non-blocking")?;
+        (&channel).write_all(frames).to("write to a guest")?;
         let machine = restore(guests)?;
         Ok(Self { channel, is_seeded: false, vcpus, machine, cpu_time: Mutex::default() })
     }
@@ -54,11 +59,34 @@ impl Instance {
             Machine::Worker(worker) => worker.prefault(pages)?,
         }
         self.await_ready(frames).to("give a waiting VM its entropy")?;
-        match &self.machine {
-            Machine::InProcess(vm) => _ = lock(vm).pause_when_idle(SETTLING_LIMIT)?,
-            Machine::Worker(worker) => worker.pause(SETTLING_LIMIT)?,
-        }
+        self.pause_when_idle(SETTLING_LIMIT)?;
         Ok(Self { is_seeded: true, ..self })
+    }
+
+    /// What must go before anything else: fresh entropy, unless it has had that.
+    pub(crate) fn seed_frame(&self) -> Result<Vec<u8>, Error> {
+        let mut frame = Vec::new();
+        if !self.is_seeded {
+            plan::push(&mut frame, &ToGuest::Seed(plan::entropy()?));
+        }
+        Ok(frame)
+    }
+
+    pub(crate) fn pause_when_idle(&self, patience: Duration) -> Result<(), Error> {
+        match &self.machine {
+            Machine::InProcess(vm) => Ok(lock(vm).pause_when_idle(patience).map(drop)?),
+            Machine::Worker(worker) => Ok(worker.pause(patience)?),
+        }
+    }
+
+    /// Leaves it paused. `guest` is what it was restored as.
+    pub(crate) fn save(&self, guest: &oncevm_worker::Guest, folder: &Path) -> Result<(), Error> {
+        Ok(match &self.machine {
+            Machine::InProcess(vm) => lock(vm).save(folder),
+            Machine::Worker(worker) => {
+                Template::receive(worker.save()?, folder, guest.memory_mib, guest.scratch_mib)
+            }
+        }?)
     }
 
     fn await_ready(&self, request: &[u8]) -> io::Result<()> {
@@ -78,15 +106,20 @@ impl Instance {
         }
     }
 
-    pub(super) fn resume(&self) -> Result<(), Error> {
+    pub(crate) fn resume(&self) -> Result<(), Error> {
         match &self.machine {
             Machine::InProcess(vm) => Ok(lock(vm).resume()?),
             Machine::Worker(worker) => Ok(worker.resume()?),
         }
     }
+}
 
-    /// Why the channel ended.
-    pub(crate) fn cause_of_death(&self) -> String {
+impl Peer for Instance {
+    fn channel(&self) -> &UnixStream {
+        &self.channel
+    }
+
+    fn cause_of_death(&self) -> String {
         self.cpu_time();
         let cause = match &self.machine {
             Machine::InProcess(vm) => {

@@ -1,59 +1,82 @@
 //! Restores the VMs of one snapshot, in workers or in this process.
 
+use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
-use oncevm_vmm::Template;
+use oncevm_image::Store;
+use oncevm_vmm::{Host, Template};
 use oncevm_worker::{Guest, Launcher, Program, Setup};
 
 use super::instance::Machine;
-use super::lock;
-use crate::Error;
+use super::{Instance, lock};
 use crate::confinement::Isolation;
-use crate::golden::Blueprint;
+use crate::{Error, golden};
 
-pub(super) enum Maker {
-    InProcess,
-    Workers { program: Arc<Program>, setup: Setup, launcher: Mutex<Option<Arc<Launcher>>> },
+pub(crate) struct Maker {
+    pub(crate) guest: Guest,
+    pub(super) template: Template,
+    store: Store,
+    workers: Option<Workers>,
+}
+
+struct Workers {
+    program: Arc<Program>,
+    setup: Setup,
+    launcher: Mutex<Option<Arc<Launcher>>>,
 }
 
 impl Maker {
-    pub(super) fn new(blueprint: &Blueprint, isolation: &Isolation) -> Self {
-        let Isolation::Workers { program, cgroup } = isolation else {
-            return Self::InProcess;
+    pub(super) fn new(guest: Guest, template: Template, store: &Store, isolation: &Isolation) -> Self {
+        let workers = match isolation {
+            Isolation::InProcess => None,
+            Isolation::Workers { program, cgroup } => Some(Workers {
+                program: program.clone(),
+                setup: Setup { guest: Some(guest.clone()), cgroup: cgroup.clone() },
+                launcher: Mutex::default(),
+            }),
         };
-        let machine = &blueprint.image.recipe().machine;
-        let guest = Guest {
-            snapshot: blueprint.snapshot().into(),
-            disks: vec![blueprint.image.root_disk().into()],
-            memory_mib: machine.memory_mib,
-            vcpus: machine.vcpus,
-        };
-        let setup = Setup { guest: Some(guest), cgroup: cgroup.clone() };
-        Self::Workers { program: program.clone(), setup, launcher: Mutex::default() }
+        Self { guest, template, store: store.clone(), workers }
+    }
+
+    /// Returns when a restore has only its own work to do.
+    pub(crate) fn open(guest: Guest, host: &Host, store: &Store, isolation: &Isolation) -> Result<Self, Error> {
+        let template = golden::open(host, &guest)?;
+        let maker = Self::new(guest, template, store, isolation);
+        maker.workers.as_ref().map(Workers::launcher).transpose()?;
+        Ok(maker)
     }
 
     /// The VM is running when this returns.
-    pub(super) fn restore(
-        &self,
-        template: &Template,
-        channel: UnixStream,
-    ) -> Result<Machine, Error> {
-        match self {
-            Self::InProcess => {
-                let mut vm = template.restore(channel)?;
-                vm.resume()?;
-                Ok(Machine::InProcess(Mutex::new(vm)))
-            }
-            Self::Workers { program, setup, launcher } => {
-                let mut current = lock(launcher);
-                let launcher = match current.take().filter(|launcher| launcher.is_alive()) {
-                    Some(launcher) => current.insert(launcher).clone(),
-                    None => current.insert(Launcher::start(program, setup)?).clone(),
-                };
-                drop(current);
-                Ok(Machine::Worker(launcher.fork(channel)?))
-            }
+    pub(crate) fn restore(&self) -> Result<Instance, Error> {
+        self.restore_with(&[])
+    }
+
+    /// `frames`, which must be few, reach the guest before it has run.
+    pub(crate) fn restore_with(&self, frames: &[u8]) -> Result<Instance, Error> {
+        let scratch = self.scratch_file()?;
+        Instance::new(self.guest.vcpus, frames, |channel| self.machine(channel, scratch))
+    }
+
+    fn machine(&self, channel: UnixStream, scratch: Option<File>) -> Result<Machine, Error> {
+        if let Some(workers) = &self.workers {
+            return Ok(Machine::Worker(workers.launcher()?.fork(channel, scratch)?));
         }
+        let mut vm = self.template.restore_with_scratch(channel, scratch)?;
+        vm.resume()?;
+        Ok(Machine::InProcess(Mutex::new(vm)))
+    }
+
+    pub(super) fn scratch_file(&self) -> Result<Option<File>, Error> {
+        Ok(self.guest.scratch_mib.map(|mib| self.store.unlinked_file(mib)).transpose()?)
+    }
+}
+
+impl Workers {
+    fn launcher(&self) -> Result<Arc<Launcher>, Error> {
+        let mut current = lock(&self.launcher);
+        let alive = current.take().filter(|launcher| launcher.is_alive());
+        let launcher = alive.map_or_else(|| Launcher::start(&self.program, &self.setup), Ok)?;
+        Ok(current.insert(launcher).clone())
     }
 }

@@ -10,11 +10,11 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use oncevm_image::Image;
+use oncevm_image::{Image, Lease, Volume};
 use oncevm_vmm::Template;
 
 pub(crate) use instance::Instance;
-use maker::Maker;
+pub(crate) use maker::Maker;
 pub(crate) use reaper::Reaper;
 pub(crate) use registry::Pools;
 use rehearsal::Preparation;
@@ -23,12 +23,13 @@ use crate::executor::Shared;
 use crate::golden::Blueprint;
 use crate::{Error, plan};
 
-/// The VMs of one image.
+/// The VMs of one image, or of one image with one volume.
 pub(crate) struct Pool {
     pub(crate) image: Image,
+    pub(crate) volume: Option<Volume>,
     idle: Mutex<VecDeque<Instance>>,
-    template: Template,
-    maker: Maker,
+    pub(crate) maker: Maker,
+    _leases: Vec<Lease>,
     waiting_memory_kib: u64,
     preparation: OnceLock<Preparation>,
     size: AtomicUsize,
@@ -39,11 +40,12 @@ pub(crate) struct Pool {
 impl Pool {
     pub(crate) fn new(blueprint: Blueprint, template: Template, shared: &Shared) -> Self {
         Self {
-            maker: Maker::new(&blueprint, &shared.isolation),
-            template,
+            _leases: blueprint.leases(),
+            maker: Maker::new(blueprint.guest, template, &shared.store, &shared.isolation),
             waiting_memory_kib: shared.waiting_memory_kib,
             preparation: OnceLock::new(),
             image: blueprint.image,
+            volume: blueprint.volume,
             idle: Mutex::default(),
             size: AtomicUsize::new(0),
             is_reported: AtomicBool::new(false),
@@ -57,18 +59,12 @@ impl Pool {
     /// A running VM that no job has touched. It leaves the pool for good.
     fn take(&self) -> Result<Instance, Error> {
         loop {
-            let Some(instance) = lock(&self.idle).pop_front() else { return self.restore() };
+            let Some(instance) = lock(&self.idle).pop_front() else { return self.maker.restore() };
             // One whose worker was killed as it waited is dropped.
             if instance.resume().is_ok() {
                 return Ok(instance);
             }
         }
-    }
-
-    fn restore(&self) -> Result<Instance, Error> {
-        Instance::new(self.image.recipe().machine.vcpus, |channel| {
-            self.maker.restore(&self.template, channel)
-        })
     }
 
     fn is_short(&self) -> bool {
@@ -77,10 +73,13 @@ impl Pool {
 
     fn add_one(&self) -> Result<(), Error> {
         // First, so that no guest runs on a host that cannot confine one.
-        let instance = self.restore()?;
+        let instance = self.maker.restore()?;
         let recipe = self.image.recipe();
-        let Preparation { rehearse, pages } = (self.preparation)
-            .get_or_init(|| Preparation::within(self.waiting_memory_kib, &self.template, recipe));
+        let Preparation { rehearse, pages } = self.preparation.get_or_init(|| match self.volume {
+            None => Preparation::within(self.waiting_memory_kib, &self.maker, recipe),
+            // Finding the pages is not confined, so no package's code may take part.
+            Some(_) => Preparation { rehearse: self.waiting_memory_kib > 0, pages: Vec::new() },
+        });
         let instance = instance.prepare_and_pause(pages, &plan::pool_frames(recipe, *rehearse)?)?;
         lock(&self.idle).push_back(instance);
         self.trim();
@@ -97,6 +96,6 @@ impl Pool {
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

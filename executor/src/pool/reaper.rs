@@ -1,5 +1,6 @@
 //! Tears used VMs down after the reply, on a thread of its own.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, SyncSender};
 use std::thread::{self, JoinHandle};
 
@@ -11,7 +12,7 @@ use crate::error::{Attempt, Error};
 const MAX_DYING: usize = 8;
 
 /// In the order in which they are dropped.
-type Dying = (Instance, Memory);
+type Dying = (Arc<Instance>, Memory);
 
 pub(crate) struct Reaper(Option<(SyncSender<Dying>, JoinHandle<()>)>);
 
@@ -24,7 +25,7 @@ impl Reaper {
     }
 
     /// The memory counts as taken until the VM is gone.
-    pub(crate) fn dispose(&self, instance: Instance, memory: Memory) {
+    pub(crate) fn dispose(&self, instance: Arc<Instance>, memory: Memory) {
         if let Some((sender, _)) = &self.0 {
             // One that does not fit comes back in the error, and is dropped here.
             let _ = sender.try_send((instance, memory));

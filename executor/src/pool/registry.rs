@@ -7,11 +7,15 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use oncevm_image::Packages;
+
 use super::{Instance, Pool, lock};
 use crate::error::{Attempt, Error};
 use crate::{PoolStats, catalog};
 
 const GRACE: Duration = Duration::from_millis(250);
+/// Each holds a launcher and its waiting VMs.
+const MAX_WITH_VOLUMES: usize = 16;
 
 pub(crate) struct Pools {
     known: Mutex<Known>,
@@ -25,6 +29,8 @@ struct Known {
     pools: HashMap<String, Arc<Pool>>,
     /// By the image's own name, so that a size outlasts a rebuilt image.
     sizes: HashMap<String, usize>,
+    /// The one that was used last comes first.
+    with_volumes: VecDeque<(Packages, Arc<Pool>)>,
 }
 
 impl Pools {
@@ -71,6 +77,30 @@ impl Pools {
         pool
     }
 
+    /// `base` is the pool of the image alone.
+    pub(crate) fn find_with(&self, base: &Pool, packages: &Packages) -> Option<Arc<Pool>> {
+        lock(&self.known).touch(base, packages)
+    }
+
+    pub(crate) fn add_with(&self, packages: &Packages, pool: Pool) -> Arc<Pool> {
+        let mut known = lock(&self.known);
+        if let Some(other) = known.touch(&pool, packages) {
+            return other;
+        }
+        pool.size.store(self.default_size, Ordering::SeqCst);
+        let pool = Arc::new(pool);
+        known.with_volumes.push_front((packages.clone(), pool.clone()));
+        let kept = known.with_volumes.len().min(MAX_WITH_VOLUMES);
+        let stale = known.with_volumes.split_off(kept);
+        drop(known);
+        // A sandbox may keep the pool itself.
+        for (_, old) in stale {
+            old.size.store(0, Ordering::SeqCst);
+            old.trim();
+        }
+        pool
+    }
+
     pub(crate) fn replace(&self, name: &str, pool: Pool) -> Arc<Pool> {
         self.forget(|key, old| old.image.name() == pool.image.name() || key == name.to_lowercase());
         self.add(name, pool)
@@ -96,7 +126,13 @@ impl Pools {
     }
 
     fn forget(&self, is_stale: impl Fn(&str, &Pool) -> bool) {
-        let stale: Vec<_> = lock(&self.known).pools.extract_if(|k, it| is_stale(k, it)).collect();
+        let mut known = lock(&self.known);
+        let mut stale: Vec<_> = known.pools.extract_if(|k, it| is_stale(k, it)).map(|it| it.1).collect();
+        known.with_volumes.retain(|(_, pool)| {
+            stale.extend(is_stale("", pool).then(|| pool.clone()));
+            !is_stale("", pool)
+        });
+        drop(known);
         // Tearing VMs down takes a while, so not under the lock.
         drop(stale);
     }
@@ -109,6 +145,17 @@ impl Pools {
             let is_new = !pool.is_reported.swap(true, Ordering::SeqCst);
             let _ = sender.send(if is_new { Arc::downgrade(pool) } else { Weak::new() });
         }
+    }
+}
+
+impl Known {
+    fn touch(&mut self, base: &Pool, packages: &Packages) -> Option<Arc<Pool>> {
+        let is_it = |(own, pool): &(Packages, Arc<Pool>)| {
+            own == packages && pool.image.digest() == base.image.digest()
+        };
+        let found = self.with_volumes.remove(self.with_volumes.iter().position(is_it)?)?;
+        self.with_volumes.push_front(found.clone());
+        Some(found.1)
     }
 }
 
@@ -136,7 +183,10 @@ fn refill(reports: &Receiver<Weak<Pool>>) {
 
 impl Drop for Pools {
     fn drop(&mut self) {
-        lock(&self.known).pools.values().for_each(|pool| pool.size.store(0, Ordering::SeqCst));
+        let known = lock(&self.known);
+        let all = known.pools.values().chain(known.with_volumes.iter().map(|it| &it.1));
+        all.for_each(|pool| pool.size.store(0, Ordering::SeqCst));
+        drop(known);
         if let Some((sender, thread)) = self.refiller.take() {
             drop(sender);
             let _ = thread.join();

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use oncevm_image::Recipe;
 use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, ToHost};
-use oncevm_vmm::Template;
 
+use super::Maker;
 use super::instance::SETTLING_LIMIT;
 use crate::{Job, plan};
 
@@ -30,12 +30,11 @@ pub(super) struct Preparation {
 
 impl Preparation {
     /// It is only a hint, so after a failure nothing is done ahead.
-    pub(super) fn within(kib: u64, template: &Template, recipe: &Recipe) -> Self {
+    pub(super) fn within(kib: u64, maker: &Maker, recipe: &Recipe) -> Self {
         let room = (kib / PAGE_KIB).saturating_sub(OTHER_PAGES).min(MAX_PAGES) as usize;
-        let runner = recipe.language.as_ref().and_then(|language| language.runner.as_ref());
-        let Some(runner) = runner.filter(|_| room > 0) else { return Self::default() };
+        let Some(runner) = plan::runner_of(recipe).filter(|_| room > 0) else { return Self::default() };
         let attempt = |rehearse| {
-            let (waiting, in_all) = written_pages(template, recipe, rehearse)?;
+            let (waiting, in_all) = written_pages(maker, recipe, rehearse)?;
             let spare = room.checked_sub(waiting.len())?;
             let mut pages: Vec<u32> = in_all.difference(&waiting).take(spare).copied().collect();
             pages.extend(waiting);
@@ -53,13 +52,13 @@ impl Preparation {
 
 /// What a VM has written when it waits, and after its runner has had an empty program.
 fn written_pages(
-    template: &Template,
+    maker: &Maker,
     recipe: &Recipe,
     rehearse: bool,
 ) -> Option<(BTreeSet<u32>, BTreeSet<u32>)> {
     let (channel, guests) = UnixStream::pair().ok()?;
     channel.set_read_timeout(Some(PATIENCE)).ok()?;
-    let mut vm = template.restore(guests).ok()?;
+    let mut vm = maker.template.restore_with_scratch(guests, maker.scratch_file().ok()?).ok()?;
     let mut decoder = Decoder::new(MAX_FRAME_TO_HOST);
     let mut exchange = |frames: Vec<u8>, settling| {
         vm.resume().ok()?;

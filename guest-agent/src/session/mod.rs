@@ -5,7 +5,7 @@ mod reader;
 mod writer;
 
 use std::collections::HashMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
 
@@ -76,6 +76,9 @@ impl<'a> Session<'a> {
         match request {
             Request::Put(entry) => self.writer.put(&entry),
             Request::PutData(bytes) => self.writer.append(bytes),
+            Request::Check => self.writer.check()?,
+            Request::Rename([from, to]) => fs::rename(from, to)?,
+            Request::Remove(path) => writer::remove(path)?,
             Request::Commit => std::mem::take(&mut self.writer).commit()?,
             Request::Rebase => as_root(self.user, || self.baseline.rebase())?,
             Request::Read(number, source) => {
@@ -86,11 +89,12 @@ impl<'a> Session<'a> {
             Request::Close(number) => drop(self.readers.remove(&number)),
             Request::Spawn(number, spawn) => self.processes.spawn(number, &spawn)?,
             Request::Poll(number) => return self.processes.poll(number, tag),
+            Request::Sync => self.processes.answer_waiting(self.link)?,
             Request::Input(number, bytes) => return self.processes.write(number, tag, bytes),
             Request::EndInput(number) => self.processes.end_input(number)?,
             Request::Signal(number, signal) => self.processes.signal(number, signal)?,
             Request::Resize(number, size) => self.processes.resize(number, size)?,
-            Request::Forget(number) => self.processes.forget(number),
+            Request::Forget(number) => self.processes.forget(number, self.link)?,
             Request::KillAll => self.processes.kill_all()?,
             Request::Freeze => {
                 // In a copy, the seed must be taken before any program runs on.
@@ -100,7 +104,7 @@ impl<'a> Session<'a> {
             Request::Thaw { now, is_copy } => {
                 sys::set_time(now)?;
                 if is_copy {
-                    self.readers.clear();
+                    (self.writer, self.readers) = Default::default();
                     self.processes.drop_requests();
                 }
                 self.is_frozen = false;

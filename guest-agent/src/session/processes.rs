@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::os::fd::{AsRawFd, RawFd};
 
 use libc::{POLLIN, POLLOUT, SIGKILL};
-use oncevm_protocol::session::{Reply, Spawn, Tag};
+use oncevm_protocol::session::{MAX_PROGRESS, Reply, Spawn, Tag};
 use oncevm_protocol::{Ending, Exit, MAX_CHUNK, Settings, paths};
 
 use super::answer;
@@ -17,6 +17,7 @@ use crate::sys;
 /// Of each output. Past it a process waits, or in the background loses the oldest.
 const MOST_UNREAD: usize = 1 << 20;
 const END_OF_TRANSMISSION: u8 = 4;
+const NO_SUCH_PROCESS: &str = "there is no such process";
 
 pub(crate) struct Processes<'a> {
     settings: &'a Settings,
@@ -134,9 +135,11 @@ impl<'a> Processes<'a> {
         self.find(number)?.terminal().map_or(Ok(()), |it| sys::terminal::resize(it, size))
     }
 
-    pub(super) fn forget(&mut self, number: u32) {
-        let process = self.known.remove(&number).and_then(|tracked| tracked.process);
+    pub(super) fn forget(&mut self, number: u32, link: &mut Link) -> io::Result<()> {
+        let Tracked { process, poll, inputs, .. } = self.known.remove(&number).unwrap_or_default();
         self.leftovers.extend(process.into_iter().flat_map(|process| process.outputs));
+        let gone = || Reply::Failed(libc::ENOENT, NO_SUCH_PROCESS);
+        poll.into_iter().chain(inputs).try_for_each(|tag| answer(link, tag, gone()))
     }
 
     pub(super) fn kill_all(&mut self) -> io::Result<()> {
@@ -147,9 +150,10 @@ impl<'a> Processes<'a> {
         Ok(())
     }
 
+    /// In a copy, a command that the original's caller waits for runs on in the background.
     pub(super) fn drop_requests(&mut self) {
         for tracked in self.known.values_mut() {
-            (tracked.poll, tracked.inputs) = (None, Vec::new());
+            (tracked.poll, tracked.inputs, tracked.room) = (None, Vec::new(), None);
         }
     }
 
@@ -161,7 +165,7 @@ impl<'a> Processes<'a> {
             let has_news = tracked.exit.is_some() || tracked.unread.iter().any(|it| !it.is_empty());
             if let Some(tag) = tracked.poll.take_if(|_| has_news) {
                 let [stdout, stderr] = &tracked.unread.each_mut().map(|unread| {
-                    unread.drain(..unread.len().min(MAX_CHUNK / 2)).collect::<Vec<u8>>()
+                    unread.drain(..unread.len().min(MAX_PROGRESS)).collect::<Vec<u8>>()
                 });
                 let exit = tracked.exit.filter(|_| tracked.unread.iter().all(VecDeque::is_empty));
                 let has_gap = std::mem::take(&mut tracked.has_gap);
@@ -267,7 +271,7 @@ impl<'a> Processes<'a> {
     }
 
     fn find(&mut self, number: u32) -> io::Result<&mut Tracked> {
-        let missing = || io::Error::new(ErrorKind::NotFound, "there is no such process");
+        let missing = || io::Error::new(ErrorKind::NotFound, NO_SUCH_PROCESS);
         self.known.get_mut(&number).ok_or_else(missing)
     }
 }

@@ -49,7 +49,10 @@ impl Writer {
             Kind::File | Kind::Other => {
                 let mut options = File::options();
                 options.write(true).create(true).truncate(true).custom_flags(libc::O_NONBLOCK);
-                let file = options.open(path)?;
+                let file = options.open(path).or_else(|error| {
+                    // Opening a FIFO or a socket fails with words that do not say so.
+                    path.metadata().map_or(Ok(()), |it| require_regular(&it)).and(Err(error))
+                })?;
                 let metadata = file.metadata()?;
                 require_regular(&metadata)?;
                 if let Some(mode) = entry.mode.filter(|it| *it != metadata.permissions().mode() & 0o7777) {
@@ -69,11 +72,24 @@ impl Writer {
         }
     }
 
+    pub(super) fn check(&self) -> io::Result<()> {
+        self.failure.as_ref().map_or(Ok(()), |it| Err(io::Error::new(it.kind(), it.to_string())))
+    }
+
     pub(super) fn commit(self) -> io::Result<()> {
-        self.failure.map_or(Ok(()), Err)?;
+        self.check()?;
         self.folder_modes.iter().rev().try_for_each(|(path, mode)| {
             fs::set_permissions(path, Permissions::from_mode(*mode))
                 .to(format_args!("set the mode of {}", path.display()))
         })
     }
+}
+
+pub(super) fn remove(path: &[u8]) -> io::Result<()> {
+    let path = Path::new(OsStr::from_bytes(path));
+    let removed = match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::IsADirectory => fs::remove_dir_all(path),
+        removed => removed,
+    };
+    removed.to(format_args!("remove {}", path.display()))
 }

@@ -22,6 +22,9 @@ pub(crate) type InterruptChips = [kvm_irqchip; 3];
 pub(crate) struct Machine {
     vm: VmFd,
     pub(crate) memory: GuestMemoryMmap,
+    /// How many 32-bit words of XSAVE state follow the fixed 4 KiB. `None` before Linux 5.17,
+    /// where there are never any and `KVM_GET_XSAVE2` does not exist.
+    pub(crate) extra_xsave_words: Option<usize>,
     pulsing: Mutex<()>,
 }
 
@@ -49,7 +52,8 @@ impl Machine {
         vm.set_tss_address(layout::KVM_TSS).to("place the real-mode task segment")?;
         vm.create_irq_chip().to("create the interrupt controllers")?;
         let vcpus = (0..vcpus as u64).map(|id| vm.create_vcpu(id)).collect::<Result<_, _>>();
-        Ok((Self { vm, memory, pulsing: Mutex::new(()) }, vcpus.to("create a vCPU")?))
+        let extra_xsave_words = extra_xsave_words(&vm);
+        Ok((Self { vm, memory, extra_xsave_words, pulsing: Mutex::new(()) }, vcpus.to("create a vCPU")?))
     }
 
     /// Raises an edge-triggered interrupt.
@@ -86,11 +90,9 @@ impl Machine {
             .try_for_each(|chip| self.vm.set_irqchip(chip))
             .to("load an interrupt controller")
     }
+}
 
-    /// How many 32-bit words of XSAVE state follow the fixed 4 KiB. `None` before Linux 5.17,
-    /// where there are never any and `KVM_GET_XSAVE2` does not exist.
-    pub(crate) fn extra_xsave_words(&self) -> Option<usize> {
-        let size = usize::try_from(self.vm.check_extension_int(Cap::Xsave2)).ok()?;
-        Some(size.checked_sub(size_of::<kvm_xsave>())?.div_ceil(size_of::<u32>()))
-    }
+fn extra_xsave_words(vm: &VmFd) -> Option<usize> {
+    let size = usize::try_from(vm.check_extension_int(Cap::Xsave2)).ok()?;
+    Some(size.checked_sub(size_of::<kvm_xsave>())?.div_ceil(size_of::<u32>()))
 }

@@ -111,7 +111,7 @@ impl VcpuState {
 }
 
 fn save_xsave(vcpu: &VcpuFd, machine: &Machine) -> io::Result<Xsave> {
-    let Some(extra) = machine.extra_xsave_words() else {
+    let Some(extra) = machine.extra_xsave_words else {
         return Xsave::from_header(vcpu.get_xsave()?.into()).map_err(io::Error::other);
     };
     let mut xsave = Xsave::new(extra).map_err(io::Error::other)?;
@@ -121,7 +121,7 @@ fn save_xsave(vcpu: &VcpuFd, machine: &Machine) -> io::Result<Xsave> {
 }
 
 fn load_xsave(vcpu: &VcpuFd, machine: &Machine, xsave: &Xsave) -> io::Result<()> {
-    if xsave.as_slice().len() < machine.extra_xsave_words().unwrap_or(0) {
+    if xsave.as_slice().len() < machine.extra_xsave_words.unwrap_or(0) {
         return Err(io::Error::other("it is smaller than this host's"));
     }
     // SAFETY: the buffer has at least the size that KVM_CAP_XSAVE2 reports for this VM.

@@ -49,6 +49,7 @@ pub(crate) struct Confinement {
     /// Known before a user namespace can hide it.
     is_root: bool,
     memory_bytes: u64,
+    scratch_bytes: u64,
     layers: Vec<Layer>,
 }
 
@@ -60,6 +61,7 @@ impl Confinement {
             launcher: process::getpid(),
             is_root: process::geteuid().is_root(),
             memory_bytes,
+            scratch_bytes: guest.and_then(|it| it.scratch_mib).map_or(0, |mib| u64::from(mib) << 20),
             layers: Vec::new(),
         };
         confinement.note(LayerKind::Namespaces, namespaces::enter());
@@ -90,7 +92,7 @@ impl Confinement {
 
     /// The layers that would keep a VM from being made.
     pub(crate) fn seal(mut self) -> Result<Vec<Layer>, Error> {
-        self.require(LayerKind::Limits, resources::limit(self.memory_bytes))?;
+        self.require(LayerKind::Limits, resources::limit(self.memory_bytes, self.scratch_bytes))?;
         self.require(LayerKind::Seccomp, seccomp::install())?;
         Ok(self.layers)
     }

@@ -13,7 +13,7 @@ pub(super) fn memory_bytes(guest: Option<&Guest>) -> u64 {
     (guest.map_or(0, |guest| u64::from(guest.memory_mib)) + OVERHEAD_MIB) << 20
 }
 
-pub(super) fn limit(memory_bytes: u64) -> Result<(), Error> {
+pub(super) fn limit(memory_bytes: u64, file_bytes: u64) -> Result<(), Error> {
     // A core dump would hold a tenant's data. To Linux a limit of 1 forbids even one to a pipe.
     if process::getrlimit(Resource::Core).maximum == Some(0) {
         process::set_dumpable_behavior(DumpableBehavior::NotDumpable).to("forbid core dumps")?;
@@ -23,7 +23,7 @@ pub(super) fn limit(memory_bytes: u64) -> Result<(), Error> {
         (Resource::As, memory_bytes),
         (Resource::Core, 1),
         (Resource::Nofile, 0),
-        (Resource::Fsize, 0),
+        (Resource::Fsize, file_bytes),
         (Resource::Memlock, 0),
         (Resource::Msgqueue, 0),
     ] {

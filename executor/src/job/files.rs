@@ -1,0 +1,205 @@
+//! The files that a job brings.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use oncevm_protocol::paths;
+use serde::Deserialize;
+
+use super::Job;
+use super::request::decode_base64;
+use crate::session::{Session, Upload};
+use crate::{Error, Project};
+
+const LONGEST_NAME: usize = 255;
+
+impl Job {
+    /// Puts a file at `path`, which is relative to `/workspace`. Its folders are made as needed.
+    pub fn file(mut self, path: impl Into<PathBuf>, content: impl AsRef<[u8]>) -> Self {
+        self.files.push((path.into(), Upload::Bytes(content.as_ref().into(), None)));
+        self
+    }
+
+    /// The same with these permission bits, such as `0o755`.
+    pub fn file_with_mode(mut self, path: impl Into<PathBuf>, content: impl AsRef<[u8]>, mode: u32) -> Self {
+        self.files.push((path.into(), Upload::Bytes(content.as_ref().into(), Some(mode))));
+        self
+    }
+
+    /// Copies a project's files into `/workspace`. They are read as they are sent, and only the
+    /// image's writable space limits them.
+    pub fn project(mut self, project: &Project) -> Self {
+        // First, so that a file given by itself takes the place of the project's.
+        self.files.splice(..0, project.uploads());
+        self
+    }
+
+    /// Those that are held in memory.
+    pub(super) fn given_files(&self) -> impl Iterator<Item = (&Path, &[u8], Option<u32>)> {
+        self.files.iter().filter_map(|(path, upload)| match upload {
+            Upload::Bytes(bytes, mode) => Some((&**path, &**bytes, *mode)),
+            Upload::Host(_) => None,
+        })
+    }
+
+    pub(super) fn check_files(&self) -> Result<(), Error> {
+        let refuse = |path: &Path, problem: &str| {
+            Err(Error::invalid("files", format!("{:.300} {problem}", format!("{path:?}"))))
+        };
+        let mut seen = BTreeSet::new();
+        for (path, _, mode) in self.given_files() {
+            let is_plain = |part: Component| match part {
+                Component::Normal(name) => name.len() <= LONGEST_NAME,
+                other => other == Component::CurDir,
+            };
+            let whole = match Session::locate(path) {
+                Ok(whole) => whole,
+                Err(error) => return refuse(path, &format!("is unusable: {error}")),
+            };
+            let inside = whole.strip_prefix(paths::WORKSPACE).ok();
+            let inside = inside.filter(|it| it.file_name().is_some() && it.components().all(is_plain));
+            if inside.is_none() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+                return refuse(path, "must be a file in /workspace, with no .. and no name over 255 bytes");
+            } else if mode.is_some_and(|mode| mode > 0o777) {
+                return refuse(path, "has a mode above 0o777; in JSON, write 493 or \"755\"");
+            } else if !seen.insert(whole) {
+                return refuse(path, "is given twice");
+            }
+        }
+        let mut pairs = seen.iter().zip(seen.iter().skip(1));
+        match pairs.find(|(first, second)| second.starts_with(first)) {
+            Some((path, _)) => refuse(path, "is both a file and a folder"),
+            None => Ok(()),
+        }
+    }
+
+    /// Refuses a file that the source would replace.
+    pub(crate) fn check_source_is_free(&self, main_file: &Path) -> Result<(), Error> {
+        let is_given = self.given_files().any(|(path, ..)| is_at(path, main_file));
+        if is_given && self.shadows(main_file) {
+            let problem = format!("{} is where the code is saved", main_file.display());
+            return Err(Error::invalid("files", problem));
+        }
+        Ok(())
+    }
+
+    /// Whether the source is at `main_file` without being one of the job's files.
+    pub(crate) fn shadows(&self, main_file: &Path) -> bool {
+        let Some(code) = &self.code else { return false };
+        match self.files.iter().rfind(|(path, _)| is_at(path, main_file)) {
+            Some((_, Upload::Bytes(bytes, _))) => **bytes != **code,
+            Some((_, Upload::Host(path))) if path.symlink_metadata().is_ok_and(|it| it.is_file()) => {
+                let mut bytes = Vec::new();
+                let read = |file: File| file.take(code.len() as u64 + 1).read_to_end(&mut bytes);
+                File::open(path).and_then(read).is_err() || bytes != *code
+            }
+            _ => true,
+        }
+    }
+
+    pub(crate) fn send_files(&self, session: &Arc<Session>, except: Option<&Path>) -> Result<(), Error> {
+        if self.files.is_empty() {
+            return Ok(());
+        }
+        let mut writer = session.writer();
+        let mut wanted = self.files.iter().filter(|(path, _)| !except.is_some_and(|it| is_at(path, it)));
+        wanted.try_for_each(|(path, upload)| writer.upload(path, upload))?;
+        writer.commit()
+    }
+}
+
+fn is_at(path: &Path, absolute: &Path) -> bool {
+    Path::new(paths::WORKSPACE).join(path) == absolute
+}
+
+/// A file for the workspace.
+#[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "File"))]
+#[serde(deny_unknown_fields)]
+pub(crate) struct FileJson {
+    /// Relative to `/workspace`.
+    path: String,
+    /// Its content. Give this or `base64`.
+    text: Option<String>,
+    base64: Option<String>,
+    mode: Option<ModeJson>,
+}
+
+/// Permission bits, as a number such as 493 or in octal such as "755".
+#[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "FileMode"))]
+#[serde(untagged, expecting = "a number such as 493, or octal such as \"755\"")]
+enum ModeJson {
+    Number(u32),
+    Octal(String),
+}
+
+impl FileJson {
+    pub(crate) fn uploads(files: Option<Vec<Self>>) -> Result<Vec<(PathBuf, Upload)>, Error> {
+        let upload = |(index, Self { path, text, base64, mode })| {
+            let field = |name| format!("files[{index}].{name}");
+            let bytes = match (text, base64) {
+                (Some(text), None) => text.into_bytes(),
+                (None, Some(text)) => decode_base64(&field("base64"), &text)?,
+                _ => return Err(Error::invalid(field("text"), "give either it or base64")),
+            };
+            let mode = mode.map(|mode| match mode {
+                ModeJson::Number(bits) => Ok(bits),
+                ModeJson::Octal(text) => u32::from_str_radix(text.trim_start_matches("0o"), 8)
+                    .map_err(|_| Error::invalid(field("mode"), "it is not octal, such as \"755\"")),
+            });
+            Ok((path.into(), Upload::Bytes(bytes.into(), mode.transpose()?)))
+        };
+        files.into_iter().flatten().enumerate().map(upload).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(files: &str) -> Result<(), String> {
+        let job = Job::from_json(format!(r#"{{"code": "a", "files": [{files}]}}"#).as_bytes());
+        let main_file = Path::new("/workspace/main.py");
+        job.and_then(|job| job.check_files().and_then(|()| job.check_source_is_free(main_file)))
+            .map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn files_are_taken_as_people_write_them() {
+        for files in [
+            r#"{"path": "./a//b", "text": "", "mode": "0755"}, {"path": "a/c", "base64": "YQ"}"#,
+            r#"{"path": "/workspace/a", "text": "", "mode": 493}, {"path": "a.b", "text": ""}"#,
+            r#"{"path": "main.py", "text": "a"}"#,
+        ] {
+            assert_eq!(check(files), Ok(()));
+        }
+    }
+
+    #[test]
+    fn a_bad_file_is_refused_with_its_cause() {
+        let named = |path: &str| format!(r#"{{"path": "{path}", "text": ""}}"#);
+        for (files, cause) in [
+            (named("../a"), "must be a file in /workspace"),
+            (named("/etc/passwd"), "must be a file in /workspace"),
+            (named(""), "must be a file in /workspace"),
+            (named("a/"), "must be a file in /workspace"),
+            (named(&"a".repeat(256)), "over 255 bytes"),
+            (named(&"a/".repeat(3000)), "longer than 4,095"),
+            (named("a\\u0000"), "NUL"),
+            (named("./main.py"), "where the code is saved"),
+            ([named("a"), named("./a")].join(","), "given twice"),
+            ([named("a/b"), named("a.b"), named("a")].join(","), "both a file and a folder"),
+            (r#"{"path": "a"}"#.into(), "files[0].text: give either"),
+            (r#"{"path": "a", "base64": "!"}"#.into(), "files[0].base64"),
+            (r#"{"path": "a", "text": "", "mode": 755}"#.into(), "write 493"),
+            (r#"{"path": "a", "text": "", "mode": "rwx"}"#.into(), "files[0].mode"),
+        ] {
+            let error = check(&files).unwrap_err();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! A job that has a VM to itself.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use oncevm_protocol::ToGuest;
+use oncevm_protocol::session::Request;
+
+use crate::execution::Execution;
+use crate::plan::{self, Plan};
+use crate::pool::Instance;
+use crate::session::{Scope, Session, SessionVenue};
+use crate::venue::PlainVenue;
+use crate::{Attach, Ceilings, Changes, Error, Run, Status};
+
+pub(crate) fn carry_out(
+    execution: &Execution,
+    instance: &Arc<Instance>,
+    ceilings: &Ceilings,
+    plan: Plan,
+    mut attach: Attach,
+    run: &mut Run,
+) -> Result<(), Error> {
+    execution.announce(&mut attach, run)?;
+    let (job, recipe) = (execution.job, execution.pool.image.recipe());
+    let mut frames = instance.seed_frame()?;
+    if job.files.is_empty() && !job.diff {
+        if job.code.is_none() && recipe.language.is_some() {
+            plan::push(&mut frames, &ToGuest::NoSource);
+        }
+        let venue = &mut PlainVenue { instance, frames };
+        return execution.carry_out(venue, plan, attach, run).map(drop);
+    }
+
+    let session = Session::start(instance.clone(), 0, ())?;
+    let keeps_runner = job.code.is_some();
+    plan::push(&mut frames, &ToGuest::OpenSession { now: plan::now(), keeps_runner });
+    let main_file = plan::main_path(recipe);
+    // The source shows in a diff only if it is one of the job's files too.
+    let hidden: Option<PathBuf> = main_file.clone().filter(|path| job.shadows(path));
+    let scope = Scope::Job { wants_diff: job.diff };
+    let mut venue = SessionVenue::new(&session, scope, main_file.unwrap_or_default());
+    let patience = Duration::from_millis(ceilings.time_ms).max(Duration::from_secs(60));
+    venue.allow(patience, "the guest did not take the job's files in time");
+    venue.prepare(|session| {
+        session.send_frames(&frames)?;
+        job.send_files(session, hidden.as_deref())
+    });
+    let has_run = execution.carry_out(&mut venue, plan, attach, run)?;
+    if job.diff {
+        let changes = match run.status {
+            Status::Cancelled => Err(()),
+            _ if !has_run => Ok(Changes::default()),
+            _ => (session.call(Request::KillAll))
+                .and_then(|_| Changes::receive(&session, ceilings))
+                .map_err(drop),
+        };
+        let unknown = Changes { list: Vec::new(), is_truncated: true };
+        run.changes = Some(changes.unwrap_or(unknown).without(hidden.as_slice()));
+    }
+    Ok(())
+}

@@ -1,0 +1,75 @@
+//! Where a job's programs run. The plain way takes one write, and ends the VM at a limit.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use oncevm_protocol::{JobFile, Program, Start, ToGuest};
+
+use crate::conversation::{End, Inbox, Outbox, converse};
+use crate::pool::Instance;
+use crate::session::Peer;
+use crate::watch::Watch;
+use crate::{Cancel, Error, plan};
+
+/// A compiler's run, or the program's.
+#[derive(Default)]
+pub(crate) struct Step<'a> {
+    /// `None` is the runner that is warm.
+    pub(crate) program: Option<Program>,
+    pub(crate) description: Option<&'a str>,
+    pub(crate) is_compiler: bool,
+    pub(crate) stdin: &'a [u8],
+    pub(crate) live_stdin: Option<BorrowedFd<'a>>,
+    pub(crate) output_bytes: u64,
+    pub(crate) wall: Duration,
+    pub(crate) cpu: Option<Duration>,
+    pub(crate) cancel: Option<&'a Cancel>,
+}
+
+impl Step<'_> {
+    pub(crate) fn has_stdin(&self) -> bool {
+        !self.stdin.is_empty() || self.live_stdin.is_some()
+    }
+
+    /// `expected` is the file to send back, and its limit.
+    pub(crate) fn start_frame(&mut self, expected: Option<(JobFile, u64)>, out: &mut Vec<u8>) {
+        let start = Start {
+            now: plan::now(),
+            program: self.program.take(),
+            description: self.description,
+            has_stdin: self.has_stdin(),
+            output_bytes: self.output_bytes,
+            // The byte past the limit shows that there was more.
+            collect: expected.map(|(file, limit)| (file, limit.saturating_add(1))),
+        };
+        plan::push(out, &ToGuest::Start(start));
+    }
+}
+
+pub(crate) trait Venue {
+    /// A failure shows in the next `run`.
+    fn store(&mut self, file: JobFile, bytes: &[u8]);
+
+    fn run(&mut self, step: Step, inbox: &mut Inbox) -> Result<End, Error>;
+}
+
+pub(crate) struct PlainVenue<'a> {
+    pub(crate) instance: &'a Instance,
+    /// What goes out with the next step.
+    pub(crate) frames: Vec<u8>,
+}
+
+impl Venue for PlainVenue<'_> {
+    fn store(&mut self, file: JobFile, bytes: &[u8]) {
+        plan::file_frames(file, bytes, &mut self.frames);
+    }
+
+    fn run(&mut self, mut step: Step, inbox: &mut Inbox) -> Result<End, Error> {
+        step.start_frame(inbox.expected, &mut self.frames);
+        let outbox = Outbox::new(std::mem::take(&mut self.frames), step.stdin, step.live_stdin);
+        let watch = Watch::start(self.instance, step.wall, step.cpu, step.cancel);
+        let may_block = inbox.listener.is_some() || step.live_stdin.is_some();
+        let talk = || converse(self.instance.channel(), &watch, outbox, inbox);
+        if may_block { watch.guard(talk) } else { Ok(talk()) }
+    }
+}

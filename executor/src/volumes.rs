@@ -1,0 +1,88 @@
+//! From a job's packages to the pool whose VMs have them.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use oncevm_image::{Packages, Recipe};
+
+use crate::golden::Blueprint;
+use crate::pool::{Pool, lock};
+use crate::{Error, Executor, Job};
+
+/// Each downloads, and takes a VM or two.
+const MAX_RESOLVING: usize = 4;
+
+/// The requests that are being resolved, and how many jobs wait for each.
+#[derive(Default)]
+pub(crate) struct Volumes(Mutex<HashMap<Packages, usize>>);
+
+struct Resolving<'a>(&'a Volumes, &'a Packages);
+
+impl Executor {
+    /// Checks what the job asks for. Where packages are not allowed, a PEP 723 block is a comment.
+    pub(crate) fn packages_of(&self, job: &Job, recipe: &Recipe) -> Result<Option<Packages>, Error> {
+        let account = self.0.tenants.get(&job.tenant);
+        if account.and_then(|it| it.quota.allows_packages).unwrap_or(self.0.allows_packages) {
+            let (requirements, code) = (job.requirements.as_deref(), job.code.as_deref());
+            return Packages::new(recipe, &job.packages, requirements, code).map_err(blame);
+        }
+        match job.package_field() {
+            Some(field) => Err(Error::invalid(field, "packages are off; allow_packages turns them on")),
+            None => Ok(None),
+        }
+    }
+
+    /// Waits for whatever must be downloaded, installed and booted.
+    pub(crate) fn pool_with(&self, base: &Pool, packages: &Packages) -> Result<Arc<Pool>, Error> {
+        let shared = &*self.0;
+        if let Some(pool) = shared.pools.find_with(base, packages) {
+            return Ok(pool);
+        }
+        let _resolving = shared.volumes.enter(packages)?;
+        let (image, progress) = (&base.image, &*shared.progress);
+        let volume = shared.store.volume(image, packages, self, progress).map_err(blame)?;
+        let blueprint =
+            Blueprint::new(&shared.host, &shared.store, image.clone(), progress)?.with_volume(volume);
+        let template = match blueprint.open_or_build(false, &shared.isolation, progress) {
+            Err(Error::Boot { problem, .. }) => {
+                return Err(Error::invalid("packages", format!("importing them failed: {problem}")));
+            }
+            outcome => outcome?,
+        };
+        Ok(shared.pools.add_with(packages, Pool::new(blueprint, template, shared)))
+    }
+}
+
+impl Job {
+    /// The field that asks for packages, if one does.
+    pub(crate) fn package_field(&self) -> Option<&'static str> {
+        let has_file = self.requirements.as_ref().is_some_and(|text| !text.trim().is_empty());
+        (!self.packages.is_empty()).then_some("packages").or(has_file.then_some("requirements"))
+    }
+}
+
+fn blame(error: oncevm_image::Error) -> Error {
+    match error {
+        oncevm_image::Error::Packages { field, problem } => Error::invalid(field, problem),
+        other => other.into(),
+    }
+}
+
+impl Volumes {
+    fn enter<'a>(&'a self, packages: &'a Packages) -> Result<Resolving<'a>, Error> {
+        let mut all = lock(&self.0);
+        if all.len() >= MAX_RESOLVING && !all.contains_key(packages) {
+            return Err(Error::Overloaded { reason: "it is installing other packages" });
+        }
+        *all.entry(packages.clone()).or_default() += 1;
+        Ok(Resolving(self, packages))
+    }
+}
+
+impl Drop for Resolving<'_> {
+    fn drop(&mut self) {
+        let mut all = lock(&self.0.0);
+        all.get_mut(self.1).into_iter().for_each(|count| *count -= 1);
+        all.retain(|_, count| *count > 0);
+    }
+}
