@@ -40,6 +40,10 @@ pub enum Error {
     /// A file is not the exported image that it should be. Nothing was imported.
     #[error("cannot import {}: {problem}", path.display())]
     Archive { path: PathBuf, problem: String },
+    /// The requested packages are malformed, do not exist or cannot be installed. `field` is
+    /// "packages", "requirements" or "code".
+    #[error("{field}: {problem}")]
+    Packages { field: &'static str, problem: String },
     /// A file operation failed.
     #[error("cannot {action}: {cause}")]
     Io { action: String, cause: io::Error },

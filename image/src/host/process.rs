@@ -13,7 +13,7 @@ use crate::Error;
 const KEPT_LINES: usize = 25;
 const MAX_LINE_BYTES: u64 = 2000;
 /// How libc and apt say it. Programs run in the C locale, so the words are fixed.
-const DISK_FULL_MESSAGES: [&str; 3] =
+pub(crate) const DISK_FULL_MESSAGES: [&str; 3] =
     ["No space left on device", "Disk quota exceeded", "enough free space"];
 /// Some programs fail without saying why. With less than this free, that is the reason.
 const NEARLY_FULL_BYTES: u64 = 256 << 10;
@@ -89,10 +89,10 @@ fn supervise(command: &mut Command, mut on_line: impl FnMut(&str)) -> io::Result
 
 /// Leads a process group, and kills all of it on drop or when its stdin closes, as it does even if
 /// we die of SIGKILL. `PR_SET_PDEATHSIG` would reach `make` but not its compilers.
-struct Watchdog(Child);
+pub(crate) struct Watchdog(Child);
 
 impl Watchdog {
-    fn start() -> io::Result<Self> {
+    pub(crate) fn start() -> io::Result<Self> {
         // A stopped group gets SIGHUP when we die, which must not end the watchdog first.
         Command::new("/bin/sh")
             .args(["-c", "trap '' HUP INT TERM; read -r line; kill -s KILL 0"])
@@ -105,7 +105,7 @@ impl Watchdog {
             .map(Self)
     }
 
-    fn group(&self) -> i32 {
+    pub(crate) fn group(&self) -> i32 {
         self.0.id().cast_signed()
     }
 }

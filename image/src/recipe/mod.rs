@@ -136,6 +136,9 @@ pub struct Language {
     /// Makes the file `$ONCEVM_PROGRAM` from `main.EXT`, for `command` to run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub compile: Option<Vec<String>>,
+    /// Where a job's packages come from. Without it, a job can ask for none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub packages: Option<crate::Ecosystem>,
     /// What waits in the snapshot, already started, to become the user's program.
     pub runner: Option<Runner>,
 }

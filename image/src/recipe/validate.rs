@@ -92,6 +92,7 @@ fn check_language(language: &Language) -> Checked {
             return Err("language.compile and language.runner cannot both be set".into());
         }
     }
+    language.packages.as_ref().map_or(Ok(()), crate::Ecosystem::check)?;
     language.runner.as_ref().map_or(Ok(()), check_runner)
 }
 

@@ -9,6 +9,7 @@ mod lock;
 mod manifest;
 mod scratch;
 pub(crate) mod snapshots;
+pub(crate) mod volumes;
 pub(crate) mod workplace;
 
 use std::path::{Path, PathBuf};

@@ -37,11 +37,13 @@ pub struct SlotGuard {
 impl Store {
     /// The slot for `image` under `key`, which may be any text. Asking for it counts as using it.
     pub fn snapshot(&self, image: &Image, key: &str) -> SnapshotSlot {
+        self.slot_in(&self.snapshots_folder(image), key)
+    }
+
+    pub(super) fn slot_in(&self, folder: &Path, key: &str) -> SnapshotSlot {
         let name = digest::of_parts([key.as_bytes()]);
-        let path = self.snapshots_folder(image).join(digest::hex(&name));
-        if last_use(&path).is_some_and(|used| is_older(used, USE_RESOLUTION)) {
-            mark_used(&path);
-        }
+        let path = folder.join(digest::hex(&name));
+        note_use(&path);
         SnapshotSlot { store: self.clone(), path }
     }
 
@@ -98,6 +100,13 @@ impl SlotGuard {
             }
         }
         Ok(())
+    }
+}
+
+/// Records that a folder was used, unless that was recorded a short while ago.
+pub(super) fn note_use(folder: &Path) {
+    if last_use(folder).is_some_and(|used| is_older(used, USE_RESOLUTION)) {
+        mark_used(folder);
     }
 }
 

@@ -1,0 +1,177 @@
+//! Third-party packages. A request is parsed into plain data, from which each ecosystem writes its
+//! client's input afresh, so that no text of a requester's reaches a client unchecked.
+
+mod client;
+mod ecosystem;
+mod gems;
+mod go;
+mod guest;
+mod npm;
+mod pypi;
+mod site;
+mod syntax;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+pub use ecosystem::Ecosystem;
+
+use crate::progress::Steps;
+use crate::{Error, Guests, Image, Recipe, digest};
+use site::Site;
+
+/// Raise this when the same request would now give a different volume.
+const BUILDER_VERSION: &str = "1";
+/// Where a guest has the volume.
+const MOUNT_POINT: &str = "/opt/packages";
+const MAX_NAMES: usize = 100;
+const MAX_REQUIREMENTS_BYTES: usize = 2 << 20;
+/// Each import takes some of the guest's memory from every job.
+const MAX_IMPORTS: usize = 64;
+
+/// A checked request for packages. Two that differ only in order or spelling are equal.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Packages {
+    wanted: Wanted,
+    /// Of `wanted`, which may be large.
+    digest: String,
+    blamed: Blamed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+enum Wanted {
+    Pypi(pypi::Wanted),
+    Npm(npm::Wanted),
+    Gems(gems::Wanted),
+    Go(go::Wanted),
+}
+
+/// The field that a failure to install is reported against. It plays no part in comparisons.
+#[derive(Clone, Copy, Debug, Eq)]
+struct Blamed(&'static str);
+
+impl PartialEq for Blamed {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl std::hash::Hash for Blamed {
+    fn hash<H: std::hash::Hasher>(&self, _: &mut H) {}
+}
+
+/// How an ecosystem reads a request. An error is a sentence for the requester.
+trait Request: Default + PartialEq {
+    /// Takes one entry of `packages`.
+    fn add_name(&mut self, spec: &str) -> Result<(), String>;
+    /// Takes the text of a requirements or lock file. It comes before any name.
+    fn add_file(&mut self, text: &str) -> Result<(), String>;
+}
+
+/// What a guest needs in order to use a volume.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Usage {
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) links: Vec<(String, String)>,
+    pub(crate) imports: Vec<String>,
+}
+
+impl Packages {
+    /// Checks a request, without any I/O. `requirements` is the text of a requirements or lock
+    /// file, and `code` is searched for a PEP 723 block. `None` means that nothing is asked for.
+    pub fn new(
+        recipe: &Recipe,
+        names: &[String],
+        requirements: Option<&str>,
+        code: Option<&[u8]>,
+    ) -> Result<Option<Packages>, Error> {
+        if names.len() > MAX_NAMES {
+            let problem = format!("there are more than {MAX_NAMES}; use requirements");
+            return Err(refusal("packages")(problem));
+        }
+        if requirements.is_some_and(|text| text.len() > MAX_REQUIREMENTS_BYTES) {
+            let problem = format!("it is larger than {} MiB", MAX_REQUIREMENTS_BYTES >> 20);
+            return Err(refusal("requirements")(problem));
+        }
+        let file = requirements.map(|text| text.trim_start_matches('\u{feff}').trim());
+        let file = file.filter(|text| !text.is_empty());
+        let field = match (names, file) {
+            ([_, ..], _) => "packages",
+            (_, Some(_)) => "requirements",
+            _ => "code",
+        };
+        let wanted = match ecosystem_of(recipe) {
+            Some(Ecosystem::Pypi { .. }) => {
+                let inline = code.map_or(Ok(Vec::new()), pypi::inline_dependencies);
+                read(names, file, &inline.map_err(refusal("code"))?)?.map(Wanted::Pypi)
+            }
+            Some(Ecosystem::Npm { .. }) => read(names, file, &[])?.map(Wanted::Npm),
+            Some(Ecosystem::Gems { .. }) => read(names, file, &[])?.map(Wanted::Gems),
+            Some(Ecosystem::Go { .. }) => read(names, file, &[])?.map(Wanted::Go),
+            None if names.is_empty() && file.is_none() => None,
+            None => return Err(refusal(field)(format!("image {} takes no packages", recipe.name))),
+        };
+        Ok(wanted.map(|wanted| {
+            let json = serde_json::to_vec(&wanted).expect("a request is plain data");
+            Packages { wanted, digest: digest::of_parts([&*json]), blamed: Blamed(field) }
+        }))
+    }
+
+    /// Stands for this request on this image.
+    pub(crate) fn key(&self, image: &Image) -> String {
+        digest::of_parts([BUILDER_VERSION, image.digest(), &self.digest].map(str::as_bytes))
+    }
+}
+
+fn ecosystem_of(recipe: &Recipe) -> Option<&Ecosystem> {
+    recipe.language.as_ref()?.packages.as_ref()
+}
+
+fn refusal(field: &'static str) -> impl Fn(String) -> Error {
+    move |problem| Error::Packages { field, problem }
+}
+
+fn read<R: Request>(
+    names: &[String],
+    file: Option<&str>,
+    inline: &[String],
+) -> Result<Option<R>, Error> {
+    let mut request = R::default();
+    file.map_or(Ok(()), |text| request.add_file(text)).map_err(refusal("requirements"))?;
+    for (field, specs) in [("packages", names), ("code", inline)] {
+        specs.iter().try_for_each(|spec| request.add_name(spec.trim())).map_err(refusal(field))?;
+    }
+    Ok((request != R::default()).then_some(request))
+}
+
+/// Installs `packages` in the empty folder `work`, and packs them into the file `disk`.
+pub(crate) fn build(
+    packages: &Packages,
+    image: &Image,
+    guests: &dyn Guests,
+    work: &Path,
+    disk: &Path,
+    steps: &Steps,
+) -> Result<Usage, Error> {
+    let site = Site::new(image, guests, work, steps, packages.blamed.0)?;
+    steps.begin("Downloading packages", None);
+    let mut usage = match (&packages.wanted, ecosystem_of(image.recipe())) {
+        (Wanted::Pypi(wanted), Some(Ecosystem::Pypi { python, glibc })) => {
+            pypi::install(wanted, python, glibc, &site)
+        }
+        (Wanted::Npm(wanted), Some(Ecosystem::Npm { node })) => npm::install(wanted, node, &site),
+        (Wanted::Gems(wanted), Some(Ecosystem::Gems { ruby, provided })) => {
+            gems::install(wanted, ruby, provided, &site)
+        }
+        (Wanted::Go(wanted), Some(Ecosystem::Go { go })) => go::install(wanted, go, &site),
+        _ => Err(site.refusal(format!("they are not for image {}", image.name()))),
+    }?;
+    // Packages choose some of these names.
+    usage.imports.retain(|name| syntax::is_made_of(name, "@/._-"));
+    usage.imports.truncate(MAX_IMPORTS);
+    steps.begin("Packing the packages", None);
+    site.pack(disk)?;
+    Ok(usage)
+}

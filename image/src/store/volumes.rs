@@ -1,0 +1,175 @@
+//! Volumes: read-only disks of installed packages, named by what they hold.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::Store;
+use super::lock::Lock;
+use super::manifest::{self, Blob, unless_damaged};
+use super::scratch::Scratch;
+use super::snapshots::note_use;
+use crate::error::Context;
+use crate::host::files;
+use crate::packages::{self, Usage};
+use crate::progress::Steps;
+use crate::{Error, Guests, Image, Packages, Progress, SnapshotSlot, digest};
+
+const VOLUMES: &str = "volumes";
+const BY_REQUEST: &str = "by-request";
+const DISK: &str = "disk.erofs";
+const MANIFEST: &str = "manifest.json";
+const SNAPSHOTS: &str = "snapshots";
+/// Requests share locks by this many digits of their keys, which bounds the number of lock files.
+const LOCK_DIGITS: usize = 3;
+
+/// Installed packages for one image, as a disk that its guests mount at `/opt/packages`.
+#[derive(Clone, Debug)]
+pub struct Volume {
+    manifest: VolumeManifest,
+    folder: PathBuf,
+    disk: PathBuf,
+    image_digest: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct VolumeManifest {
+    digest: String,
+    disk: Blob,
+    usage: Usage,
+}
+
+impl Store {
+    /// The volume that this request was resolved to, if it is still there. This counts as a use.
+    pub fn cached_volume(
+        &self,
+        image: &Image,
+        packages: &Packages,
+    ) -> Result<Option<Volume>, Error> {
+        let lookup = self.lookup_path(&packages.key(image));
+        match fs::read(&lookup) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+            hex => match blake3::Hash::from_hex(hex.context("read", &lookup)?.trim_ascii()) {
+                Ok(hash) => self.read_volume(image, &hash.to_hex()),
+                Err(_) => Ok(None),
+            },
+        }
+    }
+
+    /// The volume for `packages`, which are downloaded and installed unless that has been done.
+    /// `guests` is used only if something must execute.
+    pub fn volume(
+        &self,
+        image: &Image,
+        packages: &Packages,
+        guests: &dyn Guests,
+        progress: &dyn Progress,
+    ) -> Result<Volume, Error> {
+        if let Some(volume) = self.cached_volume(image, packages)? {
+            return Ok(volume);
+        }
+        let (key, steps) = (packages.key(image), Steps::new(progress));
+        let lock = self.lock_path(&format!("volume-{}", &digest::hex(&key)[..LOCK_DIGITS]));
+        let _lock = Lock::for_building(&lock, "these packages", &steps)?;
+        if let Some(volume) = self.cached_volume(image, packages)? {
+            return Ok(volume);
+        }
+
+        let scratch = Scratch::new(self)?;
+        let (work, staged) = (scratch.create_folder("work")?, scratch.create_folder("staged")?);
+        let disk = staged.join(DISK);
+        let usage = packages::build(packages, image, guests, &work, &disk, &steps)?;
+        // Gone before the flush, which would otherwise write all of it out too.
+        files::remove(&work)?;
+        files::set_mode(&disk, 0o444)?;
+        let disk = Blob::measure(&disk)?;
+        let json = serde_json::to_vec(&usage).expect("usage is plain data");
+        let digest = digest::of_parts([disk.digest.as_bytes(), &json]);
+        let volume = self.volume_from(image, VolumeManifest { digest, disk, usage });
+        self.publish_volume(image, volume, &key, &staged, &scratch)
+    }
+
+    /// The slot under `key` for a snapshot of the volume's image that has the volume mounted.
+    pub fn volume_snapshot(&self, volume: &Volume, key: &str) -> SnapshotSlot {
+        // Two images may arrive at the same volume.
+        self.slot_in(&volume.folder.join(SNAPSHOTS), &format!("{} {key}", volume.image_digest))
+    }
+
+    fn publish_volume(
+        &self,
+        image: &Image,
+        volume: Volume,
+        key: &str,
+        staged: &Path,
+        scratch: &Scratch,
+    ) -> Result<Volume, Error> {
+        let (hex, lookup) = (digest::hex(volume.digest()), scratch.path().join("lookup"));
+        manifest::write(&staged.join(MANIFEST), &volume.manifest)?;
+        fs::write(&lookup, hex).context("write", &lookup)?;
+        // Publishing flushes too, but by then others wait for the lock.
+        files::sync_tree(staged)?;
+        let _lock = self.lock_catalog()?;
+        // Another request may have led to the same content, whose snapshots are worth keeping.
+        if self.read_volume(image, hex)?.is_none() {
+            scratch.publish(staged, &volume.folder)?;
+        }
+        scratch.publish(&lookup, &self.lookup_path(key))?;
+        Ok(volume)
+    }
+
+    /// A damaged volume counts as absent, since it can be resolved again.
+    fn read_volume(&self, image: &Image, hex: &str) -> Result<Option<Volume>, Error> {
+        let path = self.path.join(VOLUMES).join(hex).join(MANIFEST);
+        let found = unless_damaged(manifest::read::<VolumeManifest>(&path))?;
+        let Some(manifest) = found.filter(|it| digest::hex(&it.digest) == hex) else {
+            return Ok(None);
+        };
+        let volume = self.volume_from(image, manifest);
+        note_use(&volume.folder);
+        unless_damaged(volume.manifest.disk.check(&volume.disk).map(|()| Some(volume)))
+    }
+
+    fn volume_from(&self, image: &Image, manifest: VolumeManifest) -> Volume {
+        let folder = self.path.join(VOLUMES).join(digest::hex(&manifest.digest));
+        Volume { manifest, disk: folder.join(DISK), folder, image_digest: image.digest().into() }
+    }
+
+    fn lookup_path(&self, key: &str) -> PathBuf {
+        self.path.join(VOLUMES).join(BY_REQUEST).join(digest::hex(key))
+    }
+}
+
+impl Volume {
+    /// The folder that holds the disk, its manifest and its snapshots.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// The EROFS file. It is never rewritten, but pruning may unlink it.
+    pub fn disk(&self) -> &Path {
+        &self.disk
+    }
+
+    /// `blake3:…`, over the disk's bytes and the variables, links and imports.
+    pub fn digest(&self) -> &str {
+        &self.manifest.digest
+    }
+
+    /// Variables for every program in the guest. Each replaces the recipe's of the same name.
+    pub fn env(&self) -> &BTreeMap<String, String> {
+        &self.manifest.usage.env
+    }
+
+    /// Symbolic links that the guest needs, as path and target.
+    pub fn links(&self) -> &[(String, String)] {
+        &self.manifest.usage.links
+    }
+
+    /// What a warm runner should import before the snapshot. No name has a space in it.
+    pub fn imports(&self) -> &[String] {
+        &self.manifest.usage.imports
+    }
+}
