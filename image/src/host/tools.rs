@@ -79,7 +79,10 @@ pub(crate) fn search_path() -> OsString {
     path
 }
 
-pub(crate) fn missing(tools: &[(&'static str, &'static str)], needed_for: &'static str) -> Vec<MissingTool> {
+pub(crate) fn missing(
+    tools: &[(&'static str, &'static str)],
+    needed_for: &'static str,
+) -> Vec<MissingTool> {
     let absent = tools.iter().filter(|(name, _)| !is_installed(name));
     absent.map(|&(name, debian_package)| MissingTool { name, debian_package, needed_for }).collect()
 }

@@ -26,6 +26,7 @@ const (
 	source     = "main.go"
 	tools      = "/usr/local/lib/oncevm/tools/"
 	packageMap = "/usr/local/lib/oncevm/importcfg"
+	volumeMap  = "/opt/packages/importcfg"
 	reportFile = "/run/oncevm/job/error"
 )
 
@@ -65,7 +66,14 @@ func build(entrypoint, program string) error {
 	if err != nil {
 		return failure{"SyntaxError", err.Error()}
 	}
-	if err := checkImports(file, positions); err != nil {
+	known, err := os.ReadFile(packageMap)
+	if err != nil {
+		return err
+	}
+	// Only a job with packages has this file.
+	more, _ := os.ReadFile(volumeMap)
+	known = append(known, more...)
+	if err := checkImports(file, positions, known); err != nil {
 		return err
 	}
 	glue, err := makeGlue(file, entrypoint)
@@ -86,29 +94,31 @@ func build(entrypoint, program string) error {
 		renamed := fmt.Sprintf("//line /workspace/%s:1:1\n%smain%s", source, text[:start.Offset], text[end.Offset:])
 		err = errors.Join(err, os.WriteFile(files[0], []byte(renamed), 0o644))
 	}
+	imports := packageMap
+	if len(more) > 0 {
+		imports = filepath.Join(work, "importcfg")
+		err = errors.Join(err, os.WriteFile(imports, known, 0o644))
+	}
 	if err != nil {
 		return err
 	}
 	archive := filepath.Join(work, "main.a")
-	err = run("compile", append([]string{"-p", "main", "-complete", "-dwarf=false", "-pack", "-o", archive}, files...)...)
+	err = run("compile", imports, append([]string{"-p", "main", "-complete", "-dwarf=false", "-pack", "-o", archive}, files...)...)
 	if err != nil {
 		return err
 	}
-	return run("link", "-s", "-w", "-buildmode=exe", "-o", program, archive)
+	return run("link", imports, "-s", "-w", "-buildmode=exe", "-o", program, archive)
 }
 
-func checkImports(file *ast.File, positions *token.FileSet) error {
-	known, err := os.ReadFile(packageMap)
-	if err != nil {
-		return err
-	}
+func checkImports(file *ast.File, positions *token.FileSet, known []byte) error {
 	for _, spec := range file.Imports {
 		path, _ := strconv.Unquote(spec.Path.Value)
 		parts := strings.Split(path, "/")
 		isPrivate := slices.Contains(parts, "internal") || parts[0] == "vendor" || parts[0] == "oncevm"
 		if path != "unsafe" && (isPrivate || !bytes.Contains(known, []byte("packagefile "+path+"="))) {
 			place := positions.Position(spec.Pos())
-			return failure{"MissingImport", fmt.Sprintf("%v: package %q is not in the standard library", place, path)}
+			const problem = "%v: package %q is not in the standard library, nor among the job's `packages`"
+			return failure{"MissingImport", fmt.Sprintf(problem, place, path)}
 		}
 	}
 	return nil
@@ -143,8 +153,8 @@ func makeGlue(file *ast.File, entrypoint string) (string, error) {
 	return fmt.Sprintf(glue, caller, entrypoint), nil
 }
 
-func run(tool string, arguments ...string) error {
-	command := exec.Command(tools+tool, append([]string{"-importcfg", packageMap}, arguments...)...)
+func run(tool, imports string, arguments ...string) error {
+	command := exec.Command(tools+tool, append([]string{"-importcfg", imports}, arguments...)...)
 	command.Stdout, command.Stderr = os.Stderr, os.Stderr
 	// Both tools are short-lived, so collect garbage only when memory gets scarce.
 	command.Env = append(os.Environ(), "GOGC=off", "GOMEMLIMIT=256MiB")

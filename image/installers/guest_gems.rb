@@ -1,0 +1,22 @@
+# frozen_string_literal: true
+
+# guest_gems.rb FOLDER: installs the gems in FOLDER/archives into FOLDER.
+
+require "rubygems/installer"
+
+folder = ARGV.fetch(0)
+# An extension's build may load the gems that were installed before it.
+ENV["GEM_PATH"] = "#{folder}:"
+Gem.clear_paths
+options = { install_dir: folder, ignore_dependencies: true, wrappers: true, env_shebang: true }
+
+Dir.glob("#{folder}/archives/*.gem").each do |archive|
+  installer = Gem::Installer.at(archive, options.dup)
+  installer.install
+rescue Gem::Ext::BuildError => e
+  abort "#{e.message}\n#{installer.spec.full_name} has a native extension, which needs an image " \
+        "with a C compiler, make and Ruby's headers"
+rescue Gem::Exception => e
+  abort e.message
+end
+FileUtils.rm_rf(["#{folder}/cache", *Dir.glob("#{folder}/extensions/**/{gem_make.out,mkmf.log}")])

@@ -1,0 +1,75 @@
+# frozen_string_literal: true
+
+# host_gems.rb REQUEST FOLDER
+#
+# Resolves gems for the guest's Ruby, and fetches them unopened. `gem fetch` leaves dependencies
+# out, and `gem install` chooses for the host's Ruby and runs a gem's code.
+
+require "digest"
+require "json"
+require "rubygems/remote_fetcher"
+require "rubygems/resolver"
+
+REQUEST = JSON.parse(File.read(ARGV.fetch(0)))
+FOLDER = ARGV.fetch(1)
+PLATFORMS = %w[ruby x86_64-linux x86_64-linux-gnu].freeze
+
+# The releases that a guest can use. One that the image has needs no download, and no compiler.
+class GuestSet < Gem::Resolver::Set
+  def initialize
+    super
+    @sources = Gem::Resolver::BestSet.new
+  end
+
+  def prerelease=(allowed)
+    super
+    @sources.prerelease = allowed
+  end
+
+  def errors = @sources.errors
+
+  def find_all(request)
+    version = REQUEST["provided"][request.name]
+    own = version && Gem::Specification.new(request.name, version)
+    return [Gem::Resolver::InstalledSpecification.new(self, own)] if own && request.match?(own)
+
+    @sources.find_all(request).select { |release| PLATFORMS.include?(release.platform.to_s) }
+  end
+end
+
+def resolve(set)
+  wanted = REQUEST["wanted"]["gems"].map { |name, versions| Gem::Dependency.new(name, versions) }
+  set.prerelease = wanted.any?(&:prerelease?)
+  Gem::Resolver.new(wanted, set).resolve.map(&:spec).grep_v(Gem::Resolver::InstalledSpecification)
+end
+
+def fetch(release, index)
+  name = [release.name, release.version, *(release.platform.to_s unless release.platform == "ruby")]
+  name = name.join("-")
+  abort "#{name.inspect} is not a gem's name" unless name.match?(/\A\w[\w.-]*\z/)
+  address = Gem::Uri.new("#{release.source.uri.to_s.chomp("/")}/gems/#{name}.gem")
+  bytes = Gem::RemoteFetcher.fetcher.fetch_path(address.to_s)
+  expected = REQUEST["wanted"]["checksums"][name]
+  if expected && expected != Digest::SHA256.hexdigest(bytes)
+    abort "#{name} does not match its checksum in the lock"
+  end
+  # The number keeps each gem after those that it depends on.
+  File.binwrite(File.join(FOLDER, "#{index.to_s.rjust(5, "0")}-#{name}.gem"), bytes)
+end
+
+Gem.configuration
+# The resolver compares what a release requires with these.
+ruby = Gem::Version.new(REQUEST["ruby"])
+# The oldest that tells glibc from musl. Every Ruby since 3.1.3 has it.
+rubygems = [Gem.rubygems_version, Gem::Version.new("3.3.22")].max
+Gem.define_singleton_method(:ruby_version) { ruby }
+Gem.define_singleton_method(:rubygems_version) { rubygems }
+
+begin
+  set = GuestSet.new
+  resolve(set).each_with_index { |release, index| fetch(release, index) }
+rescue Gem::Exception => e
+  faults = [e, *set&.errors&.grep(Gem::SourceFetchProblem)&.map(&:error)]
+  fault = faults.grep(Gem::RemoteFetcher::FetchError).first
+  abort fault ? "cannot reach a gem source: #{fault.message}" : e.message
+end

@@ -1,0 +1,87 @@
+"""host_pip.py WORK PYTHON-VERSION PIP-ARGUMENT...
+
+Runs the host's pip for a guest. pip's own options cannot keep it from building what a wheel
+depends on by URL, nor make it judge markers by another Python than the one that runs it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import runpy
+import sys
+from typing import Any
+
+STARTS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn"}
+
+
+def confine(work: str) -> None:
+    """Lets pip start no program but the one for passwords, and write no file outside `work`."""
+
+    def check(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in STARTS and os.path.basename(os.fsdecode(arguments[0])) != "keyring":
+            raise PermissionError("pip may start no program on the host")
+        if event == "open" and not isinstance(arguments[0], int):
+            # Only a log is appended to.
+            writes = arguments[2] & (os.O_WRONLY | os.O_RDWR) and not arguments[2] & os.O_APPEND
+            path = os.path.realpath(os.fsdecode(arguments[0])) if writes else os.devnull
+            if path != os.devnull and not path.startswith(work + os.sep):
+                raise PermissionError("a package has a file outside its own folder")
+
+    sys.dont_write_bytecode = True
+    sys.addaudithook(check)
+
+
+def judge_markers_for(version: str) -> None:
+    markers: Any = importlib.import_module("pip._vendor.packaging.markers")
+    guest = {
+        **markers.default_environment(),
+        "implementation_name": "cpython",
+        "implementation_version": version,
+        "platform_python_implementation": "CPython",
+        "python_full_version": version,
+        "python_version": version.rpartition(".")[0],
+    }
+    markers.default_environment = guest.copy
+
+
+def refuse_urls() -> None:
+    kind = importlib.import_module("pip._internal.req.req_install").InstallRequirement
+    construct = kind.__init__
+
+    def checked(self: Any, *arguments: Any, **keywords: Any) -> None:
+        construct(self, *arguments, **keywords)
+        if self.req is not None and self.req.url:
+            sys.exit(f"ERROR: a package depends on {self.req.name} by a path or URL")
+
+    kind.__init__ = checked
+
+
+def stop_before_building(target: str | None) -> None:
+    """Takes a source distribution from pip once it is verified and unpacked."""
+
+    def take(self: Any, *_: Any, **__: Any) -> None:
+        if target is None:
+            sys.exit(f"ERROR: {self.req.name} would have to be built on the host")
+        os.rename(self.req.unpacked_source_directory, target)
+        os._exit(0)
+
+    kind = importlib.import_module("pip._internal.distributions.sdist").SourceDistribution
+    kind.prepare_distribution_metadata = take
+
+
+def main() -> None:
+    work, version = sys.argv[1:3]
+    del sys.argv[1:3]
+    confine(work)
+    # pip's modules can only be loaded in the order that its commands load them.
+    importlib.import_module("pip._internal.commands.install")
+    judge_markers_for(version)
+    refuse_urls()
+    stop_before_building(os.environ.get("ONCEVM_SOURCE"))
+    # It goes into scripts and their hashes, which must not depend on the host.
+    sys.executable = "/python"
+    runpy.run_module("pip", run_name="__main__")
+
+
+main()

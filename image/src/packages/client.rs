@@ -1,0 +1,158 @@
+//! Runs an ecosystem's client on the host, with the user's settings and within a volume's bounds.
+
+use std::collections::VecDeque;
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::site::{DOWNLOAD_TIME, MAX_VOLUME, Site, Size};
+use crate::Error;
+use crate::error::Context;
+use crate::host::process::{DISK_FULL_MESSAGES, Watchdog};
+use crate::host::tools;
+
+const KEPT_LINES: usize = 20;
+const MAX_LINE_BYTES: u64 = 600;
+/// An archive, what it unpacks to and a copy of that may all be there at once.
+const MAX_WORK: Size = Size { bytes: 3 * MAX_VOLUME.bytes, files: 3 * MAX_VOLUME.files };
+const POLL: Duration = Duration::from_millis(20);
+const MEASURING_PAUSE: Duration = Duration::from_millis(500);
+/// How pip, npm, RubyGems and Go say that the fault is not the requester's.
+const NETWORK_MESSAGES: [&str; 16] = [
+    "NewConnectionError",
+    "ConnectTimeoutError",
+    "ReadTimeoutError",
+    "ProxyError",
+    "SSLError",
+    "ECONNREFUSED",
+    "ECONNRESET",
+    "ENOTFOUND",
+    "EAI_AGAIN",
+    "ENETUNREACH",
+    "ETIMEDOUT",
+    "_CERT",
+    "cannot reach a gem source",
+    "dial tcp",
+    "proxyconnect",
+    "x509:",
+];
+
+/// A program, and the Debian package that has it.
+pub(super) type Tool = (&'static str, &'static str);
+
+/// The last lines of a client's output.
+pub(super) struct Outcome {
+    pub(super) succeeded: bool,
+    pub(super) lines: Vec<String>,
+}
+
+impl Site<'_> {
+    /// Unlike a build's programs, a client inherits our environment, which has its settings.
+    pub(super) fn client(&self, tool: Tool) -> Result<Command, Error> {
+        let needed = [tool, ("mkfs.erofs", "erofs-utils")];
+        tools::require(tools::missing(&needed, "installing packages"))?;
+        let mut command = Command::new("/bin/sh");
+        command.args(["-c", "umask 022 && exec \"$@\"", "sh", tool.0]);
+        command.current_dir(self.folder("client")?).env("TMPDIR", self.folder("tmp")?);
+        command.env("PATH", tools::search_path()).env("LC_ALL", "C.UTF-8").env("NO_COLOR", "1");
+        Ok(command)
+    }
+
+    /// Runs a client that must succeed, and returns its last lines.
+    pub(super) fn download(&self, name: &str, command: &mut Command) -> Result<Vec<String>, Error> {
+        let outcome = self.attempt(name, command)?;
+        if outcome.succeeded { Ok(outcome.lines) } else { Err(self.failure(name, &outcome)) }
+    }
+
+    /// Runs a client. Only a bound that it broke, or a fault of the host, is an error.
+    pub(super) fn attempt(&self, name: &str, command: &mut Command) -> Result<Outcome, Error> {
+        let outcome = self.timed(|deadline| self.supervise(command, deadline, MAX_WORK))?;
+        let says = |messages: &[&str]| {
+            outcome.lines.iter().any(|line| messages.iter().any(|it| line.contains(it)))
+        };
+        let action = format!("download packages with {name}");
+        if outcome.succeeded {
+            Ok(outcome)
+        } else if says(&DISK_FULL_MESSAGES) || says(&["ENOSPC", "no space left on device"]) {
+            Err(Error::DiskFull { action })
+        } else if says(&NETWORK_MESSAGES) {
+            let detail = format!("the registry cannot be reached{}", self.shown(&outcome));
+            Err(Error::Build { action, detail })
+        } else {
+            Ok(outcome)
+        }
+    }
+
+    pub(super) fn failure(&self, name: &str, outcome: &Outcome) -> Error {
+        self.refusal(format!("{name} cannot install them:{}", self.shown(outcome)))
+    }
+
+    fn shown(&self, outcome: &Outcome) -> String {
+        let work = self.work.to_string_lossy();
+        let show = |line: &String| format!("\n  {}", without_addresses(&line.replace(&*work, "")));
+        outcome.lines.iter().map(show).collect()
+    }
+
+    pub(super) fn supervise(
+        &self,
+        command: &mut Command,
+        deadline: Instant,
+        limit: Size,
+    ) -> Result<Outcome, Error> {
+        let verb = "run a client in";
+        let watchdog = Watchdog::start().context(verb, &self.work)?;
+        let (reader, writer) = io::pipe().context(verb, &self.work)?;
+        command.stdout(writer.try_clone().context(verb, &self.work)?).stderr(writer);
+        let spawned = command.stdin(Stdio::null()).process_group(watchdog.group()).spawn();
+        // The command holds copies of the pipe's writing end, which would keep it open for ever.
+        command.stdout(Stdio::null()).stderr(Stdio::null());
+        let mut child = spawned.context(verb, &self.work)?;
+
+        thread::scope(|scope| {
+            let lines = scope.spawn(|| last_lines(reader));
+            let mut next_measuring = Instant::now() + MEASURING_PAUSE;
+            let ending = loop {
+                let now = Instant::now();
+                match child.try_wait().context(verb, &self.work).transpose() {
+                    Some(status) => break status,
+                    None if now > deadline => {
+                        let minutes = DOWNLOAD_TIME.as_secs() / 60;
+                        break Err(self.refusal(format!("downloading took over {minutes} minutes")));
+                    }
+                    None if now < next_measuring => thread::sleep(POLL),
+                    None if Size::of(&self.work).exceeds(limit) => break Err(self.too_large()),
+                    None => next_measuring = Instant::now() + MEASURING_PAUSE + now.elapsed() * 4,
+                }
+            };
+            drop(watchdog);
+            let _ = child.wait();
+            Ok(Outcome { succeeded: ending?.success(), lines: lines.join().unwrap_or_default() })
+        })
+    }
+}
+
+fn last_lines(output: impl Read) -> Vec<String> {
+    let (mut output, mut lines, mut line) = (BufReader::new(output), VecDeque::new(), Vec::new());
+    while output.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|n| n > 0) {
+        if !line.ends_with(b"\n") {
+            let _ = output.skip_until(b'\n');
+        }
+        let text = String::from_utf8_lossy(&line).replace(char::is_control, " ");
+        if !text.trim().is_empty() {
+            lines.push_back(text.trim_end().to_owned());
+        }
+        if lines.len() > KEPT_LINES {
+            lines.pop_front();
+        }
+        line.clear();
+    }
+    lines.into()
+}
+
+/// A message goes to the requester, and a registry's address may hold the operator's token.
+pub(super) fn without_addresses(line: &str) -> String {
+    let words = line.split(' ').map(|word| if word.contains("://") { "<address>" } else { word });
+    words.collect::<Vec<_>>().join(" ")
+}

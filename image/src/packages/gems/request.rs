@@ -1,0 +1,103 @@
+//! Gems as `gem install` takes them, and Gemfile.lock.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use crate::packages::Request;
+use crate::packages::syntax::{at_line, is_made_of, is_name, not_from_a_registry, quoted};
+
+const OPERATORS: [&str; 7] = ["~>", ">=", "<=", "!=", "=", ">", "<"];
+const IDLE_SECTIONS: [&str; 3] = ["PLATFORMS", "RUBY VERSION", "BUNDLED WITH"];
+const NOT_A_LOCK: &str = "this is not a Gemfile.lock. A Gemfile is a program, and cannot be used";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+pub(in crate::packages) struct Wanted {
+    /// Each with its conditions, such as `~> 2.1`.
+    gems: BTreeMap<String, BTreeSet<String>>,
+    /// Those that the program itself uses.
+    pub(super) direct: BTreeSet<String>,
+    /// SHA-256, by `NAME-VERSION[-PLATFORM]`.
+    checksums: BTreeMap<String, String>,
+}
+
+impl Request for Wanted {
+    fn add_name(&mut self, spec: &str) -> Result<(), String> {
+        if spec.contains(['/', '\\']) || spec.ends_with(".gem") {
+            return Err(not_from_a_registry(spec));
+        }
+        let end = spec.find([':', ' ', '~', '>', '<', '=', '!']).unwrap_or(spec.len());
+        let (name, rest) = (&spec[..end], spec[end..].trim_start_matches(':'));
+        let clauses = rest.split(',').map(str::trim).filter(|clause| !clause.is_empty());
+        match clauses.map(condition).collect::<Option<Vec<_>>>() {
+            Some(conditions) if is_name(name, "-_.") => {
+                self.gems.entry(name.into()).or_default().extend(conditions);
+                self.direct.insert(name.into());
+                Ok(())
+            }
+            _ => Err(format!("{} is not a gem such as \"rack\" or \"rack:~>3.1\"", quoted(spec))),
+        }
+    }
+
+    fn add_file(&mut self, text: &str) -> Result<(), String> {
+        let mut section = "";
+        for (index, line) in text.lines().map(str::trim_end).enumerate() {
+            if line.starts_with(|it: char| it != ' ') {
+                section = line;
+            }
+            self.add_line(section, line).map_err(at_line(index))?;
+        }
+        // Bundler also lists itself, and gems for other platforms.
+        self.direct.retain(|name| self.gems.contains_key(name));
+        Ok(())
+    }
+}
+
+impl Wanted {
+    fn add_line(&mut self, section: &str, line: &str) -> Result<(), String> {
+        let entry = line.trim_start();
+        let malformed = || format!("{} is not a gem with its version", quoted(entry));
+        match (section, line.len() - entry.len()) {
+            ("GEM", 4) => {
+                let (name, release, _) = locked(entry).ok_or_else(malformed)?;
+                // What follows a hyphen is a platform, and the guest's may not be listed.
+                let version =
+                    release.split('-').next().and_then(condition).ok_or_else(malformed)?;
+                self.gems.insert(name.into(), [version].into());
+            }
+            ("DEPENDENCIES", 2) => {
+                self.direct.extend(entry.split([' ', '!']).next().map(Into::into))
+            }
+            ("CHECKSUMS", 2) => {
+                let (name, release, rest) = locked(entry).ok_or_else(malformed)?;
+                if let Some(hex) = rest.split([' ', ',']).find_map(|it| it.strip_prefix("sha256="))
+                {
+                    self.checksums.insert(format!("{name}-{release}"), hex.to_ascii_lowercase());
+                }
+            }
+            // A gem's own project lists itself so. What it depends on is under GEM.
+            ("PATH" | "GIT", 2) if entry != "remote: ." && entry.starts_with("remote: ") => {
+                return Err(not_from_a_registry(&entry["remote: ".len()..]));
+            }
+            ("GEM" | "DEPENDENCIES" | "CHECKSUMS" | "PATH" | "GIT", _) => {}
+            _ if IDLE_SECTIONS.contains(&section) => {}
+            _ => return Err(NOT_A_LOCK.into()),
+        }
+        Ok(())
+    }
+}
+
+/// The three parts of `name (release) rest`.
+fn locked(entry: &str) -> Option<(&str, &str, &str)> {
+    let (name, rest) = entry.split_once(" (")?;
+    let (release, rest) = rest.split_once(')')?;
+    (is_name(name, "-_.") && is_name(release, "-_.")).then_some((name, release, rest))
+}
+
+fn condition(clause: &str) -> Option<String> {
+    let operator = OPERATORS.iter().find(|operator| clause.starts_with(*operator));
+    let version = clause[operator.map_or(0, |it| it.len())..].trim();
+    let is_version = version.starts_with(|it: char| it.is_ascii_digit())
+        && version.split('.').all(|part| is_made_of(part, ""));
+    is_version.then(|| format!("{} {version}", operator.unwrap_or(&"=")))
+}

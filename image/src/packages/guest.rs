@@ -1,0 +1,86 @@
+//! The steps of an installation that execute something, and so take place in a VM.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+use std::path::Path;
+
+use super::MOUNT_POINT;
+use super::site::{MAX_VOLUME, Site, Size};
+use crate::root::tree::Tree;
+use crate::{Changed, Error, Machine, Task};
+
+const MEMORY_MIB: u32 = 1024;
+const WRITABLE_MIB: u32 = 640;
+/// With more input than this, the VM writes to a disk and not to its memory.
+const SMALL_INPUT_BYTES: u64 = 128 << 20;
+const SCRATCH_MIB: u32 = 4096;
+/// Walking a tree recurses, and the guest chooses how deep.
+const MAX_DEPTH: usize = 100;
+
+pub(super) struct Step<'a> {
+    /// Such as "Building docopt".
+    pub(super) label: &'a str,
+    /// What the guest has at [`MOUNT_POINT`].
+    pub(super) input: &'a Path,
+    pub(super) command: Vec<String>,
+    /// Takes what the guest changes in its folder `kept`. Other changes are dropped.
+    pub(super) output: &'a Tree,
+    pub(super) kept: &'a str,
+}
+
+/// A command of `words` and then `arguments`.
+pub(super) fn command(words: &[&str], arguments: impl IntoIterator<Item = String>) -> Vec<String> {
+    words.iter().map(|&word| word.to_owned()).chain(arguments).collect()
+}
+
+impl Site<'_> {
+    pub(super) fn in_guest(&self, step: Step<'_>) -> Result<(), Error> {
+        self.steps.begin(step.label, None);
+        let input = Size::of(step.input);
+        self.check_size(input)?;
+        let image = self.image.on_machine(Machine {
+            memory_mib: MEMORY_MIB,
+            writable_mib: WRITABLE_MIB,
+            scratch_mib: (input.bytes > SMALL_INPUT_BYTES).then_some(SCRATCH_MIB),
+            kernel_arguments: self.image.recipe().machine.kernel_arguments.clone(),
+            ..Machine::default()
+        });
+        let task = Task {
+            image: &image,
+            input: Some((step.input, MOUNT_POINT)),
+            commands: &[step.command],
+            env: &BTreeMap::new(),
+        };
+        let mut taken = Size::default();
+        let outcome =
+            self.guests.run(&task, &mut |path, change| match path.strip_prefix(step.kept) {
+                Ok(inside) => take(step.output, &Path::new("/").join(inside), change, &mut taken),
+                Err(_) => Ok(()),
+            });
+        self.check_size(taken)?;
+        outcome.map_err(|error| match error {
+            Error::Build { detail, .. } => self.refusal(format!(
+                "{} failed in a VM, which has no network and only the tools of image {}: {detail}",
+                step.label.to_lowercase(),
+                self.image.name()
+            )),
+            other => other,
+        })
+    }
+}
+
+fn take(tree: &Tree, path: &Path, change: Changed<'_>, taken: &mut Size) -> io::Result<()> {
+    if path.components().count() > MAX_DEPTH {
+        return Err(io::Error::other(format!("a path is over {MAX_DEPTH} folders deep")));
+    }
+    taken.files += 1;
+    if let Changed::File(mode, content) = change {
+        let allowed = MAX_VOLUME.bytes.saturating_sub(taken.bytes) + 1;
+        let mut content = content.take(allowed);
+        tree.apply(path, Changed::File(mode, &mut content))?;
+        taken.bytes += allowed - content.limit();
+    } else {
+        tree.apply(path, change)?;
+    }
+    if taken.exceeds(MAX_VOLUME) { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(()) }
+}

@@ -1,0 +1,144 @@
+//! Python packages, laid out as a user's base folder so that Python reads their `.pth` files.
+
+mod inline;
+mod pip;
+mod requirement;
+mod source;
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+pub(super) use inline::inline_dependencies;
+pub(super) use requirement::Wanted;
+
+use super::ecosystem::numbers;
+use super::guest::{Step, command};
+use super::site::{Site, name_of, read_text};
+use super::syntax::is_name;
+use super::{MOUNT_POINT, Usage};
+use crate::Error;
+use crate::error::Context;
+use crate::host::files;
+use pip::Pip;
+use requirement::normalize;
+
+const COMPILER: &str = include_str!("../../../installers/guest_bytecode.py");
+/// Each costs a VM and another run of pip.
+const MAX_SOURCE_BUILDS: usize = 12;
+/// What host_pip.py has pip write at the top of a script.
+const PIPS_SHEBANG: &[u8] = b"#!/python";
+/// Folders that wheels ship but programs do not import. They hold most of pandas's source.
+const UNUSED: [&str; 5] = ["tests", "test", "docs", "examples", "benchmarks"];
+/// Importing these changes how other imports work.
+const NOT_PRELOADED: [&str; 5] = ["pip", "setuptools", "pkg_resources", "wheel", "setup"];
+
+pub(super) fn install(
+    wanted: &Wanted,
+    python: &str,
+    glibc: &str,
+    site: &Site,
+) -> Result<Usage, Error> {
+    let version = numbers(python);
+    let folder = format!("lib/python{}.{}/site-packages", version[0], version[1]);
+    let library = site.volume.create_folder(folder)?;
+    unpack(wanted, &Pip { site, python, glibc }, &library)?;
+    move_scripts(&library.join("bin"), &site.volume.path().join("bin"))?;
+    let imports = top_modules(wanted, &library)?;
+    compile(site)?;
+    Ok(Usage {
+        env: site.env("bin", &[("PYTHONUSERBASE", MOUNT_POINT)]),
+        links: Vec::new(),
+        imports,
+    })
+}
+
+fn unpack(wanted: &Wanted, pip: &Pip, library: &Path) -> Result<(), Error> {
+    let mut requirements = Vec::from_iter(wanted.0.iter().cloned());
+    let mut built = BTreeSet::new();
+    loop {
+        let outcome = pip.install(&requirements, library)?;
+        if outcome.succeeded {
+            return Ok(());
+        }
+        let failure = pip.site.failure("pip", &outcome);
+        let Some(mut lacking) = pip::lacking_a_wheel(&outcome) else { return Err(failure) };
+        if !built.insert(lacking.name.clone()) {
+            return Err(failure);
+        }
+        if built.len() > MAX_SOURCE_BUILDS {
+            let problem = format!("more than {MAX_SOURCE_BUILDS} of them have no wheel");
+            return Err(pip.site.refusal(problem));
+        }
+        // The source must match the requester's hashes, and then vouches for the wheel.
+        let hashed = requirements.iter_mut().filter(|it| !it.hashes.is_empty());
+        let hashed: Vec<_> = hashed.filter(|it| it.name == lacking.name).collect();
+        lacking.hashes = hashed.iter().flat_map(|it| it.hashes.clone()).collect();
+        let hash = source::build_wheel(pip, &lacking)?.ok_or(failure)?;
+        for requirement in hashed {
+            requirement.hashes.insert(hash.clone());
+        }
+    }
+}
+
+fn move_scripts(from: &Path, to: &Path) -> Result<(), Error> {
+    if !from.is_dir() {
+        return Ok(());
+    }
+    fs::rename(from, to).context("move", from)?;
+    for script in files::children(to)?.iter().filter(|it| it.is_file() && !it.is_symlink()) {
+        if let Some(rest) = fs::read(script).context("read", script)?.strip_prefix(PIPS_SHEBANG) {
+            fs::write(script, [b"#!/usr/bin/env python3", rest].concat())
+                .context("write", script)?;
+        }
+    }
+    Ok(())
+}
+
+/// The public modules of the projects that were asked for by name.
+fn top_modules(wanted: &Wanted, library: &Path) -> Result<Vec<String>, Error> {
+    let mut modules = BTreeSet::new();
+    for folder in files::children(library)? {
+        let project = name_of(&folder).strip_suffix(".dist-info").and_then(|it| it.split_once('-'));
+        let project = project.map(|(name, _)| normalize(name));
+        if wanted.0.iter().any(|it| Some(&it.name) == project.as_ref()) {
+            let record = read_text(&folder.join("RECORD"));
+            modules.extend(record.lines().filter_map(top_module).map(str::to_owned));
+        }
+    }
+    Ok(modules.into_iter().collect())
+}
+
+fn top_module(record_line: &str) -> Option<&str> {
+    let path = record_line.split(',').next()?;
+    let extension = || path.strip_suffix(".so")?.split('.').next();
+    let name = path.strip_suffix("/__init__.py").or(path.strip_suffix(".py")).or_else(extension)?;
+    (is_name(name, "_") && !UNUSED.contains(&name) && !NOT_PRELOADED.contains(&name))
+        .then_some(name)
+}
+
+/// The volume is read-only, so without bytecode every run would compile what it imports.
+fn compile(site: &Site) -> Result<(), Error> {
+    let (sources, mut count) = (site.folder("sources")?, 0);
+    files::walk(site.volume.path(), &mut |path, metadata| {
+        let inside = path.strip_prefix(site.volume.path()).expect("found in the volume");
+        let is_source = metadata.is_file() && name_of(path).ends_with(".py");
+        if !is_source || inside.iter().any(|part| part == "tests") {
+            return Ok(());
+        }
+        let copy = sources.join(inside);
+        count += 1;
+        fs::create_dir_all(copy.with_file_name("")).context("create a folder for", &copy)?;
+        fs::copy(path, &copy).map(drop).context("copy", path)
+    })?;
+    if count == 0 {
+        return Ok(());
+    }
+    site.in_guest(Step {
+        label: "Compiling the packages",
+        input: &sources,
+        command: command(&["python3", "-c", COMPILER, MOUNT_POINT], []),
+        output: &site.volume,
+        kept: MOUNT_POINT,
+    })
+}

@@ -1,0 +1,154 @@
+//! The place where one volume is put together, and the bounds on it.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::MOUNT_POINT;
+use crate::error::Context;
+use crate::host::files;
+use crate::progress::Steps;
+use crate::root::erofs;
+use crate::root::tree::Tree;
+use crate::{Error, Guests, Image};
+
+pub(super) const MAX_VOLUME: Size = Size { bytes: 1 << 30, files: 200_000 };
+/// For all of a volume's downloads together.
+pub(super) const DOWNLOAD_TIME: Duration = Duration::from_secs(15 * 60);
+const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+pub(super) struct Site<'a> {
+    pub(super) image: &'a Image,
+    pub(super) guests: &'a dyn Guests,
+    pub(super) steps: &'a Steps<'a>,
+    pub(super) work: PathBuf,
+    /// What the guest will have at [`MOUNT_POINT`].
+    pub(super) volume: Tree,
+    /// What is left of [`DOWNLOAD_TIME`].
+    time_left: std::cell::Cell<Duration>,
+    field: &'static str,
+}
+
+impl<'a> Site<'a> {
+    pub(super) fn new(
+        image: &'a Image,
+        guests: &'a dyn Guests,
+        work: &Path,
+        steps: &'a Steps<'a>,
+        field: &'static str,
+    ) -> Result<Self, Error> {
+        // Clients report real paths, and start in other folders.
+        let work = work.canonicalize().context("resolve", work)?;
+        let volume = Tree::new(work.join("volume"));
+        let site =
+            Site { image, guests, steps, work, volume, time_left: DOWNLOAD_TIME.into(), field };
+        site.folder("volume")?;
+        Ok(site)
+    }
+
+    pub(super) fn refusal(&self, problem: String) -> Error {
+        Error::Packages { field: self.field, problem }
+    }
+
+    /// A folder for work, which is made if need be.
+    pub(super) fn folder(&self, name: &str) -> Result<PathBuf, Error> {
+        let path = self.work.join(name);
+        fs::create_dir_all(&path).context("create", &path)?;
+        Ok(path)
+    }
+
+    /// Writes a file into the folder where clients start.
+    pub(super) fn write(&self, name: &str, text: &str) -> Result<PathBuf, Error> {
+        let path = self.folder("client")?.join(name);
+        fs::write(&path, text).context("write", &path)?;
+        Ok(path)
+    }
+
+    /// Runs `download`, which must end by the moment that it is given.
+    pub(super) fn timed<T>(&self, download: impl FnOnce(Instant) -> T) -> T {
+        let deadline = Instant::now() + self.time_left.get();
+        let outcome = download(deadline);
+        self.time_left.set(deadline.saturating_duration_since(Instant::now()));
+        outcome
+    }
+
+    /// `variables`, and a `PATH` that begins with the volume's folder `programs`.
+    pub(super) fn env(
+        &self,
+        programs: &str,
+        variables: &[(&str, &str)],
+    ) -> BTreeMap<String, String> {
+        let usual = self.image.recipe().env.get("PATH").map_or(DEFAULT_PATH, String::as_str);
+        let path = ("PATH".to_owned(), format!("{MOUNT_POINT}/{programs}:{usual}"));
+        variables.iter().map(|&(name, value)| (name.into(), value.into())).chain([path]).collect()
+    }
+
+    pub(super) fn check_size(&self, size: Size) -> Result<(), Error> {
+        if size.exceeds(MAX_VOLUME) { Err(self.too_large()) } else { Ok(()) }
+    }
+
+    pub(super) fn too_large(&self) -> Error {
+        self.refusal(format!(
+            "the packages are larger than a volume's {} MiB or {} files; build an image instead",
+            MAX_VOLUME.bytes >> 20,
+            MAX_VOLUME.files
+        ))
+    }
+
+    pub(super) fn pack(&self, disk: &Path) -> Result<(), Error> {
+        // Root will own it all, and the guest's user must be able to read it.
+        files::walk(self.volume.path(), &mut |path, metadata| {
+            let is_executable = metadata.is_dir() || metadata.permissions().mode() & 0o111 != 0;
+            if metadata.is_symlink() {
+                return Ok(());
+            }
+            files::set_mode(path, if is_executable { 0o755 } else { 0o644 })
+        })?;
+        self.check_size(Size::of(self.volume.path()))?;
+        self.volume.normalize()?;
+        erofs::pack(&self.volume, &self.work, disk)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Size {
+    pub(super) bytes: u64,
+    pub(super) files: u64,
+}
+
+impl Size {
+    /// Measures a folder that a client may be changing, so what has gone counts as nothing.
+    pub(super) fn of(folder: &Path) -> Size {
+        let (mut size, mut folders) = (Size::default(), vec![folder.to_owned()]);
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+                let Ok(metadata) = entry.metadata() else { continue };
+                size.files += 1;
+                size.bytes = size.bytes.saturating_add(metadata.size());
+                if metadata.is_dir() {
+                    folders.push(entry.path());
+                }
+            }
+        }
+        size
+    }
+
+    pub(super) fn exceeds(self, limit: Size) -> bool {
+        self.bytes > limit.bytes || self.files > limit.files
+    }
+}
+
+/// The text of a file that a package brought. One that is absent, odd or huge has none.
+pub(super) fn read_text(path: &Path) -> String {
+    const MAX_BYTES: u64 = 32 << 20;
+    let is_plain = path.symlink_metadata().is_ok_and(|it| it.is_file() && it.len() <= MAX_BYTES);
+    let bytes = is_plain.then(|| fs::read(path).ok()).flatten().unwrap_or_default();
+    String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned()
+}
+
+/// The last component of a path.
+pub(super) fn name_of(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
