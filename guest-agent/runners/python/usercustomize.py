@@ -47,6 +47,8 @@ MOST_SPARE_BYTES = 28 << 20
 # Callbacks of weak references that only take an entry out of a container. The last is `abc`'s.
 TIDY_CALLBACKS = {("weakref", "remove"), ("_weakrefset", "_remove"), (None, "_destroy")}
 
+LONGEST_IMPORT_SECONDS = 300
+
 bootstrap: Any = sys.modules["_frozen_importlib"]
 bootstrap_external: Any = sys.modules["_frozen_importlib_external"]
 
@@ -175,6 +177,146 @@ class Shelf:
         return False
 
 
+class Packages:
+    """The job's packages, imported before the snapshot.
+
+    They stay in sys.modules, since an extension cannot be loaded twice. A job for which their
+    import might have gone otherwise gets a new interpreter.
+    """
+
+    def __init__(self, names: list[str], json: Any, random: Any) -> None:
+        self.json, self.random = json, random
+        self.workspace = os.getcwd()
+        self.environment = dict(os.environ)
+        # What the imports looked at: variables, and names in the workspace.
+        self.variables: set[str] = set()
+        self.files: set[str] = set()
+        self.generators: list[Callable[[], object]] = []
+        known = set(sys.modules)
+        for name in names:
+            if self.passes_trial(name):
+                self.load(name)
+        for name in sys.modules.keys() - known:
+            self.files.update((name, f"{name}.py"))
+        self.files.discard("main.py")
+        self.changed_variables = dict(os.environ.items() - self.environment.items())
+        self.find_numpy_generators()
+
+    def passes_trial(self, name: str) -> bool:
+        """Imports it in a child first, since an import can crash, hang or not be undone."""
+        with open(os.memfd_create("findings"), "w+") as findings:
+            if (child := os.fork()) == 0:
+                try:
+                    self.json.dump(self.observe(name), findings)
+                    findings.flush()
+                finally:
+                    os._exit(0)
+            os.waitpid(child, 0)
+            findings.seek(0)
+            try:
+                variables, files = self.json.load(findings)
+            except (TypeError, ValueError):
+                return False
+        self.variables.update(variables)
+        self.files.update(files)
+        return True
+
+    def observe(self, name: str) -> tuple[list[str], list[str]] | None:
+        """Returns what an import looks at, or None if a program could tell that it came early."""
+        variables: list[str] = []
+        paths: list[object] = []
+
+        def spy(owner: Any, method: str, index: int, seen: list[Any]) -> None:
+            def call(*arguments: Any, **keywords: Any) -> Any:
+                seen.extend(arguments[index : index + 1])
+                return real(*arguments, **keywords)
+
+            real = getattr(owner, method)
+            setattr(owner, method, call)
+
+        def state() -> object:
+            holders_of_main = sys.getrefcount(sys.modules["__main__"])
+            threads = len(sys._current_frames())
+            return sys.stdin, sys.stdout, sys.stderr, os.getcwd(), holders_of_main, threads
+
+        output = redirect_streams()
+        sys.modules["_signal"].alarm(LONGEST_IMPORT_SECONDS)
+        # Copying the environment reads every variable that is set, which shows no interest.
+        type(os.environ).copy = lambda _: dict(self.environment)  # type: ignore[assignment]
+        spy(type(os.environ), "__getitem__", 1, variables)
+        spy(os, "stat", 0, paths)
+        sys.addaudithook(lambda event, it: paths.append(it[0]) if event == "open" else None)
+        before = state()
+        __import__(name)
+        sys.stdout.flush()
+        if state() != before or os.fstat(output).st_size or is_memory_scarce():
+            return None
+        full = [os.path.abspath(os.fsdecode(it)) for it in paths if isinstance(it, str | os.PathLike)]
+        return variables, [it.split("/")[2] for it in full if it.startswith(f"{self.workspace}/")]
+
+    def load(self, name: str) -> None:
+        """Imports it, and notes the generators that it seeds from the system."""
+        kind, streams = self.random.Random, [os.dup(fd) for fd in range(3)]
+        real_seed = kind.seed
+
+        def seed(generator: Any, a: Any = None, version: int = 2) -> None:
+            real_seed(generator, a, version)
+            unseeded[id(generator)] = generator if a is None else None
+
+        unseeded: dict[int, Any] = {}
+        os.close(redirect_streams())
+        kind.seed = seed
+        try:
+            __import__(name)
+        except BaseException:
+            # The program's own import will report it.
+            pass
+        kind.seed = real_seed
+        for fd, stream in enumerate(streams):
+            os.dup2(stream, fd)
+            os.close(stream)
+        self.generators += [it.seed for it in unseeded.values() if it is not None]
+
+    def find_numpy_generators(self) -> None:
+        if numpy_random := sys.modules.get("numpy.random"):
+            kinds = set(numpy_random.BitGenerator.__subclasses__())
+            for it in __import__("gc").get_objects():
+                # The system gives 128 bits, and a seed that a person chose is far shorter.
+                entropy = type(it) in kinds and getattr(it._seed_seq, "entropy", None)
+                if isinstance(entropy, int) and entropy >> 64:
+                    self.generators.append(it.__init__)
+
+    def suit(self, env: dict[str, str] | None, path: str) -> bool:
+        if env and any(env.get(it) != self.environment.get(it) for it in self.variables):
+            return False
+        if not self.files.isdisjoint(os.listdir(self.workspace)):
+            return False
+        # A program may set a variable, or extend the search path, before its imports.
+        source = read_file(path).decode(errors="replace").replace("'", '"')
+        if "sys.path.insert" in source:
+            return False
+        return "environ" not in source or not any(f'"{it}"' in source for it in self.variables)
+
+    def catch_up(self) -> None:
+        for name, value in self.changed_variables.items():
+            os.environ.setdefault(name, value)
+        for reseed in self.generators:
+            reseed()
+
+    def start_cold(self, job: dict[str, Any]) -> None:
+        description = os.memfd_create("job")
+        os.pwrite(description, f"{self.json.dumps(job)}\n".encode(), 0)
+        # Above the two numbers that they are to have.
+        ends = os.dup2(description, 10), os.dup2(os.open(os.devnull, os.O_WRONLY), 11)
+        for end, fd in zip(ends, (JOB_FD, READY_FD), strict=True):
+            os.dup2(end, fd)
+            os.close(end)
+        env = {**self.environment, "ONCEVM_RUNNER": "cold"}
+        folders = os.path.dirname(run_file), env.get("PYTHONPATH")
+        env["PYTHONPATH"] = ":".join(filter(None, folders))
+        os.execve(sys.executable, sys.orig_argv + job["args"], env)
+
+
 class Canary:
     """The first object that is not frozen."""
 
@@ -239,7 +381,7 @@ class QuickExit:
 
 
 class Runner:
-    def __init__(self, is_warm: bool) -> None:
+    def __init__(self, is_warm: bool, imports: list[str]) -> None:
         visible = set(sys.modules)
         self.pid = os.getpid()
         self.is_warm = is_warm
@@ -256,14 +398,15 @@ class Runner:
         gc, atexit = sys.modules["gc"], sys.modules["atexit"]
         if is_warm:
             self.rehearse()
-            leave_spare_memory()
         self.shelf.hide(visible)
         # Registered first, so it runs after the program's own hooks.
         atexit.register(self.at_exit)
         # These run just before it, so that a tracer that was left on does not see it.
         atexit.register(sys.settrace, None)
         atexit.register(sys.setprofile, None)
+        self.packages = self.import_packages(imports) if is_warm and imports else None
         if is_warm:
+            leave_spare_memory()
             # Collections, and the interpreter's end, then leave the snapshot's pages alone.
             gc.collect()
             gc.freeze()
@@ -276,6 +419,16 @@ class Runner:
         # The interpreter makes the script's loader after it opens the file and before it reads it.
         self.loader = bootstrap_external.SourceFileLoader
         bootstrap_external.SourceFileLoader = self.await_job
+
+    def import_packages(self, names: list[str]) -> Packages:
+        # Once a package adds a finder, the shelf is passed over, and `random` would load anew.
+        packages = Packages(names, self.json, __import__("random"))
+        finders = self.shelf.standard_finders
+        if sys.meta_path[: len(finders)] == finders:
+            finders[:] = sys.meta_path
+        if self.quick_exit:
+            self.quick_exit.known_modules.update(sys.modules)
+        return packages
 
     def rehearse(self) -> None:
         """Runs through the code of a small job, so that the host maps its pages before it comes."""
@@ -307,6 +460,8 @@ class Runner:
         return self.loader(name, path)
 
     def begin(self, job: dict[str, Any], path: str) -> None:
+        if self.packages and not self.packages.suit(job["env"], path):
+            self.packages.start_cold(job)
         if self.is_warm:
             sys.argv += job["args"]
             sys.orig_argv += job["args"]
@@ -315,6 +470,8 @@ class Runner:
             os.environ.update(job["env"])
         if self.random:
             self.random.seed(int(job["seed"], 16))
+        if self.packages:
+            self.packages.catch_up()
 
         def on_call(frame: FrameType, event: str, _: object) -> None:
             if event == "call" and frame.f_code.co_filename == path:
@@ -425,6 +582,21 @@ def leave_spare_memory() -> None:
     anchors.append(leave_spare_memory.__code__.replace(co_consts=(anchors,)))
 
 
+def redirect_streams() -> int:
+    """Gives standard input nothing to read, and returns the file that takes the output."""
+    nothing, output = os.open(os.devnull, os.O_RDONLY), os.memfd_create("output")
+    for fd, target in enumerate((nothing, output, output)):
+        os.dup2(target, fd)
+    os.close(nothing)
+    return output
+
+
+def is_memory_scarce() -> bool:
+    with open("/proc/meminfo") as lines:
+        sizes = {line.split()[0]: int(line.split()[1]) for line in lines}
+    return sizes["MemAvailable:"] < sizes["MemTotal:"] // 2
+
+
 async def wait_for(awaitable: Any) -> Any:
     return await awaitable
 
@@ -454,6 +626,6 @@ def leave_no_trace() -> None:
 run_file = __file__
 leave_no_trace()
 sys.modules.pop("__future__", None)
-Runner(os.environ.pop("ONCEVM_RUNNER") == "warm")
+Runner(os.environ.pop("ONCEVM_RUNNER") == "warm", os.environ.pop("ONCEVM_IMPORT", "").split())
 # To `site` this means that there is no such module, and the import system then forgets it.
 raise ImportError(name="usercustomize")

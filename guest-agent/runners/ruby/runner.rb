@@ -6,7 +6,8 @@
 # just before the parser reads main.rb, and the snapshot is taken there. When a job arrives, the
 # interpreter itself goes on to parse and run the file, so no frame of ours is beneath the program.
 #
-# No library is loaded: Ruby's change core classes, which cannot be hidden from a program.
+# No library is loaded but the gems that the job asked for: Ruby's libraries change core classes,
+# which cannot be hidden from a program.
 
 # The hooks of a wrapped `load` run before all others, so `start` loads this file once more.
 if defined?(OncevmRunner)
@@ -169,6 +170,79 @@ module OncevmRunner
     end
   end
 
+  # The job's gems, required before the snapshot.
+  module Gems
+    LONGEST_SECONDS = 300
+
+    class << self
+      def preload(names)
+        @environment = ENV.to_h
+        @variables = names.flat_map do |name|
+          variables = trial(name)
+          require name if variables
+          variables || []
+        rescue Exception
+          # The program's own `require` will report it.
+          []
+        end.uniq
+      end
+
+      # Whether requiring them would have gone the same way for this job.
+      def suit?(env)
+        return true if @variables.nil? || @variables.empty?
+        return false if env && @variables.any? { |name| env[name] != @environment[name] }
+
+        # A program may set a variable before its `require`.
+        source = File.binread(SCRIPT)
+        !source.include?("ENV") || @variables.none? { |name| source.include?(name.b) }
+      end
+
+      # Requires it in a child first, since that can crash, hang or print.
+      def trial(name)
+        reader, writer = IO.pipe
+        child = fork do
+          writer.write(Encoder.encode(observe(name)))
+        ensure
+          exit!(0)
+        end
+        writer.close
+        Process.kill(:KILL, child) unless reader.wait_readable(LONGEST_SECONDS)
+        Decoder.decode(reader.read).tap { Process.wait(child) }
+      ensure
+        reader.close
+      end
+
+      # Returns the variables that it reads, or nil if a program could tell that it came early.
+      def observe(name)
+        STDIN.reopen(File::NULL)
+        STDOUT.reopen(log = "#{File.dirname(RESULT)}/trial", "w")
+        STDERR.reopen(STDOUT)
+        File.unlink(log)
+        variables = []
+        %i[[] fetch key? include? has_key?].each do |method|
+          real = ENV.method(method)
+          ENV.define_singleton_method(method) do |key, *rest, &block|
+            real.call((variables << key.to_s).last, *rest, &block)
+          end
+        end
+        before = state
+        require name
+        variables.uniq if state == before && STDOUT.flush.stat.zero? && memory_to_spare?
+      end
+
+      # A generator of its own would give every clone the same numbers.
+      def state
+        GC.start
+        [Thread.list, ENV.to_h, Dir.pwd, $stdout, $stderr, ObjectSpace.each_object(Random).count]
+      end
+
+      def memory_to_spare?
+        total, available = File.read("/proc/meminfo").scan(/^Mem(?:Total|Available):\s+(\d+)/).flatten
+        available.to_i > total.to_i / 2
+      end
+    end
+  end
+
   # Skips taking the interpreter apart, which unmaps its heap page by page, if no one could tell.
   module QuickExit
     EXIT = Process.method(:exit!)
@@ -211,6 +285,7 @@ module OncevmRunner
   class << self
     def start
       @warm = ENV.delete("ONCEVM_RUNNER") == "warm"
+      @imports = ENV.delete("ONCEVM_IMPORT")&.split
       @pid = Process.pid
       STDOUT.sync = true
       restore_environment
@@ -249,8 +324,14 @@ module OncevmRunner
       require "rubygems"
       File.truncate(SCRIPT, 0)
       script.rewind
-      begin_job(receive_job { WarmUp.run })
+      begin_job(receive_job { warm_up })
+      start_cold unless Gems.suit?(@job["env"])
       read_shebang(script)
+    end
+
+    def warm_up
+      Gems.preload(@imports) if @imports
+      WarmUp.run
     end
 
     def receive_job

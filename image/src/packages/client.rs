@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::site::{DOWNLOAD_TIME, MAX_VOLUME, Site, Size};
+use super::site::{DOWNLOAD_TIME, Site, Size};
 use crate::Error;
 use crate::error::Context;
 use crate::host::process::{DISK_FULL_MESSAGES, Watchdog};
@@ -16,7 +16,7 @@ use crate::host::tools;
 const KEPT_LINES: usize = 20;
 const MAX_LINE_BYTES: u64 = 600;
 /// An archive, what it unpacks to and a copy of that may all be there at once.
-const MAX_WORK: Size = Size { bytes: 3 * MAX_VOLUME.bytes, files: 3 * MAX_VOLUME.files };
+const COPIES: u64 = 3;
 const POLL: Duration = Duration::from_millis(20);
 const MEASURING_PAUSE: Duration = Duration::from_millis(500);
 /// How pip, npm, RubyGems and Go say that the fault is not the requester's.
@@ -68,7 +68,7 @@ impl Site<'_> {
 
     /// Runs a client. Only a bound that it broke, or a fault of the host, is an error.
     pub(super) fn attempt(&self, name: &str, command: &mut Command) -> Result<Outcome, Error> {
-        let outcome = self.timed(|deadline| self.supervise(command, deadline, MAX_WORK))?;
+        let outcome = self.timed(|deadline| self.supervise(command, deadline))?;
         let says = |messages: &[&str]| {
             outcome.lines.iter().any(|line| messages.iter().any(|it| line.contains(it)))
         };
@@ -99,8 +99,8 @@ impl Site<'_> {
         &self,
         command: &mut Command,
         deadline: Instant,
-        limit: Size,
     ) -> Result<Outcome, Error> {
+        let limit = Size { bytes: COPIES * self.limit.bytes, files: COPIES * self.limit.files };
         let verb = "run a client in";
         let watchdog = Watchdog::start().context(verb, &self.work)?;
         let (reader, writer) = io::pipe().context(verb, &self.work)?;

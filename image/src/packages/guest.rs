@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use super::MOUNT_POINT;
-use super::site::{MAX_VOLUME, Site, Size};
+use super::site::{Site, Size};
 use crate::root::tree::Tree;
 use crate::{Changed, Error, Machine, Task};
 
@@ -54,7 +54,9 @@ impl Site<'_> {
         let mut taken = Size::default();
         let outcome =
             self.guests.run(&task, &mut |path, change| match path.strip_prefix(step.kept) {
-                Ok(inside) => take(step.output, &Path::new("/").join(inside), change, &mut taken),
+                Ok(inside) => {
+                    take(step.output, &Path::new("/").join(inside), change, &mut taken, self.limit)
+                }
                 Err(_) => Ok(()),
             });
         self.check_size(taken)?;
@@ -69,18 +71,24 @@ impl Site<'_> {
     }
 }
 
-fn take(tree: &Tree, path: &Path, change: Changed<'_>, taken: &mut Size) -> io::Result<()> {
+fn take(
+    tree: &Tree,
+    path: &Path,
+    change: Changed<'_>,
+    taken: &mut Size,
+    limit: Size,
+) -> io::Result<()> {
     if path.components().count() > MAX_DEPTH {
         return Err(io::Error::other(format!("a path is over {MAX_DEPTH} folders deep")));
     }
     taken.files += 1;
     if let Changed::File(mode, content) = change {
-        let allowed = MAX_VOLUME.bytes.saturating_sub(taken.bytes) + 1;
+        let allowed = limit.bytes.saturating_sub(taken.bytes) + 1;
         let mut content = content.take(allowed);
         tree.apply(path, Changed::File(mode, &mut content))?;
         taken.bytes += allowed - content.limit();
     } else {
         tree.apply(path, change)?;
     }
-    if taken.exceeds(MAX_VOLUME) { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(()) }
+    if taken.exceeds(limit) { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(()) }
 }

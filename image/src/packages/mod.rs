@@ -10,6 +10,8 @@ mod npm;
 mod pypi;
 mod site;
 mod syntax;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::path::Path;

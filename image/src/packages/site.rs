@@ -14,7 +14,7 @@ use crate::root::erofs;
 use crate::root::tree::Tree;
 use crate::{Error, Guests, Image};
 
-pub(super) const MAX_VOLUME: Size = Size { bytes: 1 << 30, files: 200_000 };
+const MAX_VOLUME: Size = Size { bytes: 1 << 30, files: 200_000 };
 /// For all of a volume's downloads together.
 pub(super) const DOWNLOAD_TIME: Duration = Duration::from_secs(15 * 60);
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -26,6 +26,7 @@ pub(super) struct Site<'a> {
     pub(super) work: PathBuf,
     /// What the guest will have at [`MOUNT_POINT`].
     pub(super) volume: Tree,
+    pub(super) limit: Size,
     /// What is left of [`DOWNLOAD_TIME`].
     time_left: std::cell::Cell<Duration>,
     field: &'static str,
@@ -42,8 +43,16 @@ impl<'a> Site<'a> {
         // Clients report real paths, and start in other folders.
         let work = work.canonicalize().context("resolve", work)?;
         let volume = Tree::new(work.join("volume"));
-        let site =
-            Site { image, guests, steps, work, volume, time_left: DOWNLOAD_TIME.into(), field };
+        let site = Site {
+            image,
+            guests,
+            steps,
+            work,
+            volume,
+            limit: MAX_VOLUME,
+            time_left: DOWNLOAD_TIME.into(),
+            field,
+        };
         site.folder("volume")?;
         Ok(site)
     }
@@ -86,14 +95,14 @@ impl<'a> Site<'a> {
     }
 
     pub(super) fn check_size(&self, size: Size) -> Result<(), Error> {
-        if size.exceeds(MAX_VOLUME) { Err(self.too_large()) } else { Ok(()) }
+        if size.exceeds(self.limit) { Err(self.too_large()) } else { Ok(()) }
     }
 
     pub(super) fn too_large(&self) -> Error {
         self.refusal(format!(
             "the packages are larger than a volume's {} MiB or {} files; build an image instead",
-            MAX_VOLUME.bytes >> 20,
-            MAX_VOLUME.files
+            self.limit.bytes >> 20,
+            self.limit.files
         ))
     }
 

@@ -91,6 +91,15 @@ impl Image {
         Image { manifest, root_disk: self.root_disk.clone() }
     }
 
+    /// An image that has no disk.
+    #[cfg(test)]
+    pub(crate) fn unbuilt(recipe: Recipe) -> Image {
+        let disk = Blob { digest: String::new(), size_bytes: 0 };
+        let (digest, root_key) = Default::default();
+        let manifest = ImageManifest { digest, builtin: false, root_key, disk, recipe };
+        Image { manifest, root_disk: PathBuf::new() }
+    }
+
     pub(super) fn check_disk(&self) -> Result<(), Error> {
         self.manifest.disk.check(&self.root_disk)
     }

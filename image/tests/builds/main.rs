@@ -4,8 +4,11 @@ mod catalog;
 mod contents;
 mod debian;
 mod mishaps;
+#[path = "../registry/mod.rs"]
+mod registry;
 mod snapshots;
 mod support;
+mod volumes;
 
 use support::Site;
 

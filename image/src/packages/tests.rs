@@ -1,0 +1,253 @@
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use super::site::Size;
+use super::*;
+use crate::{Changed, Silent, Task};
+
+fn request(language: &str, names: &[&str], file: &str) -> Result<Option<Packages>, Error> {
+    let names: Vec<_> = names.iter().map(|&name| name.to_owned()).collect();
+    Packages::new(&Recipe::builtin(language).unwrap(), &names, Some(file), None)
+}
+
+#[track_caller]
+fn accepted(language: &str, names: &[&str], file: &str) -> Packages {
+    request(language, names, file).unwrap().unwrap()
+}
+
+#[track_caller]
+fn assert_refused(language: &str, names: &[&str], file: &str, cause: &str) {
+    let message =
+        request(language, names, file).expect_err(&format!("{names:?} {file}")).to_string();
+    assert!(message.contains(cause), "{message}");
+}
+
+/// As an editor on Windows saves it.
+fn saved(text: &str) -> String {
+    format!("\u{feff}{}", text.replace('\n', "\r\n"))
+}
+
+fn inline(code: &str) -> Result<Option<Packages>, Error> {
+    Packages::new(&Recipe::builtin("python").unwrap(), &[], None, Some(code.as_bytes()))
+}
+
+#[test]
+fn no_name_is_a_flag_a_path_or_a_url() {
+    let long = "a".repeat(300);
+    let names = [
+        "",
+        "-e",
+        "--index-url=x",
+        "-r x",
+        ".",
+        "..",
+        "../a",
+        "./a",
+        "/a",
+        "~/a",
+        "a\\b",
+        "file:a",
+        "https://a.test/b",
+        "git+ssh://a.test/b",
+        "a@file:b",
+        "a@../b",
+        "a @ https://a.test",
+        "a\n--pre",
+        "a\0",
+        "$HOME",
+        "a;b`c`",
+        "ä",
+        "@a/../b",
+        "a.test/../b",
+        "a.test/b@-x",
+        &long,
+    ];
+    for language in ["python", "javascript", "ruby", "go"] {
+        for name in names {
+            assert_refused(language, &[name], "", "packages: ");
+        }
+    }
+    for (language, name) in [
+        ("python", "a.whl"),
+        ("python", "a==1+b.ZIP"),
+        ("javascript", "user/repository"),
+        ("javascript", "a@user/repository"),
+        ("javascript", "a@b.tgz"),
+        ("javascript", "a@npm:b@github:c/d"),
+        ("ruby", "a.gem"),
+    ] {
+        assert_refused(language, &[name], "", "is a path, a URL or a repository");
+    }
+    assert_refused("python", &["a; os_name == 'b -r c'"], "", "is not a requirement");
+    assert_refused("go", &["std"], "", "is not a module");
+}
+
+#[test]
+fn requests_are_bounded_and_may_be_empty() {
+    assert_refused("python", &["a"; 101], "", "more than 100");
+    assert_refused("python", &[], &"a\n".repeat(2 << 20), "larger than 2 MiB");
+    assert_refused("bash", &["a"], "", "packages: image bash takes no packages");
+    for (language, file) in [("bash", " "), ("python", "# none"), ("js", "{}"), ("go", "module a")]
+    {
+        assert_eq!(request(language, &[], file).unwrap(), None);
+    }
+}
+
+#[test]
+fn python_requirements_have_one_spelling() {
+    let plain = accepted("python", &["a-b[x,y]>=1,<2", "c; os_name == \"posix\""], "");
+    let file =
+        "# Made by hand\n--prefer-binary\nC ;os_name  == 'posix'\n\nA_.B [Y, x] (<2, >= 1) # why\n";
+    assert_eq!(accepted("python", &[], &saved(file)), plain);
+    assert_ne!(accepted("python", &["a==1"], ""), accepted("python", &["a==2"], ""));
+
+    let [one, two] = ["a", "b"].map(|digit| format!("sha256:{}", digit.repeat(64)));
+    let locked =
+        format!("a==1 \\\n    --hash={two} \\\n    --hash {}\n    # via b\n", one.to_uppercase());
+    let in_line = accepted("python", &[], &format!("a==1 --hash={one} --hash={two}"));
+    assert_eq!(accepted("python", &[], &saved(&locked)), in_line);
+    assert_ne!(accepted("python", &["a==1"], ""), in_line);
+
+    assert_refused(
+        "python",
+        &[],
+        "a\n-i https://a.test",
+        "requirements: line 2: the option \"-i\"",
+    );
+    assert_refused("python", &[], "a==1 --hash=md5:00", "not a SHA-256");
+    assert_refused("python", &[], "a==1 --config-settings=b=c", "is not a requirement");
+    assert_refused("python", &[], "a=1", "is not a requirement");
+}
+
+#[test]
+fn a_script_declares_its_dependencies() {
+    let block = "# /// script\n# requires-python = '>=3'\n#\n# dependencies = [\n#   'Rich>1',\n# ]\n# ///\n";
+    let wanted = Some(accepted("python", &["rich>1"], ""));
+    assert_eq!(inline(&saved(block)).unwrap(), wanted);
+    assert_eq!(inline(&format!("#!/bin/python\n{block}# More\nprint()")).unwrap(), wanted);
+    assert_eq!(inline(&block.replace("# ///\n", "")).unwrap(), None);
+    assert_eq!(inline("print('# /// script')").unwrap(), None);
+    for (code, cause) in [
+        (format!("{block}\n{block}"), "code: it has more than one"),
+        (block.replace("# ]\n", ""), "code: its `# /// script` block is malformed"),
+        (block.replace("Rich>1", "./a"), "code: \"./a\" is a path"),
+    ] {
+        assert!(inline(&code).unwrap_err().to_string().starts_with(cause), "{code}");
+    }
+}
+
+#[test]
+fn npm_files_keep_only_what_says_which_packages() {
+    let named = accepted("js", &["JSONStream", "@a/b@>=1 <2 || 3", "c@npm:@d/e@next"], "");
+    let file = json!({
+        "name": "app", "bin": "a.js", "scripts": {"preinstall": "false"},
+        "dependencies": {"c": "npm:@d/e@next", "@a/b": ">=1 <2 || 3", "JSONStream": "*"},
+    });
+    assert_eq!(accepted("js", &[], &saved(&format!("{file:#}"))), named);
+
+    let lock = |folder: &str, package: serde_json::Value| {
+        json!({"lockfileVersion": 3, "packages": {"": {}, folder: package}}).to_string()
+    };
+    let from = |place: &str| lock("node_modules/a", json!({"version": "1.0.0", "resolved": place}));
+    assert_eq!(
+        accepted("js", &[], &from("https://a.test")),
+        accepted("js", &[], &from("http://b.test"))
+    );
+    for file in [
+        from("git+ssh://a.test/b"),
+        from("../a"),
+        lock("node_modules/../../a", json!({"version": "1.0.0"})),
+        lock("node_modules/a", json!({"version": "1.0.0", "dependencies": {"b": "file:c"}})),
+        json!({"devDependencies": {"a": "workspace:*"}}).to_string(),
+        json!({"overrides": {"a": {"b": "https://a.test"}}}).to_string(),
+    ] {
+        assert_refused("js", &[], &file, "is a path, a URL or a repository");
+    }
+    let program = json!({"version": "1.0.0", "bin": {"a": "../../b"}});
+    assert_refused("js", &[], &lock("node_modules/a", program), "outside its own folder");
+    assert_refused("js", &[], r#"{"lockfileVersion": 1}"#, "lockfileVersion 1");
+    assert_refused("js", &[], r#"{"workspaces": []}"#, "workspaces");
+    assert_refused("js", &[], "# yarn lockfile v1", "not a package.json");
+    assert_refused("js", &["a@1", "a@2"], "", "both");
+}
+
+#[test]
+fn a_gemfile_lock_pins_every_gem() {
+    let lock = "PATH\n  remote: .\n  specs:\n    own (1)\n\nGEM\n  remote: https://a.test/\n  specs:\n    \
+                Ab (1.2-arm64-darwin)\n      c (~> 2)\n    c (2.0.rc1)\n\nPLATFORMS\n  ruby\n\n\
+                DEPENDENCIES\n  Ab (>= 1)\n  c\n  own!\n\nBUNDLED WITH\n   2.5.0\n";
+    assert_eq!(
+        accepted("ruby", &[], &saved(lock)),
+        accepted("ruby", &["c = 2.0.rc1", "Ab:1.2"], "")
+    );
+    assert_eq!(accepted("ruby", &["a:~>1, <1.5"], ""), accepted("ruby", &["a < 1.5", "a~> 1"], ""));
+    assert_refused(
+        "ruby",
+        &[],
+        "GIT\n  remote: https://a.test/b",
+        "line 2: \"https://a.test/b\" is",
+    );
+    assert_refused("ruby", &[], "source 'https://a.test'\ngem 'a'", "A Gemfile is a program");
+    assert_refused("ruby", &[], "GEM\n  specs:\n    ../a (1)", "line 3");
+}
+
+#[test]
+fn a_go_mod_keeps_only_what_selects_modules() {
+    let file = "module app // mine\n\ngo 1.24.4\ntoolchain go1.25.0\nrequire (\n\t\"a.test/B\" v1.0.0\n\
+                \tc.test/d v0.1.0 // indirect\n)\nreplace c.test/d => e.test/f v2.0.0+incompatible\n";
+    let plain = "replace c.test/d=>e.test/f v2.0.0+incompatible\nrequire a.test/B v1.0.0\n\
+                 require c.test/d v0.1.0 //indirect";
+    assert_eq!(accepted("go", &[], &saved(file)), accepted("go", &[], plain));
+    assert_eq!(accepted("go", &["a.test/b/..."], ""), accepted("go", &["a.test/b@latest"], ""));
+    assert_refused("go", &[], "replace a.test/b => ../b", "line 1: \"../b\" is a path");
+    assert_refused("go", &[], "replace a.test/b => /b v1.0.0", "is a path");
+    assert_refused("go", &[], "require (\na.test/b v1.0.0", "not closed");
+    assert_refused("go", &[], "a.test/b v1.0.0 h1:abc=", "not a line of a go.mod");
+}
+
+#[test]
+fn go_is_never_sent_to_a_modules_own_host() {
+    assert_eq!(go::proxies("https://a|direct,https://b,direct").unwrap(), "https://a|https://b");
+    assert_eq!([go::proxies("direct"), go::proxies("off")], [None, None]);
+}
+
+#[test]
+fn messages_do_not_show_the_hosts_registries() {
+    assert_eq!(client::without_addresses("GET https://u:p@a/b - 404"), "GET <address> - 404");
+}
+
+/// Writes one endless file.
+struct Flood;
+
+impl Guests for Flood {
+    fn run(
+        &self,
+        _: &Task<'_>,
+        apply: &mut dyn FnMut(&Path, Changed<'_>) -> std::io::Result<()>,
+    ) -> Result<(), Error> {
+        let outcome = apply("/opt/packages/a".as_ref(), Changed::File(0, &mut std::io::repeat(0)));
+        outcome.map_err(|cause| Error::Io { action: "flood".into(), cause })
+    }
+}
+
+#[test]
+fn clients_and_guests_are_stopped_at_their_bounds() {
+    let work = tempfile::tempdir().unwrap();
+    let (image, steps) = (Image::unbuilt(Recipe::builtin("python").unwrap()), Steps::new(&Silent));
+    let mut site = Site::new(&image, &Flood, work.path(), &steps, "packages").unwrap();
+    site.limit = Size { bytes: 1 << 20, files: 100 };
+    let run = |script: &str, time: Duration| {
+        let mut command = Command::new("sh");
+        command.args(["-c", script]).current_dir(work.path());
+        site.supervise(&mut command, Instant::now() + time).err().unwrap().to_string()
+    };
+    assert!(run("sleep 600 & sleep 600", Duration::from_millis(50)).contains("took over"));
+    let hoard = "head -c 4000000 /dev/zero >big; sleep 600";
+    assert!(run(hoard, Duration::from_secs(60)).contains("larger than a volume's 1 MiB"));
+
+    let (input, output) = (site.volume.path(), &site.volume);
+    let step = guest::Step { label: "", input, command: Vec::new(), output, kept: MOUNT_POINT };
+    assert!(site.in_guest(step).unwrap_err().to_string().contains("larger than a volume's"));
+}

@@ -1,0 +1,274 @@
+//! Volumes from the real clients and local registries. What would run in a VM is only recorded.
+
+use std::cell::RefCell;
+use std::fs;
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use oncevm_image::{Changed, Error, Guests, Image, Packages, Silent, Task, Volume};
+use serde_json::json;
+
+use crate::registry::with_registries;
+use crate::support::{Site, succeed};
+
+const PYPI: &str = "{ ecosystem = 'pypi', python = '3.8.10', glibc = '2.36' }";
+const NPM: &str = "{ ecosystem = 'npm', node = '20.19.2' }";
+const GEMS: &str = "{ ecosystem = 'gems', ruby = '3.3.8', provided = { racc = '1.7.3' } }";
+const GO: &str = "{ ecosystem = 'go', go = '1.24.4' }";
+const LIBRARY: &str = "lib/python3.8/site-packages";
+
+type Apply<'a> = &'a mut dyn FnMut(&Path, Changed<'_>) -> io::Result<()>;
+type Act = Box<dyn Fn(Apply) -> io::Result<()>>;
+
+struct Bench {
+    site: Site,
+    image: Image,
+    /// What every guest does.
+    act: Act,
+    /// For each VM, the arguments after its script, and the files that it was given.
+    tasks: RefCell<Vec<(Vec<String>, Vec<String>)>>,
+}
+
+impl Guests for Bench {
+    fn run(&self, task: &Task<'_>, apply: Apply) -> Result<(), Error> {
+        assert_eq!(task.image.root_disk(), self.image.root_disk());
+        let (folder, place) = task.input.unwrap();
+        assert_eq!(place, "/opt/packages");
+        self.tasks.borrow_mut().push((task.commands[0][3..].to_vec(), files_in(folder)));
+        (self.act)(apply)
+            .map_err(|it| Error::Build { action: "run".into(), detail: it.to_string() })
+    }
+}
+
+impl Bench {
+    fn new(ecosystem: &str) -> Bench {
+        let site = Site::new();
+        let language = format!("[language]\nextensions=['x']\ncommand=['x']\npackages={ecosystem}");
+        let image = site.build("demo", &language);
+        Bench { site, image, act: Box::new(|_| Ok(())), tasks: RefCell::default() }
+    }
+
+    fn request(&self, names: &[&str], file: &str) -> Packages {
+        let names: Vec<_> = names.iter().map(|&name| name.to_owned()).collect();
+        Packages::new(self.image.recipe(), &names, Some(file), None).unwrap().unwrap()
+    }
+
+    fn resolve(&self, names: &[&str], file: &str) -> Result<Volume, Error> {
+        self.site.store.volume(&self.image, &self.request(names, file), self, &Silent)
+    }
+
+    #[track_caller]
+    fn assert_refused(&self, names: &[&str], file: &str, cause: &str) {
+        let error = self.resolve(names, file).unwrap_err();
+        let message = error.to_string();
+        assert!(matches!(error, Error::Packages { .. }) && message.contains(cause), "{message}");
+        assert!(!message.contains("://"), "{message}");
+        assert_eq!(self.site.count("tmp"), 0);
+    }
+
+    fn unpack(&self, volume: &Volume) -> PathBuf {
+        let target = self.site.path(volume.digest());
+        let extract = format!("--extract={}", target.display());
+        succeed(Command::new("fsck.erofs").args([&extract, "--preserve-perms"]).arg(volume.disk()));
+        target
+    }
+
+    fn last_task(&self) -> (Vec<String>, Vec<String>) {
+        self.tasks.borrow().last().unwrap().clone()
+    }
+}
+
+fn files_in(folder: &Path) -> Vec<String> {
+    let list = succeed(Command::new("find").arg(folder).args(["-type", "f", "-printf", "%P\\n"]));
+    let mut files: Vec<_> = list.lines().map(str::to_owned).collect();
+    files.sort();
+    files
+}
+
+fn read(folder: &Path, name: &str) -> String {
+    fs::read_to_string(folder.join(name)).unwrap()
+}
+
+fn fetch(registry: &str, path: &str) -> Vec<u8> {
+    let mut server = TcpStream::connect(registry.trim_start_matches("http://")).unwrap();
+    write!(server, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
+    let mut reply = Vec::new();
+    server.read_to_end(&mut reply).unwrap();
+    reply.split_off(reply.windows(4).position(|it| it == b"\r\n\r\n").unwrap() + 4)
+}
+
+fn fetch_text(registry: &str, path: &str) -> String {
+    String::from_utf8(fetch(registry, path)).unwrap().trim().into()
+}
+
+fn write_file(apply: Apply, path: &str, mut content: impl Read) -> io::Result<()> {
+    apply(path.as_ref(), Changed::File(0o4600, &mut content))
+}
+
+#[test]
+fn wheels_are_chosen_for_the_guest_and_resolved_once() {
+    with_registries(|_| {
+        let bench = Bench::new(PYPI);
+        let (store, same) = (&bench.site.store, bench.request(&["native"], "GREETER"));
+        assert!(store.cached_volume(&bench.image, &same).unwrap().is_none());
+        let volume = bench.resolve(&["greeter", "native"], "").unwrap();
+        let root = bench.unpack(&volume);
+        let library = root.join(LIBRARY);
+        assert_eq!(read(&library, "words.py"), "HELLO = 'hello 1.0'");
+        assert_eq!(read(&library, "native.txt"), "2.0");
+        assert!(read(&root, "bin/greet").starts_with("#!/usr/bin/env python3\n"));
+        assert_eq!(volume.imports(), ["greeter"]);
+        assert_eq!(volume.env()["PATH"], "/opt/packages/bin:/usr/local/bin:/usr/bin:/bin");
+        // The marker that asks for `legacy` holds for the guest's Python and not for the host's.
+        let compiled = ["greeter/__init__.py", "legacy.py", "words.py"];
+        assert_eq!(bench.last_task().1, compiled.map(|file| format!("{LIBRARY}/{file}")));
+
+        let again = store.volume(&bench.image, &same, &bench, &Silent).unwrap();
+        assert_eq!((again.disk(), bench.tasks.borrow().len()), (volume.disk(), 1));
+        assert_eq!(bench.resolve(&["greeter==1.0", "native<3"], "").unwrap().disk(), volume.disk());
+        fs::remove_file(volume.disk()).unwrap();
+        assert!(store.cached_volume(&bench.image, &same).unwrap().is_none());
+    });
+}
+
+#[test]
+fn pip_builds_nothing_and_writes_nowhere_else_on_the_host() {
+    with_registries(|_| {
+        let bench = Bench::new(PYPI);
+        bench.assert_refused(&["absent"], "", "No matching distribution found for absent");
+        bench.assert_refused(&["linked"], "", "depends on sourced by a path or URL");
+        bench.assert_refused(&["escaping"], "", "outside");
+        let wrong = format!("--hash=sha256:{}", "0".repeat(64));
+        bench.assert_refused(&[], &format!("words==1.0 {wrong}"), "Expected sha256 0000");
+        bench.assert_refused(&[], &format!("sourced==1.0 {wrong}"), "Expected sha256 0000");
+        assert!(bench.tasks.borrow().is_empty());
+    });
+}
+
+#[test]
+fn a_source_distribution_is_built_in_a_guest() {
+    with_registries(|registry| {
+        let mut bench = Bench::new(PYPI);
+        bench.act = Box::new(|_| Err(io::Error::other("gcc: not found")));
+        bench.assert_refused(&["sourced"], "", "building sourced from source failed in a VM");
+        let (arguments, files) = bench.last_task();
+        assert_eq!(arguments, ["backend"]);
+        assert!(
+            ["source/setup.py", "tools/backend.py"].iter().all(|it| files.contains(&(*it).into()))
+        );
+
+        let wheel = fetch(registry, "/built/sourced");
+        let path = "/opt/packages/built/sourced-1.0-py3-none-any.whl";
+        bench.act = Box::new(move |apply| write_file(apply, path, &wheel[..]));
+        let hash = fetch_text(registry, "/hashes/sourced");
+        let volume = bench.resolve(&[], &format!("sourced==1.0 --hash=sha256:{hash}")).unwrap();
+        assert_eq!(read(&bench.unpack(&volume).join(LIBRARY), "sourced.py"), "ORIGIN = 'source'");
+    });
+}
+
+#[test]
+fn a_guest_changes_only_the_volume() {
+    with_registries(|_| {
+        let mut bench = Bench::new(PYPI);
+        let outside = bench.site.path("bin");
+        let target = outside.clone();
+        bench.act = Box::new(move |apply| {
+            write_file(apply, "/etc/passwd", io::empty())?;
+            write_file(apply, "/opt/packages/made", &b"text"[..])?;
+            apply("/opt/packages/link".as_ref(), Changed::Symlink(&target))?;
+            write_file(apply, "/opt/packages/link/planted", io::empty())
+        });
+        let root = bench.unpack(&bench.resolve(&["words"], "").unwrap());
+        assert_eq!(root.join("made").metadata().unwrap().permissions().mode() & 0o7777, 0o644);
+        assert!(!root.join("etc").exists() && !outside.join("planted").exists());
+
+        let deep = format!("/opt/packages{}", "/a".repeat(200));
+        bench.act = Box::new(move |apply| write_file(apply, &deep, io::empty()));
+        bench.assert_refused(&["legacy"], "", "folders deep");
+    });
+}
+
+#[test]
+fn npm_packages_are_unpacked_on_the_host_and_their_scripts_left_to_a_guest() {
+    with_registries(|_| {
+        let bench = Bench::new(NPM);
+        let volume =
+            bench.resolve(&["greeter@^1"], r#"{"devDependencies": {"noisy": "1"}}"#).unwrap();
+        let modules = bench.unpack(&volume).join("node_modules");
+        assert!(read(&modules, "@local/words/index.js").contains("1.1.0"));
+        assert!(modules.join(".bin/greet").is_file() && modules.join("noisy").is_dir());
+        assert!(!modules.join(".package-lock.json").exists());
+        assert_eq!(volume.imports(), ["greeter"]);
+        assert_eq!(volume.links(), [("/node_modules".into(), "/opt/packages/node_modules".into())]);
+        assert!(bench.tasks.borrow().is_empty());
+
+        bench.resolve(&["scripted"], "").unwrap();
+        assert_eq!(bench.last_task().0, ["/opt/packages/node_modules/scripted"]);
+        bench.assert_refused(&["absent"], "", "404");
+        bench.assert_refused(&["cloning"], "", "git");
+        bench.assert_refused(&["linked"], "", "noisy");
+    });
+}
+
+#[test]
+fn an_npm_lock_fixes_versions_and_hashes_but_not_the_registry() {
+    with_registries(|registry| {
+        let bench = Bench::new(NPM);
+        let lock = |release: &str| {
+            let words = json!({
+                "version": "1.0.0",
+                "resolved": format!("{registry}/elsewhere/words-1.0.0.tgz"),
+                "integrity": fetch_text(registry, &format!("/integrity/@local/words/{release}")),
+            });
+            let root = json!({"name": "app", "dependencies": {"@local/words": "^1"}});
+            json!({"lockfileVersion": 3, "packages": {"": root, "node_modules/@local/words": words}})
+        };
+        let root = bench.unpack(&bench.resolve(&[], &lock("1.0.0").to_string()).unwrap());
+        assert!(read(&root, "node_modules/@local/words/index.js").contains("1.0.0"));
+        bench.assert_refused(&[], &lock("1.1.0").to_string(), "EINTEGRITY");
+    });
+}
+
+#[test]
+fn gems_are_chosen_for_the_guest_and_reach_it_unopened() {
+    with_registries(|_| {
+        let mut bench = Bench::new(GEMS);
+        let main_file = "/opt/packages/gems/greeter-1.0/lib/greeter.rb";
+        bench.act = Box::new(move |apply| write_file(apply, main_file, io::empty()));
+        let releases = |bench: &Bench| -> Vec<String> {
+            let files = bench.last_task().1;
+            files.iter().map(|file| file.split_once('-').unwrap().1.to_owned()).collect()
+        };
+        assert_eq!(bench.resolve(&["greeter"], "").unwrap().imports(), ["greeter"]);
+        assert_eq!(releases(&bench), ["words-2.0.gem", "greeter-1.0.gem"]);
+        bench.resolve(&["native"], "").unwrap();
+        assert_eq!(releases(&bench), ["native-1.0-x86_64-linux.gem"]);
+
+        let lock = "GEM\n  specs:\n    words (1.0)\n";
+        bench.resolve(&[], lock).unwrap();
+        assert_eq!(releases(&bench), ["words-1.0.gem"]);
+        bench.assert_refused(&[], &format!("{lock}CHECKSUMS\n  words (1.0) sha256=00"), "checksum");
+        bench.assert_refused(&["absent"], "", "absent");
+        bench.assert_refused(&["words:3.0"], "", "words");
+    });
+}
+
+#[test]
+fn go_modules_come_from_the_proxy_alone() {
+    with_registries(|_| {
+        let bench = Bench::new(GO);
+        let root = bench.unpack(&bench.resolve(&["example.test/greeter"], "").unwrap());
+        assert!(root.join("mod/example.test/words@v1.0.0/words.go").is_file());
+        assert_eq!(bench.last_task().0[2..], ["1.24.4", "example.test/greeter/..."]);
+        assert!(!files_in(&root).iter().any(|file| file.ends_with(".zip")));
+
+        let file = "module app\ngo 1.24.4\nrequire example.test/greeter v1.0.0\n\
+                    require example.test/words v1.1.0 // indirect";
+        let root = bench.unpack(&bench.resolve(&[], file).unwrap());
+        assert!(root.join("mod/example.test/words@v1.1.0/words.go").is_file());
+        bench.assert_refused(&["example.test/absent"], "", "404");
+    });
+}
