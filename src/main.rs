@@ -5,6 +5,8 @@ mod image;
 mod progress;
 mod run;
 mod serve;
+mod shell;
+mod workbench;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -30,7 +32,9 @@ struct Arguments {
 enum Command {
     /// Run code, a file or a request in a fresh VM
     Run(Box<run::Arguments>),
-    /// Serve runs over HTTP
+    /// Open a terminal in a sandbox
+    Shell(Box<shell::Arguments>),
+    /// Serve runs and sandboxes over HTTP
     Serve(serve::Arguments),
     /// Make a bearer token for a tenant of the service, and print it with its hash
     Token,
@@ -55,6 +59,7 @@ fn main() -> ExitCode {
     };
     let outcome = match arguments.command {
         Command::Run(arguments) => run::execute(*arguments),
+        Command::Shell(arguments) => shell::execute(&arguments),
         Command::Serve(arguments) => serve::execute(&arguments).map(|()| 0),
         Command::Token => serve::print_new_token().map(|()| 0),
         Command::Image(command) => image::execute(command).map(|()| 0),

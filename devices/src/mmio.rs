@@ -174,7 +174,8 @@ impl<D: Device> Mmio<D> {
         if self.registers.status & !status != 0 {
             return Err(Fault::StatusOrder);
         }
-        self.registers.status = Self::granted_status(&self.device, status, self.registers.driver_features)?;
+        self.registers.status =
+            Self::granted_status(&self.device, status, self.registers.driver_features)?;
         Ok(())
     }
 

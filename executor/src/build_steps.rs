@@ -28,12 +28,14 @@ type Failure = Box<dyn std::error::Error>;
 
 impl Guests for Executor {
     fn run(&self, task: &Task<'_>, apply: Apply<'_>) -> Result<(), oncevm_image::Error> {
-        self.carry_out(task, apply).map_err(|failure| match failure.downcast::<Error>().map(|it| *it) {
-            Ok(Error::Image(error)) => error,
-            other => oncevm_image::Error::Build {
-                action: "run a step in a VM".into(),
-                detail: other.map_or_else(|it| it.to_string(), |it| it.to_string()),
-            },
+        self.carry_out(task, apply).map_err(|failure| {
+            match failure.downcast::<Error>().map(|it| *it) {
+                Ok(Error::Image(error)) => error,
+                other => oncevm_image::Error::Build {
+                    action: "run a step in a VM".into(),
+                    detail: other.map_or_else(|it| it.to_string(), |it| it.to_string()),
+                },
+            }
         })
     }
 }
@@ -42,11 +44,13 @@ impl Executor {
     fn carry_out(&self, task: &Task, apply: Apply) -> Result<(), Failure> {
         let shared = &*self.0;
         let place = shared.store.workplace().map_err(Error::Image)?;
-        let blueprint = Blueprint::new(&shared.host, &shared.store, task.image.clone(), &*shared.progress)?;
+        let blueprint =
+            Blueprint::new(&shared.host, &shared.store, task.image.clone(), &*shared.progress)?;
         let guest = blueprint.boot_for_building(place.path())?;
         let room = u64::from(guest.scratch_mib.unwrap_or_default()) << 20;
         let _turn = shared.admission.enter(("", usize::MAX), guest.memory_mib.into(), None)?;
-        let instance = Maker::open(guest, &shared.host, &shared.store, &shared.isolation)?.restore()?;
+        let instance =
+            Maker::open(guest, &shared.host, &shared.store, &shared.isolation)?.restore()?;
         let mut frames = instance.seed_frame()?;
         plan::push(&mut frames, &ToGuest::OpenSession { now: plan::now(), keeps_runner: false });
         let session = Session::start(Arc::new(instance), 0, ())?;
@@ -81,7 +85,8 @@ fn run_command(session: &Arc<Session>, task: &Task, command: &[String]) -> Resul
     let mut env = plan::environment(recipe, None);
     let path = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
     let of_root = [("HOME", "/root"), ("USER", "root"), ("LOGNAME", "root"), ("PATH", path)];
-    let of_root = of_root.into_iter().filter(|(name, _)| *name != "PATH" || !recipe.env.contains_key("PATH"));
+    let of_root =
+        of_root.into_iter().filter(|(name, _)| *name != "PATH" || !recipe.env.contains_key("PATH"));
     env.extend(of_root.map(|(name, value)| (name.into(), value.into())).chain(task.env.clone()));
     let program = Some(plan::program(command, &[], env));
     let step = Step { program, output_bytes: u64::MAX, wall: TIME_LIMIT, ..Step::default() };
@@ -122,7 +127,8 @@ fn copy_out(session: &Arc<Session>, mut room: u64, apply: Apply) -> Result<(), F
             }
             _ => break,
         };
-        apply(&listed.path, change).map_err(|cause| Error::host_file("keep", &listed.path, cause))?;
+        apply(&listed.path, change)
+            .map_err(|cause| Error::host_file("keep", &listed.path, cause))?;
     }
     match entries.is_whole() {
         true => Ok(()),

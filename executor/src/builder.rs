@@ -184,8 +184,15 @@ impl Builder {
             return Err(Error::invalid("max_running", "it must be at least 1"));
         }
         let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
-        if self.name.as_ref().is_some_and(|it| !(1..=63).contains(&it.len()) || !it.chars().all(is_plain)) {
-            return Err(Error::invalid("name", "it must be 1 to 63 letters, digits, \"-\" and \"_\""));
+        if self
+            .name
+            .as_ref()
+            .is_some_and(|it| !(1..=63).contains(&it.len()) || !it.chars().all(is_plain))
+        {
+            return Err(Error::invalid(
+                "name",
+                "it must be 1 to 63 letters, digits, \"-\" and \"_\"",
+            ));
         }
         let host = Host::open()?;
         let store = Store::open(self.store.map_or_else(Store::default_path, Ok)?)?;

@@ -61,9 +61,10 @@ pub(crate) fn answers_to(recipe: &Recipe, name: &str) -> bool {
 
 pub(crate) fn check_language(job: &Job, recipe: &Recipe) -> Result<(), Error> {
     match &job.language {
-        Some(language) if !runs_language(recipe, language) => {
-            Err(Error::invalid("language", format!("image {} does not run {language:?}", recipe.name)))
-        }
+        Some(language) if !runs_language(recipe, language) => Err(Error::invalid(
+            "language",
+            format!("image {} does not run {language:?}", recipe.name),
+        )),
         _ => Ok(()),
     }
 }

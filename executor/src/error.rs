@@ -131,7 +131,11 @@ impl Error {
         Self::InvalidRequest { field: field.into(), problem: problem.to_string() }
     }
 
-    pub(crate) fn host_file(operation: &'static str, path: &Path, cause: impl Into<io::Error>) -> Self {
+    pub(crate) fn host_file(
+        operation: &'static str,
+        path: &Path,
+        cause: impl Into<io::Error>,
+    ) -> Self {
         Self::File { operation, path: path.into(), cause: cause.into() }
     }
 }

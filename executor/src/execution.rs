@@ -14,7 +14,7 @@ use crate::plan::Plan;
 use crate::pool::{Instance, Pool};
 use crate::programs::{self, MAX_PROGRAM_BYTES};
 use crate::run::milliseconds;
-use crate::venue::{Step, Venue};
+use crate::venue::{Role, Step, Venue};
 use crate::watch::Guest;
 use crate::{Admitted, Attach, Error, Job, Mode, Run, Stream, outcome};
 
@@ -100,7 +100,7 @@ impl Execution<'_> {
         }
         let step = Step {
             program: Some(compiler),
-            is_compiler: true,
+            role: Role::Compiler,
             output_bytes: MAX_DIAGNOSTICS_BYTES,
             wall: self.limits.compile,
             cancel: attach.cancel.as_ref(),
@@ -143,6 +143,7 @@ impl Execution<'_> {
         inbox.keeps_result_as_text = attach.keeps_result_as_text;
 
         let step = Step {
+            role: if job.effective_mode() == Mode::Command { Role::Command } else { Role::Code },
             stdin: job.stdin.as_deref().unwrap_or_default(),
             live_stdin: attach.stdin,
             cancel: attach.cancel.as_ref(),

@@ -21,7 +21,9 @@ use crate::run::milliseconds;
 use crate::sandbox::Seats;
 use crate::volumes::Volumes;
 use crate::watch::Guest;
-use crate::{Attach, Builder, Cancel, Ceilings, Error, ImageInfo, Job, Layer, Run, Stats, Status, single_use};
+use crate::{
+    Attach, Builder, Cancel, Ceilings, Error, ImageInfo, Job, Layer, Run, Stats, Status, single_use,
+};
 
 /// Runs jobs, each in a VM of its own. Clones share everything, and any thread may use one.
 ///
@@ -111,7 +113,8 @@ impl Executor {
         let packages = self.packages_of(&job, recipe)?;
         let mut plan = Plan::new(&job, recipe, None, true)?;
         self.0.spend(&job.tenant)?;
-        let pool = packages.map_or(Ok(base.clone()), |packages| self.pool_with(&base, &packages))?;
+        let pool =
+            packages.map_or(Ok(base.clone()), |packages| self.pool_with(&base, &packages))?;
         if pool.volume.is_some() {
             plan = Plan::new(&job, recipe, pool.volume.as_ref(), true)?;
         }
@@ -130,8 +133,10 @@ impl Executor {
         run.usage.restore_ms = milliseconds(admitted.elapsed());
 
         let (shared, job) = (&*self.0, &job);
-        let execution = Execution { shared, pool: &pool, instance: &instance, job, limits, sandbox: None };
-        let finished = single_use::carry_out(&execution, &instance, ceilings, plan, attach, &mut run);
+        let execution =
+            Execution { shared, pool: &pool, instance: &instance, job, limits, sandbox: None };
+        let finished =
+            single_use::carry_out(&execution, &instance, ceilings, plan, attach, &mut run);
         // What the program left running stops now, though its memory is freed later.
         instance.kill();
         self.0.reaper.dispose(instance, memory);
@@ -174,7 +179,11 @@ impl Executor {
 
     /// The load and the pools, now.
     pub fn stats(&self) -> Stats {
-        Stats { pools: self.0.pools.stats(), sandboxes: self.0.seats.taken(), ..self.0.admission.stats() }
+        Stats {
+            pools: self.0.pools.stats(),
+            sandboxes: self.0.seats.taken(),
+            ..self.0.admission.stats()
+        }
     }
 
     /// Every stored or built-in image, by name. It builds nothing.
@@ -227,7 +236,8 @@ impl Executor {
 
     fn open(&self, found: Found, verify: bool) -> Result<Pool, Error> {
         let Shared { host, store, progress, .. } = &*self.0;
-        let (blueprint, template) = build(host, store, found, verify, &self.0.isolation, &**progress)?;
+        let (blueprint, template) =
+            build(host, store, found, verify, &self.0.isolation, &**progress)?;
         Ok(Pool::new(blueprint, template, &self.0))
     }
 

@@ -74,7 +74,7 @@ impl Capture {
 }
 
 /// The length of `bytes` without a character that has begun at their end and may yet be completed.
-fn whole_characters(bytes: &[u8]) -> usize {
+pub(crate) fn whole_characters(bytes: &[u8]) -> usize {
     let is_unfinished = |start: &usize| {
         str::from_utf8(&bytes[*start..])
             .is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())

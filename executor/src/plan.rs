@@ -103,7 +103,12 @@ pub(crate) struct Plan {
 
 impl Plan {
     /// `is_warm` says whether the VM's runner still waits.
-    pub(crate) fn new(job: &Job, recipe: &Recipe, volume: Option<&Volume>, is_warm: bool) -> Result<Self, Error> {
+    pub(crate) fn new(
+        job: &Job,
+        recipe: &Recipe,
+        volume: Option<&Volume>,
+        is_warm: bool,
+    ) -> Result<Self, Error> {
         main_path(recipe).map_or(Ok(()), |path| job.check_source_is_free(&path))?;
         let mode = job.effective_mode();
         let usual = environment(recipe, volume);

@@ -11,13 +11,23 @@ use crate::session::Peer;
 use crate::watch::Watch;
 use crate::{Cancel, Error, plan};
 
-/// A compiler's run, or the program's.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Any program. It leaves no result or error report.
+    #[default]
+    Command,
+    Compiler,
+    /// The job's source, or what was compiled from it.
+    Code,
+}
+
+/// One program's run.
 #[derive(Default)]
 pub(crate) struct Step<'a> {
     /// `None` is the runner that is warm.
     pub(crate) program: Option<Program>,
     pub(crate) description: Option<&'a str>,
-    pub(crate) is_compiler: bool,
+    pub(crate) role: Role,
     pub(crate) stdin: &'a [u8],
     pub(crate) live_stdin: Option<BorrowedFd<'a>>,
     pub(crate) output_bytes: u64,

@@ -20,14 +20,20 @@ struct Resolving<'a>(&'a Volumes, &'a Packages);
 
 impl Executor {
     /// Checks what the job asks for. Where packages are not allowed, a PEP 723 block is a comment.
-    pub(crate) fn packages_of(&self, job: &Job, recipe: &Recipe) -> Result<Option<Packages>, Error> {
+    pub(crate) fn packages_of(
+        &self,
+        job: &Job,
+        recipe: &Recipe,
+    ) -> Result<Option<Packages>, Error> {
         let account = self.0.tenants.get(&job.tenant);
         if account.and_then(|it| it.quota.allows_packages).unwrap_or(self.0.allows_packages) {
             let (requirements, code) = (job.requirements.as_deref(), job.code.as_deref());
             return Packages::new(recipe, &job.packages, requirements, code).map_err(blame);
         }
         match job.package_field() {
-            Some(field) => Err(Error::invalid(field, "packages are off; allow_packages turns them on")),
+            Some(field) => {
+                Err(Error::invalid(field, "packages are off; allow_packages turns them on"))
+            }
             None => Ok(None),
         }
     }
@@ -41,11 +47,14 @@ impl Executor {
         let _resolving = shared.volumes.enter(packages)?;
         let (image, progress) = (&base.image, &*shared.progress);
         let volume = shared.store.volume(image, packages, self, progress).map_err(blame)?;
-        let blueprint =
-            Blueprint::new(&shared.host, &shared.store, image.clone(), progress)?.with_volume(volume);
+        let blueprint = Blueprint::new(&shared.host, &shared.store, image.clone(), progress)?
+            .with_volume(volume);
         let template = match blueprint.open_or_build(false, &shared.isolation, progress) {
             Err(Error::Boot { problem, .. }) => {
-                return Err(Error::invalid("packages", format!("importing them failed: {problem}")));
+                return Err(Error::invalid(
+                    "packages",
+                    format!("importing them failed: {problem}"),
+                ));
             }
             outcome => outcome?,
         };

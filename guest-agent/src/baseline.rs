@@ -98,7 +98,12 @@ struct Visit {
 
 impl Walk {
     pub(crate) fn new() -> Self {
-        Self(vec![Visit { path: "/".into(), is_in_image: true, is_there: true, is_replaced: false }])
+        Self(vec![Visit {
+            path: "/".into(),
+            is_in_image: true,
+            is_there: true,
+            is_replaced: false,
+        }])
     }
 
     /// It can go on after an error, without what lies below that path.

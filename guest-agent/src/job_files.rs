@@ -41,7 +41,9 @@ impl JobFiles {
         let file = match (which, &mut self.main, &mut self.program) {
             (JobFile::Main, Some((_, file)), _) | (JobFile::Program, _, Some(file)) => file,
             (JobFile::Inputs, ..) => &mut self.inputs,
-            (JobFile::Program, _, none) => none.insert(create(paths::PROGRAM.as_ref(), 0o755, self.user)?),
+            (JobFile::Program, _, none) => {
+                none.insert(create(paths::PROGRAM.as_ref(), 0o755, self.user)?)
+            }
             _ => return Err(io::Error::other(format!("{which:?} cannot be written"))),
         };
         file.write_all(bytes).to(format_args!("store the job's {which:?} file"))

@@ -41,7 +41,8 @@ impl Process {
                 (ours.try_clone()?, vec![ours], [theirs.try_clone()?, theirs.try_clone()?, theirs])
             }
             None => {
-                let ((input, stdin), (stdout, output), (stderr, errors)) = (pipe()?, pipe()?, pipe()?);
+                let ((input, stdin), (stdout, output), (stderr, errors)) =
+                    (pipe()?, pipe()?, pipe()?);
                 sys::set_flags(&stdin, O_NONBLOCK)?;
                 sys::set_flags(&stdout, O_NONBLOCK | O_NOATIME)?;
                 sys::set_flags(&stderr, O_NONBLOCK | O_NOATIME)?;
@@ -58,7 +59,12 @@ impl Process {
         let pipes = if is_runner { Some((pipe()?, pipe()?)) } else { None };
         pipes.iter().try_for_each(|(job, _)| sys::set_flags(&job.0, O_NOATIME))?;
         let passed = pipes.iter().flat_map(|(job, ready)| [job.0.as_raw_fd(), ready.1.as_raw_fd()]);
-        sys::configure_child(&mut command, settings.processes, passed.collect(), terminal.is_some());
+        sys::configure_child(
+            &mut command,
+            settings.processes,
+            passed.collect(),
+            terminal.is_some(),
+        );
         let pid = command.spawn()?.id() as libc::pid_t;
         let (job, ready) = pipes.map(|(job, ready)| (job.1, ready.0)).unzip();
         Ok(Self { pid, stdin: Some(stdin), outputs, job, ready, _far_ends: far_ends })

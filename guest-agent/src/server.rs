@@ -152,8 +152,10 @@ impl<'a> Server<'a> {
             self.files.main_path().inspect(|path| self.baseline.forget(path));
             self.files.remove_main()?;
             self.process.take().inspect(|runner| sys::signal(runner.pid, libc::SIGKILL));
+            sys::end_reading();
         }
-        let Self { link, settings, child_signals, kernel_log, random, baseline, process, .. } = self;
+        let Self { link, settings, child_signals, kernel_log, random, baseline, process, .. } =
+            self;
         link.settle()?;
         let processes = Processes::new(settings, process, child_signals, kernel_log);
         Ok(Session::new(link, settings, random, baseline, processes))

@@ -2,12 +2,13 @@
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use oncevm_executor::{Ceilings, Executor, Job, Mode};
 
-use crate::{Failure, read_file, set};
+use crate::{Failure, read_file, set, workbench};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -15,6 +16,7 @@ Examples:
   oncevm run script.py -- first second
   oncevm run python -c 'def handler(n): return n * 2' --inputs 21
   oncevm run python --mode command -- uname -a
+  oncevm run python --dir . --patch fix.patch -p black --mode command -- black .
   echo '{\"language\": \"python\", \"code\": \"print(1)\"}' | oncevm run --request -
 
 The exit code is the program's: 128+N for a signal, 124 for a timeout, 125 if oncevm fails.";
@@ -85,6 +87,11 @@ pub(crate) struct Arguments {
     /// Arguments for the program
     #[arg(last = true, value_name = "ARG")]
     args: Vec<String>,
+    #[command(flatten)]
+    pub(super) workbench: workbench::Flags,
+    /// Copy a file into /workspace, under its own name or as NAME
+    #[arg(short = 'f', long = "file", visible_alias = "files", value_name = "[NAME=]FILE")]
+    files: Vec<PathBuf>,
 }
 
 impl Arguments {
@@ -126,7 +133,10 @@ impl Arguments {
                 None => job.inputs_json(inputs.as_bytes())?,
             };
         }
-        Ok(job.args(&self.args))
+        job = self.files.iter().try_fold(job, |job, file| add_file(job, file, &ceilings))?;
+        job = set(job, self.workbench.requirements()?, Job::requirements);
+        job = if self.workbench.wants_changes() { job.diff() } else { job };
+        Ok(job.packages(&self.workbench.packages).args(&self.args))
     }
 
     /// A job with the code, and the language that the positional arguments give.
@@ -162,12 +172,25 @@ impl Arguments {
     }
 }
 
-fn pair(text: &str) -> Result<(String, String), &'static str> {
+fn add_file(job: Job, given: &Path, ceilings: &Ceilings) -> Result<Job, Failure> {
+    let (name, path): (&Path, &Path) = match given.to_str().and_then(|text| text.split_once('=')) {
+        Some((name, path)) if !given.exists() => (name.as_ref(), path.as_ref()),
+        _ => (given.file_name().unwrap_or_default().as_ref(), given),
+    };
+    let mode = path.metadata().ok().filter(|it| it.is_file()).map(|it| it.permissions().mode());
+    Ok(job.file_with_mode(
+        name,
+        read_file(path, ceilings.request_bytes)?,
+        mode.unwrap_or(0o644) & 0o777,
+    ))
+}
+
+pub(crate) fn pair(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
     Ok((name.into(), value.into()))
 }
 
-fn duration(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn duration(text: &str) -> Result<Duration, &'static str> {
     let text = text.to_ascii_lowercase();
     let (number, seconds) = [("ms", 0.001), ("s", 1.0), ("m", 60.0)]
         .into_iter()

@@ -4,41 +4,57 @@ mod arguments;
 
 use std::io::{self, Write};
 
-use oncevm_executor::{Attach, Cancel, Chunk, Executor, Job, Run, Status, Stream};
+use oncevm_executor::{Attach, Cancel, Ceilings, Chunk, Error, Job, Run, Status, Stream};
 
-pub(crate) use arguments::Arguments;
+pub(crate) use arguments::{Arguments, duration, pair};
 
-use crate::progress::Bars;
-use crate::{Failure, OUR_FAILURE, print_line, tell};
+use crate::{Failure, OUR_FAILURE, print_line, set, tell, workbench};
 
-const TIMED_OUT: u8 = 124;
-const SIGNALED: u8 = 128;
+pub(crate) const TIMED_OUT: u8 = 124;
+pub(crate) const SIGNALED: u8 = 128;
 const SIGKILL: u8 = 9;
 const SIGPIPE: u8 = 13;
 
 pub(crate) fn execute(arguments: Arguments) -> Result<u8, Failure> {
-    let builder = Executor::builder().progress(Bars::default());
+    let workbench = &arguments.workbench;
+    if arguments.prints_json() && workbench.patches_to_stdout() {
+        return Err("standard output cannot take both the response and the patch".into());
+    }
+    let builder = workbench.executor(Ceilings::default());
     let executor = if arguments.in_process { builder.in_process() } else { builder }.start()?;
-    let job = arguments.job(&executor)?;
+    let project = workbench.project()?;
+    let job = set(arguments.job(&executor)?, project.as_ref(), Job::project);
     let stdin = io::stdin();
     let attach = Attach::new().result_as_text();
     let attach = if arguments.forwards_stdin() { attach.stdin(&stdin) } else { attach };
-    if arguments.prints_json() {
-        print_line(serde_json::to_string(&executor.run_attached(job, attach)?)?)?;
-        return Ok(0);
-    }
-    stream(&executor, job, attach)
+    let (code, run) = if arguments.prints_json() {
+        let run = executor.run_attached(job, attach)?;
+        print_line(serde_json::to_string(&run)?)?;
+        (0, run)
+    } else {
+        let (code, run) = stream(attach, workbench, |attach| executor.run_attached(job, attach))?;
+        run.changes.iter().for_each(|changes| workbench.list(changes));
+        (code, run)
+    };
+    run.changes.iter().try_for_each(|changes| workbench.deliver(project.as_ref(), changes))?;
+    Ok(code)
 }
 
-fn stream(executor: &Executor, job: Job, attach: Attach) -> Result<u8, Failure> {
+/// Passes the program's output on as it comes. Returns our exit code too.
+pub(crate) fn stream(
+    attach: Attach,
+    workbench: &workbench::Flags,
+    run: impl FnOnce(Attach) -> Result<Run, Error>,
+) -> Result<(u8, Run), Failure> {
     let cancel = Cancel::new()?;
     let mut write_error = None;
+    let has_stdout = !workbench.patches_to_stdout();
     let forward = |chunk: Chunk| {
         let written = match chunk.stream {
-            Stream::Stdout => {
+            Stream::Stdout if has_stdout => {
                 io::stdout().write_all(chunk.bytes).and_then(|()| io::stdout().flush())
             }
-            Stream::Stderr => io::stderr().write_all(chunk.bytes),
+            _ => io::stderr().write_all(chunk.bytes),
         };
         if let Err(error) = written {
             write_error.get_or_insert(error);
@@ -46,18 +62,23 @@ fn stream(executor: &Executor, job: Job, attach: Attach) -> Result<u8, Failure> 
         }
     };
     let attach: Attach<'_> = attach;
-    let run =
-        executor.run_attached(job, attach.on_output(forward).discard_output().cancel(&cancel))?;
-    match write_error {
-        Some(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(SIGNALED + SIGPIPE),
-        Some(error) => Err(format!("cannot write the program's output: {error}").into()),
-        None => conclude(&run),
-    }
+    let run = run(attach.on_output(forward).discard_output().cancel(&cancel))?;
+    let code = match write_error {
+        Some(error) if error.kind() == io::ErrorKind::BrokenPipe => SIGNALED + SIGPIPE,
+        Some(error) => return Err(format!("cannot write the program's output: {error}").into()),
+        None => {
+            match run.result_json() {
+                Some(result) if has_stdout => print_line(result)?,
+                result => result.into_iter().for_each(tell),
+            }
+            conclude(&run)
+        }
+    };
+    Ok((code, run))
 }
 
 /// Prints what the program's own output does not say, and chooses the exit code.
-fn conclude(run: &Run) -> Result<u8, Failure> {
-    run.result_json().map(print_line).transpose()?;
+fn conclude(run: &Run) -> u8 {
     if run.stdout_truncated || run.stderr_truncated {
         tell("output past --output-bytes was dropped");
     }
@@ -69,7 +90,7 @@ fn conclude(run: &Run) -> Result<u8, Failure> {
     if let Some(error) = run.error.as_ref().filter(|_| !explained) {
         tell(&error.message);
     }
-    Ok(match (run.status, run.exit_code, run.signal) {
+    match (run.status, run.exit_code, run.signal) {
         (Status::Ok, ..) => 0,
         (Status::Timeout, ..) => TIMED_OUT,
         (Status::OutOfMemory, ..) => SIGNALED + SIGKILL,
@@ -77,5 +98,5 @@ fn conclude(run: &Run) -> Result<u8, Failure> {
         (_, _, Some(signal)) => SIGNALED | signal as u8,
         (_, Some(code @ 1..), _) => code as u8,
         _ => 1,
-    })
+    }
 }

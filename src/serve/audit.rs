@@ -1,4 +1,4 @@
-//! The audit log: one line of JSON as a run starts, and one as it ends.
+//! The audit log: one line of JSON as a run or a sandbox starts, and one as it ends.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
-use oncevm_executor::{Admitted, Run};
+use oncevm_executor::{Admitted, Run, Sandbox};
 use serde_json::{Value, json};
 
 use super::call::Caller;
@@ -36,6 +36,38 @@ impl AuditLog {
         job: &Admitted,
         trace_id: Option<String>,
     ) -> io::Result<()> {
+        self.append("start", job.id, caller, self.describe(caller, job, trace_id))
+    }
+
+    /// A background process has no limits, and no record of its end.
+    pub(super) fn spawn(&self, caller: &Caller, job: &Admitted) -> io::Result<()> {
+        let mut details = self.describe(caller, job, None);
+        details["limits"] = Value::Null;
+        self.append("spawn", job.id, caller, details)
+    }
+
+    pub(super) fn sandbox_start(
+        &self,
+        caller: &Caller,
+        sandbox: &Sandbox,
+        parent: Option<&str>,
+    ) -> io::Result<()> {
+        let details = json!({
+            "peer": caller.peer,
+            "image": sandbox.image(),
+            "image_name": sandbox.image_name(),
+            "packages": sandbox.packages(),
+            "parent": parent,
+            "labels": sandbox.labels(),
+        });
+        self.append("sandbox_start", sandbox.id(), caller, details)
+    }
+
+    pub(super) fn sandbox_end(&self, caller: &Caller, id: &str, reason: &str) -> io::Result<()> {
+        self.append("sandbox_end", id, caller, json!({"reason": reason}))
+    }
+
+    fn describe(&self, caller: &Caller, job: &Admitted, trace_id: Option<String>) -> Value {
         let hash = |bytes| format!("blake3:{}", blake3::hash(bytes));
         let ms = |time: Duration| time.as_millis() as u64;
         let mut details = json!({
@@ -43,6 +75,9 @@ impl AuditLog {
             "trace_id": trace_id,
             "image": job.image,
             "image_name": job.image_name,
+            "sandbox": job.sandbox,
+            "packages": job.packages,
+            "volume": job.volume,
             "mode": job.mode.name(),
             "entrypoint": job.entrypoint,
             "code_hash": job.code.map(hash),
@@ -60,7 +95,7 @@ impl AuditLog {
             details["code"] = json!(job.code.map(String::from_utf8_lossy));
             details["args"] = json!(job.args);
         }
-        self.append("start", job.id, caller, details)
+        details
     }
 
     /// `run` is `None` if the host failed after the start was written.

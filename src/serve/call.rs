@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use oncevm_executor::{Admitted, Attach, Cancel, Chunk, Error, Job, Run};
+use oncevm_executor::{Admitted, Attach, Cancel, Chunk, Error, Job, Run, Sandbox};
 
 use super::Service;
 use super::budget::Budget;
@@ -43,11 +43,13 @@ impl Call {
     pub(super) fn run(
         &self,
         service: &Service,
+        sandbox: Option<&Sandbox>,
         job: Job,
         stream: Option<&(dyn Fn(Progress) + Sync)>,
     ) -> Result<Run, Error> {
         let began = Instant::now();
-        let trace = service.otlp.as_ref().map(|otlp| otlp.begin(&self.parent, &self.caller));
+        let route = if sandbox.is_some() { "/v1/sandboxes/{id}/runs" } else { "/v1/runs" };
+        let trace = service.otlp.as_ref().map(|otlp| otlp.begin(route, &self.parent, &self.caller));
         let started = OnceLock::new();
         let on_start = |job: &Admitted| -> io::Result<()> {
             if self.caller.budget.is_congested() {
@@ -70,7 +72,10 @@ impl Call {
             });
         }
         let job = job.tenant(self.caller.tenant.clone().unwrap_or_default());
-        let outcome = service.executor.run_attached(job, attach);
+        let outcome = match sandbox {
+            Some(sandbox) => sandbox.run_attached(job, attach),
+            None => service.executor.run_attached(job, attach),
+        };
 
         if let Some((id, image)) = started.get() {
             // The run has happened, so its caller still gets the answer.

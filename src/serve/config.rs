@@ -79,6 +79,9 @@ struct Bounds {
     warm_on_use: Option<usize>,
     waiting_memory_kib: Option<u64>,
     program_cache_mib: Option<u32>,
+    max_sandboxes: Option<usize>,
+    allow_packages: Option<bool>,
+    name: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -89,6 +92,10 @@ struct Overrides {
     time_ms: Option<NonZero<u64>>,
     output_bytes: Option<u64>,
     result_bytes: Option<u64>,
+    files: Option<u64>,
+    changes: Option<u64>,
+    changes_bytes: Option<u64>,
+    lifetime_ms: Option<NonZero<u64>>,
 }
 
 #[derive(Deserialize)]
@@ -106,6 +113,8 @@ pub(super) struct Audit {
 pub(super) struct Tenant {
     pub(super) token_sha256: Spanned<Vec<TokenHash>>,
     max_running: Option<NonZero<usize>>,
+    max_sandboxes: Option<usize>,
+    allow_packages: Option<bool>,
     runs_per_second: Option<Rate>,
     burst: Option<Spanned<NonZero<u32>>>,
     #[serde(default)]
@@ -206,9 +215,14 @@ impl Config {
             bounds.program_cache_mib.map(u64::from),
             Builder::program_cache_mib,
         );
+        builder = crate::set(builder, bounds.max_sandboxes, Builder::max_sandboxes);
+        builder = crate::set(builder, bounds.allow_packages, Builder::allow_packages);
+        builder = crate::set(builder, bounds.name.as_ref(), Builder::name);
         self.tenants.iter().fold(builder, |builder, (name, tenant)| {
             let mut quota = Quota::new().ceilings(self.ceilings(Some(tenant)));
             quota = crate::set(quota, tenant.max_running, Quota::max_running);
+            quota = crate::set(quota, tenant.max_sandboxes, Quota::max_sandboxes);
+            quota = crate::set(quota, tenant.allow_packages, Quota::allow_packages);
             quota = crate::set(quota, tenant.runs_per_second, |quota, Rate(rate)| {
                 let one_second = NonZero::new(rate.ceil() as u32).unwrap_or(NonZero::<u32>::MIN);
                 let burst = tenant.burst.as_ref().map_or(one_second, |burst| *burst.get_ref());
@@ -226,6 +240,10 @@ impl Config {
             ceilings.time_ms = given.time_ms.map_or(ceilings.time_ms, NonZero::get);
             ceilings.output_bytes = given.output_bytes.unwrap_or(ceilings.output_bytes);
             ceilings.result_bytes = given.result_bytes.unwrap_or(ceilings.result_bytes);
+            ceilings.files = given.files.unwrap_or(ceilings.files);
+            ceilings.changes = given.changes.unwrap_or(ceilings.changes);
+            ceilings.changes_bytes = given.changes_bytes.unwrap_or(ceilings.changes_bytes);
+            ceilings.lifetime_ms = given.lifetime_ms.map_or(ceilings.lifetime_ms, NonZero::get);
         }
         ceilings
     }

@@ -5,6 +5,7 @@ mod budget;
 mod call;
 mod config;
 mod http;
+mod sandboxes;
 mod telemetry;
 mod tokens;
 
@@ -14,7 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use oncevm_executor::Executor;
+use oncevm_executor::{Builder, Executor};
 use oncevm_vmm::{Backend, Host};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
@@ -27,6 +28,7 @@ pub(crate) use tokens::print_new_token;
 use self::audit::AuditLog;
 use self::budget::Budgets;
 use self::config::Config;
+use self::sandboxes::Sandboxes;
 use self::telemetry::{Metrics, Otlp};
 use crate::progress::Lines;
 use crate::{Failure, tell};
@@ -42,6 +44,9 @@ pub(crate) struct Arguments {
     /// A TOML file with pools, ceilings and tenants
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Begin each sandbox's id with this, for a load balancer to route by [default: executor.name]
+    #[arg(long)]
+    name: Option<String>,
     /// Only check the configuration
     #[arg(long)]
     check: bool,
@@ -55,6 +60,7 @@ struct Service {
     otlp: Option<Otlp>,
     metrics: Metrics,
     budgets: Budgets,
+    sandboxes: Sandboxes,
     is_warm: AtomicBool,
     is_draining: AtomicBool,
 }
@@ -93,10 +99,12 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<(), Failure> {
 
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     // A run blocks a thread. With one for each connection, a refusal never waits for a run.
-    runtime.max_blocking_threads(config.http.max_connections.get().saturating_add(16));
+    // A call to a sandbox may outlast its connection, and has a bound of its own.
+    runtime.max_blocking_threads(config.http.max_connections.get().saturating_add(1 << 16));
     let runtime = runtime.enable_all().build()?;
     let otlp = Otlp::from_environment()?;
-    let executor = config.executor().progress(Lines).build_in_background().start()?;
+    let builder = crate::set(config.executor(), arguments.name.as_ref(), Builder::name);
+    let executor = builder.progress(Lines).build_in_background().start()?;
     // Rather now than at every request.
     executor.confinement()?;
     config.check_pools(&executor)?;
@@ -104,6 +112,7 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<(), Failure> {
         audit: config.audit.as_ref().map(AuditLog::open).transpose()?,
         metrics: Metrics::new(),
         budgets: Budgets::new(&config),
+        sandboxes: Sandboxes::default(),
         is_warm: AtomicBool::new(false),
         is_draining: AtomicBool::new(false),
         otlp,
@@ -111,6 +120,7 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<(), Failure> {
         config,
     });
     let outcome = runtime.block_on(serve(&service, address, tls));
+    service.destroy_sandboxes();
     runtime.shutdown_timeout(LAST_WORDS);
     service.otlp.iter().for_each(Otlp::flush);
     outcome
@@ -129,6 +139,7 @@ async fn serve(
     let scheme = if tls.is_some() { "https" } else { "http" };
     tell(format_args!("listening on {scheme}://{}", listener.local_addr()?));
 
+    tokio::spawn(sandboxes::sweep_for_ever(service.clone()));
     let (close, closing) = watch::channel(false);
     let connections = tokio::spawn(http::accept(service.clone(), listener, tls, closing));
     tokio::select! {

@@ -19,7 +19,8 @@ pub(crate) enum HostDisk {
 
 impl HostDisk {
     pub(crate) fn read_only(files: &[Arc<File>]) -> Result<Vec<Self>, Error> {
-        let open = |file: &Arc<File>| Ok(Self::ReadOnly { size: measure(file)?, file: file.clone() });
+        let open =
+            |file: &Arc<File>| Ok(Self::ReadOnly { size: measure(file)?, file: file.clone() });
         files.iter().map(open).collect()
     }
 }

@@ -112,10 +112,15 @@ impl Template {
 
     /// The same, for any snapshot. If it has a scratch disk, the clone needs a `top` of its own, as
     /// in [`crate::BootConfig::scratch`].
-    pub fn restore_with_scratch(&self, channel: UnixStream, top: Option<File>) -> Result<Vm, Error> {
+    pub fn restore_with_scratch(
+        &self,
+        channel: UnixStream,
+        top: Option<File>,
+    ) -> Result<Vm, Error> {
         let (saved, mut disks) = (&self.saved, self.disks.clone());
         if let Some((state, base)) = saved.devices.scratch.clone().zip(self.scratch_base.clone()) {
-            let missing = || Error::Snapshot("the snapshot needs a file for its scratch disk".into());
+            let missing =
+                || Error::Snapshot("the snapshot needs a file for its scratch disk".into());
             let scratch = Scratch::new(state, base, top.ok_or_else(missing)?.into())?;
             disks.push(HostDisk::Scratch(Arc::new(Mutex::new(scratch))));
         }
@@ -126,8 +131,7 @@ impl Template {
             state.load(vcpu, &machine)?;
         }
         machine.set_interrupt_chips(&saved.interrupt_chips)?;
-        let devices =
-            Devices::restore(&saved.devices, channel, disks, &machine.memory)?;
+        let devices = Devices::restore(&saved.devices, channel, disks, &machine.memory)?;
         let devices = if self.console { devices.with_console() } else { devices };
         Vm::start(&self.host, machine, vcpus, devices, Some(saved.clock))
     }

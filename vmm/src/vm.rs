@@ -114,7 +114,8 @@ impl Vm {
         let state = self.pause_and_encode()?;
         let scratch = self.shared.devices.scratch();
         let extents = scratch.iter().flat_map(|scratch| scratch.extents());
-        oncevm_snapshot::send(out, &state, &self.shared.machine.memory, extents).to("send a snapshot")
+        oncevm_snapshot::send(out, &state, &self.shared.machine.memory, extents)
+            .to("send a snapshot")
     }
 
     fn pause_and_encode(&mut self) -> Result<Vec<u8>, Error> {

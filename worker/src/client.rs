@@ -58,7 +58,11 @@ impl Launcher {
     }
 
     /// Returns when the new worker is confined and its guest runs, with `channel` as its vsock.
-    pub fn fork(self: &Arc<Self>, channel: UnixStream, scratch: Option<File>) -> Result<Worker, Error> {
+    pub fn fork(
+        self: &Arc<Self>,
+        channel: UnixStream,
+        scratch: Option<File>,
+    ) -> Result<Worker, Error> {
         let (control, theirs) = patient_pair()?;
         let given = [theirs.0, channel.into()].into_iter().chain(scratch.map(Into::into));
         let (pid, mut fds) = self.ask(&Request::Fork, given.collect())?;

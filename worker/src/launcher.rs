@@ -11,8 +11,8 @@ use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
 
 use crate::confine::{Cgroup, Cgroups, Confinement};
 use crate::error::{Attempt, Error};
-use crate::wire::{Answer, Guest, Request, Setup, Socket, VERSION};
 use crate::sys;
+use crate::wire::{Answer, Guest, Request, Setup, Socket, VERSION};
 use crate::worker::{self, Attachments};
 
 /// The whole of the `oncevm-worker` program. Its standard input is a socket to the executor.
@@ -77,37 +77,38 @@ impl Launcher {
             && let Some((request, mut fds)) = self.next_request(&socket)
         {
             let scratch = (fds.len() > 2).then(|| fds.remove(2));
-            sent =
-                match (request, <[OwnedFd; 2]>::try_from(fds)) {
-                    (Request::Fork, Ok([control, channel])) => match self.fork() {
-                        Ok(Forked::Child(cgroup)) => {
-                            drop((socket, self.executor));
-                            let cgroup = self.cgroups.zip(cgroup);
-                            let joined = cgroup.map(|(all, own)| all.join(&own));
-                            let (control, given) = (Socket(control), Attachments { channel, scratch });
-                            worker::run(self.confinement, joined, self.template, control, given)
-                        }
-                        Ok(Forked::Parent(pid)) => {
-                            match process::pidfd_open(pid, PidfdFlags::empty()) {
-                                Ok(pidfd) => {
-                                    let answer = Answer::Ok(pid.as_raw_nonzero().get());
-                                    socket.send_with(&answer, &[pidfd.as_fd()])
-                                }
-                                Err(error) => {
-                                    self.destroy(pid);
-                                    socket.send(&Answer::<i32>::Err(format!(
-                                        "cannot hold a worker: {error}"
-                                    )))
-                                }
+            sent = match (request, <[OwnedFd; 2]>::try_from(fds)) {
+                (Request::Fork, Ok([control, channel])) => match self.fork() {
+                    Ok(Forked::Child(cgroup)) => {
+                        drop((socket, self.executor));
+                        let cgroup = self.cgroups.zip(cgroup);
+                        let joined = cgroup.map(|(all, own)| all.join(&own));
+                        let (control, given) = (Socket(control), Attachments { channel, scratch });
+                        worker::run(self.confinement, joined, self.template, control, given)
+                    }
+                    Ok(Forked::Parent(pid)) => {
+                        match process::pidfd_open(pid, PidfdFlags::empty()) {
+                            Ok(pidfd) => {
+                                let answer = Answer::Ok(pid.as_raw_nonzero().get());
+                                socket.send_with(&answer, &[pidfd.as_fd()])
+                            }
+                            Err(error) => {
+                                self.destroy(pid);
+                                socket.send(&Answer::<i32>::Err(format!(
+                                    "cannot hold a worker: {error}"
+                                )))
                             }
                         }
-                        Err(error) => socket.send(&Answer::<i32>::Err(error.0)),
-                    },
-                    (Request::Fork, Err(_)) => socket
-                        .send(&Answer::<i32>::Err("the launcher is out of descriptors".into())),
-                    (Request::Reap(pid), _) => socket
-                        .send(&Answer::Ok(Pid::from_raw(pid).and_then(|pid| self.destroy(pid)))),
-                };
+                    }
+                    Err(error) => socket.send(&Answer::<i32>::Err(error.0)),
+                },
+                (Request::Fork, Err(_)) => {
+                    socket.send(&Answer::<i32>::Err("the launcher is out of descriptors".into()))
+                }
+                (Request::Reap(pid), _) => {
+                    socket.send(&Answer::Ok(Pid::from_raw(pid).and_then(|pid| self.destroy(pid))))
+                }
+            };
         }
         let remaining: Vec<Pid> = self.workers.keys().copied().collect();
         remaining.iter().for_each(|pid| _ = process::kill_process(*pid, Signal::KILL));

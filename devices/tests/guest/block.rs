@@ -26,7 +26,12 @@ pub(crate) fn header(kind: u32, sector: u64) -> Vec<u8> {
 }
 
 /// Runs one request, and returns its status and the bytes before that.
-fn request(driver: &mut BlockDriver<impl Disk>, out: &[Buffer], len: usize, cuts: &[usize]) -> (u8, Vec<u8>) {
+fn request(
+    driver: &mut BlockDriver<impl Disk>,
+    out: &[Buffer],
+    len: usize,
+    cuts: &[usize],
+) -> (u8, Vec<u8>) {
     let reply = driver.scatter(&vec![UNTOUCHED; len + 1], cuts, WRITE);
     let head = driver.offer(0, &[out, &reply].concat());
     assert_eq!(driver.kick(0), Ok(true));

@@ -45,7 +45,8 @@ pub(super) fn warm_up(
     runner: Program,
     folder: &Path,
 ) -> Result<(), Error> {
-    let (mut channel, mut frames, mut output) = (instance.channel(), instance.seed_frame()?, Vec::new());
+    let (mut channel, mut frames, mut output) =
+        (instance.channel(), instance.seed_frame()?, Vec::new());
     plan::push(&mut frames, &ToGuest::WarmUp(runner));
     let sent = channel.set_nonblocking(false).and_then(|()| channel.write_all(&frames));
     sent.to("start the runner")?;

@@ -128,7 +128,8 @@ impl Blueprint {
     /// Keeps all that it is served from out of a prune.
     pub(crate) fn leases(&self) -> Vec<Lease> {
         let volume = self.volume.as_ref().map(Volume::folder);
-        let parts = [Some(self.snapshot()), Some(self.image.root_disk()), self.kernel.parent(), volume];
+        let parts =
+            [Some(self.snapshot()), Some(self.image.root_disk()), self.kernel.parent(), volume];
         // A file system without locks still serves.
         parts.into_iter().flatten().flat_map(Lease::hold).collect()
     }
@@ -184,7 +185,8 @@ impl Blueprint {
     /// A boot is not confined, so a runner that imports packages starts in a clone that is.
     fn make_snapshot(&self, isolation: &Isolation, folder: &Path) -> Result<(), Error> {
         let volume = self.volume.as_ref();
-        let Some(runner) = volume.and_then(|_| plan::warm_runner(self.image.recipe(), volume)) else {
+        let Some(runner) = volume.and_then(|_| plan::warm_runner(self.image.recipe(), volume))
+        else {
             return boot::to_snapshot(self, folder);
         };
         let place = self.store.workplace()?;

@@ -97,7 +97,11 @@ impl Ceilings {
 }
 
 /// A time that was asked for, in milliseconds.
-pub(crate) fn check_time(field: &str, asked: Option<u64>, ceiling: u64) -> Result<Option<Duration>, Error> {
+pub(crate) fn check_time(
+    field: &str,
+    asked: Option<u64>,
+    ceiling: u64,
+) -> Result<Option<Duration>, Error> {
     match asked {
         Some(0) => Err(Error::invalid(field, "it must be at least 1")),
         Some(ms) => at_most(field, ms, ceiling, "ms").map(Duration::from_millis).map(Some),

@@ -24,7 +24,12 @@ impl Job {
     }
 
     /// The same with these permission bits, such as `0o755`.
-    pub fn file_with_mode(mut self, path: impl Into<PathBuf>, content: impl AsRef<[u8]>, mode: u32) -> Self {
+    pub fn file_with_mode(
+        mut self,
+        path: impl Into<PathBuf>,
+        content: impl AsRef<[u8]>,
+        mode: u32,
+    ) -> Self {
         self.files.push((path.into(), Upload::Bytes(content.as_ref().into(), Some(mode))));
         self
     }
@@ -60,9 +65,13 @@ impl Job {
                 Err(error) => return refuse(path, &format!("is unusable: {error}")),
             };
             let inside = whole.strip_prefix(paths::WORKSPACE).ok();
-            let inside = inside.filter(|it| it.file_name().is_some() && it.components().all(is_plain));
+            let inside =
+                inside.filter(|it| it.file_name().is_some() && it.components().all(is_plain));
             if inside.is_none() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
-                return refuse(path, "must be a file in /workspace, with no .. and no name over 255 bytes");
+                return refuse(
+                    path,
+                    "must be a file in /workspace, with no .. and no name over 255 bytes",
+                );
             } else if mode.is_some_and(|mode| mode > 0o777) {
                 return refuse(path, "has a mode above 0o777; in JSON, write 493 or \"755\"");
             } else if !seen.insert(whole) {
@@ -91,7 +100,9 @@ impl Job {
         let Some(code) = &self.code else { return false };
         match self.files.iter().rfind(|(path, _)| is_at(path, main_file)) {
             Some((_, Upload::Bytes(bytes, _))) => **bytes != **code,
-            Some((_, Upload::Host(path))) if path.symlink_metadata().is_ok_and(|it| it.is_file()) => {
+            Some((_, Upload::Host(path)))
+                if path.symlink_metadata().is_ok_and(|it| it.is_file()) =>
+            {
                 let mut bytes = Vec::new();
                 let read = |file: File| file.take(code.len() as u64 + 1).read_to_end(&mut bytes);
                 File::open(path).and_then(read).is_err() || bytes != *code
@@ -100,12 +111,17 @@ impl Job {
         }
     }
 
-    pub(crate) fn send_files(&self, session: &Arc<Session>, except: Option<&Path>) -> Result<(), Error> {
+    pub(crate) fn send_files(
+        &self,
+        session: &Arc<Session>,
+        except: Option<&Path>,
+    ) -> Result<(), Error> {
         if self.files.is_empty() {
             return Ok(());
         }
         let mut writer = session.writer();
-        let mut wanted = self.files.iter().filter(|(path, _)| !except.is_some_and(|it| is_at(path, it)));
+        let mut wanted =
+            self.files.iter().filter(|(path, _)| !except.is_some_and(|it| is_at(path, it)));
         wanted.try_for_each(|(path, upload)| writer.upload(path, upload))?;
         writer.commit()
     }

@@ -14,8 +14,8 @@ use serde::Deserialize;
 pub use ceilings::Ceilings;
 pub(crate) use ceilings::{Limits, check_time};
 pub(crate) use files::FileJson;
-pub use request::{Request, as_utf8, parse};
 pub(crate) use request::few;
+pub use request::{Request, as_utf8, parse};
 
 use crate::Error;
 use crate::session::Upload;
@@ -56,7 +56,7 @@ impl FromStr for Mode {
 }
 
 /// The limits that a job asks for.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "Limits"))]
 #[serde(deny_unknown_fields)]
 pub(crate) struct AskedLimits {

@@ -27,7 +27,12 @@ struct Workers {
 }
 
 impl Maker {
-    pub(super) fn new(guest: Guest, template: Template, store: &Store, isolation: &Isolation) -> Self {
+    pub(super) fn new(
+        guest: Guest,
+        template: Template,
+        store: &Store,
+        isolation: &Isolation,
+    ) -> Self {
         let workers = match isolation {
             Isolation::InProcess => None,
             Isolation::Workers { program, cgroup } => Some(Workers {
@@ -40,7 +45,12 @@ impl Maker {
     }
 
     /// Returns when a restore has only its own work to do.
-    pub(crate) fn open(guest: Guest, host: &Host, store: &Store, isolation: &Isolation) -> Result<Self, Error> {
+    pub(crate) fn open(
+        guest: Guest,
+        host: &Host,
+        store: &Store,
+        isolation: &Isolation,
+    ) -> Result<Self, Error> {
         let template = golden::open(host, &guest)?;
         let maker = Self::new(guest, template, store, isolation);
         maker.workers.as_ref().map(Workers::launcher).transpose()?;

@@ -127,7 +127,8 @@ impl Pools {
 
     fn forget(&self, is_stale: impl Fn(&str, &Pool) -> bool) {
         let mut known = lock(&self.known);
-        let mut stale: Vec<_> = known.pools.extract_if(|k, it| is_stale(k, it)).map(|it| it.1).collect();
+        let mut stale: Vec<_> =
+            known.pools.extract_if(|k, it| is_stale(k, it)).map(|it| it.1).collect();
         known.with_volumes.retain(|(_, pool)| {
             stale.extend(is_stale("", pool).then(|| pool.clone()));
             !is_stale("", pool)

@@ -32,7 +32,9 @@ impl Preparation {
     /// It is only a hint, so after a failure nothing is done ahead.
     pub(super) fn within(kib: u64, maker: &Maker, recipe: &Recipe) -> Self {
         let room = (kib / PAGE_KIB).saturating_sub(OTHER_PAGES).min(MAX_PAGES) as usize;
-        let Some(runner) = plan::runner_of(recipe).filter(|_| room > 0) else { return Self::default() };
+        let Some(runner) = plan::runner_of(recipe).filter(|_| room > 0) else {
+            return Self::default();
+        };
         let attempt = |rehearse| {
             let (waiting, in_all) = written_pages(maker, recipe, rehearse)?;
             let spare = room.checked_sub(waiting.len())?;

@@ -20,19 +20,25 @@ use oncevm_protocol::{Exit, ToGuest};
 use rustix::event::{EventfdFlags, eventfd};
 
 pub(crate) use self::link::Peer;
-pub(crate) use self::process::{Scope, SessionVenue};
+pub(crate) use self::process::{GRACE, Scope, SessionVenue};
 pub(crate) use self::reading::{Entries, Listed, Reader};
 pub(crate) use self::writing::{Upload, Writer};
 use crate::error::{Attempt, Error};
 use crate::pool::lock;
 use crate::{Cancel, plan};
 
+pub(crate) const DESTROYED: &str = "it was destroyed";
+
 /// A reply that is not a failure.
 pub(crate) enum Answer {
     Done,
     /// With the last, whether nothing was left out.
     Bytes(Vec<u8>, Option<bool>),
-    Progress { outputs: [Vec<u8>; 2], has_gap: bool, exit: Option<Exit> },
+    Progress {
+        outputs: [Vec<u8>; 2],
+        has_gap: bool,
+        exit: Option<Exit>,
+    },
 }
 
 pub(crate) struct Session {
@@ -124,7 +130,7 @@ impl Session {
     }
 
     /// For a guest that has broken the protocol.
-    fn broken(&self, what: &str) -> Error {
+    pub(crate) fn broken(&self, what: &str) -> Error {
         self.end(&format!("the guest sent {what}"));
         Error::SandboxEnded { reason: self.ending().unwrap_or_default().into() }
     }
@@ -234,7 +240,7 @@ impl std::ops::Deref for Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.session.end("it was destroyed");
+        self.session.end(DESTROYED);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }

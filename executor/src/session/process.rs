@@ -15,7 +15,7 @@ use rustix::process::Signal;
 use super::{Answer, Deadline, Pending, Reader, Session};
 use crate::Error;
 use crate::conversation::{End, Inbox};
-use crate::venue::{Step, Venue};
+use crate::venue::{Role, Step, Venue};
 use crate::watch::{Guest, Watch};
 
 /// What a guest has for stopping a program, and for handing over what it left.
@@ -25,7 +25,9 @@ const TOO_SLOW: &str = "the guest did not finish within a minute of its program"
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Scope {
     /// The VM is this job's, and is about to be compared with how the program found it.
-    Job { wants_diff: bool },
+    Job {
+        wants_diff: bool,
+    },
     Sandbox,
 }
 
@@ -65,7 +67,7 @@ impl<'a> SessionVenue<'a> {
     }
 
     fn carry_out(&mut self, mut step: Step, inbox: &mut Inbox) -> Result<End, Error> {
-        if self.scope == (Scope::Job { wants_diff: true }) && !step.is_compiler {
+        if self.scope == (Scope::Job { wants_diff: true }) && step.role != Role::Compiler {
             self.prepare(|session| session.call(Request::Rebase).map(drop));
         }
         self.failure.take().map_or(Ok(()), Err)?;
@@ -79,10 +81,10 @@ impl<'a> SessionVenue<'a> {
             has_stdin: step.has_stdin(),
             terminal: None,
             output_bytes: Some(step.output_bytes),
-            is_job: step.is_compiler || step.description.is_some() || inbox.expected.is_some(),
+            is_job: step.role != Role::Command,
             is_alone: self.scope != Scope::Sandbox,
         };
-        let reports_errors = spawn.is_job || self.scope != Scope::Sandbox;
+        let reports_errors = spawn.is_job;
         // Even sending may block, if the guest does not read.
         let exit = watch.guard(|| {
             self.session.call(Request::Spawn(number, spawn))?;
@@ -121,7 +123,8 @@ impl<'a> SessionVenue<'a> {
 
 impl Venue for SessionVenue<'_> {
     fn store(&mut self, file: JobFile, bytes: &[u8]) {
-        let (path, mode) = (self.path(file).to_owned(), (file == JobFile::Program).then_some(0o755));
+        let (path, mode) =
+            (self.path(file).to_owned(), (file == JobFile::Program).then_some(0o755));
         self.prepare(|session| {
             let mut writer = session.writer();
             writer.file(&path, mode, bytes).and_then(|()| writer.commit())

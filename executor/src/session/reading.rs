@@ -136,16 +136,19 @@ impl Entries {
     fn check(&self, frame: &[u8]) -> Option<Listed> {
         let mut decoder = Decoder::new(LONGEST_ENTRY as usize);
         decoder.fill(frame).ok()?;
-        let Entry { path, kind, mode, target, size, has_content, change } = decoder.message().ok()??;
+        let Entry { path, kind, mode, target, size, has_content, change } =
+            decoder.message().ok()??;
         let root = self.root.as_os_str().as_bytes();
-        let below = path.strip_prefix(root.strip_suffix(b"/").unwrap_or(root))?.strip_prefix(b"/")?;
+        let below =
+            path.strip_prefix(root.strip_suffix(b"/").unwrap_or(root))?.strip_prefix(b"/")?;
         let is_name = |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !name.contains(&0);
         let [path, target] = [path, target].map(|bytes| Path::new(OsStr::from_bytes(bytes)));
         let is_sound = below.split(|byte| *byte == b'/').all(is_name)
             && *path > *self.last
             && !target.as_os_str().as_bytes().contains(&0)
             && (!has_content || kind == Kind::File);
-        let target = (kind == Kind::Symlink && change != Some(Change::Deleted)).then(|| target.into());
+        let target =
+            (kind == Kind::Symlink && change != Some(Change::Deleted)).then(|| target.into());
         let (path, mode) = (path.into(), mode? & 0o7777);
         is_sound.then_some(Listed { path, kind, mode, size, target, has_content, change })
     }

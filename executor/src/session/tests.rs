@@ -48,7 +48,8 @@ fn entry(path: &str, kind: Kind, size: u64) -> Vec<u8> {
 }
 
 fn diff_of(bytes: Vec<u8>) -> Result<Changes, Error> {
-    let session = session(move |tag| encoded(&ToHost::Reply(tag, Reply::Bytes(&bytes, Some(true)))));
+    let session =
+        session(move |tag| encoded(&ToHost::Reply(tag, Reply::Bytes(&bytes, Some(true)))));
     Changes::receive(&session, &Ceilings::default())
 }
 

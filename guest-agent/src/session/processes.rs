@@ -66,7 +66,16 @@ impl<'a> Processes<'a> {
         kernel_log: File,
     ) -> Self {
         let (known, leftovers, buffer) = (BTreeMap::new(), Vec::new(), vec![0; MAX_CHUNK]);
-        Self { settings, warm_runner, child_signals, kernel_log, known, leftovers, kills: 0, buffer }
+        Self {
+            settings,
+            warm_runner,
+            child_signals,
+            kernel_log,
+            known,
+            leftovers,
+            kills: 0,
+            buffer,
+        }
     }
 
     pub(super) fn spawn(&mut self, number: u32, spawn: &Spawn) -> io::Result<()> {
@@ -90,7 +99,8 @@ impl<'a> Processes<'a> {
                     Ok(process) => tracked.process = Some(Process { ready: None, ..process }),
                     Err(error) => {
                         let (message, exit) = process::refusal(program, &error);
-                        tracked.unread[usize::from(spawn.terminal.is_none())].extend(message.bytes());
+                        tracked.unread[usize::from(spawn.terminal.is_none())]
+                            .extend(message.bytes());
                         tracked.exit = Some(exit);
                     }
                 }
@@ -221,7 +231,9 @@ impl<'a> Processes<'a> {
             }
             let stdin = process.stdin.as_ref().filter(|_| !tracked.unwritten.is_empty());
             all.extend(stdin.map(|file| (Event::Input(number), file.as_raw_fd())));
-            all.extend(process.ready.iter().map(|it| (Event::Announcement(number), it.as_raw_fd())));
+            all.extend(
+                process.ready.iter().map(|it| (Event::Announcement(number), it.as_raw_fd())),
+            );
         }
         all
     }
@@ -230,7 +242,9 @@ impl<'a> Processes<'a> {
         self.kernel_log.seek(SeekFrom::End(0))?;
         self.kills = out_of_memory_kills()?;
         let is_hit = |tracked: &Tracked| tracked.is_alone && tracked.kills_before < self.kills;
-        if let Some((&number, _)) = self.known.iter().find(|(_, it)| is_hit(it) && it.exit.is_none()) {
+        if let Some((&number, _)) =
+            self.known.iter().find(|(_, it)| is_hit(it) && it.exit.is_none())
+        {
             self.finish(number, Exit { ending: Ending::OutOfMemory, peak_memory_bytes: 0 });
         }
         Ok(())

@@ -24,7 +24,10 @@ pub(super) struct Reader {
 
 enum Entries {
     /// The last comes next.
-    Paths { left: Vec<PathBuf>, is_tree: bool },
+    Paths {
+        left: Vec<PathBuf>,
+        is_tree: bool,
+    },
     Differences(Walk),
 }
 
@@ -94,7 +97,12 @@ impl Reader {
         Some(found.and_then(|(path, node, change)| self.encode(&path, node, change)))
     }
 
-    fn encode(&mut self, path: &Path, node: Node, change: Option<Change>) -> io::Result<Box<dyn Read>> {
+    fn encode(
+        &mut self,
+        path: &Path,
+        node: Node,
+        change: Option<Change>,
+    ) -> io::Result<Box<dyn Read>> {
         let Node { kind, mode, size } = node;
         let exists = change != Some(Change::Deleted);
         let target = (exists && kind == Kind::Symlink).then(|| fs::read_link(path)).transpose()?;

@@ -55,7 +55,9 @@ impl Writer {
                 })?;
                 let metadata = file.metadata()?;
                 require_regular(&metadata)?;
-                if let Some(mode) = entry.mode.filter(|it| *it != metadata.permissions().mode() & 0o7777) {
+                if let Some(mode) =
+                    entry.mode.filter(|it| *it != metadata.permissions().mode() & 0o7777)
+                {
                     file.set_permissions(Permissions::from_mode(mode))?;
                 }
                 self.current = Some((path.into(), file));

@@ -12,6 +12,7 @@ use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 use std::{io, mem, ptr};
 
 use libc::{c_int, c_ulong, pid_t};
@@ -247,7 +248,12 @@ pub(crate) fn enter_folder(folder: &File) -> io::Result<()> {
 }
 
 /// Has the child lead a session, under these limits, with `passed` as descriptors 3 and up.
-pub(crate) fn configure_child(command: &mut Command, processes: u32, passed: Vec<RawFd>, has_terminal: bool) {
+pub(crate) fn configure_child(
+    command: &mut Command,
+    processes: u32,
+    passed: Vec<RawFd>,
+    has_terminal: bool,
+) {
     const ABOVE_ALL_PASSED: c_int = 32;
     let limit = |soft: u64, hard: u64| libc::rlimit { rlim_cur: soft, rlim_max: hard };
     let in_child = move || {
@@ -345,8 +351,16 @@ pub(crate) fn read_for_ever(pid: pid_t, address: usize) -> io::Result<()> {
         let page = libc::mmap(ptr::null_mut(), PAGE, access, private, -1, 0);
         let mut range = [page as u64, PAGE as u64, MODE_MISSING, 0];
         check(libc::ioctl(faults.as_raw_fd(), UFFDIO_REGISTER, &mut range))?;
+        *UNANSWERED_FAULTS.lock().unwrap_or_else(PoisonError::into_inner) = Some(faults);
         let local = libc::iovec { iov_base: page, iov_len: 1 };
         let remote = libc::iovec { iov_base: address as _, iov_len: 1 };
         check(libc::process_vm_readv(pid, &local, 1, &remote, 1, 0)).map(drop)
     }
+}
+
+static UNANSWERED_FAULTS: Mutex<Option<File>> = Mutex::new(None);
+
+/// Lets [`read_for_ever`] return after all, and so frees the memory that it holds.
+pub(crate) fn end_reading() {
+    *UNANSWERED_FAULTS.lock().unwrap_or_else(PoisonError::into_inner) = None;
 }

@@ -3,8 +3,8 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use super::scratch::Scratch;
 use super::Store;
+use super::scratch::Scratch;
 use crate::Error;
 use crate::error::Context;
 

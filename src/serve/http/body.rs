@@ -1,10 +1,13 @@
 //! Reads a request's body, in bounded memory and time.
 
+use std::io::{self, ErrorKind, Read};
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use axum::http::{HeaderMap, header};
+use bytes::Bytes;
 use http_body_util::BodyExt;
+use tokio::runtime::Handle;
 
 use super::JSON;
 use super::problem::{Code, Problem};
@@ -48,6 +51,32 @@ pub(super) async fn read(
         Problem::new(Code::ClientTooSlow, detail)
     })??;
     Ok((recode(bytes, &charset), charge))
+}
+
+/// A body of any length and type, for a blocking thread to read as it arrives.
+pub(super) struct Inflow {
+    body: Body,
+    piece: Bytes,
+    /// For each piece.
+    patience: Duration,
+}
+
+impl Inflow {
+    pub(super) fn new(body: Body, patience: Duration) -> Self {
+        Self { body, piece: Bytes::new(), patience }
+    }
+}
+
+impl Read for Inflow {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        while self.piece.is_empty() {
+            let next = async { tokio::time::timeout(self.patience, self.body.frame()).await };
+            let Some(frame) = Handle::current().block_on(next)? else { break };
+            let broken = |_| io::Error::new(ErrorKind::UnexpectedEof, "the body is cut short");
+            self.piece = frame.map_err(broken)?.into_data().unwrap_or_default();
+        }
+        (&*self.piece.split_to(into.len().min(self.piece.len()))).read(into)
+    }
 }
 
 /// A web page can post a form or plain text unasked, but not JSON.

@@ -141,6 +141,7 @@ impl Connection {
         let answer = service_fn(|mut request: hyper::Request<_>| {
             patience.renew();
             request.extensions_mut().insert(self.peer.clone());
+            request.extensions_mut().insert(patience.clone());
             routes.call(request)
         });
         let mut http = http1::Builder::new();

@@ -4,8 +4,10 @@ mod access;
 mod body;
 mod listener;
 mod openapi;
+mod outflow;
 mod problem;
 mod runs;
+mod sandboxes;
 mod socket;
 
 use std::sync::Arc;
@@ -40,7 +42,7 @@ struct Images {
 
 fn router(service: &Arc<Service>) -> Router {
     let with = || service.clone();
-    let for_tenants = Router::new()
+    let for_tenants = sandboxes::routes()
         .route("/v1/runs", post(runs::create))
         .route("/v1/images", get(images))
         .route("/v1/images/{name}", get(image))

@@ -1,6 +1,7 @@
 //! Refusals and host faults, as RFC 9457 problem details.
 
 use std::fmt::Display;
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use axum::http::{HeaderValue, StatusCode, header};
@@ -23,6 +24,9 @@ pub(super) enum Code {
     Forbidden,
     NotFound,
     UnknownImage,
+    UnknownSandbox,
+    SandboxEnded,
+    GuestRefused,
     MethodNotAllowed,
     ClientTooSlow,
     RequestTooLarge,
@@ -44,6 +48,9 @@ impl Code {
             Self::Forbidden => ("forbidden", StatusCode::FORBIDDEN, None),
             Self::NotFound => ("not_found", StatusCode::NOT_FOUND, None),
             Self::UnknownImage => ("unknown_image", StatusCode::NOT_FOUND, None),
+            Self::UnknownSandbox => ("unknown_sandbox", StatusCode::NOT_FOUND, None),
+            Self::SandboxEnded => ("sandbox_ended", StatusCode::GONE, None),
+            Self::GuestRefused => ("guest_refused", StatusCode::CONFLICT, None),
             Self::MethodNotAllowed => ("method_not_allowed", StatusCode::METHOD_NOT_ALLOWED, None),
             Self::ClientTooSlow => ("client_too_slow", StatusCode::REQUEST_TIMEOUT, Some(1)),
             Self::RequestTooLarge => ("request_too_large", StatusCode::PAYLOAD_TOO_LARGE, None),
@@ -66,7 +73,7 @@ impl Code {
     }
 }
 
-/// Why no run took place.
+/// Why a request was not carried out.
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Problem {
     /// The phrase of the HTTP status.
@@ -106,8 +113,21 @@ impl Problem {
         Self::new(Code::Overloaded, "the service's buffers are full")
     }
 
+    /// The code may have run.
+    pub(super) fn panicked() -> Self {
+        let problem = Self::new(Code::HostFault, "the service failed; its log has the cause");
+        Self { retryable: false, retry_seconds: None, ..problem }
+    }
+
+    pub(super) fn invalid(field: &str, problem: impl Display) -> Self {
+        Self {
+            field: Some(shorten(field)),
+            ..Self::new(Code::InvalidRequest, format_args!("{field}: {problem}"))
+        }
+    }
+
     /// The cause goes to the operator, since it may name the host's files.
-    fn hidden(kind: Code, cause: impl Display, detail: &str) -> Self {
+    pub(super) fn hidden(kind: Code, cause: impl Display, detail: &str) -> Self {
         tell(cause);
         Self::new(kind, format_args!("{detail}; the service's log has the cause"))
     }
@@ -130,6 +150,14 @@ impl From<Error> for Problem {
             Error::UnknownImage { .. } | Error::Image(oncevm_image::Error::Lookup { .. }) => {
                 Self::new(Code::UnknownImage, error)
             }
+            Error::SandboxEnded { .. } => Self::new(Code::SandboxEnded, error),
+            Error::Guest { kind: ErrorKind::NotFound, .. } => Self::new(Code::NotFound, error),
+            Error::Guest { .. } => Self::new(Code::GuestRefused, error),
+            // The service gives no file of its own, so this is about the request's body.
+            Error::File { cause, .. } if cause.kind() == ErrorKind::TimedOut => {
+                Self::new(Code::ClientTooSlow, error)
+            }
+            Error::File { .. } => Self::new(Code::InvalidRequest, error),
             Error::Overloaded { .. } => Self::new(Code::Overloaded, error),
             Error::Os { cause, .. } if cause.get_ref().is_some_and(|it| it.is::<Congested>()) => {
                 Self::buffers_are_full()
@@ -148,9 +176,8 @@ impl From<Error> for Problem {
 
 impl From<tokio::task::JoinError> for Problem {
     fn from(panic: tokio::task::JoinError) -> Self {
-        // The code may have run.
-        let problem = Self::hidden(Code::HostFault, panic, "the service failed");
-        Self { retryable: false, retry_seconds: None, ..problem }
+        tell(panic);
+        Self::panicked()
     }
 }
 

@@ -1,30 +1,24 @@
-//! `POST /v1/runs`, answered whole or as a stream of events.
+//! A run, in a fresh VM or in a sandbox, answered whole or as a stream of events.
 
-use std::convert::Infallible;
-use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::sync::Arc;
 
 use axum::Extension;
-use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
-use hyper::body::Frame;
 use oncevm_executor::{Cancel, Job, Stream, unstable};
 use schemars::JsonSchema;
 use serde::Serialize;
-use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
 use super::problem::Problem;
-use super::{JSON, Shared, body, json_line};
+use super::sandboxes::Visit;
+use super::{JSON, Shared, body, json_line, outflow};
+use crate::serve::Service;
 use crate::serve::call::{Call, Caller, Progress};
 use crate::serve::telemetry::Parent;
 
 pub(super) const NDJSON: &str = "application/x-ndjson";
-/// Past these, a client that reads slowly slows its program down.
-const EVENTS_AHEAD: usize = 4;
 
 /// One line of a streamed answer. The last is the response, or a problem if the host failed.
 #[derive(Serialize, JsonSchema)]
@@ -60,6 +54,19 @@ pub(super) async fn create(
     Extension(caller): Extension<Caller>,
     request: Request,
 ) -> Result<Response, Problem> {
+    run(service, caller, None, request).await
+}
+
+pub(super) async fn create_in_sandbox(visit: Visit, request: Request) -> Result<Response, Problem> {
+    run(visit.service.clone(), visit.caller.clone(), Some(visit), request).await
+}
+
+async fn run(
+    service: Arc<Service>,
+    caller: Caller,
+    visit: Option<Visit>,
+    request: Request,
+) -> Result<Response, Problem> {
     let (head, body) = request.into_parts();
     let (bytes, charge) =
         body::read(&caller, &head.headers, body, service.config.http.client_timeout()).await?;
@@ -71,18 +78,18 @@ pub(super) async fn create(
     if !accepts_ndjson(&head.headers) {
         let whole = spawn_blocking(move || {
             let _charge = charge;
-            call.run(&service, parse()?, None).map(|run| call.caller.budget.hold(json_line(&run)))
+            let sandbox = visit.as_ref().map(Visit::sandbox);
+            call.run(&service, sandbox, parse()?, None)
+                .map(|run| call.caller.budget.hold(json_line(&run)))
         });
         return Ok(([(header::CONTENT_TYPE, JSON)], whole.await??).into_response());
     }
 
-    let (sender, mut events) = mpsc::channel(EVENTS_AHEAD);
-    let streamed = spawn_blocking(move || {
+    let events = outflow::stream(guard, move |sink| {
         let _charge = charge;
         let has_started = std::sync::OnceLock::new();
         // If the client is gone, the run is being cancelled.
-        let send =
-            |event: Event| _ = sender.blocking_send(call.caller.budget.hold(json_line(&event)));
+        let send = |event: Event| _ = sink.send(call.caller.budget.hold(json_line(&event)));
         let relay = |progress: Progress| match progress {
             Progress::Start { id } => *has_started.get_or_init(|| send(Event::Start { id })),
             Progress::Output(chunk) if chunk.text.is_empty() => {}
@@ -91,20 +98,14 @@ pub(super) async fn create(
                 Stream::Stderr => Event::Stderr { text: chunk.text },
             }),
         };
-        match call.run(&service, parse()?, Some(&relay)) {
+        match call.run(&service, visit.as_ref().map(Visit::sandbox), parse()?, Some(&relay)) {
             Ok(run) => send(Event::Response((&run).into())),
             Err(error) if has_started.get().is_some() => send(Event::Problem(error.into())),
             Err(error) => return Err(error),
         }
         Ok(())
     });
-    // The head waits for the first event, so that a refusal still has its own status.
-    let first = events.recv().await;
-    if first.is_none() {
-        streamed.await??;
-    }
-    let body = Body::new(Events { first, rest: events, _guard: guard });
-    Ok(([(header::CONTENT_TYPE, NDJSON)], body).into_response())
+    Ok(([(header::CONTENT_TYPE, NDJSON)], events.await?).into_response())
 }
 
 fn accepts_ndjson(headers: &HeaderMap) -> bool {
@@ -114,26 +115,4 @@ fn accepts_ndjson(headers: &HeaderMap) -> bool {
         parts.next().is_some_and(|kind| kind.eq_ignore_ascii_case(NDJSON))
             && !parts.any(|part| part.strip_prefix("q=").is_some_and(|q| q.parse() == Ok(0.0)))
     })
-}
-
-struct Events {
-    first: Option<Bytes>,
-    rest: mpsc::Receiver<Bytes>,
-    _guard: CancelOnDrop,
-}
-
-impl HttpBody for Events {
-    type Data = Bytes;
-    type Error = Infallible;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        let next = match self.first.take() {
-            None => self.rest.poll_recv(context),
-            first => Poll::Ready(first),
-        };
-        next.map(|event| event.map(Frame::data).map(Ok))
-    }
 }

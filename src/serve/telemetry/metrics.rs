@@ -56,7 +56,12 @@ impl Metrics {
         for (name, help, value) in [
             ("running", "Jobs that have a VM", stats.running as u64),
             ("queued", "Jobs that wait for one", stats.queued as u64),
-            ("guest_memory_bytes", "Guest memory of running and dying VMs", stats.memory_mib << 20),
+            ("sandboxes", "Sandboxes that are alive", stats.sandboxes as u64),
+            (
+                "guest_memory_bytes",
+                "Guest memory of sandboxes, and running and dying VMs",
+                stats.memory_mib << 20,
+            ),
             ("guest_memory_limit_bytes", "The bound on that", stats.max_memory_mib << 20),
             ("buffered_bytes", "Request and response bodies in memory", buffered_bytes as u64),
             (

@@ -36,14 +36,19 @@ pub(crate) struct RunTrace<'a> {
 }
 
 impl Otlp {
-    pub(crate) fn begin(&self, parent: &Parent, caller: &Caller) -> RunTrace<'_> {
+    pub(crate) fn begin(
+        &self,
+        route: &'static str,
+        parent: &Parent,
+        caller: &Caller,
+    ) -> RunTrace<'_> {
         let parent = TraceContextPropagator::new().extract_with_context(&Context::new(), &parent.0);
         let tenant = caller.tenant.clone().map(|name| KeyValue::new("oncevm.tenant", name));
-        let span = SpanBuilder::from_name("POST /v1/runs")
+        let span = SpanBuilder::from_name(format!("POST {route}"))
             .with_kind(SpanKind::Server)
             .with_attributes(tenant.into_iter().chain([
                 KeyValue::new("http.request.method", "POST"),
-                KeyValue::new("http.route", "/v1/runs"),
+                KeyValue::new("http.route", route),
                 KeyValue::new("client.address", caller.peer.ip().to_string()),
             ]))
             .start_with_context(&self.tracer, &parent);
@@ -77,6 +82,8 @@ impl RunTrace<'_> {
         let ours =
             ours.map(|(name, value)| KeyValue::new(format!("oncevm.{name}"), value.to_owned()));
         self.context.span().set_attributes(ours);
+        let sandbox = job.sandbox.map(|id| KeyValue::new("oncevm.sandbox.id", id.to_owned()));
+        self.context.span().set_attributes(sandbox);
         // The SDK keeps the first 128 attributes, and the outcome is yet to come.
         let labels = job.labels.iter().take(100);
         self.context.span().set_attributes(

@@ -53,7 +53,10 @@ impl Machine {
         vm.create_irq_chip().to("create the interrupt controllers")?;
         let vcpus = (0..vcpus as u64).map(|id| vm.create_vcpu(id)).collect::<Result<_, _>>();
         let extra_xsave_words = extra_xsave_words(&vm);
-        Ok((Self { vm, memory, extra_xsave_words, pulsing: Mutex::new(()) }, vcpus.to("create a vCPU")?))
+        Ok((
+            Self { vm, memory, extra_xsave_words, pulsing: Mutex::new(()) },
+            vcpus.to("create a vCPU")?,
+        ))
     }
 
     /// Raises an edge-triggered interrupt.

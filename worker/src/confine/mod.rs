@@ -61,7 +61,9 @@ impl Confinement {
             launcher: process::getpid(),
             is_root: process::geteuid().is_root(),
             memory_bytes,
-            scratch_bytes: guest.and_then(|it| it.scratch_mib).map_or(0, |mib| u64::from(mib) << 20),
+            scratch_bytes: guest
+                .and_then(|it| it.scratch_mib)
+                .map_or(0, |mib| u64::from(mib) << 20),
             layers: Vec::new(),
         };
         confinement.note(LayerKind::Namespaces, namespaces::enter());

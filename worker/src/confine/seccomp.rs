@@ -1,8 +1,8 @@
 //! The system calls that a worker may make once its guest runs. Any other kills the process.
 
 use kvm_bindings::{
-    KVMIO, kvm_clock_data, kvm_debugregs, kvm_irq_level, kvm_irqchip, kvm_lapic_state, kvm_mp_state,
-    kvm_msrs, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
+    KVMIO, kvm_clock_data, kvm_debugregs, kvm_irq_level, kvm_irqchip, kvm_lapic_state,
+    kvm_mp_state, kvm_msrs, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
 };
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
@@ -17,22 +17,22 @@ const fn kvm<T>(direction: u32, number: u32) -> u64 {
 }
 
 const REQUESTS: &[u64] = &[
-    kvm::<()>(_IOC_NONE, 0x80), // KVM_RUN
-    kvm::<kvm_irq_level>(_IOC_WRITE, 0x61), // KVM_IRQ_LINE
+    kvm::<()>(_IOC_NONE, 0x80),              // KVM_RUN
+    kvm::<kvm_irq_level>(_IOC_WRITE, 0x61),  // KVM_IRQ_LINE
     kvm::<kvm_clock_data>(_IOC_WRITE, 0x7b), // KVM_SET_CLOCK
-    kvm::<kvm_clock_data>(_IOC_READ, 0x7c), // KVM_GET_CLOCK
-    kvm::<kvm_mp_state>(_IOC_READ, 0x98), // KVM_GET_MP_STATE
+    kvm::<kvm_clock_data>(_IOC_READ, 0x7c),  // KVM_GET_CLOCK
+    kvm::<kvm_mp_state>(_IOC_READ, 0x98),    // KVM_GET_MP_STATE
     // These only read the rest of the VM's state, for a snapshot.
     kvm::<kvm_irqchip>(_IOC_READ | _IOC_WRITE, 0x62), // KVM_GET_IRQCHIP
-    kvm::<kvm_regs>(_IOC_READ, 0x81), // KVM_GET_REGS
-    kvm::<kvm_sregs>(_IOC_READ, 0x83), // KVM_GET_SREGS
-    kvm::<kvm_msrs>(_IOC_READ | _IOC_WRITE, 0x88), // KVM_GET_MSRS
-    kvm::<kvm_lapic_state>(_IOC_READ, 0x8e), // KVM_GET_LAPIC
-    kvm::<kvm_vcpu_events>(_IOC_READ, 0x9f), // KVM_GET_VCPU_EVENTS
-    kvm::<kvm_debugregs>(_IOC_READ, 0xa1), // KVM_GET_DEBUGREGS
-    kvm::<kvm_xsave>(_IOC_READ, 0xa4), // KVM_GET_XSAVE
-    kvm::<kvm_xcrs>(_IOC_READ, 0xa6), // KVM_GET_XCRS
-    kvm::<kvm_xsave>(_IOC_READ, 0xcf), // KVM_GET_XSAVE2
+    kvm::<kvm_regs>(_IOC_READ, 0x81),                 // KVM_GET_REGS
+    kvm::<kvm_sregs>(_IOC_READ, 0x83),                // KVM_GET_SREGS
+    kvm::<kvm_msrs>(_IOC_READ | _IOC_WRITE, 0x88),    // KVM_GET_MSRS
+    kvm::<kvm_lapic_state>(_IOC_READ, 0x8e),          // KVM_GET_LAPIC
+    kvm::<kvm_vcpu_events>(_IOC_READ, 0x9f),          // KVM_GET_VCPU_EVENTS
+    kvm::<kvm_debugregs>(_IOC_READ, 0xa1),            // KVM_GET_DEBUGREGS
+    kvm::<kvm_xsave>(_IOC_READ, 0xa4),                // KVM_GET_XSAVE
+    kvm::<kvm_xcrs>(_IOC_READ, 0xa6),                 // KVM_GET_XCRS
+    kvm::<kvm_xsave>(_IOC_READ, 0xcf),                // KVM_GET_XSAVE2
 ];
 
 const fn private(operation: i32) -> u64 {

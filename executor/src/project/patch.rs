@@ -1,0 +1,187 @@
+//! A guest's changes in the format of `git diff --binary`.
+
+use std::fs;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use similar::{Algorithm, DiffOp, DiffTag};
+
+use super::{Project, Stamp, is_git};
+use crate::{Change, ChangeKind, Changes, Error, FileKind};
+
+const CONTEXT_LINES: usize = 3;
+/// Past it hunks are still right, but no longer as short as they could be.
+const PATIENCE: Duration = Duration::from_secs(5);
+const LINK: u32 = 0o120_000;
+const BASE85: &[u8; 85] =
+    b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
+
+/// A file or a link, as Git sees it.
+#[derive(PartialEq)]
+struct Blob {
+    mode: u32,
+    bytes: Vec<u8>,
+}
+
+impl Blob {
+    fn file(mode: u32, bytes: Vec<u8>) -> Self {
+        Self { mode: if mode & 0o100 == 0 { 0o100_644 } else { 0o100_755 }, bytes }
+    }
+
+    fn after(change: &Change) -> Option<Self> {
+        match (change.change, change.kind) {
+            (ChangeKind::Deleted, _) => None,
+            (_, FileKind::Symlink) => Some(Self {
+                mode: LINK,
+                bytes: change.target.as_ref()?.as_os_str().as_bytes().into(),
+            }),
+            _ => Some(Self::file(change.mode, change.content.clone()?)),
+        }
+    }
+}
+
+impl Project {
+    /// The changes as a patch for `git apply`, with paths from the top of the project's repository.
+    ///
+    /// Git has no notion of an empty folder, of any mode but "executable", or of a path in `.git`,
+    /// so those are left out. It fails for a file that has changed here since [`Self::open`].
+    pub fn patch(&self, changes: &Changes) -> Result<Vec<u8>, Error> {
+        let prefix = self.root.strip_prefix(&self.ignores.repository).unwrap_or("".as_ref());
+        let (mut out, deadline) = (Vec::new(), Instant::now() + PATIENCE);
+        for (path, change) in self.select(changes)? {
+            if path.iter().any(is_git) {
+                continue;
+            }
+            let mut section =
+                |old, new| write_section(&mut out, &prefix.join(path), old, new, deadline);
+            match (&self.before(path)?, &Blob::after(change)) {
+                (old, new) if old == new => {}
+                (Some(old), Some(new)) if (old.mode == LINK) != (new.mode == LINK) => {
+                    section(Some(old), None);
+                    section(None, Some(new));
+                }
+                (old, new) => section(old.as_ref(), new.as_ref()),
+            }
+        }
+        Ok(out)
+    }
+
+    fn before(&self, path: &Path) -> Result<Option<Blob>, Error> {
+        let Some(Stamp::Other { mode, .. }) = self.entries.get(path) else { return Ok(None) };
+        let path = self.root.join(path);
+        let blob = match mode & 0o170_000 {
+            LINK => fs::read_link(&path)
+                .map(|it| Blob { mode: LINK, bytes: it.into_os_string().into_vec() }),
+            _ => fs::read(&path).map(|bytes| Blob::file(*mode, bytes)),
+        };
+        blob.map(Some).map_err(|cause| Error::host_file("read", &path, cause))
+    }
+}
+
+fn write_section(
+    out: &mut Vec<u8>,
+    path: &Path,
+    old: Option<&Blob>,
+    new: Option<&Blob>,
+    deadline: Instant,
+) {
+    let [from, to] = ["a", "b"].map(|side| quoted(&Path::new(side).join(path)));
+    let mut head = format!("diff --git {from} {to}\n");
+    let mut same_mode = String::new();
+    match (old.map(|it| it.mode), new.map(|it| it.mode)) {
+        (None, Some(mode)) => head += &format!("new file mode {mode:o}\n"),
+        (Some(mode), None) => head += &format!("deleted file mode {mode:o}\n"),
+        (Some(old), Some(new)) if old != new => {
+            head += &format!("old mode {old:o}\nnew mode {new:o}\n")
+        }
+        (mode, _) => same_mode = format!(" {:o}", mode.unwrap_or_default()),
+    }
+    let [before, after] = [old, new].map(|blob| blob.map_or(&[][..], |it| &it.bytes));
+    if before != after || old.is_none() || new.is_none() {
+        head += &format!("index {}..{}{same_mode}\n", object_id(old), object_id(new));
+    }
+    out.extend(head.bytes());
+    // A reviewer reads this, perhaps on a terminal, so an escape character makes a file binary.
+    let is_text = |bytes: &[u8]| !bytes.contains(&0) && !bytes.contains(&0x1b);
+    if before != after && is_text(before) && is_text(after) {
+        let label = |blob: Option<&Blob>, name: String| match blob {
+            // The tab shows where a name with a space ends.
+            Some(_) if name.contains(' ') => name + "\t",
+            Some(_) => name,
+            None => "/dev/null".into(),
+        };
+        out.extend(format!("--- {}\n+++ {}\n", label(old, from), label(new, to)).bytes());
+        write_hunks(out, before, after, deadline);
+    } else if before != after {
+        out.extend(b"GIT binary patch\n");
+        write_literal(out, after);
+    }
+}
+
+fn write_hunks(out: &mut Vec<u8>, before: &[u8], after: &[u8], deadline: Instant) {
+    let [old, new] =
+        [before, after].map(|it| Vec::from_iter(it.split_inclusive(|byte| *byte == b'\n')));
+    let steps = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(deadline));
+    // How many more lines the new text has before the hunk.
+    let mut shift = 0;
+    for hunk in similar::group_diff_ops(steps, CONTEXT_LINES) {
+        let lengths = hunk.iter().map(|step| (step.old_range().len(), step.new_range().len()));
+        let (old_length, new_length) = lengths.fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
+        let start =
+            hunk.iter().map(DiffOp::old_range).find(|it| !it.is_empty()).map_or(0, |it| it.start);
+        let range = |start: usize, length| format!("{},{length}", start + usize::from(length > 0));
+        let new_start = start.saturating_add_signed(shift);
+        out.extend(
+            format!("@@ -{} +{} @@\n", range(start, old_length), range(new_start, new_length))
+                .bytes(),
+        );
+        shift += new_length.cast_signed() - old_length.cast_signed();
+        for step in hunk {
+            let is_equal = step.tag() == DiffTag::Equal;
+            let removed =
+                old[step.old_range()].iter().map(|line| (if is_equal { b' ' } else { b'-' }, line));
+            let added = new[step.new_range()].iter().filter(|_| !is_equal).map(|line| (b'+', line));
+            for (sign, line) in removed.chain(added) {
+                out.push(sign);
+                out.extend(*line);
+                if !line.ends_with(b"\n") {
+                    out.extend(b"\n\\ No newline at end of file\n");
+                }
+            }
+        }
+    }
+}
+
+/// The whole content, compressed, in lines of base 85 that each begin with their length.
+fn write_literal(out: &mut Vec<u8>, bytes: &[u8]) {
+    out.extend(format!("literal {}\n", bytes.len()).bytes());
+    for line in miniz_oxide::deflate::compress_to_vec_zlib(bytes, 6).chunks(52) {
+        out.extend((b'A'..=b'Z').chain(b'a'..=b'z').nth(line.len() - 1));
+        for group in line.chunks(4) {
+            let number =
+                u32::from_be_bytes(std::array::from_fn(|at| group.get(at).copied().unwrap_or(0)));
+            out.extend((0..5).rev().map(|place| BASE85[(number / 85u32.pow(place) % 85) as usize]));
+        }
+        out.push(b'\n');
+    }
+    out.push(b'\n');
+}
+
+fn object_id(blob: Option<&Blob>) -> String {
+    let Some(Blob { bytes, .. }) = blob else { return "0".repeat(40) };
+    let mut hasher = sha1_smol::Sha1::from(format!("blob {}\0", bytes.len()));
+    hasher.update(bytes);
+    hasher.digest().to_string()
+}
+
+/// In C's notation, if it has anything but printable ASCII.
+fn quoted(path: &Path) -> String {
+    let escape = |byte: &u8| match *byte {
+        b'"' | b'\\' => format!("\\{}", char::from(*byte)),
+        b' '..=b'~' => char::from(*byte).into(),
+        _ => format!("\\{byte:03o}"),
+    };
+    let text: String = path.as_os_str().as_bytes().iter().map(escape).collect();
+    if text.contains('\\') { format!("\"{text}\"") } else { text }
+}

@@ -1,0 +1,205 @@
+//! Changes as a hostile guest could make them up, against real folders and the real Git.
+
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::process::{Command, Stdio};
+
+use tempfile::TempDir;
+
+use super::*;
+
+fn folder(files: &[(&str, &[u8])]) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, bytes) in files {
+        let path = folder.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        match bytes.strip_prefix(b"-> ") {
+            Some(target) => symlink(str::from_utf8(target).unwrap(), path).unwrap(),
+            None => fs::write(path, bytes).unwrap(),
+        }
+    }
+    folder
+}
+
+fn change(path: &str, kind: FileKind) -> Change {
+    let (path, change) = (format!("/workspace/{path}").into(), ChangeKind::Added);
+    Change { path, change, kind, mode: 0o644, size: 0, content: None, target: None }
+}
+
+fn file(path: &str, bytes: &[u8]) -> Change {
+    Change { content: Some(bytes.into()), ..change(path, FileKind::File) }
+}
+
+fn link(path: &str, target: &str) -> Change {
+    Change { target: Some(target.into()), ..change(path, FileKind::Symlink) }
+}
+
+fn deleted(path: &str, kind: FileKind) -> Change {
+    Change { change: ChangeKind::Deleted, ..change(path, kind) }
+}
+
+fn changes(list: impl Into<Vec<Change>>) -> Changes {
+    Changes { list: list.into(), is_truncated: false }
+}
+
+/// Each file and link, with whether it is executable.
+fn contents(root: &Path) -> BTreeMap<PathBuf, (bool, Vec<u8>)> {
+    let project = Project::open_with_ignored(root).unwrap();
+    let read = |path: &PathBuf| {
+        let whole = root.join(path);
+        let target = fs::read_link(&whole).map(|it| format!("-> {}", it.display()).into_bytes());
+        let mode = whole.symlink_metadata().unwrap().permissions().mode();
+        Some((path.clone(), (mode & 0o100 != 0, target.or_else(|_| fs::read(&whole)).ok()?)))
+    };
+    project.entries.keys().filter_map(read).collect()
+}
+
+fn git(folder: &Path, arguments: &[&str], input: &[u8]) {
+    let mut command = Command::new("git");
+    command.args(arguments).current_dir(folder).env("GIT_CONFIG_GLOBAL", "/dev/null");
+    let mut child = command.stdin(Stdio::piped()).spawn().expect("install git");
+    child.stdin.take().unwrap().write_all(input).unwrap();
+    assert!(child.wait().unwrap().success(), "{}", String::from_utf8_lossy(input));
+}
+
+#[test]
+fn ignore_files_count_as_in_git_however_they_were_saved() {
+    let top = folder(&[
+        (".git/info/exclude", b"private\n"),
+        (".gitignore", b"\xef\xbb\xbf*.log\r\nbuild/\r\n[\r\n"),
+        ("app/.gitignore", b"!keep.log\n/here\n"),
+        ("app/a.log", b""),
+        ("app/keep.log", b""),
+        ("app/here", b""),
+        ("app/private", b""),
+        ("app/build/out", b""),
+        ("app/src/here", b""),
+        ("app/src/.git", b"gitdir: elsewhere"),
+        ("app/outside", b"-> /etc"),
+    ]);
+    let project = Project::open(top.path().join("app")).unwrap();
+    let listed: Vec<_> = project.entries.keys().map(|path| path.to_str().unwrap()).collect();
+    assert_eq!(listed, [".gitignore", "keep.log", "outside", "src", "src/here"]);
+
+    let elsewhere = Change { path: "/tmp/a".into(), ..file("", b"") };
+    let left_out = [file("new.log", b""), file("src/build/a", b""), elsewhere, file("src/a", b"")];
+    assert_eq!(left_out.each_ref().map(|it| project.leaves_out(it)), [true, true, true, false]);
+    let patch = project.patch(&changes(left_out)).unwrap();
+    assert!(patch.starts_with(b"diff --git a/app/src/a b/app/src/a\n"));
+}
+
+#[test]
+fn git_makes_of_the_patch_what_apply_makes_of_the_changes() {
+    let long: String = (0..100).map(|line| format!("line {}\n", line % 40)).collect();
+    let edited = long.replacen("line 0\n", "", 1).replace("line 20\n", "a\nb\nc\n") + "end";
+    let noise: Vec<u8> = (0..5000u32).map(|it| (it * it % 251) as u8).collect();
+    let before: &[(&str, &[u8])] = &[
+        ("long", long.as_bytes()),
+        ("crlf", b"a\r\nb\rc\r\n"),
+        ("unended", b"a"),
+        ("binary", b"\0old"),
+        ("gone binary", b"\0"),
+        ("gone empty", b""),
+        ("emptied", b"a\n"),
+        ("mode only", b"a\n"),
+        ("to link", b"a\n"),
+        ("to file", b"-> long"),
+        ("retargeted", b"-> long"),
+        ("to folder", b"a\n"),
+        ("link to folder", b"-> kept"),
+        ("kept/a", b"kept\n"),
+        ("was folder/deep/a", b"a\n"),
+    ];
+    let changes = changes([
+        file("long", edited.as_bytes()),
+        file("crlf", b"a\r\nb\rd\r\n"),
+        file("unended", b"a\n"),
+        file("binary", &noise),
+        deleted("gone binary", FileKind::File),
+        deleted("gone empty", FileKind::File),
+        file("emptied", b""),
+        Change { mode: 0o755, ..file("mode only", b"a\n") },
+        link("to link", "long"),
+        file("to file", b"a\n"),
+        link("retargeted", "./kept/a"),
+        change("to folder", FileKind::Directory),
+        link("to folder/up", "../long"),
+        change("link to folder", FileKind::Directory),
+        file("link to folder/a", b"new\n"),
+        file("was folder", b"\x1b[2J"),
+        deleted("was folder/deep", FileKind::Directory),
+        deleted("was folder/deep/a", FileKind::File),
+        file("new/empty", b""),
+        file("-\"é\"\t\\\n name", b"--- a\n\xff\n"),
+    ]);
+    let [patched, applied] = [(); 2].map(|()| folder(before));
+    git(patched.path(), &["init", "-q"], b"");
+    let patch = Project::open(patched.path()).unwrap().patch(&changes).unwrap();
+    git(patched.path(), &["apply", "--whitespace=nowarn"], &patch);
+    assert_eq!(Project::open(applied.path()).unwrap().apply(&changes).unwrap(), changes.list.len());
+
+    let after = contents(applied.path());
+    assert_eq!(contents(patched.path()), after);
+    assert_eq!(
+        [&after[Path::new("binary")].1, &after[Path::new("kept/a")].1],
+        [&noise, b"kept\n".as_slice()]
+    );
+}
+
+#[test]
+fn one_harmful_change_keeps_all_from_being_written() {
+    let outside = folder(&[("secret", b"old")]);
+    let out = format!("-> {}", outside.path().display());
+    for (list, cause) in [
+        (vec![file("../escape", b"")], "has .."),
+        (vec![file("out/secret", b"new")], "behind a link"),
+        (vec![link("a", "src"), file("a/b", b"")], "behind a link"),
+        (vec![file(".git/hooks/pre-commit", b"")], "in .git"),
+        (vec![file("src/.GIT/config", b"")], "in .git"),
+        (vec![link("a", "/etc/passwd")], "lead out"),
+        (vec![link("src/a", "../..")], "lead out"),
+        (vec![link("a", "."), link("b", "a/..")], "lead out"),
+        (vec![link("a", ".git/config")], "into .git"),
+        (vec![Change { mode: 0o4755, ..file("a", b"") }], "set-user-ID"),
+        (vec![Change { mode: 0o2755, ..file("a", b"") }], "set-user-ID"),
+        (vec![change("a", FileKind::Other)], "a device"),
+        (vec![change("a", FileKind::File)], "lacks its content"),
+        (vec![file("src", b""), deleted("src/code", FileKind::File)], "were not copied"),
+        (vec![file("edited", b"theirs")], "has changed here"),
+        (vec![file("appeared", b"theirs")], "has changed here"),
+    ] {
+        let root = folder(&[
+            (".gitignore", b"*.o"),
+            ("src/code", b""),
+            ("src/a.o", b""),
+            ("edited", b""),
+            ("out", out.as_bytes()),
+        ]);
+        let project = Project::open(root.path()).unwrap();
+        ["edited", "appeared"]
+            .iter()
+            .for_each(|it| fs::write(root.path().join(it), "ours").unwrap());
+        let before = contents(root.path());
+        let error =
+            project.apply(&changes([vec![file("0 fine", b"")], list].concat())).unwrap_err();
+        assert!(error.to_string().contains(cause), "{error}");
+        assert_eq!(contents(root.path()), before);
+    }
+    assert_eq!(fs::read(outside.path().join("secret")).unwrap(), b"old");
+}
+
+#[test]
+fn what_the_guest_never_saw_is_not_deleted_and_a_cut_diff_is_refused() {
+    let root = folder(&[(".gitignore", b".env"), ("src/a", b""), ("src/.env", b"secret")]);
+    let project = Project::open(root.path()).unwrap();
+    let all = ["src/a", "src/.env"].map(|path| deleted(path, FileKind::File));
+    let all = changes([&all[..], &[deleted("src", FileKind::Directory)]].concat());
+    let cut = Changes { is_truncated: true, ..all.clone() };
+    assert!(project.apply(&cut).is_err() && project.patch(&cut).is_err());
+    project.apply(&all).unwrap();
+    assert_eq!(
+        Vec::from_iter(contents(root.path()).into_keys()),
+        [".gitignore", "src/.env"].map(PathBuf::from)
+    );
+}

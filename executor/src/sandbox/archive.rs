@@ -1,0 +1,115 @@
+//! Whole trees in and out of a sandbox, as tar streams. The guest neither makes nor reads one.
+
+use std::cell::Cell;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
+
+use oncevm_protocol::session::{Kind, Source};
+use tar::{EntryType, Header};
+
+use super::Sandbox;
+use crate::session::{Entries, Session, refused};
+use crate::{Error, plan};
+
+/// The tar crate holds an entry's long name and attributes in memory.
+const MAX_METADATA_BYTES: u64 = 1 << 20;
+
+/// Fails when its ration is used up.
+struct Rationed<'a, R>(R, &'a Cell<u64>);
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let count = self.0.read(into)?;
+        let left = self.1.get().checked_sub(count as u64);
+        self.1.set(left.ok_or_else(|| io::Error::other("an entry's header is larger than 1 MiB"))?);
+        Ok(count)
+    }
+}
+
+impl Sandbox {
+    /// Unpacks an uncompressed tar stream of files, folders and symbolic links into `folder`.
+    pub fn write_tar(&self, folder: impl AsRef<Path>, tar: impl Read) -> Result<(), Error> {
+        let _active = self.activity.begin()?;
+        let (mut writer, ration) = (self.session.writer(), Cell::new(MAX_METADATA_BYTES));
+        let malformed = |cause: io::Error| match cause.kind() {
+            ErrorKind::Other => {
+                Error::invalid("archive", format!("it is not an uncompressed tar file: {cause}"))
+            }
+            _ => Error::host_file("read the archive for", folder.as_ref(), cause),
+        };
+        writer.entry(folder.as_ref(), Kind::Directory, None, "".as_ref())?;
+        for entry in tar::Archive::new(Rationed(tar, &ration)).entries().map_err(malformed)? {
+            let mut entry = entry.map_err(malformed)?;
+            let name = entry.path().map_err(malformed)?.into_owned();
+            let refuse = |problem| {
+                Error::invalid("archive", format!("{:.300} {problem}", format!("{name:?}")))
+            };
+            if name.components().any(|part| part == Component::ParentDir) {
+                return Err(refuse("has .. in its path"));
+            }
+            let names = name.components().filter(|part| matches!(part, Component::Normal(_)));
+            let path = folder.as_ref().components().chain(names).collect::<PathBuf>();
+            let mode = Some(entry.header().mode().map_err(malformed)?);
+            match entry.header().entry_type() {
+                EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                    ration.set(u64::MAX);
+                    writer.file(&path, mode, &mut entry)?;
+                }
+                EntryType::Directory => writer.entry(&path, Kind::Directory, mode, "".as_ref())?,
+                EntryType::Symlink => {
+                    let target = entry.link_name().map_err(malformed)?.unwrap_or_default();
+                    writer.entry(&path, Kind::Symlink, None, &target)?;
+                }
+                EntryType::XGlobalHeader => {}
+                EntryType::Link => {
+                    return Err(refuse("is a hard link; use tar --hard-dereference"));
+                }
+                _ => return Err(refuse("is not a file, a folder or a symbolic link")),
+            }
+            ration.set(MAX_METADATA_BYTES);
+        }
+        writer.commit()
+    }
+
+    /// Writes all below `folder` as a tar stream, without FIFOs, sockets, devices and set-ID bits.
+    /// The guest chooses its links, so unpack it with a tool that does not follow them.
+    pub fn read_tar(&self, folder: impl AsRef<Path>, out: impl Write) -> Result<(), Error> {
+        let _active = self.activity.begin()?;
+        let folder: PathBuf = Session::locate(folder.as_ref())?.components().collect();
+        let mut entries =
+            Entries::open(&self.session, Source::Tree(folder.as_os_str().as_bytes()))?;
+        let failed = |cause: io::Error| {
+            cause
+                .downcast()
+                .unwrap_or_else(|cause| Error::host_file("write the archive of", &folder, cause))
+        };
+        let mut tar = tar::Builder::new(out);
+        while let Some(listed) = entries.next()? {
+            let name = listed.path.strip_prefix(&folder).map_err(|_| entries.malformed())?;
+            let mut header = Header::new_gnu();
+            header.set_mode(listed.mode & 0o777);
+            header.set_size(if listed.has_content { listed.size } else { 0 });
+            header.set_mtime(Duration::from_nanos(plan::now()).as_secs());
+            header.set_uid(0);
+            header.set_gid(0);
+            header.set_entry_type(match listed.kind {
+                Kind::File => EntryType::Regular,
+                Kind::Directory => EntryType::Directory,
+                Kind::Symlink => EntryType::Symlink,
+                Kind::Other => continue,
+            });
+            match &listed.target {
+                Some(target) => tar.append_link(&mut header, name, target),
+                None => tar.append_data(&mut header, name, &mut entries),
+            }
+            .map_err(failed)?;
+        }
+        if !entries.is_whole() {
+            let problem = format!("something in {} cannot be read", folder.display());
+            return Err(refused(ErrorKind::PermissionDenied, problem));
+        }
+        tar.into_inner().and_then(|mut out| out.flush()).map_err(failed)
+    }
+}

@@ -1,0 +1,96 @@
+//! Copies of a running sandbox.
+
+use std::fmt;
+use std::sync::Arc;
+
+use oncevm_image::Workplace;
+use oncevm_protocol::ToGuest;
+use oncevm_protocol::session::{NO_REPLY, Request};
+use oncevm_worker::Guest;
+
+use super::{Family, Process, Sandbox};
+use crate::pool::{Maker, lock};
+use crate::session::{self, GRACE};
+use crate::{Error, plan};
+
+/// A sandbox as it was at one moment: memory, processes, files and scratch disk.
+///
+/// It is on the store's disk until it and every sandbox that was started from it are dropped.
+#[derive(Clone)]
+pub struct Checkpoint(Arc<Saved>);
+
+struct Saved {
+    maker: Maker,
+    _place: Workplace,
+    family: Arc<Family>,
+    next_number: u32,
+    processes: Vec<(u32, Vec<String>)>,
+    loan: Option<bool>,
+}
+
+impl Sandbox {
+    /// Saves the running sandbox, which is paused meanwhile.
+    pub fn checkpoint(&self) -> Result<Checkpoint, Error> {
+        let (_active, shared) = (self.activity.begin()?, self.shared());
+        let place = shared.store.workplace()?;
+        let guest = Guest { snapshot: place.path().into(), ..self.family.pool.maker.guest.clone() };
+        let (loan, processes) = (lock(&self.loan), lock(&self.processes));
+        let (saved, resumed) = self
+            .session
+            .frozen(|| (self.instance.save(&guest, place.path()), self.instance.resume()))?;
+        let running = processes.values().filter(|process| !process.has_ended());
+        let running = running.map(|process| (process.id(), process.args().to_vec())).collect();
+        let (next_number, lent) = (self.session.number(), *loan);
+        drop((loan, processes));
+        if let Err(error) = saved.and(resumed) {
+            // After a full disk it goes on. After a worker's failure it may never answer again.
+            let _limit = self.session.deadline(GRACE, "it did not go on after a failed fork");
+            return self.session.call(Request::Sync).and(Err(error));
+        }
+        Ok(Checkpoint(Arc::new(Saved {
+            maker: Maker::open(guest, &shared.host, &shared.store, &shared.isolation)?,
+            _place: place,
+            family: self.family.clone(),
+            next_number,
+            processes: running,
+            loan: lent,
+        })))
+    }
+
+    /// Starts one copy. For several, start them from one [`Self::checkpoint`].
+    pub fn fork(&self) -> Result<Sandbox, Error> {
+        self.checkpoint()?.start()
+    }
+}
+
+impl Checkpoint {
+    /// Starts an independent copy, with an id, a lifetime and entropy of its own.
+    pub fn start(&self) -> Result<Sandbox, Error> {
+        let Saved { maker, family, next_number, processes, loan, .. } = &*self.0;
+        family.executor.0.spend(&family.tenant)?;
+        let mut sandbox = Sandbox::start(family, *next_number, || {
+            let mut frames = Vec::new();
+            plan::push(&mut frames, &ToGuest::Seed(plan::entropy()?));
+            frames.extend(session::frame(
+                NO_REPLY,
+                Request::Thaw { now: plan::now(), is_copy: true },
+            ));
+            maker.restore_with(&frames)
+        })?;
+        let _active = sandbox.activity.begin()?;
+        let adopt = |(id, args): &(u32, Vec<String>)| {
+            (*id, Process::new(*id, args.clone(), &sandbox.activity))
+        };
+        sandbox.processes =
+            processes.iter().map(adopt).collect::<std::collections::BTreeMap<_, _>>().into();
+        (sandbox.checkpoint, sandbox.loan) = (Some(self.clone()), (*loan).into());
+        sandbox.reclaim();
+        Ok(sandbox)
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Checkpoint").finish_non_exhaustive()
+    }
+}

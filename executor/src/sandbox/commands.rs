@@ -1,0 +1,122 @@
+//! Jobs in a sandbox.
+
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use oncevm_protocol::session::Request;
+
+use super::{Sandbox, TOO_OLD};
+use crate::execution::Execution;
+use crate::job::Limits;
+use crate::plan::{self, Plan};
+use crate::pool::lock;
+use crate::session::{DESTROYED, Scope, SessionVenue};
+use crate::{Attach, Changes, Error, Job, Mode, Run, RunError, Status, catalog};
+
+/// Where a file waits while a job's source has its place.
+pub(super) const ASIDE: &str = "/workspace/.oncevm-aside";
+
+impl Sandbox {
+    /// Runs a job and waits for its end. One with arguments and no code is a command.
+    ///
+    /// A limit kills the program's process group, and the sandbox lives on. Commands run side by
+    /// side, while jobs with code take turns.
+    pub fn run(&self, job: Job) -> Result<Run, Error> {
+        self.run_attached(job, Attach::new())
+    }
+
+    /// The same with live input, live output or a way to cancel it.
+    pub fn run_attached(&self, job: Job, mut attach: Attach<'_>) -> Result<Run, Error> {
+        let _active = self.activity.begin()?;
+        let (job, limits, plan) = self.admit(job, &attach)?;
+        let _turn = job.code.as_ref().map(|_| lock(&self.script));
+        let (execution, mut run) =
+            (self.execution(&job, limits), Run::new(plan::new_id()?, self.image()));
+        execution.announce(&mut attach, &run)?;
+
+        let main_file = self.main_file().unwrap_or_default();
+        let borrows = job.shadows(&main_file);
+        let mut venue = SessionVenue::new(&self.session, Scope::Sandbox, main_file.clone());
+        venue.prepare(|session| job.send_files(session, borrows.then_some(&main_file)));
+        if borrows {
+            venue.prepare(|_| self.lend());
+        }
+        let finished = execution.carry_out(&mut venue, plan, attach, &mut run);
+        if borrows {
+            self.reclaim();
+        }
+        finished?;
+        drop(venue);
+        let unknown = || Changes { list: Vec::new(), is_truncated: true };
+        run.changes = job.diff.then(|| self.diff().unwrap_or_else(|_| unknown()));
+        match self.ending().filter(|_| run.status == Status::Crashed) {
+            Some(DESTROYED) => (run.status, run.error) = (Status::Cancelled, None),
+            Some(TOO_OLD) => {
+                let error = RunError::new("SandboxLifetime", "the sandbox reached its lifetime");
+                (run.status, run.error) = (Status::Timeout, Some(error));
+            }
+            _ => {}
+        }
+        Ok(run)
+    }
+
+    /// Makes the job this sandbox's, and checks it.
+    pub(super) fn admit(
+        &self,
+        mut job: Job,
+        attach: &Attach,
+    ) -> Result<(Job, Limits, Plan), Error> {
+        let (family, pool) = (&self.family, &self.family.pool);
+        let recipe = pool.image.recipe();
+        catalog::check_language(&job, recipe)?;
+        if job
+            .image
+            .as_ref()
+            .is_some_and(|it| !catalog::answers_to(recipe, it) && it != self.image())
+        {
+            return Err(Error::invalid("image", format!("the sandbox's is {}", recipe.name)));
+        }
+        if let Some(field) = job.package_field() {
+            return Err(Error::invalid(field, "a sandbox gets its packages as it starts"));
+        }
+        let is_command = job.code.is_none() && job.inputs.is_none() && !job.args.is_empty();
+        job.mode = job.mode.or(is_command.then_some(Mode::Command));
+        job.image = Some(recipe.name.clone());
+        job.env = family.env.clone().into_iter().chain(job.env).collect();
+        job.labels = family.labels.clone().into_iter().chain(job.labels).collect();
+        let limits = self.ceilings().admit(&job, !attach.discards_output)?;
+        let plan = Plan::new(&job, recipe, pool.volume.as_ref(), false)?;
+        self.shared().spend(&family.tenant)?;
+        Ok((job, limits, plan))
+    }
+
+    pub(super) fn execution<'a>(&'a self, job: &'a Job, limits: Limits) -> Execution<'a> {
+        let (shared, pool, instance) = (self.shared(), &*self.family.pool, &*self.instance);
+        Execution { shared, pool, instance, job, limits, sandbox: Some(&self.id) }
+    }
+
+    pub(super) fn main_file(&self) -> Option<PathBuf> {
+        plan::main_path(self.family.pool.image.recipe())
+    }
+
+    /// Makes room for a job's source.
+    fn lend(&self) -> Result<(), Error> {
+        let (mut loan, main_file) = (lock(&self.loan), self.main_file().unwrap_or_default());
+        *loan = match self.session.call(Request::Rename([&main_file.to_string_lossy(), ASIDE])) {
+            Err(Error::Guest { kind: ErrorKind::NotFound, .. }) => Some(false),
+            moved => moved.map(|_| Some(true))?,
+        };
+        Ok(())
+    }
+
+    /// Undoes that. If the program has made it impossible, its files stay as it left them.
+    pub(super) fn reclaim(&self) {
+        let (mut loan, main_file) = (lock(&self.loan), self.main_file().unwrap_or_default());
+        let _ = match loan.take() {
+            Some(true) => self.session.tell(Request::Rename([ASIDE, &main_file.to_string_lossy()])),
+            Some(false) => self.session.tell(Request::Remove(main_file.as_os_str().as_bytes())),
+            None => Ok(()),
+        };
+    }
+}

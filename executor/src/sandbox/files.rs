@@ -1,0 +1,154 @@
+//! A sandbox's files. A relative path starts at `/workspace`, and the guest's user does the work.
+
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use oncevm_protocol::session::{Request, Source};
+use serde::{Serialize, Serializer};
+
+use super::Sandbox;
+use super::activity::Active;
+use super::commands::ASIDE;
+use crate::changes::Names;
+use crate::pool::lock;
+use crate::session::{Entries, Listed, Reader, Session, refused};
+use crate::{Changes, Error, FileKind};
+
+/// Something in a folder of a sandbox.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FileInfo {
+    /// The folder that was listed, and its name.
+    pub path: PathBuf,
+    /// What it is. A link is not followed.
+    pub kind: FileKind,
+    /// Its permission bits.
+    pub mode: u32,
+    /// A file's length.
+    pub size: u64,
+    /// A link's target.
+    pub target: Option<PathBuf>,
+}
+
+struct FileReader {
+    reader: Reader,
+    _active: Active,
+}
+
+impl Read for FileReader {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.reader.read(into)
+    }
+}
+
+impl Sandbox {
+    /// Writes a file, and makes its folders. A relative path starts at `/workspace`.
+    pub fn write_file(&self, path: impl AsRef<Path>, content: impl Read) -> Result<(), Error> {
+        self.write(path.as_ref(), content, None)
+    }
+
+    /// The same with these permission bits, such as `0o755`.
+    pub fn write_file_with_mode(
+        &self,
+        path: impl AsRef<Path>,
+        content: impl Read,
+        mode: u32,
+    ) -> Result<(), Error> {
+        if mode > 0o777 {
+            return Err(Error::invalid("mode", "it is above 0o777"));
+        }
+        self.write(path.as_ref(), content, Some(mode))
+    }
+
+    fn write(&self, path: &Path, content: impl Read, mode: Option<u32>) -> Result<(), Error> {
+        let _active = self.activity.begin()?;
+        let mut writer = self.session.writer();
+        writer.file(path, mode, content).and_then(|()| writer.commit())
+    }
+
+    /// Opens a regular file, which is fetched as it is read. The guest decides how long it is.
+    pub fn read_file<P: AsRef<Path>>(&self, path: P) -> Result<impl Read + Send + use<P>, Error> {
+        let (_active, path) = (self.activity.begin()?, Session::locate(path.as_ref())?);
+        let reader = Reader::open(&self.session, Source::File(path.as_os_str().as_bytes()))?;
+        Ok(FileReader { reader, _active })
+    }
+
+    /// What a folder holds, by name. It is refused past the ceilings of a diff.
+    pub fn list(&self, folder: impl AsRef<Path>) -> Result<Vec<FileInfo>, Error> {
+        let _active = self.activity.begin()?;
+        let folder: PathBuf = Session::locate(folder.as_ref())?.components().collect();
+        let mut entries =
+            Entries::open(&self.session, Source::Folder(folder.as_os_str().as_bytes()))?;
+        let (mut list, mut bytes) = (Vec::new(), 0);
+        while let Some(Listed { path, kind, mode, size, target, .. }) = entries.next()? {
+            bytes += [&path]
+                .into_iter()
+                .chain(&target)
+                .map(|it| it.as_os_str().len() as u64)
+                .sum::<u64>();
+            if list.len() as u64 >= self.ceilings().changes || bytes > self.ceilings().changes_bytes
+            {
+                return Err(refused(ErrorKind::InvalidData, "the folder holds too much to list"));
+            }
+            list.push(FileInfo { path, kind: FileKind::of(kind), mode, size, target });
+        }
+        Ok(list)
+    }
+
+    /// Removes a file, a link, or a folder with all that it holds.
+    pub fn remove(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        let _active = self.activity.begin()?;
+        if path.as_ref().file_name().is_none() {
+            return Err(Error::invalid("path", "it must end in the name of what to remove"));
+        }
+        let path = Session::locate(path.as_ref())?;
+        self.session.call(Request::Remove(path.as_os_str().as_bytes())).map(drop)
+    }
+
+    /// What differs from the files that it started with. Its processes go on meanwhile.
+    pub fn diff(&self) -> Result<Changes, Error> {
+        let _active = self.activity.begin()?;
+        let loan = lock(&self.loan);
+        let ours = loan.and_then(|_| self.main_file()).map(|main_file| [main_file, ASIDE.into()]);
+        let changes = Changes::receive(&self.session, self.ceilings())?;
+        Ok(changes.without(ours.as_ref().map_or(&[], |paths| paths)))
+    }
+
+    /// Makes its files as they are now the baseline of later diffs. It waits for code that runs.
+    pub fn reset_diff(&self) -> Result<(), Error> {
+        let (_active, _turn) = (self.activity.begin()?, lock(&self.script));
+        self.session.call(Request::Rebase).map(drop)
+    }
+}
+
+/// Something in a folder.
+#[derive(Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+struct FileInfoJson {
+    #[serde(flatten)]
+    names: Names,
+    kind: FileKind,
+    /// The permission bits, as a number.
+    mode: u32,
+    size: u64,
+}
+
+impl Serialize for FileInfo {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let names = Names::new(&self.path, self.target.as_deref());
+        FileInfoJson { names, kind: self.kind, mode: self.mode, size: self.size }
+            .serialize(serializer)
+    }
+}
+
+#[cfg(feature = "schema")]
+impl schemars::JsonSchema for FileInfo {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "FileInfo".into()
+    }
+
+    fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        FileInfoJson::json_schema(generator)
+    }
+}

@@ -1,0 +1,194 @@
+//! One VM for one tenant, for many commands.
+
+mod activity;
+mod archive;
+mod checkpoint;
+mod commands;
+mod files;
+mod processes;
+mod seats;
+mod spec;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use oncevm_protocol::ToGuest;
+use oncevm_protocol::session::Request;
+
+use self::activity::Activity;
+pub use self::checkpoint::Checkpoint;
+pub use self::files::FileInfo;
+pub use self::processes::{Process, ProcessOutput};
+pub(crate) use self::seats::Seats;
+pub use self::spec::{SandboxRequest, SandboxSpec};
+use crate::executor::Shared;
+use crate::pool::{Instance, Pool};
+use crate::session::{DESTROYED, Deadline, Owner, Session};
+use crate::{Ceilings, Error, Executor, plan};
+
+const TOO_OLD: &str = "it reached its lifetime";
+
+/// A VM that lasts for many commands. Any thread may use it.
+///
+/// It is destroyed when it is dropped, when it has been idle for too long, and at the end of its
+/// lifetime. Every method then fails with [`Error::SandboxEnded`].
+///
+/// ```no_run
+/// use oncevm_executor::{Executor, Job, SandboxSpec};
+///
+/// let executor = Executor::builder().start()?;
+/// let sandbox = executor.sandbox(SandboxSpec::new("bash").file("count", "1"))?;
+/// let copy = sandbox.fork()?;
+/// sandbox.run(Job::exec(["rm", "count"]))?;
+/// assert_eq!(copy.run(Job::exec(["cat", "count"]))?.stdout, "1");
+/// # Ok::<(), oncevm_executor::Error>(())
+/// ```
+pub struct Sandbox {
+    // Fields drop in order: the VM goes before what it was made from.
+    session: Owner,
+    activity: Arc<Activity>,
+    processes: Mutex<BTreeMap<u32, Process>>,
+    _lifetime: Deadline,
+    instance: Arc<Instance>,
+    checkpoint: Option<Checkpoint>,
+    family: Arc<Family>,
+    id: String,
+    started: Instant,
+    /// Held while code runs, since its source, inputs and result each have one place.
+    script: Mutex<()>,
+    /// While the source's place is lent to a job: whether a file was moved out of it.
+    loan: Mutex<Option<bool>>,
+}
+
+/// What a sandbox and its copies have in common.
+struct Family {
+    pool: Arc<Pool>,
+    executor: Executor,
+    tenant: String,
+    env: BTreeMap<String, String>,
+    labels: BTreeMap<String, String>,
+    packages: Vec<String>,
+    lifetime: Duration,
+    idle: Duration,
+}
+
+impl Executor {
+    /// Starts a sandbox, and returns when it has its files.
+    pub fn sandbox(&self, spec: SandboxSpec) -> Result<Sandbox, Error> {
+        let (job, ceilings) = (&spec.job, self.0.ceilings_of(&spec.job.tenant));
+        ceilings.check_contents(job)?;
+        let (lifetime, idle) = spec.times(ceilings)?;
+        let base = self.base_pool(job)?;
+        let packages = self.packages_of(job, base.image.recipe())?;
+        self.0.spend(&job.tenant)?;
+        let family = Arc::new(Family {
+            pool: packages.map_or(Ok(base.clone()), |packages| self.pool_with(&base, &packages))?,
+            executor: self.clone(),
+            tenant: job.tenant.clone(),
+            env: job.env.clone(),
+            labels: job.labels.clone(),
+            packages: job.packages.clone(),
+            lifetime,
+            idle,
+        });
+        let sandbox = Sandbox::start(&family, 0, || self.0.pools.take(&family.pool))?;
+        let _active = sandbox.activity.begin()?;
+        let mut frames = sandbox.instance.seed_frame()?;
+        plan::push(&mut frames, &ToGuest::OpenSession { now: plan::now(), keeps_runner: false });
+        sandbox.session.send_frames(&frames)?;
+        if !job.files.is_empty() {
+            job.send_files(&sandbox.session, None).map_err(|error| match error {
+                Error::Guest { problem, .. } => Error::invalid("files", problem),
+                other => other,
+            })?;
+            sandbox.session.call(Request::Rebase)?;
+        }
+        Ok(sandbox)
+    }
+}
+
+impl Sandbox {
+    fn start(
+        family: &Arc<Family>,
+        first_number: u32,
+        restore: impl FnOnce() -> Result<Instance, Error>,
+    ) -> Result<Self, Error> {
+        let (shared, tenant) = (&*family.executor.0, &family.tenant);
+        let memory_mib = family.pool.maker.guest.memory_mib.into();
+        let seat = shared.seats.take(shared, tenant, memory_mib)?;
+        // It keeps the memory, but does not count as a running job.
+        let memory = shared.enter(tenant, memory_mib, None)?.map(|(_, memory)| memory);
+        let instance = Arc::new(restore()?);
+        let session = Session::start(instance.clone(), first_number, (seat, memory))?;
+        let name = shared.name.as_ref().map(|name| format!("{name}.")).unwrap_or_default();
+        Ok(Self {
+            activity: Activity::new(&session, family.idle),
+            _lifetime: session.deadline(family.lifetime, TOO_OLD),
+            session,
+            processes: Mutex::default(),
+            instance,
+            checkpoint: None,
+            family: family.clone(),
+            id: name + &plan::new_id()?,
+            started: Instant::now(),
+            script: Mutex::default(),
+            loan: Mutex::default(),
+        })
+    }
+
+    /// Random, after the [executor's name](crate::Builder::name) if it has one.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The digest of its image.
+    pub fn image(&self) -> &str {
+        self.family.pool.image.digest()
+    }
+
+    /// The name of its image.
+    pub fn image_name(&self) -> &str {
+        self.family.pool.image.name()
+    }
+
+    /// The packages that it was asked to have.
+    pub fn packages(&self) -> &[String] {
+        &self.family.packages
+    }
+
+    /// Its labels.
+    pub fn labels(&self) -> &BTreeMap<String, String> {
+        &self.family.labels
+    }
+
+    /// What remains of its lifetime.
+    pub fn time_left(&self) -> Duration {
+        self.family.lifetime.saturating_sub(self.started.elapsed())
+    }
+
+    /// Why it is gone, once it is. Asking does not count as using it.
+    pub fn ending(&self) -> Option<&str> {
+        self.session.ending()
+    }
+
+    /// Destroys the VM now, though other threads still use it.
+    pub fn destroy(&self) {
+        self.session.end(DESTROYED);
+    }
+
+    fn shared(&self) -> &Shared {
+        &self.family.executor.0
+    }
+
+    fn ceilings(&self) -> &Ceilings {
+        self.shared().ceilings_of(&self.family.tenant)
+    }
+}
+
+impl fmt::Debug for Sandbox {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Sandbox").field("id", &self.id).finish_non_exhaustive()
+    }
+}

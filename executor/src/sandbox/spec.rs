@@ -1,0 +1,131 @@
+//! What a sandbox is to be.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use crate::job::{FileJson, check_time, few, milliseconds, parse};
+use crate::{Ceilings, Error, Job, Project};
+
+const USUAL_LIFETIME_MS: u64 = 600_000;
+const USUAL_IDLE: Duration = Duration::from_secs(300);
+
+/// A request for a [`crate::Sandbox`]. It is checked when the sandbox is started.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct SandboxSpec {
+    /// Only what the methods below set.
+    pub(super) job: Job,
+    lifetime_ms: Option<u64>,
+    idle_ms: Option<u64>,
+}
+
+/// A field that is `null` counts as absent.
+#[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub struct SandboxRequest {
+    /// A language or its alias. Give this or `image`.
+    language: Option<String>,
+    /// An image's name or digest.
+    image: Option<String>,
+    /// Files for the workspace, which are the baseline of its diff.
+    #[serde(default, deserialize_with = "few")]
+    files: Option<Vec<FileJson>>,
+    /// Dependencies, in the language's own notation.
+    #[serde(default, deserialize_with = "few")]
+    packages: Option<Vec<String>>,
+    /// The text of a requirements or lock file.
+    requirements: Option<String>,
+    /// Variables for every program.
+    #[serde(default, deserialize_with = "few")]
+    env: Option<BTreeMap<String, String>>,
+    /// Copied to the audit records and traces of the sandbox and its runs.
+    #[serde(default, deserialize_with = "few")]
+    labels: Option<BTreeMap<String, String>>,
+    /// When it is destroyed at the latest, by default after 600,000.
+    #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
+    lifetime_ms: Option<u64>,
+    /// How long it lasts without a request, by default 300,000.
+    #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
+    idle_ms: Option<u64>,
+}
+
+impl SandboxSpec {
+    /// `image` is a language, or an image's name or digest.
+    pub fn new(image: impl Into<String>) -> Self {
+        Self { job: Job::default().image(image), lifetime_ms: None, idle_ms: None }
+    }
+
+    /// Reads a request as `docs/sandboxes.md` describes it.
+    pub fn from_json(text: &[u8]) -> Result<Self, Error> {
+        let request: SandboxRequest = parse(text)?;
+        let job = Job {
+            language: request.language,
+            image: request.image,
+            files: FileJson::uploads(request.files)?,
+            packages: request.packages.unwrap_or_default(),
+            requirements: request.requirements,
+            env: request.env.unwrap_or_default(),
+            labels: request.labels.unwrap_or_default(),
+            ..Job::default()
+        };
+        Ok(Self { job, lifetime_ms: request.lifetime_ms, idle_ms: request.idle_ms })
+    }
+
+    /// As [`Job::file`]. The files that a sandbox starts with are the baseline of its diff.
+    pub fn file(self, path: impl Into<PathBuf>, content: impl AsRef<[u8]>) -> Self {
+        Self { job: self.job.file(path, content), ..self }
+    }
+
+    /// As [`Job::project`].
+    pub fn project(self, project: &Project) -> Self {
+        Self { job: self.job.project(project), ..self }
+    }
+
+    /// As [`Job::packages`].
+    pub fn packages(self, packages: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { job: self.job.packages(packages), ..self }
+    }
+
+    /// As [`Job::requirements`].
+    pub fn requirements(self, text: impl Into<String>) -> Self {
+        Self { job: self.job.requirements(text), ..self }
+    }
+
+    /// Sets a variable for every program.
+    pub fn env(self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        Self { job: self.job.env(name, value), ..self }
+    }
+
+    /// Attaches a label to the sandbox and to its jobs.
+    pub fn label(self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        Self { job: self.job.label(name, value), ..self }
+    }
+
+    /// Whose it is. Its jobs and its copies are that tenant's too.
+    pub fn tenant(self, name: impl Into<String>) -> Self {
+        Self { job: self.job.tenant(name), ..self }
+    }
+
+    /// When it is destroyed at the latest, by default after ten minutes.
+    pub fn lifetime(self, limit: Duration) -> Self {
+        Self { lifetime_ms: Some(milliseconds(limit)), ..self }
+    }
+
+    /// How long it lasts while none of its methods is called, by default five minutes.
+    pub fn idle_timeout(self, limit: Duration) -> Self {
+        Self { idle_ms: Some(milliseconds(limit)), ..self }
+    }
+
+    /// The lifetime and the idle timeout.
+    pub(super) fn times(&self, ceilings: &Ceilings) -> Result<(Duration, Duration), Error> {
+        let usual = Duration::from_millis(USUAL_LIFETIME_MS.min(ceilings.lifetime_ms));
+        Ok((
+            check_time("lifetime_ms", self.lifetime_ms, ceilings.lifetime_ms)?.unwrap_or(usual),
+            check_time("idle_ms", self.idle_ms, ceilings.lifetime_ms)?.unwrap_or(USUAL_IDLE),
+        ))
+    }
+}

@@ -1,0 +1,168 @@
+//! `/v1/sandboxes`: making, listing, forking and deleting them.
+
+pub(super) mod files;
+pub(super) mod processes;
+mod visit;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use axum::extract::{Request, State};
+use axum::response::Response;
+use axum::routing::{delete, get, post};
+use axum::{Extension, Router};
+use oncevm_executor::{Sandbox, SandboxSpec};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+
+pub(super) use self::visit::Visit;
+use super::problem::{Code, Problem};
+use super::{Shared, body, json, runs};
+use crate::serve::Service;
+use crate::serve::call::Caller;
+use crate::serve::sandboxes::Kept;
+
+const MAX_COPIES: u32 = 256;
+
+pub(super) fn routes() -> Router<Arc<Service>> {
+    let of_one = [
+        ("", get(describe).delete(destroy)),
+        ("/runs", post(runs::create_in_sandbox)),
+        ("/forks", post(fork)),
+        ("/file", get(files::read).put(files::write).delete(files::remove)),
+        ("/entries", get(files::list)),
+        ("/archive", get(files::read_tar).put(files::write_tar)),
+        ("/changes", get(files::diff).delete(files::reset_diff)),
+        ("/processes", get(processes::list).post(processes::spawn)),
+        ("/processes/{process}", delete(processes::remove)),
+        ("/processes/{process}/output", post(processes::read)),
+        ("/processes/{process}/input", post(processes::write)),
+        ("/processes/{process}/signal", post(processes::signal)),
+    ];
+    let router = Router::new().route("/v1/sandboxes", get(list).post(create));
+    of_one.into_iter().fold(router, |router, (path, methods)| {
+        router.route(&format!("/v1/sandboxes/{{id}}{path}"), methods)
+    })
+}
+
+/// A sandbox.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Sandbox")]
+pub(super) struct Description {
+    /// It begins with the executor's name and a dot, if that has a name.
+    id: String,
+    /// The digest of its image.
+    image: String,
+    image_name: String,
+    /// The sandbox that it is a copy of.
+    parent: Option<String>,
+    labels: BTreeMap<String, String>,
+    /// What remains of its lifetime.
+    expires_in_ms: u64,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Sandboxes {
+    sandboxes: Vec<Description>,
+}
+
+/// It is done.
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Done {}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ForkRequest {
+    /// The number of copies, by default 1.
+    #[schemars(range(min = 1, max = MAX_COPIES))]
+    count: Option<u32>,
+}
+
+impl Description {
+    fn of(kept: &Arc<Kept>) -> Self {
+        let Kept { sandbox, parent, .. } = &**kept;
+        Self {
+            id: sandbox.id().into(),
+            image: sandbox.image().into(),
+            image_name: sandbox.image_name().into(),
+            parent: parent.clone(),
+            labels: sandbox.labels().clone(),
+            expires_in_ms: sandbox.time_left().as_millis().try_into().unwrap_or(u64::MAX),
+        }
+    }
+}
+
+async fn create(
+    State(service): Shared,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+) -> Result<Response, Problem> {
+    refuse_if_draining(&service)?;
+    let (head, body) = request.into_parts();
+    let (bytes, charge) =
+        body::read(&caller, &head.headers, body, service.config.http.client_timeout()).await?;
+    let start = move || {
+        let _charge = charge;
+        let spec =
+            SandboxSpec::from_json(&{ bytes })?.tenant(caller.tenant.clone().unwrap_or_default());
+        keep(&service, &caller, service.executor.sandbox(spec)?, None)
+    };
+    Ok(json(&spawn_blocking(start).await??))
+}
+
+async fn fork(visit: Visit, request: Request) -> Result<Response, Problem> {
+    refuse_if_draining(&visit.service)?;
+    let ForkRequest { count } = visit.parse(request).await?;
+    let count = Some(count.unwrap_or(1)).filter(|count| (1..=MAX_COPIES).contains(count));
+    let count = count
+        .ok_or_else(|| Problem::invalid("count", format!("it must be from 1 to {MAX_COPIES}")))?;
+    let fork = move |visit: &Visit| {
+        let checkpoint = visit.sandbox().checkpoint()?;
+        // If one cannot start, the others are dropped with this.
+        let copies: Result<Vec<_>, _> = (0..count).map(|_| checkpoint.start()).collect();
+        let keep = |copy| keep(&visit.service, &visit.caller, copy, Some(visit.sandbox().id()));
+        Ok(Sandboxes { sandboxes: copies?.into_iter().map(keep).collect::<Result<_, _>>()? })
+    };
+    visit.answer(fork).await
+}
+
+async fn list(State(service): Shared, Extension(caller): Extension<Caller>) -> Response {
+    json(&Sandboxes {
+        sandboxes: service.sandboxes.of(&caller).iter().map(Description::of).collect(),
+    })
+}
+
+async fn describe(visit: Visit) -> Response {
+    json(&Description::of(&visit.kept))
+}
+
+async fn destroy(visit: Visit) -> Result<Response, Problem> {
+    let destroy = |visit: &Visit| {
+        visit.sandbox().destroy();
+        visit.service.sweep();
+        Ok(Done {})
+    };
+    visit.answer(destroy).await
+}
+
+fn keep(
+    service: &Service,
+    caller: &Caller,
+    sandbox: Sandbox,
+    parent: Option<&str>,
+) -> Result<Description, Problem> {
+    let kept = service.keep(caller, sandbox, parent).map_err(|error| {
+        let cause = format!("cannot record the start of a sandbox: {error}");
+        Problem::hidden(Code::HostFault, cause, "the sandbox could not be recorded")
+    });
+    kept.map(|kept| Description::of(&kept))
+}
+
+fn refuse_if_draining(service: &Service) -> Result<(), Problem> {
+    match service.is_draining.load(Ordering::SeqCst) {
+        true => Err(Problem::new(Code::NotReady, "it is draining, so a sandbox would not last")),
+        false => Ok(()),
+    }
+}

@@ -1,0 +1,113 @@
+//! The sandboxes that the service keeps for its tenants. To any other tenant, one does not exist.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use oncevm_executor::Sandbox;
+use tokio::sync::Semaphore;
+
+use super::Service;
+use super::call::Caller;
+use crate::tell;
+
+/// Each holds a thread for as long as the guest takes.
+const MAX_CALLS: usize = 32;
+/// For so many sandboxes that are gone, their tenant is still told why.
+const REMEMBERED: usize = 4096;
+const SWEEP_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Sandboxes(Mutex<Register>);
+
+#[derive(Default)]
+struct Register {
+    alive: BTreeMap<String, Arc<Kept>>,
+    /// Id, tenant and reason, oldest first.
+    ended: VecDeque<(String, Option<String>, String)>,
+}
+
+pub(super) struct Kept {
+    pub(super) sandbox: Sandbox,
+    /// The id of the sandbox that it is a copy of.
+    pub(super) parent: Option<String>,
+    pub(super) calls: Arc<Semaphore>,
+    owner: Caller,
+}
+
+impl Sandboxes {
+    /// An error is why it has ended, if it ever was this caller's.
+    pub(super) fn find(&self, caller: &Caller, id: &str) -> Result<Arc<Kept>, Option<String>> {
+        let register = self.register();
+        match register.alive.get(id).filter(|kept| kept.owner.tenant == caller.tenant) {
+            Some(kept) => {
+                kept.sandbox.ending().map_or(Ok(kept.clone()), |why| Err(Some(why.into())))
+            }
+            None => {
+                let found = register.ended.iter().find(|it| it.0 == id && it.1 == caller.tenant);
+                Err(found.map(|(.., reason)| reason.clone()))
+            }
+        }
+    }
+
+    pub(super) fn of(&self, caller: &Caller) -> Vec<Arc<Kept>> {
+        let is_listed = |kept: &&Arc<Kept>| {
+            kept.owner.tenant == caller.tenant && kept.sandbox.ending().is_none()
+        };
+        self.register().alive.values().filter(is_listed).cloned().collect()
+    }
+
+    fn register(&self) -> MutexGuard<'_, Register> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Service {
+    /// One that cannot be recorded is destroyed.
+    pub(super) fn keep(
+        &self,
+        caller: &Caller,
+        sandbox: Sandbox,
+        parent: Option<&str>,
+    ) -> std::io::Result<Arc<Kept>> {
+        self.audit.iter().try_for_each(|audit| audit.sandbox_start(caller, &sandbox, parent))?;
+        let (parent, calls) = (parent.map(String::from), Arc::new(Semaphore::new(MAX_CALLS)));
+        let kept = Arc::new(Kept { sandbox, parent, calls, owner: caller.clone() });
+        self.sandboxes.register().alive.insert(kept.sandbox.id().into(), kept.clone());
+        Ok(kept)
+    }
+
+    /// Records and frees those that have ended.
+    pub(super) fn sweep(&self) {
+        let mut register = self.sandboxes.register();
+        let ended: Vec<_> =
+            register.alive.extract_if(.., |_, it| it.sandbox.ending().is_some()).collect();
+        let reason = |kept: &Kept| kept.sandbox.ending().unwrap_or_default().to_owned();
+        register
+            .ended
+            .extend(ended.iter().map(|(id, it)| (id.clone(), it.owner.tenant.clone(), reason(it))));
+        let surplus = register.ended.len().saturating_sub(REMEMBERED);
+        register.ended.drain(..surplus);
+        drop(register);
+        for (id, kept) in ended {
+            if let Some(Err(error)) =
+                self.audit.as_ref().map(|it| it.sandbox_end(&kept.owner, &id, &reason(&kept)))
+            {
+                tell(format_args!("cannot record the end of sandbox {id}: {error}"));
+            }
+        }
+    }
+
+    pub(super) fn destroy_sandboxes(&self) {
+        self.sandboxes.register().alive.values().for_each(|kept| kept.sandbox.destroy());
+        self.sweep();
+    }
+}
+
+pub(super) async fn sweep_for_ever(service: Arc<Service>) {
+    loop {
+        tokio::time::sleep(SWEEP_EVERY).await;
+        let service = service.clone();
+        let _ = tokio::task::spawn_blocking(move || service.sweep()).await;
+    }
+}

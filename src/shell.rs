@@ -1,0 +1,133 @@
+//! `oncevm shell`: a terminal in a sandbox.
+
+use std::io::{self, IsTerminal, Read, Write};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use oncevm_executor::{Attach, Ceilings, Job, Process, Sandbox, SandboxSpec};
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
+
+use crate::run::{self, SIGNALED, TIMED_OUT, duration, pair};
+use crate::{Failure, set, tell, workbench};
+
+const SHELL: [&str; 3] = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
+/// The sandbox outlives the shell by this much, so that its changes are not lost with it.
+const FOR_THE_DIFF: Duration = Duration::from_secs(600);
+/// How soon a new size of the window is noticed.
+const TICK: Duration = Duration::from_millis(250);
+
+const EXAMPLES: &str = "\
+Examples:
+  oncevm shell
+  oncevm shell python --dir . -p pytest --patch work.patch
+
+Without a terminal, it runs the commands on its standard input.";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Arguments {
+    /// A language, or an image's name or digest
+    #[arg(default_value = "bash")]
+    image: String,
+    /// End the shell after this time, such as 90s or 120m
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10m")]
+    lifetime: Duration,
+    /// Set an environment variable
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = pair)]
+    env: Vec<(String, String)>,
+    #[command(flatten)]
+    workbench: workbench::Flags,
+}
+
+pub(crate) fn execute(arguments: &Arguments) -> Result<u8, Failure> {
+    let Arguments { image, lifetime, env, workbench } = arguments;
+    let project = workbench.project()?;
+    let mut ceilings = Ceilings::default();
+    (ceilings.time_ms, ceilings.lifetime_ms) = (u64::MAX, u64::MAX);
+    let whole_life = lifetime.saturating_add(FOR_THE_DIFF);
+    let mut spec = SandboxSpec::new(image).lifetime(whole_life).idle_timeout(whole_life);
+    spec = set(
+        spec.packages(&workbench.packages),
+        workbench.requirements()?,
+        SandboxSpec::requirements,
+    );
+    spec = set(spec, project.as_ref(), SandboxSpec::project);
+    spec = env.iter().fold(spec, |spec, (name, value)| spec.env(name, value));
+    let sandbox = workbench.executor(ceilings).start()?.sandbox(spec)?;
+
+    let stdin = io::stdin();
+    let code = if stdin.is_terminal() && !workbench.patches_to_stdout() {
+        interact(&sandbox, *lifetime)?
+    } else {
+        let job = Job::exec(SHELL).wall_time(*lifetime);
+        let attach = Attach::new().stdin(&stdin);
+        run::stream(attach, workbench, |attach| sandbox.run_attached(job, attach))?.0
+    };
+    if workbench.wants_changes() {
+        let changes = sandbox.diff()?;
+        workbench.list(&changes);
+        workbench.deliver(project.as_ref(), &changes)?;
+    }
+    Ok(code)
+}
+
+fn interact(sandbox: &Sandbox, lifetime: Duration) -> Result<u8, Failure> {
+    let kind = std::env::var("TERM").unwrap_or_default();
+    // An image describes few kinds of terminal, and most others speak xterm's language.
+    let is_known = ["dumb", "linux", "screen", "tmux", "vt100", "xterm"]
+        .contains(&kind.trim_end_matches("-256color"));
+    let job = Job::exec(SHELL).env("TERM", if is_known { &kind } else { "xterm-256color" });
+    let (mut size, started) = (window_size(), Instant::now());
+    let shell = sandbox.spawn_on_terminal(job, size)?;
+    let raw_mode = RawMode::enter()?;
+    let typed_at = shell.clone();
+    thread::Builder::new().spawn(move || forward_keys(&typed_at))?;
+    while started.elapsed() < lifetime {
+        let output = shell.read(TICK)?;
+        io::stdout().write_all(&output.stdout).and_then(|()| io::stdout().flush())?;
+        if let Some(code) = output.exit_code.or(output.signal.map(|it| it | i32::from(SIGNALED))) {
+            return Ok(code as u8);
+        }
+        if window_size() != size {
+            size = window_size();
+            shell.resize(size)?;
+        }
+    }
+    drop(raw_mode);
+    sandbox.remove_process(shell.id())?;
+    tell("the shell has reached its --lifetime");
+    Ok(TIMED_OUT)
+}
+
+fn forward_keys(shell: &Process) {
+    let mut keys = [0; 4096];
+    while let Ok(count @ 1..) = io::stdin().read(&mut keys) {
+        // What a busy program has not read stays queued in the guest.
+        let _ = shell.write(&keys[..count]);
+    }
+    let _ = shell.close_stdin();
+}
+
+fn window_size() -> [u16; 2] {
+    let size = tcgetwinsize(io::stdin()).ok().filter(|size| size.ws_col > 0);
+    size.map_or([80, 24], |size| [size.ws_col, size.ws_row])
+}
+
+/// While it lasts, every key goes to the guest, Ctrl-C included.
+struct RawMode(Termios);
+
+impl RawMode {
+    fn enter() -> io::Result<Self> {
+        let before = tcgetattr(io::stdin())?;
+        let mut raw = before.clone();
+        raw.make_raw();
+        tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
+        Ok(Self(before))
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        let _ = tcsetattr(io::stdin(), OptionalActions::Drain, &self.0);
+    }
+}

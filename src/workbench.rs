@@ -1,0 +1,141 @@
+//! The flags that `run` and `shell` share: a project and packages in, and changes out.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use oncevm_executor::unstable::as_utf8;
+use oncevm_executor::{Builder, Ceilings, ChangeKind, Changes, Executor, FileKind, Project};
+
+use crate::progress::Bars;
+use crate::{Failure, read_file, tell};
+
+const MAX_REQUIREMENTS_BYTES: u64 = 16 << 20;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Files and packages")]
+pub(crate) struct Flags {
+    /// Copy this folder into /workspace, without .git and what .gitignore names
+    #[arg(long, value_name = "PROJECT")]
+    dir: Option<PathBuf>,
+    /// Copy ignored files too, in and back
+    #[arg(long, requires = "dir")]
+    no_ignore: bool,
+    /// Report what changed, anywhere in the guest
+    #[arg(long)]
+    diff: bool,
+    /// Write what changed in the project as a patch for git apply, or - for standard output
+    #[arg(long, value_name = "FILE", requires = "dir")]
+    patch: Option<PathBuf>,
+    /// Write what changed back to the project
+    #[arg(long, requires = "dir")]
+    apply: bool,
+    /// Provide a package, in the language's own notation
+    #[arg(short, long = "package", visible_alias = "packages", value_name = "SPEC")]
+    pub(crate) packages: Vec<String>,
+    /// Provide the packages of a requirements or lock file
+    #[arg(short, long, value_name = "FILE")]
+    requirements: Option<PathBuf>,
+}
+
+impl Flags {
+    pub(crate) fn wants_changes(&self) -> bool {
+        self.diff || self.patch.is_some() || self.apply
+    }
+
+    pub(crate) fn patches_to_stdout(&self) -> bool {
+        self.patch.as_ref().is_some_and(|path| path == "-")
+    }
+
+    /// Whoever types the command is the operator, and a project's changes are no use in part.
+    pub(crate) fn executor(&self, mut ceilings: Ceilings) -> Builder {
+        if self.dir.is_some() {
+            (ceilings.changes, ceilings.changes_bytes) = (1_000_000, 1 << 30);
+        }
+        Executor::builder().progress(Bars::default()).allow_packages(true).ceilings(ceilings)
+    }
+
+    pub(crate) fn project(&self) -> Result<Option<Project>, Failure> {
+        // Rather now than after the work.
+        if let Some(path) = &self.patch
+            && (path.is_dir() || !Path::new(".").join(path).parent().is_some_and(Path::is_dir))
+        {
+            return Err(format!("cannot write a patch to {}", path.display()).into());
+        }
+        let open = if self.no_ignore { Project::open_with_ignored } else { Project::open };
+        Ok(self.dir.as_ref().map(open).transpose()?)
+    }
+
+    pub(crate) fn requirements(&self) -> Result<Option<String>, Failure> {
+        let Some(path) = &self.requirements else { return Ok(None) };
+        let bytes = read_file(path, MAX_REQUIREMENTS_BYTES)?;
+        let text = as_utf8(&bytes).map_err(|problem| format!("{}: {problem}", path.display()))?;
+        // Only a comment can have other characters.
+        Ok(Some(String::from_utf8_lossy(&text).into()))
+    }
+
+    /// Lists the changes on standard error, if that was asked for.
+    pub(crate) fn list(&self, changes: &Changes) {
+        for change in changes.list.iter().filter(|_| self.diff) {
+            let verb = match change.change {
+                ChangeKind::Added => "added",
+                ChangeKind::Deleted => "deleted",
+                _ => "modified",
+            };
+            let slash = if change.kind == FileKind::Directory { "/" } else { "" };
+            tell(format_args!("{verb:8} {}{slash}", change.path.to_string_lossy().escape_debug()));
+        }
+        if self.diff && changes.is_truncated {
+            tell("the changes are cut short");
+        }
+    }
+
+    /// Writes the patch, and applies the changes. If that fails, they are kept in a file.
+    pub(crate) fn deliver(
+        &self,
+        project: Option<&Project>,
+        changes: &Changes,
+    ) -> Result<(), Failure> {
+        let Some(project) = project.filter(|_| self.patch.is_some() || self.apply) else {
+            return Ok(());
+        };
+        let in_workspace = changes.list.iter().filter(|it| it.path.starts_with("/workspace/"));
+        let mut ignored =
+            in_workspace.filter(|it| it.kind != FileKind::Directory && project.leaves_out(it));
+        if let Some(first) = ignored.next() {
+            let (path, more) = (&first.path, ignored.count());
+            tell(format_args!(
+                "left out {path:?} and {more} more that are ignored; see --no-ignore"
+            ));
+        }
+        self.patch_and_apply(project, changes).map_err(|error| match rescue(changes) {
+            Ok(path) => format!("{error}. The changes are in {}", path.display()).into(),
+            Err(_) => error,
+        })
+    }
+
+    fn patch_and_apply(&self, project: &Project, changes: &Changes) -> Result<(), Failure> {
+        if let Some(path) = &self.patch {
+            let patch = project.patch(changes)?;
+            let written =
+                if path == "-" { io::stdout().write_all(&patch) } else { fs::write(path, &patch) };
+            written.map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+            if patch.is_empty() {
+                tell("nothing changed, so the patch is empty");
+            }
+        }
+        if self.apply {
+            tell(format_args!("changes written back: {}", project.apply(changes)?));
+        }
+        Ok(())
+    }
+}
+
+fn rescue(changes: &Changes) -> io::Result<PathBuf> {
+    let path = std::env::temp_dir().join(format!("oncevm-changes-{}.json", std::process::id()));
+    let mut file =
+        io::BufWriter::new(File::options().write(true).create_new(true).mode(0o600).open(&path)?);
+    serde_json::to_writer(&mut file, changes)?;
+    file.flush().map(|()| path)
+}
