@@ -145,7 +145,7 @@ impl Walk {
                 }
             }
             let paths = names.iter().rev().map(|name| path.join(name));
-            let paths = paths.filter(|path| NOT_COMPARED.iter().all(|other| path != other));
+            let paths = paths.filter(|path| NOT_COMPARED.iter().all(|other| path != Path::new(other)));
             self.0.extend(paths.map(|path| Visit { path, is_in_image, is_there, is_replaced }));
         }
 

@@ -96,7 +96,8 @@ impl<'a> Processes<'a> {
                 runner.inspect(|runner| sys::signal(runner.pid, SIGKILL));
                 let is_runner = spawn.description.is_some();
                 match Process::start(program, is_runner, spawn.terminal, self.settings) {
-                    Ok(process) => tracked.process = Some(Process { ready: None, ..process }),
+                    // Only a warm runner announces its ending.
+                    Ok(process) => tracked.process.insert(process).ready = None,
                     Err(error) => {
                         let (message, exit) = process::refusal(program, &error);
                         tracked.unread[usize::from(spawn.terminal.is_none())]

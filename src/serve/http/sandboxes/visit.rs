@@ -21,9 +21,9 @@ use crate::serve::http::problem::{Code, Problem};
 use crate::serve::http::{JSON, body, json_line};
 use crate::serve::sandboxes::Kept;
 
-pub(crate) struct Visit {
-    pub(crate) service: Arc<Service>,
-    pub(crate) caller: Caller,
+pub(in crate::serve::http) struct Visit {
+    pub(in crate::serve::http) service: Arc<Service>,
+    pub(in crate::serve::http) caller: Caller,
     pub(super) kept: Arc<Kept>,
     process: Option<String>,
     query: String,
