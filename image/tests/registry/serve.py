@@ -202,7 +202,9 @@ dependencies: [{dependencies}]
 DEPENDENCY = """!ruby/object:Gem::Dependency {{name: {}, type: !ruby/symbol runtime,
   requirement: !ruby/object:Gem::Requirement
   {{requirements: [['>=', !ruby/object:Gem::Version {{version: '0'}}]]}}}}"""
-pages["/ruby/versions"] = b"---\n"
+pages["/ruby/"] = pages["/ruby/versions"] = b"---\n"
+# The older index, where RubyGems looks for what the newer lacks: an empty list, marshalled.
+pages["/ruby/specs.4.8.gz"] = pages["/ruby/prerelease_specs.4.8.gz"] = packed(b"\x04\x08[\x00")
 
 
 def gem(name: str, release: str, files: dict[str, str], *needs: str, ruby: str = "2.0") -> None:

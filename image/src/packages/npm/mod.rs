@@ -66,7 +66,14 @@ fn npm(options: &[&str], node: &str, site: &Site) -> Result<(), Error> {
     site.write("host_npm.js", GUARD)?;
     let usual = std::env::var("NODE_OPTIONS").unwrap_or_default();
     npm.env("NODE_OPTIONS", format!("{usual} --require=./host_npm.js")).env("ONCEVM_NODE", node);
-    site.download("npm", &mut npm).map(drop)
+    let mut outcome = site.attempt("npm", &mut npm)?;
+    outcome.lines.retain(|line| !line.contains("logs-max"));
+    if outcome.lines.iter().any(|line| line.contains("code EALLOW")) {
+        let problem = "one depends on a path, a URL or a repository; only a registry's packages \
+                       can be used";
+        return Err(site.refusal(problem.into()));
+    }
+    if outcome.succeeded { Ok(()) } else { Err(site.failure("npm", &outcome)) }
 }
 
 fn read_lock(path: &Path, site: &Site) -> Result<BTreeMap<String, Package>, Error> {
