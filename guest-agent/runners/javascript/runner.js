@@ -575,8 +575,9 @@ async function observeLoading(files) {
   spy(process, ['cwd'], () => seen.add('=files'));
   const { argv, env } = process;
   Object.defineProperty(process, 'argv', { get: () => seen.add('=args') && argv });
-  /** @type {(method: 'get' | 'has') => (target: object, name: string | symbol) => any} */
-  const noting = (method) => (target, name) => seen.add(String(name)) && Reflect[method](target, name);
+  /** @type {(method: 'get' | 'has') => (target: typeof env, name: string | symbol) => any} */
+  const noting = (method) => (target, name) =>
+    seen.add(String(name)) && Reflect[method](target, name);
   process.env = new Proxy(env, {
     get: noting('get'),
     has: noting('has'),
@@ -619,7 +620,9 @@ function tryLoading(files) {
     });
     closeSync(output);
     unlinkSync(log);
-    const lines = String(trial.output?.[3] ?? '').split('\n').slice(passed.length, -1);
+    const lines = String(trial.output?.[3] ?? '')
+      .split('\n')
+      .slice(passed.length, -1);
     if (lines.length > 0) seen = parse(lines[lines.length - 1]);
     passed.push(...rest.slice(0, lines.length));
     rest = rest.slice(lines.length + 1);

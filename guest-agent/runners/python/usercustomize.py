@@ -251,7 +251,9 @@ class Packages:
         sys.stdout.flush()
         if state() != before or os.fstat(output).st_size or is_memory_scarce():
             return None
-        full = [os.path.abspath(os.fsdecode(it)) for it in paths if isinstance(it, str | os.PathLike)]
+        full = [
+            os.path.abspath(os.fsdecode(it)) for it in paths if isinstance(it, str | os.PathLike)
+        ]
         return variables, [it.split("/")[2] for it in full if it.startswith(f"{self.workspace}/")]
 
     def load(self, name: str) -> None:

@@ -237,8 +237,8 @@ module OncevmRunner
       end
 
       def memory_to_spare?
-        total, available = File.read("/proc/meminfo").scan(/^Mem(?:Total|Available):\s+(\d+)/).flatten
-        available.to_i > total.to_i / 2
+        sizes = File.read("/proc/meminfo").scan(/^(\w+):\s+(\d+)/).to_h
+        sizes["MemAvailable"].to_i > sizes["MemTotal"].to_i / 2
       end
     end
   end

@@ -141,7 +141,9 @@ SHELL_CANARY = f"touch '{CANARY}' 2>/dev/null; "
 
 def module(name: str, version: str, source: str, **fields: Any) -> None:
     manifest = {"name": name, "version": version, **fields}
-    data = packed(tarred({"package/package.json": json.dumps(manifest), "package/index.js": source}))
+    data = packed(
+        tarred({"package/package.json": json.dumps(manifest), "package/index.js": source})
+    )
     path = f"/npm/{name}/-/{name.rpartition('/')[2]}-{version}.tgz"
     integrity = f"sha512-{base64.b64encode(hashlib.sha512(data).digest()).decode()}"
     versions = json.loads(pages.get(f"/npm/{name}", b"{}")).get("versions", {})
@@ -220,7 +222,9 @@ def gem(name: str, release: str, files: dict[str, str], *needs: str, ruby: str =
     parts = {"metadata.gz": packed(specification.encode()), "data.tar.gz": packed(tarred(files))}
     pages[f"/ruby/gems/{name}-{release}.gem"] = tarred(parts)
     pages.setdefault(f"/ruby/info/{name}", b"---\n")
-    append(f"/ruby/info/{name}", f"{release} {','.join(f'{it}:>= 0' for it in needs)}|ruby:>= {ruby}")
+    append(
+        f"/ruby/info/{name}", f"{release} {','.join(f'{it}:>= 0' for it in needs)}|ruby:>= {ruby}"
+    )
 
 
 GREETER = "require 'words'\nCOLOUR = ENV.fetch('GREETER_COLOUR', 'plain')\n"
