@@ -11,6 +11,7 @@
 //! # Ok::<(), oncevm_image::Error>(())
 //! ```
 
+mod blank_disk;
 mod digest;
 mod error;
 mod guests;
@@ -27,6 +28,7 @@ mod embedded {
     include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
 }
 
+pub use blank_disk::blank_disk;
 pub use error::Error;
 pub use guests::{Changed, Guests, Task};
 pub use host::tools::{MissingTool, missing_tools};
@@ -36,6 +38,7 @@ pub use recipe::{Language, Machine, Recipe, Root, Runner};
 pub use store::Store;
 pub use store::image::Image;
 pub use store::kernels::Kernel;
+pub use store::lease::Lease;
 pub use store::snapshots::{SlotGuard, SnapshotSlot};
 pub use store::volumes::Volume;
 pub use store::workplace::Workplace;
