@@ -9,10 +9,10 @@ ifdef FIRECRACKER
 export ONCEVM_BENCH_FIRECRACKER := $(abspath $(FIRECRACKER))
 endif
 
-.PHONY: help run test lint soak humaneval fuzz-api bench bench-rig
+.PHONY: help run test lint soak humaneval real-packages fuzz-api bench bench-rig
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
 
 run: ## Set up, build, and print 42 from Python in a microVM
 	@$(SETUP) run
@@ -36,6 +36,11 @@ humaneval: ## Run the 164 HumanEval solutions, and a broken version of each
 	@$(SETUP) run lint
 	cargo build --release --workspace
 	@scripts/humaneval
+
+real-packages: ## Use pandas and an npm package from the real registries
+	@$(SETUP) run test rig
+	cargo build --release --workspace
+	@scripts/real-packages
 
 fuzz-api: ## Run Schemathesis against the service's OpenAPI document
 	@$(SETUP) run lint test

@@ -11,8 +11,11 @@ mod functions;
 mod go;
 mod limits;
 mod machine;
+mod packages;
 mod python;
 mod recipes;
+#[path = "../../../image/tests/registry/mod.rs"]
+mod registry;
 mod snapshots;
 mod streams;
 mod support;

@@ -1,0 +1,110 @@
+//! Packages from registries on loopback, installed and used in real guests.
+
+use std::sync::LazyLock;
+
+use oncevm_executor::{Executor, Job, Status};
+
+use crate::registry::with_registries;
+use crate::support::*;
+
+static ALLOWING: LazyLock<Executor> =
+    LazyLock::new(|| Executor::builder().allow_packages(true).start().unwrap());
+
+/// Runs jobs that have `packages` and must succeed, and returns their output.
+fn with<const N: usize>(packages: [&str; N]) -> impl Fn(Job) -> String {
+    move |job| {
+        let run = ALLOWING.run(job.packages(packages)).unwrap();
+        assert_eq!(run.status, Status::Ok, "{:?}", (&run.error, &run.stderr));
+        run.stdout
+    }
+}
+
+#[test]
+#[ignore = "installs packages in VMs"]
+fn python_packages_are_imported_ahead_unless_a_job_could_tell() {
+    with_registries(|_| {
+        let output = with(["greeter", "noisy", "sourced"]);
+        let early = "import os, sys
+print([it in sys.modules for it in ('greeter', 'noisy', 'crashing')], 'ONCEVM_IMPORT' in os.environ)
+import greeter, noisy, sourced
+print(sourced.ORIGIN, os.path.exists(greeter.__cached__), os.access(greeter.__file__, os.W_OK))
+os.system('greet')";
+        let expected = "[True, False, False] False\nnoise\nsource True False\nhello 1.0\n";
+        assert_eq!(output(python(early)), expected);
+
+        let dice = "import greeter; print(greeter.dice.random(), greeter.fixed.randrange(100))";
+        let throws = [output(python(dice)), output(python(dice))];
+        assert!(
+            throws[0] != throws[1] && throws.iter().all(|it| it.ends_with(" 17\n")),
+            "{throws:?}"
+        );
+
+        let show = "import greeter, words; print(greeter.COLOUR, words.HELLO)";
+        assert_eq!(output(python(show).env("GREETER_COLOUR", "red")), "red hello 1.0\n");
+        assert_eq!(output(python(show).file("words.py", "HELLO = 'mine'")), "plain mine\n");
+        let sets = format!("import os; os.environ['GREETER_COLOUR'] = 'blue'; {show}");
+        assert_eq!(output(python(&sets)), "blue hello 1.0\n");
+    });
+}
+
+#[test]
+#[ignore = "installs packages in VMs"]
+fn npm_packages_serve_both_kinds_of_module() {
+    with_registries(|_| {
+        let output = with(["greeter", "modern", "noisy", "scripted"]);
+        let show = "const it = require('greeter'); console.log(it.hello, it.colour, it.isEarly);";
+        let more = "require('noisy'); console.log(require('scripted'), process.env.ONCEVM_IMPORT)";
+        let expected = "hello 1.1.0 plain true\nnoise\nscripted undefined\n";
+        assert_eq!(output(job("js", &format!("{show}{more}"))), expected);
+        assert_eq!(output(job("js", show).env("GREETER_COLOUR", "red")), "hello 1.1.0 red false\n");
+
+        let module = "import { kind } from 'modern'; import it from 'greeter';
+            export const handler = () => console.log(kind, it.hello)";
+        assert_eq!(output(job("js", module).inputs(serde_json::json!(0))), "module hello 1.1.0\n");
+        let own = job("js", show).file("node_modules/greeter/index.js", "exports.hello = 'mine'");
+        assert_eq!(output(own), "mine undefined undefined\n");
+    });
+}
+
+#[test]
+#[ignore = "installs packages in VMs"]
+fn gems_are_required_ahead_unless_a_job_could_tell() {
+    with_registries(|_| {
+        let output = with(["greeter", "noisy"]);
+        let show = "p [require('greeter'), require('noisy'), HELLO, COLOUR, ENV['ONCEVM_IMPORT']]";
+        assert_eq!(
+            output(job("ruby", show)),
+            "noise\n[false, true, \"hello 2.0\", \"plain\", nil]\n"
+        );
+        let red = output(job("ruby", show).env("GREETER_COLOUR", "red"));
+        assert_eq!(red, "noise\n[true, true, \"hello 2.0\", \"red\", nil]\n");
+    });
+}
+
+#[test]
+#[ignore = "compiles Go"]
+fn go_modules_are_compiled_once() {
+    with_registries(|_| {
+        let code = "package main\nimport (\"os\"; \"example.test/greeter/say\")
+            func main() { os.Stdout.WriteString(say.It()) }";
+        assert_eq!(with(["example.test/greeter"])(job("go", code)), "hello v1.0.0");
+        // The program that was kept for those packages is not this job's.
+        let bare = ALLOWING.run(job("go", code)).unwrap();
+        assert_eq!(error_kind(&bare), "MissingImport");
+    });
+}
+
+#[test]
+#[ignore = "starts programs"]
+fn installing_inside_a_guest_fails_with_a_hint() {
+    for (image, command) in [
+        ("python", "pip install a"),
+        ("python", "python -m pip install a"),
+        ("javascript", "npm install a"),
+        ("ruby", "gem install a"),
+        ("go", "go get example.test/a"),
+    ] {
+        let run = ending(Status::Error, Job::command(image, command.split(' ')).wall_time(AMPLE));
+        assert!(run.stderr.contains("in the `packages` of the request"), "{}", run.stderr);
+    }
+}
