@@ -1,6 +1,7 @@
 //! `oncevm image`.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use oncevm_executor::Executor;
 use oncevm_image::{Image, Recipe, Store};
@@ -45,6 +46,15 @@ pub(crate) enum Command {
         #[arg(required = true)]
         images: Vec<String>,
     },
+    /// Free the space of leftovers and of caches that have gone unused. What is in use stays
+    Prune {
+        /// Remove snapshots, package volumes and other releases' kernels unused for so many days
+        #[arg(long, default_value_t = 14)]
+        days: u32,
+        /// Only print what would be removed
+        #[arg(long)]
+        dry_run: bool,
+    },
 }
 
 #[derive(clap::Args)]
@@ -55,7 +65,7 @@ pub(crate) struct Build {
     /// Build every built-in image
     #[arg(long)]
     all: bool,
-    /// Make the root disk anew, from today's packages
+    /// Make the root disk anew, from today's packages or the registry's current image
     #[arg(long)]
     fresh: bool,
     /// Build the kernel anew, after its source was updated
@@ -89,6 +99,7 @@ pub(crate) fn execute(command: Command) -> Result<(), Failure> {
         Command::Remove { images } => {
             images.iter().try_for_each(|image| Ok(store.remove(&stored_name(&store, image))?))
         }
+        Command::Prune { days, dry_run } => prune(&store, days, dry_run),
     }
 }
 
@@ -143,6 +154,17 @@ fn recipe(store: &Store, name: &str) -> Result<Recipe, Failure> {
         (_, Some(recipe)) => Ok(recipe),
         _ => Err(format!("{name:?} is no recipe file, and {}", not_stored(name)).into()),
     }
+}
+
+fn prune(store: &Store, days: u32, dry_run: bool) -> Result<(), Failure> {
+    let unused_for = Duration::from_secs(u64::from(days) * 24 * 3600);
+    let pruned = if dry_run { store.prunable(unused_for)? } else { store.prune(unused_for)? };
+    for item in &pruned {
+        let path = item.path.strip_prefix(store.path()).unwrap_or(&item.path).display();
+        print_line(format_args!("{:<8} {:>6} MiB  {path}", item.kind, item.size_bytes >> 20))?;
+    }
+    let total = pruned.iter().map(|item| item.size_bytes).sum::<u64>() >> 20;
+    print_line(format_args!("{} {total} MiB", if dry_run { "Would free" } else { "Freed" }))
 }
 
 fn summary(image: &Image) -> Value {

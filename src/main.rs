@@ -38,7 +38,7 @@ enum Command {
     Serve(serve::Arguments),
     /// Make a bearer token for a tenant of the service, and print it with its hash
     Token,
-    /// Build, list, inspect, export, import or remove images
+    /// Build, list, inspect, export, import, remove or prune images
     #[command(subcommand)]
     Image(image::Command),
     /// Show what this host has, what it lacks, and the command that fixes it

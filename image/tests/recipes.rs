@@ -121,6 +121,31 @@ fn bad_values_are_refused_by_field() {
     }
 }
 
+#[test]
+fn a_base_is_one_path_or_one_plain_reference() {
+    let digest = format!("sha256:{}", "0a".repeat(32));
+    for reference in ["app", "team/app:1.2", "host.test:5000/a/b_c", &format!("app:1@{digest}")] {
+        load(format!("{HEAD}root.from.registry = {reference:?}")).unwrap();
+    }
+    for reference in
+        ["", "--help", "docker://app", "oci:/etc", "dir:a/b", "a b", "../a", "a@sha256:00", "a:b:c"]
+    {
+        assert_refused(format!("{HEAD}root.from.registry = {reference:?}"), "root.from.registry: ");
+    }
+    for (lines, cause) in [
+        ("root.from = {}", "exactly one of"),
+        ("root.from = { tar = 'a', oci = 'b' }", "exactly one of"),
+        ("root.from = { tar = 'a', tag = 'b' }", "root.from.tag needs root.from.oci"),
+        ("root.from = { tar = 'a', beside = '/' }", "unknown field `beside`"),
+        ("root.from.folder = '/srv'", "relative to the recipe"),
+        ("root.from.tar = 'a'\nroot.packages = ['jq']", "excludes root.suite and root.packages"),
+        ("root.from.tar = 'a'\nroot.prepare = [['true']]", "use root.steps"),
+        ("root.steps = [[]]", "root.steps has an empty command"),
+    ] {
+        assert_refused(format!("{HEAD}{lines}"), cause);
+    }
+}
+
 /// An image's digest covers this text, so a new field must not show until a recipe sets it.
 #[test]
 fn a_recipe_of_the_first_release_keeps_its_stored_form() {

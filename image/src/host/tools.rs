@@ -60,6 +60,14 @@ pub(crate) fn missing_for_root_disk() -> Vec<MissingTool> {
     missing(ROOT_DISK_TOOLS, "building root disks")
 }
 
+pub(crate) fn missing_for_foreign_root() -> Vec<MissingTool> {
+    missing(&[("mkfs.erofs", "erofs-utils")], "building root disks")
+}
+
+pub(crate) fn missing_for_registry() -> Vec<MissingTool> {
+    missing(&[("skopeo", "skopeo")], "downloading images from a registry")
+}
+
 pub(crate) fn missing_for_kernel(source: &Source) -> Vec<MissingTool> {
     let mut tools = KERNEL_TOOLS.to_vec();
     if matches!(source, Source::Debian) {

@@ -45,8 +45,18 @@ impl Recipe {
         let path = path.as_ref();
         read_text(path)
             .and_then(|text| parse(&text, |file| read_text(&path.with_file_name(file))))
+            .and_then(|recipe| anchor(recipe, path))
             .map_err(|problem| Error::Recipe { origin: path.display().to_string(), problem })
     }
+}
+
+/// Notes where `root.from` is counted from, whatever the working folder is by the time of a build.
+fn anchor(mut recipe: Recipe, file: &Path) -> Result<Recipe, String> {
+    if let Some(base) = &mut recipe.root.from {
+        let file = std::path::absolute(file).map_err(|cause| format!("cannot find it: {cause}"))?;
+        base.beside = file.parent().map(Path::to_owned);
+    }
+    Ok(recipe)
 }
 
 fn read_text(path: &Path) -> Result<String, String> {

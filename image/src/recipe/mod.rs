@@ -1,5 +1,6 @@
 //! Recipes: the data that an image is made from.
 
+mod base;
 mod load;
 mod validate;
 
@@ -7,6 +8,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use base::{Base, BaseKind, split_reference};
 pub(crate) use validate::is_name;
 
 /// Everything that defines an image.
@@ -42,6 +44,9 @@ pub struct Recipe {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Root {
+    /// What the root starts from, if not Debian's packages.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) from: Option<Base>,
     /// The Debian release.
     pub suite: String,
     /// Debian packages, unpacked with their dependencies. Their maintainer scripts do not run.
@@ -55,13 +60,17 @@ pub struct Root {
     pub(crate) copy: BTreeMap<String, String>,
     /// Symbolic links to create, from path to target.
     pub symlinks: BTreeMap<String, String>,
-    /// Commands that run last, in order, inside the root and without a network.
+    /// Commands that run next, in order, inside the root and without a network.
     pub prepare: Vec<Vec<String>>,
+    /// Commands that run last, in order, as root of a VM. See [`crate::Store::build_with`].
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<Vec<String>>,
 }
 
 impl Default for Root {
     fn default() -> Self {
         Self {
+            from: None,
             suite: "bookworm".into(),
             packages: Vec::new(),
             directories: Vec::new(),
@@ -69,6 +78,7 @@ impl Default for Root {
             copy: BTreeMap::new(),
             symlinks: BTreeMap::new(),
             prepare: Vec::new(),
+            steps: Vec::new(),
         }
     }
 }

@@ -17,7 +17,10 @@ impl Recipe {
         require(is_one_line, "description", &self.description, "one line of text")?;
         check_root(&self.root)?;
         check_machine(&self.machine)?;
-        check_env("env", &self.env)?;
+        match self.root.from {
+            Some(_) => check_foreign_env(&self.env)?,
+            None => check_env("env", &self.env)?,
+        }
         self.language.as_ref().map_or(Ok(()), check_language)
     }
 }
@@ -30,6 +33,18 @@ pub(super) fn check_format(format: u32) -> Checked {
 }
 
 fn check_root(root: &Root) -> Checked {
+    if let Some(base) = &root.from {
+        base.checked()?;
+        if root.suite != Root::default().suite || !root.packages.is_empty() {
+            return Err("root.from excludes root.suite and root.packages".into());
+        }
+        if !root.prepare.is_empty() {
+            return Err(
+                "root.from excludes root.prepare, which runs on the host: use root.steps".into()
+            );
+        }
+    }
+    root.steps.iter().try_for_each(|command| check_command("root.steps", command))?;
     require(is_word(&root.suite, "-"), "root.suite", &root.suite, "a Debian release's name")?;
     for package in &root.packages {
         // To apt, a leading dash is a flag and a trailing one means "remove".
@@ -141,6 +156,14 @@ fn check_env(field: &str, env: &BTreeMap<String, String>) -> Checked {
     env.iter().try_for_each(|(name, value)| {
         require(is_variable(name), field, name, "a variable's name: letters, digits and \"_\"")?;
         require(!value.contains('\0'), field, value, "free of NUL")
+    })
+}
+
+/// OCI images have variables that no shell could name, such as `node.name`.
+fn check_foreign_env(env: &BTreeMap<String, String>) -> Checked {
+    env.iter().try_for_each(|(name, value)| {
+        require(!name.is_empty() && !name.contains(['=', '\0']), "env", name, "a variable's name")?;
+        require(!value.contains('\0'), "env", value, "free of NUL")
     })
 }
 

@@ -1,18 +1,22 @@
-//! Builds a root disk: unpack Debian packages, complete the system, prepare it, pack it.
+//! Builds a root disk: unpack its base, complete the system, prepare it, pack it.
 
 mod debian;
 pub(crate) mod erofs;
+mod foreign;
 mod jail;
+mod steps;
 mod system;
 pub(crate) mod tree;
 
 use std::path::{Path, PathBuf};
 
+pub(crate) use foreign::Inherited;
 pub(crate) use system::EMPTY_FOLDERS;
 
 use crate::host::{files, tools};
 use crate::progress::Steps;
-use crate::{Error, Root, digest};
+use crate::{Error, Guests, Recipe, Root, digest};
+use foreign::Source;
 use tree::Tree;
 
 /// Raise this when the same `[root]` section would now give a different disk.
@@ -20,39 +24,90 @@ const BUILDER_VERSION: &str = "1";
 /// The modification time of every file: 2024-01-01. Not zero, which zip files cannot express.
 const FILE_TIME: i64 = 1_704_067_200;
 
-pub(crate) fn cache_key(root: &Root) -> String {
-    let json = serde_json::to_vec(root).expect("a recipe is plain data");
-    digest::of_parts([BUILDER_VERSION.as_bytes(), &json])
+/// All that a root disk is made from.
+pub(crate) struct Plan<'a> {
+    pub(crate) recipe: &'a Recipe,
+    /// Plans with equal keys can share a disk.
+    pub(crate) key: String,
+    source: Option<Source<'a>>,
+    /// Present if the recipe has steps.
+    guests: Option<&'a dyn Guests>,
 }
 
-/// Builds the disk in the folder `work`, and returns its path there.
-pub(crate) fn build(root: &Root, work: &Path, steps: &Steps) -> Result<PathBuf, Error> {
+impl<'a> Plan<'a> {
+    pub(crate) fn new(recipe: &'a Recipe, guests: Option<&'a dyn Guests>) -> Result<Self, Error> {
+        let refuse = |problem| Error::Recipe { origin: recipe.name.clone(), problem };
+        // A recipe's fields are public, so it may have changed since it was loaded and checked.
+        recipe.check().map_err(refuse)?;
+        let Recipe { root, machine, env, .. } = recipe;
+        if guests.is_none() && !root.steps.is_empty() {
+            let problem = "root.steps need a VM: use `oncevm image build`, or Store::build_with";
+            return Err(refuse(problem.into()));
+        }
+        let guests = guests.filter(|_| !root.steps.is_empty());
+        let source = root.from.as_ref().map(|base| Source::find(base, &recipe.name)).transpose()?;
+
+        let mut parts = vec![BUILDER_VERSION.into(), json(root)];
+        // The user decides a foreign root's accounts and modes, and steps see the variables.
+        parts.extend(source.as_ref().map(|it| json(&(&it.fingerprint, machine.user))));
+        parts.extend(guests.map(|_| json(env)));
+        let key = digest::of_parts(parts.iter().map(Vec::as_slice));
+        Ok(Plan { recipe, key, source, guests })
+    }
+
+    /// Builds the disk in the folder `work`, and returns its path there.
+    pub(crate) fn build(&self, work: &Path, steps: &Steps) -> Result<(PathBuf, Inherited), Error> {
+        let Recipe { root, machine, .. } = self.recipe;
+        let tree = Tree::new(work.join("root"));
+        let mut inherited = Inherited::default();
+        if let Some(source) = &self.source {
+            tools::require(tools::missing_for_foreign_root())?;
+            inherited = source.unpack(machine.user, &tree, work, steps)?;
+            add_recipe_entries(root, &tree)?;
+        } else {
+            assemble_debian(root, &tree, work, steps)?;
+        }
+        if let Some(guests) = self.guests {
+            steps.begin("Running the build steps in a VM", None);
+            steps::run(&inherited.fill_in(self.recipe), &tree, work, guests)?;
+        }
+
+        steps.begin("Packing the root disk", None);
+        match self.source {
+            Some(_) => system::empty_foreign_folders(&tree)?,
+            None => system::empty_folders(&tree)?,
+        }
+        tree.normalize()?;
+        let disk = work.join("root.erofs");
+        erofs::pack(&tree, work, &disk)?;
+        // Gone before the flush, which would otherwise write the whole tree out too.
+        files::remove(tree.path())?;
+        Ok((disk, inherited))
+    }
+}
+
+fn json(value: &impl serde::Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("a recipe is plain data")
+}
+
+fn assemble_debian(root: &Root, tree: &Tree, work: &Path, steps: &Steps) -> Result<(), Error> {
     tools::require(tools::missing_for_root_disk())?;
     jail::check_host(work)?;
 
-    let tree = Tree::new(work.join("root"));
-    debian::unpack(root, &tree, work, steps)?;
+    debian::unpack(root, tree, work, steps)?;
     steps.begin("Setting up the system", None);
-    debian::strip_leftovers(&tree)?;
-    system::complete(&tree)?;
-    add_recipe_entries(root, &tree)?;
-    jail::run(&tree, work, &["/usr/sbin/ldconfig".into()])?;
+    debian::strip_leftovers(tree)?;
+    system::complete(tree)?;
+    add_recipe_entries(root, tree)?;
+    jail::run(tree, work, &["/usr/sbin/ldconfig".into()])?;
     // Caches that the steps fill may record file times, so they must see the final ones.
     tree.normalize()?;
 
     for command in &root.prepare {
         steps.begin(&format!("Preparing the root with {}", command[0]), None);
-        jail::run(&tree, work, command)?;
+        jail::run(tree, work, command)?;
     }
-
-    steps.begin("Packing the root disk", None);
-    system::empty_folders(&tree)?;
-    tree.normalize()?;
-    let disk = work.join("root.erofs");
-    erofs::pack(&tree, work, &disk)?;
-    // Gone before the flush, which would otherwise write the whole tree out too.
-    files::remove(tree.path())?;
-    Ok(disk)
+    Ok(())
 }
 
 fn add_recipe_entries(root: &Root, tree: &Tree) -> Result<(), Error> {

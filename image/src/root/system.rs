@@ -1,4 +1,4 @@
-//! Supplies what Debian's installer and maintainer scripts would have.
+//! Supplies what Debian's installer and maintainer scripts, or a container runtime, would have.
 
 use super::tree::Tree;
 use crate::Error;
@@ -67,6 +67,42 @@ pub(super) fn empty_folders(tree: &Tree) -> Result<(), Error> {
     // ldconfig's private cache holds the host's inode numbers, so no two disks would be equal.
     tree.remove("/var/cache/ldconfig")?;
     EMPTY_FOLDERS.iter().try_for_each(|&(path, mode)| {
+        tree.remove(path)?;
+        files::set_mode(&tree.create_folder(path)?, mode)
+    })
+}
+
+/// Like [`complete`] for a root that is a system already, and so keeps what it has.
+pub(super) fn complete_foreign(tree: &Tree) -> Result<(), Error> {
+    let lacks = |path: &str| {
+        let (parent, name) = path.rsplit_once('/').expect("these paths are absolute");
+        tree.resolve(parent).map(|folder| folder.join(name).symlink_metadata().is_err())
+    };
+    for &(path, text) in FILES {
+        // The names that an image brings are those of the container that it was made in.
+        if matches!(path, "/etc/hostname" | "/etc/hosts")
+            || path == "/etc/nsswitch.conf" && lacks(path)?
+        {
+            tree.write(path, text)?;
+        }
+    }
+    for &(path, target) in SYMLINKS {
+        if matches!(path, "/etc/mtab" | "/var/run") && lacks(path)? {
+            tree.symlink(path, target)?;
+        }
+    }
+    if lacks("/root")? {
+        files::set_mode(&tree.create_folder("/root")?, 0o700)?;
+    }
+    empty_foreign_folders(tree)
+}
+
+/// Like [`empty_folders`], but spares the two where an image may keep its user's own files.
+pub(super) fn empty_foreign_folders(tree: &Tree) -> Result<(), Error> {
+    EMPTY_FOLDERS.iter().try_for_each(|&(path, mode)| {
+        if matches!(path, "/home/user" | "/workspace") && tree.resolve(path)?.is_dir() {
+            return Ok(());
+        }
         tree.remove(path)?;
         files::set_mode(&tree.create_folder(path)?, mode)
     })

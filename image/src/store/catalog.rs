@@ -1,44 +1,58 @@
-//! The set of images: adding, finding and removing them, and freeing what none of them uses.
+//! The set of images: adding, finding and removing them.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use super::image::Image;
+use super::lease::Claim;
 use super::lock::Lock;
 use super::manifest::{self, Blob, unless_damaged};
 use super::scratch::Scratch;
-use super::{DISKS, IMAGES, SNAPSHOTS, Store};
+use super::{IMAGES, Store};
 use crate::error::Context;
 use crate::host::files;
 use crate::progress::Steps;
 use crate::recipe::is_name;
-use crate::{Error, Progress, Recipe, digest, root};
+use crate::root::Plan;
+use crate::{Error, Guests, Progress, Recipe, digest};
 
 /// A shorter prefix is more likely a mistyped name, such as "c" or "ada".
 const MIN_DIGEST_PREFIX: usize = 4;
 
 impl Store {
     /// Makes the recipe's image, and replaces any other of that name. A root disk is built only
-    /// if no stored image has the same `[root]` section.
+    /// if no stored image has the same `[root]` section, with the same content in its `from`.
+    ///
+    /// A recipe with `root.steps` is refused: it needs [`build_with`](Self::build_with).
     pub fn build(&self, recipe: &Recipe, progress: &dyn Progress) -> Result<Image, Error> {
-        let root_key = checked_root_key(recipe)?;
-        if let Some(image) = self.add_with_stored_disk(recipe, &root_key)? {
-            return Ok(image);
-        }
-        let steps = Steps::new(progress);
-        let _lock = self.lock_root(&root_key, &steps)?;
-        match self.add_with_stored_disk(recipe, &root_key)? {
-            Some(image) => Ok(image),
-            None => self.add_with_new_disk(recipe, &root_key, &steps),
-        }
+        self.build_plan(&Plan::new(recipe, None)?, progress)
+    }
+
+    /// Like [`build`](Self::build), and runs the recipe's `root.steps` in a VM of `guests`.
+    pub fn build_with(
+        &self,
+        recipe: &Recipe,
+        progress: &dyn Progress,
+        guests: &dyn Guests,
+    ) -> Result<Image, Error> {
+        self.build_plan(&Plan::new(recipe, Some(guests))?, progress)
     }
 
     /// Like [`build`](Self::build), but always makes a disk from today's packages. The old image
     /// stays until the new one is complete.
     pub fn rebuild(&self, recipe: &Recipe, progress: &dyn Progress) -> Result<Image, Error> {
-        let root_key = checked_root_key(recipe)?;
-        let steps = Steps::new(progress);
-        let _lock = self.lock_root(&root_key, &steps)?;
-        self.add_with_new_disk(recipe, &root_key, &steps)
+        self.rebuild_plan(&Plan::new(recipe, None)?, progress)
+    }
+
+    /// Like [`rebuild`](Self::rebuild), and runs the recipe's `root.steps` in a VM of `guests`.
+    pub fn rebuild_with(
+        &self,
+        recipe: &Recipe,
+        progress: &dyn Progress,
+        guests: &dyn Guests,
+    ) -> Result<Image, Error> {
+        self.rebuild_plan(&Plan::new(recipe, Some(guests))?, progress)
     }
 
     /// Looks an image up by name, digest or a digest's first four or more digits, in any case.
@@ -63,11 +77,13 @@ impl Store {
     }
 
     /// Removes an image, even a damaged one, with its snapshots, and its disk unless that is shared.
+    /// What has a [`Lease`](crate::Lease) on it stays until a later build, removal or pruning.
     pub fn remove(&self, name_or_digest: &str) -> Result<(), Error> {
         let _lock = self.lock_catalog()?;
         let path = self.locate(name_or_digest)?.ok_or_else(|| Error::Lookup {
             problem: format!("no image has the name or digest {name_or_digest:?}"),
         })?;
+        self.remember_for_leases(&path);
         files::remove(&path)?;
         files::sync(&self.path.join(IMAGES))?;
         self.remove_unused()
@@ -83,11 +99,26 @@ impl Store {
         Lock::for_building(&path, "this root disk", steps)
     }
 
-    fn add_with_stored_disk(
-        &self,
-        recipe: &Recipe,
-        root_key: &str,
-    ) -> Result<Option<Image>, Error> {
+    fn build_plan(&self, plan: &Plan, progress: &dyn Progress) -> Result<Image, Error> {
+        if let Some(image) = self.add_with_stored_disk(plan)? {
+            return Ok(image);
+        }
+        let steps = Steps::new(progress);
+        let _lock = self.lock_root(&plan.key, &steps)?;
+        match self.add_with_stored_disk(plan)? {
+            Some(image) => Ok(image),
+            None => self.add_with_new_disk(plan, &steps),
+        }
+    }
+
+    fn rebuild_plan(&self, plan: &Plan, progress: &dyn Progress) -> Result<Image, Error> {
+        let steps = Steps::new(progress);
+        let _lock = self.lock_root(&plan.key, &steps)?;
+        self.add_with_new_disk(plan, &steps)
+    }
+
+    fn add_with_stored_disk(&self, plan: &Plan) -> Result<Option<Image>, Error> {
+        let (recipe, root_key) = (plan.recipe, plan.key.as_str());
         let _lock = self.lock_catalog()?;
         let mut images = self.list()?;
         images.retain(|image| image.manifest.root_key == root_key);
@@ -98,23 +129,19 @@ impl Store {
         }) else {
             return Ok(None);
         };
-        let image = Image::new(self, recipe, root_key, donor.manifest.disk.clone());
+        let (disk, inherited) = (donor.manifest.disk.clone(), donor.manifest.inherited.clone());
+        let image = Image::new(self, recipe, root_key, disk, inherited);
         if image.recipe() != donor.recipe() {
             self.register(&image, None, &Scratch::new(self)?)?;
         }
         Ok(Some(image))
     }
 
-    fn add_with_new_disk(
-        &self,
-        recipe: &Recipe,
-        root_key: &str,
-        steps: &Steps,
-    ) -> Result<Image, Error> {
+    fn add_with_new_disk(&self, plan: &Plan, steps: &Steps) -> Result<Image, Error> {
         let scratch = Scratch::new(self)?;
-        let disk = root::build(&recipe.root, scratch.path(), steps)?;
+        let (disk, inherited) = plan.build(scratch.path(), steps)?;
         steps.begin("Storing the root disk", None);
-        let image = Image::new(self, recipe, root_key, Blob::measure(&disk)?);
+        let image = Image::new(self, plan.recipe, &plan.key, Blob::measure(&disk)?, inherited);
         files::set_mode(&disk, 0o444)?;
         self.add(&image, &disk, &scratch)?;
         Ok(image)
@@ -134,29 +161,18 @@ impl Store {
         let staged = scratch.path().join("manifest.json");
         manifest::write(&staged, &image.manifest)?;
         if let Some(disk) = disk {
-            scratch.publish(disk, image.root_disk())?;
+            let stored = image.root_disk();
+            // A lease is on the file, not on its name, so an equal copy must not take its place.
+            if Claim::is_leased(stored)? && image.manifest.disk.verify(stored).is_ok() {
+                let _ = File::open(stored).and_then(|file| file.set_modified(SystemTime::now()));
+            } else {
+                scratch.publish(disk, stored)?;
+            }
         }
-        scratch.publish(&staged, &self.manifest_path(image.name()))?;
+        let path = self.manifest_path(image.name());
+        self.remember_for_leases(&path);
+        scratch.publish(&staged, &path)?;
         self.remove_unused()
-    }
-
-    /// Frees disks and snapshots that no image refers to. The caller holds the catalog's lock.
-    fn remove_unused(&self) -> Result<(), Error> {
-        let images = self.readable_images()?;
-        // An unreadable manifest, perhaps a newer version's, may refer to any of them.
-        if images.len() != self.manifest_paths()?.len() {
-            return Ok(());
-        }
-        let used: Vec<PathBuf> = images
-            .iter()
-            .flat_map(|image| [image.root_disk().into(), self.snapshots_folder(image)])
-            .collect();
-        for folder in [DISKS, SNAPSHOTS] {
-            let stored = files::children(&self.path.join(folder))?;
-            let mut unused = stored.iter().filter(|path| !used.contains(path));
-            unused.try_for_each(|path| files::remove(path))?;
-        }
-        Ok(())
     }
 
     /// The manifest that a name or digest stands for. A name wins over a digest.
@@ -186,7 +202,7 @@ impl Store {
         }
     }
 
-    fn readable_images(&self) -> Result<Vec<Image>, Error> {
+    pub(super) fn readable_images(&self) -> Result<Vec<Image>, Error> {
         let paths = self.manifest_paths()?;
         paths
             .iter()
@@ -194,7 +210,7 @@ impl Store {
             .collect()
     }
 
-    fn manifest_paths(&self) -> Result<Vec<PathBuf>, Error> {
+    pub(super) fn manifest_paths(&self) -> Result<Vec<PathBuf>, Error> {
         let mut paths = files::children(&self.path.join(IMAGES))?;
         paths.retain(|path| path.extension().is_some_and(|extension| extension == "json"));
         Ok(paths)
@@ -203,10 +219,4 @@ impl Store {
     fn manifest_path(&self, name: &str) -> PathBuf {
         self.path.join(IMAGES).join(format!("{name}.json"))
     }
-}
-
-/// A recipe's fields are public, so it may have changed since it was loaded and checked.
-fn checked_root_key(recipe: &Recipe) -> Result<String, Error> {
-    recipe.check().map_err(|problem| Error::Recipe { origin: recipe.name.clone(), problem })?;
-    Ok(root::cache_key(&recipe.root))
 }

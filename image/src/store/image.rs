@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::manifest::{self, Blob};
 use super::{DISKS, Store};
+use crate::root::Inherited;
 use crate::{Error, Recipe, digest};
 
 /// A recipe together with the root disk that was built from it.
@@ -23,20 +24,48 @@ pub(super) struct ImageManifest {
     pub(super) root_key: String,
     pub(super) disk: Blob,
     recipe: Recipe,
+    /// Already part of `recipe`. It is kept for other recipes that come to share the disk.
+    #[serde(default, skip_serializing_if = "Inherited::is_empty")]
+    pub(super) inherited: Inherited,
+}
+
+impl ImageManifest {
+    fn new(recipe: &Recipe, root_key: &str, disk: Blob, inherited: Inherited) -> Self {
+        let recipe = inherited.fill_in(recipe);
+        let json = serde_json::to_vec(&recipe).expect("a recipe is plain data");
+        ImageManifest {
+            digest: digest::of_parts([disk.digest.as_bytes(), &json]),
+            // Once a caller changes a built-in recipe, it is the caller's own.
+            builtin: recipe.builtin && Recipe::builtin(&recipe.name).as_ref() == Some(&recipe),
+            root_key: root_key.into(),
+            disk,
+            recipe,
+            inherited,
+        }
+    }
+}
+
+impl Store {
+    pub(super) fn disk_path(&self, disk: &Blob) -> PathBuf {
+        self.path.join(DISKS).join(format!("{}.erofs", digest::hex(&disk.digest)))
+    }
 }
 
 impl Image {
-    pub(super) fn new(store: &Store, recipe: &Recipe, root_key: &str, disk: Blob) -> Image {
-        let json = serde_json::to_vec(recipe).expect("a recipe is plain data");
-        let manifest = ImageManifest {
-            digest: digest::of_parts([disk.digest.as_bytes(), &json]),
-            // Once a caller changes a built-in recipe, it is the caller's own.
-            builtin: recipe.builtin && Recipe::builtin(&recipe.name).as_ref() == Some(recipe),
-            root_key: root_key.into(),
-            disk,
-            recipe: recipe.clone(),
-        };
-        Self::from_manifest(store, manifest)
+    pub(super) fn new(
+        store: &Store,
+        recipe: &Recipe,
+        root_key: &str,
+        disk: Blob,
+        inherited: Inherited,
+    ) -> Image {
+        Self::from_manifest(store, ImageManifest::new(recipe, root_key, disk, inherited))
+    }
+
+    /// An image that a build boots and never publishes.
+    pub(crate) fn unlisted(recipe: &Recipe, disk: &Path) -> Result<Image, Error> {
+        let manifest = ImageManifest::new(recipe, "", Blob::measure(disk)?, Inherited::default());
+        Ok(Image { manifest, root_disk: disk.into() })
     }
 
     /// Checks a manifest that another store wrote.
@@ -49,7 +78,7 @@ impl Image {
         let recipe = Recipe { builtin: false, ..manifest.recipe };
         // Nor may a local recipe take its disk for one that was built from the same section.
         let root_key = digest::of_parts(["imported", &manifest.disk.digest].map(str::as_bytes));
-        let image = Image::new(store, &recipe, &root_key, manifest.disk);
+        let image = Image::new(store, &recipe, &root_key, manifest.disk, Inherited::default());
         if image.digest() != manifest.digest || !digest::is_well_formed(image.root_digest()) {
             return Err("does not match the image's digest".into());
         }
@@ -78,8 +107,7 @@ impl Image {
 
     fn from_manifest(store: &Store, mut manifest: ImageManifest) -> Image {
         manifest.recipe.builtin = manifest.builtin;
-        let file_name = format!("{}.erofs", digest::hex(&manifest.disk.digest));
-        Image { manifest, root_disk: store.path.join(DISKS).join(file_name) }
+        Image { root_disk: store.disk_path(&manifest.disk), manifest }
     }
 
     /// The same disk on another machine and with no language, for a VM that installs packages.
@@ -114,7 +142,8 @@ impl Image {
         &self.manifest.digest
     }
 
-    /// The recipe as it was at build time, with its runner's source.
+    /// The recipe as it was at build time, with its runner's source, and with the variables and
+    /// the user that it took from `root.from`.
     pub fn recipe(&self) -> &Recipe {
         &self.manifest.recipe
     }

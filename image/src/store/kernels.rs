@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use super::lock::Lock;
 use super::manifest::{self, Blob, unless_damaged};
 use super::scratch::Scratch;
+use super::snapshots::note_use;
 use super::{KERNELS, Store};
 use crate::host::files;
 use crate::kernel::Plan;
@@ -116,6 +117,11 @@ impl Store {
         Ok(Kernel { path: folder.join(VMLINUX), digest: blob.digest })
     }
 
+    /// Where the kernels that this release boots are, or will be.
+    pub(super) fn current_kernel_folders(&self) -> [PathBuf; 2] {
+        [1, SEVERAL].map(|vcpus| self.kernel_folder(&Plan::builtin(&self.kernel_source, vcpus)))
+    }
+
     fn kernel_folder(&self, plan: &Plan) -> PathBuf {
         self.path.join(KERNELS).join(digest::hex(&plan.cache_key()))
     }
@@ -125,6 +131,7 @@ fn load(folder: &Path) -> Result<Option<Kernel>, Error> {
     let Some(blob) = unless_damaged(manifest::read::<Blob>(&folder.join(MANIFEST)))? else {
         return Ok(None);
     };
+    note_use(folder);
     let path = folder.join(VMLINUX);
     unless_damaged(blob.check(&path).map(|()| Some(Kernel { path, digest: blob.digest })))
 }

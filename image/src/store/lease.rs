@@ -1,11 +1,12 @@
 //! How a process says that it serves from a part of the store: with a shared `flock` on it.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Error};
+use crate::host::files;
 
 /// Keeps a part of the store from being pruned, until it is dropped or its process ends.
 #[derive(Debug)]
@@ -36,4 +37,43 @@ impl Drop for Lease {
         // Closing is not enough while a child that another thread forked has a copy.
         let _ = self.0.unlock();
     }
+}
+
+/// The right to remove a file or folder. No lease on it, or on a folder in it, can begin meanwhile.
+pub(super) struct Claim {
+    path: PathBuf,
+    /// Exclusive, unlike those of a real lease.
+    _locks: Vec<Lease>,
+}
+
+impl Claim {
+    /// The caller holds the catalog's lock, so no other claim is mistaken for a lease.
+    pub(super) fn unless_leased(path: &Path) -> Result<Option<Claim>, Error> {
+        let (mut locks, mut is_leased) = (Vec::new(), false);
+        files::walk(path, &mut |inner, metadata| {
+            if metadata.is_dir() || inner == path && metadata.is_file() {
+                let lock = lock_exclusively(inner)?;
+                is_leased |= lock.is_none();
+                locks.extend(lock);
+            }
+            Ok(())
+        })?;
+        Ok((!is_leased).then(|| Claim { path: path.into(), _locks: locks }))
+    }
+
+    /// Whether `path` itself is leased, whatever is in it.
+    pub(super) fn is_leased(path: &Path) -> Result<bool, Error> {
+        Ok(path.exists() && lock_exclusively(path)?.is_none())
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+fn lock_exclusively(path: &Path) -> Result<Option<Lease>, Error> {
+    let file = File::open(path).context("open", path)?;
+    // NFS refuses this lock on a read-only file outright, which must not keep every disk for ever.
+    let is_held = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+    Ok((!is_held).then(|| Lease(file)))
 }

@@ -8,8 +8,10 @@ pub(crate) mod kernels;
 pub(crate) mod lease;
 mod lock;
 mod manifest;
+pub(crate) mod prune;
 mod scratch;
 pub(crate) mod snapshots;
+mod unused;
 pub(crate) mod volumes;
 pub(crate) mod workplace;
 

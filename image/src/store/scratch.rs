@@ -29,19 +29,13 @@ impl Scratch {
     pub(super) fn new(store: &Store) -> Result<Scratch, Error> {
         let tmp = store.path.join(TMP);
         fs::create_dir_all(&tmp).context("create", &tmp)?;
-        let prefix = boot_prefix();
+        for (path, _claim) in Self::abandoned(store)? {
+            drop(Scratch { path, _claim });
+        }
+
         // No sweep may look at a folder between its creation and its claim.
-        let lock = || Lock::brief(&store.lock_path(TMP));
-
-        let abandoned: Vec<_> = {
-            let _lock = lock()?;
-            let folders = files::children(&tmp)?.into_iter();
-            folders.filter_map(|path| Self::adopt_if_abandoned(path, &prefix)).collect()
-        };
-        drop(abandoned);
-
-        let _lock = lock()?;
-        let folder = tempfile::Builder::new().prefix(&prefix).tempdir_in(&tmp);
+        let _lock = Lock::brief(&store.lock_path(TMP))?;
+        let folder = tempfile::Builder::new().prefix(&boot_prefix()).tempdir_in(&tmp);
         let path = folder.context("create a folder in", &tmp)?.keep();
         files::set_mode(&path, 0o700)?;
         let claim = File::open(&path).context("open", &path)?;
@@ -49,12 +43,20 @@ impl Scratch {
         Ok(Scratch { path, _claim: claim })
     }
 
-    fn adopt_if_abandoned(path: PathBuf, boot_prefix: &str) -> Option<Scratch> {
+    /// The folders whose owners have died, each with a lock that keeps other sweeps away.
+    pub(super) fn abandoned(store: &Store) -> Result<Vec<(PathBuf, File)>, Error> {
+        let prefix = boot_prefix();
+        let _lock = Lock::brief(&store.lock_path(TMP))?;
+        let folders = files::children(&store.path.join(TMP))?.into_iter();
+        Ok(folders.filter_map(|path| Self::adopt_if_abandoned(path, &prefix)).collect())
+    }
+
+    fn adopt_if_abandoned(path: PathBuf, boot_prefix: &str) -> Option<(PathBuf, File)> {
         let claim = File::open(&path).ok()?;
         let is_local = path.file_name()?.to_string_lossy().starts_with(boot_prefix);
         let age = claim.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
         let abandoned = (is_local || age > FOREIGN_WORK_LIFETIME) && claim.try_lock().is_ok();
-        abandoned.then(|| Scratch { path, _claim: claim })
+        abandoned.then_some((path, claim))
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -103,6 +105,13 @@ impl Drop for Scratch {
         // What resists now falls to the next sweep.
         let _ = files::remove(&self.path);
     }
+}
+
+/// Like [`Scratch::discard`], but needs no free space. The caller has locked `path`, which keeps
+/// sweeps away from it, and holds the catalog's lock.
+pub(super) fn take_away(store: &Store, path: &Path) -> Result<(), Error> {
+    let aside = store.path.join(TMP).join(format!("{}pruned", boot_prefix()));
+    files::remove(if fs::rename(path, &aside).is_ok() { &aside } else { path })
 }
 
 fn boot_prefix() -> String {

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use super::lease::Claim;
 use super::lock::Lock;
 use super::scratch::Scratch;
 use super::{SNAPSHOTS, Store};
@@ -94,7 +95,10 @@ impl SlotGuard {
             .collect();
         snapshots.sort_by_key(|(used, _)| Reverse(*used));
         for (used, path) in snapshots.iter().skip(ALWAYS_KEPT) {
-            if is_older(*used, KEPT_UNUSED_FOR) && *path != self.slot.path {
+            if is_older(*used, KEPT_UNUSED_FOR)
+                && *path != self.slot.path
+                && let Some(_claim) = Claim::unless_leased(path)?
+            {
                 self.scratch.discard(path)?;
                 files::remove(&lock_path(path))?;
             }
@@ -110,15 +114,15 @@ pub(super) fn note_use(folder: &Path) {
     }
 }
 
-fn lock_path(snapshot: &Path) -> PathBuf {
+pub(super) fn lock_path(snapshot: &Path) -> PathBuf {
     snapshot.with_extension("lock")
 }
 
-fn last_use(snapshot: &Path) -> Option<SystemTime> {
+pub(super) fn last_use(snapshot: &Path) -> Option<SystemTime> {
     snapshot.metadata().and_then(|folder| folder.modified()).ok()
 }
 
-fn is_older(time: SystemTime, age: Duration) -> bool {
+pub(super) fn is_older(time: SystemTime, age: Duration) -> bool {
     time.elapsed().is_ok_and(|elapsed| elapsed > age)
 }
 

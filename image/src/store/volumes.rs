@@ -18,8 +18,8 @@ use crate::packages::{self, Usage};
 use crate::progress::Steps;
 use crate::{Error, Guests, Image, Packages, Progress, SnapshotSlot, digest};
 
-const VOLUMES: &str = "volumes";
-const BY_REQUEST: &str = "by-request";
+pub(super) const VOLUMES: &str = "volumes";
+pub(super) const BY_REQUEST: &str = "by-request";
 const DISK: &str = "disk.erofs";
 const MANIFEST: &str = "manifest.json";
 const SNAPSHOTS: &str = "snapshots";

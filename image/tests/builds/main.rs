@@ -1,13 +1,21 @@
 //! Root disks and the store, with the real mkfs.erofs and real namespaces. Only `debian` downloads.
 
+mod archives;
 mod catalog;
 mod contents;
 mod debian;
+mod folders;
+mod layouts;
 mod mishaps;
+mod oci;
+mod prune;
 #[path = "../registry/mod.rs"]
 mod registry;
+mod skopeo;
 mod snapshots;
+mod steps;
 mod support;
+mod tars;
 mod volumes;
 
 use support::Site;

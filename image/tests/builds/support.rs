@@ -1,11 +1,12 @@
 //! A store whose builds run in child processes, where a script stands in for mmdebstrap.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use oncevm_image::{Error, Image, Progress, Recipe, Store};
+use oncevm_image::{Error, Image, Progress, Recipe, Silent, Store};
 use tempfile::TempDir;
 
 /// The test that a child process runs in order to reach [`act_as_builder_if_asked`].
@@ -88,6 +89,19 @@ impl Site {
         self.store.find(name).unwrap().unwrap()
     }
 
+    /// Builds in this process, which suits a recipe that needs no mmdebstrap.
+    pub(crate) fn build_here(&self, body: &str) -> Result<Image, String> {
+        self.store.build(&self.recipe("demo", body), &Silent).map_err(|error| error.to_string())
+    }
+
+    /// Checks that a build fails for `cause`, and leaves nothing behind.
+    #[track_caller]
+    pub(crate) fn assert_refused(&self, body: &str, cause: &str) {
+        let message = self.build_here(body).unwrap_err();
+        assert!(message.contains(cause), "{message}");
+        assert_eq!(self.count("tmp"), 0);
+    }
+
     pub(crate) fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap_or_default()
     }
@@ -103,13 +117,34 @@ impl Site {
 
     /// Checks the image's disk and unpacks it.
     pub(crate) fn unpack(&self, image: &Image) -> PathBuf {
-        let target = self.path("unpacked");
+        self.unpack_disk(image.root_disk())
+    }
+
+    pub(crate) fn unpack_disk(&self, disk: &Path) -> PathBuf {
+        let target = tempfile::tempdir_in(self.folder.path()).unwrap().keep().join("unpacked");
         let extract = format!("--extract={}", target.display());
-        succeed(
-            Command::new("fsck.erofs").args([&extract, "--preserve-perms"]).arg(image.root_disk()),
-        );
+        succeed(Command::new("fsck.erofs").args([&extract, "--preserve-perms"]).arg(disk));
         target
     }
+}
+
+#[track_caller]
+pub(crate) fn text(path: PathBuf) -> String {
+    fs::read_to_string(path).unwrap()
+}
+
+#[track_caller]
+pub(crate) fn mode(path: PathBuf) -> u32 {
+    path.symlink_metadata().unwrap().mode() & 0o7777
+}
+
+/// What is in a folder, sorted and joined by spaces.
+#[track_caller]
+pub(crate) fn names(folder: PathBuf) -> String {
+    let names = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name());
+    let mut names: Vec<_> = names.map(|name| name.to_string_lossy().into_owned()).collect();
+    names.sort();
+    names.join(" ")
 }
 
 #[track_caller]

@@ -1,0 +1,169 @@
+//! Finds the user that a foreign root runs as, and makes the root usable for that user.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use super::unpacker::Owners;
+use super::{Inherited, invalid, read_small, within};
+use crate::Changed;
+use crate::host::files;
+use crate::root::tree::Tree;
+
+const DEFAULT_USER: [u32; 2] = [1000, 1000];
+const STICKY: u32 = 0o1000;
+
+/// `chosen` is the recipe's `machine.user`, which wins over `named`, the `User` of an OCI config.
+pub(super) fn settle(
+    tree: &Tree,
+    owners: &Owners,
+    chosen: Option<[u32; 2]>,
+    named: &str,
+) -> io::Result<Inherited> {
+    let mut users = Table::read(tree, "/etc/passwd")?;
+    let mut groups = Table::read(tree, "/etc/group")?;
+    users.ensure(0, "root", "0:root:/root:/bin/sh");
+    groups.ensure(0, "root", "");
+
+    let is_named = chosen.is_none() && !named.is_empty();
+    let user = is_named.then(|| resolve(named, &users, &groups)).transpose()?;
+    let [uid, gid] = chosen.or(user).unwrap_or(DEFAULT_USER);
+    let mut gids = vec![gid];
+    if is_named {
+        // A number, or a name with a group, matches no member: neither gets further groups.
+        let is_member = |row: &Row| row.field(3).split(',').any(|member| member == named);
+        gids.extend(groups.rows.iter().filter(|row| is_member(row)).map(|row| row.id));
+    }
+    if uid != 0 {
+        keep_access(tree, owners, uid, &gids)?;
+    }
+
+    let mut inherited = Inherited { user, ..Inherited::default() };
+    users.ensure(uid, "user", &format!("{gid}:user:/home/user:/bin/sh"));
+    groups.ensure(gid, "user", "");
+    let account = users.with_id(uid).expect("it was there or has been added");
+    let (name, home) = (account.field(0), account.field(5));
+    if name != "user" {
+        inherited.env.extend(["USER", "LOGNAME"].map(|it| (it.into(), name.into())));
+    }
+    // A home that the user cannot write to is worse than the guest's own.
+    let is_own =
+        |folder: &Path| uid == 0 || owners.get(folder).is_some_and(|it| it[0] == u64::from(uid));
+    if home.starts_with('/') && tree.resolve(home).is_ok_and(|it| it.is_dir() && is_own(&it)) {
+        inherited.env.insert("HOME".into(), home.into());
+    }
+    users.save(tree)?;
+    groups.save(tree)?;
+    Ok(inherited)
+}
+
+/// Reads `USER` or `USER:GROUP`, where each is a name or a number.
+fn resolve(named: &str, users: &Table, groups: &Table) -> io::Result<[u32; 2]> {
+    let find = |table: &Table, word: &str| {
+        id(word).or_else(|| Some(table.with_name(word)?.id)).ok_or_else(|| {
+            let path = table.path;
+            invalid(format!(
+                "its User is {named:?}, but its {path} lacks {word:?}; set machine.user"
+            ))
+        })
+    };
+    let (user, group) = named.split_once(':').unwrap_or((named, ""));
+    let uid = if user.is_empty() { 0 } else { find(users, user)? };
+    if !group.is_empty() {
+        return Ok([uid, find(groups, group)?]);
+    }
+    let account = users.with_name(user).filter(|row| row.id == uid).or(users.with_id(uid));
+    Ok([uid, account.and_then(|row| id(row.field(3))).unwrap_or(0)])
+}
+
+/// The largest number means "unchanged" to the kernel.
+fn id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|id| *id != u32::MAX)
+}
+
+/// Root will own every file. A guest has one user, so what that user could do as a file's owner or
+/// through its group can be allowed to all.
+fn keep_access(tree: &Tree, owners: &Owners, uid: u32, gids: &[u32]) -> io::Result<()> {
+    // A walk, since a path in `owners` may by now lead through a link.
+    let walked = files::walk(tree.path(), &mut |path, metadata| {
+        let mode = metadata.mode() & 0o7777;
+        let (kept, access) = match owners.get(path) {
+            _ if metadata.is_symlink() => return Ok(()),
+            Some([owner, _]) if *owner == u64::from(uid) => (mode & !STICKY, mode >> 6 & 7),
+            Some([_, group]) if gids.iter().any(|gid| *group == u64::from(*gid)) => {
+                (mode, mode >> 3 & 7)
+            }
+            _ => return Ok(()),
+        };
+        files::set_mode(path, kept | access << 3 | access)
+    });
+    walked.map_err(io::Error::other)
+}
+
+/// `/etc/passwd` or `/etc/group`. Lines are only ever added.
+struct Table {
+    path: &'static str,
+    bytes: Vec<u8>,
+    rows: Vec<Row>,
+    has_grown: bool,
+}
+
+struct Row {
+    line: String,
+    id: u32,
+}
+
+impl Row {
+    fn parse(line: &str) -> Option<Row> {
+        // Fields become environment variables.
+        let is_sane = line.len() <= 8192 && !line.contains('\0') && !line.starts_with(['#', ':']);
+        Some(Row { id: id(line.split(':').nth(2)?).filter(|_| is_sane)?, line: line.into() })
+    }
+
+    fn field(&self, index: usize) -> &str {
+        self.line.split(':').nth(index).unwrap_or_default()
+    }
+}
+
+impl Table {
+    fn read(tree: &Tree, path: &'static str) -> io::Result<Table> {
+        let bytes = match File::open(tree.resolve(path).map_err(io::Error::other)?) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Vec::new(),
+            file => file.and_then(read_small).map_err(within(path))?,
+        };
+        let rows = String::from_utf8_lossy(&bytes).lines().filter_map(Row::parse).collect();
+        Ok(Table { path, bytes, rows, has_grown: false })
+    }
+
+    fn with_id(&self, id: u32) -> Option<&Row> {
+        self.rows.iter().find(|row| row.id == id)
+    }
+
+    fn with_name(&self, name: &str) -> Option<&Row> {
+        self.rows.iter().find(|row| row.field(0) == name)
+    }
+
+    /// Adds a line for `id` unless it has one. `rest` is what follows the number.
+    fn ensure(&mut self, id: u32, name: &str, rest: &str) {
+        if self.with_id(id).is_some() {
+            return;
+        }
+        let suffix = self.with_name(name).map(|_| id.to_string()).unwrap_or_default();
+        let line = format!("{name}{suffix}:x:{id}:{rest}");
+        if self.bytes.last().is_some_and(|last| *last != b'\n') {
+            self.bytes.push(b'\n');
+        }
+        self.bytes.extend(line.bytes().chain([b'\n']));
+        self.rows.push(Row { line, id });
+        self.has_grown = true;
+    }
+
+    fn save(&self, tree: &Tree) -> io::Result<()> {
+        if !self.has_grown {
+            return Ok(());
+        }
+        let saved = tree.apply(self.path.as_ref(), Changed::File(0o644, &mut &self.bytes[..]));
+        saved.map_err(within(self.path))
+    }
+}

@@ -1,0 +1,167 @@
+//! The parts of OCI's and Docker's JSON documents that a build needs.
+
+use std::collections::BTreeMap;
+use std::{fmt, io};
+
+use serde::{Deserialize, Deserializer};
+
+use super::checksum::Digest;
+use crate::root::foreign::invalid;
+
+/// The guest is told its environment in one message.
+const MAX_ENV_BYTES: usize = 32 << 10;
+
+#[derive(Deserialize)]
+pub(super) struct Index {
+    #[serde(deserialize_with = "or_empty")]
+    pub(super) manifests: Vec<Descriptor>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Descriptor {
+    #[serde(default)]
+    media_type: String,
+    pub(super) digest: Digest,
+    pub(super) size: u64,
+    pub(super) platform: Option<Platform>,
+    #[serde(default, deserialize_with = "or_empty")]
+    annotations: BTreeMap<String, String>,
+}
+
+impl Descriptor {
+    pub(super) fn is_index(&self) -> bool {
+        self.is("image.index.v1+json", "distribution.manifest.list.v2+json")
+    }
+
+    pub(super) fn is_manifest(&self) -> bool {
+        self.is("image.manifest.v1+json", "distribution.manifest.v2+json")
+    }
+
+    pub(super) fn is_config(&self) -> bool {
+        self.is("image.config.v1+json", "container.image.v1+json")
+    }
+
+    /// Fails for a layer that is no tar file, such as an encrypted one.
+    pub(super) fn check_is_layer(&self) -> io::Result<()> {
+        let endings = [".tar", ".tar+gzip", ".tar+zstd", ".tar.gzip", ".tar.zstd"];
+        if endings.iter().any(|ending| self.media_type.ends_with(ending)) {
+            return Ok(());
+        }
+        Err(invalid(format!("a layer has the unknown media type {:?}", self.media_type)))
+    }
+
+    pub(super) fn tags(&self) -> Vec<String> {
+        let keys = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
+        keys.iter().filter_map(|key| self.annotations.get(*key).cloned()).collect()
+    }
+
+    fn is(&self, in_oci: &str, in_docker: &str) -> bool {
+        self.media_type.strip_prefix("application/vnd.oci.") == Some(in_oci)
+            || self.media_type.strip_prefix("application/vnd.docker.") == Some(in_docker)
+    }
+}
+
+#[derive(Deserialize)]
+pub(super) struct Platform {
+    os: String,
+    architecture: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    variant: String,
+}
+
+impl Platform {
+    pub(super) fn is_ours(&self) -> bool {
+        self.os == "linux" && self.architecture == "amd64"
+    }
+
+    /// Whether it runs on any x86-64 processor.
+    pub(super) fn is_baseline(&self) -> bool {
+        matches!(self.variant.as_str(), "" | "v1")
+    }
+}
+
+impl fmt::Display for Platform {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}/{}", self.os, self.architecture)
+    }
+}
+
+#[derive(Deserialize)]
+pub(super) struct Manifest {
+    pub(super) config: Descriptor,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub(super) layers: Vec<Descriptor>,
+}
+
+/// One image in the `manifest.json` of `docker save`.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct Saved {
+    pub(super) config: String,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub(super) repo_tags: Vec<String>,
+    #[serde(default, deserialize_with = "or_empty")]
+    pub(super) layers: Vec<String>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Config {
+    #[serde(flatten)]
+    pub(super) platform: Platform,
+    pub(super) rootfs: Rootfs,
+    #[serde(default, deserialize_with = "or_empty")]
+    config: Execution,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Rootfs {
+    #[serde(rename = "type")]
+    pub(super) kind: String,
+    /// The digests of the layers without their compression.
+    #[serde(default, deserialize_with = "or_empty")]
+    pub(super) diff_ids: Vec<Digest>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct Execution {
+    #[serde(deserialize_with = "or_empty")]
+    user: String,
+    #[serde(deserialize_with = "or_empty")]
+    env: Vec<String>,
+}
+
+/// How an image wants its programs to be run.
+#[derive(Default)]
+pub(in crate::root::foreign) struct RunSettings {
+    /// Empty if it does not say.
+    pub(in crate::root::foreign) user: String,
+    pub(in crate::root::foreign) env: BTreeMap<String, String>,
+}
+
+impl Config {
+    pub(super) fn run_settings(&self) -> io::Result<RunSettings> {
+        let Execution { user, env } = &self.config;
+        if env.iter().map(String::len).sum::<usize>() > MAX_ENV_BYTES {
+            return Err(invalid("its Env is larger than 32 KiB"));
+        }
+        let split = |entry: &String| match entry.split_once('=') {
+            Some((name, value)) if !name.is_empty() && !entry.contains('\0') => {
+                Ok((name.to_owned(), value.to_owned()))
+            }
+            _ => Err(invalid(format!("its Env has {entry:?}, which is not NAME=value"))),
+        };
+        Ok(RunSettings {
+            user: user.clone(),
+            env: env.iter().map(split).collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+/// Go writes an empty list or map as `null`.
+fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}

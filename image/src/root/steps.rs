@@ -1,0 +1,39 @@
+//! Runs `root.steps` in a VM that boots the unfinished root, and takes over what they changed.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use super::tree::Tree;
+use super::{EMPTY_FOLDERS, erofs};
+use crate::host::files;
+use crate::{Error, Guests, Image, Recipe, Task};
+
+pub(super) fn run(
+    recipe: &Recipe,
+    tree: &Tree,
+    work: &Path,
+    guests: &dyn Guests,
+) -> Result<(), Error> {
+    // Caches that the steps fill may record file times, so they must see the final ones.
+    tree.normalize()?;
+    let disk = work.join("unfinished.erofs");
+    erofs::pack(tree, work, &disk)?;
+    // The guest's root may write to a read-only folder, but we may not be root.
+    files::walk(tree.path(), &mut |path, metadata| match metadata.mode() & 0o7777 {
+        mode if metadata.is_dir() && mode & 0o200 == 0 => files::set_mode(path, mode | 0o200),
+        _ => Ok(()),
+    })?;
+
+    // The steps may be what installs the language, and the files to cache.
+    let mut unfinished = Recipe { language: None, ..recipe.clone() };
+    unfinished.machine.cached.clear();
+    let image = Image::unlisted(&unfinished, &disk)?;
+    let env = BTreeMap::new();
+    let task = Task { image: &image, input: None, commands: &recipe.root.steps, env: &env };
+    guests.run(&task, &mut |path, change| {
+        let is_dropped = EMPTY_FOLDERS.iter().any(|(folder, _)| path.starts_with(folder));
+        if is_dropped { Ok(()) } else { tree.apply(path, change) }
+    })?;
+    files::remove(&disk)
+}

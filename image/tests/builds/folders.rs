@@ -1,0 +1,86 @@
+//! Roots from folders, and what any foreign root is given.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::time::SystemTime;
+
+use oncevm_image::Silent;
+
+use crate::support::{Site, mode, names, text};
+
+pub(crate) const FROM_FOLDER: &str = "root.from.folder = 'root'\n";
+
+pub(crate) fn site_with(files: &[(&str, &str)]) -> Site {
+    let site = Site::new();
+    for (name, text) in files {
+        let path = site.path("root").join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+    site
+}
+
+#[test]
+fn a_root_gets_what_a_guest_needs_and_keeps_its_own() {
+    let site = site_with(&[
+        ("etc/passwd", "user:x:7:7::/:/bin/false"),
+        ("etc/nsswitch.conf", "own"),
+        ("home/user/.profile", "kept"),
+        ("tmp/junk", ""),
+    ]);
+    symlink("/nowhere", site.path("root/link")).unwrap();
+    let body = format!("{FROM_FOLDER}root.files.'/opt/added' = 'text'");
+    let root = site.unpack(&site.build_here(&body).unwrap());
+
+    assert_eq!(names(root.clone()), "dev etc home link opt proc root run sys tmp var workspace");
+    assert_eq!(
+        text(root.join("etc/passwd")),
+        "user:x:7:7::/:/bin/false\nroot:x:0:0:root:/root:/bin/sh\n\
+         user1000:x:1000:1000:user:/home/user:/bin/sh\n"
+    );
+    assert_eq!(text(root.join("etc/group")), "root:x:0:\nuser:x:1000:\n");
+    assert!(text(root.join("etc/hosts")).contains("localhost"));
+    let kept = ["etc/nsswitch.conf", "home/user/.profile", "opt/added"];
+    assert_eq!(kept.map(|name| text(root.join(name))), ["own", "kept", "text"]);
+    assert_eq!((names(root.join("tmp")), mode(root.join("tmp"))), (String::new(), 0o1777));
+    assert_eq!(names(site.path("root/etc")), "nsswitch.conf passwd");
+}
+
+#[test]
+fn only_a_change_to_the_folder_builds_again() {
+    let site = site_with(&[("a", "1")]);
+    let build = || {
+        let image = site.build_here(FROM_FOLDER).unwrap();
+        (image.digest().to_owned(), image.root_disk().metadata().unwrap().ino())
+    };
+    let path = |name| site.path("root").join(name);
+    let mut last = build();
+    File::open(path("a")).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    assert_eq!(build(), last);
+    let elsewhere = site_with(&[("a", "1")]).build_here(FROM_FOLDER).unwrap();
+    assert_eq!(elsewhere.digest(), last.0);
+
+    let changes: [&dyn Fn() -> std::io::Result<()>; 6] = [
+        &|| fs::write(path("a"), "2"),
+        &|| fs::set_permissions(path("a"), Permissions::from_mode(0o755)),
+        &|| fs::rename(path("a"), path("b")),
+        &|| fs::hard_link(path("b"), path("c")),
+        &|| symlink("b", path("d")),
+        &|| fs::remove_file(path("d")).and_then(|()| symlink("c", path("d"))),
+    ];
+    for change in changes {
+        change().unwrap();
+        let next = build();
+        assert_ne!(next.0, last.0);
+        last = next;
+    }
+}
+
+#[test]
+fn what_cannot_be_built_from_says_why() {
+    let site = site_with(&[("a", "")]);
+    site.assert_refused("root.from.folder = '.'", "it holds the store");
+    let stored = site.build_here(FROM_FOLDER).unwrap();
+    let message = site.store.rebuild(stored.recipe(), &Silent).unwrap_err().to_string();
+    assert!(message.contains("only from its recipe's file"), "{message}");
+}

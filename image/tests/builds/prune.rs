@@ -1,0 +1,147 @@
+//! Pruning, and the leases that hold it and other removals back.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use oncevm_image::{Error, Image, Lease, Silent};
+
+use crate::folders::{FROM_FOLDER, site_with};
+use crate::support::{Site, names};
+
+const WEEK: Duration = Duration::from_secs(7 * 24 * 3600);
+
+fn age(folder: &Path) {
+    File::open(folder).unwrap().set_modified(SystemTime::now() - 2 * WEEK).unwrap();
+}
+
+fn snapshot(site: &Site, image: &Image, key: &str) -> PathBuf {
+    let slot = site.store.snapshot(image, key);
+    slot.lock(&Silent).unwrap().publish().unwrap();
+    slot.path().into()
+}
+
+fn folder(site: &Site, name: &str) -> PathBuf {
+    let folder = site.store.path().join(name);
+    fs::create_dir_all(&folder).unwrap();
+    fs::write(folder.join("content"), [1; 8192]).unwrap();
+    folder
+}
+
+/// Prunes, and checks that a dry run foretold it.
+fn prune(site: &Site) -> Vec<(&'static str, PathBuf)> {
+    let foretold = site.store.prunable(WEEK).unwrap();
+    assert!(foretold.iter().all(|item| item.path.exists()));
+    assert_eq!(site.store.prune(WEEK).unwrap(), foretold);
+    assert!(foretold.iter().all(|item| !item.path.exists()));
+    foretold.into_iter().map(|item| (item.kind, item.path)).collect()
+}
+
+#[test]
+fn what_is_stale_or_abandoned_goes_and_the_rest_stays() {
+    let site = site_with(&[("a", "")]);
+    assert_eq!(prune(&site), []);
+    let image = site.build_here(FROM_FOLDER).unwrap();
+    let [stale, recent] = ["stale", "recent"].map(|key| snapshot(&site, &image, key));
+    let working = site.store.workplace().unwrap();
+    let [dead, orphan, volume, in_volume, kernel, _, _] = [
+        "tmp/dead",
+        "snapshots/orphan",
+        "volumes/aa",
+        "volumes/bb/snapshots/old",
+        "kernels/old",
+        "kernels/recent",
+        "volumes/bb/snapshots/recent",
+    ]
+    .map(|name| folder(&site, name));
+    let disk = site.store.path().join("disks/orphan.erofs");
+    fs::write(&disk, "").unwrap();
+    let lookups = site.store.path().join("volumes/by-request");
+    fs::create_dir(&lookups).unwrap();
+    fs::write(lookups.join("one"), "aa").unwrap();
+    fs::write(lookups.join("two"), "bb").unwrap();
+    for old in [&stale, &dead, &volume, &in_volume, &kernel, &lookups, working.path()] {
+        age(old);
+    }
+    age(image.root_disk());
+
+    assert!(site.store.prunable(WEEK).unwrap()[0].size_bytes >= 8192);
+    let expected = [
+        ("scratch", dead),
+        ("snapshot", orphan),
+        ("disk", disk),
+        ("snapshot", stale),
+        ("volume", volume),
+        ("snapshot", in_volume),
+        ("kernel", kernel),
+    ];
+    assert_eq!(prune(&site), expected);
+    assert_eq!(names(lookups), "two");
+    assert!(recent.exists() && working.path().exists());
+    assert!(site.store.find("demo").unwrap().is_some());
+    assert_eq!((prune(&site), site.count("tmp")), (Vec::new(), 1));
+}
+
+#[test]
+fn a_lease_keeps_its_folder_and_what_holds_it() {
+    let site = site_with(&[("a", "")]);
+    let slot = snapshot(&site, &site.build_here(FROM_FOLDER).unwrap(), "key");
+    let [inner, outer, volume, kernel] =
+        ["volumes/aa/snapshots/key", "volumes/aa", "volumes/bb", "kernels/old"]
+            .map(|name| folder(&site, name));
+    [&slot, &inner, &outer, &volume, &kernel].into_iter().for_each(|path| age(path));
+    let leases = [&slot, &inner, &volume, &kernel].map(|path| Lease::hold(path).unwrap());
+    drop(Lease::hold(&slot).unwrap());
+    assert_eq!(prune(&site), []);
+
+    drop(leases);
+    assert_eq!(prune(&site).len(), 4);
+    let gone = Lease::hold(&slot).unwrap_err();
+    assert!(matches!(gone, Error::Io { cause, .. } if cause.kind() == ErrorKind::NotFound));
+}
+
+#[test]
+fn replacing_or_removing_an_image_spares_what_is_being_served() {
+    let site = site_with(&[("a", "")]);
+    let build = |text: &str| {
+        fs::write(site.path("root/a"), text).unwrap();
+        site.build_here(FROM_FOLDER).unwrap()
+    };
+    let replaced = build("replaced");
+    let slot = snapshot(&site, &replaced, "key");
+    let on_snapshot = Lease::hold(&slot).unwrap();
+    let unused = build("unused");
+    let removed = build("removed");
+    let on_disk = Lease::hold(removed.root_disk()).unwrap();
+    site.store.rebuild(&site.recipe("demo", FROM_FOLDER), &Silent).unwrap();
+    site.store.remove("demo").unwrap();
+
+    assert!(site.store.find("demo").unwrap().is_none());
+    assert_eq!(prune(&site), []);
+    assert!(slot.exists() && replaced.root_disk().exists() && removed.root_disk().exists());
+    assert!(!unused.root_disk().exists());
+    drop((on_snapshot, on_disk));
+    prune(&site);
+    assert_eq!(["disks", "snapshots"].map(|folder| site.count(folder)), [0; 2]);
+}
+
+#[test]
+fn a_new_snapshot_does_not_displace_a_leased_one() {
+    let site = site_with(&[("a", "")]);
+    let image = site.build_here(FROM_FOLDER).unwrap();
+    let [leased, idle] = ["leased", "idle"].map(|key| snapshot(&site, &image, key));
+    let _lease = Lease::hold(&leased).unwrap();
+    [&leased, &idle].into_iter().for_each(|path| age(path));
+    ["a", "b", "c"].into_iter().for_each(|key| _ = snapshot(&site, &image, key));
+    assert!(leased.exists() && !idle.exists());
+}
+
+#[test]
+fn a_manifest_of_a_newer_release_keeps_every_disk() {
+    let site = site_with(&[("a", "")]);
+    let image = site.build_here(FROM_FOLDER).unwrap();
+    snapshot(&site, &image, "key");
+    fs::write(site.store.path().join("images/demo.json"), r#"{"format": 99}"#).unwrap();
+    assert_eq!(prune(&site), []);
+}
