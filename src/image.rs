@@ -71,7 +71,7 @@ pub(crate) struct Build {
     /// Build the kernel anew, after its source was updated
     #[arg(long)]
     fresh_kernel: bool,
-    /// Build the kernel and the root disk only, which needs no KVM
+    /// Build the kernel and the root disk only, which needs no KVM unless the recipe has steps
     #[arg(long)]
     no_snapshot: bool,
 }
@@ -123,8 +123,8 @@ fn build(store: &Store, arguments: &Build) -> Result<(), Failure> {
         recipes.push(recipe(store, name)?);
     }
     // First, so that an unusable KVM is reported before minutes of building.
-    let builder = Executor::builder().progress(Bars::default());
-    let executor = (!arguments.no_snapshot).then(|| builder.start()).transpose()?;
+    let start = || Executor::builder().progress(Bars::default()).start();
+    let executor = (!arguments.no_snapshot).then(start).transpose()?;
 
     let bars = Bars::default();
     if let Some(first) = recipes.first().filter(|_| arguments.fresh_kernel) {
@@ -132,12 +132,18 @@ fn build(store: &Store, arguments: &Build) -> Result<(), Failure> {
     }
     for recipe in &recipes {
         store.kernel_for_vcpus(recipe.machine.vcpus, &bars)?;
-        let make = if arguments.fresh { Store::rebuild } else { Store::build };
         // An imported image has a disk that no local build shares.
         let stored = store.find(&recipe.name).ok().flatten();
         let image = match stored.filter(|image| !arguments.fresh && image.recipe() == recipe) {
             Some(image) => image,
-            None => make(store, recipe, &bars)?,
+            None if recipe.root.steps.is_empty() => {
+                let make = if arguments.fresh { Store::rebuild } else { Store::build };
+                make(store, recipe, &bars)?
+            }
+            None => {
+                let make = if arguments.fresh { Store::rebuild_with } else { Store::build_with };
+                make(store, recipe, &bars, &executor.clone().map_or_else(start, Ok)?)?
+            }
         };
         executor.as_ref().map(|executor| executor.prepare(image.name())).transpose()?;
         print_line(format_args!("{} {}", image.name(), image.digest()))?;

@@ -1,5 +1,6 @@
 //! The `oncevm` command, as a user runs it.
 
 mod housekeeping;
+mod images;
 mod run;
 mod support;

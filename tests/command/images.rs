@@ -1,0 +1,121 @@
+//! Images that start from a folder or a tar file, and pruning. Each test has a store of its own.
+
+use std::fs;
+use std::process::Command;
+
+use oncevm_image::{Silent, Store};
+use tempfile::TempDir;
+
+use crate::support::*;
+
+/// Fills `root/` with a few of the host's programs.
+const MAKE_ROOT: &str = r#"set -e
+mkdir -p root/opt
+echo old > root/opt/old
+for program in sh cat id ln rm; do
+    cp --parents -L "/bin/$program" $(ldd "/bin/$program" | grep -o '/[^ ]*') root
+done"#;
+
+struct Site(TempDir);
+
+impl Site {
+    fn new() -> Site {
+        let site = Site(TempDir::new().unwrap());
+        site.shell(MAKE_ROOT);
+        // Building another would take minutes.
+        let usual = Store::open(Store::default_path().unwrap()).unwrap();
+        let kernel = usual.kernel_for_vcpus(1, &Silent).unwrap();
+        let kernels = site.0.path().join("store/kernels");
+        fs::create_dir_all(&kernels).unwrap();
+        let mut copy = Command::new("cp");
+        assert!(
+            copy.arg("-r")
+                .arg(kernel.path().parent().unwrap())
+                .arg(kernels)
+                .status()
+                .unwrap()
+                .success()
+        );
+        site
+    }
+
+    fn shell(&self, script: &str) {
+        let mut shell = Command::new("sh");
+        assert!(shell.args(["-c", script]).current_dir(self.0.path()).status().unwrap().success());
+    }
+
+    fn call_in(&self, store: &str, arguments: &[&str]) -> Finished {
+        let mut command = oncevm(arguments);
+        finish(command.current_dir(self.0.path()).env("ONCEVM_HOME", store), "")
+    }
+
+    fn call(&self, arguments: &[&str]) -> Finished {
+        self.call_in("store", arguments)
+    }
+
+    /// Builds the image "demo" without its snapshot.
+    fn build(&self, body: &str) -> Finished {
+        let recipe = format!("format = 1\nname = 'demo'\n{body}");
+        fs::write(self.0.path().join("demo.toml"), recipe).unwrap();
+        self.call(&["image", "build", "--no-snapshot", "demo.toml"])
+    }
+}
+
+#[test]
+fn an_image_from_a_folder_follows_it_and_can_be_exported() {
+    let site = Site::new();
+    let body = "root.from.folder = 'root'\nmachine.user = [0, 0]";
+    let first = site.build(body);
+    site.build(body).assert(0, &first.stdout);
+    site.shell("echo new > root/opt/old");
+    let second = site.build(body);
+    assert!(second.code == 0 && second.stdout != first.stdout, "{second:?}");
+    site.call(&["image", "build", "--no-snapshot", "demo"]).assert(0, &second.stdout);
+    site.call(&["image", "build", "--no-snapshot", "--fresh", "demo"])
+        .assert_refused("only from its recipe's file");
+
+    assert_eq!(site.call(&["image", "export", "demo", "demo.tar"]).code, 0);
+    site.shell("rm -r root");
+    site.call_in("other", &["image", "import", "demo.tar"]).assert(0, &second.stdout);
+    let imported = site.call_in("other", &["image", "inspect", "demo"]).json();
+    assert_eq!(imported["recipe"]["env"]["HOME"], "/root");
+}
+
+#[test]
+fn prune_says_what_it_frees_and_keeps_this_releases_kernel() {
+    let site = Site::new();
+    site.shell(
+        "cd store/kernels && mkdir other && head -c 3M /dev/urandom > other/vmlinux && \
+         sync other/vmlinux && touch -d '3 days ago' *",
+    );
+    site.call(&["image", "prune"]).assert(0, "Freed 0 MiB\n");
+    let line = "kernel        3 MiB  kernels/other\n";
+    site.call(&["image", "prune", "--days", "2", "--dry-run"])
+        .assert(0, &format!("{line}Would free 3 MiB\n"));
+    site.call(&["image", "prune", "--days", "2"]).assert(0, &format!("{line}Freed 3 MiB\n"));
+    assert_eq!(fs::read_dir(site.0.path().join("store/kernels")).unwrap().count(), 1);
+}
+
+#[test]
+#[ignore = "boots an image"]
+fn build_steps_run_as_root_of_a_vm_and_the_image_as_its_user() {
+    let site = Site::new();
+    site.shell(
+        "mkdir -m 700 own && tar -C root --owner=0 --group=0 -cf root.tar . && \
+         tar --owner=501 -rf root.tar own",
+    );
+    let recipe = |script: &str| {
+        format!(
+            "root.from.tar = 'root.tar'\nmachine.user = [501, 20]\nenv.WORD = 'hello'\n\
+             root.steps = [['rm', '/opt/old'], ['sh', '-c', {script:?}]]\n\
+             [language]\nextensions = ['sh']\ncommand = ['sh', 'main.sh']"
+        )
+    };
+    site.build(&recipe("echo the last words; exit 3")).assert_refused("the last words");
+
+    let built = site.build(&recipe("echo $WORD $(id -u) > /opt/made; ln -s made /opt/link; : > x"));
+    assert_eq!(built.code, 0, "{built:?}");
+    let check = "cat /opt/link; echo /opt/* *; id -u; id -g; echo mine > /own/file; cat /own/file";
+    site.call(&["run", "demo", "-c", check])
+        .assert(0, "hello 0\n/opt/link /opt/made main.sh\n501\n20\nmine\n");
+}
