@@ -42,6 +42,8 @@ struct Tracked {
     unwritten: Vec<u8>,
     ends_input: bool,
     is_alone: bool,
+    /// Only a warm runner announces its ending.
+    may_announce: bool,
     kills_before: u64,
     poll: Option<Tag>,
     inputs: Vec<Tag>,
@@ -86,6 +88,7 @@ impl<'a> Processes<'a> {
             room: spawn.output_bytes.map(|bytes| [bytes; 2]),
             ends_input: !spawn.has_stdin,
             is_alone: spawn.is_alone,
+            may_announce: spawn.program.is_none(),
             kills_before: self.kills,
             ..Tracked::default()
         };
@@ -96,8 +99,7 @@ impl<'a> Processes<'a> {
                 runner.inspect(|runner| sys::signal(runner.pid, SIGKILL));
                 let is_runner = spawn.description.is_some();
                 match Process::start(program, is_runner, spawn.terminal, self.settings) {
-                    // Only a warm runner announces its ending.
-                    Ok(process) => tracked.process.insert(process).ready = None,
+                    Ok(process) => tracked.process = Some(process),
                     Err(error) => {
                         let (message, exit) = process::refusal(program, &error);
                         tracked.unread[usize::from(spawn.terminal.is_none())]
@@ -232,9 +234,8 @@ impl<'a> Processes<'a> {
             }
             let stdin = process.stdin.as_ref().filter(|_| !tracked.unwritten.is_empty());
             all.extend(stdin.map(|file| (Event::Input(number), file.as_raw_fd())));
-            all.extend(
-                process.ready.iter().map(|it| (Event::Announcement(number), it.as_raw_fd())),
-            );
+            let ready = process.ready.iter().filter(|_| tracked.may_announce);
+            all.extend(ready.map(|it| (Event::Announcement(number), it.as_raw_fd())));
         }
         all
     }
