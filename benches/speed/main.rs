@@ -4,6 +4,7 @@
 mod boot;
 mod capacity;
 mod firecracker;
+mod fork;
 mod go;
 mod plot;
 #[path = "../../src/progress.rs"]
@@ -33,7 +34,7 @@ use crate::targets::HostKind;
 type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 type Part = fn(&Bench, &mut Samples) -> Outcome<()>;
 
-const PARTS: [(&str, Part); 8] = [
+const PARTS: [(&str, Part); 9] = [
     ("restore", restore::measure),
     ("python", requests::python),
     ("languages", requests::other_languages),
@@ -41,6 +42,7 @@ const PARTS: [(&str, Part); 8] = [
     ("go", go::measure),
     ("throughput", capacity::throughput),
     ("memory", capacity::memory),
+    ("fork", fork::measure),
     ("boot", boot::measure),
 ];
 

@@ -97,6 +97,11 @@ pub(crate) const TARGETS: &[Target] = &[
         AtMost(2.0),
     ),
     on_software_kvm("VMs alive at once", Median("VMs alive at once"), AtLeast(1000.0)),
+    everywhere(
+        "A copy of a sandbox, times a restore",
+        Ratio("start a copy", "start a sandbox"),
+        AtMost(2.0),
+    ),
     everywhere("Python's p99, times its p50", Tail("Python"), AtMost(2.0)),
     everywhere(
         "Cold boot to init, times Firecracker's",

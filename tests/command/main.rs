@@ -4,3 +4,4 @@ mod housekeeping;
 mod images;
 mod run;
 mod support;
+mod workbench;

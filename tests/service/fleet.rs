@@ -106,3 +106,22 @@ fn a_drain_loses_nothing_and_a_kill_only_what_was_in_flight() {
     assert!((in_flight..=CLIENTS).contains(&failures.len()));
     assert!(failures.iter().all(|status| *status == 502));
 }
+
+#[test]
+#[ignore = "starts several VMs"]
+fn a_sandboxs_id_leads_to_its_executor() {
+    let servers = ["first", "second", "third"]
+        .map(|name| Server::start(&format!("executor.name = '{name}'")));
+    let proxy = Proxy::start(&servers);
+    servers.iter().for_each(Server::wait_until_ready);
+    for server in &servers {
+        let sandbox =
+            crate::sandboxes::Remote::start(server, &[], serde_json::json!({"image": "bash"}));
+        for _ in 0..3 {
+            let ask = || {
+                Client::connect(proxy.1).unwrap().ask(&format!("GET {}", sandbox.path), &[], b"")
+            };
+            assert_eq!(ask().unwrap().status, 200);
+        }
+    }
+}

@@ -1,8 +1,10 @@
 //! What a guest has, and what it lacks.
 
+use std::io::ErrorKind;
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
-use oncevm_executor::Status;
+use oncevm_executor::{Error, Job, Status};
 
 use crate::support::*;
 
@@ -59,4 +61,54 @@ fn programs_are_offered_only_the_registers_that_the_kernel_saves() {
                 xcr0 = _ctypes.call_function(_ctypes.addressof(Int.from_buffer(page)), ())\n\
                 print(bool(xcr0 & 4) == ('avx' in open('/proc/cpuinfo').read().split()))";
     assert_eq!(output(python(code)), "True\n");
+}
+
+/// Little memory, a slow scratch disk, and programs that run as root.
+static SCRATCH_MACHINE: LazyLock<&str> = LazyLock::new(|| {
+    python_variant("test-scratch", |machine| {
+        (machine.memory_mib, machine.user) = (80, Some([0, 0]));
+        (machine.scratch_mib, machine.scratch_mib_per_second) = (Some(32), Some(4));
+    })
+});
+
+#[test]
+#[ignore = "boots an image, and fills a disk"]
+fn a_scratch_disk_is_private_capped_and_copied_by_a_fork() {
+    let original = sandbox(*SCRATCH_MACHINE);
+    let forget = "sync; echo 3 > /proc/sys/vm/drop_caches";
+    let started = Instant::now();
+    let sum = says(&original, &format!("head -c 12M /dev/urandom > a; {forget}; cksum a"));
+    // Written and read, at 4 MiB a second.
+    assert!(started.elapsed() > Duration::from_secs(5));
+
+    let copy = original.fork().unwrap();
+    says(&original, &format!("dd if=/dev/zero of=a bs=1M count=1 conv=notrunc; {forget}"));
+    says(&copy, &format!("echo b > b; {forget}"));
+    let grandchild = copy.fork().unwrap();
+    drop(copy);
+    assert_eq!(says(&grandchild, &format!("{forget}; cksum a; cat b")), format!("{sum}b\n"));
+    assert_ne!(says(&original, "cksum a"), sum);
+
+    let full = original.write_file("endless", std::io::repeat(1)).unwrap_err();
+    assert!(matches!(full, Error::Guest { kind: ErrorKind::StorageFull, .. }), "{full}");
+    let fresh = python("print(__import__('os').listdir())").image(*SCRATCH_MACHINE);
+    assert_eq!(output(fresh.clone()), "['main.py']\n");
+    let run = ending(Status::LimitExceeded, fresh.file("large", vec![1; 33 << 20]));
+    assert_eq!(error_kind(&run), "FilesTooLarge");
+}
+
+#[test]
+#[ignore = "boots an image"]
+fn deletions_from_the_image_show_in_a_diff() {
+    let script = "rm /etc/hostname; cd /usr/share; mv base-files moved; rm -r moved/profile; mv moved base-files
+                  rm -r /usr/lib/python3.11/wsgiref/__pycache__; mkdir /usr/lib/python3.11/wsgiref/__pycache__";
+    let job = Job::command(*SCRATCH_MACHINE, ["sh", "-ec", script]).wall_time(AMPLE).diff();
+    let lines = summary(&ending(Status::Ok, job).changes.unwrap());
+    let (cached, others): (Vec<_>, Vec<_>) =
+        lines.iter().partition(|it| it.contains("__pycache__/"));
+    assert_eq!(
+        others,
+        ["Deleted File /etc/hostname", "Deleted File /usr/share/base-files/profile"]
+    );
+    assert!(cached.len() > 3 && cached.iter().all(|line| line.starts_with("Deleted File")));
 }

@@ -3,7 +3,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use oncevm_executor::unstable::Blueprint;
-use oncevm_executor::{Executor, Job, Run, Status};
+use oncevm_executor::{Changes, Executor, Job, Run, Sandbox, SandboxSpec, Status};
 use oncevm_image::{Machine, Recipe, Silent, Store};
 use oncevm_vmm::Host;
 
@@ -69,4 +69,30 @@ pub(crate) fn python_variant(
     change(&mut recipe.machine);
     store().build(&recipe, &Silent).unwrap();
     name
+}
+
+#[track_caller]
+pub(crate) fn sandbox(image: &str) -> Sandbox {
+    EXECUTOR.sandbox(SandboxSpec::new(image)).unwrap()
+}
+
+pub(crate) fn shell(script: &str) -> Job {
+    Job::exec(["sh", "-ec", script])
+}
+
+/// The standard output of a shell script that must succeed in the sandbox.
+#[track_caller]
+pub(crate) fn says(sandbox: &Sandbox, script: &str) -> String {
+    let run = sandbox.run(shell(script).wall_time(AMPLE)).unwrap();
+    assert_eq!(run.status, Status::Ok, "{run:?}");
+    run.stdout
+}
+
+/// A line for each, such as `Added File /a`.
+pub(crate) fn summary(changes: &Changes) -> Vec<String> {
+    let lines = changes
+        .list
+        .iter()
+        .map(|it| format!("{:?} {:?} {}", it.change, it.kind, it.path.display()));
+    lines.collect()
 }

@@ -1,0 +1,134 @@
+//! A job's files in, and its changes out.
+
+use std::time::Duration;
+
+use oncevm_executor::{Attach, Cancel, Ceilings, Changes, Executor, Job, Status};
+use serde_json::json;
+
+use crate::support::*;
+
+fn changes(status: Status, job: Job) -> Changes {
+    ending(status, job.diff()).changes.unwrap()
+}
+
+#[test]
+#[ignore = "works on many files"]
+fn every_kind_of_change_comes_back_and_nothing_else() {
+    let script = r"
+        echo new > added; echo more >> edited; rm deleted; chmod 755 mode; ln -s edited link
+        printf 'a\377\0' > binary; touch untouched; cp same copy; mv copy same; mkfifo fifo
+        rm -r folder; mkdir folder; echo kept > folder/kept; rm replaced; mkdir replaced
+        echo outside > /tmp/outside; echo a > $'odd\xff'; echo a > /dev/shm/not-a-file-of-the-root";
+    let given = ["edited", "deleted", "mode", "untouched", "same", "folder/gone", "replaced"];
+    let job = given.iter().fold(job("bash", script), |job, name| job.file(name, "old\n"));
+    let run = ending(Status::Ok, job.file("folder/kept", "kept\n").diff());
+    let expected = [
+        "Added File /tmp/outside",
+        "Added File /workspace/added",
+        "Added File /workspace/binary",
+        "Deleted File /workspace/deleted",
+        "Modified File /workspace/edited",
+        "Deleted File /workspace/folder/gone",
+        "Added Symlink /workspace/link",
+        "Modified File /workspace/mode",
+        "Added File /workspace/odd\u{fffd}",
+        "Modified Directory /workspace/replaced",
+    ];
+    assert_eq!(summary(run.changes.as_ref().unwrap()), expected);
+    let response = serde_json::to_value(&run).unwrap();
+    let field = |index: usize, name: &str| response["changes"][index][name].clone();
+    let found = [
+        field(2, "base64"),
+        field(4, "text"),
+        field(6, "target"),
+        field(7, "mode"),
+        field(8, "path_base64"),
+    ];
+    assert_eq!(
+        json!(found),
+        json!(["Yf8A", "old\nmore\n", "edited", 0o755, "L3dvcmtzcGFjZS9vZGT/"])
+    );
+    assert_eq!(response["changes_truncated"], false);
+}
+
+#[test]
+#[ignore = "starts each language"]
+fn each_language_uses_its_files_and_leaves_no_trace_of_ours() {
+    for (language, code, name, text) in [
+        ("python", "import csv\ndef handler(n): return n * csv.TWO", "csv.py", "TWO = 2"),
+        (
+            "js",
+            "import { two } from './lib.js'; export const handler = (n) => n * two",
+            "lib.js",
+            "export const two = 2",
+        ),
+        ("ruby", "require_relative 'lib'; def handler(n) = n * TWO", "lib.rb", "TWO = 2"),
+        ("bash", ". ./lib; echo $(($(<$ONCEVM_INPUTS) * two)) > $ONCEVM_RESULT", "lib", "two=2"),
+        (
+            "go",
+            "package p; import \"os\"; func Handler(n int) (int, error) { b, e := os.ReadFile(\"two\"); return n * len(b), e }",
+            "two",
+            "ab",
+        ),
+    ] {
+        let job =
+            job(language, code).file(name, text).file("package.json", r#"{"type": "module"}"#);
+        let run = ending(Status::Ok, job.inputs(json!(21)).diff());
+        let mut left = summary(&run.changes.unwrap());
+        left.retain(|line| !line.contains("__pycache__"));
+        assert_eq!((run.result, left), (Some(json!(42)), vec![]), "{language}");
+    }
+}
+
+#[test]
+#[ignore = "works on files"]
+fn a_job_with_files_has_its_input_errors_and_endings_as_any_other() {
+    let with_file = |code: &str| python(code).file("a", "");
+    let echo = with_file("import sys; print(len(sys.stdin.read()), 'x' * 200_000)");
+    let run = ending(Status::Ok, echo.stdin(vec![b'a'; 300_000]).output_bytes(100_000));
+    assert!(
+        run.stdout.starts_with("300000 xx") && run.stdout.len() == 100_000 && run.stdout_truncated
+    );
+    assert_eq!(error_kind(&ending(Status::Error, with_file("1 / 0"))), "ZeroDivisionError");
+    assert_eq!(ending(Status::Signaled, with_file("import os; os.abort()")).signal, Some(6));
+    ending(Status::OutOfMemory, with_file("a = []\nwhile True: a.append(b'x' * 9_999_999)"));
+    let command = Job::command("python", ["./tool"]).file_with_mode("tool", "#!/bin/sh\nls", 0o755);
+    assert_eq!(output(command.wall_time(AMPLE)), "tool\n");
+
+    let cancel = Cancel::new().unwrap();
+    let attach = Attach::new().cancel(&cancel).on_output(|_| cancel.cancel());
+    let run = EXECUTOR.run_attached(with_file("while True: print(1)"), attach).unwrap();
+    assert_eq!(run.status, Status::Cancelled);
+}
+
+#[test]
+#[ignore = "starts processes"]
+fn after_a_failure_or_a_timeout_everything_is_dead_and_the_diff_is_taken() {
+    let failed = changes(Status::Error, python("open('a', 'w').write('1'); exit(3)"));
+    assert_eq!(summary(&failed), ["Added File /workspace/a"]);
+
+    // A writer that was still alive would be further along in the last file than in the first.
+    let script = "head -c 2000000 /dev/zero > b\n\
+                  setsid bash -c 'while :; do echo >> a; echo >> c; done' & sleep 1000";
+    let attempt = |seconds| {
+        changes(Status::Timeout, job("bash", script).wall_time(Duration::from_secs(seconds)))
+    };
+    let late = [5, 20, 80].into_iter().map(attempt).find(|it| it.list.len() == 3).unwrap();
+    let [first, last] = [0, 2].map(|index| late.list[index].size);
+    assert!(!late.is_truncated && (last..=last + 1).contains(&first), "{first} {last}");
+}
+
+#[test]
+#[ignore = "works on many files"]
+fn a_diff_past_a_ceiling_says_so() {
+    let mut ceilings = Ceilings::default();
+    (ceilings.changes, ceilings.changes_bytes) = (3, 1000);
+    let executor = Executor::builder().ceilings(ceilings).start().unwrap();
+    let diff = |script| executor.run(job("bash", script).diff()).unwrap().changes.unwrap();
+
+    let large = diff("head -c 1001 /dev/zero > a; echo b > b");
+    let kept: Vec<_> = large.list.iter().map(|it| (it.size, it.content.is_some())).collect();
+    assert_eq!((large.is_truncated, kept), (true, vec![(1001, false), (2, true)]));
+    let [fits, many] = ["touch a b c", "touch a b c d"].map(diff);
+    assert_eq!([fits, many].map(|it| (it.is_truncated, it.list.len())), [(false, 3), (true, 3)]);
+}

@@ -1,0 +1,75 @@
+//! Copies of a running sandbox.
+
+use std::collections::HashSet;
+
+use oncevm_executor::{Executor, Job, SandboxSpec};
+
+use crate::sandboxes::hear;
+use crate::support::*;
+
+const COUNTER: &str = "count=0; while read step; do count=$((count + step)); echo $count; done";
+
+fn copies_are_whole_and_independent(executor: &Executor) {
+    let original = executor.sandbox(SandboxSpec::new("bash").file("given", "")).unwrap();
+    let counter = original.spawn(shell(COUNTER)).unwrap();
+    original.spawn(Job::exec(["sh", "-c", "while :; do echo busy; sleep 0.1; done"])).unwrap();
+    counter.write(b"40\n").unwrap();
+    hear(&counter, "40\n");
+    says(&original, "echo before > file");
+    // It leaves a request waiting in the guest.
+    counter.read(Default::default()).unwrap();
+
+    let checkpoint = original.checkpoint().unwrap();
+    says(&original, "echo original > file");
+    let copies = [(); 2].map(|()| checkpoint.start().unwrap());
+    drop(checkpoint);
+    let mut randoms = HashSet::new();
+    for (step, copy) in (1..).zip(&copies) {
+        let mut random = [0; 16];
+        randoms.insert(says(copy, "head -c 16 /dev/urandom | base64"));
+        std::io::Read::read_exact(
+            &mut copy.read_file("/proc/sys/kernel/random/uuid").unwrap(),
+            &mut random,
+        )
+        .unwrap();
+        randoms.insert(format!("{random:?}"));
+        assert_eq!(says(copy, "cat file; echo copy > file"), "before\n");
+        let own = copy.process(counter.id()).unwrap();
+        own.write(format!("{step}\n").as_bytes()).unwrap();
+        assert_eq!(hear(&own, "\n"), format!("{}\n", 40 + step));
+        assert_eq!(summary(&copy.diff().unwrap()), ["Added File /workspace/file"]);
+    }
+    assert_eq!(randoms.len(), 4);
+    counter.write(b"9\n").unwrap();
+    assert_eq!(hear(&counter, "\n"), "49\n");
+    assert_eq!(says(&original, "cat file"), "original\n");
+    drop(original);
+    assert_eq!(says(&copies[0], "cat file"), "copy\n");
+}
+
+#[test]
+#[ignore = "saves a VM"]
+fn in_workers() {
+    copies_are_whole_and_independent(&EXECUTOR);
+}
+
+#[test]
+#[ignore = "saves a VM"]
+fn in_process() {
+    copies_are_whole_and_independent(&Executor::builder().in_process().start().unwrap());
+}
+
+#[test]
+#[ignore = "saves a VM"]
+fn a_fork_in_the_middle_of_a_job_disturbs_neither() {
+    let original = EXECUTOR.sandbox(SandboxSpec::new("bash").file("main.sh", "theirs")).unwrap();
+    std::thread::scope(|scope| {
+        let script = "touch on; until [ -e stop ]; do seq 1000; done >&2; echo done";
+        let running = scope.spawn(|| original.run(job("bash", script)).unwrap());
+        says(&original, "until [ -e on ]; do sleep 0.1; done");
+        let copy = original.fork().unwrap();
+        assert_eq!(says(&copy, "touch stop; cat main.sh"), "theirs");
+        says(&original, "touch stop");
+        assert_eq!(running.join().unwrap().stdout, "done\n");
+    });
+}

@@ -1,0 +1,185 @@
+//! One VM for many commands.
+
+use std::io::{ErrorKind, Read};
+use std::time::Duration;
+
+use oncevm_executor::{
+    Error, Executor, FileKind, Job, Process, Quota, Sandbox, SandboxSpec, Status,
+};
+use serde_json::json;
+
+use crate::support::*;
+
+/// Reads until the output ends with `text`.
+#[track_caller]
+pub(crate) fn hear(process: &Process, text: &str) -> String {
+    let mut heard = String::new();
+    while !heard.ends_with(text) {
+        let output = process.read(AMPLE).unwrap();
+        assert!(!output.stdout.is_empty(), "{output:?} after {heard:?}");
+        heard += str::from_utf8(&output.stdout).unwrap();
+    }
+    heard
+}
+
+fn wait_for_ending(sandbox: &Sandbox) -> &str {
+    let endings =
+        (0..6000).map(|_| sandbox.ending().ok_or_else(|| std::thread::sleep(AMPLE / 6000)));
+    endings.flatten().next().unwrap()
+}
+
+#[test]
+#[ignore = "starts processes"]
+fn files_and_commands_share_one_file_system_and_a_diff_can_be_taken_at_any_time() {
+    let spec = SandboxSpec::new("python").file("main.py", "theirs").file("old", "").env("A", "a");
+    let sandbox = EXECUTOR.sandbox(spec).unwrap();
+    assert_eq!(summary(&sandbox.diff().unwrap()), [""; 0]);
+    sandbox.write_file_with_mode("bin/tool", &b"#!/bin/sh\necho $A > made"[..], 0o700).unwrap();
+    says(&sandbox, "bin/tool");
+    assert_eq!(
+        std::io::read_to_string(sandbox.read_file("/workspace/made").unwrap()).unwrap(),
+        "a\n"
+    );
+
+    let code = "def handler(name): return open(name).read()";
+    assert_eq!(sandbox.run(python(code).inputs(json!("made"))).unwrap().result, Some(json!("a\n")));
+    assert_eq!(
+        error_kind(&sandbox.run(python("exit()").inputs(json!(0))).unwrap()),
+        "MissingResult"
+    );
+    assert_eq!(error_kind(&sandbox.run(python("1 / 0")).unwrap()), "ZeroDivisionError");
+    assert_eq!(says(&sandbox, "cat main.py"), "theirs");
+
+    sandbox.remove("old").unwrap();
+    let listed: Vec<_> =
+        sandbox.list(".").unwrap().into_iter().map(|it| (it.path, it.kind, it.size)).collect();
+    let at = |name| format!("/workspace/{name}").into();
+    assert_eq!(
+        listed,
+        [
+            (at("bin"), FileKind::Directory, 0),
+            (at("made"), FileKind::File, 2),
+            (at("main.py"), FileKind::File, 6)
+        ]
+    );
+    let expected = [
+        "Added Directory /workspace/bin",
+        "Added File /workspace/bin/tool",
+        "Added File /workspace/made",
+        "Deleted File /workspace/old",
+    ];
+    assert_eq!(summary(&sandbox.diff().unwrap()), expected);
+    sandbox.reset_diff().unwrap();
+    let run = sandbox.run(shell("rm made").wall_time(AMPLE).diff()).unwrap();
+    assert_eq!(summary(&run.changes.unwrap()), ["Deleted File /workspace/made"]);
+}
+
+#[test]
+#[ignore = "starts processes"]
+fn what_is_not_a_file_is_an_error_and_the_sandbox_lives() {
+    let sandbox = sandbox("bash");
+    says(&sandbox, "mkfifo fifo; ln -s /dev/zero link");
+    for (path, cause) in [
+        ("/tmp", "is a directory"),
+        ("fifo", "FIFO"),
+        ("/dev/zero", "device"),
+        ("link", "device"),
+        ("missing", "No such file"),
+        ("/proc/1/environ", "Permission denied"),
+        ("a\0", "NUL"),
+    ] {
+        let error = sandbox.read_file(path).err().unwrap();
+        assert!(
+            matches!(&error, Error::Guest { problem, .. } if problem.contains(cause)),
+            "{error}"
+        );
+    }
+    for (path, cause) in
+        [("fifo", "FIFO"), ("/tmp", "directory"), ("/etc/passwd", "Permission denied")]
+    {
+        let error = sandbox.write_file(path, &b"a"[..]).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    assert!(matches!(
+        sandbox.list("fifo"),
+        Err(Error::Guest { kind: ErrorKind::NotADirectory, .. })
+    ));
+    sandbox.read_file("/usr/bin/bash").unwrap().read_exact(&mut [0; 4]).unwrap();
+    assert_eq!(says(&sandbox, "echo alive"), "alive\n");
+}
+
+#[test]
+#[ignore = "starts processes"]
+fn a_limit_ends_a_command_and_not_what_runs_in_the_background() {
+    let sandbox = sandbox("bash");
+    let server = sandbox.spawn(shell("while read line; do echo got $line; done; exit 4")).unwrap();
+    let sleeper = sandbox.spawn(Job::exec(["sleep", "1000"])).unwrap();
+    assert_eq!(sleeper.read(Duration::ZERO).unwrap(), Default::default());
+    let late =
+        sandbox.run(shell("sleep 999 & sleep 999").wall_time(Duration::from_secs(1))).unwrap();
+    assert_eq!(late.status, Status::Timeout);
+    let hog = sandbox.run(Job::exec(["tail", "/dev/zero"]).wall_time(AMPLE)).unwrap();
+    assert_eq!(hog.status, Status::OutOfMemory);
+    assert_eq!(says(&sandbox, "pgrep -a sleep | cut -d ' ' -f 3"), "1000\n");
+    assert_eq!(sandbox.run(Job::exec(["missing"])).unwrap().exit_code, Some(127));
+
+    server.write("☕\n".as_bytes()).unwrap();
+    hear(&server, "got ☕\n");
+    server.close_stdin().unwrap();
+    assert_eq!(server.read(AMPLE).unwrap().exit_code, Some(4));
+    sleeper.signal(15).unwrap();
+    assert_eq!(sleeper.read(AMPLE).unwrap().signal, Some(15));
+    sandbox.remove_process(server.id()).unwrap();
+    assert_eq!(Vec::from_iter(sandbox.processes().iter().map(Process::id)), [sleeper.id()]);
+
+    let flood = sandbox.spawn(shell("head -c 3000000 /dev/zero; echo end; touch done")).unwrap();
+    says(&sandbox, "until [ -e done ]; do sleep 1; done");
+    let output = flood.read(AMPLE).unwrap();
+    assert!(output.has_gap && output.stdout.len() == 1 << 20 && output.stdout.ends_with(b"end\n"));
+}
+
+#[test]
+#[ignore = "starts processes"]
+fn a_terminal_has_a_size_and_takes_an_interrupt() {
+    let sandbox = sandbox("bash");
+    let script = "stty size < /dev/tty; read line; stty size; exec sleep 1000";
+    let process = sandbox.spawn_on_terminal(shell(script), [100, 30]).unwrap();
+    hear(&process, "30 100\r\n");
+    process.resize([90, 20]).unwrap();
+    process.write(b"\r").unwrap();
+    hear(&process, "20 90\r\n");
+    process.write(b"\x03").unwrap();
+    let mut outputs = std::iter::repeat_with(|| process.read(AMPLE).unwrap());
+    assert_eq!(outputs.find(|it| it.has_ended()).unwrap().signal, Some(2));
+}
+
+#[test]
+#[ignore = "starts processes"]
+fn a_sandbox_ends_when_idle_at_its_lifetime_or_on_demand_and_frees_its_seat() {
+    let quota = Quota::new().max_sandboxes(1);
+    let executor = Executor::builder().max_sandboxes(2).tenant("small", quota).start().unwrap();
+    let (spec, moment) = (SandboxSpec::new("bash"), Duration::from_secs(2));
+    let start = |spec: SandboxSpec| executor.sandbox(spec).unwrap();
+    let sleep = |seconds: &str| Job::exec(["sleep", seconds]).wall_time(AMPLE);
+
+    let idle = start(spec.clone().idle_timeout(moment));
+    assert_eq!(idle.run(sleep("3")).unwrap().status, Status::Ok);
+    assert_eq!(wait_for_ending(&idle), "it was idle for too long");
+    assert!(matches!(idle.list("."), Err(Error::SandboxEnded { .. })));
+    drop(idle);
+    let old = start(spec.clone().lifetime(moment)).run(sleep("1000")).unwrap();
+    assert_eq!((old.status, error_kind(&old)), (Status::Timeout, "SandboxLifetime"));
+
+    let is_refused = |spec| matches!(executor.sandbox(spec), Err(Error::Overloaded { .. }));
+    let first = start(spec.clone().tenant("small"));
+    assert!(is_refused(spec.clone().tenant("small")));
+    let second = start(spec.clone());
+    assert!(is_refused(spec.clone()) && executor.stats().sandboxes == 2);
+    let attach = oncevm_executor::Attach::new().on_output(|_| second.destroy());
+    let cut = second.run_attached(shell("echo on; sleep 1000").wall_time(AMPLE), attach).unwrap();
+    assert_eq!(cut.status, Status::Cancelled);
+    drop((first, second));
+    assert_eq!((executor.stats().sandboxes, executor.stats().memory_mib), (0, 0));
+    let error = executor.sandbox(spec.lifetime(AMPLE * 2)).unwrap_err().to_string();
+    assert!(error.starts_with("lifetime_ms: "), "{error}");
+}

@@ -1,0 +1,89 @@
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use tempfile::TempDir;
+
+use crate::support::*;
+
+const EDIT: &str = r"ls -A; echo more >> main.sh.txt; rm old; printf '\0' > new; touch a.log";
+
+fn project() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["main.sh.txt", "main.sh", "old", "secret.log"] {
+        fs::write(folder.path().join(name), "ours\n").unwrap();
+    }
+    fs::write(folder.path().join(".gitignore"), "*.log\n").unwrap();
+    git(folder.path(), &["init", "-q"], "");
+    folder
+}
+
+fn git(folder: &Path, arguments: &[&str], input: &str) {
+    let mut command = Command::new("git");
+    command.args(arguments).current_dir(folder).stdin(Stdio::piped());
+    finish(&mut command, input).assert(0, "");
+}
+
+fn within(folder: &TempDir, arguments: &[&str], input: &str) -> Finished {
+    finish(oncevm(arguments).current_dir(folder).env("TMPDIR", folder.path()), input)
+}
+
+#[track_caller]
+fn assert_edited(folder: &TempDir) {
+    let read = |name| fs::read_to_string(folder.path().join(name)).ok();
+    let found = ["main.sh.txt", "main.sh", "new", "old", "a.log"].map(read);
+    let expected = [Some("ours\nmore\n"), Some("ours\n"), Some("\0"), None, None];
+    assert_eq!(found.each_ref().map(Option::as_deref), expected);
+}
+
+#[test]
+#[ignore = "starts processes"]
+fn a_projects_changes_come_back_as_a_patch_or_in_place() {
+    let [patched, applied] = [(); 2].map(|()| project());
+    let run = ["run", "bash", "-t", "10m", "--dir", ".", "-c", EDIT];
+    let finished = within(&patched, &[&run[..], &["--patch", "-"]].concat(), "");
+    assert!(finished.stderr.contains("left out \"/workspace/a.log\""), "{finished:?}");
+    git(patched.path(), &["apply"], &finished.stdout);
+    assert_edited(&patched);
+
+    let finished = within(&applied, &[&run[..], &["--apply", "--diff"]].concat(), "");
+    finished.assert(0, ".gitignore\nmain.sh\nmain.sh.txt\nold\n");
+    assert!(finished.stderr.contains("deleted  /workspace/old"), "{finished:?}");
+    assert_edited(&applied);
+}
+
+#[test]
+#[ignore = "starts processes"]
+fn changes_that_are_refused_are_kept_in_a_file() {
+    let folder = project();
+    let hook = "mkdir -p .git/hooks; touch .git/hooks/pre-commit; rm old";
+    let finished =
+        within(&folder, &["run", "bash", "-t", "10m", "--dir", ".", "--apply", "-c", hook], "");
+    finished.assert_refused("it is in .git");
+    let kept = finished.stderr.trim().rsplit(' ').next().unwrap();
+    assert!(
+        fs::read_to_string(kept).unwrap().contains("pre-commit")
+            && folder.path().join("old").exists()
+    );
+
+    call(&["run", "bash", "-c", "", "--apply"]).assert_refused("--dir");
+    call(&["run", "bash", "-c", "", "--dir", "/no/such"])
+        .assert_refused("cannot open \"/no/such\"");
+    within(&folder, &["run", "bash", "-c", "", "--dir", ".", "--patch", "no/p"], "")
+        .assert_refused("no/p");
+    within(&folder, &["run", "bash", "-t", "10m", "-f", "a/b=old", "-c", "cat a/b"], "")
+        .assert(0, "ours\n");
+}
+
+#[test]
+#[ignore = "starts processes"]
+fn a_shell_has_a_real_terminal_or_reads_its_commands() {
+    let mut python = Command::new("python3");
+    python.args(["-c", include_str!("terminal.py"), env!("CARGO_BIN_EXE_oncevm")]);
+    finish(python.stdin(Stdio::piped()).stdout(Stdio::piped()), "").assert(0, "7\n");
+
+    let folder = project();
+    let finished = within(&folder, &["shell", "--dir", ".", "--apply"], &format!("{EDIT}; exit 3"));
+    assert_eq!(finished.code, 3, "{finished:?}");
+    assert_edited(&folder);
+}

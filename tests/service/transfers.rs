@@ -1,0 +1,96 @@
+//! A large file and a large tree, in and out of a sandbox. `make workbench` runs them at full size.
+
+use std::fs;
+use std::io::{self, Read, Write};
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use serde_json::json;
+
+use crate::sandboxes::Remote;
+use crate::support::*;
+
+/// Runs curl, and gives what `read` makes of its output.
+fn curl<T>(
+    sandbox: &Remote,
+    route: &str,
+    upload: Option<&dyn Fn(&mut dyn Write)>,
+    read: impl FnOnce(&mut dyn Read) -> T,
+) -> T {
+    let mut command = Command::new("curl");
+    command.args(["-q", "--silent", "--show-error", "--fail", "--noproxy", "*"]);
+    command.args(upload.iter().flat_map(|_| ["--upload-file", "-"]));
+    command.arg(format!("http://{}{}{route}", sandbox.server.address, sandbox.path));
+    let (mut child, started) =
+        (command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap(), Instant::now());
+    upload.inspect(|write| write(&mut child.stdin.take().unwrap()));
+    let found = read(child.stdout.as_mut().unwrap());
+    io::copy(child.stdout.as_mut().unwrap(), &mut io::sink()).unwrap();
+    assert!(child.wait().unwrap().success());
+    println!("{} {route}: {:.1?}", if upload.is_some() { "in " } else { "out" }, started.elapsed());
+    found
+}
+
+fn noise(length: u64) -> impl Read {
+    blake3::Hasher::new().finalize_xof().take(length)
+}
+
+fn digest(bytes: impl Read) -> blake3::Hash {
+    blake3::Hasher::new().update_reader(bytes).unwrap().finalize()
+}
+
+fn peak_kib(server: &Server) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    line.trim_end_matches("kB").trim().parse().unwrap()
+}
+
+fn round_trip(sandbox: &Remote, megabytes: u64, files: usize) {
+    let (route, length) = (format!("/file?path={megabytes}MB"), megabytes * 1_000_000);
+    curl(sandbox, &route, Some(&|out| _ = io::copy(&mut noise(length), out).unwrap()), |_| ());
+    assert_eq!(curl(sandbox, &route, None, |bytes| digest(bytes)), digest(noise(length)));
+
+    let route = format!("/archive?path={files}-files");
+    let names: Vec<_> = (0..files).map(|index| format!("{:03}/{index:05}", index / 100)).collect();
+    let pack = |out: &mut dyn Write| {
+        let mut archive = tar::Builder::new(out);
+        for name in &names {
+            let mut header = tar::Header::new_gnu();
+            header.set_size(name.len() as u64);
+            header.set_mode(0o644);
+            archive.append_data(&mut header, name, name.as_bytes()).unwrap();
+        }
+    };
+    curl(sandbox, &route, Some(&pack), |_| ());
+    let unpack =
+        |bytes: &mut dyn Read| {
+            let mut archive = tar::Archive::new(bytes);
+            let entries = archive.entries().unwrap().map(Result::unwrap).filter(|it| it.size() > 0);
+            Vec::from_iter(entries.map(|it| {
+                (it.path().unwrap().display().to_string(), io::read_to_string(it).unwrap())
+            }))
+        };
+    assert!(
+        curl(sandbox, &route, None, unpack)
+            .iter()
+            .map(|it| (&it.0, &it.1))
+            .eq(names.iter().zip(&names))
+    );
+}
+
+#[test]
+#[ignore = "moves many megabytes"]
+fn much_goes_in_and_out_in_bounded_memory() {
+    let (image, megabytes, files) = match std::env::var("ONCEVM_LARGE_IMAGE") {
+        Ok(image) => (image, 200, 10_000),
+        Err(_) => ("bash".into(), 20, 500),
+    };
+    let server = Server::start("executor.warm_on_use = 0\nceilings.lifetime_ms = 3_600_000");
+    let sandbox = Remote::start(&server, &[], json!({"image": image, "lifetime_ms": 3_600_000}));
+    round_trip(&sandbox, megabytes / 10, files / 10);
+    let before = peak_kib(&server);
+    round_trip(&sandbox, megabytes, files);
+    let growth = peak_kib(&server) - before;
+    println!("the service's peak memory grew by {growth} KiB");
+    assert!(growth < 8 << 10);
+}
