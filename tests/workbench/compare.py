@@ -1,0 +1,35 @@
+"""compare.py FOLDER MODULE...: fails if a test ended one way on the host and another in a guest."""
+
+import sys
+from collections import Counter
+from fnmatch import fnmatch
+from pathlib import Path
+from xml.etree import ElementTree
+
+EXPLAINED = Path(__file__).with_name("differences.txt").read_text().splitlines()
+PATTERNS = [line for line in EXPLAINED if line and not line.startswith("#")]
+
+
+def outcomes(path):
+    found = {}
+    for case in ElementTree.parse(path).iter("testcase"):
+        marks = {child.tag for child in case}
+        is_failed = marks & {"failure", "error"}
+        found[case.get("name")] = "failed" if is_failed else "skipped" if "skipped" in marks else "ok"
+    return found
+
+
+folder, totals = Path(sys.argv[1]), Counter()
+for module in sys.argv[2:]:
+    host, guest = (outcomes(folder / f"{module}.{side}.xml") for side in ("host", "guest"))
+    assert host, f"{module} has no tests"
+    for name in sorted(host.keys() | guest.keys(), key=str):
+        if host.get(name) == guest.get(name):
+            totals["the same"] += 1
+        elif any(fnmatch(str(name), pattern) for pattern in PATTERNS):
+            totals["explained"] += 1
+        else:
+            totals["unexplained"] += 1
+            print(f"{name}: {host.get(name)} on the host, {guest.get(name)} in the guest")
+print(", ".join(f"{count} {kind}" for kind, count in totals.items()))
+sys.exit(totals["unexplained"] > 0)
