@@ -6,6 +6,7 @@ mod capacity;
 mod firecracker;
 mod go;
 mod plot;
+#[allow(dead_code, reason = "only the bars are needed here")]
 #[path = "../../src/progress.rs"]
 mod progress;
 mod report;
