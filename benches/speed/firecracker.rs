@@ -20,6 +20,8 @@ use crate::{Outcome, wait_for};
 pub(crate) struct Firecracker {
     binary: PathBuf,
     folder: TempDir,
+    /// The store may be on a file system that cannot hold any.
+    sockets: TempDir,
     /// The calls that describe the machine.
     configuration: Vec<(&'static str, Value)>,
     agent: UnixListener,
@@ -31,7 +33,8 @@ impl Firecracker {
         let folder = TempDir::new_in(oncevm_image::Store::default_path()?)?;
         let at = |name: &str| folder.path().join(name);
         fs::write(at("initramfs"), blueprint.initramfs())?;
-        let agent = UnixListener::bind(at(&format!("vsock_{PORT}")))?;
+        let sockets = TempDir::new()?;
+        let agent = UnixListener::bind(sockets.path().join(format!("vsock_{PORT}")))?;
         agent.set_nonblocking(true)?;
         let machine = &blueprint.image.recipe().machine;
         let arguments = format!("{} {}", host.kernel_arguments(), blueprint.kernel_arguments());
@@ -50,14 +53,14 @@ impl Firecracker {
                 json!({"drive_id": "root", "path_on_host": blueprint.image.root_disk(),
                        "is_root_device": false, "is_read_only": true}),
             ),
-            ("PUT /vsock", json!({"guest_cid": 3, "uds_path": at("vsock")})),
+            ("PUT /vsock", json!({"guest_cid": 3, "uds_path": sockets.path().join("vsock")})),
         ];
-        Ok(Self { binary: binary.into(), folder, configuration, agent })
+        Ok(Self { binary: binary.into(), folder, sockets, configuration, agent })
     }
 
     /// Also gives the milliseconds from the order to start until the agent has sent `last`.
     fn boot_until(&self, last: ToHost) -> Outcome<(Process, f64)> {
-        let mut process = Process::start(&self.binary, self.folder.path())?;
+        let mut process = Process::start(&self.binary, self.sockets.path())?;
         for (route, body) in &self.configuration {
             process.call(route, body.clone())?;
         }
@@ -94,7 +97,7 @@ impl Firecracker {
             "mem_backend": {"backend_type": "File", "backend_path": at("memory")},
             "resume_vm": true,
         });
-        let (process, starting) = timed(|| Process::start(&self.binary, self.folder.path()));
+        let (process, starting) = timed(|| Process::start(&self.binary, self.sockets.path()));
         let mut process = process?;
         let (loaded, loading) = timed(|| process.call("PUT /snapshot/load", load));
         loaded?;
