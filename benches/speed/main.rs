@@ -7,6 +7,7 @@ mod firecracker;
 mod fork;
 mod go;
 mod plot;
+#[allow(dead_code, reason = "only the bars are needed here")]
 #[path = "../../src/progress.rs"]
 mod progress;
 mod report;
