@@ -114,10 +114,10 @@ impl<'a> Source<'a> {
         }
 
         steps.begin("Setting up the system", None);
+        system::complete_foreign(tree)?;
         let mut inherited = accounts::settle(tree, &owners, user, &settings.user)
             .map_err(|cause| self.explain(cause))?;
         inherited.env.extend(settings.env);
-        system::complete_foreign(tree)?;
         Ok(inherited)
     }
 
