@@ -7,13 +7,8 @@ use std::path::Path;
 use super::MOUNT_POINT;
 use super::site::{Site, Size};
 use crate::root::tree::Tree;
-use crate::{Changed, Error, Machine, Task};
+use crate::{Changed, Error, Task};
 
-const MEMORY_MIB: u32 = 1024;
-const WRITABLE_MIB: u32 = 640;
-/// With more input than this, the VM writes to a disk and not to its memory.
-const SMALL_INPUT_BYTES: u64 = 128 << 20;
-const SCRATCH_MIB: u32 = 4096;
 /// Walking a tree recurses, and the guest chooses how deep.
 const MAX_DEPTH: usize = 100;
 
@@ -36,17 +31,11 @@ pub(super) fn command(words: &[&str], arguments: impl IntoIterator<Item = String
 impl Site<'_> {
     pub(super) fn in_guest(&self, step: Step<'_>) -> Result<(), Error> {
         self.steps.begin(step.label, None);
-        let input = Size::of(step.input);
-        self.check_size(input)?;
-        let image = self.image.on_machine(Machine {
-            memory_mib: MEMORY_MIB,
-            writable_mib: WRITABLE_MIB,
-            scratch_mib: (input.bytes > SMALL_INPUT_BYTES).then_some(SCRATCH_MIB),
-            kernel_arguments: self.image.recipe().machine.kernel_arguments.clone(),
-            ..Machine::default()
-        });
+        self.check_size(Size::of(step.input))?;
+        // A message may begin by quoting it, and our scripts mean nothing to a requester.
+        let quoted = format!("{:.200} ", format!("{:?}", step.command));
         let task = Task {
-            image: &image,
+            image: self.image,
             input: Some((step.input, MOUNT_POINT)),
             commands: &[step.command],
             env: &BTreeMap::new(),
@@ -62,9 +51,10 @@ impl Site<'_> {
         self.check_size(taken)?;
         outcome.map_err(|error| match error {
             Error::Build { detail, .. } => self.refusal(format!(
-                "{} failed in a VM, which has no network and only the tools of image {}: {detail}",
+                "{} failed in a VM, which has no network and only the tools of image {}: {}",
                 step.label.to_lowercase(),
-                self.image.name()
+                self.image.name(),
+                detail.strip_prefix(&quoted).unwrap_or(&detail)
             )),
             other => other,
         })

@@ -82,15 +82,6 @@ impl Image {
         Image { manifest, root_disk: store.path.join(DISKS).join(file_name) }
     }
 
-    /// The same disk on another machine and with no language, for a VM that installs packages.
-    pub(crate) fn on_machine(&self, machine: crate::Machine) -> Image {
-        let recipe = Recipe { machine, language: None, builtin: false, ..self.recipe().clone() };
-        let json = serde_json::to_vec(&recipe).expect("a recipe is plain data");
-        let digest = digest::of_parts([self.root_digest().as_bytes(), &json]);
-        let manifest = ImageManifest { digest, builtin: false, recipe, ..self.manifest.clone() };
-        Image { manifest, root_disk: self.root_disk.clone() }
-    }
-
     /// An image that has no disk.
     #[cfg(test)]
     pub(crate) fn unbuilt(recipe: Recipe) -> Image {
