@@ -1,6 +1,7 @@
 //! `oncevm image`.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use oncevm_executor::Executor;
 use oncevm_image::{Image, Recipe, Store};
@@ -45,6 +46,15 @@ pub(crate) enum Command {
         #[arg(required = true)]
         images: Vec<String>,
     },
+    /// Free the space of leftovers and of caches that have gone unused. What is in use stays
+    Prune {
+        /// Remove snapshots, package volumes and other releases' kernels unused for so many days
+        #[arg(long, default_value_t = 14)]
+        days: u32,
+        /// Only print what would be removed
+        #[arg(long)]
+        dry_run: bool,
+    },
 }
 
 #[derive(clap::Args)]
@@ -55,13 +65,13 @@ pub(crate) struct Build {
     /// Build every built-in image
     #[arg(long)]
     all: bool,
-    /// Make the root disk anew, from today's packages
+    /// Make the root disk anew, from today's packages or the registry's current image
     #[arg(long)]
     fresh: bool,
     /// Build the kernel anew, after its source was updated
     #[arg(long)]
     fresh_kernel: bool,
-    /// Build the kernel and the root disk only, which needs no KVM
+    /// Build the kernel and the root disk only, which needs no KVM unless the recipe has steps
     #[arg(long)]
     no_snapshot: bool,
 }
@@ -89,6 +99,7 @@ pub(crate) fn execute(command: Command) -> Result<(), Failure> {
         Command::Remove { images } => {
             images.iter().try_for_each(|image| Ok(store.remove(&stored_name(&store, image))?))
         }
+        Command::Prune { days, dry_run } => prune(&store, days, dry_run),
     }
 }
 
@@ -112,8 +123,8 @@ fn build(store: &Store, arguments: &Build) -> Result<(), Failure> {
         recipes.push(recipe(store, name)?);
     }
     // First, so that an unusable KVM is reported before minutes of building.
-    let builder = Executor::builder().progress(Bars::default());
-    let executor = (!arguments.no_snapshot).then(|| builder.start()).transpose()?;
+    let start = || Executor::builder().progress(Bars::default()).start();
+    let executor = (!arguments.no_snapshot).then(start).transpose()?;
 
     let bars = Bars::default();
     if let Some(first) = recipes.first().filter(|_| arguments.fresh_kernel) {
@@ -121,12 +132,18 @@ fn build(store: &Store, arguments: &Build) -> Result<(), Failure> {
     }
     for recipe in &recipes {
         store.kernel_for_vcpus(recipe.machine.vcpus, &bars)?;
-        let make = if arguments.fresh { Store::rebuild } else { Store::build };
         // An imported image has a disk that no local build shares.
         let stored = store.find(&recipe.name).ok().flatten();
         let image = match stored.filter(|image| !arguments.fresh && image.recipe() == recipe) {
             Some(image) => image,
-            None => make(store, recipe, &bars)?,
+            None if recipe.root.steps.is_empty() => {
+                let make = if arguments.fresh { Store::rebuild } else { Store::build };
+                make(store, recipe, &bars)?
+            }
+            None => {
+                let make = if arguments.fresh { Store::rebuild_with } else { Store::build_with };
+                make(store, recipe, &bars, &executor.clone().map_or_else(start, Ok)?)?
+            }
         };
         executor.as_ref().map(|executor| executor.prepare(image.name())).transpose()?;
         print_line(format_args!("{} {}", image.name(), image.digest()))?;
@@ -143,6 +160,17 @@ fn recipe(store: &Store, name: &str) -> Result<Recipe, Failure> {
         (_, Some(recipe)) => Ok(recipe),
         _ => Err(format!("{name:?} is no recipe file, and {}", not_stored(name)).into()),
     }
+}
+
+fn prune(store: &Store, days: u32, dry_run: bool) -> Result<(), Failure> {
+    let unused_for = Duration::from_secs(u64::from(days) * 24 * 3600);
+    let pruned = if dry_run { store.prunable(unused_for)? } else { store.prune(unused_for)? };
+    for item in &pruned {
+        let path = item.path.strip_prefix(store.path()).unwrap_or(&item.path).display();
+        print_line(format_args!("{:<8} {:>6} MiB  {path}", item.kind, item.size_bytes >> 20))?;
+    }
+    let total = pruned.iter().map(|item| item.size_bytes).sum::<u64>() >> 20;
+    print_line(format_args!("{} {total} MiB", if dry_run { "Would free" } else { "Freed" }))
 }
 
 fn summary(image: &Image) -> Value {

@@ -98,7 +98,12 @@ struct Visit {
 
 impl Walk {
     pub(crate) fn new() -> Self {
-        Self(vec![Visit { path: "/".into(), is_in_image: true, is_there: true, is_replaced: false }])
+        Self(vec![Visit {
+            path: "/".into(),
+            is_in_image: true,
+            is_there: true,
+            is_replaced: false,
+        }])
     }
 
     /// It can go on after an error, without what lies below that path.
@@ -140,7 +145,8 @@ impl Walk {
                 }
             }
             let paths = names.iter().rev().map(|name| path.join(name));
-            let paths = paths.filter(|path| NOT_COMPARED.iter().all(|other| path != other));
+            let paths =
+                paths.filter(|path| NOT_COMPARED.iter().all(|other| path != Path::new(other)));
             self.0.extend(paths.map(|path| Visit { path, is_in_image, is_there, is_replaced }));
         }
 

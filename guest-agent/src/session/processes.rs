@@ -42,6 +42,8 @@ struct Tracked {
     unwritten: Vec<u8>,
     ends_input: bool,
     is_alone: bool,
+    /// Only a warm runner announces its ending.
+    may_announce: bool,
     kills_before: u64,
     poll: Option<Tag>,
     inputs: Vec<Tag>,
@@ -66,7 +68,16 @@ impl<'a> Processes<'a> {
         kernel_log: File,
     ) -> Self {
         let (known, leftovers, buffer) = (BTreeMap::new(), Vec::new(), vec![0; MAX_CHUNK]);
-        Self { settings, warm_runner, child_signals, kernel_log, known, leftovers, kills: 0, buffer }
+        Self {
+            settings,
+            warm_runner,
+            child_signals,
+            kernel_log,
+            known,
+            leftovers,
+            kills: 0,
+            buffer,
+        }
     }
 
     pub(super) fn spawn(&mut self, number: u32, spawn: &Spawn) -> io::Result<()> {
@@ -77,6 +88,7 @@ impl<'a> Processes<'a> {
             room: spawn.output_bytes.map(|bytes| [bytes; 2]),
             ends_input: !spawn.has_stdin,
             is_alone: spawn.is_alone,
+            may_announce: spawn.program.is_none(),
             kills_before: self.kills,
             ..Tracked::default()
         };
@@ -87,10 +99,11 @@ impl<'a> Processes<'a> {
                 runner.inspect(|runner| sys::signal(runner.pid, SIGKILL));
                 let is_runner = spawn.description.is_some();
                 match Process::start(program, is_runner, spawn.terminal, self.settings) {
-                    Ok(process) => tracked.process = Some(Process { ready: None, ..process }),
+                    Ok(process) => tracked.process = Some(process),
                     Err(error) => {
                         let (message, exit) = process::refusal(program, &error);
-                        tracked.unread[usize::from(spawn.terminal.is_none())].extend(message.bytes());
+                        tracked.unread[usize::from(spawn.terminal.is_none())]
+                            .extend(message.bytes());
                         tracked.exit = Some(exit);
                     }
                 }
@@ -221,7 +234,8 @@ impl<'a> Processes<'a> {
             }
             let stdin = process.stdin.as_ref().filter(|_| !tracked.unwritten.is_empty());
             all.extend(stdin.map(|file| (Event::Input(number), file.as_raw_fd())));
-            all.extend(process.ready.iter().map(|it| (Event::Announcement(number), it.as_raw_fd())));
+            let ready = process.ready.iter().filter(|_| tracked.may_announce);
+            all.extend(ready.map(|it| (Event::Announcement(number), it.as_raw_fd())));
         }
         all
     }
@@ -230,7 +244,9 @@ impl<'a> Processes<'a> {
         self.kernel_log.seek(SeekFrom::End(0))?;
         self.kills = out_of_memory_kills()?;
         let is_hit = |tracked: &Tracked| tracked.is_alone && tracked.kills_before < self.kills;
-        if let Some((&number, _)) = self.known.iter().find(|(_, it)| is_hit(it) && it.exit.is_none()) {
+        if let Some((&number, _)) =
+            self.known.iter().find(|(_, it)| is_hit(it) && it.exit.is_none())
+        {
             self.finish(number, Exit { ending: Ending::OutOfMemory, peak_memory_bytes: 0 });
         }
         Ok(())
