@@ -9,7 +9,7 @@ ifdef FIRECRACKER
 export ONCEVM_BENCH_FIRECRACKER := $(abspath $(FIRECRACKER))
 endif
 
-.PHONY: help run test lint soak humaneval real-packages fuzz-api bench bench-rig
+.PHONY: help run test lint soak humaneval workbench cpython-tests fuzz-api bench bench-rig
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -37,10 +37,15 @@ humaneval: ## Run the 164 HumanEval solutions, and a broken version of each
 	cargo build --release --workspace
 	@scripts/humaneval
 
-real-packages: ## Use pandas and an npm package from the real registries
-	@$(SETUP) run test rig
+workbench: ## Use real packages and a real project, and move 200 MB and 10,000 files
+	@$(SETUP) run lint test rig
 	cargo build --release --workspace
-	@scripts/real-packages
+	@scripts/workbench
+
+cpython-tests: ## Compare CPython's own tests in a guest and on the host
+	@$(SETUP) run rig cpython
+	cargo build --release --workspace
+	@scripts/cpython-tests
 
 fuzz-api: ## Run Schemathesis against the service's OpenAPI document
 	@$(SETUP) run lint test

@@ -1,7 +1,7 @@
 //! Gives each VM a confined process of its own.
 //!
 //! The executor starts one *launcher* for each snapshot. The launcher is small, has one thread, and
-//! never sees a byte from a guest. For each VM it forks a *worker*, which restores the VM and gives
+//! never talks to a guest. For each VM it forks a *worker*, which restores the VM and gives
 //! up everything that it no longer needs before the guest's first instruction.
 //!
 //! This crate is a part of `oncevm-executor`, and its items may change in any release.
