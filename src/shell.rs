@@ -64,6 +64,8 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<u8, Failure> {
         run::stream(attach, workbench, |attach| sandbox.run_attached(job, attach))?.0
     };
     if workbench.wants_changes() {
+        // What still runs could be in the middle of a file.
+        sandbox.run(Job::exec(["sh", "-c", "kill -s KILL -1"]))?;
         let changes = sandbox.diff()?;
         workbench.list(&changes);
         workbench.deliver(project.as_ref(), &changes)?;

@@ -110,7 +110,7 @@ impl Admission {
 
     /// How many VMs of this size leave a quarter of the slots and of the memory to other tenants.
     pub(crate) fn greatest_share(&self, memory_mib: u64) -> usize {
-        let fit = usize::try_from(self.bounds.memory_mib / memory_mib).unwrap_or(usize::MAX);
+        let fit = usize::try_from(self.bounds.memory_mib / memory_mib.max(1)).unwrap_or(usize::MAX);
         let all = fit.min(self.bounds.running);
         (all - all.div_ceil(4)).max(1)
     }

@@ -24,6 +24,9 @@ pub struct Changes {
     /// Whether a change, or a file's content, is missing.
     #[serde(rename = "changes_truncated")]
     pub is_truncated: bool,
+    /// Whether all that is missing is the content of files that are listed.
+    #[serde(skip)]
+    pub(crate) lacks_only_content: bool,
 }
 
 /// One path that differs.
@@ -88,6 +91,9 @@ impl FileKind {
 }
 
 impl Changes {
+    pub(crate) const UNKNOWN: Self =
+        Self { list: Vec::new(), is_truncated: true, lacks_only_content: false };
+
     pub(crate) fn receive(session: &Arc<Session>, ceilings: &Ceilings) -> Result<Self, Error> {
         let mut entries = Entries::open(session, Source::Diff(ceilings.changes_bytes))?;
         let (mut list, mut is_truncated) = (Vec::new(), false);
@@ -118,7 +124,8 @@ impl Changes {
             list.push(Change { path, change, kind, mode, size, content, target });
         }
         list.sort_unstable_by(|first, second| first.path.as_os_str().cmp(second.path.as_os_str()));
-        Ok(Self { list, is_truncated: is_truncated || !entries.is_whole() })
+        let lacks_only_content = is_truncated && entries.is_whole();
+        Ok(Self { list, is_truncated: is_truncated || !entries.is_whole(), lacks_only_content })
     }
 
     pub(crate) fn without(mut self, paths: &[PathBuf]) -> Self {

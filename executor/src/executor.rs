@@ -113,8 +113,8 @@ impl Executor {
         let packages = self.packages_of(&job, recipe)?;
         let mut plan = Plan::new(&job, recipe, None, true)?;
         self.0.spend(&job.tenant)?;
-        let pool =
-            packages.map_or(Ok(base.clone()), |packages| self.pool_with(&base, &packages))?;
+        let pool = packages
+            .map_or(Ok(base.clone()), |packages| self.pool_with(&base, &packages, &job.tenant))?;
         if pool.volume.is_some() {
             plan = Plan::new(&job, recipe, pool.volume.as_ref(), true)?;
         }

@@ -12,6 +12,7 @@ use crate::plan::{self, Plan};
 use crate::pool::Instance;
 use crate::session::{Scope, Session, SessionVenue};
 use crate::venue::PlainVenue;
+use crate::watch::Watch;
 use crate::{Attach, Ceilings, Changes, Error, Run, Status};
 
 pub(crate) fn carry_out(
@@ -43,21 +44,28 @@ pub(crate) fn carry_out(
     let mut venue = SessionVenue::new(&session, scope, main_file.unwrap_or_default());
     let patience = Duration::from_millis(ceilings.time_ms).max(Duration::from_secs(60));
     venue.allow(patience, "the guest did not take the job's files in time");
-    venue.prepare(|session| {
-        session.send_frames(&frames)?;
-        job.send_files(session, hidden.as_deref())
-    });
-    let has_run = execution.carry_out(&mut venue, plan, attach, run)?;
-    if job.diff {
-        let changes = match run.status {
-            Status::Cancelled => Err(()),
-            _ if !has_run => Ok(Changes::default()),
-            _ => (session.call(Request::KillAll))
-                .and_then(|_| Changes::receive(&session, ceilings))
-                .map_err(drop),
+    let cancel = attach.cancel.clone();
+    let work = || {
+        venue.prepare(|session| {
+            session.send_frames(&frames)?;
+            job.send_files(session, hidden.as_deref())
+        });
+        let has_run = execution.carry_out(&mut venue, plan, attach, run)?;
+        let changes = || match has_run {
+            true => {
+                session.call(Request::KillAll).and_then(|_| Changes::receive(&session, ceilings))
+            }
+            false => Ok(Changes::default()),
         };
-        let unknown = Changes { list: Vec::new(), is_truncated: true };
-        run.changes = Some(changes.unwrap_or(unknown).without(hidden.as_slice()));
+        run.changes =
+            job.diff.then(|| changes().unwrap_or(Changes::UNKNOWN).without(hidden.as_slice()));
+        Ok::<_, Error>(())
+    };
+    // Cancelling ends the VM at once, also while files go in or out.
+    let watch = Watch::start(&**instance, Duration::MAX, None, cancel.as_ref());
+    if cancel.is_some() { watch.guard(work)? } else { work() }?;
+    if watch.verdict().is_some() && run.status == Status::Crashed {
+        (run.status, run.error) = (Status::Cancelled, None);
     }
     Ok(())
 }

@@ -11,12 +11,17 @@ use crate::{Error, Executor, Job};
 
 /// Each downloads, and takes a VM or two.
 const MAX_RESOLVING: usize = 4;
+/// For one request of one tenant.
+const MAX_WAITING: usize = 64;
+
+/// A tenant, and what it asks for.
+type Key = (String, Packages);
 
 /// The requests that are being resolved, and how many jobs wait for each.
 #[derive(Default)]
-pub(crate) struct Volumes(Mutex<HashMap<Packages, usize>>);
+pub(crate) struct Volumes(Mutex<HashMap<Key, usize>>);
 
-struct Resolving<'a>(&'a Volumes, &'a Packages);
+struct Resolving<'a>(&'a Volumes, Key);
 
 impl Executor {
     /// Checks what the job asks for. Where packages are not allowed, a PEP 723 block is a comment.
@@ -39,12 +44,18 @@ impl Executor {
     }
 
     /// Waits for whatever must be downloaded, installed and booted.
-    pub(crate) fn pool_with(&self, base: &Pool, packages: &Packages) -> Result<Arc<Pool>, Error> {
+    pub(crate) fn pool_with(
+        &self,
+        base: &Pool,
+        packages: &Packages,
+        tenant: &str,
+    ) -> Result<Arc<Pool>, Error> {
         let shared = &*self.0;
         if let Some(pool) = shared.pools.find_with(base, packages) {
             return Ok(pool);
         }
-        let _resolving = shared.volumes.enter(packages)?;
+        let _resolving =
+            shared.volumes.enter((tenant.into(), packages.clone()), shared.tenants.len() > 1)?;
         let (image, progress) = (&base.image, &*shared.progress);
         let volume = shared.store.volume(image, packages, self, progress).map_err(blame)?;
         let blueprint = Blueprint::new(&shared.host, &shared.store, image.clone(), progress)?
@@ -78,20 +89,23 @@ fn blame(error: oncevm_image::Error) -> Error {
 }
 
 impl Volumes {
-    fn enter<'a>(&'a self, packages: &'a Packages) -> Result<Resolving<'a>, Error> {
+    /// Where there are several tenants, one gets half.
+    fn enter(&self, key: Key, is_shared: bool) -> Result<Resolving<'_>, Error> {
         let mut all = lock(&self.0);
-        if all.len() >= MAX_RESOLVING && !all.contains_key(packages) {
-            return Err(Error::Overloaded { reason: "it is installing other packages" });
+        let own = all.keys().filter(|other| other.0 == key.0).count();
+        let is_full = all.len() >= MAX_RESOLVING || (is_shared && own >= MAX_RESOLVING / 2);
+        if all.get(&key).map_or(is_full, |waiting| *waiting >= MAX_WAITING) {
+            return Err(Error::Overloaded { reason: "it is installing packages" });
         }
-        *all.entry(packages.clone()).or_default() += 1;
-        Ok(Resolving(self, packages))
+        *all.entry(key.clone()).or_default() += 1;
+        Ok(Resolving(self, key))
     }
 }
 
 impl Drop for Resolving<'_> {
     fn drop(&mut self) {
         let mut all = lock(&self.0.0);
-        all.get_mut(self.1).into_iter().for_each(|count| *count -= 1);
+        all.get_mut(&self.1).into_iter().for_each(|count| *count -= 1);
         all.retain(|_, count| *count > 0);
     }
 }

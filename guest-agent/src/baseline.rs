@@ -59,7 +59,7 @@ pub(crate) struct Baseline(BTreeMap<PathBuf, BTreeMap<OsString, Option<(Node, u6
 
 impl Baseline {
     pub(crate) fn rebase(&mut self) -> io::Result<()> {
-        let (mut walk, mut records) = (Walk::new(), Vec::new());
+        let (mut walk, mut records) = (Walk::below("/".as_ref()), Vec::new());
         while let Some(difference) = walk.next(self) {
             let Difference { path, now, .. } = difference?;
             let record = now.map(|node| hash(&path, node.kind).map(|hash| (node, hash)));
@@ -97,9 +97,10 @@ struct Visit {
 }
 
 impl Walk {
-    pub(crate) fn new() -> Self {
+    /// `folder` is the root, or directly in it.
+    pub(crate) fn below(folder: &Path) -> Self {
         Self(vec![Visit {
-            path: "/".into(),
+            path: folder.into(),
             is_in_image: true,
             is_there: true,
             is_replaced: false,

@@ -23,6 +23,8 @@ pub(super) struct Budget {
     limit: usize,
     own: AtomicUsize,
     pub(super) share: usize,
+    /// Held while an answer is made that no slot of the executor bounds.
+    pub(super) long_answers: Arc<tokio::sync::Mutex<()>>,
 }
 
 /// Bytes that count until it is dropped.
@@ -35,7 +37,15 @@ impl Budgets {
     pub(super) fn new(config: &Config) -> Self {
         let (all, limit) = (Arc::default(), config.http.buffer_mib.get() as usize * (1 << 20));
         let share = if config.tenants.len() > 1 { limit / 2 } else { limit };
-        let budget = || Arc::new(Budget { all: Arc::clone(&all), limit, own: 0.into(), share });
+        let budget = || {
+            Arc::new(Budget {
+                all: Arc::clone(&all),
+                limit,
+                own: 0.into(),
+                share,
+                long_answers: Arc::default(),
+            })
+        };
         let names = config.tenants.keys().map(|name| Some(name.to_string())).chain([None]);
         Self { tenants: names.map(|name| (name, budget())).collect(), all }
     }

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Component, Path};
 
-use rustix::fs::{self as at, AtFlags, Mode, OFlags};
+use rustix::fs::{self as at, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::{Project, Stamp, is_git, refusal};
@@ -26,13 +26,24 @@ impl Project {
             .try_for_each(|(path, change)| self.check_harmless(path, change, &selected))?;
         let failed =
             |path: &Path, cause| Error::host_file("write back", &self.root.join(path), cause);
-        for (path, change) in selected.iter().rev().filter(|(path, it)| self.must_remove(path, it))
-        {
-            self.remove(path, change).map_err(|cause| failed(path, cause))?;
-        }
+        // What only has to go goes last, so that a full disk loses no file that was moved.
+        let is_replaced = |path: &Path| {
+            selected
+                .get(path)
+                .is_some_and(|it| it.change != ChangeKind::Deleted && self.must_remove(path, it))
+        };
+        let removals = selected.iter().rev().filter(|(path, it)| self.must_remove(path, it));
+        let (first, last): (Vec<_>, _) =
+            removals.partition(|(path, _)| path.ancestors().any(is_replaced));
+        let remove = |(path, change): (&&Path, &&Change)| {
+            self.remove(path, change).map_err(|cause| failed(path, cause))
+        };
+        first.into_iter().try_for_each(remove)?;
+        let umask = umask();
         for (path, change) in selected.iter().filter(|(_, it)| it.change != ChangeKind::Deleted) {
-            self.make(path, change).map_err(|cause| failed(path, cause))?;
+            self.make(path, change, umask).map_err(|cause| failed(path, cause))?;
         }
+        last.into_iter().try_for_each(remove)?;
         Ok(selected.len())
     }
 
@@ -47,13 +58,27 @@ impl Project {
             Err(refusal(path, "it is in .git"))
         } else if stays && change.kind == FileKind::File && change.mode & SET_ID_BITS != 0 {
             Err(refusal(path, "it is set-user-ID or set-group-ID"))
-        } else if change.target.as_ref().is_some_and(|target| !stays_inside(path, target)) {
+        } else if change
+            .target
+            .as_ref()
+            .is_some_and(|target| !stays_inside(path, target) || self.is_led_out(path, target))
+        {
             Err(refusal(path, "it is a link that may lead out of the folder, or into .git"))
         } else if stays && self.must_remove(path, change) && self.holds_more(path, all) {
             Err(refusal(path, "it replaces a folder that holds files which were not copied"))
         } else {
             Ok(())
         }
+    }
+
+    /// By a link that is here already.
+    fn is_led_out(&self, link: &Path, target: &Path) -> bool {
+        let mut path = self.root.join(link).with_file_name("");
+        target.iter().for_each(|name| if name == ".." { _ = path.pop() } else { path.push(name) });
+        let real =
+            path.ancestors().find(|it| it.symlink_metadata().is_ok()).map(Path::canonicalize);
+        let inside = real.iter().flatten().find_map(|real| real.strip_prefix(&self.root).ok());
+        inside.is_none_or(|inside| inside.iter().any(is_git))
     }
 
     fn holds_more(&self, folder: &Path, all: &BTreeMap<&Path, &Change>) -> bool {
@@ -81,19 +106,24 @@ impl Project {
         }
     }
 
-    fn make(&self, path: &Path, change: &Change) -> io::Result<()> {
+    fn make(&self, path: &Path, change: &Change, umask: u32) -> io::Result<()> {
         let (parent, name) = (self.open_parent(path)?, path.file_name().unwrap_or_default());
+        // It may keep the access that it had, but gains none that the umask withholds.
+        let mode = |before: u32| change.mode & 0o777 & (before | !umask);
         if change.kind == FileKind::Directory {
+            let folder = enter(&parent, name.as_ref())?;
+            let before = at::fstat(&folder)?.st_mode & 0o7777;
             // Its owner must be able to fill it, and to remove it.
-            return Ok(at::fchmod(
-                enter(&parent, name.as_ref())?,
-                Mode::from(change.mode & 0o777 | 0o700),
-            )?);
+            return Ok(at::fchmod(folder, Mode::from(mode(before) | before & !0o777 | 0o700))?);
         }
+        let before = match self.entries.get(path) {
+            Some(Stamp::Other { mode, .. }) if FileType::from_raw_mode(*mode).is_file() => *mode,
+            _ => 0,
+        };
         let draft = format!(".oncevm-{}", plan::new_id().map_err(io::Error::other)?);
         let drafted = match &change.target {
             Some(target) => at::symlinkat(target, &parent, &draft).map_err(io::Error::from),
-            None => write_new(&parent, &draft, change),
+            None => write_new(&parent, &draft, change, mode(before)),
         };
         let placed = drafted.and_then(|()| Ok(at::renameat(&parent, &draft, &parent, name)?));
         placed.inspect_err(|_| _ = at::unlinkat(&parent, &draft, AtFlags::empty()))
@@ -103,6 +133,13 @@ impl Project {
         let mut names = path.parent().into_iter().flatten();
         names.try_fold(File::open(&self.root)?.into(), |folder, name| enter(&folder, name.as_ref()))
     }
+}
+
+/// The system call cannot read it without changing it, under the feet of other threads.
+fn umask() -> u32 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let text = status.lines().find_map(|line| line.strip_prefix("Umask:"));
+    text.and_then(|text| u32::from_str_radix(text.trim(), 8).ok()).unwrap_or(0o022)
 }
 
 /// Makes the folder if it is missing.
@@ -115,11 +152,11 @@ fn enter(parent: &OwnedFd, name: &Path) -> io::Result<OwnedFd> {
     })?)
 }
 
-fn write_new(parent: &OwnedFd, name: &str, change: &Change) -> io::Result<()> {
+fn write_new(parent: &OwnedFd, name: &str, change: &Change, mode: u32) -> io::Result<()> {
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     let mut file = File::from(at::openat(parent, name, flags, Mode::from(0o600))?);
     file.write_all(change.content.as_deref().unwrap_or_default())?;
-    Ok(at::fchmod(&file, Mode::from(change.mode & 0o777))?)
+    Ok(at::fchmod(&file, Mode::from(mode))?)
 }
 
 /// A `..` after a name could step out of wherever that name leads, so it may only come first.

@@ -29,7 +29,7 @@ impl Ignores {
     pub(super) fn add(&mut self, folder: &Path) -> Result<(), Error> {
         let Some(rules) = &mut self.rules else { return Ok(()) };
         let mut builder = GitignoreBuilder::new(folder);
-        for path in [".git/info/exclude", ".gitignore"].map(|name| folder.join(name)) {
+        for path in [git_folder(folder).join("info/exclude"), folder.join(".gitignore")] {
             // Git follows no link here either.
             if path.symlink_metadata().is_ok_and(|it| it.is_file()) {
                 let bytes =
@@ -49,10 +49,26 @@ impl Ignores {
         Ok(())
     }
 
-    /// Whether they name this absolute path itself. The nearest file that has a say decides.
-    pub(super) fn name(&self, path: &Path, is_folder: bool) -> bool {
-        let nearest_first = path.ancestors().skip(1).flat_map(|it| self.rules.as_ref()?.get(it));
-        let mut verdicts = nearest_first.map(|rules| rules.matched(path, is_folder));
-        verdicts.find(|verdict| !verdict.is_none()).is_some_and(|verdict| verdict.is_ignore())
+    /// Whether they name one of the first `count` of this absolute path and the folders above it,
+    /// none of which has an ignore file that counts. The nearest file that has a say decides.
+    pub(super) fn name_any(&self, path: &Path, count: usize, is_folder: bool) -> bool {
+        let Some(rules) = &self.rules else { return false };
+        let nearest_first: Vec<_> =
+            path.ancestors().skip(count).flat_map(|it| rules.get(it)).collect();
+        path.ancestors().take(count).enumerate().any(|(height, path)| {
+            let mut verdicts =
+                nearest_first.iter().map(|it| it.matched(path, is_folder || height > 0));
+            verdicts.find(|verdict| !verdict.is_none()).is_some_and(|verdict| verdict.is_ignore())
+        })
     }
+}
+
+/// A linked work tree or a submodule has a file in place of `.git`, which says where that is.
+fn git_folder(folder: &Path) -> PathBuf {
+    let follow = |base: &Path, name, prefix| {
+        let path = Some(base.join(name)).filter(|path: &PathBuf| path.is_file())?;
+        Some(base.join(fs::read_to_string(path).ok()?.strip_prefix(prefix)?.trim()))
+    };
+    let own = follow(folder, ".git", "gitdir:").unwrap_or_else(|| folder.join(".git"));
+    follow(&own, "commondir", "").unwrap_or(own)
 }

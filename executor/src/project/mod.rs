@@ -16,6 +16,8 @@ use self::ignores::Ignores;
 use crate::session::Upload;
 use crate::{Change, ChangeKind, Changes, Error, FileKind};
 
+const MAX_DEPTH: usize = 128;
+
 /// The files of a folder, as they were when it was opened. Give it to a job or a sandbox, and then
 /// turn their [`Changes`] into a patch, or write them back.
 #[derive(Debug)]
@@ -72,7 +74,7 @@ impl Project {
                 let is_ordinary = metadata.is_dir() || metadata.is_file() || metadata.is_symlink();
                 if is_ordinary
                     && !is_git(&entry.file_name())
-                    && !project.ignores.name(&entry.path(), metadata.is_dir())
+                    && !project.ignores.name_any(&entry.path(), 1, metadata.is_dir())
                 {
                     let path = folder.join(entry.file_name());
                     folders.extend(metadata.is_dir().then(|| path.clone()));
@@ -91,18 +93,18 @@ impl Project {
     /// `/workspace`, or to a path that the project ignores.
     pub fn leaves_out(&self, change: &Change) -> bool {
         let Some(path) = below_workspace(change) else { return true };
-        let new = path
-            .ancestors()
-            .take_while(|it| it.file_name().is_some() && !self.entries.contains_key(*it));
-        new.enumerate().any(|(depth, path)| {
-            self.ignores
-                .name(&self.root.join(path), depth > 0 || change.kind == FileKind::Directory)
-        })
+        // Such a path is refused anyway, and would take long to match.
+        path.iter().count() <= MAX_DEPTH && {
+            let is_new =
+                |path: &&Path| path.file_name().is_some() && !self.entries.contains_key(*path);
+            let new = path.ancestors().take_while(is_new).count();
+            self.ignores.name_any(&self.root.join(path), new, change.kind == FileKind::Directory)
+        }
     }
 
     /// The changes that concern the project, each checked against what the folder holds now.
     fn select<'a>(&self, changes: &'a Changes) -> Result<BTreeMap<&'a Path, &'a Change>, Error> {
-        if changes.is_truncated {
+        if changes.is_truncated && !changes.lacks_only_content {
             let problem = "the changes are cut short, so a part of them would be missing".into();
             return Err(Error::Changes { problem });
         }
@@ -115,10 +117,16 @@ impl Project {
                 }
                 (ChangeKind::Deleted, _) | (_, FileKind::Directory) => true,
                 (_, FileKind::File) => change.content.is_some(),
-                (_, FileKind::Symlink) => change.target.as_ref().is_some_and(|it| it != ""),
+                (_, FileKind::Symlink) => change
+                    .target
+                    .as_ref()
+                    .is_some_and(|it| (1..4096).contains(&it.as_os_str().len())),
             };
-            if !is_whole || !path.components().all(|part| matches!(part, Component::Normal(_))) {
-                return Err(refusal(path, "it has .. in its path, or lacks its content"));
+            let is_name = |part| matches!(part, Component::Normal(name) if name.len() <= 255);
+            if !is_whole {
+                return Err(refusal(path, "the diff lacks its content"));
+            } else if !path.components().all(is_name) || path.iter().count() > MAX_DEPTH {
+                return Err(refusal(path, "it has .., a name over 255 bytes, or over 128 folders"));
             }
             // The deletion of what was given by itself, and is not the project's, means nothing here.
             if change.change != ChangeKind::Deleted || self.entries.contains_key(path) {

@@ -13,6 +13,8 @@ use crate::{Change, ChangeKind, Changes, Error, FileKind};
 const CONTEXT_LINES: usize = 3;
 /// Past it hunks are still right, but no longer as short as they could be.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// Comparing lines can take many times their size in memory.
+const MAX_TEXT_BYTES: usize = 8 << 20;
 const LINK: u32 = 0o120_000;
 const BASE85: &[u8; 85] =
     b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
@@ -103,7 +105,9 @@ fn write_section(
     }
     out.extend(head.bytes());
     // A reviewer reads this, perhaps on a terminal, so an escape character makes a file binary.
-    let is_text = |bytes: &[u8]| !bytes.contains(&0) && !bytes.contains(&0x1b);
+    let is_text = |bytes: &[u8]| {
+        bytes.len() <= MAX_TEXT_BYTES && !bytes.contains(&0) && !bytes.contains(&0x1b)
+    };
     if before != after && is_text(before) && is_text(after) {
         let label = |blob: Option<&Blob>, name: String| match blob {
             // The tab shows where a name with a space ends.

@@ -40,7 +40,7 @@ fn deleted(path: &str, kind: FileKind) -> Change {
 }
 
 fn changes(list: impl Into<Vec<Change>>) -> Changes {
-    Changes { list: list.into(), is_truncated: false }
+    Changes { list: list.into(), ..Changes::default() }
 }
 
 /// Each file and link, with whether it is executable.
@@ -161,6 +161,9 @@ fn one_harmful_change_keeps_all_from_being_written() {
         (vec![link("src/a", "../..")], "lead out"),
         (vec![link("a", "."), link("b", "a/..")], "lead out"),
         (vec![link("a", ".git/config")], "into .git"),
+        (vec![link("src/a", "../out/secret")], "lead out"),
+        (vec![file(&"a/".repeat(2000), b"")], "over 128 folders"),
+        (vec![file(&"a".repeat(256), b"")], "over 255 bytes"),
         (vec![Change { mode: 0o4755, ..file("a", b"") }], "set-user-ID"),
         (vec![Change { mode: 0o2755, ..file("a", b"") }], "set-user-ID"),
         (vec![change("a", FileKind::Other)], "a device"),
@@ -197,7 +200,9 @@ fn what_the_guest_never_saw_is_not_deleted_and_a_cut_diff_is_refused() {
     let all = changes([&all[..], &[deleted("src", FileKind::Directory)]].concat());
     let cut = Changes { is_truncated: true, ..all.clone() };
     assert!(project.apply(&cut).is_err() && project.patch(&cut).is_err());
-    project.apply(&all).unwrap();
+    let omitted = Change { path: "/tmp/large".into(), ..change("", FileKind::File) };
+    let list = [all.list, vec![omitted]].concat();
+    project.apply(&Changes { list, is_truncated: true, lacks_only_content: true }).unwrap();
     assert_eq!(
         Vec::from_iter(contents(root.path()).into_keys()),
         [".gitignore", "src/.env"].map(PathBuf::from)

@@ -16,11 +16,12 @@ use crate::{Error, plan};
 /// The tar crate holds an entry's long name and attributes in memory.
 const MAX_METADATA_BYTES: u64 = 1 << 20;
 
-/// Fails when its ration is used up.
-struct Rationed<'a, R>(R, &'a Cell<u64>);
+/// Fails when its ration is used up, or its session has ended.
+struct Rationed<'a, R>(R, &'a Cell<u64>, &'a Session);
 
 impl<R: Read> Read for Rationed<'_, R> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.2.check().map_err(|error| io::Error::new(ErrorKind::BrokenPipe, error))?;
         let count = self.0.read(into)?;
         let left = self.1.get().checked_sub(count as u64);
         self.1.set(left.ok_or_else(|| io::Error::other("an entry's header is larger than 1 MiB"))?);
@@ -31,7 +32,7 @@ impl<R: Read> Read for Rationed<'_, R> {
 impl Sandbox {
     /// Unpacks an uncompressed tar stream of files, folders and symbolic links into `folder`.
     pub fn write_tar(&self, folder: impl AsRef<Path>, tar: impl Read) -> Result<(), Error> {
-        let _active = self.activity.begin()?;
+        let (_active, _turn) = (self.activity.begin()?, self.turn_for(folder.as_ref())?);
         let (mut writer, ration) = (self.session.writer(), Cell::new(MAX_METADATA_BYTES));
         let malformed = |cause: io::Error| match cause.kind() {
             ErrorKind::Other => {
@@ -40,7 +41,9 @@ impl Sandbox {
             _ => Error::host_file("read the archive for", folder.as_ref(), cause),
         };
         writer.entry(folder.as_ref(), Kind::Directory, None, "".as_ref())?;
-        for entry in tar::Archive::new(Rationed(tar, &ration)).entries().map_err(malformed)? {
+        for entry in
+            tar::Archive::new(Rationed(tar, &ration, &self.session)).entries().map_err(malformed)?
+        {
             let mut entry = entry.map_err(malformed)?;
             let name = entry.path().map_err(malformed)?.into_owned();
             let refuse = |problem| {

@@ -8,6 +8,7 @@ use oncevm_protocol::ToGuest;
 use oncevm_protocol::session::{NO_REPLY, Request};
 use oncevm_worker::Guest;
 
+use super::processes::Legacy;
 use super::{Family, Process, Sandbox};
 use crate::pool::{Maker, lock};
 use crate::session::{self, GRACE};
@@ -24,7 +25,7 @@ struct Saved {
     _place: Workplace,
     family: Arc<Family>,
     next_number: u32,
-    processes: Vec<(u32, Vec<String>)>,
+    processes: Vec<Legacy>,
     loan: Option<bool>,
 }
 
@@ -32,14 +33,15 @@ impl Sandbox {
     /// Saves the running sandbox, which is paused meanwhile.
     pub fn checkpoint(&self) -> Result<Checkpoint, Error> {
         let (_active, shared) = (self.activity.begin()?, self.shared());
+        shared.spend(&self.family.tenant)?;
         let place = shared.store.workplace()?;
         let guest = Guest { snapshot: place.path().into(), ..self.family.pool.maker.guest.clone() };
         let (loan, processes) = (lock(&self.loan), lock(&self.processes));
-        let (saved, resumed) = self
-            .session
-            .frozen(|| (self.instance.save(&guest, place.path()), self.instance.resume()))?;
-        let running = processes.values().filter(|process| !process.has_ended());
-        let running = running.map(|process| (process.id(), process.args().to_vec())).collect();
+        let (running, saved, resumed) = self.session.frozen(|| {
+            let running =
+                processes.values().filter(|it| !it.has_ended()).map(Process::legacy).collect();
+            (running, self.instance.save(&guest, place.path()), self.instance.resume())
+        })?;
         let (next_number, lent) = (self.session.number(), *loan);
         drop((loan, processes));
         if let Err(error) = saved.and(resumed) {
@@ -59,7 +61,15 @@ impl Sandbox {
 
     /// Starts one copy. For several, start them from one [`Self::checkpoint`].
     pub fn fork(&self) -> Result<Sandbox, Error> {
+        self.check_room()?;
         self.checkpoint()?.start()
+    }
+
+    /// Fails if no copy could start now, which spares saving one.
+    #[doc(hidden)]
+    pub fn check_room(&self) -> Result<(), Error> {
+        let memory_mib = self.family.pool.maker.guest.memory_mib.into();
+        self.shared().seats.take(self.shared(), &self.family.tenant, memory_mib).map(drop)
     }
 }
 
@@ -78,11 +88,9 @@ impl Checkpoint {
             maker.restore_with(&frames)
         })?;
         let _active = sandbox.activity.begin()?;
-        let adopt = |(id, args): &(u32, Vec<String>)| {
-            (*id, Process::new(*id, args.clone(), &sandbox.activity))
-        };
-        sandbox.processes =
-            processes.iter().map(adopt).collect::<std::collections::BTreeMap<_, _>>().into();
+        let adopted =
+            processes.iter().map(|legacy| Process::new(legacy.clone(), &sandbox.activity));
+        lock(&sandbox.processes).extend(adopted.map(|process| (process.id(), process)));
         (sandbox.checkpoint, sandbox.loan) = (Some(self.clone()), (*loan).into());
         sandbox.reclaim();
         Ok(sandbox)

@@ -2,7 +2,9 @@
 
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::MutexGuard;
+use std::time::Instant;
 
 use oncevm_protocol::session::Request;
 
@@ -11,11 +13,12 @@ use crate::execution::Execution;
 use crate::job::Limits;
 use crate::plan::{self, Plan};
 use crate::pool::lock;
-use crate::session::{DESTROYED, Scope, SessionVenue};
+use crate::run::milliseconds;
+use crate::session::{DESTROYED, Scope, Session, SessionVenue};
 use crate::{Attach, Changes, Error, Job, Mode, Run, RunError, Status, catalog};
 
 /// Where a file waits while a job's source has its place.
-pub(super) const ASIDE: &str = "/workspace/.oncevm-aside";
+pub(super) const ASIDE: &str = "/var/tmp/.oncevm-aside";
 
 impl Sandbox {
     /// Runs a job and waits for its end. One with arguments and no code is a command.
@@ -33,6 +36,13 @@ impl Sandbox {
         let _turn = job.code.as_ref().map(|_| lock(&self.script));
         let (execution, mut run) =
             (self.execution(&job, limits), Run::new(plan::new_id()?, self.image()));
+        let asked = Instant::now();
+        // The sandbox has its memory already.
+        let slot = self.shared().enter(&self.family.tenant, 0, attach.cancel.as_ref())?;
+        run.usage.queue_ms = milliseconds(asked.elapsed());
+        if slot.is_none() {
+            return Ok(Run { status: Status::Cancelled, ..run });
+        }
         execution.announce(&mut attach, &run)?;
 
         let main_file = self.main_file().unwrap_or_default();
@@ -47,9 +57,7 @@ impl Sandbox {
             self.reclaim();
         }
         finished?;
-        drop(venue);
-        let unknown = || Changes { list: Vec::new(), is_truncated: true };
-        run.changes = job.diff.then(|| self.diff().unwrap_or_else(|_| unknown()));
+        run.changes = job.diff.then(|| self.diff().unwrap_or(Changes::UNKNOWN));
         match self.ending().filter(|_| run.status == Status::Crashed) {
             Some(DESTROYED) => (run.status, run.error) = (Status::Cancelled, None),
             Some(TOO_OLD) => {
@@ -100,6 +108,15 @@ impl Sandbox {
         plan::main_path(self.family.pool.image.recipe())
     }
 
+    /// Waits for code that runs, if changing `path` could change the place of its source.
+    pub(super) fn turn_for(&self, path: &Path) -> Result<Option<MutexGuard<'_, ()>>, Error> {
+        let path = Session::locate(path)?;
+        Ok(self
+            .main_file()
+            .filter(|main_file| main_file.starts_with(path))
+            .map(|_| lock(&self.script)))
+    }
+
     /// Makes room for a job's source.
     fn lend(&self) -> Result<(), Error> {
         let (mut loan, main_file) = (lock(&self.loan), self.main_file().unwrap_or_default());
@@ -110,13 +127,13 @@ impl Sandbox {
         Ok(())
     }
 
-    /// Undoes that. If the program has made it impossible, its files stay as it left them.
+    /// Undoes that, as far as the program has left it possible.
     pub(super) fn reclaim(&self) {
         let (mut loan, main_file) = (lock(&self.loan), self.main_file().unwrap_or_default());
-        let _ = match loan.take() {
-            Some(true) => self.session.tell(Request::Rename([ASIDE, &main_file.to_string_lossy()])),
-            Some(false) => self.session.tell(Request::Remove(main_file.as_os_str().as_bytes())),
-            None => Ok(()),
-        };
+        if let Some(was_moved) = loan.take() {
+            let _ = self.session.tell(Request::Remove(main_file.as_os_str().as_bytes()));
+            let back = [ASIDE, &main_file.to_string_lossy()];
+            let _ = was_moved.then(|| self.session.tell(Request::Rename(back)));
+        }
     }
 }

@@ -62,7 +62,7 @@ impl Sandbox {
     }
 
     fn write(&self, path: &Path, content: impl Read, mode: Option<u32>) -> Result<(), Error> {
-        let _active = self.activity.begin()?;
+        let (_active, _turn) = (self.activity.begin()?, self.turn_for(path)?);
         let mut writer = self.session.writer();
         writer.file(path, mode, content).and_then(|()| writer.commit())
     }
@@ -98,7 +98,7 @@ impl Sandbox {
 
     /// Removes a file, a link, or a folder with all that it holds.
     pub fn remove(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let _active = self.activity.begin()?;
+        let (_active, _turn) = (self.activity.begin()?, self.turn_for(path.as_ref())?);
         if path.as_ref().file_name().is_none() {
             return Err(Error::invalid("path", "it must end in the name of what to remove"));
         }

@@ -25,6 +25,7 @@ pub(crate) use self::seats::Seats;
 pub use self::spec::{SandboxRequest, SandboxSpec};
 use crate::executor::Shared;
 use crate::pool::{Instance, Pool};
+use crate::quota::Account;
 use crate::session::{DESTROYED, Deadline, Owner, Session};
 use crate::{Ceilings, Error, Executor, plan};
 
@@ -84,7 +85,9 @@ impl Executor {
         let packages = self.packages_of(job, base.image.recipe())?;
         self.0.spend(&job.tenant)?;
         let family = Arc::new(Family {
-            pool: packages.map_or(Ok(base.clone()), |packages| self.pool_with(&base, &packages))?,
+            pool: packages.map_or(Ok(base.clone()), |packages| {
+                self.pool_with(&base, &packages, &job.tenant)
+            })?,
             executor: self.clone(),
             tenant: job.tenant.clone(),
             env: job.env.clone(),
@@ -117,7 +120,8 @@ impl Sandbox {
     ) -> Result<Self, Error> {
         let (shared, tenant) = (&*family.executor.0, &family.tenant);
         let memory_mib = family.pool.maker.guest.memory_mib.into();
-        let seat = shared.seats.take(shared, tenant, memory_mib)?;
+        let refund = |_: &Error| shared.tenants.get(tenant).into_iter().for_each(Account::refund);
+        let seat = shared.seats.take(shared, tenant, memory_mib).inspect_err(refund)?;
         // It keeps the memory, but does not count as a running job.
         let memory = shared.enter(tenant, memory_mib, None)?.map(|(_, memory)| memory);
         let instance = Arc::new(restore()?);

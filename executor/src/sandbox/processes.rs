@@ -33,11 +33,19 @@ struct Tracked {
     exit: OnceLock<Exit>,
 }
 
+/// What the host knows of a process, for a copy of its sandbox.
+#[derive(Clone)]
+pub(super) struct Legacy {
+    id: u32,
+    args: Vec<String>,
+    unread: [Vec<u8>; 2],
+}
+
 #[derive(Default)]
 struct Reading {
     /// It outlasts a read that found nothing, since its reply takes the output from the guest.
     poll: Option<Pending>,
-    /// The start of a character whose end has not arrived.
+    /// The start of a character whose end has not arrived, or what a copy has inherited.
     unfinished: [Vec<u8>; 2],
 }
 
@@ -118,7 +126,10 @@ impl Sandbox {
             is_job: false,
             is_alone: false,
         };
-        let process = Process::new(self.session.number(), job.args, &self.activity);
+        let process = Process::new(
+            Legacy { id: self.session.number(), args: job.args, unread: Default::default() },
+            &self.activity,
+        );
         self.session.call(Request::Spawn(process.id(), spawn))?;
         processes.insert(process.id(), process.clone());
         Ok(process)
@@ -145,9 +156,24 @@ impl Sandbox {
 }
 
 impl Process {
-    pub(super) fn new(id: u32, args: Vec<String>, activity: &Arc<Activity>) -> Self {
-        let (activity, reading, exit) = (activity.clone(), Mutex::default(), OnceLock::new());
-        Self(Arc::new(Tracked { id, args, activity, reading, exit }))
+    pub(super) fn new(Legacy { id, args, unread }: Legacy, activity: &Arc<Activity>) -> Self {
+        let reading = Mutex::new(Reading { poll: None, unfinished: unread });
+        Self(Arc::new(Tracked {
+            id,
+            args,
+            activity: activity.clone(),
+            reading,
+            exit: OnceLock::new(),
+        }))
+    }
+
+    /// Call it while the session is frozen. What a read that is under way takes is the original's.
+    pub(super) fn legacy(&self) -> Legacy {
+        let unread = self.0.reading.try_lock().map(|reading| {
+            let polled = reading.poll.as_ref().map(Pending::peek_at_output).unwrap_or_default();
+            [0, 1].map(|index| [&*reading.unfinished[index], &polled[index]].concat())
+        });
+        Legacy { id: self.0.id, args: self.0.args.clone(), unread: unread.unwrap_or_default() }
     }
 
     /// Its number in the sandbox, which is not the guest's process ID.
@@ -170,7 +196,9 @@ impl Process {
         let Tracked { id, activity, reading, exit, .. } = &*self.0;
         let (_active, session, started) = (activity.begin()?, &activity.session, Instant::now());
         let (mut reading, mut output) = (lock(reading), ProcessOutput::default());
-        let (mut bytes, mut patience) = (std::mem::take(&mut reading.unfinished), patience);
+        let mut bytes = std::mem::take(&mut reading.unfinished);
+        let has_some = bytes.iter().any(|it| whole_characters(it) > 0);
+        let mut patience = if has_some { Duration::ZERO } else { patience };
         for _ in 0..MAX_READ / MAX_PROGRESS {
             if exit.get().is_some() {
                 break;

@@ -56,7 +56,6 @@ impl Seats {
             taken.insert(tenant.into(), (count + 1, mib + memory_mib));
             return Ok(Seat { seats: self.clone(), tenant: tenant.into(), memory_mib });
         };
-        account.inspect(|account| account.refund());
         Err(Error::Overloaded { reason })
     }
 }

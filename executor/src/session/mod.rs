@@ -204,6 +204,14 @@ impl Pending {
         self.slot.bell.is_cancelled()
     }
 
+    /// The output in a poll's reply, if that has come.
+    pub(crate) fn peek_at_output(&self) -> [Vec<u8>; 2] {
+        match &*lock(&self.slot.answer) {
+            Some(Ok(Answer::Progress { outputs, .. })) => outputs.clone(),
+            _ => Default::default(),
+        }
+    }
+
     /// Returns whether it is ready.
     pub(crate) fn wait(&self, patience: Duration) -> bool {
         Cancel::wait_for_any(&[&self.slot.bell], patience);

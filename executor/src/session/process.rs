@@ -1,10 +1,10 @@
-//! Runs a job's programs in a session, where a limit ends the program and not the VM.
+//! Runs a job's programs in a session, where a limit ends the VM only if nothing more is wanted of it.
 
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::sync::{Arc, Once};
+use std::time::{Duration, Instant};
 
 use oncevm_protocol::session::{Request, Source, Spawn};
 use oncevm_protocol::{Ending, Exit, JobFile, MAX_CHUNK, MAX_ERROR_BYTES, paths};
@@ -24,7 +24,7 @@ const TOO_SLOW: &str = "the guest did not finish within a minute of its program"
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Scope {
-    /// The VM is this job's, and is about to be compared with how the program found it.
+    /// The VM is this job's alone.
     Job {
         wants_diff: bool,
     },
@@ -73,7 +73,8 @@ impl<'a> SessionVenue<'a> {
         self.failure.take().map_or(Ok(()), Err)?;
         self.deadline = None;
         let number = self.session.number();
-        let running = Running { session: self.session, number, stopping: OnceLock::new() };
+        let running =
+            Running { session: self.session, number, scope: self.scope, stopping: Once::new() };
         let watch = Watch::start(&running, step.wall, step.cpu, step.cancel);
         let spawn = Spawn {
             program: step.program.take(),
@@ -91,8 +92,8 @@ impl<'a> SessionVenue<'a> {
             running.relay(&step, &watch, inbox)
         })?;
         let verdict = watch.verdict();
-        self.deadline = running.stopping.into_inner();
-        if self.deadline.is_none() {
+        // A sandbox has its lifetime, and its other callers may hold this one up.
+        if self.scope != Scope::Sandbox {
             self.allow(GRACE, TOO_SLOW);
         }
         let _ = self.session.tell(Request::Forget(number));
@@ -143,8 +144,8 @@ impl Venue for SessionVenue<'_> {
 struct Running<'a> {
     session: &'a Arc<Session>,
     number: u32,
-    /// Set once it has been told to stop.
-    stopping: OnceLock<Deadline>,
+    scope: Scope,
+    stopping: Once,
 }
 
 impl Running<'_> {
@@ -153,6 +154,7 @@ impl Running<'_> {
         let (mut given, mut live, mut is_open) =
             (step.stdin.chunks(MAX_CHUNK), step.live_stdin, step.has_stdin());
         let (mut poll, mut input) = (session.ask(Request::Poll(number))?, None::<Pending>);
+        let mut grace = GRACE;
         loop {
             if is_open && input.as_ref().is_none_or(Pending::is_ready) {
                 let request = given.next().map(|chunk| Request::Input(number, chunk));
@@ -179,9 +181,13 @@ impl Running<'_> {
             }
             // Past a limit, only what the program had written is left to wait for.
             if ready.is_none() || poll.is_ready() {
+                // Only the guest's time counts, and not the listener's.
+                let (limit, asked) =
+                    (ready.is_none().then(|| session.deadline(grace, TOO_SLOW)), Instant::now());
                 let Answer::Progress { outputs, exit, .. } = poll.answer()? else {
                     return Err(session.broken("a reply out of turn"));
                 };
+                grace = limit.map_or(grace, |_| grace.saturating_sub(asked.elapsed()));
                 for (capture, bytes) in inbox.outputs.iter_mut().zip(outputs) {
                     capture.accept(&bytes, &mut inbox.listener);
                 }
@@ -204,10 +210,14 @@ impl Guest for Running<'_> {
     }
 
     fn kill(&self) {
-        self.stopping.get_or_init(|| {
-            let deadline = self.session.deadline(GRACE, TOO_SLOW);
-            let _ = self.session.tell(Request::Signal(self.number, Signal::KILL.as_raw() as u8));
-            deadline
+        let signal = Request::Signal(self.number, Signal::KILL.as_raw() as u8);
+        self.stopping.call_once(|| match self.scope {
+            Scope::Job { wants_diff: false } => self.session.end("it passed a limit"),
+            Scope::Job { wants_diff: true } => {
+                let _limit = self.session.deadline(GRACE, TOO_SLOW);
+                let _ = self.session.call(signal);
+            }
+            Scope::Sandbox => _ = self.session.tell(signal),
         });
     }
 }

@@ -123,7 +123,7 @@ fn an_endless_diff_is_cut_at_the_ceilings() {
             io::repeat(7).take(size.min(1000)).read_to_end(&mut bytes).unwrap();
             encoded(&ToHost::Reply(tag, Reply::Bytes(&bytes, None)))
         });
-        let Changes { list, is_truncated } = Changes::receive(&session, &ceilings).unwrap();
+        let Changes { list, is_truncated, .. } = Changes::receive(&session, &ceilings).unwrap();
         let bytes: usize = list.iter().flat_map(|it| it.content.as_ref().map(Vec::len)).sum();
         assert!(is_truncated && list.len() <= 50 && bytes <= 10_000);
     }

@@ -70,6 +70,7 @@ impl Writer<'_> {
     ) -> Result<(), Error> {
         self.entry(path, Kind::File, mode, "".as_ref())?;
         loop {
+            self.session.check()?;
             let data = match content.read(&mut self.buffer) {
                 Ok(0) => return Ok(()),
                 Ok(count) => Request::PutData(&self.buffer[..count]),

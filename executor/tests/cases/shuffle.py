@@ -48,7 +48,7 @@ OPERATIONS = [
     lambda: os.link(existing(), somewhere()),
     lambda: os.rename(existing(), somewhere()),
     lambda: os.truncate(existing(), random.randint(0, 9)),
-    lambda: os.chmod(existing(), random.choice([0o700, 0o755, 0o777])),
+    lambda: os.chmod(existing(), random.choice([0o700, 0o750, 0o755])),
     lambda: os.remove(existing()),
     lambda: shutil.rmtree(existing()),
     edit_without_a_trace,

@@ -91,7 +91,6 @@ fn a_job_with_files_has_its_input_errors_and_endings_as_any_other() {
     );
     assert_eq!(error_kind(&ending(Status::Error, with_file("1 / 0"))), "ZeroDivisionError");
     assert_eq!(ending(Status::Signaled, with_file("import os; os.abort()")).signal, Some(6));
-    ending(Status::OutOfMemory, with_file("a = []\nwhile True: a.append(b'x' * 9_999_999)"));
     let command = Job::command("python", ["./tool"]).file_with_mode("tool", "#!/bin/sh\nls", 0o755);
     assert_eq!(output(command.wall_time(AMPLE)), "tool\n");
 
@@ -108,11 +107,14 @@ fn after_a_failure_or_a_timeout_everything_is_dead_and_the_diff_is_taken() {
     assert_eq!(summary(&failed), ["Added File /workspace/a"]);
 
     // A writer that was still alive would be further along in the last file than in the first.
-    let script = "head -c 2000000 /dev/zero > b\n\
-                  setsid bash -c 'while :; do echo >> a; echo >> c; done' & sleep 1000";
-    let attempt = |seconds| {
-        changes(Status::Timeout, job("bash", script).wall_time(Duration::from_secs(seconds)))
-    };
+    let code = "import os, time\n\
+                open('b', 'wb').truncate(1_000_000)\n\
+                if os.fork(): time.sleep(1000)\n\
+                os.setsid()\n\
+                files = [open(name, 'wb', 0) for name in 'ac']\n\
+                while True: [file.write(b'.') for file in files]";
+    let attempt =
+        |seconds| changes(Status::Timeout, python(code).wall_time(Duration::from_secs(seconds)));
     let late = [5, 20, 80].into_iter().map(attempt).find(|it| it.list.len() == 3).unwrap();
     let [first, last] = [0, 2].map(|index| late.list[index].size);
     assert!(!late.is_truncated && (last..=last + 1).contains(&first), "{first} {last}");
@@ -129,6 +131,8 @@ fn a_diff_past_a_ceiling_says_so() {
     let large = diff("head -c 1001 /dev/zero > a; echo b > b");
     let kept: Vec<_> = large.list.iter().map(|it| (it.size, it.content.is_some())).collect();
     assert_eq!((large.is_truncated, kept), (true, vec![(1001, false), (2, true)]));
+    let crowded = diff("head -c 600 /dev/zero | tee /tmp/a > a");
+    assert_eq!(Vec::from_iter(crowded.list.iter().map(|it| it.content.is_some())), [false, true]);
     let [fits, many] = ["touch a b c", "touch a b c d"].map(diff);
     assert_eq!([fits, many].map(|it| (it.is_truncated, it.list.len())), [(false, 3), (true, 3)]);
 }

@@ -112,3 +112,15 @@ fn deletions_from_the_image_show_in_a_diff() {
     );
     assert!(cached.len() > 3 && cached.iter().all(|line| line.starts_with("Deleted File")));
 }
+
+#[test]
+#[ignore = "touches all of the guest's memory"]
+fn running_out_of_memory_ends_a_command_and_leaves_its_sandbox_and_its_diff() {
+    let hog = shell("echo a > a; exec tail /dev/zero").wall_time(AMPLE).diff();
+    let sandbox = sandbox(*SCRATCH_MACHINE);
+    for run in [sandbox.run(hog.clone()).unwrap(), run(hog.image(*SCRATCH_MACHINE))] {
+        assert_eq!(run.status, Status::OutOfMemory);
+        assert_eq!(summary(&run.changes.unwrap()), ["Added File /workspace/a"]);
+    }
+    assert_eq!(says(&sandbox, "cat a"), "a\n");
+}

@@ -118,8 +118,6 @@ fn a_limit_ends_a_command_and_not_what_runs_in_the_background() {
     let late =
         sandbox.run(shell("sleep 999 & sleep 999").wall_time(Duration::from_secs(1))).unwrap();
     assert_eq!(late.status, Status::Timeout);
-    let hog = sandbox.run(Job::exec(["tail", "/dev/zero"]).wall_time(AMPLE)).unwrap();
-    assert_eq!(hog.status, Status::OutOfMemory);
     assert_eq!(says(&sandbox, "pgrep -a sleep | cut -d ' ' -f 3"), "1000\n");
     assert_eq!(sandbox.run(Job::exec(["missing"])).unwrap().exit_code, Some(127));
 

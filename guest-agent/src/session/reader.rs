@@ -1,14 +1,17 @@
 //! Turns a file, a folder, a tree or a diff into the bytes that the host reads.
 
+use std::cell::Cell;
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Read};
+use std::iter;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
-use oncevm_protocol::MAX_CHUNK;
 use oncevm_protocol::session::{Change, Entry, Kind, Source};
+use oncevm_protocol::{MAX_CHUNK, paths};
 
 use crate::baseline::{Baseline, Difference, Node, Walk, open_file};
 use crate::sys::Attempt;
@@ -19,7 +22,9 @@ pub(super) struct Reader {
     rest: Box<dyn Read>,
     /// How much more content may be sent.
     room: u64,
-    is_whole: bool,
+    /// How much of that a diff keeps for the workspace, once that is known.
+    reserved: Option<u64>,
+    is_whole: Rc<Cell<bool>>,
 }
 
 enum Entries {
@@ -45,9 +50,9 @@ impl Reader {
                 let left = children_reversed(OsStr::from_bytes(path).as_ref())?;
                 (Entries::Paths { left, is_tree }, if is_tree { u64::MAX } else { 0 })
             }
-            Source::Diff(room) => (Entries::Differences(Walk::new()), room),
+            Source::Diff(room) => (Entries::Differences(Walk::below("/".as_ref())), room),
         };
-        Ok(Self { entries, rest, room, is_whole: true })
+        Ok(Self { entries, rest, room, reserved: None, is_whole: Rc::new(Cell::new(true)) })
     }
 
     pub(super) fn is_diff(&self) -> bool {
@@ -61,10 +66,10 @@ impl Reader {
             match self.rest.read(&mut bytes[filled..])? {
                 0 => match self.next_entry(baseline) {
                     Some(Ok(next)) => self.rest = next,
-                    Some(Err(_)) => self.is_whole = false,
+                    Some(Err(_)) => self.is_whole.set(false),
                     None => {
                         bytes.truncate(filled);
-                        return Ok((bytes, Some(self.is_whole)));
+                        return Ok((bytes, Some(self.is_whole.get())));
                     }
                 },
                 count => filled += count,
@@ -94,7 +99,7 @@ impl Reader {
                 })
             }
         };
-        Some(found.and_then(|(path, node, change)| self.encode(&path, node, change)))
+        Some(found.and_then(|(path, node, change)| self.encode(&path, node, change, baseline)))
     }
 
     fn encode(
@@ -102,11 +107,13 @@ impl Reader {
         path: &Path,
         node: Node,
         change: Option<Change>,
+        baseline: &Baseline,
     ) -> io::Result<Box<dyn Read>> {
         let Node { kind, mode, size } = node;
         let exists = change != Some(Change::Deleted);
         let target = (exists && kind == Kind::Symlink).then(|| fs::read_link(path)).transpose()?;
-        let has_content = exists && kind == Kind::File && size <= self.room;
+        let has_content =
+            exists && kind == Kind::File && size <= self.room_for(path, size, baseline);
         let file = (has_content && size > 0).then(|| open_file(path)).transpose()?;
         let (path, mode) = (path.as_os_str().as_bytes(), Some(mode));
         let target = target.as_ref().map_or(&[][..], |target| target.as_os_str().as_bytes());
@@ -116,8 +123,31 @@ impl Reader {
         let frame = io::Cursor::new(frame);
         let Some(file) = file else { return Ok(Box::new(frame)) };
         self.room -= size;
-        // A process that still runs may shorten the file, and the host counts on its size.
-        Ok(Box::new(frame.chain(file.chain(io::repeat(0)).take(size))))
+        Ok(Box::new(frame.chain(file.chain(Padding(self.is_whole.clone())).take(size))))
+    }
+
+    /// What comes before the workspace in a diff must not take the room that it needs.
+    fn room_for(&mut self, path: &Path, size: u64, baseline: &Baseline) -> u64 {
+        if !self.is_diff() || path >= Path::new(paths::WORKSPACE) || size == 0 {
+            return self.room;
+        }
+        let reserved = *self.reserved.get_or_insert_with(|| {
+            let mut walk = Walk::below(paths::WORKSPACE.as_ref());
+            let sizes =
+                iter::from_fn(|| walk.next(baseline)).flatten().flat_map(|it| Some(it.now?.size));
+            sizes.fold(0, |sum, size| if size <= self.room - sum { sum + size } else { sum })
+        });
+        self.room.saturating_sub(reserved)
+    }
+}
+
+/// A process that still runs may shorten a file, and the host counts on its size.
+struct Padding(Rc<Cell<bool>>);
+
+impl Read for Padding {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.0.set(false);
+        io::repeat(0).read(into)
     }
 }
 

@@ -87,11 +87,15 @@ pub(super) async fn remove(visit: Visit) -> Result<Response, Problem> {
 
 pub(super) async fn list(visit: Visit) -> Result<Response, Problem> {
     let [path] = visit.query(["path"])?;
-    visit.answer(|it| Ok(Entries { entries: it.sandbox().list(path.unwrap_or_default())? })).await
+    visit
+        .answer_at_length(|it| {
+            Ok(Entries { entries: it.sandbox().list(path.unwrap_or_default())? })
+        })
+        .await
 }
 
 pub(super) async fn diff(visit: Visit) -> Result<Response, Problem> {
-    visit.answer(|it| Ok(it.sandbox().diff()?)).await
+    visit.answer_at_length(|it| Ok(it.sandbox().diff()?)).await
 }
 
 pub(super) async fn reset_diff(visit: Visit) -> Result<Response, Problem> {

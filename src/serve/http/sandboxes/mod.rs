@@ -119,6 +119,7 @@ async fn fork(visit: Visit, request: Request) -> Result<Response, Problem> {
     let count = count
         .ok_or_else(|| Problem::invalid("count", format!("it must be from 1 to {MAX_COPIES}")))?;
     let fork = move |visit: &Visit| {
+        visit.sandbox().check_room()?;
         let checkpoint = visit.sandbox().checkpoint()?;
         // If one cannot start, the others are dropped with this.
         let copies: Result<Vec<_>, _> = (0..count).map(|_| checkpoint.start()).collect();

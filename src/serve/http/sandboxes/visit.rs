@@ -47,7 +47,8 @@ impl FromRequestParts<Arc<Service>> for Visit {
         })?;
         let _call = kept.calls.clone().try_acquire_owned().ok();
         // A sandbox that no longer answers can still be deleted.
-        let is_deletion = head.method == Method::DELETE && head.uri.path().ends_with(&id);
+        let is_deletion =
+            head.method == Method::DELETE && head.uri.path() == format!("/v1/sandboxes/{id}");
         if !is_deletion && _call.is_none() {
             return Err(Problem::new(Code::Overloaded, "the sandbox has 32 requests under way"));
         } else if !is_deletion && caller.budget.is_congested() {
@@ -99,13 +100,36 @@ impl Visit {
         Ok(unstable::parse(&bytes)?)
     }
 
+    /// The same for an answer that may be large. A tenant's are made one at a time, and only while
+    /// it reads those that it has.
+    pub(super) async fn answer_at_length<T: Serialize>(
+        self,
+        work: impl FnOnce(&Self) -> Result<T, Problem> + Send + 'static,
+    ) -> Result<Response, Problem> {
+        let turn = self.caller.budget.long_answers.clone().lock_owned().await;
+        if self.caller.budget.is_congested() {
+            return Err(Problem::buffers_are_full());
+        }
+        self.answer_holding(turn, work).await
+    }
+
     /// Does `work` on a thread that may block, and answers with its JSON.
     pub(super) async fn answer<T: Serialize>(
         self,
         work: impl FnOnce(&Self) -> Result<T, Problem> + Send + 'static,
     ) -> Result<Response, Problem> {
-        let bytes =
-            spawn_blocking(move || work(&self).map(|it| self.caller.budget.hold(json_line(&it))));
+        self.answer_holding((), work).await
+    }
+
+    async fn answer_holding<T: Serialize>(
+        self,
+        held: impl Send + 'static,
+        work: impl FnOnce(&Self) -> Result<T, Problem> + Send + 'static,
+    ) -> Result<Response, Problem> {
+        let bytes = spawn_blocking(move || {
+            let _held = held;
+            work(&self).map(|it| self.caller.budget.hold(json_line(&it)))
+        });
         Ok(([(header::CONTENT_TYPE, JSON)], bytes.await??).into_response())
     }
 }
