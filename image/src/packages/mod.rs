@@ -45,7 +45,7 @@ pub struct Packages {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 enum Wanted {
     Pypi(pypi::Wanted),
-    Npm(npm::Wanted),
+    Npm(Box<npm::Wanted>),
     Gems(gems::Wanted),
     Go(go::Wanted),
 }
@@ -109,7 +109,7 @@ impl Packages {
                 let inline = code.map_or(Ok(Vec::new()), pypi::inline_dependencies);
                 read(names, file, &inline.map_err(refusal("code"))?)?.map(Wanted::Pypi)
             }
-            Some(Ecosystem::Npm { .. }) => read(names, file, &[])?.map(Wanted::Npm),
+            Some(Ecosystem::Npm { .. }) => read(names, file, &[])?.map(Box::new).map(Wanted::Npm),
             Some(Ecosystem::Gems { .. }) => read(names, file, &[])?.map(Wanted::Gems),
             Some(Ecosystem::Go { .. }) => read(names, file, &[])?.map(Wanted::Go),
             None if names.is_empty() && file.is_none() => None,

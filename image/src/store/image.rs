@@ -114,8 +114,8 @@ impl Image {
     #[cfg(test)]
     pub(crate) fn unbuilt(recipe: Recipe) -> Image {
         let disk = Blob { digest: String::new(), size_bytes: 0 };
-        let (digest, root_key) = Default::default();
-        let manifest = ImageManifest { digest, builtin: false, root_key, disk, recipe };
+        let (digest, root_key, inherited) = Default::default();
+        let manifest = ImageManifest { digest, builtin: false, root_key, disk, recipe, inherited };
         Image { manifest, root_disk: PathBuf::new() }
     }
 
