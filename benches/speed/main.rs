@@ -4,8 +4,10 @@
 mod boot;
 mod capacity;
 mod firecracker;
+mod fork;
 mod go;
 mod plot;
+#[allow(dead_code, reason = "only the bars are needed here")]
 #[path = "../../src/progress.rs"]
 mod progress;
 mod report;
@@ -33,7 +35,7 @@ use crate::targets::HostKind;
 type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 type Part = fn(&Bench, &mut Samples) -> Outcome<()>;
 
-const PARTS: [(&str, Part); 8] = [
+const PARTS: [(&str, Part); 9] = [
     ("restore", restore::measure),
     ("python", requests::python),
     ("languages", requests::other_languages),
@@ -41,6 +43,7 @@ const PARTS: [(&str, Part); 8] = [
     ("go", go::measure),
     ("throughput", capacity::throughput),
     ("memory", capacity::memory),
+    ("fork", fork::measure),
     ("boot", boot::measure),
 ];
 
