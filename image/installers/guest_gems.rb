@@ -19,4 +19,4 @@ rescue Gem::Ext::BuildError => e
 rescue Gem::Exception => e
   abort e.message
 end
-FileUtils.rm_rf(["#{folder}/cache", *Dir.glob("#{folder}/extensions/**/{gem_make.out,mkmf.log}")])
+FileUtils.rm_rf(Dir.glob("#{folder}/{archives,cache,extensions/**/{gem_make.out,mkmf.log}}"))

@@ -11,6 +11,8 @@ use crate::{Changed, Error, Task};
 
 /// Walking a tree recurses, and the guest chooses how deep.
 const MAX_DEPTH: usize = 100;
+/// A guest reports no changes under [`MOUNT_POINT`], so the files are there only while a step runs.
+const HANDOVER: &str = "/opt/handover";
 
 pub(super) struct Step<'a> {
     /// Such as "Building docopt".
@@ -18,7 +20,7 @@ pub(super) struct Step<'a> {
     /// What the guest has at [`MOUNT_POINT`].
     pub(super) input: &'a Path,
     pub(super) command: Vec<String>,
-    /// Takes what the guest changes in its folder `kept`. Other changes are dropped.
+    /// Takes what the guest changes in the folder `kept` of that. Other changes are dropped.
     pub(super) output: &'a Tree,
     pub(super) kept: &'a str,
 }
@@ -36,18 +38,21 @@ impl Site<'_> {
         let quoted = format!("{:.200} ", format!("{:?}", step.command));
         let task = Task {
             image: self.image,
-            input: Some((step.input, MOUNT_POINT)),
-            commands: &[step.command],
+            input: Some((step.input, HANDOVER)),
+            commands: &[
+                command(&["mv", "-T", HANDOVER, MOUNT_POINT], []),
+                step.command,
+                command(&["mv", "-T", MOUNT_POINT, HANDOVER], []),
+            ],
             env: &BTreeMap::new(),
         };
-        let mut taken = Size::default();
-        let outcome =
-            self.guests.run(&task, &mut |path, change| match path.strip_prefix(step.kept) {
-                Ok(inside) => {
-                    take(step.output, &Path::new("/").join(inside), change, &mut taken, self.limit)
-                }
-                Err(_) => Ok(()),
-            });
+        let (kept, mut taken) = (Path::new(HANDOVER).join(step.kept), Size::default());
+        let outcome = self.guests.run(&task, &mut |path, change| match path.strip_prefix(&kept) {
+            Ok(inside) => {
+                take(step.output, &Path::new("/").join(inside), change, &mut taken, self.limit)
+            }
+            Err(_) => Ok(()),
+        });
         self.check_size(taken)?;
         outcome.map_err(|error| match error {
             Error::Build { detail, .. } => self.refusal(format!(

@@ -227,7 +227,7 @@ impl Guests for Flood {
         _: &Task<'_>,
         apply: &mut dyn FnMut(&Path, Changed<'_>) -> std::io::Result<()>,
     ) -> Result<(), Error> {
-        let outcome = apply("/opt/packages/a".as_ref(), Changed::File(0, &mut std::io::repeat(0)));
+        let outcome = apply("/opt/handover/a".as_ref(), Changed::File(0, &mut std::io::repeat(0)));
         outcome.map_err(|cause| Error::Io { action: "flood".into(), cause })
     }
 }
@@ -248,6 +248,6 @@ fn clients_and_guests_are_stopped_at_their_bounds() {
     assert!(run(hoard, Duration::from_secs(60)).contains("larger than a volume's 1 MiB"));
 
     let (input, output) = (site.volume.path(), &site.volume);
-    let step = guest::Step { label: "", input, command: Vec::new(), output, kept: MOUNT_POINT };
+    let step = guest::Step { label: "", input, command: Vec::new(), output, kept: "" };
     assert!(site.in_guest(step).unwrap_err().to_string().contains("larger than a volume's"));
 }

@@ -36,8 +36,8 @@ impl Guests for Bench {
     fn run(&self, task: &Task<'_>, apply: Apply) -> Result<(), Error> {
         assert_eq!(task.image.root_disk(), self.image.root_disk());
         let (folder, place) = task.input.unwrap();
-        assert_eq!(place, "/opt/packages");
-        self.tasks.borrow_mut().push((task.commands[0][3..].to_vec(), files_in(folder)));
+        assert_eq!(place, "/opt/handover");
+        self.tasks.borrow_mut().push((task.commands[1][3..].to_vec(), files_in(folder)));
         (self.act)(apply)
             .map_err(|it| Error::Build { action: "run".into(), detail: it.to_string() })
     }
@@ -164,7 +164,7 @@ fn a_source_distribution_is_built_in_a_guest() {
         );
 
         let wheel = fetch(registry, "/built/sourced");
-        let path = "/opt/packages/built/sourced-1.0-py3-none-any.whl";
+        let path = "/opt/handover/built/sourced-1.0-py3-none-any.whl";
         bench.act = Box::new(move |apply| write_file(apply, path, &wheel[..]));
         let hash = fetch_text(registry, "/hashes/sourced");
         let volume = bench.resolve(&[], &format!("sourced==1.0 --hash=sha256:{hash}")).unwrap();
@@ -180,15 +180,15 @@ fn a_guest_changes_only_the_volume() {
         let target = outside.clone();
         bench.act = Box::new(move |apply| {
             write_file(apply, "/etc/passwd", io::empty())?;
-            write_file(apply, "/opt/packages/made", &b"text"[..])?;
-            apply("/opt/packages/link".as_ref(), Changed::Symlink(&target))?;
-            write_file(apply, "/opt/packages/link/planted", io::empty())
+            write_file(apply, "/opt/handover/made", &b"text"[..])?;
+            apply("/opt/handover/link".as_ref(), Changed::Symlink(&target))?;
+            write_file(apply, "/opt/handover/link/planted", io::empty())
         });
         let root = bench.unpack(&bench.resolve(&["words"], "").unwrap());
         assert_eq!(root.join("made").metadata().unwrap().permissions().mode() & 0o7777, 0o644);
         assert!(!root.join("etc").exists() && !outside.join("planted").exists());
 
-        let deep = format!("/opt/packages{}", "/a".repeat(200));
+        let deep = format!("/opt/handover{}", "/a".repeat(200));
         bench.act = Box::new(move |apply| write_file(apply, &deep, io::empty()));
         bench.assert_refused(&["legacy"], "", "folders deep");
     });
@@ -239,7 +239,7 @@ fn an_npm_lock_fixes_versions_and_hashes_but_not_the_registry() {
 fn gems_are_chosen_for_the_guest_and_reach_it_unopened() {
     with_registries(|_| {
         let mut bench = Bench::new(GEMS);
-        let main_file = "/opt/packages/gems/greeter-1.0/lib/greeter.rb";
+        let main_file = "/opt/handover/gems/greeter-1.0/lib/greeter.rb";
         bench.act = Box::new(move |apply| write_file(apply, main_file, io::empty()));
         let releases = |bench: &Bench| -> Vec<String> {
             let files = bench.last_task().1;

@@ -35,7 +35,7 @@ pub(super) fn install(
             input: &input,
             command: command(&["ruby", "-e", INSTALLER, MOUNT_POINT], []),
             output: &site.volume,
-            kept: MOUNT_POINT,
+            kept: "",
         })?;
     }
     let mut imports = Vec::new();

@@ -49,7 +49,7 @@ pub(super) fn install(wanted: &Wanted, version: &str, site: &Site) -> Result<Usa
             input: site.volume.path(),
             command: command(&["sh", "-c", COMPILER, "sh", MOUNT_POINT, version], patterns),
             output: &site.volume,
-            kept: MOUNT_POINT,
+            kept: "",
         })?;
     }
     // The host has asked the checksum database, which a guest cannot reach.

@@ -104,7 +104,7 @@ fn run_scripts(packages: &BTreeMap<String, Package>, site: &Site) -> Result<(), 
         input: site.volume.path(),
         command: command(&["node", "-e", SCRIPT_RUNNER], scripted),
         output: &site.volume,
-        kept: MOUNT_POINT,
+        kept: "",
     })
 }
 

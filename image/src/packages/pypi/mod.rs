@@ -139,6 +139,6 @@ fn compile(site: &Site) -> Result<(), Error> {
         input: &sources,
         command: command(&["python3", "-c", COMPILER, MOUNT_POINT], []),
         output: &site.volume,
-        kept: MOUNT_POINT,
+        kept: "",
     })
 }

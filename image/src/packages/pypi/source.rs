@@ -17,7 +17,7 @@ use crate::root::tree::Tree;
 
 const BUILDER: &str = include_str!("../../../installers/guest_wheel.py");
 /// Where that script puts the wheel.
-const BUILT: &str = "/opt/packages/built";
+const BUILT: &str = "built";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
