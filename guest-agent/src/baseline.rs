@@ -132,8 +132,8 @@ impl Walk {
         if was_there || is_there {
             let is_replaced = visit.is_replaced
                 || was_there != is_there
-                || (is_in_image && sys::files::replaces_lower(&upper))
-                || !is_in_image;
+                || !is_in_image
+                || sys::files::replaces_lower(&upper);
             let mut names: BTreeSet<OsString> =
                 baseline.0.get(&path).into_iter().flat_map(|names| names.keys().cloned()).collect();
             for (folder, is_listed) in [

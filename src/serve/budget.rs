@@ -89,7 +89,7 @@ impl Budget {
 impl Charge {
     /// Returns whether there was room.
     pub(super) fn grow(&mut self, bytes: usize) -> bool {
-        let Budget { all, limit, own, share } = &*self.budget;
+        let Budget { all, limit, own, share, .. } = &*self.budget;
         self.bytes += bytes;
         let [all, own] = [&**all, own].map(|used| used.fetch_add(bytes, Ordering::Relaxed) + bytes);
         if self.bytes <= SMALL {

@@ -10,11 +10,13 @@ use serde_json::json;
 use crate::sandboxes::Remote;
 use crate::support::*;
 
+type Upload<'a> = &'a dyn Fn(&mut dyn Write);
+
 /// Runs curl, and gives what `read` makes of its output.
 fn curl<T>(
     sandbox: &Remote,
     route: &str,
-    upload: Option<&dyn Fn(&mut dyn Write)>,
+    upload: Option<Upload>,
     read: impl FnOnce(&mut dyn Read) -> T,
 ) -> T {
     let mut command = Command::new("curl");
