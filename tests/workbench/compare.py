@@ -15,7 +15,9 @@ def outcomes(path):
     for case in ElementTree.parse(path).iter("testcase"):
         marks = {child.tag for child in case}
         is_failed = marks & {"failure", "error"}
-        found[case.get("name")] = "failed" if is_failed else "skipped" if "skipped" in marks else "ok"
+        found[case.get("name")] = (
+            "failed" if is_failed else "skipped" if "skipped" in marks else "ok"
+        )
     return found
 
 
