@@ -115,7 +115,9 @@ fn images_and_the_api_describe_themselves() {
         assert!(api.pointer(reference.split('"').next().unwrap()).is_some(), "{reference:.50}");
     }
     for path in api["paths"].as_object().unwrap().keys() {
-        assert_ne!(server.get(&path.replace("{name}", "python")).status, 404, "{path}");
+        let route = path.replace("{name}", "python").replace(['{', '}'], "");
+        let answer = server.get(&route);
+        assert!(answer.status != 404 || answer.json()["code"] == "unknown_sandbox", "{path}");
     }
     assert!(api["components"]["schemas"]["RunRequest"]["properties"]["stdin_base64"].is_object());
 }

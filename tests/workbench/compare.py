@@ -4,31 +4,23 @@ import sys
 from collections import Counter
 from fnmatch import fnmatch
 from pathlib import Path
-from xml.etree import ElementTree
 
 EXPLAINED = Path(__file__).with_name("differences.txt").read_text().splitlines()
 PATTERNS = [line for line in EXPLAINED if line and not line.startswith("#")]
 
 
 def outcomes(path):
-    found = {}
-    for case in ElementTree.parse(path).iter("testcase"):
-        marks = {child.tag for child in case}
-        is_failed = marks & {"failure", "error"}
-        found[case.get("name")] = (
-            "failed" if is_failed else "skipped" if "skipped" in marks else "ok"
-        )
-    return found
+    return dict(line.rsplit(" ", 1) for line in path.read_text().splitlines())
 
 
 folder, totals = Path(sys.argv[1]), Counter()
 for module in sys.argv[2:]:
-    host, guest = (outcomes(folder / f"{module}.{side}.xml") for side in ("host", "guest"))
+    host, guest = (outcomes(folder / f"{module}.{side}.txt") for side in ("host", "guest"))
     assert host, f"{module} has no tests"
-    for name in sorted(host.keys() | guest.keys(), key=str):
+    for name in sorted(host.keys() | guest.keys()):
         if host.get(name) == guest.get(name):
             totals["the same"] += 1
-        elif any(fnmatch(str(name), pattern) for pattern in PATTERNS):
+        elif any(fnmatch(name, pattern) for pattern in PATTERNS):
             totals["explained"] += 1
         else:
             totals["unexplained"] += 1
