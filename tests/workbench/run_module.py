@@ -4,6 +4,7 @@ import faulthandler
 import os
 import sys
 import unittest
+
 from test import support
 
 LEFT_OUT = [
