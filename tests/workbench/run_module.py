@@ -1,6 +1,7 @@
-"""Runs the module of CPython's tests that is named, and prints a line for how each test ends."""
+"""run_module.py MODULE N: runs every Nth of CPython's tests in it, and prints how each ends."""
 
 import faulthandler
+import gc
 import os
 import sys
 import unittest
@@ -43,4 +44,7 @@ def flatten(suite):
 support.use_resources, support.verbose = [], 0
 tests = flatten(unittest.defaultTestLoader.loadTestsFromName(f"test.{sys.argv[1]}"))
 wanted = [test for test in tests if not any(word in test.id() for word in LEFT_OUT)]
-unittest.TextTestRunner(resultclass=Result, verbosity=2).run(unittest.TestSuite(wanted))
+wanted = unittest.TestSuite(wanted[:: int(sys.argv[2])])
+# Many tests collect garbage, which would go through all the others each time.
+gc.freeze()
+unittest.TextTestRunner(resultclass=Result, verbosity=2).run(wanted)

@@ -77,7 +77,7 @@ fn a_scratch_disk_is_private_capped_and_copied_by_a_fork() {
     let original = sandbox(*SCRATCH_MACHINE);
     let forget = "sync; echo 3 > /proc/sys/vm/drop_caches";
     let started = Instant::now();
-    let sum = says(&original, &format!("head -c 12M /dev/urandom > a; {forget}; cksum a"));
+    let sum = says(&original, &format!("head -c 12M /dev/urandom > a; {forget}; md5sum a"));
     // Written and read, at 4 MiB a second.
     assert!(started.elapsed() > Duration::from_secs(5));
 
@@ -86,8 +86,8 @@ fn a_scratch_disk_is_private_capped_and_copied_by_a_fork() {
     says(&copy, &format!("echo b > b; {forget}"));
     let grandchild = copy.fork().unwrap();
     drop(copy);
-    assert_eq!(says(&grandchild, &format!("{forget}; cksum a; cat b")), format!("{sum}b\n"));
-    assert_ne!(says(&original, "cksum a"), sum);
+    assert_eq!(says(&grandchild, &format!("{forget}; md5sum a; cat b")), format!("{sum}b\n"));
+    assert_ne!(says(&original, "md5sum a"), sum);
 
     let full = original.write_file("endless", std::io::repeat(1)).unwrap_err();
     assert!(matches!(full, Error::Guest { kind: ErrorKind::StorageFull, .. }), "{full}");
@@ -101,7 +101,7 @@ fn a_scratch_disk_is_private_capped_and_copied_by_a_fork() {
 #[ignore = "boots an image"]
 fn deletions_from_the_image_show_in_a_diff() {
     let script = "rm /etc/hostname; cd /usr/share; mv base-files moved; rm -r moved/profile; mv moved base-files
-                  rm -r /usr/lib/python3.11/wsgiref/__pycache__; mkdir /usr/lib/python3.11/wsgiref/__pycache__";
+                  rm -r /usr/lib/python3.11/wsgiref/__pycache__; mkdir -m 755 /usr/lib/python3.11/wsgiref/__pycache__";
     let job = Job::command(*SCRATCH_MACHINE, ["sh", "-ec", script]).wall_time(AMPLE).diff();
     let lines = summary(&ending(Status::Ok, job).changes.unwrap());
     let (cached, others): (Vec<_>, Vec<_>) =
@@ -116,7 +116,9 @@ fn deletions_from_the_image_show_in_a_diff() {
 #[test]
 #[ignore = "touches all of the guest's memory"]
 fn running_out_of_memory_ends_a_command_and_leaves_its_sandbox_and_its_diff() {
-    let hog = shell("echo a > a; exec tail /dev/zero").wall_time(AMPLE).diff();
+    let hog = shell("echo a > a; exec dd if=/dev/zero of=/dev/null bs=66M count=1")
+        .wall_time(AMPLE)
+        .diff();
     let sandbox = sandbox(*SCRATCH_MACHINE);
     for run in [sandbox.run(hog.clone()).unwrap(), run(hog.image(*SCRATCH_MACHINE))] {
         assert_eq!(run.status, Status::OutOfMemory);
