@@ -1,14 +1,14 @@
 use std::fs;
 use std::sync::Arc;
 
-use kvm_bindings::{CpuId, KVM_API_VERSION};
+use kvm_bindings::{CpuId, KVM_API_VERSION, KVM_CAP_PMU_CAPABILITY};
 use kvm_ioctls::{Cap, Kvm, VmFd};
 use zerocopy::IntoBytes;
 
 use crate::error::{Attempt, Error};
 use crate::{software_kvm, x86};
 
-const REQUIRED: [Cap; 7] = [
+const REQUIRED: [Cap; 8] = [
     Cap::UserMemory,
     Cap::Irqchip,
     Cap::AdjustClock,
@@ -16,6 +16,7 @@ const REQUIRED: [Cap; 7] = [
     Cap::MpState,
     Cap::VcpuEvents,
     Cap::Xsave,
+    Cap::X86MsrFilter,
 ];
 
 /// What stands behind `/dev/kvm`.
@@ -42,6 +43,8 @@ pub(crate) struct Facts {
     cpuid: CpuId,
     pub(crate) msrs: Vec<u32>,
     pub(crate) fingerprint: String,
+    /// Whether KVM would emulate performance counters, and can be told not to.
+    pub(crate) offers_counters: bool,
 }
 
 impl Host {
@@ -60,7 +63,7 @@ impl Host {
         }
         let backend = if software_kvm::is_in_use() { Backend::Software } else { Backend::Hardware };
         let cpuid = x86::cpuid::for_guests(&kvm)?;
-        let msrs = x86::vcpu_state::msrs_to_save(&kvm)?;
+        let msrs = x86::msrs::to_save(&kvm)?;
 
         let mut features = crc32fast::Hasher::new();
         features.update(cpuid.as_slice().as_bytes());
@@ -72,9 +75,10 @@ impl Host {
             features.finalize(),
             release.trim()
         );
+        let offers_counters = kvm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0;
         Ok(Self {
             kvm: Arc::new(kvm),
-            facts: Arc::new(Facts { backend, cpuid, msrs, fingerprint }),
+            facts: Arc::new(Facts { backend, cpuid, msrs, fingerprint, offers_counters }),
         })
     }
 

@@ -2,86 +2,130 @@
 
 use std::arch::x86_64::__cpuid;
 
-use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
+use kvm_bindings::{
+    CpuId, KVM_CAP_ENFORCE_PV_FEATURE_CPUID, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2,
+    kvm_enable_cap,
+};
 use kvm_ioctls::{Kvm, VcpuFd};
 
+use self::Register::{Eax, Ebx, Ecx, Edx};
 use crate::error::{Attempt, Error};
 
 const FEATURES: u32 = 1;
-const MONITOR: u32 = 1 << 3;
 const VMX: u32 = 1 << 5;
-const PERFORMANCE_CAPABILITIES: u32 = 1 << 15;
 const TSC_DEADLINE: u32 = 1 << 24;
 const HYPERVISOR: u32 = 1 << 31;
-const HYPER_THREADING: u32 = 1 << 28;
-
-const INTEL_CACHES: u32 = 4;
-const AMD_CACHES: u32 = 0x8000_001d;
-
 const EXTENDED_FEATURES: u32 = 7;
-const USER_WAIT: u32 = 1 << 5;
-const SHADOW_STACK: u32 = 1 << 7;
-const BRANCH_TRACKING: u32 = 1 << 20;
-const AMX: u32 = 1 << 22 | 1 << 24 | 1 << 25;
-const FRED: u32 = 1 << 17;
-
-const PERFORMANCE_MONITORING: [u32; 2] = [0xa, 0x8000_0022];
-const TOPOLOGY: [u32; 2] = [0xb, 0x1f];
-
 const XSAVE: u32 = 0xd;
-const CET_STATE: u32 = 0b11 << 11;
-const AMX_STATE: u32 = 0b11 << 17;
-
 const KVM_FEATURES: u32 = 0x4000_0001;
 const KVM_CLOCK: u32 = 1 << 3 | 1 << 24;
-
 const AMD_FEATURES: u32 = 0x8000_0001;
-const SHARED_CORE: u32 = 1 << 1;
 const SVM: u32 = 1 << 2;
-const TOPOLOGY_EXTENSIONS: u32 = 1 << 22;
-const PERFORMANCE_COUNTERS: u32 = 1 << 23;
 const AMD_CORE_COUNT: u32 = 0x8000_0008;
 const AMD_TOPOLOGY: u32 = 0x8000_001e;
+const CACHES: [u32; 2] = [4, 0x8000_001d];
+const TOPOLOGY: [u32; 2] = [0xb, 0x1f];
 const BRAND: [u32; 3] = [0x8000_0002, 0x8000_0003, 0x8000_0004];
+
+#[derive(Clone, Copy)]
+pub(crate) enum Register {
+    Eax,
+    Ebx,
+    Ecx,
+    Edx,
+}
+
+/// A leaf, its subleaf, a register, and bits of that.
+type Bits = (u32, u32, Register, u32);
+
+/// The features that a guest is not offered.
+pub(crate) const HIDDEN: &[(&str, &[Bits])] = &[
+    ("nested virtualization", &[(FEATURES, 0, Ecx, VMX), (AMD_FEATURES, 0, Ecx, SVM)]),
+    ("paravirtual features but kvm-clock", &[(KVM_FEATURES, 0, Eax, !KVM_CLOCK)]),
+    (
+        "performance counters",
+        &[
+            (FEATURES, 0, Ecx, 1 << 15),
+            (AMD_FEATURES, 0, Ecx, 1 << 23),
+            (0xa, 0, Eax, !0),
+            (0xa, 0, Ebx, !0),
+            (0xa, 0, Ecx, !0),
+            (0xa, 0, Edx, !0),
+            (0x8000_0022, 0, Eax, !0),
+            (0x8000_0022, 0, Ebx, !0),
+        ],
+    ),
+    ("the debug store", &[(FEATURES, 0, Ecx, 1 << 2), (FEATURES, 0, Edx, 1 << 21)]),
+    ("processor trace", &[(EXTENDED_FEATURES, 0, Ebx, 1 << 25)]),
+    ("last branch records", &[(EXTENDED_FEATURES, 0, Edx, 1 << 19)]),
+    ("bus lock detection", &[(EXTENDED_FEATURES, 0, Ecx, 1 << 24)]),
+    (
+        "machine checks",
+        &[(FEATURES, 0, Edx, 1 << 7 | 1 << 14), (AMD_FEATURES, 0, Edx, 1 << 7 | 1 << 14)],
+    ),
+    ("memory type ranges", &[(FEATURES, 0, Edx, 1 << 12), (AMD_FEATURES, 0, Edx, 1 << 12)]),
+    ("mwait and umwait", &[(FEATURES, 0, Ecx, 1 << 3), (EXTENDED_FEATURES, 0, Ecx, 1 << 5)]),
+    ("SGX", &[(EXTENDED_FEATURES, 0, Ebx, 1 << 2), (EXTENDED_FEATURES, 0, Ecx, 1 << 30)]),
+    ("memory encryption", &[(0x8000_001f, 0, Eax, !0)]),
+    (
+        "CET",
+        &[
+            (EXTENDED_FEATURES, 0, Ecx, 1 << 7),
+            (EXTENDED_FEATURES, 0, Edx, 1 << 20),
+            (XSAVE, 1, Ecx, 0b11 << 11),
+        ],
+    ),
+    (
+        "AMX",
+        &[
+            (EXTENDED_FEATURES, 0, Edx, 1 << 22 | 1 << 24 | 1 << 25),
+            (XSAVE, 0, Eax, 0b11 << 17),
+            (XSAVE, 1, Eax, 1 << 4),
+        ],
+    ),
+    ("FRED", &[(EXTENDED_FEATURES, 1, Eax, 1 << 17)]),
+    (
+        "cores that share a package",
+        &[
+            (FEATURES, 0, Edx, 1 << 28),
+            (AMD_FEATURES, 0, Ecx, 1 << 1 | 1 << 22),
+            (AMD_CORE_COUNT, 0, Ecx, !0),
+        ],
+    ),
+];
 
 /// The result does not depend on which host CPU asked, so it can be part of a snapshot's key.
 pub(crate) fn for_guests(kvm: &Kvm) -> Result<CpuId, Error> {
     let mut cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).to("read KVM's CPUID")?;
-    cpuid.as_mut_slice().iter_mut().for_each(restrict);
+    for leaf in cpuid.as_mut_slice() {
+        hide_features(leaf);
+        describe_machine(leaf);
+    }
     Ok(cpuid)
 }
 
-fn restrict(leaf: &mut kvm_cpuid_entry2) {
-    match (leaf.function, leaf.index) {
-        (FEATURES, _) => {
+fn hide_features(leaf: &mut kvm_cpuid_entry2) {
+    for (function, index, register, bits) in HIDDEN.iter().flat_map(|(_, all)| *all) {
+        if (leaf.function, leaf.index) == (*function, *index) {
+            *[&mut leaf.eax, &mut leaf.ebx, &mut leaf.ecx, &mut leaf.edx][*register as usize] &=
+                !bits;
+        }
+    }
+}
+
+fn describe_machine(leaf: &mut kvm_cpuid_entry2) {
+    match leaf.function {
+        FEATURES => {
             leaf.ebx = leaf.ebx & 0xffff | 1 << 16;
-            leaf.ecx &= !(MONITOR | VMX | PERFORMANCE_CAPABILITIES);
             // Not every KVM lists these two, and without a PIT Linux needs both.
             leaf.ecx |= TSC_DEADLINE | HYPERVISOR;
-            leaf.edx &= !HYPER_THREADING;
         }
         // The high bits count the cores that share the cache.
-        (INTEL_CACHES | AMD_CACHES, _) => leaf.eax &= 0x3fff,
-        (EXTENDED_FEATURES, 0) => {
-            leaf.ecx &= !(USER_WAIT | SHADOW_STACK);
-            leaf.edx &= !(BRANCH_TRACKING | AMX);
-        }
-        (EXTENDED_FEATURES, 1) => leaf.eax &= !FRED,
-        (XSAVE, 0) => leaf.eax &= !AMX_STATE,
-        (XSAVE, 1) => leaf.ecx &= !CET_STATE,
-        (KVM_FEATURES, _) => leaf.eax &= KVM_CLOCK,
-        (AMD_FEATURES, _) => {
-            leaf.ecx &= !(SHARED_CORE | SVM | TOPOLOGY_EXTENSIONS | PERFORMANCE_COUNTERS);
-        }
-        (AMD_CORE_COUNT, _) => leaf.ecx = 0,
-        (function, _)
-            if function == AMD_TOPOLOGY
-                || TOPOLOGY.contains(&function)
-                || PERFORMANCE_MONITORING.contains(&function) =>
-        {
+        function if CACHES.contains(&function) => leaf.eax &= 0x3fff,
+        function if function == AMD_TOPOLOGY || TOPOLOGY.contains(&function) => {
             (leaf.eax, leaf.ebx, leaf.ecx, leaf.edx) = (0, 0, 0, 0);
         }
-        (function, _) if BRAND.contains(&function) => {
+        function if BRAND.contains(&function) => {
             let host = __cpuid(function);
             (leaf.eax, leaf.ebx, leaf.ecx, leaf.edx) = (host.eax, host.ebx, host.ecx, host.edx);
         }
@@ -99,7 +143,11 @@ pub(crate) fn install(vcpu: &VcpuFd, common: &CpuId, id: u32) -> Result<(), Erro
             leaf.edx = id;
         }
     }
-    vcpu.set_cpuid2(&cpuid).to("set a vCPU's CPUID")
+    vcpu.set_cpuid2(&cpuid).to("set a vCPU's CPUID")?;
+    // By default KVM serves its paravirtual features whether or not a guest was offered them.
+    let (cap, args) = (KVM_CAP_ENFORCE_PV_FEATURE_CPUID, [1, 0, 0, 0]);
+    vcpu.enable_cap(&kvm_enable_cap { cap, args, ..Default::default() })
+        .to("hold a guest to its CPUID")
 }
 
 pub(crate) fn host_has_virtualization() -> bool {

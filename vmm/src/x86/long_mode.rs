@@ -5,7 +5,7 @@ use kvm_ioctls::VcpuFd;
 use vm_memory::GuestMemoryMmap;
 use zerocopy::IntoBytes;
 
-use super::vcpu_state::MSR_MISC_ENABLE;
+use super::msrs::MISC_ENABLE;
 use super::{layout, place};
 use crate::error::{Attempt, Error};
 
@@ -38,7 +38,7 @@ pub(crate) fn enter(vcpu: &VcpuFd, memory: &GuestMemoryMmap, entry: u64) -> Resu
     vcpu.set_sregs(&special).to("set a vCPU's special registers")?;
 
     // Firmware would set this. Without it Linux avoids `rep movs` on Intel.
-    let fast = kvm_msr_entry { index: MSR_MISC_ENABLE, data: FAST_STRINGS, ..Default::default() };
+    let fast = kvm_msr_entry { index: MISC_ENABLE, data: FAST_STRINGS, ..Default::default() };
     let msrs = Msrs::from_entries(&[fast]).map_err(std::io::Error::other).to("list MSRs")?;
     vcpu.set_msrs(&msrs).to("set a vCPU's MSRs")?;
 

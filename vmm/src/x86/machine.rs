@@ -6,13 +6,14 @@
 use std::sync::Mutex;
 
 use kvm_bindings::{
-    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, kvm_clock_data, kvm_irqchip,
-    kvm_userspace_memory_region, kvm_xsave,
+    KVM_CAP_PMU_CAPABILITY, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE,
+    KVM_PMU_CAP_DISABLE, kvm_clock_data, kvm_enable_cap, kvm_irqchip, kvm_userspace_memory_region,
+    kvm_xsave,
 };
 use kvm_ioctls::{Cap, VcpuFd, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
-use super::layout;
+use super::{layout, msrs};
 use crate::Host;
 use crate::control::lock;
 use crate::error::{Attempt, Error};
@@ -48,6 +49,13 @@ impl Machine {
             };
             // SAFETY: the mapping is this large, and `Self` keeps it until `vm` is closed.
             unsafe { vm.set_user_memory_region(region) }.to("give the guest its memory")?;
+        }
+        // This waits for such a grace period too.
+        msrs::deny_the_others(&vm)?;
+        if host.facts().offers_counters {
+            let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];
+            let off = kvm_enable_cap { cap: KVM_CAP_PMU_CAPABILITY, args, ..Default::default() };
+            vm.enable_cap(&off).to("turn the performance counters off")?;
         }
         vm.set_tss_address(layout::KVM_TSS).to("place the real-mode task segment")?;
         vm.create_irq_chip().to("create the interrupt controllers")?;

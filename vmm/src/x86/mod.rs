@@ -6,6 +6,7 @@ pub(crate) mod linux;
 pub(crate) mod long_mode;
 pub(crate) mod machine;
 pub(crate) mod mptable;
+pub(crate) mod msrs;
 pub(crate) mod vcpu_state;
 
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};

@@ -9,44 +9,12 @@ use kvm_bindings::{
     Msrs, Xsave, kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_msr_entry, kvm_regs, kvm_sregs,
     kvm_vcpu_events, kvm_xcrs,
 };
-use kvm_ioctls::{Kvm, VcpuFd};
+use kvm_ioctls::VcpuFd;
 use serde::{Deserialize, Serialize};
 
 use super::machine::Machine;
+use super::msrs::{TSC, TSC_DEADLINE};
 use crate::error::{Attempt, Error};
-
-pub(crate) const MSR_MISC_ENABLE: u32 = 0x1a0;
-const MSR_TSC: u32 = 0x10;
-const MSR_TSC_DEADLINE: u32 = 0x6e0;
-
-/// The MSRs that a guest with our CPUID relies on and that the special registers do not cover.
-/// They are loaded in this order: the TSC must be right before its deadline is armed.
-const SAVED_MSRS: [u32; 19] = [
-    0x174,       // SYSENTER_CS
-    0x175,       // SYSENTER_ESP
-    0x176,       // SYSENTER_EIP
-    0xc000_0081, // STAR
-    0xc000_0082, // LSTAR
-    0xc000_0083, // CSTAR
-    0xc000_0084, // SFMASK
-    0xc000_0102, // KERNEL_GS_BASE
-    0xc000_0103, // TSC_AUX
-    0xc001_0015, // HWCR
-    0x48,        // SPEC_CTRL
-    0x140,       // MISC_FEATURES_ENABLES
-    MSR_MISC_ENABLE,
-    0x277, // PAT
-    0xda0, // XSS
-    MSR_TSC,
-    0x3b,        // TSC_ADJUST
-    0x4b56_4d01, // kvm-clock's page
-    MSR_TSC_DEADLINE,
-];
-
-pub(crate) fn msrs_to_save(kvm: &Kvm) -> Result<Vec<u32>, Error> {
-    let known = kvm.get_msr_index_list().to("list KVM's MSRs")?;
-    Ok(SAVED_MSRS.into_iter().filter(|index| known.as_slice().contains(index)).collect())
-}
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct VcpuState {
@@ -99,12 +67,12 @@ impl VcpuState {
         let value = |msrs: &Msrs, index| {
             msrs.as_slice().iter().find(|msr| msr.index == index).map_or(0, |msr| msr.data)
         };
-        let deadline = value(&self.msrs, MSR_TSC_DEADLINE);
-        let Some(left @ 1..) = deadline.checked_sub(value(&self.msrs, MSR_TSC)) else {
+        let deadline = value(&self.msrs, TSC_DEADLINE);
+        let Some(left @ 1..) = deadline.checked_sub(value(&self.msrs, TSC)) else {
             return Ok(());
         };
-        let data = value(&save_msrs(vcpu, &[MSR_TSC])?, MSR_TSC).saturating_add(left);
-        let entry = kvm_msr_entry { index: MSR_TSC_DEADLINE, data, ..Default::default() };
+        let data = value(&save_msrs(vcpu, &[TSC])?, TSC).saturating_add(left);
+        let entry = kvm_msr_entry { index: TSC_DEADLINE, data, ..Default::default() };
         let msrs = Msrs::from_entries(&[entry]).map_err(io::Error::other)?;
         all_msrs(vcpu.set_msrs(&msrs), &msrs)
     }

@@ -7,6 +7,7 @@ mod clones;
 mod code;
 mod console;
 mod counting;
+mod cpu;
 mod disks;
 mod harness;
 mod leaks;

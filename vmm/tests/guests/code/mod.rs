@@ -37,6 +37,8 @@ unsafe extern "C" {
     pub(crate) safe static PRINT_COMMAND_LINE: Entry;
     pub(crate) safe static PRINT_INITRAMFS: Entry;
     pub(crate) safe static PROBE_NOTHING: Entry;
+    pub(crate) safe static READ_MSR: Entry;
+    pub(crate) safe static PRINT_FEATURES: Entry;
     pub(crate) safe static TICK: Entry;
     pub(crate) safe static COUNT: Entry;
     pub(crate) safe static COUNT_ON_SECOND_VCPU: Entry;

@@ -55,6 +55,28 @@ guest PROBE_NOTHING
     call print_number
     jmp HALT
 
+# The initramfs holds the MSR's number.
+guest READ_MSR
+    mov esi, [rsi + 0x218]
+    mov ecx, [rsi]
+    rdmsr
+    mov edi, eax
+    call print_number
+    jmp HALT
+
+.macro print_cpuid leaf, register
+    mov eax, \leaf
+    cpuid
+    mov edi, \register
+    call print_number
+.endm
+
+guest PRINT_FEATURES
+    print_cpuid 1, ecx
+    print_cpuid 0x80000001, ecx
+    print_cpuid 0x40000001, eax
+    jmp HALT
+
 # Prints a dot at each interrupt of the TSC-deadline timer.
 guest TICK
     call set_up_interrupts
