@@ -6,6 +6,7 @@ mod capacity;
 mod firecracker;
 mod fork;
 mod go;
+mod packages;
 mod plot;
 #[allow(dead_code, reason = "only the bars are needed here")]
 #[path = "../../src/progress.rs"]
@@ -35,11 +36,12 @@ use crate::targets::HostKind;
 type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 type Part = fn(&Bench, &mut Samples) -> Outcome<()>;
 
-const PARTS: [(&str, Part); 9] = [
+const PARTS: [(&str, Part); 10] = [
     ("restore", restore::measure),
     ("python", requests::python),
     ("languages", requests::other_languages),
     ("work", requests::real_work),
+    ("packages", packages::measure),
     ("go", go::measure),
     ("throughput", capacity::throughput),
     ("memory", capacity::memory),

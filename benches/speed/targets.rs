@@ -102,6 +102,16 @@ pub(crate) const TARGETS: &[Target] = &[
         Ratio("start a copy", "start a sandbox"),
         AtMost(2.0),
     ),
+    everywhere(
+        "pandas from a volume, times a run without",
+        Ratio("pandas, from a pool", "no packages, from a pool"),
+        AtMost(1.1),
+    ),
+    everywhere(
+        "The same with no pool",
+        Ratio("pandas, no pool", "no packages, no pool"),
+        AtMost(1.1),
+    ),
     everywhere("Python's p99, times its p50", Tail("Python"), AtMost(2.0)),
     everywhere(
         "Cold boot to init, times Firecracker's",

@@ -35,7 +35,10 @@ impl Isolation {
     /// Starts a worker that has no guest, and asks it.
     pub(crate) fn layers(&self) -> Result<Vec<Layer>, Error> {
         let Self::Workers { program, cgroup } = self else { return Ok(Vec::new()) };
-        let launcher = Launcher::start(program, &Setup { guest: None, cgroup: cgroup.clone() })?;
+        let launcher = Launcher::start(
+            program,
+            &Setup { guest: None, cgroup: cgroup.clone(), counts_pages: false },
+        )?;
         let worker = launcher.fork(UnixStream::pair().to("make a socket pair")?.0, None)?;
         let layers = worker.layers().iter();
         Ok(layers.map(|it| Layer { name: name(it.kind), lack: it.lack.clone() }).collect())

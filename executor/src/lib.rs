@@ -69,4 +69,9 @@ pub mod unstable {
     pub use crate::plan::{job_frames, pool_frames};
     pub use crate::run::Response;
     pub use crate::sandbox::SandboxRequest;
+
+    /// Whether any pool lacks a VM, those with packages included.
+    pub fn is_refilling(executor: &crate::Executor) -> bool {
+        executor.0.pools.is_any_short()
+    }
 }

@@ -20,11 +20,11 @@ fn mapping(memory: &GuestMemoryMmap) -> (*mut u8, usize) {
     region.map_or((std::ptr::null_mut(), 0), |it| (it.as_ptr(), it.len() as usize / PAGE))
 }
 
-pub(crate) fn written(memory: &GuestMemoryMmap) -> io::Result<Vec<u32>> {
+pub(crate) fn written(memory: &GuestMemoryMmap, page_map: &File) -> io::Result<Vec<u32>> {
     let (start, count) = mapping(memory);
     let mut entries = vec![[0; 8]; count];
     let offset = (start.addr() / PAGE * 8) as u64;
-    File::open("/proc/self/pagemap")?.read_exact_at(entries.as_flattened_mut(), offset)?;
+    page_map.read_exact_at(entries.as_flattened_mut(), offset)?;
     let is_own = |entry: [u8; 8]| u64::from_ne_bytes(entry) & (PRESENT | FROM_FILE) == PRESENT;
     Ok((0..).zip(entries).filter(|(_, entry)| is_own(*entry)).map(|(page, _)| page).collect())
 }

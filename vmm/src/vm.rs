@@ -1,4 +1,5 @@
 use std::fmt;
+use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -162,7 +163,12 @@ impl Vm {
 
     /// The numbers of the 4 KiB pages of which this clone has a private copy, in order.
     pub fn written_pages(&self) -> Result<Vec<u32>, Error> {
-        pages::written(&self.shared.machine.memory).to("read the page map")
+        self.written_pages_in(&File::open("/proc/self/pagemap").to("open the page map")?)
+    }
+
+    /// The same for a process that can open no file, and has opened `/proc/self/pagemap` before.
+    pub fn written_pages_in(&self, page_map: &File) -> Result<Vec<u32>, Error> {
+        pages::written(&self.shared.machine.memory, page_map).to("read the page map")
     }
 
     /// Takes private copies of these pages now, which spares the guest its faults on them.

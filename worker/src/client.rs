@@ -132,7 +132,14 @@ impl Worker {
         answer.and_then(|it: Answer<()>| it.map_err(io::Error::other)).to("pause a worker")
     }
 
-    /// Has it copy these pages of the guest's, at most 4,096, before it obeys the next command.
+    /// The first [`crate::MAX_PAGES`] pages that it says the guest has written.
+    pub fn written_pages(&self) -> Result<Vec<u32>, Error> {
+        let answer =
+            self.control.send(&Command::WrittenPages).and_then(|()| self.control.receive());
+        answer.to("ask a worker for its pages")
+    }
+
+    /// Has it copy at most [`crate::MAX_PAGES`] of the guest's, before it obeys the next command.
     pub fn prefault(&self, pages: &[u32]) -> Result<(), Error> {
         self.control.send(&Command::Prefault(pages.into())).to("reach a worker")
     }

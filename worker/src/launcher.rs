@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use oncevm_vmm::{Host, Template};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::retry_on_intr;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
 
@@ -38,6 +39,8 @@ pub fn main() -> i32 {
 struct Launcher {
     executor: OwnedFd,
     template: Option<Template>,
+    /// `/proc`, if workers count their pages. Each closes it before its guest runs.
+    processes: Option<File>,
     confinement: Confinement,
     cgroups: Option<Cgroups>,
     workers: HashMap<Pid, Option<Cgroup>>,
@@ -55,7 +58,7 @@ impl Launcher {
         if version != VERSION {
             return Err(Error(format!("the worker is version {VERSION}, the executor {version}")));
         }
-        let Setup { guest, cgroup } = setup.to("read the launcher's setup")?;
+        let Setup { guest, cgroup, counts_pages } = setup.to("read the launcher's setup")?;
         let _ = rustix::thread::set_name(c"oncevm-launcher");
         // If the host runs out of memory, it should take a VM and not the executor.
         let _ = fs::write("/proc/self/oom_score_adj", "1000");
@@ -65,6 +68,7 @@ impl Launcher {
             executor: process::pidfd_open(parent, PidfdFlags::empty()).to("watch the executor")?,
             template: guest.as_ref().map(open).transpose()?,
             cgroups: cgroup.map(|folder| Cgroups::open(&folder, guest.as_ref())).transpose()?,
+            processes: counts_pages.then(|| File::open("/proc")).transpose().to("open /proc")?,
             // Last, since no path can be opened after it.
             confinement: Confinement::prepare(guest.as_ref()),
             workers: HashMap::new(),
@@ -77,38 +81,39 @@ impl Launcher {
             && let Some((request, mut fds)) = self.next_request(&socket)
         {
             let scratch = (fds.len() > 2).then(|| fds.remove(2));
-            sent = match (request, <[OwnedFd; 2]>::try_from(fds)) {
-                (Request::Fork, Ok([control, channel])) => match self.fork() {
-                    Ok(Forked::Child(cgroup)) => {
-                        drop((socket, self.executor));
-                        let cgroup = self.cgroups.zip(cgroup);
-                        let joined = cgroup.map(|(all, own)| all.join(&own));
-                        let (control, given) = (Socket(control), Attachments { channel, scratch });
-                        worker::run(self.confinement, joined, self.template, control, given)
-                    }
-                    Ok(Forked::Parent(pid)) => {
-                        match process::pidfd_open(pid, PidfdFlags::empty()) {
-                            Ok(pidfd) => {
-                                let answer = Answer::Ok(pid.as_raw_nonzero().get());
-                                socket.send_with(&answer, &[pidfd.as_fd()])
-                            }
-                            Err(error) => {
-                                self.destroy(pid);
-                                socket.send(&Answer::<i32>::Err(format!(
-                                    "cannot hold a worker: {error}"
-                                )))
+            sent =
+                match (request, <[OwnedFd; 2]>::try_from(fds)) {
+                    (Request::Fork, Ok([control, channel])) => match self.fork() {
+                        Ok(Forked::Child(cgroup)) => {
+                            drop((socket, self.executor));
+                            let cgroup = self.cgroups.zip(cgroup);
+                            let joined = cgroup.map(|(all, own)| all.join(&own));
+                            let page_map = self.processes.and_then(own_page_map);
+                            let (control, given) =
+                                (Socket(control), Attachments { channel, scratch, page_map });
+                            worker::run(self.confinement, joined, self.template, control, given)
+                        }
+                        Ok(Forked::Parent(pid)) => {
+                            match process::pidfd_open(pid, PidfdFlags::empty()) {
+                                Ok(pidfd) => {
+                                    let answer = Answer::Ok(pid.as_raw_nonzero().get());
+                                    socket.send_with(&answer, &[pidfd.as_fd()])
+                                }
+                                Err(error) => {
+                                    self.destroy(pid);
+                                    socket.send(&Answer::<i32>::Err(format!(
+                                        "cannot hold a worker: {error}"
+                                    )))
+                                }
                             }
                         }
-                    }
-                    Err(error) => socket.send(&Answer::<i32>::Err(error.0)),
-                },
-                (Request::Fork, Err(_)) => {
-                    socket.send(&Answer::<i32>::Err("the launcher is out of descriptors".into()))
-                }
-                (Request::Reap(pid), _) => {
-                    socket.send(&Answer::Ok(Pid::from_raw(pid).and_then(|pid| self.destroy(pid))))
-                }
-            };
+                        Err(error) => socket.send(&Answer::<i32>::Err(error.0)),
+                    },
+                    (Request::Fork, Err(_)) => socket
+                        .send(&Answer::<i32>::Err("the launcher is out of descriptors".into())),
+                    (Request::Reap(pid), _) => socket
+                        .send(&Answer::Ok(Pid::from_raw(pid).and_then(|pid| self.destroy(pid)))),
+                };
         }
         let remaining: Vec<Pid> = self.workers.keys().copied().collect();
         remaining.iter().for_each(|pid| _ = process::kill_process(*pid, Signal::KILL));
@@ -152,6 +157,10 @@ impl Launcher {
             cgroups.remove(&cgroup);
         }
     }
+}
+
+fn own_page_map(processes: File) -> Option<File> {
+    openat(processes, "self/pagemap", OFlags::RDONLY, Mode::empty()).ok().map(File::from)
 }
 
 fn open(guest: &Guest) -> Result<Template, Error> {

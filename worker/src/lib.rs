@@ -20,4 +20,4 @@ pub use confine::{Layer, LayerKind};
 pub use error::Error;
 pub use launcher::main;
 pub use program::Program;
-pub use wire::{Guest, Setup};
+pub use wire::{Guest, MAX_PAGES, Setup};

@@ -16,11 +16,13 @@ use serde::{Deserialize, Serialize};
 use crate::Layer;
 
 /// Raise the last number when a message changes.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/2");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/3");
 
 const MAX_PACKET: usize = 16 << 10;
 /// For a stream of bytes, which a reader must take with a buffer of this size.
 pub(crate) const STREAM_PACKET: usize = 64 << 10;
+/// 16 MiB of a guest's pages, whose numbers fit in one packet.
+pub const MAX_PAGES: usize = 4096;
 const MAX_DESCRIPTORS: usize = 3;
 
 /// What a launcher is for.
@@ -30,6 +32,8 @@ pub struct Setup {
     pub guest: Option<Guest>,
     /// A delegated cgroup v2 folder, in which each worker gets a cgroup of its own.
     pub cgroup: Option<PathBuf>,
+    /// Whether each worker keeps its own page map open, for [`crate::Worker::written_pages`].
+    pub counts_pages: bool,
 }
 
 /// The VM that each worker restores.
@@ -64,6 +68,8 @@ pub(crate) enum Command {
     Resume,
     /// It has no answer.
     Prefault(Vec<u32>),
+    /// The answer is the first [`MAX_PAGES`] that the guest has written.
+    WrittenPages,
     /// When the guest is idle, or after this long.
     Pause(std::time::Duration),
     /// The answer is why the guest stopped, if it has.

@@ -1,5 +1,6 @@
 //! A worker: restores one VM, confines itself, and only then lets the guest run.
 
+use std::fs::File;
 use std::io::BufWriter;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
@@ -7,13 +8,14 @@ use std::time::Duration;
 use oncevm_vmm::{Template, Vm};
 
 use crate::confine::Confinement;
-use crate::wire::{Answer, Command, STREAM_PACKET, Socket, Started};
+use crate::wire::{Answer, Command, MAX_PAGES, STREAM_PACKET, Socket, Started};
 use crate::{Error, Layer, sys};
 
-/// What the executor gives a worker's VM.
+/// The files that a worker has beside its snapshot's.
 pub(crate) struct Attachments {
     pub(crate) channel: OwnedFd,
     pub(crate) scratch: Option<OwnedFd>,
+    pub(crate) page_map: Option<File>,
 }
 
 /// `joined` says whether the worker got into its cgroup, if it has one.
@@ -22,17 +24,17 @@ pub(crate) fn run(
     joined: Option<Result<(), Error>>,
     template: Option<Template>,
     control: Socket,
-    attachments: Attachments,
+    mut attachments: Attachments,
 ) -> ! {
     let _ = rustix::thread::set_name(c"oncevm-worker");
-    let mut vm = None;
+    let (mut vm, page_map) = (None, attachments.page_map.take());
     let started = start(confinement, joined, template, attachments, &mut vm);
     let is_confined = started.is_ok();
     if control.send::<Started>(&started.map_err(|error| error.0)).is_ok()
         && is_confined
         && let Some(vm) = &mut vm
     {
-        while obey(&control, vm).is_some() {}
+        while obey(&control, vm, page_map.as_ref()).is_some() {}
     }
     sys::exit(0)
 }
@@ -42,7 +44,7 @@ fn start(
     mut confinement: Confinement,
     joined: Option<Result<(), Error>>,
     template: Option<Template>,
-    Attachments { channel, scratch }: Attachments,
+    Attachments { channel, scratch, .. }: Attachments,
     vm: &mut Option<Vm>,
 ) -> Result<Vec<Layer>, Error> {
     confinement.before_threads(joined.transpose()?.is_some())?;
@@ -55,12 +57,17 @@ fn start(
     Ok(layers)
 }
 
-fn obey(control: &Socket, vm: &mut Vm) -> Option<()> {
+fn obey(control: &Socket, vm: &mut Vm, page_map: Option<&File>) -> Option<()> {
     match control.receive().ok()? {
         Command::Resume => vm.resume().ok(),
         Command::Prefault(pages) => {
             vm.prefault(&pages);
             Some(())
+        }
+        Command::WrittenPages => {
+            let mut pages = vm.written_pages_in(page_map?).ok()?;
+            pages.truncate(MAX_PAGES);
+            control.send(&pages).ok()
         }
         Command::Pause(patience) => {
             let answer: Answer<()> =

@@ -5,9 +5,9 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use oncevm_protocol::{Decoder, ToGuest, ToHost};
+use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, ToGuest, ToHost};
 use oncevm_vmm::{Template, Vm};
 use oncevm_worker::Worker;
 
@@ -58,7 +58,7 @@ impl Instance {
             Machine::InProcess(vm) => lock(vm).prefault(pages),
             Machine::Worker(worker) => worker.prefault(pages)?,
         }
-        self.await_ready(frames).to("give a waiting VM its entropy")?;
+        self.exchange(frames, SEEDING_LIMIT).to("give a waiting VM its entropy")?;
         self.pause_when_idle(SETTLING_LIMIT)?;
         Ok(Self { is_seeded: true, ..self })
     }
@@ -89,20 +89,32 @@ impl Instance {
         }?)
     }
 
-    fn await_ready(&self, request: &[u8]) -> io::Result<()> {
-        (&self.channel).write_all(request)?;
+    /// Sends a few frames, and waits until the guest is ready or its program has ended.
+    pub(super) fn exchange(&self, frames: &[u8], patience: Duration) -> io::Result<()> {
+        (&self.channel).write_all(frames)?;
         self.channel.set_nonblocking(false)?;
-        self.channel.set_read_timeout(Some(SEEDING_LIMIT))?;
-        let mut decoder = Decoder::new(1);
+        let (started, mut decoder) = (Instant::now(), Decoder::new(MAX_FRAME_TO_HOST));
         loop {
+            let left = patience.checked_sub(started.elapsed()).ok_or(ErrorKind::TimedOut)?;
+            self.channel.set_read_timeout(Some(left))?;
             match decoder.fill(&self.channel) {
                 Ok(0) => return Err(io::Error::other(self.cause_of_death())),
                 Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error),
                 _ => {}
             }
-            if let Some(ToHost::Ready) = decoder.message().map_err(io::Error::other)? {
-                return self.channel.set_nonblocking(true);
+            match decoder.message().map_err(io::Error::other)? {
+                Some(ToHost::Ready | ToHost::Exit(_)) => return self.channel.set_nonblocking(true),
+                Some(_) => return Err(io::Error::other("the guest sent a message out of turn")),
+                None => {}
             }
+        }
+    }
+
+    /// Only a hint: a worker may say what it likes.
+    pub(super) fn written_pages(&self) -> Result<Vec<u32>, Error> {
+        match &self.machine {
+            Machine::InProcess(vm) => Ok(lock(vm).written_pages()?),
+            Machine::Worker(worker) => Ok(worker.written_pages()?),
         }
     }
 

@@ -15,7 +15,7 @@ use crate::{Error, golden};
 
 pub(crate) struct Maker {
     pub(crate) guest: Guest,
-    pub(super) template: Template,
+    template: Arc<Template>,
     store: Store,
     workers: Option<Workers>,
 }
@@ -37,11 +37,26 @@ impl Maker {
             Isolation::InProcess => None,
             Isolation::Workers { program, cgroup } => Some(Workers {
                 program: program.clone(),
-                setup: Setup { guest: Some(guest.clone()), cgroup: cgroup.clone() },
+                setup: Setup {
+                    guest: Some(guest.clone()),
+                    cgroup: cgroup.clone(),
+                    counts_pages: false,
+                },
                 launcher: Mutex::default(),
             }),
         };
-        Self { guest, template, store: store.clone(), workers }
+        Self { guest, template: Arc::new(template), store: store.clone(), workers }
+    }
+
+    /// One whose VMs can tell which pages they have written.
+    pub(super) fn counting_pages(&self) -> Self {
+        let workers = self.workers.as_ref().map(|workers| Workers {
+            program: workers.program.clone(),
+            setup: Setup { counts_pages: true, ..workers.setup.clone() },
+            launcher: Mutex::default(),
+        });
+        let (guest, template) = (self.guest.clone(), self.template.clone());
+        Self { guest, template, store: self.store.clone(), workers }
     }
 
     /// Returns when a restore has only its own work to do.
@@ -77,7 +92,7 @@ impl Maker {
         Ok(Machine::InProcess(Mutex::new(vm)))
     }
 
-    pub(super) fn scratch_file(&self) -> Result<Option<File>, Error> {
+    fn scratch_file(&self) -> Result<Option<File>, Error> {
         Ok(self.guest.scratch_mib.map(|mib| self.store.unlinked_file(mib)).transpose()?)
     }
 }

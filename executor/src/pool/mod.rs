@@ -75,11 +75,8 @@ impl Pool {
         // First, so that no guest runs on a host that cannot confine one.
         let instance = self.maker.restore()?;
         let recipe = self.image.recipe();
-        let Preparation { rehearse, pages } = self.preparation.get_or_init(|| match self.volume {
-            None => Preparation::within(self.waiting_memory_kib, &self.maker, recipe),
-            // Finding the pages is not confined, so no package's code may take part.
-            Some(_) => Preparation { rehearse: self.waiting_memory_kib > 0, pages: Vec::new() },
-        });
+        let find = || Preparation::within(self.waiting_memory_kib, &self.maker, recipe);
+        let Preparation { rehearse, pages } = self.preparation.get_or_init(find);
         let instance = instance.prepare_and_pause(pages, &plan::pool_frames(recipe, *rehearse)?)?;
         lock(&self.idle).push_back(instance);
         self.trim();

@@ -58,6 +58,10 @@ impl Pools {
         stats
     }
 
+    pub(crate) fn is_any_short(&self) -> bool {
+        lock(&self.known).all().any(|pool| pool.is_short())
+    }
+
     /// If the image has a pool already, that one is kept, even if the store now has another version.
     /// Only a digest can ask for that version, and it gets no waiting VMs.
     pub(crate) fn add(&self, name: &str, pool: Pool) -> Arc<Pool> {
@@ -150,6 +154,10 @@ impl Pools {
 }
 
 impl Known {
+    fn all(&self) -> impl Iterator<Item = &Arc<Pool>> {
+        self.pools.values().chain(self.with_volumes.iter().map(|it| &it.1))
+    }
+
     fn touch(&mut self, base: &Pool, packages: &Packages) -> Option<Arc<Pool>> {
         let is_it = |(own, pool): &(Packages, Arc<Pool>)| {
             own == packages && pool.image.digest() == base.image.digest()
@@ -185,8 +193,7 @@ fn refill(reports: &Receiver<Weak<Pool>>) {
 impl Drop for Pools {
     fn drop(&mut self) {
         let known = lock(&self.known);
-        let all = known.pools.values().chain(known.with_volumes.iter().map(|it| &it.1));
-        all.for_each(|pool| pool.size.store(0, Ordering::SeqCst));
+        known.all().for_each(|pool| pool.size.store(0, Ordering::SeqCst));
         drop(known);
         if let Some((sender, thread)) = self.refiller.take() {
             drop(sender);

@@ -1,12 +1,10 @@
 //! Finds out what a waiting VM can do for its job ahead of time, within its share of memory.
 
 use std::collections::BTreeSet;
-use std::io::Write;
-use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use oncevm_image::Recipe;
-use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, ToHost};
+use oncevm_worker::MAX_PAGES;
 
 use super::Maker;
 use super::instance::SETTLING_LIMIT;
@@ -15,10 +13,8 @@ use crate::{Job, plan};
 const PAGE_KIB: u64 = 4;
 /// The worker's own, and some for what differs from one VM to the next.
 const OTHER_PAGES: u64 = 48;
-/// 16 MiB, whose numbers fit in one message to a worker.
-const MAX_PAGES: u64 = 4096;
-const PATIENCE: Duration = Duration::from_secs(60);
-const MAX_READS: usize = 8;
+/// Every pool waits meanwhile, and a package can keep a program from ending.
+const PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub(super) struct Preparation {
@@ -31,10 +27,11 @@ pub(super) struct Preparation {
 impl Preparation {
     /// It is only a hint, so after a failure nothing is done ahead.
     pub(super) fn within(kib: u64, maker: &Maker, recipe: &Recipe) -> Self {
-        let room = (kib / PAGE_KIB).saturating_sub(OTHER_PAGES).min(MAX_PAGES) as usize;
+        let room = (kib / PAGE_KIB).saturating_sub(OTHER_PAGES).min(MAX_PAGES as u64) as usize;
         let Some(runner) = plan::runner_of(recipe).filter(|_| room > 0) else {
             return Self::default();
         };
+        let maker = &maker.counting_pages();
         let attempt = |rehearse| {
             let (waiting, in_all) = written_pages(maker, recipe, rehearse)?;
             let spare = room.checked_sub(waiting.len())?;
@@ -58,23 +55,12 @@ fn written_pages(
     recipe: &Recipe,
     rehearse: bool,
 ) -> Option<(BTreeSet<u32>, BTreeSet<u32>)> {
-    let (channel, guests) = UnixStream::pair().ok()?;
-    channel.set_read_timeout(Some(PATIENCE)).ok()?;
-    let mut vm = maker.template.restore_with_scratch(guests, maker.scratch_file().ok()?).ok()?;
-    let mut decoder = Decoder::new(MAX_FRAME_TO_HOST);
-    let mut exchange = |frames: Vec<u8>, settling| {
-        vm.resume().ok()?;
-        (&channel).write_all(&frames).ok()?;
-        for _ in 0..MAX_READS {
-            decoder.fill(&channel).ok()?;
-            while let Some(message) = decoder.message().ok()? {
-                if let ToHost::Ready | ToHost::Exit(_) = message {
-                    vm.pause_when_idle(settling).ok()?;
-                    return Some(vm.written_pages().ok()?.into_iter().collect());
-                }
-            }
-        }
-        None
+    let instance = maker.restore().ok()?;
+    let exchange = |frames: Vec<u8>, settling| {
+        instance.resume().ok()?;
+        instance.exchange(&frames, PATIENCE).ok()?;
+        instance.pause_when_idle(settling).ok()?;
+        Some(instance.written_pages().ok()?.into_iter().collect())
     };
     let waiting = exchange(plan::pool_frames(recipe, rehearse).ok()?, SETTLING_LIMIT)?;
     let job = plan::job_frames(&Job::new(&recipe.name, "\n"), recipe).ok()?;
