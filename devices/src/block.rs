@@ -2,23 +2,16 @@
 
 use std::io;
 
-use virtio_bindings::virtio_blk::{
-    VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
-};
-use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_RO, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::chain::{Chain, Reader, Writer};
 use crate::queue::{Outcome, Queues};
+use crate::surface::{self, BLOCK, MAX_SEGMENT_BYTES, MAX_SEGMENTS};
 use crate::{Device, Fault};
 
 const REQUEST_QUEUE: usize = 0;
-const QUEUE_SIZE: u16 = 256;
-/// A request may fill the queue, less one descriptor each for its header and its status.
-const MAX_SEGMENTS: u16 = QUEUE_SIZE - 2;
-/// With the size of the queue, this bounds the copying that one kick can cause, to 64 MiB.
-const MAX_SEGMENT_BYTES: u32 = 256 * 1024;
 const COPY_BUFFER_BYTES: usize = 64 * 1024;
 const SECTOR_BYTES: u64 = 512;
 
@@ -80,15 +73,15 @@ impl<D: Disk> Block<D> {
         let Some(data_len) = writable.checked_sub(1) else { return Ok(Outcome::Used(0)) };
 
         let status = match reader.header::<RequestHeader>()? {
-            Some(header) => match header.kind.get() {
-                VIRTIO_BLK_T_IN if reader.remaining() == 0 => {
+            Some(header) => match BLOCK.operation(header.kind.get()) {
+                Some(VIRTIO_BLK_T_IN) if reader.remaining() == 0 => {
                     self.read(header.sector.get(), data_len, &mut writer)?
                 }
-                VIRTIO_BLK_T_OUT if data_len == 0 && self.disk.is_writable() => {
+                Some(VIRTIO_BLK_T_OUT) if data_len == 0 && self.disk.is_writable() => {
                     self.write(header.sector.get(), &mut reader)?
                 }
-                VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT => STATUS_IO_ERROR,
-                _ => STATUS_UNSUPPORTED,
+                Some(_) => STATUS_IO_ERROR,
+                None => STATUS_UNSUPPORTED,
             },
             None => STATUS_IO_ERROR,
         };
@@ -150,10 +143,9 @@ impl<D: Disk> Device for Block<D> {
     /// The capacity in sectors, which the guest has read and will not read again.
     type State = u64;
 
-    const ID: u32 = VIRTIO_ID_BLOCK;
-    const FEATURES: u64 =
-        (1 << VIRTIO_BLK_F_RO) | (1 << VIRTIO_BLK_F_SEG_MAX) | (1 << VIRTIO_BLK_F_SIZE_MAX);
-    const QUEUE_SIZES: &'static [u16] = &[QUEUE_SIZE];
+    const ID: u32 = BLOCK.id;
+    const FEATURES: u64 = surface::bits(BLOCK.features);
+    const QUEUE_SIZES: &'static [u16] = BLOCK.queue_sizes;
 
     fn features(&self) -> u64 {
         let read_only = 1 << VIRTIO_BLK_F_RO;
@@ -164,7 +156,7 @@ impl<D: Disk> Device for Block<D> {
         let config = Config {
             sectors: self.sectors.into(),
             max_segment_bytes: MAX_SEGMENT_BYTES.into(),
-            max_segments: u32::from(MAX_SEGMENTS).into(),
+            max_segments: MAX_SEGMENTS.into(),
         };
         config.as_bytes().to_vec()
     }

@@ -5,8 +5,8 @@
 //! is a [`Fault`], after which the caller ends the VM. The crate knows nothing of KVM, threads or
 //! files, and reaches the host only through [`Disk`] and [`Stream`].
 //!
-//! Read it in the order that guest input travels: `mmio` (registers), `queue` (rings), `chain`
-//! (descriptors), then `block` and `vsock` (requests).
+//! Read [`surface`] first, and the rest in the order that guest input travels: `mmio` (registers),
+//! `queue` (rings), `chain` (descriptors), then `block` and `vsock` (requests).
 
 #![forbid(unsafe_code)]
 #![cfg_attr(
@@ -28,6 +28,7 @@ mod device;
 mod fault;
 mod mmio;
 mod queue;
+pub mod surface;
 mod vsock;
 
 pub use block::{Block, Disk};

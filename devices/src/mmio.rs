@@ -4,12 +4,13 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_ACKNOWLEDGE as ACKNOWLEDGE, VIRTIO_CONFIG_S_DRIVER as DRIVER,
     VIRTIO_CONFIG_S_DRIVER_OK as DRIVER_OK, VIRTIO_CONFIG_S_FAILED as FAILED,
-    VIRTIO_CONFIG_S_FEATURES_OK as FEATURES_OK, VIRTIO_F_VERSION_1,
+    VIRTIO_CONFIG_S_FEATURES_OK as FEATURES_OK,
 };
 use virtio_bindings::virtio_mmio::*;
 use vm_memory::GuestMemoryMmap;
 
 use crate::queue::{Queues, Ring};
+use crate::surface::{self, TRANSPORT_FEATURES};
 use crate::{Device, Fault};
 
 /// The size of one device's register window in guest physical memory.
@@ -18,7 +19,7 @@ pub const MMIO_WINDOW: u64 = 0x1000;
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
 const TRANSPORT_VERSION: u32 = 2;
 const VENDOR: u32 = u32::from_le_bytes(*b"once");
-const VERSION_1: u64 = 1 << VIRTIO_F_VERSION_1;
+const REQUIRED_FEATURES: u64 = surface::bits(TRANSPORT_FEATURES);
 
 /// The status after each step of initialisation.
 const STATUS_STEPS: [u32; 5] =
@@ -62,7 +63,9 @@ impl<D: Device> Mmio<D> {
         if let Some(start) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
             let config = self.device.config().into_iter().skip(to_index(start));
             data.iter_mut().zip(config).for_each(|(to, from)| *to = from);
-        } else if let Ok(word) = <&mut [u8; 4]>::try_from(data) {
+        } else if let Ok(word) = <&mut [u8; 4]>::try_from(data)
+            && surface::register(offset).is_some_and(|register| register.readable)
+        {
             *word = self.read_register(offset).to_le_bytes();
         }
     }
@@ -80,6 +83,9 @@ impl<D: Device> Mmio<D> {
         let (Ok(offset), Ok(word)) = (u32::try_from(offset), data.try_into()) else {
             return Ok(false);
         };
+        if !surface::register(offset).is_some_and(|register| register.writable) {
+            return Ok(false);
+        }
         let value = u32::from_le_bytes(word);
         match offset {
             // Every queue is served, so the number that the guest names need not be trusted.
@@ -184,7 +190,8 @@ impl<D: Device> Mmio<D> {
         if !STATUS_STEPS.contains(&(status & !FAILED)) {
             return Err(Fault::StatusOrder);
         }
-        let acceptable = features & VERSION_1 != 0 && features & !offered_features(device) == 0;
+        let acceptable = features & REQUIRED_FEATURES == REQUIRED_FEATURES
+            && features & !offered_features(device) == 0;
         Ok(if acceptable { status } else { status & !(FEATURES_OK | DRIVER_OK) })
     }
 
@@ -231,7 +238,7 @@ impl<D: Device> Mmio<D> {
 }
 
 fn offered_features(device: &impl Device) -> u64 {
-    device.features() | VERSION_1
+    device.features() | REQUIRED_FEATURES
 }
 
 fn to_index(value: u32) -> usize {

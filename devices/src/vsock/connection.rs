@@ -9,9 +9,7 @@ use super::host::{Host, Stream};
 use super::packet::*;
 use crate::Fault;
 use crate::chain::Reader;
-
-/// The largest payload that Linux accepts, and the most that we allocate for one.
-const MAX_PAYLOAD_BYTES: u32 = 64 * 1024;
+use crate::surface::MAX_PAYLOAD_BYTES;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Connection {
@@ -50,11 +48,11 @@ impl Connection {
         if !self.credit.observe(header) {
             return Ok(false);
         }
-        match header.op.get() {
-            OP_DATA => return self.forward(header.len.get(), payload, host),
-            OP_CREDIT_UPDATE => {}
-            OP_CREDIT_REQUEST => self.credit_update_owed = true,
-            OP_SHUTDOWN => {
+        match header.operation() {
+            Some(OP_DATA) => return self.forward(header.len.get(), payload, host),
+            Some(OP_CREDIT_UPDATE) => {}
+            Some(OP_CREDIT_REQUEST) => self.credit_update_owed = true,
+            Some(OP_SHUTDOWN) => {
                 self.guest_stopped_receiving |= header.flags.get() & SHUTDOWN_RECEIVE != 0;
                 self.guest_stopped_sending |= header.flags.get() & SHUTDOWN_SEND != 0;
             }

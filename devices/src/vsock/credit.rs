@@ -3,9 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::packet::Header;
-
-/// The buffer that we advertise, and so the most guest data that the device ever holds.
-pub(super) const BUFFER_BYTES: u32 = 256 * 1024;
+use crate::surface::BUFFER_BYTES;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Credit {

@@ -3,12 +3,11 @@
 mod connection;
 mod credit;
 mod host;
-mod packet;
+pub(crate) mod packet;
 
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
-use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use zerocopy::IntoBytes;
 
 use self::connection::Connection;
@@ -18,13 +17,11 @@ pub use self::packet::{GUEST_CID, HOST_PORT};
 use self::packet::{Header, OP_REQUEST, OP_RESET, Route};
 use crate::chain::Chain;
 use crate::queue::{Outcome, Queues};
+use crate::surface::{self, BUFFER_BYTES, MAX_PENDING_REFUSALS, VSOCK};
 use crate::{Device, Fault};
 
 const TO_GUEST_QUEUE: usize = 0;
 const FROM_GUEST_QUEUE: usize = 1;
-
-/// Refusals beyond this are dropped, so that a guest that posts no buffers can still send.
-const MAX_PENDING_REFUSALS: usize = 64;
 
 /// A virtio socket device whose one connection leads to a [`Stream`].
 pub struct Vsock<S: Stream> {
@@ -61,32 +58,38 @@ impl<S: Stream> Vsock<S> {
         // Without a header from the guest's own address, there is nobody to answer.
         let header = reader.header::<Header>()?.filter(|header| header.src_cid == GUEST_CID);
         let Some(header) = header else { return Ok(()) };
-        let (route, op) = (Route::of(&header), header.op.get());
+        let (route, op) = (Route::of(&header), header.operation());
         let read_only = writer.remaining() == 0;
 
         match &mut self.phase {
             Phase::Open(connection) if connection.route == route => {
-                if op == OP_RESET {
+                if op == Some(OP_RESET) {
                     self.phase = Phase::Closed;
                 } else if !(read_only && connection.handle(&header, &mut reader, &mut self.host)?) {
                     self.reset_connection();
                 }
             }
-            Phase::Listening if op == OP_REQUEST && read_only && route.leads_to_host_port() => {
+            Phase::Listening
+                if op == Some(OP_REQUEST) && read_only && route.leads_to_host_port() =>
+            {
                 match Connection::open(&header) {
                     Some(connection) => self.phase = Phase::Open(connection),
                     None => self.refuse(route),
                 }
             }
             // Answering a reset with a reset would never end.
-            _ if op == OP_RESET => {}
+            _ if op == Some(OP_RESET) => {}
             _ => self.refuse(route),
         }
         Ok(())
     }
 
+    fn pending_resets(&self) -> u32 {
+        self.resets.len().try_into().unwrap_or(u32::MAX)
+    }
+
     fn refuse(&mut self, route: Route) {
-        if self.resets.len() < MAX_PENDING_REFUSALS {
+        if self.pending_resets() < MAX_PENDING_REFUSALS {
             self.resets.push_back(route);
         }
     }
@@ -133,11 +136,9 @@ impl<S: Stream> Vsock<S> {
 impl<S: Stream> Device for Vsock<S> {
     type State = VsockState;
 
-    const ID: u32 = VIRTIO_ID_VSOCK;
-    const FEATURES: u64 = 0;
-    /// Small, because Linux allocates a buffer for every receive slot while it boots. The third
-    /// queue is for events, which the driver insists on and we never send.
-    const QUEUE_SIZES: &'static [u16] = &[64, 64, 8];
+    const ID: u32 = VSOCK.id;
+    const FEATURES: u64 = surface::bits(VSOCK.features);
+    const QUEUE_SIZES: &'static [u16] = VSOCK.queue_sizes;
 
     fn config(&self) -> Vec<u8> {
         GUEST_CID.to_le_bytes().to_vec()
@@ -175,11 +176,11 @@ impl<S: Stream> Device for Vsock<S> {
 
     fn restore(&mut self, state: VsockState) -> Result<(), Fault> {
         VsockState { phase: self.phase, resets: self.resets, backlog: self.host.backlog } = state;
-        let (resets, backlog) = (self.resets.len(), self.host.backlog_len());
+        let (resets, backlog) = (self.pending_resets(), self.host.backlog_len());
         let consistent = match &self.phase {
             Phase::Listening => resets <= MAX_PENDING_REFUSALS && backlog == 0,
             Phase::Open(open) => resets <= MAX_PENDING_REFUSALS && open.is_consistent(backlog),
-            Phase::Closed => resets <= MAX_PENDING_REFUSALS + 1 && backlog <= credit::BUFFER_BYTES,
+            Phase::Closed => resets <= MAX_PENDING_REFUSALS + 1 && backlog <= BUFFER_BYTES,
         };
         if !consistent {
             return Err(Fault::SavedState);

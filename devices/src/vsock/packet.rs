@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use crate::surface::VSOCK;
+
 /// The guest's vsock address. Every VM has the same one, as no VM can reach another.
 pub const GUEST_CID: u64 = 3;
 /// The only port on which the host accepts a connection.
@@ -11,13 +13,13 @@ pub const HOST_PORT: u32 = 1;
 const HOST_CID: u64 = 2;
 const TYPE_STREAM: u16 = 1;
 
-pub(super) const OP_REQUEST: u16 = 1;
-pub(super) const OP_RESPONSE: u16 = 2;
-pub(super) const OP_RESET: u16 = 3;
-pub(super) const OP_SHUTDOWN: u16 = 4;
-pub(super) const OP_DATA: u16 = 5;
-pub(super) const OP_CREDIT_UPDATE: u16 = 6;
-pub(super) const OP_CREDIT_REQUEST: u16 = 7;
+pub(crate) const OP_REQUEST: u16 = 1;
+pub(crate) const OP_RESPONSE: u16 = 2;
+pub(crate) const OP_RESET: u16 = 3;
+pub(crate) const OP_SHUTDOWN: u16 = 4;
+pub(crate) const OP_DATA: u16 = 5;
+pub(crate) const OP_CREDIT_UPDATE: u16 = 6;
+pub(crate) const OP_CREDIT_REQUEST: u16 = 7;
 
 pub(super) const SHUTDOWN_RECEIVE: u32 = 1;
 pub(super) const SHUTDOWN_SEND: u32 = 2;
@@ -31,10 +33,17 @@ pub(super) struct Header {
     dst_port: U32,
     pub(super) len: U32,
     socket_type: U16,
-    pub(super) op: U16,
+    op: U16,
     pub(super) flags: U32,
     pub(super) buf_alloc: U32,
     pub(super) fwd_cnt: U32,
+}
+
+impl Header {
+    /// The operation, if it is one that a guest may send.
+    pub(super) fn operation(&self) -> Option<u16> {
+        VSOCK.operation(self.op.get())
+    }
 }
 
 /// What tells one of the guest's connections, or attempts at one, from another.

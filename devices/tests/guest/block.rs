@@ -12,7 +12,7 @@ use crate::hosts::{DISK_SECTORS, PatternDisk, pattern};
 pub(crate) const READ: u32 = 0;
 const OK: u8 = 0;
 const IO_ERROR: u8 = 1;
-const UNSUPPORTED: u8 = 2;
+pub(crate) const UNSUPPORTED: u8 = 2;
 const UNTOUCHED: u8 = 0xee;
 
 type BlockDriver<D = PatternDisk> = Driver<Block<D>>;
@@ -26,7 +26,7 @@ pub(crate) fn header(kind: u32, sector: u64) -> Vec<u8> {
 }
 
 /// Runs one request, and returns its status and the bytes before that.
-fn request(
+pub(crate) fn request(
     driver: &mut BlockDriver<impl Disk>,
     out: &[Buffer],
     len: usize,

@@ -8,4 +8,5 @@ mod registers;
 mod rings;
 mod snapshot;
 mod socket;
+mod surface;
 mod vsock;
