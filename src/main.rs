@@ -6,6 +6,7 @@ mod progress;
 mod run;
 mod serve;
 mod shell;
+mod surface;
 mod workbench;
 
 use std::fs::File;
@@ -47,6 +48,12 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// List everything that a guest can reach, and the system calls of its worker
+    Surface {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
 }
 
 fn main() -> ExitCode {
@@ -64,6 +71,7 @@ fn main() -> ExitCode {
         Command::Token => serve::print_new_token().map(|()| 0),
         Command::Image(command) => image::execute(command).map(|()| 0),
         Command::Doctor { json } => doctor::execute(json),
+        Command::Surface { json } => surface::execute(json).map(|()| 0),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
         tell(error);

@@ -41,6 +41,7 @@ mod run;
 mod sandbox;
 mod session;
 mod single_use;
+mod surface;
 mod value;
 mod venue;
 mod volumes;
@@ -69,6 +70,7 @@ pub mod unstable {
     pub use crate::plan::{job_frames, pool_frames};
     pub use crate::run::Response;
     pub use crate::sandbox::SandboxRequest;
+    pub use crate::surface::{Entry, Section, sections as surface};
 
     /// Whether any pool lacks a VM, those with packages included.
     pub fn is_refilling(executor: &crate::Executor) -> bool {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use vm_superio::serial::NoEvents;
 use vm_superio::{Serial, Trigger};
 
-const PORTS: Range<u16> = 0x3f8..0x400;
+pub(crate) const PORTS: Range<u16> = 0x3f8..0x400;
 const KEPT_BYTES: usize = 64 << 10;
 
 pub(crate) struct Console(Serial<NoInterrupt, NoEvents, Tail>);

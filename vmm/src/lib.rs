@@ -18,6 +18,9 @@ mod kick;
 mod pages;
 mod scratch;
 mod software_kvm;
+/// For `oncevm surface`. It may change in any release.
+#[doc(hidden)]
+pub mod surface;
 mod template;
 mod threads;
 mod vm;

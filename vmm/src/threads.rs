@@ -11,6 +11,13 @@ use crate::control::{Control, Stop, lock};
 use crate::kick;
 use crate::x86::machine::Machine;
 
+/// The exits that [`Shared::run_until_kicked`] serves.
+pub(crate) const EXITS: [(&str, &str); 3] = [
+    ("KVM_EXIT_MMIO", "goes to the device at that address"),
+    ("KVM_EXIT_IO", "goes to the UART, if there is one"),
+    ("KVM_EXIT_SHUTDOWN", "ends the VM as a reset"),
+];
+
 pub(crate) struct Shared {
     pub(crate) control: Control,
     pub(crate) targets: kick::Targets,

@@ -16,7 +16,7 @@ mod wire;
 mod worker;
 
 pub use client::{Launcher, Worker};
-pub use confine::{Layer, LayerKind};
+pub use confine::{Layer, LayerKind, system_calls};
 pub use error::Error;
 pub use launcher::main;
 pub use program::Program;

@@ -11,6 +11,7 @@ use rustix::process::{self, Pid, Signal};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use cgroup::{Cgroup, Cgroups};
+pub use seccomp::system_calls;
 
 use crate::Guest;
 use crate::error::{Attempt, Error};

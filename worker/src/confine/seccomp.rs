@@ -16,23 +16,26 @@ const fn kvm<T>(direction: u32, number: u32) -> u64 {
     ioctl_expr(direction, KVMIO, number, size_of::<T>() as u32)
 }
 
-const REQUESTS: &[u64] = &[
-    kvm::<()>(_IOC_NONE, 0x80),              // KVM_RUN
-    kvm::<kvm_irq_level>(_IOC_WRITE, 0x61),  // KVM_IRQ_LINE
-    kvm::<kvm_clock_data>(_IOC_WRITE, 0x7b), // KVM_SET_CLOCK
-    kvm::<kvm_clock_data>(_IOC_READ, 0x7c),  // KVM_GET_CLOCK
-    kvm::<kvm_mp_state>(_IOC_READ, 0x98),    // KVM_GET_MP_STATE
+/// An argument's name and number.
+type Value = (&'static str, u64);
+
+const REQUESTS: &[Value] = &[
+    ("KVM_RUN", kvm::<()>(_IOC_NONE, 0x80)),
+    ("KVM_IRQ_LINE", kvm::<kvm_irq_level>(_IOC_WRITE, 0x61)),
+    ("KVM_SET_CLOCK", kvm::<kvm_clock_data>(_IOC_WRITE, 0x7b)),
+    ("KVM_GET_CLOCK", kvm::<kvm_clock_data>(_IOC_READ, 0x7c)),
+    ("KVM_GET_MP_STATE", kvm::<kvm_mp_state>(_IOC_READ, 0x98)),
     // These only read the rest of the VM's state, for a snapshot.
-    kvm::<kvm_irqchip>(_IOC_READ | _IOC_WRITE, 0x62), // KVM_GET_IRQCHIP
-    kvm::<kvm_regs>(_IOC_READ, 0x81),                 // KVM_GET_REGS
-    kvm::<kvm_sregs>(_IOC_READ, 0x83),                // KVM_GET_SREGS
-    kvm::<kvm_msrs>(_IOC_READ | _IOC_WRITE, 0x88),    // KVM_GET_MSRS
-    kvm::<kvm_lapic_state>(_IOC_READ, 0x8e),          // KVM_GET_LAPIC
-    kvm::<kvm_vcpu_events>(_IOC_READ, 0x9f),          // KVM_GET_VCPU_EVENTS
-    kvm::<kvm_debugregs>(_IOC_READ, 0xa1),            // KVM_GET_DEBUGREGS
-    kvm::<kvm_xsave>(_IOC_READ, 0xa4),                // KVM_GET_XSAVE
-    kvm::<kvm_xcrs>(_IOC_READ, 0xa6),                 // KVM_GET_XCRS
-    kvm::<kvm_xsave>(_IOC_READ, 0xcf),                // KVM_GET_XSAVE2
+    ("KVM_GET_IRQCHIP", kvm::<kvm_irqchip>(_IOC_READ | _IOC_WRITE, 0x62)),
+    ("KVM_GET_REGS", kvm::<kvm_regs>(_IOC_READ, 0x81)),
+    ("KVM_GET_SREGS", kvm::<kvm_sregs>(_IOC_READ, 0x83)),
+    ("KVM_GET_MSRS", kvm::<kvm_msrs>(_IOC_READ | _IOC_WRITE, 0x88)),
+    ("KVM_GET_LAPIC", kvm::<kvm_lapic_state>(_IOC_READ, 0x8e)),
+    ("KVM_GET_VCPU_EVENTS", kvm::<kvm_vcpu_events>(_IOC_READ, 0x9f)),
+    ("KVM_GET_DEBUGREGS", kvm::<kvm_debugregs>(_IOC_READ, 0xa1)),
+    ("KVM_GET_XSAVE", kvm::<kvm_xsave>(_IOC_READ, 0xa4)),
+    ("KVM_GET_XCRS", kvm::<kvm_xcrs>(_IOC_READ, 0xa6)),
+    ("KVM_GET_XSAVE2", kvm::<kvm_xsave>(_IOC_READ, 0xcf)),
 ];
 
 const fn private(operation: i32) -> u64 {
@@ -40,45 +43,56 @@ const fn private(operation: i32) -> u64 {
 }
 
 /// Waiting and waking, but none of the priority-inheritance or requeue operations.
-const FUTEX_OPERATIONS: &[u64] =
-    &[private(libc::FUTEX_WAIT), private(libc::FUTEX_WAKE), private(libc::FUTEX_WAIT_BITSET)];
+const FUTEX_OPERATIONS: &[Value] = &[
+    ("FUTEX_WAIT_PRIVATE", private(libc::FUTEX_WAIT)),
+    ("FUTEX_WAKE_PRIVATE", private(libc::FUTEX_WAKE)),
+    ("FUTEX_WAIT_BITSET_PRIVATE", private(libc::FUTEX_WAIT_BITSET)),
+];
 
 /// For the stack of a thread that ends, and for a waiting guest's pages.
-const ADVICE: &[u64] = &[libc::MADV_DONTNEED as u64, libc::MADV_POPULATE_WRITE as u64];
+const ADVICE: &[Value] = &[
+    ("MADV_DONTNEED", libc::MADV_DONTNEED as u64),
+    ("MADV_POPULATE_WRITE", libc::MADV_POPULATE_WRITE as u64),
+];
 
 enum Arguments {
     Any,
     /// The argument at this position is one of these.
-    OneOf(u8, &'static [u64]),
+    OneOf(u8, &'static [Value]),
     /// The signal that ends `KVM_RUN`, to a thread of this process.
     OwnKick,
 }
 
-const ALLOWED: &[(libc::c_long, Arguments)] = &[
-    (libc::SYS_ioctl, Arguments::OneOf(1, REQUESTS)),
+const ALLOWED: &[(&str, libc::c_long, Arguments)] = &[
+    ("ioctl", libc::SYS_ioctl, Arguments::OneOf(1, REQUESTS)),
     // The channel, the control socket and the disks.
-    (libc::SYS_recvfrom, Arguments::Any),
-    (libc::SYS_sendto, Arguments::Any),
-    (libc::SYS_shutdown, Arguments::Any),
-    (libc::SYS_pread64, Arguments::Any),
-    (libc::SYS_pwrite64, Arguments::Any),
+    ("recvfrom", libc::SYS_recvfrom, Arguments::Any),
+    ("sendto", libc::SYS_sendto, Arguments::Any),
+    ("shutdown", libc::SYS_shutdown, Arguments::Any),
+    ("pread64", libc::SYS_pread64, Arguments::Any),
+    ("pwrite64", libc::SYS_pwrite64, Arguments::Any),
     // Locks and their timeouts.
-    (libc::SYS_futex, Arguments::OneOf(1, FUTEX_OPERATIONS)),
-    (libc::SYS_clock_gettime, Arguments::Any),
-    (libc::SYS_restart_syscall, Arguments::Any),
+    ("futex", libc::SYS_futex, Arguments::OneOf(1, FUTEX_OPERATIONS)),
+    ("clock_gettime", libc::SYS_clock_gettime, Arguments::Any),
+    ("restart_syscall", libc::SYS_restart_syscall, Arguments::Any),
     // Getting a vCPU out of the guest.
-    (libc::SYS_getpid, Arguments::Any),
-    (libc::SYS_rt_sigprocmask, Arguments::Any),
-    (libc::SYS_tgkill, Arguments::OwnKick),
-    (libc::SYS_rt_sigtimedwait, Arguments::Any),
+    ("getpid", libc::SYS_getpid, Arguments::Any),
+    ("rt_sigprocmask", libc::SYS_rt_sigprocmask, Arguments::Any),
+    ("tgkill", libc::SYS_tgkill, Arguments::OwnKick),
+    ("rt_sigtimedwait", libc::SYS_rt_sigtimedwait, Arguments::Any),
     // Memory, and the end of a thread and of the process.
-    (libc::SYS_brk, Arguments::Any),
-    (libc::SYS_madvise, Arguments::OneOf(2, ADVICE)),
-    (libc::SYS_exit, Arguments::Any),
-    (libc::SYS_exit_group, Arguments::Any),
+    ("brk", libc::SYS_brk, Arguments::Any),
+    ("madvise", libc::SYS_madvise, Arguments::OneOf(2, ADVICE)),
+    ("exit", libc::SYS_exit, Arguments::Any),
+    ("exit_group", libc::SYS_exit_group, Arguments::Any),
 ];
 
 const _: () = assert!(ALLOWED.len() <= 20);
+
+/// Each call's name, and what its arguments are held to.
+pub fn system_calls() -> impl Iterator<Item = (&'static str, String)> {
+    ALLOWED.iter().map(|(name, _, arguments)| (*name, arguments.describe()))
+}
 
 /// Binds every thread of the process.
 pub(super) fn install() -> Result<(), Error> {
@@ -87,13 +101,21 @@ pub(super) fn install() -> Result<(), Error> {
 }
 
 fn compile() -> Result<BpfProgram, BackendError> {
-    let rules = ALLOWED.iter().map(|(number, arguments)| Ok((*number, arguments.rules()?)));
+    let rules = ALLOWED.iter().map(|(_, number, arguments)| Ok((*number, arguments.rules()?)));
     let rules = rules.collect::<Result<_, BackendError>>()?;
     SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, TargetArch::x86_64)?
         .try_into()
 }
 
 impl Arguments {
+    fn describe(&self) -> String {
+        match self {
+            Self::Any => String::new(),
+            Self::OneOf(_, values) => values.iter().map(|it| it.0).collect::<Vec<_>>().join(", "),
+            Self::OwnKick => "SIGURG, to its own threads".into(),
+        }
+    }
+
     fn rules(&self) -> Result<Vec<SeccompRule>, BackendError> {
         // The kernel reads only the low half of each of these arguments.
         let is = |position, value| {
@@ -102,7 +124,7 @@ impl Arguments {
         match self {
             Self::Any => Ok(Vec::new()),
             Self::OneOf(position, values) => {
-                values.iter().map(|value| SeccompRule::new(vec![is(*position, *value)?])).collect()
+                values.iter().map(|value| SeccompRule::new(vec![is(*position, value.1)?])).collect()
             }
             Self::OwnKick => {
                 let (process, signal) = (std::process::id().into(), libc::SIGURG as u64);

@@ -1,0 +1,62 @@
+//! Everything that a guest can reach, for `oncevm surface`.
+
+use oncevm_protocol::session::Reply;
+use oncevm_protocol::{MAX_FRAME_TO_HOST, ToHost};
+pub use oncevm_vmm::surface::{Entry, Section};
+use serde::de::{self, Deserialize, Deserializer, Visitor};
+
+/// From the CPU to the executor.
+pub fn sections() -> Vec<Section> {
+    let named = |names: &'static [&'static str]| names.iter().map(|name| (*name, ""));
+    let mut sections = oncevm_vmm::surface::sections();
+    sections.extend([
+        Section::new(
+            "system_calls",
+            "A worker may make these once its guest runs. Any other kills it.",
+            oncevm_worker::system_calls(),
+        ),
+        Section::new(
+            "agent_messages",
+            format!("One in each frame of at most {MAX_FRAME_TO_HOST} bytes. Any other, or one out of turn, ends the VM."),
+            named(variants::<ToHost>()),
+        ),
+        Section::new(
+            "agent_replies",
+            "In a session, one for each request of the host.",
+            named(variants::<Reply>()),
+        ),
+    ]);
+    sections
+}
+
+/// The names that the decoder of an enum accepts.
+fn variants<T: Deserialize<'static>>() -> &'static [&'static str] {
+    struct Asker<'a>(&'a mut &'static [&'static str]);
+
+    impl<'de> Deserializer<'de> for Asker<'_> {
+        type Error = de::value::Error;
+
+        fn deserialize_enum<V: Visitor<'de>>(
+            self,
+            _: &str,
+            variants: &'static [&'static str],
+            visitor: V,
+        ) -> Result<V::Value, Self::Error> {
+            *self.0 = variants;
+            self.deserialize_any(visitor)
+        }
+
+        fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Self::Error> {
+            Err(de::Error::custom("there is no value"))
+        }
+
+        serde::forward_to_deserialize_any! {
+            bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf option unit
+            unit_struct newtype_struct seq tuple tuple_struct map struct identifier ignored_any
+        }
+    }
+
+    let mut names: &[&str] = &[];
+    let _ = T::deserialize(Asker(&mut names));
+    names
+}
