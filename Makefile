@@ -9,7 +9,7 @@ ifdef FIRECRACKER
 export ONCEVM_BENCH_FIRECRACKER := $(abspath $(FIRECRACKER))
 endif
 
-.PHONY: help run test lint soak humaneval workbench cpython-tests fuzz-api bench bench-rig
+.PHONY: help run test lint soak humaneval workbench cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -46,6 +46,17 @@ cpython-tests: ## Compare CPython's own tests in a guest and on the host
 	@$(SETUP) run rig cpython
 	cargo build --release --workspace
 	@scripts/cpython-tests
+
+stock-kernel: ## Boot Debian's own kernel on our devices, in the rig
+	@$(SETUP) run rig
+	cargo build --release --workspace
+	@scripts/stock-kernel
+
+fuzz: ## Fuzz each parser of a guest's input for 15 minutes, and show the coverage
+	@scripts/fuzz
+
+mutants: ## Check that the tests of devices and protocol notice each change to their code
+	@scripts/mutants
 
 fuzz-api: ## Run Schemathesis against the service's OpenAPI document
 	@$(SETUP) run lint test

@@ -4,4 +4,5 @@ mod housekeeping;
 mod images;
 mod run;
 mod support;
+mod surface;
 mod workbench;
