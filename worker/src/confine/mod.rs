@@ -113,3 +113,6 @@ impl Confinement {
         self.layers.iter().find(|layer| layer.kind == kind)?.lack.as_deref()
     }
 }
+
+#[cfg(test)]
+mod tests;
