@@ -100,8 +100,10 @@ impl Instance {
                 Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error),
                 _ => {}
             }
-            if let Some(ToHost::Ready) = decoder.message().map_err(io::Error::other)? {
-                return self.channel.set_nonblocking(true);
+            match decoder.message().map_err(io::Error::other)? {
+                Some(ToHost::Ready) => return self.channel.set_nonblocking(true),
+                Some(_) => return Err(io::Error::other("the guest sent a message out of turn")),
+                None => {}
             }
         }
     }
