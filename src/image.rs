@@ -155,9 +155,10 @@ fn recipe(store: &Store, name: &str) -> Result<Recipe, Failure> {
     if name.contains('/') || name.to_lowercase().ends_with(".toml") || Path::new(name).is_file() {
         return Ok(Recipe::from_file(name)?);
     }
-    match (store.find(name)?, Recipe::builtin(name)) {
-        (Some(image), _) if !image.is_builtin() => Ok(image.recipe().clone()),
-        (_, Some(recipe)) => Ok(recipe),
+    match (store.find(name), Recipe::builtin(name)) {
+        (Ok(Some(image)), _) if !image.is_builtin() => Ok(image.recipe().clone()),
+        (Ok(_) | Err(oncevm_image::Error::Damaged { .. }), Some(recipe)) => Ok(recipe),
+        (Err(error), _) => Err(error.into()),
         _ => Err(format!("{name:?} is no recipe file, and {}", not_stored(name)).into()),
     }
 }

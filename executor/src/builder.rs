@@ -196,6 +196,8 @@ impl Builder {
         }
         let host = Host::open()?;
         let store = Store::open(self.store.map_or_else(Store::default_path, Ok)?)?;
+        // A killed executor may have left whole snapshots. A read-only store still serves.
+        let _ = store.sweep();
         let isolation = match self.in_process {
             true => Isolation::InProcess,
             false => Isolation::workers(self.worker, self.cgroup)?,

@@ -1,6 +1,7 @@
 //! BLAKE3 digests, written `blake3:HEX`.
 
 use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 
 use crate::error::{Context, Error};
@@ -18,8 +19,12 @@ pub(crate) fn of_parts<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String 
 
 /// A file's digest and length.
 pub(crate) fn of_file(path: &Path) -> Result<(String, u64), Error> {
+    of_reader(File::open(path).context("open", path)?).context("read", path)
+}
+
+pub(crate) fn of_reader(reader: impl Read) -> io::Result<(String, u64)> {
     let mut hasher = blake3::Hasher::new();
-    hasher.update_reader(File::open(path).context("open", path)?).context("read", path)?;
+    hasher.update_reader(reader)?;
     Ok((format!("{PREFIX}{}", hasher.finalize()), hasher.count()))
 }
 

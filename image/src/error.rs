@@ -34,7 +34,7 @@ pub enum Error {
          another disk"
     )]
     DiskFull { action: String },
-    /// A stored file is missing, cut short or in another format. Building again replaces it.
+    /// A stored file is missing, changed or in another format. Building again replaces it.
     #[error("{} {problem}; build the image again, or remove it", path.display())]
     Damaged { path: PathBuf, problem: String },
     /// A file is not the exported image that it should be. Nothing was imported.

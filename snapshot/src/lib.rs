@@ -10,6 +10,7 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use vm_memory::GuestMemoryMmap;
 
@@ -112,6 +113,8 @@ pub struct Snapshot {
     state: State,
     memory: File,
     memory_path: PathBuf,
+    /// The memory file's time when it was opened, which is not the seal in a mere copy.
+    modified: Option<SystemTime>,
 }
 
 impl Snapshot {
@@ -129,11 +132,12 @@ impl Snapshot {
 
         let memory_path = folder.join(MEMORY_FILE);
         let memory = File::open(&memory_path).map_err(failed("open", &memory_path))?;
-        let snapshot = Self { state, memory, memory_path };
-        if !memory::is_untouched(&snapshot.checked_metadata()?, snapshot.state.memory_checksum) {
+        let snapshot = Self { state, memory, memory_path, modified: None };
+        let metadata = snapshot.checked_metadata()?;
+        if !memory::is_untouched(&metadata, snapshot.state.memory_checksum) {
             snapshot.verify()?;
         }
-        Ok(snapshot)
+        Ok(Self { modified: metadata.modified().ok(), ..snapshot })
     }
 
     /// Reads the whole memory file and compares it with its checksum.
@@ -166,7 +170,9 @@ impl Snapshot {
     /// Maps the memory privately: clean pages are shared, and writes never reach the file.
     pub fn map(&self) -> Result<GuestMemoryMmap, Error> {
         // Touching a page past the end of a file is SIGBUS, so look again before each mapping.
-        self.checked_metadata()?;
+        if self.checked_metadata()?.modified().ok() != self.modified {
+            self.verify()?;
+        }
         memory::map_private(&self.memory, self.state.memory_size)
             .map_err(failed("map", &self.memory_path))
     }

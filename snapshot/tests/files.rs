@@ -89,6 +89,17 @@ fn a_memory_file_that_is_cut_is_refused_even_after_it_was_opened() {
 }
 
 #[test]
+fn a_write_after_opening_is_refused_and_a_touch_is_not() {
+    let folder = saved();
+    let snapshot = Snapshot::open(folder.path()).unwrap();
+    let memory = for_writing(&folder.path().join("memory"));
+    memory.set_modified(std::time::SystemTime::now()).unwrap();
+    assert!(snapshot.map().is_ok());
+    memory.write_all_at(b"damage", 5).unwrap();
+    assert!(snapshot.map().unwrap_err().to_string().contains("checksum"));
+}
+
+#[test]
 fn changed_memory_is_refused_and_a_faithful_copy_is_not() {
     let folder = saved();
     let memory = for_writing(&folder.path().join("memory"));

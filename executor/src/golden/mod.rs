@@ -7,7 +7,7 @@ use std::fs::File;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
-use oncevm_image::{Image, Lease, Progress, SnapshotSlot, Store, Volume};
+use oncevm_image::{Image, Kernel, Lease, Progress, SnapshotSlot, Store, Volume};
 use oncevm_protocol::Settings;
 use oncevm_vmm::{BootConfig, Host, Template};
 use oncevm_worker::Guest;
@@ -36,6 +36,7 @@ pub struct Blueprint {
     pub(crate) volume: Option<Volume>,
     /// The machine, and where its snapshot is.
     pub(crate) guest: Guest,
+    stored_kernel: Kernel,
     host: Host,
     store: Store,
     settings: Settings,
@@ -71,8 +72,18 @@ impl Blueprint {
             vcpus: machine.vcpus,
             scratch_mib: machine.scratch_mib,
         };
-        let (kernel, host, store) = (kernel.path().to_owned(), host.clone(), store.clone());
-        Ok(Self { image, kernel, volume: None, guest, host, store, settings, slot, key })
+        Ok(Self {
+            image,
+            kernel: kernel.path().into(),
+            volume: None,
+            guest,
+            stored_kernel: kernel,
+            host: host.clone(),
+            store: store.clone(),
+            settings,
+            slot,
+            key,
+        })
     }
 
     /// With the volume mounted, and its packages imported.
@@ -101,6 +112,7 @@ impl Blueprint {
         };
         self.guest.memory_mib = self.guest.memory_mib.max(BUILD_MEMORY_MIB);
         self.guest.scratch_mib = self.guest.scratch_mib.max(Some(BUILD_SCRATCH_MIB));
+        self.stored_kernel.verify()?;
         boot::to_snapshot(&self, folder)?;
         Ok(Guest { snapshot: folder.into(), ..self.guest })
     }
@@ -148,13 +160,16 @@ impl Blueprint {
         Ok(config.scratch(base, top, rate.unwrap_or(USUAL_SCRATCH_MIB_PER_SECOND)))
     }
 
-    /// With `verify`, all of the snapshot's memory is read and checked too.
+    /// With `verify`, the kernel, the disks and the snapshot's memory are read in full too.
     pub(crate) fn open_or_build(
         &self,
         verify: bool,
         isolation: &Isolation,
         progress: &dyn Progress,
     ) -> Result<Template, Error> {
+        if verify {
+            self.verify_sources()?;
+        }
         let open = || {
             let template = self.open()?;
             if verify {
@@ -166,6 +181,10 @@ impl Blueprint {
             let guard = self.slot.lock(progress)?;
             // Another process may have made it while we waited.
             open().or_else(|problem| {
+                // A snapshot would keep what it read of a damaged file, even after a repair.
+                if !verify {
+                    self.verify_sources()?;
+                }
                 let with = if self.volume.is_some() { " with its packages" } else { "" };
                 let name = format!("{}{with}", self.image.name());
                 let label = match self.snapshot().exists() {
@@ -180,6 +199,12 @@ impl Blueprint {
                 open()
             })
         })
+    }
+
+    fn verify_sources(&self) -> Result<(), Error> {
+        self.stored_kernel.verify()?;
+        self.image.verify()?;
+        Ok(self.volume.iter().try_for_each(Volume::verify)?)
     }
 
     /// A boot is not confined, so a runner that imports packages starts in a clone that is.

@@ -10,8 +10,9 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::Store;
+use super::blob::Blob;
 use super::image::{Image, ImageManifest};
-use super::manifest::{self, Blob};
+use super::manifest;
 use super::scratch::Scratch;
 use crate::error::Context;
 use crate::host::files;
@@ -44,10 +45,11 @@ impl Store {
         let kernel = self.kernel_for_vcpus(vcpus, progress)?;
         let steps = Steps::new(progress);
         steps.begin(&format!("Exporting {}", image.name()), None);
-        image.manifest.disk.verify(image.root_disk())?;
+        image.verify()?;
+        kernel.verify()?;
         let contents = Contents {
-            image: image.manifest.clone(),
-            kernel: Blob::measure(kernel.path())?,
+            image: image.manifest.for_elsewhere(),
+            kernel: kernel.blob.clone(),
             kernel_settings: Plan::builtin(&self.kernel_source, vcpus).settings_key(),
         };
         let json = manifest::encode(&contents);

@@ -1,13 +1,13 @@
 //! The set of images: adding, finding and removing them.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use super::blob::Blob;
 use super::image::Image;
 use super::lease::Claim;
 use super::lock::Lock;
-use super::manifest::{self, Blob, unless_damaged};
+use super::manifest::{self, unless_damaged};
 use super::scratch::Scratch;
 use super::{IMAGES, Store};
 use crate::error::Context;
@@ -57,7 +57,7 @@ impl Store {
 
     /// Looks an image up by name, digest or a digest's first four or more digits, in any case.
     ///
-    /// A built-in image whose disk is missing or cut short counts as absent, since the caller can
+    /// A built-in image whose disk is missing or damaged counts as absent, since the caller can
     /// build it again. For any other image that is [`Error::Damaged`].
     pub fn find(&self, name_or_digest: &str) -> Result<Option<Image>, Error> {
         let Some(path) = self.locate(name_or_digest)? else { return Ok(None) };
@@ -123,14 +123,11 @@ impl Store {
         let mut images = self.list()?;
         images.retain(|image| image.manifest.root_key == root_key);
         // An image keeps its own disk. A new one gets the disk with the latest packages.
-        let Some(donor) = images.into_iter().max_by_key(|image| {
-            let built = image.root_disk().metadata().and_then(|disk| disk.modified()).ok();
-            (image.name() == recipe.name, built)
-        }) else {
-            return Ok(None);
-        };
+        let rank = |image: &Image| (image.name() == recipe.name, image.manifest.built_ms);
+        let Some(donor) = images.into_iter().max_by_key(rank) else { return Ok(None) };
         let (disk, inherited) = (donor.manifest.disk.clone(), donor.manifest.inherited.clone());
-        let image = Image::new(self, recipe, root_key, disk, inherited);
+        let mut image = Image::new(self, recipe, root_key, disk, inherited);
+        image.manifest.built_ms = donor.manifest.built_ms;
         if image.recipe() != donor.recipe() {
             self.register(&image, None, &Scratch::new(self)?)?;
         }
@@ -141,7 +138,10 @@ impl Store {
         let scratch = Scratch::new(self)?;
         let (disk, inherited) = plan.build(scratch.path(), steps)?;
         steps.begin("Storing the root disk", None);
-        let image = Image::new(self, plan.recipe, &plan.key, Blob::measure(&disk)?, inherited);
+        let blob = Blob::measure_and_seal(&disk)?;
+        let mut image = Image::new(self, plan.recipe, &plan.key, blob, inherited);
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        image.manifest.built_ms = now.as_millis().try_into().ok();
         files::set_mode(&disk, 0o444)?;
         self.add(&image, &disk, &scratch)?;
         Ok(image)
@@ -163,9 +163,7 @@ impl Store {
         if let Some(disk) = disk {
             let stored = image.root_disk();
             // A lease is on the file, not on its name, so an equal copy must not take its place.
-            if Claim::is_leased(stored)? && image.manifest.disk.verify(stored).is_ok() {
-                let _ = File::open(stored).and_then(|file| file.set_modified(SystemTime::now()));
-            } else {
+            if !Claim::is_leased(stored)? || image.verify().is_err() {
                 scratch.publish(disk, stored)?;
             }
         }

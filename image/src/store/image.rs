@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::manifest::{self, Blob};
+use super::blob::Blob;
+use super::manifest;
 use super::{DISKS, Store};
 use crate::root::Inherited;
 use crate::{Error, Recipe, digest};
@@ -27,21 +28,44 @@ pub(super) struct ImageManifest {
     /// Already part of `recipe`. It is kept for other recipes that come to share the disk.
     #[serde(default, skip_serializing_if = "Inherited::is_empty")]
     pub(super) inherited: Inherited,
+    /// When this store built the disk, in milliseconds since 1970.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) built_ms: Option<u64>,
+}
+
+/// The recipe as it was written, without the defaults of fields that are newer than it.
+#[derive(Deserialize)]
+struct AsWritten {
+    recipe: serde_json::Value,
 }
 
 impl ImageManifest {
     fn new(recipe: &Recipe, root_key: &str, disk: Blob, inherited: Inherited) -> Self {
         let recipe = inherited.fill_in(recipe);
-        let json = serde_json::to_vec(&recipe).expect("a recipe is plain data");
         ImageManifest {
-            digest: digest::of_parts([disk.digest.as_bytes(), &json]),
+            digest: disk.digest_with(&recipe),
             // Once a caller changes a built-in recipe, it is the caller's own.
             builtin: recipe.builtin && Recipe::builtin(&recipe.name).as_ref() == Some(&recipe),
             root_key: root_key.into(),
             disk,
             recipe,
             inherited,
+            built_ms: None,
         }
+    }
+
+    /// The same in every store that has this image.
+    pub(super) fn for_elsewhere(&self) -> Self {
+        Self { built_ms: None, ..self.clone() }
+    }
+
+    /// Whether its digest is that of its disk and its recipe. It was read from `path`.
+    fn is_intact(&self, path: &Path) -> bool {
+        let is_intact_as_written = || {
+            let written = manifest::read::<AsWritten>(path).ok().flatten();
+            written.is_some_and(|it| self.disk.digest_with(&it.recipe) == self.digest)
+        };
+        self.disk.digest_with(&self.recipe) == self.digest || is_intact_as_written()
     }
 }
 
@@ -95,12 +119,13 @@ impl Image {
                 format!("describes another image, {}", manifest.recipe.name)
             }
             Ok(())
-                if digest::is_well_formed(&manifest.digest)
-                    && digest::is_well_formed(&manifest.disk.digest) =>
+                if !digest::is_well_formed(&manifest.digest)
+                    || !digest::is_well_formed(&manifest.disk.digest) =>
             {
-                return Ok(Some(Self::from_manifest(store, manifest)));
+                "holds a malformed digest".into()
             }
-            Ok(()) => "holds a malformed digest".into(),
+            Ok(()) if !manifest.is_intact(path) => "does not match its digest".into(),
+            Ok(()) => return Ok(Some(Self::from_manifest(store, manifest))),
         };
         Err(Error::Damaged { path: path.into(), problem })
     }
@@ -114,13 +139,19 @@ impl Image {
     #[cfg(test)]
     pub(crate) fn unbuilt(recipe: Recipe) -> Image {
         let disk = Blob { digest: String::new(), size_bytes: 0 };
-        let (digest, root_key, inherited) = Default::default();
-        let manifest = ImageManifest { digest, builtin: false, root_key, disk, recipe, inherited };
+        let (digest, builtin, root_key, inherited, built_ms) = Default::default();
+        let manifest =
+            ImageManifest { digest, builtin, root_key, disk, recipe, inherited, built_ms };
         Image { manifest, root_disk: PathBuf::new() }
     }
 
     pub(super) fn check_disk(&self) -> Result<(), Error> {
         self.manifest.disk.check(&self.root_disk)
+    }
+
+    /// Reads the whole root disk. One that fails counts as damaged from then on.
+    pub fn verify(&self) -> Result<(), Error> {
+        self.manifest.disk.verify(&self.root_disk)
     }
 
     /// The recipe's name.

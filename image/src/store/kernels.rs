@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use super::blob::Blob;
 use super::lock::Lock;
-use super::manifest::{self, Blob, unless_damaged};
+use super::manifest::{self, unless_damaged};
 use super::scratch::Scratch;
 use super::snapshots::note_use;
 use super::{KERNELS, Store};
@@ -20,7 +21,7 @@ const SEVERAL: u8 = 2;
 #[derive(Clone, Debug)]
 pub struct Kernel {
     path: PathBuf,
-    digest: String,
+    pub(super) blob: Blob,
 }
 
 impl Kernel {
@@ -31,7 +32,12 @@ impl Kernel {
 
     /// `blake3:…`, over the file's bytes.
     pub fn digest(&self) -> &str {
-        &self.digest
+        &self.blob.digest
+    }
+
+    /// Reads the whole file. A kernel that fails counts as not built from then on.
+    pub fn verify(&self) -> Result<(), Error> {
+        self.blob.verify(&self.path)
     }
 }
 
@@ -110,11 +116,11 @@ impl Store {
         staged: &Path,
         scratch: &Scratch,
     ) -> Result<Kernel, Error> {
-        let blob = Blob::measure(&staged.join(VMLINUX))?;
+        let blob = Blob::measure_and_seal(&staged.join(VMLINUX))?;
         manifest::write(&staged.join(MANIFEST), &blob)?;
         let folder = self.kernel_folder(plan);
         scratch.publish(staged, &folder)?;
-        Ok(Kernel { path: folder.join(VMLINUX), digest: blob.digest })
+        Ok(Kernel { path: folder.join(VMLINUX), blob })
     }
 
     /// Where the kernels that this release boots are, or will be.
@@ -133,5 +139,5 @@ fn load(folder: &Path) -> Result<Option<Kernel>, Error> {
     };
     note_use(folder);
     let path = folder.join(VMLINUX);
-    unless_damaged(blob.check(&path).map(|()| Some(Kernel { path, digest: blob.digest })))
+    unless_damaged(blob.check(&path).map(|()| Some(Kernel { path, blob })))
 }

@@ -7,7 +7,6 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::digest;
 use crate::error::{Context, Error};
 
 const FORMAT: u32 = 1;
@@ -17,39 +16,6 @@ struct Versioned<T> {
     format: u32,
     #[serde(flatten)]
     body: T,
-}
-
-/// What a manifest records about a large file.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Blob {
-    pub(super) digest: String,
-    pub(super) size_bytes: u64,
-}
-
-impl Blob {
-    pub(super) fn measure(path: &Path) -> Result<Blob, Error> {
-        digest::of_file(path).map(|(digest, size_bytes)| Blob { digest, size_bytes })
-    }
-
-    /// Reads the whole file.
-    pub(super) fn verify(&self, path: &Path) -> Result<(), Error> {
-        self.check(path)?;
-        if Blob::measure(path)?.digest == self.digest {
-            return Ok(());
-        }
-        Err(Error::Damaged { path: path.into(), problem: "does not match its digest".into() })
-    }
-
-    /// Checks that the file is there at full length. Hashing it would cost more than a whole run.
-    pub(super) fn check(&self, path: &Path) -> Result<(), Error> {
-        let problem = match path.metadata() {
-            Ok(file) if file.len() == self.size_bytes => return Ok(()),
-            Ok(file) => format!("has {} bytes instead of {}", file.len(), self.size_bytes),
-            Err(cause) if cause.kind() == ErrorKind::NotFound => "is missing".into(),
-            Err(cause) => return Err(cause).context("inspect", path),
-        };
-        Err(Error::Damaged { path: path.into(), problem })
-    }
 }
 
 pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {

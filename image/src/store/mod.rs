@@ -2,6 +2,7 @@
 //! readers take no lock and never see half of anything.
 
 mod archive;
+mod blob;
 mod catalog;
 pub(crate) mod image;
 pub(crate) mod kernels;

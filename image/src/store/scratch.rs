@@ -29,9 +29,7 @@ impl Scratch {
     pub(super) fn new(store: &Store) -> Result<Scratch, Error> {
         let tmp = store.path.join(TMP);
         fs::create_dir_all(&tmp).context("create", &tmp)?;
-        for (path, _claim) in Self::abandoned(store)? {
-            drop(Scratch { path, _claim });
-        }
+        Self::sweep(store)?;
 
         // No sweep may look at a folder between its creation and its claim.
         let _lock = Lock::brief(&store.lock_path(TMP))?;
@@ -41,6 +39,13 @@ impl Scratch {
         let claim = File::open(&path).context("open", &path)?;
         claim.lock().context("lock", &path)?;
         Ok(Scratch { path, _claim: claim })
+    }
+
+    pub(super) fn sweep(store: &Store) -> Result<(), Error> {
+        for (path, _claim) in Self::abandoned(store)? {
+            drop(Scratch { path, _claim });
+        }
+        Ok(())
     }
 
     /// The folders whose owners have died, each with a lock that keeps other sweeps away.

@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::Store;
+use super::blob::Blob;
 use super::lock::Lock;
-use super::manifest::{self, Blob, unless_damaged};
+use super::manifest::{self, unless_damaged};
 use super::scratch::Scratch;
 use super::snapshots::note_use;
 use crate::error::Context;
@@ -85,9 +86,8 @@ impl Store {
         // Gone before the flush, which would otherwise write all of it out too.
         files::remove(&work)?;
         files::set_mode(&disk, 0o444)?;
-        let disk = Blob::measure(&disk)?;
-        let json = serde_json::to_vec(&usage).expect("usage is plain data");
-        let digest = digest::of_parts([disk.digest.as_bytes(), &json]);
+        let disk = Blob::measure_and_seal(&disk)?;
+        let digest = disk.digest_with(&usage);
         let volume = self.volume_from(image, VolumeManifest { digest, disk, usage });
         self.publish_volume(image, volume, &key, &staged, &scratch)
     }
@@ -124,9 +124,10 @@ impl Store {
     fn read_volume(&self, image: &Image, hex: &str) -> Result<Option<Volume>, Error> {
         let path = self.path.join(VOLUMES).join(hex).join(MANIFEST);
         let found = unless_damaged(manifest::read::<VolumeManifest>(&path))?;
-        let Some(manifest) = found.filter(|it| digest::hex(&it.digest) == hex) else {
-            return Ok(None);
+        let is_intact = |it: &VolumeManifest| {
+            digest::hex(&it.digest) == hex && it.disk.digest_with(&it.usage) == it.digest
         };
+        let Some(manifest) = found.filter(is_intact) else { return Ok(None) };
         let volume = self.volume_from(image, manifest);
         note_use(&volume.folder);
         unless_damaged(volume.manifest.disk.check(&volume.disk).map(|()| Some(volume)))
@@ -151,6 +152,11 @@ impl Volume {
     /// The EROFS file. It is never rewritten, but pruning may unlink it.
     pub fn disk(&self) -> &Path {
         &self.disk
+    }
+
+    /// Reads the whole disk. A volume that fails counts as absent from then on.
+    pub fn verify(&self) -> Result<(), Error> {
+        self.manifest.disk.verify(&self.disk)
     }
 
     /// `blake3:…`, over the disk's bytes and the variables, links and imports.

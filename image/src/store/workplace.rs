@@ -2,15 +2,20 @@
 
 use std::fs::{self, File};
 use std::path::Path;
+use std::time::Duration;
 
-use super::Store;
 use super::scratch::Scratch;
+use super::snapshots::{is_older, last_use};
+use super::{Store, TMP};
 use crate::Error;
 use crate::error::Context;
+use crate::host::files;
 
 const UNLINKED: &str = "scratch";
+/// A file there has its name for two system calls, unless its maker dies between them.
+const NAMED_AT_MOST: Duration = Duration::from_secs(60);
 
-/// A private folder. It is removed on drop, or by a later build if this process is killed.
+/// A private folder. It is removed on drop, or by a later [`Store::sweep`] if this process is killed.
 #[derive(Debug)]
 pub struct Workplace(Scratch);
 
@@ -28,6 +33,16 @@ impl Store {
         // While it has a name, which some file systems need for that.
         file.as_file().set_len(u64::from(mib) << 20).context("size", file.path())?;
         Ok(file.into_file())
+    }
+
+    /// Removes the work that dead processes left. If there is no work, it only lists two folders.
+    pub fn sweep(&self) -> Result<(), Error> {
+        if !files::children(&self.path.join(TMP))?.is_empty() {
+            Scratch::sweep(self)?;
+        }
+        let mut named = files::children(&self.path.join(UNLINKED))?;
+        named.retain(|path| last_use(path).is_some_and(|made| is_older(made, NAMED_AT_MOST)));
+        named.iter().try_for_each(|path| files::remove(path))
     }
 }
 

@@ -3,8 +3,35 @@
 use std::fs;
 
 use oncevm_image::{Error, Silent, Store};
+use serde_json::Value;
 
 use crate::support::{REBUILD_VARIABLE, Site, succeed};
+
+fn manifest(site: &Site) -> Value {
+    serde_json::from_slice(&fs::read(site.store.path().join("images/demo.json")).unwrap()).unwrap()
+}
+
+/// Gives a manifest the digest of what it now holds.
+fn sign(manifest: &mut Value) -> String {
+    let mut hasher = blake3::Hasher::new();
+    for part in [manifest["disk"]["digest"].as_str().unwrap(), &manifest["recipe"].to_string()] {
+        hasher.update(&(part.len() as u64).to_le_bytes()).update(part.as_bytes());
+    }
+    manifest["digest"] = format!("blake3:{}", hasher.finalize()).into();
+    hasher.finalize().to_string()
+}
+
+#[test]
+fn a_manifest_from_before_a_field_existed_still_matches_its_digest() {
+    let site = Site::new();
+    site.build("demo", "");
+    let mut older = manifest(&site);
+    older.as_object_mut().unwrap().shift_remove("built_ms").unwrap();
+    older["recipe"]["machine"].as_object_mut().unwrap().shift_remove("processes").unwrap();
+    let hex = sign(&mut older);
+    fs::write(site.store.path().join("images/demo.json"), older.to_string()).unwrap();
+    assert!(site.store.find("demo").unwrap().unwrap().digest().ends_with(&hex));
+}
 
 #[test]
 fn only_a_change_to_root_builds_another_disk() {
@@ -66,10 +93,16 @@ fn images_are_found_by_name_digest_or_prefix_in_any_case() {
     }
 
     let images = site.store.path().join("images");
-    let twin =
-        fs::read_to_string(images.join("demo.json")).unwrap().replace("\"demo\"", "\"twin\"");
-    fs::write(images.join("twin.json"), twin).unwrap();
-    let message = site.store.find(&hex[..6]).unwrap_err().to_string();
+    let mut twin = manifest(&site);
+    twin["recipe"]["name"] = "twin".into();
+    for attempt in 0.. {
+        twin["recipe"]["description"] = format!("{attempt}").into();
+        if sign(&mut twin).starts_with(&hex[..4]) {
+            break;
+        }
+    }
+    fs::write(images.join("twin.json"), twin.to_string()).unwrap();
+    let message = site.store.find(&hex[..4]).unwrap_err().to_string();
     assert!(message.ends_with("several images: demo, twin"), "{message}");
 }
 

@@ -135,6 +135,33 @@ fn wheels_are_chosen_for_the_guest_and_resolved_once() {
 }
 
 #[test]
+fn a_damaged_volume_counts_as_absent_and_is_made_again() {
+    with_registries(|_| {
+        let bench = Bench::new(PYPI);
+        let (store, request) = (&bench.site.store, bench.request(&["words"], ""));
+        let volume = bench.resolve(&["words"], "").unwrap();
+        let is_cached = || store.cached_volume(&bench.image, &request).unwrap().is_some();
+        let lookups = store.path().join("volumes/by-request");
+        let lookup = lookups.join(files_in(&lookups).remove(0));
+        for path in [&lookup, &volume.folder().join("manifest.json"), volume.disk()] {
+            let intact = fs::read(path).unwrap();
+            // In a manifest this changes a variable, and leaves the JSON valid.
+            let at = intact.windows(4).position(|it| it == b"/opt").unwrap_or(intact.len() / 2);
+            let mut flipped = intact.clone();
+            flipped[at] ^= 1;
+            fs::remove_file(path).unwrap();
+            for damaged in [&intact[..at], &flipped] {
+                assert!(!is_cached(), "{path:?}");
+                fs::write(path, damaged).unwrap();
+            }
+            assert!(!is_cached(), "{path:?}");
+            assert_eq!(bench.resolve(&["words"], "").unwrap().digest(), volume.digest());
+            assert!(is_cached() && fs::read(path).unwrap() == intact, "{path:?}");
+        }
+    });
+}
+
+#[test]
 fn pip_builds_nothing_and_writes_nowhere_else_on_the_host() {
     with_registries(|_| {
         let bench = Bench::new(PYPI);
