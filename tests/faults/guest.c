@@ -1,0 +1,108 @@
+/* The one program of the tests' tiny image.
+ *
+ * As a job it prints /answer. As PID 1 it stands in for the agent, and obeys a script of rules:
+ * first /script, and then any that a frame brings as "SCRIPT=" and hexadecimal digits.
+ * hostile/script.rs writes scripts. */
+
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/reboot.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <linux/vm_sockets.h>
+
+enum { AT_START = 254, ANY = 255 };
+enum { SEND, REPLY, HANG_UP, REBOOT, DIE, SPIN };
+
+/* `length` bytes follow. */
+struct __attribute__((packed)) rule {
+    uint8_t message, request, action;
+    uint32_t times, length;
+};
+
+static uint8_t script[1 << 16], frame[1 << 18], out[1 << 17];
+static size_t script_length;
+static int host;
+
+static void put(const void *bytes, size_t length) {
+    if (write(host, bytes, length) != (ssize_t)length) exit(1);
+}
+
+static void get(void *into, size_t length) {
+    if (recv(host, into, length, MSG_WAITALL) != (ssize_t)length) exit(1);
+}
+
+/* Zero times is for ever. Many copies go in one write, since system calls are slow here. */
+static void repeat(const uint8_t *bytes, size_t length, uint32_t times) {
+    size_t copies = 0;
+    for (; (copies + 1) * length <= sizeof out && (!times || copies < times); copies++)
+        memcpy(out + copies * length, bytes, length);
+    while (!times) put(out, copies * length);
+    for (; times > copies; times -= copies) put(out, copies * length);
+    put(out, times * length);
+}
+
+/* The rule has a reply's body with a tag of one byte, which gives way to the request's. */
+static void reply(const uint8_t *body, size_t length, size_t tag_length) {
+    uint32_t total = length - 1 + tag_length;
+    memcpy(out, &total, 4);
+    out[4] = body[0];
+    memcpy(out + 5, frame + 1, tag_length);
+    memcpy(out + 5 + tag_length, body + 2, length - 2);
+    put(out, 4 + total);
+}
+
+/* Returns whether any rule applied. */
+static int obey(uint8_t message, uint8_t request, size_t tag_length) {
+    int applied = 0;
+    for (size_t at = 0; at < script_length;) {
+        const struct rule *rule = (const void *)(script + at);
+        const uint8_t *bytes = (const void *)(rule + 1);
+        at += sizeof *rule + rule->length;
+        if (rule->message != message || rule->request != request) continue;
+        applied = 1;
+        switch (rule->action) {
+        case SEND: repeat(bytes, rule->length, rule->times); break;
+        case REPLY: if (frame[1]) reply(bytes, rule->length, tag_length); break;
+        case HANG_UP: close(host); pause(); break;
+        case REBOOT: reboot(RB_AUTOBOOT); break;
+        case DIE: exit(0);
+        case SPIN: for (;;) {}
+        }
+    }
+    return applied;
+}
+
+static int digit(uint8_t c) { return c <= '9' ? c - '0' : c - 'a' + 10; }
+
+static void act_as_agent(void) {
+    struct sockaddr_vm address = {.svm_family = AF_VSOCK, .svm_cid = VMADDR_CID_HOST, .svm_port = 1};
+    script_length = read(open("/script", O_RDONLY), script, sizeof script);
+    host = socket(AF_VSOCK, SOCK_STREAM, 0);
+    if (connect(host, (const void *)&address, sizeof address)) exit(1);
+    obey(AT_START, ANY, 0);
+    for (;;) {
+        uint32_t length;
+        get(&length, 4);
+        if (length > sizeof frame) exit(1);
+        get(frame, length);
+        const uint8_t *text = memmem(frame, length, "SCRIPT=", 7);
+        if (text)
+            for (text += 7, script_length = 0; *text != ';'; text += 2)
+                script[script_length++] = digit(text[0]) << 4 | digit(text[1]);
+        /* In a request, the message's kind is followed by a tag and by the request's kind. */
+        size_t tag_length = 1;
+        while (frame[tag_length] & 0x80) tag_length++;
+        if (!obey(frame[0], frame[tag_length + 1], tag_length)) obey(frame[0], ANY, tag_length);
+    }
+}
+
+int main(void) {
+    if (getpid() == 1) act_as_agent();
+    ssize_t length = read(open("/answer", O_RDONLY), out, sizeof out);
+    return length < 0 || write(1, out, length) != length;
+}

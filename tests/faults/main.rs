@@ -1,0 +1,10 @@
+//! Hostile agents, kills, full disks and damaged files, each with a store of its own and a tiny image.
+//!
+//! A test that is marked `ignore` boots, which is slow on software KVM. `make test` runs it in the rig.
+
+mod damage;
+mod full_disk;
+mod hostile;
+mod kills;
+mod site;
+mod tiny;

@@ -1,0 +1,91 @@
+//! A store that the `oncevm` command works on.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+use std::sync::MutexGuard;
+
+use oncevm_image::{Recipe, Silent};
+use tempfile::TempDir;
+
+use crate::tiny::{self, ANSWER};
+
+pub(crate) const IMPORT: &[&str] = &["image", "import", "tiny.tar"];
+pub(crate) const BUILD_DISK: &[&str] = &["image", "build", "--no-snapshot", "tiny.toml"];
+pub(crate) const BUILD_ALL: &[&str] = &["image", "build", "tiny.toml"];
+pub(crate) const RUN: &[&str] =
+    &["run", "--image", "tiny", "--mode", "command", "-t", "10m", "--", "/guest"];
+
+pub(crate) struct Site {
+    folder: TempDir,
+    /// The words that each command starts with.
+    pub(crate) wrapper: Vec<String>,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Site {
+    /// The store is empty. `tiny.toml` is a recipe, and `tiny.tar` its image with a kernel.
+    pub(crate) fn new(machine: &str) -> Self {
+        let _turn = tiny::alone();
+        let site = Self { folder: TempDir::new().unwrap(), wrapper: Vec::new(), _turn };
+        let recipe = Recipe::from_file(tiny::recipe(&site.path(""), "tiny", machine, b""));
+        let origin = tiny::store(&site.path("origin"));
+        let image = origin.build(&recipe.unwrap(), &Silent).unwrap();
+        origin.export(&image, &site.path("tiny.tar"), &Silent).unwrap();
+        fs::create_dir(site.path("store")).unwrap();
+        site
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub(crate) fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new("env");
+        command.args(&self.wrapper).arg(env!("CARGO_BIN_EXE_oncevm")).args(arguments);
+        command.current_dir(self.path("")).stdin(Stdio::null());
+        // With no source, the attempt to replace a damaged kernel fails at once.
+        command.env("ONCEVM_KERNEL_SOURCE", self.path("no-source"));
+        command.env("ONCEVM_HOME", self.path("store"));
+        command
+    }
+
+    pub(crate) fn call(&self, arguments: &[&str]) -> Output {
+        self.command(arguments).output().unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn succeed(&self, arguments: &[&str]) {
+        tiny::succeed(&mut self.command(arguments));
+    }
+
+    /// Runs the image. It gives the right answer, or none and this reason.
+    #[track_caller]
+    pub(crate) fn run(&self) -> Result<(), String> {
+        let output = self.call(RUN);
+        if output.status.success() && output.stdout == ANSWER.as_bytes() {
+            return Ok(());
+        }
+        assert!(output.status.code() == Some(125) && output.stdout.is_empty(), "{output:?}");
+        Err(String::from_utf8(output.stderr).unwrap())
+    }
+}
+
+/// What a folder holds, sorted. One that is missing holds nothing.
+pub(crate) fn children(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
+
+/// Every file below a folder, apart from locks.
+pub(crate) fn files(path: &Path) -> Vec<PathBuf> {
+    if path.ends_with("locks") || path.extension().is_some_and(|it| it == "lock") {
+        Vec::new()
+    } else if path.is_dir() {
+        children(path).iter().flat_map(|child| files(child)).collect()
+    } else {
+        Vec::from_iter(path.exists().then(|| path.into()))
+    }
+}
