@@ -100,6 +100,8 @@ impl Store {
     }
 
     fn build_plan(&self, plan: &Plan, progress: &dyn Progress) -> Result<Image, Error> {
+        // Even if there is nothing to build: the last build may have died just after publishing.
+        let _ = self.sweep();
         if let Some(image) = self.add_with_stored_disk(plan)? {
             return Ok(image);
         }

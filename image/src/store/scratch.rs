@@ -41,11 +41,12 @@ impl Scratch {
         Ok(Scratch { path, _claim: claim })
     }
 
-    pub(super) fn sweep(store: &Store) -> Result<(), Error> {
-        for (path, _claim) in Self::abandoned(store)? {
-            drop(Scratch { path, _claim });
-        }
-        Ok(())
+    /// Returns whether there was anything to remove.
+    pub(super) fn sweep(store: &Store) -> Result<bool, Error> {
+        let abandoned = Self::abandoned(store)?;
+        let has_any = !abandoned.is_empty();
+        abandoned.into_iter().for_each(|(path, _claim)| drop(Scratch { path, _claim }));
+        Ok(has_any)
     }
 
     /// The folders whose owners have died, each with a lock that keeps other sweeps away.

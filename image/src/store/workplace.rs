@@ -37,8 +37,10 @@ impl Store {
 
     /// Removes the work that dead processes left. If there is no work, it only lists two folders.
     pub fn sweep(&self) -> Result<(), Error> {
-        if !files::children(&self.path.join(TMP))?.is_empty() {
-            Scratch::sweep(self)?;
+        if !files::children(&self.path.join(TMP))?.is_empty() && Scratch::sweep(self)? {
+            // A build may have died between publishing its image and freeing the one before.
+            let _lock = self.lock_catalog()?;
+            self.remove_unused()?;
         }
         let mut named = files::children(&self.path.join(UNLINKED))?;
         named.retain(|path| last_use(path).is_some_and(|made| is_older(made, NAMED_AT_MOST)));

@@ -46,6 +46,17 @@ fn sigkill_during_a_step_leaves_no_process_and_the_next_build_sweeps() {
 }
 
 #[test]
+fn a_build_with_nothing_to_do_clears_up_after_one_that_died_as_it_published() {
+    let site = Site::new();
+    site.build("demo", "");
+    let dead = site.store.workplace().unwrap().path().to_owned();
+    fs::create_dir(dead).unwrap();
+    fs::write(site.store.path().join("disks/replaced.erofs"), "").unwrap();
+    site.build("demo", "");
+    assert_eq!((site.count("tmp"), site.count("disks"), site.downloads()), (0, 1, 1));
+}
+
+#[test]
 fn work_from_another_boot_is_swept_only_once_it_is_old() {
     let site = Site::new();
     let [recent, old] = ["recent", "old"].map(|name| site.store.path().join("tmp").join(name));
