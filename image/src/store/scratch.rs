@@ -29,9 +29,7 @@ impl Scratch {
     pub(super) fn new(store: &Store) -> Result<Scratch, Error> {
         let tmp = store.path.join(TMP);
         fs::create_dir_all(&tmp).context("create", &tmp)?;
-        for (path, _claim) in Self::abandoned(store)? {
-            drop(Scratch { path, _claim });
-        }
+        Self::sweep(store)?;
 
         // No sweep may look at a folder between its creation and its claim.
         let _lock = Lock::brief(&store.lock_path(TMP))?;
@@ -41,6 +39,14 @@ impl Scratch {
         let claim = File::open(&path).context("open", &path)?;
         claim.lock().context("lock", &path)?;
         Ok(Scratch { path, _claim: claim })
+    }
+
+    /// Returns whether there was anything to remove.
+    pub(super) fn sweep(store: &Store) -> Result<bool, Error> {
+        let abandoned = Self::abandoned(store)?;
+        let has_any = !abandoned.is_empty();
+        abandoned.into_iter().for_each(|(path, _claim)| drop(Scratch { path, _claim }));
+        Ok(has_any)
     }
 
     /// The folders whose owners have died, each with a lock that keeps other sweeps away.
