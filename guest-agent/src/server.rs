@@ -92,7 +92,7 @@ impl<'a> Server<'a> {
         // Output from before the job would show up in every run, so the host refuses it.
         self.drain_outputs()?;
         let mut ready = ready.ok_or_else(|| io::Error::other("it exited"))?;
-        warmth::prepare(pid)?;
+        warmth::prepare(pid, self.settings.volume_links.is_some())?;
         sys::set_flags(&ready, libc::O_NONBLOCK | libc::O_NOATIME)?;
         // A runner that has kept its end open may announce its ending there.
         if ready.read_to_end(&mut Vec::new()).is_err_and(|it| it.kind() == ErrorKind::WouldBlock) {

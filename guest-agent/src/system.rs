@@ -43,6 +43,7 @@ pub(crate) fn set_up(settings: &Settings) -> io::Result<()> {
             result => result.to(format_args!("set {name}"))?,
         }
     }
+    sys::allow_processes(settings.processes).to("raise the limit on processes")?;
     sys::bring_loopback_up().to("bring the loopback interface up")?;
     link_standard_streams().to("fill /dev")?;
 

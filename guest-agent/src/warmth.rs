@@ -17,6 +17,10 @@ const LARGEST_WRITABLE: usize = 4 << 20;
 const BATCH: usize = 1024;
 /// A read fault maps this much of a file, as far as it is cached.
 const FAULT_AROUND: usize = 16 * PAGE;
+/// Bits of an entry in a page map.
+const PRESENT: u64 = 1 << 63;
+const FROM_FILE: u64 = 1 << 61;
+const EXCLUSIVE: u64 = 1 << 56;
 
 struct Mapping {
     start: usize,
@@ -59,20 +63,28 @@ pub(crate) fn hurry_kernel_workers() -> io::Result<()> {
 
 /// Maps the runner's code and data, so that a job takes no page faults on them, and keeps its
 /// address space alive, so that its exit does not wait for that to be torn down.
-pub(crate) fn prepare(pid: pid_t) -> io::Result<()> {
+///
+/// A runner that `has_forked`, to try packages, has every page of its own write-protected.
+pub(crate) fn prepare(pid: pid_t, has_forked: bool) -> io::Result<()> {
     wait_until_asleep(pid)?;
     let mappings: Vec<Mapping> =
         fs::read_to_string(format!("/proc/{pid}/maps"))?.lines().filter_map(parse).collect();
     let page_map = File::open(format!("/proc/{pid}/pagemap"))?;
     for Mapping { start, end, writable, is_file } in &mappings {
-        if *is_file || (*writable && end - start <= LARGEST_WRITABLE) {
-            let touch = |pages: Vec<usize>| {
-                pages.chunks(BATCH).for_each(|batch| sys::touch(pid, batch, *writable));
+        let is_wanted = *is_file || (*writable && end - start <= LARGEST_WRITABLE);
+        let is_protected = has_forked && *writable;
+        let touch = |pages: Vec<usize>| {
+            pages.chunks(BATCH).for_each(|batch| sys::touch(pid, batch, *writable));
+        };
+        if is_wanted && !writable {
+            touch((*start..*end).step_by(FAULT_AROUND).collect());
+        }
+        if is_wanted || is_protected {
+            let would_fault = |entry| match entry & PRESENT {
+                0 => is_wanted,
+                _ => *writable && (is_protected || entry & (FROM_FILE | EXCLUSIVE) != EXCLUSIVE),
             };
-            if !writable {
-                touch((*start..*end).step_by(FAULT_AROUND).collect());
-            }
-            touch(pages_that_would_fault(&page_map, *start..*end, *writable)?);
+            touch(find_pages(&page_map, *start..*end, would_fault)?);
         }
     }
     sys::populate_own_memory()?;
@@ -85,23 +97,12 @@ pub(crate) fn prepare(pid: pid_t) -> io::Result<()> {
 }
 
 /// Asking costs the kernel far less than touching does.
-fn pages_that_would_fault(
-    page_map: &File,
-    addresses: Range<usize>,
-    for_writing: bool,
-) -> io::Result<Vec<usize>> {
-    const PRESENT: u64 = 1 << 63;
-    const FROM_FILE: u64 = 1 << 61;
-    const EXCLUSIVE: u64 = 1 << 56;
-    let (mask, wanted) = match for_writing {
-        true => (PRESENT | FROM_FILE | EXCLUSIVE, PRESENT | EXCLUSIVE),
-        false => (PRESENT, PRESENT),
-    };
+fn find_pages(page_map: &File, addresses: Range<usize>, is_it: impl Fn(u64) -> bool) -> io::Result<Vec<usize>> {
     let mut entries = vec![[0; 8]; addresses.len() / PAGE];
     page_map.read_exact_at(entries.as_flattened_mut(), (addresses.start / PAGE * 8) as u64)?;
     let pages = addresses.step_by(PAGE).zip(entries);
     Ok(pages
-        .filter(|(_, entry)| u64::from_ne_bytes(*entry) & mask != wanted)
+        .filter(|(_, entry)| is_it(u64::from_ne_bytes(*entry)))
         .map(|it| it.0)
         .collect())
 }

@@ -24,6 +24,7 @@ INPUTS = "/run/oncevm/job/inputs"
 RESULT = "/run/oncevm/job/result"
 ERROR = "/run/oncevm/job/error"
 LONGEST_REPORT = 16_000
+SHORT_FILE_BYTES = 16_384
 
 NEEDED = ["atexit", "gc", "json", "opcode", "traceback"]
 
@@ -191,7 +192,10 @@ class Packages:
         # What the imports looked at: variables, and names in the workspace.
         self.variables: set[str] = set()
         self.files: set[str] = set()
-        self.generators: list[Callable[[], object]] = []
+        self.generators: list[Callable[[int], object]] = []
+        # The memory that holds the state of others.
+        self.states: list[memoryview] = []
+        self.expand = __import__("_sha3").shake_128
         known = set(sys.modules)
         for name in names:
             if self.passes_trial(name):
@@ -201,6 +205,7 @@ class Packages:
         self.files.discard("main.py")
         self.changed_variables = dict(os.environ.items() - self.environment.items())
         self.find_numpy_generators()
+        self.source = os.open("main.py", os.O_RDONLY)
 
     def passes_trial(self, name: str) -> bool:
         """Imports it in a child first, since an import can crash, hang or not be undone."""
@@ -286,24 +291,41 @@ class Packages:
                 # The system gives 128 bits, and a seed that a person chose is far shorter.
                 entropy = type(it) in kinds and getattr(it._seed_seq, "entropy", None)
                 if isinstance(entropy, int) and entropy >> 64:
-                    self.generators.append(it.__init__)
+                    if type(it) is numpy_random.MT19937:
+                        self.expose_state(it, numpy_random.SeedSequence)
+                    else:
+                        self.generators.append(it.__init__)
 
-    def suit(self, env: dict[str, str] | None, path: str) -> bool:
+    def expose_state(self, generator: Any, seed_sequence: Any) -> None:
+        """For the generator that numpy always has. Seeding it would take a third of a short run."""
+        entropy = seed_sequence().pool
+        generator.__init__(seed_sequence(entropy))
+        key = (__import__("ctypes").c_uint32 * 624).from_address(generator.ctypes.state_address)
+        key.owner = generator
+        parts = key, entropy, generator._seed_seq.pool
+        self.states += [memoryview(part).cast("B") for part in parts]
+
+    def suit(self, job: dict[str, Any]) -> bool:
+        env = job["env"]
         if env and any(env.get(it) != self.environment.get(it) for it in self.variables):
             return False
-        if not self.files.isdisjoint(os.listdir(self.workspace)):
+        if job["has_files"] and not self.files.isdisjoint(os.listdir(self.workspace)):
             return False
         # A program may set a variable, or extend the search path, before its imports.
-        source = read_file(path).decode(errors="replace").replace("'", '"')
+        source = read_and_close(self.source).decode(errors="replace").replace("'", '"')
         if "sys.path.insert" in source:
             return False
         return "environ" not in source or not any(f'"{it}"' in source for it in self.variables)
 
-    def catch_up(self) -> None:
+    def restore_variables(self) -> None:
         for name, value in self.changed_variables.items():
             os.environ.setdefault(name, value)
-        for reseed in self.generators:
-            reseed()
+
+    def reseed(self, seed: str) -> None:
+        for index, reseed in enumerate(self.generators):
+            reseed(int.from_bytes(self.expand(f"{seed} seed {index}".encode()).digest(32)))
+        for index, state in enumerate(self.states):
+            state[:] = self.expand(f"{seed} state {index}".encode()).digest(len(state))
 
     def start_cold(self, job: dict[str, Any]) -> None:
         description = os.memfd_create("job")
@@ -334,6 +356,7 @@ class QuickExit:
         self.memory_files = io.StringIO, io.BytesIO
         self.generator = sys.modules["types"].GeneratorType
         self.known_modules = set(sys.modules)
+        self.old_count, self.last_old = 0, ""
         self.streams = sys.stdout, sys.stderr
 
     def attempt(self, has_succeeded: bool) -> None:
@@ -351,8 +374,21 @@ class QuickExit:
             self.shelf.close()
             self.gc.unfreeze()
         # Another module may have C code that runs at the end.
-        elif has_succeeded and not finalizable and self.known_modules.issuperset(sys.modules):
+        elif has_succeeded and not finalizable and self.knows_new_modules():
             self.exit()
+
+    def trust_loaded_modules(self) -> None:
+        # Those that are being imported are yet to move to the end, or to go.
+        names = [name for name in sys.modules if name not in ("site", "usercustomize")]
+        self.known_modules.update(sys.modules)
+        self.old_count, self.last_old = len(names), names[-1]
+
+    def knows_new_modules(self) -> bool:
+        # Looking at a name writes to its page, and packages bring hundreds. New ones come last.
+        names = reversed(sys.modules)
+        new = [next(names) for _ in range(len(sys.modules) - self.old_count)]
+        is_in_order = next(names, None) == self.last_old
+        return self.known_modules.issuperset(new if is_in_order else sys.modules)
 
     def exit(self) -> None:
         try:
@@ -411,12 +447,15 @@ class Runner:
             leave_spare_memory()
             # Collections, and the interpreter's end, then leave the snapshot's pages alone.
             gc.collect()
+            fill_holes()
             gc.freeze()
             self.canary = Canary()
             # A frozen __main__ would never be collected, nor would the files in it be flushed.
             main = type(sys)("__main__")
             vars(main).update(vars(sys.modules["__main__"]), __annotations__={})
             sys.modules["__main__"] = main
+        if self.quick_exit:
+            self.quick_exit.trust_loaded_modules()
 
         # The interpreter makes the script's loader after it opens the file and before it reads it.
         self.loader = bootstrap_external.SourceFileLoader
@@ -428,8 +467,6 @@ class Runner:
         finders = self.shelf.standard_finders
         if sys.meta_path[: len(finders)] == finders:
             finders[:] = sys.meta_path
-        if self.quick_exit:
-            self.quick_exit.known_modules.update(sys.modules)
         return packages
 
     def rehearse(self) -> None:
@@ -462,7 +499,7 @@ class Runner:
         return self.loader(name, path)
 
     def begin(self, job: dict[str, Any], path: str) -> None:
-        if self.packages and not self.packages.suit(job["env"], path):
+        if self.packages and not self.packages.suit(job):
             self.packages.start_cold(job)
         if self.is_warm:
             sys.argv += job["args"]
@@ -470,10 +507,12 @@ class Runner:
         if job["env"] is not None:
             os.environ.clear()
             os.environ.update(job["env"])
+            if self.packages:
+                self.packages.restore_variables()
         if self.random:
             self.random.seed(int(job["seed"], 16))
         if self.packages:
-            self.packages.catch_up()
+            self.packages.reseed(job["seed"])
 
         def on_call(frame: FrameType, event: str, _: object) -> None:
             if event == "call" and frame.f_code.co_filename == path:
@@ -488,7 +527,7 @@ class Runner:
     def run_function(self, code: CodeType, scope: dict[str, Any], entrypoint: str) -> int:
         """Runs the compiled script and then its handler. Returns the exit code."""
         try:
-            inputs = self.json.loads(read_file(INPUTS))
+            inputs = self.json.loads(read_and_close(os.open(INPUTS, os.O_RDONLY)))
             exec(code, scope)
             handler: Callable[[Any], Any] | None = scope.get(entrypoint)
             if not callable(handler):
@@ -584,6 +623,18 @@ def leave_spare_memory() -> None:
     anchors.append(leave_spare_memory.__code__.replace(co_consts=(anchors,)))
 
 
+def fill_holes() -> None:
+    """Uses up the free blocks among old objects, so that a job's new ones share few pages."""
+    plugs: list[object] = []
+    for size in range(48, 513, 16):
+        in_a_row = last = 0
+        while in_a_row < 24:
+            plugs.append(bytes(size - 33))
+            in_a_row = in_a_row + 1 if id(plugs[-1]) - last == size else 0
+            last = id(plugs[-1])
+    plugs.append(fill_holes.__code__.replace(co_consts=(plugs,)))
+
+
 def redirect_streams() -> int:
     """Gives standard input nothing to read, and returns the file that takes the output."""
     nothing, output = os.open(os.devnull, os.O_RDONLY), os.memfd_create("output")
@@ -607,9 +658,11 @@ def is_input_file(value: Any) -> bool:
     return type(value).__module__ == "_io" and not value.writable()
 
 
-def read_file(path: str) -> bytes:
-    fd = os.open(path, os.O_RDONLY)
-    data = os.read(fd, os.fstat(fd).st_size)
+def read_and_close(fd: int) -> bytes:
+    # Most files are short, and asking for the size would cost another system call.
+    data = os.read(fd, SHORT_FILE_BYTES)
+    if len(data) == SHORT_FILE_BYTES:
+        data += os.read(fd, os.fstat(fd).st_size)
     os.close(fd)
     return data
 

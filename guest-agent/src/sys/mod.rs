@@ -247,6 +247,13 @@ pub(crate) fn enter_folder(folder: &File) -> io::Result<()> {
     check(unsafe { libc::fchdir(folder.as_raw_fd()) }).map(drop)
 }
 
+/// The kernel's own limit shrinks with memory, and a child that is not root cannot raise it.
+pub(crate) fn allow_processes(count: u32) -> io::Result<()> {
+    let limit = libc::rlimit { rlim_cur: count.into(), rlim_max: count.into() };
+    // SAFETY: the pointer is valid.
+    check(unsafe { libc::setrlimit(libc::RLIMIT_NPROC, &limit) }).map(drop)
+}
+
 /// Has the child lead a session, under these limits, with `passed` as descriptors 3 and up.
 pub(crate) fn configure_child(
     command: &mut Command,
