@@ -70,14 +70,16 @@ impl<D: Disk> Block<D> {
         let Chain { mut reader, mut writer } = chain;
         let writable = writer.remaining();
         // The last writable byte takes the status. Without one, not even an error can be told.
-        let Some(data_len) = writable.checked_sub(1) else { return Ok(Outcome::Used(0)) };
+        let Some(mut status_byte) = writer.split_off_last_byte() else {
+            return Ok(Outcome::Used(0));
+        };
 
         let status = match reader.header::<RequestHeader>()? {
             Some(header) => match BLOCK.operation(header.kind.get()) {
                 Some(VIRTIO_BLK_T_IN) if reader.remaining() == 0 => {
-                    self.read(header.sector.get(), data_len, &mut writer)?
+                    self.read(header.sector.get(), &mut writer)?
                 }
-                Some(VIRTIO_BLK_T_OUT) if data_len == 0 && self.disk.is_writable() => {
+                Some(VIRTIO_BLK_T_OUT) if writer.remaining() == 0 && self.disk.is_writable() => {
                     self.write(header.sector.get(), &mut reader)?
                 }
                 Some(_) => STATUS_IO_ERROR,
@@ -86,15 +88,13 @@ impl<D: Disk> Block<D> {
             None => STATUS_IO_ERROR,
         };
 
+        status_byte.write(&[status])?;
         // The used length may only cover bytes that were written, counting from the first.
-        let written = if writer.remaining() == 1 { writable } else { 0 };
-        writer.skip_to_last(1)?;
-        writer.write(&[status])?;
-        Ok(Outcome::Used(written))
+        Ok(Outcome::Used(if writer.remaining() == 0 { writable } else { 0 }))
     }
 
-    fn read(&mut self, sector: u64, len: usize, writer: &mut Writer<'_>) -> Result<u8, Fault> {
-        self.copy(sector, len, writer.longest_segment(), |disk, offset, buffer| {
+    fn read(&mut self, sector: u64, writer: &mut Writer<'_>) -> Result<u8, Fault> {
+        self.copy(sector, writer.remaining(), writer.longest_segment(), |disk, offset, buffer| {
             match disk.read_at(offset, buffer) {
                 Ok(()) => writer.write(buffer).map(|()| true),
                 Err(_) => Ok(false),

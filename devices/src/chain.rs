@@ -121,14 +121,14 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// Moves on, leaving the bytes as they are, until only `tail` of them remain.
-    pub(crate) fn skip_to_last(&mut self, tail: usize) -> Result<(), Fault> {
-        let mut to_skip = self.remaining().saturating_sub(tail);
-        while to_skip > 0 {
-            let (_, len) = self.0.advance(to_skip)?;
-            to_skip = to_skip.saturating_sub(len);
-        }
-        Ok(())
+    /// Makes the last byte, if there is one, a writer of its own.
+    pub(crate) fn split_off_last_byte(&mut self) -> Option<Self> {
+        let (address, len) = self.0.list.pop_back()?;
+        let rest = len.checked_sub(1)?;
+        self.0.keep(address, rest);
+        let mut last = Segments::new(self.0.memory);
+        last.keep(self.0.memory.checked_offset(address, rest)?, 1);
+        Some(Self(last))
     }
 }
 
@@ -148,10 +148,14 @@ impl<'a> Segments<'a> {
         if !self.memory.check_range(descriptor.addr(), len) {
             return Err(Fault::BufferAddress);
         }
-        if len > 0 {
-            self.list.push_back((descriptor.addr(), len));
-        }
+        self.keep(descriptor.addr(), len);
         Ok(())
+    }
+
+    fn keep(&mut self, address: GuestAddress, len: usize) {
+        if len > 0 {
+            self.list.push_back((address, len));
+        }
     }
 
     fn remaining(&self) -> usize {

@@ -211,9 +211,10 @@ impl<D: Device> Mmio<D> {
         match offset {
             // A driver may stop using a queue at any time.
             VIRTIO_MMIO_QUEUE_READY if value == 0 => {
-                *ring = Ring::default();
+                ring.ready = false;
                 return Ok(());
             }
+            VIRTIO_MMIO_QUEUE_READY if ring.ready => return Ok(()),
             VIRTIO_MMIO_QUEUE_READY => changed.ready = true,
             VIRTIO_MMIO_QUEUE_NUM => {
                 changed.size = value.try_into().map_err(|_| Fault::QueueSize)?;

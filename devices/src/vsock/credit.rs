@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 use super::packet::Header;
 use crate::surface::BUFFER_BYTES;
 
+/// Beyond this, a guest that is behind could not be told from one that claims to be ahead.
+const MAX_UNREAD: u32 = u32::MAX / 2;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Credit {
     /// Bytes accepted from the guest.
@@ -24,7 +27,7 @@ impl Credit {
     pub(super) fn observe(&mut self, header: &Header) -> bool {
         self.guest_buffer = header.buf_alloc.get();
         self.guest_read = header.fwd_cnt.get();
-        self.unread().cast_signed() >= 0
+        self.unread() <= MAX_UNREAD
     }
 
     /// Counts `len` bytes from the guest. False if it had no credit for them.
@@ -38,7 +41,7 @@ impl Credit {
 
     /// How many bytes the guest has room for.
     pub(super) fn sendable(&self) -> u32 {
-        self.guest_buffer.saturating_sub(self.unread())
+        self.guest_buffer.min(MAX_UNREAD).saturating_sub(self.unread())
     }
 
     pub(super) fn spend(&mut self, len: u32) {

@@ -6,23 +6,16 @@ use std::rc::Rc;
 
 use oncevm_devices::{Block, Disk};
 
+use crate::disk::*;
 use crate::driver::*;
 use crate::hosts::{DISK_SECTORS, PatternDisk, pattern};
 
-pub(crate) const READ: u32 = 0;
-const OK: u8 = 0;
-const IO_ERROR: u8 = 1;
-pub(crate) const UNSUPPORTED: u8 = 2;
 const UNTOUCHED: u8 = 0xee;
 
 type BlockDriver<D = PatternDisk> = Driver<Block<D>>;
 
 pub(crate) fn started() -> BlockDriver {
     Driver::started(Block::new(PatternDisk::default()))
-}
-
-pub(crate) fn header(kind: u32, sector: u64) -> Vec<u8> {
-    [u64::from(kind).to_le_bytes(), sector.to_le_bytes()].concat()
 }
 
 /// Runs one request, and returns its status and the bytes before that.
@@ -94,6 +87,13 @@ fn a_segment_over_the_advertised_size_fails() {
 }
 
 #[test]
+fn a_status_that_shares_a_descriptor_does_not_count_towards_the_segment() {
+    let mut driver = started();
+    let out = driver.allocate(&header(READ, 0), 0);
+    assert!(request(&mut driver, &[out], 256 << 10, &[]) == (OK, pattern(0, 256 << 10)));
+}
+
+#[test]
 fn writes_fail_and_other_requests_are_unsupported() {
     let mut driver = started();
     for (kind, status) in [(1, IO_ERROR), (4, UNSUPPORTED), (8, UNSUPPORTED), (!0, UNSUPPORTED)] {
@@ -160,7 +160,7 @@ fn write(is_writable: bool, sector: u64, len: usize, cut: usize, reply: usize) -
     let disk = MemoryDisk(Rc::new(RefCell::new(vec![0; 1 << 20])), is_writable);
     let mut driver = Driver::started(Block::new(disk.clone()));
     assert_eq!(driver.get(DEVICE_FEATURES) & (1 << 5) == 0, is_writable);
-    let out = driver.scatter(&[header(1, sector), pattern(1, len)].concat(), &[cut], 0);
+    let out = driver.scatter(&[header(STORE, sector), pattern(1, len)].concat(), &[cut], 0);
     (request(&mut driver, &out, reply, &[]).0, disk.0.take())
 }
 

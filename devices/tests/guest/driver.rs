@@ -31,6 +31,7 @@ pub(crate) const INDIRECT: u16 = 4;
 pub(crate) const MEMORY_END: u64 = 32 << 20;
 /// Where `allocate` starts. Rings lie below.
 pub(crate) const HEAP: u64 = 1 << 20;
+const GAP: [u8; 7] = *b"\xfeguard\xfe";
 
 /// An address, a length and flags.
 pub(crate) type Buffer = (u64, u32, u16);
@@ -50,13 +51,21 @@ pub(crate) struct Driver<D: Device> {
     pub(crate) mmio: Mmio<D>,
     pub(crate) memory: GuestMemoryMmap,
     pub(crate) rings: Vec<Ring>,
+    /// What `start` makes of each queue, if the device allows so much.
+    pub(crate) queue_size: u16,
     heap: u64,
 }
 
 impl<D: Device> Driver<D> {
     pub(crate) fn new(device: D) -> Self {
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), MEMORY_END as usize)]);
-        Self { mmio: Mmio::new(device), memory: memory.unwrap(), rings: Vec::new(), heap: HEAP }
+        Self {
+            mmio: Mmio::new(device),
+            memory: memory.unwrap(),
+            rings: Vec::new(),
+            queue_size: u16::MAX,
+            heap: HEAP,
+        }
     }
 
     pub(crate) fn started(device: D) -> Self {
@@ -70,7 +79,7 @@ impl<D: Device> Driver<D> {
         self.rings.clear();
         for index in 0.. {
             self.set(QUEUE_SELECT, index).unwrap();
-            let size = self.get(QUEUE_SIZE_MAX) as u16;
+            let size = self.queue_size.min(self.get(QUEUE_SIZE_MAX) as u16);
             if size == 0 {
                 break;
             }
@@ -152,13 +161,25 @@ impl<D: Device> Driver<D> {
     /// Places `bytes` with a gap behind them, so that neighbours are never contiguous.
     pub(crate) fn allocate(&mut self, bytes: &[u8], flags: u16) -> Buffer {
         let len = bytes.len() as u64;
-        if self.heap + len > MEMORY_END {
+        let with_gap = len + GAP.len() as u64;
+        if self.heap + with_gap > MEMORY_END {
             self.heap = HEAP;
         }
         let address = self.heap;
-        self.heap += len + 7;
+        self.heap += with_gap;
         self.memory.write_slice(bytes, GuestAddress(address)).unwrap();
+        self.poke(address + len, GAP);
         (address, len as u32, flags)
+    }
+
+    pub(crate) fn allocated(&self) -> u64 {
+        self.heap - HEAP
+    }
+
+    pub(crate) fn assert_no_overrun(&self, buffers: &[Buffer]) {
+        for &(address, len, _) in buffers {
+            assert_eq!(self.peek::<[u8; 7]>(address + u64::from(len)), GAP);
+        }
     }
 
     /// Like `allocate`, but in one buffer more than there are `cuts`.

@@ -4,12 +4,22 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
 use std::rc::Rc;
+use std::sync::LazyLock;
 
 use oncevm_devices::{Disk, Stream};
 
 /// Bytes `start..start + len` of an endless sequence in which a misplaced run shows.
 pub(crate) fn pattern(start: usize, len: usize) -> Vec<u8> {
-    (start..start + len).map(|at| (at ^ (at >> 8) ^ (at >> 16)) as u8).collect()
+    // A prime, so that no power of two is a whole number of periods.
+    const PERIOD: usize = 65_521;
+    static CYCLE: LazyLock<Vec<u8>> =
+        LazyLock::new(|| (0..PERIOD).map(|at| (at ^ (at >> 8)) as u8).collect());
+    let mut bytes = Vec::with_capacity(len);
+    while bytes.len() < len {
+        let rest = &CYCLE[(start % PERIOD + bytes.len()) % PERIOD..];
+        bytes.extend_from_slice(&rest[..rest.len().min(len - bytes.len())]);
+    }
+    bytes
 }
 
 pub(crate) const DISK_SECTORS: u64 = 4096;

@@ -1,8 +1,10 @@
 //! The devices as a guest meets them: every test goes through the real registers and rings.
 
 mod block;
+mod disk;
 mod driver;
 mod hosts;
+mod model;
 mod random;
 mod registers;
 mod rings;

@@ -2,10 +2,8 @@
 
 use std::mem;
 
-use oncevm_devices::{Block, Device, Vsock};
-
-use crate::driver::*;
-use crate::hosts::{PatternDisk, Pipe, pattern};
+use crate::hosts::pattern;
+use crate::model::{self, Choices};
 use crate::socket::*;
 
 /// A linear congruential generator, of which only the high bits are used.
@@ -135,43 +133,42 @@ fn both_directions_arrive_intact_in_any_interleaving() {
     }
 }
 
-/// Whatever a driver does, the device neither panics nor reaches a state that it cannot restore.
-fn survives_garbage<D: Device>(device: impl Fn() -> D, request: &[u8]) {
-    for seed in 0..200 {
-        let (mut driver, mut random) = (Driver::started(device()), Random(seed));
-        for _ in 0..100 {
-            let queue = random.below(driver.rings.len());
-            let ring = driver.rings[queue];
-            let value = random.pick(&[0, 1, 2, 3, 5, 7, 11, 15, 64, 0x1000, u32::MAX]);
-            match random.below(12) {
-                0 => drop(driver.set(4 * random.below(0x44) as u64, value)),
-                1 => driver.migrate(device()),
-                2 => {
-                    let area = random.pick(&[ring.descriptors, ring.available, ring.used]);
-                    driver.poke(area + random.below(64) as u64, value);
-                }
-                _ => {
-                    let mut bytes = request.to_vec();
-                    bytes[random.below(request.len())] = value as u8;
-                    let out = driver.allocate(&bytes, 0);
-                    let reply = (2 * HEAP, random.pick(&[0, 1, 45, 513]), WRITE);
-                    driver.offer(queue, random.pick(&[&[out][..], &[reply], &[out, reply]]));
-                    if driver.kick(queue).is_err() {
-                        driver.start();
-                    }
-                }
-            }
-        }
+/// Runs `model` on as many random inputs as `seeds`. A failure's output ends with its seed.
+fn explore(seeds: u64, model: fn(&mut Choices<'_>)) {
+    for seed in 0..seeds {
+        println!("seed {seed}");
+        let mut random = Random(seed);
+        let bytes: Vec<u8> = (0..600).map(|_| random.below(256) as u8).collect();
+        model(&mut Choices::new(&bytes));
     }
 }
 
 #[test]
-fn block_survives_garbage() {
-    survives_garbage(|| Block::new(PatternDisk::default()), &crate::block::header(0, 0));
+fn registers_follow_their_model() {
+    explore(100, model::registers::check);
 }
 
 #[test]
-fn vsock_survives_garbage() {
-    let request = Packet { op: REQUEST, ..Socket::listening().data(b"payload") };
-    survives_garbage(|| Vsock::new(Pipe::default()), &request.encode());
+fn rings_follow_their_model() {
+    explore(60, model::rings::check);
+}
+
+#[test]
+fn block_follows_its_model() {
+    explore(60, model::block::check);
+}
+
+#[test]
+fn vsock_follows_its_model() {
+    explore(150, model::vsock::check);
+}
+
+#[test]
+fn devices_survive_garbage() {
+    explore(60, model::garbage::check);
+}
+
+#[test]
+fn devices_survive_any_saved_state_that_they_accept() {
+    explore(100, model::saved::check);
 }

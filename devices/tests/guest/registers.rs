@@ -88,11 +88,23 @@ fn a_ring_must_be_aligned_and_in_memory() {
 
 #[test]
 fn a_ready_queue_cannot_change() {
-    for register in [QUEUE_SIZE, QUEUE_READY, 0x80, 0x84, 0x90, 0x94, 0xa0, 0xa4] {
+    for register in [QUEUE_SIZE, 0x80, 0x84, 0x90, 0x94, 0xa0, 0xa4] {
         let mut driver = fresh();
         driver.enable_queue(16, RINGS).unwrap();
         assert_eq!(driver.set(register, 16), Err(Fault::QueueChanged));
     }
+}
+
+#[test]
+fn the_ready_bit_changes_nothing_else() {
+    let mut driver = fresh();
+    driver.enable_queue(16, RINGS).unwrap();
+    let before = driver.mmio.save();
+    for ready in [1, 0, 0, 1] {
+        assert_eq!(driver.set(QUEUE_READY, ready), Ok(false));
+        assert_eq!(driver.get(QUEUE_READY), ready);
+    }
+    assert_eq!(driver.mmio.save(), before);
 }
 
 #[test]

@@ -6,7 +6,8 @@ use std::rc::Rc;
 use oncevm_devices::{Block, Fault};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-use crate::block::{READ, header, started};
+use crate::block::started;
+use crate::disk::{READ, header};
 use crate::driver::*;
 use crate::hosts::{PatternDisk, pattern};
 

@@ -52,7 +52,7 @@ impl Packet {
         fields.concat()
     }
 
-    fn decode(bytes: &[u8]) -> Self {
+    pub(crate) fn decode(bytes: &[u8]) -> Self {
         let field = |at: usize, len: usize| {
             bytes[at..at + len].iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
         };

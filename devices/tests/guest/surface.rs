@@ -3,7 +3,8 @@
 use oncevm_devices::surface::{DEVICES, DeviceSurface, REGISTERS, TRANSPORT_FEATURES};
 use oncevm_devices::{Block, Device, Vsock};
 
-use crate::block::{self, header, request};
+use crate::block::{self, request};
+use crate::disk::{UNSUPPORTED, header};
 use crate::driver::*;
 use crate::hosts::{PatternDisk, Pipe};
 use crate::socket::*;
@@ -59,7 +60,7 @@ fn the_listed_block_requests_are_those_supported() {
     let listed = codes(described(&driver));
     let supported = (0..32).filter(|&kind| {
         let out = driver.allocate(&header(kind, 0), 0);
-        request(&mut driver, &[out], 0, &[]).0 != block::UNSUPPORTED
+        request(&mut driver, &[out], 0, &[]).0 != UNSUPPORTED
     });
     assert_eq!(supported.collect::<Vec<_>>(), listed);
 }

@@ -156,6 +156,18 @@ fn a_huge_buffer_with_huge_credit_gets_one_ordinary_packet() {
 }
 
 #[test]
+fn a_guest_with_a_vast_buffer_is_not_reset_for_being_far_behind() {
+    let mut socket = Socket::connected();
+    socket.buf_alloc = u32::MAX;
+    socket.fwd_cnt = (1 << 31) + 3;
+    socket.send(&socket.packet(CREDIT_UPDATE));
+    socket.host().to_guest.extend(b"four");
+    assert_eq!(socket.receive_bytes(), b"fo");
+    socket.send(&socket.packet(CREDIT_UPDATE));
+    assert_eq!(socket.receive_ops(), SILENCE);
+}
+
+#[test]
 fn pending_replies_are_bounded_and_never_hold_up_data() {
     let mut socket = Socket::connected();
     for port in 0..200 {

@@ -1,0 +1,16 @@
+//! Guests that do whatever their input says, and check the device against a model of it.
+//!
+//! The seeded tests feed them random bytes, and the targets in `fuzz/` feed them a fuzzer's.
+
+pub(crate) mod block;
+mod choices;
+pub(crate) mod garbage;
+pub(crate) mod registers;
+pub(crate) mod rings;
+pub(crate) mod saved;
+pub(crate) mod vsock;
+
+pub(crate) use choices::Choices;
+
+/// A run ends after placing this many bytes, to stay quick and never reuse a live buffer.
+const MAX_ALLOCATED: u64 = 2 << 20;
