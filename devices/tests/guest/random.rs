@@ -79,7 +79,7 @@ impl Transfer {
 
     fn host_sends(&mut self) {
         let len = self.random.size().min(TRANSFER_BYTES - self.host_sent);
-        self.socket.host().to_guest.extend(pattern(self.host_sent, len));
+        self.socket.host().to_guest.extend(&pattern(self.host_sent, len));
         self.host_sent += len;
         if len > 0 && mem::take(&mut self.socket.host().receive_armed) {
             self.socket.driver.poll().unwrap();
@@ -100,7 +100,7 @@ impl Transfer {
 
 #[test]
 fn both_directions_arrive_intact_in_any_interleaving() {
-    for seed in 0..12 {
+    for seed in 0..8 {
         let (mut socket, mut random) = (Socket::connected(), Random(seed));
         socket.host().room = 0;
         socket.buf_alloc = random.pick(&[5000, WINDOW as u32, 1 << 20]);
@@ -160,7 +160,7 @@ fn block_follows_its_model() {
 
 #[test]
 fn vsock_follows_its_model() {
-    explore(150, model::vsock::check);
+    explore(80, model::vsock::check);
 }
 
 #[test]

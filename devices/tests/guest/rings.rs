@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::rc::Rc;
 
-use oncevm_devices::{Block, Fault};
+use oncevm_devices::{Block, Fault, Mmio};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::block::started;
@@ -105,7 +105,14 @@ fn an_empty_queue_raises_no_interrupt() {
 #[test]
 fn full_queues_are_served_in_order_past_the_index_wrap() {
     let mut driver = started();
-    for _ in 0..257 {
+    let mut state = serde_json::to_value(driver.mmio.save()).unwrap();
+    let start = u16::MAX - 300;
+    state["registers"]["rings"][0]["position"] = start.into();
+    let (device, state) =
+        (Block::new(PatternDisk::default()), serde_json::from_value(state).unwrap());
+    driver.mmio = Mmio::restore(device, state, &driver.memory).unwrap();
+    (driver.rings[0].next_available, driver.rings[0].next_used) = (start, start);
+    for _ in 0..3 {
         let heads: Vec<u16> = (0..256).map(|_| driver.offer(0, &[(HEAP, 0, 0)])).collect();
         assert_eq!(driver.kick(0), Ok(true));
         assert!(heads.into_iter().all(|head| driver.take_used(0) == Some((head, 0))));

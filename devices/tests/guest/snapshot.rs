@@ -89,6 +89,20 @@ fn restore_checks_registers_as_a_guests_writes_are_checked() {
 }
 
 #[test]
+fn restore_accepts_vsock_state_at_its_bounds() {
+    for mut socket in [Socket::listening(), Socket::connected()] {
+        socket.host().room = 0;
+        for port in 0..64 {
+            socket.send(&Packet { from: (3, port), ..socket.packet(0) });
+        }
+        for packet in [socket.data(&pattern(0, WINDOW)), socket.packet(0)] {
+            socket.send(&packet);
+            socket.migrate();
+        }
+    }
+}
+
+#[test]
 fn restore_refuses_vsock_state_beyond_its_bounds() {
     let route = json!({ "guest_port": 1, "remote_cid": 2, "remote_port": 1, "socket_type": 1 });
     let mut closed = Socket::connected();

@@ -51,7 +51,7 @@ pub(crate) fn check(choices: &mut Choices<'_>) {
             6..10 if socket.posted.len() < 16 => post(&mut socket, choices),
             10..12 if model.host_wrote < MAX_ALLOCATED as usize => {
                 let len = size(choices);
-                socket.host().to_guest.extend(pattern(model.host_wrote, len));
+                socket.host().to_guest.extend(&pattern(model.host_wrote, len));
                 model.host_wrote += len;
             }
             12 => socket.host().room = size(choices),

@@ -1,0 +1,52 @@
+//! The limits, and that the largest lawful messages are within them.
+
+use oncevm_protocol::session::{MAX_PROGRESS, Reply, Tag};
+use oncevm_protocol::*;
+
+#[test]
+fn the_limits_change_only_on_purpose() {
+    assert_eq!([MAX_CHUNK, MAX_PROGRESS], [65_536, 32_768]);
+    assert_eq!([MAX_FRAME_TO_HOST, MAX_FRAME_TO_GUEST], [65_600, 16_777_216]);
+    assert_eq!(MAX_ERROR_BYTES, 262_144);
+}
+
+#[test]
+fn the_agents_largest_messages_fit_a_frame() {
+    let (chunk, half) = (&[0xff; MAX_CHUNK], &[0xff; MAX_PROGRESS]);
+    let exit = Some(Exit { ending: Ending::Signal(u8::MAX), peak_memory_bytes: u64::MAX });
+    for message in [
+        ToHost::Output(Stream::Stderr, chunk),
+        ToHost::File(JobFile::Program, chunk),
+        ToHost::Reply(Tag::MAX, Reply::Bytes(chunk, Some(true))),
+        ToHost::Reply(
+            Tag::MAX,
+            Reply::Progress { stdout: half, stderr: half, has_gap: true, exit },
+        ),
+    ] {
+        let mut decoder = holding(&message, MAX_FRAME_TO_HOST);
+        assert!(decoder.message() == Ok(Some(message)));
+    }
+}
+
+#[test]
+fn a_frame_may_be_as_long_as_the_limit_and_no_longer() {
+    let message = || ToHost::Failure("four");
+    assert_eq!(holding(&message(), 6).message(), Ok(Some(message())));
+    assert_eq!(holding(&message(), 5).message::<ToHost>(), Err(Error::TooLong(6)));
+}
+
+#[test]
+fn a_length_within_the_limit_reserves_nothing() {
+    let mut decoder = Decoder::new(MAX_FRAME_TO_GUEST);
+    decoder.fill(&(MAX_FRAME_TO_GUEST as u32).to_le_bytes()[..]).unwrap();
+    assert_eq!(decoder.message::<ToGuest>(), Ok(None));
+    assert_eq!(decoder.fill(std::io::repeat(0)).unwrap(), 16 << 10);
+}
+
+fn holding(message: &ToHost, limit: usize) -> Decoder {
+    let (mut frame, mut decoder) = (Vec::new(), Decoder::new(limit));
+    encode(message, &mut frame).unwrap();
+    decoder.reserve(frame.len());
+    assert_eq!(decoder.fill(&frame[..]).unwrap(), frame.len());
+    decoder
+}
