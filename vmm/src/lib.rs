@@ -13,6 +13,8 @@ mod control;
 mod counters;
 mod disk;
 mod error;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod host;
 mod kick;
 mod pages;

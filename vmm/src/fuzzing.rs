@@ -1,0 +1,29 @@
+//! The way in for `fuzz/`, which has no KVM.
+
+use std::fs::File;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+
+use vm_memory::GuestMemoryMmap;
+
+use crate::bus::Devices;
+use crate::disk::HostDisk;
+use crate::scratch::Scratch;
+use crate::template::SavedVm;
+
+/// Decodes a saved machine and restores its devices, with `file` behind every disk.
+///
+/// Returns its encoding as it was decoded, and as it is saved again.
+pub fn reload(bytes: &[u8], file: Arc<File>, memory: &GuestMemoryMmap) -> Option<[Vec<u8>; 2]> {
+    let mut saved: SavedVm = postcard::from_bytes(bytes).ok()?;
+    let decoded = saved.encode("").ok()?;
+    let mut disks = HostDisk::read_only(std::slice::from_ref(&file)).ok()?;
+    saved.devices.check_disks(&disks).ok()?;
+    if let Some(state) = saved.devices.scratch.clone() {
+        let scratch = Scratch::new(state, file.clone(), file).ok()?;
+        disks.push(HostDisk::Scratch(Arc::new(Mutex::new(scratch))));
+    }
+    let (channel, _peer) = UnixStream::pair().ok()?;
+    saved.devices = Devices::restore(&saved.devices, channel, disks, memory).ok()?.save();
+    Some([decoded, saved.encode("").ok()?])
+}
