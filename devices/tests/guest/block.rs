@@ -127,6 +127,23 @@ fn a_request_with_no_room_for_a_status_is_handed_back() {
 }
 
 #[test]
+fn a_long_request_reaches_the_disk_in_parts_of_64_kib() {
+    let reads = Rc::new(RefCell::new(0));
+    let counted = reads.clone();
+    let before_read = Box::new(move || {
+        *counted.borrow_mut() += 1;
+        Ok(())
+    });
+    let mut driver = Driver::started(Block::new(PatternDisk { before_read, ..Default::default() }));
+    assert_eq!((read(&mut driver, 0, 256 << 10).0, reads.take()), (OK, 4));
+}
+
+#[test]
+fn a_disk_that_does_not_implement_writing_refuses_it() {
+    assert!(PatternDisk::default().write_at(0, &[1]).is_err());
+}
+
+#[test]
 fn a_host_error_fails_the_request() {
     let before_read = Box::new(|| Err(ErrorKind::Other.into()));
     let mut driver = Driver::started(Block::new(PatternDisk { before_read, ..Default::default() }));

@@ -57,7 +57,7 @@ pub(crate) struct PipeState {
     /// How many more bytes `send` will take.
     pub(crate) room: usize,
     pub(crate) at_end: bool,
-    /// What the next call fails with.
+    /// What the next call fails with. `send` tells `WriteZero` by taking nothing.
     pub(crate) error: Option<ErrorKind>,
     pub(crate) closed: bool,
     /// Set by `WouldBlock`: an edge-triggered watch promises an event only then.
@@ -72,6 +72,9 @@ impl Stream for Pipe {
     fn send(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let mut pipe = self.0.borrow_mut();
         assert!(!pipe.closed);
+        if pipe.error.take_if(|kind| *kind == ErrorKind::WriteZero).is_some() {
+            return Ok(0);
+        }
         pipe.error.take().map_or(Ok(()), Err)?;
         if pipe.room == 0 {
             pipe.send_armed = true;

@@ -281,10 +281,12 @@ fn a_half_closed_guest_keeps_the_other_direction() {
 
 #[test]
 fn a_broken_stream_resets_the_connection() {
-    let sending = Socket::connected();
-    sending.host().error = Some(ErrorKind::BrokenPipe);
-    let packet = sending.data(b"x");
-    assert_resets(sending, &packet);
+    for error in [ErrorKind::BrokenPipe, ErrorKind::WriteZero] {
+        let sending = Socket::connected();
+        sending.host().error = Some(error);
+        let packet = sending.data(b"x");
+        assert_resets(sending, &packet);
+    }
 
     // With a backlog the flush meets the error; without one, the receive does.
     for backlog in [&b"stuck"[..], b""] {

@@ -1,4 +1,4 @@
-//! Seeded random sequences, with save and restore at any point.
+//! Seeded random walks, with save and restore at any point.
 
 use std::mem;
 
