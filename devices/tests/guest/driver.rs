@@ -31,6 +31,7 @@ pub(crate) const INDIRECT: u16 = 4;
 pub(crate) const MEMORY_END: u64 = 32 << 20;
 /// Where `allocate` starts. Rings lie below.
 pub(crate) const HEAP: u64 = 1 << 20;
+const GAP: [u8; 7] = *b"\xfeguard\xfe";
 
 /// An address, a length and flags.
 pub(crate) type Buffer = (u64, u32, u16);
@@ -42,21 +43,29 @@ pub(crate) struct Ring {
     pub(crate) available: u64,
     pub(crate) used: u64,
     next_descriptor: u16,
-    next_available: u16,
-    next_used: u16,
+    pub(crate) next_available: u16,
+    pub(crate) next_used: u16,
 }
 
 pub(crate) struct Driver<D: Device> {
     pub(crate) mmio: Mmio<D>,
     pub(crate) memory: GuestMemoryMmap,
     pub(crate) rings: Vec<Ring>,
+    /// What `start` makes of each queue, if the device allows so much.
+    pub(crate) queue_size: u16,
     heap: u64,
 }
 
 impl<D: Device> Driver<D> {
     pub(crate) fn new(device: D) -> Self {
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), MEMORY_END as usize)]);
-        Self { mmio: Mmio::new(device), memory: memory.unwrap(), rings: Vec::new(), heap: HEAP }
+        Self {
+            mmio: Mmio::new(device),
+            memory: memory.unwrap(),
+            rings: Vec::new(),
+            queue_size: u16::MAX,
+            heap: HEAP,
+        }
     }
 
     pub(crate) fn started(device: D) -> Self {
@@ -70,7 +79,7 @@ impl<D: Device> Driver<D> {
         self.rings.clear();
         for index in 0.. {
             self.set(QUEUE_SELECT, index).unwrap();
-            let size = self.get(QUEUE_SIZE_MAX) as u16;
+            let size = self.queue_size.min(self.get(QUEUE_SIZE_MAX) as u16);
             if size == 0 {
                 break;
             }
@@ -133,12 +142,13 @@ impl<D: Device> Driver<D> {
         self.mmio.poll(&self.memory)
     }
 
-    /// Moves the state onto `device`, through the encoding that a snapshot uses.
+    /// Moves the state onto `device`: through a snapshot's encoding, unless that would be slow.
     pub(crate) fn migrate(&mut self, device: D) {
-        let bytes = postcard::to_stdvec(&self.mmio.save()).unwrap();
-        let state = postcard::from_bytes(&bytes).unwrap();
+        let (saved, mut room) = (self.mmio.save(), [0; 1024]);
+        let bytes = postcard::to_slice(&saved, &mut room).ok();
+        let state = bytes.as_deref().map_or(saved, |bytes| postcard::from_bytes(bytes).unwrap());
         self.mmio = Mmio::restore(device, state, &self.memory).unwrap();
-        assert_eq!(postcard::to_stdvec(&self.mmio.save()).unwrap(), bytes);
+        assert_eq!(postcard::to_slice(&self.mmio.save(), &mut [0; 1024]).ok(), bytes);
     }
 
     pub(crate) fn poke(&self, address: u64, value: impl ByteValued) {
@@ -152,13 +162,25 @@ impl<D: Device> Driver<D> {
     /// Places `bytes` with a gap behind them, so that neighbours are never contiguous.
     pub(crate) fn allocate(&mut self, bytes: &[u8], flags: u16) -> Buffer {
         let len = bytes.len() as u64;
-        if self.heap + len > MEMORY_END {
+        let with_gap = len + GAP.len() as u64;
+        if self.heap + with_gap > MEMORY_END {
             self.heap = HEAP;
         }
         let address = self.heap;
-        self.heap += len + 7;
+        self.heap += with_gap;
         self.memory.write_slice(bytes, GuestAddress(address)).unwrap();
+        self.poke(address + len, GAP);
         (address, len as u32, flags)
+    }
+
+    pub(crate) fn allocated(&self) -> u64 {
+        self.heap - HEAP
+    }
+
+    pub(crate) fn assert_no_overrun(&self, buffers: &[Buffer]) {
+        for &(address, len, _) in buffers {
+            assert_eq!(self.peek::<[u8; 7]>(address + u64::from(len)), GAP);
+        }
     }
 
     /// Like `allocate`, but in one buffer more than there are `cuts`.

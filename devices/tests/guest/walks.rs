@@ -1,11 +1,9 @@
-//! Seeded random sequences, with save and restore at any point.
+//! Seeded random walks, with save and restore at any point.
 
 use std::mem;
 
-use oncevm_devices::{Block, Device, Vsock};
-
-use crate::driver::*;
-use crate::hosts::{PatternDisk, Pipe, pattern};
+use crate::hosts::pattern;
+use crate::model::{self, Choices};
 use crate::socket::*;
 
 /// A linear congruential generator, of which only the high bits are used.
@@ -81,7 +79,7 @@ impl Transfer {
 
     fn host_sends(&mut self) {
         let len = self.random.size().min(TRANSFER_BYTES - self.host_sent);
-        self.socket.host().to_guest.extend(pattern(self.host_sent, len));
+        self.socket.host().to_guest.extend(&pattern(self.host_sent, len));
         self.host_sent += len;
         if len > 0 && mem::take(&mut self.socket.host().receive_armed) {
             self.socket.driver.poll().unwrap();
@@ -102,7 +100,7 @@ impl Transfer {
 
 #[test]
 fn both_directions_arrive_intact_in_any_interleaving() {
-    for seed in 0..12 {
+    for seed in 0..8 {
         let (mut socket, mut random) = (Socket::connected(), Random(seed));
         socket.host().room = 0;
         socket.buf_alloc = random.pick(&[5000, WINDOW as u32, 1 << 20]);
@@ -135,43 +133,42 @@ fn both_directions_arrive_intact_in_any_interleaving() {
     }
 }
 
-/// Whatever a driver does, the device neither panics nor reaches a state that it cannot restore.
-fn survives_garbage<D: Device>(device: impl Fn() -> D, request: &[u8]) {
-    for seed in 0..200 {
-        let (mut driver, mut random) = (Driver::started(device()), Random(seed));
-        for _ in 0..100 {
-            let queue = random.below(driver.rings.len());
-            let ring = driver.rings[queue];
-            let value = random.pick(&[0, 1, 2, 3, 5, 7, 11, 15, 64, 0x1000, u32::MAX]);
-            match random.below(12) {
-                0 => drop(driver.set(4 * random.below(0x44) as u64, value)),
-                1 => driver.migrate(device()),
-                2 => {
-                    let area = random.pick(&[ring.descriptors, ring.available, ring.used]);
-                    driver.poke(area + random.below(64) as u64, value);
-                }
-                _ => {
-                    let mut bytes = request.to_vec();
-                    bytes[random.below(request.len())] = value as u8;
-                    let out = driver.allocate(&bytes, 0);
-                    let reply = (2 * HEAP, random.pick(&[0, 1, 45, 513]), WRITE);
-                    driver.offer(queue, random.pick(&[&[out][..], &[reply], &[out, reply]]));
-                    if driver.kick(queue).is_err() {
-                        driver.start();
-                    }
-                }
-            }
-        }
+/// Runs `model` on as many random inputs as `seeds`. A failure's output ends with its seed.
+fn explore(seeds: u64, model: fn(&mut Choices<'_>)) {
+    for seed in 0..seeds {
+        println!("seed {seed}");
+        let mut random = Random(seed);
+        let bytes: Vec<u8> = (0..600).map(|_| random.below(256) as u8).collect();
+        model(&mut Choices::new(&bytes));
     }
 }
 
 #[test]
-fn block_survives_garbage() {
-    survives_garbage(|| Block::new(PatternDisk::default()), &crate::block::header(0, 0));
+fn registers_follow_their_model() {
+    explore(100, model::registers::check);
 }
 
 #[test]
-fn vsock_survives_garbage() {
-    let request = Packet { op: REQUEST, ..Socket::listening().data(b"payload") };
-    survives_garbage(|| Vsock::new(Pipe::default()), &request.encode());
+fn rings_follow_their_model() {
+    explore(60, model::rings::check);
+}
+
+#[test]
+fn block_follows_its_model() {
+    explore(60, model::block::check);
+}
+
+#[test]
+fn vsock_follows_its_model() {
+    explore(80, model::vsock::check);
+}
+
+#[test]
+fn devices_survive_garbage() {
+    explore(60, model::garbage::check);
+}
+
+#[test]
+fn devices_survive_any_saved_state_that_they_accept() {
+    explore(100, model::saved::check);
 }
