@@ -1,8 +1,10 @@
 //! The `oncevm` command.
 
 mod doctor;
+mod grants;
 mod image;
 mod progress;
+mod publish;
 mod run;
 mod serve;
 mod shell;

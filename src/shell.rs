@@ -1,6 +1,7 @@
 //! `oncevm shell`: a terminal in a sandbox.
 
 use std::io::{self, IsTerminal, Read, Write};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use oncevm_executor::{Attach, Ceilings, Job, Process, Sandbox, SandboxSpec};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 
 use crate::run::{self, SIGNALED, TIMED_OUT, duration, pair};
-use crate::{Failure, set, tell, workbench};
+use crate::{Failure, grants, publish, set, tell, workbench};
 
 const SHELL: [&str; 3] = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
 /// The sandbox outlives the shell by this much, so that its changes are not lost with it.
@@ -20,6 +21,7 @@ const EXAMPLES: &str = "\
 Examples:
   oncevm shell
   oncevm shell python --dir . -p pytest --patch work.patch
+  oncevm shell python --egress pypi.org,files.pythonhosted.org --publish 8000
 
 Without a terminal, it runs the commands on its standard input.";
 
@@ -35,25 +37,31 @@ pub(crate) struct Arguments {
     /// Set an environment variable
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = pair)]
     env: Vec<(String, String)>,
+    /// Make a port of the guest reachable on this host's loopback. 0:PORT takes any free one
+    #[arg(long, value_name = "[HOST_PORT:]PORT", value_parser = publish::ports)]
+    publish: Vec<(u16, u16)>,
     #[command(flatten)]
     workbench: workbench::Flags,
+    #[command(flatten)]
+    grants: grants::Flags,
 }
 
 pub(crate) fn execute(arguments: &Arguments) -> Result<u8, Failure> {
-    let Arguments { image, lifetime, env, workbench } = arguments;
+    let Arguments { image, lifetime, env, publish, workbench, grants } = arguments;
     let project = workbench.project()?;
     let mut ceilings = Ceilings::default();
     (ceilings.time_ms, ceilings.lifetime_ms) = (u64::MAX, u64::MAX);
     let whole_life = lifetime.saturating_add(FOR_THE_DIFF);
     let mut spec = SandboxSpec::new(image).lifetime(whole_life).idle_timeout(whole_life);
     spec = set(
-        spec.packages(&workbench.packages),
+        spec.packages(&workbench.packages).grants(grants.names()),
         workbench.requirements()?,
         SandboxSpec::requirements,
     );
     spec = set(spec, project.as_ref(), SandboxSpec::project);
     spec = env.iter().fold(spec, |spec, (name, value)| spec.env(name, value));
-    let sandbox = workbench.executor(ceilings).start()?.sandbox(spec)?;
+    let sandbox = Arc::new(grants.define(workbench.executor(ceilings))?.start()?.sandbox(spec)?);
+    publish.iter().try_for_each(|ports| publish::publish(&sandbox, *ports))?;
 
     let stdin = io::stdin();
     let code = if stdin.is_terminal() && !workbench.patches_to_stdout() {

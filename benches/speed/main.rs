@@ -6,6 +6,10 @@ mod capacity;
 mod firecracker;
 mod fork;
 mod go;
+mod grants;
+#[allow(dead_code, reason = "it is shared with the tests")]
+#[path = "../../grants/tests/gateway/server.rs"]
+mod mock;
 mod packages;
 mod plot;
 #[allow(dead_code, reason = "only the bars are needed here")]
@@ -36,12 +40,13 @@ use crate::targets::HostKind;
 type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 type Part = fn(&Bench, &mut Samples) -> Outcome<()>;
 
-const PARTS: [(&str, Part); 10] = [
+const PARTS: [(&str, Part); 11] = [
     ("restore", restore::measure),
     ("python", requests::python),
     ("languages", requests::other_languages),
     ("work", requests::real_work),
     ("packages", packages::measure),
+    ("grants", grants::measure),
     ("go", go::measure),
     ("throughput", capacity::throughput),
     ("memory", capacity::memory),

@@ -29,6 +29,8 @@ pub struct Admitted<'a> {
     pub volume: Option<&'a str>,
     /// The packages that it names.
     pub packages: &'a [String],
+    /// The names of its grants, or of its sandbox's.
+    pub grants: &'a [String],
     /// The id of the sandbox that it runs in.
     pub sandbox: Option<&'a str>,
     /// How the code is run.

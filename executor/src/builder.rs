@@ -5,8 +5,9 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fmt, fs, thread};
+use std::{env, fmt, fs, io, thread};
 
+use oncevm_grants::Broker;
 use oncevm_image::{Progress, Silent, Store};
 use oncevm_vmm::Host;
 
@@ -19,7 +20,7 @@ use crate::programs::Programs;
 use crate::quota::Account;
 use crate::sandbox::Seats;
 use crate::volumes::Volumes;
-use crate::{Ceilings, Error, Executor, Quota};
+use crate::{Ceilings, Error, Executor, Grant, Network, Quota, Use};
 
 /// Settings for an [`Executor`].
 #[must_use]
@@ -35,6 +36,7 @@ pub struct Builder {
     bounds: Bounds,
     program_cache_mib: u64,
     allows_packages: bool,
+    broker: Broker,
     max_sandboxes: usize,
     name: Option<String>,
     in_process: bool,
@@ -62,6 +64,7 @@ impl Builder {
             },
             program_cache_mib: 512,
             allows_packages: false,
+            broker: Broker::default(),
             max_sandboxes: 64,
             name: None,
             in_process: false,
@@ -149,6 +152,28 @@ impl Builder {
         Self { allows_packages: is_allowed, ..self }
     }
 
+    /// Defines a grant, which a job gets only if it [asks for it](crate::Job::grants) by name, in any
+    /// letter case. A job that names a tenant can have only those of its [quota](Quota::grants).
+    pub fn grant(mut self, name: impl AsRef<str>, grant: Grant) -> Self {
+        self.broker.grants.insert(name.as_ref().to_ascii_lowercase(), grant);
+        self
+    }
+
+    /// Hears of each use of a grant, allowed or refused. If `hook` fails, the use is not made.
+    pub fn on_use(
+        mut self,
+        hook: impl Fn(&Use<'_>) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.broker.recorder = Box::new(hook);
+        self
+    }
+
+    /// Resolves names and connects for every grant, in place of the system.
+    pub fn network(mut self, network: impl Network + 'static) -> Self {
+        self.broker.network = Box::new(network);
+        self
+    }
+
     /// The most sandboxes at once, by default 64. Between them they also get no more than half of
     /// [`Self::memory_mib`]. One more is [`Error::Overloaded`].
     pub fn max_sandboxes(self, count: usize) -> Self {
@@ -194,6 +219,7 @@ impl Builder {
                 "it must be 1 to 63 letters, digits, \"-\" and \"_\"",
             ));
         }
+        self.check_grants()?;
         let host = Host::open()?;
         let store = Store::open(self.store.map_or_else(Store::default_path, Ok)?)?;
         // A killed executor may have left whole snapshots. A read-only store still serves.
@@ -209,6 +235,7 @@ impl Builder {
             tenants: self.tenants,
             allows_packages: self.allows_packages,
             volumes: Volumes::default(),
+            broker: self.broker.into(),
             seats: Seats::new(self.max_sandboxes, self.bounds.memory_mib / 2),
             name: self.name,
             admission: Admission::new(self.bounds),
@@ -222,6 +249,21 @@ impl Builder {
         });
         self.warm.iter().try_for_each(|(name, count)| executor.keep_warm(name, *count))?;
         Ok(executor)
+    }
+
+    fn check_grants(&self) -> Result<(), Error> {
+        for (name, grant) in &self.broker.grants {
+            Broker::check(name, grant)
+                .map_err(|why| Error::invalid(format!("grants.{name}"), why))?;
+        }
+        let mut given = self.tenants.values().flat_map(|account| &account.quota.grants);
+        match given.find(|name| !self.broker.grants.contains_key(*name)) {
+            Some(name) => Err(Error::invalid(
+                "grants",
+                format!("a tenant has {name:?}, which is not defined"),
+            )),
+            None => Ok(()),
+        }
     }
 }
 

@@ -100,7 +100,11 @@ pub(crate) fn language_of(
 
 fn recipes(store: &Store) -> Result<Vec<Recipe>, Error> {
     let stored = store.list()?.into_iter().map(|image| image.recipe().clone());
-    Ok(Recipe::builtins().into_iter().chain(stored).collect())
+    let mut builtins = Recipe::builtins();
+    // The browser runs Python too, but is no language of its own.
+    builtins
+        .sort_by_key(|recipe| recipe.language.as_ref().is_none_or(|it| it.interpreters.is_empty()));
+    Ok(builtins.into_iter().chain(stored).collect())
 }
 
 /// The program that a first line such as `#!/usr/bin/env -S python3 -u` names.

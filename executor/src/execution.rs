@@ -43,6 +43,7 @@ impl Execution<'_> {
             image_name: pool.image.name(),
             volume: pool.volume.as_ref().map(|volume| volume.digest()),
             packages: &job.packages,
+            grants: &job.grants,
             sandbox: *sandbox,
             mode: job.effective_mode(),
             code: job.code.as_deref(),

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
+use oncevm_grants::Broker;
 use oncevm_image::{Progress, Store};
 use oncevm_vmm::{Host, Template};
 
@@ -46,6 +47,7 @@ pub(crate) struct Shared {
     pub(crate) waiting_memory_kib: u64,
     pub(crate) allows_packages: bool,
     pub(crate) volumes: Volumes,
+    pub(crate) broker: Arc<Broker>,
     pub(crate) seats: Arc<Seats>,
     pub(crate) name: Option<String>,
 }
@@ -105,11 +107,12 @@ impl Executor {
     /// assert_eq!(run.status, Status::Cancelled);
     /// # Ok::<(), oncevm_executor::Error>(())
     /// ```
-    pub fn run_attached(&self, job: Job, attach: Attach<'_>) -> Result<Run, Error> {
+    pub fn run_attached(&self, mut job: Job, attach: Attach<'_>) -> Result<Run, Error> {
         let ceilings = self.0.ceilings_of(&job.tenant);
         let limits = ceilings.admit(&job, !attach.discards_output)?;
         let base = self.base_pool(&job)?;
         let recipe = base.image.recipe();
+        self.0.admit_grants(&mut job, recipe)?;
         let packages = self.packages_of(&job, recipe)?;
         let mut plan = Plan::new(&job, recipe, None, true)?;
         self.0.spend(&job.tenant)?;

@@ -27,6 +27,7 @@ mod error;
 mod execution;
 mod executor;
 mod golden;
+mod grants;
 mod inventory;
 mod job;
 mod json;
@@ -55,16 +56,21 @@ pub use error::Error;
 pub use executor::Executor;
 pub use inventory::{ImageInfo, PoolStats, Stats};
 pub use job::{Ceilings, Job, Mode};
+pub use oncevm_grants::{
+    Call, Egress, Grant, GrantError, Holder, Network, Secret, Stage, Upstream, Use,
+};
 pub use oncevm_image::Progress;
 pub use output::{Chunk, Stream};
 pub use project::Project;
 pub use quota::Quota;
 pub use run::{Run, RunError, Status, Usage};
-pub use sandbox::{Checkpoint, FileInfo, Process, ProcessOutput, Sandbox, SandboxSpec};
+pub use sandbox::{Checkpoint, FileInfo, Port, Process, ProcessOutput, Sandbox, SandboxSpec};
 
 /// What the project's own service and benchmarks need. It may change in any release.
 #[doc(hidden)]
 pub mod unstable {
+    pub use oncevm_grants::Broker;
+
     pub use crate::golden::Blueprint;
     pub use crate::job::{Request, as_utf8, parse};
     pub use crate::plan::{job_frames, pool_frames};

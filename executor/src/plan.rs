@@ -24,6 +24,11 @@ pub(crate) fn settings(recipe: &Recipe, volume: Option<&Volume>) -> Settings {
         processes: recipe.machine.processes,
         main_file: main_file(recipe),
         runner_files: Vec::from_iter(runner.map(|it| (it.file_name().into(), it.source.clone()))),
+        start: recipe
+            .machine
+            .start
+            .as_ref()
+            .map(|it| program(it, &[], environment(recipe, volume))),
         runner: warm_runner(recipe, None).filter(|_| volume.is_none()),
         cached: recipe.machine.cached.clone(),
         user: recipe.machine.user.unwrap_or(USUAL_USER),
@@ -139,6 +144,7 @@ impl Plan {
                     "args": job.args,
                     "env": (!job.env.is_empty()).then_some(&env),
                     "entrypoint": job.called_function(),
+                    "has_files": !job.files.is_empty(),
                 });
                 let program = cold.then(|| runner_program(runner, env, &job.args, "cold"));
                 (program, Some(format!("{description}\n")))

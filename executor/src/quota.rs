@@ -14,6 +14,7 @@ pub struct Quota {
     pub(crate) max_running: Option<NonZero<usize>>,
     pub(crate) max_sandboxes: Option<usize>,
     pub(crate) allows_packages: Option<bool>,
+    pub(crate) grants: Vec<String>,
     rate: Option<(Duration, NonZero<u32>)>,
 }
 
@@ -43,6 +44,12 @@ impl Quota {
     /// Takes the place of [`crate::Builder::allow_packages`].
     pub fn allow_packages(self, is_allowed: bool) -> Self {
         Self { allows_packages: Some(is_allowed), ..self }
+    }
+
+    /// Adds [grants](crate::Builder::grant) that its jobs may ask for. By default it has none.
+    pub fn grants(mut self, names: impl IntoIterator<Item: AsRef<str>>) -> Self {
+        self.grants.extend(names.into_iter().map(|name| name.as_ref().to_ascii_lowercase()));
+        self
     }
 
     /// One job or sandbox for each `interval`, of which `burst` can be saved up. More are

@@ -8,6 +8,7 @@ use oncevm_protocol::ToGuest;
 use oncevm_protocol::session::Request;
 
 use crate::execution::Execution;
+use crate::grants::{self, Access};
 use crate::plan::{self, Plan};
 use crate::pool::Instance;
 use crate::session::{Scope, Session, SessionVenue};
@@ -26,7 +27,7 @@ pub(crate) fn carry_out(
     execution.announce(&mut attach, run)?;
     let (job, recipe) = (execution.job, execution.pool.image.recipe());
     let mut frames = instance.seed_frame()?;
-    if job.files.is_empty() && !job.diff {
+    if job.files.is_empty() && !job.diff && job.grants.is_empty() {
         if job.code.is_none() && recipe.language.is_some() {
             plan::push(&mut frames, &ToGuest::NoSource);
         }
@@ -34,9 +35,13 @@ pub(crate) fn carry_out(
         return execution.carry_out(venue, plan, attach, run).map(drop);
     }
 
-    let session = Session::start(instance.clone(), 0, ())?;
+    let access =
+        execution.shared.access(&job.tenant, &job.grants, |it| it.run = Some(run.id.clone()));
+    let gateway = access.as_ref().map(Access::gateway);
+    let session = Session::start(instance.clone(), 0, access)?;
     let keeps_runner = job.code.is_some();
     plan::push(&mut frames, &ToGuest::OpenSession { now: plan::now(), keeps_runner });
+    gateway.iter().for_each(|_| Access::listen(&mut frames));
     let main_file = plan::main_path(recipe);
     // The source shows in a diff only if it is one of the job's files too.
     let hidden: Option<PathBuf> = main_file.clone().filter(|path| job.shadows(path));
@@ -48,6 +53,7 @@ pub(crate) fn carry_out(
     let work = || {
         venue.prepare(|session| {
             session.send_frames(&frames)?;
+            gateway.map(|gateway| grants::serve(session, gateway)).transpose()?;
             job.send_files(session, hidden.as_deref())
         });
         let has_run = execution.carry_out(&mut venue, plan, attach, run)?;

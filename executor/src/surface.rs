@@ -1,5 +1,6 @@
 //! Everything that a guest can reach, for `oncevm surface`.
 
+use oncevm_grants::{CLOSED_NETWORKS, LIMITS, PORT, ROUTES};
 use oncevm_protocol::session::Reply;
 use oncevm_protocol::{MAX_FRAME_TO_HOST, ToHost};
 pub use oncevm_vmm::surface::{Entry, Section};
@@ -24,6 +25,21 @@ pub fn sections() -> Vec<Section> {
             "agent_replies",
             "In a session, one for each request of the host.",
             named(variants::<Reply>()),
+        ),
+        Section::new(
+            "gateway_requests",
+            format!("Only with grants: one on each connection to port {PORT} of the guest's loopback."),
+            ROUTES,
+        ),
+        Section::new(
+            "gateway_limits",
+            "Beside those of each grant.",
+            LIMITS.map(|(name, most)| (name, format!("at most {most}"))),
+        ),
+        Section::new(
+            "closed_networks",
+            "Egress refuses these unless its grant lists them. IPv4 in IPv6 counts as IPv4.",
+            CLOSED_NETWORKS,
         ),
     ]);
     sections

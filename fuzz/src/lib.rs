@@ -13,6 +13,7 @@ mod model;
 mod socket;
 
 mod frames;
+mod gateway;
 #[cfg(fuzzing)]
 mod machine;
 mod snapshot;
@@ -39,6 +40,10 @@ pub fn vsock(input: &[u8]) {
 
 pub fn frames(input: &[u8]) {
     one_of(&frames::CHECKS, input);
+}
+
+pub fn gateway(input: &[u8]) {
+    one_of(&[gateway::check], input);
 }
 
 pub fn snapshot_state(input: &[u8]) {

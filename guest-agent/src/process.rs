@@ -33,7 +33,7 @@ impl Process {
         terminal: Option<[u16; 2]>,
         settings: &Settings,
     ) -> io::Result<Self> {
-        let (name, arguments) = program.arguments.split_first().ok_or(ErrorKind::NotFound)?;
+        let mut command = users_command(program, settings)?;
         let pipe = || users_pipe(settings.user);
         let (stdin, outputs, far_ends) = match terminal {
             Some(size) => {
@@ -50,9 +50,6 @@ impl Process {
             }
         };
 
-        let mut command = Command::new(name);
-        command.args(arguments).env_clear().envs(program.environment.iter().cloned());
-        command.current_dir(paths::WORKSPACE).uid(settings.user[0]).gid(settings.user[1]);
         let [input, output, errors] = &far_ends;
         command.stdin(input.try_clone()?).stdout(output.try_clone()?).stderr(errors.try_clone()?);
 
@@ -87,6 +84,28 @@ impl Process {
         let peak_memory_bytes = peak_kib.parse::<u64>().ok()?.checked_mul(1024)?;
         Some(Exit { ending: Ending::Code(code.parse().ok()?), peak_memory_bytes })
     }
+}
+
+fn users_command(program: &Program, settings: &Settings) -> io::Result<Command> {
+    let (name, arguments) = program.arguments.split_first().ok_or(ErrorKind::NotFound)?;
+    let mut command = Command::new(name);
+    command.args(arguments).env_clear().envs(program.environment.iter().cloned());
+    command.current_dir(paths::WORKSPACE).uid(settings.user[0]).gid(settings.user[1]);
+    Ok(command)
+}
+
+/// Its output goes to a file, since what it leaves running may write on.
+pub(crate) fn run_to_its_end(program: &Program, settings: &Settings) -> io::Result<()> {
+    let (mut command, log) = (users_command(program, settings)?, File::create(paths::START_LOG)?);
+    command.stdin(File::open("/dev/null")?).stdout(log.try_clone()?).stderr(log);
+    sys::configure_child(&mut command, settings.processes, Vec::new(), false);
+    let status = command.status()?;
+    if status.success() {
+        return Ok(());
+    }
+    let log = std::fs::read(paths::START_LOG)?;
+    let tail = String::from_utf8_lossy(&log[log.len().saturating_sub(1500)..]);
+    Err(io::Error::other(format!("{status}: {tail}")))
 }
 
 /// What a shell says of a command that cannot be run, and how it ends.

@@ -65,6 +65,9 @@ impl<'a> Server<'a> {
         settings.cached.iter().try_for_each(|path| warmth::cache(path.as_ref()))?;
         server.events.control(EPOLL_CTL_ADD, &server.link.socket, EPOLLIN | EPOLLET, HOST)?;
         server.events.control(EPOLL_CTL_ADD, &server.child_signals, EPOLLIN, CHILD)?;
+        if let Some(program) = &settings.start {
+            process::run_to_its_end(program, settings).to("run machine.start")?;
+        }
         if let Some(runner) = &settings.runner {
             server.warm_up(runner).to("warm the runner up")?;
         }

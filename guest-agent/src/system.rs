@@ -59,6 +59,8 @@ pub(crate) fn set_up(settings: &Settings) -> io::Result<()> {
         mount("/dev/vdb", paths::PACKAGES, "erofs", MS_RDONLY | MS_NOSUID | MS_NODEV, "")?;
         for (path, target) in links {
             Path::new(path).parent().map(fs::create_dir_all).transpose()?;
+            // The image may have a link of its own there.
+            let _ = fs::remove_file(path);
             symlink(target, path).to(format_args!("link {path}"))?;
         }
     }

@@ -97,14 +97,15 @@ pub(crate) fn prepare(pid: pid_t, has_forked: bool) -> io::Result<()> {
 }
 
 /// Asking costs the kernel far less than touching does.
-fn find_pages(page_map: &File, addresses: Range<usize>, is_it: impl Fn(u64) -> bool) -> io::Result<Vec<usize>> {
+fn find_pages(
+    page_map: &File,
+    addresses: Range<usize>,
+    is_it: impl Fn(u64) -> bool,
+) -> io::Result<Vec<usize>> {
     let mut entries = vec![[0; 8]; addresses.len() / PAGE];
     page_map.read_exact_at(entries.as_flattened_mut(), (addresses.start / PAGE * 8) as u64)?;
     let pages = addresses.step_by(PAGE).zip(entries);
-    Ok(pages
-        .filter(|(_, entry)| is_it(u64::from_ne_bytes(*entry)))
-        .map(|it| it.0)
-        .collect())
+    Ok(pages.filter(|(_, entry)| is_it(u64::from_ne_bytes(*entry))).map(|it| it.0).collect())
 }
 
 /// Writing a byte back is harmless only while no thread of the runner can change it.

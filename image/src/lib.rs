@@ -34,7 +34,7 @@ pub use guests::{Changed, Guests, Task};
 pub use host::tools::{MissingTool, missing_tools};
 pub use packages::{Ecosystem, Packages};
 pub use progress::{Progress, Silent};
-pub use recipe::{Language, Machine, Recipe, Root, Runner};
+pub use recipe::{Grants, Language, Machine, Recipe, Root, Runner};
 pub use store::Store;
 pub use store::image::Image;
 pub use store::kernels::Kernel;

@@ -13,6 +13,8 @@ pub struct Settings {
     pub main_file: Option<String>,
     /// Files for [`crate::paths::RUNNER`], as name and text.
     pub runner_files: Vec<(String, String)>,
+    /// What runs to its end before the runner starts, and may leave processes behind.
+    pub start: Option<Program>,
     /// The runner to start and keep warm.
     pub runner: Option<Program>,
     /// Files, or folders of them, to read into the page cache.

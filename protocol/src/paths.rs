@@ -18,5 +18,7 @@ pub const RESULT: &str = "/run/oncevm/job/result";
 pub const ERROR: &str = "/run/oncevm/job/error";
 /// What a compiler made of the source.
 pub const PROGRAM: &str = "/run/oncevm/job/program";
+/// The output of the image's start command, and of what that left running.
+pub const START_LOG: &str = "/run/oncevm/start.log";
 /// Where a dependency volume is mounted.
 pub const PACKAGES: &str = "/opt/packages";

@@ -15,7 +15,7 @@ pub const NO_REPLY: Tag = 0;
 /// The most of each output that one [`Reply::Progress`] has.
 pub const MAX_PROGRESS: usize = crate::MAX_CHUNK / 2;
 
-/// What the host asks for. It chooses the numbers of processes and of readers.
+/// What the host asks for. It chooses the numbers of processes, readers and connections.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request<'a> {
     /// Makes a file, folder or link as the user, with its parents. A failure shows at `Check`.
@@ -65,6 +65,20 @@ pub enum Request<'a> {
         /// If so, the requests that wait were the original's, and are dropped.
         is_copy: bool,
     },
+    /// Listens on this port of the guest's loopback.
+    Listen(u16),
+    /// Numbers the next connection there that has something to say, and answers as `Receive` does.
+    Accept(u32),
+    /// Connects to this port of the guest's loopback.
+    Connect(u32, u16),
+    /// The answer is [`Reply::Bytes`], once the connection has any. At its end there are none.
+    Receive(u32),
+    /// The answer comes when the connection has taken all of them.
+    Send(u32, #[serde(with = "serde_bytes")] &'a [u8]),
+    /// Lets the other end read an end-of-file, after all that was sent.
+    EndSending(u32),
+    /// The same, and drops what is known of it, and answers its requests that wait.
+    HangUp(u32),
 }
 
 /// How to start a process.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use oncevm_executor::{Ceilings, Executor, Job, Mode};
 
-use crate::{Failure, read_file, set, workbench};
+use crate::{Failure, grants, read_file, set, workbench};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -17,6 +17,7 @@ Examples:
   oncevm run python -c 'def handler(n): return n * 2' --inputs 21
   oncevm run python --mode command -- uname -a
   oncevm run python --dir . --patch fix.patch -p black --mode command -- black .
+  oncevm run bash --egress example.com -c 'curl -s https://example.com'
   echo '{\"language\": \"python\", \"code\": \"print(1)\"}' | oncevm run --request -
 
 The exit code is the program's: 128+N for a signal, 124 for a timeout, 125 if oncevm fails.";
@@ -92,6 +93,8 @@ pub(crate) struct Arguments {
     /// Copy a file into /workspace, under its own name or as NAME
     #[arg(short = 'f', long = "file", visible_alias = "files", value_name = "[NAME=]FILE")]
     files: Vec<PathBuf>,
+    #[command(flatten)]
+    pub(super) grants: grants::Flags,
 }
 
 impl Arguments {
@@ -136,7 +139,7 @@ impl Arguments {
         job = self.files.iter().try_fold(job, |job, file| add_file(job, file, &ceilings))?;
         job = set(job, self.workbench.requirements()?, Job::requirements);
         job = if self.workbench.wants_changes() { job.diff() } else { job };
-        Ok(job.packages(&self.workbench.packages).args(&self.args))
+        Ok(job.packages(&self.workbench.packages).grants(self.grants.names()).args(&self.args))
     }
 
     /// A job with the code, and the language that the positional arguments give.

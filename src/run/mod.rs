@@ -20,7 +20,7 @@ pub(crate) fn execute(arguments: Arguments) -> Result<u8, Failure> {
     if arguments.prints_json() && workbench.patches_to_stdout() {
         return Err("standard output cannot take both the response and the patch".into());
     }
-    let builder = workbench.executor(Ceilings::default());
+    let builder = arguments.grants.define(workbench.executor(Ceilings::default()))?;
     let executor = if arguments.in_process { builder.in_process() } else { builder }.start()?;
     let project = workbench.project()?;
     let job = set(arguments.job(&executor)?, project.as_ref(), Job::project);

@@ -1,4 +1,4 @@
-//! The audit log: one line of JSON as a run or a sandbox starts, and one as it ends.
+//! The audit log: one line of JSON as a run, a sandbox or a use of a grant starts, and one as it ends.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
-use oncevm_executor::{Admitted, Run, Sandbox};
+use oncevm_executor::{Admitted, Run, Sandbox, Stage, Use};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::call::Caller;
@@ -36,14 +37,14 @@ impl AuditLog {
         job: &Admitted,
         trace_id: Option<String>,
     ) -> io::Result<()> {
-        self.append("start", job.id, caller, self.describe(caller, job, trace_id))
+        self.append("start", job.id, caller.tenant.as_deref(), self.describe(caller, job, trace_id))
     }
 
     /// A background process has no limits, and no record of its end.
     pub(super) fn spawn(&self, caller: &Caller, job: &Admitted) -> io::Result<()> {
         let mut details = self.describe(caller, job, None);
         details["limits"] = Value::Null;
-        self.append("spawn", job.id, caller, details)
+        self.append("spawn", job.id, caller.tenant.as_deref(), details)
     }
 
     pub(super) fn sandbox_start(
@@ -57,14 +58,26 @@ impl AuditLog {
             "image": sandbox.image(),
             "image_name": sandbox.image_name(),
             "packages": sandbox.packages(),
+            "grants": sandbox.grants(),
             "parent": parent,
             "labels": sandbox.labels(),
         });
-        self.append("sandbox_start", sandbox.id(), caller, details)
+        self.append("sandbox_start", sandbox.id(), caller.tenant.as_deref(), details)
     }
 
     pub(super) fn sandbox_end(&self, caller: &Caller, id: &str, reason: &str) -> io::Result<()> {
-        self.append("sandbox_end", id, caller, json!({"reason": reason}))
+        self.append("sandbox_end", id, caller.tenant.as_deref(), json!({"reason": reason}))
+    }
+
+    pub(super) fn grant_use(&self, used: &Use, details: &Value) -> io::Result<()> {
+        let event = if matches!(used.stage, Stage::Ended { .. }) { "use_end" } else { "use" };
+        let id = used.holder.run.as_ref().or(used.holder.sandbox.as_ref());
+        let tenant = Some(&*used.holder.tenant).filter(|name| !name.is_empty());
+        self.append(event, id, tenant, details.clone())
+    }
+
+    pub(super) fn port(&self, caller: &Caller, sandbox: &str, details: Value) -> io::Result<()> {
+        self.append("port", sandbox, caller.tenant.as_deref(), details)
     }
 
     fn describe(&self, caller: &Caller, job: &Admitted, trace_id: Option<String>) -> Value {
@@ -82,7 +95,7 @@ impl AuditLog {
             "entrypoint": job.entrypoint,
             "code_hash": job.code.map(hash),
             "args_hash": hash(json!(job.args).to_string().as_bytes()),
-            "grants": [],
+            "grants": job.grants,
             "limits": {
                 "wall_ms": ms(job.wall_time),
                 "cpu_ms": job.cpu_time.map(ms),
@@ -110,12 +123,19 @@ impl AuditLog {
                 "usage": run.usage,
             })
         });
-        self.append("end", id, caller, details)
+        self.append("end", id, caller.tenant.as_deref(), details)
     }
 
-    fn append(&self, event: &str, id: &str, caller: &Caller, mut details: Value) -> io::Result<()> {
+    fn append(
+        &self,
+        event: &str,
+        id: impl Serialize,
+        tenant: Option<&str>,
+        mut details: Value,
+    ) -> io::Result<()> {
         let time = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
-        let mut record = json!({"format": FORMAT, "event": event, "time": time, "id": id, "tenant": caller.tenant});
+        let mut record =
+            json!({"format": FORMAT, "event": event, "time": time, "id": id, "tenant": tenant});
         if let (Some(record), Some(details)) = (record.as_object_mut(), details.as_object_mut()) {
             record.append(details);
         }

@@ -50,6 +50,7 @@ impl Call {
         let began = Instant::now();
         let route = if sandbox.is_some() { "/v1/sandboxes/{id}/runs" } else { "/v1/runs" };
         let trace = service.otlp.as_ref().map(|otlp| otlp.begin(route, &self.parent, &self.caller));
+        let _entered = trace.as_ref().map(RunTrace::enter);
         let started = OnceLock::new();
         let on_start = |job: &Admitted| -> io::Result<()> {
             if self.caller.budget.is_congested() {

@@ -8,6 +8,7 @@ mod http;
 mod sandboxes;
 mod telemetry;
 mod tokens;
+mod uses;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -23,11 +24,11 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 use tokio_rustls::TlsAcceptor;
 
+pub(crate) use config::Config;
 pub(crate) use tokens::print_new_token;
 
 use self::audit::AuditLog;
 use self::budget::Budgets;
-use self::config::Config;
 use self::sandboxes::Sandboxes;
 use self::telemetry::{Metrics, Otlp};
 use crate::progress::Lines;
@@ -56,8 +57,8 @@ pub(crate) struct Arguments {
 struct Service {
     config: Config,
     executor: Executor,
-    audit: Option<AuditLog>,
-    otlp: Option<Otlp>,
+    audit: Option<Arc<AuditLog>>,
+    otlp: Option<Arc<Otlp>>,
     metrics: Metrics,
     budgets: Budgets,
     sandboxes: Sandboxes,
@@ -77,6 +78,7 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<(), Failure> {
         .into());
     }
     let tls = config.tls.as_ref().map(http::tls_acceptor).transpose()?;
+    let builder = crate::set(config.executor()?, arguments.name.as_ref(), Builder::name);
     if arguments.check {
         match Executor::builder().start() {
             Ok(executor) => config.check_pools(&executor)?,
@@ -102,14 +104,15 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<(), Failure> {
     // A call to a sandbox may outlast its connection, and has a bound of its own.
     runtime.max_blocking_threads(config.http.max_connections.get().saturating_add(1 << 16));
     let runtime = runtime.enable_all().build()?;
-    let otlp = Otlp::from_environment()?;
-    let builder = crate::set(config.executor(), arguments.name.as_ref(), Builder::name);
+    let otlp = Otlp::from_environment()?.map(Arc::new);
+    let audit = config.audit.as_ref().map(AuditLog::open).transpose()?.map(Arc::new);
+    let builder = builder.on_use(uses::recorder(audit.clone(), otlp.clone()));
     let executor = builder.progress(Lines).build_in_background().start()?;
     // Rather now than at every request.
     executor.confinement()?;
     config.check_pools(&executor)?;
     let service = Arc::new(Service {
-        audit: config.audit.as_ref().map(AuditLog::open).transpose()?,
+        audit,
         metrics: Metrics::new(),
         budgets: Budgets::new(&config),
         sandboxes: Sandboxes::default(),
@@ -122,7 +125,7 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<(), Failure> {
     let outcome = runtime.block_on(serve(&service, address, tls));
     service.destroy_sandboxes();
     runtime.shutdown_timeout(LAST_WORDS);
-    service.otlp.iter().for_each(Otlp::flush);
+    service.otlp.iter().for_each(|otlp| otlp.flush());
     outcome
 }
 

@@ -9,10 +9,13 @@ use tokio::sync::Semaphore;
 
 use super::Service;
 use super::call::Caller;
+use super::telemetry::Adoption;
 use crate::tell;
 
 /// Each holds a thread for as long as the guest takes.
 const MAX_CALLS: usize = 32;
+/// To its ports. Each has two threads.
+const MAX_CONNECTIONS: usize = 64;
 /// For so many sandboxes that are gone, their tenant is still told why.
 const REMEMBERED: usize = 4096;
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
@@ -32,7 +35,9 @@ pub(super) struct Kept {
     /// The id of the sandbox that it is a copy of.
     pub(super) parent: Option<String>,
     pub(super) calls: Arc<Semaphore>,
+    pub(super) connections: Arc<Semaphore>,
     owner: Caller,
+    _span: Option<Adoption>,
 }
 
 impl Sandboxes {
@@ -71,8 +76,14 @@ impl Service {
         parent: Option<&str>,
     ) -> std::io::Result<Arc<Kept>> {
         self.audit.iter().try_for_each(|audit| audit.sandbox_start(caller, &sandbox, parent))?;
-        let (parent, calls) = (parent.map(String::from), Arc::new(Semaphore::new(MAX_CALLS)));
-        let kept = Arc::new(Kept { sandbox, parent, calls, owner: caller.clone() });
+        let kept = Arc::new(Kept {
+            _span: self.otlp.as_ref().map(|otlp| otlp.sandbox(&sandbox, caller.tenant.as_deref())),
+            sandbox,
+            parent: parent.map(String::from),
+            calls: Semaphore::new(MAX_CALLS).into(),
+            connections: Semaphore::new(MAX_CONNECTIONS).into(),
+            owner: caller.clone(),
+        });
         self.sandboxes.register().alive.insert(kept.sandbox.id().into(), kept.clone());
         Ok(kept)
     }

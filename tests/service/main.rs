@@ -5,7 +5,11 @@ mod client;
 mod clients;
 mod collector;
 mod fleet;
+mod grants;
 mod lifecycle;
+#[path = "../../grants/tests/gateway/server.rs"]
+mod mock;
+mod ports;
 mod requests;
 mod sandboxes;
 mod server;

@@ -7,7 +7,8 @@ use serde_json::json;
 use crate::collector::{Collector, Received};
 use crate::support::*;
 
-const TRACEPARENT: &str = "traceparent: 00-11111111111111111111111111111111-2222222222222222-01";
+pub(crate) const TRACEPARENT: &str =
+    "traceparent: 00-11111111111111111111111111111111-2222222222222222-01";
 
 fn text(value: &Option<AnyValue>) -> &str {
     match value.as_ref().and_then(|value| value.value.as_ref()) {
@@ -17,7 +18,7 @@ fn text(value: &Option<AnyValue>) -> &str {
 }
 
 #[track_caller]
-fn attribute<'a>(attributes: &'a [KeyValue], key: &str) -> &'a str {
+pub(crate) fn attribute<'a>(attributes: &'a [KeyValue], key: &str) -> &'a str {
     text(&attributes.iter().find(|it| it.key == key).unwrap().value)
 }
 

@@ -104,6 +104,7 @@ impl Blueprint {
             processes,
             main_file: None,
             runner_files: Vec::new(),
+            start: None,
             runner: None,
             cached: Vec::new(),
             user: [0, 0],

@@ -91,6 +91,7 @@ pub struct Job {
     pub(crate) packages: Vec<String>,
     pub(crate) requirements: Option<String>,
     pub(crate) diff: bool,
+    pub(crate) grants: Vec<String>,
     pub(crate) limits: AskedLimits,
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) tenant: String,
@@ -173,6 +174,12 @@ impl Job {
     /// Asks for [`crate::Run::changes`].
     pub fn diff(self) -> Self {
         Self { diff: true, ..self }
+    }
+
+    /// Asks for [grants](crate::Builder::grant) by name. Without any, the guest reaches nothing.
+    pub fn grants(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.grants.extend(names.into_iter().map(Into::into));
+        self
     }
 
     /// Attaches a label, which means nothing to the run itself.

@@ -54,6 +54,9 @@ pub struct Request {
     requirements: Option<String>,
     /// Whether to report `changes`.
     diff: Option<bool>,
+    /// Names of capabilities that the operator has configured for this tenant.
+    #[serde(default, deserialize_with = "few")]
+    grants: Option<Vec<String>>,
     limits: Option<AskedLimits>,
     /// Copied to the audit record and the trace.
     #[serde(default, deserialize_with = "few")]
@@ -98,6 +101,7 @@ impl Job {
             packages: request.packages.unwrap_or_default(),
             requirements: request.requirements,
             diff: request.diff.unwrap_or_default(),
+            grants: request.grants.unwrap_or_default(),
             limits: request.limits.unwrap_or_default(),
             labels: request.labels.unwrap_or_default(),
             tenant: String::new(),

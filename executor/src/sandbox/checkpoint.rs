@@ -78,7 +78,7 @@ impl Checkpoint {
     pub fn start(&self) -> Result<Sandbox, Error> {
         let Saved { maker, family, next_number, processes, loan, .. } = &*self.0;
         family.executor.0.spend(&family.tenant)?;
-        let mut sandbox = Sandbox::start(family, *next_number, || {
+        let restore = || {
             let mut frames = Vec::new();
             plan::push(&mut frames, &ToGuest::Seed(plan::entropy()?));
             frames.extend(session::frame(
@@ -86,7 +86,8 @@ impl Checkpoint {
                 Request::Thaw { now: plan::now(), is_copy: true },
             ));
             maker.restore_with(&frames)
-        })?;
+        };
+        let mut sandbox = Sandbox::start(family, *next_number, restore, |_| Ok(Vec::new()))?;
         let _active = sandbox.activity.begin()?;
         let adopted =
             processes.iter().map(|legacy| Process::new(legacy.clone(), &sandbox.activity));

@@ -88,6 +88,10 @@ impl Sandbox {
         if let Some(field) = job.package_field() {
             return Err(Error::invalid(field, "a sandbox gets its packages as it starts"));
         }
+        if !job.grants.is_empty() {
+            return Err(Error::invalid("grants", "a sandbox gets its grants as it starts"));
+        }
+        job.grants = family.grants.clone();
         let is_command = job.code.is_none() && job.inputs.is_none() && !job.args.is_empty();
         job.mode = job.mode.or(is_command.then_some(Mode::Command));
         job.image = Some(recipe.name.clone());

@@ -5,6 +5,7 @@ mod archive;
 mod checkpoint;
 mod commands;
 mod files;
+mod port;
 mod processes;
 mod seats;
 mod spec;
@@ -20,10 +21,12 @@ use oncevm_protocol::session::Request;
 use self::activity::Activity;
 pub use self::checkpoint::Checkpoint;
 pub use self::files::FileInfo;
+pub use self::port::Port;
 pub use self::processes::{Process, ProcessOutput};
 pub(crate) use self::seats::Seats;
 pub use self::spec::{SandboxRequest, SandboxSpec};
 use crate::executor::Shared;
+use crate::grants::{self, Access};
 use crate::pool::{Instance, Pool};
 use crate::quota::Account;
 use crate::session::{DESTROYED, Deadline, Owner, Session};
@@ -71,17 +74,20 @@ struct Family {
     env: BTreeMap<String, String>,
     labels: BTreeMap<String, String>,
     packages: Vec<String>,
+    grants: Vec<String>,
     lifetime: Duration,
     idle: Duration,
 }
 
 impl Executor {
     /// Starts a sandbox, and returns when it has its files.
-    pub fn sandbox(&self, spec: SandboxSpec) -> Result<Sandbox, Error> {
+    pub fn sandbox(&self, mut spec: SandboxSpec) -> Result<Sandbox, Error> {
         let (job, ceilings) = (&spec.job, self.0.ceilings_of(&spec.job.tenant));
         ceilings.check_contents(job)?;
         let (lifetime, idle) = spec.times(ceilings)?;
         let base = self.base_pool(job)?;
+        self.0.admit_grants(&mut spec.job, base.image.recipe())?;
+        let job = &spec.job;
         let packages = self.packages_of(job, base.image.recipe())?;
         self.0.spend(&job.tenant)?;
         let family = Arc::new(Family {
@@ -93,14 +99,23 @@ impl Executor {
             env: job.env.clone(),
             labels: job.labels.clone(),
             packages: job.packages.clone(),
+            grants: job.grants.clone(),
             lifetime,
             idle,
         });
-        let sandbox = Sandbox::start(&family, 0, || self.0.pools.take(&family.pool))?;
+        let open = |instance: &Instance| {
+            let mut frames = instance.seed_frame()?;
+            plan::push(
+                &mut frames,
+                &ToGuest::OpenSession { now: plan::now(), keeps_runner: false },
+            );
+            if !family.grants.is_empty() {
+                Access::listen(&mut frames);
+            }
+            Ok(frames)
+        };
+        let sandbox = Sandbox::start(&family, 0, || self.0.pools.take(&family.pool), open)?;
         let _active = sandbox.activity.begin()?;
-        let mut frames = sandbox.instance.seed_frame()?;
-        plan::push(&mut frames, &ToGuest::OpenSession { now: plan::now(), keeps_runner: false });
-        sandbox.session.send_frames(&frames)?;
         if !job.files.is_empty() {
             job.send_files(&sandbox.session, None).map_err(|error| match error {
                 Error::Guest { problem, .. } => Error::invalid("files", problem),
@@ -117,6 +132,7 @@ impl Sandbox {
         family: &Arc<Family>,
         first_number: u32,
         restore: impl FnOnce() -> Result<Instance, Error>,
+        first_frames: impl FnOnce(&Instance) -> Result<Vec<u8>, Error>,
     ) -> Result<Self, Error> {
         let (shared, tenant) = (&*family.executor.0, &family.tenant);
         let memory_mib = family.pool.maker.guest.memory_mib.into();
@@ -125,8 +141,13 @@ impl Sandbox {
         // It keeps the memory, but does not count as a running job.
         let memory = shared.enter(tenant, memory_mib, None)?.map(|(_, memory)| memory);
         let instance = Arc::new(restore()?);
-        let session = Session::start(instance.clone(), first_number, (seat, memory))?;
         let name = shared.name.as_ref().map(|name| format!("{name}.")).unwrap_or_default();
+        let id = name + &plan::new_id()?;
+        let access = shared.access(tenant, &family.grants, |it| it.sandbox = Some(id.clone()));
+        let gateway = access.as_ref().map(Access::gateway);
+        let session = Session::start(instance.clone(), first_number, (seat, memory, access))?;
+        session.send_frames(&first_frames(&instance)?)?;
+        gateway.map(|gateway| grants::serve(&session, gateway)).transpose()?;
         Ok(Self {
             activity: Activity::new(&session, family.idle),
             _lifetime: session.deadline(family.lifetime, TOO_OLD),
@@ -135,7 +156,7 @@ impl Sandbox {
             instance,
             checkpoint: None,
             family: family.clone(),
-            id: name + &plan::new_id()?,
+            id,
             started: Instant::now(),
             script: Mutex::default(),
             loan: Mutex::default(),
@@ -160,6 +181,11 @@ impl Sandbox {
     /// The packages that it was asked to have.
     pub fn packages(&self) -> &[String] {
         &self.family.packages
+    }
+
+    /// The names of its grants, which all its programs share.
+    pub fn grants(&self) -> &[String] {
+        &self.family.grants
     }
 
     /// Its labels.

@@ -39,6 +39,9 @@ pub struct SandboxRequest {
     packages: Option<Vec<String>>,
     /// The text of a requirements or lock file.
     requirements: Option<String>,
+    /// Names of capabilities that the operator has configured for this tenant.
+    #[serde(default, deserialize_with = "few")]
+    grants: Option<Vec<String>>,
     /// Variables for every program.
     #[serde(default, deserialize_with = "few")]
     env: Option<BTreeMap<String, String>>,
@@ -68,6 +71,7 @@ impl SandboxSpec {
             files: FileJson::uploads(request.files)?,
             packages: request.packages.unwrap_or_default(),
             requirements: request.requirements,
+            grants: request.grants.unwrap_or_default(),
             env: request.env.unwrap_or_default(),
             labels: request.labels.unwrap_or_default(),
             ..Job::default()
@@ -93,6 +97,11 @@ impl SandboxSpec {
     /// As [`Job::requirements`].
     pub fn requirements(self, text: impl Into<String>) -> Self {
         Self { job: self.job.requirements(text), ..self }
+    }
+
+    /// As [`Job::grants`], for all its programs. Each copy has them too, with limits of its own.
+    pub fn grants(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { job: self.job.grants(names), ..self }
     }
 
     /// Sets a variable for every program.

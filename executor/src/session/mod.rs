@@ -5,6 +5,7 @@
 mod link;
 mod process;
 mod reading;
+mod tunnel;
 mod writing;
 
 use std::collections::HashMap;
@@ -22,6 +23,7 @@ use rustix::event::{EventfdFlags, eventfd};
 pub(crate) use self::link::Peer;
 pub(crate) use self::process::{GRACE, Scope, SessionVenue};
 pub(crate) use self::reading::{Entries, Listed, Reader};
+pub(crate) use self::tunnel::Tunnel;
 pub(crate) use self::writing::{Upload, Writer};
 use crate::error::{Attempt, Error};
 use crate::pool::lock;

@@ -11,8 +11,12 @@ mod files;
 mod forks;
 mod functions;
 mod go;
+mod grants;
 mod limits;
 mod machine;
+#[path = "../../../grants/tests/gateway/server.rs"]
+#[allow(dead_code, reason = "it is shared")]
+mod mock;
 mod packages;
 mod python;
 mod random_changes;

@@ -2,6 +2,7 @@
 
 mod processes;
 mod reader;
+mod sockets;
 mod writer;
 
 use std::collections::HashMap;
@@ -14,6 +15,7 @@ use oncevm_protocol::{Decoder, Settings, ToGuest, ToHost};
 
 pub(crate) use self::processes::Processes;
 use self::reader::Reader;
+use self::sockets::Sockets;
 use self::writer::Writer;
 use crate::baseline::Baseline;
 use crate::link::Link;
@@ -30,6 +32,7 @@ pub(crate) struct Session<'a> {
     processes: Processes<'a>,
     writer: Writer,
     readers: HashMap<u32, Reader>,
+    sockets: Sockets,
     is_frozen: bool,
 }
 
@@ -43,7 +46,17 @@ impl<'a> Session<'a> {
     ) -> Self {
         let (user, writer, readers) = (settings.user, Writer::default(), HashMap::new());
         access_as(user);
-        Self { link, user, random, baseline, processes, writer, readers, is_frozen: false }
+        Self {
+            link,
+            user,
+            random,
+            baseline,
+            processes,
+            writer,
+            readers,
+            sockets: Sockets::default(),
+            is_frozen: false,
+        }
     }
 
     pub(crate) fn run(mut self, mut decoder: Decoder) -> io::Result<()> {
@@ -64,12 +77,22 @@ impl<'a> Session<'a> {
                 self.processes.answer_waiting(self.link)?;
             }
             self.link.flush()?;
-            if self.processes.work_until_readable(self.link.socket.as_raw_fd())?
-                && decoder.fill(&self.link.socket)? == 0
-            {
+            if self.work_until_readable()? && decoder.fill(&self.link.socket)? == 0 {
                 return Err(io::Error::other("the host hung up"));
             }
         }
+    }
+
+    /// Waits once, does what has become possible, and says whether the host has sent more.
+    fn work_until_readable(&mut self) -> io::Result<bool> {
+        let sockets = if self.is_frozen { Vec::new() } else { self.sockets.interests() };
+        let host = (self.link.socket.as_raw_fd(), libc::POLLIN);
+        let others = [host].into_iter().chain(sockets.iter().map(|it| (it.1, it.2)));
+        let ready = self.processes.work_until_any(others)?;
+        for ((event, ..), _) in sockets.iter().zip(&ready[1..]).filter(|(_, is_ready)| **is_ready) {
+            self.sockets.handle(*event, self.link)?;
+        }
+        Ok(ready[0])
     }
 
     fn handle(&mut self, tag: Tag, request: Request) -> io::Result<()> {
@@ -106,10 +129,23 @@ impl<'a> Session<'a> {
                 if is_copy {
                     (self.writer, self.readers) = Default::default();
                     self.processes.drop_requests();
+                    self.sockets.drop_connections();
                 }
                 self.is_frozen = false;
                 sys::run_in_batches()?;
             }
+            Request::Listen(port) => self.sockets.listen(port)?,
+            Request::Accept(number) => {
+                self.sockets.accept(number, tag);
+                return Ok(());
+            }
+            Request::Connect(number, port) => self.sockets.connect(number, port)?,
+            Request::Receive(number) => return self.sockets.receive(number, tag),
+            Request::Send(number, bytes) => {
+                return self.sockets.send(number, tag, bytes, self.link);
+            }
+            Request::EndSending(number) => self.sockets.end_sending(number, self.link)?,
+            Request::HangUp(number) => self.sockets.hang_up(number, self.link)?,
         }
         answer(self.link, tag, Reply::Done)
     }

@@ -51,7 +51,6 @@ struct Tracked {
 
 #[derive(Clone, Copy)]
 enum Event {
-    Host,
     Child,
     KernelLog,
     Leftover(RawFd),
@@ -188,15 +187,18 @@ impl<'a> Processes<'a> {
         Ok(())
     }
 
-    /// Waits once, does what has become possible, and says whether `host` is readable.
-    pub(super) fn work_until_readable(&mut self, host: RawFd) -> io::Result<bool> {
-        let interests = self.interests(host);
-        let ready = sys::poll(interests.iter().map(|(event, fd)| {
+    /// Waits once, does what has become possible, and says which of `others` are ready.
+    pub(super) fn work_until_any(
+        &mut self,
+        others: impl Iterator<Item = (RawFd, i16)>,
+    ) -> io::Result<Vec<bool>> {
+        let interests = self.interests();
+        let own = interests.iter().map(|(event, fd)| {
             (*fd, if matches!(event, Event::Input(_)) { POLLOUT } else { POLLIN })
-        }));
+        });
+        let mut ready = sys::poll(own.chain(others));
         for ((event, _), _) in interests.iter().zip(&ready).filter(|(_, is_ready)| **is_ready) {
             match *event {
-                Event::Host => {}
                 Event::Child => self.reap()?,
                 Event::KernelLog => self.count_kills()?,
                 Event::Leftover(fd) => self.leftovers.retain_mut(|file| {
@@ -215,12 +217,11 @@ impl<'a> Processes<'a> {
                 }
             }
         }
-        Ok(ready[0])
+        Ok(ready.split_off(interests.len()))
     }
 
-    fn interests(&self, host: RawFd) -> Vec<(Event, RawFd)> {
+    fn interests(&self) -> Vec<(Event, RawFd)> {
         let mut all = vec![
-            (Event::Host, host),
             (Event::KernelLog, self.kernel_log.as_raw_fd()),
             (Event::Child, self.child_signals.as_raw_fd()),
         ];

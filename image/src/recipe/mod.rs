@@ -32,6 +32,9 @@ pub struct Recipe {
     /// Environment variables for every program in the guest.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
+    /// What grants mean to the image.
+    #[serde(default, skip_serializing_if = "Grants::are_usual")]
+    pub grants: Grants,
     /// How to run source code, if the image is for a language.
     pub language: Option<Language>,
     /// Whether it came from this crate. The store keeps that apart, so no file can claim it.
@@ -101,6 +104,9 @@ pub struct Machine {
     /// Files that are in the guest's page cache in the snapshot. A folder stands for its files.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub cached: Vec<String>,
+    /// A command that runs before the snapshot, as the user. What it leaves running is in every VM.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start: Option<Vec<String>>,
     /// The user and the group that programs run as. By default 1000 and 1000.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<[u32; 2]>,
@@ -121,10 +127,28 @@ impl Default for Machine {
             processes: 256,
             kernel_arguments: String::new(),
             cached: Vec::new(),
+            start: None,
             user: None,
             scratch_mib: None,
             scratch_mib_per_second: None,
         }
+    }
+}
+
+/// What grants mean to an image. It gives none itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Grants {
+    /// Whether every other kind is refused, since the guest runs what it downloads.
+    pub egress_only: bool,
+    /// More variables for the programs of a job that has egress.
+    pub egress_env: BTreeMap<String, String>,
+}
+
+impl Grants {
+    fn are_usual(&self) -> bool {
+        *self == Self::default()
     }
 }
 

@@ -21,6 +21,7 @@ impl Recipe {
             Some(_) => check_foreign_env(&self.env)?,
             None => check_env("env", &self.env)?,
         }
+        check_env("grants.egress_env", &self.grants.egress_env)?;
         self.language.as_ref().map_or(Ok(()), check_language)
     }
 }
@@ -82,6 +83,7 @@ fn check_machine(machine: &Machine) -> Checked {
     let mut ids = machine.user.iter().flatten();
     ids.try_for_each(|id| check_range("machine.user", *id, 0..=u32::MAX - 1))?;
     machine.cached.iter().try_for_each(|path| check_path("machine.cached", path))?;
+    machine.start.iter().try_for_each(|command| check_command("machine.start", command))?;
     let arguments = &machine.kernel_arguments;
     let fits = arguments.len() <= 1024 && arguments.chars().all(|c| matches!(c, ' '..='~'));
     require(fits, "machine.kernel_arguments", arguments, "at most 1024 printable ASCII characters")

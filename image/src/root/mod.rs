@@ -20,7 +20,7 @@ use foreign::Source;
 use tree::Tree;
 
 /// Raise this when the same `[root]` section would now give a different disk.
-const BUILDER_VERSION: &str = "1";
+const BUILDER_VERSION: &str = "2";
 /// The modification time of every file: 2024-01-01. Not zero, which zip files cannot express.
 const FILE_TIME: i64 = 1_704_067_200;
 

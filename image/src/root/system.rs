@@ -1,5 +1,7 @@
 //! Supplies what Debian's installer and maintainer scripts, or a container runtime, would have.
 
+use std::fs;
+
 use super::tree::Tree;
 use crate::Error;
 use crate::host::files;
@@ -60,7 +62,18 @@ pub(super) fn complete(tree: &Tree) -> Result<(), Error> {
     // A package ships this as an empty folder, which its script then replaces.
     tree.remove("/var/run")?;
     SYMLINKS.iter().try_for_each(|(path, target)| tree.symlink(path, target))?;
+    bundle_certificates(tree)?;
     empty_folders(tree)
+}
+
+/// For a root that has the package ca-certificates.
+fn bundle_certificates(tree: &Tree) -> Result<(), Error> {
+    let folder = tree.resolve("/usr/share/ca-certificates/mozilla")?;
+    let Ok(entries) = fs::read_dir(&folder) else { return Ok(()) };
+    let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    let texts = paths.iter().filter(|path| !path.is_symlink()).flat_map(fs::read_to_string);
+    tree.write("/etc/ssl/certs/ca-certificates.crt", &texts.collect::<Vec<_>>().join("\n"))
 }
 
 pub(super) fn empty_folders(tree: &Tree) -> Result<(), Error> {

@@ -29,8 +29,8 @@ for module in sys.stdlib_module_names - OTHER_SYSTEMS - APPLICATIONS:
     importlib.import_module(module)
 
 UNCHECKED_HASH = (1).to_bytes(4, "little")
-# The C++ library's scripts for gdb, and the stand-in for pip that only fails.
-NEVER_USED = {"gcc", "gdb", "pip.py"}
+# The C++ library's scripts for gdb.
+NEVER_USED = {"gcc", "gdb"}
 sources = [it for it in pathlib.Path("/usr").rglob("*.py") if not NEVER_USED & set(it.parts)]
 assert len(sources) > 500
 for source in sources:

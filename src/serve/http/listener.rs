@@ -136,7 +136,11 @@ impl Connection {
         }
     }
 
-    async fn serve(mut self, stream: impl AsyncRead + AsyncWrite + Unpin, patience: Patience) {
+    async fn serve(
+        mut self,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        patience: Patience,
+    ) {
         let routes = TowerToHyperService::new(self.router);
         let answer = service_fn(|mut request: hyper::Request<_>| {
             patience.renew();
@@ -148,7 +152,8 @@ impl Connection {
         http.timer(TokioTimer::new()).header_read_timeout(self.timeout).max_buf_size(BUFFER_BYTES);
         // Bodies are then held, and so counted, until they are sent, and never copied.
         http.writev(true);
-        let mut connection = pin!(http.serve_connection(TokioIo::new(stream), answer));
+        let mut connection =
+            pin!(http.serve_connection(TokioIo::new(stream), answer).with_upgrades());
         // An error is the client's own business.
         tokio::select! {
             _ = &mut connection => return,

@@ -42,6 +42,7 @@ pub(super) fn document() -> Value {
     api.sandboxes();
     api.files();
     api.processes();
+    api.ports();
     for (route, id, summary, media_type, kind) in [
         ("get /healthz", "health", "Whether the service answers", "text/plain", "string"),
         (
@@ -161,6 +162,16 @@ impl Builder {
             "signalProcess",
             "Signal its process group",
         )["requestBody"] = body;
+    }
+
+    fn ports(&mut self) {
+        for method in ["get", "head", "post", "put", "patch", "delete", "options"] {
+            let (route, id) =
+                (format!("{method} ~/ports/{{port}}/{{path}}"), format!("{method}Port"));
+            let summary = "Pass a request to a server in the sandbox. The path may have slashes";
+            let responses = &mut self.operation(&route, &id, summary, Value::Null)["responses"];
+            *responses = json!({"default": {"description": "That server's answer, or a problem"}});
+        }
     }
 
     fn run(&mut self, path: &str, id: &str, summary: &str, example: Value) {

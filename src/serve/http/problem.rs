@@ -35,6 +35,7 @@ pub(super) enum Code {
     RateLimited,
     HostFault,
     ImageBuildFailed,
+    BadGateway,
     ImageNotReady,
     NotReady,
 }
@@ -63,6 +64,7 @@ impl Code {
             Self::ImageBuildFailed => {
                 ("image_build_failed", StatusCode::INTERNAL_SERVER_ERROR, None)
             }
+            Self::BadGateway => ("bad_gateway", StatusCode::BAD_GATEWAY, None),
             Self::ImageNotReady => ("image_not_ready", StatusCode::SERVICE_UNAVAILABLE, Some(5)),
             Self::NotReady => ("not_ready", StatusCode::SERVICE_UNAVAILABLE, Some(1)),
         }

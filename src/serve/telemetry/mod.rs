@@ -1,10 +1,12 @@
 //! OTLP traces and logs, and Prometheus metrics.
 
+mod grants;
 mod lines;
 mod metrics;
 mod otlp;
 mod trace;
 
+pub(super) use grants::Adoption;
 pub(super) use metrics::Metrics;
 pub(super) use otlp::Otlp;
 pub(super) use trace::{Parent, RunTrace};

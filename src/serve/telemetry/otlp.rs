@@ -3,6 +3,7 @@
 //! They work from bounded queues on threads of their own, and drop what does not fit.
 
 use std::env;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use opentelemetry::logs::LoggerProvider;
@@ -14,6 +15,7 @@ use opentelemetry_sdk::logs::{SdkLogger, SdkLoggerProvider};
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 use tokio::runtime::Runtime;
 
+use super::grants::Holders;
 use crate::Failure;
 
 const NAME: &str = "oncevm";
@@ -22,6 +24,7 @@ const FLUSH_LIMIT: Duration = Duration::from_secs(5);
 pub(crate) struct Otlp {
     pub(super) tracer: SdkTracer,
     pub(super) logger: Option<SdkLogger>,
+    pub(super) holders: Arc<Mutex<Holders>>,
     traces: SdkTracerProvider,
     logs: Option<SdkLoggerProvider>,
     /// For gRPC. It outlives the service's own, to send what the last runs left.
@@ -56,7 +59,7 @@ impl Otlp {
         });
         drop(entered);
         let (tracer, logger) = (traces.tracer(NAME), logs.as_ref().map(|logs| logs.logger(NAME)));
-        Ok(Some(Self { tracer, logger, traces, logs, _runtime: runtime }))
+        Ok(Some(Self { tracer, logger, holders: Arc::default(), traces, logs, _runtime: runtime }))
     }
 
     /// A collector that is away loses what is left.

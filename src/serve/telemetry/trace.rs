@@ -9,11 +9,11 @@ use oncevm_executor::{Admitted, Chunk, Error, Run, Stream};
 use opentelemetry::logs::{LogRecord, Logger, Severity};
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{Span, SpanBuilder, SpanKind, Status, TraceContextExt};
-use opentelemetry::{Context, KeyValue};
+use opentelemetry::{Context, ContextGuard, KeyValue};
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 
-use super::Otlp;
 use super::lines::Lines;
+use super::{Adoption, Otlp};
 use crate::serve::call::Caller;
 
 /// The W3C trace context that a request came with. One that is malformed counts as none.
@@ -24,6 +24,15 @@ impl Parent {
         let copy = |name: &str| Some((name.into(), headers.get(name)?.to_str().ok()?.into()));
         Self(["traceparent", "tracestate"].into_iter().filter_map(copy).collect())
     }
+
+    /// While the result lasts, it is the parent of this thread's spans that have no other.
+    pub(crate) fn enter(&self) -> ContextGuard {
+        self.context().attach()
+    }
+
+    fn context(&self) -> Context {
+        TraceContextPropagator::new().extract_with_context(&Context::new(), &self.0)
+    }
 }
 
 pub(crate) struct RunTrace<'a> {
@@ -32,6 +41,7 @@ pub(crate) struct RunTrace<'a> {
     tenant: Option<String>,
     /// The run's id, and when it got its VM.
     started: OnceLock<(String, SystemTime)>,
+    adoption: OnceLock<Adoption>,
     outputs: Mutex<[Lines; 2]>,
 }
 
@@ -42,7 +52,7 @@ impl Otlp {
         parent: &Parent,
         caller: &Caller,
     ) -> RunTrace<'_> {
-        let parent = TraceContextPropagator::new().extract_with_context(&Context::new(), &parent.0);
+        let parent = parent.context();
         let tenant = caller.tenant.clone().map(|name| KeyValue::new("oncevm.tenant", name));
         let span = SpanBuilder::from_name(format!("POST {route}"))
             .with_kind(SpanKind::Server)
@@ -57,6 +67,7 @@ impl Otlp {
             context: parent.with_span(span),
             tenant: caller.tenant.clone(),
             started: OnceLock::new(),
+            adoption: OnceLock::new(),
             outputs: Mutex::default(),
         }
     }
@@ -67,12 +78,19 @@ impl RunTrace<'_> {
         self.context.span().span_context().trace_id().to_string()
     }
 
+    /// As [`Parent::enter`].
+    pub(crate) fn enter(&self) -> ContextGuard {
+        self.context.clone().attach()
+    }
+
     pub(crate) fn wants_output(&self) -> bool {
         self.otlp.logger.is_some()
     }
 
     pub(crate) fn start(&self, job: &Admitted) {
         self.started.get_or_init(|| (job.id.into(), SystemTime::now()));
+        let holder = job.sandbox.unwrap_or(job.id);
+        self.adoption.get_or_init(|| self.otlp.adopt(holder, job.grants, self.context.clone()));
         let ours = [
             ("run.id", job.id),
             ("image.name", job.image_name),

@@ -114,7 +114,7 @@ func checkImports(file *ast.File, positions *token.FileSet, known []byte) error 
 	for _, spec := range file.Imports {
 		path, _ := strconv.Unquote(spec.Path.Value)
 		parts := strings.Split(path, "/")
-		isPrivate := slices.Contains(parts, "internal") || parts[0] == "vendor" || parts[0] == "oncevm"
+		isPrivate := slices.Contains(parts, "internal") || parts[0] == "vendor" || strings.HasPrefix(path, "oncevm/")
 		if path != "unsafe" && (isPrivate || !bytes.Contains(known, []byte("packagefile "+path+"="))) {
 			place := positions.Position(spec.Pos())
 			const problem = "%v: package %q is not in the standard library, nor among the job's `packages`"

@@ -49,6 +49,10 @@ pub(super) fn install(wanted: &Wanted, node: &str, site: &Site) -> Result<Usage,
     files::remove(&installed.join(".package-lock.json"))?;
     fs::rename(&installed, site.volume.path().join(modules)).context("move", &installed)?;
     run_scripts(&packages, site)?;
+    if !packages.contains_key("node_modules/oncevm") {
+        // The link below takes the place of the image's own.
+        site.volume.symlink("/node_modules/oncevm", "/usr/local/lib/node_modules/oncevm")?;
+    }
 
     let asked = wanted.root.dependencies.keys().filter(|name| !name.starts_with("@types/"));
     Ok(Usage {

@@ -1,6 +1,7 @@
 //! `/v1/sandboxes`: making, listing, forking and deleting them.
 
 pub(super) mod files;
+mod ports;
 pub(super) mod processes;
 mod visit;
 
@@ -10,7 +11,7 @@ use std::sync::atomic::Ordering;
 
 use axum::extract::{Request, State};
 use axum::response::Response;
-use axum::routing::{delete, get, post};
+use axum::routing::{any, delete, get, post};
 use axum::{Extension, Router};
 use oncevm_executor::{Sandbox, SandboxSpec};
 use schemars::JsonSchema;
@@ -23,6 +24,7 @@ use super::{Shared, body, json, runs};
 use crate::serve::Service;
 use crate::serve::call::Caller;
 use crate::serve::sandboxes::Kept;
+use crate::serve::telemetry::Parent;
 
 const MAX_COPIES: u32 = 256;
 
@@ -40,6 +42,9 @@ pub(super) fn routes() -> Router<Arc<Service>> {
         ("/processes/{process}/output", post(processes::read)),
         ("/processes/{process}/input", post(processes::write)),
         ("/processes/{process}/signal", post(processes::signal)),
+        ("/ports/{port}", any(ports::forward)),
+        ("/ports/{port}/", any(ports::forward)),
+        ("/ports/{port}/{*path}", any(ports::forward)),
     ];
     let router = Router::new().route("/v1/sandboxes", get(list).post(create));
     of_one.into_iter().fold(router, |router, (path, methods)| {
@@ -58,6 +63,7 @@ pub(super) struct Description {
     image_name: String,
     /// The sandbox that it is a copy of.
     parent: Option<String>,
+    grants: Vec<String>,
     labels: BTreeMap<String, String>,
     /// What remains of its lifetime.
     expires_in_ms: u64,
@@ -88,6 +94,7 @@ impl Description {
             image: sandbox.image().into(),
             image_name: sandbox.image_name().into(),
             parent: parent.clone(),
+            grants: sandbox.grants().into(),
             labels: sandbox.labels().clone(),
             expires_in_ms: sandbox.time_left().as_millis().try_into().unwrap_or(u64::MAX),
         }
@@ -104,7 +111,7 @@ async fn create(
     let (bytes, charge) =
         body::read(&caller, &head.headers, body, service.config.http.client_timeout()).await?;
     let start = move || {
-        let _charge = charge;
+        let _held = (charge, Parent::from_headers(&head.headers).enter());
         let spec =
             SandboxSpec::from_json(&{ bytes })?.tenant(caller.tenant.clone().unwrap_or_default());
         keep(&service, &caller, service.executor.sandbox(spec)?, None)
@@ -114,11 +121,13 @@ async fn create(
 
 async fn fork(visit: Visit, request: Request) -> Result<Response, Problem> {
     refuse_if_draining(&visit.service)?;
+    let parent = Parent::from_headers(request.headers());
     let ForkRequest { count } = visit.parse(request).await?;
     let count = Some(count.unwrap_or(1)).filter(|count| (1..=MAX_COPIES).contains(count));
     let count = count
         .ok_or_else(|| Problem::invalid("count", format!("it must be from 1 to {MAX_COPIES}")))?;
     let fork = move |visit: &Visit| {
+        let _entered = parent.enter();
         visit.sandbox().check_room()?;
         let checkpoint = visit.sandbox().checkpoint()?;
         // If one cannot start, the others are dropped with this.

@@ -5,6 +5,7 @@ const HASH: &str = "9F86D081884C7D659A2FEAA0C55AD015A3BF4F1B2B0B822CD15D6C15B0F0
 #[test]
 fn an_error_gives_the_line_and_the_cause_but_no_token() {
     let tenant = |rest: &str| format!("[tenants.a]\ntoken_sha256 = ['{HASH}']\n{rest}");
+    let grant = |rest: &str| format!("\n[grants.a]\n{rest}");
     for (text, line, cause) in [
         ("\n\nlisen = ''".into(), 3, "unknown field `lisen`"),
         ("listen = '7878'".into(), 1, "not an address"),
@@ -17,10 +18,21 @@ fn an_error_gives_the_line_and_the_cause_but_no_token() {
         ("[tenants.a]\ntoken_sha256 = 'secret'".into(), 2, "expected a sequence"),
         ("[tenants.'a b']\ntoken_sha256 = []".into(), 1, "a tenant's name"),
         (tenant("runs_per_second = 0"), 3, "a rate is"),
+        (tenant("grants = ['db']"), 3, "no grant is named"),
+        ("[grants.a]\negress = []\n[grants.A]\negress = []".into(), 1, "only in letter case"),
+        (grant("max_uses = 1"), 2, "one of webhook, upstream and egress"),
+        (grant("egress = ['http://a']"), 2, "is not a host"),
+        (grant("egress = ['a']\nallow = ['GET /']"), 2, "allow does not go with egress"),
+        (grant("upstream = 'http://a'"), 2, "allows no request"),
+        (grant("upstream = 'http://a'\nallow = ['/items']"), 2, "a method and a path"),
+        (grant("webhook = 'http://me:secret@a'"), 2, "no user"),
+        (grant("webhook = 'http://a'\nheaders = [{name = 'a'}]"), 2, "one of env and file"),
+        (grant("webhook = 'http://a'\nheaders = [{name = 'a', env = 'NO_SUCH'}]"), 2, "not set"),
+        (grant("webhook = 'http://a'\nheaders = [{name = 'a', value = 'secret'}]"), 4, "unknown"),
         (tenant("burst = 3"), 3, "needs runs_per_second"),
         (tenant(&format!("[tenants.b]\ntoken_sha256 = ['{}']", HASH.to_lowercase())), 4, "twice"),
     ] {
-        let error = Config::parse(&text).err().unwrap();
+        let error = Config::parse(&text).and_then(|config| config.executor()).err().unwrap();
         assert!(error.contains(&format!("line {line}: ")) && error.contains(cause), "{error}");
         assert!(!error.contains("secret"), "{error}");
     }
@@ -46,7 +58,7 @@ fn a_file_from_windows_reads_the_same_and_ceilings_are_inherited() {
 
 #[test]
 fn the_manuals_example_is_valid() {
-    let manual = include_str!("../../docs/serving.md");
+    let manual = include_str!("../../../docs/serving.md");
     let example = manual.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
     assert_eq!(Config::parse(example).unwrap().tenants.len(), 1);
 }

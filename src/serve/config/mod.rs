@@ -1,5 +1,7 @@
 //! The service's TOML file. Every error names its line.
 
+mod grants;
+
 use std::collections::{BTreeMap, HashSet};
 use std::fmt::Display;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -19,7 +21,7 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Config {
+pub(crate) struct Config {
     #[serde(rename = "format")]
     _format: Option<u32>,
     #[serde(default)]
@@ -39,6 +41,8 @@ pub(super) struct Config {
     pub(super) audit: Option<Audit>,
     #[serde(default)]
     pub(super) tenants: BTreeMap<Spanned<String>, Tenant>,
+    #[serde(default)]
+    grants: BTreeMap<Spanned<String>, grants::Definition>,
     #[serde(skip)]
     origin: Origin,
 }
@@ -115,6 +119,8 @@ pub(super) struct Tenant {
     max_running: Option<NonZero<usize>>,
     max_sandboxes: Option<usize>,
     allow_packages: Option<bool>,
+    #[serde(default)]
+    grants: Vec<Spanned<String>>,
     runs_per_second: Option<Rate>,
     burst: Option<Spanned<NonZero<u32>>>,
     #[serde(default)]
@@ -132,7 +138,7 @@ struct Origin {
 }
 
 impl Config {
-    pub(super) fn read(path: &Path) -> Result<Self, String> {
+    pub(crate) fn read(path: &Path) -> Result<Self, String> {
         let bytes = crate::read_file(path, MAX_FILE_BYTES)?;
         let mut config =
             Self::from_origin(Origin { path: path.into(), text: as_text(&bytes, path)? })?;
@@ -165,7 +171,37 @@ impl Config {
         })?;
         let config = Self { origin, ..config };
         config.check_tenants()?;
+        config.check_grant_names()?;
         Ok(config)
+    }
+
+    fn check_grant_names(&self) -> Result<(), String> {
+        let (mut defined, key) =
+            (HashSet::new(), |it: &Spanned<String>| it.get_ref().to_lowercase());
+        if let Some(name) = self.grants.keys().find(|name| !defined.insert(key(name))) {
+            return Err(self
+                .origin
+                .at(name.span(), "two grants' names differ only in letter case"));
+        }
+        let mut given = self.tenants.values().flat_map(|tenant| &tenant.grants);
+        given.find(|name| !defined.contains(&key(name))).map_or(Ok(()), |name| {
+            Err(self.origin.at(name.span(), format!("no grant is named {:?}", name.get_ref())))
+        })
+    }
+
+    /// Reads their secrets.
+    pub(crate) fn define_grants(
+        &self,
+        builder: Builder,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<Builder, String> {
+        let mut wanted = self.grants.iter().filter(|(name, _)| is_wanted(name.get_ref()));
+        wanted.try_fold(builder, |builder, (name, definition)| {
+            let (span, name) = (name.span(), name.get_ref());
+            let grant = definition.build(name, &self.origin.path);
+            let blame = |problem| self.origin.at(span, format!("grant {name:?}: {problem}"));
+            Ok(builder.grant(name, grant.map_err(blame)?))
+        })
     }
 
     fn check_tenants(&self) -> Result<(), String> {
@@ -200,7 +236,7 @@ impl Config {
         })
     }
 
-    pub(super) fn executor(&self) -> Builder {
+    pub(super) fn executor(&self) -> Result<Builder, String> {
         let bounds = &self.executor;
         let mut builder = Executor::builder().ceilings(self.ceilings(None));
         builder = builder.warm_on_use(bounds.warm_on_use.unwrap_or(2));
@@ -218,8 +254,10 @@ impl Config {
         builder = crate::set(builder, bounds.max_sandboxes, Builder::max_sandboxes);
         builder = crate::set(builder, bounds.allow_packages, Builder::allow_packages);
         builder = crate::set(builder, bounds.name.as_ref(), Builder::name);
-        self.tenants.iter().fold(builder, |builder, (name, tenant)| {
+        builder = self.define_grants(builder, |_| true)?;
+        Ok(self.tenants.iter().fold(builder, |builder, (name, tenant)| {
             let mut quota = Quota::new().ceilings(self.ceilings(Some(tenant)));
+            quota = quota.grants(tenant.grants.iter().map(Spanned::get_ref));
             quota = crate::set(quota, tenant.max_running, Quota::max_running);
             quota = crate::set(quota, tenant.max_sandboxes, Quota::max_sandboxes);
             quota = crate::set(quota, tenant.allow_packages, Quota::allow_packages);
@@ -229,7 +267,7 @@ impl Config {
                 quota.rate(Duration::from_secs_f64(rate.recip()), burst)
             });
             builder.tenant(name.get_ref(), quota)
-        })
+        }))
     }
 
     pub(super) fn ceilings(&self, tenant: Option<&Tenant>) -> Ceilings {
@@ -327,5 +365,4 @@ impl Default for Drain {
 }
 
 #[cfg(test)]
-#[path = "config_tests.rs"]
 mod tests;

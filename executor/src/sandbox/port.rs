@@ -1,0 +1,89 @@
+//! Connections to the servers in a sandbox.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::io::{self, Read, Write};
+use std::sync::Mutex;
+
+use oncevm_grants::Connection;
+
+use super::Sandbox;
+use super::activity::Active;
+use crate::Error;
+use crate::pool::lock;
+use crate::session::{Tunnel, refused};
+
+/// A TCP connection to a server in a [`Sandbox`], which is not idle while this lasts.
+///
+/// As with a `TcpStream`, one thread can read through a reference while another writes.
+pub struct Port {
+    tunnel: Tunnel,
+    unread: Mutex<VecDeque<u8>>,
+    _active: Active,
+}
+
+impl Sandbox {
+    /// Connects to a port on its loopback. That needs no grant, and gives the guest no way out.
+    pub fn connect(&self, port: u16) -> Result<Port, Error> {
+        let _active = self.activity.begin()?;
+        let tunnel = Tunnel::connect(&self.session, port).map_err(|error| match error {
+            Error::Guest { kind, .. } => refused(kind, format!("nothing listens on port {port}")),
+            other => other,
+        })?;
+        Ok(Port { tunnel, unread: Mutex::default(), _active })
+    }
+}
+
+impl Port {
+    /// Lets the server read an end-of-file, after all that was written.
+    pub fn end_writing(&self) {
+        self.tunnel.end_sending();
+    }
+
+    /// Makes every read and write fail, also one that waits.
+    pub fn abort(&self) {
+        self.tunnel.abort();
+    }
+}
+
+impl Read for &Port {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let mut unread = lock(&self.unread);
+        if unread.is_empty() && !into.is_empty() {
+            *unread = self.tunnel.receive()?.into();
+        }
+        unread.read(into)
+    }
+}
+
+impl Write for &Port {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.tunnel.send(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Read for Port {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        (&*self).read(into)
+    }
+}
+
+impl Write for Port {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        (&*self).write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Port {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Port").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,75 @@
+//! A connection that a program in the guest has opened.
+
+use std::io::{self, BufRead, Read, Write};
+
+use crate::http::Request;
+
+/// Two threads may use it at once, one in each direction.
+pub trait Connection: Sync {
+    /// Waits for more bytes. There are none at the end.
+    fn receive(&self) -> io::Result<Vec<u8>>;
+
+    /// Waits until there is room for the bytes.
+    fn send(&self, bytes: &[u8]) -> io::Result<()>;
+
+    /// Lets the program read an end-of-file.
+    fn end_sending(&self);
+
+    /// Makes every call fail, also one that waits.
+    fn abort(&self);
+}
+
+/// A connection as a stream.
+pub(crate) struct Client<'a> {
+    pub(crate) connection: &'a dyn Connection,
+    received: Vec<u8>,
+    taken: usize,
+    /// After that, a failure can no longer be told.
+    pub(crate) has_answer: bool,
+}
+
+impl<'a> Client<'a> {
+    pub(crate) fn new(connection: &'a dyn Connection) -> Self {
+        Self { connection, received: Vec::new(), taken: 0, has_answer: false }
+    }
+
+    /// For a client that waits to hear that its body is wanted.
+    pub(crate) fn invite_body(&self, request: &Request) -> io::Result<()> {
+        match request.awaits_continue {
+            true => self.connection.send(b"HTTP/1.1 100 Continue\r\n\r\n"),
+            false => Ok(()),
+        }
+    }
+}
+
+impl BufRead for Client<'_> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        if self.taken >= self.received.len() {
+            (self.received, self.taken) = (self.connection.receive()?, 0);
+        }
+        Ok(self.received.get(self.taken..).unwrap_or_default())
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.taken += count;
+    }
+}
+
+impl Read for Client<'_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let count = self.fill_buf()?.read(into)?;
+        self.consume(count);
+        Ok(count)
+    }
+}
+
+impl Write for Client<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.has_answer = true;
+        self.connection.send(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,78 @@
+//! An executor's grants.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use super::{Account, Gateway, variables};
+use crate::grant::Kind;
+use crate::network::System;
+use crate::{Grant, GrantError, Holder, Network, Stage, Use};
+
+type Recorder = Box<dyn Fn(&Use<'_>) -> io::Result<()> + Send + Sync>;
+
+/// What every gateway of an executor shares.
+pub struct Broker {
+    /// By name, in lower case.
+    pub grants: BTreeMap<String, Grant>,
+    /// How servers are reached.
+    pub network: Box<dyn Network>,
+    /// Hears of every stage of every use. If it fails, the use is not allowed.
+    pub recorder: Recorder,
+}
+
+impl Default for Broker {
+    fn default() -> Self {
+        Self { grants: BTreeMap::new(), network: Box::new(System), recorder: Box::new(|_| Ok(())) }
+    }
+}
+
+impl Broker {
+    /// Refuses a grant that no guest could use.
+    pub fn check(name: &str, grant: &Grant) -> Result<(), GrantError> {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        let problem = match &grant.kind {
+            _ if name.len() > 64
+                || !name.starts_with(|c: char| c.is_ascii_alphanumeric())
+                || !name.chars().all(is_plain) =>
+            {
+                "a grant's name is a letter or a digit, and up to 63 more of those and \"-_.\""
+            }
+            Kind::Upstream(server) if server.rules.is_empty() => "it allows no request",
+            Kind::Upstream(server) if server.url.path.contains('?') => "its URL has a query",
+            _ => return Ok(()),
+        };
+        Err(GrantError(problem.into()))
+    }
+
+    /// The variables that programs with these grants get.
+    pub fn environment(&self, names: &[String]) -> Vec<(String, String)> {
+        self.named(names).flat_map(|(name, grant)| variables(name, &grant.kind)).collect()
+    }
+
+    /// Records that a request has asked for a grant that it cannot have.
+    pub fn refuse(&self, tenant: &str, name: &str, reason: &str) {
+        let holder = &Holder { tenant: tenant.into(), ..Holder::default() };
+        let kind = self.grants.get(name).map_or("unknown", Grant::kind);
+        let stage = Stage::Refused { reason };
+        let _ = (self.recorder)(&Use { holder, number: 1, kind, grant: None, target: name, stage });
+    }
+
+    /// The gateway of a VM that has these grants.
+    pub fn gateway(self: &Arc<Self>, holder: Holder, names: &[String]) -> Arc<Gateway> {
+        let account = |(name, grant): (&String, &Grant)| (name.clone(), Account::new(name, grant));
+        Arc::new(Gateway {
+            accounts: self.named(names).map(account).collect(),
+            broker: self.clone(),
+            holder,
+            attempts: Default::default(),
+            refusals: Default::default(),
+            state: Default::default(),
+            changed: Default::default(),
+        })
+    }
+
+    fn named(&self, names: &[String]) -> impl Iterator<Item = (&String, &Grant)> {
+        self.grants.iter().filter(|(name, _)| names.contains(name))
+    }
+}

@@ -1,0 +1,80 @@
+//! How the host reaches servers.
+
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+
+use crate::http::Authority;
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+/// Of one name.
+const MAX_ADDRESSES_TRIED: usize = 4;
+
+/// Resolves names and connects, for every grant. By default the host's system does.
+pub trait Network: Send + Sync {
+    /// The addresses of a name.
+    fn resolve(&self, host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+        Ok((host, port).to_socket_addrs()?.collect())
+    }
+
+    /// Connects to an address. One for egress has passed the grant's rules.
+    fn connect(&self, address: SocketAddr, patience: Duration) -> io::Result<TcpStream> {
+        TcpStream::connect_timeout(&address, patience)
+    }
+}
+
+pub(crate) struct System;
+
+impl Network for System {}
+
+pub(crate) trait Stream: Read + Write {}
+
+impl<T: Read + Write> Stream for T {}
+
+pub(crate) fn resolve(network: &dyn Network, server: &Authority) -> io::Result<Vec<SocketAddr>> {
+    match server.address() {
+        Some(address) => Ok(vec![(address, server.port).into()]),
+        None => (network.resolve(&server.host, server.port))
+            .map_err(|error| io::Error::other(format!("cannot resolve its name: {error}"))),
+    }
+}
+
+pub(crate) fn connect(
+    network: &dyn Network,
+    addresses: &[SocketAddr],
+) -> io::Result<(TcpStream, SocketAddr)> {
+    let mut last = io::Error::other("its name has no address");
+    for address in addresses.iter().take(MAX_ADDRESSES_TRIED) {
+        match network.connect(*address, CONNECT_PATIENCE) {
+            Ok(socket) => {
+                let _ = socket.set_nodelay(true);
+                return Ok((socket, *address));
+            }
+            Err(error) => last = error,
+        }
+    }
+    Err(io::Error::new(last.kind(), format!("cannot connect: {last}")))
+}
+
+/// Trusts the host's certificates, or those that `SSL_CERT_FILE` or `SSL_CERT_DIR` names.
+pub(crate) fn secure<'a>(
+    stream: impl Stream + 'a,
+    server: &Authority,
+) -> io::Result<Box<dyn Stream + 'a>> {
+    static CONFIG: LazyLock<Result<Arc<ClientConfig>, rustls::Error>> = LazyLock::new(|| {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        #[allow(deprecated, reason = "it lacks post-quantum key exchange, but builds in seconds")]
+        let provider = rustls::crypto::ring::default_provider();
+        let builder = ClientConfig::builder_with_provider(provider.into());
+        let builder = builder.with_safe_default_protocol_versions()?;
+        Ok(builder.with_root_certificates(roots).with_no_client_auth().into())
+    });
+    let name = ServerName::try_from(server.host.clone()).map_err(io::Error::other)?;
+    let session = CONFIG.clone().and_then(|config| ClientConnection::new(config, name));
+    Ok(Box::new(StreamOwned::new(session.map_err(io::Error::other)?, stream)))
+}

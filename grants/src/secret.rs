@@ -1,0 +1,150 @@
+//! A credential, and the filter that keeps it out of what a guest receives.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::PathBuf;
+
+use crate::GrantError;
+
+const MAX_BYTES: u64 = 16 << 10;
+
+/// A credential that the host adds to requests. It is never printed.
+#[derive(Clone)]
+pub struct Secret {
+    source: Source,
+    pub(crate) prefix: String,
+}
+
+#[derive(Clone)]
+enum Source {
+    Value(String),
+    File(PathBuf),
+}
+
+impl Secret {
+    /// This text, without the space around it.
+    pub fn new(value: impl AsRef<str>) -> Result<Self, GrantError> {
+        let value = clean(value.as_ref()).map_err(|why| GrantError(format!("a secret {why}")))?;
+        Ok(Self { source: Source::Value(value), prefix: String::new() })
+    }
+
+    /// What this variable of the host's environment holds now.
+    pub fn env(name: &str) -> Result<Self, GrantError> {
+        let value = std::env::var(name).map_err(|_| "is not set");
+        let value = value.and_then(|value| clean(&value));
+        Self::new(value.map_err(|why| GrantError(format!("the variable {name} {why}")))?)
+    }
+
+    /// What this file holds. It is read again for each request, so it can be replaced.
+    pub fn file(path: impl Into<PathBuf>) -> Result<Self, GrantError> {
+        let path = path.into();
+        let secret = Self { source: Source::File(path.clone()), prefix: String::new() };
+        secret.read().map_err(|why| GrantError(format!("cannot use {}: {why}", path.display())))?;
+        Ok(secret)
+    }
+
+    /// Text that goes before it in the header, such as `Bearer`, and is no secret.
+    #[must_use]
+    pub fn prefix(self, text: impl Into<String>) -> Self {
+        Self { prefix: text.into(), ..self }
+    }
+
+    pub(crate) fn read(&self) -> io::Result<String> {
+        let path = match &self.source {
+            Source::Value(value) => return Ok(value.clone()),
+            Source::File(path) => path,
+        };
+        let mut text = String::new();
+        File::open(path)?.take(MAX_BYTES + 1).read_to_string(&mut text)?;
+        clean(&text).map_err(|why| io::Error::other(format!("it {why}")))
+    }
+}
+
+fn clean(text: &str) -> Result<String, &'static str> {
+    match text.trim_start_matches('\u{feff}').trim() {
+        "" => Err("is empty"),
+        _ if text.len() as u64 > MAX_BYTES => Err("is longer than 16 KiB"),
+        value if value.contains(char::is_control) => Err("has a line break or a control character"),
+        value => Ok(value.into()),
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Secret").finish_non_exhaustive()
+    }
+}
+
+/// Puts asterisks in the place of secrets in a stream, however it is split. Its length stays.
+#[derive(Default)]
+pub(crate) struct Censor {
+    secrets: Vec<Vec<u8>>,
+    /// The end of what has come, while it could be the start of a secret.
+    held: Vec<u8>,
+}
+
+impl Censor {
+    /// Also looks for it as JSON and URLs would spell it.
+    pub(crate) fn add(&mut self, secret: &str) {
+        let json = secret.replace('\\', "\\\\").replace('"', "\\\"");
+        let encoded = [("%", "%25"), ("+", "%2B"), ("/", "%2F"), ("=", "%3D"), (":", "%3A")]
+            .iter()
+            .fold(secret.to_owned(), |text, (plain, code)| text.replace(plain, code));
+        let mut forms = vec![encoded, json.replace('/', "\\/"), json, secret.into()];
+        forms.dedup();
+        self.secrets.extend(forms.into_iter().map(String::into_bytes));
+    }
+
+    pub(crate) fn pass(&mut self, more: &[u8], is_last: bool) -> Vec<u8> {
+        let mut bytes = std::mem::take(&mut self.held);
+        bytes.extend_from_slice(more);
+        for secret in &self.secrets {
+            for start in memchr::memmem::find_iter(&bytes, secret).collect::<Vec<_>>() {
+                bytes.iter_mut().skip(start).take(secret.len()).for_each(|byte| *byte = b'*');
+            }
+        }
+        let unfinished = |secret: &Vec<u8>| {
+            let starts = (1..secret.len()).rev().filter_map(|length| secret.get(..length));
+            starts.into_iter().find(|start| bytes.ends_with(start)).map(<[u8]>::len)
+        };
+        let held = self.secrets.iter().filter(|_| !is_last).filter_map(unfinished).max();
+        self.held = bytes.split_off(bytes.len() - held.unwrap_or(0));
+        bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_is_hidden_at_any_split_and_nothing_else_waits() {
+        let text = b"a k/ey k\\/ey k%2Fey k/e k/k/ey k";
+        for size in 1..text.len() {
+            let mut censor = Censor::default();
+            censor.add("k/ey");
+            let mut seen: Vec<u8> =
+                text.chunks(size).flat_map(|it| censor.pass(it, false)).collect();
+            assert_eq!(seen, b"a **** ***** ****** k/e k/**** ");
+            seen.extend(censor.pass(&[], true));
+            assert_eq!(seen.len(), text.len());
+        }
+    }
+
+    #[test]
+    fn a_file_reads_the_same_however_it_was_saved_and_no_error_quotes_it() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "\u{feff}key\r\n").unwrap();
+        let secret = Secret::file(file.path()).unwrap();
+        assert_eq!(
+            (secret.read().unwrap(), format!("{secret:?}")),
+            ("key".into(), "Secret { .. }".into())
+        );
+        std::fs::write(&file, "new\nlines").unwrap();
+        assert_eq!(
+            secret.read().unwrap_err().to_string(),
+            "it has a line break or a control character"
+        );
+    }
+}

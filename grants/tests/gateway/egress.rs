@@ -1,0 +1,117 @@
+use std::io::Read;
+use std::sync::mpsc;
+
+use oncevm_grants::{Egress, Grant};
+
+use crate::support::*;
+
+fn to(hosts: &[&str]) -> Grant {
+    Grant::egress(Egress::to(hosts).unwrap())
+}
+
+fn dials(vm: &Vm, server: &str) -> Vec<String> {
+    vm.ask(&format!("CONNECT {server}"), "");
+    vm.events().iter().filter_map(|it| it.strip_prefix("dial ")).map(String::from).collect()
+}
+
+#[test]
+fn the_public_web_has_no_address_of_the_host_or_its_network_in_any_form() {
+    let vm = Vm::with(Grant::egress(Egress::public_web()), None);
+    let short = "0.0.0.0 10.1.2.3 100.100.100.200 127.0.0.1 127.9.9.9 168.63.129.16 169.254.169.254 \
+                 172.31.255.255 192.0.0.192 192.168.0.1 224.0.0.1 255.255.255.255";
+    let wrapped = |it| [format!("::ffff:{it}"), format!("64:ff9b::{it}"), format!("::{it}")];
+    let long = ":: ::1 fe80::1 fc00::1 fd00:ec2::254 fec0::1 ff02::1 2002:7f00:1:: 2001::1 \
+                64:ff9b:1::a00:1 ::ffff:0:7f00:1";
+    let all = short.split(' ').chain(long.split(' ')).map(String::from);
+    for address in all.chain(short.split(' ').flat_map(wrapped)) {
+        let literal = if address.contains(':') { format!("[{address}]") } else { address.clone() };
+        for host in [literal, format!("is-{}.test", address.replace(':', "_"))] {
+            for line in [format!("CONNECT {host}:443"), format!("GET http://{host}/")] {
+                assert_answer(&vm.ask(&line, ""), 403, "has no public address");
+            }
+        }
+    }
+    assert!(!vm.events().iter().any(|event| event.starts_with("dial")));
+    assert_eq!(dials(&vm, "172.32.0.1:443"), ["172.32.0.1:443"]);
+    assert_eq!(dials(&vm, "[2606:4700::1]:80"), ["[2606:4700::1]:80"]);
+    assert_answer(&vm.ask("CONNECT a.test:22", ""), 403, "no grant allows a.test:22");
+}
+
+#[test]
+fn a_name_is_resolved_once_and_only_its_checked_addresses_are_dialled() {
+    let (vm, name) =
+        (Vm::with(to(&["*.test"]), None), "is-127.0.0.1-and-8.8.8.8-and-10.0.0.1.test");
+    assert_answer(&vm.ask(&format!("CONNECT {name}:443"), ""), 502, "cannot connect");
+    let allowed = format!("allowed egress {name}:443");
+    assert_eq!(vm.events()[..3], [&format!("resolve {name}"), &allowed, "dial 8.8.8.8:443"]);
+}
+
+#[test]
+fn a_host_that_is_not_listed_is_not_even_resolved() {
+    let vm = Vm::with(to(&["Exact.test", "*.below.test:8443", "any.test:*"]), None);
+    for server in ["exact.test:80", "EXACT.test.:443", "a.b.below.test:8443", "any.test:1"] {
+        assert_eq!(dials(&vm, server).len(), 1, "{server}");
+    }
+    let others = "exact.test:81 a.exact.test:80 exact.test.a:80 below.test:8443 abelow.test:8443";
+    for server in others.split(' ').chain(["a.below.test:443", "1.1.1.1:80"]) {
+        assert_answer(&vm.ask(&format!("CONNECT {server}"), ""), 403, "no grant allows");
+        assert_eq!(vm.events(), [format!("refused egress {server}")]);
+    }
+    for line in ["GET http://exact.test@a.test/", "GET http://a.test\\.exact.test/", "CONNECT a"] {
+        assert_answer(&vm.ask(line, ""), 400, "ask for an http:// URL");
+    }
+}
+
+#[test]
+fn an_operator_can_list_a_private_address_or_network() {
+    let rules = Egress::to(["10.0.0.5:5432", "*.test"]).unwrap().private("192.168.1.0/24").unwrap();
+    let vm = Vm::with(Grant::egress(rules), None);
+    assert_eq!(dials(&vm, "10.0.0.5:5432"), ["10.0.0.5:5432"]);
+    assert_eq!(dials(&vm, "is-192.168.1.9.test:80"), ["192.168.1.9:80"]);
+    for server in ["is-10.0.0.5.test:80", "is-192.168.2.9.test:80", "192.168.1.9:80"] {
+        assert!(dials(&vm, server).is_empty(), "{server}");
+    }
+}
+
+#[test]
+fn a_request_and_a_tunnel_carry_their_bytes() {
+    let mock = Mock::start(|_, stream| reply(stream, "200 OK", "page"));
+    let vm = Vm::with(to(&["a.test"]), Some(&mock));
+    let headers = "Host: b.test\r\nProxy-Authorization: x\r\nAccept: *";
+    let request = format!("GET http://a.test/p?q HTTP/1.1\r\n{headers}\r\n\r\n");
+    assert_answer(&vm.send(&request), 200, "\r\n\r\npage");
+    let tunnelled = vm.send("CONNECT a.test:443 HTTP/1.1\r\n\r\nany bytes\r\n\r\n");
+    assert!(
+        tunnelled.contains("established\r\n\r\nHTTP/1.1 200 OK") && tunnelled.ends_with("page")
+    );
+    let passed_on = "GET /p?q HTTP/1.1\r\nHost: a.test\r\nAccept: *\r\nConnection: close\r\n\r\n";
+    assert_eq!(mock.requests(), [passed_on, "any bytes\r\n\r\n"]);
+}
+
+#[test]
+fn connections_and_bytes_are_capped() {
+    let mock = Mock::start(|_, stream| reply(stream, "200 OK", "x".repeat(200_000)));
+    let fetch = |vm: &Vm| vm.send("CONNECT a.test:443 HTTP/1.1\r\n\r\n\r\n");
+    let vm = Vm::with(to(&["a.test"]).max_uses(1), Some(&mock));
+    assert!(fetch(&vm).len() > 200_000);
+    assert_answer(&fetch(&vm), 429, "has had its 1 uses");
+    let vm = Vm::with(to(&["a.test"]).max_bytes(100_000), Some(&mock));
+    assert!(fetch(&vm).len() < 100_100);
+    assert_eq!(vm.events().last().unwrap(), "failed: the grant it has had its 100000 bytes");
+    assert_answer(&fetch(&vm), 429, "has had its 100000 bytes");
+}
+
+#[test]
+fn the_end_of_the_vm_ends_its_connections() {
+    let (arrived, has_arrived) = mpsc::channel();
+    let mock = Mock::start(move |_, mut stream| {
+        arrived.send(()).unwrap();
+        let _ = stream.read(&mut [0]);
+    });
+    let vm = Vm::with(to(&["a.test"]), Some(&mock));
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert_answer(&vm.ask("GET http://a.test/", ""), 502, "connection ended"));
+        has_arrived.recv().unwrap();
+        vm.gateway.close();
+    });
+}

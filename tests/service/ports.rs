@@ -1,0 +1,69 @@
+use std::io::Write;
+
+use serde_json::json;
+
+use crate::sandboxes::Remote;
+use crate::support::*;
+
+/// Echoes a request, and after an upgrade whatever follows.
+const SERVER: &str = r#"
+import socket
+server = socket.create_server(("127.0.0.1", 8000))
+print(flush=True)
+while True:
+    with server.accept()[0] as client, client.makefile("rb") as stream:
+        head = b"".join(iter(stream.readline, b"\r\n"))
+        if b"/garbage" in head:
+            client.sendall(b"\0" * 99)
+        elif b"websocket" in head or b"/switch" in head:
+            client.sendall(b"HTTP/1.1 101 OK\r\nUpgrade: websocket\r\nConnection: upgrade\r\n\r\n")
+            client.sendall(stream.readline().upper())
+        else:
+            echo = head + stream.read(4 if head.startswith(b"PUT") else 0)
+            ours = b"Strict-Transport-Security: max-age=9\r\nContent-Length: %d" % len(echo)
+            client.sendall(b"HTTP/1.1 201 OK\r\n%s\r\n\r\n%s" % (ours, echo))
+"#;
+
+#[test]
+#[ignore = "starts processes"]
+fn only_its_owner_reaches_a_sandboxs_port_and_the_guest_never_sees_the_token() {
+    let [(ours, token), (theirs, their_token)] = ["acme", "other"].map(tenant);
+    let server = Server::start(&format!("audit.path = 'audit'\n{ours}\n{theirs}"));
+    let headers = [token.as_str()];
+    let sandbox = Remote::start(&server, &headers, json!({"language": "python"}));
+    let id = &sandbox.json("POST", "/processes", json!({"args": ["python3", "-c", SERVER]}))["id"];
+    let output = format!("/processes/{id}/output");
+    eventually(|| {
+        (sandbox.json("POST", &output, json!({"wait_ms": 1000}))["stdout"] == "\n").then_some(())
+    });
+
+    let answer = sandbox.ask("PUT", "/ports/8000/a%20b/c?private", &json!("body"));
+    let seen = &answer.body;
+    assert!(
+        answer.status == 201 && seen.starts_with("PUT /a%20b/c?private HTTP/1.1"),
+        "{answer:?}"
+    );
+    assert!(seen.contains("localhost:8000") && seen.ends_with("body") && !seen.contains("Bearer"));
+    assert!(answer.header("content-security-policy").unwrap().starts_with("sandbox"));
+    assert_eq!(answer.header("strict-transport-security"), None);
+    let get = |route| sandbox.ask("GET", route, &json!(null));
+    assert!(["/ports/8000", "/ports/8000/"].iter().all(|it| get(it).body.starts_with("GET / ")));
+    get("/ports/8001/").assert_problem(409, "guest_refused", "nothing listens on port 8001");
+    get("/ports/0/").assert_problem(400, "invalid_request", "port");
+    get("/ports/8000/garbage").assert_problem(502, "bad_gateway", "no answer");
+    get("/ports/8000/switch").assert_problem(502, "bad_gateway", "");
+
+    let (route, mut client) = (format!("GET {}/ports/8000/", sandbox.path), server.connect());
+    client.ask(&route, &[&their_token], b"").unwrap().assert_problem(404, "unknown_sandbox", "");
+    let upgrade = [&token, "Connection: Upgrade", "Upgrade: websocket"];
+    assert_eq!(client.ask(&route, &upgrade, b"").unwrap().status, 101);
+    client.0.get_mut().write_all(b"both ways\n").unwrap();
+    assert_eq!(client.text(10).unwrap(), "BOTH WAYS\n");
+
+    let records = server.records("audit");
+    let first = records.iter().find(|record| record["event"] == "port").unwrap();
+    assert_eq!(
+        json!([first["port"], first["method"], first["path"]]),
+        json!([8000, "PUT", "/a%20b/c"])
+    );
+}
