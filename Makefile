@@ -9,7 +9,7 @@ ifdef FIRECRACKER
 export ONCEVM_BENCH_FIRECRACKER := $(abspath $(FIRECRACKER))
 endif
 
-.PHONY: help run test lint soak humaneval workbench cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig
+.PHONY: help run test lint soak humaneval workbench browser cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -41,6 +41,11 @@ workbench: ## Use real packages and a real project, and move 200 MB and 10,000 f
 	@$(SETUP) run lint test rig
 	cargo build --release --workspace
 	@scripts/workbench
+
+browser: ## Build the browser image, and drive it from a job and with Playwright
+	@$(SETUP) run test rig
+	cargo build --release --workspace
+	@scripts/browser
 
 cpython-tests: ## Compare CPython's own tests in a guest and on the host
 	@$(SETUP) run rig cpython

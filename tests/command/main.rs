@@ -1,7 +1,11 @@
 //! The `oncevm` command, as a user runs it.
 
+mod grants;
 mod housekeeping;
 mod images;
+#[path = "../../grants/tests/gateway/server.rs"]
+#[allow(dead_code, reason = "it is shared")]
+mod mock;
 mod run;
 mod support;
 mod surface;

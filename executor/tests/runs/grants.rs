@@ -1,30 +1,17 @@
 //! Grants, used by real guests. `grants/tests` has their rules.
 
-use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
-use std::time::Duration;
+use std::io::{Read, Write};
+use std::net::SocketAddr;
 
 use oncevm_executor::{
-    Builder, Egress, Executor, Grant, Job, Network, Quota, SandboxSpec, Status, Upstream,
+    Builder, Egress, Executor, Grant, Job, Quota, SandboxSpec, Status, Upstream,
 };
 use serde_json::json;
 
 use crate::mock::{Mock, reply};
+use crate::one_server::OneServer;
 use crate::registry::with_registries;
 use crate::support::*;
-
-/// Every name is public, and leads to one server of the test.
-struct OneServer(SocketAddr);
-
-impl Network for OneServer {
-    fn resolve(&self, _: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
-        Ok(vec![([1, 1, 1, 1], port).into()])
-    }
-
-    fn connect(&self, _: SocketAddr, _: Duration) -> io::Result<TcpStream> {
-        TcpStream::connect(self.0)
-    }
-}
 
 fn with_functions() -> Builder {
     let query = Grant::function(|call| match call.arguments["n"].as_i64() {

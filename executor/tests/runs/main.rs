@@ -17,6 +17,7 @@ mod machine;
 #[path = "../../../grants/tests/gateway/server.rs"]
 #[allow(dead_code, reason = "it is shared")]
 mod mock;
+mod one_server;
 mod packages;
 mod python;
 mod random_changes;
