@@ -80,7 +80,7 @@ impl fmt::Debug for Secret {
 #[derive(Default)]
 pub(crate) struct Censor {
     secrets: Vec<Vec<u8>>,
-    /// The end of what has come, while it could be the start of a secret.
+    /// The end of what has come, since its last line break.
     held: Vec<u8>,
 }
 
@@ -104,13 +104,15 @@ impl Censor {
                 bytes.iter_mut().skip(start).take(secret.len()).for_each(|byte| *byte = b'*');
             }
         }
-        let unfinished = |secret: &Vec<u8>| {
-            let starts = (1..secret.len()).rev().filter_map(|length| secret.get(..length));
-            starts.into_iter().find(|start| bytes.ends_with(start)).map(<[u8]>::len)
-        };
-        let held = self.secrets.iter().filter(|_| !is_last).filter_map(unfinished).max();
-        self.held = bytes.split_off(bytes.len() - held.unwrap_or(0));
+        self.held = bytes.split_off(bytes.len() - if is_last { 0 } else { self.suspect(&bytes) });
         bytes
+    }
+
+    /// The length of the ending that could begin any secret. If only the start of ours were held
+    /// back, a guest could have its guesses echoed, and learn the secret from the pauses.
+    fn suspect(&self, bytes: &[u8]) -> usize {
+        let reach = self.secrets.iter().map(|it| it.len().max(256).next_power_of_two()).max();
+        bytes.iter().rev().take(reach.unwrap_or(0)).take_while(|it| !it.is_ascii_control()).count()
     }
 }
 
@@ -119,16 +121,28 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_secret_is_hidden_at_any_split_and_nothing_else_waits() {
-        let text = b"a k/ey k\\/ey k%2Fey k/e k/k/ey k";
+    fn a_secret_is_hidden_at_any_split_and_no_line_waits() {
+        let text = b"a k/ey k\\/ey k%2Fey k/e k/k/ey \nk";
         for size in 1..text.len() {
             let mut censor = Censor::default();
             censor.add("k/ey");
             let mut seen: Vec<u8> =
                 text.chunks(size).flat_map(|it| censor.pass(it, false)).collect();
-            assert_eq!(seen, b"a **** ***** ****** k/e k/**** ");
+            assert_eq!(seen, b"a **** ***** ****** k/e k/**** \n");
             seen.extend(censor.pass(&[], true));
             assert_eq!(seen.len(), text.len());
+        }
+    }
+
+    #[test]
+    fn what_waits_does_not_depend_on_the_secret() {
+        for guess in ["line\nkex", "line\nke", &format!("{}ke", "-".repeat(999))] {
+            let [right, wrong] = ["key", "another"].map(|secret| {
+                let mut censor = Censor::default();
+                censor.add(secret);
+                censor.pass(guess.as_bytes(), false)
+            });
+            assert!(!right.is_empty() && right == wrong, "{guess}");
         }
     }
 

@@ -21,7 +21,7 @@ pub fn main() -> i32 {
     let socket = match sys::start_clean() {
         Ok(stdin) => Socket(stdin),
         Err(error) => {
-            eprintln!("oncevm-worker needs Linux 5.9 or later: {error}");
+            eprintln!("oncevm-worker needs Linux 5.10 or later: {error}");
             return 1;
         }
     };

@@ -173,3 +173,29 @@ fn decode<T: DeserializeOwned>(packet: &[u8]) -> io::Result<T> {
 fn name_timeout(error: rustix::io::Errno) -> io::Error {
     if error == rustix::io::Errno::AGAIN { ErrorKind::TimedOut.into() } else { error.into() }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use rustix::net::sockopt::{Timeout, set_socket_timeout};
+
+    use super::*;
+
+    #[test]
+    fn a_hostile_answer_brings_no_descriptor_and_no_more_than_a_packet() {
+        let (ours, theirs) = Socket::pair().unwrap();
+        theirs.send(&"a".repeat(MAX_PACKET)).unwrap();
+        assert_eq!(ours.receive::<String>().unwrap_err().kind(), ErrorKind::InvalidData);
+        // As the length of a list.
+        theirs.send(&(u64::MAX >> 8)).unwrap();
+        assert_eq!(ours.receive::<Vec<u32>>().unwrap_err().kind(), ErrorKind::InvalidData);
+
+        let (watcher, gift) = Socket::pair().unwrap();
+        theirs.send_with(&7_u8, &[gift.as_fd()]).unwrap();
+        drop(gift);
+        assert_eq!(ours.receive::<u8>().unwrap(), 7);
+        set_socket_timeout(&watcher, Timeout::Recv, Some(Duration::from_secs(60))).unwrap();
+        assert_eq!(watcher.receive::<u8>().unwrap_err().kind(), ErrorKind::UnexpectedEof);
+    }
+}

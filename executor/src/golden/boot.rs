@@ -107,3 +107,33 @@ fn wait_until_idle(vm: &mut Vm) -> Result<(), String> {
         false => Err("it said that it was ready, but never became idle".into()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use oncevm_protocol::Stream;
+
+    use super::*;
+
+    #[test]
+    fn a_guest_that_is_being_made_ready_is_not_believed() {
+        let flood = ToHost::Output(Stream::Stdout, &[b'x'; MAX_OUTPUT - 1]);
+        let reply = ToHost::Reply(0, oncevm_protocol::session::Reply::Done);
+        for (last, cause) in [
+            (ToHost::Ready, "wrote output"),
+            (ToHost::Failure("\x1b[2J"), "[2J"),
+            (reply, "out of turn"),
+            (ToHost::Booted, "it hung up"),
+        ] {
+            let (ours, mut guest) = UnixStream::pair().unwrap();
+            let (mut frames, mut output) = (Vec::new(), Vec::new());
+            for message in [&flood, &flood, &flood, &last] {
+                oncevm_protocol::encode(message, &mut frames).unwrap();
+            }
+            guest.write_all(&frames).unwrap();
+            drop(guest);
+            let problem = wait_until_ready(&ours, || "it hung up".into(), &mut output).unwrap_err();
+            assert!(problem.contains(cause) && !problem.contains(char::is_control), "{problem}");
+            assert_eq!(output.len(), MAX_OUTPUT);
+        }
+    }
+}

@@ -102,6 +102,19 @@ fn curl_moves_megabytes_through_the_proxy_and_an_upstream() {
 }
 
 #[test]
+#[ignore = "opens many connections"]
+fn a_65th_connection_waits_for_another_to_end() {
+    let program = "import select, socket
+all = [socket.create_connection(('127.0.0.1', 7879)) for _ in range(65)]
+all[-1].sendall(b'POST /call/whoami HTTP/1.0\\r\\n\\r\\n')
+print(select.select(all, [], [], 5)[0])
+all[0].close()
+print(all[-1].makefile().readline())";
+    let job = python(program).grants(["whoami"]);
+    assert_eq!(prints(&with_functions().start().unwrap(), job), "[]\nHTTP/1.1 200 OK\n\n");
+}
+
+#[test]
 #[ignore = "runs pip"]
 fn pip_installs_from_an_index_only_with_a_grant() {
     with_registries(|address| {

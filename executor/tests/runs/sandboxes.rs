@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read};
 use std::time::Duration;
 
 use oncevm_executor::{
-    Error, Executor, FileKind, Job, Process, Quota, Sandbox, SandboxSpec, Status,
+    Ceilings, Error, Executor, FileKind, Job, Process, Quota, Sandbox, SandboxSpec, Status,
 };
 use serde_json::json;
 
@@ -180,4 +180,17 @@ fn a_sandbox_ends_when_idle_at_its_lifetime_or_on_demand_and_frees_its_seat() {
     assert_eq!((executor.stats().sandboxes, executor.stats().memory_mib), (0, 0));
     let error = executor.sandbox(spec.lifetime(AMPLE * 2)).unwrap_err().to_string();
     assert!(error.starts_with("lifetime_ms: "), "{error}");
+}
+
+#[test]
+#[ignore = "lists a folder of the image"]
+fn a_listing_past_the_ceilings_is_refused() {
+    for (changes, changes_bytes) in [(5, 1 << 20), (10_000, 50)] {
+        let mut ceilings = Ceilings::default();
+        (ceilings.changes, ceilings.changes_bytes) = (changes, changes_bytes);
+        let executor = Executor::builder().ceilings(ceilings).start().unwrap();
+        let sandbox = executor.sandbox(SandboxSpec::new("python")).unwrap();
+        assert!(sandbox.list("/etc").unwrap_err().to_string().contains("too much to list"));
+        assert!(sandbox.list("/workspace").unwrap().is_empty());
+    }
 }

@@ -1,5 +1,6 @@
 use std::io::Write;
-use std::sync::{Mutex, mpsc};
+use std::sync::{Arc, Mutex, RwLock, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use oncevm_grants::{Grant, Secret, Upstream};
@@ -49,6 +50,33 @@ fn calls_are_limited_in_number_size_and_time() {
 }
 
 #[test]
+fn calls_under_way_are_limited_for_a_vm_and_for_a_closure() {
+    let gate = Arc::new(RwLock::new(()));
+    let ((entered, entries), own) = (mpsc::channel(), gate.clone());
+    let stuck = Grant::function(move |_| {
+        entered.send(())?;
+        drop(own.read());
+        Ok(Value::Null)
+    });
+    let (vm, shut) = (Vm::with(stuck.clone(), None), gate.write().unwrap());
+    thread::scope(|scope| {
+        let calls = [(); 9].map(|()| scope.spawn(|| vm.ask(CALL, "")));
+        assert_eq!(entries.iter().take(8).count(), 8);
+        assert!(entries.recv_timeout(Duration::from_millis(200)).is_err());
+        drop(shut);
+        calls.into_iter().for_each(|call| assert_answer(&call.join().unwrap(), 200, "null"));
+    });
+
+    entries.recv().unwrap();
+    let (hasty, _shut) = (Vm::with(stuck.clone().timeout(Duration::ZERO), None), gate.write());
+    for _ in 0..256 {
+        assert_answer(&hasty.ask(CALL, ""), 504, "");
+        entries.recv().unwrap();
+    }
+    assert_answer(&Vm::with(stuck, None).ask(CALL, ""), 503, "too many calls under way");
+}
+
+#[test]
 fn a_use_that_cannot_be_recorded_is_not_made() {
     let vm = Vm::recording(Grant::function(|_| Ok(Value::Null)), None, false);
     assert_answer(&vm.ask(CALL, ""), 503, "cannot record");
@@ -64,7 +92,7 @@ fn a_webhook_is_told_the_tenant_and_the_run() {
         _ => {
             let _ = stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n");
             while stream.write_all(b" ").is_ok() {
-                std::thread::sleep(Duration::from_millis(5));
+                thread::sleep(Duration::from_millis(5));
             }
         }
     });

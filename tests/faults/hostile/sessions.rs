@@ -74,6 +74,15 @@ pub(super) fn sandboxes(arena: &Arena) {
     assert!(ending(long, endless(&file("/etc/passwd", 0)), &list).contains("malformed"));
     assert!(ending(long, job([(On::Poll, Act::Reboot)]), &list).contains("the guest"));
 
+    arena.endure(|executor| {
+        let (sandbox, shout) =
+            (executor.sandbox(SandboxSpec::new("hostile")).unwrap(), "\x1b[2J\n");
+        let refusal = reply(Reply::Failed(libc::EIO, &shout.repeat(1000)));
+        sandbox.run(job([progress(b"", Some(SUCCESS)), (On::Read, refusal)])).unwrap();
+        let error = list(&sandbox).unwrap().to_string();
+        assert!(error.contains("[2J") && !error.contains(char::is_control) && error.len() < 2100);
+    });
+
     // Only its lifetime bounds a sandbox that falls silent, or whose file has no end.
     let mute = job([progress(b"", Some(SUCCESS)), silent(On::Freeze)]);
     assert!(ending(short, mute, &|sandbox| sandbox.fork().err()).contains("lifetime"));

@@ -52,6 +52,7 @@ pub(super) async fn forward(
     let method: String = request.method().as_str().chars().take(20).collect();
     let details =
         json!({"peer": visit.caller.peer, "port": number, "method": method, "path": path});
+    let route = format!("/v1/sandboxes/{}/ports/{number}", visit.sandbox().id());
     let ours = spawn_blocking(move || connect(&visit, number, details, patience)).await??;
 
     let client = upgrade::on(&mut request);
@@ -76,6 +77,7 @@ pub(super) async fn forward(
     *response.version_mut() = Version::HTTP_11;
     let headers = response.headers_mut();
     for_next_hop(headers, &FOR_THE_ORIGIN, switches);
+    confine_cookies(headers, &route);
     headers.append(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(ISOLATION));
     Ok(response.map(Body::new))
 }
@@ -147,6 +149,20 @@ fn for_next_hop(headers: &mut HeaderMap, unwanted: &[&str], may_upgrade: bool) -
         headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
         true
     })
+}
+
+/// Otherwise one guest could set the cookies that another gets. The last `Path` is the one that counts.
+fn confine_cookies(headers: &mut HeaderMap, route: &str) {
+    let cookies: Vec<_> = headers.get_all(header::SET_COOKIE).iter().cloned().collect();
+    headers.remove(header::SET_COOKIE);
+    for cookie in cookies {
+        let is_domain = |part: &&str| part.trim().to_ascii_lowercase().starts_with("domain");
+        let mut parts = cookie.to_str().unwrap_or_default().split(';');
+        let Some(pair) = parts.next().filter(|pair| !pair.is_empty()) else { continue };
+        let rest: String = parts.filter(|it| !is_domain(it)).flat_map(|it| [";", it]).collect();
+        let confined = HeaderValue::try_from(format!("{pair}{rest}; Path={route}"));
+        confined.into_iter().for_each(|value| _ = headers.append(header::SET_COOKIE, value));
+    }
 }
 
 async fn join(client: OnUpgrade, server: OnUpgrade) {
