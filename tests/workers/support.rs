@@ -22,8 +22,10 @@ pub(crate) fn eventually(mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// Its first thread can be a zombie while another still holds its sockets open.
 pub(crate) fn has_ended(pid: u32) -> bool {
     status(pid, "State").is_none_or(|state| state.starts_with('Z'))
+        && status(pid, "Threads").is_none_or(|count| count == "1")
 }
 
 /// `oncevm run` with a guest that has printed, and now waits for the end of its input.
