@@ -17,7 +17,8 @@ class CallError extends Error {
 async function call(name, input = null) {
   const port = process.env.ONCEVM_GATEWAY?.split(':').at(-1);
   if (!port) throw new CallError(`${name}: this run has no grants`);
-  if (!/^[\w.-]+$/.test(name)) throw new CallError(`${JSON.stringify(name)} is not a function's name`);
+  if (!/^[\w.-]+$/.test(name))
+    throw new CallError(`${JSON.stringify(name)} is not a function's name`);
   const body = JSON.stringify(input);
   const head = `POST /call/${name} HTTP/1.1\r\nContent-Length: ${Buffer.byteLength(body)}`;
   const gateway = connect(Number(port), '127.0.0.1').setEncoding('utf8');

@@ -15,14 +15,15 @@ module Oncevm
     raise CallError, "#{name.inspect} is not a function's name" unless name.match?(/\A[\w.-]+\z/)
 
     head, result = exchange(Integer(port), name, JSON.generate(arguments))
-    raise CallError, "#{name}: #{result['error']}" unless head.start_with?("HTTP/1.1 200")
+    raise CallError, "#{name}: #{result["error"]}" unless head.start_with?("HTTP/1.1 200")
 
     result
   end
 
   def self.exchange(port, name, body)
     TCPSocket.open("127.0.0.1", port) do |gateway|
-      gateway.write("POST /call/#{name} HTTP/1.1\r\nContent-Length: #{body.bytesize}\r\n\r\n#{body}")
+      request = "POST /call/#{name} HTTP/1.1\r\nContent-Length: #{body.bytesize}\r\n\r\n"
+      gateway.write(request + body)
       head, _, answer = gateway.read.partition("\r\n\r\n")
       [head, JSON.parse(answer.force_encoding(Encoding::UTF_8), max_nesting: false)]
     end

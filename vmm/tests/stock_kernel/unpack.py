@@ -43,7 +43,10 @@ def tables():
     pointer = checksummed(struct.pack("<8sB6sBI", b"RSD PTR ", 0, b"ONCEVM", 2, 0), 8)
     reduced_hardware, no_vga_or_clock = 1 << 20, 0x24
     fixed = struct.pack("<73xHxI24xQ128x", no_vga_or_clock, reduced_hardware, dsdt)
-    local_apic, ioapic = struct.pack("<4BI", 0, 8, 0, 0, 1), struct.pack("<4BII", 1, 12, 1, 0, 0xFEC00000, 0)
+    local_apic, ioapic = (
+        struct.pack("<4BI", 0, 8, 0, 0, 1),
+        struct.pack("<4BII", 1, 12, 1, 0, 0xFEC00000, 0),
+    )
     parts = [
         checksummed(pointer + struct.pack("<IQ4x", 36, xsdt), 32),
         table(b"XSDT", struct.pack("<QQ", fadt, madt)),
@@ -59,7 +62,9 @@ offset, length = struct.unpack_from("<II", packed, 0x248)
 start = (packed[0x1F1] + 1) * 512 + offset
 # The last four bytes are the size.
 payload = packed[start : start + length - 4]
-elf = bytearray(subprocess.run(["zstd", "-d"], input=payload, capture_output=True, check=True).stdout)
+elf = bytearray(
+    subprocess.run(["zstd", "-d"], input=payload, capture_output=True, check=True).stdout
+)
 first, size, count = struct.unpack_from("<Q14xHH", elf, 32)
 note = next(at for at in range(first, first + size * count, size) if elf[at] == PT_NOTE)
 added = tables()
