@@ -14,18 +14,21 @@ use crate::{Bench, Outcome, repeat};
 const PANDAS: &str = "pandas==2.3.3";
 
 pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
-    let start = |waiting| {
-        let builder = Executor::builder().progress(Bars::default()).allow_packages(true);
-        builder.warm_on_use(waiting).start()
-    };
+    let builder = || Executor::builder().progress(Bars::default()).allow_packages(true);
+    let executors = [
+        (builder().warm_on_use(1), "from a pool"),
+        (builder().warm_on_use(1).waiting_memory_kib(8 << 10), "from a pool of 8 MiB each"),
+        (builder().warm_on_use(0), "no pool"),
+    ];
     let plain = Job::new("python", ONE_PLUS_ONE);
     let with_pandas =
         Job::new("python", format!("import pandas\n{ONE_PLUS_ONE}")).packages([PANDAS]);
-    for (executor, pool) in [(start(1)?, "from a pool"), (start(0)?, "no pool")] {
+    for (builder, pool) in executors {
+        let executor = builder.start()?;
         for job in [&plain, &with_pandas] {
             succeed(&executor, job)?;
         }
-        bench.in_turns("Importing pandas", bench.samples / 4, |turn| {
+        bench.in_turns("Importing pandas", bench.samples / 2, |turn| {
             for (job, name) in [(&plain, "no packages"), (&with_pandas, "pandas")] {
                 repeat(turn, || {
                     settle(&executor);

@@ -12,7 +12,7 @@ use crate::support::*;
 const MAKE_ROOT: &str = r#"set -e
 mkdir -p root/opt
 echo old > root/opt/old
-for program in sh cat id ln rm; do
+for program in sh cat id ln rm truncate; do
     cp --parents -L "/bin/$program" $(ldd "/bin/$program" | grep -o '/[^ ]*') root
 done"#;
 
@@ -112,6 +112,7 @@ fn build_steps_run_as_root_of_a_vm_and_the_image_as_its_user() {
         )
     };
     site.build(&recipe("echo the last words; exit 3")).assert_refused("the last words");
+    site.build(&recipe("truncate -s 9G /opt/larger-than-the-disk")).assert_refused("left too much");
 
     let built = site.build(&recipe("echo $WORD $(id -u) > /opt/made; ln -s made /opt/link; : > x"));
     assert_eq!(built.code, 0, "{built:?}");

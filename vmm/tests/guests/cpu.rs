@@ -2,7 +2,7 @@
 
 use oncevm_vmm::Stop;
 
-use crate::code::{PRINT_FEATURES, READ_MSR};
+use crate::code::{JUMP_TO_A_DEVICE, PRINT_FEATURES, READ_MSR};
 use crate::harness::{Guest, PATIENCE};
 
 fn reading(msr: u32) -> Guest {
@@ -18,6 +18,12 @@ fn in_the_rig_an_msr_outside_the_list_is_a_fault() {
         // The guest has no table to handle the fault with.
         assert_eq!(reading(msr).vm.wait(PATIENCE), Some(Stop::Reset), "MSR {msr:#x}");
     }
+}
+
+#[test]
+#[ignore = "asks KVM itself for what it must refuse"]
+fn in_the_rig_an_exit_that_is_not_served_ends_the_vm() {
+    assert_eq!(Guest::run(&JUMP_TO_A_DEVICE).vm.wait(PATIENCE), Some(Stop::Unrunnable));
 }
 
 #[test]

@@ -37,6 +37,7 @@ unsafe extern "C" {
     pub(crate) safe static PRINT_COMMAND_LINE: Entry;
     pub(crate) safe static PRINT_INITRAMFS: Entry;
     pub(crate) safe static PROBE_NOTHING: Entry;
+    pub(crate) safe static JUMP_TO_A_DEVICE: Entry;
     pub(crate) safe static READ_MSR: Entry;
     pub(crate) safe static PRINT_FEATURES: Entry;
     pub(crate) safe static TICK: Entry;

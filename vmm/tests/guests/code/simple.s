@@ -55,6 +55,12 @@ guest PROBE_NOTHING
     call print_number
     jmp HALT
 
+# KVM cannot fetch an instruction where there is no memory, and gives up.
+guest JUMP_TO_A_DEVICE
+    call map_devices
+    mov ebx, DISK_WINDOW
+    jmp rbx
+
 # The initramfs holds the MSR's number.
 guest READ_MSR
     mov esi, [rsi + 0x218]
