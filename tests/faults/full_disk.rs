@@ -82,9 +82,9 @@ fn a_run_without_room_is_never_wrong_and_the_next_with_room_succeeds() {
     let disk = SmallDisk::new();
     disk.site.succeed(IMPORT);
     disk.squeeze(RUN, [2 << 10, 64 << 10]);
-    // On a tmpfs, even reading a hole of the snapshot takes room, so this run may be refused.
+    // On a tmpfs, even reading a hole of the snapshot takes room.
     disk.leave_free(0);
-    let _ = disk.site.run();
+    assert!(disk.site.run().unwrap_err().contains("No space left"));
     fs::remove_file(disk.ballast()).unwrap();
     disk.site.run().unwrap();
 }

@@ -7,16 +7,21 @@ use std::sync::{Arc, Mutex};
 use oncevm_image::Store;
 use oncevm_vmm::{Host, Template};
 use oncevm_worker::{Guest, Launcher, Program, Setup};
+use rustix::fs::{FsWord, StatFs, statfs};
+use rustix::io::Errno;
 
 use super::instance::Machine;
 use super::{Instance, lock};
 use crate::confinement::Isolation;
 use crate::{Error, golden};
 
+const TMPFS_MAGIC: FsWord = 0x0102_1994;
+
 pub(crate) struct Maker {
     pub(crate) guest: Guest,
     template: Arc<Template>,
     store: Store,
+    is_on_tmpfs: bool,
     workers: Option<Workers>,
 }
 
@@ -45,7 +50,8 @@ impl Maker {
                 launcher: Mutex::default(),
             }),
         };
-        Self { guest, template: Arc::new(template), store: store.clone(), workers }
+        let is_on_tmpfs = statfs(store.path()).is_ok_and(|it| it.f_type == TMPFS_MAGIC);
+        Self { guest, template: Arc::new(template), store: store.clone(), is_on_tmpfs, workers }
     }
 
     /// One whose VMs can tell which pages they have written.
@@ -56,7 +62,7 @@ impl Maker {
             launcher: Mutex::default(),
         });
         let (guest, template) = (self.guest.clone(), self.template.clone());
-        Self { guest, template, store: self.store.clone(), workers }
+        Self { guest, template, store: self.store.clone(), is_on_tmpfs: self.is_on_tmpfs, workers }
     }
 
     /// Returns when a restore has only its own work to do.
@@ -79,8 +85,20 @@ impl Maker {
 
     /// `frames`, which must be few, reach the guest before it has run.
     pub(crate) fn restore_with(&self, frames: &[u8]) -> Result<Instance, Error> {
+        self.check_room()?;
         let scratch = self.scratch_file()?;
         Instance::new(self.guest.vcpus, frames, |channel| self.machine(channel, scratch))
+    }
+
+    /// On a tmpfs, touching a hole of the snapshot takes a page. If there is none, KVM tries again
+    /// for ever, and the job would be blamed for its timeout.
+    fn check_room(&self) -> Result<(), Error> {
+        let is_full = |it: StatFs| it.f_blocks > 0 && it.f_bavail == 0;
+        if self.is_on_tmpfs && statfs(self.store.path()).is_ok_and(is_full) {
+            let action = format!("run a guest from the tmpfs at {:?}", self.store.path());
+            return Err(oncevm_image::Error::Io { action, cause: Errno::NOSPC.into() }.into());
+        }
+        Ok(())
     }
 
     fn machine(&self, channel: UnixStream, scratch: Option<File>) -> Result<Machine, Error> {
