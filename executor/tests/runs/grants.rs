@@ -105,8 +105,11 @@ fn curl_moves_megabytes_through_the_proxy_and_an_upstream() {
 #[ignore = "opens many connections"]
 fn a_65th_connection_waits_for_another_to_end() {
     let program = "import select, socket
-all = [socket.create_connection(('127.0.0.1', 7879)) for _ in range(65)]
-all[-1].sendall(b'POST /call/whoami HTTP/1.0\\r\\n\\r\\n')
+all = []
+for _ in range(65):
+    all.append(socket.create_connection(('127.0.0.1', 7879)))
+    all[-1].sendall(b'POST ') # The host does not hear of a silent one.
+all[-1].sendall(b'/call/whoami HTTP/1.0\\r\\n\\r\\n')
 print(select.select(all, [], [], 5)[0])
 all[0].close()
 print(all[-1].makefile().readline())";
