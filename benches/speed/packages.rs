@@ -17,7 +17,7 @@ pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
     let builder = || Executor::builder().progress(Bars::default()).allow_packages(true);
     let executors = [
         (builder().warm_on_use(1), "from a pool"),
-        (builder().warm_on_use(1).waiting_memory_kib(8 << 10), "from a pool of 8 MiB each"),
+        (builder().warm_on_use(1).waiting_memory_kib(2048), "from a pool of 2 MiB each"),
         (builder().warm_on_use(0), "no pool"),
     ];
     let plain = Job::new("python", ONE_PLUS_ONE);
@@ -28,7 +28,7 @@ pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
         for job in [&plain, &with_pandas] {
             succeed(&executor, job)?;
         }
-        bench.in_turns("Importing pandas", bench.samples / 2, |turn| {
+        bench.in_turns("Importing pandas", bench.samples, |turn| {
             for (job, name) in [(&plain, "no packages"), (&with_pandas, "pandas")] {
                 repeat(turn, || {
                     settle(&executor);

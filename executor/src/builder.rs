@@ -30,7 +30,7 @@ pub struct Builder {
     ceilings: Ceilings,
     warm: Vec<(String, usize)>,
     warm_on_use: usize,
-    waiting_memory_kib: u64,
+    waiting_memory_kib: Option<u64>,
     builds_in_background: bool,
     tenants: HashMap<String, Account>,
     bounds: Bounds,
@@ -53,7 +53,7 @@ impl Builder {
             ceilings: Ceilings::default(),
             warm: Vec::new(),
             warm_on_use: 0,
-            waiting_memory_kib: 2048,
+            waiting_memory_kib: None,
             builds_in_background: false,
             tenants: HashMap::new(),
             bounds: Bounds {
@@ -100,9 +100,10 @@ impl Builder {
     }
 
     /// The private memory that a waiting VM may take, worker included, to spare its job page faults.
-    /// By default 2,048 KiB. With 0 it does nothing ahead, and takes about 400.
+    /// By default 2,048 KiB, or 8,192 with packages. With 0 it does nothing ahead, and takes
+    /// about 400.
     pub fn waiting_memory_kib(self, kib: u64) -> Self {
-        Self { waiting_memory_kib: kib, ..self }
+        Self { waiting_memory_kib: Some(kib), ..self }
     }
 
     /// A job whose image or snapshot is missing starts the build and is refused as

@@ -44,7 +44,7 @@ pub(crate) struct Shared {
     pub(crate) builds: Option<Builds>,
     pub(crate) tenants: HashMap<String, Account>,
     pub(crate) ceilings: Ceilings,
-    pub(crate) waiting_memory_kib: u64,
+    pub(crate) waiting_memory_kib: Option<u64>,
     pub(crate) allows_packages: bool,
     pub(crate) volumes: Volumes,
     pub(crate) broker: Arc<Broker>,

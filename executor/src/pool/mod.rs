@@ -39,10 +39,12 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub(crate) fn new(blueprint: Blueprint, template: Template, shared: &Shared) -> Self {
+        // Imported packages spread a job's writes over more pages.
+        let usual_kib = if blueprint.volume.is_some() { 8192 } else { 2048 };
         Self {
             _leases: blueprint.leases(),
             maker: Maker::new(blueprint.guest, template, &shared.store, &shared.isolation),
-            waiting_memory_kib: shared.waiting_memory_kib,
+            waiting_memory_kib: shared.waiting_memory_kib.unwrap_or(usual_kib),
             preparation: OnceLock::new(),
             image: blueprint.image,
             volume: blueprint.volume,
