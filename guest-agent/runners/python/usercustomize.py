@@ -203,6 +203,7 @@ class Packages:
         for name in sys.modules.keys() - known:
             self.files.update((name, f"{name}.py"))
         self.files.discard("main.py")
+        self.loaded = [name for name in names if name in sys.modules]
         self.changed_variables = dict(os.environ.items() - self.environment.items())
         self.find_numpy_generators()
         self.source = os.open("main.py", os.O_RDONLY)
@@ -326,6 +327,11 @@ class Packages:
             reseed(int.from_bytes(self.expand(f"{seed} seed {index}".encode()).digest(32)))
         for index, state in enumerate(self.states):
             state[:] = self.expand(f"{seed} state {index}".encode()).digest(len(state))
+
+    def rehearse(self, seed: str) -> None:
+        self.reseed(seed)
+        for name in self.loaded:
+            __import__(name)
 
     def start_cold(self, job: dict[str, Any]) -> None:
         description = os.memfd_create("job")
@@ -494,6 +500,8 @@ class Runner:
             if line == b"\n":
                 line = b""
                 self.rehearse()
+                if self.packages:
+                    self.packages.rehearse("0f" * 32)
         os.close(JOB_FD)
         self.begin(self.json.loads(line.decode()), path)
         return self.loader(name, path)
