@@ -44,6 +44,7 @@ pub(crate) const MSRS: &[(u32, &str, Access)] = &[
     (0xda0, "XSS", Saved),
     (0xc001_0010, "SYSCFG", Read),
     (0xc001_0015, "HWCR", Saved),
+    (0xc001_0055, "INT_PENDING_MSG", Read),
     (0xc001_0140, "OSVW_ID_LENGTH", Read),
     (0xc001_0141, "OSVW_STATUS", Read),
     (0xc001_1029, "DE_CFG", Read),

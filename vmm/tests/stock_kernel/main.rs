@@ -39,7 +39,8 @@ fn it_mounts_a_disk_writes_another_and_talks_before_and_after_a_snapshot() {
     let root = || File::open(given("ONCEVM_ROOT_DISK")).unwrap();
     let config = BootConfig::new(folder.join("vmlinux"))
         .initramfs(fs::read(folder.join("initramfs")).unwrap())
-        .arguments("cryptomgr.notests")
+        // The rig hides `xsetbv` from KVM, and Linux would warn of that.
+        .arguments("cryptomgr.notests noxsave")
         .memory_mib(384)
         .disk(root())
         .scratch(blank(), blank(), 200.try_into().unwrap());
