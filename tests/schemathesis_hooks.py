@@ -2,6 +2,8 @@
 
 import schemathesis
 
+schemathesis.serializer.alias("application/x-tar", "application/octet-stream")
+
 
 @schemathesis.hook
 def map_body(context, body):
