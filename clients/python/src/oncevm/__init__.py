@@ -1,0 +1,44 @@
+"""A client for the oncevm service, which runs untrusted code in fresh microVMs."""
+
+from ._asynchronous import AsyncClient, AsyncProcess, AsyncSandbox
+from ._blocking import Client, Process, Sandbox
+from ._errors import Error, Problem, TransportError
+from ._requests import File, Limits
+from ._responses import (
+    Change,
+    Changes,
+    Entry,
+    Event,
+    Image,
+    Output,
+    ProcessOutput,
+    Run,
+    RunError,
+    Start,
+    Usage,
+)
+
+__all__ = [
+    "AsyncClient",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "Change",
+    "Changes",
+    "Client",
+    "Entry",
+    "Error",
+    "Event",
+    "File",
+    "Image",
+    "Limits",
+    "Output",
+    "Problem",
+    "Process",
+    "ProcessOutput",
+    "Run",
+    "RunError",
+    "Sandbox",
+    "Start",
+    "TransportError",
+    "Usage",
+]

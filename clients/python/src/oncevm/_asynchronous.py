@@ -1,0 +1,197 @@
+"""The same client for asyncio. Cancelling a task cancels its run."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Generator, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Self, Unpack
+
+from . import _routes
+from ._requests import CodeOptions, CommandOptions, ProcessOptions, RunOptions, SandboxOptions
+from ._responses import Changes, Entry, Event, Image, ProcessOutput, Run
+from ._service import ClientOptions, Service, unless_gone
+from ._transport import AsyncTransport
+
+
+class AsyncClient:
+    """The service at `url`, by default `$ONCEVM_URL` or else http://127.0.0.1:7878."""
+
+    def __init__(self, url: str | None = None, **options: Unpack[ClientOptions]) -> None:
+        self._transport = AsyncTransport(Service(url, **options))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Closes the connections. Sandboxes live on."""
+        await self._transport.http.aclose()
+
+    async def run(
+        self, language: str | None = None, code: str | None = None, **options: Unpack[RunOptions]
+    ) -> Run:
+        """Runs code in a fresh VM."""
+        return await self._transport.send(_routes.run(language=language, code=code, **options))
+
+    def stream(
+        self, language: str | None = None, code: str | None = None, **options: Unpack[RunOptions]
+    ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
+        """The same as events, of which the last is the `Run`. Leaving early cancels it."""
+        return self._transport.events(_routes.run(language=language, code=code, **options))
+
+    async def images(self) -> list[Image]:
+        """The images that the service has, or can build."""
+        return await self._transport.send(_routes.images())
+
+    def sandbox(
+        self, language: str | None = None, **options: Unpack[SandboxOptions]
+    ) -> "_Starting":
+        """Starts a VM for many commands. Await it, or use it in `async with`."""
+        return _Starting(self._transport, _routes.start_sandbox(language=language, **options))
+
+    async def attach(self, sandbox_id: str) -> "AsyncSandbox":
+        """Finds a sandbox that is running."""
+        call = _routes.SandboxRoutes(sandbox_id).describe()
+        return AsyncSandbox(self._transport, await self._transport.send(call))
+
+    async def sandboxes(self) -> list["AsyncSandbox"]:
+        """All of this tenant's."""
+        return [
+            AsyncSandbox(self._transport, it)
+            for it in await self._transport.send(_routes.sandboxes())
+        ]
+
+
+class AsyncSandbox:
+    """One VM for many commands. An `async with` block destroys it at its end."""
+
+    def __init__(self, transport: AsyncTransport, sandbox_id: str) -> None:
+        self.id = sandbox_id
+        self._transport = transport
+        self._routes = _routes.SandboxRoutes(sandbox_id)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.destroy()
+
+    async def destroy(self) -> None:
+        """Ends it, unless it has ended."""
+        with unless_gone():
+            await self._transport.send(self._routes.destroy())
+
+    async def run(self, code: str, **options: Unpack[CodeOptions]) -> Run:
+        """Runs code in the sandbox's language."""
+        return await self._transport.send(self._routes.run(code=code, **options))
+
+    async def exec(self, args: Sequence[str], **options: Unpack[CommandOptions]) -> Run:
+        """Runs a program, with no shell."""
+        return await self._transport.send(self._routes.run(args=args, **options))
+
+    def stream(
+        self, code: str | None = None, **options: Unpack[CodeOptions]
+    ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
+        """Runs code, or else the program in `args`, as `AsyncClient.stream` does."""
+        return self._transport.events(self._routes.run(code=code, **options))
+
+    async def read_file(self, path: str) -> bytes:
+        """A whole file. A relative path starts at /workspace."""
+        return await self._transport.send(self._routes.read_file(path))
+
+    def download(self, path: str) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
+        """A file in pieces."""
+        return self._transport.chunks(self._routes.read_file(path))
+
+    async def write_file(
+        self, path: str, content: str | bytes | AsyncIterable[bytes], *, mode: int | None = None
+    ) -> None:
+        """Writes a file, and makes its folders."""
+        await self._transport.send(self._routes.write_file(path, content, mode))
+
+    def download_tar(
+        self, path: str = "/workspace"
+    ) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
+        """All below a folder, as an uncompressed tar in pieces."""
+        return self._transport.chunks(self._routes.read_tar(path))
+
+    async def write_tar(self, path: str, tar: bytes | AsyncIterable[bytes]) -> None:
+        """Unpacks an uncompressed tar into a folder."""
+        await self._transport.send(self._routes.write_tar(path, tar))
+
+    async def entries(self, path: str = "/workspace") -> list[Entry]:
+        """What a folder holds."""
+        return await self._transport.send(self._routes.entries(path))
+
+    async def remove(self, path: str) -> None:
+        """Removes a file, or a folder with all that it holds."""
+        await self._transport.send(self._routes.remove(path))
+
+    async def diff(self) -> Changes:
+        """What differs from the files that it started with."""
+        return await self._transport.send(self._routes.diff())
+
+    async def reset_diff(self) -> None:
+        """Makes the present files the baseline."""
+        await self._transport.send(self._routes.reset_diff())
+
+    async def fork(self, count: int = 1) -> list["AsyncSandbox"]:
+        """Starts independent copies, with its memory, processes and files."""
+        ids = await self._transport.send(self._routes.fork(count))
+        return [AsyncSandbox(self._transport, it) for it in ids]
+
+    async def spawn(self, args: Sequence[str], **options: Unpack[ProcessOptions]) -> "AsyncProcess":
+        """Starts a program in the background."""
+        call = self._routes.spawn(args=args, **options)
+        return AsyncProcess(self._transport, await self._transport.send(call))
+
+    async def processes(self) -> list["AsyncProcess"]:
+        """Those that were spawned, here or before a fork."""
+        found = await self._transport.send(self._routes.processes())
+        return [AsyncProcess(self._transport, it) for it in found]
+
+    def port_url(self, port: int) -> str:
+        """Where a server on this port of the guest is reached, with the same token."""
+        return f"{self._transport.service.url}/{self._routes.port(port)}"
+
+
+class _Starting:
+    def __init__(self, transport: AsyncTransport, call: _routes.Call[str]) -> None:
+        self._transport = transport
+        self._call = call
+
+    def __await__(self) -> Generator[Any, None, AsyncSandbox]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> AsyncSandbox:
+        self._sandbox = AsyncSandbox(self._transport, await self._transport.send(self._call))
+        return self._sandbox
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._sandbox.destroy()
+
+
+class AsyncProcess:
+    """A program in the background of a sandbox."""
+
+    def __init__(self, transport: AsyncTransport, routes: _routes.ProcessRoutes) -> None:
+        self.id = routes.id
+        self.args = routes.args
+        self._transport = transport
+        self._routes = routes
+
+    async def read(self, *, wait_ms: int = 0) -> ProcessOutput:
+        """Takes its new output, after waiting so long (at most a minute) for some."""
+        return await self._transport.send(self._routes.read(wait_ms))
+
+    async def write(self, data: str | bytes, *, close: bool = False) -> None:
+        """Writes to its standard input, and with `close` then ends that."""
+        await self._transport.send(self._routes.write(data, close))
+
+    async def signal(self, number: int) -> None:
+        """Signals its process group. The number is Linux's."""
+        await self._transport.send(self._routes.signal(number))
+
+    async def remove(self) -> None:
+        """Kills and forgets it."""
+        await self._transport.send(self._routes.remove())

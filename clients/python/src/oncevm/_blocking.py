@@ -1,0 +1,175 @@
+"""The client whose calls block. Any thread may use it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Self, Unpack
+
+from . import _routes
+from ._requests import CodeOptions, CommandOptions, ProcessOptions, RunOptions, SandboxOptions
+from ._responses import Changes, Entry, Event, Image, ProcessOutput, Run
+from ._service import ClientOptions, Service, unless_gone
+from ._transport import Transport
+
+
+class Client:
+    """The service at `url`, by default `$ONCEVM_URL` or else http://127.0.0.1:7878."""
+
+    def __init__(self, url: str | None = None, **options: Unpack[ClientOptions]) -> None:
+        self._transport = Transport(Service(url, **options))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Closes the connections. Sandboxes live on."""
+        self._transport.http.close()
+
+    def run(
+        self, language: str | None = None, code: str | None = None, **options: Unpack[RunOptions]
+    ) -> Run:
+        """Runs code in a fresh VM."""
+        return self._transport.send(_routes.run(language=language, code=code, **options))
+
+    def stream(
+        self, language: str | None = None, code: str | None = None, **options: Unpack[RunOptions]
+    ) -> AbstractContextManager[Iterator[Event]]:
+        """The same as events, of which the last is the `Run`. Leaving early cancels it."""
+        return self._transport.events(_routes.run(language=language, code=code, **options))
+
+    def images(self) -> list[Image]:
+        """The images that the service has, or can build."""
+        return self._transport.send(_routes.images())
+
+    def sandbox(self, language: str | None = None, **options: Unpack[SandboxOptions]) -> "Sandbox":
+        """Starts a VM for many commands."""
+        call = _routes.start_sandbox(language=language, **options)
+        return Sandbox(self._transport, self._transport.send(call))
+
+    def attach(self, sandbox_id: str) -> "Sandbox":
+        """Finds a sandbox that is running."""
+        call = _routes.SandboxRoutes(sandbox_id).describe()
+        return Sandbox(self._transport, self._transport.send(call))
+
+    def sandboxes(self) -> list["Sandbox"]:
+        """All of this tenant's."""
+        return [Sandbox(self._transport, it) for it in self._transport.send(_routes.sandboxes())]
+
+
+class Sandbox:
+    """One VM for many commands. A `with` block destroys it at its end."""
+
+    def __init__(self, transport: Transport, sandbox_id: str) -> None:
+        self.id = sandbox_id
+        self._transport = transport
+        self._routes = _routes.SandboxRoutes(sandbox_id)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.destroy()
+
+    def destroy(self) -> None:
+        """Ends it, unless it has ended."""
+        with unless_gone():
+            self._transport.send(self._routes.destroy())
+
+    def run(self, code: str, **options: Unpack[CodeOptions]) -> Run:
+        """Runs code in the sandbox's language."""
+        return self._transport.send(self._routes.run(code=code, **options))
+
+    def exec(self, args: Sequence[str], **options: Unpack[CommandOptions]) -> Run:
+        """Runs a program, with no shell."""
+        return self._transport.send(self._routes.run(args=args, **options))
+
+    def stream(
+        self, code: str | None = None, **options: Unpack[CodeOptions]
+    ) -> AbstractContextManager[Iterator[Event]]:
+        """Runs code, or else the program in `args`, as `Client.stream` does."""
+        return self._transport.events(self._routes.run(code=code, **options))
+
+    def read_file(self, path: str) -> bytes:
+        """A whole file. A relative path starts at /workspace."""
+        return self._transport.send(self._routes.read_file(path))
+
+    def download(self, path: str) -> AbstractContextManager[Iterator[bytes]]:
+        """A file in pieces."""
+        return self._transport.chunks(self._routes.read_file(path))
+
+    def write_file(
+        self, path: str, content: str | bytes | Iterable[bytes], *, mode: int | None = None
+    ) -> None:
+        """Writes a file, and makes its folders. `content` may be a file that is open as binary."""
+        self._transport.send(self._routes.write_file(path, content, mode))
+
+    def download_tar(self, path: str = "/workspace") -> AbstractContextManager[Iterator[bytes]]:
+        """All below a folder, as an uncompressed tar in pieces."""
+        return self._transport.chunks(self._routes.read_tar(path))
+
+    def write_tar(self, path: str, tar: bytes | Iterable[bytes]) -> None:
+        """Unpacks an uncompressed tar into a folder."""
+        self._transport.send(self._routes.write_tar(path, tar))
+
+    def entries(self, path: str = "/workspace") -> list[Entry]:
+        """What a folder holds."""
+        return self._transport.send(self._routes.entries(path))
+
+    def remove(self, path: str) -> None:
+        """Removes a file, or a folder with all that it holds."""
+        self._transport.send(self._routes.remove(path))
+
+    def diff(self) -> Changes:
+        """What differs from the files that it started with."""
+        return self._transport.send(self._routes.diff())
+
+    def reset_diff(self) -> None:
+        """Makes the present files the baseline."""
+        self._transport.send(self._routes.reset_diff())
+
+    def fork(self, count: int = 1) -> list["Sandbox"]:
+        """Starts independent copies, with its memory, processes and files."""
+        ids = self._transport.send(self._routes.fork(count))
+        return [Sandbox(self._transport, it) for it in ids]
+
+    def spawn(self, args: Sequence[str], **options: Unpack[ProcessOptions]) -> "Process":
+        """Starts a program in the background."""
+        call = self._routes.spawn(args=args, **options)
+        return Process(self._transport, self._transport.send(call))
+
+    def processes(self) -> list["Process"]:
+        """Those that were spawned, here or before a fork."""
+        found = self._transport.send(self._routes.processes())
+        return [Process(self._transport, it) for it in found]
+
+    def port_url(self, port: int) -> str:
+        """Where a server on this port of the guest is reached, with the same token."""
+        return f"{self._transport.service.url}/{self._routes.port(port)}"
+
+
+class Process:
+    """A program in the background of a sandbox."""
+
+    def __init__(self, transport: Transport, routes: _routes.ProcessRoutes) -> None:
+        self.id = routes.id
+        self.args = routes.args
+        self._transport = transport
+        self._routes = routes
+
+    def read(self, *, wait_ms: int = 0) -> ProcessOutput:
+        """Takes its new output, after waiting so long (at most a minute) for some."""
+        return self._transport.send(self._routes.read(wait_ms))
+
+    def write(self, data: str | bytes, *, close: bool = False) -> None:
+        """Writes to its standard input, and with `close` then ends that."""
+        self._transport.send(self._routes.write(data, close))
+
+    def signal(self, number: int) -> None:
+        """Signals its process group. The number is Linux's."""
+        self._transport.send(self._routes.signal(number))
+
+    def remove(self) -> None:
+        """Kills and forgets it."""
+        self._transport.send(self._routes.remove())

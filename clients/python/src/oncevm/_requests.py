@@ -1,0 +1,87 @@
+"""What a caller may ask for, and its form as JSON."""
+
+import base64
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+
+@dataclass(frozen=True)
+class File:
+    """A file with permission bits of its own, such as 0o755."""
+
+    content: str | bytes
+    mode: int
+
+
+class Limits(TypedDict, total=False):
+    """The limits of one run."""
+
+    wall_ms: int
+    cpu_ms: int
+    compile_ms: int
+    output_bytes: int
+
+
+class ProcessOptions(TypedDict, total=False):
+    env: Mapping[str, str] | None
+    files: Mapping[str, str | bytes | File] | None
+    labels: Mapping[str, str] | None
+
+
+class CommandOptions(ProcessOptions, total=False):
+    stdin: str | bytes | None
+    limits: Limits | None
+
+
+class CodeOptions(CommandOptions, total=False):
+    mode: str | None
+    entrypoint: str | None
+    inputs: Any
+    args: Sequence[str] | None
+
+
+class MachineOptions(TypedDict, total=False):
+    image: str | None
+    packages: Sequence[str] | None
+    requirements: str | None
+    grants: Sequence[str] | None
+
+
+class RunOptions(CodeOptions, MachineOptions, total=False):
+    diff: bool | None
+
+
+class SandboxOptions(ProcessOptions, MachineOptions, total=False):
+    lifetime_ms: int | None
+    idle_ms: int | None
+
+
+def encode(fields: Mapping[str, Any]) -> bytes:
+    """A request's body. A name that is unknown here goes to the service, which judges it."""
+    # `inputs=None` is a value: it calls the function with null.
+    body = {name: it for name, it in fields.items() if it is not None or name == "inputs"}
+    if isinstance(body.get("stdin"), _BINARY):
+        body["stdin_base64"] = base64.b64encode(body.pop("stdin")).decode()
+    if isinstance(body.get("files"), Mapping):
+        body["files"] = [_file(path, it) for path, it in body["files"].items()]
+    return json.dumps(body, allow_nan=False, ensure_ascii=False, default=_plain).encode()
+
+
+_BINARY = (bytes, bytearray, memoryview)
+
+
+def _file(path: str, file: str | bytes | File) -> dict[str, Any]:
+    content, mode = (file.content, file.mode) if isinstance(file, File) else (file, None)
+    if isinstance(content, _BINARY):
+        return {"path": str(path), "mode": mode, "base64": base64.b64encode(content).decode()}
+    return {"path": str(path), "mode": mode, "text": content}
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence) and not isinstance(value, _BINARY):
+        return list(value)
+    raise TypeError(f"a request cannot hold {type(value).__name__}, which has no JSON form")

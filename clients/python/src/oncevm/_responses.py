@@ -1,0 +1,217 @@
+"""What the service answers. Fields and events that a later service adds are ignored."""
+
+import base64
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from ._errors import Problem
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunError:
+    """An uncaught exception, or why oncevm ended the run."""
+
+    type: str
+    message: str
+    traceback: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """What a run took."""
+
+    queue_ms: float
+    restore_ms: float
+    compile_ms: float
+    run_ms: float
+    cpu_ms: float
+    peak_memory_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """A file, directory or symlink. A name that is not UTF-8 has surrogate escapes."""
+
+    path: str
+    kind: str
+    mode: int
+    size: int
+    target: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change(Entry):
+    """An entry that was added, modified or deleted."""
+
+    change: str
+    content: bytes | None = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Changes:
+    """A diff, sorted by path. If it is truncated, a change or a file's content is missing."""
+
+    entries: list[Change]
+    truncated: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Outputs:
+    stdout: str
+    stderr: str
+    stdout_bytes: bytes = field(repr=False)
+    stderr_bytes: bytes = field(repr=False)
+    exit_code: int | None
+    signal: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(_Outputs):
+    """How a run went. `has_result` tells a result of null from none."""
+
+    id: str
+    image: str
+    status: str
+    result: Any
+    has_result: bool
+    error: RunError | None
+    stdout_truncated: bool
+    stderr_truncated: bool
+    changes: Changes | None
+    usage: Usage
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessOutput(_Outputs):
+    """What a process has done since it was last read. `has_gap` says that output was dropped."""
+
+    has_gap: bool
+    has_ended: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Image:
+    """An image that the service has, or can build."""
+
+    name: str
+    description: str
+    aliases: list[str]
+    digest: str | None
+    ready: bool
+    memory_mib: int
+    vcpus: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    """The run has a VM."""
+
+    id: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """More of a program's output."""
+
+    stream: Literal["stdout", "stderr"]
+    text: str
+
+
+Event = Start | Output | Run
+
+
+def build(kind: type[T], body: dict[str, Any], **given: Any) -> T:
+    """Takes each field that is not given from the body."""
+    names = [it.name for it in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    return kind(**{name: given[name] if name in given else body[name] for name in names})
+
+
+def run(body: dict[str, Any]) -> Run:
+    return build(
+        Run,
+        body,
+        **_exact_outputs(body),
+        result=body.get("result"),
+        has_result="result" in body,
+        error=build(RunError, body["error"]) if body.get("error") else None,
+        changes=changes(body) if "changes" in body else None,
+        usage=build(Usage, body["usage"]),
+    )
+
+
+def process_output(body: dict[str, Any]) -> ProcessOutput:
+    return build(ProcessOutput, body, **_exact_outputs(body))
+
+
+def changes(body: dict[str, Any]) -> Changes:
+    entries = [
+        build(Change, it, **_names(it), content=_exact(it, "text", "base64"))
+        for it in body["changes"]
+    ]
+    return Changes(entries=entries, truncated=body["changes_truncated"])
+
+
+def entry(body: dict[str, Any]) -> Entry:
+    return build(Entry, body, **_names(body))
+
+
+def problem(body: dict[str, Any]) -> Problem:
+    retryable = body["retryable"] is True
+    return Problem(body["code"], body["detail"], body["status"], retryable, body.get("field"))
+
+
+class EventReader:
+    """Splits a stream at newlines alone: JSON text may hold Unicode's other line breaks."""
+
+    def __init__(self) -> None:
+        self._line = bytearray()
+        self._has_response = False
+
+    def feed(self, chunk: bytes) -> list[Event | Problem]:
+        *ends, rest = chunk.split(b"\n")
+        events: list[Event | Problem] = []
+        for end in ends:
+            body = json.loads(self._line + end)
+            self._line.clear()
+            match body["event"]:
+                case "start":
+                    events.append(build(Start, body))
+                case "stdout" | "stderr":
+                    events.append(build(Output, body, stream=body["event"]))
+                case "response":
+                    events.append(run(body))
+                    self._has_response = True
+                case "problem":
+                    events.append(problem(body))
+        self._line += rest
+        return events
+
+    def finish(self) -> None:
+        if not self._has_response:
+            raise ValueError("the events ended without a response")
+
+
+def _exact(body: dict[str, Any], text: str, encoded: str) -> bytes | None:
+    if encoded in body:
+        return base64.b64decode(body[encoded])
+    return str(body[text]).encode() if text in body else None
+
+
+def _exact_outputs(body: dict[str, Any]) -> dict[str, bytes | None]:
+    return {f"{name}_bytes": _exact(body, name, f"{name}_base64") for name in ("stdout", "stderr")}
+
+
+def _names(body: dict[str, Any]) -> dict[str, str | None]:
+    exact = {name: _exact(body, name, f"{name}_base64") for name in ("path", "target")}
+    return {
+        name: None if it is None else it.decode(errors="surrogateescape")
+        for name, it in exact.items()
+    }

@@ -1,0 +1,150 @@
+"""Each request as data, so that the blocking and the asynchronous client send the same."""
+
+import json
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
+from urllib.parse import quote
+
+from . import _requests, _responses
+from ._responses import Changes, Entry, Image, ProcessOutput, Run
+
+T = TypeVar("T")
+Body = str | bytes | Iterable[bytes] | AsyncIterable[bytes]
+
+_BYTES = {"Content-Type": "application/octet-stream"}
+_JSON = {"Content-Type": "application/json"}
+_TAR = {"Content-Type": "application/x-tar"}
+_SANDBOXES = "v1/sandboxes"
+
+
+@dataclass(frozen=True)
+class Call(Generic[T]):
+    method: str
+    path: str
+    parse: Callable[[bytes], T]
+    query: Mapping[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str] = field(default_factory=dict)
+    body: Body | None = None
+
+    @property
+    def can_repeat(self) -> bool:
+        """A stream that was sent once is used up."""
+        return isinstance(self.body, str | bytes | None)
+
+
+def _ignore(_: object) -> None:
+    pass
+
+
+def _get(path: str, parse: Callable[[Any], T], /, **query: str) -> Call[T]:
+    return Call("GET", path, lambda body: parse(json.loads(body)), query)
+
+
+def _post(path: str, parse: Callable[[Any], T], fields: Mapping[str, Any]) -> Call[T]:
+    return replace(_get(path, parse), method="POST", headers=_JSON, body=_requests.encode(fields))
+
+
+def _id(body: Any) -> str:
+    return str(body["id"])
+
+
+def _sandbox_ids(body: Any) -> list[str]:
+    return [_id(it) for it in body["sandboxes"]]
+
+
+def run(**fields: Any) -> Call[Run]:
+    return _post("v1/runs", _responses.run, fields)
+
+
+def as_events(call: Call[Run]) -> Call[Run]:
+    return replace(call, headers={**call.headers, "Accept": "application/x-ndjson"})
+
+
+def images() -> Call[list[Image]]:
+    return _get("v1/images", lambda body: [_responses.build(Image, it) for it in body["images"]])
+
+
+def start_sandbox(**fields: Any) -> Call[str]:
+    return _post(_SANDBOXES, _id, fields)
+
+
+def sandboxes() -> Call[list[str]]:
+    return _get(_SANDBOXES, _sandbox_ids)
+
+
+class SandboxRoutes:
+    def __init__(self, sandbox_id: str) -> None:
+        self.path = f"{_SANDBOXES}/{quote(sandbox_id, safe='')}"
+
+    def describe(self) -> Call[str]:
+        return _get(self.path, _id)
+
+    def destroy(self) -> Call[None]:
+        return Call("DELETE", self.path, _ignore)
+
+    def run(self, **fields: Any) -> Call[Run]:
+        return _post(f"{self.path}/runs", _responses.run, fields)
+
+    def fork(self, count: int) -> Call[list[str]]:
+        return _post(f"{self.path}/forks", _sandbox_ids, {"count": count})
+
+    def read_file(self, path: str) -> Call[bytes]:
+        return Call("GET", f"{self.path}/file", bytes, {"path": path})
+
+    def write_file(self, path: str, content: Body, mode: int | None) -> Call[None]:
+        query = {"path": path} if mode is None else {"path": path, "mode": f"{mode:o}"}
+        return Call("PUT", f"{self.path}/file", _ignore, query, _BYTES, content)
+
+    def remove(self, path: str) -> Call[None]:
+        return Call("DELETE", f"{self.path}/file", _ignore, {"path": path})
+
+    def read_tar(self, path: str) -> Call[bytes]:
+        return Call("GET", f"{self.path}/archive", bytes, {"path": path})
+
+    def write_tar(self, path: str, tar: Body) -> Call[None]:
+        return Call("PUT", f"{self.path}/archive", _ignore, {"path": path}, _TAR, tar)
+
+    def entries(self, path: str) -> Call[list[Entry]]:
+        def parse(body: Any) -> list[Entry]:
+            return [_responses.entry(it) for it in body["entries"]]
+
+        return _get(f"{self.path}/entries", parse, path=path)
+
+    def diff(self) -> Call[Changes]:
+        return _get(f"{self.path}/changes", _responses.changes)
+
+    def reset_diff(self) -> Call[None]:
+        return Call("DELETE", f"{self.path}/changes", _ignore)
+
+    def spawn(self, **fields: Any) -> Call["ProcessRoutes"]:
+        return _post(f"{self.path}/processes", lambda body: ProcessRoutes(self, body), fields)
+
+    def processes(self) -> Call[list["ProcessRoutes"]]:
+        def parse(body: Any) -> list[ProcessRoutes]:
+            return [ProcessRoutes(self, it) for it in body["processes"]]
+
+        return _get(f"{self.path}/processes", parse)
+
+    def port(self, port: int) -> str:
+        return f"{self.path}/ports/{port:d}/"
+
+
+class ProcessRoutes:
+    def __init__(self, sandbox: SandboxRoutes, description: Any) -> None:
+        self.id: int = description["id"]
+        self.args: list[str] = description["args"]
+        self.path = f"{sandbox.path}/processes/{self.id:d}"
+
+    def read(self, wait_ms: int) -> Call[ProcessOutput]:
+        return _post(f"{self.path}/output", _responses.process_output, {"wait_ms": wait_ms})
+
+    def write(self, data: str | bytes, close: bool) -> Call[None]:
+        query = {"close": "true"} if close else {}
+        return Call("POST", f"{self.path}/input", _ignore, query, _BYTES, data)
+
+    def signal(self, number: int) -> Call[None]:
+        return _post(f"{self.path}/signal", _ignore, {"signal": number})
+
+    def remove(self) -> Call[None]:
+        return Call("DELETE", self.path, _ignore)

@@ -1,0 +1,102 @@
+"""Answers that the real service cannot be made to give, from a scripted one on loopback."""
+
+import http.server
+import json
+import threading
+
+import oncevm
+import pytest
+
+NO_IMAGES = (200, "application/json", {"images": []})
+SANDBOX = (200, "application/json", {"id": "it"})
+HANG_UP = None
+
+
+def problem(status, code, retryable):
+    body = {"status": status, "code": code, "detail": "why", "retryable": retryable}
+    return status, "application/problem+json", body
+
+
+class Scripted(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        if self.headers["Transfer-Encoding"]:
+            while self.rfile.readline() != b"0\r\n":
+                pass
+            self.rfile.readline()
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        answer = self.server.answers.pop(0)
+        if answer is not HANG_UP:
+            status, media_type, *lines = answer
+            self.send_response(status)
+            self.send_header("Content-Type", media_type)
+            self.send_header("Retry-After", self.server.retry_after)
+            self.end_headers()
+            self.wfile.write("".join(f"{json.dumps(it)}\n" for it in lines).encode())
+
+    do_POST = do_PUT = do_GET
+
+
+@pytest.fixture
+def server():
+    with http.server.HTTPServer(("127.0.0.1", 0), Scripted) as server:
+        server.url, server.retry_after = f"http://127.0.0.1:{server.server_port}", "0"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def test_what_is_retryable_is_tried_again(connect, server):
+    server.answers = [problem(429, "overloaded", True), problem(500, "host_fault", True), NO_IMAGES]
+    assert connect(server.url).images() == []
+
+
+@pytest.mark.parametrize(
+    ("answer", "error"),
+    [
+        (problem(500, "host_fault", False), oncevm.Problem),
+        (problem(429, "overloaded", "yes"), oncevm.Problem),
+        ((503, "text/html", "from a load balancer"), oncevm.TransportError),
+        ((200, "application/json", {"another": "service"}), oncevm.TransportError),
+        (HANG_UP, oncevm.TransportError),
+    ],
+)
+def test_nothing_else_is(connect, server, answer, error):
+    server.answers = [answer, NO_IMAGES]
+    with pytest.raises(error):
+        connect(server.url).images()
+    assert server.answers == [NO_IMAGES]
+
+
+def test_a_wait_past_the_deadline_is_not_begun(connect, server):
+    server.answers, server.retry_after = [problem(503, "image_not_ready", True)], "86400"
+    with pytest.raises(oncevm.Problem, match="image_not_ready"):
+        connect(server.url).images()
+
+
+def test_an_upload_that_is_used_up_is_not_sent_again_empty(connect, server):
+    server.answers = [SANDBOX, problem(429, "overloaded", True), SANDBOX]
+    with pytest.raises(oncevm.Problem, match="overloaded"):
+        connect(server.url).attach("it").write_file("file", iter([b"content"]))
+
+
+@pytest.mark.parametrize(
+    ("ending", "error"),
+    [
+        ([{"event": "problem", **problem(500, "host_fault", True)[2]}], oncevm.Problem),
+        ([], oncevm.TransportError),
+    ],
+)
+def test_a_stream_without_a_response_raises_after_its_events(connect, server, ending, error):
+    events = [{"event": "start", "id": "it", "new": 1}, {"event": "of a later release"}, *ending]
+    server.answers = [(200, "application/x-ndjson", *events)]
+    with connect(server.url).stream("python", "") as stream:
+        assert next(stream) == oncevm.Start(id="it")
+        with pytest.raises(error):
+            next(stream)
+
+
+def test_bad_settings_are_refused_without_showing_the_token(connect):
+    with pytest.raises(ValueError, match="http://HOST:PORT"):
+        connect("localhost:7878")
+    with pytest.raises(ValueError, match="^the token must be one line of ASCII$"):
+        connect(token="secret\r\nHost: elsewhere")

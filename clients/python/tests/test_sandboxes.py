@@ -1,0 +1,121 @@
+"""Sandboxes, against the real service."""
+
+import asyncio
+import io
+import signal
+import tarfile
+
+import httpx
+import oncevm
+import pytest
+
+PATIENT = {"wall_ms": 600_000}
+
+
+def read_to_end(process):
+    outputs = [process.read(wait_ms=60_000)]
+    while not outputs[-1].has_ended:
+        outputs.append(process.read(wait_ms=60_000))
+    return b"".join(it.stdout_bytes for it in outputs), outputs[-1]
+
+
+def test_files_commands_and_the_diff(client):
+    name = "a b/c&path=d?#%41+☕"
+    with client.sandbox("python", files={"given": "1"}, env={"NAME": "value"}) as box:
+        box.write_file(name, iter([b"\xff", b"\0"]), mode=0o700)
+        assert box.read_file(name) == b"\xff\0"
+        [entry] = box.entries("a b")
+        assert (entry.path, entry.mode, entry.size) == (f"/workspace/{name}", 0o700, 2)
+        run = box.exec(["sh", "-c", "read it; echo $it $NAME >given"], stdin="☕\n", limits=PATIENT)
+        assert run.ok
+        box.remove("a b")
+        [change] = box.diff().entries
+        assert (change.change, change.content) == ("modified", "☕ value\n".encode())
+        box.reset_diff()
+        assert box.diff().entries == []
+        with box.stream(args=["cat", "given"], limits=PATIENT) as events:
+            assert list(events)[-1].stdout == "☕ value\n"
+        with pytest.raises(oncevm.Problem, match="not_found"), box.download("missing"):
+            pass
+
+
+def test_a_folder_goes_from_one_to_another_as_a_tar(client):
+    with client.sandbox("python", files={"in/it": "text"}) as box:
+        with box.download_tar() as pieces:
+            tar = b"".join(pieces)
+        with tarfile.open(fileobj=io.BytesIO(tar)) as archive:
+            assert archive.extractfile("in/it").read() == b"text"
+        box.write_tar("/tmp/copy", tar)
+        with box.download("/tmp/copy/in/it") as pieces:
+            assert b"".join(pieces) == b"text"
+
+
+def test_a_fork_has_the_files_and_processes_and_then_goes_its_own_way(client):
+    with client.sandbox("python", files={"state": "before"}) as box:
+        process = box.spawn(["cat"])
+        [copy] = box.fork()
+        with copy:
+            box.write_file("state", "after")
+            assert copy.read_file("state") == b"before"
+            [twin] = copy.processes()
+            assert (twin.id, twin.args) == (process.id, ["cat"])
+            twin.write(b"\xff", close=True)
+            output, last = read_to_end(twin)
+            assert (output, last.exit_code) == (b"\xff", 0)
+        process.signal(signal.SIGTERM)
+        output, last = read_to_end(process)
+        assert (output, last.signal) == (b"", signal.SIGTERM)
+        process.remove()
+        assert box.processes() == []
+
+
+def test_its_block_destroys_it_and_only_its_tenant_finds_it(client, connect, service):
+    with pytest.raises(KeyError), client.sandbox("python") as box:
+        assert client.attach(box.id).id == box.id
+        assert [it.id for it in client.sandboxes()] == [box.id]
+        with pytest.raises(oncevm.Problem, match="unknown_sandbox"):
+            connect(service, token="other").attach(box.id)
+        with pytest.raises(oncevm.Problem, match="unknown_sandbox"):
+            client.attach(f"{box.id}/changes")
+        raise KeyError
+    assert client.sandboxes() == []
+    with pytest.raises(oncevm.Problem, match="sandbox_ended"):
+        box.entries()
+    box.destroy()
+
+
+def test_a_cancelled_task_destroys_its_sandbox(service):
+    async def work(client, has_begun):
+        async with client.sandbox("python") as box:
+            has_begun.set()
+            await box.exec(["sleep", "590"], limits=PATIENT)
+
+    async def cancel():
+        async with oncevm.AsyncClient(service, token="usual") as client:
+            task = asyncio.create_task(work(client, has_begun := asyncio.Event()))
+            await asyncio.wait_for(has_begun.wait(), 600)
+            assert len(await client.sandboxes()) == 1
+            task.cancel()
+            await asyncio.wait([task])
+            assert task.cancelled() and await client.sandboxes() == []
+
+    asyncio.run(cancel())
+
+
+def test_code_runs_in_it_and_leaves_a_server_on_a_port(service):
+    code = """
+import _socket, os
+listener = _socket.socket()
+listener.bind(("127.0.0.1", 8000))
+listener.listen()
+if os.fork() == 0:
+    connection, _ = listener._accept()
+    os.read(connection, 9999)
+    os.write(connection, b"HTTP/1.1 200 OK\\r\\nContent-Length: 2\\r\\n\\r\\nhi")
+    os._exit(0)
+"""
+    with oncevm.Client(service, token="usual") as client, client.sandbox("python") as box:
+        assert box.run(code, limits=PATIENT).ok
+        headers = {"Authorization": "Bearer usual"}
+        answer = httpx.get(box.port_url(8000), headers=headers, timeout=600, trust_env=False)
+        assert answer.text == "hi"
