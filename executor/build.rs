@@ -1,5 +1,6 @@
 //! Builds the guest agent and the worker as static programs, which the library then carries inside itself.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -12,12 +13,15 @@ fn main() {
     let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let sources = CRATES.map(|name| [format!("{name}/Cargo.toml"), format!("{name}/src")]);
     for source in sources.as_flattened().iter().map(String::as_str).chain(["Cargo.toml"]) {
-        println!("cargo::rerun-if-changed={}", workspace.join(source).display());
+        println!("cargo::rerun-if-changed=../{source}");
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     // OUT_DIR is PROFILE/build/PACKAGE/out. Every build of this package shares one inner build,
-    // which cannot use the outer one's folder: that is locked while we run.
-    let target_dir = out.ancestors().nth(2).expect("OUT_DIR is nested").join("oncevm-embedded");
+    // which cannot use the outer one's folder: that is locked while we run. Cargo goes by files'
+    // times, so it would take the programs of one checkout for those of an older one.
+    let checkout = BuildHasherDefault::<DefaultHasher>::new().hash_one(&workspace);
+    let builds = out.ancestors().nth(2).expect("OUT_DIR is nested");
+    let target_dir = builds.join(format!("oncevm-embedded-{checkout:x}"));
 
     let mut cargo = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"));
     cargo.current_dir(&workspace).args(["build", "--profile=embedded", "--target", TARGET]);

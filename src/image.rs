@@ -10,6 +10,17 @@ use serde_json::{Value, json};
 use crate::progress::Bars;
 use crate::{Failure, print_line};
 
+pub(crate) const EXAMPLES: &str = "\
+Examples:
+  oncevm image build python-data
+  oncevm image build perl.toml
+  oncevm image list
+  oncevm image inspect python
+  oncevm image export python python.tar
+  oncevm image import python.tar
+  oncevm image remove perl
+  oncevm image prune --dry-run";
+
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Build images and their snapshots, as far as they are not built already

@@ -1,8 +1,10 @@
 //! The `oncevm` command.
 
+mod completions;
 mod doctor;
 mod grants;
 mod image;
+mod mcp;
 mod progress;
 mod publish;
 mod run;
@@ -23,9 +25,18 @@ const OUR_FAILURE: u8 = 125;
 
 type Failure = Box<dyn std::error::Error>;
 
+const EXAMPLES: &str = "\
+Examples:
+  oncevm run python -c 'print(6*7)'
+  oncevm shell python --dir .
+  oncevm serve
+  oncevm doctor
+
+Each command has more: oncevm run --help";
+
 /// Runs untrusted code in a fresh microVM that is used once.
 #[derive(Parser)]
-#[command(version, after_help = "Try: oncevm run python -c 'print(6*7)'")]
+#[command(name = "oncevm", version, after_help = EXAMPLES)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -39,23 +50,30 @@ enum Command {
     Shell(Box<shell::Arguments>),
     /// Serve runs and sandboxes over HTTP
     Serve(serve::Arguments),
+    /// Serve tools to a model, by the Model Context Protocol on standard input and output
+    Mcp(mcp::Arguments),
     /// Make a bearer token for a tenant of the service, and print it with its hash
+    #[command(after_help = "Example:\n  oncevm token")]
     Token,
     /// Build, list, inspect, export, import, remove or prune images
-    #[command(subcommand)]
+    #[command(subcommand, after_help = image::EXAMPLES)]
     Image(image::Command),
     /// Show what this host has, what it lacks, and the command that fixes it
+    #[command(after_help = "Examples:\n  oncevm doctor\n  oncevm doctor --json")]
     Doctor {
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
     /// List everything that a guest can reach, and the system calls of its worker
+    #[command(after_help = "Examples:\n  oncevm surface\n  oncevm surface --json")]
     Surface {
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
+    /// Print a script that completes this command's words in a shell
+    Completions(completions::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -70,6 +88,8 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::execute(*arguments),
         Command::Shell(arguments) => shell::execute(&arguments),
         Command::Serve(arguments) => serve::execute(&arguments).map(|()| 0),
+        Command::Mcp(arguments) => mcp::execute(arguments).map(|()| 0),
+        Command::Completions(arguments) => completions::execute(&arguments).map(|()| 0),
         Command::Token => serve::print_new_token().map(|()| 0),
         Command::Image(command) => image::execute(command).map(|()| 0),
         Command::Doctor { json } => doctor::execute(json),

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use oncevm_executor::{Attach, Ceilings, Job, Process, Sandbox, SandboxSpec};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 
+use crate::run::displays::Saver;
 use crate::run::{self, SIGNALED, TIMED_OUT, duration, pair};
 use crate::{Failure, grants, publish, set, tell, workbench};
 
@@ -69,7 +70,10 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<u8, Failure> {
     } else {
         let job = Job::exec(SHELL).wall_time(*lifetime);
         let attach = Attach::new().stdin(&stdin);
-        run::stream(attach, workbench, |attach| sandbox.run_attached(job, attach))?.0
+        run::stream(attach, workbench, &mut Saver::default(), |attach| {
+            sandbox.run_attached(job, attach)
+        })?
+        .0
     };
     if workbench.wants_changes() {
         // What still runs could be in the middle of a file.

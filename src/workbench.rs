@@ -6,7 +6,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use oncevm_executor::unstable::as_utf8;
-use oncevm_executor::{Builder, Ceilings, ChangeKind, Changes, Executor, FileKind, Project};
+use oncevm_executor::{
+    Builder, Ceilings, Change, ChangeKind, Changes, Executor, FileKind, Project,
+};
 
 use crate::progress::Bars;
 use crate::{Failure, read_file, tell};
@@ -48,10 +50,10 @@ impl Flags {
         self.patch.as_ref().is_some_and(|path| path == "-")
     }
 
-    /// Whoever types the command is the operator, and a project's changes are no use in part.
+    /// Whoever types the command is the operator.
     pub(crate) fn executor(&self, mut ceilings: Ceilings) -> Builder {
         if self.dir.is_some() {
-            (ceilings.changes, ceilings.changes_bytes) = (1_000_000, 1 << 30);
+            make_room_for_a_project(&mut ceilings);
         }
         Executor::builder().progress(Bars::default()).allow_packages(true).ceilings(ceilings)
     }
@@ -77,15 +79,7 @@ impl Flags {
 
     /// Lists the changes on standard error, if that was asked for.
     pub(crate) fn list(&self, changes: &Changes) {
-        for change in changes.list.iter().filter(|_| self.diff) {
-            let verb = match change.change {
-                ChangeKind::Added => "added",
-                ChangeKind::Deleted => "deleted",
-                _ => "modified",
-            };
-            let slash = if change.kind == FileKind::Directory { "/" } else { "" };
-            tell(format_args!("{verb:8} {}{slash}", change.path.to_string_lossy().escape_debug()));
-        }
+        changes.list.iter().filter(|_| self.diff).map(describe).for_each(tell);
         if self.diff && changes.is_truncated {
             tell("the changes are cut short");
         }
@@ -130,6 +124,22 @@ impl Flags {
         }
         Ok(())
     }
+}
+
+/// A project's changes are no use in part.
+pub(crate) fn make_room_for_a_project(ceilings: &mut Ceilings) {
+    (ceilings.changes, ceilings.changes_bytes) = (1_000_000, 1 << 30);
+}
+
+/// One line, whatever the path holds.
+pub(crate) fn describe(change: &Change) -> String {
+    let verb = match change.change {
+        ChangeKind::Added => "added",
+        ChangeKind::Deleted => "deleted",
+        _ => "modified",
+    };
+    let slash = if change.kind == FileKind::Directory { "/" } else { "" };
+    format!("{verb:8} {}{slash}", change.path.to_string_lossy().escape_debug())
 }
 
 fn rescue(changes: &Changes) -> io::Result<PathBuf> {

@@ -3,6 +3,7 @@
 
 mod boot;
 mod capacity;
+mod cells;
 mod firecracker;
 mod fork;
 mod go;
@@ -40,12 +41,13 @@ use crate::targets::HostKind;
 type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 type Part = fn(&Bench, &mut Samples) -> Outcome<()>;
 
-const PARTS: [(&str, Part); 11] = [
+const PARTS: [(&str, Part); 12] = [
     ("restore", restore::measure),
     ("python", requests::python),
     ("languages", requests::other_languages),
     ("work", requests::real_work),
     ("packages", packages::measure),
+    ("cells", cells::measure),
     ("grants", grants::measure),
     ("go", go::measure),
     ("throughput", capacity::throughput),

@@ -42,7 +42,7 @@ pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
 }
 
 /// Waits until every pool is full, and every used VM is gone.
-fn settle(executor: &Executor) {
+pub(crate) fn settle(executor: &Executor) {
     while executor.stats().memory_mib > 0 || oncevm_executor::unstable::is_refilling(executor) {
         sleep(Duration::from_millis(1));
     }

@@ -112,6 +112,11 @@ pub(crate) const TARGETS: &[Target] = &[
         Ratio("pandas, no pool", "no packages, no pool"),
         AtMost(1.1),
     ),
+    everywhere(
+        "pandas in python-data, times sooner than a cold start",
+        Ratio("python-data: a sum, cold", "python-data: a sum"),
+        AtLeast(20.0),
+    ),
     everywhere("Python's p99, times its p50", Tail("Python"), AtMost(2.0)),
     everywhere(
         "Cold boot to init, times Firecracker's",

@@ -7,6 +7,9 @@
 //!
 //! Read [`surface`] first, and the rest in the order that guest input travels: `mmio` (registers),
 //! `queue` (rings), `chain` (descriptors), then `block` and `vsock` (requests).
+//!
+//! This crate is a part of oncevm. What `oncevm-executor` or `oncevm-vmm` does not export may change
+//! in any release.
 
 #![forbid(unsafe_code)]
 #![cfg_attr(

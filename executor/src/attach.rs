@@ -10,6 +10,7 @@ use std::{fmt, io};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use crate::Mode;
+use crate::displays::{DisplayData, DisplayListener};
 use crate::error::{Attempt, Error};
 use crate::output::{Chunk, Listener};
 
@@ -58,6 +59,7 @@ pub struct Admitted<'a> {
 pub struct Attach<'a> {
     pub(crate) stdin: Option<BorrowedFd<'a>>,
     pub(crate) listener: Option<Listener<'a>>,
+    pub(crate) on_display: Option<DisplayListener<'a>>,
     pub(crate) on_start: Option<StartHook<'a>>,
     pub(crate) discards_output: bool,
     pub(crate) keeps_result_as_text: bool,
@@ -81,6 +83,11 @@ impl<'a> Attach<'a> {
         Self { listener: Some(Box::new(listener)), ..self }
     }
 
+    /// Hears of each thing that the program shows, in all its forms, and in order with the output.
+    pub fn on_display(self, listener: impl FnMut(&[DisplayData]) + Send + 'a) -> Self {
+        Self { on_display: Some(Box::new(listener)), ..self }
+    }
+
     /// Hears of the run before the guest gets any of it. If `hook` fails, the job does not run.
     pub fn on_start(self, hook: impl FnOnce(&Admitted<'_>) -> io::Result<()> + Send + 'a) -> Self {
         Self { on_start: Some(Box::new(hook)), ..self }
@@ -97,7 +104,8 @@ impl<'a> Attach<'a> {
         Self { keeps_result_as_text: true, ..self }
     }
 
-    /// Ends the run as [`crate::Status::Cancelled`] when `cancel` fires.
+    /// Ends the run as [`crate::Status::Cancelled`] when `cancel` fires. A cell in a sandbox is
+    /// interrupted, and keeps its variables.
     pub fn cancel(self, cancel: &Cancel) -> Self {
         Self { cancel: Some(cancel.clone()), ..self }
     }

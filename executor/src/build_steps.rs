@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use oncevm_image::{Changed, Guests, Task};
 use oncevm_protocol::session::{Change, Kind, Request, Source};
-use oncevm_protocol::{Ending, Exit, ToGuest};
+use oncevm_protocol::{Ending, Exit};
 
 use crate::conversation::{End, Inbox, printable};
 use crate::golden::Blueprint;
@@ -16,7 +16,7 @@ use crate::output::Capture;
 use crate::pool::Maker;
 use crate::session::{Entries, Scope, Session, SessionVenue, Upload, Writer};
 use crate::venue::{Step, Venue};
-use crate::{Error, Executor, plan};
+use crate::{Error, Executor, frames, plan};
 
 /// For all of a task.
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
@@ -26,6 +26,7 @@ const KEPT_OUTPUT: usize = 4 << 10;
 type Apply<'a> = &'a mut dyn FnMut(&Path, Changed<'_>) -> io::Result<()>;
 type Failure = Box<dyn std::error::Error>;
 
+#[doc(hidden)]
 impl Guests for Executor {
     fn run(&self, task: &Task<'_>, apply: Apply<'_>) -> Result<(), oncevm_image::Error> {
         self.carry_out(task, apply).map_err(|failure| {
@@ -52,7 +53,7 @@ impl Executor {
         let instance =
             Maker::open(guest, &shared.host, &shared.store, &shared.isolation)?.restore()?;
         let mut frames = instance.seed_frame()?;
-        plan::push(&mut frames, &ToGuest::OpenSession { now: plan::now(), keeps_runner: false });
+        frames::open_session(false, false, &mut frames);
         let session = Session::start(Arc::new(instance), 0, ())?;
         let _limit = session.deadline(TIME_LIMIT, "the steps took more than an hour");
         session.send_frames(&frames)?;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -27,7 +27,7 @@ impl Builds {
         image: &str,
         build: impl FnOnce() -> Result<(), Error> + Send + 'static,
     ) -> Error {
-        let mut builds = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut builds = crate::lock(&self.0);
         match builds.get(image) {
             Some(Build::Running) => {}
             Some(Build::Failed(at, problem)) if at.elapsed() < REST => {
@@ -51,7 +51,7 @@ impl Builds {
             Ok(outcome) => outcome.err().map(|error| error.to_string()),
             Err(_) => Some("the build panicked".into()),
         };
-        let mut builds = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut builds = crate::lock(&self.0);
         match problem {
             Some(problem) => builds.insert(image, Build::Failed(Instant::now(), problem)),
             None => builds.remove(&image),

@@ -34,7 +34,7 @@ pub(crate) fn find(store: &Store, name: &str) -> Result<Found, Error> {
     let builtin = Recipe::builtin(name);
     let stored = match (store.find(name)?, &builtin) {
         (None, Some(recipe)) => store.find(&recipe.name)?,
-        (None, None) => store.list()?.into_iter().find(|image| answers_to(image.recipe(), name)),
+        (None, None) => store.list()?.into_iter().find(|image| image.recipe().answers_to(name)),
         (found, _) => found,
     };
     match (stored, builtin) {
@@ -54,11 +54,6 @@ pub(crate) fn names(store: &Store) -> Result<BTreeSet<String>, Error> {
     Ok(recipes(store)?.into_iter().map(|recipe| recipe.name).collect())
 }
 
-pub(crate) fn answers_to(recipe: &Recipe, name: &str) -> bool {
-    let aliases = recipe.language.iter().flat_map(|language| &language.aliases);
-    aliases.chain([&recipe.name]).any(|known| known.eq_ignore_ascii_case(name))
-}
-
 pub(crate) fn check_language(job: &Job, recipe: &Recipe) -> Result<(), Error> {
     match &job.language {
         Some(language) if !runs_language(recipe, language) => Err(Error::invalid(
@@ -72,7 +67,7 @@ pub(crate) fn check_language(job: &Job, recipe: &Recipe) -> Result<(), Error> {
 /// Whether an image runs the language of this name: it says so, or its source files are the same.
 fn runs_language(recipe: &Recipe, name: &str) -> bool {
     let extension = |recipe: &Recipe| recipe.language.as_ref().map(|it| it.extensions[0].clone());
-    answers_to(recipe, name)
+    recipe.answers_to(name)
         || Recipe::builtin(name).is_some_and(|builtin| extension(&builtin) == extension(recipe))
 }
 

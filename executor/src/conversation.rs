@@ -10,14 +10,17 @@ use oncevm_protocol::{
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
+use crate::displays::Gallery;
+use crate::frames::{is_open, push};
 use crate::output::{Capture, Listener, Stream};
-use crate::plan::push;
 use crate::watch::{Verdict, Watch};
 
 /// Where the conversation stopped.
 pub(crate) enum End {
     Exit(Exit),
     Stopped(Verdict),
+    /// The same for a cell of a sandbox that did not heed its interrupt.
+    InterpreterKilled(Verdict),
     /// A file was longer than its limit.
     TooLarge,
     /// The channel ended with no exit.
@@ -101,6 +104,9 @@ pub(crate) struct Inbox<'a> {
     pub(crate) listener: Option<Listener<'a>>,
     /// The file that was asked for, and its limit.
     pub(crate) expected: Option<(JobFile, u64)>,
+    /// Whether it is no error if that file is missing.
+    pub(crate) is_optional: bool,
+    pub(crate) gallery: Gallery<'a>,
     pub(crate) keeps_result_as_text: bool,
     pub(crate) collected: Vec<u8>,
     pub(crate) error_report: Vec<u8>,
@@ -116,6 +122,8 @@ impl Inbox<'_> {
             outputs,
             listener: None,
             expected,
+            is_optional: false,
+            gallery: Gallery::default(),
             keeps_result_as_text: false,
             collected: Vec::new(),
             error_report: Vec::new(),
@@ -168,11 +176,8 @@ pub(crate) fn converse(
         {
             outbox.frame_live_input(file);
         }
-        match decoder.fill(channel) {
-            Ok(1..) => {}
-            Err(error)
-                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-            _ => return watch.verdict().map_or(End::HungUp, End::Stopped),
+        if !is_open(decoder.fill(channel)) {
+            return watch.verdict().map_or(End::HungUp, End::Stopped);
         }
         loop {
             match decoder.message() {

@@ -62,6 +62,7 @@ pub enum Error {
     },
     /// The kernel or an image cannot be built or read.
     #[error(transparent)]
+    #[doc(hidden)]
     Image(#[from] oncevm_image::Error),
     /// KVM is unusable, or a VM cannot be made.
     #[error(transparent)]
@@ -120,6 +121,7 @@ pub enum Error {
     },
 }
 
+#[doc(hidden)]
 impl From<oncevm_worker::Error> for Error {
     fn from(error: oncevm_worker::Error) -> Self {
         Self::Worker { problem: crate::conversation::printable(&error.to_string()) }

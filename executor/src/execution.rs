@@ -67,7 +67,7 @@ impl Execution<'_> {
         run: &mut Run,
     ) -> Result<bool, Error> {
         let cpu_before = self.instance.cpu_time();
-        self.job.code.iter().for_each(|code| venue.store(JobFile::Main, code));
+        self.job.main_source().inspect(|code| venue.store(JobFile::Main, code));
         let has_run = self.provide_program(venue, &plan, &mut attach, run)?
             && self.run_program(venue, plan, attach, run)?;
         run.usage.cpu_ms = milliseconds(self.instance.cpu_time().saturating_sub(cpu_before));
@@ -136,11 +136,14 @@ impl Execution<'_> {
     ) -> Result<bool, Error> {
         let Self { instance, job, limits, .. } = self;
         let started = Instant::now();
-        let is_function = job.effective_mode() == Mode::Function;
-        job.inputs_text().inspect(|text| venue.store(JobFile::Inputs, text.as_bytes()));
-        let expected = is_function.then_some((JobFile::Result, limits.result_bytes));
+        let is_cell = job.effective_mode() == Mode::Cell;
+        let given =
+            if is_cell { job.code.as_deref() } else { job.inputs_text().map(str::as_bytes) };
+        given.inspect(|bytes| venue.store(JobFile::Inputs, bytes));
+        let expected = given.map(|_| (JobFile::Result, limits.result_bytes));
         let mut inbox = Inbox::new(|stream| self.capture(stream, &attach), expected);
-        inbox.listener = attach.listener;
+        (inbox.listener, inbox.is_optional) = (attach.listener, is_cell);
+        (inbox.gallery.listener, inbox.gallery.room) = (attach.on_display, limits.result_bytes);
         inbox.keeps_result_as_text = attach.keeps_result_as_text;
 
         let step = Step {

@@ -14,10 +14,11 @@ use crate::catalog::{self, Found};
 use crate::confinement::Isolation;
 use crate::execution::Execution;
 use crate::golden::Blueprint;
-use crate::plan::{self, Plan};
+use crate::plan::Plan;
 use crate::pool::{Pool, Pools, Reaper};
 use crate::programs::Programs;
 use crate::quota::Account;
+use crate::random;
 use crate::run::milliseconds;
 use crate::sandbox::Seats;
 use crate::volumes::Volumes;
@@ -121,7 +122,7 @@ impl Executor {
         if pool.volume.is_some() {
             plan = Plan::new(&job, recipe, pool.volume.as_ref(), true)?;
         }
-        let mut run = Run::new(plan::new_id()?, pool.image.digest());
+        let mut run = Run::new(random::new_id()?, pool.image.digest());
 
         let asked = Instant::now();
         let memory_mib = recipe.machine.memory_mib.into();

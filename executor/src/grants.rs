@@ -11,7 +11,7 @@ use oncevm_protocol::session::{NO_REPLY, Request};
 use crate::error::{Attempt, Error};
 use crate::executor::Shared;
 use crate::session::{Session, Tunnel};
-use crate::{Job, plan};
+use crate::{Job, frames};
 
 /// The gateway of one VM. Dropping it ends the guest's connections to servers.
 pub(crate) struct Access(Arc<Gateway>);
@@ -69,7 +69,7 @@ impl Shared {
 impl Access {
     /// Makes the gateway reachable. A copy of a sandbox has inherited that.
     pub(crate) fn listen(frames: &mut Vec<u8>) {
-        plan::push(frames, &ToGuest::Request(NO_REPLY, Request::Listen(PORT)));
+        frames::push(frames, &ToGuest::Request(NO_REPLY, Request::Listen(PORT)));
     }
 
     pub(crate) fn gateway(&self) -> Arc<Gateway> {

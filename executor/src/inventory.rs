@@ -45,6 +45,8 @@ pub struct ImageInfo {
     pub digest: Option<String>,
     /// Whether a job can start without waiting for a build.
     pub ready: bool,
+    /// Whether it takes mode `cell`.
+    pub runs_cells: bool,
     /// Each VM's memory.
     pub memory_mib: u32,
     /// Each VM's processors.
@@ -56,6 +58,7 @@ impl ImageInfo {
         Self {
             name: recipe.name.clone(),
             description: recipe.description.clone(),
+            runs_cells: crate::plan::runner_of(recipe).is_some_and(|it| it.cells.is_some()),
             aliases: recipe.language.iter().flat_map(|it| it.aliases.clone()).collect(),
             digest: digest.map(String::from),
             ready,

@@ -23,9 +23,11 @@ mod catalog;
 mod changes;
 mod confinement;
 mod conversation;
+mod displays;
 mod error;
 mod execution;
 mod executor;
+mod frames;
 mod golden;
 mod grants;
 mod inventory;
@@ -38,6 +40,7 @@ mod pool;
 mod programs;
 mod project;
 mod quota;
+mod random;
 mod run;
 mod sandbox;
 mod session;
@@ -52,6 +55,7 @@ pub use attach::{Admitted, Attach, Cancel};
 pub use builder::Builder;
 pub use changes::{Change, ChangeKind, Changes, FileKind};
 pub use confinement::Layer;
+pub use displays::DisplayData;
 pub use error::Error;
 pub use executor::Executor;
 pub use inventory::{ImageInfo, PoolStats, Stats};
@@ -71,9 +75,10 @@ pub use sandbox::{Checkpoint, FileInfo, Port, Process, ProcessOutput, Sandbox, S
 pub mod unstable {
     pub use oncevm_grants::Broker;
 
+    pub use crate::displays::DisplayJson;
+    pub use crate::frames::{job_frames, pool_frames};
     pub use crate::golden::Blueprint;
-    pub use crate::job::{Request, as_utf8, parse};
-    pub use crate::plan::{job_frames, pool_frames};
+    pub use crate::job::{Request, as_utf8, decode_base64, parse};
     pub use crate::run::Response;
     pub use crate::sandbox::SandboxRequest;
     pub use crate::surface::{Entry, Section, sections as surface};
@@ -82,4 +87,9 @@ pub mod unstable {
     pub fn is_refilling(executor: &crate::Executor) -> bool {
         executor.0.pools.is_any_short()
     }
+}
+
+/// No panic leaves what these locks guard half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

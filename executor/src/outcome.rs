@@ -53,6 +53,7 @@ pub(crate) fn judge_compiler(run: &mut Run, end: End, inbox: Inbox, instance: &I
 pub(crate) fn judge(run: &mut Run, end: End, inbox: Inbox, instance: &Instance) {
     let Inbox { outputs, expected, collected, error_report, keeps_result_as_text, .. } = inbox;
     outputs.into_iter().for_each(|output| run.set_output(output));
+    (run.displays, run.displays_truncated) = (inbox.gallery.list, inbox.gallery.is_truncated);
     let reported = || read_report(&error_report);
     if let End::Exit(exit) = &end {
         run.usage.peak_memory_bytes = exit.peak_memory_bytes;
@@ -63,6 +64,7 @@ pub(crate) fn judge(run: &mut Run, end: End, inbox: Inbox, instance: &Instance) 
             match (code, expected) {
                 (1.., _) => (Status::Error, reported()),
                 (0, None) => (Status::Ok, None),
+                (0, Some(_)) if inbox.is_optional && collected.is_empty() => (Status::Ok, None),
                 (0, Some(_)) => match read_result(&collected, !keeps_result_as_text) {
                     Ok((value, exact)) => {
                         (run.result, run.exact.result) = (value, Some(exact));
@@ -79,15 +81,12 @@ pub(crate) fn judge(run: &mut Run, end: End, inbox: Inbox, instance: &Instance) 
         End::Exit(Exit { ending: Ending::OutOfMemory, .. }) => {
             ours(Status::OutOfMemory, "OutOfMemory", "the guest ran out of memory".into())
         }
-        End::Stopped(Verdict::WallTime(limit)) => {
-            let message = format!("the run passed its time limit of {} ms", limit.as_millis());
-            ours(Status::Timeout, "WallTimeLimit", message)
+        End::Stopped(verdict) => stopped(verdict),
+        End::InterpreterKilled(verdict) => {
+            let message =
+                "the interpreter did not outlive its interrupt, so its variables are lost";
+            ours(stopped(verdict).0, "InterpreterKilled", message.into())
         }
-        End::Stopped(Verdict::CpuTime(limit)) => {
-            let message = format!("the run passed its CPU limit of {} ms", limit.as_millis());
-            ours(Status::Timeout, "CpuTimeLimit", message)
-        }
-        End::Stopped(Verdict::Cancelled) => (Status::Cancelled, None),
         End::TooLarge => {
             let limit = expected.map_or(0, |(_, limit)| limit);
             let message = format!("the result is larger than the limit of {limit} bytes");
@@ -101,6 +100,20 @@ pub(crate) fn judge(run: &mut Run, end: End, inbox: Inbox, instance: &Instance) 
         End::Unprepared(_, problem) => ours(Status::Error, "FileError", problem),
         End::Broken(message) => ours(Status::Crashed, "GuestCrash", message),
     };
+}
+
+fn stopped(verdict: Verdict) -> Outcome {
+    match verdict {
+        Verdict::WallTime(limit) => {
+            let message = format!("the run passed its time limit of {} ms", limit.as_millis());
+            ours(Status::Timeout, "WallTimeLimit", message)
+        }
+        Verdict::CpuTime(limit) => {
+            let message = format!("the run passed its CPU limit of {} ms", limit.as_millis());
+            ours(Status::Timeout, "CpuTimeLimit", message)
+        }
+        Verdict::Cancelled => (Status::Cancelled, None),
+    }
 }
 
 /// A report is JSON, or else text whose first line is `TYPE: MESSAGE`.

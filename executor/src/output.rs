@@ -28,6 +28,8 @@ pub(crate) type Listener<'a> = Box<dyn FnMut(Chunk<'_>) + Send + 'a>;
 pub(crate) struct Capture {
     pub(crate) stream: Stream,
     room: u64,
+    /// How many bytes have fitted.
+    pub(crate) length: u64,
     kept: Option<Vec<u8>>,
     /// The start of a character whose end has not arrived.
     unfinished: Vec<u8>,
@@ -37,13 +39,14 @@ pub(crate) struct Capture {
 impl Capture {
     pub(crate) fn new(stream: Stream, cap: u64, keep: bool) -> Self {
         let kept = keep.then(Vec::new);
-        Self { stream, room: cap, kept, unfinished: Vec::new(), truncated: false }
+        Self { stream, room: cap, length: 0, kept, unfinished: Vec::new(), truncated: false }
     }
 
     pub(crate) fn accept(&mut self, bytes: &[u8], listener: &mut Option<Listener>) {
         let fits = bytes.len().min(self.room.try_into().unwrap_or(usize::MAX));
         self.truncated |= fits < bytes.len();
         self.room -= fits as u64;
+        self.length += fits as u64;
         let bytes = &bytes[..fits];
         if let Some(kept) = &mut self.kept {
             kept.extend_from_slice(bytes);

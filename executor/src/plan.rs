@@ -2,28 +2,26 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
-use oncevm_image::{Language, Recipe, Runner, Volume};
-use oncevm_protocol::{JobFile, MAX_CHUNK, Program, Settings, ToGuest, paths};
-use rustix::rand::{GetRandomFlags, getrandom};
+use oncevm_image::{Language, Machine, Recipe, Runner, Volume};
+use oncevm_protocol::session::Dialogue;
+use oncevm_protocol::{Program, Settings, paths};
 
-use crate::error::{Attempt, Error};
-use crate::job::{Ceilings, Job, Limits, Mode};
+use crate::Error;
+use crate::job::{Job, Limits, Mode};
+use crate::random::{entropy, hex};
 use crate::venue::Step;
 
 type Environment = BTreeMap<String, String>;
 
-const USUAL_USER: [u32; 2] = [1000, 1000];
-
 /// What the agent sets up before the snapshot. With a volume the runner starts later.
 pub(crate) fn settings(recipe: &Recipe, volume: Option<&Volume>) -> Settings {
-    let runner = runner_of(recipe);
+    let files = runner_of(recipe).into_iter().flat_map(Runner::files);
     Settings {
         writable_mib: recipe.machine.writable_mib,
         processes: recipe.machine.processes,
         main_file: main_file(recipe),
-        runner_files: Vec::from_iter(runner.map(|it| (it.file_name().into(), it.source.clone()))),
+        runner_files: files.map(|(name, source)| (name.into(), source.into())).collect(),
         start: recipe
             .machine
             .start
@@ -31,7 +29,7 @@ pub(crate) fn settings(recipe: &Recipe, volume: Option<&Volume>) -> Settings {
             .map(|it| program(it, &[], environment(recipe, volume))),
         runner: warm_runner(recipe, None).filter(|_| volume.is_none()),
         cached: recipe.machine.cached.clone(),
-        user: recipe.machine.user.unwrap_or(USUAL_USER),
+        user: recipe.machine.user.unwrap_or(Machine::USUAL_USER),
         volume_links: volume.map(|volume| volume.links().to_vec()),
         has_scratch_disk: recipe.machine.scratch_mib.is_some(),
     }
@@ -40,7 +38,7 @@ pub(crate) fn settings(recipe: &Recipe, volume: Option<&Volume>) -> Settings {
 pub(crate) fn warm_runner(recipe: &Recipe, volume: Option<&Volume>) -> Option<Program> {
     let mut env = environment(recipe, volume);
     env.extend(volume.map(|volume| ("ONCEVM_IMPORT".into(), volume.imports().join(" "))));
-    runner_of(recipe).map(|runner| runner_program(runner, env, &[], "warm"))
+    runner_of(recipe).map(|runner| program(&runner.command, &[], runner_env(runner, env, "warm")))
 }
 
 pub(crate) fn runner_of(recipe: &Recipe) -> Option<&Runner> {
@@ -58,7 +56,7 @@ pub(crate) fn main_path(recipe: &Recipe) -> Option<PathBuf> {
 
 pub(crate) fn environment(recipe: &Recipe, volume: Option<&Volume>) -> Environment {
     let standard = [
-        ("PATH", "/usr/local/bin:/usr/bin:/bin"),
+        ("PATH", oncevm_image::USUAL_PATH),
         ("HOME", paths::HOME),
         ("USER", "user"),
         ("LOGNAME", "user"),
@@ -75,7 +73,7 @@ pub(crate) fn program(command: &[String], args: &[String], environment: Environm
     Program { arguments: [command, args].concat(), environment: environment.into_iter().collect() }
 }
 
-fn runner_program(runner: &Runner, mut env: Environment, args: &[String], start: &str) -> Program {
+fn runner_env(runner: &Runner, mut env: Environment, start: &str) -> Environment {
     for (name, ours) in &runner.env {
         // A value that ends in a separator goes in front of the job's own.
         let value = match (ours.strip_suffix([':', ' ']), env.get(name)) {
@@ -85,7 +83,7 @@ fn runner_program(runner: &Runner, mut env: Environment, args: &[String], start:
         env.insert(name.clone(), value);
     }
     env.insert("ONCEVM_RUNNER".into(), start.into());
-    program(&runner.command, args, env)
+    env
 }
 
 /// Whether the job sets a variable that the interpreter reads only as it starts.
@@ -99,15 +97,35 @@ fn needs_cold_start(runner: &Runner, job: &Job, usual: &Environment) -> bool {
     job.env.iter().any(|(name, value)| is_read_at_start(name) && usual.get(name) != Some(value))
 }
 
+/// Whether the warm runner can take the cells of a sandbox that `job` describes.
+pub(crate) fn suits_cells(job: &Job, recipe: &Recipe, volume: Option<&Volume>) -> bool {
+    runner_of(recipe).is_some_and(|runner| {
+        runner.cells.is_some() && !needs_cold_start(runner, job, &environment(recipe, volume))
+    })
+}
+
+fn dialogue(mode: Mode, recipe: &Recipe) -> Result<Option<Dialogue>, Error> {
+    match (mode, runner_of(recipe)) {
+        (Mode::Cell, Some(Runner { cells: Some(_), .. })) => Ok(Some(Dialogue::Cell)),
+        (Mode::Cell, _) => {
+            let problem = "runs no cells; python, python-data, javascript and ruby do";
+            Err(Error::invalid("mode", format!("image {} {problem}", recipe.name)))
+        }
+        (Mode::Command, _) => Ok(None),
+        (_, runner) => Ok(runner.filter(|it| it.displays).map(|_| Dialogue::Displays)),
+    }
+}
+
 /// How one job is started on one image.
 pub(crate) struct Plan {
     compiler: Option<Program>,
     program: Option<Program>,
     description: Option<String>,
+    pub(crate) dialogue: Option<Dialogue>,
 }
 
 impl Plan {
-    /// `is_warm` says whether the VM's runner still waits.
+    /// `is_warm` says whether the VM's runner is known to wait. A sandbox's may, for a cell.
     pub(crate) fn new(
         job: &Job,
         recipe: &Recipe,
@@ -116,6 +134,7 @@ impl Plan {
     ) -> Result<Self, Error> {
         main_path(recipe).map_or(Ok(()), |path| job.check_source_is_free(&path))?;
         let mode = job.effective_mode();
+        let dialogue = dialogue(mode, recipe)?;
         let usual = environment(recipe, volume);
         let env: Environment = usual.clone().into_iter().chain(job.env.clone()).collect();
         let with_entrypoint = |mut env: Environment| {
@@ -139,18 +158,24 @@ impl Plan {
             }
             (Some(Language { runner: Some(runner), .. }), _) => {
                 let cold = !is_warm || needs_cold_start(runner, job, &usual);
-                let description = serde_json::json!({
+                let mut description = serde_json::json!({
                     "seed": hex(&entropy()?),
                     "args": job.args,
                     "env": (!job.env.is_empty()).then_some(&env),
                     "entrypoint": job.called_function(),
-                    "has_files": !job.files.is_empty(),
+                    "has_files": !job.files.is_empty() || !is_warm,
                 });
-                let program = cold.then(|| runner_program(runner, env, &job.args, "cold"));
+                if let Some(dialogue) = dialogue {
+                    description["dialogue"] = serde_json::json!(dialogue);
+                }
+                let command = runner.cells.as_ref().filter(|_| mode == Mode::Cell);
+                let command = command.unwrap_or(&runner.command);
+                let program =
+                    cold.then(|| program(command, &job.args, runner_env(runner, env, "cold")));
                 (program, Some(format!("{description}\n")))
             }
         };
-        Ok(Self { compiler, program, description })
+        Ok(Self { compiler, program, description, dialogue })
     }
 
     /// What has to make the program first, if anything.
@@ -163,6 +188,7 @@ impl Plan {
         Step {
             program: self.program.take(),
             description: self.description.as_deref(),
+            dialogue: self.dialogue,
             // The byte past the limit shows that there was more.
             output_bytes: limits.output_bytes.saturating_add(1),
             wall: limits.wall,
@@ -170,53 +196,4 @@ impl Plan {
             ..Step::default()
         }
     }
-}
-
-pub(crate) fn file_frames(file: JobFile, bytes: &[u8], out: &mut Vec<u8>) {
-    bytes.chunks(MAX_CHUNK).for_each(|chunk| push(out, &ToGuest::Append(file, chunk)));
-}
-
-pub(crate) fn now() -> u64 {
-    let since_1970 = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH);
-    since_1970.unwrap_or_default().as_nanos() as u64
-}
-
-/// What a clone is sent before it waits in a pool.
-pub fn pool_frames(recipe: &Recipe, may_rehearse: bool) -> Result<Vec<u8>, Error> {
-    let rehearse = may_rehearse && runner_of(recipe).is_some_and(|runner| runner.rehearses);
-    let mut frames = Vec::new();
-    push(&mut frames, &ToGuest::Seed(entropy()?));
-    push(&mut frames, &ToGuest::Prepare { rehearse });
-    Ok(frames)
-}
-
-/// What a clone from a pool is sent to run `job` without standard input.
-pub fn job_frames(job: &Job, recipe: &Recipe) -> Result<Vec<u8>, Error> {
-    let (mut frames, limits) = (Vec::new(), Ceilings::default().admit(job, true)?);
-    file_frames(JobFile::Main, job.code.as_deref().unwrap_or_default(), &mut frames);
-    job.inputs_text().inspect(|text| file_frames(JobFile::Inputs, text.as_bytes(), &mut frames));
-    let expected = job.inputs_text().map(|_| (JobFile::Result, limits.result_bytes));
-    Plan::new(job, recipe, None, true)?.step(&limits).start_frame(expected, &mut frames);
-    Ok(frames)
-}
-
-pub(crate) fn push(out: &mut Vec<u8>, message: &impl serde::Serialize) {
-    oncevm_protocol::encode(message, out).expect("our own messages are bounded and well formed");
-}
-
-pub(crate) fn entropy() -> Result<[u8; 32], Error> {
-    let mut bytes = [0; 32];
-    // The kernel fills a request of up to 256 bytes whole.
-    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
-        .to("get entropy")?;
-    Ok(bytes)
-}
-
-/// Random, and so unique.
-pub(crate) fn new_id() -> Result<String, Error> {
-    Ok(hex(&entropy()?[..16]))
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

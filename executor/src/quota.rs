@@ -1,7 +1,7 @@
 //! What each tenant may ask for, and how often.
 
 use std::num::NonZero;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use crate::{Ceilings, Error};
@@ -72,13 +72,13 @@ impl Account {
 
     /// For a job that was refused after all.
     pub(crate) fn refund(&self) {
-        let mut debt = self.debt.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut debt = crate::lock(&self.debt);
         debt.1 = debt.1.saturating_sub(self.quota.rate.map_or(Duration::ZERO, |rate| rate.0));
     }
 
     pub(crate) fn spend(&self, now: Instant) -> Result<(), Error> {
         let Some((interval, burst)) = self.quota.rate else { return Ok(()) };
-        let mut debt = self.debt.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut debt = crate::lock(&self.debt);
         let owed = debt.1.saturating_sub(now.duration_since(debt.0));
         let retry_after = owed.saturating_sub(interval.saturating_mul(burst.get() - 1));
         if !retry_after.is_zero() {

@@ -10,6 +10,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::changes::{Change, Changes};
+use crate::displays::{DisplayData, DisplayJson};
 use crate::output::{Capture, Stream};
 
 /// How a run ended.
@@ -99,7 +100,8 @@ pub struct Run {
     pub exit_code: Option<i32>,
     /// The signal that killed it, if one did.
     pub signal: Option<i32>,
-    /// What a function returned. An integer beyond 64 bits is exact only in [`Self::result_json`].
+    /// What a function returned, or a cell's last expression. An integer beyond 64 bits is exact
+    /// only in [`Self::result_json`].
     pub result: Option<Value>,
     /// What went wrong, where more is known than the status says.
     pub error: Option<RunError>,
@@ -111,6 +113,10 @@ pub struct Run {
     pub stdout_truncated: bool,
     /// Whether standard error did.
     pub stderr_truncated: bool,
+    /// The plots and tables that it showed, in order.
+    pub displays: Vec<DisplayData>,
+    /// Whether later ones are missing, since they went past their cap.
+    pub displays_truncated: bool,
     /// What it changed, if the job asked for a diff.
     pub changes: Option<Changes>,
     /// What it took.
@@ -145,6 +151,8 @@ impl Run {
             stderr: String::new(),
             stdout_truncated: false,
             stderr_truncated: false,
+            displays: Vec::new(),
+            displays_truncated: false,
             changes: None,
             usage: Usage::default(),
             exact: Exact::default(),
@@ -187,7 +195,7 @@ pub struct Response<'a> {
     status: Status,
     exit_code: Option<i32>,
     signal: Option<i32>,
-    /// What the function returned. Absent when there is none.
+    /// What the function returned, or the cell's last expression. Absent when there is none.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(feature = "schema", schemars(with = "Option<Value>"))]
     result: Option<&'a RawValue>,
@@ -203,6 +211,9 @@ pub struct Response<'a> {
     stderr_base64: Option<String>,
     stdout_truncated: bool,
     stderr_truncated: bool,
+    /// Plots and tables, in order.
+    displays: Vec<DisplayJson<'a>>,
+    displays_truncated: bool,
     /// What differs from the files that the job was given, if it asked for a diff.
     #[serde(skip_serializing_if = "Option::is_none")]
     changes: Option<&'a [Change]>,
@@ -230,6 +241,8 @@ impl<'a> From<&'a Run> for Response<'a> {
             stderr_base64,
             stdout_truncated: run.stdout_truncated,
             stderr_truncated: run.stderr_truncated,
+            displays: run.displays.iter().map(Into::into).collect(),
+            displays_truncated: run.displays_truncated,
             changes: run.changes.as_ref().map(|changes| &*changes.list),
             changes_truncated: run.changes.as_ref().map(|changes| changes.is_truncated),
             usage: run.usage,

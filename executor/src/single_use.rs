@@ -8,6 +8,7 @@ use oncevm_protocol::ToGuest;
 use oncevm_protocol::session::Request;
 
 use crate::execution::Execution;
+use crate::frames;
 use crate::grants::{self, Access};
 use crate::plan::{self, Plan};
 use crate::pool::Instance;
@@ -27,9 +28,9 @@ pub(crate) fn carry_out(
     execution.announce(&mut attach, run)?;
     let (job, recipe) = (execution.job, execution.pool.image.recipe());
     let mut frames = instance.seed_frame()?;
-    if job.files.is_empty() && !job.diff && job.grants.is_empty() {
+    if job.files.is_empty() && !job.diff && job.grants.is_empty() && plan.dialogue.is_none() {
         if job.code.is_none() && recipe.language.is_some() {
-            plan::push(&mut frames, &ToGuest::NoSource);
+            frames::push(&mut frames, &ToGuest::NoSource);
         }
         let venue = &mut PlainVenue { instance, frames };
         return execution.carry_out(venue, plan, attach, run).map(drop);
@@ -39,8 +40,7 @@ pub(crate) fn carry_out(
         execution.shared.access(&job.tenant, &job.grants, |it| it.run = Some(run.id.clone()));
     let gateway = access.as_ref().map(Access::gateway);
     let session = Session::start(instance.clone(), 0, access)?;
-    let keeps_runner = job.code.is_some();
-    plan::push(&mut frames, &ToGuest::OpenSession { now: plan::now(), keeps_runner });
+    frames::open_session(job.code.is_some(), job.main_source().is_some(), &mut frames);
     gateway.iter().for_each(|_| Access::listen(&mut frames));
     let main_file = plan::main_path(recipe);
     // The source shows in a diff only if it is one of the job's files too.

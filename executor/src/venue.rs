@@ -3,13 +3,14 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use oncevm_protocol::session::Dialogue;
 use oncevm_protocol::{JobFile, Program, Start, ToGuest};
 
 use crate::conversation::{End, Inbox, Outbox, converse};
 use crate::pool::Instance;
 use crate::session::Peer;
 use crate::watch::Watch;
-use crate::{Cancel, Error, plan};
+use crate::{Cancel, Error, frames};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -28,6 +29,8 @@ pub(crate) struct Step<'a> {
     pub(crate) program: Option<Program>,
     pub(crate) description: Option<&'a str>,
     pub(crate) role: Role,
+    /// Only a session has one.
+    pub(crate) dialogue: Option<Dialogue>,
     pub(crate) stdin: &'a [u8],
     pub(crate) live_stdin: Option<BorrowedFd<'a>>,
     pub(crate) output_bytes: u64,
@@ -44,7 +47,7 @@ impl Step<'_> {
     /// `expected` is the file to send back, and its limit.
     pub(crate) fn start_frame(&mut self, expected: Option<(JobFile, u64)>, out: &mut Vec<u8>) {
         let start = Start {
-            now: plan::now(),
+            now: frames::now(),
             program: self.program.take(),
             description: self.description,
             has_stdin: self.has_stdin(),
@@ -52,7 +55,7 @@ impl Step<'_> {
             // The byte past the limit shows that there was more.
             collect: expected.map(|(file, limit)| (file, limit.saturating_add(1))),
         };
-        plan::push(out, &ToGuest::Start(start));
+        frames::push(out, &ToGuest::Start(start));
     }
 }
 
@@ -71,7 +74,7 @@ pub(crate) struct PlainVenue<'a> {
 
 impl Venue for PlainVenue<'_> {
     fn store(&mut self, file: JobFile, bytes: &[u8]) {
-        plan::file_frames(file, bytes, &mut self.frames);
+        frames::file_frames(file, bytes, &mut self.frames);
     }
 
     fn run(&mut self, mut step: Step, inbox: &mut Inbox) -> Result<End, Error> {

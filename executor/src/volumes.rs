@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex};
 use oncevm_image::{Packages, Recipe};
 
 use crate::golden::Blueprint;
-use crate::pool::{Pool, lock};
+use crate::lock;
+use crate::pool::Pool;
 use crate::{Error, Executor, Job};
 
 /// Each downloads, and takes a VM or two.

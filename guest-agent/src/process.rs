@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::fchown;
+use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -11,6 +11,9 @@ use libc::{O_NOATIME, O_NONBLOCK};
 use oncevm_protocol::{Ending, Exit, Program, Settings, paths};
 
 use crate::sys;
+
+/// A user can grow a pipe to this. What comes after it is from a process that goes on writing.
+pub(crate) const LARGEST_PIPE: usize = 1 << 20;
 
 pub(crate) struct Process {
     pub(crate) pid: libc::pid_t,
@@ -23,7 +26,7 @@ pub(crate) struct Process {
     /// perhaps later its ending.
     pub(crate) ready: Option<File>,
     /// While these are open nothing hangs up or breaks, so the exit is the only ending to handle.
-    _far_ends: [File; 3],
+    far_ends: [File; 3],
 }
 
 impl Process {
@@ -64,7 +67,7 @@ impl Process {
         );
         let pid = command.spawn()?.id() as libc::pid_t;
         let (job, ready) = pipes.map(|(job, ready)| (job.1, ready.0)).unzip();
-        Ok(Self { pid, stdin: Some(stdin), outputs, job, ready, _far_ends: far_ends })
+        Ok(Self { pid, stdin: Some(stdin), outputs, job, ready, far_ends })
     }
 
     /// A runner that has died shows as an exit, so this cannot fail.
@@ -72,6 +75,32 @@ impl Process {
         if let Some(job) = &mut self.job {
             let _ = job.write_all(line.as_bytes());
         }
+    }
+
+    /// A runner that has run a cell takes no other kind of job.
+    pub(crate) fn between_cells(self) -> Self {
+        Self { stdin: None, job: None, ..self }
+    }
+
+    /// Gives a runner that has had its end-of-file an input again, without what it had left unread.
+    pub(crate) fn renew_input(&mut self, buffer: &mut [u8]) -> io::Result<()> {
+        let path = format!("/proc/self/fd/{}", self.far_ends[0].as_raw_fd());
+        let mut pipe =
+            File::options().read(true).write(true).custom_flags(O_NONBLOCK).open(path)?;
+        for _ in 0..LARGEST_PIPE / buffer.len() {
+            if pipe.read(buffer).is_err() {
+                break;
+            }
+        }
+        self.stdin = Some(pipe);
+        Ok(())
+    }
+
+    /// Its largest resident set so far, or zero.
+    pub(crate) fn peak_memory_bytes(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid));
+        let kib = |line: &str| line.strip_prefix("VmHWM:")?.strip_suffix("kB")?.trim().parse().ok();
+        status.ok().and_then(|text| text.lines().find_map(kib)).map_or(0, |kib: u64| kib << 10)
     }
 
     /// Reads a runner's line of exit code and peak KiB. A process with many threads and descriptors

@@ -24,8 +24,7 @@ const STDIN: u64 = 1 << 3;
 const OUTPUTS: [(u64, Stream); 2] = [(1 << 4, Stream::Stdout), (1 << 5, Stream::Stderr)];
 const ENDING: u64 = 1 << 6;
 
-/// A user can grow a pipe to 1 MiB. What comes after that is from a process that outlived the job.
-const CHUNKS_IN_A_PIPE: usize = (1 << 20) / MAX_CHUNK;
+const CHUNKS_IN_A_PIPE: usize = process::LARGEST_PIPE / MAX_CHUNK;
 
 pub(crate) struct Server<'a> {
     link: &'a mut Link,
@@ -95,7 +94,8 @@ impl<'a> Server<'a> {
         // Output from before the job would show up in every run, so the host refuses it.
         self.drain_outputs()?;
         let mut ready = ready.ok_or_else(|| io::Error::other("it exited"))?;
-        warmth::prepare(pid, self.settings.volume_links.is_some())?;
+        let has_imports = runner.environment.iter().any(|(name, _)| name == "ONCEVM_IMPORT");
+        warmth::prepare(pid, has_imports)?;
         sys::set_flags(&ready, libc::O_NONBLOCK | libc::O_NOATIME)?;
         // A runner that has kept its end open may announce its ending there.
         if ready.read_to_end(&mut Vec::new()).is_err_and(|it| it.kind() == ErrorKind::WouldBlock) {
@@ -140,21 +140,23 @@ impl<'a> Server<'a> {
             }
             while self.unwritten.is_empty() {
                 let Some(message) = decoder.message().map_err(io::Error::other)? else { break };
-                if let ToGuest::OpenSession { now, keeps_runner } = message {
+                if let ToGuest::OpenSession { now, keeps_runner, keeps_source } = message {
                     sys::set_time(now).to("set the time")?;
-                    return self.into_session(keeps_runner)?.run(decoder);
+                    return self.into_session(keeps_runner, keeps_source)?.run(decoder);
                 }
                 self.handle(message)?;
             }
         }
     }
 
-    fn into_session(mut self, keeps_runner: bool) -> io::Result<Session<'a>> {
+    fn into_session(mut self, keeps_runner: bool, keeps_source: bool) -> io::Result<Session<'a>> {
         self.files.finish()?;
         if !keeps_runner {
+            self.process.take().inspect(|runner| sys::signal(runner.pid, libc::SIGKILL));
+        }
+        if !keeps_source {
             self.files.main_path().inspect(|path| self.baseline.forget(path));
             self.files.remove_main()?;
-            self.process.take().inspect(|runner| sys::signal(runner.pid, libc::SIGKILL));
             sys::end_reading();
         }
         let Self { link, settings, child_signals, kernel_log, random, baseline, process, .. } =
@@ -313,12 +315,8 @@ impl<'a> Server<'a> {
         loop {
             match sys::ended_child() {
                 Some(child) if self.process.as_ref().is_some_and(|own| own.pid == child.pid) => {
-                    let ending = match (child.was_killed, child.number.into()) {
-                        (true, libc::SIGKILL) if self.ran_out_of_memory()? => Ending::OutOfMemory,
-                        (true, _) => Ending::Signal(child.number),
-                        (false, _) => Ending::Code(child.number),
-                    };
-                    self.finish(Exit { ending, peak_memory_bytes: child.peak_memory_bytes })?;
+                    let exit = child.exit(|| self.ran_out_of_memory())?;
+                    self.finish(exit)?;
                     sys::reap(child.pid);
                 }
                 Some(orphan) => sys::reap(orphan.pid),

@@ -1,15 +1,8 @@
 //! Turns data into files in a [`Store`]: the guest [`Kernel`], and an [`Image`] with an EROFS root
 //! disk for each [`Recipe`]. The store also keeps snapshots, but this crate boots no VM.
 //!
-//! ```no_run
-//! use oncevm_image::{Recipe, Silent, Store};
-//!
-//! let store = Store::open(Store::default_path()?)?;
-//! let kernel = store.kernel(&Silent)?;
-//! let image = store.build(&Recipe::builtin("python").unwrap(), &Silent)?;
-//! println!("boot {} with {}", kernel.path().display(), image.root_disk().display());
-//! # Ok::<(), oncevm_image::Error>(())
-//! ```
+//! This crate is a part of oncevm. What `oncevm-executor` or `oncevm-vmm` does not export may change
+//! in any release.
 
 mod blank_disk;
 mod digest;
@@ -34,7 +27,7 @@ pub use guests::{Changed, Guests, Task};
 pub use host::tools::{MissingTool, missing_tools};
 pub use packages::{Ecosystem, Packages};
 pub use progress::{Progress, Silent};
-pub use recipe::{Grants, Language, Machine, Recipe, Root, Runner};
+pub use recipe::{Grants, Language, Machine, Recipe, Root, Runner, USUAL_PATH};
 pub use store::Store;
 pub use store::image::Image;
 pub use store::kernels::Kernel;

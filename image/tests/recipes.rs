@@ -31,8 +31,8 @@ fn every_builtin_answers_to_its_own_name_and_aliases() {
         }
     }
     let runner = Recipe::builtin("py").unwrap().language.unwrap().runner.unwrap();
-    assert_eq!(runner.file_name(), "usercustomize.py");
-    assert!(!runner.source.is_empty());
+    assert_eq!(runner.files().next().unwrap().0, "usercustomize.py");
+    assert!(runner.files().filter(|(_, source)| !source.is_empty()).count() > 1);
     assert_eq!(Recipe::builtin("cobol"), None);
 }
 
@@ -51,7 +51,7 @@ fn a_name_is_enough() {
 fn a_runner_is_read_beside_its_recipe_and_inherits_the_command() {
     let text = format!("{HEAD}{LANGUAGE}[language.runner]\nfile = \"runners/warm.pl\"\n");
     let runner = load(text).unwrap().language.unwrap().runner.unwrap();
-    assert_eq!((runner.file_name(), runner.source.as_str()), ("warm.pl", "# warm\n"));
+    assert_eq!(Vec::from_iter(runner.files()), [("warm.pl", "# warm\n")]);
     assert_eq!(runner.command, ["perl", "main.pl"]);
 }
 
@@ -113,6 +113,9 @@ fn bad_values_are_refused_by_field() {
         ("aliases = ['A']", "language.aliases: "),
         ("interpreters = ['/bin/perl']", "language.interpreters: "),
         ("runner.file = 'absent.pl'", "language.runner.file \"absent.pl\": cannot read it"),
+        ("runner = { file = 'runners/warm.pl', helpers = ['absent'] }", "\"absent\": cannot read"),
+        ("runner = { file = 'runners/warm.pl', helpers = ['warm.pl'] }", "named unlike"),
+        ("runner = { file = 'runners/warm.pl', cells = [] }", "cells has an empty command"),
         ("runner.file = '/warm.pl'", "language.runner.file: "),
         ("runner = { file = 'runners/warm.pl', source = 'x' }", "source cannot be set"),
         ("runner = { file = 'runners/warm.pl', cold_env = ['*X'] }", "language.runner.cold_env: "),

@@ -2,6 +2,9 @@
 //!
 //! A frame is a 32-bit little-endian length and then one message in postcard's encoding. Both ends
 //! always come from the same build, so the format has no version: a new agent gets a new snapshot.
+//!
+//! This crate is a part of oncevm. What `oncevm-executor` or `oncevm-vmm` does not export may change
+//! in any release.
 
 #![cfg_attr(
     not(test),

@@ -87,8 +87,10 @@ pub enum ToGuest<'a> {
     OpenSession {
         /// The time, in nanoseconds since 1970.
         now: u64,
-        /// Whether the warm runner and the source file stay, for a job.
+        /// Whether the warm runner stays, for a job or for cells.
         keeps_runner: bool,
+        /// Whether the source file stays.
+        keeps_source: bool,
     },
     /// A request in a session.
     Request(Tag, #[serde(borrow)] Request<'a>),

@@ -10,7 +10,7 @@ pub const HOME: &str = "/home/user";
 pub const RUNNER: &str = "/run/oncevm/runner";
 /// The folder of the files below, which the user owns.
 pub const JOB: &str = "/run/oncevm/job";
-/// A function's inputs, as JSON.
+/// A function's inputs as JSON, or a cell's source.
 pub const INPUTS: &str = "/run/oncevm/job/inputs";
 /// Where a function's result goes, as JSON.
 pub const RESULT: &str = "/run/oncevm/job/result";
@@ -18,6 +18,14 @@ pub const RESULT: &str = "/run/oncevm/job/result";
 pub const ERROR: &str = "/run/oncevm/job/error";
 /// What a compiler made of the source.
 pub const PROGRAM: &str = "/run/oncevm/job/program";
+/// What a runner has to show: for each form of it, a line `MIME LENGTH` and so many bytes.
+pub const DISPLAY: &str = "/run/oncevm/job/display";
+/// A FIFO for a runner's lines: `display`, or the exit code of a cell.
+pub const NOTES: &str = "/run/oncevm/job/notes";
+/// A FIFO that gets a byte when the host has taken a display.
+pub const SEEN: &str = "/run/oncevm/job/seen";
+/// A FIFO that gets a byte for each cell but a runner's first.
+pub const NEXT_CELL: &str = "/run/oncevm/job/next";
 /// The output of the image's start command, and of what that left running.
 pub const START_LOG: &str = "/run/oncevm/start.log";
 /// Where a dependency volume is mounted.

@@ -40,7 +40,7 @@ pub enum Request<'a> {
     Close(u32),
     /// Starts a process. One that cannot be run ends at once, as in a shell.
     Spawn(u32, #[serde(borrow)] Spawn<'a>),
-    /// The answer is [`Reply::Progress`], once there is any.
+    /// The answer is [`Reply::Progress`] or [`Reply::Display`], once there is any.
     Poll(u32),
     /// Its answer follows those to all polls that have news.
     Sync,
@@ -99,6 +99,18 @@ pub struct Spawn<'a> {
     pub is_job: bool,
     /// Whether it ends when any process is killed for want of memory.
     pub is_alone: bool,
+    /// What a runner may say while it has this job.
+    pub dialogue: Option<Dialogue>,
+}
+
+/// What a runner says through [`crate::paths::NOTES`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Dialogue {
+    /// That it has a display.
+    Displays,
+    /// That too, and that the cell has ended. It then waits for another, which it gets in place of
+    /// that one's `program`.
+    Cell,
 }
 
 /// What a reader gives: a file's bytes, or else frames of [`Entry`], each followed by its content.
@@ -181,4 +193,7 @@ pub enum Reply<'a> {
         /// How it ended, once all its output has been given.
         exit: Option<Exit>,
     },
+    /// All its earlier output has been given, and it waits for the next poll while the host reads
+    /// [`crate::paths::DISPLAY`].
+    Display,
 }

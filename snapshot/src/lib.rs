@@ -1,6 +1,9 @@
 //! Snapshot files: a checksummed state file, a sparse memory file and perhaps a disk, in a folder.
 //!
 //! The machine state is an opaque payload here. `docs/snapshot-format.md` gives the layout.
+//!
+//! This crate is a part of oncevm. What `oncevm-executor` or `oncevm-vmm` does not export may change
+//! in any release.
 
 mod memory;
 mod state;

@@ -15,6 +15,7 @@ Examples:
   oncevm run python -c 'print(6*7)'
   oncevm run script.py -- first second
   oncevm run python -c 'def handler(n): return n * 2' --inputs 21
+  oncevm run python-data --mode cell -c 'import pandas; pandas.Series([1, 4, 9]).plot()'
   oncevm run python --mode command -- uname -a
   oncevm run python --dir . --patch fix.patch -p black --mode command -- black .
   oncevm run bash --egress example.com -c 'curl -s https://example.com'
@@ -46,7 +47,7 @@ pub(crate) struct Arguments {
     /// An image's name or digest [default: the language's own]
     #[arg(long)]
     image: Option<String>,
-    /// script, function or command [default: function with --inputs, else script]
+    /// script, function, cell or command [default: function with --inputs, else script]
     #[arg(long)]
     mode: Option<Mode>,
     /// The function to call [default: handler]
@@ -82,6 +83,9 @@ pub(crate) struct Arguments {
     /// Drop what each output has beyond this [default: 1 MiB in a response, else no limit]
     #[arg(long, value_name = "BYTES")]
     output_bytes: Option<u64>,
+    /// Save plots and tables in this folder [default: a new temporary one, or with --json none]
+    #[arg(long, value_name = "FOLDER")]
+    pub(super) displays: Option<PathBuf>,
     /// Run the VM in this process, unconfined, and not in a worker of its own
     #[arg(long)]
     pub(super) in_process: bool,

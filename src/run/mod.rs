@@ -1,13 +1,18 @@
 //! `oncevm run`: behaves like the interpreter, or prints one JSON response.
 
 mod arguments;
+pub(crate) mod displays;
 
 use std::io::{self, Write};
+use std::sync::OnceLock;
 
-use oncevm_executor::{Attach, Cancel, Ceilings, Chunk, Error, Job, Run, Status, Stream};
+use oncevm_executor::{
+    Attach, Cancel, Ceilings, Chunk, DisplayData, Error, Job, Run, Status, Stream,
+};
 
 pub(crate) use arguments::{Arguments, duration, pair};
 
+use self::displays::{Saver, plain_text, unshown_result};
 use crate::{Failure, OUR_FAILURE, print_line, set, tell, workbench};
 
 pub(crate) const TIMED_OUT: u8 = 124;
@@ -24,19 +29,25 @@ pub(crate) fn execute(arguments: Arguments) -> Result<u8, Failure> {
     let executor = if arguments.in_process { builder.in_process() } else { builder }.start()?;
     let project = workbench.project()?;
     let job = set(arguments.job(&executor)?, project.as_ref(), Job::project);
-    let stdin = io::stdin();
+    let (stdin, mut saver) = (io::stdin(), Saver::new(arguments.displays.as_deref())?);
     let attach = Attach::new().result_as_text();
     let attach = if arguments.forwards_stdin() { attach.stdin(&stdin) } else { attach };
     let (code, run) = if arguments.prints_json() {
+        let attach = match arguments.displays {
+            Some(_) => attach.on_display(|forms| saver.save(forms)),
+            None => attach,
+        };
         let run = executor.run_attached(job, attach)?;
         print_line(serde_json::to_string(&run)?)?;
         (0, run)
     } else {
-        let (code, run) = stream(attach, workbench, |attach| executor.run_attached(job, attach))?;
+        let (code, run) =
+            stream(attach, workbench, &mut saver, |attach| executor.run_attached(job, attach))?;
         run.changes.iter().for_each(|changes| workbench.list(changes));
         (code, run)
     };
     run.changes.iter().try_for_each(|changes| workbench.deliver(project.as_ref(), changes))?;
+    saver.finish()?;
     Ok(code)
 }
 
@@ -44,30 +55,39 @@ pub(crate) fn execute(arguments: Arguments) -> Result<u8, Failure> {
 pub(crate) fn stream(
     attach: Attach,
     workbench: &workbench::Flags,
+    saver: &mut Saver,
     run: impl FnOnce(Attach) -> Result<Run, Error>,
 ) -> Result<(u8, Run), Failure> {
     let cancel = Cancel::new()?;
-    let mut write_error = None;
+    let write_error = OnceLock::new();
     let has_stdout = !workbench.patches_to_stdout();
-    let forward = |chunk: Chunk| {
-        let written = match chunk.stream {
+    let write = |stream, bytes: &[u8]| {
+        let written = match stream {
             Stream::Stdout if has_stdout => {
-                io::stdout().write_all(chunk.bytes).and_then(|()| io::stdout().flush())
+                io::stdout().write_all(bytes).and_then(|()| io::stdout().flush())
             }
-            _ => io::stderr().write_all(chunk.bytes),
+            _ => io::stderr().write_all(bytes),
         };
         if let Err(error) = written {
-            write_error.get_or_insert(error);
+            write_error.get_or_init(|| error);
             cancel.cancel();
         }
     };
+    let forward = |chunk: Chunk| write(chunk.stream, chunk.bytes);
+    let show = |forms: &[DisplayData]| {
+        let text = plain_text(forms);
+        text.inspect(|text| write(Stream::Stdout, format!("{text}\n").as_bytes()));
+        if text.is_none() || forms.len() > 1 {
+            saver.save(forms);
+        }
+    };
     let attach: Attach<'_> = attach;
-    let run = run(attach.on_output(forward).discard_output().cancel(&cancel))?;
-    let code = match write_error {
+    let run = run(attach.on_output(forward).on_display(show).discard_output().cancel(&cancel))?;
+    let code = match write_error.into_inner() {
         Some(error) if error.kind() == io::ErrorKind::BrokenPipe => SIGNALED + SIGPIPE,
         Some(error) => return Err(format!("cannot write the program's output: {error}").into()),
         None => {
-            match run.result_json() {
+            match unshown_result(&run) {
                 Some(result) if has_stdout => print_line(result)?,
                 result => result.into_iter().for_each(tell),
             }
@@ -81,6 +101,9 @@ pub(crate) fn stream(
 fn conclude(run: &Run) -> u8 {
     if run.stdout_truncated || run.stderr_truncated {
         tell("output past --output-bytes was dropped");
+    }
+    if run.displays_truncated {
+        tell("later displays were dropped: there may be 1,000, with 16 MiB between them");
     }
     // The interpreter or the compiler has printed the error itself.
     let explained = run.exit_code.is_some_and(|code| code != 0)

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use oncevm_executor::{Admitted, Attach, Cancel, Chunk, Error, Job, Run, Sandbox};
+use oncevm_executor::{Admitted, Attach, Cancel, Chunk, DisplayData, Error, Job, Run, Sandbox};
 
 use super::Service;
 use super::budget::Budget;
@@ -31,6 +31,7 @@ pub(super) struct Congested;
 pub(super) enum Progress<'a> {
     Start { id: &'a str },
     Output(Chunk<'a>),
+    Display(&'a DisplayData),
 }
 
 pub(super) struct Call {
@@ -71,6 +72,9 @@ impl Call {
                 trace.iter().for_each(|trace| trace.output(chunk));
                 stream.iter().for_each(|send| send(Progress::Output(chunk)));
             });
+        }
+        if let Some(send) = stream {
+            attach = attach.on_display(move |all| all.iter().map(Progress::Display).for_each(send));
         }
         let job = job.tenant(self.caller.tenant.clone().unwrap_or_default());
         let outcome = match sandbox {

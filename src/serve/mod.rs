@@ -37,7 +37,15 @@ use crate::{Failure, tell};
 /// For runs that were cancelled to write their audit records.
 const LAST_WORDS: Duration = Duration::from_secs(10);
 
+const EXAMPLES: &str = "\
+Examples:
+  oncevm serve
+  curl localhost:7878/v1/runs --json '{\"language\": \"python\", \"code\": \"print(6*7)\"}'
+  oncevm serve --config oncevm.toml --check
+  oncevm serve --config oncevm.toml --listen 0.0.0.0:7878";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub(crate) struct Arguments {
     /// The address to listen on [default: the configuration's, or 127.0.0.1:7878]
     #[arg(long, value_name = "HOST:PORT", value_parser = config::resolve)]

@@ -1,6 +1,8 @@
 //! The `oncevm` command, as a user runs it.
 
+mod cells;
 mod grants;
+mod help;
 mod housekeeping;
 mod images;
 #[path = "../../grants/tests/gateway/server.rs"]

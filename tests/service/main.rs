@@ -5,6 +5,7 @@ mod client;
 mod clients;
 mod collector;
 mod fleet;
+mod golden;
 mod grants;
 mod lifecycle;
 #[path = "../../grants/tests/gateway/server.rs"]

@@ -2,14 +2,14 @@ use std::fs::File;
 use std::num::NonZero;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use vm_memory::{GuestAddress, GuestMemoryMmap};
 
 use crate::bus::{self, Devices};
 use crate::disk::HostDisk;
 use crate::error::Error;
-use crate::scratch::{Scratch, ScratchState};
+use crate::scratch::ScratchState;
 use crate::x86::machine::Machine;
 use crate::x86::{self, layout};
 use crate::{Host, Vm};
@@ -80,8 +80,7 @@ impl BootConfig {
     fn open_disks(&self) -> Result<Vec<HostDisk>, Error> {
         let mut disks = HostDisk::read_only(&self.disks)?;
         if let Some(([base, top], rate)) = self.scratch.clone() {
-            let scratch = Scratch::new(ScratchState::of(&base, rate)?, base, top)?;
-            disks.push(HostDisk::Scratch(Arc::new(Mutex::new(scratch))));
+            disks.push(HostDisk::scratch(ScratchState::of(&base, rate)?, base, top)?);
         }
         Ok(disks)
     }

@@ -9,7 +9,7 @@ use oncevm_devices::Disk;
 
 use crate::control::lock;
 use crate::error::{Attempt, Error};
-use crate::scratch::Scratch;
+use crate::scratch::{Scratch, ScratchState};
 
 #[derive(Clone, Debug)]
 pub(crate) enum HostDisk {
@@ -22,6 +22,14 @@ impl HostDisk {
         let open =
             |file: &Arc<File>| Ok(Self::ReadOnly { size: measure(file)?, file: file.clone() });
         files.iter().map(open).collect()
+    }
+
+    pub(crate) fn scratch(
+        state: ScratchState,
+        base: Arc<File>,
+        top: Arc<File>,
+    ) -> Result<Self, Error> {
+        Ok(Self::Scratch(Arc::new(Mutex::new(Scratch::new(state, base, top)?))))
     }
 }
 

@@ -27,6 +27,7 @@ pub enum Error {
     Stopped(crate::Stop),
 }
 
+#[doc(hidden)]
 impl From<oncevm_snapshot::Error> for Error {
     fn from(error: oncevm_snapshot::Error) -> Self {
         Self::Snapshot(error.to_string())

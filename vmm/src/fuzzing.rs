@@ -2,13 +2,12 @@
 
 use std::fs::File;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use vm_memory::GuestMemoryMmap;
 
 use crate::bus::Devices;
 use crate::disk::HostDisk;
-use crate::scratch::Scratch;
 use crate::template::SavedVm;
 
 /// Decodes a saved machine and restores its devices, with `file` behind every disk.
@@ -20,8 +19,7 @@ pub fn reload(bytes: &[u8], file: Arc<File>, memory: &GuestMemoryMmap) -> Option
     let mut disks = HostDisk::read_only(std::slice::from_ref(&file)).ok()?;
     saved.devices.check_disks(&disks).ok()?;
     if let Some(state) = saved.devices.scratch.clone() {
-        let scratch = Scratch::new(state, file.clone(), file).ok()?;
-        disks.push(HostDisk::Scratch(Arc::new(Mutex::new(scratch))));
+        disks.push(HostDisk::scratch(state, file.clone(), file).ok()?);
     }
     let (channel, _peer) = UnixStream::pair().ok()?;
     saved.devices = Devices::restore(&saved.devices, channel, disks, memory).ok()?.save();

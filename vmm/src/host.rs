@@ -93,6 +93,7 @@ impl Host {
     }
 
     /// The kernel parameters that a Linux guest needs on this host, apart from its devices.
+    #[doc(hidden)]
     pub fn kernel_arguments(&self) -> String {
         // A panic must end the VM. A restore sets kvm-clock back, but on some hosts not the TSC.
         let common = "reboot=t panic=-1 clocksource=kvm-clock tsc=nowatchdog";

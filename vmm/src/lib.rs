@@ -30,9 +30,11 @@ mod x86;
 
 pub use boot::BootConfig;
 pub use control::Stop;
+#[doc(hidden)]
 pub use counters::Counters;
 pub use error::Error;
 pub use host::{Backend, Host};
+pub use oncevm_devices::Fault;
 pub use template::Template;
 pub use vm::Vm;
 

@@ -2,7 +2,7 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use oncevm_snapshot::Snapshot;
 use serde::{Deserialize, Serialize};
@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 use crate::bus::{Devices, DevicesState};
 use crate::disk::HostDisk;
 use crate::error::Error;
-use crate::scratch::Scratch;
 use crate::x86::machine::InterruptChips;
 use crate::x86::machine::Machine;
 use crate::x86::vcpu_state::VcpuState;
@@ -83,6 +82,7 @@ impl Template {
 
     /// Makes a snapshot in `folder` of what [`Vm::send`] wrote, for a VM of these sizes. The sender
     /// need not be trusted: it cannot make the files any larger.
+    #[doc(hidden)]
     pub fn receive(
         input: impl Read,
         folder: &Path,
@@ -121,8 +121,7 @@ impl Template {
         if let Some((state, base)) = saved.devices.scratch.clone().zip(self.scratch_base.clone()) {
             let missing =
                 || Error::Snapshot("the snapshot needs a file for its scratch disk".into());
-            let scratch = Scratch::new(state, base, top.ok_or_else(missing)?.into())?;
-            disks.push(HostDisk::Scratch(Arc::new(Mutex::new(scratch))));
+            disks.push(HostDisk::scratch(state, base, top.ok_or_else(missing)?.into())?);
         }
         let (machine, vcpus) =
             Machine::create(&self.host, self.snapshot.map()?, saved.vcpus.len())?;

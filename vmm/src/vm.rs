@@ -62,6 +62,7 @@ impl Vm {
 
     /// Returns when the VM's threads have started, after which running it takes few system calls.
     /// Call it before installing a seccomp filter.
+    #[doc(hidden)]
     pub fn wait_for_threads(&self) {
         self.shared.control.wait_for_arrivals(self.vcpu_threads.len());
     }
@@ -111,6 +112,7 @@ impl Vm {
     }
 
     /// The same into a stream, for [`crate::Template::receive`]. It opens no file.
+    #[doc(hidden)]
     pub fn send(&mut self, out: impl Write) -> Result<(), Error> {
         let state = self.pause_and_encode()?;
         let scratch = self.shared.devices.scratch();
@@ -162,16 +164,19 @@ impl Vm {
     }
 
     /// The numbers of the 4 KiB pages of which this clone has a private copy, in order.
+    #[doc(hidden)]
     pub fn written_pages(&self) -> Result<Vec<u32>, Error> {
         self.written_pages_in(&File::open("/proc/self/pagemap").to("open the page map")?)
     }
 
     /// The same for a process that can open no file, and has opened `/proc/self/pagemap` before.
+    #[doc(hidden)]
     pub fn written_pages_in(&self, page_map: &File) -> Result<Vec<u32>, Error> {
         pages::written(&self.shared.machine.memory, page_map).to("read the page map")
     }
 
     /// Takes private copies of these pages now, which spares the guest its faults on them.
+    #[doc(hidden)]
     pub fn prefault(&self, pages: &[u32]) {
         pages::copy(&self.shared.machine.memory, pages);
     }
@@ -182,6 +187,7 @@ impl Vm {
     }
 
     /// Opens KVM's event counters, pausing the guest to do so. They can be read while it runs.
+    #[doc(hidden)]
     pub fn counters(&mut self) -> Result<Counters, Error> {
         self.pause()?;
         Counters::open(self.shared.vcpus.iter().map(lock)).to("open KVM's counters")

@@ -39,6 +39,17 @@ def test_files_commands_and_the_diff(client):
             pass
 
 
+def test_cells_share_variables_and_stream_their_displays_in_order(client):
+    with client.sandbox("python") as box:
+        assert not box.cell("n = 21", limits=PATIENT).has_result
+        code = "print(n); display(b'\\xff', mime='image/png'); print(); n * 2"
+        with box.stream(code, mode="cell", limits=PATIENT) as events:
+            _, *earlier, picture, after, run = events
+    assert ("".join(it.text for it in earlier), after.text, run.result) == ("21\n", "\n", 42)
+    assert (picture.mime, picture.content, picture.stdout_offset) == ("image/png", b"\xff", 3)
+    assert run.displays == [picture]
+
+
 def test_a_folder_goes_from_one_to_another_as_a_tar(client):
     with client.sandbox("python", files={"in/it": "text"}) as box:
         with box.download_tar() as pieces:

@@ -1,6 +1,6 @@
 //! Boots an image, waits until its runner is warm and the guest is idle, and saves it.
 
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use oncevm_vmm::Vm;
 use super::Blueprint;
 use crate::conversation::printable;
 use crate::error::{Attempt, Error};
-use crate::plan;
+use crate::frames;
 use crate::pool::Instance;
 use crate::session::Peer;
 
@@ -47,7 +47,7 @@ pub(super) fn warm_up(
 ) -> Result<(), Error> {
     let (mut channel, mut frames, mut output) =
         (instance.channel(), instance.seed_frame()?, Vec::new());
-    plan::push(&mut frames, &ToGuest::WarmUp(runner));
+    frames::push(&mut frames, &ToGuest::WarmUp(runner));
     let sent = channel.set_nonblocking(false).and_then(|()| channel.write_all(&frames));
     sent.to("start the runner")?;
     wait_until_ready(channel, || instance.cause_of_death(), &mut output)
@@ -77,11 +77,8 @@ fn wait_until_ready(
     let started = Instant::now();
     let mut decoder = Decoder::new(MAX_FRAME_TO_HOST);
     while started.elapsed() < BOOT_LIMIT {
-        match decoder.fill(channel) {
-            Ok(1..) => {}
-            Err(error)
-                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-            _ => return Err(cause_of_death()),
+        if !frames::is_open(decoder.fill(channel)) {
+            return Err(cause_of_death());
         }
         while let Some(message) = decoder.message().map_err(|error| error.to_string())? {
             match message {

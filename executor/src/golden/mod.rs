@@ -14,8 +14,8 @@ use oncevm_worker::Guest;
 
 use crate::confinement::Isolation;
 use crate::error::{Attempt, Error};
-use crate::plan;
 use crate::pool::Maker;
+use crate::{frames, plan};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/oncevm-guest-agent"));
 
@@ -233,6 +233,6 @@ fn open_disks(guest: &Guest) -> Result<Vec<File>, Error> {
 
 fn encode(settings: &Settings) -> Vec<u8> {
     let mut bytes = Vec::new();
-    plan::push(&mut bytes, settings);
+    frames::push(&mut bytes, settings);
     bytes
 }

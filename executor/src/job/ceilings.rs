@@ -22,7 +22,7 @@ pub struct Ceilings {
     pub time_ms: u64,
     /// What is kept of each output: 16 MiB.
     pub output_bytes: u64,
-    /// The size of a function's result as JSON: 16 MiB.
+    /// The size of a result as JSON, and that of a run's displays together: 16 MiB each.
     pub result_bytes: u64,
     /// The number of a request's files: 10,000.
     pub files: u64,

@@ -97,9 +97,9 @@ impl Job {
 
     /// Whether the source is at `main_file` without being one of the job's files.
     pub(crate) fn shadows(&self, main_file: &Path) -> bool {
-        let Some(code) = &self.code else { return false };
+        let Some(code) = self.main_source() else { return false };
         match self.files.iter().rfind(|(path, _)| is_at(path, main_file)) {
-            Some((_, Upload::Bytes(bytes, _))) => **bytes != **code,
+            Some((_, Upload::Bytes(bytes, _))) => **bytes != *code,
             Some((_, Upload::Host(path)))
                 if path.symlink_metadata().is_ok_and(|it| it.is_file()) =>
             {

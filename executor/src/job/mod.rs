@@ -15,7 +15,7 @@ pub use ceilings::Ceilings;
 pub(crate) use ceilings::{Limits, check_time};
 pub(crate) use files::FileJson;
 pub(crate) use request::few;
-pub use request::{Request, as_utf8, parse};
+pub use request::{Request, as_utf8, decode_base64, parse};
 
 use crate::Error;
 use crate::session::Upload;
@@ -30,6 +30,9 @@ pub enum Mode {
     Function,
     /// The arguments are a program to run, with its own arguments.
     Command,
+    /// As a notebook would run it: the last expression is the result, and it may show
+    /// [displays](crate::Run::displays). The cells of a sandbox share their variables.
+    Cell,
 }
 
 impl Mode {
@@ -39,6 +42,7 @@ impl Mode {
             Self::Script => "script",
             Self::Function => "function",
             Self::Command => "command",
+            Self::Cell => "cell",
         }
     }
 }
@@ -47,10 +51,10 @@ impl FromStr for Mode {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let all = [Self::Script, Self::Function, Self::Command];
+        let all = [Self::Script, Self::Function, Self::Cell, Self::Command];
         all.into_iter().find(|mode| mode.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
             let name: String = name.chars().take(100).collect();
-            Error::invalid("mode", format!("{name:?} is not script, function or command"))
+            Error::invalid("mode", format!("{name:?} is not script, function, cell or command"))
         })
     }
 }
@@ -111,6 +115,11 @@ impl Job {
     /// Runs a program in a [`crate::Sandbox`], which needs no image to be named.
     pub fn exec(args: impl IntoIterator<Item: Into<String>>) -> Self {
         Self::default().mode(Mode::Command).args(args)
+    }
+
+    /// Runs a cell in a [`crate::Sandbox`], which needs no language to be named.
+    pub fn cell(code: impl AsRef<[u8]>) -> Self {
+        Self::default().mode(Mode::Cell).code(code)
     }
 
     /// The language, which also chooses the image unless [`Self::image`] does.
@@ -226,6 +235,11 @@ impl Job {
     /// What a function is given.
     pub(crate) fn inputs_text(&self) -> Option<&str> {
         self.called_function().map(|_| self.inputs.as_deref().unwrap_or("null"))
+    }
+
+    /// What is saved as `main.EXT`. A cell is no file, and leaves that name to the program.
+    pub(crate) fn main_source(&self) -> Option<&[u8]> {
+        self.code.as_deref().filter(|_| self.effective_mode() != Mode::Cell)
     }
 
     pub(crate) fn effective_mode(&self) -> Mode {

@@ -24,7 +24,8 @@ pub struct Request {
     language: Option<String>,
     /// An image's name or digest. By default the language's own.
     image: Option<String>,
-    /// `script`, `function` or `command`. By default `function` if there are inputs, else `script`.
+    /// `script`, `function`, `cell` or `command`. By default `function` if there are inputs, else
+    /// `script`.
     mode: Option<String>,
     /// The source, which is saved as `main.EXT` in the working directory.
     code: Option<String>,
@@ -140,7 +141,8 @@ pub fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<T, Error> {
     })
 }
 
-pub(super) fn decode_base64(field: &str, text: &str) -> Result<Vec<u8>, Error> {
+/// It may be wrapped over lines, or lack its padding.
+pub fn decode_base64(field: &str, text: &str) -> Result<Vec<u8>, Error> {
     let unwrapped: String = text.split_ascii_whitespace().collect();
     let decoded = BASE64_STANDARD_NO_PAD.decode(unwrapped.trim_end_matches('='));
     decoded.map_err(|error| Error::invalid(field, error))

@@ -11,12 +11,12 @@ use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, ToGuest, ToHost};
 use oncevm_vmm::{Template, Vm};
 use oncevm_worker::Worker;
 
-use super::lock;
 use crate::conversation::printable;
 use crate::error::{Attempt, Error};
-use crate::plan;
+use crate::lock;
 use crate::session::Peer;
 use crate::watch::Guest;
+use crate::{frames, random};
 
 const SEEDING_LIMIT: Duration = Duration::from_secs(60);
 
@@ -67,7 +67,7 @@ impl Instance {
     pub(crate) fn seed_frame(&self) -> Result<Vec<u8>, Error> {
         let mut frame = Vec::new();
         if !self.is_seeded {
-            plan::push(&mut frame, &ToGuest::Seed(plan::entropy()?));
+            frames::push(&mut frame, &ToGuest::Seed(random::entropy()?));
         }
         Ok(frame)
     }

@@ -10,9 +10,10 @@ use oncevm_worker::{Guest, Launcher, Program, Setup};
 use rustix::fs::{FsWord, StatFs, statfs};
 use rustix::io::Errno;
 
+use super::Instance;
 use super::instance::Machine;
-use super::{Instance, lock};
 use crate::confinement::Isolation;
+use crate::lock;
 use crate::{Error, golden};
 
 const TMPFS_MAGIC: FsWord = 0x0102_1994;

@@ -8,7 +8,7 @@ mod rehearsal;
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use oncevm_image::{Image, Lease, Volume};
 use oncevm_vmm::Template;
@@ -21,7 +21,8 @@ use rehearsal::Preparation;
 
 use crate::executor::Shared;
 use crate::golden::Blueprint;
-use crate::{Error, plan};
+use crate::lock;
+use crate::{Error, frames};
 
 /// The VMs of one image, or of one image with one volume.
 pub(crate) struct Pool {
@@ -79,7 +80,8 @@ impl Pool {
         let recipe = self.image.recipe();
         let find = || Preparation::within(self.waiting_memory_kib, &self.maker, recipe);
         let Preparation { rehearse, pages } = self.preparation.get_or_init(find);
-        let instance = instance.prepare_and_pause(pages, &plan::pool_frames(recipe, *rehearse)?)?;
+        let instance =
+            instance.prepare_and_pause(pages, &frames::pool_frames(recipe, *rehearse)?)?;
         lock(&self.idle).push_back(instance);
         self.trim();
         Ok(())
@@ -93,8 +95,4 @@ impl Pool {
         };
         drop(surplus);
     }
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

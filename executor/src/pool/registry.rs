@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use oncevm_image::Packages;
 
-use super::{Instance, Pool, lock};
+use super::{Instance, Pool};
+use crate::PoolStats;
 use crate::error::{Attempt, Error};
-use crate::{PoolStats, catalog};
+use crate::lock;
 
 const GRACE: Duration = Duration::from_millis(250);
 /// Each holds a launcher and its waiting VMs.
@@ -67,7 +68,7 @@ impl Pools {
     pub(crate) fn add(&self, name: &str, pool: Pool) -> Arc<Pool> {
         let mut known = lock(&self.known);
         let current = known.pools.get(pool.image.name());
-        let is_digest = !catalog::answers_to(pool.image.recipe(), name);
+        let is_digest = !pool.image.recipe().answers_to(name);
         let same = known.pools.values().find(|it| it.image.digest() == pool.image.digest());
         let pool = current.filter(|_| !is_digest).or(same).cloned().unwrap_or_else(|| {
             let size = known.sizes.get(pool.image.name()).copied().unwrap_or(self.default_size);

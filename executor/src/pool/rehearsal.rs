@@ -8,11 +8,15 @@ use oncevm_worker::MAX_PAGES;
 
 use super::Maker;
 use super::instance::SETTLING_LIMIT;
-use crate::{Job, plan};
+use crate::{Job, frames, plan};
 
 const PAGE_KIB: u64 = 4;
 /// The worker's own, and some for what differs from one VM to the next.
 const OTHER_PAGES: u64 = 48;
+/// A VM's stray writes tend to fall on the job's first pages. If fewer than these are copied, they
+/// need room of their own.
+const ABSORBING_PAGES: usize = 160;
+const STRAY_PAGES: usize = 40;
 /// Every pool waits meanwhile, and a package can keep a program from ending.
 const PATIENCE: Duration = Duration::from_secs(15);
 
@@ -34,7 +38,10 @@ impl Preparation {
         let maker = &maker.counting_pages();
         let attempt = |rehearse| {
             let (waiting, in_all) = written_pages(maker, recipe, rehearse)?;
-            let spare = room.checked_sub(waiting.len())?;
+            let spare = match room.checked_sub(waiting.len())? {
+                few @ ..ABSORBING_PAGES => few.checked_sub(STRAY_PAGES)?,
+                many => many,
+            };
             let mut pages: Vec<u32> = in_all.difference(&waiting).take(spare).copied().collect();
             pages.extend(waiting);
             pages.sort_unstable();
@@ -62,7 +69,7 @@ fn written_pages(
         instance.pause_when_idle(settling).ok()?;
         Some(instance.written_pages().ok()?.into_iter().collect())
     };
-    let waiting = exchange(plan::pool_frames(recipe, rehearse).ok()?, SETTLING_LIMIT)?;
-    let job = plan::job_frames(&Job::new(&recipe.name, "\n"), recipe).ok()?;
+    let waiting = exchange(frames::pool_frames(recipe, rehearse).ok()?, SETTLING_LIMIT)?;
+    let job = frames::job_frames(&Job::new(&recipe.name, "\n"), recipe).ok()?;
     Some((waiting, exchange(job, Duration::ZERO)?))
 }

@@ -10,7 +10,7 @@ use rustix::fs::{self as at, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::{Project, Stamp, is_git, refusal};
-use crate::{Change, ChangeKind, Changes, Error, FileKind, plan};
+use crate::{Change, ChangeKind, Changes, Error, FileKind, random};
 
 const SET_ID_BITS: u32 = 0o6000;
 
@@ -120,7 +120,7 @@ impl Project {
             Some(Stamp::Other { mode, .. }) if FileType::from_raw_mode(*mode).is_file() => *mode,
             _ => 0,
         };
-        let draft = format!(".oncevm-{}", plan::new_id().map_err(io::Error::other)?);
+        let draft = format!(".oncevm-{}", random::new_id().map_err(io::Error::other)?);
         let drafted = match &change.target {
             Some(target) => at::symlinkat(target, &parent, &draft).map_err(io::Error::from),
             None => write_new(&parent, &draft, change, mode(before)),

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::Error;
-use crate::pool::lock;
+use crate::lock;
 use crate::session::{Deadline, Session};
 
 const IDLE: &str = "it was idle for too long";

@@ -11,7 +11,7 @@ use tar::{EntryType, Header};
 
 use super::Sandbox;
 use crate::session::{Entries, Session, refused};
-use crate::{Error, plan};
+use crate::{Error, frames};
 
 /// The tar crate holds an entry's long name and attributes in memory.
 const MAX_METADATA_BYTES: u64 = 1 << 20;
@@ -94,7 +94,7 @@ impl Sandbox {
             let mut header = Header::new_gnu();
             header.set_mode(listed.mode & 0o777);
             header.set_size(if listed.has_content { listed.size } else { 0 });
-            header.set_mtime(Duration::from_nanos(plan::now()).as_secs());
+            header.set_mtime(Duration::from_nanos(frames::now()).as_secs());
             header.set_uid(0);
             header.set_gid(0);
             header.set_entry_type(match listed.kind {

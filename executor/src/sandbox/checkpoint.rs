@@ -10,9 +10,10 @@ use oncevm_worker::Guest;
 
 use super::processes::Legacy;
 use super::{Family, Process, Sandbox};
-use crate::pool::{Maker, lock};
+use crate::lock;
+use crate::pool::Maker;
 use crate::session::{self, GRACE};
-use crate::{Error, plan};
+use crate::{Error, frames, random};
 
 /// A sandbox as it was at one moment: memory, processes, files and scratch disk.
 ///
@@ -30,12 +31,13 @@ struct Saved {
 }
 
 impl Sandbox {
-    /// Saves the running sandbox, which is paused meanwhile.
+    /// Saves the running sandbox, which is paused meanwhile. It first waits for a cell to end.
     pub fn checkpoint(&self) -> Result<Checkpoint, Error> {
         let (_active, shared) = (self.activity.begin()?, self.shared());
         shared.spend(&self.family.tenant)?;
         let place = shared.store.workplace()?;
         let guest = Guest { snapshot: place.path().into(), ..self.family.pool.maker.guest.clone() };
+        let dialogue = lock(&self.dialogue);
         let (loan, processes) = (lock(&self.loan), lock(&self.processes));
         let (running, saved, resumed) = self.session.frozen(|| {
             let running =
@@ -43,7 +45,7 @@ impl Sandbox {
             (running, self.instance.save(&guest, place.path()), self.instance.resume())
         })?;
         let (next_number, lent) = (self.session.number(), *loan);
-        drop((loan, processes));
+        drop((loan, processes, dialogue));
         if let Err(error) = saved.and(resumed) {
             // After a full disk it goes on. After a worker's failure it may never answer again.
             let _limit = self.session.deadline(GRACE, "it did not go on after a failed fork");
@@ -80,10 +82,10 @@ impl Checkpoint {
         family.executor.0.spend(&family.tenant)?;
         let restore = || {
             let mut frames = Vec::new();
-            plan::push(&mut frames, &ToGuest::Seed(plan::entropy()?));
+            frames::push(&mut frames, &ToGuest::Seed(random::entropy()?));
             frames.extend(session::frame(
                 NO_REPLY,
-                Request::Thaw { now: plan::now(), is_copy: true },
+                Request::Thaw { now: frames::now(), is_copy: true },
             ));
             maker.restore_with(&frames)
         };

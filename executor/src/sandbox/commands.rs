@@ -11,8 +11,9 @@ use oncevm_protocol::session::Request;
 use super::{Sandbox, TOO_OLD};
 use crate::execution::Execution;
 use crate::job::Limits;
+use crate::lock;
 use crate::plan::{self, Plan};
-use crate::pool::lock;
+use crate::random;
 use crate::run::milliseconds;
 use crate::session::{DESTROYED, Scope, Session, SessionVenue};
 use crate::{Attach, Changes, Error, Job, Mode, Run, RunError, Status, catalog};
@@ -24,7 +25,7 @@ impl Sandbox {
     /// Runs a job and waits for its end. One with arguments and no code is a command.
     ///
     /// A limit kills the program's process group, and the sandbox lives on. Commands run side by
-    /// side, while jobs with code take turns.
+    /// side, while jobs with code take turns. A [cell](Job::cell) is interrupted instead.
     pub fn run(&self, job: Job) -> Result<Run, Error> {
         self.run_attached(job, Attach::new())
     }
@@ -34,8 +35,9 @@ impl Sandbox {
         let _active = self.activity.begin()?;
         let (job, limits, plan) = self.admit(job, &attach)?;
         let _turn = job.code.as_ref().map(|_| lock(&self.script));
+        let _dialogue = plan.dialogue.map(|_| lock(&self.dialogue));
         let (execution, mut run) =
-            (self.execution(&job, limits), Run::new(plan::new_id()?, self.image()));
+            (self.execution(&job, limits), Run::new(random::new_id()?, self.image()));
         let asked = Instant::now();
         // The sandbox has its memory already.
         let slot = self.shared().enter(&self.family.tenant, 0, attach.cancel.as_ref())?;
@@ -78,11 +80,7 @@ impl Sandbox {
         let (family, pool) = (&self.family, &self.family.pool);
         let recipe = pool.image.recipe();
         catalog::check_language(&job, recipe)?;
-        if job
-            .image
-            .as_ref()
-            .is_some_and(|it| !catalog::answers_to(recipe, it) && it != self.image())
-        {
+        if job.image.as_ref().is_some_and(|it| !recipe.answers_to(it) && it != self.image()) {
             return Err(Error::invalid("image", format!("the sandbox's is {}", recipe.name)));
         }
         if let Some(field) = job.package_field() {
@@ -90,6 +88,11 @@ impl Sandbox {
         }
         if !job.grants.is_empty() {
             return Err(Error::invalid("grants", "a sandbox gets its grants as it starts"));
+        }
+        let own = [("args", !job.args.is_empty()), ("env", !job.env.is_empty())];
+        if let (Some(Mode::Cell), Some((field, _))) = (job.mode, own.into_iter().find(|it| it.1)) {
+            let problem = "a sandbox's cells share one process, so set this in the cell's code";
+            return Err(Error::invalid(field, problem));
         }
         job.grants = family.grants.clone();
         let is_command = job.code.is_none() && job.inputs.is_none() && !job.args.is_empty();

@@ -11,7 +11,7 @@ use super::Sandbox;
 use super::activity::Active;
 use super::commands::ASIDE;
 use crate::changes::Names;
-use crate::pool::lock;
+use crate::lock;
 use crate::session::{Entries, Listed, Reader, Session, refused};
 use crate::{Changes, Error, FileKind};
 

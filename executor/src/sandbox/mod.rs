@@ -15,7 +15,6 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use oncevm_protocol::ToGuest;
 use oncevm_protocol::session::Request;
 
 use self::activity::Activity;
@@ -30,7 +29,7 @@ use crate::grants::{self, Access};
 use crate::pool::{Instance, Pool};
 use crate::quota::Account;
 use crate::session::{DESTROYED, Deadline, Owner, Session};
-use crate::{Ceilings, Error, Executor, plan};
+use crate::{Ceilings, Error, Executor, frames, plan, random};
 
 const TOO_OLD: &str = "it reached its lifetime";
 
@@ -62,6 +61,8 @@ pub struct Sandbox {
     started: Instant,
     /// Held while code runs, since its source, inputs and result each have one place.
     script: Mutex<()>,
+    /// Held while a runner may wait for its caller, which a copy of the sandbox would lack.
+    dialogue: Mutex<()>,
     /// While the source's place is lent to a job: whether a file was moved out of it.
     loan: Mutex<Option<bool>>,
 }
@@ -105,10 +106,8 @@ impl Executor {
         });
         let open = |instance: &Instance| {
             let mut frames = instance.seed_frame()?;
-            plan::push(
-                &mut frames,
-                &ToGuest::OpenSession { now: plan::now(), keeps_runner: false },
-            );
+            let (recipe, volume) = (family.pool.image.recipe(), family.pool.volume.as_ref());
+            frames::open_session(plan::suits_cells(job, recipe, volume), false, &mut frames);
             if !family.grants.is_empty() {
                 Access::listen(&mut frames);
             }
@@ -142,7 +141,7 @@ impl Sandbox {
         let memory = shared.enter(tenant, memory_mib, None)?.map(|(_, memory)| memory);
         let instance = Arc::new(restore()?);
         let name = shared.name.as_ref().map(|name| format!("{name}.")).unwrap_or_default();
-        let id = name + &plan::new_id()?;
+        let id = name + &random::new_id()?;
         let access = shared.access(tenant, &family.grants, |it| it.sandbox = Some(id.clone()));
         let gateway = access.as_ref().map(Access::gateway);
         let session = Session::start(instance.clone(), first_number, (seat, memory, access))?;
@@ -159,6 +158,7 @@ impl Sandbox {
             id,
             started: Instant::now(),
             script: Mutex::default(),
+            dialogue: Mutex::default(),
             loan: Mutex::default(),
         })
     }

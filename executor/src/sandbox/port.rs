@@ -10,7 +10,7 @@ use oncevm_grants::Connection;
 use super::Sandbox;
 use super::activity::Active;
 use crate::Error;
-use crate::pool::lock;
+use crate::lock;
 use crate::session::{Tunnel, refused};
 
 /// A TCP connection to a server in a [`Sandbox`], which is not idle while this lasts.

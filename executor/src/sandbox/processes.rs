@@ -11,10 +11,10 @@ use rustix::process::Signal;
 
 use super::Sandbox;
 use super::activity::Activity;
+use crate::lock;
 use crate::output::whole_characters;
-use crate::pool::lock;
 use crate::session::{Answer, Pending, refused};
-use crate::{Attach, Error, Job, Mode, Run, plan};
+use crate::{Attach, Error, Job, Mode, Run, random};
 
 const MAX_PROCESSES: usize = 256;
 /// A read ends when it has this much of an output.
@@ -107,7 +107,7 @@ impl Sandbox {
         let (job, limits, mut plan) = self.admit(job.mode(Mode::Command), &attach)?;
         let program = plan.step(&limits).program;
         self.execution(&job, limits)
-            .announce(&mut attach, &Run::new(plan::new_id()?, self.image()))?;
+            .announce(&mut attach, &Run::new(random::new_id()?, self.image()))?;
         job.send_files(&self.session, None)?;
 
         let mut processes = lock(&self.processes);
@@ -125,6 +125,7 @@ impl Sandbox {
             output_bytes: terminal.map(|_| u64::MAX),
             is_job: false,
             is_alone: false,
+            dialogue: None,
         };
         let process = Process::new(
             Legacy { id: self.session.number(), args: job.args, unread: Default::default() },

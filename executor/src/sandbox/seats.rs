@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::Error;
 use crate::executor::Shared;
-use crate::pool::lock;
+use crate::lock;
 
 pub(crate) struct Seats {
     most: usize,

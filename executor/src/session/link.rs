@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::{Answer, Session, refused};
 use crate::Error;
 use crate::conversation::printable;
-use crate::pool::lock;
+use crate::lock;
 use crate::watch::Guest;
 
 /// The guest's end of a session.
@@ -58,12 +58,8 @@ impl Session {
             if !files[1].revents().is_empty() {
                 let _ = rustix::io::read(&self.alarm, &mut [0; 8]);
             }
-            match decoder.fill(channel) {
-                Ok(1..) => {}
-                Err(error)
-                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-                _ if self.ending().is_some() => return String::new(),
-                _ => return self.peer.cause_of_death(),
+            if !crate::frames::is_open(decoder.fill(channel)) {
+                return self.ending().map_or_else(|| self.peer.cause_of_death(), String::from);
             }
             if let Err(reason) = self.deliver(&mut decoder) {
                 return reason;
@@ -94,6 +90,7 @@ impl Session {
 fn own(reply: Reply) -> Result<Answer, Error> {
     match reply {
         Reply::Done => Ok(Answer::Done),
+        Reply::Display => Ok(Answer::Display),
         Reply::Failed(errno, text) => {
             Err(refused(io::Error::from_raw_os_error(errno).kind(), printable(text)))
         }

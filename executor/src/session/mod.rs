@@ -5,6 +5,7 @@
 mod link;
 mod process;
 mod reading;
+mod running;
 mod tunnel;
 mod writing;
 
@@ -21,13 +22,14 @@ use oncevm_protocol::{Exit, ToGuest};
 use rustix::event::{EventfdFlags, eventfd};
 
 pub(crate) use self::link::Peer;
-pub(crate) use self::process::{GRACE, Scope, SessionVenue};
+pub(crate) use self::process::SessionVenue;
 pub(crate) use self::reading::{Entries, Listed, Reader};
+pub(crate) use self::running::{GRACE, Scope};
 pub(crate) use self::tunnel::Tunnel;
 pub(crate) use self::writing::{Upload, Writer};
 use crate::error::{Attempt, Error};
-use crate::pool::lock;
-use crate::{Cancel, plan};
+use crate::lock;
+use crate::{Cancel, frames};
 
 pub(crate) const DESTROYED: &str = "it was destroyed";
 
@@ -41,6 +43,7 @@ pub(crate) enum Answer {
         has_gap: bool,
         exit: Option<Exit>,
     },
+    Display,
 }
 
 pub(crate) struct Session {
@@ -180,14 +183,17 @@ impl Session {
         let (_writing, sending) = (lock(&self.writing), lock(&self.sending));
         self.ask_holding(&sending, Request::Freeze)?.answer()?;
         let outcome = work();
-        self.write(&sending, &frame(NO_REPLY, Request::Thaw { now: plan::now(), is_copy: false }))?;
+        self.write(
+            &sending,
+            &frame(NO_REPLY, Request::Thaw { now: frames::now(), is_copy: false }),
+        )?;
         Ok(outcome)
     }
 }
 
 pub(crate) fn frame(tag: Tag, request: Request) -> Vec<u8> {
     let mut bytes = Vec::new();
-    plan::push(&mut bytes, &ToGuest::Request(tag, request));
+    frames::push(&mut bytes, &ToGuest::Request(tag, request));
     bytes
 }
 

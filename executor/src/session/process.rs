@@ -3,33 +3,18 @@
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Once};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use oncevm_protocol::session::{Request, Source, Spawn};
-use oncevm_protocol::{Ending, Exit, JobFile, MAX_CHUNK, MAX_ERROR_BYTES, paths};
-use rustix::event::PollFlags;
-use rustix::io::Errno;
-use rustix::process::Signal;
+use oncevm_protocol::{Ending, Exit, JobFile, MAX_ERROR_BYTES, paths};
 
-use super::{Answer, Deadline, Pending, Reader, Session};
+use super::running::{Running, TOO_SLOW};
+use super::{Deadline, GRACE, Reader, Scope, Session};
 use crate::Error;
 use crate::conversation::{End, Inbox};
 use crate::venue::{Role, Step, Venue};
-use crate::watch::{Guest, Watch};
-
-/// What a guest has for stopping a program, and for handing over what it left.
-pub(crate) const GRACE: Duration = Duration::from_secs(60);
-const TOO_SLOW: &str = "the guest did not finish within a minute of its program";
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Scope {
-    /// The VM is this job's alone.
-    Job {
-        wants_diff: bool,
-    },
-    Sandbox,
-}
+use crate::watch::Watch;
 
 pub(crate) struct SessionVenue<'a> {
     session: &'a Arc<Session>,
@@ -73,8 +58,7 @@ impl<'a> SessionVenue<'a> {
         self.failure.take().map_or(Ok(()), Err)?;
         self.deadline = None;
         let number = self.session.number();
-        let running =
-            Running { session: self.session, number, scope: self.scope, stopping: Once::new() };
+        let running = Running::new(self.session, number, self.scope, step.dialogue);
         let watch = Watch::start(&running, step.wall, step.cpu, step.cancel);
         let spawn = Spawn {
             program: step.program.take(),
@@ -84,6 +68,7 @@ impl<'a> SessionVenue<'a> {
             output_bytes: Some(step.output_bytes),
             is_job: step.role != Role::Command,
             is_alone: self.scope != Scope::Sandbox,
+            dialogue: step.dialogue,
         };
         let reports_errors = spawn.is_job;
         // Even sending may block, if the guest does not read.
@@ -97,7 +82,11 @@ impl<'a> SessionVenue<'a> {
             self.allow(GRACE, TOO_SLOW);
         }
         let _ = self.session.tell(Request::Forget(number));
+        let has_died = matches!(exit, Ok(Exit { ending: Ending::Signal(_), .. }));
         match verdict {
+            Some(verdict) if has_died && running.is_shared_cell() => {
+                Ok(End::InterpreterKilled(verdict))
+            }
             Some(verdict) => Ok(End::Stopped(verdict)),
             None => self.collect(exit?, reports_errors, inbox),
         }
@@ -138,86 +127,5 @@ impl Venue for SessionVenue<'_> {
             Err(Error::Guest { kind, problem }) => Ok(End::Unprepared(kind, problem)),
             outcome => outcome,
         }
-    }
-}
-
-struct Running<'a> {
-    session: &'a Arc<Session>,
-    number: u32,
-    scope: Scope,
-    stopping: Once,
-}
-
-impl Running<'_> {
-    fn relay(&self, step: &Step, watch: &Watch, inbox: &mut Inbox) -> Result<Exit, Error> {
-        let Self { session, number, .. } = *self;
-        let (mut given, mut live, mut is_open) =
-            (step.stdin.chunks(MAX_CHUNK), step.live_stdin, step.has_stdin());
-        let (mut poll, mut input) = (session.ask(Request::Poll(number))?, None::<Pending>);
-        let mut grace = GRACE;
-        loop {
-            if is_open && input.as_ref().is_none_or(Pending::is_ready) {
-                let request = given.next().map(|chunk| Request::Input(number, chunk));
-                input = request.map(|request| session.ask(request)).transpose()?;
-                if input.is_none() && live.is_none() {
-                    is_open = false;
-                    session.tell(Request::EndInput(number))?;
-                }
-            }
-            let source = input.as_ref().map(Pending::event).or(live);
-            let interests = [poll.event()].into_iter().chain(source).map(|fd| (fd, PollFlags::IN));
-            let ready = watch.wait(&interests.collect::<Vec<_>>());
-            if let (Some(ready), None, Some(file)) = (&ready, &input, live)
-                && !ready[1].is_empty()
-            {
-                let mut chunk = vec![0; MAX_CHUNK];
-                match rustix::io::read(file, &mut chunk[..]) {
-                    Ok(count @ 1..) => {
-                        input = Some(session.ask(Request::Input(number, &chunk[..count]))?);
-                    }
-                    Err(Errno::INTR | Errno::AGAIN) => {}
-                    _ => live = None,
-                }
-            }
-            // Past a limit, only what the program had written is left to wait for.
-            if ready.is_none() || poll.is_ready() {
-                // Only the guest's time counts, and not the listener's.
-                let (limit, asked) =
-                    (ready.is_none().then(|| session.deadline(grace, TOO_SLOW)), Instant::now());
-                let Answer::Progress { outputs, exit, .. } = poll.answer()? else {
-                    return Err(session.broken("a reply out of turn"));
-                };
-                grace = limit.map_or(grace, |_| grace.saturating_sub(asked.elapsed()));
-                for (capture, bytes) in inbox.outputs.iter_mut().zip(outputs) {
-                    capture.accept(&bytes, &mut inbox.listener);
-                }
-                if let Some(exit) = exit {
-                    return Ok(exit);
-                }
-                poll = session.ask(Request::Poll(number))?;
-            }
-        }
-    }
-}
-
-impl Guest for Running<'_> {
-    fn vcpus(&self) -> u8 {
-        self.session.peer.vcpus()
-    }
-
-    fn cpu_time(&self) -> Duration {
-        self.session.peer.cpu_time()
-    }
-
-    fn kill(&self) {
-        let signal = Request::Signal(self.number, Signal::KILL.as_raw() as u8);
-        self.stopping.call_once(|| match self.scope {
-            Scope::Job { wants_diff: false } => self.session.end("it passed a limit"),
-            Scope::Job { wants_diff: true } => {
-                let _limit = self.session.deadline(GRACE, TOO_SLOW);
-                let _ = self.session.call(signal);
-            }
-            Scope::Sandbox => _ = self.session.tell(signal),
-        });
     }
 }

@@ -38,7 +38,7 @@ fn session(mut reply: impl FnMut(Tag) -> Vec<u8> + Send + 'static) -> Owner {
 
 fn encoded(message: &impl serde::Serialize) -> Vec<u8> {
     let mut bytes = Vec::new();
-    plan::push(&mut bytes, message);
+    frames::push(&mut bytes, message);
     bytes
 }
 

@@ -9,7 +9,7 @@ use oncevm_protocol::MAX_CHUNK;
 use oncevm_protocol::session::Request;
 
 use super::{Answer, Pending, Session};
-use crate::pool::lock;
+use crate::lock;
 use crate::{Cancel, Error};
 
 pub(crate) struct Tunnel {

@@ -12,8 +12,8 @@ use oncevm_protocol::{MAX_CHUNK, ToGuest, paths};
 use rustix::fs::OFlags;
 
 use super::{Session, refused};
-use crate::pool::lock;
-use crate::{Error, plan};
+use crate::lock;
+use crate::{Error, frames};
 
 /// After this many bytes the guest is asked how it is going, so that a full disk ends an upload.
 const CHECK_EVERY: usize = 4 << 20;
@@ -58,7 +58,7 @@ impl Writer<'_> {
         let mode = mode.map(|mode| mode & 0o777);
         let entry = Entry { path, kind, mode, target, size: 0, has_content: false, change: None };
         self.is_open = true;
-        plan::push(&mut self.frames, &ToGuest::Request(NO_REPLY, Request::Put(entry)));
+        frames::push(&mut self.frames, &ToGuest::Request(NO_REPLY, Request::Put(entry)));
         self.flush_if_full()
     }
 
@@ -77,7 +77,7 @@ impl Writer<'_> {
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 Err(cause) => return Err(Error::host_file("read the content of", path, cause)),
             };
-            plan::push(&mut self.frames, &ToGuest::Request(NO_REPLY, data));
+            frames::push(&mut self.frames, &ToGuest::Request(NO_REPLY, data));
             self.flush_if_full()?;
         }
     }

@@ -4,6 +4,7 @@
 //! `make test` runs it in the rig.
 
 mod cases;
+mod cells;
 mod clones;
 mod differential;
 mod endings;

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from types import CodeType, FrameType, ModuleType
     from typing import Any
 
+    from early_imports import Packages
+
 JOB_FD = 3
 READY_FD = 4
 INPUTS = "/run/oncevm/job/inputs"
@@ -47,8 +49,6 @@ MOST_SPARE_BYTES = 28 << 20
 
 # Callbacks of weak references that only take an entry out of a container. The last is `abc`'s.
 TIDY_CALLBACKS = {("weakref", "remove"), ("_weakrefset", "_remove"), (None, "_destroy")}
-
-LONGEST_IMPORT_SECONDS = 300
 
 bootstrap: Any = sys.modules["_frozen_importlib"]
 bootstrap_external: Any = sys.modules["_frozen_importlib_external"]
@@ -178,175 +178,6 @@ class Shelf:
         return False
 
 
-class Packages:
-    """The job's packages, imported before the snapshot.
-
-    They stay in sys.modules, since an extension cannot be loaded twice. A job for which their
-    import might have gone otherwise gets a new interpreter.
-    """
-
-    def __init__(self, names: list[str], json: Any, random: Any) -> None:
-        self.json, self.random = json, random
-        self.workspace = os.getcwd()
-        self.environment = dict(os.environ)
-        # What the imports looked at: variables, and names in the workspace.
-        self.variables: set[str] = set()
-        self.files: set[str] = set()
-        self.generators: list[Callable[[int], object]] = []
-        # The memory that holds the state of others.
-        self.states: list[memoryview] = []
-        self.expand = __import__("_sha3").shake_128
-        known = set(sys.modules)
-        for name in names:
-            if self.passes_trial(name):
-                self.load(name)
-        for name in sys.modules.keys() - known:
-            self.files.update((name, f"{name}.py"))
-        self.files.discard("main.py")
-        self.loaded = [name for name in names if name in sys.modules]
-        self.changed_variables = dict(os.environ.items() - self.environment.items())
-        self.find_numpy_generators()
-        self.source = os.open("main.py", os.O_RDONLY)
-
-    def passes_trial(self, name: str) -> bool:
-        """Imports it in a child first, since an import can crash, hang or not be undone."""
-        with open(os.memfd_create("findings"), "w+") as findings:
-            if (child := os.fork()) == 0:
-                try:
-                    self.json.dump(self.observe(name), findings)
-                    findings.flush()
-                finally:
-                    os._exit(0)
-            os.waitpid(child, 0)
-            findings.seek(0)
-            try:
-                variables, files = self.json.load(findings)
-            except (TypeError, ValueError):
-                return False
-        self.variables.update(variables)
-        self.files.update(files)
-        return True
-
-    def observe(self, name: str) -> tuple[list[str], list[str]] | None:
-        """Returns what an import looks at, or None if a program could tell that it came early."""
-        variables: list[str] = []
-        paths: list[object] = []
-
-        def spy(owner: Any, method: str, index: int, seen: list[Any]) -> None:
-            def call(*arguments: Any, **keywords: Any) -> Any:
-                seen.extend(arguments[index : index + 1])
-                return real(*arguments, **keywords)
-
-            real = getattr(owner, method)
-            setattr(owner, method, call)
-
-        def state() -> object:
-            holders_of_main = sys.getrefcount(sys.modules["__main__"])
-            threads = len(sys._current_frames())
-            return sys.stdin, sys.stdout, sys.stderr, os.getcwd(), holders_of_main, threads
-
-        output = redirect_streams()
-        sys.modules["_signal"].alarm(LONGEST_IMPORT_SECONDS)
-        # Copying the environment reads every variable that is set, which shows no interest.
-        type(os.environ).copy = lambda _: dict(self.environment)  # type: ignore[assignment]
-        spy(type(os.environ), "__getitem__", 1, variables)
-        spy(os, "stat", 0, paths)
-        sys.addaudithook(lambda event, it: paths.append(it[0]) if event == "open" else None)
-        before = state()
-        __import__(name)
-        sys.stdout.flush()
-        if state() != before or os.fstat(output).st_size or is_memory_scarce():
-            return None
-        full = [
-            os.path.abspath(os.fsdecode(it)) for it in paths if isinstance(it, str | os.PathLike)
-        ]
-        return variables, [it.split("/")[2] for it in full if it.startswith(f"{self.workspace}/")]
-
-    def load(self, name: str) -> None:
-        """Imports it, and notes the generators that it seeds from the system."""
-        kind, streams = self.random.Random, [os.dup(fd) for fd in range(3)]
-        real_seed = kind.seed
-
-        def seed(generator: Any, a: Any = None, version: int = 2) -> None:
-            real_seed(generator, a, version)
-            unseeded[id(generator)] = generator if a is None else None
-
-        unseeded: dict[int, Any] = {}
-        os.close(redirect_streams())
-        kind.seed = seed
-        try:
-            __import__(name)
-        except BaseException:
-            # The program's own import will report it.
-            pass
-        kind.seed = real_seed
-        for fd, stream in enumerate(streams):
-            os.dup2(stream, fd)
-            os.close(stream)
-        self.generators += [it.seed for it in unseeded.values() if it is not None]
-
-    def find_numpy_generators(self) -> None:
-        if numpy_random := sys.modules.get("numpy.random"):
-            kinds = set(numpy_random.BitGenerator.__subclasses__())
-            for it in __import__("gc").get_objects():
-                # The system gives 128 bits, and a seed that a person chose is far shorter.
-                entropy = type(it) in kinds and getattr(it._seed_seq, "entropy", None)
-                if isinstance(entropy, int) and entropy >> 64:
-                    if type(it) is numpy_random.MT19937:
-                        self.expose_state(it, numpy_random.SeedSequence)
-                    else:
-                        self.generators.append(it.__init__)
-
-    def expose_state(self, generator: Any, seed_sequence: Any) -> None:
-        """For the generator that numpy always has. Seeding it would take a third of a short run."""
-        entropy = seed_sequence().pool
-        generator.__init__(seed_sequence(entropy))
-        key = (__import__("ctypes").c_uint32 * 624).from_address(generator.ctypes.state_address)
-        key.owner = generator
-        parts = key, entropy, generator._seed_seq.pool
-        self.states += [memoryview(part).cast("B") for part in parts]
-
-    def suit(self, job: dict[str, Any]) -> bool:
-        env = job["env"]
-        if env and any(env.get(it) != self.environment.get(it) for it in self.variables):
-            return False
-        if job["has_files"] and not self.files.isdisjoint(os.listdir(self.workspace)):
-            return False
-        # A program may set a variable, or extend the search path, before its imports.
-        source = read_and_close(self.source).decode(errors="replace").replace("'", '"')
-        if "sys.path.insert" in source:
-            return False
-        return "environ" not in source or not any(f'"{it}"' in source for it in self.variables)
-
-    def restore_variables(self) -> None:
-        for name, value in self.changed_variables.items():
-            os.environ.setdefault(name, value)
-
-    def reseed(self, seed: str) -> None:
-        for index, reseed in enumerate(self.generators):
-            reseed(int.from_bytes(self.expand(f"{seed} seed {index}".encode()).digest(32)))
-        for index, state in enumerate(self.states):
-            state[:] = self.expand(f"{seed} state {index}".encode()).digest(len(state))
-
-    def rehearse(self, seed: str) -> None:
-        self.reseed(seed)
-        for name in self.loaded:
-            __import__(name)
-
-    def start_cold(self, job: dict[str, Any]) -> None:
-        description = os.memfd_create("job")
-        os.pwrite(description, f"{self.json.dumps(job)}\n".encode(), 0)
-        # Above the two numbers that they are to have.
-        ends = os.dup2(description, 10), os.dup2(os.open(os.devnull, os.O_WRONLY), 11)
-        for end, fd in zip(ends, (JOB_FD, READY_FD), strict=True):
-            os.dup2(end, fd)
-            os.close(end)
-        env = {**self.environment, "ONCEVM_RUNNER": "cold"}
-        folders = os.path.dirname(run_file), env.get("PYTHONPATH")
-        env["PYTHONPATH"] = ":".join(filter(None, folders))
-        os.execve(sys.executable, sys.orig_argv + job["args"], env)
-
-
 class Canary:
     """The first object that is not frozen."""
 
@@ -449,6 +280,7 @@ class Runner:
         atexit.register(sys.settrace, None)
         atexit.register(sys.setprofile, None)
         self.packages = self.import_packages(imports) if is_warm and imports else None
+        self.compiled = {it: compile_helper(it) for it in ("cells", "displays") if is_warm}
         if is_warm:
             leave_spare_memory()
             # Collections, and the interpreter's end, then leave the snapshot's pages alone.
@@ -469,7 +301,9 @@ class Runner:
 
     def import_packages(self, names: list[str]) -> Packages:
         # Once a package adds a finder, the shelf is passed over, and `random` would load anew.
-        packages = Packages(names, self.json, __import__("random"))
+        helper = run_helper(compile_helper("early_imports"))
+        packages: Packages = helper["Packages"](names, self.json, __import__("random"))
+        self.source = os.open("main.py", os.O_RDONLY)
         finders = self.shelf.standard_finders
         if sys.meta_path[: len(finders)] == finders:
             finders[:] = sys.meta_path
@@ -507,8 +341,13 @@ class Runner:
         return self.loader(name, path)
 
     def begin(self, job: dict[str, Any], path: str) -> None:
-        if self.packages and not self.packages.suit(job):
-            self.packages.start_cold(job)
+        dialogue = job.get("dialogue")
+        if self.packages:
+            source = read_and_close(self.source)
+            if dialogue == "Cell":
+                source = read_and_close(os.open(INPUTS, os.O_RDONLY))
+            if not self.packages.suit(job, source):
+                self.packages.start_cold(job)
         if self.is_warm:
             sys.argv += job["args"]
             sys.orig_argv += job["args"]
@@ -521,6 +360,10 @@ class Runner:
             self.random.seed(int(job["seed"], 16))
         if self.packages:
             self.packages.reseed(job["seed"])
+        if dialogue:
+            displays = self.load_helper("displays")["Displays"]()
+            if dialogue == "Cell":
+                self.load_helper("cells")["Cells"](displays, self.write, self.report).serve()
 
         def on_call(frame: FrameType, event: str, _: object) -> None:
             if event == "call" and frame.f_code.co_filename == path:
@@ -531,6 +374,13 @@ class Runner:
                 self.main_frame = frame
 
         sys.setprofile(on_call)
+
+    def load_helper(self, name: str) -> dict[str, Any]:
+        # Its imports must not find the program's files.
+        script_folder = sys.path.pop(0)
+        names = run_helper(self.compiled.get(name) or compile_helper(name))
+        sys.path.insert(0, script_folder)
+        return names
 
     def run_function(self, code: CodeType, scope: dict[str, Any], entrypoint: str) -> int:
         """Runs the compiled script and then its handler. Returns the exit code."""
@@ -620,6 +470,20 @@ class Runner:
         os.close(fd)
 
 
+def compile_helper(name: str) -> CodeType:
+    path = f"{os.path.dirname(run_file)}/{name}.py"
+    source = read_and_close(os.open(path, os.O_RDONLY))
+    # It inherits that from this file, and the statement would import a module.
+    return compile(source.replace(b"from __future__ import annotations", b""), path, "exec")
+
+
+def run_helper(code: CodeType) -> dict[str, Any]:
+    """Returns its names. It is no module, so a program cannot import it by mistake."""
+    names: dict[str, Any] = {"__name__": "oncevm"}
+    exec(code, names)
+    return names
+
+
 def leave_spare_memory() -> None:
     spare = min(MOST_SPARE_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8)
     # Python's own allocator serves up to 512 bytes, of which a `bytes` takes 33 for itself.
@@ -641,21 +505,6 @@ def fill_holes() -> None:
             in_a_row = in_a_row + 1 if id(plugs[-1]) - last == size else 0
             last = id(plugs[-1])
     plugs.append(fill_holes.__code__.replace(co_consts=(plugs,)))
-
-
-def redirect_streams() -> int:
-    """Gives standard input nothing to read, and returns the file that takes the output."""
-    nothing, output = os.open(os.devnull, os.O_RDONLY), os.memfd_create("output")
-    for fd, target in enumerate((nothing, output, output)):
-        os.dup2(target, fd)
-    os.close(nothing)
-    return output
-
-
-def is_memory_scarce() -> bool:
-    with open("/proc/meminfo") as lines:
-        sizes = {line.split()[0]: int(line.split()[1]) for line in lines}
-    return sizes["MemAvailable:"] < sizes["MemTotal:"] // 2
 
 
 async def wait_for(awaitable: Any) -> Any:

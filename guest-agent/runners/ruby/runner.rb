@@ -26,104 +26,7 @@ module OncevmRunner
   LONGEST_REPORT = 16_000
   MAIN = TOPLEVEL_BINDING.receiver
   SCRIPT = File.expand_path($PROGRAM_NAME)
-
-  # Reads JSON that the host has already checked.
-  module Decoder
-    TOKEN = /[\[\]{}]|"(?:[^"\\]++|\\.)*+"|[-+.\w]++/
-    ESCAPE = /\\u(d[89ab]\h\h)\\u(d[c-f]\h\h)|\\u(\h{4})|\\(.)/i
-    ESCAPES = { "b" => "\b", "f" => "\f", "n" => "\n", "r" => "\r", "t" => "\t" }.freeze
-    WORDS = { "true" => true, "false" => false, "null" => nil }.freeze
-
-    class << self
-      def decode(text)
-        open = [[]]
-        text.force_encoding(Encoding::UTF_8).scan(TOKEN) do |token|
-          case token
-          when "[", "{" then open << []
-          when "]" then open[-2] << open.pop
-          when "}" then open[-2] << open.pop.each_slice(2).to_h
-          else open.last << scalar(token)
-          end
-        end
-        open.first.first
-      end
-
-      def scalar(token)
-        return unescape(token[1..-2]) if token.start_with?('"')
-
-        WORDS.fetch(token) { token.match?(/[.eE]/) ? token.to_f : token.to_i }
-      end
-
-      def unescape(text)
-        return text unless text.include?("\\")
-
-        text.gsub(ESCAPE) do
-          high, low, unit, letter = Regexp.last_match.captures
-          next ESCAPES.fetch(letter, letter) if letter
-
-          code = unit&.hex || (0x10000 + ((high.hex - 0xd800) << 10) + low.hex - 0xdc00)
-          [code.between?(0xd800, 0xdfff) ? 0xfffd : code].pack("U")
-        end
-      end
-    end
-  end
-
-  # Writes JSON. It throws :invalid, with a reason, for a value that has no such form.
-  module Encoder
-    DEEPEST = 128
-    ESCAPED = /["\\\x00-\x1f]/
-    ESCAPES = [*0..0x1f, 0x22, 0x5c].to_h { |code| [code.chr, format("\\u%04x", code)] }
-                                    .merge('"' => '\"', "\\" => "\\\\", "\n" => '\n').freeze
-
-    class << self
-      def encode(value, depth = 0)
-        case value
-        when nil then "null"
-        when true, false, Integer then value.to_s
-        when Float then value.finite? ? value.to_s : refuse(value)
-        when String, Symbol then quote(value.to_s)
-        when Array, Hash then container(value, depth + 1)
-        else custom(value)
-        end
-      end
-
-      def container(items, depth)
-        throw :invalid, "it has a cycle, or is more than #{DEEPEST} deep" if depth > DEEPEST
-        return "[#{items.map { |item| encode(item, depth) }.join(",")}]" if items.is_a?(Array)
-
-        "{#{items.map { |name, item| "#{key(name)}:#{encode(item, depth)}" }.join(",")}}"
-      end
-
-      def key(name)
-        case name
-        when String, Symbol, Integer, Float, true, false then quote(name.to_s)
-        else refuse("a key of class #{class_of(name)}")
-        end
-      end
-
-      def quote(text)
-        is_bytes = [Encoding::BINARY, Encoding::US_ASCII].include?(text.encoding)
-        text = is_bytes ? text.dup.force_encoding("UTF-8") : text.encode("UTF-8")
-        raise EncodingError unless text.valid_encoding?
-
-        "\"#{text.gsub(ESCAPED, ESCAPES)}\""
-      rescue EncodingError
-        refuse("a string of invalid text")
-      end
-
-      # The json library gives every object a `to_json` that only quotes its `to_s`.
-      def custom(value)
-        kind = class_of(value)
-        has_own = kind.method_defined?(:to_json) &&
-                  !Object.ancestors.include?(kind.instance_method(:to_json).owner)
-        has_own ? value.to_json.to_s : refuse("an object of class #{kind}")
-      end
-
-      def class_of(value) = Kernel.instance_method(:class).bind_call(value)
-
-      def refuse(what) = throw(:invalid, "#{what} has no JSON form")
-    end
-  end
+  FOLDER = "#{File.dirname(__FILE__)}/".freeze
 
   # Work before the snapshot that saves every run some.
   module WarmUp
@@ -166,79 +69,6 @@ module OncevmRunner
         blocks.each(&:clear)
         # Objects that survive three collections are left alone by the minor ones.
         4.times { GC.start }
-      end
-    end
-  end
-
-  # The job's gems, required before the snapshot.
-  module Gems
-    LONGEST_SECONDS = 300
-
-    class << self
-      def preload(names)
-        @environment = ENV.to_h
-        @variables = names.flat_map do |name|
-          variables = trial(name)
-          require name if variables
-          variables || []
-        rescue Exception
-          # The program's own `require` will report it.
-          []
-        end.uniq
-      end
-
-      # Whether requiring them would have gone the same way for this job.
-      def suit?(env)
-        return true if @variables.nil? || @variables.empty?
-        return false if env && @variables.any? { |name| env[name] != @environment[name] }
-
-        # A program may set a variable before its `require`.
-        source = File.binread(SCRIPT)
-        !source.include?("ENV") || @variables.none? { |name| source.include?(name.b) }
-      end
-
-      # Requires it in a child first, since that can crash, hang or print.
-      def trial(name)
-        reader, writer = IO.pipe
-        child = fork do
-          writer.write(Encoder.encode(observe(name)))
-        ensure
-          exit!(0)
-        end
-        writer.close
-        Process.kill(:KILL, child) unless reader.wait_readable(LONGEST_SECONDS)
-        Decoder.decode(reader.read).tap { Process.wait(child) }
-      ensure
-        reader.close
-      end
-
-      # Returns the variables that it reads, or nil if a program could tell that it came early.
-      def observe(name)
-        STDIN.reopen(File::NULL)
-        STDOUT.reopen(log = "#{File.dirname(RESULT)}/trial", "w")
-        STDERR.reopen(STDOUT)
-        File.unlink(log)
-        variables = []
-        %i[[] fetch key? include? has_key?].each do |method|
-          real = ENV.method(method)
-          ENV.define_singleton_method(method) do |key, *rest, &block|
-            real.call((variables << key.to_s).last, *rest, &block)
-          end
-        end
-        before = state
-        require name
-        variables.uniq if state == before && STDOUT.flush.stat.zero? && memory_to_spare?
-      end
-
-      # A generator of its own would give every clone the same numbers.
-      def state
-        GC.start
-        [Thread.list, ENV.to_h, Dir.pwd, $stdout, $stderr, ObjectSpace.each_object(Random).count]
-      end
-
-      def memory_to_spare?
-        sizes = File.read("/proc/meminfo").scan(/^(\w+):\s+(\d+)/).to_h
-        sizes["MemAvailable"].to_i > sizes["MemTotal"].to_i / 2
       end
     end
   end
@@ -287,6 +117,7 @@ module OncevmRunner
       @warm = ENV.delete("ONCEVM_RUNNER") == "warm"
       @imports = ENV.delete("ONCEVM_IMPORT")&.split
       @pid = Process.pid
+      (@warm ? %w[json cells early_imports] : %w[json]).each { |name| load_helper(name) }
       STDOUT.sync = true
       restore_environment
       load(__FILE__, true)
@@ -294,7 +125,18 @@ module OncevmRunner
       at_exit { after_hooks($!) }
       QuickExit.install
       begin_job(receive_job) unless @warm
+      serve_cells if cell?
       before_parsing { |script| @warm ? await_job(script) : forget_file }
+    end
+
+    # Unlike `require`, this leaves no trace among the loaded features.
+    def load_helper(name) = load("#{FOLDER}#{name}.rb")
+
+    def cell? = @job&.fetch("dialogue", nil) == "Cell"
+
+    def serve_cells
+      load_helper("cells") unless @warm
+      Cells.serve(self)
     end
 
     # The shell of the recipe's command adds PWD, and shuffles the rest.
@@ -325,7 +167,8 @@ module OncevmRunner
       File.truncate(SCRIPT, 0)
       script.rewind
       begin_job(receive_job { warm_up })
-      start_cold unless Gems.suit?(@job["env"])
+      start_cold unless Gems.suit?(@job["env"], cell? ? INPUTS : SCRIPT)
+      serve_cells if cell?
       read_shebang(script)
     end
 
@@ -377,7 +220,8 @@ module OncevmRunner
       File.unlink(path)
       variables = { "ONCEVM_RUNNER" => "cold", "RUBYOPT" => @rubyopt }
       streams = { JOB_FD => job, READY_FD => [File::NULL, "w"] }
-      exec(variables, [RbConfig.ruby, "ruby"], $PROGRAM_NAME, *ARGV, streams)
+      script = cell? ? File::NULL : $PROGRAM_NAME
+      exec(variables, [RbConfig.ruby, "ruby"], script, *ARGV, streams)
     end
 
     def after_script
@@ -409,7 +253,7 @@ module OncevmRunner
       seen = {}.compare_by_identity
       while error && !seen.key?(error)
         seen[error] = true
-        frames = error.backtrace&.grep_v(/\A#{__FILE__}:/o)
+        frames = error.backtrace&.grep_v(/\A#{FOLDER}/o)
         error.set_backtrace(frames) if frames && !error.frozen?
         error = error.cause
       end
@@ -442,19 +286,22 @@ module OncevmRunner
     def report_uncaught(error)
       return if error.is_a?(SignalException)
 
-      # `full_message` puts its caller in place of a missing backtrace, as a syntax error's is.
-      describe = error.backtrace&.any? ? :full_message : :detailed_message
-      report(error.class.to_s, error.message.to_s, error.public_send(describe, highlight: false))
+      report(error.class.to_s, error.message.to_s, describe(error))
+    end
+
+    # `full_message` puts its caller in place of a missing backtrace, as a syntax error's is.
+    def describe(error)
+      error.public_send(error.backtrace&.any? ? :full_message : :detailed_message, highlight: false)
     end
 
     def report(type, message, traceback)
       fields = { type:, message:, traceback: }
-      write(ERROR, Encoder.encode(fields.transform_values { |text| as_report(text) }))
+      write(ERROR, Encoder.encode(fields.transform_values { |it| as_text(it)[0, LONGEST_REPORT] }))
     end
 
-    def as_report(text)
+    def as_text(text)
       text = text.dup.force_encoding("UTF-8") if text.encoding == Encoding::BINARY
-      text.encode("UTF-8", invalid: :replace, undef: :replace)[0, LONGEST_REPORT]
+      text.encode("UTF-8", invalid: :replace, undef: :replace)
     end
 
     def write(path, text)

@@ -1,8 +1,10 @@
 //! The agent's loop in a session: many processes and transfers, each driven by the host's requests.
 
+mod dialogue;
 mod processes;
 mod reader;
 mod sockets;
+mod tracked;
 mod writer;
 
 use std::collections::HashMap;

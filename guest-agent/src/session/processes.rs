@@ -1,27 +1,29 @@
-//! A session's processes: their input, their output until it is asked for, and their endings.
+//! A session's processes: starting them, waiting on all at once, and their endings.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::fd::{AsRawFd, RawFd};
 
 use libc::{POLLIN, POLLOUT, SIGKILL};
-use oncevm_protocol::session::{MAX_PROGRESS, Reply, Spawn, Tag};
+use oncevm_protocol::session::{Dialogue, MAX_PROGRESS, Reply, Spawn, Tag};
 use oncevm_protocol::{Ending, Exit, MAX_CHUNK, Settings, paths};
 
 use super::answer;
+use super::dialogue::{Fifos, Note};
+use super::tracked::{Handover, Tracked};
 use crate::link::Link;
 use crate::process::{self, Process, out_of_memory_kills};
 use crate::sys;
 
-/// Of each output. Past it a process waits, or in the background loses the oldest.
-const MOST_UNREAD: usize = 1 << 20;
 const END_OF_TRANSMISSION: u8 = 4;
 const NO_SUCH_PROCESS: &str = "there is no such process";
 
 pub(crate) struct Processes<'a> {
     settings: &'a Settings,
+    /// It waits for its first job, or for another cell.
     warm_runner: Option<Process>,
+    fifos: Option<Fifos>,
     child_signals: File,
     kernel_log: File,
     known: BTreeMap<u32, Tracked>,
@@ -29,24 +31,6 @@ pub(crate) struct Processes<'a> {
     leftovers: Vec<File>,
     kills: u64,
     buffer: Vec<u8>,
-}
-
-#[derive(Default)]
-struct Tracked {
-    process: Option<Process>,
-    exit: Option<Exit>,
-    unread: [VecDeque<u8>; 2],
-    /// How much more of each output is kept. `None` in the background.
-    room: Option<[u64; 2]>,
-    has_gap: bool,
-    unwritten: Vec<u8>,
-    ends_input: bool,
-    is_alone: bool,
-    /// Only a warm runner announces its ending.
-    may_announce: bool,
-    kills_before: u64,
-    poll: Option<Tag>,
-    inputs: Vec<Tag>,
 }
 
 #[derive(Clone, Copy)]
@@ -57,6 +41,8 @@ enum Event {
     Output(u32, usize),
     Input(u32),
     Announcement(u32),
+    Note(u32),
+    WaitingRunner(usize),
 }
 
 impl<'a> Processes<'a> {
@@ -70,6 +56,7 @@ impl<'a> Processes<'a> {
         Self {
             settings,
             warm_runner,
+            fifos: None,
             child_signals,
             kernel_log,
             known,
@@ -83,17 +70,26 @@ impl<'a> Processes<'a> {
         if spawn.is_job {
             let _ = [paths::RESULT, paths::ERROR].map(fs::remove_file);
         }
+        if spawn.dialogue.is_some() {
+            match &self.fifos {
+                Some(fifos) => fifos.clear(&mut self.buffer),
+                None => self.fifos = Some(Fifos::create()?),
+            }
+        }
         let mut tracked = Tracked {
             room: spawn.output_bytes.map(|bytes| [bytes; 2]),
             ends_input: !spawn.has_stdin,
             is_alone: spawn.is_alone,
             may_announce: spawn.program.is_none(),
             kills_before: self.kills,
+            dialogue: spawn.dialogue,
             ..Tracked::default()
         };
-        match (&spawn.program, self.warm_runner.take()) {
+        let is_cell = spawn.dialogue == Some(Dialogue::Cell);
+        match (&spawn.program, self.warm_runner.take_if(|_| spawn.is_alone || is_cell)) {
             (None, None) => return Err(io::Error::other("no runner is warm")),
             (None, runner) => tracked.process = runner,
+            (Some(_), Some(runner)) if !spawn.is_alone => tracked.process = Some(runner),
             (Some(program), runner) => {
                 runner.inspect(|runner| sys::signal(runner.pid, SIGKILL));
                 let is_runner = spawn.description.is_some();
@@ -108,16 +104,29 @@ impl<'a> Processes<'a> {
                 }
             }
         }
+        let mut has_had_a_cell = false;
+        if let Some(process) = tracked.process.as_mut().filter(|it| is_cell && it.job.is_none()) {
+            has_had_a_cell = true;
+            // Without /proc the cell has no input, and its variables are still there.
+            let _ = process.renew_input(&mut self.buffer);
+        }
         tracked.write_input();
-        if let (Some(process), Some(line)) = (&mut tracked.process, spawn.description) {
-            process.tell_runner(line);
+        match (&mut tracked.process, spawn.description, &self.fifos) {
+            (_, _, Some(fifos)) if has_had_a_cell => fifos.cue_next_cell(),
+            (Some(process), Some(line), _) => process.tell_runner(line),
+            _ => {}
         }
         self.known.insert(number, tracked);
         Ok(())
     }
 
     pub(super) fn poll(&mut self, number: u32, tag: Tag) -> io::Result<()> {
-        self.find(number).map(|tracked| tracked.poll = Some(tag))
+        let tracked = self.find(number)?;
+        tracked.poll = Some(tag);
+        if tracked.display.take_if(|it| *it == Handover::HostIsTold).is_some() {
+            self.fifos.iter().for_each(Fifos::cue_seen);
+        }
+        Ok(())
     }
 
     pub(super) fn write(&mut self, number: u32, tag: Tag, bytes: &[u8]) -> io::Result<()> {
@@ -175,7 +184,10 @@ impl<'a> Processes<'a> {
                 tracked.inputs.drain(..).try_for_each(|tag| answer(link, tag, Reply::Done))?;
             }
             let has_news = tracked.exit.is_some() || tracked.unread.iter().any(|it| !it.is_empty());
-            if let Some(tag) = tracked.poll.take_if(|_| has_news) {
+            if let Some(tag) = tracked.poll.take_if(|_| !has_news && tracked.display.is_some()) {
+                tracked.display = Some(Handover::HostIsTold);
+                answer(link, tag, Reply::Display)?;
+            } else if let Some(tag) = tracked.poll.take_if(|_| has_news) {
                 let [stdout, stderr] = &tracked.unread.each_mut().map(|unread| {
                     unread.drain(..unread.len().min(MAX_PROGRESS)).collect::<Vec<u8>>()
                 });
@@ -208,6 +220,11 @@ impl<'a> Processes<'a> {
                     self.known.get_mut(&number).map(|it| it.read_output(index, &mut self.buffer));
                 }
                 Event::Input(number) => self.find(number)?.write_input(),
+                Event::Note(number) => self.take_note(number),
+                Event::WaitingRunner(index) => {
+                    let outputs = self.warm_runner.iter().map(|it| &it.outputs[index]);
+                    outputs.for_each(|mut pipe| _ = pipe.read(&mut self.buffer));
+                }
                 Event::Announcement(number) => {
                     let Some(process) = &mut self.find(number)?.process else { continue };
                     match process.announced_ending() {
@@ -226,10 +243,12 @@ impl<'a> Processes<'a> {
             (Event::Child, self.child_signals.as_raw_fd()),
         ];
         all.extend(self.leftovers.iter().map(File::as_raw_fd).map(|fd| (Event::Leftover(fd), fd)));
+        let outputs = self.warm_runner.iter().flat_map(|it| it.outputs.iter().enumerate());
+        all.extend(outputs.map(|(index, it)| (Event::WaitingRunner(index), it.as_raw_fd())));
         for (&number, tracked) in &self.known {
             let Some(process) = &tracked.process else { continue };
             for (index, output) in process.outputs.iter().enumerate() {
-                if tracked.room.is_none() || tracked.unread[index].len() < MOST_UNREAD {
+                if tracked.has_room(index) {
                     all.push((Event::Output(number, index), output.as_raw_fd()));
                 }
             }
@@ -237,8 +256,29 @@ impl<'a> Processes<'a> {
             all.extend(stdin.map(|file| (Event::Input(number), file.as_raw_fd())));
             let ready = process.ready.iter().filter(|_| tracked.may_announce);
             all.extend(ready.map(|it| (Event::Announcement(number), it.as_raw_fd())));
+            let fifos = self.fifos.iter().filter(|_| tracked.dialogue.is_some());
+            all.extend(fifos.map(|it| (Event::Note(number), it.notes_fd())));
         }
         all
+    }
+
+    fn take_note(&mut self, number: u32) {
+        let note = self.fifos.as_ref().and_then(|fifos| fifos.take_note(&mut self.buffer));
+        let Some(tracked) = self.known.get_mut(&number) else { return };
+        let Some(process) = &tracked.process else { return };
+        match note {
+            Some(Note::Display) => {
+                tracked.drain_outputs(&mut self.buffer);
+                tracked.display = Some(Handover::BehindOutput);
+            }
+            Some(Note::Ended(code)) if tracked.dialogue == Some(Dialogue::Cell) => {
+                let peak_memory_bytes = process.peak_memory_bytes();
+                let exit = Exit { ending: Ending::Code(code), peak_memory_bytes };
+                let runner = tracked.end(exit, &mut self.buffer);
+                self.warm_runner = runner.map(Process::between_cells);
+            }
+            _ => {}
+        }
     }
 
     fn count_kills(&mut self) -> io::Result<()> {
@@ -260,75 +300,26 @@ impl<'a> Processes<'a> {
             if child.was_killed {
                 self.count_kills()?;
             }
+            let runner = self.warm_runner.take_if(|it| it.pid == child.pid);
+            self.leftovers.extend(runner.into_iter().flat_map(|it| it.outputs));
             let is_it = |it: &Tracked| it.process.as_ref().is_some_and(|it| it.pid == child.pid);
             let Some((&number, tracked)) = self.known.iter().find(|(_, it)| is_it(it)) else {
                 continue;
             };
-            let ending = match (child.was_killed, child.number.into()) {
-                (true, SIGKILL) if tracked.kills_before < self.kills => Ending::OutOfMemory,
-                (true, _) => Ending::Signal(child.number),
-                (false, _) => Ending::Code(child.number),
-            };
-            self.finish(number, Exit { ending, peak_memory_bytes: child.peak_memory_bytes });
+            let exit = child.exit(|| Ok(tracked.kills_before < self.kills))?;
+            self.finish(number, exit);
         }
         Ok(())
     }
 
     fn finish(&mut self, number: u32, exit: Exit) {
-        let Some(tracked) = self.known.get_mut(&number) else { return };
-        for index in 0..tracked.unread.len() {
-            // A pipe holds at most this much. More is from a process that has outlived this one.
-            let mut left = MOST_UNREAD;
-            while let count @ 1.. = tracked.read_output(index, &mut self.buffer).min(left) {
-                left -= count;
-            }
-        }
-        self.leftovers.extend(tracked.process.take().into_iter().flat_map(|it| it.outputs));
-        (tracked.exit, tracked.unwritten) = (Some(exit), Vec::new());
+        let process = self.known.get_mut(&number).and_then(|it| it.end(exit, &mut self.buffer));
+        self.leftovers.extend(process.into_iter().flat_map(|it| it.outputs));
     }
 
     fn find(&mut self, number: u32) -> io::Result<&mut Tracked> {
         let missing = || io::Error::new(ErrorKind::NotFound, NO_SUCH_PROCESS);
         self.known.get_mut(&number).ok_or_else(missing)
-    }
-}
-
-impl Tracked {
-    fn terminal(&self) -> Option<&File> {
-        self.process.as_ref().filter(|it| it.outputs.len() == 1).map(|it| &it.outputs[0])
-    }
-
-    fn read_output(&mut self, index: usize, buffer: &mut [u8]) -> usize {
-        let output = self.process.as_mut().and_then(|process| process.outputs.get_mut(index));
-        let count = output.and_then(|output| output.read(buffer).ok()).unwrap_or(0);
-        let unread = &mut self.unread[index];
-        match &mut self.room {
-            Some(room) => {
-                let kept = room[index].min(count as u64);
-                room[index] -= kept;
-                unread.extend(&buffer[..kept as usize]);
-            }
-            None => {
-                let surplus = (unread.len() + count).saturating_sub(MOST_UNREAD);
-                self.has_gap |= unread.drain(..surplus).len() > 0;
-                unread.extend(&buffer[..count]);
-            }
-        }
-        count
-    }
-
-    /// Input for a process that has ended, or whose input has, is dropped.
-    fn write_input(&mut self) {
-        let Some(Process { stdin: slot @ Some(_), .. }) = &mut self.process else {
-            return self.unwritten.clear();
-        };
-        if !self.unwritten.is_empty() {
-            let written = slot.as_ref().and_then(|mut stdin| stdin.write(&self.unwritten).ok());
-            self.unwritten.drain(..written.unwrap_or(0));
-        }
-        if self.unwritten.is_empty() && self.ends_input {
-            *slot = None;
-        }
     }
 }
 

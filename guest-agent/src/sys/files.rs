@@ -1,6 +1,7 @@
 //! Access to files.
 
 use std::ffi::CString;
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -11,6 +12,13 @@ pub(crate) fn access_as([user, group]: [u32; 2]) {
         libc::setfsgid(group);
         libc::setfsuid(user);
     }
+}
+
+/// Only its owner may use it.
+pub(crate) fn make_fifo(path: &str) -> io::Result<()> {
+    let path = CString::new(path)?;
+    // SAFETY: it is a C string.
+    super::check(unsafe { libc::mkfifo(path.as_ptr(), 0o600) }).map(drop)
 }
 
 /// Whether a folder of the overlay's upper layer hides the lower one of its name, or shows another.

@@ -3,19 +3,23 @@
 // This module exists to hold the agent's `unsafe`.
 #![allow(unsafe_code)]
 
+mod children;
+mod events;
 pub(crate) mod files;
+mod memory;
 pub(crate) mod terminal;
 
 use std::ffi::CString;
 use std::fmt::Display;
 use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
-use std::os::unix::process::CommandExt;
-use std::process::Command;
-use std::sync::{Mutex, PoisonError};
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::{io, mem, ptr};
 
 use libc::{c_int, c_ulong, pid_t};
+
+pub(crate) use self::children::*;
+pub(crate) use self::events::*;
+pub(crate) use self::memory::*;
 
 pub(crate) const PAGE: usize = 4096;
 
@@ -169,205 +173,7 @@ fn lengthen_time_slice() -> io::Result<()> {
     }
 }
 
-/// Maps every page of this process, writably where it may be written.
-pub(crate) fn populate_own_memory() -> io::Result<()> {
-    // SAFETY: no pointer is passed.
-    check(unsafe { libc::mlockall(libc::MCL_CURRENT) }).map(drop)
-}
-
-/// A descriptor that is readable after a child has ended. Call it before any thread is started.
-pub(crate) fn child_signals() -> io::Result<File> {
-    // SAFETY: `sigset_t` is plain data, and the pointers are valid.
-    unsafe {
-        let mut signals: libc::sigset_t = mem::zeroed();
-        libc::sigaddset(&mut signals, libc::SIGCHLD);
-        check(libc::sigprocmask(libc::SIG_BLOCK, &signals, ptr::null_mut()))?;
-        own(libc::signalfd(-1, &signals, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))
-    }
-}
-
-pub(crate) fn raise_child_signal() {
-    // SAFETY: no pointer is passed.
-    unsafe { libc::raise(libc::SIGCHLD) };
-}
-
-pub(crate) struct Ended {
-    pub(crate) pid: pid_t,
-    pub(crate) was_killed: bool,
-    /// The signal or the exit code.
-    pub(crate) number: u8,
-    pub(crate) peak_memory_bytes: u64,
-}
-
-/// A child that has ended. It is left for [`reap`], which is slow enough to come after the reply.
-pub(crate) fn ended_child() -> Option<Ended> {
-    let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
-    // SAFETY: both structures are plain data, the pointers are valid, and the fields are SIGCHLD's.
-    unsafe {
-        let (mut child, mut usage): (libc::siginfo_t, libc::rusage) = mem::zeroed();
-        libc::syscall(libc::SYS_waitid, libc::P_ALL, 0, &mut child, flags, &mut usage);
-        (child.si_pid() > 0).then(|| Ended {
-            pid: child.si_pid(),
-            was_killed: child.si_code != libc::CLD_EXITED,
-            number: child.si_status() as u8,
-            peak_memory_bytes: usage.ru_maxrss as u64 * 1024,
-        })
-    }
-}
-
-pub(crate) fn reap(pid: pid_t) {
-    // SAFETY: the status is optional.
-    unsafe { libc::waitpid(pid, ptr::null_mut(), 0) };
-}
-
-/// A negative ID is a process group, and -1 everything but us.
-pub(crate) fn signal(pid: pid_t, signal: c_int) {
-    // SAFETY: no pointer is passed.
-    unsafe { libc::kill(pid, signal) };
-}
-
-/// Whether we have a child that has not been reaped. Every orphan is one.
-pub(crate) fn has_children() -> bool {
-    let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
-    // SAFETY: `siginfo_t` is plain data, and the pointer is valid.
-    unsafe { libc::waitid(libc::P_ALL, 0, &mut mem::zeroed(), flags) == 0 }
-}
-
-/// Waits until any of the descriptors has any of its events, and says which have.
-pub(crate) fn poll(interests: impl Iterator<Item = (RawFd, i16)>) -> Vec<bool> {
-    let mut files: Vec<_> =
-        interests.map(|(fd, events)| libc::pollfd { fd, events, revents: 0 }).collect();
-    // SAFETY: the pointer and the length describe `files`. After an interruption none is ready.
-    unsafe { libc::poll(files.as_mut_ptr(), files.len() as _, -1) };
-    files.iter().map(|file| file.revents != 0).collect()
-}
-
 pub(crate) fn enter_folder(folder: &File) -> io::Result<()> {
     // SAFETY: no pointer is passed.
     check(unsafe { libc::fchdir(folder.as_raw_fd()) }).map(drop)
-}
-
-/// The kernel's own limit shrinks with memory, and a child that is not root cannot raise it.
-pub(crate) fn allow_processes(count: u32) -> io::Result<()> {
-    let limit = libc::rlimit { rlim_cur: count.into(), rlim_max: count.into() };
-    // SAFETY: the pointer is valid.
-    check(unsafe { libc::setrlimit(libc::RLIMIT_NPROC, &limit) }).map(drop)
-}
-
-/// Has the child lead a session, under these limits, with `passed` as descriptors 3 and up.
-pub(crate) fn configure_child(
-    command: &mut Command,
-    processes: u32,
-    passed: Vec<RawFd>,
-    has_terminal: bool,
-) {
-    const ABOVE_ALL_PASSED: c_int = 32;
-    let limit = |soft: u64, hard: u64| libc::rlimit { rlim_cur: soft, rlim_max: hard };
-    let in_child = move || {
-        // SAFETY: the pointers are valid, and the child owns its copies of the descriptors.
-        unsafe {
-            check(libc::setsid())?;
-            if has_terminal {
-                check(libc::ioctl(libc::STDIN_FILENO, libc::TIOCSCTTY, 0))?;
-            }
-            lengthen_time_slice()?;
-            check(libc::sigprocmask(libc::SIG_SETMASK, &mem::zeroed(), ptr::null_mut()))?;
-            let processes = limit(processes.into(), processes.into());
-            check(libc::setrlimit(libc::RLIMIT_NPROC, &processes))?;
-            // In two steps, since a source may have the number of another's target.
-            let mut copies = [0; 2];
-            for (copy, fd) in copies.iter_mut().zip(&passed) {
-                *copy = check(libc::fcntl(*fd, libc::F_DUPFD_CLOEXEC, ABOVE_ALL_PASSED))?;
-            }
-            for (target, copy) in (3..).zip(&copies[..passed.len()]) {
-                check(libc::dup2(*copy, target))?;
-            }
-        }
-        Ok(())
-    };
-    // SAFETY: the closure only makes system calls, and does not allocate.
-    unsafe { command.pre_exec(in_child) };
-}
-
-pub(crate) struct Epoll(File);
-
-impl Epoll {
-    pub(crate) fn new() -> io::Result<Self> {
-        // SAFETY: no pointer is passed.
-        own(unsafe { libc::epoll_create1(libc::EPOLL_CLOEXEC) }).map(Self)
-    }
-
-    /// `operation` is `EPOLL_CTL_ADD` or `EPOLL_CTL_MOD`, and `mark` a bit for [`Self::wait`].
-    pub(crate) fn control(
-        &self,
-        operation: c_int,
-        file: &impl AsRawFd,
-        events: c_int,
-        mark: u64,
-    ) -> io::Result<()> {
-        let mut event = libc::epoll_event { events: events as u32, u64: mark };
-        // SAFETY: the pointer is valid.
-        let result =
-            unsafe { libc::epoll_ctl(self.0.as_raw_fd(), operation, file.as_raw_fd(), &mut event) };
-        check(result).map(drop)
-    }
-
-    /// Returns the marks of what is ready, or-ed together.
-    pub(crate) fn wait(&self) -> io::Result<u64> {
-        let mut events = [libc::epoll_event { events: 0, u64: 0 }; 8];
-        // SAFETY: the pointer and the length describe `events`.
-        let count = unsafe { libc::epoll_wait(self.0.as_raw_fd(), events.as_mut_ptr(), 8, -1) };
-        match check(count) {
-            Ok(count) => Ok(events[..count as usize].iter().fold(0, |all, event| all | event.u64)),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(0),
-            Err(error) => Err(error),
-        }
-    }
-}
-
-/// Reads the byte at each address of another process, and writes it back if `write` is set.
-/// It stops at the first that is not there, such as a mapped page past the end of its file.
-pub(crate) fn touch(pid: pid_t, addresses: &[usize], write: bool) {
-    let remote: Vec<_> =
-        addresses.iter().map(|at| libc::iovec { iov_base: *at as _, iov_len: 1 }).collect();
-    let mut bytes = vec![0u8; remote.len()];
-    let mut local = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
-    // SAFETY: `local` describes `bytes`, and the kernel checks the other process's addresses.
-    unsafe {
-        let read = libc::process_vm_readv(pid, &local, 1, remote.as_ptr(), remote.len() as _, 0);
-        if write && read > 0 {
-            local.iov_len = read as usize;
-            libc::process_vm_writev(pid, &local, 1, remote.as_ptr(), read as _, 0);
-        }
-    }
-}
-
-/// Copies a byte of another process into a page whose fault nobody answers, so it never returns.
-pub(crate) fn read_for_ever(pid: pid_t, address: usize) -> io::Result<()> {
-    const UFFD_API: u64 = 0xaa;
-    const UFFDIO_API: c_ulong = 0xc018_aa3f;
-    const UFFDIO_REGISTER: c_ulong = 0xc020_aa00;
-    const MODE_MISSING: u64 = 1;
-    // SAFETY: the arrays have the shapes of `uffdio_api` and `uffdio_register`, and the new page
-    // is used for nothing else.
-    unsafe {
-        let faults = own(libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC) as c_int)?;
-        check(libc::ioctl(faults.as_raw_fd(), UFFDIO_API, &mut [UFFD_API, 0, 0]))?;
-        let (access, private) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        let page = libc::mmap(ptr::null_mut(), PAGE, access, private, -1, 0);
-        let mut range = [page as u64, PAGE as u64, MODE_MISSING, 0];
-        check(libc::ioctl(faults.as_raw_fd(), UFFDIO_REGISTER, &mut range))?;
-        *UNANSWERED_FAULTS.lock().unwrap_or_else(PoisonError::into_inner) = Some(faults);
-        let local = libc::iovec { iov_base: page, iov_len: 1 };
-        let remote = libc::iovec { iov_base: address as _, iov_len: 1 };
-        check(libc::process_vm_readv(pid, &local, 1, &remote, 1, 0)).map(drop)
-    }
-}
-
-static UNANSWERED_FAULTS: Mutex<Option<File>> = Mutex::new(None);
-
-/// Lets [`read_for_ever`] return after all, and so frees the memory that it holds.
-pub(crate) fn end_reading() {
-    *UNANSWERED_FAULTS.lock().unwrap_or_else(PoisonError::into_inner) = None;
 }

@@ -21,10 +21,15 @@ const NEARLY_FULL_BYTES: u64 = 256 << 10;
 /// A command that starts in `folder` and keeps its temporary files there. It inherits neither our
 /// environment nor our umask: `MAKEFLAGS`, `ARCH` or a umask of 077 would change what is built.
 pub(crate) fn command(program: impl AsRef<OsStr>, folder: &Path) -> Command {
-    let mut command = Command::new("/bin/sh");
-    command.args(["-c", "umask 022 && exec \"$@\"", "sh"]).arg(program).current_dir(folder);
-    command.env_clear().env("PATH", search_path()).env("LC_ALL", "C");
+    let mut command = with_usual_umask(program);
+    command.current_dir(folder).env_clear().env("PATH", search_path()).env("LC_ALL", "C");
     command.env("HOME", folder).env("TMPDIR", folder);
+    command
+}
+
+pub(crate) fn with_usual_umask(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", "umask 022 && exec \"$@\"", "sh"]).arg(program);
     command
 }
 
@@ -69,15 +74,21 @@ fn is_nearly_full(folder: &Path) -> bool {
         .is_ok_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) < NEARLY_FULL_BYTES)
 }
 
-fn supervise(command: &mut Command, mut on_line: impl FnMut(&str)) -> io::Result<ExitStatus> {
+/// Starts it in a watchdog's group, with both its outputs in one pipe.
+pub(crate) fn spawn_watched(
+    command: &mut Command,
+) -> io::Result<(Watchdog, Child, io::PipeReader)> {
     let watchdog = Watchdog::start()?;
     let (reader, writer) = io::pipe()?;
     command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
     let spawned = command.process_group(watchdog.group()).spawn();
     // The command holds copies of the pipe's writing end, which would keep it open for ever.
     command.stdout(Stdio::null()).stderr(Stdio::null());
-    let mut child = spawned?;
+    Ok((watchdog, spawned?, reader))
+}
 
+fn supervise(command: &mut Command, mut on_line: impl FnMut(&str)) -> io::Result<ExitStatus> {
+    let (_watchdog, mut child, reader) = spawn_watched(command)?;
     let mut reader = BufReader::new(reader);
     let mut line = Vec::new();
     while reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? > 0 {
@@ -92,7 +103,7 @@ fn supervise(command: &mut Command, mut on_line: impl FnMut(&str)) -> io::Result
 pub(crate) struct Watchdog(Child);
 
 impl Watchdog {
-    pub(crate) fn start() -> io::Result<Self> {
+    fn start() -> io::Result<Self> {
         // A stopped group gets SIGHUP when we die, which must not end the watchdog first.
         Command::new("/bin/sh")
             .args(["-c", "trap '' HUP INT TERM; read -r line; kill -s KILL 0"])
@@ -105,7 +116,7 @@ impl Watchdog {
             .map(Self)
     }
 
-    pub(crate) fn group(&self) -> i32 {
+    fn group(&self) -> i32 {
         self.0.id().cast_signed()
     }
 }

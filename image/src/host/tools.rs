@@ -6,18 +6,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use crate::Error;
-use crate::kernel::Source;
+use crate::kernel::{Plan, Source};
 
 /// Something that builds need and this host lacks.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MissingTool {
     /// A program's name or a file's path.
     pub name: &'static str,
     /// The Debian package that has it.
     pub debian_package: &'static str,
-    /// What cannot be done without it, such as "building the guest kernel".
-    pub needed_for: &'static str,
 }
 
 impl MissingTool {
@@ -53,19 +51,23 @@ const KERNEL_TOOLS: &[(&str, &str)] = &[
 
 /// Everything that this host lacks for building a kernel and a root disk.
 pub fn missing_tools() -> Vec<MissingTool> {
-    [missing_for_kernel(&Source::from_env()), missing_for_root_disk()].concat()
+    let source = Source::from_env();
+    match Plan::builtin(&source, 1).packaged() {
+        Some(_) => missing_for_root_disk(),
+        None => [missing_for_kernel(&source), missing_for_root_disk()].concat(),
+    }
 }
 
 pub(crate) fn missing_for_root_disk() -> Vec<MissingTool> {
-    missing(ROOT_DISK_TOOLS, "building root disks")
+    missing(ROOT_DISK_TOOLS)
 }
 
 pub(crate) fn missing_for_foreign_root() -> Vec<MissingTool> {
-    missing(&[("mkfs.erofs", "erofs-utils")], "building root disks")
+    missing(&[("mkfs.erofs", "erofs-utils")])
 }
 
 pub(crate) fn missing_for_registry() -> Vec<MissingTool> {
-    missing(&[("skopeo", "skopeo")], "downloading images from a registry")
+    missing(&[("skopeo", "skopeo")])
 }
 
 pub(crate) fn missing_for_kernel(source: &Source) -> Vec<MissingTool> {
@@ -73,7 +75,7 @@ pub(crate) fn missing_for_kernel(source: &Source) -> Vec<MissingTool> {
     if matches!(source, Source::Debian) {
         tools.push((Source::DEBIAN_TARBALL, "linux-source-6.12"));
     }
-    missing(&tools, "building the guest kernel")
+    missing(&tools)
 }
 
 pub(crate) fn require(missing: Vec<MissingTool>) -> Result<(), Error> {
@@ -87,12 +89,9 @@ pub(crate) fn search_path() -> OsString {
     path
 }
 
-pub(crate) fn missing(
-    tools: &[(&'static str, &'static str)],
-    needed_for: &'static str,
-) -> Vec<MissingTool> {
+pub(crate) fn missing(tools: &[(&'static str, &'static str)]) -> Vec<MissingTool> {
     let absent = tools.iter().filter(|(name, _)| !is_installed(name));
-    absent.map(|&(name, debian_package)| MissingTool { name, debian_package, needed_for }).collect()
+    absent.map(|&(name, debian_package)| MissingTool { name, debian_package }).collect()
 }
 
 fn is_installed(name: &str) -> bool {

@@ -6,7 +6,7 @@ mod source;
 mod tests;
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{fs, thread};
 
@@ -22,6 +22,9 @@ const FOR_SEVERAL_VCPUS: &str = concat!(
     include_str!("../../../kernel-config/config"),
     include_str!("../../../kernel-config/smp")
 );
+
+/// Where a package of oncevm keeps the kernel that it carries.
+const PACKAGED_KERNELS: &str = "/usr/lib/oncevm";
 
 /// Raise this when the same inputs would now give a different kernel.
 const BUILDER_VERSION: &str = "1";
@@ -60,6 +63,13 @@ impl<'a> Plan<'a> {
     /// The same on every host.
     pub(crate) fn settings_key(&self) -> String {
         self.key_with(b"")
+    }
+
+    /// The same kernel as a package has built it, unless the user named another source.
+    pub(crate) fn packaged(&self) -> Option<PathBuf> {
+        let name = format!("vmlinux-{}", digest::hex(&self.settings_key()));
+        let path = Path::new(PACKAGED_KERNELS).join(name);
+        (matches!(self.source, Source::Debian) && path.is_file()).then_some(path)
     }
 
     fn key_with(&self, source: &[u8]) -> String {

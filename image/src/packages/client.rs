@@ -1,16 +1,15 @@
 //! Runs an ecosystem's client on the host, with the user's settings and within a volume's bounds.
 
 use std::collections::VecDeque;
-use std::io::{self, BufRead, BufReader, Read};
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::io::{BufRead, BufReader, Read};
+use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use super::site::{DOWNLOAD_TIME, Site, Size};
 use crate::Error;
 use crate::error::Context;
-use crate::host::process::{DISK_FULL_MESSAGES, Watchdog};
+use crate::host::process::{self, DISK_FULL_MESSAGES};
 use crate::host::tools;
 
 const KEPT_LINES: usize = 20;
@@ -52,9 +51,8 @@ impl Site<'_> {
     /// Unlike a build's programs, a client inherits our environment, which has its settings.
     pub(super) fn client(&self, tool: Tool) -> Result<Command, Error> {
         let needed = [tool, ("mkfs.erofs", "erofs-utils")];
-        tools::require(tools::missing(&needed, "installing packages"))?;
-        let mut command = Command::new("/bin/sh");
-        command.args(["-c", "umask 022 && exec \"$@\"", "sh", tool.0]);
+        tools::require(tools::missing(&needed))?;
+        let mut command = process::with_usual_umask(tool.0);
         command.current_dir(self.folder("client")?).env("TMPDIR", self.folder("tmp")?);
         command.env("PATH", tools::search_path()).env("LC_ALL", "C.UTF-8").env("NO_COLOR", "1");
         Ok(command)
@@ -102,13 +100,8 @@ impl Site<'_> {
     ) -> Result<Outcome, Error> {
         let limit = Size { bytes: COPIES * self.limit.bytes, files: COPIES * self.limit.files };
         let verb = "run a client in";
-        let watchdog = Watchdog::start().context(verb, &self.work)?;
-        let (reader, writer) = io::pipe().context(verb, &self.work)?;
-        command.stdout(writer.try_clone().context(verb, &self.work)?).stderr(writer);
-        let spawned = command.stdin(Stdio::null()).process_group(watchdog.group()).spawn();
-        // The command holds copies of the pipe's writing end, which would keep it open for ever.
-        command.stdout(Stdio::null()).stderr(Stdio::null());
-        let mut child = spawned.context(verb, &self.work)?;
+        let (watchdog, mut child, reader) =
+            process::spawn_watched(command).context(verb, &self.work)?;
 
         thread::scope(|scope| {
             let lines = scope.spawn(|| last_lines(reader));

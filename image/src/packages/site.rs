@@ -17,7 +17,6 @@ use crate::{Error, Guests, Image};
 const MAX_VOLUME: Size = Size { bytes: 1 << 30, files: 200_000 };
 /// For all of a volume's downloads together.
 pub(super) const DOWNLOAD_TIME: Duration = Duration::from_secs(15 * 60);
-const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 pub(super) struct Site<'a> {
     pub(super) image: &'a Image,
@@ -89,7 +88,7 @@ impl<'a> Site<'a> {
         programs: &str,
         variables: &[(&str, &str)],
     ) -> BTreeMap<String, String> {
-        let usual = self.image.recipe().env.get("PATH").map_or(DEFAULT_PATH, String::as_str);
+        let usual = self.image.recipe().env.get("PATH").map_or(crate::USUAL_PATH, String::as_str);
         let path = ("PATH".to_owned(), format!("{MOUNT_POINT}/{programs}:{usual}"));
         variables.iter().map(|&(name, value)| (name.into(), value.into())).chain([path]).collect()
     }

@@ -28,11 +28,13 @@ static BUILTINS: LazyLock<Vec<Recipe>> = LazyLock::new(|| {
 impl Recipe {
     /// The built-in recipe with this name or alias, in any letter case.
     pub fn builtin(name_or_alias: &str) -> Option<Recipe> {
-        let answers_to_it = |recipe: &&Recipe| {
-            let aliases = recipe.language.iter().flat_map(|language| &language.aliases);
-            aliases.chain([&recipe.name]).any(|name| name.eq_ignore_ascii_case(name_or_alias))
-        };
-        BUILTINS.iter().find(answers_to_it).cloned()
+        BUILTINS.iter().find(|recipe| recipe.answers_to(name_or_alias)).cloned()
+    }
+
+    /// Whether this is its name or an alias, in any letter case.
+    pub fn answers_to(&self, name: &str) -> bool {
+        let aliases = self.language.iter().flat_map(|language| &language.aliases);
+        aliases.chain([&self.name]).any(|known| known.eq_ignore_ascii_case(name))
     }
 
     /// Every built-in recipe.
@@ -85,11 +87,15 @@ fn parse(
     if let Some(language) = &mut recipe.language
         && let Some(runner) = &mut language.runner
     {
-        if !runner.source.is_empty() {
+        if !runner.source.is_empty() || !runner.helper_sources.is_empty() {
             return Err("language.runner.source cannot be set: it is read from `file`".into());
         }
         runner.source = read_beside(&runner.file)
             .map_err(|cause| format!("language.runner.file {:?}: {cause}", runner.file))?;
+        for file in &runner.helpers {
+            let explain = |cause| format!("language.runner.helpers {file:?}: {cause}");
+            runner.helper_sources.push(read_beside(file).map_err(explain)?);
+        }
         if runner.command.is_empty() {
             runner.command = language.command.clone();
         }

@@ -11,6 +11,9 @@ use serde::{Deserialize, Serialize};
 pub(crate) use base::{Base, BaseKind, split_reference};
 pub(crate) use validate::is_name;
 
+/// `PATH` in a guest, unless its recipe has another.
+pub const USUAL_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
 /// Everything that defines an image.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -118,6 +121,11 @@ pub struct Machine {
     pub scratch_mib_per_second: Option<u32>,
 }
 
+impl Machine {
+    /// The user and the group, unless [`Self::user`] names others.
+    pub const USUAL_USER: [u32; 2] = [1000, 1000];
+}
+
 impl Default for Machine {
     fn default() -> Self {
         Self {
@@ -187,6 +195,18 @@ pub struct Runner {
     /// The text of `file`.
     #[serde(default)]
     pub source: String,
+    /// More files for the runner's folder in the guest, relative to the recipe.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub helpers: Vec<String>,
+    /// Their texts, in the same order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) helper_sources: Vec<String>,
+    /// Starts the runner cold for cells, which have no `main.EXT`. Without it, it runs none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cells: Option<Vec<String>>,
+    /// Whether scripts and functions can show displays too, which makes each a little slower.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub displays: bool,
     /// Starts the runner. If the recipe gives none, this is the language's command.
     #[serde(default)]
     pub command: Vec<String>,
@@ -202,8 +222,14 @@ pub struct Runner {
 }
 
 impl Runner {
-    /// The last component of `file`: the runner's name in the guest.
-    pub fn file_name(&self) -> &str {
-        self.file.rsplit_once('/').map_or(&self.file, |(_, name)| name)
+    /// The name in the guest and the text, of the runner and then of each helper.
+    pub fn files(&self) -> impl Iterator<Item = (&str, &str)> {
+        let helpers = self.helpers.iter().zip(&self.helper_sources);
+        let all = [(&self.file, &self.source)].into_iter().chain(helpers);
+        all.map(|(file, source)| (last_component(file), &**source))
     }
+}
+
+fn last_component(file: &str) -> &str {
+    file.rsplit_once('/').map_or(file, |(_, name)| name)
 }

@@ -120,6 +120,14 @@ fn check_language(language: &Language) -> Checked {
 
 fn check_runner(runner: &Runner) -> Checked {
     check_relative("language.runner.file", &runner.file)?;
+    let mut names = vec![super::last_component(&runner.file)];
+    for file in &runner.helpers {
+        let (field, name) = ("language.runner.helpers", super::last_component(file));
+        check_relative(field, file)?;
+        require(!names.contains(&name), field, file, "named unlike the runner's other files")?;
+        names.push(name);
+    }
+    runner.cells.iter().try_for_each(|it| check_command("language.runner.cells", it))?;
     if !runner.command.is_empty() {
         check_command("language.runner.command", &runner.command)?;
     }

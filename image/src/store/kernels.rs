@@ -1,5 +1,6 @@
 //! Stored guest kernels.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::blob::Blob;
@@ -8,6 +9,7 @@ use super::manifest::{self, unless_damaged};
 use super::scratch::Scratch;
 use super::snapshots::note_use;
 use super::{KERNELS, Store};
+use crate::error::Context;
 use crate::host::files;
 use crate::kernel::Plan;
 use crate::progress::Steps;
@@ -42,21 +44,11 @@ impl Kernel {
 }
 
 impl Store {
-    /// The guest kernel that suits any number of vCPUs. See [`Self::kernel_for_vcpus`].
-    pub fn kernel(&self, progress: &dyn Progress) -> Result<Kernel, Error> {
-        self.kernel_for_vcpus(SEVERAL, progress)
-    }
-
     /// The fastest guest kernel for so many vCPUs: there is one for a single vCPU, and one for more.
     ///
     /// The first call for a config, patches and source takes minutes to build it.
     pub fn kernel_for_vcpus(&self, vcpus: u8, progress: &dyn Progress) -> Result<Kernel, Error> {
         self.kernel_for(&Plan::builtin(&self.kernel_source, vcpus), progress)
-    }
-
-    /// What [`Self::kernel`] gives, if it is already built and intact.
-    pub fn cached_kernel(&self) -> Result<Option<Kernel>, Error> {
-        self.cached_kernel_for_vcpus(SEVERAL)
     }
 
     /// What [`Self::kernel_for_vcpus`] gives, if it is already built and intact.
@@ -65,12 +57,7 @@ impl Store {
     }
 
     /// Builds every stored kernel again, to take in a source that has been updated in place, and
-    /// returns what [`Self::kernel`] gives.
-    pub fn rebuild_kernel(&self, progress: &dyn Progress) -> Result<Kernel, Error> {
-        self.rebuild_kernel_for_vcpus(SEVERAL, progress)
-    }
-
-    /// Like [`Self::rebuild_kernel`], and returns what [`Self::kernel_for_vcpus`] gives.
+    /// returns what [`Self::kernel_for_vcpus`] gives.
     pub fn rebuild_kernel_for_vcpus(
         &self,
         vcpus: u8,
@@ -92,7 +79,13 @@ impl Store {
         }
         let steps = Steps::new(progress);
         let _lock = self.lock_kernels(&steps)?;
-        load(&folder)?.map_or_else(|| self.build_kernel(plan, &steps), Ok)
+        let make = || match plan.packaged() {
+            Some(packaged) => self.make_kernel(plan, |_, vmlinux| {
+                fs::copy(&packaged, vmlinux).context("copy", &packaged).map(drop)
+            }),
+            None => self.build_kernel(plan, &steps),
+        };
+        load(&folder)?.map_or_else(make, Ok)
     }
 
     /// One lock for all kernels: a build uses every core, so two at once gain nothing.
@@ -101,10 +94,19 @@ impl Store {
     }
 
     fn build_kernel(&self, plan: &Plan, steps: &Steps) -> Result<Kernel, Error> {
+        self.make_kernel(plan, |work, vmlinux| plan.build(work, vmlinux, steps))
+    }
+
+    /// `write` gets a folder to work in, and the file to write.
+    fn make_kernel(
+        &self,
+        plan: &Plan,
+        write: impl FnOnce(&Path, &Path) -> Result<(), Error>,
+    ) -> Result<Kernel, Error> {
         let scratch = Scratch::new(self)?;
         let staged = scratch.create_folder("staged")?;
         let vmlinux = staged.join(VMLINUX);
-        plan.build(scratch.path(), &vmlinux, steps)?;
+        write(scratch.path(), &vmlinux)?;
         files::set_mode(&vmlinux, 0o444)?;
         self.publish_kernel(plan, &staged, &scratch)
     }

@@ -1,5 +1,6 @@
 //! The service's TOML file. Every error names its line.
 
+mod executor;
 mod grants;
 
 use std::collections::{BTreeMap, HashSet};
@@ -10,7 +11,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use oncevm_executor::{Builder, Ceilings, Executor, Quota};
+use oncevm_executor::Builder;
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -225,65 +226,6 @@ impl Config {
             return Err(self.origin.at(span, problem));
         }
         Ok(())
-    }
-
-    pub(super) fn check_pools(&self, executor: &Executor) -> Result<(), String> {
-        self.pools.keys().try_for_each(|name| {
-            executor
-                .image(name.get_ref())
-                .map(drop)
-                .map_err(|error| self.origin.at(name.span(), error))
-        })
-    }
-
-    pub(super) fn executor(&self) -> Result<Builder, String> {
-        let bounds = &self.executor;
-        let mut builder = Executor::builder().ceilings(self.ceilings(None));
-        builder = builder.warm_on_use(bounds.warm_on_use.unwrap_or(2));
-        builder = crate::set(builder, bounds.max_running.map(NonZero::get), Builder::max_running);
-        builder = crate::set(builder, bounds.max_queued, Builder::max_queued);
-        builder = crate::set(builder, bounds.memory_mib.map(NonZero::get), Builder::memory_mib);
-        let patience = bounds.queue_timeout_ms.map(Duration::from_millis);
-        builder = crate::set(builder, bounds.waiting_memory_kib, Builder::waiting_memory_kib);
-        builder = crate::set(builder, patience, Builder::queue_timeout);
-        builder = crate::set(
-            builder,
-            bounds.program_cache_mib.map(u64::from),
-            Builder::program_cache_mib,
-        );
-        builder = crate::set(builder, bounds.max_sandboxes, Builder::max_sandboxes);
-        builder = crate::set(builder, bounds.allow_packages, Builder::allow_packages);
-        builder = crate::set(builder, bounds.name.as_ref(), Builder::name);
-        builder = self.define_grants(builder, |_| true)?;
-        Ok(self.tenants.iter().fold(builder, |builder, (name, tenant)| {
-            let mut quota = Quota::new().ceilings(self.ceilings(Some(tenant)));
-            quota = quota.grants(tenant.grants.iter().map(Spanned::get_ref));
-            quota = crate::set(quota, tenant.max_running, Quota::max_running);
-            quota = crate::set(quota, tenant.max_sandboxes, Quota::max_sandboxes);
-            quota = crate::set(quota, tenant.allow_packages, Quota::allow_packages);
-            quota = crate::set(quota, tenant.runs_per_second, |quota, Rate(rate)| {
-                let one_second = NonZero::new(rate.ceil() as u32).unwrap_or(NonZero::<u32>::MIN);
-                let burst = tenant.burst.as_ref().map_or(one_second, |burst| *burst.get_ref());
-                quota.rate(Duration::from_secs_f64(rate.recip()), burst)
-            });
-            builder.tenant(name.get_ref(), quota)
-        }))
-    }
-
-    pub(super) fn ceilings(&self, tenant: Option<&Tenant>) -> Ceilings {
-        let mut ceilings = Ceilings::default();
-        for given in [&self.ceilings].into_iter().chain(tenant.map(|tenant| &tenant.ceilings)) {
-            ceilings.code_bytes = given.code_bytes.unwrap_or(ceilings.code_bytes);
-            ceilings.request_bytes = given.request_bytes.unwrap_or(ceilings.request_bytes);
-            ceilings.time_ms = given.time_ms.map_or(ceilings.time_ms, NonZero::get);
-            ceilings.output_bytes = given.output_bytes.unwrap_or(ceilings.output_bytes);
-            ceilings.result_bytes = given.result_bytes.unwrap_or(ceilings.result_bytes);
-            ceilings.files = given.files.unwrap_or(ceilings.files);
-            ceilings.changes = given.changes.unwrap_or(ceilings.changes);
-            ceilings.changes_bytes = given.changes_bytes.unwrap_or(ceilings.changes_bytes);
-            ceilings.lifetime_ms = given.lifetime_ms.map_or(ceilings.lifetime_ms, NonZero::get);
-        }
-        ceilings
     }
 }
 

@@ -9,6 +9,7 @@ mod problem;
 mod runs;
 mod sandboxes;
 mod socket;
+mod tls;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -24,7 +25,8 @@ use oncevm_executor::{Error, Executor, ImageInfo};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-pub(super) use listener::{accept, crypto, tls_acceptor};
+pub(super) use listener::accept;
+pub(super) use tls::{crypto, tls_acceptor};
 
 use self::problem::{Code, Problem};
 use super::Service;

@@ -36,6 +36,7 @@ pub(super) enum Event<'a> {
     Stderr {
         text: &'a str,
     },
+    Display(unstable::DisplayJson<'a>),
     Response(unstable::Response<'a>),
     Problem(Problem),
 }
@@ -92,6 +93,7 @@ async fn run(
         let send = |event: Event| _ = sink.send(call.caller.budget.hold(json_line(&event)));
         let relay = |progress: Progress| match progress {
             Progress::Start { id } => *has_started.get_or_init(|| send(Event::Start { id })),
+            Progress::Display(display) => send(Event::Display(display.into())),
             Progress::Output(chunk) if chunk.text.is_empty() => {}
             Progress::Output(chunk) => send(match chunk.stream {
                 Stream::Stdout => Event::Stdout { text: chunk.text },

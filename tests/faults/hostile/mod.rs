@@ -28,7 +28,8 @@ const FLOOD_BYTES: u32 = 24 << 20;
 /// The kernel finds no agent in the initramfs, and so starts the disk's program.
 const AS_AGENT: &str =
     "kernel_arguments = 'rdinit=/none root=/dev/vda rootfstype=erofs init=/guest'
-                        [language]\nextensions = ['x']\ncommand = ['x']";
+                        [language]\nextensions = ['x']\ncommand = ['x']
+                        runner = { file = 'hostile/answer', cells = ['x'] }";
 
 struct Arena {
     executor: Executor,
@@ -120,6 +121,7 @@ fn every_misdeed_ends_in_bounded_time_and_memory_and_spares_a_neighbour() {
     sessions::nonsense_and_reboots(&arena);
     sessions::silence_and_floods(&arena);
     sessions::false_diffs(&arena);
+    sessions::false_displays(&arena);
     sessions::sandboxes(&arena);
     let stats = arena.executor.stats();
     assert_eq!((stats.running, stats.sandboxes), (0, 0));

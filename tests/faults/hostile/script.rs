@@ -84,6 +84,7 @@ impl On {
                     output_bytes,
                     is_job,
                     is_alone,
+                    dialogue: None,
                 };
                 request(Request::Spawn(0, spawn))
             }

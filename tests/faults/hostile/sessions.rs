@@ -59,6 +59,23 @@ pub(super) fn false_diffs(arena: &Arena) {
     }
 }
 
+pub(super) fn false_displays(arena: &Arena) {
+    let display = || (On::Poll, reply(Reply::Display));
+    arena.ends(Status::Crashed, "out of turn", job([display()]).file("a", ""));
+    let flood = |bytes, end| {
+        let next = (On::Next, reply(Reply::Bytes(&[b'1'; 1 << 14], None)));
+        let cell = job([display(), (On::Read, reply(Reply::Bytes(bytes, end))), next]);
+        let run = arena.ends(
+            Status::Timeout,
+            "WallTime",
+            cell.mode(Mode::Cell).code("").wall_time(BRIEF),
+        );
+        run.displays.len()
+    };
+    assert_eq!(flood(b"a/b 99999999999\n", None), 0);
+    assert!(flood(b"a/b 1\n1", Some(true)) <= 1000);
+}
+
 pub(super) fn sandboxes(arena: &Arena) {
     // Returns why it ended. `job` hands over the script, and `then` meets it.
     let ending = |lifetime, job: Job, then: &dyn Fn(&Sandbox) -> Option<Error>| {

@@ -7,6 +7,7 @@ from ._requests import File, Limits
 from ._responses import (
     Change,
     Changes,
+    Display,
     Entry,
     Event,
     Image,
@@ -25,6 +26,7 @@ __all__ = [
     "Change",
     "Changes",
     "Client",
+    "Display",
     "Entry",
     "Error",
     "Event",

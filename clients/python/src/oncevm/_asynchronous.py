@@ -5,7 +5,14 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, Unpack
 
 from . import _routes
-from ._requests import CodeOptions, CommandOptions, ProcessOptions, RunOptions, SandboxOptions
+from ._requests import (
+    CellOptions,
+    CodeOptions,
+    CommandOptions,
+    ProcessOptions,
+    RunOptions,
+    SandboxOptions,
+)
 from ._responses import Changes, Entry, Event, Image, ProcessOutput, Run
 from ._service import ClientOptions, Service, unless_gone
 from ._transport import AsyncTransport
@@ -84,6 +91,10 @@ class AsyncSandbox:
     async def run(self, code: str, **options: Unpack[CodeOptions]) -> Run:
         """Runs code in the sandbox's language."""
         return await self._transport.send(self._routes.run(code=code, **options))
+
+    async def cell(self, code: str, **options: Unpack[CellOptions]) -> Run:
+        """Runs a notebook's cell, which has the variables of those before it."""
+        return await self._transport.send(self._routes.run(code=code, mode="cell", **options))
 
     async def exec(self, args: Sequence[str], **options: Unpack[CommandOptions]) -> Run:
         """Runs a program, with no shell."""

@@ -35,6 +35,13 @@ class CommandOptions(ProcessOptions, total=False):
     limits: Limits | None
 
 
+class CellOptions(TypedDict, total=False):
+    files: Mapping[str, str | bytes | File] | None
+    labels: Mapping[str, str] | None
+    stdin: str | bytes | None
+    limits: Limits | None
+
+
 class CodeOptions(CommandOptions, total=False):
     mode: str | None
     entrypoint: str | None

@@ -60,6 +60,17 @@ class Changes:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Display:
+    """One form of a plot or a table. The forms of one thing share a `group`, the richest first."""
+
+    mime: str
+    text: str | None
+    content: bytes = field(repr=False)
+    group: int
+    stdout_offset: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class _Outputs:
     stdout: str
     stderr: str
@@ -81,6 +92,8 @@ class Run(_Outputs):
     error: RunError | None
     stdout_truncated: bool
     stderr_truncated: bool
+    displays: list[Display]
+    displays_truncated: bool
     changes: Changes | None
     usage: Usage
 
@@ -106,6 +119,7 @@ class Image:
     aliases: list[str]
     digest: str | None
     ready: bool
+    runs_cells: bool
     memory_mib: int
     vcpus: int
 
@@ -125,7 +139,7 @@ class Output:
     text: str
 
 
-Event = Start | Output | Run
+Event = Start | Output | Display | Run
 
 
 def build(kind: type[T], body: dict[str, Any], **given: Any) -> T:
@@ -142,6 +156,7 @@ def run(body: dict[str, Any]) -> Run:
         result=body.get("result"),
         has_result="result" in body,
         error=build(RunError, body["error"]) if body.get("error") else None,
+        displays=[_display(it) for it in body["displays"]],
         changes=changes(body) if "changes" in body else None,
         usage=build(Usage, body["usage"]),
     )
@@ -186,6 +201,8 @@ class EventReader:
                     events.append(build(Start, body))
                 case "stdout" | "stderr":
                     events.append(build(Output, body, stream=body["event"]))
+                case "display":
+                    events.append(_display(body))
                 case "response":
                     events.append(run(body))
                     self._has_response = True
@@ -197,6 +214,10 @@ class EventReader:
     def finish(self) -> None:
         if not self._has_response:
             raise ValueError("the events ended without a response")
+
+
+def _display(body: dict[str, Any]) -> Display:
+    return build(Display, body, text=body.get("text"), content=_exact(body, "text", "base64"))
 
 
 def _exact(body: dict[str, Any], text: str, encoded: str) -> bytes | None:

@@ -56,12 +56,7 @@ impl Pip<'_> {
     fn run(&self, pip: &mut Command) -> Result<Outcome, Error> {
         let outcome = self.site.attempt("pip", pip)?;
         if outcome.lines.last().is_some_and(|line| line.ends_with("No module named 'pip'")) {
-            let needed_for = "installing packages";
-            tools::require(vec![MissingTool {
-                name: "pip",
-                debian_package: PYTHON.1,
-                needed_for,
-            }])?;
+            tools::require(vec![MissingTool { name: "pip", debian_package: PYTHON.1 }])?;
         }
         Ok(outcome)
     }

@@ -11,7 +11,6 @@ use crate::Changed;
 use crate::host::files;
 use crate::root::tree::Tree;
 
-const DEFAULT_USER: [u32; 2] = [1000, 1000];
 const STICKY: u32 = 0o1000;
 
 /// `chosen` is the recipe's `machine.user`, which wins over `named`, the `User` of an OCI config.
@@ -28,7 +27,7 @@ pub(super) fn settle(
 
     let is_named = chosen.is_none() && !named.is_empty();
     let user = is_named.then(|| resolve(named, &users, &groups)).transpose()?;
-    let [uid, gid] = chosen.or(user).unwrap_or(DEFAULT_USER);
+    let [uid, gid] = chosen.or(user).unwrap_or(crate::Machine::USUAL_USER);
     let mut gids = vec![gid];
     if is_named {
         // A number, or a name with a group, matches no member: neither gets further groups.

@@ -1,0 +1,168 @@
+//! The plots and tables that a program shows. A guest's account of them is checked and capped.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde::Serialize;
+
+const MAX_DISPLAYS: usize = 1000;
+const LONGEST_MIME: usize = 100;
+
+/// One form of something that a program showed, such as a figure as PNG or a table as HTML.
+///
+/// The guest chose all of it, so HTML and SVG may hold scripts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DisplayData {
+    /// Its media type, in lower case and without parameters.
+    pub mime: String,
+    /// Its content.
+    pub bytes: Vec<u8>,
+    /// The forms of one thing share this number, which counts from 0. The richest comes first.
+    pub group: u32,
+    /// How many bytes of standard output came before it.
+    pub stdout_offset: u64,
+}
+
+impl DisplayData {
+    /// The content, if its type is one of text and it is UTF-8.
+    pub fn text(&self) -> Option<&str> {
+        let endings = ["/json", "+json", "/xml", "+xml", "/javascript"];
+        let is_text =
+            self.mime.starts_with("text/") || endings.iter().any(|it| self.mime.ends_with(it));
+        str::from_utf8(&self.bytes).ok().filter(|_| is_text)
+    }
+}
+
+/// A plot or a table, in one form.
+#[derive(Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "Display"))]
+pub struct DisplayJson<'a> {
+    mime: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    text: Option<&'a str>,
+    /// Content that is not text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    base64: Option<String>,
+    /// The forms of one thing share this number. The richest comes first.
+    group: u32,
+    /// How many bytes of standard output came before it.
+    stdout_offset: u64,
+}
+
+impl<'a> From<&'a DisplayData> for DisplayJson<'a> {
+    fn from(display: &'a DisplayData) -> Self {
+        let DisplayData { mime, bytes, group, stdout_offset } = display;
+        let text = display.text();
+        let base64 = text.is_none().then(|| BASE64_STANDARD.encode(bytes));
+        Self { mime, text, base64, group: *group, stdout_offset: *stdout_offset }
+    }
+}
+
+pub(crate) type DisplayListener<'a> = Box<dyn FnMut(&[DisplayData]) + Send + 'a>;
+
+/// What one run has shown. Once something is missing, all that follows is dropped unread.
+#[derive(Default)]
+pub(crate) struct Gallery<'a> {
+    pub(crate) list: Vec<DisplayData>,
+    pub(crate) is_truncated: bool,
+    pub(crate) room: u64,
+    pub(crate) listener: Option<DisplayListener<'a>>,
+}
+
+impl Gallery<'_> {
+    /// `file` has, for each form, a line `MIME LENGTH` and then so many bytes.
+    pub(crate) fn accept(&mut self, file: &[u8], stdout_offset: u64) {
+        let left = self.room.checked_sub(file.len() as u64);
+        let forms = left.and_then(|_| split_forms(file, MAX_DISPLAYS - self.list.len()));
+        let (Some(left), Some(forms)) = (left, forms) else {
+            self.is_truncated = true;
+            return;
+        };
+        let (first, group) = (self.list.len(), self.list.last().map_or(0, |it| it.group + 1));
+        self.room = left;
+        self.list.extend(forms.into_iter().map(|(mime, bytes)| DisplayData {
+            mime: mime.to_ascii_lowercase(),
+            bytes: bytes.into(),
+            group,
+            stdout_offset,
+        }));
+        self.listener.iter_mut().for_each(|hear| hear(&self.list[first..]));
+    }
+}
+
+/// `None` unless the file is from one to `most` whole forms.
+fn split_forms(mut file: &[u8], most: usize) -> Option<Vec<(&str, &[u8])>> {
+    let mut forms = Vec::new();
+    while forms.len() < most {
+        let (line, rest) = file.split_at(file.iter().position(|byte| *byte == b'\n')?);
+        let (mime, length) = str::from_utf8(line).ok()?.split_once(' ')?;
+        let bytes;
+        (bytes, file) = rest[1..].split_at_checked(length.parse().ok()?)?;
+        forms.push((Some(mime).filter(|it| is_mime(it))?, bytes));
+        if file.is_empty() {
+            return Some(forms);
+        }
+    }
+    None
+}
+
+fn is_mime(text: &str) -> bool {
+    let is_name = |name: &str| {
+        name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "+-._".contains(c))
+    };
+    text.len() <= LONGEST_MIME
+        && text.split_once('/').is_some_and(|(kind, subtype)| is_name(kind) && is_name(subtype))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after(files: &[&[u8]], room: u64) -> Gallery<'static> {
+        let mut gallery = Gallery { room, ..Gallery::default() };
+        files.iter().for_each(|file| gallery.accept(file, 7));
+        gallery
+    }
+
+    #[test]
+    fn forms_of_one_thing_share_a_group_and_only_text_is_text() {
+        let gallery = after(&[b"Text/HTML 2\n<\ntext/plain 1\n\xff", b"image/png 1\na"], 100);
+        let json: Vec<DisplayJson> = gallery.list.iter().map(Into::into).collect();
+        let expected = serde_json::json!([
+            {"mime": "text/html", "text": "<\n", "group": 0, "stdout_offset": 7},
+            {"mime": "text/plain", "base64": "/w==", "group": 0, "stdout_offset": 7},
+            {"mime": "image/png", "base64": "YQ==", "group": 1, "stdout_offset": 7},
+        ]);
+        assert_eq!((serde_json::json!(json), gallery.is_truncated), (expected, false));
+    }
+
+    #[test]
+    fn a_malformed_or_oversized_display_is_dropped_whole() {
+        let (long, many) = (format!("a/{} 0\n", "b".repeat(99)), "a/b 0\n".repeat(1001));
+        let large = format!("a/b 10000\n{}", "c".repeat(10_000));
+        for file in [
+            "",
+            "a/b 2\nc",
+            "a/b 0\nc",
+            "a/b -1\n",
+            "a/b 99999999999999999999\n",
+            "a/b 0\n../c 0\n",
+            "a/b/c 0\n",
+            "a/\x1b 0\n",
+            "a 0\n",
+            &long,
+            &many,
+            &large,
+        ] {
+            let gallery = after(&[file.as_bytes()], 10_000);
+            assert!(gallery.is_truncated && gallery.list.is_empty(), "{file:.50}");
+        }
+    }
+
+    #[test]
+    fn the_caps_count_all_displays_together() {
+        assert_eq!(after(&[&b"a/b 0\n"[..]; 1001], u64::MAX).list.len(), 1000);
+        assert_eq!(after(&[&b"a/b 0\n"[..]; 3], 12).list.len(), 2);
+    }
+}

@@ -1,0 +1,22 @@
+//! Seeds and ids, from the host's generator.
+
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::error::{Attempt, Error};
+
+pub(crate) fn entropy() -> Result<[u8; 32], Error> {
+    let mut bytes = [0; 32];
+    // The kernel fills a request of up to 256 bytes whole.
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+        .to("get entropy")?;
+    Ok(bytes)
+}
+
+/// Random, and so unique.
+pub(crate) fn new_id() -> Result<String, Error> {
+    Ok(hex(&entropy()?[..16]))
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

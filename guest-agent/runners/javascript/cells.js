@@ -1,0 +1,219 @@
+// Runs cells in the global scope, one after another. The event loop goes on between them.
+
+'use strict';
+
+const { openSync, readFileSync, readSync, writeFileSync, writeSync } = require('node:fs');
+const { createRequire } = require('node:module');
+// A cell may take this name for itself.
+const process = require('node:process');
+const { clearInterval, setImmediate, setInterval } = require('node:timers');
+const { pathToFileURL } = require('node:url');
+const { inspect, types } = require('node:util');
+
+const JOB = '/run/oncevm/job';
+const INTERRUPT_POLL_MS = 200;
+const { stringify } = JSON;
+
+/**
+ * What the runner lends.
+ * @typedef {object} Tools
+ * @property {(id: string) => any} builtin
+ * @property {(id: string) => any} internalBinding
+ * @property {() => any} esmLoader
+ * @property {(thrown: unknown) => string} describe
+ * @property {(result: unknown, mark: string) => string} encodeResult
+ */
+
+/** Cuts a stack off below the last frame that is a cell's. @param {any} thrown */
+function hideOwnFrames(thrown) {
+  if (!types.isNativeError(thrown) || typeof thrown.stack !== 'string') return;
+  const lines = thrown.stack.split('\n');
+  const isOurs = (/** @type {string} */ line) => /^ +at .*(node:vm:|\/run\/oncevm\/)/.test(line);
+  const first = lines.findIndex(isOurs);
+  if (first >= 0) Reflect.set(thrown, 'stack', lines.slice(0, first).join('\n'));
+}
+
+/** Some of Node's globals, such as `crypto`, ignore an assignment. @param {string} name */
+function makeAssignable(name) {
+  if (Object.getOwnPropertyDescriptor(globalThis, name)?.get) {
+    const value = Reflect.get(globalThis, name);
+    Reflect.defineProperty(globalThis, name, { value, writable: true });
+  }
+}
+
+/**
+ * Gives SIGINT to Node's watchdog for good. Started for each cell, it would leave moments in which
+ * the signal kills the process, or is kept for a later cell.
+ * @param {any} contextify
+ */
+function keepWatchdog(contextify) {
+  contextify.startSigintWatchdog();
+  const emitter = /** @type {import('node:events')} */ (process);
+  for (const listener of emitter.listeners('newListener')) {
+    if (listener.name !== 'startListeningIfSignal') continue;
+    emitter.off('newListener', /** @type {any} */ (listener));
+    emitter.on('newListener', (name) => name === 'SIGINT' || listener(name));
+  }
+}
+
+/** After a write that an interrupt cut short, a stream would hold back all later ones. */
+function unblockOutputs() {
+  for (const stream of [process.stdout, process.stderr]) {
+    Object.assign(Reflect.get(stream, '_writableState'), { writing: false, length: 0 });
+  }
+}
+
+class Cells {
+  /**
+   * @param {Tools} tools
+   * @param {ReturnType<typeof import('./cell_source.js')>} rewrite
+   */
+  constructor(tools, rewrite) {
+    this.tools = tools;
+    this.rewrite = rewrite;
+    this.contextify = tools.internalBinding('contextify');
+    this.count = 0;
+    /** Ends the cell that is under way with an error. @type {((error: unknown) => void) | null} */
+    this.abort = null;
+    this.notes = this.seen = -1;
+    this.mark = '';
+    this.place = `${process.cwd()}/[cell]`;
+  }
+
+  /** Runs code that V8 compiles only on first use. */
+  rehearse() {
+    this.rewrite('import a, { b } from "c"; const [d] = await a; class E {} d.at(1 + 1)');
+    this.compile('1', '<rehearsal>');
+  }
+
+  /** @param {string} mark stands for a BigInt, so no data may contain it */
+  serve(mark) {
+    this.mark = mark;
+    this.notes = openSync(`${JOB}/notes`, 'w');
+    this.seen = openSync(`${JOB}/seen`, 'r');
+    Object.assign(globalThis, {
+      require: createRequire(this.place),
+      display: (/** @type {any} */ value, mime = 'text/plain') => {
+        const isContent = typeof value === 'string' || types.isUint8Array(value);
+        this.show(mime, isContent ? value : inspect(value));
+      },
+    });
+    keepWatchdog(this.contextify);
+    process.on('uncaughtException', (error) => this.abort?.(error));
+    const { Socket } = this.tools.builtin('net');
+    const cues = new Socket({ fd: openSync(`${JOB}/next`, 'r'), writable: false });
+    cues.on('data', () => this.run());
+    this.run();
+  }
+
+  async run() {
+    let exitCode = 0;
+    // The watchdog stops a script that is running, but only notes a signal while one waits.
+    const poll = setInterval(() => {
+      if (this.contextify.watchdogHasPendingSigint()) this.abort?.('The cell was interrupted');
+    }, INTERRUPT_POLL_MS);
+    try {
+      const outcome = await new Promise((resolve, reject) => {
+        this.abort = reject;
+        this.evaluate(readFileSync(`${JOB}/inputs`, 'utf8')).then(resolve, reject);
+      });
+      // A rejection that nothing handles is noticed only after the microtasks.
+      await new Promise((resolve, reject) => {
+        this.abort = reject;
+        setImmediate(resolve);
+      });
+      this.deliver(outcome);
+    } catch (thrown) {
+      exitCode = 1;
+      unblockOutputs();
+      hideOwnFrames(thrown);
+      process.stderr.write(`Uncaught ${inspect(thrown)}\n`);
+      writeFileSync(`${JOB}/error`, this.tools.describe(thrown));
+    }
+    clearInterval(poll);
+    this.abort = null;
+    writeSync(this.notes, `${exitCode}\n`);
+  }
+
+  /** @param {string} source */
+  async evaluate(source) {
+    const filename = `<cell ${++this.count}>`;
+    let cell;
+    try {
+      cell = this.rewrite(source);
+    } catch (/** @type {any} */ error) {
+      if (error.loc) {
+        const { line, column } = error.loc;
+        const message = error.message.replace(/ \(\d+:\d+\)$/, '');
+        const stack = `SyntaxError: ${message}\n    at ${filename}:${line}:${column + 1}`;
+        throw Object.assign(new SyntaxError(message), { stack });
+      }
+      throw error;
+    }
+    cell.names.forEach(makeAssignable);
+    const script = this.compile(cell.script, filename);
+    // In this context, without a timeout or Node's own report, and until SIGINT.
+    const ending = script.runInContext(null, -1, false, true, false);
+    const value = cell.awaits ? (await ending)?.value : ending;
+    return cell.hasResult ? value : undefined;
+  }
+
+  /**
+   * The public class has no way to `import()` without a warning.
+   * @param {string} script
+   * @param {string} filename
+   */
+  compile(script, filename) {
+    /** @type {(specifier: string, referrer: unknown, attributes: unknown) => unknown} */
+    const load = (specifier, _, attributes) =>
+      this.tools.esmLoader().import(specifier, pathToFileURL(this.place).href, attributes);
+    const uncached = [undefined, false, undefined];
+    const { makeContextifyScript } = this.tools.builtin('internal/vm');
+    return makeContextifyScript(script, filename, 0, 0, ...uncached, Symbol(filename), load);
+  }
+
+  /** @param {unknown} value */
+  deliver(value) {
+    if (value === undefined) return;
+    const encoded = this.asJson(value);
+    const text = encoded ? '' : inspect(value);
+    if (!encoded) this.show('text/plain', text);
+    writeFileSync(`${JOB}/result`, encoded ?? stringify(text));
+  }
+
+  /** @param {unknown} value */
+  asJson(value) {
+    try {
+      const text = this.tools.encodeResult(value, this.mark);
+      // The host refuses an integer beyond the range of a double.
+      return /(^|[[,:])-?\d{309}/.test(text) ? undefined : text;
+    } catch {
+      return undefined;
+    }
+  }
+
+  /**
+   * @param {string} mime
+   * @param {string | Uint8Array} content
+   */
+  show(mime, content) {
+    if (mime.length > 100 || !/^[a-z\d][\w.+-]*\/[a-z\d][\w.+-]*$/i.test(mime)) {
+      throw new TypeError(`${inspect(mime)} is not a media type such as 'text/html'`);
+    }
+    // Between cells nobody would take it.
+    if (!this.abort) return;
+    const bytes = Buffer.from(content);
+    const head = Buffer.from(`${mime} ${bytes.length}\n`);
+    writeFileSync(`${JOB}/display`, Buffer.concat([head, bytes]));
+    writeSync(this.notes, 'display\n');
+    for (;;) {
+      try {
+        return readSync(this.seen, Buffer.alloc(1));
+      } catch (/** @type {any} */ error) {
+        if (error.code !== 'EINTR') throw error;
+      }
+    }
+  }
+}
+
+module.exports = Cells;

@@ -1,0 +1,167 @@
+"""Runs cells in `__main__`, one after another, until the VM ends."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import json
+import linecache
+import os
+import re
+import signal
+import sys
+import traceback
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import CodeType
+    from typing import Any, NoReturn
+
+    from displays import Displays
+
+SOURCE = "/run/oncevm/job/inputs"
+RESULT = "/run/oncevm/job/result"
+NEXT_CELL = "/run/oncevm/job/next"
+OUR_FILES = "/run/oncevm/runner/"
+IS_COROUTINE = 0x80
+
+
+class Cells:
+    def __init__(
+        self,
+        displays: Displays,
+        write: Callable[[str, str], None],
+        report: Callable[[str, str, str], None],
+    ) -> None:
+        self.displays, self.write, self.report = displays, write, report
+        self.scope = vars(sys.modules["__main__"])
+        self.workspace = os.getcwd()
+        self.count = 0
+        self.event_loop: Any = None
+
+    def serve(self) -> NoReturn:
+        for name in "__file__", "__cached__":
+            self.scope.pop(name, None)
+        sys.path[0] = self.workspace
+        vars(builtins)["display"] = self.displays.display
+        pid, next_cell = os.getpid(), os.open(NEXT_CELL, os.O_RDONLY)
+        while True:
+            exit_code = self.run()
+            if os.getpid() != pid:
+                os._exit(exit_code)
+            self.displays.end_cell(exit_code)
+            os.read(next_cell, 1)
+            self.displays.is_open = True
+            # The old one may hold the last cell's input, and the folder's listing may be stale.
+            if sys.stdin is sys.__stdin__:
+                vars(sys).update(dict.fromkeys(["stdin", "__stdin__"], open(0, closefd=False)))
+            sys.path_importer_cache.pop(self.workspace, None)
+
+    def run(self) -> int:
+        """Returns the exit code."""
+        self.count += 1
+        try:
+            try:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                with open(SOURCE, "rb", buffering=0) as source:
+                    text = source.read()
+                self.deliver(self.evaluate(text.removeprefix(b"\xef\xbb\xbf")))
+            finally:
+                self.displays.show_open_figures()
+            ignore_interrupts()
+            return 0
+        except BaseException as error:
+            ignore_interrupts()
+            return exit_code_of(error) if isinstance(error, SystemExit) else self.fail(error)
+
+    def evaluate(self, source: bytes) -> object:
+        name, lines = f"<cell {self.count}>", source.splitlines()
+        shown = [f"{line.decode(errors='replace')}\n" for line in lines]
+        linecache.cache[name] = len(source), None, shown, name
+
+        def build(tree: Any, mode: str, flags: int = 0) -> Any:
+            flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+            return compile(tree, name, mode, flags, dont_inherit=True)
+
+        tree = build(source, "exec", ast.PyCF_ONLY_AST)
+        last = tree.body[-1] if tree.body else None
+        is_expression = isinstance(last, ast.Expr)
+        # As in a notebook, a semicolon after it keeps it quiet.
+        if last and lines[last.end_lineno - 1][last.end_col_offset :].lstrip().startswith(b";"):
+            is_expression = False
+        ending = build(ast.Expression(tree.body.pop().value), "eval") if is_expression else None
+        self.execute(build(tree, "exec"))
+        return ending and self.execute(ending)
+
+    def execute(self, code: CodeType) -> object:
+        value = eval(code, self.scope)
+        if not code.co_flags & IS_COROUTINE:
+            return value
+        self.event_loop = self.event_loop or __import__("asyncio").new_event_loop()
+        task = self.event_loop.create_task(value)
+        try:
+            return self.event_loop.run_until_complete(task)
+        finally:
+            # After an interrupt it must not go on in a later cell.
+            task.cancel()
+
+    def deliver(self, value: object) -> None:
+        if value is None:
+            return
+        vars(builtins)["_"] = value
+        encoded = as_json(value)
+        text = None if encoded else repr(value)
+        self.displays.show_result(value, text)
+        self.write(RESULT, encoded or json.dumps(text, ensure_ascii=False))
+
+    def fail(self, error: BaseException) -> int:
+        trace = error.__traceback__
+        while trace and not trace.tb_frame.f_code.co_filename.startswith("<cell "):
+            trace = trace.tb_next
+        # A `__repr__` from a library fails with no frame of a cell's beneath it.
+        summary = traceback.TracebackException(
+            type(error), error, trace or error.__traceback__, compact=True
+        )
+        summary.stack[:] = [it for it in summary.stack if not it.filename.startswith(OUR_FILES)]
+        text = "".join(summary.format())
+        complain(text)
+        self.report(type(error).__name__, str(summary), text)
+        return 1
+
+
+def as_json(value: object) -> str | None:
+    def plain(other: Any) -> object:
+        numpy = sys.modules.get("numpy")
+        if numpy and isinstance(other, numpy.integer | numpy.floating | numpy.bool_):
+            return other.item()
+        raise TypeError
+
+    try:
+        text = json.dumps(
+            value, allow_nan=False, ensure_ascii=False, separators=(",", ":"), default=plain
+        )
+    except (TypeError, ValueError, RecursionError):
+        return None
+    # The host refuses an integer beyond the range of a double.
+    return None if len(text) > 308 and re.search(r"(?:^|[\[,:])-?\d{309}", text) else text
+
+
+def exit_code_of(request: SystemExit) -> int:
+    if request.code is None or isinstance(request.code, int):
+        return (request.code or 0) & 0xFF
+    complain(f"{request.code}\n")
+    return 1
+
+
+def complain(text: str) -> None:
+    """The program may have closed or replaced `sys.stderr`."""
+    try:
+        sys.stderr.write(text)
+    except Exception:
+        return
+
+
+def ignore_interrupts() -> None:
+    # Not SIG_IGN, which a process that a thread starts would inherit.
+    signal.signal(signal.SIGINT, lambda *_: None)

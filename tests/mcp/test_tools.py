@@ -1,0 +1,123 @@
+"""`oncevm mcp`, through the official client."""
+
+import asyncio
+import base64
+import functools
+import os
+import subprocess
+
+import pytest
+
+from mcp import Client, MCPError, StdioServerParameters
+
+PNG = base64.b64decode(
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
+)
+PATIENT = {"timeout_seconds": 600}
+
+
+def synchronously(test):
+    @functools.wraps(test)
+    def run(**fixtures):
+        asyncio.run(test(**fixtures))
+
+    return run
+
+
+def connect(*flags, **options):
+    command = {"command": os.environ["ONCEVM_BINARY"], "args": ["mcp", *flags]}
+    return Client(StdioServerParameters(**command, env=dict(os.environ)), **options)
+
+
+async def call(client, tool, is_error=False, **arguments):
+    """Returns its blocks: text as text, and a picture as bytes."""
+    result = await client.call_tool(tool, arguments)
+    # An image's snapshot may have to be made first.
+    while result.is_error and "is being built" in result.content[0].text:
+        result = await client.call_tool(tool, arguments)
+    assert result.is_error == is_error, result
+    return [it.text if it.type == "text" else base64.b64decode(it.data) for it in result.content]
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+@synchronously
+async def test_it_describes_its_tools_and_runs_code(mode):
+    async with connect(mode=mode) as client:
+        assert "no network" in client.instructions and "python-data" in client.instructions
+        tools = (await client.list_tools()).tools
+        assert len(tools) == 7
+        for tool in tools:
+            parts = tool.input_schema["properties"].values()
+            assert tool.description and all(it["description"] for it in parts)
+        code = "print('a'); 6 * 7"
+        assert await call(client, "run_code", code=code, **PATIENT) == ["a\n", "Result: 42"]
+        bash = {"language": "bash", "code": "echo b; exit 3", **PATIENT}
+        blocks = await call(client, "run_code", is_error=True, **bash)
+        assert blocks == ["b\n", "Status: error, exit code 3"]
+
+
+@synchronously
+async def test_a_picture_comes_back_as_an_image_in_its_place():
+    code = f"""
+class Plot:
+    def _repr_png_(self): return {PNG!r}
+print('before'); display(Plot()); display(b'no picture', mime='image/png'); print('x' * 40_000)"""
+    async with connect() as client:
+        before, picture, false, after, note = await call(client, "run_code", code=code, **PATIENT)
+    assert (before, picture, false) == ("before\n", PNG, "[A display of type image/png.]")
+    assert len(after) < 33_000 and "cut" in note
+
+
+@synchronously
+async def test_a_sandbox_keeps_its_variables_and_a_copy_has_them():
+    async with connect() as client:
+        [name] = await call(client, "start_sandbox")
+        cell = functools.partial(call, client, "run_code", **PATIENT)
+        blocks = await cell(sandbox=name, code="n = 20; 1 / 0", is_error=True)
+        assert "ZeroDivisionError" in blocks[-1]
+        # The client then cancels the call, which interrupts the cell.
+        sleep = {"sandbox": name, "code": "__import__('time').sleep(590)", **PATIENT}
+        with pytest.raises(MCPError):
+            await client.call_tool("run_code", sleep, read_timeout_seconds=1)
+        [copy] = await call(client, "start_sandbox", copy_of=name)
+        assert await cell(sandbox=copy, code="n += 1; n") == ["Result: 21"]
+        assert await cell(sandbox=name, code="n") == ["Result: 20"]
+        await call(client, "stop_sandbox", sandbox=name)
+        assert "has ended" in (await cell(sandbox=name, code="n", is_error=True))[0]
+
+
+@synchronously
+async def test_files_of_a_project_are_edited_and_come_back_as_a_patch(tmp_path):
+    (tmp_path / "notes.txt").write_text("old\n")
+    async with connect("--dir", str(tmp_path)) as client:
+        [name] = await call(client, "start_sandbox", language="bash")
+        use = functools.partial(call, client, sandbox=name)
+        await use("write_file", path="art/dot.png", base64=base64.b64encode(PNG).decode())
+        assert await use("read_file", path="art/dot.png") == [PNG]
+        await use("run_command", command="echo new >notes.txt", **PATIENT)
+        assert await use("read_file", path="notes.txt") == ["new\n"]
+        assert await use("read_file", path=".") == ["art/\nnotes.txt (4 bytes)\n"]
+        assert "No such file" in (await use("read_file", path="missing", is_error=True))[0]
+        listing, patch = await use("diff")
+    assert "modified /workspace/notes.txt" in listing
+    assert (tmp_path / "notes.txt").read_text() == "old\n"
+    subprocess.run(["git", "apply"], input=patch.encode(), cwd=tmp_path, check=True)
+    assert (tmp_path / "notes.txt").read_text() == "new\n"
+    assert (tmp_path / "art/dot.png").read_bytes() == PNG
+
+
+@synchronously
+async def test_a_mistake_is_explained_to_the_model():
+    async with connect() as client:
+        for arguments, cause in [
+            ({}, "missing field `code`"),
+            ({"code": 1}, "code: invalid type"),
+            ({"code": "", "lang": "js"}, "unknown field `lang`"),
+            ({"code": "", "language": "cobol"}, "there are bash"),
+            ({"code": "", "sandbox": "none"}, "no sandbox"),
+            ({"code": "", "packages": ["six"]}, "--allow-packages"),
+            ({"code": "", "timeout_seconds": 601}, "above the ceiling"),
+        ]:
+            assert cause in (await call(client, "run_code", is_error=True, **arguments))[0]
+        with pytest.raises(MCPError, match="no tool"):
+            await client.call_tool("nothing", {})
