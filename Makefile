@@ -9,7 +9,7 @@ ifdef FIRECRACKER
 export ONCEVM_BENCH_FIRECRACKER := $(abspath $(FIRECRACKER))
 endif
 
-.PHONY: help run test lint soak humaneval workbench browser cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig
+.PHONY: help run test lint soak humaneval workbench browser cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig package test-install
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -27,6 +27,14 @@ test: ## Set up, lint and test; without hardware KVM, test in the rig too
 lint: ## Run the formatters' checks, linters and type checkers
 	@$(SETUP) lint
 	@scripts/lint
+
+package: ## Build a Debian package, with the guest kernel in it
+	@$(SETUP) run lint
+	@scripts/package
+
+test-install: ## Check the package, cargo install --git and a git dependency, as a new user
+	@$(SETUP) run lint
+	@scripts/test-install
 
 soak: ## Run 12,000 VMs on the host and 400 in the rig, killing some
 	@$(SETUP) run rig
