@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, Program, ToGuest, ToHost};
-use oncevm_vmm::Vm;
+use oncevm_vmm::{Backend, Vm};
 
 use super::Blueprint;
 use crate::conversation::printable;
@@ -16,6 +16,8 @@ use crate::pool::Instance;
 use crate::session::Peer;
 
 const BOOT_LIMIT: Duration = Duration::from_secs(20 * 60);
+/// There, `python-data` alone can take most of the usual limit.
+const BOOT_LIMIT_ON_SOFTWARE_KVM: Duration = Duration::from_secs(60 * 60);
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 /// Long enough for the guest's kernel to finish the work that it deferred during boot.
 const SETTLING: Duration = Duration::from_millis(250);
@@ -31,7 +33,7 @@ pub(super) fn to_snapshot(blueprint: &Blueprint, folder: &Path) -> Result<(), Er
         let reason = vm.wait(Duration::from_secs(10)).map(|reason| reason.to_string());
         format!("the guest stopped: {}", reason.unwrap_or("it hung up".into()))
     };
-    let ready = wait_until_ready(&channel, cause_of_death, &mut output);
+    let ready = wait_until_ready(&channel, boot_limit(blueprint), cause_of_death, &mut output);
     if let Err(problem) = ready.and_then(|()| wait_until_idle(&mut vm)) {
         return Err(failure(blueprint, problem, &output, &vm.console()));
     }
@@ -50,12 +52,19 @@ pub(super) fn warm_up(
     frames::push(&mut frames, &ToGuest::WarmUp(runner));
     let sent = channel.set_nonblocking(false).and_then(|()| channel.write_all(&frames));
     sent.to("start the runner")?;
-    wait_until_ready(channel, || instance.cause_of_death(), &mut output)
+    wait_until_ready(channel, boot_limit(blueprint), || instance.cause_of_death(), &mut output)
         .map_err(|problem| failure(blueprint, problem, &output, ""))?;
     std::thread::sleep(SETTLING);
     // A package may have left a thread that never rests.
     instance.pause_when_idle(IDLE_LIMIT / 4)?;
     instance.save(&blueprint.guest, folder)
+}
+
+fn boot_limit(blueprint: &Blueprint) -> Duration {
+    match blueprint.host.backend() {
+        Backend::Software => BOOT_LIMIT_ON_SOFTWARE_KVM,
+        _ => BOOT_LIMIT,
+    }
 }
 
 fn failure(blueprint: &Blueprint, mut problem: String, output: &[u8], console: &str) -> Error {
@@ -70,13 +79,14 @@ fn failure(blueprint: &Blueprint, mut problem: String, output: &[u8], console: &
 
 fn wait_until_ready(
     channel: &UnixStream,
+    limit: Duration,
     cause_of_death: impl FnOnce() -> String,
     output: &mut Vec<u8>,
 ) -> Result<(), String> {
     channel.set_read_timeout(Some(Duration::from_secs(1))).map_err(|error| error.to_string())?;
     let started = Instant::now();
     let mut decoder = Decoder::new(MAX_FRAME_TO_HOST);
-    while started.elapsed() < BOOT_LIMIT {
+    while started.elapsed() < limit {
         if !frames::is_open(decoder.fill(channel)) {
             return Err(cause_of_death());
         }
@@ -93,7 +103,7 @@ fn wait_until_ready(
             }
         }
     }
-    Err(format!("it was not ready after {} minutes", BOOT_LIMIT.as_secs() / 60))
+    Err(format!("it was not ready after {} minutes", limit.as_secs() / 60))
 }
 
 /// Leaves the guest paused, with every vCPU halted.
@@ -128,7 +138,8 @@ mod tests {
             }
             guest.write_all(&frames).unwrap();
             drop(guest);
-            let problem = wait_until_ready(&ours, || "it hung up".into(), &mut output).unwrap_err();
+            let problem = wait_until_ready(&ours, BOOT_LIMIT, || "it hung up".into(), &mut output)
+                .unwrap_err();
             assert!(problem.contains(cause) && !problem.contains(char::is_control), "{problem}");
             assert_eq!(output.len(), MAX_OUTPUT);
         }

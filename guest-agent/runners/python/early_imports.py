@@ -82,7 +82,9 @@ class Packages:
             return sys.stdin, sys.stdout, sys.stderr, os.getcwd(), holders_of_main, threads
 
         output = redirect_streams()
-        sys.modules["_signal"].alarm(LONGEST_IMPORT_SECONDS)
+        # python-data's own can take longer on a busy software KVM. The host bounds the wait.
+        if name != "_oncevm_data":
+            sys.modules["_signal"].alarm(LONGEST_IMPORT_SECONDS)
         # Copying the environment reads every variable that is set, which shows no interest.
         type(os.environ).copy = lambda _: dict(self.environment)  # type: ignore[assignment]
         spy(type(os.environ), "__getitem__", 1, variables)
