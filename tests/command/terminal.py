@@ -22,7 +22,8 @@ def expect(text):
 expect(b"$ ")
 os.write(terminal, b"stty size\r")
 expect(b"31 101")
-os.write(terminal, b"sh -c 'echo $((6 * 7)); sleep 1000'\r")
+# The program that answers is the one that waits: dash loses a Ctrl-C while it starts the next.
+os.write(terminal, b"echo $((6 * 7)) > /tmp/answer; cat /tmp/answer -\r")
 expect(b"42")
 os.write(terminal, b"\x03")
 expect(b"$ ")
