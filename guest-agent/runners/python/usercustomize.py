@@ -8,17 +8,18 @@ no frame of ours is beneath the program, and it ends as any Python program does.
 
 from __future__ import annotations
 
-import builtins
 import os
 import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
-    from types import CodeType, FrameType, ModuleType
+    from collections.abc import Callable
+    from types import CodeType, FrameType
     from typing import Any
 
     from early_imports import Packages
+    from quick_exit import QuickExit
+    from shelf import Shelf
 
 JOB_FD = 3
 READY_FD = 4
@@ -44,215 +45,7 @@ def handler(inputs):
 print(1 + 1, "text", handler({"n": 1}), file=sink, flush=True)
 """
 
-# New memory costs a page fault in the guest's kernel, so the snapshot has some mapped already.
-MOST_SPARE_BYTES = 28 << 20
-
-# Callbacks of weak references that only take an entry out of a container. The last is `abc`'s.
-TIDY_CALLBACKS = {("weakref", "remove"), ("_weakrefset", "_remove"), (None, "_destroy")}
-
-bootstrap: Any = sys.modules["_frozen_importlib"]
 bootstrap_external: Any = sys.modules["_frozen_importlib_external"]
-
-
-class Shelf:
-    """Modules that are loaded but not in sys.modules, until a program imports them."""
-
-    def __init__(self, script_folder: str) -> None:
-        self.modules: dict[str, ModuleType] = {}
-        self.imports: dict[str, list[str]] = {}
-        self.taken: set[str] = set()
-        self.real_import = bootstrap._find_and_load_unlocked
-        self.standard_path = sys.path[:]
-        self.standard_finders = sys.meta_path[:]
-        self.script_folder = script_folder
-        self.script_folder_changed = os.stat(script_folder).st_mtime_ns
-        # In a frozen cycle, what was never imported costs nothing when the interpreter ends.
-        self.keep = self
-
-    def load(self, names: Iterable[str]) -> None:
-        """Imports `names`, and records what each module imports as it loads."""
-        loading: list[str] = []
-        real_import, real_load = builtins.__import__, bootstrap._load_unlocked
-
-        def load(spec: Any) -> Any:
-            self.imports[spec.name] = [spec.parent]
-            loading.append(spec.name)
-            try:
-                return real_load(spec)
-            finally:
-                loading.pop()
-
-        def record(
-            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
-        ) -> Any:
-            module = real_import(name, globals, locals, fromlist, level)
-            if loading:
-                full = name
-                if level:
-                    full = bootstrap._resolve_name(name, globals["__package__"], level)
-                self.imports[loading[-1]] += [full, *(f"{full}.{item}" for item in fromlist or ())]
-            return module
-
-        builtins.__import__, bootstrap._load_unlocked = record, load
-        try:
-            for name in names:
-                real_import(name)
-        finally:
-            builtins.__import__, bootstrap._load_unlocked = real_import, real_load
-
-    def hide(self, visible: set[str]) -> None:
-        self.modules = {name: sys.modules[name] for name in sys.modules if name not in visible}
-        for name, module in self.modules.items():
-            parent, _, child = name.rpartition(".")
-            if name in self.imports:
-                if getattr(sys.modules.get(parent), child, None) is module:
-                    delattr(sys.modules[parent], child)
-            elif parent:
-                # Its parent put it into sys.modules by hand, as `typing` does with `typing.io`.
-                self.imports[parent].append(name)
-        for name in self.modules:
-            del sys.modules[name]
-
-        real = self.real_import
-
-        def _find_and_load_unlocked(name: str, import_: Any) -> Any:
-            return self.take(name) or real(name, import_)
-
-        # Tracebacks and warnings leave out the frames that have importlib's file name.
-        code = _find_and_load_unlocked.__code__
-        _find_and_load_unlocked.__code__ = code.replace(co_filename=real.__code__.co_filename)
-        bootstrap._find_and_load_unlocked = _find_and_load_unlocked
-
-    def close(self) -> None:
-        """Lets the interpreter collect the modules, and what the program left in them."""
-        bootstrap._find_and_load_unlocked = self.real_import
-
-    def take(self, name: str) -> ModuleType | None:
-        """Does what importing `name` would, unless that could load other code than we did."""
-        if name not in self.modules:
-            return None
-        needed: dict[str, ModuleType] = {}
-        # A thread holds only the lock of the module that it asked for.
-        with bootstrap._ImportLockContext():
-            if not self.gather(name, needed) or self.is_shadowed(needed):
-                return None
-            for each, module in needed.items():
-                parent, _, child = each.rpartition(".")
-                if parent:
-                    setattr(needed.get(parent) or sys.modules[parent], child, module)
-            sys.modules.update(needed)
-            self.taken.update(needed)
-        return self.modules[name]
-
-    def gather(self, name: str, needed: dict[str, ModuleType]) -> bool:
-        if name in self.taken:
-            # A program that removes it from sys.modules gets a new one from its next import.
-            return sys.modules.get(name) is self.modules[name]
-        if name in needed or name not in self.modules:
-            return True
-        needed[name] = self.modules[name]
-        if name in sys.modules:
-            return False
-        is_complete = all(self.gather(other, needed) for other in self.imports.get(name, ()))
-        # As in sys.modules, a module comes after those that it imports.
-        needed[name] = needed.pop(name)
-        return is_complete
-
-    def is_shadowed(self, names: Iterable[str]) -> bool:
-        standard = [entry for entry in sys.path if entry in self.standard_path]
-        if sys.meta_path != self.standard_finders or standard != self.standard_path:
-            return True
-        for folder in sys.path[: sys.path.index(standard[-1])]:
-            try:
-                if folder in standard or (
-                    folder == self.script_folder
-                    and os.stat(folder).st_mtime_ns == self.script_folder_changed
-                ):
-                    continue
-                if any(entry.partition(".")[0] in names for entry in os.listdir(folder or ".")):
-                    return True
-            except FileNotFoundError:
-                continue
-            except (OSError, TypeError, ValueError):
-                return True
-        return False
-
-
-class Canary:
-    """The first object that is not frozen."""
-
-
-class QuickExit:
-    """Skips taking the interpreter apart, which touches all its memory, if no one could tell."""
-
-    def __init__(self, shelf: Shelf) -> None:
-        self.shelf = shelf
-        self.gc = sys.modules["gc"]
-        weakref, io = sys.modules["weakref"], sys.modules["io"]
-        self.weak_reference, self.proxies = weakref.ref, weakref.ProxyTypes
-        self.memory_files = io.StringIO, io.BytesIO
-        self.generator = sys.modules["types"].GeneratorType
-        self.known_modules = set(sys.modules)
-        self.old_count, self.last_old = 0, ""
-        self.streams = sys.stdout, sys.stderr
-
-    def attempt(self, has_succeeded: bool) -> None:
-        # What was frozen is not listed, so these are the program's, unless it froze them too.
-        objects = self.gc.get_objects()
-        if Canary not in map(type, objects):
-            return
-        try:
-            finalizable = self.find_finalizable(objects)
-            must_thaw = not all(map(is_input_file, finalizable))
-        except Exception:
-            must_thaw = True
-        if must_thaw:
-            # A frozen object, such as a cache of `typing`, may be all that holds them.
-            self.shelf.close()
-            self.gc.unfreeze()
-        # Another module may have C code that runs at the end.
-        elif has_succeeded and not finalizable and self.knows_new_modules():
-            self.exit()
-
-    def trust_loaded_modules(self) -> None:
-        # Those that are being imported are yet to move to the end, or to go.
-        names = [name for name in sys.modules if name not in ("site", "usercustomize")]
-        self.known_modules.update(sys.modules)
-        self.old_count, self.last_old = len(names), names[-1]
-
-    def knows_new_modules(self) -> bool:
-        # Looking at a name writes to its page, and packages bring hundreds. New ones come last.
-        names = reversed(sys.modules)
-        new = [next(names) for _ in range(len(sys.modules) - self.old_count)]
-        is_in_order = next(names, None) == self.last_old
-        return self.known_modules.issuperset(new if is_in_order else sys.modules)
-
-    def exit(self) -> None:
-        try:
-            if (sys.stdout, sys.stderr) == self.streams and not self.gc.callbacks:
-                sys.stdout.flush()
-                sys.stderr.flush()
-                os._exit(0)
-        except Exception:
-            # The interpreter meets the same trouble, and reports it in its own way.
-            return
-
-    def find_finalizable(self, objects: list[object]) -> list[object]:
-        weak = self.weak_reference, *self.proxies
-        kinds = set(map(type, objects))
-        suspects = {k for k in kinds if hasattr(k, "__del__") or issubclass(k, weak)}
-        return [each for each in objects if type(each) in suspects and not self.is_inert(each)]
-
-    def is_inert(self, suspect: Any) -> bool:
-        kind = type(suspect)
-        if kind in self.proxies:
-            return False
-        if kind is self.generator:
-            return not suspect.gi_suspended
-        if hasattr(kind, "__del__"):
-            return kind in self.memory_files or (kind.__module__ == "_io" and suspect.closed)
-        callback = suspect.__callback__
-        return callback is None or (callback.__module__, callback.__name__) in TIDY_CALLBACKS
 
 
 class Runner:
@@ -260,7 +53,7 @@ class Runner:
         visible = set(sys.modules)
         self.pid = os.getpid()
         self.is_warm = is_warm
-        self.shelf = Shelf(os.getcwd())
+        self.shelf: Shelf = run_helper(compile_helper("shelf"))["Shelf"](os.getcwd())
         self.shelf.load(NEEDED + PRELOADED if is_warm else NEEDED)
         self.json, self.traceback = sys.modules["json"], sys.modules["traceback"]
         self.collections_abc = sys.modules["collections.abc"]
@@ -269,9 +62,10 @@ class Runner:
         self.function_succeeded = False
         codes = sys.modules["opcode"].opmap
         self.returns = {codes["RETURN_VALUE"], codes.get("RETURN_CONST")}
-        self.quick_exit = QuickExit(self.shelf) if is_warm else None
-        gc, atexit = sys.modules["gc"], sys.modules["atexit"]
+        self.quick_exit: QuickExit | None = None
+        atexit = sys.modules["atexit"]
         if is_warm:
+            self.quick_exit = run_helper(compile_helper("quick_exit"))["QuickExit"](self.shelf)
             self.rehearse()
         self.shelf.hide(visible)
         # Registered first, so it runs after the program's own hooks.
@@ -281,18 +75,17 @@ class Runner:
         atexit.register(sys.setprofile, None)
         self.packages = self.import_packages(imports) if is_warm and imports else None
         self.compiled = {it: compile_helper(it) for it in ("cells", "displays") if is_warm}
-        if is_warm:
-            leave_spare_memory()
+        if self.quick_exit:
+            self.heap = run_helper(compile_helper("heap"))
+            self.heap["leave_spare_memory"]()
             # Collections, and the interpreter's end, then leave the snapshot's pages alone.
-            gc.collect()
-            fill_holes()
-            gc.freeze()
-            self.canary = Canary()
+            self.quick_exit.gc.collect()
+            self.heap["fill_holes"]()
+            self.quick_exit.freeze()
             # A frozen __main__ would never be collected, nor would the files in it be flushed.
             main = type(sys)("__main__")
             vars(main).update(vars(sys.modules["__main__"]), __annotations__={})
             sys.modules["__main__"] = main
-        if self.quick_exit:
             self.quick_exit.trust_loaded_modules()
 
         # The interpreter makes the script's loader after it opens the file and before it reads it.
@@ -484,35 +277,8 @@ def run_helper(code: CodeType) -> dict[str, Any]:
     return names
 
 
-def leave_spare_memory() -> None:
-    spare = min(MOST_SPARE_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8)
-    # Python's own allocator serves up to 512 bytes, of which a `bytes` takes 33 for itself.
-    small = [bytes(512 - 33) for _ in range(spare * 6 // 7 // 512)]
-    large = [bytearray(b".") * 65_536 for _ in range(spare // 7 // 65_536)]
-    # An allocator gives memory back only when nothing after it, or in its arena, is in use.
-    anchors: list[object] = [*small[::500], large[-1]]
-    # The collector cannot see a cycle through code, so not even the interpreter's end frees them.
-    anchors.append(leave_spare_memory.__code__.replace(co_consts=(anchors,)))
-
-
-def fill_holes() -> None:
-    """Uses up the free blocks among old objects, so that a job's new ones share few pages."""
-    plugs: list[object] = []
-    for size in range(48, 513, 16):
-        in_a_row = last = 0
-        while in_a_row < 24:
-            plugs.append(bytes(size - 33))
-            in_a_row = in_a_row + 1 if id(plugs[-1]) - last == size else 0
-            last = id(plugs[-1])
-    plugs.append(fill_holes.__code__.replace(co_consts=(plugs,)))
-
-
 async def wait_for(awaitable: Any) -> Any:
     return await awaitable
-
-
-def is_input_file(value: Any) -> bool:
-    return type(value).__module__ == "_io" and not value.writable()
 
 
 def read_and_close(fd: int) -> bytes:

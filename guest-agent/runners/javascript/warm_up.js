@@ -1,0 +1,129 @@
+// Work that is done before the snapshot, so that no job has to.
+
+'use strict';
+
+const { readFileSync, unlinkSync, writeFileSync } = require('node:fs');
+const { Call, RESULT } = require('./call.js');
+const { describe } = require('./endings.js');
+const {
+  BuiltinModule,
+  builtin,
+  esmLoader,
+  forgetModulesIn,
+  interceptOnce,
+  Module,
+  node,
+} = require('./internals.js');
+const { encodeResult } = require('./json.js');
+
+const JOB_FOLDER = '/run/oncevm/job';
+
+// Only modules whose loading reads nothing that a job can change.
+const PRELOADED = `
+  assert assert/strict async_hooks child_process crypto fs/promises http net os perf_hooks
+  querystring readline readline/promises stream stream/consumers stream/promises string_decoder
+  timers/promises tty v8 vm worker_threads zlib internal/fs/streams
+`;
+
+function preload() {
+  for (const id of PRELOADED.trim().split(/\s+/)) builtin(id);
+  forgetPackageFiles();
+}
+
+/** Node has noted that the workspace has no package.json, but a job may bring one. */
+function forgetPackageFiles() {
+  const reader = BuiltinModule.map.get('internal/modules/package_json_reader');
+  const inUse = reader.exports;
+  reader.loaded = false;
+  Object.assign(inUse, reader.compileForInternalLoader());
+}
+
+/**
+ * Node reads an ES module with four trips to a thread pool that it must first start. This reads
+ * it at once, but still from the event loop's poll phase, which fixes the order of its timers.
+ * @param {string} path
+ * @param {string} mainUrl
+ */
+function shortenEsmLoad(path, mainUrl) {
+  const { port1, port2 } = new (builtin('internal/worker/io').MessageChannel)();
+  let resume = () => {};
+  port1.on('message', () => {
+    port1.unref();
+    resume();
+  });
+  port1.unref();
+  interceptOnce(esmLoader(), 'load', (load, url, context) => {
+    if (url !== mainUrl || process.mainModule) return load(url, context);
+    port1.ref();
+    port2.postMessage(null);
+    return new Promise((resolve) => {
+      resume = () => resolve(readFileSync(path, 'utf8'));
+    }).then((source) => load(url, { ...context, source }));
+  });
+}
+
+/** Runs the code that most jobs need, which V8 compiles only on first use. */
+function rehearse() {
+  const { Console } = builtin('console');
+  const { Writable } = builtin('stream');
+  const sink = new Writable({
+    write: (/** @type {any[]} */ ...[, , done]) => done(),
+  });
+  const quiet = new Console(sink);
+  const sample = { list: [1, 1.5, 'é', null, 2n ** 63n], date: new Date(), nested: { is: true } };
+  quiet.log('%s %d', 'text', 2, sample, new Map([[1, new Set()]]), new Error(), Buffer.from('a'));
+  quiet.error(2, (1234.5).toLocaleString(), new Date().toLocaleString(), 'a'.localeCompare('b'));
+  for (const stream of [process.stdout, process.stderr]) stream.write('', () => {});
+  describe(new Error());
+  clearTimeout(setTimeout(() => {}));
+  clearImmediate(setImmediate(() => {}));
+  builtin('crypto').createHash('sha256').update('text').digest('hex');
+
+  const [script, esModule] = [`${JOB_FOLDER}/script.js`, `${JOB_FOLDER}/module.js`];
+  const source = 'import { escape } from "node:querystring"; export default await escape("a");';
+  writeFileSync(script, 'require("node:fs"); require("path"); const handler = (it) => it;');
+  writeFileSync(esModule, source);
+  new Call('handler', encodeResult(sample, 'mark'), 'mark').afterCommonJs();
+  Module._load(script, null, false);
+  interceptOnce(esmLoader(), 'load', (load, url, context) => load(url, { ...context, source }));
+  esmLoader().import(builtin('url').pathToFileURL(esModule).href, undefined, { __proto__: null });
+  node._tickCallback();
+  for (const path of [script, esModule, RESULT]) unlinkSync(path);
+  forgetModulesIn(JOB_FOLDER);
+}
+
+/** What keeps the allocators from giving their spare memory back. @type {unknown[]} */
+const anchors = [];
+
+/** Leaves the stack, V8's heap and malloc some mapped memory to spare. */
+function leaveMemoryToSpare() {
+  const { setFlagsFromString } = builtin('v8');
+  setFlagsFromString('--expose-gc');
+  const collect = builtin('vm').runInNewContext('gc');
+  setFlagsFromString('--no-expose-gc');
+
+  /** @type {(depth: number) => number} */
+  const descend = (depth) => depth && descend(depth - 1) + 1;
+  descend(3_000);
+
+  const buffers = Array.from({ length: 64 }, () => Buffer.alloc(60_000, 1));
+  const arrays = Array.from({ length: 1_024 }, () => new Array(512).fill(0));
+  collect();
+  anchors.push(buffers.at(-1), ...arrays.filter((_, index) => index % 32 === 0));
+  buffers.length = arrays.length = 0;
+  collect();
+  // Measuring the heap finishes the sweeping, which a job would otherwise have to do.
+  builtin('v8').getHeapCodeStatistics();
+
+  // Fill both halves of the young generation, and leave it empty.
+  for (let half = 0; half < 2; half++) {
+    const spaces = builtin('v8').getHeapSpaceStatistics();
+    const young = spaces.find((/** @type {any} */ it) => it.space_name === 'new_space');
+    for (let left = young.space_available_size; left > 0; left -= 4_096) {
+      arrays[0] = new Array(512).fill(0);
+    }
+    collect({ type: 'minor' });
+  }
+}
+
+module.exports = { leaveMemoryToSpare, preload, rehearse, shortenEsmLoad };
