@@ -2,10 +2,10 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use oncevm_protocol::display::split_forms;
 use serde::Serialize;
 
 const MAX_DISPLAYS: usize = 1000;
-const LONGEST_MIME: usize = 100;
 
 /// One form of something that a program showed, such as a figure as PNG or a table as HTML.
 ///
@@ -70,7 +70,6 @@ pub(crate) struct Gallery<'a> {
 }
 
 impl Gallery<'_> {
-    /// `file` has, for each form, a line `MIME LENGTH` and then so many bytes.
     pub(crate) fn accept(&mut self, file: &[u8], stdout_offset: u64) {
         let left = self.room.checked_sub(file.len() as u64);
         let forms = left.and_then(|_| split_forms(file, MAX_DISPLAYS - self.list.len()));
@@ -88,31 +87,6 @@ impl Gallery<'_> {
         }));
         self.listener.iter_mut().for_each(|hear| hear(&self.list[first..]));
     }
-}
-
-/// `None` unless the file is from one to `most` whole forms.
-fn split_forms(mut file: &[u8], most: usize) -> Option<Vec<(&str, &[u8])>> {
-    let mut forms = Vec::new();
-    while forms.len() < most {
-        let (line, rest) = file.split_at(file.iter().position(|byte| *byte == b'\n')?);
-        let (mime, length) = str::from_utf8(line).ok()?.split_once(' ')?;
-        let bytes;
-        (bytes, file) = rest[1..].split_at_checked(length.parse().ok()?)?;
-        forms.push((Some(mime).filter(|it| is_mime(it))?, bytes));
-        if file.is_empty() {
-            return Some(forms);
-        }
-    }
-    None
-}
-
-fn is_mime(text: &str) -> bool {
-    let is_name = |name: &str| {
-        name.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || "+-._".contains(c))
-    };
-    text.len() <= LONGEST_MIME
-        && text.split_once('/').is_some_and(|(kind, subtype)| is_name(kind) && is_name(subtype))
 }
 
 #[cfg(test)]
@@ -139,22 +113,8 @@ mod tests {
 
     #[test]
     fn a_malformed_or_oversized_display_is_dropped_whole() {
-        let (long, many) = (format!("a/{} 0\n", "b".repeat(99)), "a/b 0\n".repeat(1001));
-        let large = format!("a/b 10000\n{}", "c".repeat(10_000));
-        for file in [
-            "",
-            "a/b 2\nc",
-            "a/b 0\nc",
-            "a/b -1\n",
-            "a/b 99999999999999999999\n",
-            "a/b 0\n../c 0\n",
-            "a/b/c 0\n",
-            "a/\x1b 0\n",
-            "a 0\n",
-            &long,
-            &many,
-            &large,
-        ] {
+        let (many, large) = ("a/b 0\n".repeat(1001), format!("a/b 10000\n{}", "c".repeat(10_000)));
+        for file in ["", "a/b 0\n../c 0\n", &many, &large] {
             let gallery = after(&[file.as_bytes()], 10_000);
             assert!(gallery.is_truncated && gallery.list.is_empty(), "{file:.50}");
         }

@@ -12,6 +12,7 @@ mod model;
 #[path = "../../devices/tests/guest/socket.rs"]
 mod socket;
 
+mod display;
 mod frames;
 mod gateway;
 #[cfg(fuzzing)]
@@ -39,7 +40,7 @@ pub fn vsock(input: &[u8]) {
 }
 
 pub fn frames(input: &[u8]) {
-    one_of(&frames::CHECKS, input);
+    one_of(&[&frames::CHECKS[..], &[display::check]].concat(), input);
 }
 
 pub fn gateway(input: &[u8]) {

@@ -18,6 +18,7 @@
     )
 )]
 
+pub mod display;
 mod frames;
 mod messages;
 pub mod paths;
