@@ -100,6 +100,18 @@ fn a_server_that_echoes_the_secret_does_not_reveal_it() {
 }
 
 #[test]
+fn a_server_may_give_only_eight_interim_answers() {
+    let mock = Mock::start(|request, mut stream| {
+        let count = request.rsplit("\r\n").next().unwrap().parse().unwrap();
+        let hints = "HTTP/1.1 103 Early Hints\r\n\r\n".repeat(count);
+        let _ = write!(stream, "{hints}HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok");
+    });
+    let vm = api(&mock);
+    assert_answer(&vm.ask("POST /upstream/it/echo", "8"), 200, "ok");
+    assert_answer(&vm.ask("POST /upstream/it/echo", "9"), 502, "no final answer");
+}
+
+#[test]
 fn a_second_request_cannot_ride_in_a_body() {
     let mock = Mock::start(|_, stream| reply(stream, "200 OK", ""));
     let (vm, rider) = (api(&mock), "DELETE /v1/admin HTTP/1.1\r\n\r\n");
