@@ -140,7 +140,7 @@ fn a_limit_ends_a_command_and_not_what_runs_in_the_background() {
 #[ignore = "starts processes"]
 fn a_terminal_has_a_size_and_takes_an_interrupt() {
     let sandbox = sandbox("bash");
-    let script = "stty size < /dev/tty; read line; stty size; exec sleep 1000";
+    let script = "stty size < /dev/tty; read line; stty size > size; exec cat size -";
     let process = sandbox.spawn_on_terminal(shell(script), [100, 30]).unwrap();
     hear(&process, "30 100\r\n");
     process.resize([90, 20]).unwrap();
