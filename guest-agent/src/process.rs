@@ -25,6 +25,8 @@ pub(crate) struct Process {
     /// The other end of a runner's descriptor 4, to which it writes a byte when it is warm, and
     /// perhaps later its ending.
     pub(crate) ready: Option<File>,
+    /// Whether its latest cell was given input, some of which may be left in the pipe.
+    pub(crate) has_cell_input: bool,
     /// While these are open nothing hangs up or breaks, so the exit is the only ending to handle.
     far_ends: [File; 3],
 }
@@ -67,7 +69,7 @@ impl Process {
         );
         let pid = command.spawn()?.id() as libc::pid_t;
         let (job, ready) = pipes.map(|(job, ready)| (job.1, ready.0)).unzip();
-        Ok(Self { pid, stdin: Some(stdin), outputs, job, ready, far_ends })
+        Ok(Self { pid, stdin: Some(stdin), outputs, job, ready, has_cell_input: false, far_ends })
     }
 
     /// A runner that has died shows as an exit, so this cannot fail.
@@ -96,11 +98,11 @@ impl Process {
         Ok(())
     }
 
-    /// Its largest resident set so far, or zero.
-    pub(crate) fn peak_memory_bytes(&self) -> u64 {
+    /// Its largest resident set so far, or zero. The process itself can learn that far sooner.
+    pub(crate) fn peak_kib(&self) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid));
         let kib = |line: &str| line.strip_prefix("VmHWM:")?.strip_suffix("kB")?.trim().parse().ok();
-        status.ok().and_then(|text| text.lines().find_map(kib)).map_or(0, |kib: u64| kib << 10)
+        status.ok().and_then(|text| text.lines().find_map(kib)).unwrap_or(0)
     }
 
     /// Reads a runner's line of exit code and peak KiB. A process with many threads and descriptors

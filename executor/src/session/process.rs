@@ -73,8 +73,11 @@ impl<'a> SessionVenue<'a> {
         let reports_errors = spawn.is_job;
         // Even sending may block, if the guest does not read.
         let exit = watch.guard(|| {
-            self.session.call(Request::Spawn(number, spawn))?;
-            running.relay(&step, &watch, inbox)
+            // Both at once, so that the guest is woken only once.
+            let spawned = self.session.ask(Request::Spawn(number, spawn))?;
+            let poll = self.session.ask(Request::Poll(number))?;
+            spawned.answer()?;
+            running.relay(poll, &step, &watch, inbox)
         })?;
         let verdict = watch.verdict();
         // A sandbox has its lifetime, and its other callers may hold this one up.

@@ -60,6 +60,7 @@ impl<'a> Running<'a> {
 
     pub(super) fn relay(
         &self,
+        mut poll: Pending,
         step: &Step,
         watch: &Watch,
         inbox: &mut Inbox,
@@ -67,8 +68,7 @@ impl<'a> Running<'a> {
         let Self { session, number, .. } = *self;
         let (mut given, mut live, mut is_open) =
             (step.stdin.chunks(MAX_CHUNK), step.live_stdin, step.has_stdin());
-        let (mut poll, mut input) = (session.ask(Request::Poll(number))?, None::<Pending>);
-        let mut grace = GRACE;
+        let (mut input, mut grace) = (None::<Pending>, GRACE);
         loop {
             if is_open && input.as_ref().is_none_or(Pending::is_ready) {
                 let request = given.next().map(|chunk| Request::Input(number, chunk));

@@ -81,6 +81,7 @@ fn behaves_as_a_notebook(phrases: &Phrases) {
     for (given, read) in [("first\nleft over", "first"), ("second\n", "second")] {
         let run = original.run(Job::cell(read_input).stdin(given).wall_time(AMPLE)).unwrap();
         assert_eq!(run.result, Some(json!(read)), "{run:?}");
+        assert!((1 << 20..512 << 20).contains(&run.usage.peak_memory_bytes), "{run:?}");
     }
     assert!(original.diff().unwrap().list.is_empty() && original.list("").unwrap().is_empty());
 
@@ -132,6 +133,21 @@ const RUBY: Phrases = Phrases {
 #[test]
 fn python_cells_keep_their_variables_through_errors_interrupts_and_a_fork() {
     behaves_as_a_notebook(&PYTHON);
+}
+
+#[test]
+fn a_cell_without_input_gets_none_that_an_earlier_one_left() {
+    let (sandbox, read) = (sandbox("python"), "__import__('os').read(0, 1).decode()");
+    for given in ["ab", "", "", "cd", ""] {
+        let run = sandbox.run(Job::cell(read).stdin(given).wall_time(AMPLE)).unwrap();
+        assert_eq!(run.result, Some(json!(given.get(..1).unwrap_or(""))), "{run:?}");
+    }
+}
+
+#[test]
+fn a_cell_imports_a_projects_module_named_resource() {
+    let sandbox = EXECUTOR.sandbox(SandboxSpec::new("python").file("resource.py", "n = 7"));
+    assert_eq!(value(&sandbox.unwrap(), "import resource; resource.n"), 7);
 }
 
 #[test]

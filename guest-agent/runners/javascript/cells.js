@@ -13,6 +13,7 @@ const { inspect, types } = require('node:util');
 const JOB = '/run/oncevm/job';
 const INTERRUPT_POLL_MS = 200;
 const { stringify } = JSON;
+const { resourceUsage } = process;
 
 /**
  * What the runner lends.
@@ -132,7 +133,7 @@ class Cells {
     }
     clearInterval(poll);
     this.abort = null;
-    writeSync(this.notes, `${exitCode}\n`);
+    writeSync(this.notes, `${exitCode} ${resourceUsage().maxRSS}\n`);
   }
 
   /** @param {string} source */

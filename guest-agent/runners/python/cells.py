@@ -8,6 +8,7 @@ import json
 import linecache
 import os
 import re
+import resource
 import signal
 import sys
 import traceback
@@ -25,6 +26,9 @@ RESULT = "/run/oncevm/job/result"
 NEXT_CELL = "/run/oncevm/job/next"
 OUR_FILES = "/run/oncevm/runner/"
 IS_COROUTINE = 0x80
+
+# A project may well have a module of this name.
+del sys.modules["resource"]
 
 
 class Cells:
@@ -50,7 +54,7 @@ class Cells:
             exit_code = self.run()
             if os.getpid() != pid:
                 os._exit(exit_code)
-            self.displays.end_cell(exit_code)
+            self.displays.end_cell(exit_code, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
             os.read(next_cell, 1)
             self.displays.is_open = True
             # The old one may hold the last cell's input, and the folder's listing may be stale.

@@ -68,11 +68,11 @@ class Displays:
             os.write(self.notes, b"display\n")
             os.read(self.seen, 1)
 
-    def end_cell(self, exit_code: int) -> None:
+    def end_cell(self, exit_code: int, peak_kib: int) -> None:
         with self.turn:
             self.is_open = False
             flush_outputs()
-            os.write(self.notes, b"%d\n" % exit_code)
+            os.write(self.notes, b"%d %d\n" % (exit_code, peak_kib))
 
     def show_open_figures(self) -> None:
         if helpers := sys.modules.get("matplotlib._pylab_helpers"):

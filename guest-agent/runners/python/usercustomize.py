@@ -36,7 +36,7 @@ PRELOADED = """
     ast re math cmath random string textwrap time datetime calendar collections
     collections.abc itertools functools operator heapq bisect array copy enum typing dataclasses
     contextlib csv decimal fractions statistics struct base64 binascii pathlib pprint signal
-    threading queue subprocess tempfile shutil unicodedata urllib.parse
+    threading queue subprocess tempfile shutil unicodedata urllib.parse resource
 """.split()
 
 REHEARSAL = b"""

@@ -15,8 +15,8 @@ use crate::sys::{self, Attempt};
 pub(super) enum Note {
     /// [`paths::DISPLAY`] is written.
     Display,
-    /// The cell has ended, with this exit code.
-    Ended(u8),
+    /// The cell has ended, with this exit code and perhaps the runner's peak memory in KiB.
+    Ended(u8, Option<u64>),
 }
 
 pub(super) struct Fifos {
@@ -59,7 +59,10 @@ impl Fifos {
         let count = (&self.notes).read(buffer).ok()?;
         match str::from_utf8(&buffer[..count]).ok()?.lines().last()? {
             "display" => Some(Note::Display),
-            code => code.parse().ok().map(Note::Ended),
+            line => {
+                let (code, peak_kib) = line.split_once(' ').unwrap_or((line, ""));
+                Some(Note::Ended(code.parse().ok()?, peak_kib.parse().ok()))
+            }
         }
     }
 

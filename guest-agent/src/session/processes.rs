@@ -105,10 +105,13 @@ impl<'a> Processes<'a> {
             }
         }
         let mut has_had_a_cell = false;
-        if let Some(process) = tracked.process.as_mut().filter(|it| is_cell && it.job.is_none()) {
-            has_had_a_cell = true;
-            // Without /proc the cell has no input, and its variables are still there.
-            let _ = process.renew_input(&mut self.buffer);
+        if let Some(process) = tracked.process.as_mut().filter(|_| is_cell) {
+            has_had_a_cell = process.job.is_none();
+            let had_input = std::mem::replace(&mut process.has_cell_input, spawn.has_stdin);
+            if has_had_a_cell && (had_input || spawn.has_stdin) {
+                // Without /proc the cell has no input, and its variables are still there.
+                let _ = process.renew_input(&mut self.buffer);
+            }
         }
         tracked.write_input();
         match (&mut tracked.process, spawn.description, &self.fifos) {
@@ -271,8 +274,9 @@ impl<'a> Processes<'a> {
                 tracked.drain_outputs(&mut self.buffer);
                 tracked.display = Some(Handover::BehindOutput);
             }
-            Some(Note::Ended(code)) if tracked.dialogue == Some(Dialogue::Cell) => {
-                let peak_memory_bytes = process.peak_memory_bytes();
+            Some(Note::Ended(code, peak_kib)) if tracked.dialogue == Some(Dialogue::Cell) => {
+                let peak_memory_bytes =
+                    peak_kib.unwrap_or_else(|| process.peak_kib()).saturating_mul(1024);
                 let exit = Exit { ending: Ending::Code(code), peak_memory_bytes };
                 let runner = tracked.end(exit, &mut self.buffer);
                 self.warm_runner = runner.map(Process::between_cells);
