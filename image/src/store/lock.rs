@@ -23,6 +23,11 @@ impl Lock {
         Self::acquire(path, || steps.begin(&format!("Waiting for another build of {what}"), None))
     }
 
+    /// Locks an open file or folder, unless somebody else has.
+    pub(super) fn if_free(file: File) -> Result<Lock, TryLockError> {
+        file.try_lock().map(|()| Lock(file))
+    }
+
     fn acquire(path: &Path, on_wait: impl FnOnce()) -> Result<Lock, Error> {
         create_parent(path)?;
         let file = File::options().create(true).append(true).open(path).context("open", path)?;

@@ -1,7 +1,7 @@
 //! Folders for work in progress, and the way from there into the store.
 
 use std::fs::{self, File};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ const FOREIGN_WORK_LIFETIME: Duration = Duration::from_secs(6 * 3600);
 pub(super) struct Scratch {
     path: PathBuf,
     /// The locked folder, which tells a sweep that its owner lives.
-    _claim: File,
+    _claim: Lock,
 }
 
 impl Scratch {
@@ -36,8 +36,8 @@ impl Scratch {
         let folder = tempfile::Builder::new().prefix(&boot_prefix()).tempdir_in(&tmp);
         let path = folder.context("create a folder in", &tmp)?.keep();
         files::set_mode(&path, 0o700)?;
-        let claim = File::open(&path).context("open", &path)?;
-        claim.lock().context("lock", &path)?;
+        let folder = File::open(&path).context("open", &path)?;
+        let claim = Lock::if_free(folder).map_err(io::Error::from).context("lock", &path)?;
         Ok(Scratch { path, _claim: claim })
     }
 
@@ -50,19 +50,21 @@ impl Scratch {
     }
 
     /// The folders whose owners have died, each with a lock that keeps other sweeps away.
-    pub(super) fn abandoned(store: &Store) -> Result<Vec<(PathBuf, File)>, Error> {
+    pub(super) fn abandoned(store: &Store) -> Result<Vec<(PathBuf, Lock)>, Error> {
         let prefix = boot_prefix();
         let _lock = Lock::brief(&store.lock_path(TMP))?;
         let folders = files::children(&store.path.join(TMP))?.into_iter();
         Ok(folders.filter_map(|path| Self::adopt_if_abandoned(path, &prefix)).collect())
     }
 
-    fn adopt_if_abandoned(path: PathBuf, boot_prefix: &str) -> Option<(PathBuf, File)> {
-        let claim = File::open(&path).ok()?;
+    fn adopt_if_abandoned(path: PathBuf, boot_prefix: &str) -> Option<(PathBuf, Lock)> {
+        let folder = File::open(&path).ok()?;
         let is_local = path.file_name()?.to_string_lossy().starts_with(boot_prefix);
-        let age = claim.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
-        let abandoned = (is_local || age > FOREIGN_WORK_LIFETIME) && claim.try_lock().is_ok();
-        abandoned.then_some((path, claim))
+        let age = folder.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
+        if !is_local && age <= FOREIGN_WORK_LIFETIME {
+            return None;
+        }
+        Some((path, Lock::if_free(folder).ok()?))
     }
 
     pub(super) fn path(&self) -> &Path {

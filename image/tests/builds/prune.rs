@@ -3,12 +3,14 @@
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::thread;
 use std::time::{Duration, SystemTime};
 
 use oncevm_image::{Error, Image, Lease, Silent};
 
 use crate::folders::{FROM_FOLDER, site_with};
-use crate::support::{Site, names};
+use crate::support::{Site, names, succeed};
 
 const WEEK: Duration = Duration::from_secs(7 * 24 * 3600);
 
@@ -81,6 +83,21 @@ fn what_is_stale_or_abandoned_goes_and_the_rest_stays() {
     assert!(recent.exists() && working.path().exists());
     assert!(site.store.find("demo").unwrap().is_some());
     assert_eq!((prune(&site), site.count("tmp")), (Vec::new(), 1));
+}
+
+#[test]
+fn a_child_that_another_thread_starts_keeps_no_lock_of_a_dry_run() {
+    let site = Site::new();
+    age(&folder(&site, "tmp/dead"));
+    thread::scope(|scope| {
+        let starter = scope.spawn(|| (0..300).for_each(|_| _ = succeed(&mut Command::new("true"))));
+        loop {
+            assert_eq!(site.store.prunable(WEEK).unwrap().len(), 1);
+            if starter.is_finished() {
+                break;
+            }
+        }
+    });
 }
 
 #[test]
