@@ -23,8 +23,7 @@ count) read -r text; echo "${#text}" ;;
 background) sleep 1000 & echo hi ;;
 kill) kill -TERM $$ ;;
 exit) exit 143 ;;
-# Each dd fills its memory in one system call. A loop could thrash on its own code instead.
-hog) echo early && dd if=/dev/zero bs=150M | { head -c 1 >/dev/null && dd if=/dev/zero of=/dev/null bs=150M; } ;;
+hog) echo early && tail /dev/zero ;;
 random) echo $RANDOM$RANDOM$RANDOM ;;
 date) echo "$EPOCHSECONDS" ;;
 system)

@@ -54,10 +54,15 @@ fn a_fork_bomb_is_ended_by_its_time_limit() {
 #[test]
 #[ignore = "touches all of the guest's memory"]
 fn many_processes_that_allocate_are_out_of_memory() {
-    // Each dd fills its memory in one system call, so that none can thrash on its own code.
-    let hog = "dd if=/dev/zero bs=100M | sleep 1000";
-    let hogs = job("bash", &format!("echo early; for _ in 1 2 3 4; do {hog} & done; sleep 1000"));
+    let hogs = job("bash", "echo early; for _ in 1 2 3 4; do tail /dev/zero & done; sleep 1000");
     assert_eq!(beside_a_neighbour(Status::OutOfMemory, hogs).stdout, "early\n");
+}
+
+#[test]
+#[ignore = "touches all of the guest's memory"]
+fn memory_that_fills_in_small_steps_runs_out_and_does_not_thrash() {
+    let hog = python("held = []\nwhile True: held.append(b'x' * 3000)");
+    ending(Status::OutOfMemory, hog);
 }
 
 #[test]
