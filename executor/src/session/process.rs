@@ -77,6 +77,10 @@ impl<'a> SessionVenue<'a> {
             let spawned = self.session.ask(Request::Spawn(number, spawn))?;
             let poll = self.session.ask(Request::Poll(number))?;
             spawned.answer()?;
+            // The kill may have overtaken the request, and found nothing. Interrupts repeat anyway.
+            if watch.verdict().is_some() && !running.is_shared_cell() {
+                self.session.tell(running.kill_request())?;
+            }
             running.relay(poll, &step, &watch, inbox)
         })?;
         let verdict = watch.verdict();

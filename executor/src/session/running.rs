@@ -58,6 +58,10 @@ impl<'a> Running<'a> {
         (self.scope, self.dialogue) == (Scope::Sandbox, Some(Dialogue::Cell))
     }
 
+    pub(super) fn kill_request(&self) -> Request<'static> {
+        signal(self.number, Signal::KILL)
+    }
+
     pub(super) fn relay(
         &self,
         mut poll: Pending,
@@ -164,10 +168,8 @@ impl Guest for Running<'_> {
 
     fn kill(&self) {
         self.stopping.get_or_init(|| {
-            let (kill, interrupts) = (
-                signal(self.number, Signal::KILL),
-                self.is_shared_cell().then(|| self.interrupt()).flatten(),
-            );
+            let kill = self.kill_request();
+            let interrupts = self.is_shared_cell().then(|| self.interrupt()).flatten();
             match self.scope {
                 Scope::Job { wants_diff: false } => self.session.end("it passed a limit"),
                 Scope::Job { wants_diff: true } => {

@@ -4,9 +4,12 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
 use oncevm_protocol::session::{Change, Entry, Kind, Reply, Source};
-use oncevm_protocol::{Decoder, MAX_FRAME_TO_GUEST, ToHost};
+use oncevm_protocol::{Decoder, Ending, Exit, MAX_FRAME_TO_GUEST, ToHost};
 
 use super::*;
+use crate::conversation::{End, Inbox};
+use crate::output::Capture;
+use crate::venue::{Step, Venue};
 use crate::{Ceilings, Changes};
 
 impl Peer for UnixStream {
@@ -21,15 +24,17 @@ impl Peer for UnixStream {
 
 /// Each request is answered with what `reply` makes of its tag.
 fn session(mut reply: impl FnMut(Tag) -> Vec<u8> + Send + 'static) -> Owner {
+    session_with(move |tag, _| if tag == NO_REPLY { Vec::new() } else { reply(tag) })
+}
+
+fn session_with(mut react: impl FnMut(Tag, Request) -> Vec<u8> + Send + 'static) -> Owner {
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     ours.set_nonblocking(true).unwrap();
     thread::spawn(move || {
         let mut decoder = Decoder::new(MAX_FRAME_TO_GUEST);
         while decoder.fill(&theirs).is_ok_and(|count| count > 0) {
-            while let Some(ToGuest::Request(tag, _)) = decoder.message().unwrap() {
-                if tag != NO_REPLY {
-                    let _ = theirs.write_all(&reply(tag));
-                }
+            while let Some(ToGuest::Request(tag, request)) = decoder.message().unwrap() {
+                let _ = theirs.write_all(&react(tag, request));
             }
         }
     });
@@ -84,6 +89,28 @@ fn a_reply_that_nobody_asked_for_ends_the_session() {
         let outcome = session(reply).call(Request::Sync);
         assert!(matches!(outcome, Err(Error::SandboxEnded { reason }) if reason.contains("guest")));
     }
+}
+
+#[test]
+fn a_kill_that_came_before_its_program_had_started_is_repeated() {
+    let (mut waiting, mut kills, mut answered) = (Vec::new(), 0, 0);
+    // The start is answered only after one kill, and the poll after another.
+    let session = session_with(move |tag, request| {
+        match request {
+            Request::Signal(..) => kills += 1,
+            _ => waiting.push(tag),
+        }
+        let exit = Some(Exit { ending: Ending::Signal(9), peak_memory_bytes: 0 });
+        let ending = Reply::Progress { stdout: &[], stderr: &[], has_gap: false, exit };
+        let replies = waiting.iter().zip([Reply::Done, ending]).take(kills).skip(answered);
+        let frames = Vec::from_iter(replies.map(|(tag, it)| encoded(&ToHost::Reply(*tag, it))));
+        answered += frames.len();
+        frames.concat()
+    });
+    let step = Step { wall: Duration::ZERO, ..Step::default() };
+    let mut inbox = Inbox::new(|stream| Capture::new(stream, 0, false), None);
+    let end = SessionVenue::new(&session, Scope::Sandbox, "".into()).run(step, &mut inbox);
+    assert!(matches!(end, Ok(End::Stopped(_))) && session.check().is_ok());
 }
 
 #[test]
