@@ -72,7 +72,9 @@ fn a_bad_body_is_refused_by_field_or_limit() {
         ("Accept: */*", &large),
         ("Transfer-Encoding: chunked", &chunked),
     ] {
-        post(&[JSON, header], body).assert_problem(413, "request_too_large", "100000 bytes");
+        let answer = post(&[JSON, header], body);
+        answer.assert_problem(413, "request_too_large", "100000 bytes");
+        assert_eq!(answer.header("connection"), Some("close"));
     }
     post(&[JSON, "Content-Encoding: gzip"], "{}").assert_problem(
         415,

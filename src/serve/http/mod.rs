@@ -70,10 +70,12 @@ async fn finish(State(service): Shared, request: Request, next: Next) -> Respons
     if let Some(code) = response.extensions().get::<Code>() {
         service.metrics.count_refusal(code.name());
     }
+    // The rest of such a body is never read, so the connection cannot be used again.
+    let is_too_large = response.status() == StatusCode::PAYLOAD_TOO_LARGE;
     let headers = response.headers_mut();
     // A guest's output must never be taken for a page.
     headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    if service.is_draining.load(Ordering::SeqCst) {
+    if is_too_large || service.is_draining.load(Ordering::SeqCst) {
         headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     response
