@@ -21,7 +21,11 @@ const REMEMBERED: usize = 4096;
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub(super) struct Sandboxes(Mutex<Register>);
+pub(super) struct Sandboxes {
+    register: Mutex<Register>,
+    /// Held while endings are recorded, so that no sweep returns before another's are in the log.
+    sweeping: Mutex<()>,
+}
 
 #[derive(Default)]
 struct Register {
@@ -63,7 +67,7 @@ impl Sandboxes {
     }
 
     fn register(&self) -> MutexGuard<'_, Register> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.register.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -90,6 +94,7 @@ impl Service {
 
     /// Records and frees those that have ended.
     pub(super) fn sweep(&self) {
+        let _turn = self.sandboxes.sweeping.lock().unwrap_or_else(PoisonError::into_inner);
         let mut register = self.sandboxes.register();
         let ended: Vec<_> =
             register.alive.extract_if(.., |_, it| it.sandbox.ending().is_some()).collect();
