@@ -23,7 +23,7 @@ use crate::{Layer, Program, Setup, sys};
 /// For a process that no guest has touched yet, on a host that may be very busy.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// For a worker whose guest has run.
-const SHORT_PATIENCE: Duration = Duration::from_secs(1);
+const SHORT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// A running launcher. It ends with the last of its workers' handles and its own.
 #[derive(Debug)]
