@@ -8,7 +8,7 @@ mod processes;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs, process, thread};
 
 use oncevm_executor::{Error, Executor, Job, Run, Status};
@@ -29,12 +29,19 @@ struct Held {
     anonymous_kib: usize,
 }
 
-fn held() -> Held {
+fn field(name: &str) -> usize {
     let status = fs::read_to_string("/proc/self/status").unwrap();
-    let field = |name| {
-        let rest = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
-        rest.split_whitespace().next().unwrap().parse().unwrap()
-    };
+    let rest = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+    rest.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+/// The kernel counts a thread for a moment after it was joined, so this gives any above
+/// `idle_threads` time to go.
+fn held(idle_threads: usize) -> Held {
+    let started = Instant::now();
+    while field("Threads:") > idle_threads && started.elapsed() < Duration::from_secs(5) {
+        thread::sleep(Duration::from_millis(10));
+    }
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     Held {
         descriptors: fs::read_dir("/proc/self/fd").unwrap().count(),
@@ -130,10 +137,11 @@ fn assert_leaks_nothing(count_variable: &str, work: fn(usize)) {
     if count == 0 {
         return println!("{count_variable} is 0");
     }
+    let idle_threads = field("Threads:");
     work(10);
-    let before = held();
+    let before = held(idle_threads);
     work(count);
-    let after = held();
+    let after = held(idle_threads);
     println!("{count_variable}={count}\nbefore: {before:?}\nafter:  {after:?}");
     assert_eq!((after.descriptors, after.threads), (before.descriptors, before.threads));
     assert_eq!((after.mappings, children(process::id())), (0, vec![]));

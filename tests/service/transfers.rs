@@ -92,7 +92,8 @@ fn much_goes_in_and_out_in_bounded_memory() {
     round_trip(&sandbox, megabytes / 10, files / 10);
     let before = peak_kib(&server);
     round_trip(&sandbox, megabytes, files);
-    let growth = peak_kib(&server) - before;
+    // The kernel's mark is approximate, and can fall a little.
+    let growth = peak_kib(&server).saturating_sub(before);
     println!("the service's peak memory grew by {growth} KiB");
     assert!(growth < 8 << 10);
 }

@@ -63,7 +63,8 @@ fn a_waiting_vm_keeps_to_its_share_of_memory() {
         anonymous.trim_end_matches(" kB").parse::<u64>().unwrap()
     };
     let [none, some, usual] = [0, 1024, 2048].map(private_kib);
-    assert!(none < some && some <= 1024 && some < usual && usual <= 2048, "{none} {some} {usual}");
+    println!("private KiB with shares of 0, 1024 and 2048: {none}, {some} and {usual}");
+    assert!(none < some && some <= 1024 && some < usual && usual <= 2048);
 }
 
 #[test]
