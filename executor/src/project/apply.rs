@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::path::{Component, Path};
+use std::path::Path;
 
 use rustix::fs::{self as at, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
@@ -17,13 +17,14 @@ const SET_ID_BITS: u32 = 0o6000;
 impl Project {
     /// Makes the changes in the folder, and returns how many there were.
     ///
-    /// It writes nothing if one of them is in `.git`, is set-ID, lies behind a link, is a link that
-    /// leads out of the folder, or is to a file that has changed here since [`Self::open`].
+    /// It writes nothing if one of them is in `.git`, is set-ID, lies behind a link, makes a link
+    /// lead out of the folder, or is to a file that has changed here since [`Self::open`].
     pub fn apply(&self, changes: &Changes) -> Result<usize, Error> {
         let selected = self.select(changes)?;
         selected
             .iter()
             .try_for_each(|(path, change)| self.check_harmless(path, change, &selected))?;
+        self.check_links(&selected)?;
         let failed =
             |path: &Path, cause| Error::host_file("write back", &self.root.join(path), cause);
         // What only has to go goes last, so that a full disk loses no file that was moved.
@@ -58,27 +59,11 @@ impl Project {
             Err(refusal(path, "it is in .git"))
         } else if stays && change.kind == FileKind::File && change.mode & SET_ID_BITS != 0 {
             Err(refusal(path, "it is set-user-ID or set-group-ID"))
-        } else if change
-            .target
-            .as_ref()
-            .is_some_and(|target| !stays_inside(path, target) || self.is_led_out(path, target))
-        {
-            Err(refusal(path, "it is a link that may lead out of the folder, or into .git"))
         } else if stays && self.must_remove(path, change) && self.holds_more(path, all) {
             Err(refusal(path, "it replaces a folder that holds files which were not copied"))
         } else {
             Ok(())
         }
-    }
-
-    /// By a link that is here already.
-    fn is_led_out(&self, link: &Path, target: &Path) -> bool {
-        let mut path = self.root.join(link).with_file_name("");
-        target.iter().for_each(|name| if name == ".." { _ = path.pop() } else { path.push(name) });
-        let real =
-            path.ancestors().find(|it| it.symlink_metadata().is_ok()).map(Path::canonicalize);
-        let inside = real.iter().flatten().find_map(|real| real.strip_prefix(&self.root).ok());
-        inside.is_none_or(|inside| inside.iter().any(is_git))
     }
 
     fn holds_more(&self, folder: &Path, all: &BTreeMap<&Path, &Change>) -> bool {
@@ -157,12 +142,4 @@ fn write_new(parent: &OwnedFd, name: &str, change: &Change, mode: u32) -> io::Re
     let mut file = File::from(at::openat(parent, name, flags, Mode::from(0o600))?);
     file.write_all(change.content.as_deref().unwrap_or_default())?;
     Ok(at::fchmod(&file, Mode::from(mode))?)
-}
-
-/// A `..` after a name could step out of wherever that name leads, so it may only come first.
-fn stays_inside(link: &Path, target: &Path) -> bool {
-    let parts = || target.components().filter(|part| *part != Component::CurDir);
-    let ups = parts().take_while(|part| *part == Component::ParentDir).count();
-    ups < link.iter().count()
-        && parts().skip(ups).all(|part| matches!(part, Component::Normal(name) if !is_git(name)))
 }

@@ -2,6 +2,7 @@
 
 mod apply;
 mod ignores;
+mod links;
 mod patch;
 
 use std::collections::BTreeMap;

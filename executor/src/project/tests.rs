@@ -192,6 +192,50 @@ fn one_harmful_change_keeps_all_from_being_written() {
     assert_eq!(fs::read(outside.path().join("secret")).unwrap(), b"old");
 }
 
+fn apply_to_links(list: &[Change]) -> Result<usize, Error> {
+    let root = folder(&[
+        (".git/config", b""),
+        ("deep/out", b"-> /"),
+        ("deep/git", b"-> ../.git"),
+        ("alias", b"-> deep"),
+        ("dangling", b"-> absent"),
+        ("dangling out", b"-> ../absent"),
+        ("loop", b"-> loop"),
+        ("waiting", b"-> absent/out"),
+    ]);
+    Project::open(root.path()).unwrap().apply(&changes(list))
+}
+
+#[test]
+fn a_link_that_will_stay_inside_or_lead_nowhere_is_written() {
+    for list in [
+        vec![link("a", "dangling")],
+        vec![link("a", "loop")],
+        vec![link("a", "b"), link("b", "a/c")],
+        vec![change("dangling", FileKind::Directory), link("dangling/a", "b")],
+        vec![change("alias", FileKind::Directory), link("alias/a", "out")],
+        vec![deleted("deep/out", FileKind::Symlink), link("a", "deep/out")],
+    ] {
+        assert_eq!(apply_to_links(&list).unwrap(), list.len());
+    }
+}
+
+#[test]
+fn links_that_lead_out_only_together_are_refused() {
+    for list in [
+        vec![link("a", "b/out"), link("b", "deep")],
+        vec![link("a", "b/git/config"), link("b", "alias")],
+        vec![link("a", "dangling out")],
+        vec![link("absent", "deep")],
+        vec![link("a", "deep/out"), Change { kind: FileKind::Directory, ..link("deep", "b") }],
+        vec![link("a", "deep/out"), Change { change: ChangeKind::Deleted, ..link("deep", "b") }],
+        vec![link("a", &("b/".repeat(1000) + "deep/out")), link("b", ".")],
+    ] {
+        let error = apply_to_links(&list).unwrap_err();
+        assert!(error.to_string().contains("lead out"), "{error}");
+    }
+}
+
 #[test]
 fn what_the_guest_never_saw_is_not_deleted_and_a_cut_diff_is_refused() {
     let root = folder(&[(".gitignore", b".env"), ("src/a", b""), ("src/.env", b"secret")]);

@@ -1,0 +1,110 @@
+//! Where links will lead once a guest's changes are made.
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::FileType;
+
+use super::{Project, Stamp, is_git, refusal};
+use crate::{Change, ChangeKind, Error, FileKind};
+
+/// The guest chooses the targets, and so the work of following them.
+const MAX_STEPS: usize = 512;
+
+impl Project {
+    /// Refuses a new link that may lead out or into `.git`, and changes that make an old one do so.
+    pub(super) fn check_links(&self, all: &BTreeMap<&Path, &Change>) -> Result<(), Error> {
+        let escapes = |path: &Path, change: &Change| {
+            let target = change.target.as_ref();
+            target.is_some_and(|it| !stays_inside(path, it) || self.leads_out(path, all))
+        };
+        if let Some((path, _)) = all.iter().find(|(path, change)| escapes(path, change)) {
+            return Err(refusal(
+                path,
+                "it is a link that may lead out of the folder, or into .git",
+            ));
+        }
+        let mut old = self.entries.keys().filter(|path| self.was_link(path));
+        match old.find(|it| self.leads_out(it, all) && !self.leads_out(it, &BTreeMap::new())) {
+            Some(path) => {
+                Err(refusal(path, "this link would come to lead out of the folder, or into .git"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn was_link(&self, path: &Path) -> bool {
+        matches!(self.entries.get(path), Some(Stamp::Other { mode, .. })
+            if FileType::from_raw_mode(*mode).is_symlink())
+    }
+
+    fn leads_out(&self, link: &Path, changes: &BTreeMap<&Path, &Change>) -> bool {
+        let mut walk = Walk { project: self, changes, following: Vec::new(), steps: 0 };
+        match walk.follow(self.root.clone(), link) {
+            Ok(end) => end.strip_prefix(&self.root).map_or(true, |it| it.iter().any(is_git)),
+            Err(Stuck::InALoop) => false,
+            Err(Stuck::TooFar) => true,
+        }
+    }
+}
+
+/// A path's way through the folder, with the changes laid over what is there.
+struct Walk<'a> {
+    project: &'a Project,
+    changes: &'a BTreeMap<&'a Path, &'a Change>,
+    following: Vec<PathBuf>,
+    steps: usize,
+}
+
+enum Stuck {
+    InALoop,
+    TooFar,
+}
+
+impl Walk<'_> {
+    /// A missing name counts as a folder, since it may become one.
+    fn follow(&mut self, mut here: PathBuf, path: &Path) -> Result<PathBuf, Stuck> {
+        for part in path.components().filter(|part| *part != Component::CurDir) {
+            self.steps += 1;
+            if self.steps > MAX_STEPS {
+                return Err(Stuck::TooFar);
+            } else if part == Component::ParentDir {
+                here.pop();
+                continue;
+            }
+            here.push(part);
+            let Some(target) = self.target_at(&here) else { continue };
+            if self.following.contains(&here) {
+                return Err(Stuck::InALoop);
+            }
+            self.following.push(here.clone());
+            here.pop();
+            here = self.follow(here, &target)?;
+            self.following.pop();
+        }
+        Ok(here)
+    }
+
+    fn target_at(&self, whole: &Path) -> Option<PathBuf> {
+        let Ok(path) = whole.strip_prefix(&self.project.root) else {
+            return whole.read_link().ok();
+        };
+        if let Some(change) = self.changes.get(path) {
+            // A guest may send a target with what will be no link.
+            let is_link =
+                change.change != ChangeKind::Deleted && change.kind != FileKind::Directory;
+            return change.target.clone().filter(|_| is_link);
+        }
+        // What is seen through a link goes with that link.
+        let goes = |it: &Path| self.changes.contains_key(it) && self.project.was_link(it);
+        whole.read_link().ok().filter(|_| !path.ancestors().any(goes))
+    }
+}
+
+/// A `..` after a name could step out of wherever that name leads, so it may only come first.
+fn stays_inside(link: &Path, target: &Path) -> bool {
+    let parts = || target.components().filter(|part| *part != Component::CurDir);
+    let ups = parts().take_while(|part| *part == Component::ParentDir).count();
+    ups < link.iter().count()
+        && parts().skip(ups).all(|part| matches!(part, Component::Normal(name) if !is_git(name)))
+}
