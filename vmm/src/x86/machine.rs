@@ -37,8 +37,10 @@ impl Machine {
         vcpus: usize,
     ) -> Result<(Self, Vec<VcpuFd>), Error> {
         let vm = host.create_vm()?;
-        // Memory comes first. After the interrupt controllers exist, adding it waits for a grace
-        // period in the host's kernel, which takes milliseconds.
+        // The order matters. The filter waits for a grace period in the host's kernel, which is
+        // quick only if none has just ended, and adding memory ends one. Adding memory in turn waits
+        // for a slow one once the interrupt controllers exist. Either wait takes milliseconds.
+        msrs::deny_the_others(&vm)?;
         for (slot, region) in (0..).zip(memory.iter()) {
             let region = kvm_userspace_memory_region {
                 slot,
@@ -50,8 +52,6 @@ impl Machine {
             // SAFETY: the mapping is this large, and `Self` keeps it until `vm` is closed.
             unsafe { vm.set_user_memory_region(region) }.to("give the guest its memory")?;
         }
-        // This waits for such a grace period too.
-        msrs::deny_the_others(&vm)?;
         if host.facts().offers_counters {
             let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];
             let off = kvm_enable_cap { cap: KVM_CAP_PMU_CAPABILITY, args, ..Default::default() };
