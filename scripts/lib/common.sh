@@ -9,10 +9,14 @@ die() {
 }
 
 # Development downloads live outside the checkout, so that clones share them.
+dev_cache=${ONCEVM_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/oncevm-dev}
+
+# Tests add, damage and remove images, so they never get the user's store.
+use_test_store() { export ONCEVM_HOME=${ONCEVM_TEST_HOME:-$dev_cache/store}; }
+
 # lock_cache NAME FILE sets $cache to a folder keyed by FILE's content, locked until we exit.
 lock_cache() {
-    local base=${ONCEVM_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/oncevm-dev}
-    cache=$(realpath -m "$base/$1-$(sha256sum <"$2" | cut -c1-12)")
+    cache=$(realpath -m "$dev_cache/$1-$(sha256sum <"$2" | cut -c1-12)")
     mkdir -p "$cache"
     exec 9>"$cache/lock"
     flock 9
