@@ -1,4 +1,4 @@
-// Command compile turns main.go into $ONCEVM_PROGRAM.
+// Command compile turns the file that its argument names into $ONCEVM_PROGRAM.
 //
 // It calls Go's compiler and linker itself. `go build` would first hash the sources of every
 // imported package, to learn what the image already knows: that they are all compiled.
@@ -23,7 +23,6 @@ import (
 )
 
 const (
-	source     = "main.go"
 	tools      = "/usr/local/lib/oncevm/tools/"
 	packageMap = "/usr/local/lib/oncevm/importcfg"
 	volumeMap  = "/opt/packages/importcfg"
@@ -39,7 +38,7 @@ type failure struct {
 func (f failure) Error() string { return f.Message }
 
 func main() {
-	err := build(os.Getenv("ONCEVM_ENTRYPOINT"), os.Getenv("ONCEVM_PROGRAM"))
+	err := build(os.Args[1], os.Getenv("ONCEVM_ENTRYPOINT"), os.Getenv("ONCEVM_PROGRAM"))
 	if err == nil {
 		return
 	}
@@ -55,7 +54,7 @@ func main() {
 	os.Exit(1)
 }
 
-func build(entrypoint, program string) error {
+func build(source, entrypoint, program string) error {
 	text, err := os.ReadFile(source)
 	if err != nil {
 		return err
@@ -76,7 +75,7 @@ func build(entrypoint, program string) error {
 	if err := checkImports(file, positions, known); err != nil {
 		return err
 	}
-	glue, err := makeGlue(file, entrypoint)
+	glue, err := makeGlue(source, file, entrypoint)
 	if err != nil {
 		return err
 	}
@@ -125,7 +124,7 @@ func checkImports(file *ast.File, positions *token.FileSet, known []byte) error 
 }
 
 // makeGlue returns the file that is compiled along with the user's.
-func makeGlue(file *ast.File, entrypoint string) (string, error) {
+func makeGlue(source string, file *ast.File, entrypoint string) (string, error) {
 	declares := func(name string) bool {
 		object := file.Scope.Lookup(name)
 		return object != nil && (object.Kind == ast.Fun || object.Kind == ast.Var)
