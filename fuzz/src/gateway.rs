@@ -45,6 +45,10 @@ impl Network for Servers {
         Ok(all.take(host.len()).map(|it| SocketAddr::new(it.parse().unwrap(), port)).collect())
     }
 
+    fn own_addresses(&self) -> io::Result<Vec<std::net::IpAddr>> {
+        Ok(Vec::new())
+    }
+
     fn connect(&self, address: SocketAddr, _: Duration) -> io::Result<TcpStream> {
         let (ours, mut theirs) = UnixStream::pair()?;
         theirs.write_all(&self.answer).and_then(|()| theirs.shutdown(Shutdown::Write))?;

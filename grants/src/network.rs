@@ -1,7 +1,7 @@
 //! How the host reaches servers.
 
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -19,6 +19,11 @@ pub trait Network: Send + Sync {
     /// The addresses of a name.
     fn resolve(&self, host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
         Ok((host, port).to_socket_addrs()?.collect())
+    }
+
+    /// The host's own addresses, which are not part of the public web.
+    fn own_addresses(&self) -> io::Result<Vec<IpAddr>> {
+        Ok(if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).collect())
     }
 
     /// Connects to an address. One for egress has passed the grant's rules.

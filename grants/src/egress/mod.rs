@@ -34,12 +34,15 @@ pub(crate) fn serve(
         _ => None,
     });
     // Before the name is resolved, since even a lookup can carry data out.
-    let Some((_, account, rules)) = listing.max_by_key(|it| it.0) else {
+    let Some((closeness, account, rules)) = listing.max_by_key(|it| it.0) else {
         return Err(attempt.refuse(None, Failure::forbidden(format!("no grant allows {server}"))));
     };
     let check = || {
         let mut addresses = network::resolve(&*gateway.broker.network, &server)?;
-        addresses.retain(|address| rules.admits(address.ip(), server.port));
+        // A firewall in front of the host does not see its connections to itself. So only a rule
+        // that names a host leads there, and not `*`.
+        let own = if closeness == 0 { gateway.broker.network.own_addresses()? } else { Vec::new() };
+        addresses.retain(|address| rules.admits(address.ip(), server.port, &own));
         let refusal = || Failure::forbidden(format!("{server} has no public address"));
         (!addresses.is_empty()).then_some(addresses).ok_or_else(refusal)
     };

@@ -72,10 +72,11 @@ impl Egress {
         self.rules.iter().filter(|rule| rule.has_port(server.port)).filter_map(closeness).max()
     }
 
-    pub(super) fn admits(&self, address: IpAddr, port: u16) -> bool {
+    /// The addresses in `closed` count as private.
+    pub(super) fn admits(&self, address: IpAddr, port: u16, closed: &[IpAddr]) -> bool {
         let address = unwrapped(address);
         let itself = Hosts::Exactly(address.to_string());
-        is_public(address)
+        (is_public(address) && !closed.contains(&address))
             || self.private.iter().any(|network| network.contains(&address))
             || self.rules.iter().any(|rule| rule.host == itself && rule.has_port(port))
     }

@@ -38,6 +38,15 @@ fn the_public_web_has_no_address_of_the_host_or_its_network_in_any_form() {
 }
 
 #[test]
+fn the_hosts_own_public_address_is_reached_only_by_a_rule_that_names_it() {
+    let vm = Vm::with(to(&["*", "is-9.9.9.1.test:8443"]), None);
+    for server in ["9.9.9.1:443", "[::ffff:9.9.9.1]:80", "is-9.9.9.1.test:443"] {
+        assert_answer(&vm.ask(&format!("CONNECT {server}"), ""), 403, "has no public address");
+    }
+    assert_eq!(dials(&vm, "is-9.9.9.1.test:8443"), ["9.9.9.1:8443"]);
+}
+
+#[test]
 fn a_name_is_resolved_once_and_only_its_checked_addresses_are_dialled() {
     let (vm, name) =
         (Vm::with(to(&["*.test"]), None), "is-127.0.0.1-and-8.8.8.8-and-10.0.0.1.test");

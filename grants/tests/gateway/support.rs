@@ -1,6 +1,6 @@
 use std::collections::VecDeque;
 use std::io;
-use std::net::{SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -21,6 +21,10 @@ impl Network for Fake {
         let listed = host.strip_prefix("is-").and_then(|it| it.strip_suffix(".test"));
         let address = |text: &str| SocketAddr::new(text.replace('_', ":").parse().unwrap(), port);
         Ok(listed.unwrap_or("1.1.1.1").split("-and-").map(address).collect())
+    }
+
+    fn own_addresses(&self) -> io::Result<Vec<IpAddr>> {
+        Ok(vec![[9, 9, 9, 1].into()])
     }
 
     fn connect(&self, address: SocketAddr, _: Duration) -> io::Result<TcpStream> {
