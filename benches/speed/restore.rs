@@ -37,7 +37,7 @@ pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
                 sample()
             })
         };
-        bench.in_turns(&format!("Restoring {size}"), bench.samples / 2, |turn| {
+        bench.in_turns(&format!("Restoring {size}"), bench.samples, |turn| {
             rested(turn, &mut || in_process(&blueprint, size, samples))?;
             if let Some(peer) = &peer {
                 rested(turn, &mut || peer.restore(size, samples))?;

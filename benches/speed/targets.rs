@@ -1,6 +1,6 @@
 //! The figures that the project aims for, and how each follows from the samples.
 
-use self::Figure::{Median, Ratio, Tail};
+use self::Figure::{Median, Ratio, Tail, TailRatio};
 use self::Goal::{AtLeast, AtMost};
 use crate::samples::Samples;
 
@@ -23,6 +23,8 @@ enum Figure {
     Ratio(&'static str, &'static str),
     /// p99 over p50.
     Tail(&'static str),
+    /// p99 of the first row over the median of the second.
+    TailRatio(&'static str, &'static str),
 }
 
 pub(crate) struct Target {
@@ -54,6 +56,26 @@ pub(crate) const TARGETS: &[Target] = &[
         "Restore at 2 GiB, times faster than Firecracker",
         Ratio("Firecracker: load and resume, 2 GiB", "restore in process, 2 GiB"),
         AtLeast(12.0),
+    ),
+    everywhere(
+        "Restore's p99 at 256 MiB, times its p50",
+        Tail("restore in process, 256 MiB"),
+        AtMost(3.0),
+    ),
+    everywhere(
+        "Restore's p99 at 256 MiB, times Firecracker's p50",
+        TailRatio("restore in process, 256 MiB", "Firecracker: load and resume, 256 MiB"),
+        AtMost(1.0),
+    ),
+    everywhere(
+        "Restore's p99 at 2 GiB, times its p50",
+        Tail("restore in process, 2 GiB"),
+        AtMost(3.0),
+    ),
+    everywhere(
+        "Restore's p99 at 2 GiB, times Firecracker's p50",
+        TailRatio("restore in process, 2 GiB", "Firecracker: load and resume, 2 GiB"),
+        AtMost(1.0),
     ),
     everywhere(
         "Confined worker and restore, times faster than Firecracker",
@@ -139,6 +161,7 @@ impl Target {
             Median(name) => median(name),
             Ratio(first, second) => Some(median(first)? / median(second)?),
             Tail(name) => Some(samples.percentile(name, 99)? / median(name)?),
+            TailRatio(first, second) => Some(samples.percentile(first, 99)? / median(second)?),
         }
     }
 
