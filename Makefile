@@ -9,7 +9,7 @@ ifdef FIRECRACKER
 export ONCEVM_BENCH_FIRECRACKER := $(abspath $(FIRECRACKER))
 endif
 
-.PHONY: help run test lint soak humaneval workbench browser cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig package test-install
+.PHONY: help run test lint readme soak humaneval workbench browser cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig package test-install
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -35,6 +35,10 @@ package: ## Build a Debian package, with the guest kernel in it
 test-install: ## Check the package, cargo install --git and a git dependency, as a new user
 	@$(SETUP) run lint
 	@scripts/test-install
+
+readme: ## Run the README's commands as they are written
+	@$(SETUP) run test readme
+	@scripts/readme
 
 soak: ## Run 12,000 VMs on the host and 400 in the rig, killing some
 	@$(SETUP) run rig

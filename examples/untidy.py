@@ -1,0 +1,2 @@
+# The README has Black format this file.
+print( 'tidy'  )
