@@ -8,6 +8,7 @@
 //! before it, is.
 
 mod baseline;
+mod freezer;
 mod job_files;
 mod link;
 mod process;

@@ -15,7 +15,7 @@ use crate::link::Link;
 use crate::process::{self, Process};
 use crate::session::{Processes, Session};
 use crate::sys::{self, Attempt, Epoll};
-use crate::{system, warmth};
+use crate::{freezer, system, warmth};
 
 const HOST: u64 = 1;
 const CHILD: u64 = 1 << 1;
@@ -41,6 +41,8 @@ pub(crate) struct Server<'a> {
     unwritten: Vec<u8>,
     output_left: [u64; 2],
     collect: Option<(JobFile, u64)>,
+    /// Whether the processes wait for a clone's seed.
+    is_frozen: bool,
 }
 
 impl<'a> Server<'a> {
@@ -59,6 +61,7 @@ impl<'a> Server<'a> {
             unwritten: Vec::new(),
             output_left: [u64::MAX; 2],
             collect: None,
+            is_frozen: false,
         };
         sys::run_in_batches()?;
         settings.cached.iter().try_for_each(|path| warmth::cache(path.as_ref()))?;
@@ -82,8 +85,17 @@ impl<'a> Server<'a> {
     fn settle(&mut self) -> io::Result<()> {
         self.files.hold_place()?;
         self.baseline.rebase()?;
+        // A runner sleeps until its job comes, but what `machine.start` left may wake at any time.
+        if self.settings.start.is_some() {
+            freezer::freeze()?;
+            self.is_frozen = true;
+        }
         warmth::hurry_kernel_workers()?;
         self.kernel_log.seek(SeekFrom::End(0)).map(drop)
+    }
+
+    fn thaw(&mut self) -> io::Result<()> {
+        if std::mem::take(&mut self.is_frozen) { freezer::thaw() } else { Ok(()) }
     }
 
     fn warm_up(&mut self, runner: &Program) -> io::Result<()> {
@@ -183,7 +195,8 @@ impl<'a> Server<'a> {
     fn handle(&mut self, message: ToGuest) -> io::Result<()> {
         match message {
             ToGuest::Seed(entropy) => {
-                sys::reseed(&self.random, entropy).to("reseed the kernel's generator")
+                sys::reseed(&self.random, entropy).to("reseed the kernel's generator")?;
+                self.thaw()
             }
             ToGuest::Prepare { rehearse } => self.prepare_to_wait(rehearse),
             ToGuest::Append(file, bytes) => self.files.append(file, bytes),
@@ -195,6 +208,7 @@ impl<'a> Server<'a> {
                 Ok(())
             }
             ToGuest::WarmUp(runner) => {
+                self.thaw()?;
                 self.files.finish()?;
                 self.warm_up(&runner).to("warm the runner up")?;
                 self.settle()?;

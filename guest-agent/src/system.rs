@@ -8,6 +8,7 @@ use std::path::Path;
 use libc::{MS_BIND, MS_MOVE, MS_NOATIME, MS_NODEV, MS_NOSUID, MS_RDONLY};
 use oncevm_protocol::{Settings, paths};
 
+use crate::freezer;
 use crate::sys::{self, Attempt, mount};
 
 /// The root's two layers, relative to our working directory, which is outside it.
@@ -35,6 +36,7 @@ const SYSCTLS: [(&str, &str); 8] = [
 
 pub(crate) fn set_up(settings: &Settings) -> io::Result<()> {
     reset_time()?;
+    freezer::set_up().to("set up the freezer")?;
     enter_root(settings)?;
     for (name, value) in SYSCTLS {
         match fs::write(format!("/proc/sys/{name}"), value) {

@@ -26,8 +26,6 @@ pub enum Request<'a> {
     Check,
     /// Ends a series of `Put`s, and fails as `Check` does.
     Commit,
-    /// Moves what is at the first path to the second.
-    Rename(#[serde(borrow)] [&'a str; 2]),
     /// Removes a file, a link, or a folder with all that it holds.
     Remove(#[serde(with = "serde_bytes")] &'a [u8]),
     /// Makes the files as they are now the baseline of a diff.
@@ -56,13 +54,15 @@ pub enum Request<'a> {
     Forget(u32),
     /// The answer comes when every process of the user's is gone.
     KillAll,
-    /// After its answer nothing is sent until `Thaw`, so a snapshot splits no frame.
+    /// After its answer no process runs and nothing is sent until `Thaw`, so a snapshot splits no
+    /// frame, and a copy draws no random number before its seed has come.
     Freeze,
     /// Sets the time, in nanoseconds since 1970.
     Thaw {
         /// The time.
         now: u64,
-        /// If so, the requests that wait were the original's, and are dropped.
+        /// If so, the requests that wait were the original's, and are dropped, and every thread
+        /// gets `SIGURG`, at which a runner renews its generators.
         is_copy: bool,
     },
     /// Listens on this port of the guest's loopback.

@@ -73,3 +73,19 @@ fn a_fork_in_the_middle_of_a_job_disturbs_neither() {
         assert_eq!(running.join().unwrap().stdout, "done\n");
     });
 }
+
+#[test]
+#[ignore = "saves a VM"]
+fn a_copys_processes_hear_of_the_copy_after_the_kernel_is_reseeded() {
+    let script = "trap 'read -r id < /proc/sys/kernel/random/uuid; echo $id' URG; echo ready
+                  until [ -e stop ]; do :; done; echo stopped";
+    let original = sandbox("bash");
+    let busy = original.spawn(Job::exec(["sh", "-c", script])).unwrap();
+    hear(&busy, "ready\n");
+    let checkpoint = original.checkpoint().unwrap();
+    let copies = [(); 2].map(|()| checkpoint.start().unwrap());
+    let drawn = copies.map(|copy| hear(&copy.process(busy.id()).unwrap(), "\n"));
+    assert_ne!(drawn[0], drawn[1]);
+    original.write_file("stop", &b""[..]).unwrap();
+    assert_eq!(hear(&busy, "\n"), "stopped\n");
+}

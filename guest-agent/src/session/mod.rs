@@ -8,7 +8,7 @@ mod tracked;
 mod writer;
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
@@ -21,8 +21,8 @@ use self::sockets::Sockets;
 use self::writer::Writer;
 use crate::baseline::Baseline;
 use crate::link::Link;
-use crate::sys;
 use crate::sys::files::access_as;
+use crate::{freezer, sys};
 
 const ROOT: [u32; 2] = [0, 0];
 
@@ -102,7 +102,6 @@ impl<'a> Session<'a> {
             Request::Put(entry) => self.writer.put(&entry),
             Request::PutData(bytes) => self.writer.append(bytes),
             Request::Check => self.writer.check()?,
-            Request::Rename([from, to]) => fs::rename(from, to)?,
             Request::Remove(path) => writer::remove(path)?,
             Request::Commit => std::mem::take(&mut self.writer).commit()?,
             Request::Rebase => as_root(self.user, || self.baseline.rebase())?,
@@ -122,8 +121,7 @@ impl<'a> Session<'a> {
             Request::Forget(number) => self.processes.forget(number, self.link)?,
             Request::KillAll => self.processes.kill_all()?,
             Request::Freeze => {
-                // In a copy, the seed must be taken before any program runs on.
-                sys::run_first(0)?;
+                as_root(self.user, freezer::freeze)?;
                 self.is_frozen = true;
             }
             Request::Thaw { now, is_copy } => {
@@ -132,9 +130,10 @@ impl<'a> Session<'a> {
                     (self.writer, self.readers) = Default::default();
                     self.processes.drop_requests();
                     self.sockets.drop_connections();
+                    as_root(self.user, freezer::announce_copy)?;
                 }
                 self.is_frozen = false;
-                sys::run_in_batches()?;
+                as_root(self.user, freezer::thaw)?;
             }
             Request::Listen(port) => self.sockets.listen(port)?,
             Request::Accept(number) => {

@@ -78,6 +78,11 @@ pub(crate) fn signal(pid: pid_t, signal: c_int) {
     unsafe { libc::kill(pid, signal) };
 }
 
+pub(crate) fn signal_thread(thread: pid_t, signal: c_int) {
+    // SAFETY: no pointer is passed.
+    unsafe { libc::syscall(libc::SYS_tkill, thread, signal) };
+}
+
 /// Whether we have a child that has not been reaped. Every orphan is one.
 pub(crate) fn has_children() -> bool {
     let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
