@@ -85,7 +85,11 @@ fn kvm() -> Check {
 
 /// One line for each layer, from a real worker.
 fn confinement() -> Vec<Check> {
-    let layers = match Executor::builder().start().and_then(|executor| executor.confinement()) {
+    let layers = match Executor::builder()
+        .on_warning(|_| {})
+        .start()
+        .and_then(|executor| executor.confinement())
+    {
         Ok(layers) => layers,
         Err(error) => {
             return vec![Check::new("confinement", Level::Problem, error).fix(CONFINEMENT_HELP)];

@@ -134,7 +134,7 @@ fn build(store: &Store, arguments: &Build) -> Result<(), Failure> {
         recipes.push(recipe(store, name)?);
     }
     // First, so that an unusable KVM is reported before minutes of building.
-    let start = || Executor::builder().progress(Bars::default()).start();
+    let start = || Executor::builder().progress(Bars::default()).on_warning(|_| {}).start();
     let executor = (!arguments.no_snapshot).then(start).transpose()?;
 
     let bars = Bars::default();

@@ -11,6 +11,7 @@ mod run;
 mod serve;
 mod shell;
 mod surface;
+mod warnings;
 mod workbench;
 
 use std::fs::File;

@@ -1,17 +1,21 @@
 //! Progress on standard error: bars on a terminal, and plain lines anywhere else.
 
+use std::collections::HashMap;
 use std::io::{self, IsTerminal};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use oncevm_executor::Progress;
 
 const BAR: &str = "{spinner} {msg} [{bar:30}] {percent}% {elapsed}";
 const SPINNER: &str = "{spinner} {msg} {elapsed}";
+const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-pub(crate) struct Bars(Mutex<Option<ProgressBar>>);
+pub(crate) struct Bars(Mutex<Option<ProgressBar>>, Lines);
 
 impl Bars {
     fn replace(&self, next: Option<ProgressBar>) {
@@ -33,7 +37,7 @@ impl Progress for Bars {
         if io::stderr().is_terminal() {
             bar.enable_steady_tick(Duration::from_millis(200));
         } else {
-            crate::tell(format_args!("{label}..."));
+            self.1.step(label, total);
         }
         self.replace(Some(bar));
     }
@@ -52,19 +56,34 @@ impl Progress for Bars {
     }
 
     fn finish(&self) {
+        self.1.finish();
         self.replace(None);
     }
 }
 
-/// One line for each step, since a service may build several things at once.
-pub(crate) struct Lines;
+/// A line as each step begins, and more while it lasts. Several threads may each have a step.
+#[derive(Default)]
+pub(crate) struct Lines(Mutex<HashMap<ThreadId, Sender<()>>>);
 
 impl Progress for Lines {
     fn step(&self, label: &str, _total: Option<u64>) {
         crate::tell(format_args!("{label}..."));
+        let (label, started, (sender, ended)) = (label.to_owned(), Instant::now(), mpsc::channel());
+        // Without a thread, only the reminders are lost.
+        let _ = thread::Builder::new().name("oncevm-progress".into()).spawn(move || {
+            while ended.recv_timeout(REMINDER_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                crate::tell(format_args!("{label}: {} s so far", started.elapsed().as_secs()));
+            }
+        });
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .insert(thread::current().id(), sender);
     }
 
     fn advance(&self, _done: u64) {}
 
-    fn finish(&self) {}
+    fn finish(&self) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).remove(&thread::current().id());
+    }
 }

@@ -11,7 +11,7 @@ use oncevm_executor::{
 };
 
 use crate::progress::Bars;
-use crate::{Failure, read_file, tell};
+use crate::{Failure, read_file, tell, warnings};
 
 const MAX_REQUIREMENTS_BYTES: u64 = 16 << 20;
 
@@ -55,7 +55,8 @@ impl Flags {
         if self.dir.is_some() {
             make_room_for_a_project(&mut ceilings);
         }
-        Executor::builder().progress(Bars::default()).allow_packages(true).ceilings(ceilings)
+        let builder = Executor::builder().progress(Bars::default()).on_warning(warnings::show);
+        builder.allow_packages(true).ceilings(ceilings)
     }
 
     pub(crate) fn project(&self) -> Result<Option<Project>, Failure> {

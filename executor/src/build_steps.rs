@@ -98,7 +98,7 @@ fn run_command(session: &Arc<Session>, task: &Task, command: &[String]) -> Resul
         tail.extend(chunk.bytes);
         tail.drain(..tail.len().saturating_sub(KEPT_OUTPUT));
     }));
-    let end = SessionVenue::new(session, Scope::Sandbox, "".into()).run(step, &mut inbox)?;
+    let end = SessionVenue::new(session, Scope::Sandbox).run(step, &mut inbox)?;
     drop(inbox);
     let ending = match end {
         End::Exit(Exit { ending: Ending::Code(0), .. }) => return Ok(()),

@@ -1,15 +1,16 @@
 //! The settings of an executor.
 
 use std::collections::HashMap;
+use std::io::Write;
 use std::num::NonZero;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 use std::{env, fmt, fs, io, thread};
 
 use oncevm_grants::Broker;
 use oncevm_image::{Progress, Silent, Store};
-use oncevm_vmm::Host;
+use oncevm_vmm::{Backend, Host};
 
 use crate::admission::{Admission, Bounds};
 use crate::builds::Builds;
@@ -22,11 +23,18 @@ use crate::sandbox::Seats;
 use crate::volumes::Volumes;
 use crate::{Ceilings, Error, Executor, Grant, Network, Quota, Use};
 
+/// The warning that the first executor of a process gives on such a host.
+pub const SOFTWARE_KVM_WARNING: &str =
+    "this host has software KVM, which is not hardware isolation; run no hostile code on it";
+
+pub(crate) type WarningHook = Arc<dyn Fn(&str) + Send + Sync>;
+
 /// Settings for an [`Executor`].
 #[must_use]
 pub struct Builder {
     store: Option<PathBuf>,
     progress: Arc<dyn Progress>,
+    warn: WarningHook,
     ceilings: Ceilings,
     warm: Vec<(String, usize)>,
     warm_on_use: usize,
@@ -50,6 +58,7 @@ impl Builder {
         Self {
             store: None,
             progress: Arc::new(Silent),
+            warn: Arc::new(|text| _ = writeln!(io::stderr(), "oncevm: warning: {text}")),
             ceilings: Ceilings::default(),
             warm: Vec::new(),
             warm_on_use: 0,
@@ -81,6 +90,12 @@ impl Builder {
     /// Hears of builds: a missing kernel, image or snapshot is made when it is first needed.
     pub fn progress(self, progress: impl Progress + 'static) -> Self {
         Self { progress: Arc::new(progress), ..self }
+    }
+
+    /// Hears what an operator should know and no call returns, such as that this host's KVM is not
+    /// hardware isolation. By default each warning is a line on standard error.
+    pub fn on_warning(self, hook: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self { warn: Arc::new(hook), ..self }
     }
 
     /// The most that a job may ask for.
@@ -222,6 +237,10 @@ impl Builder {
         }
         self.check_grants()?;
         let host = Host::open()?;
+        if host.backend() == Backend::Software {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| (self.warn)(SOFTWARE_KVM_WARNING));
+        }
         let store = Store::open(self.store.map_or_else(Store::default_path, Ok)?)?;
         // A killed executor may have left whole snapshots. A read-only store still serves.
         let _ = store.sweep();

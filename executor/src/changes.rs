@@ -128,8 +128,8 @@ impl Changes {
         Ok(Self { list, is_truncated: is_truncated || !entries.is_whole(), lacks_only_content })
     }
 
-    pub(crate) fn without(mut self, paths: &[PathBuf]) -> Self {
-        self.list.retain(|change| !paths.contains(&change.path));
+    pub(crate) fn without(mut self, path: Option<PathBuf>) -> Self {
+        self.list.retain(|change| Some(&change.path) != path.as_ref());
         self
     }
 }

@@ -1,5 +1,6 @@
 //! A job in its VM: compiled if its language needs that, and then run.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use oncevm_protocol::{Ending, Exit, JobFile};
@@ -9,18 +10,19 @@ use crate::conversation::{End, Inbox};
 use crate::error::Attempt;
 use crate::executor::Shared;
 use crate::job::Limits;
+use crate::job::source::{Source, SourceKind};
 use crate::output::Capture;
 use crate::plan::Plan;
 use crate::pool::{Instance, Pool};
 use crate::programs::{self, MAX_PROGRAM_BYTES};
 use crate::run::milliseconds;
+use crate::session::Session;
 use crate::venue::{Role, Step, Venue};
 use crate::watch::Guest;
 use crate::{Admitted, Attach, Error, Job, Mode, Run, Stream, outcome};
 
 const MAX_DIAGNOSTICS_BYTES: u64 = 64 << 10;
-const SLOW_HOST: &str = "Compiling on software KVM, where that takes many minutes and may need a \
-                         larger compile_ms";
+const SLOW_HOST: &str = "Compiling on software KVM, where that takes minutes";
 
 pub(crate) struct Execution<'a> {
     pub(crate) shared: &'a Shared,
@@ -58,7 +60,7 @@ impl Execution<'_> {
         hook(&admitted).to("record the start of the run")
     }
 
-    /// Returns whether the program was started.
+    /// The source must be in place. Returns whether the program was started.
     pub(crate) fn carry_out(
         &self,
         venue: &mut dyn Venue,
@@ -66,12 +68,23 @@ impl Execution<'_> {
         mut attach: Attach,
         run: &mut Run,
     ) -> Result<bool, Error> {
-        let cpu_before = self.instance.cpu_time();
-        self.job.main_source().inspect(|code| venue.store(JobFile::Main, code));
-        let has_run = self.provide_program(venue, &plan, &mut attach, run)?
-            && self.run_program(venue, plan, attach, run)?;
-        run.usage.cpu_ms = milliseconds(self.instance.cpu_time().saturating_sub(cpu_before));
-        Ok(has_run)
+        Ok(self.provide_program(venue, &plan, &mut attach, run)?
+            && self.run_program(venue, plan, attach, run)?)
+    }
+
+    /// Saves the source in a session, if it has a name of its own.
+    pub(crate) fn send_separate_source(
+        &self,
+        plan: &Plan,
+        session: &Arc<Session>,
+    ) -> Result<(), Error> {
+        let (Some(source @ Source { kind: SourceKind::Separate, .. }), Some(code)) =
+            (&plan.source, self.job.main_source())
+        else {
+            return Ok(());
+        };
+        let mut writer = session.writer();
+        writer.file(&source.path(), None, code).and_then(|()| writer.commit())
     }
 
     /// Returns whether there is anything to run. If not, `run` says why.
@@ -85,8 +98,9 @@ impl Execution<'_> {
         let Some(compiler) = plan.compiler() else { return Ok(true) };
         // A compiler sees nothing that is not in the key: inputs and environment come later.
         let volume = self.pool.volume.as_ref().map_or("", |volume| volume.digest());
+        let name = plan.source.as_ref().map(Source::name).unwrap_or_default();
         let key = (self.sandbox.is_none() && self.job.files.is_empty())
-            .then(|| programs::key(self.job, &format!("{}{volume}", run.image)));
+            .then(|| programs::key(self.job, &format!("{}{volume}{name}", run.image)));
         if let Some(program) = key.and_then(|key| self.shared.programs.get(&key)) {
             venue.store(JobFile::Program, &program);
             return Ok(true);
@@ -135,7 +149,7 @@ impl Execution<'_> {
         run: &mut Run,
     ) -> Result<bool, Error> {
         let Self { instance, job, limits, .. } = self;
-        let started = Instant::now();
+        let (started, cpu_before) = (Instant::now(), instance.cpu_time());
         let is_cell = job.effective_mode() == Mode::Cell;
         let given =
             if is_cell { job.code.as_deref() } else { job.inputs_text().map(str::as_bytes) };
@@ -155,6 +169,7 @@ impl Execution<'_> {
         };
         let end = venue.run(step, &mut inbox)?;
         run.usage.run_ms = milliseconds(started.elapsed());
+        run.usage.cpu_ms = milliseconds(instance.cpu_time().saturating_sub(cpu_before));
         let has_run = !matches!(end, End::Unprepared(..));
         outcome::judge(run, end, inbox, instance);
         Ok(has_run)

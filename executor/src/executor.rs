@@ -110,7 +110,7 @@ impl Executor {
     /// ```
     pub fn run_attached(&self, mut job: Job, attach: Attach<'_>) -> Result<Run, Error> {
         let ceilings = self.0.ceilings_of(&job.tenant);
-        let limits = ceilings.admit(&job, !attach.discards_output)?;
+        let limits = ceilings.admit(&job, !attach.discards_output, self.0.host.backend())?;
         let base = self.base_pool(&job)?;
         let recipe = base.image.recipe();
         self.0.admit_grants(&mut job, recipe)?;

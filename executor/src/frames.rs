@@ -5,6 +5,7 @@ use std::time::SystemTime;
 
 use oncevm_image::Recipe;
 use oncevm_protocol::{JobFile, MAX_CHUNK, ToGuest};
+use oncevm_vmm::Backend;
 
 use crate::plan::{Plan, runner_of};
 use crate::random::entropy;
@@ -36,7 +37,8 @@ pub fn pool_frames(recipe: &Recipe, may_rehearse: bool) -> Result<Vec<u8>, Error
 
 /// What a clone from a pool is sent to run `job` without standard input.
 pub fn job_frames(job: &Job, recipe: &Recipe) -> Result<Vec<u8>, Error> {
-    let (mut frames, limits) = (Vec::new(), Ceilings::default().admit(job, true)?);
+    let (mut frames, limits) =
+        (Vec::new(), Ceilings::default().admit(job, true, Backend::Hardware)?);
     file_frames(JobFile::Main, job.code.as_deref().unwrap_or_default(), &mut frames);
     job.inputs_text().inspect(|text| file_frames(JobFile::Inputs, text.as_bytes(), &mut frames));
     let expected = job.inputs_text().map(|_| (JobFile::Result, limits.result_bytes));

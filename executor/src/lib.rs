@@ -75,6 +75,7 @@ pub use sandbox::{Checkpoint, FileInfo, Port, Process, ProcessOutput, Sandbox, S
 pub mod unstable {
     pub use oncevm_grants::Broker;
 
+    pub use crate::builder::SOFTWARE_KVM_WARNING;
     pub use crate::displays::DisplayJson;
     pub use crate::frames::{job_frames, pool_frames};
     pub use crate::golden::Blueprint;

@@ -35,7 +35,8 @@ pub(crate) fn judge_compiler(run: &mut Run, end: End, inbox: Inbox, instance: &I
             (Status::CompileError, Some(error))
         }
         End::Stopped(Verdict::WallTime(limit)) => {
-            let message = format!("compiling passed its time limit of {} ms", limit.as_millis());
+            let message =
+                format!("compiling passed its time limit of {} ms (compile_ms)", limit.as_millis());
             ours(Status::Timeout, "CompileTimeLimit", message)
         }
         End::TooLarge => {
@@ -105,11 +106,13 @@ pub(crate) fn judge(run: &mut Run, end: End, inbox: Inbox, instance: &Instance) 
 fn stopped(verdict: Verdict) -> Outcome {
     match verdict {
         Verdict::WallTime(limit) => {
-            let message = format!("the run passed its time limit of {} ms", limit.as_millis());
+            let message =
+                format!("the run passed its time limit of {} ms (wall_ms)", limit.as_millis());
             ours(Status::Timeout, "WallTimeLimit", message)
         }
         Verdict::CpuTime(limit) => {
-            let message = format!("the run passed its CPU limit of {} ms", limit.as_millis());
+            let message =
+                format!("the run passed its CPU limit of {} ms (cpu_ms)", limit.as_millis());
             ours(Status::Timeout, "CpuTimeLimit", message)
         }
         Verdict::Cancelled => (Status::Cancelled, None),

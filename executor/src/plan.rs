@@ -1,13 +1,13 @@
 //! Turns a job and its image's recipe into what the agent is told. No language is known here.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
 
 use oncevm_image::{Language, Machine, Recipe, Runner, Volume};
 use oncevm_protocol::session::Dialogue;
 use oncevm_protocol::{Program, Settings, paths};
 
 use crate::Error;
+use crate::job::source::{Source, SourceKind, main_name};
 use crate::job::{Job, Limits, Mode};
 use crate::random::{entropy, hex};
 use crate::venue::Step;
@@ -20,7 +20,7 @@ pub(crate) fn settings(recipe: &Recipe, volume: Option<&Volume>) -> Settings {
     Settings {
         writable_mib: recipe.machine.writable_mib,
         processes: recipe.machine.processes,
-        main_file: main_file(recipe),
+        main_file: main_name(recipe),
         runner_files: files.map(|(name, source)| (name.into(), source.into())).collect(),
         start: recipe
             .machine
@@ -43,15 +43,6 @@ pub(crate) fn warm_runner(recipe: &Recipe, volume: Option<&Volume>) -> Option<Pr
 
 pub(crate) fn runner_of(recipe: &Recipe) -> Option<&Runner> {
     recipe.language.as_ref()?.runner.as_ref()
-}
-
-fn main_file(recipe: &Recipe) -> Option<String> {
-    recipe.language.as_ref().map(|language| format!("main.{}", language.extensions[0]))
-}
-
-/// Where a job's source is saved.
-pub(crate) fn main_path(recipe: &Recipe) -> Option<PathBuf> {
-    main_file(recipe).map(|name| Path::new(paths::WORKSPACE).join(name))
 }
 
 pub(crate) fn environment(recipe: &Recipe, volume: Option<&Volume>) -> Environment {
@@ -122,17 +113,24 @@ pub(crate) struct Plan {
     program: Option<Program>,
     description: Option<String>,
     pub(crate) dialogue: Option<Dialogue>,
+    pub(crate) source: Option<Source>,
 }
 
 impl Plan {
-    /// `is_warm` says whether the VM's runner is known to wait. A sandbox's may, for a cell.
+    /// `is_warm` is false in a sandbox, where only a cell may find its runner waiting.
     pub(crate) fn new(
         job: &Job,
         recipe: &Recipe,
         volume: Option<&Volume>,
         is_warm: bool,
     ) -> Result<Self, Error> {
-        main_path(recipe).map_or(Ok(()), |path| job.check_source_is_free(&path))?;
+        let source = Source::of(job, recipe, !is_warm);
+        let separate = source.as_ref().filter(|source| source.kind == SourceKind::Separate);
+        separate.map_or(Ok(()), |source| source.check_is_named(job, recipe))?;
+        let with_source = |command: &[String]| match separate {
+            Some(source) => source.substitute(command),
+            None => command.to_vec(),
+        };
         let mode = job.effective_mode();
         let dialogue = dialogue(mode, recipe)?;
         let usual = environment(recipe, volume);
@@ -145,19 +143,23 @@ impl Plan {
         let compiler = compile.filter(|_| mode != Mode::Command).map(|command| {
             let mut env = with_entrypoint(usual.clone());
             env.insert("ONCEVM_PROGRAM".into(), paths::PROGRAM.into());
-            program(command, &[], env)
+            program(&with_source(command), &[], env)
         });
         let (program, description) = match (&recipe.language, mode) {
             (None, _) if job.code.is_some() => {
                 let problem = format!("image {} has no language, so it runs no code", recipe.name);
                 return Err(Error::invalid("code", problem));
             }
-            (None, _) | (_, Mode::Command) => (Some(program(&[], &job.args, env)), None),
+            (None, _) | (_, Mode::Command) => {
+                (Some(program(&with_source(&job.args), &[], env)), None)
+            }
             (Some(Language { runner: None, command, .. }), _) => {
-                (Some(program(command, &job.args, with_entrypoint(env))), None)
+                (Some(program(&with_source(command), &job.args, with_entrypoint(env))), None)
             }
             (Some(Language { runner: Some(runner), .. }), _) => {
-                let cold = !is_warm || needs_cold_start(runner, job, &usual);
+                let cold = !is_warm
+                    || needs_cold_start(runner, job, &usual)
+                    || (separate.is_some() && !runner.takes_source);
                 let mut description = serde_json::json!({
                     "seed": hex(&entropy()?),
                     "args": job.args,
@@ -168,14 +170,20 @@ impl Plan {
                 if let Some(dialogue) = dialogue {
                     description["dialogue"] = serde_json::json!(dialogue);
                 }
+                if let Some(source) = separate {
+                    description["source"] = source.name().into();
+                }
+                if !is_warm {
+                    description["in_sandbox"] = true.into();
+                }
                 let command = runner.cells.as_ref().filter(|_| mode == Mode::Cell);
-                let command = command.unwrap_or(&runner.command);
+                let command = with_source(command.unwrap_or(&runner.command));
                 let program =
-                    cold.then(|| program(command, &job.args, runner_env(runner, env, "cold")));
+                    cold.then(|| program(&command, &job.args, runner_env(runner, env, "cold")));
                 (program, Some(format!("{description}\n")))
             }
         };
-        Ok(Self { compiler, program, description, dialogue })
+        Ok(Self { compiler, program, description, dialogue, source })
     }
 
     /// What has to make the program first, if anything.

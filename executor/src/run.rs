@@ -80,10 +80,16 @@ pub struct Usage {
     pub compile_ms: f64,
     /// From sending the job to its end.
     pub run_ms: f64,
-    /// Host CPU time that the VM used for the job.
+    /// Host CPU time that the VM used while the program ran. Compiling is not in it.
     pub cpu_ms: f64,
-    /// The largest resident set of the program, or of a child that it waited for. Zero if unknown.
+    /// The largest resident set of the program, or of a child that it waited for. If that is not
+    /// known, as after a timeout, it is absent in JSON and zero in Rust.
+    #[serde(default, skip_serializing_if = "is_zero")]
     pub peak_memory_bytes: u64,
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
 }
 
 /// The outcome of a job. It serializes to the response in `docs/running.md`.

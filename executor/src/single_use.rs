@@ -1,16 +1,16 @@
 //! A job that has a VM to itself.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use oncevm_protocol::ToGuest;
 use oncevm_protocol::session::Request;
+use oncevm_protocol::{JobFile, ToGuest};
 
 use crate::execution::Execution;
 use crate::frames;
 use crate::grants::{self, Access};
-use crate::plan::{self, Plan};
+use crate::job::source::{SourceKind, separate_path};
+use crate::plan::Plan;
 use crate::pool::Instance;
 use crate::session::{Scope, Session, SessionVenue};
 use crate::venue::PlainVenue;
@@ -28,6 +28,11 @@ pub(crate) fn carry_out(
     execution.announce(&mut attach, run)?;
     let (job, recipe) = (execution.job, execution.pool.image.recipe());
     let mut frames = instance.seed_frame()?;
+    let is_main = plan.source.as_ref().is_some_and(|source| source.kind != SourceKind::Separate);
+    if let Some(code) = job.main_source().filter(|_| is_main) {
+        // Also if it is among the job's files: a warm runner has this file open already.
+        frames::file_frames(JobFile::Main, code, &mut frames);
+    }
     if job.files.is_empty() && !job.diff && job.grants.is_empty() && plan.dialogue.is_none() {
         if job.code.is_none() && recipe.language.is_some() {
             frames::push(&mut frames, &ToGuest::NoSource);
@@ -40,13 +45,10 @@ pub(crate) fn carry_out(
         execution.shared.access(&job.tenant, &job.grants, |it| it.run = Some(run.id.clone()));
     let gateway = access.as_ref().map(Access::gateway);
     let session = Session::start(instance.clone(), 0, access)?;
-    frames::open_session(job.code.is_some(), job.main_source().is_some(), &mut frames);
+    frames::open_session(job.code.is_some(), is_main, &mut frames);
     gateway.iter().for_each(|_| Access::listen(&mut frames));
-    let main_file = plan::main_path(recipe);
-    // The source shows in a diff only if it is one of the job's files too.
-    let hidden: Option<PathBuf> = main_file.clone().filter(|path| job.shadows(path));
     let scope = Scope::Job { wants_diff: job.diff };
-    let mut venue = SessionVenue::new(&session, scope, main_file.unwrap_or_default());
+    let mut venue = SessionVenue::new(&session, scope);
     let patience = Duration::from_millis(ceilings.time_ms).max(Duration::from_secs(60));
     venue.allow(patience, "the guest did not take the job's files in time");
     let cancel = attach.cancel.clone();
@@ -54,7 +56,8 @@ pub(crate) fn carry_out(
         venue.prepare(|session| {
             session.send_frames(&frames)?;
             gateway.map(|gateway| grants::serve(session, gateway)).transpose()?;
-            job.send_files(session, hidden.as_deref())
+            job.send_files(session)?;
+            execution.send_separate_source(&plan, session)
         });
         let has_run = execution.carry_out(&mut venue, plan, attach, run)?;
         let changes = || match has_run {
@@ -64,7 +67,7 @@ pub(crate) fn carry_out(
             false => Ok(Changes::default()),
         };
         run.changes =
-            job.diff.then(|| changes().unwrap_or(Changes::UNKNOWN).without(hidden.as_slice()));
+            job.diff.then(|| changes().unwrap_or(Changes::UNKNOWN).without(separate_path(recipe)));
         Ok::<_, Error>(())
     };
     // Cancelling ends the VM at once, also while files go in or out.

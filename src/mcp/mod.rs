@@ -54,7 +54,7 @@ pub(crate) fn execute(arguments: Arguments) -> Result<(), Failure> {
         workbench::make_room_for_a_project(&mut ceilings);
     }
     let builder = Executor::builder()
-        .progress(Lines)
+        .progress(Lines::default())
         .ceilings(ceilings)
         .allow_packages(arguments.allow_packages)
         // A client gives up on a call long before a build is done.

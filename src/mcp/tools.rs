@@ -73,7 +73,7 @@ struct RunCode {
     sandbox: Option<String>,
     /// Third-party packages for a fresh VM, such as "scipy" or "lodash@4".
     packages: Option<Vec<String>>,
-    /// By default 30, and at most 600.
+    /// At most 600. By default 30, or 600 on a host with software KVM.
     timeout_seconds: Option<u32>,
 }
 
@@ -150,7 +150,7 @@ struct RunCommand {
     sandbox: String,
     /// A command line for sh. What it starts with & goes on afterwards.
     command: String,
-    /// By default 30, and at most 600.
+    /// At most 600. By default 30, or 600 on a host with software KVM.
     timeout_seconds: Option<u32>,
 }
 

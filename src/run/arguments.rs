@@ -68,7 +68,7 @@ pub(crate) struct Arguments {
     /// Attach a label
     #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
     label: Vec<(String, String)>,
-    /// Stop the run after this time, such as 2, 1.5s, 500ms or 10m [default: 30s]
+    /// Stop the run after this time, such as 2, 1.5s, 500ms or 10m [default: 30s; 10m on software KVM]
     #[arg(short, long, value_name = "TIME", value_parser = duration)]
     timeout: Option<Duration>,
     /// The same, in milliseconds
@@ -77,7 +77,7 @@ pub(crate) struct Arguments {
     /// Stop the run after this much CPU time
     #[arg(long, value_name = "MS")]
     cpu_ms: Option<u64>,
-    /// Stop a compiler after this time [default: 120000]
+    /// Stop a compiler after this time [default: 120000; 600000 on software KVM]
     #[arg(long, value_name = "MS")]
     compile_ms: Option<u64>,
     /// Drop what each output has beyond this [default: 1 MiB in a response, else no limit]

@@ -111,7 +111,14 @@ fn conclude(run: &Run) -> u8 {
         || (run.status == Status::CompileError
             && run.error.as_ref().is_some_and(|error| !error.traceback.is_empty()));
     if let Some(error) = run.error.as_ref().filter(|_| !explained) {
-        tell(&error.message);
+        let advice = match &*error.kind {
+            "WallTimeLimit" => "; allow more with --timeout",
+            "CpuTimeLimit" => "; allow more with --cpu-ms",
+            "CompileTimeLimit" => "; allow more with --compile-ms",
+            _ => "",
+        };
+        let advice = if run.status == Status::Timeout { advice } else { "" };
+        tell(format_args!("{}{advice}", error.message));
     }
     match (run.status, run.exit_code, run.signal) {
         (Status::Ok, ..) => 0,

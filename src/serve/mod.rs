@@ -17,7 +17,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use oncevm_executor::{Builder, Executor};
-use oncevm_vmm::{Backend, Host};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -100,9 +99,6 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<(), Failure> {
     if !is_loopback && tls.is_none() {
         tell("warning: without [tls], tokens and code cross the network in the clear");
     }
-    if Host::open()?.backend() == Backend::Software {
-        tell("warning: this host has software KVM, which is not hardware isolation");
-    }
     // Each connection and each VM takes descriptors.
     let most = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
@@ -115,7 +111,7 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<(), Failure> {
     let otlp = Otlp::from_environment()?.map(Arc::new);
     let audit = config.audit.as_ref().map(AuditLog::open).transpose()?.map(Arc::new);
     let builder = builder.on_use(uses::recorder(audit.clone(), otlp.clone()));
-    let executor = builder.progress(Lines).build_in_background().start()?;
+    let executor = builder.progress(Lines::default()).build_in_background().start()?;
     // Rather now than at every request.
     executor.confinement()?;
     config.check_pools(&executor)?;

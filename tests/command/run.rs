@@ -2,6 +2,8 @@ use std::io::{BufRead, BufReader, Read};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 
+use oncevm_vmm::{Backend, Host};
+
 use crate::support::*;
 
 #[test]
@@ -20,6 +22,19 @@ fn the_exit_code_says_how_the_program_ended() {
     let late = call(&["run", "python", "--timeout", "1s", "-c", "while True: pass"]);
     late.assert(124, "");
     assert!(late.stderr.contains("time limit of 1000 ms"), "{late:?}");
+    assert!(late.stderr.contains("--timeout"), "{late:?}");
+}
+
+#[test]
+fn a_new_store_is_warned_once_of_software_kvm() {
+    let is_software = Host::open().unwrap().backend() == Backend::Software;
+    let store = tempfile::tempdir().unwrap();
+    let warnings = [(); 2].map(|()| {
+        let mut command = oncevm(&["run", "no-such-language", "-c", ""]);
+        let finished = finish(command.env("ONCEVM_HOME", store.path()), "");
+        finished.stderr.matches("not hardware isolation").count()
+    });
+    assert_eq!(warnings, [usize::from(is_software), 0]);
 }
 
 #[test]

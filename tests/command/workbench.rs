@@ -47,7 +47,7 @@ fn a_projects_changes_come_back_as_a_patch_or_in_place() {
     assert_edited(&patched);
 
     let finished = within(&applied, &[&run[..], &["--apply", "--diff"]].concat(), "");
-    finished.assert(0, ".gitignore\nmain.sh\nmain.sh.txt\nold\n");
+    finished.assert(0, ".gitignore\n_oncevm_main.sh\nmain.sh\nmain.sh.txt\nold\n");
     assert!(finished.stderr.contains("deleted  /workspace/old"), "{finished:?}");
     assert_edited(&applied);
 }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use oncevm_vmm::Backend;
+
 use super::{Job, Mode};
 use crate::{Error, json};
 
@@ -9,6 +11,8 @@ use crate::{Error, json};
 const LONGEST_STRING: usize = (128 << 10) - 1;
 const MAX_STRINGS_BYTES: usize = 1 << 20;
 const MAX_LABELS_BYTES: usize = 16 << 10;
+/// Default time limits are this much longer where the guest's kernel is emulated.
+const SOFTWARE_KVM_FACTOR: u64 = 20;
 
 /// The most that a job may ask for. Change the fields of [`Ceilings::default`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,11 +66,17 @@ pub(crate) struct Limits {
 
 impl Ceilings {
     /// Output that is not kept costs no memory, so by default it has no cap.
-    pub(crate) fn admit(&self, job: &Job, keeps_output: bool) -> Result<Limits, Error> {
+    pub(crate) fn admit(
+        &self,
+        job: &Job,
+        keeps_output: bool,
+        backend: Backend,
+    ) -> Result<Limits, Error> {
         check_mode(job)?;
         self.check_contents(job)?;
         let time = |field, asked| check_time(field, asked, self.time_ms);
-        let default_time = |ms: u64| Duration::from_millis(ms.min(self.time_ms));
+        let factor = if backend == Backend::Software { SOFTWARE_KVM_FACTOR } else { 1 };
+        let default_time = |ms: u64| Duration::from_millis((ms * factor).min(self.time_ms));
         Ok(Limits {
             wall: time("limits.wall_ms", job.limits.wall_ms)?.unwrap_or(default_time(30_000)),
             cpu: time("limits.cpu_ms", job.limits.cpu_ms)?,
@@ -198,7 +208,8 @@ mod tests {
             (job().file("a", vec![0; (64 << 20) + 1]), "request"),
             (job().label("a", "b".repeat(20_000)), "labels"),
         ] {
-            let error = Ceilings::default().admit(&job, true).unwrap_err().to_string();
+            let error =
+                Ceilings::default().admit(&job, true, Backend::Hardware).unwrap_err().to_string();
             assert!(error.starts_with(&format!("{field}: ")), "{error}");
         }
     }
@@ -206,7 +217,16 @@ mod tests {
     #[test]
     fn a_low_ceiling_lowers_the_defaults() {
         let ceilings = Ceilings { time_ms: 5, output_bytes: 7, ..Ceilings::default() };
-        let limits = ceilings.admit(&Job::new("python", ""), true).unwrap();
+        let limits = ceilings.admit(&Job::new("python", ""), true, Backend::Software).unwrap();
         assert_eq!((limits.wall, limits.output_bytes), (Duration::from_millis(5), 7));
+    }
+
+    #[test]
+    fn only_default_times_are_longer_on_software_kvm() {
+        let wall = |job: &Job, backend| Ceilings::default().admit(job, true, backend).unwrap().wall;
+        let job = Job::new("python", "");
+        assert_eq!(wall(&job, Backend::Hardware).as_secs(), 30);
+        assert_eq!(wall(&job, Backend::Software).as_secs(), 600);
+        assert_eq!(wall(&job.wall_time(Duration::from_secs(2)), Backend::Software).as_secs(), 2);
     }
 }

@@ -1,8 +1,6 @@
 //! The files that a job brings.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,6 +9,7 @@ use serde::Deserialize;
 
 use super::Job;
 use super::request::decode_base64;
+use super::source::check_not_reserved;
 use crate::session::{Session, Upload};
 use crate::{Error, Project};
 
@@ -54,6 +53,9 @@ impl Job {
         let refuse = |path: &Path, problem: &str| {
             Err(Error::invalid("files", format!("{:.300} {problem}", format!("{path:?}"))))
         };
+        for (path, _) in &self.files {
+            check_not_reserved("files", &in_workspace(path))?;
+        }
         let mut seen = BTreeSet::new();
         for (path, _, mode) in self.given_files() {
             let is_plain = |part: Component| match part {
@@ -85,50 +87,24 @@ impl Job {
         }
     }
 
-    /// Refuses a file that the source would replace.
-    pub(crate) fn check_source_is_free(&self, main_file: &Path) -> Result<(), Error> {
-        let is_given = self.given_files().any(|(path, ..)| is_at(path, main_file));
-        if is_given && self.shadows(main_file) {
-            let problem = format!("{} is where the code is saved", main_file.display());
-            return Err(Error::invalid("files", problem));
-        }
-        Ok(())
+    /// What the job puts at this name in the workspace.
+    pub(super) fn file_at(&self, name: &str) -> Option<&Upload> {
+        let whole = in_workspace(name.as_ref());
+        self.files.iter().rfind(|(path, _)| in_workspace(path) == whole).map(|(_, upload)| upload)
     }
 
-    /// Whether the source is at `main_file` without being one of the job's files.
-    pub(crate) fn shadows(&self, main_file: &Path) -> bool {
-        let Some(code) = self.main_source() else { return false };
-        match self.files.iter().rfind(|(path, _)| is_at(path, main_file)) {
-            Some((_, Upload::Bytes(bytes, _))) => **bytes != *code,
-            Some((_, Upload::Host(path)))
-                if path.symlink_metadata().is_ok_and(|it| it.is_file()) =>
-            {
-                let mut bytes = Vec::new();
-                let read = |file: File| file.take(code.len() as u64 + 1).read_to_end(&mut bytes);
-                File::open(path).and_then(read).is_err() || bytes != *code
-            }
-            _ => true,
-        }
-    }
-
-    pub(crate) fn send_files(
-        &self,
-        session: &Arc<Session>,
-        except: Option<&Path>,
-    ) -> Result<(), Error> {
+    pub(crate) fn send_files(&self, session: &Arc<Session>) -> Result<(), Error> {
         if self.files.is_empty() {
             return Ok(());
         }
         let mut writer = session.writer();
-        let mut wanted =
-            self.files.iter().filter(|(path, _)| !except.is_some_and(|it| is_at(path, it)));
-        wanted.try_for_each(|(path, upload)| writer.upload(path, upload))?;
+        self.files.iter().try_for_each(|(path, upload)| writer.upload(path, upload))?;
         writer.commit()
     }
 }
 
-fn is_at(path: &Path, absolute: &Path) -> bool {
-    Path::new(paths::WORKSPACE).join(path) == absolute
+fn in_workspace(path: &Path) -> PathBuf {
+    Path::new(paths::WORKSPACE).join(path)
 }
 
 /// A file for the workspace.
@@ -179,9 +155,7 @@ mod tests {
 
     fn check(files: &str) -> Result<(), String> {
         let job = Job::from_json(format!(r#"{{"code": "a", "files": [{files}]}}"#).as_bytes());
-        let main_file = Path::new("/workspace/main.py");
-        job.and_then(|job| job.check_files().and_then(|()| job.check_source_is_free(main_file)))
-            .map_err(|error| error.to_string())
+        job.and_then(|job| job.check_files()).map_err(|error| error.to_string())
     }
 
     #[test]
@@ -189,7 +163,7 @@ mod tests {
         for files in [
             r#"{"path": "./a//b", "text": "", "mode": "0755"}, {"path": "a/c", "base64": "YQ"}"#,
             r#"{"path": "/workspace/a", "text": "", "mode": 493}, {"path": "a.b", "text": ""}"#,
-            r#"{"path": "main.py", "text": "a"}"#,
+            r#"{"path": "main.py", "text": "b"}"#,
         ] {
             assert_eq!(check(files), Ok(()));
         }
@@ -206,7 +180,7 @@ mod tests {
             (named(&"a".repeat(256)), "over 255 bytes"),
             (named(&"a/".repeat(3000)), "longer than 4,095"),
             (named("a\\u0000"), "NUL"),
-            (named("./main.py"), "where the code is saved"),
+            (named("./_oncevm_main.py"), "reserved for a job's source"),
             ([named("a"), named("./a")].join(","), "given twice"),
             ([named("a/b"), named("a.b"), named("a")].join(","), "both a file and a folder"),
             (r#"{"path": "a"}"#.into(), "files[0].text: give either"),

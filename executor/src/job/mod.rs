@@ -3,6 +3,7 @@
 mod ceilings;
 mod files;
 mod request;
+pub(crate) mod source;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -64,13 +65,13 @@ impl FromStr for Mode {
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "Limits"))]
 #[serde(deny_unknown_fields)]
 pub(crate) struct AskedLimits {
-    /// Time from the program's start, by default 30,000.
+    /// Time from the program's start, by default 30,000, or 600,000 on software KVM.
     #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
     wall_ms: Option<u64>,
     /// Host CPU time of the whole VM.
     #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
     cpu_ms: Option<u64>,
-    /// Time for a compiler, by default 120,000.
+    /// Time for a compiler, by default 120,000, or 600,000 on software KVM.
     #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
     compile_ms: Option<u64>,
     /// What is kept of each output, by default 1 MiB.
@@ -137,7 +138,8 @@ impl Job {
         Self { mode: Some(mode), ..self }
     }
 
-    /// The source, which is saved unchanged as `main.EXT` in the working directory.
+    /// The source, which is saved unchanged as `main.EXT` in the working directory. With a diff,
+    /// in a sandbox, or beside another `main.EXT`, it is saved as `_oncevm_main.EXT`.
     pub fn code(self, code: impl AsRef<[u8]>) -> Self {
         Self { code: Some(code.as_ref().to_vec()), ..self }
     }
@@ -203,7 +205,8 @@ impl Job {
         Self { tenant: name.into(), ..self }
     }
 
-    /// Limits the time from the program's start, by default to 30 seconds.
+    /// Limits the time from the program's start, by default to 30 seconds, or ten minutes on
+    /// software KVM.
     pub fn wall_time(mut self, limit: Duration) -> Self {
         self.limits.wall_ms = Some(milliseconds(limit));
         self
@@ -237,7 +240,7 @@ impl Job {
         self.called_function().map(|_| self.inputs.as_deref().unwrap_or("null"))
     }
 
-    /// What is saved as `main.EXT`. A cell is no file, and leaves that name to the program.
+    /// What is saved as a file. A cell is not.
     pub(crate) fn main_source(&self) -> Option<&[u8]> {
         self.code.as_deref().filter(|_| self.effective_mode() != Mode::Cell)
     }

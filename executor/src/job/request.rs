@@ -27,7 +27,8 @@ pub struct Request {
     /// `script`, `function`, `cell` or `command`. By default `function` if there are inputs, else
     /// `script`.
     mode: Option<String>,
-    /// The source, which is saved as `main.EXT` in the working directory.
+    /// The source, which is saved in the working directory as `main.EXT`, or as
+    /// `_oncevm_main.EXT` with a diff, in a sandbox, or beside another `main.EXT`.
     code: Option<String>,
     /// The function to call, by default `handler`.
     entrypoint: Option<String>,

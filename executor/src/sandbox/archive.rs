@@ -32,7 +32,7 @@ impl<R: Read> Read for Rationed<'_, R> {
 impl Sandbox {
     /// Unpacks an uncompressed tar stream of files, folders and symbolic links into `folder`.
     pub fn write_tar(&self, folder: impl AsRef<Path>, tar: impl Read) -> Result<(), Error> {
-        let (_active, _turn) = (self.activity.begin()?, self.turn_for(folder.as_ref())?);
+        let _active = self.activity.begin()?;
         let (mut writer, ration) = (self.session.writer(), Cell::new(MAX_METADATA_BYTES));
         let malformed = |cause: io::Error| match cause.kind() {
             ErrorKind::Other => {

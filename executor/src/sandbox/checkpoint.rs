@@ -27,7 +27,6 @@ struct Saved {
     family: Arc<Family>,
     next_number: u32,
     processes: Vec<Legacy>,
-    loan: Option<bool>,
 }
 
 impl Sandbox {
@@ -38,14 +37,14 @@ impl Sandbox {
         let place = shared.store.workplace()?;
         let guest = Guest { snapshot: place.path().into(), ..self.family.pool.maker.guest.clone() };
         let dialogue = lock(&self.dialogue);
-        let (loan, processes) = (lock(&self.loan), lock(&self.processes));
+        let processes = lock(&self.processes);
         let (running, saved, resumed) = self.session.frozen(|| {
             let running =
                 processes.values().filter(|it| !it.has_ended()).map(Process::legacy).collect();
             (running, self.instance.save(&guest, place.path()), self.instance.resume())
         })?;
-        let (next_number, lent) = (self.session.number(), *loan);
-        drop((loan, processes, dialogue));
+        let next_number = self.session.number();
+        drop((processes, dialogue));
         if let Err(error) = saved.and(resumed) {
             // After a full disk it goes on. After a worker's failure it may never answer again.
             let _limit = self.session.deadline(GRACE, "it did not go on after a failed fork");
@@ -57,7 +56,6 @@ impl Sandbox {
             family: self.family.clone(),
             next_number,
             processes: running,
-            loan: lent,
         })))
     }
 
@@ -78,7 +76,7 @@ impl Sandbox {
 impl Checkpoint {
     /// Starts an independent copy, with an id, a lifetime and entropy of its own.
     pub fn start(&self) -> Result<Sandbox, Error> {
-        let Saved { maker, family, next_number, processes, loan, .. } = &*self.0;
+        let Saved { maker, family, next_number, processes, .. } = &*self.0;
         family.executor.0.spend(&family.tenant)?;
         let restore = || {
             let mut frames = Vec::new();
@@ -94,8 +92,9 @@ impl Checkpoint {
         let adopted =
             processes.iter().map(|legacy| Process::new(legacy.clone(), &sandbox.activity));
         lock(&sandbox.processes).extend(adopted.map(|process| (process.id(), process)));
-        (sandbox.checkpoint, sandbox.loan) = (Some(self.clone()), (*loan).into());
-        sandbox.reclaim();
+        sandbox.checkpoint = Some(self.clone());
+        // The original may have been running a job.
+        sandbox.remove_source();
         Ok(sandbox)
     }
 }

@@ -1,9 +1,7 @@
 //! Jobs in a sandbox.
 
-use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-use std::sync::MutexGuard;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use oncevm_protocol::session::Request;
@@ -11,15 +9,13 @@ use oncevm_protocol::session::Request;
 use super::{Sandbox, TOO_OLD};
 use crate::execution::Execution;
 use crate::job::Limits;
+use crate::job::source::separate_path;
 use crate::lock;
-use crate::plan::{self, Plan};
+use crate::plan::Plan;
 use crate::random;
 use crate::run::milliseconds;
-use crate::session::{DESTROYED, Scope, Session, SessionVenue};
+use crate::session::{DESTROYED, Scope, SessionVenue};
 use crate::{Attach, Changes, Error, Job, Mode, Run, RunError, Status, catalog};
-
-/// Where a file waits while a job's source has its place.
-pub(super) const ASIDE: &str = "/var/tmp/.oncevm-aside";
 
 impl Sandbox {
     /// Runs a job and waits for its end. One with arguments and no code is a command.
@@ -47,16 +43,15 @@ impl Sandbox {
         }
         execution.announce(&mut attach, &run)?;
 
-        let main_file = self.main_file().unwrap_or_default();
-        let borrows = job.shadows(&main_file);
-        let mut venue = SessionVenue::new(&self.session, Scope::Sandbox, main_file.clone());
-        venue.prepare(|session| job.send_files(session, borrows.then_some(&main_file)));
-        if borrows {
-            venue.prepare(|_| self.lend());
-        }
+        let mut venue = SessionVenue::new(&self.session, Scope::Sandbox);
+        venue.prepare(|session| {
+            job.send_files(session)?;
+            execution.send_separate_source(&plan, session)
+        });
+        let has_source = plan.source.is_some();
         let finished = execution.carry_out(&mut venue, plan, attach, &mut run);
-        if borrows {
-            self.reclaim();
+        if has_source {
+            self.remove_source();
         }
         finished?;
         run.changes = job.diff.then(|| self.diff().unwrap_or(Changes::UNKNOWN));
@@ -100,7 +95,8 @@ impl Sandbox {
         job.image = Some(recipe.name.clone());
         job.env = family.env.clone().into_iter().chain(job.env).collect();
         job.labels = family.labels.clone().into_iter().chain(job.labels).collect();
-        let limits = self.ceilings().admit(&job, !attach.discards_output)?;
+        let limits =
+            self.ceilings().admit(&job, !attach.discards_output, self.shared().host.backend())?;
         let plan = Plan::new(&job, recipe, pool.volume.as_ref(), false)?;
         self.shared().spend(&family.tenant)?;
         Ok((job, limits, plan))
@@ -111,36 +107,13 @@ impl Sandbox {
         Execution { shared, pool, instance, job, limits, sandbox: Some(&self.id) }
     }
 
-    pub(super) fn main_file(&self) -> Option<PathBuf> {
-        plan::main_path(self.family.pool.image.recipe())
+    pub(super) fn source_path(&self) -> Option<PathBuf> {
+        separate_path(self.family.pool.image.recipe())
     }
 
-    /// Waits for code that runs, if changing `path` could change the place of its source.
-    pub(super) fn turn_for(&self, path: &Path) -> Result<Option<MutexGuard<'_, ()>>, Error> {
-        let path = Session::locate(path)?;
-        Ok(self
-            .main_file()
-            .filter(|main_file| main_file.starts_with(path))
-            .map(|_| lock(&self.script)))
-    }
-
-    /// Makes room for a job's source.
-    fn lend(&self) -> Result<(), Error> {
-        let (mut loan, main_file) = (lock(&self.loan), self.main_file().unwrap_or_default());
-        *loan = match self.session.call(Request::Rename([&main_file.to_string_lossy(), ASIDE])) {
-            Err(Error::Guest { kind: ErrorKind::NotFound, .. }) => Some(false),
-            moved => moved.map(|_| Some(true))?,
-        };
-        Ok(())
-    }
-
-    /// Undoes that, as far as the program has left it possible.
-    pub(super) fn reclaim(&self) {
-        let (mut loan, main_file) = (lock(&self.loan), self.main_file().unwrap_or_default());
-        if let Some(was_moved) = loan.take() {
-            let _ = self.session.tell(Request::Remove(main_file.as_os_str().as_bytes()));
-            let back = [ASIDE, &main_file.to_string_lossy()];
-            let _ = was_moved.then(|| self.session.tell(Request::Rename(back)));
+    pub(super) fn remove_source(&self) {
+        if let Some(path) = self.source_path() {
+            let _ = self.session.tell(Request::Remove(path.as_os_str().as_bytes()));
         }
     }
 }

@@ -9,8 +9,8 @@ use serde::{Serialize, Serializer};
 
 use super::Sandbox;
 use super::activity::Active;
-use super::commands::ASIDE;
 use crate::changes::Names;
+use crate::job::source::check_not_reserved;
 use crate::lock;
 use crate::session::{Entries, Listed, Reader, Session, refused};
 use crate::{Changes, Error, FileKind};
@@ -62,7 +62,8 @@ impl Sandbox {
     }
 
     fn write(&self, path: &Path, content: impl Read, mode: Option<u32>) -> Result<(), Error> {
-        let (_active, _turn) = (self.activity.begin()?, self.turn_for(path)?);
+        let _active = self.activity.begin()?;
+        check_not_reserved("path", &Session::locate(path)?)?;
         let mut writer = self.session.writer();
         writer.file(path, mode, content).and_then(|()| writer.commit())
     }
@@ -98,7 +99,7 @@ impl Sandbox {
 
     /// Removes a file, a link, or a folder with all that it holds.
     pub fn remove(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let (_active, _turn) = (self.activity.begin()?, self.turn_for(path.as_ref())?);
+        let _active = self.activity.begin()?;
         if path.as_ref().file_name().is_none() {
             return Err(Error::invalid("path", "it must end in the name of what to remove"));
         }
@@ -109,10 +110,7 @@ impl Sandbox {
     /// What differs from the files that it started with. Its processes go on meanwhile.
     pub fn diff(&self) -> Result<Changes, Error> {
         let _active = self.activity.begin()?;
-        let loan = lock(&self.loan);
-        let ours = loan.and_then(|_| self.main_file()).map(|main_file| [main_file, ASIDE.into()]);
-        let changes = Changes::receive(&self.session, self.ceilings())?;
-        Ok(changes.without(ours.as_ref().map_or(&[], |paths| paths)))
+        Ok(Changes::receive(&self.session, self.ceilings())?.without(self.source_path()))
     }
 
     /// Makes its files as they are now the baseline of later diffs. It waits for code that runs.

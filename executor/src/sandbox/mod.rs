@@ -63,8 +63,6 @@ pub struct Sandbox {
     script: Mutex<()>,
     /// Held while a runner may wait for its caller, which a copy of the sandbox would lack.
     dialogue: Mutex<()>,
-    /// While the source's place is lent to a job: whether a file was moved out of it.
-    loan: Mutex<Option<bool>>,
 }
 
 /// What a sandbox and its copies have in common.
@@ -116,7 +114,7 @@ impl Executor {
         let sandbox = Sandbox::start(&family, 0, || self.0.pools.take(&family.pool), open)?;
         let _active = sandbox.activity.begin()?;
         if !job.files.is_empty() {
-            job.send_files(&sandbox.session, None).map_err(|error| match error {
+            job.send_files(&sandbox.session).map_err(|error| match error {
                 Error::Guest { problem, .. } => Error::invalid("files", problem),
                 other => other,
             })?;
@@ -159,7 +157,6 @@ impl Sandbox {
             started: Instant::now(),
             script: Mutex::default(),
             dialogue: Mutex::default(),
-            loan: Mutex::default(),
         })
     }
 

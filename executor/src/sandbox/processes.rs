@@ -108,7 +108,7 @@ impl Sandbox {
         let program = plan.step(&limits).program;
         self.execution(&job, limits)
             .announce(&mut attach, &Run::new(random::new_id()?, self.image()))?;
-        job.send_files(&self.session, None)?;
+        job.send_files(&self.session)?;
 
         let mut processes = lock(&self.processes);
         if processes.len() >= MAX_PROCESSES {

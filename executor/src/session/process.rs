@@ -1,8 +1,6 @@
 //! Runs a job's programs in a session, where a limit ends the VM only if nothing more is wanted of it.
 
 use std::io::Read;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +17,6 @@ use crate::watch::Watch;
 pub(crate) struct SessionVenue<'a> {
     session: &'a Arc<Session>,
     scope: Scope,
-    main_file: PathBuf,
     /// The first failure to store a file.
     failure: Option<Error>,
     /// It bounds the work that no program's limit covers.
@@ -27,8 +24,8 @@ pub(crate) struct SessionVenue<'a> {
 }
 
 impl<'a> SessionVenue<'a> {
-    pub(crate) fn new(session: &'a Arc<Session>, scope: Scope, main_file: PathBuf) -> Self {
-        Self { session, scope, main_file, failure: None, deadline: None }
+    pub(crate) fn new(session: &'a Arc<Session>, scope: Scope) -> Self {
+        Self { session, scope, failure: None, deadline: None }
     }
 
     /// Does `work` unless something has failed. The next program's ending reports a failure.
@@ -39,16 +36,6 @@ impl<'a> SessionVenue<'a> {
     /// The session ends after `time`, unless a program has started by then.
     pub(crate) fn allow(&mut self, time: Duration, reason: &'static str) {
         self.deadline = Some(self.session.deadline(time, reason));
-    }
-
-    fn path(&self, file: JobFile) -> &Path {
-        match file {
-            JobFile::Main => &self.main_file,
-            JobFile::Inputs => paths::INPUTS.as_ref(),
-            JobFile::Result => paths::RESULT.as_ref(),
-            JobFile::Error => paths::ERROR.as_ref(),
-            JobFile::Program => paths::PROGRAM.as_ref(),
-        }
     }
 
     fn carry_out(&mut self, mut step: Step, inbox: &mut Inbox) -> Result<End, Error> {
@@ -107,7 +94,7 @@ impl<'a> SessionVenue<'a> {
             }
             _ => return Ok(End::Exit(exit)),
         };
-        let source = Source::File(self.path(file).as_os_str().as_bytes());
+        let source = Source::File(path_of(file).as_bytes());
         // A file that is missing or unreadable counts as empty.
         if let Ok(reader) = Reader::open(self.session, source) {
             let room = limit.saturating_add((file != JobFile::Error).into());
@@ -118,13 +105,22 @@ impl<'a> SessionVenue<'a> {
     }
 }
 
+fn path_of(file: JobFile) -> &'static str {
+    match file {
+        JobFile::Main => unreachable!("the source is saved before a session's first program"),
+        JobFile::Inputs => paths::INPUTS,
+        JobFile::Result => paths::RESULT,
+        JobFile::Error => paths::ERROR,
+        JobFile::Program => paths::PROGRAM,
+    }
+}
+
 impl Venue for SessionVenue<'_> {
     fn store(&mut self, file: JobFile, bytes: &[u8]) {
-        let (path, mode) =
-            (self.path(file).to_owned(), (file == JobFile::Program).then_some(0o755));
+        let mode = (file == JobFile::Program).then_some(0o755);
         self.prepare(|session| {
             let mut writer = session.writer();
-            writer.file(&path, mode, bytes).and_then(|()| writer.commit())
+            writer.file(path_of(file).as_ref(), mode, bytes).and_then(|()| writer.commit())
         });
     }
 

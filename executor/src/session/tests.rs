@@ -109,7 +109,7 @@ fn a_kill_that_came_before_its_program_had_started_is_repeated() {
     });
     let step = Step { wall: Duration::ZERO, ..Step::default() };
     let mut inbox = Inbox::new(|stream| Capture::new(stream, 0, false), None);
-    let end = SessionVenue::new(&session, Scope::Sandbox, "".into()).run(step, &mut inbox);
+    let end = SessionVenue::new(&session, Scope::Sandbox).run(step, &mut inbox);
     assert!(matches!(end, Ok(End::Stopped(_))) && session.check().is_ok());
 }
 

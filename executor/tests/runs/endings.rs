@@ -11,6 +11,7 @@ fn a_loop_without_end_is_stopped_at_its_limit() {
     let run = ending(Status::Timeout, python("while True: pass").wall_time(Duration::from_secs(1)));
     assert_eq!(error_kind(&run), "WallTimeLimit");
     assert!(run.usage.run_ms >= 1000.0);
+    assert_eq!(serde_json::to_value(&run).unwrap()["usage"].get("peak_memory_bytes"), None);
 }
 
 #[test]

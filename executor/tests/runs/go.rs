@@ -26,6 +26,8 @@ fn a_function_is_compiled_once_for_each_tenant() {
     let call = |inputs| job("golang", HANDLER).tenant(&tenant).inputs(inputs);
     let first = ending(Status::Ok, call(json!({"N": i64::MAX, "By": 1})));
     assert!(first.result == Some(json!(i64::MAX)) && first.usage.compile_ms > 0.0);
+    // The VM has one vCPU, so this holds unless the compiler's time is counted.
+    assert!(first.usage.cpu_ms < first.usage.run_ms * 2.0 + 100.0, "{:?}", first.usage);
     let second = ending(Status::Ok, call(json!({"n": 84, "by": 2})));
     assert_eq!((second.result, second.usage.compile_ms), (Some(json!(42)), 0.0));
 

@@ -27,5 +27,6 @@ mod recipes;
 mod registry;
 mod sandboxes;
 mod snapshots;
+mod sources;
 mod streams;
 mod support;

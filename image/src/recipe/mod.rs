@@ -219,6 +219,9 @@ pub struct Runner {
     /// Whether it takes an empty line before its job as a cue to run through a job's code.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rehearses: bool,
+    /// Whether it can run the file that its job names as `source`. If not, such a job starts cold.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub takes_source: bool,
 }
 
 impl Runner {

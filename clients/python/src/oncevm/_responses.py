@@ -29,7 +29,8 @@ class Usage:
     compile_ms: float
     run_ms: float
     cpu_ms: float
-    peak_memory_bytes: int
+    peak_memory_bytes: int | None
+    """None if it is not known, as after a timeout."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,7 +159,7 @@ def run(body: dict[str, Any]) -> Run:
         error=build(RunError, body["error"]) if body.get("error") else None,
         displays=[_display(it) for it in body["displays"]],
         changes=changes(body) if "changes" in body else None,
-        usage=build(Usage, body["usage"]),
+        usage=build(Usage, {"peak_memory_bytes": None, **body["usage"]}),
     )
 
 
