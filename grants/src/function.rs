@@ -1,10 +1,10 @@
 //! Host functions: JSON in and out, answered by a closure or a webhook.
 
+use std::collections::HashMap;
 use std::error::Error;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -14,11 +14,11 @@ use crate::connection::Client;
 use crate::gateway::{Gateway, Ticket};
 use crate::grant::Kind;
 use crate::http::{Body, Failure, Framing, Headers, Request, json_answer};
-use crate::{Grant, Holder, Upstream};
+use crate::{Grant, Holder, Upstream, lock};
 
 /// More wait their turn. Parsed JSON takes far more memory than its text.
 pub(crate) const MAX_CALLS_OF_A_VM: usize = 8;
-/// A closure that never returns keeps its thread.
+/// For each tenant. A closure that never returns keeps its thread.
 pub(crate) const MAX_UNFINISHED: usize = 256;
 const LONGEST_ERROR: usize = 2000;
 
@@ -37,7 +37,8 @@ pub struct Call {
 }
 
 pub(crate) enum Function {
-    Closure(Box<Closure>, AtomicUsize),
+    /// With the number of each tenant's unfinished calls.
+    Closure(Box<Closure>, Mutex<HashMap<String, usize>>),
     Webhook(Upstream),
 }
 
@@ -45,7 +46,7 @@ impl Function {
     pub(crate) fn closure(
         closure: impl Fn(&Call) -> Result<Value, Box<dyn Error + Send + Sync>> + Send + Sync + 'static,
     ) -> Arc<Self> {
-        Arc::new(Self::Closure(Box::new(closure), 0.into()))
+        Arc::new(Self::Closure(Box::new(closure), Mutex::default()))
     }
 
     pub(crate) fn webhook(server: Upstream) -> Arc<Self> {
@@ -124,12 +125,17 @@ fn run_closure(
     let ((sender, receiver), own) = (mpsc::channel(), gateway.clone());
     thread::Builder::new().name("oncevm-function".into()).spawn(move || {
         let Function::Closure(closure, unfinished) = &*function else { return };
-        let outcome = match unfinished.fetch_add(1, SeqCst) < MAX_UNFINISHED {
+        let tenant = &call.holder.tenant;
+        let count = *lock(unfinished).entry(tenant.clone()).and_modify(|it| *it += 1).or_insert(1);
+        let outcome = match count <= MAX_UNFINISHED {
             true => catch_unwind(AssertUnwindSafe(|| closure(&call).map_err(failed)))
                 .unwrap_or_else(|_| Err(failed("the function panicked"))),
             false => Err(Failure::new(503, "the function has too many calls under way")),
         };
-        unfinished.fetch_sub(1, SeqCst);
+        lock(unfinished).retain(|name, count| {
+            *count -= usize::from(name == tenant);
+            *count > 0
+        });
         own.update(|_| _ = sender.send(outcome));
     })?;
     let ended = || Err(Failure::new(503, "the VM has ended"));

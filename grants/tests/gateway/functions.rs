@@ -73,7 +73,10 @@ fn calls_under_way_are_limited_for_a_vm_and_for_a_closure() {
         assert_answer(&hasty.ask(CALL, ""), 504, "");
         entries.recv().unwrap();
     }
-    assert_answer(&Vm::with(stuck, None).ask(CALL, ""), 503, "too many calls under way");
+    assert_answer(&Vm::with(stuck.clone(), None).ask(CALL, ""), 503, "too many calls under way");
+    let another_tenant = Vm::of("other", stuck.timeout(Duration::ZERO), None, true);
+    assert_answer(&another_tenant.ask(CALL, ""), 504, "");
+    entries.recv().unwrap();
 }
 
 #[test]

@@ -45,8 +45,12 @@ impl Vm {
     }
 
     pub(crate) fn recording(grant: Grant, mock: Option<&Mock>, can_record: bool) -> Self {
+        Self::of("acme", grant, mock, can_record)
+    }
+
+    pub(crate) fn of(tenant: &str, grant: Grant, mock: Option<&Mock>, can_record: bool) -> Self {
         let (log, mut holder) = (Log::default(), Holder::default());
-        (holder.tenant, holder.run) = ("acme".into(), Some("run-1".into()));
+        (holder.tenant, holder.run) = (tenant.into(), Some("run-1".into()));
         let records = log.clone();
         let broker = Broker {
             grants: [("it".into(), grant.clone()), ("others".into(), grant)].into(),
