@@ -16,7 +16,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       # Above drain.delay_ms and drain.timeout_ms together.
-      terminationGracePeriodSeconds: 150
+      terminationGracePeriodSeconds: 170
       securityContext:
         runAsNonRoot: true
         # The ID of the group that owns /dev/kvm on your nodes.

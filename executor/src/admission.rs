@@ -19,6 +19,18 @@ pub(crate) struct Bounds {
     pub(crate) patience: Duration,
 }
 
+/// The most that one tenant may have at once.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Allowance {
+    pub(crate) running: usize,
+    /// With its sandboxes. One VM always fits, however large.
+    pub(crate) memory_mib: u64,
+}
+
+impl Allowance {
+    pub(crate) const UNLIMITED: Self = Self { running: usize::MAX, memory_mib: u64::MAX };
+}
+
 pub(crate) struct Admission {
     bounds: Bounds,
     state: Mutex<State>,
@@ -31,14 +43,15 @@ struct State {
     queued: usize,
     /// Counts up, to order the tenants.
     clock: u64,
-    /// Those that have a job running or waiting.
+    /// Those that have a VM, or a job running or waiting.
     tenants: HashMap<String, Tenant>,
 }
 
 #[derive(Default)]
 struct Tenant {
     running: usize,
-    most_running: usize,
+    memory_mib: u64,
+    allowance: Allowance,
     last_served: u64,
     queue: VecDeque<Arc<Waiter>>,
 }
@@ -54,7 +67,7 @@ struct Waiter {
 pub(crate) struct Slot(Arc<Admission>, String);
 
 /// A VM's memory, until it is torn down.
-pub(crate) struct Memory(Arc<Admission>, u64);
+pub(crate) struct Memory(Arc<Admission>, String, u64);
 
 impl Admission {
     pub(crate) fn new(bounds: Bounds) -> Arc<Self> {
@@ -64,7 +77,7 @@ impl Admission {
     /// Waits for a turn. `None` if the job is cancelled first.
     pub(crate) fn enter(
         self: &Arc<Self>,
-        (tenant, most_running): (&str, usize),
+        (tenant, allowance): (&str, Allowance),
         memory_mib: u64,
         cancel: Option<&Cancel>,
     ) -> Result<Option<(Slot, Memory)>, Error> {
@@ -77,12 +90,17 @@ impl Admission {
         if is_cancelled() {
             return Ok(None);
         }
-        let granted =
-            || Some((Slot(self.clone(), tenant.into()), Memory(self.clone(), memory_mib)));
+        let granted = || {
+            Some((
+                Slot(self.clone(), tenant.into()),
+                Memory(self.clone(), tenant.into(), memory_mib),
+            ))
+        };
         let mut state = self.state();
         let own = state.tenant(tenant);
-        own.most_running = most_running;
-        if own.may_run() && state.queued == 0 && state.has_room(&self.bounds, memory_mib) {
+        own.allowance = allowance;
+        if own.may_run(memory_mib) && state.queued == 0 && state.has_room(&self.bounds, memory_mib)
+        {
             state.charge(tenant, memory_mib);
             return Ok(granted());
         }
@@ -108,11 +126,13 @@ impl Admission {
         if is_cancelled() { Ok(None) } else { Err(Error::Overloaded { reason }) }
     }
 
-    /// How many VMs of this size leave a quarter of the slots and of the memory to other tenants.
-    pub(crate) fn greatest_share(&self, memory_mib: u64) -> usize {
-        let fit = usize::try_from(self.bounds.memory_mib / memory_mib.max(1)).unwrap_or(usize::MAX);
-        let all = fit.min(self.bounds.running);
-        (all - all.div_ceil(4)).max(1)
+    /// What leaves a quarter of the slots and of the memory to other tenants.
+    pub(crate) fn default_allowance(&self) -> Allowance {
+        let Bounds { running, memory_mib, .. } = self.bounds;
+        Allowance {
+            running: (running - running.div_ceil(4)).max(1),
+            memory_mib: memory_mib - memory_mib.div_ceil(4),
+        }
     }
 
     pub(crate) fn stats(&self) -> Stats {
@@ -148,6 +168,7 @@ impl State {
         let now = self.clock + 1;
         let tenant = self.tenant(name);
         (tenant.running, tenant.last_served) = (tenant.running + 1, now);
+        tenant.memory_mib += memory_mib;
     }
 
     /// Admits whoever fits, and refuses whoever the queue cannot hold. `newest` loses a tie.
@@ -167,19 +188,23 @@ impl State {
             longest.and_then(|(_, it)| it.queue.pop_back()).inspect(|waiter| waiter.tell(false));
             self.queued -= 1;
         }
-        self.tenants.retain(|_, tenant| tenant.running > 0 || !tenant.queue.is_empty());
+        self.tenants.retain(|_, it| it.running > 0 || it.memory_mib > 0 || !it.queue.is_empty());
     }
 
     fn next_in_line(&self) -> Option<(String, u64)> {
-        let waiting = self.tenants.iter().filter(|(_, it)| it.may_run() && !it.queue.is_empty());
+        let is_ready = |it: &Tenant| it.queue.front().is_some_and(|job| it.may_run(job.memory_mib));
+        let waiting = self.tenants.iter().filter(|(_, it)| is_ready(it));
         let (name, tenant) = waiting.min_by_key(|(_, it)| (it.running, it.last_served))?;
         Some((name.clone(), tenant.queue.front()?.memory_mib))
     }
 }
 
 impl Tenant {
-    fn may_run(&self) -> bool {
-        self.running < self.most_running
+    fn may_run(&self, memory_mib: u64) -> bool {
+        let fits = memory_mib == 0
+            || self.memory_mib == 0
+            || self.memory_mib + memory_mib <= self.allowance.memory_mib;
+        fits && self.running < self.allowance.running
     }
 }
 
@@ -206,7 +231,8 @@ impl Drop for Slot {
 impl Drop for Memory {
     fn drop(&mut self) {
         let mut state = self.0.state();
-        state.memory_mib -= self.1;
+        state.memory_mib -= self.2;
+        state.tenant(&self.1).memory_mib -= self.2;
         state.settle(&self.0.bounds, "");
     }
 }

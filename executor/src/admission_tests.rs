@@ -2,7 +2,11 @@ use std::thread::{self, Scope, ScopedJoinHandle};
 
 use super::*;
 
-const ANYONE: (&str, usize) = ("", 9);
+const ANYONE: (&str, Allowance) = ("", slots(9));
+
+const fn slots(running: usize) -> Allowance {
+    Allowance { running, memory_mib: u64::MAX }
+}
 
 fn admission(running: usize, memory_mib: u64, queued: usize) -> Arc<Admission> {
     Admission::new(Bounds { running, memory_mib, queued, patience: Duration::from_secs(600) })
@@ -27,11 +31,13 @@ fn tenants_take_turns_and_the_flood_gives_way_in_a_full_queue() {
     let admission = admission(1, 100, 4);
     let served = Mutex::new(String::new());
     let refused = thread::scope(|scope| {
-        let first = admission.enter(("a", 9), 1, None).unwrap();
+        let first = admission.enter(("a", slots(9)), 1, None).unwrap();
         let jobs = ["a", "a", "a", "a", "a", "b", "c"].map(|tenant| {
             let (admission, served) = (&admission, &served);
             arrive(scope, admission, move || {
-                admission.enter((tenant, 9), 1, None).map(|_turn| *served.lock().unwrap() += tenant)
+                admission
+                    .enter((tenant, slots(9)), 1, None)
+                    .map(|_turn| *served.lock().unwrap() += tenant)
             })
         });
         drop(first);
@@ -83,12 +89,25 @@ fn waiting_too_long_is_overload() {
 #[test]
 fn a_tenant_at_its_own_limit_holds_nobody_up() {
     let admission = admission(9, 100, 1);
-    let first = admission.enter(("a", 1), 1, None).unwrap();
+    let first = admission.enter(("a", slots(1)), 1, None).unwrap();
     thread::scope(|scope| {
-        let second = arrive(scope, &admission, || admission.enter(("a", 1), 1, None));
-        assert!(admission.enter(("b", 1), 1, None).unwrap().is_some());
+        let second = arrive(scope, &admission, || admission.enter(("a", slots(1)), 1, None));
+        assert!(admission.enter(("b", slots(1)), 1, None).unwrap().is_some());
         assert_eq!(admission.stats().queued, 1);
         drop(first);
         assert!(second.join().unwrap().unwrap().is_some());
     });
+}
+
+#[test]
+fn a_tenants_sandboxes_and_jobs_together_leave_memory_to_another() {
+    let admission = admission(8, 100, 0);
+    let enter = |tenant, mib| admission.enter((tenant, admission.default_allowance()), mib, None);
+    // A sandbox keeps its memory, and gives its slot back.
+    let (_, sandbox) = enter("a", 25).unwrap().unwrap();
+    let _jobs = [25, 25].map(|mib| enter("a", mib).unwrap());
+    assert!(matches!(enter("a", 25), Err(Error::Overloaded { .. })));
+    assert!(enter("a", 0).unwrap().is_some() && enter("b", 25).unwrap().is_some());
+    drop(sandbox);
+    assert!(enter("a", 25).unwrap().is_some());
 }

@@ -10,6 +10,7 @@ use oncevm_image::{Changed, Guests, Task};
 use oncevm_protocol::session::{Change, Kind, Request, Source};
 use oncevm_protocol::{Ending, Exit};
 
+use crate::admission::Allowance;
 use crate::conversation::{End, Inbox, printable};
 use crate::golden::Blueprint;
 use crate::output::Capture;
@@ -49,7 +50,8 @@ impl Executor {
             Blueprint::new(&shared.host, &shared.store, task.image.clone(), &*shared.progress)?;
         let guest = blueprint.boot_for_building(place.path())?;
         let room = u64::from(guest.scratch_mib.unwrap_or_default()) << 20;
-        let _turn = shared.admission.enter(("", usize::MAX), guest.memory_mib.into(), None)?;
+        let _turn =
+            shared.admission.enter(("", Allowance::UNLIMITED), guest.memory_mib.into(), None)?;
         let instance =
             Maker::open(guest, &shared.host, &shared.store, &shared.isolation)?.restore()?;
         let mut frames = instance.seed_frame()?;

@@ -20,6 +20,7 @@ use crate::pool::{Pools, Reaper};
 use crate::programs::Programs;
 use crate::quota::Account;
 use crate::sandbox::Seats;
+use crate::shares::Shares;
 use crate::volumes::Volumes;
 use crate::{Ceilings, Error, Executor, Grant, Network, Quota, Use};
 
@@ -45,6 +46,7 @@ pub struct Builder {
     program_cache_mib: u64,
     allows_packages: bool,
     broker: Broker,
+    max_grant_connections: usize,
     max_sandboxes: usize,
     name: Option<String>,
     in_process: bool,
@@ -74,6 +76,7 @@ impl Builder {
             program_cache_mib: 512,
             allows_packages: false,
             broker: Broker::default(),
+            max_grant_connections: 1024,
             max_sandboxes: 64,
             name: None,
             in_process: false,
@@ -184,6 +187,18 @@ impl Builder {
         self
     }
 
+    /// The most connections that guests have to their grants, beyond the first of each VM. By
+    /// default 1,024, of which one tenant of several gets half of what the others leave. More wait.
+    pub fn max_grant_connections(self, count: usize) -> Self {
+        Self { max_grant_connections: count, ..self }
+    }
+
+    /// The most running jobs, sandboxes and grant connections, for the project's own service.
+    #[doc(hidden)]
+    pub fn counts(&self) -> [usize; 3] {
+        [self.bounds.running, self.max_sandboxes, self.max_grant_connections]
+    }
+
     /// Resolves names and connects for every grant, in place of the system.
     pub fn network(mut self, network: impl Network + 'static) -> Self {
         self.broker.network = Box::new(network);
@@ -220,7 +235,7 @@ impl Builder {
     }
 
     /// Opens KVM and the store, and returns when the pools that [`Self::warm`] asked for are full.
-    pub fn start(self) -> Result<Executor, Error> {
+    pub fn start(mut self) -> Result<Executor, Error> {
         if self.bounds.running == 0 {
             return Err(Error::invalid("max_running", "it must be at least 1"));
         }
@@ -244,6 +259,7 @@ impl Builder {
         let store = Store::open(self.store.map_or_else(Store::default_path, Ok)?)?;
         // A killed executor may have left whole snapshots. A read-only store still serves.
         let _ = store.sweep();
+        self.tenants.values_mut().try_for_each(|account| account.quota.resolve_images(&store))?;
         let isolation = match self.in_process {
             true => Isolation::InProcess,
             false => Isolation::workers(self.worker, self.cgroup)?,
@@ -252,6 +268,7 @@ impl Builder {
             reaper: Reaper::start()?,
             pools: Pools::start(self.warm_on_use)?,
             builds: self.builds_in_background.then(Builds::default),
+            grant_connections: Shares::new(self.max_grant_connections, self.tenants.len()),
             tenants: self.tenants,
             allows_packages: self.allows_packages,
             volumes: Volumes::default(),

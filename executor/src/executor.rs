@@ -8,7 +8,7 @@ use oncevm_grants::Broker;
 use oncevm_image::{Progress, Store};
 use oncevm_vmm::{Host, Template};
 
-use crate::admission::{Admission, Memory, Slot};
+use crate::admission::{Admission, Allowance, Memory, Slot};
 use crate::builds::Builds;
 use crate::catalog::{self, Found};
 use crate::confinement::Isolation;
@@ -21,6 +21,7 @@ use crate::quota::Account;
 use crate::random;
 use crate::run::milliseconds;
 use crate::sandbox::Seats;
+use crate::shares::Shares;
 use crate::volumes::Volumes;
 use crate::watch::Guest;
 use crate::{
@@ -49,6 +50,7 @@ pub(crate) struct Shared {
     pub(crate) allows_packages: bool,
     pub(crate) volumes: Volumes,
     pub(crate) broker: Arc<Broker>,
+    pub(crate) grant_connections: Arc<Shares>,
     pub(crate) seats: Arc<Seats>,
     pub(crate) name: Option<String>,
 }
@@ -71,12 +73,12 @@ impl Shared {
         cancel: Option<&Cancel>,
     ) -> Result<Option<(Slot, Memory)>, Error> {
         let account = self.tenants.get(tenant);
-        let most_running = match account.and_then(|account| account.quota.max_running) {
-            Some(own) => own.get(),
-            None if self.tenants.len() > 1 => self.admission.greatest_share(memory_mib),
-            None => usize::MAX,
+        let allowance = match account.and_then(|account| account.quota.max_running) {
+            None if self.tenants.len() > 1 => self.admission.default_allowance(),
+            None => Allowance::UNLIMITED,
+            Some(own) => Allowance { running: own.get(), ..Allowance::UNLIMITED },
         };
-        (self.admission.enter((tenant, most_running), memory_mib, cancel))
+        (self.admission.enter((tenant, allowance), memory_mib, cancel))
             .inspect_err(|_| account.into_iter().for_each(Account::refund))
     }
 }
@@ -153,7 +155,9 @@ impl Executor {
     pub(crate) fn base_pool(&self, job: &Job) -> Result<Arc<Pool>, Error> {
         let name = job.image.as_deref().or(job.language.as_deref());
         let name = name.ok_or_else(|| Error::invalid("language", "give a language or an image"))?;
+        self.0.check_image_name(&job.tenant, name)?;
         let pool = self.pool(name, self.0.builds.as_ref())?;
+        self.0.check_image(&job.tenant, name, &pool.image)?;
         if job.image.is_some() {
             catalog::check_language(job, pool.image.recipe())?;
         }

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use oncevm_grants::{Gateway, Holder, MAX_CONNECTIONS, PORT};
 use oncevm_image::Recipe;
@@ -11,10 +12,22 @@ use oncevm_protocol::session::{NO_REPLY, Request};
 use crate::error::{Attempt, Error};
 use crate::executor::Shared;
 use crate::session::{Session, Tunnel};
+use crate::shares::Shares;
 use crate::{Job, frames};
 
+/// How often a connection that waits for its tenant's share asks again.
+const RETRY_INTERVAL: Duration = Duration::from_millis(50);
+
 /// The gateway of one VM. Dropping it ends the guest's connections to servers.
-pub(crate) struct Access(Arc<Gateway>);
+pub(crate) struct Access(Endpoint);
+
+/// A gateway, and whose share its connections come from.
+#[derive(Clone)]
+pub(crate) struct Endpoint {
+    gateway: Arc<Gateway>,
+    connections: Arc<Shares>,
+    tenant: String,
+}
 
 impl Shared {
     /// Checks the job's grants, and adds the variables that tell its programs of them.
@@ -61,7 +74,11 @@ impl Shared {
             let mut holder = Holder::default();
             holder.tenant = tenant.into();
             identify(&mut holder);
-            Access(self.broker.gateway(holder, grants))
+            Access(Endpoint {
+                gateway: self.broker.gateway(holder, grants),
+                connections: self.grant_connections.clone(),
+                tenant: tenant.into(),
+            })
         })
     }
 }
@@ -72,28 +89,38 @@ impl Access {
         frames::push(frames, &ToGuest::Request(NO_REPLY, Request::Listen(PORT)));
     }
 
-    pub(crate) fn gateway(&self) -> Arc<Gateway> {
+    pub(crate) fn gateway(&self) -> Endpoint {
         self.0.clone()
     }
 }
 
 impl Drop for Access {
     fn drop(&mut self) {
-        self.0.close();
+        self.0.gateway.close();
     }
 }
 
 /// Serves the guest's connections until the session ends. It must be open.
-pub(crate) fn serve(session: &Arc<Session>, gateway: Arc<Gateway>) -> Result<(), Error> {
+pub(crate) fn serve(session: &Arc<Session>, endpoint: Endpoint) -> Result<(), Error> {
+    let Endpoint { gateway, connections, tenant } = endpoint;
     let spawner = || thread::Builder::new().name("oncevm-gateway".into());
     let session = session.clone();
     let accept = move || {
         let (mut open, (done, finished)) = (0, mpsc::channel());
         while let Ok(tunnel) = Tunnel::accept(&session) {
+            // A VM's only connection takes no share, so that every VM can make progress.
+            let mut share = None;
+            open -= finished.try_iter().count();
+            while open > 0 && share.is_none() {
+                share = connections.take(&tenant);
+                if share.is_none() && finished.recv_timeout(RETRY_INTERVAL).is_ok() {
+                    open -= 1;
+                }
+            }
             let (gateway, turn) = (gateway.clone(), Turn(done.clone()));
             // Without a thread, the connection is dropped and its turn is over.
             let _ = spawner().spawn(move || {
-                let _turn = turn;
+                let _held = (share, turn);
                 gateway.serve(&{ tunnel });
             });
             open = open + 1 - finished.try_iter().count();

@@ -15,6 +15,7 @@
 //! its guest does is reported in the [`Run`].
 
 mod admission;
+mod allowed_images;
 mod attach;
 mod build_steps;
 mod builder;
@@ -44,6 +45,7 @@ mod random;
 mod run;
 mod sandbox;
 mod session;
+mod shares;
 mod single_use;
 mod surface;
 mod value;
@@ -82,6 +84,7 @@ pub mod unstable {
     pub use crate::job::{Request, as_utf8, decode_base64, parse};
     pub use crate::run::Response;
     pub use crate::sandbox::SandboxRequest;
+    pub use crate::shares::{Share, Shares};
     pub use crate::surface::{Entry, Section, sections as surface};
 
     /// Whether any pool lacks a VM, those with packages included.

@@ -15,6 +15,7 @@ pub struct Quota {
     pub(crate) max_sandboxes: Option<usize>,
     pub(crate) allows_packages: Option<bool>,
     pub(crate) grants: Vec<String>,
+    pub(crate) images: Option<Vec<String>>,
     rate: Option<(Duration, NonZero<u32>)>,
 }
 
@@ -52,6 +53,15 @@ impl Quota {
         self
     }
 
+    /// The only images that its jobs and sandboxes may name. By default they may name any.
+    ///
+    /// A name or an alias allows every version of that image, and a digest only its own. Any other
+    /// image is [`Error::UnknownImage`], as is an entry that means none when the executor starts.
+    pub fn images(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.images.get_or_insert_default().extend(names.into_iter().map(Into::into));
+        self
+    }
+
     /// One job or sandbox for each `interval`, of which `burst` can be saved up. More are
     /// [`Error::RateLimited`].
     pub fn rate(self, interval: Duration, burst: NonZero<u32>) -> Self {
@@ -74,6 +84,14 @@ impl Account {
     pub(crate) fn refund(&self) {
         let mut debt = crate::lock(&self.debt);
         debt.1 = debt.1.saturating_sub(self.quota.rate.map_or(Duration::ZERO, |rate| rate.0));
+    }
+
+    /// Counts one even past the burst, which later jobs then wait for.
+    pub(crate) fn spend_ahead(&self, now: Instant) {
+        let Some((interval, _)) = self.quota.rate else { return };
+        let mut debt = crate::lock(&self.debt);
+        let owed = debt.1.saturating_sub(now.duration_since(debt.0));
+        *debt = (now.max(debt.0), owed.saturating_add(interval));
     }
 
     pub(crate) fn spend(&self, now: Instant) -> Result<(), Error> {
@@ -106,5 +124,7 @@ mod tests {
         assert_eq!([999; 4].map(wait), [0, 0, 0, 10]);
         account.refund();
         assert_eq!([999; 2].map(wait), [0, 10]);
+        account.spend_ahead(start + Duration::from_secs(999));
+        assert_eq!(wait(999), 20);
     }
 }

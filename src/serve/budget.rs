@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering};
 
 use bytes::Bytes;
 
@@ -12,16 +12,19 @@ use super::config::Config;
 const SMALL: usize = 64 << 10;
 
 pub(super) struct Budgets {
-    all: Arc<AtomicUsize>,
     /// A service without tokens has one, under no name.
     tenants: HashMap<Option<String>, Arc<Budget>>,
 }
 
 /// One tenant's part.
 pub(super) struct Budget {
-    all: Arc<AtomicUsize>,
+    /// What all tenants hold within their shares. Unread responses beyond that are a tenant's own
+    /// concern. Two threads' updates can cross, so it may be negative for a moment.
+    all: Arc<AtomicIsize>,
     limit: usize,
     own: AtomicUsize,
+    /// What it can have whatever the others hold.
+    reserved: usize,
     pub(super) share: usize,
     /// Held while an answer is made that no slot of the executor bounds.
     pub(super) long_answers: Arc<tokio::sync::Mutex<()>>,
@@ -42,12 +45,13 @@ impl Budgets {
                 all: Arc::clone(&all),
                 limit,
                 own: 0.into(),
+                reserved: limit / config.tenants.len().max(1),
                 share,
                 long_answers: Arc::default(),
             })
         };
         let names = config.tenants.keys().map(|name| Some(name.to_string())).chain([None]);
-        Self { tenants: names.map(|name| (name, budget())).collect(), all }
+        Self { tenants: names.map(|name| (name, budget())).collect() }
     }
 
     pub(super) fn of(&self, tenant: &Option<String>) -> Arc<Budget> {
@@ -55,7 +59,7 @@ impl Budgets {
     }
 
     pub(super) fn used(&self) -> usize {
-        self.all.load(Ordering::Relaxed)
+        self.tenants.values().map(|budget| budget.own.load(Ordering::Relaxed)).sum()
     }
 }
 
@@ -63,6 +67,11 @@ impl Budget {
     /// Only responses that are not read get a tenant this far. No more are then made.
     pub(super) fn is_congested(&self) -> bool {
         self.own.load(Ordering::Relaxed) > 2 * self.share
+    }
+
+    /// How much of the change between these two totals is within the share.
+    fn within_share(&self, low: usize, high: usize) -> isize {
+        (high.min(self.share) - low.min(self.share)).cast_signed()
     }
 
     pub(super) fn charge(self: &Arc<Self>) -> Charge {
@@ -89,21 +98,24 @@ impl Budget {
 impl Charge {
     /// Returns whether there was room.
     pub(super) fn grow(&mut self, bytes: usize) -> bool {
-        let Budget { all, limit, own, share, .. } = &*self.budget;
+        let budget = &*self.budget;
         self.bytes += bytes;
-        let [all, own] = [&**all, own].map(|used| used.fetch_add(bytes, Ordering::Relaxed) + bytes);
+        let own = budget.own.fetch_add(bytes, Ordering::Relaxed) + bytes;
+        let counted = budget.within_share(own - bytes, own);
+        let all = budget.all.fetch_add(counted, Ordering::Relaxed) + counted;
         if self.bytes <= SMALL {
-            !self.budget.is_congested()
+            !budget.is_congested()
         } else {
-            all <= *limit && own <= *share
+            own <= budget.reserved || (own <= budget.share && all <= budget.limit.cast_signed())
         }
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.budget.all.fetch_sub(self.bytes, Ordering::Relaxed);
-        self.budget.own.fetch_sub(self.bytes, Ordering::Relaxed);
+        let before = self.budget.own.fetch_sub(self.bytes, Ordering::Relaxed);
+        let counted = self.budget.within_share(before - self.bytes, before);
+        self.budget.all.fetch_sub(counted, Ordering::Relaxed);
     }
 }
 
@@ -122,8 +134,20 @@ mod tests {
         assert!(other.charge().grow(1 << 20));
 
         let unread = greedy.hold(vec![0; 9 << 20]);
-        assert!(greedy.is_congested() && !greedy.charge().grow(1) && other.charge().grow(SMALL));
+        assert!(greedy.is_congested() && !greedy.charge().grow(1) && other.charge().grow(1 << 20));
         drop((upload, unread));
-        assert_eq!(budgets.used(), 0);
+        assert_eq!((budgets.used(), other.all.load(Ordering::Relaxed)), (0, 0));
+    }
+
+    #[test]
+    fn a_tenant_keeps_an_equal_part_however_many_others_take_all_they_can() {
+        let names = ["a", "b", "c", "d"];
+        let tenants = names.map(|name| format!("tenants.{name}.token_sha256 = []\n")).concat();
+        let budgets = Budgets::new(&Config::parse(&(tenants + "http.buffer_mib = 4")).unwrap());
+        let [first, second, other, _] = names.map(|name| budgets.of(&Some(name.into())));
+        let _unread = first.hold(vec![0; 9 << 20]);
+        assert!(other.charge().grow(2 << 20));
+        let _unread = second.hold(vec![0; 9 << 20]);
+        assert!(other.charge().grow(1 << 20) && !other.charge().grow(2 << 20));
     }
 }

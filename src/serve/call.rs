@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use oncevm_executor::unstable::Share;
 use oncevm_executor::{Admitted, Attach, Cancel, Chunk, DisplayData, Error, Job, Run, Sandbox};
 
 use super::Service;
@@ -20,6 +21,15 @@ pub(super) struct Caller {
     pub(super) peer: SocketAddr,
     pub(super) request_bytes: u64,
     pub(super) budget: Arc<Budget>,
+    /// Work that outlasts its connection still counts as a request, which bounds the threads.
+    pub(super) _share: Option<Arc<Share>>,
+}
+
+impl Caller {
+    /// As the executor knows it.
+    pub(super) fn tenant_name(&self) -> &str {
+        self.tenant.as_deref().unwrap_or_default()
+    }
 }
 
 /// Stops a job that was queued before its tenant's buffers filled.
@@ -76,7 +86,7 @@ impl Call {
         if let Some(send) = stream {
             attach = attach.on_display(move |all| all.iter().map(Progress::Display).for_each(send));
         }
-        let job = job.tenant(self.caller.tenant.clone().unwrap_or_default());
+        let job = job.tenant(self.caller.tenant_name());
         let outcome = match sandbox {
             Some(sandbox) => sandbox.run_attached(job, attach),
             None => service.executor.run_attached(job, attach),

@@ -3,6 +3,8 @@
 mod audit;
 mod budget;
 mod call;
+mod cancels;
+mod capacity;
 mod config;
 mod http;
 mod sandboxes;
@@ -16,9 +18,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use oncevm_executor::unstable::Shares;
 use oncevm_executor::{Builder, Executor};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 use tokio_rustls::TlsAcceptor;
@@ -28,12 +29,15 @@ pub(crate) use tokens::print_new_token;
 
 use self::audit::AuditLog;
 use self::budget::Budgets;
+use self::cancels::Cancels;
+use self::capacity::Capacity;
+use self::http::Connections;
 use self::sandboxes::Sandboxes;
 use self::telemetry::{Metrics, Otlp};
 use crate::progress::Lines;
 use crate::{Failure, tell};
 
-/// For runs that were cancelled to write their audit records.
+/// For runs that were cancelled to send their responses, and again to write their audit records.
 const LAST_WORDS: Duration = Duration::from_secs(10);
 
 const EXAMPLES: &str = "\
@@ -68,6 +72,9 @@ struct Service {
     otlp: Option<Arc<Otlp>>,
     metrics: Metrics,
     budgets: Budgets,
+    connections: Arc<Connections>,
+    port_connections: Arc<Shares>,
+    cancels: Cancels,
     sandboxes: Sandboxes,
     is_warm: AtomicBool,
     is_draining: AtomicBool,
@@ -84,12 +91,13 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<(), Failure> {
         )
         .into());
     }
+    config.check_secrets_need_tokens()?;
     let tls = config.tls.as_ref().map(http::tls_acceptor).transpose()?;
     let builder = crate::set(config.executor()?, arguments.name.as_ref(), Builder::name);
     if arguments.check {
         match Executor::builder().start() {
-            Ok(executor) => config.check_pools(&executor)?,
-            Err(error) => tell(format_args!("warning: cannot check the names of pools: {error}")),
+            Ok(executor) => config.check_images(&executor)?,
+            Err(error) => tell(format_args!("warning: cannot check the names of images: {error}")),
         }
         tell("the configuration is valid");
         return Ok(());
@@ -99,25 +107,31 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<(), Failure> {
     if !is_loopback && tls.is_none() {
         tell("warning: without [tls], tokens and code cross the network in the clear");
     }
-    // Each connection and each VM takes descriptors.
-    let most = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    let capacity = Capacity::within(capacity::raise_descriptor_limit(), &config, &builder)?;
+    if let Some(warning) = &capacity.warning {
+        tell(format_args!("warning: {warning}"));
+    }
+    let builder = capacity.apply_to(builder);
 
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    // A run blocks a thread. With one for each connection, a refusal never waits for a run.
-    // A call to a sandbox may outlast its connection, and has a bound of its own.
-    runtime.max_blocking_threads(config.http.max_connections.get().saturating_add(1 << 16));
+    // A request blocks a thread. The tenants' shares bound those, and none must wait for another.
+    runtime.max_blocking_threads(capacity.connections.saturating_add(1 << 16));
     let runtime = runtime.enable_all().build()?;
-    let otlp = Otlp::from_environment()?.map(Arc::new);
-    let audit = config.audit.as_ref().map(AuditLog::open).transpose()?.map(Arc::new);
+    let (metrics, tenants) = (Metrics::new(), config.tenants.len());
+    let otlp = Otlp::from_environment(&metrics, tenants)?.map(Arc::new);
+    let audit = config.audit.as_ref().map(|audit| AuditLog::open(audit, &config));
+    let audit = audit.transpose()?.map(Arc::new);
     let builder = builder.on_use(uses::recorder(audit.clone(), otlp.clone()));
     let executor = builder.progress(Lines::default()).build_in_background().start()?;
     // Rather now than at every request.
     executor.confinement()?;
-    config.check_pools(&executor)?;
+    config.check_images(&executor)?;
     let service = Arc::new(Service {
         audit,
-        metrics: Metrics::new(),
+        metrics,
+        connections: Connections::new(capacity.connections, tenants),
+        port_connections: Shares::new(capacity.port_connections, tenants),
+        cancels: Cancels::default(),
         budgets: Budgets::new(&config),
         sandboxes: Sandboxes::default(),
         is_warm: AtomicBool::new(false),
@@ -141,14 +155,14 @@ async fn serve(
     let mut stop = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
     // Log rotators send it out of habit. The audit log notices a rename by itself.
     let _ignored = signal(SignalKind::hangup())?;
-    let listener = TcpListener::bind(address).await;
+    let listener = http::listen(address);
     let listener = listener.map_err(|error| format!("cannot listen on {address}: {error}"))?;
     let scheme = if tls.is_some() { "https" } else { "http" };
     tell(format_args!("listening on {scheme}://{}", listener.local_addr()?));
 
     tokio::spawn(sandboxes::sweep_for_ever(service.clone()));
     let (close, closing) = watch::channel(false);
-    let connections = tokio::spawn(http::accept(service.clone(), listener, tls, closing));
+    let mut connections = tokio::spawn(http::accept(service.clone(), listener, tls, closing));
     tokio::select! {
         Ok(error) = warm_up(service.clone())? => return Err(error.into()),
         () = either(&mut stop) => {}
@@ -160,8 +174,8 @@ async fn serve(
         // A load balancer needs this long to see that we are not ready.
         tokio::time::sleep(Duration::from_millis(service.config.drain.delay_ms)).await;
         let _ = close.send(true);
-        tokio::time::timeout(Duration::from_millis(service.config.drain.timeout_ms), connections)
-            .await
+        let limit = Duration::from_millis(service.config.drain.timeout_ms);
+        tokio::time::timeout(limit, &mut connections).await
     };
     let is_drained = tokio::select! {
         outcome = drained => outcome.is_ok(),
@@ -169,6 +183,15 @@ async fn serve(
     };
     if !is_drained {
         tell("cancelling the runs that are left");
+        close.send_replace(true);
+        service.cancels.cancel_all();
+        // That ends the other requests to them.
+        let own = service.clone();
+        tokio::task::spawn_blocking(move || own.destroy_sandboxes());
+        tokio::select! {
+            _ = tokio::time::timeout(LAST_WORDS, connections) => {}
+            () = either(&mut stop) => {}
+        }
     }
     Ok(())
 }

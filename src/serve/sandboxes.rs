@@ -86,7 +86,7 @@ impl Service {
             parent: parent.map(String::from),
             calls: Semaphore::new(MAX_CALLS).into(),
             connections: Semaphore::new(MAX_CONNECTIONS).into(),
-            owner: caller.clone(),
+            owner: Caller { _share: None, ..caller.clone() },
         });
         self.sandboxes.register().alive.insert(kept.sandbox.id().into(), kept.clone());
         Ok(kept)
@@ -124,6 +124,12 @@ pub(super) async fn sweep_for_ever(service: Arc<Service>) {
     loop {
         tokio::time::sleep(SWEEP_EVERY).await;
         let service = service.clone();
-        let _ = tokio::task::spawn_blocking(move || service.sweep()).await;
+        let _ = tokio::task::spawn_blocking(move || {
+            service.sweep();
+            if let Some(audit) = &service.audit {
+                audit.check();
+            }
+        })
+        .await;
     }
 }

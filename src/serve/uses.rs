@@ -8,7 +8,6 @@ use serde_json::{Value, json};
 
 use super::audit::AuditLog;
 use super::telemetry::Otlp;
-use crate::tell;
 
 /// A use that the audit log cannot take is not made.
 pub(super) fn recorder(
@@ -18,8 +17,7 @@ pub(super) fn recorder(
     move |used| {
         let details = details(used);
         if let Some(audit) = &audit {
-            let complain = |error: &_| tell(format_args!("cannot record a grant's use: {error}"));
-            audit.grant_use(used, &details).inspect_err(complain)?;
+            audit.grant_use(used, &details)?;
         }
         otlp.iter().for_each(|otlp| otlp.grant_use(used, &details));
         Ok(())

@@ -68,4 +68,24 @@ fn the_log_follows_a_rotation_and_no_run_goes_unrecorded() {
     symlink("/dev/full", at("audit")).unwrap();
     server.post(&[], &python("print(3)")).assert_problem(500, "host_fault", "did not run");
     assert!(server.read("stderr").contains("No space left"));
+    server.get("/readyz").assert_problem(503, "not_ready", "");
+    fs::remove_file(at("audit")).unwrap();
+    server.wait_until_ready();
+}
+
+#[test]
+fn a_tenant_can_have_a_share_of_its_own_and_escapes_do_not_inflate_a_record() {
+    let (section, token) = tenant("acme");
+    let server = Server::start(&format!("audit.path = 'audit'\n{section}audit_mib = 1"));
+    let mut request = python("print(1)");
+    request["args"] = json!(["\u{1}".repeat(3000)]);
+    server.post(&[&token], &request).assert_prints("1\n");
+    let start = server.records("audit").remove(0);
+    assert_eq!(
+        json!([start["code"], start["args"], start["args_base64"]]),
+        json!(["print(1)", null, ["AQEB".repeat(1000)]])
+    );
+    let large = python(&" ".repeat(1 << 20));
+    server.post(&[&token], &large).assert_problem(429, "overloaded", "share of the audit log");
+    assert_eq!((server.records("audit").len(), server.get("/readyz").status), (2, 200));
 }

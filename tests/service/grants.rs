@@ -108,17 +108,21 @@ fn an_api_gets_its_key_and_no_memory_snapshot_log_or_error_has_it() {
         true => reply(stream, "200 OK", format!("{data} {request}")),
         false => reply(stream, "401 Unauthorized", ""),
     });
+    let (section, token) = tenant("acme");
     let config = format!(
         "audit.path = 'audit'
         [grants.api]
         upstream = '{}'
         allow = ['GET /items']
         url_env = 'API_URL'
-        headers = [{{ name = 'Authorization', prefix = 'Bearer', env = 'API_KEY' }}]",
+        headers = [{{ name = 'Authorization', prefix = 'Bearer', env = 'API_KEY' }}]
+        {section}grants = ['api']",
         mock.url()
     );
     let server = Server::start_with(oncevm().env("API_KEY", &key), &config);
-    let sandbox = Remote::start(&server, &[], json!({"language": "python", "grants": ["api"]}));
+    let headers = [token.as_str()];
+    let sandbox =
+        Remote::start(&server, &headers, json!({"language": "python", "grants": ["api"]}));
     let code = "import os, urllib.request as web
 print(web.urlopen(os.environ['API_URL'] + '/items').read(), file=open('answer', 'w'), flush=True)
 print(open('answer').read(), os.environ, flush=True)

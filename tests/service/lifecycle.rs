@@ -40,6 +40,21 @@ fn a_draining_service_is_not_ready_and_a_second_signal_ends_it() {
 }
 
 #[test]
+fn a_drain_that_times_out_answers_cancelled() {
+    let mut server = Server::start("drain.timeout_ms = 1\nexecutor.max_running = 2");
+    let mut streamed = server.submit(&[NDJSON], &python(SLEEP));
+    assert_eq!(streamed.answer().unwrap().status, 200);
+    let running_and_queued = [(); 2].map(|()| server.submit(&[], &python(SLEEP)));
+    server.wait_for_metric("queued", 1);
+    server.signal(Signal::TERM);
+    for mut client in running_and_queued {
+        assert_eq!(client.answer().unwrap().json()["status"], "cancelled");
+    }
+    assert_eq!(std::iter::from_fn(|| streamed.event()).last().unwrap()["status"], "cancelled");
+    assert!(server.process.wait().unwrap().success());
+}
+
+#[test]
 fn a_pool_of_no_image_is_an_error_with_its_line() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("oncevm.toml");

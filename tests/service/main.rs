@@ -14,6 +14,7 @@ mod ports;
 mod requests;
 mod sandboxes;
 mod server;
+mod shares;
 mod support;
 mod telemetry;
 mod tenants;

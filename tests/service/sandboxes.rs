@@ -145,3 +145,34 @@ fn a_sandbox_and_packages_are_one_tenants_alone() {
         eventually(|| Some(idle.ask("GET", "", &json!(null))).filter(|it| it.status != 200));
     ended.assert_problem(410, "sandbox_ended", "idle");
 }
+
+#[test]
+fn more_copies_than_the_limit_is_final_and_more_than_the_burst_is_not_refused() {
+    let (section, token) = tenant("acme");
+    let server =
+        Server::start(&format!("{section}max_sandboxes = 3\nruns_per_second = 0.0001\nburst = 2"));
+    let headers = [token.as_str()];
+    let sandbox = Remote::start(&server, &headers, json!({"language": "python"}));
+    let fork = |count: u32| sandbox.ask("POST", "/forks", &json!({"count": count}));
+    fork(3).assert_problem(400, "invalid_request", "the limit is 3");
+    assert_eq!(fork(2).json()["sandboxes"].as_array().unwrap().len(), 2);
+    fork(1).assert_problem(429, "overloaded", "as many sandboxes");
+    server.post(&headers, &python("")).assert_problem(429, "rate_limited", "");
+}
+
+#[test]
+fn a_sandbox_whose_client_has_left_is_destroyed() {
+    let server = Server::start("executor.max_running = 1\naudit.path = 'audit'");
+    let running = server.submit(&[], &python(SLEEP));
+    server.wait_for_metric("running", 1);
+    let mut creating = server.connect();
+    creating.send("POST /v1/sandboxes", &[JSON], br#"{"language": "python"}"#).unwrap();
+    server.wait_for_metric("queued", 1);
+    drop(creating);
+    // The run's, and the one that asks.
+    server.wait_for_metric("connections", 2);
+    drop(running);
+    let ending = || server.records("audit").into_iter().find(|it| it["event"] == "sandbox_end");
+    assert_eq!(eventually(ending)["reason"], "it was destroyed");
+    server.wait_for_metric("sandboxes", 0);
+}

@@ -104,3 +104,17 @@ fn a_collector_that_never_answers_holds_no_run_up() {
     server.signal(Signal::TERM);
     assert!(server.process.wait().unwrap().success());
 }
+
+#[test]
+fn a_collector_that_is_down_shows_in_a_metric_and_in_the_log() {
+    let (broken, mut command) = (TcpListener::bind("127.0.0.1:0").unwrap(), oncevm());
+    command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", broken.local_addr().unwrap()));
+    std::thread::spawn(move || broken.incoming().for_each(drop));
+    let server = Server::start_with(command.env("OTEL_BSP_SCHEDULE_DELAY", "100"), "");
+    server.post(&[], &python("print(1)")).assert_prints("1\n");
+    for (signal, records) in [("logs", 1), ("traces", 4)] {
+        let labels = format!("signal=\"{signal}\",reason=\"export_failed\"");
+        server.wait_for_metric(&format!("telemetry_dropped_total{{{labels}}}"), records);
+        assert!(server.read("stderr").contains(&format!("OTLP {signal} are being dropped")));
+    }
+}

@@ -72,6 +72,56 @@ fn a_tenant_gets_no_program_that_another_compiled() {
 }
 
 #[test]
+fn to_a_tenant_with_a_list_of_images_no_other_exists() {
+    let open = Server::start("");
+    let [python_digest, bash_digest] = ["python", "bash"].map(|name| {
+        open.get(&format!("/v1/images/{name}")).json()["digest"].as_str().unwrap().to_owned()
+    });
+    for (entry, shown) in [("PY", "python"), (&python_digest, &python_digest)] {
+        let (section, token) = tenant("acme");
+        let server = Server::start(&format!("{section}images = ['{entry}']"));
+        let ask = |route: &str, body: &serde_json::Value| {
+            server.connect().ask(route, &[JSON, &token], body.to_string().as_bytes()).unwrap()
+        };
+        let listed = ask("GET /v1/images", &json!({})).json()["images"].take();
+        assert_eq!((&listed[0]["digest"], &listed[1]), (&json!(python_digest), &json!(null)));
+        for name in ["python", "py", &python_digest] {
+            ask(RUNS, &json!({"image": name, "code": "print(1)"})).assert_prints("1\n");
+        }
+        for name in ["bash", "sh", &bash_digest, "browser", "none"] {
+            for answer in [
+                ask(RUNS, &json!({"image": name, "code": ""})),
+                ask(RUNS, &json!({"language": name, "code": ""})),
+                ask("POST /v1/sandboxes", &json!({"image": name})),
+                ask(&format!("GET /v1/images/{name}"), &json!({})),
+            ] {
+                answer.assert_problem(404, "unknown_image", "");
+                let detail = answer.json()["detail"].take();
+                assert!(detail.as_str().unwrap().ends_with(&format!("are {shown}")), "{detail}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_grant_with_a_secret_needs_tokens_and_a_tenants_images_must_exist() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let grant = "grants.a = {webhook = 'http://a.test', headers = [{name = 'Key', env = 'PATH'}]}";
+    let with_tenant = format!("{grant}\n{}grants = ['a']", tenant("acme").0);
+    for (config, code, message) in [
+        (grant.into(), 125, "line 1: grant \"a\" has a secret"),
+        (format!("{with_tenant}\nimages = ['pyhton']"), 125, "no image or language named"),
+        (with_tenant, 0, "is valid"),
+    ] {
+        std::fs::write(&file, config).unwrap();
+        let output = oncevm().args(["serve", "--check", "--config"]).arg(file.path()).output();
+        let output = output.unwrap();
+        assert!(String::from_utf8_lossy(&output.stderr).contains(message), "{output:?}");
+        assert_eq!(output.status.code(), Some(code));
+    }
+}
+
+#[test]
 fn metrics_can_have_a_token_of_their_own() {
     let (section, as_scraper) = tenant("unused");
     let server =

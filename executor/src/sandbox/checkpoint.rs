@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Instant;
 
 use oncevm_image::Workplace;
 use oncevm_protocol::ToGuest;
@@ -61,23 +62,56 @@ impl Sandbox {
 
     /// Starts one copy. For several, start them from one [`Self::checkpoint`].
     pub fn fork(&self) -> Result<Sandbox, Error> {
-        self.check_room()?;
+        self.check_room(1)?;
         self.checkpoint()?.start()
     }
 
-    /// Fails if no copy could start now, which spares saving one.
+    /// For the project's own service: each item is a copy, which starts as it is asked for.
+    ///
+    /// The tenant's rate can refuse only the whole, or a count above its burst would never pass.
     #[doc(hidden)]
-    pub fn check_room(&self) -> Result<(), Error> {
-        let memory_mib = self.family.pool.maker.guest.memory_mib.into();
-        self.shared().seats.take(self.shared(), &self.family.tenant, memory_mib).map(drop)
+    pub fn forks(
+        &self,
+        count: usize,
+    ) -> Result<impl Iterator<Item = Result<Sandbox, Error>>, Error> {
+        let (shared, tenant) = (self.shared(), &self.family.tenant);
+        let limit = shared.seats.limit(shared, tenant, self.memory_mib());
+        if count >= limit {
+            let problem = format!("the limit is {limit} such sandboxes at once, with the original");
+            return Err(Error::invalid("count", problem));
+        }
+        self.check_room(count)?;
+        let checkpoint = self.checkpoint()?;
+        Ok((0..count).map(move |_| {
+            if let Some(account) = shared.tenants.get(tenant) {
+                account.spend_ahead(Instant::now());
+            }
+            checkpoint.start_copy()
+        }))
+    }
+
+    /// Fails if so many copies could not start now, which spares saving the sandbox.
+    fn check_room(&self, count: usize) -> Result<(), Error> {
+        let take =
+            |_| self.shared().seats.take(self.shared(), &self.family.tenant, self.memory_mib());
+        (0..count).map(take).collect::<Result<Vec<_>, _>>().map(drop)
+    }
+
+    fn memory_mib(&self) -> u64 {
+        self.family.pool.maker.guest.memory_mib.into()
     }
 }
 
 impl Checkpoint {
     /// Starts an independent copy, with an id, a lifetime and entropy of its own.
     pub fn start(&self) -> Result<Sandbox, Error> {
+        self.0.family.executor.0.spend(&self.0.family.tenant)?;
+        self.start_copy()
+    }
+
+    /// The caller has counted it against the tenant's rate.
+    fn start_copy(&self) -> Result<Sandbox, Error> {
         let Saved { maker, family, next_number, processes, .. } = &*self.0;
-        family.executor.0.spend(&family.tenant)?;
         let restore = || {
             let mut frames = Vec::new();
             frames::push(&mut frames, &ToGuest::Seed(random::entropy()?));

@@ -29,18 +29,32 @@ impl Seats {
         lock(&self.taken).values().map(|(count, _)| count).sum()
     }
 
+    /// How many sandboxes of this size the tenant can have if there are no others.
+    pub(super) fn limit(&self, shared: &Shared, tenant: &str, memory_mib: u64) -> usize {
+        let (count, mib) = self.share_of(shared, tenant);
+        let fit = usize::try_from(mib.min(self.most_mib) / memory_mib.max(1)).unwrap_or(usize::MAX);
+        count.min(self.most).min(fit.max(1))
+    }
+
+    /// The tenant's own bounds on the number and on the memory.
+    fn share_of(&self, shared: &Shared, tenant: &str) -> (usize, u64) {
+        match shared.tenants.get(tenant).and_then(|account| account.quota.max_sandboxes) {
+            Some(count) => (count, u64::MAX),
+            None if shared.tenants.len() > 1 => (self.most.div_ceil(2), self.most_mib / 2),
+            None => (usize::MAX, u64::MAX),
+        }
+    }
+
     pub(super) fn take(
         self: &Arc<Self>,
         shared: &Shared,
         tenant: &str,
         memory_mib: u64,
     ) -> Result<Seat, Error> {
-        let account = shared.tenants.get(tenant);
-        let share = match account.and_then(|account| account.quota.max_sandboxes) {
-            Some(count) => (count, u64::MAX),
-            None if shared.tenants.len() > 1 => (self.most.div_ceil(2), self.most_mib / 2),
-            None => (usize::MAX, u64::MAX),
-        };
+        let share = self.share_of(shared, tenant);
+        if share.0.min(self.most) == 0 {
+            return Err(Error::invalid("request", "this tenant may have no sandboxes"));
+        }
         // The first always fits in memory, or a small host could have none.
         let fits = |(count, mib): (usize, u64), (most, most_mib): (usize, u64)| {
             count < most && (count == 0 || mib + memory_mib <= most_mib)

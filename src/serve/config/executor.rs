@@ -8,9 +8,26 @@ use toml::Spanned;
 
 use super::{Config, Rate, Tenant};
 
+const DEFAULT_WARM_ON_USE: usize = 2;
+/// About as many images as come with oncevm.
+const IMAGES_IN_USE: usize = 8;
+/// That the executor keeps.
+const POOLS_WITH_PACKAGES: usize = 16;
+
 impl Config {
-    pub(in crate::serve) fn check_pools(&self, executor: &Executor) -> Result<(), String> {
-        self.pools.keys().try_for_each(|name| {
+    /// The size of each pool that the service may come to have.
+    pub(in crate::serve) fn pool_sizes(&self) -> impl Iterator<Item = usize> {
+        let own = self.tenants.values().map(|tenant| tenant.allow_packages);
+        let has_packages = own.chain([self.executor.allow_packages]).any(|it| it == Some(true));
+        let on_use = IMAGES_IN_USE + if has_packages { POOLS_WITH_PACKAGES } else { 0 };
+        let size = self.executor.warm_on_use.unwrap_or(DEFAULT_WARM_ON_USE);
+        self.pools.values().copied().chain(std::iter::repeat_n(size, on_use))
+    }
+
+    /// Checks the names of pools, and those in tenants' lists.
+    pub(in crate::serve) fn check_images(&self, executor: &Executor) -> Result<(), String> {
+        let listed = self.tenants.values().flat_map(|tenant| tenant.images.iter().flatten());
+        self.pools.keys().chain(listed).try_for_each(|name| {
             executor
                 .image(name.get_ref())
                 .map(drop)
@@ -21,7 +38,7 @@ impl Config {
     pub(in crate::serve) fn executor(&self) -> Result<Builder, String> {
         let bounds = &self.executor;
         let mut builder = Executor::builder().ceilings(self.ceilings(None));
-        builder = builder.warm_on_use(bounds.warm_on_use.unwrap_or(2));
+        builder = builder.warm_on_use(bounds.warm_on_use.unwrap_or(DEFAULT_WARM_ON_USE));
         builder = crate::set(builder, bounds.max_running.map(NonZero::get), Builder::max_running);
         builder = crate::set(builder, bounds.max_queued, Builder::max_queued);
         builder = crate::set(builder, bounds.memory_mib.map(NonZero::get), Builder::memory_mib);
@@ -34,12 +51,15 @@ impl Config {
             Builder::program_cache_mib,
         );
         builder = crate::set(builder, bounds.max_sandboxes, Builder::max_sandboxes);
+        builder = crate::set(builder, bounds.max_grant_connections, Builder::max_grant_connections);
         builder = crate::set(builder, bounds.allow_packages, Builder::allow_packages);
         builder = crate::set(builder, bounds.name.as_ref(), Builder::name);
         builder = self.define_grants(builder, |_| true)?;
         Ok(self.tenants.iter().fold(builder, |builder, (name, tenant)| {
             let mut quota = Quota::new().ceilings(self.ceilings(Some(tenant)));
             quota = quota.grants(tenant.grants.iter().map(Spanned::get_ref));
+            let images = tenant.images.as_ref().map(|names| names.iter().map(Spanned::get_ref));
+            quota = crate::set(quota, images, Quota::images);
             quota = crate::set(quota, tenant.max_running, Quota::max_running);
             quota = crate::set(quota, tenant.max_sandboxes, Quota::max_sandboxes);
             quota = crate::set(quota, tenant.allow_packages, Quota::allow_packages);

@@ -37,6 +37,10 @@ struct Header {
 }
 
 impl Definition {
+    pub(super) fn has_secret(&self) -> bool {
+        self.headers.as_ref().is_some_and(|headers| !headers.is_empty())
+    }
+
     /// Reads its secrets, whose paths are relative to the file `origin`.
     pub(super) fn build(&self, name: &str, origin: &Path) -> Result<Grant, Failure> {
         let (kind, mut grant) = match (&self.webhook, &self.upstream, &self.egress) {

@@ -34,7 +34,7 @@ pub(crate) struct Config {
     #[serde(default)]
     pub(super) drain: Drain,
     #[serde(default)]
-    executor: Bounds,
+    pub(super) executor: Bounds,
     #[serde(default)]
     pub(super) pools: BTreeMap<Spanned<String>, usize>,
     #[serde(default)]
@@ -55,7 +55,7 @@ pub(super) struct Address(pub(super) SocketAddr);
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Http {
-    pub(super) max_connections: NonZero<usize>,
+    pub(super) max_connections: Option<NonZero<usize>>,
     pub(super) buffer_mib: NonZero<u32>,
     client_timeout_ms: NonZero<u32>,
 }
@@ -76,15 +76,16 @@ pub(super) struct Drain {
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Bounds {
-    max_running: Option<NonZero<usize>>,
+pub(super) struct Bounds {
+    pub(super) max_running: Option<NonZero<usize>>,
     max_queued: Option<usize>,
     queue_timeout_ms: Option<u64>,
     memory_mib: Option<NonZero<u64>>,
     warm_on_use: Option<usize>,
     waiting_memory_kib: Option<u64>,
     program_cache_mib: Option<u32>,
-    max_sandboxes: Option<usize>,
+    pub(super) max_sandboxes: Option<usize>,
+    pub(super) max_grant_connections: Option<usize>,
     allow_packages: Option<bool>,
     name: Option<String>,
 }
@@ -122,6 +123,8 @@ pub(super) struct Tenant {
     allow_packages: Option<bool>,
     #[serde(default)]
     grants: Vec<Spanned<String>>,
+    images: Option<Vec<Spanned<String>>>,
+    pub(super) audit_mib: Option<NonZero<u32>>,
     runs_per_second: Option<Rate>,
     burst: Option<Spanned<NonZero<u32>>>,
     #[serde(default)]
@@ -188,6 +191,25 @@ impl Config {
         given.find(|name| !defined.contains(&key(name))).map_or(Ok(()), |name| {
             Err(self.origin.at(name.span(), format!("no grant is named {:?}", name.get_ref())))
         })
+    }
+
+    pub(super) fn has_grants(&self) -> bool {
+        !self.grants.is_empty()
+    }
+
+    /// Without tokens, every user of the host can call the service.
+    pub(super) fn check_secrets_need_tokens(&self) -> Result<(), String> {
+        match self.grants.iter().find(|(_, definition)| definition.has_secret()) {
+            Some((name, _)) if self.tenants.is_empty() => {
+                let problem = format!(
+                    "grant {:?} has a secret, which every user of this host could use without \
+                     tokens. Add a tenant that has it in its grants (`oncevm token` shows how)",
+                    name.get_ref()
+                );
+                Err(self.origin.at(name.span(), problem))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Reads their secrets.
@@ -293,7 +315,7 @@ impl Default for Address {
 impl Default for Http {
     fn default() -> Self {
         Self {
-            max_connections: const { NonZero::new(1024).unwrap() },
+            max_connections: None,
             buffer_mib: const { NonZero::new(512).unwrap() },
             client_timeout_ms: const { NonZero::new(30_000).unwrap() },
         }

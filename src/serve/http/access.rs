@@ -1,18 +1,21 @@
 //! Who may call: the holders of tokens or, without tokens, programs on this host.
 
 use std::net::IpAddr;
+use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::task::{Context, Poll};
 
 use axum::Extension;
+use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, header};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
+use hyper::body::{Frame, SizeHint};
 
 use super::Shared;
-use super::listener::Peer;
+use super::connections::Peer;
 use super::problem::{Code, Problem};
 use crate::serve::Service;
 use crate::serve::call::Caller;
@@ -64,15 +67,65 @@ pub(super) async fn identify(
         }
         found.ok_or_else(unknown_token)?;
     }
-    peer.is_known.store(true, Ordering::Relaxed);
     let tenant = found.map(|(name, _)| name.to_string());
-    request.extensions_mut().insert(Caller {
-        budget: service.budgets.of(&tenant),
-        tenant,
-        peer: peer.address,
-        request_bytes: config.ceilings(found.map(|(_, tenant)| tenant)).request_bytes,
-    });
-    Ok(next.run(request).await)
+    let share = peer.begin_request(tenant.as_deref().unwrap_or_default());
+    // Deleting a sandbox ends the requests that wait for it, so that is never refused.
+    let response = if share.is_none() && !deletes_sandbox(&request) {
+        let detail = "the tenant has as many requests under way as it may";
+        let close = [(header::CONNECTION, HeaderValue::from_static("close"))];
+        (close, Problem::new(Code::Overloaded, detail)).into_response()
+    } else {
+        request.extensions_mut().insert(Caller {
+            budget: service.budgets.of(&tenant),
+            tenant,
+            peer: peer.address,
+            request_bytes: config.ceilings(found.map(|(_, tenant)| tenant)).request_bytes,
+            _share: share,
+        });
+        next.run(request).await
+    };
+    // After an upgrade, the request lasts as long as the connection.
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        return Ok(response);
+    }
+    Ok(response.map(|body| Body::new(TrackedBody { body, peer })))
+}
+
+fn deletes_sandbox(request: &Request) -> bool {
+    let id = request.uri().path().strip_prefix("/v1/sandboxes/");
+    request.method() == Method::DELETE && id.is_some_and(|id| !id.contains('/'))
+}
+
+/// Tells its connection when the server is done with it.
+struct TrackedBody {
+    body: Body,
+    peer: Arc<Peer>,
+}
+
+impl HttpBody for TrackedBody {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        Pin::new(&mut self.body).poll_frame(context)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+impl Drop for TrackedBody {
+    fn drop(&mut self) {
+        self.peer.end_response();
+    }
 }
 
 pub(super) fn check_metrics_token(service: &Service, headers: &HeaderMap) -> Result<(), Problem> {

@@ -1,10 +1,9 @@
 //! Accepts connections, with or without TLS, and closes them gently.
 
-use std::collections::VecDeque;
+use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
@@ -13,18 +12,29 @@ use hyper::service::{Service as _, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
-use tokio::task::{AbortHandle, JoinSet};
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
+use super::connections::{Peer, Registration};
 use super::socket::{self, Patience, Socket};
 use crate::serve::Service;
 use crate::tell;
 
 /// For a request's head, and for each direction of a connection.
 const BUFFER_BYTES: usize = 64 << 10;
+
+/// A burst of connections waits here. Past it, a client's kernel tries again only after a second.
+const BACKLOG: u32 = 4096;
+
+pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
 
 /// Returns when `closing` has been set and every request has been answered.
 pub(crate) async fn accept(
@@ -34,50 +44,33 @@ pub(crate) async fn accept(
     mut closing: watch::Receiver<bool>,
 ) {
     let router = super::router(&service);
-    let (most, timeout) =
-        (service.config.http.max_connections.get(), service.config.http.client_timeout());
-    let mut connections = JoinSet::new();
-    // Oldest first. They give way at the limit, or anyone could keep tenants and probes out.
-    let mut strangers: VecDeque<(AbortHandle, Arc<Peer>)> = VecDeque::new();
+    let timeout = service.config.http.client_timeout();
+    let mut tasks = JoinSet::new();
     loop {
-        let is_full = connections.len() >= most;
-        tokio::select! {
+        let next = async {
+            let (stream, address) = listener.accept().await?;
+            io::Result::Ok((stream, service.connections.register(address).await))
+        };
+        let accepted = tokio::select! {
             _ = closing.changed() => break,
-            Some(_) = connections.join_next() => {}
-            accepted = listener.accept(), if !is_full || !strangers.is_empty() => match accepted {
-                Ok((stream, address)) => {
-                    if is_full || strangers.len() >= most {
-                        strangers.retain(|(task, peer)| {
-                            !task.is_finished() && !peer.is_known.load(Ordering::Relaxed)
-                        });
-                    }
-                    let peer = Arc::new(Peer { address, is_known: false.into() });
-                    let (router, closing) = (router.clone(), closing.clone());
-                    let connection = Connection { router, peer: peer.clone(), timeout, closing };
-                    let task = connections.spawn(connection.open(stream, tls.clone()));
-                    if is_full {
-                        // With none to give way, this one is over the limit, and the last for now.
-                        let Some((oldest, _)) = strangers.pop_front() else { continue };
-                        oldest.abort();
-                    }
-                    strangers.push_back((task, peer));
-                }
-                Err(error) => {
-                    tell(format_args!("cannot accept a connection: {error}"));
-                    sleep(Duration::from_millis(100)).await;
-                }
-            },
+            accepted = next => accepted,
+        };
+        while tasks.try_join_next().is_some() {}
+        match accepted {
+            Ok((stream, registration)) => {
+                let (router, closing) = (router.clone(), closing.clone());
+                let connection =
+                    Connection { router, peer: registration.0.clone(), timeout, closing };
+                tasks.spawn(connection.open(stream, registration, tls.clone()));
+            }
+            Err(error) => {
+                tell(format_args!("cannot accept a connection: {error}"));
+                sleep(Duration::from_millis(100)).await;
+            }
         }
     }
     drop(listener);
-    while connections.join_next().await.is_some() {}
-}
-
-/// The other end of a connection.
-pub(super) struct Peer {
-    pub(super) address: SocketAddr,
-    /// Whether it has made a request that a tenant may.
-    pub(super) is_known: AtomicBool,
+    while tasks.join_next().await.is_some() {}
 }
 
 struct Connection {
@@ -88,18 +81,21 @@ struct Connection {
 }
 
 impl Connection {
-    async fn open(self, stream: TcpStream, tls: Option<TlsAcceptor>) {
+    async fn open(self, stream: TcpStream, registration: Registration, tls: Option<TlsAcceptor>) {
         // The server stops looking for the end once a client has sent more than its request.
         let Ok(hung_up) = socket::hang_up(&stream) else { return };
+        let peer = self.peer.clone();
         tokio::select! {
-            () = self.secure(stream, tls) => {}
+            biased;
+            () = self.secure(stream, registration, tls) => {}
             () = hung_up => {}
+            () = peer.evicted() => {}
         }
     }
 
-    async fn secure(self, stream: TcpStream, tls: Option<TlsAcceptor>) {
+    async fn secure(self, stream: TcpStream, registration: Registration, tls: Option<TlsAcceptor>) {
         let patience = Patience::new(self.timeout);
-        let socket = Socket::new(stream, patience.clone());
+        let socket = Socket::new(stream, registration, patience.clone());
         let Some(tls) = tls else { return self.serve(socket, patience).await };
         if let Ok(Ok(stream)) = timeout(self.timeout, tls.accept(socket)).await {
             self.serve(stream, patience).await;

@@ -2,6 +2,7 @@
 
 mod access;
 mod body;
+mod connections;
 mod listener;
 mod openapi;
 mod outflow;
@@ -14,22 +15,24 @@ mod tls;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use axum::Router;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use axum::{Extension, Router};
 use oncevm_executor::{Error, Executor, ImageInfo};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-pub(super) use listener::accept;
+pub(super) use connections::Connections;
+pub(super) use listener::{accept, listen};
 pub(super) use tls::{crypto, tls_acceptor};
 
 use self::problem::{Code, Problem};
 use super::Service;
+use super::call::Caller;
 
 const JSON: &str = "application/json";
 const METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -85,27 +88,35 @@ async fn readiness(State(service): Shared) -> Result<&'static str, Problem> {
     match [&service.is_draining, &service.is_warm].map(|flag| flag.load(Ordering::SeqCst)) {
         [true, _] => Err(Problem::new(Code::NotReady, "it is draining")),
         [_, false] => Err(Problem::new(Code::NotReady, "its pools are not warm yet")),
+        _ if service.audit.as_ref().is_some_and(|audit| audit.is_failing()) => {
+            Err(Problem::new(Code::NotReady, "its audit log cannot be written"))
+        }
         _ => Ok("ready\n"),
     }
 }
 
 async fn metrics(State(service): Shared, request: Request) -> Result<Response, Problem> {
     access::check_metrics_token(&service, request.headers())?;
-    let text = service.metrics.render(&service.executor.stats(), service.budgets.used());
+    let text = service.metrics.render(&service);
     Ok(([(header::CONTENT_TYPE, METRICS)], text).into_response())
 }
 
-async fn images(State(service): Shared) -> Result<Response, Problem> {
-    Ok(json(&Images { images: ask(service, Executor::images).await? }))
+async fn images(
+    State(service): Shared,
+    Extension(caller): Extension<Caller>,
+) -> Result<Response, Problem> {
+    let images = ask(service, move |executor| executor.images_for(caller.tenant_name())).await?;
+    Ok(json(&Images { images }))
 }
 
 async fn image(
     State(service): Shared,
+    Extension(caller): Extension<Caller>,
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Response, Problem> {
     let Path(name) =
         name.map_err(|_| Problem::new(Code::UnknownImage, "that is no image's name"))?;
-    Ok(json(&ask(service, move |executor| executor.image(&name)).await?))
+    Ok(json(&ask(service, move |executor| executor.image_for(caller.tenant_name(), &name)).await?))
 }
 
 /// For what reads the store.

@@ -33,7 +33,7 @@ pub(super) fn document() -> Value {
         "Run code in a fresh microVM. Code that fails is still a success here",
         example,
     );
-    api.add::<Images>("get /v1/images", "listImages", "List the images");
+    api.add::<Images>("get /v1/images", "listImages", "List the tenant's images");
     api.add::<ImageInfo>(
         "get /v1/images/{name}",
         "getImage",
@@ -48,7 +48,7 @@ pub(super) fn document() -> Value {
         (
             "get /readyz",
             "readiness",
-            "Whether its pools are warm and it is not draining",
+            "Whether its pools are warm, its audit log can be written and it is not draining",
             "text/plain",
             "string",
         ),

@@ -1,7 +1,7 @@
 //! Refusals and host faults, as RFC 9457 problem details.
 
 use std::fmt::Display;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use axum::http::{HeaderValue, StatusCode, header};
@@ -10,6 +10,7 @@ use oncevm_executor::Error;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use crate::serve::audit::ShareUsed;
 use crate::serve::call::Congested;
 use crate::tell;
 
@@ -115,6 +116,19 @@ impl Problem {
         Self::new(Code::Overloaded, "the service's buffers are full")
     }
 
+    /// For something that is not done, since the audit log did not take its record.
+    pub(super) fn unrecorded(what: &str, error: &io::Error) -> Self {
+        if ShareUsed::caused(error) {
+            return Self::audit_share_used();
+        }
+        let cause = format!("cannot record {what}: {error}");
+        Self::hidden(Code::HostFault, cause, &format!("{what} could not be recorded"))
+    }
+
+    fn audit_share_used() -> Self {
+        Self { retry_seconds: Some(60), ..Self::new(Code::Overloaded, ShareUsed) }
+    }
+
     /// The code may have run.
     pub(super) fn panicked() -> Self {
         let problem = Self::new(Code::HostFault, "the service failed; its log has the cause");
@@ -164,6 +178,7 @@ impl From<Error> for Problem {
             Error::Os { cause, .. } if cause.get_ref().is_some_and(|it| it.is::<Congested>()) => {
                 Self::buffers_are_full()
             }
+            Error::Os { cause, .. } if ShareUsed::caused(cause) => Self::audit_share_used(),
             Error::RateLimited { retry_after, .. } => {
                 Self::new(Code::RateLimited, &error).retry_after(*retry_after)
             }

@@ -41,15 +41,6 @@ pub(super) enum Event<'a> {
     Problem(Problem),
 }
 
-/// The server drops a request's future or its response's body when the client goes away.
-struct CancelOnDrop(Cancel);
-
-impl Drop for CancelOnDrop {
-    fn drop(&mut self) {
-        self.0.cancel();
-    }
-}
-
 pub(super) async fn create(
     State(service): Shared,
     Extension(caller): Extension<Caller>,
@@ -72,7 +63,7 @@ async fn run(
     let (bytes, charge) =
         body::read(&caller, &head.headers, body, service.config.http.client_timeout()).await?;
     let call = Call { caller, parent: Parent::from_headers(&head.headers), cancel: Cancel::new()? };
-    let guard = CancelOnDrop(call.cancel.clone());
+    let guard = service.cancels.add(&call.cancel);
     // The job takes the place of the bytes, under the same charge.
     let parse = move || Job::from_json(&{ bytes });
 

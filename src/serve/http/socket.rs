@@ -11,6 +11,8 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep};
 
+use super::connections::Registration;
+
 /// How long a closing socket listens to a client that is quiet, and to one that is not.
 const LINGER_QUIET: Duration = Duration::from_millis(500);
 const LINGER_MOST: Duration = Duration::from_secs(5);
@@ -50,6 +52,8 @@ pub(super) fn hang_up(stream: &TcpStream) -> io::Result<impl Future<Output = ()>
 
 pub(super) struct Socket {
     stream: TcpStream,
+    /// Here, since after an upgrade the socket outlives its server.
+    registration: Registration,
     patience: Patience,
     /// Set while a write is waiting for the client.
     stalled: Option<Pin<Box<Sleep>>>,
@@ -58,9 +62,9 @@ pub(super) struct Socket {
 }
 
 impl Socket {
-    pub(super) fn new(stream: TcpStream, patience: Patience) -> Self {
+    pub(super) fn new(stream: TcpStream, registration: Registration, patience: Patience) -> Self {
         let _ = stream.set_nodelay(true);
-        Self { stream, patience, stalled: None, lingering: None }
+        Self { stream, registration, patience, stalled: None, lingering: None }
     }
 }
 
@@ -105,6 +109,7 @@ impl AsyncWrite for Socket {
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.registration.0.flushed();
         Poll::Ready(Ok(()))
     }
 

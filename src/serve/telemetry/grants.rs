@@ -10,6 +10,7 @@ use opentelemetry_sdk::trace::Span;
 use serde_json::Value;
 
 use super::Otlp;
+use super::queue::TENANT;
 
 /// What a use's span needs to find, since a guest's request has only the id of its VM.
 #[derive(Default)]
@@ -53,8 +54,8 @@ impl Otlp {
         )
     }
 
-    pub(crate) fn port(&self, sandbox: &str, details: &Value) {
-        self.child_of(sandbox, SpanBuilder::from_name("port"))
+    pub(crate) fn port(&self, sandbox: &str, tenant: &str, details: &Value) {
+        self.child_of(sandbox, tenant, SpanBuilder::from_name("port"))
             .set_attributes(attributes("port.", details));
     }
 
@@ -65,7 +66,8 @@ impl Otlp {
             Stage::Ended { problem, .. } => (lock(&self.holders).uses.remove(&key), problem),
             _ => {
                 let span = SpanBuilder::from_name(format!("grant {}", used.kind));
-                let span = self.child_of(&key.0, span.with_kind(SpanKind::Client));
+                let span =
+                    self.child_of(&key.0, &used.holder.tenant, span.with_kind(SpanKind::Client));
                 (Some(span), details["reason"].as_str())
             }
         };
@@ -78,7 +80,9 @@ impl Otlp {
     }
 
     /// A grant that a request cannot have is refused on that request's thread.
-    fn child_of(&self, id: &str, span: SpanBuilder) -> Span {
+    fn child_of(&self, id: &str, tenant: &str, span: SpanBuilder) -> Span {
+        let tenant = (!tenant.is_empty()).then(|| KeyValue::new(TENANT, tenant.to_owned()));
+        let span = span.with_attributes(tenant);
         let parent = lock(&self.holders).parents.get(id).and_then(|all| all.last().cloned());
         span.start_with_context(&self.tracer, &parent.unwrap_or_else(Context::current))
     }

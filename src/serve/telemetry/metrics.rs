@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use oncevm_executor::{Run, Stats, Usage};
+use oncevm_executor::{Run, Usage};
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -10,11 +10,14 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
+use crate::serve::Service;
+
 type Labels = Vec<(&'static str, String)>;
 
 pub(crate) struct Metrics {
     runs: Family<Labels, Counter>,
     refusals: Family<Labels, Counter>,
+    dropped: Family<Labels, Counter>,
     stages: Family<Labels, Histogram, fn() -> Histogram>,
 }
 
@@ -32,6 +35,7 @@ impl Metrics {
         Self {
             runs: Family::default(),
             refusals: Family::default(),
+            dropped: Family::default(),
             stages: Family::new_with_constructor(histogram),
         }
     }
@@ -48,12 +52,23 @@ impl Metrics {
         self.refusals.get_or_create(&vec![("code", code.into())]).inc();
     }
 
-    pub(crate) fn render(&self, stats: &Stats, buffered_bytes: usize) -> String {
+    pub(super) fn dropped_telemetry(&self, signal: &str, reason: &str) -> Counter {
+        self.dropped
+            .get_or_create(&vec![("signal", signal.into()), ("reason", reason.into())])
+            .clone()
+    }
+
+    pub(in crate::serve) fn render(&self, service: &Service) -> String {
+        let (stats, buffered_bytes) = (service.executor.stats(), service.budgets.used());
         let mut registry = Registry::with_prefix("oncevm");
         registry.register("runs", "Runs that took place", self.runs.clone());
         registry.register("refusals", "Requests that got a problem", self.refusals.clone());
         registry.register("stage_seconds", "The time of each stage of a run", self.stages.clone());
+        let help = "Spans and log records that did not reach the collector";
+        registry.register("telemetry_dropped", help, self.dropped.clone());
         for (name, help, value) in [
+            ("connections", "Clients' open connections", service.connections.open() as u64),
+            ("requests", "Tenants' requests under way", service.connections.requests() as u64),
             ("running", "Jobs that have a VM", stats.running as u64),
             ("queued", "Jobs that wait for one", stats.queued as u64),
             ("sandboxes", "Sandboxes that are alive", stats.sandboxes as u64),

@@ -4,6 +4,7 @@ mod grants;
 mod lines;
 mod metrics;
 mod otlp;
+mod queue;
 mod trace;
 
 pub(super) use grants::Adoption;

@@ -16,6 +16,7 @@ use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 use tokio::runtime::Runtime;
 
 use super::grants::Holders;
+use super::{Metrics, queue};
 use crate::Failure;
 
 const NAME: &str = "oncevm";
@@ -33,7 +34,10 @@ pub(crate) struct Otlp {
 
 impl Otlp {
     /// `None` unless the environment names a collector or asks for OTLP.
-    pub(crate) fn from_environment() -> Result<Option<Self>, Failure> {
+    pub(crate) fn from_environment(
+        metrics: &Metrics,
+        tenants: usize,
+    ) -> Result<Option<Self>, Failure> {
         let (has_traces, has_logs) = (is_enabled("TRACES")?, is_enabled("LOGS")?);
         if variable("OTEL_SDK_DISABLED").as_deref() == Some("true") || !(has_traces || has_logs) {
             return Ok(None);
@@ -46,7 +50,8 @@ impl Otlp {
         // Even without an exporter, it gives the log records their ids.
         let mut traces = SdkTracerProvider::builder().with_resource(resource());
         if has_traces {
-            traces = traces.with_batch_exporter(SpanExporter::builder().build().map_err(unusable)?);
+            let exporter = SpanExporter::builder().build().map_err(unusable)?;
+            traces = traces.with_span_processor(queue::span_processor(exporter, metrics, tenants));
         }
         let traces = traces.build();
         let logs =
@@ -54,7 +59,7 @@ impl Otlp {
         let logs = logs.map(|exporter| {
             SdkLoggerProvider::builder()
                 .with_resource(resource())
-                .with_batch_exporter(exporter)
+                .with_log_processor(queue::log_processor(exporter, metrics, tenants))
                 .build()
         });
         drop(entered);

@@ -13,6 +13,7 @@ use opentelemetry::{Context, ContextGuard, KeyValue};
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 
 use super::lines::Lines;
+use super::queue::TENANT;
 use super::{Adoption, Otlp};
 use crate::serve::call::Caller;
 
@@ -53,7 +54,7 @@ impl Otlp {
         caller: &Caller,
     ) -> RunTrace<'_> {
         let parent = parent.context();
-        let tenant = caller.tenant.clone().map(|name| KeyValue::new("oncevm.tenant", name));
+        let tenant = caller.tenant.clone().map(|name| KeyValue::new(TENANT, name));
         let span = SpanBuilder::from_name(format!("POST {route}"))
             .with_kind(SpanKind::Server)
             .with_attributes(tenant.into_iter().chain([
@@ -146,7 +147,9 @@ impl RunTrace<'_> {
         let had_vm = self.started.get().map_or_else(SystemTime::now, |(_, at)| *at);
         let mut at = had_vm - time(usage.queue_ms + usage.restore_ms);
         for (name, ms) in super::metrics::stages(usage) {
-            let builder = SpanBuilder::from_name(name).with_start_time(at);
+            let builder = SpanBuilder::from_name(name)
+                .with_start_time(at)
+                .with_attributes(self.tenant.clone().map(|name| KeyValue::new(TENANT, name)));
             at += time(ms);
             builder.start_with_context(&self.otlp.tracer, &self.context).end_with_timestamp(at);
         }
@@ -168,7 +171,7 @@ impl RunTrace<'_> {
         record.set_body(line.to_owned().into());
         record.add_attribute("log.iostream", name);
         record.add_attributes(self.started.get().map(|(id, _)| ("oncevm.run.id", id.clone())));
-        record.add_attributes(self.tenant.clone().map(|name| ("oncevm.tenant", name)));
+        record.add_attributes(self.tenant.clone().map(|name| (TENANT, name)));
         logger.emit(record);
     }
 }

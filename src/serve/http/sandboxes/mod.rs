@@ -16,6 +16,7 @@ use axum::{Extension, Router};
 use oncevm_executor::{Sandbox, SandboxSpec};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
 pub(super) use self::visit::Visit;
@@ -112,11 +113,10 @@ async fn create(
         body::read(&caller, &head.headers, body, service.config.http.client_timeout()).await?;
     let start = move || {
         let _held = (charge, Parent::from_headers(&head.headers).enter());
-        let spec =
-            SandboxSpec::from_json(&{ bytes })?.tenant(caller.tenant.clone().unwrap_or_default());
-        keep(&service, &caller, service.executor.sandbox(spec)?, None)
+        let spec = SandboxSpec::from_json(&{ bytes })?.tenant(caller.tenant_name());
+        Unclaimed::keep(&service, &caller, vec![service.executor.sandbox(spec)?], None)
     };
-    Ok(json(&spawn_blocking(start).await??))
+    Ok(json(&spawn_blocking(start).await??.claim()[0]))
 }
 
 async fn fork(visit: Visit, request: Request) -> Result<Response, Problem> {
@@ -126,16 +126,16 @@ async fn fork(visit: Visit, request: Request) -> Result<Response, Problem> {
     let count = Some(count.unwrap_or(1)).filter(|count| (1..=MAX_COPIES).contains(count));
     let count = count
         .ok_or_else(|| Problem::invalid("count", format!("it must be from 1 to {MAX_COPIES}")))?;
-    let fork = move |visit: &Visit| {
+    // The server drops this future, and so the receiver, when the client goes away.
+    let (client, _waiting) = oneshot::channel::<()>();
+    let fork = move || {
         let _entered = parent.enter();
-        visit.sandbox().check_room()?;
-        let checkpoint = visit.sandbox().checkpoint()?;
+        let copies = visit.sandbox().forks(count as usize)?.take_while(|_| !client.is_closed());
         // If one cannot start, the others are dropped with this.
-        let copies: Result<Vec<_>, _> = (0..count).map(|_| checkpoint.start()).collect();
-        let keep = |copy| keep(&visit.service, &visit.caller, copy, Some(visit.sandbox().id()));
-        Ok(Sandboxes { sandboxes: copies?.into_iter().map(keep).collect::<Result<_, _>>()? })
+        let copies = copies.collect::<Result<_, _>>()?;
+        Unclaimed::keep(&visit.service, &visit.caller, copies, Some(visit.sandbox().id()))
     };
-    visit.answer(fork).await
+    Ok(json(&Sandboxes { sandboxes: spawn_blocking(fork).await??.claim() }))
 }
 
 async fn list(State(service): Shared, Extension(caller): Extension<Caller>) -> Response {
@@ -157,17 +157,36 @@ async fn destroy(visit: Visit) -> Result<Response, Problem> {
     visit.answer(destroy).await
 }
 
-fn keep(
-    service: &Service,
-    caller: &Caller,
-    sandbox: Sandbox,
-    parent: Option<&str>,
-) -> Result<Description, Problem> {
-    let kept = service.keep(caller, sandbox, parent).map_err(|error| {
-        let cause = format!("cannot record the start of a sandbox: {error}");
-        Problem::hidden(Code::HostFault, cause, "the sandbox could not be recorded")
-    });
-    kept.map(|kept| Description::of(&kept))
+/// New sandboxes whose ids no client has yet. If the client has gone, they are destroyed with this.
+struct Unclaimed(Vec<Arc<Kept>>);
+
+impl Unclaimed {
+    fn keep(
+        service: &Service,
+        caller: &Caller,
+        sandboxes: Vec<Sandbox>,
+        parent: Option<&str>,
+    ) -> Result<Self, Problem> {
+        let mut all = Self(Vec::new());
+        for sandbox in sandboxes {
+            let kept = service.keep(caller, sandbox, parent);
+            all.0
+                .push(kept.map_err(|error| Problem::unrecorded("the start of a sandbox", &error))?);
+        }
+        Ok(all)
+    }
+
+    fn claim(mut self) -> Vec<Description> {
+        std::mem::take(&mut self.0).iter().map(Description::of).collect()
+    }
+}
+
+impl Drop for Unclaimed {
+    fn drop(&mut self) {
+        for kept in &self.0 {
+            kept.sandbox.destroy();
+        }
+    }
 }
 
 fn refuse_if_draining(service: &Service) -> Result<(), Problem> {

@@ -102,14 +102,22 @@ fn connect(
     let turn = visit.kept.connections.clone().try_acquire_owned();
     let turn =
         turn.map_err(|_| Problem::new(Code::Overloaded, "the sandbox has 64 connections"))?;
+    let share =
+        visit.service.port_connections.take(visit.caller.tenant_name()).ok_or_else(|| {
+            Problem::new(Code::Overloaded, "the tenant has as many connections to ports as it may")
+        })?;
     let id = visit.sandbox().id();
-    visit.service.otlp.iter().for_each(|otlp| otlp.port(id, &details));
+    if let Some(otlp) = &visit.service.otlp {
+        otlp.port(id, visit.caller.tenant_name(), &details);
+    }
     if let Some(audit) = &visit.service.audit {
-        audit.port(&visit.caller, id, details).map_err(host_fault)?;
+        audit
+            .port(&visit.caller, id, details)
+            .map_err(|error| Problem::unrecorded("the request to a port", &error))?;
     }
     let port = visit.sandbox().connect(number)?;
     let (ours, theirs) = UnixStream::pair().map_err(host_fault)?;
-    let shared = Arc::new((port, theirs, turn));
+    let shared = Arc::new((port, theirs, (turn, share)));
     let (upward, spawner) = (shared.clone(), || thread::Builder::new().name("oncevm-port".into()));
     let upload = move || {
         let (port, socket, _) = &*upward;

@@ -1,34 +1,49 @@
 //! The audit log: one line of JSON as a run, a sandbox or a use of a grant starts, and one as it ends.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
-use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
+mod file;
+
+use std::io;
 use std::time::{Duration, SystemTime};
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use oncevm_executor::{Admitted, Run, Sandbox, Stage, Use};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use self::file::LogFile;
+pub(super) use self::file::ShareUsed;
 use super::call::Caller;
-use super::config::Audit;
+use super::config::{Audit, Config};
 
 const FORMAT: u32 = 1;
 const LONGEST_ERROR_TYPE: usize = 200;
+/// Text that is shorter as JSON is never written as Base64.
+const SHORT_TEXT: usize = 4096;
 
 pub(super) struct AuditLog {
-    path: PathBuf,
     hash_only: bool,
-    sync: bool,
-    file: Mutex<File>,
+    file: LogFile,
 }
 
 impl AuditLog {
-    pub(super) fn open(Audit { path, hash_only, sync }: &Audit) -> Result<Self, String> {
-        let file = open(path)
-            .map_err(|error| format!("cannot open the audit log {}: {error}", path.display()))?;
-        Ok(Self { path: path.clone(), hash_only: *hash_only, sync: *sync, file: Mutex::new(file) })
+    pub(super) fn open(audit: &Audit, config: &Config) -> Result<Self, String> {
+        let file = LogFile::open(audit, config).map_err(|error| {
+            format!("cannot open the audit log {}: {error}", audit.path.display())
+        })?;
+        Ok(Self { hash_only: audit.hash_only, file })
+    }
+
+    pub(super) fn is_failing(&self) -> bool {
+        self.file.is_failing()
+    }
+
+    /// Finds out whether the log can be written. A service that is not ready gets no request that
+    /// would show it.
+    pub(super) fn check(&self) {
+        if self.file.check_space() && self.file.is_failing() {
+            let _ = self.append("resumed", Value::Null, None, json!({}));
+        }
     }
 
     pub(super) fn start(
@@ -107,6 +122,15 @@ impl AuditLog {
         if !self.hash_only {
             details["code"] = json!(job.code.map(String::from_utf8_lossy));
             details["args"] = json!(job.args);
+            if let Some(code) = job.code.filter(|it| is_inflated(&details["code"], it.len())) {
+                details["code"] = Value::Null;
+                details["code_base64"] = json!(BASE64_STANDARD.encode(code));
+            }
+            if is_inflated(&details["args"], job.args.iter().map(|it| it.len() + 2).sum()) {
+                details["args"] = Value::Null;
+                details["args_base64"] =
+                    job.args.iter().map(|it| BASE64_STANDARD.encode(it)).collect();
+            }
         }
         details
     }
@@ -139,30 +163,15 @@ impl AuditLog {
         if let (Some(record), Some(details)) = (record.as_object_mut(), details.as_object_mut()) {
             record.append(details);
         }
-        let mut line = one_line(&record);
-
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut ours = file.metadata()?;
-        let is_ours = |named: fs::Metadata| (named.dev(), named.ino()) == (ours.dev(), ours.ino());
-        if !fs::metadata(&self.path).is_ok_and(is_ours) {
-            *file = open(&self.path)?;
-            ours = file.metadata()?;
-        }
-        // A crash or a full disk may have left half a record, which must not spoil this one.
-        let mut last = [b'\n'];
-        if let Some(offset) = ours.len().checked_sub(1) {
-            file.read_at(&mut last, offset)?;
-        }
-        if last != [b'\n'] {
-            line.insert(0, '\n');
-        }
-        file.write_all(line.as_bytes())?;
-        if self.sync { file.sync_data() } else { Ok(()) }
+        // The end of something that is on record is never refused.
+        let may_refuse = !event.ends_with("end") && event != "resumed";
+        self.file.append(one_line(&record), tenant, may_refuse)
     }
 }
 
-fn open(path: &std::path::Path) -> io::Result<File> {
-    File::options().create(true).append(true).read(true).mode(0o600).open(path)
+/// Whether `text`, made of so many bytes, is mostly escapes. A control character takes six bytes.
+fn is_inflated(text: &Value, bytes: usize) -> bool {
+    bytes > SHORT_TEXT / 4 && one_line(text).len() > SHORT_TEXT + 2 * bytes
 }
 
 /// JSON leaves alone some characters that other readers take for a line break or a terminal command.
