@@ -1,6 +1,7 @@
 //! The warm Python runner as the user's program.
 
-use oncevm_executor::{Executor, Job};
+use oncevm_executor::{Executor, Job, Status};
+use serde_json::json;
 
 use crate::support::*;
 
@@ -38,4 +39,40 @@ fn a_rehearsal_in_the_pool_leaves_no_trace() {
                 print(sorted(type(each).__name__ for each in gc.get_objects()))";
     let pooled = Executor::builder().warm("python", 1).start().unwrap();
     assert_eq!(pooled.run(python(code)).unwrap().stdout, output(python(code)));
+}
+
+/// A job whose source is not main.py, since that is one of its files.
+fn beside_main(code: &str) -> Job {
+    python(code).file("main.py", "n = 7\n# Not the source.\n")
+}
+
+#[test]
+fn a_source_beside_the_users_main_runs_warm_under_its_own_name() {
+    let code = "import gc, sys, main\n\
+                print(__file__, __loader__.path, sys.argv, sys.orig_argv, sys._getframe().f_back)\n\
+                print((lambda: 0).__code__.co_filename, main.n, gc.get_freeze_count() > 1000)";
+    let path = "/workspace/_oncevm_main.py";
+    let arguments = "['_oncevm_main.py', 'a'] ['python3', '_oncevm_main.py', 'a']";
+    assert_eq!(
+        output(beside_main(code).args(["a"])),
+        format!("{path} {path} {arguments} None\n{path} 7 True\n")
+    );
+    let function = beside_main("import main\ndef handler(n): return n * main.n").inputs(json!(6));
+    assert_eq!(ending(Status::Ok, function).result, Some(json!(42)));
+}
+
+#[test]
+fn errors_and_warnings_quote_the_source_and_not_the_users_main() {
+    for (code, kind, line) in
+        [("1 is 1\n1 / 0", "ZeroDivisionError", "1 / 0"), ("\nn = = 1", "SyntaxError", "n = = 1")]
+    {
+        let run = ending(Status::Error, beside_main(code));
+        assert_eq!(error_kind(&run), kind);
+        for text in [&run.stderr, &run.error.as_ref().unwrap().traceback] {
+            assert!(text.contains("\"/workspace/_oncevm_main.py\", line 2"), "{text}");
+            assert!(text.contains(line) && !text.contains("/main.py"), "{text}");
+        }
+        let warnings = run.stderr.matches("_oncevm_main.py:1: SyntaxWarning").count();
+        assert_eq!(warnings, code.matches(" is ").count(), "{}", run.stderr);
+    }
 }

@@ -10,9 +10,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-JOB_FD = 3
-READY_FD = 4
-RUNNER_FOLDER = "/run/oncevm/runner"
 LONGEST_IMPORT_SECONDS = 600
 
 
@@ -172,20 +169,6 @@ class Packages:
         self.reseed(seed)
         for name in self.loaded:
             __import__(name)
-
-    def start_cold(self, job: dict[str, Any]) -> None:
-        description = os.memfd_create("job")
-        os.pwrite(description, f"{self.json.dumps(job)}\n".encode(), 0)
-        # Above the two numbers that they are to have.
-        ends = os.dup2(description, 10), os.dup2(os.open(os.devnull, os.O_WRONLY), 11)
-        for end, fd in zip(ends, (JOB_FD, READY_FD), strict=True):
-            os.dup2(end, fd)
-            os.close(end)
-        env = {**self.environment, "ONCEVM_RUNNER": "cold"}
-        folders = RUNNER_FOLDER, env.get("PYTHONPATH")
-        env["PYTHONPATH"] = ":".join(filter(None, folders))
-        command = [sys.orig_argv[0], os.devnull] if job.get("dialogue") == "Cell" else sys.orig_argv
-        os.execve(sys.executable, command + job["args"], env)
 
 
 def redirect_streams() -> int:

@@ -15,9 +15,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from types import CodeType, FrameType
-    from typing import Any
+    from typing import Any, NoReturn
 
     from early_imports import Packages
+    from job_source import JobSource
     from quick_exit import QuickExit
     from shelf import Shelf
 
@@ -53,6 +54,8 @@ class Runner:
         visible = set(sys.modules)
         self.pid = os.getpid()
         self.is_warm = is_warm
+        self.environment = dict(os.environ)
+        self.source: JobSource | None = None
         self.shelf: Shelf = run_helper(compile_helper("shelf"))["Shelf"](os.getcwd())
         self.shelf.load(NEEDED + PRELOADED if is_warm else NEEDED)
         self.json, self.traceback = sys.modules["json"], sys.modules["traceback"]
@@ -76,6 +79,7 @@ class Runner:
         self.packages = self.import_packages(imports) if is_warm and imports else None
         self.compiled = {it: compile_helper(it) for it in ("cells", "displays") if is_warm}
         if self.quick_exit:
+            self.source_class = run_helper(compile_helper("job_source"))["JobSource"]
             self.heap = run_helper(compile_helper("heap"))
             self.heap["leave_spare_memory"]()
             # Collections, and the interpreter's end, then leave the snapshot's pages alone.
@@ -96,7 +100,7 @@ class Runner:
         # Once a package adds a finder, the shelf is passed over, and `random` would load anew.
         helper = run_helper(compile_helper("early_imports"))
         packages: Packages = helper["Packages"](names, self.json, __import__("random"))
-        self.source = os.open("main.py", os.O_RDONLY)
+        self.source_fd = os.open("main.py", os.O_RDONLY)
         finders = self.shelf.standard_finders
         if sys.meta_path[: len(finders)] == finders:
             finders[:] = sys.meta_path
@@ -119,6 +123,8 @@ class Runner:
         if name != "__main__":
             return self.loader(name, path)
         bootstrap_external.SourceFileLoader = self.loader
+        if self.is_warm:
+            self.source = self.source_class(path)
         os.write(READY_FD, b".")
         os.close(READY_FD)
         line = b""
@@ -131,16 +137,19 @@ class Runner:
                     self.packages.rehearse("0f" * 32)
         os.close(JOB_FD)
         self.begin(self.json.loads(line.decode()), path)
-        return self.loader(name, path)
+        return self.loader(name, self.source.path if self.source else path)
 
     def begin(self, job: dict[str, Any], path: str) -> None:
         dialogue = job.get("dialogue")
         if self.packages:
-            source = read_and_close(self.source)
-            if dialogue == "Cell":
-                source = read_and_close(os.open(INPUTS, os.O_RDONLY))
+            source = read_and_close(self.source_fd)
+            if other := INPUTS if dialogue == "Cell" else job.get("source"):
+                source = read_and_close(os.open(other, os.O_RDONLY))
             if not self.packages.suit(job, source):
-                self.packages.start_cold(job)
+                self.start_cold(job)
+        source_name = self.source and job.get("source")
+        if self.source and source_name and not self.source.replace(source_name):
+            self.start_cold(job)
         if self.is_warm:
             sys.argv += job["args"]
             sys.orig_argv += job["args"]
@@ -161,12 +170,30 @@ class Runner:
         def on_call(frame: FrameType, event: str, _: object) -> None:
             if event == "call" and frame.f_code.co_filename == path:
                 sys.setprofile(None)
+                if self.source and source_name:
+                    self.source.rename(frame.f_code)
                 if job["entrypoint"] is not None:
                     arguments = frame.f_code, frame.f_globals, job["entrypoint"]
                     sys.exit(sys.call_tracing(self.run_function, arguments))
                 self.main_frame = frame
 
         sys.setprofile(on_call)
+
+    def start_cold(self, job: dict[str, Any]) -> NoReturn:
+        """Replaces this interpreter with a new one for the same job."""
+        description = os.memfd_create("job")
+        os.pwrite(description, f"{self.json.dumps(job)}\n".encode(), 0)
+        # Above the two numbers that they are to have.
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        ends = os.dup2(description, 10), os.dup2(nowhere, 11)
+        for end, fd in zip(ends, (JOB_FD, READY_FD), strict=True):
+            os.dup2(end, fd)
+            os.close(end)
+        env = {**self.environment, "ONCEVM_RUNNER": "cold"}
+        folders = os.path.dirname(run_file), env.get("PYTHONPATH")
+        env["PYTHONPATH"] = ":".join(filter(None, folders))
+        script = os.devnull if job.get("dialogue") == "Cell" else job.get("source", sys.argv[0])
+        os.execve(sys.executable, [sys.orig_argv[0], script, *job["args"]], env)
 
     def load_helper(self, name: str) -> dict[str, Any]:
         # Its imports must not find the program's files.
@@ -182,7 +209,8 @@ class Runner:
             exec(code, scope)
             handler: Callable[[Any], Any] | None = scope.get(entrypoint)
             if not callable(handler):
-                return self.fail("MissingHandler", f"main.py has no function named {entrypoint!r}")
+                file = os.path.basename(code.co_filename)
+                return self.fail("MissingHandler", f"{file} has no function named {entrypoint!r}")
             result = handler(inputs)
             if hasattr(type(result), "__await__"):
                 result = __import__("asyncio").run(wait_for(result))
