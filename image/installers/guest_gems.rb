@@ -1,6 +1,8 @@
 # frozen_string_literal: true
 
 # guest_gems.rb FOLDER: installs the gems in FOLDER/archives into FOLDER.
+#
+# FOLDER/outranked then lists the libraries of those that the image has a newer release of.
 
 require "rubygems/installer"
 
@@ -10,7 +12,7 @@ ENV["GEM_PATH"] = "#{folder}:"
 Gem.clear_paths
 options = { install_dir: folder, ignore_dependencies: true, wrappers: true, env_shebang: true }
 
-Dir.glob("#{folder}/archives/*.gem").each do |archive|
+installed = Dir.glob("#{folder}/archives/*.gem").map do |archive|
   installer = Gem::Installer.at(archive, options.dup)
   installer.install
 rescue Gem::Ext::BuildError => e
@@ -19,4 +21,8 @@ rescue Gem::Ext::BuildError => e
 rescue Gem::Exception => e
   abort e.message
 end
+outranked = installed.select do |spec|
+  Gem::Specification.find_all_by_name(spec.name, "> #{spec.version}").any?
+end
+File.write("#{folder}/outranked", outranked.flat_map(&:full_require_paths).join(":"))
 FileUtils.rm_rf(Dir.glob("#{folder}/{archives,cache,extensions/**/{gem_make.out,mkmf.log}}"))

@@ -12,6 +12,7 @@ require "rubygems/resolver"
 
 REQUEST = JSON.parse(File.read(ARGV.fetch(0)))
 FOLDER = ARGV.fetch(1)
+WANTED = REQUEST["wanted"]["gems"].map { |name, versions| Gem::Dependency.new(name, versions) }
 PLATFORMS = %w[ruby x86_64-linux x86_64-linux-gnu].freeze
 
 # The releases that a guest can use. One that the image has needs no download, and no compiler.
@@ -19,6 +20,8 @@ class GuestSet < Gem::Resolver::Set
   def initialize
     super
     @sources = Gem::Resolver::BestSet.new
+    # Sources that it picks later would not hear of `prerelease=`.
+    @sources.pick_sets
   end
 
   def prerelease=(allowed)
@@ -33,14 +36,20 @@ class GuestSet < Gem::Resolver::Set
     own = version && Gem::Specification.new(request.name, version)
     return [Gem::Resolver::InstalledSpecification.new(self, own)] if own && request.match?(own)
 
-    @sources.find_all(request).select { |release| PLATFORMS.include?(release.platform.to_s) }
+    releases = @sources.find_all(request).select { |it| PLATFORMS.include?(it.platform.to_s) }
+    stable = releases.reject { |it| it.version.prerelease? }
+    stable.empty? || prerelease_wanted?(request) ? releases : stable
+  end
+
+  # The resolver has one switch for all gems, but asking for one prerelease is not asking for more.
+  def prerelease_wanted?(request)
+    request.dependency.prerelease? || WANTED.any? { |it| it.name == request.name && it.prerelease? }
   end
 end
 
 def resolve(set)
-  wanted = REQUEST["wanted"]["gems"].map { |name, versions| Gem::Dependency.new(name, versions) }
-  set.prerelease = wanted.any?(&:prerelease?)
-  Gem::Resolver.new(wanted, set).resolve.map(&:spec).grep_v(Gem::Resolver::InstalledSpecification)
+  set.prerelease = WANTED.any?(&:prerelease?)
+  Gem::Resolver.new(WANTED, set).resolve.map(&:spec).grep_v(Gem::Resolver::InstalledSpecification)
 end
 
 def fetch(release, index)

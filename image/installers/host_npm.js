@@ -14,9 +14,21 @@ if (script.endsWith('/npm-cli.js')) {
   Object.assign(children.ChildProcess.prototype, { spawn: refuse });
   Object.assign(children, { spawnSync: refuse, execSync: refuse, execFileSync: refuse });
 
-  // npm prefers releases that suit its own Node. Claiming a newer one could break npm itself.
-  const guests = process.env.ONCEVM_NODE ?? '';
-  if (Number.parseInt(guests, 10) <= Number.parseInt(process.versions.node, 10)) {
-    Object.defineProperty(process, 'version', { value: `v${guests}` });
-  }
+  const fromNpm = require('node:module').createRequire(script);
+
+  // npm prefers releases that suit its own Node, and leaves out optional packages that do not.
+  const checks = fromNpm('npm-install-checks');
+  const { checkEngine } = checks;
+  /** @param {unknown} release @param {string} npm @param {string} _node @param {boolean} force */
+  checks.checkEngine = (release, npm, _node, force) =>
+    checkEngine(release, npm, `v${process.env.ONCEVM_NODE}`, force);
+
+  // An npm that lacks --allow-remote would fetch any address that a package names.
+  const pacote = fromNpm('pacote');
+  const { manifest } = pacote;
+  /** @param {{type?: string}} wanted @param {unknown} options */
+  pacote.manifest = async (wanted, options) => {
+    if (wanted.type !== 'remote') return manifest(wanted, options);
+    throw Object.assign(new Error('a package depends on a URL'), { code: 'EALLOWREMOTE' });
+  };
 }

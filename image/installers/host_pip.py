@@ -1,7 +1,7 @@
-"""host_pip.py WORK PYTHON-VERSION PIP-ARGUMENT...
+"""host_pip.py WORK PYTHON-VERSION SOURCE-FOLDER PIP-ARGUMENT...
 
-Runs the host's pip for a guest. pip's own options cannot keep it from building what a wheel
-depends on by URL, nor make it judge markers by another Python than the one that runs it.
+Runs the host's pip for a guest. pip's own options cannot make it consider source distributions
+without building them, nor judge markers by another Python than the one that runs it.
 """
 
 from __future__ import annotations
@@ -57,28 +57,34 @@ def refuse_urls() -> None:
     kind.__init__ = checked
 
 
-def stop_before_building(target: str | None) -> None:
-    """Takes a source distribution from pip once it is verified and unpacked."""
+def stop_before_building(folder: str) -> None:
+    """Ends pip at the first source distribution that it wants, once that is verified and unpacked.
+
+    It becomes `source` in the folder, and `origin` there has its project's name and its file's.
+    """
 
     def take(self: Any, *_: Any, **__: Any) -> None:
-        if target is None:
-            sys.exit(f"ERROR: {self.req.name} would have to be built on the host")
-        os.rename(self.req.unpacked_source_directory, target)
+        os.rename(self.req.unpacked_source_directory, os.path.join(folder, "source"))
+        with open(os.path.join(folder, "origin"), "w", encoding="utf-8") as origin:
+            origin.write(f"{self.req.name} {self.req.link.filename}")
         os._exit(0)
 
+    # pip would refuse sources for another platform, as it would build them for this one.
+    options: Any = importlib.import_module("pip._internal.cli.cmdoptions")
+    options.check_dist_restriction = lambda *_, **__: None
     kind = importlib.import_module("pip._internal.distributions.sdist").SourceDistribution
     kind.prepare_distribution_metadata = take
 
 
 def main() -> None:
-    work, version = sys.argv[1:3]
-    del sys.argv[1:3]
+    work, version, source_folder = sys.argv[1:4]
+    del sys.argv[1:4]
     confine(work)
     # pip's modules can only be loaded in the order that its commands load them.
     importlib.import_module("pip._internal.commands.install")
     judge_markers_for(version)
     refuse_urls()
-    stop_before_building(os.environ.get("ONCEVM_SOURCE"))
+    stop_before_building(source_folder)
     # It goes into scripts and their hashes, which must not depend on the host.
     sys.executable = "/python"
     runpy.run_module("pip", run_name="__main__")

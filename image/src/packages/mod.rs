@@ -25,7 +25,7 @@ use crate::{Error, Guests, Image, Recipe, digest};
 use site::Site;
 
 /// Raise this when the same request would now give a different volume.
-const BUILDER_VERSION: &str = "2";
+const BUILDER_VERSION: &str = "3";
 /// Where a guest has the volume.
 const MOUNT_POINT: &str = "/opt/packages";
 const MAX_NAMES: usize = 100;

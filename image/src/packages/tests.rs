@@ -98,8 +98,7 @@ fn requests_are_bounded_and_may_be_empty() {
 #[test]
 fn python_requirements_have_one_spelling() {
     let plain = accepted("python", &["a-b[x,y]>=1,<2", "c; os_name == \"posix\""], "");
-    let file =
-        "# Made by hand\n--prefer-binary\nC ;os_name  == 'posix'\n\nA_.B [Y, x] (<2, >= 1) # why\n";
+    let file = "# Made by hand\n--require-hashes\nC ;os_name  == 'posix'\n\nA_.B [Y, x] (<2, >= 1) # why\n";
     assert_eq!(accepted("python", &[], &saved(file)), plain);
     assert_ne!(accepted("python", &["a==1"], ""), accepted("python", &["a==2"], ""));
 
@@ -116,6 +115,10 @@ fn python_requirements_have_one_spelling() {
         "a\n-i https://a.test",
         "requirements: line 2: the option \"-i\"",
     );
+    let only = |value: &str| accepted("python", &["a"], &format!("--only-binary{value}"));
+    assert_eq!(only(" x,:none:,B_c, d"), only("=d,b-c"));
+    assert_ne!(only("=:all:"), only("=:none:"));
+    assert_refused("python", &[], "--only-binary a -r b", "takes projects' names");
     assert_refused("python", &[], "a==1 --hash=md5:00", "not a SHA-256");
     assert_refused("python", &[], "a==1 --config-settings=b=c", "is not a requirement");
     assert_refused("python", &[], "a=1", "is not a requirement");
@@ -167,6 +170,7 @@ fn npm_files_keep_only_what_says_which_packages() {
     }
     let program = json!({"version": "1.0.0", "bin": {"a": "../../b"}});
     assert_refused("js", &[], &lock("node_modules/a", program), "outside its own folder");
+    assert_refused("js", &[], &lock(&"node_modules/a/".repeat(99), json!({})), "is longer than");
     assert_refused("js", &[], r#"{"lockfileVersion": 1}"#, "lockfileVersion 1");
     assert_refused("js", &[], r#"{"workspaces": []}"#, "workspaces");
     assert_refused("js", &[], "# yarn lockfile v1", "not a package.json");
@@ -182,6 +186,9 @@ fn a_gemfile_lock_pins_every_gem() {
         accepted("ruby", &[], &saved(lock)),
         accepted("ruby", &["c = 2.0.rc1", "Ab:1.2"], "")
     );
+    let platforms = "GEM\n  specs:\n    a (1)\n    a (2-x86_64-linux)\n    a (3-x86_64-mingw)\n    \
+                     b (1-java)\n    b (2)\n    b (3-x64-mingw)\nDEPENDENCIES\n  a\n  b";
+    assert_eq!(accepted("ruby", &[], platforms), accepted("ruby", &["a:2", "b:2"], ""));
     assert_eq!(accepted("ruby", &["a:~>1, <1.5"], ""), accepted("ruby", &["a < 1.5", "a~> 1"], ""));
     assert_refused(
         "ruby",

@@ -1,4 +1,5 @@
-//! Root disks and the store, with the real mkfs.erofs and real namespaces. Only `debian` downloads.
+//! Root disks and the store, with the real mkfs.erofs and real namespaces. Only `debian` and
+//! `roots` download.
 
 mod archives;
 mod catalog;
@@ -11,6 +12,7 @@ mod oci;
 mod prune;
 #[path = "../registry/mod.rs"]
 mod registry;
+mod roots;
 mod skopeo;
 mod snapshots;
 mod steps;

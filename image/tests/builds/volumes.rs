@@ -100,7 +100,7 @@ fn fetch(registry: &str, path: &str) -> Vec<u8> {
     reply.split_off(reply.windows(4).position(|it| it == b"\r\n\r\n").unwrap() + 4)
 }
 
-fn fetch_text(registry: &str, path: &str) -> String {
+pub(crate) fn fetch_text(registry: &str, path: &str) -> String {
     String::from_utf8(fetch(registry, path)).unwrap().trim().into()
 }
 
@@ -180,7 +180,7 @@ fn pip_builds_nothing_and_writes_nowhere_else_on_the_host() {
 
 #[test]
 fn a_source_distribution_is_built_in_a_guest() {
-    with_registries(|registry| {
+    with_registries(|_| {
         let mut bench = Bench::new(PYPI);
         bench.act = Box::new(|_| Err(io::Error::other("gcc: not found")));
         bench.assert_refused(&["sourced"], "", "building sourced from source failed in a VM");
@@ -189,13 +189,6 @@ fn a_source_distribution_is_built_in_a_guest() {
         assert!(
             ["source/setup.py", "tools/backend.py"].iter().all(|it| files.contains(&(*it).into()))
         );
-
-        let wheel = fetch(registry, "/built/sourced");
-        let path = "/opt/handover/built/sourced-1.0-py3-none-any.whl";
-        bench.act = Box::new(move |apply| write_file(apply, path, &wheel[..]));
-        let hash = fetch_text(registry, "/hashes/sourced");
-        let volume = bench.resolve(&[], &format!("sourced==1.0 --hash=sha256:{hash}")).unwrap();
-        assert_eq!(read(&bench.unpack(&volume).join(LIBRARY), "sourced.py"), "ORIGIN = 'source'");
     });
 }
 
@@ -263,6 +256,61 @@ fn an_npm_lock_fixes_versions_and_hashes_but_not_the_registry() {
 }
 
 #[test]
+fn an_npm_lock_holds_whatever_overrides_and_options_made_it() {
+    with_registries(|_| {
+        let bench = Bench::new(NPM);
+        let installed = |names: &[&str], packages: serde_json::Value| {
+            let lock = json!({"lockfileVersion": 3, "packages": packages}).to_string();
+            let volume = bench.resolve(names, &lock).unwrap();
+            let root = bench.site.unpack_disk(volume.disk());
+            let describe = |file: &String| {
+                let folder = file.strip_suffix("/package.json")?.replace("node_modules/", "");
+                let package: serde_json::Value = serde_json::from_str(&read(&root, file)).unwrap();
+                Some(format!("{folder} {}", package["version"].as_str()?))
+            };
+            Vec::from_iter(files_in(&root).iter().filter_map(describe)).join(", ")
+        };
+        let overridden = json!({
+            "": {"dependencies": {"pinning": "^1"}},
+            "node_modules/pinning": {"version": "1.0.0", "dependencies": {"@local/words": "~1.0.0"}},
+            "node_modules/@local/words": {"version": "1.1.0"},
+        });
+        assert_eq!(installed(&[], overridden.clone()), "@local/words 1.1.0, pinning 1.0.0");
+        let more = installed(&["noisy"], overridden.clone());
+        assert_eq!(more, "@local/words 1.1.0, noisy 1.0.0, pinning 1.0.0");
+
+        let mut aliased = overridden;
+        aliased["node_modules/@local/words"] = json!({"name": "picky", "version": "2.0.0"});
+        assert_eq!(installed(&[], aliased), "@local/words 2.0.0, pinning 1.0.0");
+
+        // With --legacy-peer-deps, one peer is outside its range and the other is missing.
+        let peers = json!({"@local/words": "~1.0.0", "noisy": "1"});
+        let legacy = json!({
+            "": {"dependencies": {"plugin": "^1", "@local/words": "^1.1"}},
+            "node_modules/plugin": {"version": "1.0.0", "peerDependencies": peers},
+            "node_modules/@local/words": {"version": "1.1.0"},
+        });
+        assert_eq!(installed(&[], legacy), "@local/words 1.1.0, plugin 1.0.0");
+
+        let tagged = json!({
+            "": {"devDependencies": {"@local/words": "latest"}},
+            "node_modules/@local/words": {"version": "1.0.0", "dev": true},
+        });
+        assert_eq!(installed(&[], tagged.clone()), "@local/words 1.0.0");
+        assert_eq!(installed(&["@local/words@1.1"], tagged), "@local/words 1.1.0");
+    });
+}
+
+#[test]
+fn npm_chooses_for_the_guests_node_though_it_is_newer_than_the_hosts() {
+    with_registries(|_| {
+        let bench = Bench::new("{ ecosystem = 'npm', node = '95.0.0' }");
+        let root = bench.unpack(&bench.resolve(&["picky@<4"], "").unwrap());
+        assert_eq!(read(&root, "node_modules/picky/index.js"), "2.0.0");
+    });
+}
+
+#[test]
 fn gems_are_chosen_for_the_guest_and_reach_it_unopened() {
     with_registries(|_| {
         let mut bench = Bench::new(GEMS);
@@ -276,6 +324,10 @@ fn gems_are_chosen_for_the_guest_and_reach_it_unopened() {
         assert_eq!(releases(&bench), ["words-2.0.gem", "greeter-1.0.gem"]);
         bench.resolve(&["native"], "").unwrap();
         assert_eq!(releases(&bench), ["native-1.0-x86_64-linux.gem"]);
+        bench.resolve(&["early:1.0.pre", "words"], "").unwrap();
+        assert!(releases(&bench).contains(&"words-2.0.gem".into()), "{:?}", releases(&bench));
+        bench.resolve(&["greeter", "words:2.1.pre"], "").unwrap();
+        assert_eq!(releases(&bench), ["words-2.1.pre.gem", "greeter-1.0.gem"]);
 
         let lock = "GEM\n  specs:\n    words (1.0)\n";
         bench.resolve(&[], lock).unwrap();
@@ -299,6 +351,10 @@ fn go_modules_come_from_the_proxy_alone() {
                     require example.test/words v1.1.0 // indirect";
         let root = bench.unpack(&bench.resolve(&[], file).unwrap());
         assert!(root.join("mod/example.test/words@v1.1.0/words.go").is_file());
+
+        // Only a file for the guest's release of Go imports it.
+        let root = bench.unpack(&bench.resolve(&["example.test/recent"], "").unwrap());
+        assert!(root.join("mod/example.test/words@v1.0.0/words.go").is_file());
         bench.assert_refused(&["example.test/absent"], "", "404");
     });
 }

@@ -72,8 +72,9 @@ PYTHON_CANARY = f"import os; os.path.isdir(os.path.dirname({CANARY!r})) and open
 
 def publish(name: str, file: str, data: bytes) -> None:
     pages[f"/files/{file}"] = data
-    append(f"/simple/{name}/", f'<a href="/files/{file}">{file}</a>')
-    append(f"/hashes/{name}", hashlib.sha256(data).hexdigest())
+    digest = hashlib.sha256(data).hexdigest()
+    append(f"/simple/{name}/", f'<a href="/files/{file}#sha256={digest}">{file}</a>')
+    append(f"/hashes/{name}", digest)
 
 
 def wheel_files(name: str, version: str, files: dict[str, str], *needs: str) -> dict[str, str]:
@@ -121,18 +122,39 @@ for release, glibc in ("1.0", "2014"), ("2.0", "_2_28"), ("3.0", "_2_99"):
 wheel("linked", "1.0", {}, f"sourced @ {BASE}/files/sourced-1.0.tar.gz")
 wheel("escaping", "1.0", {"INFO/entry_points.txt": f"[console_scripts]\n{CANARY} = a:b\n"})
 
-BUILT = zipped(wheel_files("sourced", "1.0", {"sourced.py": "ORIGIN = 'source'"}))
-pages["/built/sourced"] = BUILT
-BACKEND = f"""
+BACKEND = """
+import glob, os, shutil
+def get_requires_for_build_wheel(*_):
+    return open("needs").read().split()
 def build_wheel(folder, *_):
-    open(folder + "/sourced-1.0-py3-none-any.whl", "wb").write({BUILT!r})
+    for name in get_requires_for_build_wheel():
+        __import__(name)
+    shutil.copy(*glob.glob("*.whl"), folder)
 """
 wheel("backend", "1.0", {"backend.py": PYTHON_CANARY + BACKEND})
-SOURCE = {
-    "sourced-1.0/setup.py": PYTHON_CANARY,
-    "sourced-1.0/pyproject.toml": "[build-system]\nrequires=['backend']\nbuild-backend='backend'",
-}
-publish("sourced", "sourced-1.0.tar.gz", packed(tarred(SOURCE)))
+
+
+def source(name: str, version: str, *needs: str, tools: str = "", makes: str = "") -> None:
+    """Its build asks for `tools`, and then copies out the wheel that it holds."""
+    built = zipped(wheel_files(name, version, {f"{name}.py": "ORIGIN = 'source'"}, *needs))
+    files = {
+        "setup.py": PYTHON_CANARY.encode(),
+        "pyproject.toml": b"[build-system]\nrequires=['backend']\nbuild-backend='backend'",
+        "needs": tools.encode(),
+        f"{makes or f'{name}-{version}'}-py3-none-any.whl": built,
+    }
+    archive = tarred({f"{name}-{version}/{path}": data for path, data in files.items()})
+    publish(name, f"{name}-{version}.tar.gz", packed(archive))
+
+
+source("sourced", "1.0")
+wheel("counting", "1.0", {"counting.txt": "1.0"})
+wheel("counting", "2.0", {"counting.txt": "2.0"}, "sourced")
+wheel("lagging", "1.0", {"lagging.py": "ORIGIN = 'wheel'"})
+source("lagging", "2.0", "words<2", tools="sourced")
+source("circular", "1.0", tools="circular")
+source("misnamed", "1.0", makes="words-9.0")
+source("misnumbered", "1.0", makes="misnumbered-0.0")
 
 # npm
 
@@ -180,6 +202,10 @@ module(
         "postinstall": f'{SHELL_CANARY}echo "\\"$npm_package_name\\"" >built.json',
     },
 )
+module("pinning", "1.0.0", "", dependencies={"@local/words": "~1.0.0"})
+module("plugin", "1.0.0", "", peerDependencies={"@local/words": "~1.0.0", "noisy": "1"})
+for release, node in ("1.0.0", 1), ("2.0.0", 90), ("3.0.0", 99), ("4.0.0", 1):
+    module("picky", release, release, engines={"node": f">={node}"})
 module("cloning", "1.0.0", "", dependencies={"other": f"git+{BASE}/other.git"})
 module("linked", "1.0.0", "", dependencies={"noisy": f"{BASE}/npm/noisy/-/noisy-1.0.0.tgz"})
 
@@ -232,6 +258,10 @@ PLUGIN = {"lib/rubygems_plugin.rb": RUBY_CANARY}
 gem("greeter", "1.0", {"lib/greeter.rb": RUBY_CANARY + GREETER, **PLUGIN}, "words", "racc")
 for release, ruby in ("1.0", "2.0"), ("2.0", "3.3"), ("3.0", "9.0"):
     gem("words", release, {"lib/words.rb": f"HELLO = 'hello {release}'"}, ruby=ruby)
+gem("words", "2.1.pre", {})
+gem("early", "1.0.pre", {})
+# Every Ruby brings a newer one.
+gem("ostruct", "0.0.1", {"lib/ostruct.rb": "ORIGIN = 'volume'"})
 gem("noisy", "1.0", {"lib/noisy.rb": "puts 'noise'"})
 for release in "1.0", "1.0-x86_64-linux", "1.0-x86_64-linux-musl", "1.0-java":
     gem("native", release, {"lib/native.rb": ""})
@@ -259,6 +289,15 @@ go_module(
         "greeter.go": f"package greeter\n//go:generate touch {CANARY}\nconst Name = `greeter`",
         "say/say.go": 'package say\nimport "example.test/words"\nfunc It() string { return words.Hello }',  # noqa: E501
         "broken/broken.go": "package broken\nvar _ int = ``",
+    },
+    "require example.test/words v1.0.0",
+)
+go_module(
+    "example.test/recent",
+    "v1.0.0",
+    {
+        "recent.go": "package recent",
+        "inner/inner.go": '//go:build go1.24\n\npackage inner\nimport _ "example.test/words"',
     },
     "require example.test/words v1.0.0",
 )

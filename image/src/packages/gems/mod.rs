@@ -8,13 +8,15 @@ pub(super) use request::Wanted;
 use serde_json::json;
 
 use super::guest::{Step, command};
-use super::site::{Site, name_of};
+use super::site::{Site, name_of, read_text};
+use super::syntax::is_made_of;
 use super::{MOUNT_POINT, Usage};
 use crate::Error;
 use crate::host::files;
 
 const FETCHER: &str = include_str!("../../../installers/host_gems.rb");
 const INSTALLER: &str = include_str!("../../../installers/guest_gems.rb");
+const MAX_LIBRARY_PATH_BYTES: usize = 16 << 10;
 
 pub(super) fn install(
     wanted: &Wanted,
@@ -43,8 +45,25 @@ pub(super) fn install(
         imports.extend(main_file(name, site)?);
     }
     // The colon keeps the image's own gems.
-    let env = site.env("bin", &[("GEM_PATH", &format!("{MOUNT_POINT}:"))]);
+    let mut env = site.env("bin", &[("GEM_PATH", &format!("{MOUNT_POINT}:"))]);
+    env.extend(library_path(site)?.map(|path| ("RUBYLIB".into(), path)));
     Ok(Usage { env, links: Vec::new(), imports })
+}
+
+/// `require` takes a gem's newest release, which may be the image's, unless the load path has one.
+fn library_path(site: &Site) -> Result<Option<String>, Error> {
+    let list = site.volume.path().join("outranked");
+    let path = read_text(&list);
+    files::remove(&list)?;
+    if path.is_empty() {
+        return Ok(None);
+    }
+    let is_library = |it: &str| it.starts_with(MOUNT_POINT) && is_made_of(it, "/._-+");
+    if path.len() > MAX_LIBRARY_PATH_BYTES || !path.split(':').all(is_library) {
+        return Err(site.refusal("a gem has its library outside its own folder".into()));
+    }
+    let images = site.image.recipe().env.get("RUBYLIB");
+    Ok(Some(images.map_or(path.clone(), |images| format!("{path}:{images}"))))
 }
 
 /// What a program requires in order to use a gem, if its files make that plain.

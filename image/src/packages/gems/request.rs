@@ -40,12 +40,12 @@ impl Request for Wanted {
     }
 
     fn add_file(&mut self, text: &str) -> Result<(), String> {
-        let mut section = "";
+        let (mut section, mut fits) = ("", BTreeMap::new());
         for (index, line) in text.lines().map(str::trim_end).enumerate() {
             if line.starts_with(|it: char| it != ' ') {
                 section = line;
             }
-            self.add_line(section, line).map_err(at_line(index))?;
+            self.add_line(section, line, &mut fits).map_err(at_line(index))?;
         }
         // Bundler also lists itself, and gems for other platforms.
         self.direct.retain(|name| self.gems.contains_key(name));
@@ -54,16 +54,30 @@ impl Request for Wanted {
 }
 
 impl Wanted {
-    fn add_line(&mut self, section: &str, line: &str) -> Result<(), String> {
+    /// `fits` has, for each gem, how well the platform of the release that was taken suits a guest.
+    fn add_line<'a>(
+        &mut self,
+        section: &str,
+        line: &'a str,
+        fits: &mut BTreeMap<&'a str, u8>,
+    ) -> Result<(), String> {
         let entry = line.trim_start();
         let malformed = || format!("{} is not a gem with its version", quoted(entry));
         match (section, line.len() - entry.len()) {
             ("GEM", 4) => {
                 let (name, release, _) = locked(entry).ok_or_else(malformed)?;
                 // What follows a hyphen is a platform, and the guest's may not be listed.
-                let version =
-                    release.split('-').next().and_then(condition).ok_or_else(malformed)?;
-                self.gems.insert(name.into(), [version].into());
+                let (version, platform) = release.split_once('-').unwrap_or((release, ""));
+                let version = condition(version).ok_or_else(malformed)?;
+                let fit = match platform {
+                    "x86_64-linux" | "x86_64-linux-gnu" => 2,
+                    "" => 1,
+                    _ => 0,
+                };
+                if fits.get(name).is_none_or(|best| fit > *best) {
+                    fits.insert(name, fit);
+                    self.gems.insert(name.into(), [version].into());
+                }
             }
             ("DEPENDENCIES", 2) => {
                 self.direct.extend(entry.split([' ', '!']).next().map(Into::into))

@@ -7,6 +7,7 @@ use std::process::Command;
 
 pub(super) use request::Wanted;
 
+use super::ecosystem::numbers;
 use super::guest::{Step, command};
 use super::site::{Site, name_of};
 use super::{MOUNT_POINT, Usage};
@@ -34,7 +35,7 @@ const SETTINGS: [(&str, &str); 10] = [
 
 pub(super) fn install(wanted: &Wanted, version: &str, site: &Site) -> Result<Usage, Error> {
     let patterns: Vec<_> = wanted.direct.iter().map(|path| format!("{path}/...")).collect();
-    download(wanted, &patterns, site)?;
+    download(wanted, &patterns, version, site)?;
     trim_cache(site)?;
     let module = site.volume.create_folder("module")?;
     for file in ["go.mod", "go.sum"] {
@@ -57,7 +58,7 @@ pub(super) fn install(wanted: &Wanted, version: &str, site: &Site) -> Result<Usa
     Ok(Usage { env: env.map(|(name, value)| (name.into(), value)).into(), ..Usage::default() })
 }
 
-fn download(wanted: &Wanted, patterns: &[String], site: &Site) -> Result<(), Error> {
+fn download(wanted: &Wanted, patterns: &[String], version: &str, site: &Site) -> Result<(), Error> {
     let lines: String = wanted.directives.iter().map(|line| format!("{line}\n")).collect();
     site.write("go.mod", &format!("{HEADER}{lines}"))?;
     let setting = site.download("go", client(site)?.args(["env", "GOPROXY"]))?;
@@ -75,8 +76,10 @@ fn download(wanted: &Wanted, patterns: &[String], site: &Site) -> Result<(), Err
     }
     go(&["mod", "download"], &[])?;
     if !patterns.is_empty() {
-        // This adds the modules that packages below the named ones import.
-        go(&["list", "-e", "-deps", "-f={{\"\"}}", "--"], patterns)?;
+        // This adds the modules that packages below the named ones import. The tags make an older
+        // `go` read the files that are for the image's.
+        let tags = Vec::from_iter((1..=numbers(version)[1]).map(|minor| format!("go1.{minor}")));
+        go(&["list", "-e", "-deps", "-tags", &tags.join(","), "-f={{\"\"}}", "--"], patterns)?;
     }
     Ok(())
 }

@@ -9,6 +9,8 @@ use crate::packages::syntax::{is_made_of, is_name, not_from_a_registry, quoted};
 
 /// npm takes a version with one of these endings for a file.
 const ARCHIVES: [&str; 3] = [".tgz", ".tar", ".tar.gz"];
+/// Each dependency is looked for in every folder above its package's.
+const MAX_FOLDER_BYTES: usize = 1024;
 
 type Ranges = BTreeMap<String, String>;
 
@@ -18,6 +20,8 @@ pub(in crate::packages) struct Wanted {
     pub(super) overrides: BTreeMap<String, Override>,
     /// By the folder that each goes to.
     pub(super) locked: BTreeMap<String, Package>,
+    /// The lock's releases of the project's own dependencies, which take the place of their ranges.
+    pins: Ranges,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -103,7 +107,19 @@ impl Request for Wanted {
             Some(other) if other != range => {
                 Err(format!("{name} is asked for as both {} and {}", quoted(&other), quoted(range)))
             }
-            _ => Ok(()),
+            Some(_) => Ok(()),
+            None => {
+                // npm would go by the file's range in any of these, and pass over this one.
+                let Package { dev_dependencies, optional_dependencies, .. } = &mut self.root;
+                let earlier = [dev_dependencies.remove(name), optional_dependencies.remove(name)];
+                if range == "*" {
+                    let kept = earlier.into_iter().flatten().next();
+                    self.root.dependencies.extend(kept.map(|range| (name.into(), range)));
+                } else {
+                    self.pins.remove(name);
+                }
+                Ok(())
+            }
         }
     }
 
@@ -125,6 +141,13 @@ impl Request for Wanted {
         }
         root.check_ranges()?;
         check_overrides(&overrides)?;
+        if let Some(folder) = packages.keys().find(|folder| folder.len() > MAX_FOLDER_BYTES) {
+            return Err(format!("{} is longer than {MAX_FOLDER_BYTES} bytes", quoted(folder)));
+        }
+        let mut packages: BTreeMap<_, _> = packages
+            .iter()
+            .map(|(folder, package)| (folder.clone(), package.pinned(folder, &packages)))
+            .collect();
         check_lock(&packages)?;
         self.root = Package {
             dependencies: root.dependencies,
@@ -134,10 +157,39 @@ impl Request for Wanted {
             peer_dependencies_meta: root.peer_dependencies_meta,
             ..Package::default()
         };
+        if lockfile_version.is_some() {
+            let pinned = self.root.pinned("", &packages);
+            self.root.peer_dependencies.retain(|it, _| pinned.peer_dependencies.contains_key(it));
+            self.pins = pinned.ranges().map(|(name, pin)| (name.clone(), pin.clone())).collect();
+        }
         packages.values_mut().for_each(|package| package.resolved = None);
         (self.overrides, self.locked) = (overrides, packages);
         Ok(())
     }
+}
+
+impl Wanted {
+    /// The project, as npm is to see it.
+    pub(super) fn project(&self) -> Package {
+        let mut project = self.root.clone();
+        for (name, range) in project.ranges_mut() {
+            if let Some(pin) = self.pins.get(name) {
+                range.clone_from(pin);
+            }
+        }
+        project
+    }
+}
+
+/// The folder and the package that Node finds for `name`, from the package in `folder`.
+pub(super) fn find<'a>(
+    packages: &'a BTreeMap<String, Package>,
+    folder: &str,
+    name: &str,
+) -> Option<(&'a String, &'a Package)> {
+    let parents = folder.rmatch_indices("/node_modules/").map(|(at, _)| &folder[..at]);
+    let nested = [folder].into_iter().chain(parents).map(|it| format!("{it}/node_modules/{name}"));
+    nested.chain([format!("node_modules/{name}")]).find_map(|it| packages.get_key_value(&it))
 }
 
 /// `@scope/name@range` as its name and its range.
@@ -228,6 +280,40 @@ impl Package {
         [dependencies, dev_dependencies, optional_dependencies, &self.peer_dependencies]
             .into_iter()
             .flatten()
+    }
+
+    fn ranges_mut(&mut self) -> impl Iterator<Item = (&String, &mut String)> {
+        let Self { dependencies, dev_dependencies, optional_dependencies, .. } = self;
+        [dependencies, dev_dependencies, optional_dependencies, &mut self.peer_dependencies]
+            .into_iter()
+            .flatten()
+    }
+
+    /// The package in `folder` of a lock, depending on exactly what the lock gives it.
+    ///
+    /// A lock does not record the overrides or the options that it was made with. Without them,
+    /// npm would replace each release that is outside a range, and add each peer that is missing.
+    fn pinned(&self, folder: &str, lock: &BTreeMap<String, Package>) -> Package {
+        let mut pinned = self.clone();
+        for name in self.peer_dependencies.keys() {
+            let Some((place, _)) = find(lock, folder, name) else {
+                pinned.peer_dependencies.remove(name);
+                continue;
+            };
+            // npm would move a peer out of the package's own folder.
+            if place.starts_with(&format!("{folder}/")) {
+                pinned.dependencies.extend(pinned.peer_dependencies.remove_entry(name));
+            }
+        }
+        for (name, range) in pinned.ranges_mut() {
+            let Some((_, found)) = find(lock, folder, name) else { continue };
+            match (found.name.as_ref().filter(|real| *real != name), &found.version) {
+                (Some(real), Some(version)) => *range = format!("npm:{real}@{version}"),
+                (None, Some(version)) => range.clone_from(version),
+                (_, None) => {}
+            }
+        }
+        pinned
     }
 
     fn check_ranges(&self) -> Result<(), String> {

@@ -29,8 +29,11 @@ const OPTIONS: &str = "--ignore-scripts --no-audit --no-fund --no-update-notifie
 
 pub(super) fn install(wanted: &Wanted, node: &str, site: &Site) -> Result<Usage, Error> {
     let project = site.folder("client")?;
-    let mut root = json!(wanted.root);
+    let mut root = json!(wanted.project());
+    let mut options = Vec::new();
     if !wanted.locked.is_empty() {
+        // If the user has set this, npm drops the lock's peers.
+        options.push("--no-legacy-peer-deps");
         let mut packages = json!(wanted.locked);
         packages[""] = root.clone();
         let lock = json!({"lockfileVersion": 3, "requires": true, "packages": packages});
@@ -40,9 +43,9 @@ pub(super) fn install(wanted: &Wanted, node: &str, site: &Site) -> Result<Usage,
     site.write("package.json", &root.to_string())?;
 
     // Nothing is unpacked until all of it is known to come from the registry.
-    npm(&["--package-lock-only", "--allow-remote=none"], node, site)?;
+    npm(&[&options[..], &["--package-lock-only", "--allow-remote=none"]].concat(), node, site)?;
     let packages = read_lock(&project.join("package-lock.json"), site)?;
-    npm(&["--no-package-lock-only"], node, site)?;
+    npm(&[&options[..], &["--no-package-lock-only"]].concat(), node, site)?;
 
     let (installed, modules) = (site.folder("client/node_modules")?, "node_modules");
     // It names the host's registry.
@@ -124,10 +127,7 @@ fn in_order(packages: &BTreeMap<String, Package>) -> Vec<&str> {
             stack.push((folder, true));
             let package = &packages[folder];
             for name in package.dependencies.keys().chain(package.optional_dependencies.keys()) {
-                let mut places = Path::new(folder).ancestors().map(|above| {
-                    above.join("node_modules").join(name).to_string_lossy().into_owned()
-                });
-                let found = places.find_map(|place| packages.get_key_value(&place));
+                let found = manifest::find(packages, folder, name);
                 stack.extend(found.map(|(folder, _)| (folder, false)));
             }
         }

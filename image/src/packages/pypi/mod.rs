@@ -3,6 +3,7 @@
 mod inline;
 mod pip;
 mod requirement;
+mod resolver;
 mod source;
 
 use std::collections::BTreeSet;
@@ -22,10 +23,9 @@ use crate::error::Context;
 use crate::host::files;
 use pip::Pip;
 use requirement::normalize;
+use resolver::Resolver;
 
 const COMPILER: &str = include_str!("../../../installers/guest_bytecode.py");
-/// Each costs a VM and another run of pip.
-const MAX_SOURCE_BUILDS: usize = 12;
 /// What host_pip.py has pip write at the top of a script.
 const PIPS_SHEBANG: &[u8] = b"#!/python";
 /// Folders that wheels ship but programs do not import. They hold most of pandas's source.
@@ -42,7 +42,8 @@ pub(super) fn install(
     let version = numbers(python);
     let folder = format!("lib/python{}.{}/site-packages", version[0], version[1]);
     let library = site.volume.create_folder(folder)?;
-    unpack(wanted, &Pip { site, python, glibc }, &library)?;
+    let mut resolver = Resolver::new(Pip { site, python, glibc, options: &wanted.options });
+    resolver.install(wanted.requirements.iter().cloned().collect(), &library, "pip")?;
     move_scripts(&library.join("bin"), &site.volume.path().join("bin"))?;
     let imports = top_modules(wanted, &library)?;
     compile(site)?;
@@ -51,34 +52,6 @@ pub(super) fn install(
         links: Vec::new(),
         imports,
     })
-}
-
-fn unpack(wanted: &Wanted, pip: &Pip, library: &Path) -> Result<(), Error> {
-    let mut requirements = Vec::from_iter(wanted.0.iter().cloned());
-    let mut built = BTreeSet::new();
-    loop {
-        let outcome = pip.install(&requirements, library)?;
-        if outcome.succeeded {
-            return Ok(());
-        }
-        let failure = pip.site.failure("pip", &outcome);
-        let Some(mut lacking) = pip::lacking_a_wheel(&outcome) else { return Err(failure) };
-        if !built.insert(lacking.name.clone()) {
-            return Err(failure);
-        }
-        if built.len() > MAX_SOURCE_BUILDS {
-            let problem = format!("more than {MAX_SOURCE_BUILDS} of them have no wheel");
-            return Err(pip.site.refusal(problem));
-        }
-        // The source must match the requester's hashes, and then vouches for the wheel.
-        let hashed = requirements.iter_mut().filter(|it| !it.hashes.is_empty());
-        let hashed: Vec<_> = hashed.filter(|it| it.name == lacking.name).collect();
-        lacking.hashes = hashed.iter().flat_map(|it| it.hashes.clone()).collect();
-        let hash = source::build_wheel(pip, &lacking)?.ok_or(failure)?;
-        for requirement in hashed {
-            requirement.hashes.insert(hash.clone());
-        }
-    }
 }
 
 fn move_scripts(from: &Path, to: &Path) -> Result<(), Error> {
@@ -101,7 +74,7 @@ fn top_modules(wanted: &Wanted, library: &Path) -> Result<Vec<String>, Error> {
     for folder in files::children(library)? {
         let project = name_of(&folder).strip_suffix(".dist-info").and_then(|it| it.split_once('-'));
         let project = project.map(|(name, _)| normalize(name));
-        if wanted.0.iter().any(|it| Some(&it.name) == project.as_ref()) {
+        if wanted.requirements.iter().any(|it| Some(&it.name) == project.as_ref()) {
             let record = read_text(&folder.join("RECORD"));
             modules.extend(record.lines().filter_map(top_module).map(str::to_owned));
         }

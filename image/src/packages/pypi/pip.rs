@@ -1,10 +1,10 @@
 //! The host's pip, made to choose for the guest's Python.
 
+use std::collections::BTreeSet;
 use std::path::Path;
-use std::process::Command;
 
 use super::requirement::Requirement;
-use crate::host::tools;
+use crate::host::{files, tools};
 use crate::packages::client::{Outcome, Tool};
 use crate::packages::ecosystem::numbers;
 use crate::packages::site::Site;
@@ -12,7 +12,9 @@ use crate::{Error, MissingTool};
 
 const DRIVER: &str = include_str!("../../../installers/host_pip.py");
 const PYTHON: Tool = ("python3", "python3-pip");
-const NO_MATCH: &str = "No matching distribution found for ";
+const OPTIONS: &str = "install --quiet --no-input --no-cache-dir --disable-pip-version-check \
+    --implementation=cp --no-binary=:none: --no-compile --no-user --ignore-installed \
+    --no-warn-script-location --no-warn-conflicts";
 /// The names that manylinux tags had before they were named for a glibc 2.N.
 const OLD_TAGS: [(u8, &str); 3] = [(17, "manylinux2014"), (12, "manylinux2010"), (5, "manylinux1")];
 
@@ -20,44 +22,37 @@ pub(super) struct Pip<'a> {
     pub(super) site: &'a Site<'a>,
     pub(super) python: &'a str,
     pub(super) glibc: &'a str,
+    /// The requester's, on whether wheels come before newer sources.
+    pub(super) options: &'a BTreeSet<String>,
 }
 
 impl Pip<'_> {
-    /// Unpacks wheels, from the index or among those that we built, into `target`.
-    pub(super) fn install(&self, wanted: &[Requirement], target: &Path) -> Result<Outcome, Error> {
-        let mut pip = self.command("install", wanted)?;
-        pip.args(["--only-binary=:all:", "--no-compile", "--no-user", "--ignore-installed"]);
-        pip.args(["--no-warn-script-location", "--no-warn-conflicts", "--find-links"]);
-        self.run(pip.arg(self.site.folder("wheels")?).arg("--target").arg(target))
-    }
-
-    /// Unpacks a source distribution as `target`, which is left absent if there is none.
-    pub(super) fn unpack_source(
+    /// Unpacks wheels into `target`. `links` is a page of those that we built. If pip wants a source
+    /// distribution, it leaves that in the folder `source` and succeeds with nothing installed.
+    pub(super) fn install(
         &self,
-        wanted: Requirement,
+        wanted: &[Requirement],
+        links: &str,
+        source: &Path,
         target: &Path,
     ) -> Result<Outcome, Error> {
-        let mut pip = self.command("download", &[wanted])?;
-        self.run(pip.args(["--no-deps", "--no-binary=:all:"]).env("ONCEVM_SOURCE", target))
-    }
-
-    fn command(&self, verb: &str, wanted: &[Requirement]) -> Result<Command, Error> {
+        let site = self.site;
         let lines: String = wanted.iter().map(|requirement| format!("{requirement}\n")).collect();
-        let mut pip = self.site.client(PYTHON)?;
-        pip.arg(self.site.write("host_pip.py", DRIVER)?).arg(&self.site.work).arg(self.python);
-        pip.args([verb, "--quiet", "--no-input", "--no-cache-dir", "--disable-pip-version-check"]);
-        pip.args(["--implementation=cp", "--python-version", self.python]);
+        let mut pip = site.client(PYTHON)?;
+        pip.arg(site.write("host_pip.py", DRIVER)?).arg(&site.work).arg(self.python).arg(source);
+        pip.args(OPTIONS.split_whitespace()).args(self.options);
+        pip.args(["--python-version", self.python]);
         pip.args(platforms(self.glibc).iter().map(|tag| format!("--platform={tag}_x86_64")));
-        pip.arg("--requirement").arg(self.site.write("requirements.txt", &lines)?);
+        pip.arg("--requirement").arg(site.write("requirements.txt", &lines)?);
+        pip.arg("--find-links").arg(site.write("built.html", links)?).arg("--target").arg(target);
         pip.env("PIP_REQUIRE_VIRTUALENV", "0").env("PIP_ROOT_USER_ACTION", "ignore");
-        Ok(pip)
-    }
 
-    fn run(&self, pip: &mut Command) -> Result<Outcome, Error> {
-        let outcome = self.site.attempt("pip", pip)?;
+        let outcome = site.attempt("pip", &mut pip)?;
         if outcome.lines.last().is_some_and(|line| line.ends_with("No module named 'pip'")) {
             tools::require(vec![MissingTool { name: "pip", debian_package: PYTHON.1 }])?;
         }
+        // A pip that stopped at a source has left its downloads there.
+        files::remove(&site.folder("tmp")?)?;
         Ok(outcome)
     }
 }
@@ -71,11 +66,4 @@ fn platforms(glibc: &str) -> Vec<String> {
     }
     tags.push("linux".into());
     tags
-}
-
-/// The requirement for which pip found no wheel, if that is why it failed.
-pub(super) fn lacking_a_wheel(outcome: &Outcome) -> Option<Requirement> {
-    let spec = outcome.lines.iter().find_map(|line| line.split_once(NO_MATCH))?.1;
-    // pip has found that any marker holds, and it may speak of an extra that is unknown by itself.
-    Requirement::parse(spec.split(';').next()?).ok()
 }

@@ -10,11 +10,13 @@ use crate::packages::syntax::{at_line, is_made_of, is_name, not_from_a_registry,
 
 const OPERATORS: [&str; 8] = ["===", "==", "~=", "!=", "<=", ">=", "<", ">"];
 const ARCHIVES: [&str; 5] = [".whl", ".zip", ".tar.gz", ".tgz", ".tar.bz2"];
-/// They ask for what happens anyway.
-const IDLE_OPTIONS: [&str; 3] = ["--require-hashes", "--prefer-binary", "--only-binary"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
-pub(in crate::packages) struct Wanted(pub(super) BTreeSet<Requirement>);
+pub(in crate::packages) struct Wanted {
+    pub(super) requirements: BTreeSet<Requirement>,
+    /// `--prefer-binary`, and `--only-binary=` with one name.
+    pub(super) options: BTreeSet<String>,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub(super) struct Requirement {
@@ -27,7 +29,7 @@ pub(super) struct Requirement {
 
 impl Request for Wanted {
     fn add_name(&mut self, spec: &str) -> Result<(), String> {
-        self.0.insert(Requirement::parse(spec)?);
+        self.requirements.insert(Requirement::parse(spec)?);
         Ok(())
     }
 
@@ -48,21 +50,45 @@ impl Request for Wanted {
 impl Wanted {
     fn add_line(&mut self, line: &str) -> Result<(), String> {
         if line.starts_with('-') {
-            let option = line.split([' ', '\t', '=']).next().unwrap_or(line);
-            if IDLE_OPTIONS.contains(&option) {
-                return Ok(());
-            }
-            return Err(format!(
-                "the option {} is not allowed: a file can only name packages, and the host's \
-                 settings say where they come from",
-                quoted(option)
-            ));
+            return self.add_option(line);
         }
         let mut parts = line.split("--hash");
         let Some(spec) = parts.next().filter(|spec| !spec.is_empty()) else { return Ok(()) };
         let mut requirement = Requirement::parse(spec.trim())?;
         requirement.hashes = parts.map(hash).collect::<Result<_, _>>()?;
-        self.0.insert(requirement);
+        self.requirements.insert(requirement);
+        Ok(())
+    }
+
+    fn add_option(&mut self, line: &str) -> Result<(), String> {
+        let (option, value) = line.split_once([' ', '\t', '=']).unwrap_or((line, ""));
+        match option {
+            // One hash makes pip require them all.
+            "--require-hashes" => {}
+            "--prefer-binary" => {
+                self.options.insert(option.into());
+            }
+            "--only-binary" => {
+                for item in value.split(',').map(|it| it.trim().trim_matches(['"', '\''])) {
+                    if item == ":none:" {
+                        self.options.retain(|other| !other.starts_with(option));
+                        continue;
+                    }
+                    let project = if item == ":all:" { Some(item.into()) } else { name(item) };
+                    let project = project.ok_or_else(|| {
+                        format!("{option} takes projects' names or :all:, not {}", quoted(item))
+                    })?;
+                    self.options.insert(format!("{option}={project}"));
+                }
+            }
+            _ => {
+                return Err(format!(
+                    "the option {} is not allowed: a file can only name packages, and the host's \
+                     settings say where they come from",
+                    quoted(option)
+                ));
+            }
+        }
         Ok(())
     }
 }
