@@ -15,12 +15,14 @@ use oncevm_vmm::{Backend, Host};
 use crate::admission::{Admission, Bounds};
 use crate::builds::Builds;
 use crate::confinement::Isolation;
+use crate::disk_shares::{self, DiskShares};
 use crate::executor::Shared;
 use crate::pool::{Pools, Reaper};
 use crate::programs::Programs;
 use crate::quota::Account;
 use crate::sandbox::Seats;
 use crate::shares::Shares;
+use crate::volume_shares::VolumeShares;
 use crate::volumes::Volumes;
 use crate::{Ceilings, Error, Executor, Grant, Network, Quota, Use};
 
@@ -264,7 +266,11 @@ impl Builder {
             true => Isolation::InProcess,
             false => Isolation::workers(self.worker, self.cgroup)?,
         };
+        let free_mib = disk_shares::free_mib(store.path());
         let executor = Executor::new(Shared {
+            disk_shares: DiskShares::new(&self.tenants, free_mib),
+            volume_shares: VolumeShares::new(&store, &self.tenants, free_mib),
+            programs: Programs::new(store.path(), self.program_cache_mib << 20, &self.tenants),
             reaper: Reaper::start()?,
             pools: Pools::start(self.warm_on_use)?,
             builds: self.builds_in_background.then(Builds::default),
@@ -276,7 +282,6 @@ impl Builder {
             seats: Seats::new(self.max_sandboxes, self.bounds.memory_mib / 2),
             name: self.name,
             admission: Admission::new(self.bounds),
-            programs: Programs::new(store.path(), self.program_cache_mib << 20),
             host,
             store,
             isolation,

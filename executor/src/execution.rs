@@ -101,7 +101,8 @@ impl Execution<'_> {
         let name = plan.source.as_ref().map(Source::name).unwrap_or_default();
         let key = (self.sandbox.is_none() && self.job.files.is_empty())
             .then(|| programs::key(self.job, &format!("{}{volume}{name}", run.image)));
-        if let Some(program) = key.and_then(|key| self.shared.programs.get(&key)) {
+        if let Some(program) = key.and_then(|key| self.shared.programs.get(&self.job.tenant, &key))
+        {
             venue.store(JobFile::Program, &program);
             return Ok(true);
         }
@@ -131,7 +132,7 @@ impl Execution<'_> {
         if matches!(end, End::Exit(Exit { ending: Ending::Code(0), .. }))
             && !inbox.collected.is_empty()
         {
-            key.inspect(|key| self.shared.programs.put(key, &inbox.collected));
+            key.inspect(|key| self.shared.programs.put(&self.job.tenant, key, &inbox.collected));
             return Ok(true);
         }
         let diagnostics = outcome::judge_compiler(run, end, inbox, self.instance);

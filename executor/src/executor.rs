@@ -12,6 +12,7 @@ use crate::admission::{Admission, Allowance, Memory, Slot};
 use crate::builds::Builds;
 use crate::catalog::{self, Found};
 use crate::confinement::Isolation;
+use crate::disk_shares::{DiskShares, Reservation};
 use crate::execution::Execution;
 use crate::golden::Blueprint;
 use crate::plan::Plan;
@@ -22,6 +23,7 @@ use crate::random;
 use crate::run::milliseconds;
 use crate::sandbox::Seats;
 use crate::shares::Shares;
+use crate::volume_shares::VolumeShares;
 use crate::volumes::Volumes;
 use crate::watch::Guest;
 use crate::{
@@ -39,6 +41,8 @@ pub(crate) struct Shared {
     pub(crate) pools: Pools,
     pub(crate) admission: Arc<Admission>,
     pub(crate) programs: Programs,
+    pub(crate) disk_shares: Arc<DiskShares>,
+    pub(crate) volume_shares: Arc<VolumeShares>,
     pub(crate) host: Host,
     pub(crate) store: Store,
     pub(crate) isolation: Isolation,
@@ -65,11 +69,25 @@ impl Shared {
         self.tenants.get(tenant).map_or(Ok(()), |account| account.spend(Instant::now()))
     }
 
+    /// Counts a VM's scratch disk against the tenant's share. A refusal costs none of its rate.
+    pub(crate) fn reserve_scratch_disk(
+        &self,
+        tenant: &str,
+        pool: &Pool,
+    ) -> Result<Option<Reservation>, Error> {
+        let reserved = self.disk_shares.reserve_scratch_disk(tenant, pool.maker.guest.scratch_mib);
+        if let (Err(_), Some(account)) = (&reserved, self.tenants.get(tenant)) {
+            account.refund();
+        }
+        reserved
+    }
+
     /// Waits for the tenant's turn. `None` if it is cancelled first.
     pub(crate) fn enter(
         &self,
         tenant: &str,
         memory_mib: u64,
+        scratch_mib: Option<u32>,
         cancel: Option<&Cancel>,
     ) -> Result<Option<(Slot, Memory)>, Error> {
         let account = self.tenants.get(tenant);
@@ -78,7 +96,9 @@ impl Shared {
             None => Allowance::UNLIMITED,
             Some(own) => Allowance { running: own.get(), ..Allowance::UNLIMITED },
         };
-        (self.admission.enter((tenant, allowance), memory_mib, cancel))
+        let running =
+            allowance.running.min(self.disk_shares.max_scratch_disks(tenant, scratch_mib));
+        (self.admission.enter((tenant, Allowance { running, ..allowance }), memory_mib, cancel))
             .inspect_err(|_| account.into_iter().for_each(Account::refund))
     }
 }
@@ -128,12 +148,15 @@ impl Executor {
 
         let asked = Instant::now();
         let memory_mib = recipe.machine.memory_mib.into();
-        let turn = self.0.enter(&job.tenant, memory_mib, attach.cancel.as_ref())?;
+        let _volume = self.0.volume_shares.begin_use(&job.tenant, pool.volume.as_ref());
+        let scratch_mib = recipe.machine.scratch_mib;
+        let turn = self.0.enter(&job.tenant, memory_mib, scratch_mib, attach.cancel.as_ref())?;
         run.usage.queue_ms = milliseconds(asked.elapsed());
         let Some((slot, memory)) = turn else {
             return Ok(Run { status: Status::Cancelled, ..run });
         };
 
+        let disk = self.0.reserve_scratch_disk(&job.tenant, &pool)?;
         let admitted = Instant::now();
         let instance = Arc::new(self.0.pools.take(&pool)?);
         run.usage.restore_ms = milliseconds(admitted.elapsed());
@@ -146,7 +169,8 @@ impl Executor {
         // What the program left running stops now, though its memory is freed later.
         instance.kill();
         self.0.reaper.dispose(instance, memory);
-        drop(slot);
+        // In this order, since the job that gets the slot may need the disk.
+        drop((disk, slot));
         self.0.pools.report_if_short(&pool);
         finished.map(|()| run)
     }

@@ -24,6 +24,7 @@ mod catalog;
 mod changes;
 mod confinement;
 mod conversation;
+mod disk_shares;
 mod displays;
 mod error;
 mod execution;
@@ -50,6 +51,7 @@ mod single_use;
 mod surface;
 mod value;
 mod venue;
+mod volume_shares;
 mod volumes;
 mod watch;
 

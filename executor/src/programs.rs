@@ -3,6 +3,7 @@
 //! A guest made these bytes, so they are never parsed or run on the host, and no file is executable.
 //! It is a cache: an entry that cannot be read or written only costs a compilation.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::DirBuilderExt;
@@ -12,6 +13,7 @@ use std::time::SystemTime;
 use blake3::Hash;
 
 use crate::Job;
+use crate::quota::Account;
 
 pub(crate) const MAX_PROGRAM_BYTES: u64 = 64 << 20;
 
@@ -26,19 +28,33 @@ pub(crate) fn key(job: &Job, image_digest: &str) -> Hash {
     hasher.finalize()
 }
 
-/// Each file is a checksum and then the program.
+/// Each file is a checksum and then the program. Its name is the tenant's prefix, `-` and the key.
 pub(crate) struct Programs {
     folder: PathBuf,
     room: u64,
+    /// For the tenants that were given a share, by their prefix.
+    shares: HashMap<String, u64>,
 }
 
+/// A file, with its time of use first, to sort by.
+type Stored = (SystemTime, u64, PathBuf);
+
 impl Programs {
-    pub(crate) fn new(store: &Path, room: u64) -> Self {
-        Self { folder: store.join("programs"), room }
+    pub(crate) fn new(store: &Path, room: u64, tenants: &HashMap<String, Account>) -> Self {
+        let share = |(name, account): (&String, &Account)| {
+            Some((prefix(name), account.quota.program_cache_mib?.saturating_mul(1 << 20)))
+        };
+        let shares = tenants.iter().filter_map(share).collect();
+        Self { folder: store.join("programs"), room, shares }
     }
 
-    pub(crate) fn get(&self, key: &Hash) -> Option<Vec<u8>> {
-        let mut file = (self.room > 0).then(|| File::open(self.path(key)).ok())??;
+    fn share(&self, prefix: &str) -> u64 {
+        self.shares.get(prefix).map_or(self.room, |own| self.room.min(*own))
+    }
+
+    pub(crate) fn get(&self, tenant: &str, key: &Hash) -> Option<Vec<u8>> {
+        let is_on = self.share(&prefix(tenant)) > 0;
+        let mut file = is_on.then(|| File::open(self.path(tenant, key)).ok())??;
         let (mut sum, mut program) = ([0; blake3::OUT_LEN], Vec::new());
         file.read_exact(&mut sum).ok()?;
         (&file).take(MAX_PROGRAM_BYTES).read_to_end(&mut program).ok()?;
@@ -46,44 +62,63 @@ impl Programs {
         (checksum(key, &program) == sum).then_some(program)
     }
 
-    pub(crate) fn put(&self, key: &Hash, program: &[u8]) {
-        if program.len() as u64 <= self.room {
-            let _ = self.write(key, program).and_then(|()| self.evict());
+    pub(crate) fn put(&self, tenant: &str, key: &Hash, program: &[u8]) {
+        if program.len() as u64 <= self.share(&prefix(tenant)) {
+            let _ = self.write(tenant, key, program).and_then(|()| self.evict());
         }
     }
 
-    fn write(&self, key: &Hash, program: &[u8]) -> io::Result<()> {
+    fn write(&self, tenant: &str, key: &Hash, program: &[u8]) -> io::Result<()> {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
         let mut draft = tempfile::NamedTempFile::new_in(&self.folder)?;
         draft.write_all(checksum(key, program).as_bytes())?;
         draft.write_all(program)?;
         draft.as_file().set_modified(SystemTime::now())?;
-        draft.persist(self.path(key))?;
+        draft.persist(self.path(tenant, key))?;
         Ok(())
     }
 
-    /// Keeps what was used last.
+    /// A tenant loses what it used longest ago: past its own share, or if it has most in a full cache.
     fn evict(&self) -> io::Result<()> {
-        let describe = |entry: fs::DirEntry| {
-            let metadata = entry.metadata().ok()?;
-            Some((metadata.modified().ok()?, metadata.len(), entry.path()))
-        };
-        let mut files: Vec<_> =
-            fs::read_dir(&self.folder)?.flatten().filter_map(describe).collect();
-        files.sort_unstable();
-        let mut used = 0;
-        for (_, length, path) in files.iter().rev() {
-            used += length;
-            if used > self.room {
-                let _ = fs::remove_file(path);
+        let mut tenants: HashMap<String, (u64, Vec<Stored>)> = HashMap::new();
+        for entry in fs::read_dir(&self.folder)?.flatten() {
+            let Ok(metadata) = entry.metadata() else { continue };
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let (used, files) =
+                tenants.entry(name.split_once('-').unwrap_or_default().0.into()).or_default();
+            *used += metadata.len();
+            files.push((metadata.modified()?, metadata.len(), entry.path()));
+        }
+        for (prefix, own) in &mut tenants {
+            own.1.sort_unstable_by(|a, b| b.cmp(a));
+            while own.0 > self.share(prefix) {
+                remove_oldest(own);
             }
+        }
+        let mut total: u64 = tenants.values().map(|own| own.0).sum();
+        while total > self.room
+            && let Some(largest) = tenants.values_mut().max_by_key(|own| own.0)
+        {
+            total -= remove_oldest(largest);
         }
         Ok(())
     }
 
-    fn path(&self, key: &Hash) -> PathBuf {
-        self.folder.join(key.to_hex().as_str())
+    fn path(&self, tenant: &str, key: &Hash) -> PathBuf {
+        self.folder.join(format!("{}-{key}", prefix(tenant)))
     }
+}
+
+fn prefix(tenant: &str) -> String {
+    format!("{:.16}", blake3::hash(tenant.as_bytes()).to_hex())
+}
+
+/// Takes a tenant's bytes and its files, newest first. Returns the bytes that it frees.
+fn remove_oldest((used, files): &mut (u64, Vec<Stored>)) -> u64 {
+    let Some((_, length, path)) = files.pop() else { return 0 };
+    let _ = fs::remove_file(path);
+    *used -= length;
+    length
 }
 
 fn checksum(key: &Hash, program: &[u8]) -> Hash {
@@ -111,19 +146,36 @@ mod tests {
     #[test]
     fn the_least_recently_used_goes_and_damage_is_a_miss() {
         let store = tempfile::tempdir().unwrap();
-        let programs = Programs::new(store.path(), 2500);
+        let programs = Programs::new(store.path(), 2500, &HashMap::new());
         let [first, second, third] = [1, 2, 3].map(|number| blake3::hash(&[number]));
-        programs.put(&first, &[1; 1000]);
-        programs.put(&second, &[2; 1000]);
-        assert_eq!(programs.get(&first).unwrap(), [1; 1000]);
-        programs.put(&third, &[3; 1000]);
+        programs.put("", &first, &[1; 1000]);
+        programs.put("", &second, &[2; 1000]);
+        assert_eq!(programs.get("", &first).unwrap(), [1; 1000]);
+        programs.put("", &third, &[3; 1000]);
         assert_eq!(
-            [first, second, third].map(|key| programs.get(&key).is_some()),
+            [first, second, third].map(|key| programs.get("", &key).is_some()),
             [true, false, true]
         );
 
-        assert_eq!(programs.path(&first).metadata().unwrap().permissions().mode() & 0o777, 0o600);
-        File::options().write(true).open(programs.path(&first)).unwrap().set_len(500).unwrap();
-        assert_eq!(programs.get(&first), None);
+        assert_eq!(
+            programs.path("", &first).metadata().unwrap().permissions().mode() & 0o777,
+            0o600
+        );
+        File::options().write(true).open(programs.path("", &first)).unwrap().set_len(500).unwrap();
+        assert_eq!(programs.get("", &first), None);
+    }
+
+    #[test]
+    fn a_tenant_that_keeps_compiling_replaces_only_its_own_programs() {
+        let store = tempfile::tempdir().unwrap();
+        let small = Account::new(crate::Quota::new().program_cache_mib(1));
+        let programs = Programs::new(store.path(), 4 << 20, &[("small".into(), small)].into());
+        let (keys, program) =
+            (Vec::from_iter((0..12).map(|it| blake3::hash(&[it]))), vec![0; 400 << 10]);
+        for (tenant, count) in [("quiet", 3), ("small", 12), ("greedy", 12)] {
+            keys[..count].iter().for_each(|key| programs.put(tenant, key, &program));
+        }
+        let kept = |tenant| keys.iter().filter(|key| programs.get(tenant, key).is_some()).count();
+        assert_eq!(["quiet", "small", "greedy"].map(kept), [3, 2, 5]);
     }
 }

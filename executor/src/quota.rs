@@ -13,6 +13,9 @@ pub struct Quota {
     pub(crate) ceilings: Option<Ceilings>,
     pub(crate) max_running: Option<NonZero<usize>>,
     pub(crate) max_sandboxes: Option<usize>,
+    pub(crate) disk_mib: Option<u64>,
+    pub(crate) volumes_mib: Option<u64>,
+    pub(crate) program_cache_mib: Option<u64>,
     pub(crate) allows_packages: Option<bool>,
     pub(crate) grants: Vec<String>,
     pub(crate) images: Option<Vec<String>>,
@@ -40,6 +43,26 @@ impl Quota {
     /// half of what the executor allows.
     pub fn max_sandboxes(self, count: usize) -> Self {
         Self { max_sandboxes: Some(count), ..self }
+    }
+
+    /// The most of the store's disk that its checkpoints and scratch disks take. More are
+    /// [`Error::Overloaded`]. Where several tenants have a quota, the default is a quarter of what
+    /// was free when the executor started.
+    pub fn disk_mib(self, mib: u64) -> Self {
+        Self { disk_mib: Some(mib), ..self }
+    }
+
+    /// The most of the store's disk that its package volumes keep. A new one replaces those that it
+    /// used longest ago. Where several tenants have a quota, the default is an equal part of a
+    /// quarter of what was free when the executor started.
+    pub fn volumes_mib(self, mib: u64) -> Self {
+        Self { volumes_mib: Some(mib), ..self }
+    }
+
+    /// The most of [`crate::Builder::program_cache_mib`] that its compiled programs take. By default
+    /// it is whatever the others leave, and in a full cache the tenant with most loses its oldest.
+    pub fn program_cache_mib(self, mib: u64) -> Self {
+        Self { program_cache_mib: Some(mib), ..self }
     }
 
     /// Takes the place of [`crate::Builder::allow_packages`].

@@ -1,6 +1,7 @@
 //! From a job's packages to the pool whose VMs have them.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use oncevm_image::{Packages, Recipe};
@@ -58,10 +59,15 @@ impl Executor {
         let _resolving =
             shared.volumes.enter((tenant.into(), packages.clone()), shared.tenants.len() > 1)?;
         let (image, progress) = (&base.image, &*shared.progress);
+        if shared.store.cached_volume(image, packages)?.is_none() {
+            shared.volume_shares.check_room(tenant)?;
+        }
         let volume = shared.store.volume(image, packages, self, progress).map_err(blame)?;
         let blueprint = Blueprint::new(&shared.host, &shared.store, image.clone(), progress)?
-            .with_volume(volume);
-        let template = match blueprint.open_or_build(false, &shared.isolation, progress) {
+            .with_volume(volume.clone());
+        let open = || blueprint.open_or_build(false, &shared.isolation, progress);
+        let release = |folder: &Path| shared.pools.forget_volume(folder);
+        let template = match shared.volume_shares.admit(tenant, &volume, open, release) {
             Err(Error::Boot { problem, .. }) => {
                 return Err(Error::invalid(
                     "packages",

@@ -32,6 +32,7 @@ pub use store::Store;
 pub use store::image::Image;
 pub use store::kernels::Kernel;
 pub use store::lease::Lease;
+pub use store::owners::OwnedVolume;
 pub use store::prune::Pruned;
 pub use store::snapshots::{SlotGuard, SnapshotSlot};
 pub use store::volumes::Volume;

@@ -3,8 +3,11 @@
 //! A test that is marked `ignore` boots, which is slow on software KVM. `make test` runs it in the rig.
 
 mod damage;
+mod disk_shares;
 mod full_disk;
 mod hostile;
 mod kills;
+#[path = "../../image/tests/registry/mod.rs"]
+mod registry;
 mod site;
 mod tiny;

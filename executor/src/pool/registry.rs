@@ -1,6 +1,7 @@
 //! An executor's pools by name, and the thread that refills them.
 
 use std::collections::{HashMap, VecDeque};
+use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, Weak};
@@ -128,6 +129,10 @@ impl Pools {
             Err(_) => self.forget(|_, other| std::ptr::eq(other, &**pool)),
         }
         taken
+    }
+
+    pub(crate) fn forget_volume(&self, folder: &Path) {
+        self.forget(|_, pool| pool.volume.as_ref().is_some_and(|it| it.folder() == folder));
     }
 
     fn forget(&self, is_stale: impl Fn(&str, &Pool) -> bool) {

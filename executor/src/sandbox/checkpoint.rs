@@ -11,6 +11,7 @@ use oncevm_worker::Guest;
 
 use super::processes::Legacy;
 use super::{Family, Process, Sandbox};
+use crate::disk_shares::Reservation;
 use crate::lock;
 use crate::pool::Maker;
 use crate::session::{self, GRACE};
@@ -20,9 +21,13 @@ use crate::{Error, frames, random};
 ///
 /// It is on the store's disk until it and every sandbox that was started from it are dropped.
 #[derive(Clone)]
-pub struct Checkpoint(Arc<Saved>);
+pub struct Checkpoint {
+    saved: Arc<Saved>,
+    /// Apart from the files, so that a copy gives it back as it ends, and not when it is dropped.
+    disk: Option<Arc<Reservation>>,
+}
 
-struct Saved {
+pub(super) struct Saved {
     maker: Maker,
     _place: Workplace,
     family: Arc<Family>,
@@ -34,9 +39,12 @@ impl Sandbox {
     /// Saves the running sandbox, which is paused meanwhile. It first waits for a cell to end.
     pub fn checkpoint(&self) -> Result<Checkpoint, Error> {
         let (_active, shared) = (self.activity.begin()?, self.shared());
+        let machine = &self.family.pool.maker.guest;
+        let max_mib = u64::from(machine.memory_mib) + u64::from(machine.scratch_mib.unwrap_or(0));
+        let mut disk = shared.disk_shares.reserve(&self.family.tenant, "a checkpoint", max_mib)?;
         shared.spend(&self.family.tenant)?;
         let place = shared.store.workplace()?;
-        let guest = Guest { snapshot: place.path().into(), ..self.family.pool.maker.guest.clone() };
+        let guest = Guest { snapshot: place.path().into(), ..machine.clone() };
         let dialogue = lock(&self.dialogue);
         let processes = lock(&self.processes);
         let (running, saved, resumed) = self.session.frozen(|| {
@@ -51,13 +59,17 @@ impl Sandbox {
             let _limit = self.session.deadline(GRACE, "it did not go on after a failed fork");
             return self.session.call(Request::Sync).and(Err(error));
         }
-        Ok(Checkpoint(Arc::new(Saved {
+        if let Some(disk) = &mut disk {
+            disk.shrink_to(place.size_bytes().div_ceil(1 << 20));
+        }
+        let saved = Arc::new(Saved {
             maker: Maker::open(guest, &shared.host, &shared.store, &shared.isolation)?,
             _place: place,
             family: self.family.clone(),
             next_number,
             processes: running,
-        })))
+        });
+        Ok(Checkpoint { saved, disk: disk.map(Arc::new) })
     }
 
     /// Starts one copy. For several, start them from one [`Self::checkpoint`].
@@ -105,13 +117,13 @@ impl Sandbox {
 impl Checkpoint {
     /// Starts an independent copy, with an id, a lifetime and entropy of its own.
     pub fn start(&self) -> Result<Sandbox, Error> {
-        self.0.family.executor.0.spend(&self.0.family.tenant)?;
+        self.saved.family.executor.0.spend(&self.saved.family.tenant)?;
         self.start_copy()
     }
 
     /// The caller has counted it against the tenant's rate.
     fn start_copy(&self) -> Result<Sandbox, Error> {
-        let Saved { maker, family, next_number, processes, .. } = &*self.0;
+        let Saved { maker, family, next_number, processes, .. } = &*self.saved;
         let restore = || {
             let mut frames = Vec::new();
             frames::push(&mut frames, &ToGuest::Seed(random::entropy()?));
@@ -122,11 +134,12 @@ impl Checkpoint {
             maker.restore_with(&frames)
         };
         let mut sandbox = Sandbox::start(family, *next_number, restore, |_| Ok(Vec::new()))?;
+        sandbox.session.hold_until_end(self.disk.clone());
         let _active = sandbox.activity.begin()?;
         let adopted =
             processes.iter().map(|legacy| Process::new(legacy.clone(), &sandbox.activity));
         lock(&sandbox.processes).extend(adopted.map(|process| (process.id(), process)));
-        sandbox.checkpoint = Some(self.clone());
+        sandbox.checkpoint = Some(self.saved.clone());
         // The original may have been running a job.
         sandbox.remove_source();
         Ok(sandbox)

@@ -36,7 +36,7 @@ impl Sandbox {
             (self.execution(&job, limits), Run::new(random::new_id()?, self.image()));
         let asked = Instant::now();
         // The sandbox has its memory already.
-        let slot = self.shared().enter(&self.family.tenant, 0, attach.cancel.as_ref())?;
+        let slot = self.shared().enter(&self.family.tenant, 0, None, attach.cancel.as_ref())?;
         run.usage.queue_ms = milliseconds(asked.elapsed());
         if slot.is_none() {
             return Ok(Run { status: Status::Cancelled, ..run });

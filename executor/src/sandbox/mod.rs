@@ -19,6 +19,7 @@ use oncevm_protocol::session::Request;
 
 use self::activity::Activity;
 pub use self::checkpoint::Checkpoint;
+use self::checkpoint::Saved;
 pub use self::files::FileInfo;
 pub use self::port::Port;
 pub use self::processes::{Process, ProcessOutput};
@@ -55,7 +56,7 @@ pub struct Sandbox {
     processes: Mutex<BTreeMap<u32, Process>>,
     _lifetime: Deadline,
     instance: Arc<Instance>,
-    checkpoint: Option<Checkpoint>,
+    checkpoint: Option<Arc<Saved>>,
     family: Arc<Family>,
     id: String,
     started: Instant,
@@ -135,14 +136,17 @@ impl Sandbox {
         let memory_mib = family.pool.maker.guest.memory_mib.into();
         let refund = |_: &Error| shared.tenants.get(tenant).into_iter().for_each(Account::refund);
         let seat = shared.seats.take(shared, tenant, memory_mib).inspect_err(refund)?;
+        let disk = shared.reserve_scratch_disk(tenant, &family.pool)?;
+        let volume = shared.volume_shares.begin_use(tenant, family.pool.volume.as_ref());
         // It keeps the memory, but does not count as a running job.
-        let memory = shared.enter(tenant, memory_mib, None)?.map(|(_, memory)| memory);
+        let memory = shared.enter(tenant, memory_mib, None, None)?.map(|(_, memory)| memory);
         let instance = Arc::new(restore()?);
         let name = shared.name.as_ref().map(|name| format!("{name}.")).unwrap_or_default();
         let id = name + &random::new_id()?;
         let access = shared.access(tenant, &family.grants, |it| it.sandbox = Some(id.clone()));
         let gateway = access.as_ref().map(Access::gateway);
         let session = Session::start(instance.clone(), first_number, (seat, memory, access))?;
+        session.hold_until_end((disk, volume));
         session.send_frames(&first_frames(&instance)?)?;
         gateway.map(|gateway| grants::serve(&session, gateway)).transpose()?;
         Ok(Self {

@@ -59,6 +59,8 @@ pub(crate) struct Session {
     alarm: OwnedFd,
     /// Why it is over.
     ending: OnceLock<String>,
+    /// See [`Self::hold_until_end`].
+    shares: Mutex<Vec<Box<dyn Send>>>,
 }
 
 #[derive(Default)]
@@ -105,6 +107,7 @@ impl Session {
             next_number: first_number.max(NO_REPLY + 1).into(),
             alarm: alarm.to("make an event descriptor")?,
             ending: OnceLock::new(),
+            shares: Mutex::default(),
         });
         let own = session.clone();
         let thread = thread::Builder::new().name("oncevm-session".into()).spawn(move || {
@@ -118,9 +121,21 @@ impl Session {
         self.next_number.fetch_add(1, Ordering::Relaxed)
     }
 
+    /// Keeps a tenant's share of something. It is given back before anyone can see that the session
+    /// has ended, so that a caller who ends one and starts another is never refused.
+    pub(crate) fn hold_until_end(&self, share: impl Send + 'static) {
+        let mut shares = lock(&self.shares);
+        if self.ending().is_none() {
+            shares.push(Box::new(share));
+        }
+    }
+
     /// Destroys the VM. The first reason is the one that counts.
     pub(crate) fn end(&self, reason: &str) {
+        let mut shares = lock(&self.shares);
+        shares.clear();
         self.ending.get_or_init(|| reason.into());
+        drop(shares);
         self.peer.kill();
         let asked = std::mem::take(&mut lock(&self.state).asked);
         asked.into_values().flatten().for_each(|slot| slot.bell.cancel());

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::ErrorKind;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Error};
@@ -30,6 +30,16 @@ pub(crate) fn walk(
         children(path)?.iter().try_for_each(|child| walk(child, visit))?;
     }
     Ok(())
+}
+
+/// The bytes of the disk that a file or a tree takes, as far as it can be listed.
+pub(crate) fn space_taken(path: &Path) -> u64 {
+    let mut bytes = 0;
+    let _ = walk(path, &mut |_, metadata| {
+        bytes += metadata.blocks() * 512;
+        Ok(())
+    });
+    bytes
 }
 
 pub(crate) fn set_mode(path: &Path, mode: u32) -> Result<(), Error> {

@@ -9,6 +9,7 @@ pub(crate) mod kernels;
 pub(crate) mod lease;
 mod lock;
 mod manifest;
+pub(crate) mod owners;
 pub(crate) mod prune;
 mod scratch;
 pub(crate) mod snapshots;

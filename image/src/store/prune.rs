@@ -1,7 +1,6 @@
 //! Frees the space of all that can be made again and is not in use.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -116,12 +115,8 @@ impl Pruning<'_> {
     }
 
     fn record(&mut self, kind: &'static str, path: &Path) {
-        let mut size_bytes = 0;
         // A dead build may have left a folder that cannot be listed. It can still be removed.
-        let _ = files::walk(path, &mut |_, metadata| {
-            size_bytes += metadata.blocks() * 512;
-            Ok(())
-        });
+        let size_bytes = files::space_taken(path);
         self.pruned.push(Pruned { kind, path: path.into(), size_bytes });
     }
 }

@@ -53,4 +53,9 @@ impl Workplace {
     pub fn path(&self) -> &Path {
         self.0.path()
     }
+
+    /// The space that its files take.
+    pub fn size_bytes(&self) -> u64 {
+        files::space_taken(self.path())
+    }
 }

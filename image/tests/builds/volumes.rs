@@ -8,7 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use oncevm_image::{Changed, Error, Guests, Image, Packages, Silent, Task, Volume};
+use oncevm_image::{Changed, Error, Guests, Image, Lease, Packages, Silent, Task, Volume};
 use serde_json::json;
 
 use crate::registry::with_registries;
@@ -158,6 +158,29 @@ fn a_damaged_volume_counts_as_absent_and_is_made_again() {
             assert_eq!(bench.resolve(&["words"], "").unwrap().digest(), volume.digest());
             assert!(is_cached() && fs::read(path).unwrap() == intact, "{path:?}");
         }
+    });
+}
+
+#[test]
+fn a_volume_goes_with_its_last_owner_unless_it_is_leased() {
+    with_registries(|_| {
+        let bench = Bench::new(PYPI);
+        let store = &bench.site.store;
+        let [common, own] = ["words", "legacy"].map(|name| bench.resolve(&[name], "").unwrap());
+        for (volume, owner) in [(&own, "a"), (&common, "a"), (&common, "b"), (&own, "a")] {
+            volume.note_owner(owner).unwrap();
+        }
+        let owned = store.volumes_of("a").unwrap();
+        let found = Vec::from_iter(owned.iter().map(|it| (&*it.folder, it.is_shared)));
+        assert_eq!(found, [(common.folder(), true), (own.folder(), false)]);
+
+        let lease = Lease::hold(own.folder()).unwrap();
+        let give_up = |index: usize| store.give_up_volume(&owned[index], "a").unwrap();
+        assert_eq!([0, 1].map(give_up), [true, false]);
+        drop(lease);
+        assert!(give_up(1) && common.disk().exists() && !own.folder().exists());
+        assert_eq!(["a", "b"].map(|owner| store.volumes_of(owner).unwrap().len()), [0, 1]);
+        assert_eq!(bench.site.count("volumes/by-request"), 1);
     });
 }
 

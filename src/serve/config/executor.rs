@@ -62,6 +62,9 @@ impl Config {
             quota = crate::set(quota, images, Quota::images);
             quota = crate::set(quota, tenant.max_running, Quota::max_running);
             quota = crate::set(quota, tenant.max_sandboxes, Quota::max_sandboxes);
+            quota = crate::set(quota, tenant.disk_mib, Quota::disk_mib);
+            quota = crate::set(quota, tenant.volumes_mib, Quota::volumes_mib);
+            quota = crate::set(quota, tenant.program_cache_mib, Quota::program_cache_mib);
             quota = crate::set(quota, tenant.allow_packages, Quota::allow_packages);
             quota = crate::set(quota, tenant.runs_per_second, |quota, Rate(rate)| {
                 let one_second = NonZero::new(rate.ceil() as u32).unwrap_or(NonZero::<u32>::MIN);

@@ -120,6 +120,9 @@ pub(super) struct Tenant {
     pub(super) token_sha256: Spanned<Vec<TokenHash>>,
     max_running: Option<NonZero<usize>>,
     max_sandboxes: Option<usize>,
+    disk_mib: Option<u64>,
+    volumes_mib: Option<u64>,
+    program_cache_mib: Option<u64>,
     allow_packages: Option<bool>,
     #[serde(default)]
     grants: Vec<Spanned<String>>,
