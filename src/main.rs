@@ -13,6 +13,7 @@ mod shell;
 mod surface;
 mod warnings;
 mod workbench;
+mod write_back;
 
 use std::fs::File;
 use std::io::{self, Read, Write};

@@ -10,6 +10,7 @@ use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetat
 
 use crate::run::displays::Saver;
 use crate::run::{self, SIGNALED, TIMED_OUT, duration, pair};
+use crate::write_back::Ending;
 use crate::{Failure, grants, publish, set, tell, workbench};
 
 const SHELL: [&str; 3] = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
@@ -65,27 +66,27 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<u8, Failure> {
     publish.iter().try_for_each(|ports| publish::publish(&sandbox, *ports))?;
 
     let stdin = io::stdin();
-    let code = if stdin.is_terminal() && !workbench.patches_to_stdout() {
+    let (mut code, ending) = if stdin.is_terminal() && !workbench.patches_to_stdout() {
         interact(&sandbox, *lifetime)?
     } else {
         let job = Job::exec(SHELL).wall_time(*lifetime);
         let attach = Attach::new().stdin(&stdin);
-        run::stream(attach, workbench, &mut Saver::default(), |attach| {
+        let (code, run) = run::stream(attach, workbench, &mut Saver::default(), |attach| {
             sandbox.run_attached(job, attach)
-        })?
-        .0
+        })?;
+        (code, Ending::of(&run))
     };
     if workbench.wants_changes() {
         // What still runs could be in the middle of a file.
         sandbox.run(Job::exec(["sh", "-c", "kill -s KILL -1"]))?;
         let changes = sandbox.diff()?;
         workbench.list(&changes);
-        workbench.deliver(project.as_ref(), &changes)?;
+        code = workbench.deliver(project.as_ref(), &changes, ending, code)?;
     }
     Ok(code)
 }
 
-fn interact(sandbox: &Sandbox, lifetime: Duration) -> Result<u8, Failure> {
+fn interact(sandbox: &Sandbox, lifetime: Duration) -> Result<(u8, Ending), Failure> {
     let kind = std::env::var("TERM").unwrap_or_default();
     // An image describes few kinds of terminal, and most others speak xterm's language.
     let is_known = ["dumb", "linux", "screen", "tmux", "vt100", "xterm"]
@@ -99,8 +100,10 @@ fn interact(sandbox: &Sandbox, lifetime: Duration) -> Result<u8, Failure> {
     while started.elapsed() < lifetime {
         let output = shell.read(TICK)?;
         io::stdout().write_all(&output.stdout).and_then(|()| io::stdout().flush())?;
-        if let Some(code) = output.exit_code.or(output.signal.map(|it| it | i32::from(SIGNALED))) {
-            return Ok(code as u8);
+        if let Some(code) = output.exit_code {
+            return Ok((code as u8, Ending::Exited));
+        } else if let Some(signal) = output.signal {
+            return Ok((SIGNALED | signal as u8, Ending::Killed));
         }
         if window_size() != size {
             size = window_size();
@@ -110,7 +113,7 @@ fn interact(sandbox: &Sandbox, lifetime: Duration) -> Result<u8, Failure> {
     drop(raw_mode);
     sandbox.remove_process(shell.id())?;
     tell("the shell has reached its --lifetime");
-    Ok(TIMED_OUT)
+    Ok((TIMED_OUT, Ending::Killed))
 }
 
 fn forward_keys(shell: &Process) {

@@ -1,8 +1,5 @@
 //! The flags that `run` and `shell` share: a project and packages in, and changes out.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use oncevm_executor::unstable::as_utf8;
@@ -11,14 +8,15 @@ use oncevm_executor::{
 };
 
 use crate::progress::Bars;
-use crate::{Failure, read_file, tell, warnings};
+use crate::write_back::{self, Ending};
+use crate::{Failure, OUR_FAILURE, read_file, tell, warnings};
 
 const MAX_REQUIREMENTS_BYTES: u64 = 16 << 20;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Files and packages")]
 pub(crate) struct Flags {
-    /// Copy this folder into /workspace, without .git and what .gitignore names
+    /// Copy this folder into /workspace, without .git and what Git ignores
     #[arg(long, value_name = "PROJECT")]
     dir: Option<PathBuf>,
     /// Copy ignored files too, in and back
@@ -30,7 +28,7 @@ pub(crate) struct Flags {
     /// Write what changed in the project as a patch for git apply, or - for standard output
     #[arg(long, value_name = "FILE", requires = "dir")]
     patch: Option<PathBuf>,
-    /// Write what changed back to the project
+    /// Write what changed back to the project, unless the program was killed
     #[arg(long, requires = "dir")]
     apply: bool,
     /// Provide a package, in the language's own notation
@@ -86,44 +84,18 @@ impl Flags {
         }
     }
 
-    /// Writes the patch, and applies the changes. If that fails, they are kept in a file.
+    /// Writes the patch and applies the changes. Returns `code`, but never 0 if they were withheld.
     pub(crate) fn deliver(
         &self,
         project: Option<&Project>,
         changes: &Changes,
-    ) -> Result<(), Failure> {
-        let Some(project) = project.filter(|_| self.patch.is_some() || self.apply) else {
-            return Ok(());
-        };
-        let in_workspace = changes.list.iter().filter(|it| it.path.starts_with("/workspace/"));
-        let mut ignored =
-            in_workspace.filter(|it| it.kind != FileKind::Directory && project.leaves_out(it));
-        if let Some(first) = ignored.next() {
-            let (path, more) = (&first.path, ignored.count());
-            tell(format_args!(
-                "left out {path:?} and {more} more that are ignored; see --no-ignore"
-            ));
+        ending: Ending,
+        code: u8,
+    ) -> Result<u8, Failure> {
+        if let Some(project) = project.filter(|_| self.patch.is_some() || self.apply) {
+            write_back::deliver(project, changes, ending, self.patch.as_deref(), self.apply)?;
         }
-        self.patch_and_apply(project, changes).map_err(|error| match rescue(changes) {
-            Ok(path) => format!("{error}. The changes are in {}", path.display()).into(),
-            Err(_) => error,
-        })
-    }
-
-    fn patch_and_apply(&self, project: &Project, changes: &Changes) -> Result<(), Failure> {
-        if let Some(path) = &self.patch {
-            let patch = project.patch(changes)?;
-            let written =
-                if path == "-" { io::stdout().write_all(&patch) } else { fs::write(path, &patch) };
-            written.map_err(|error| format!("cannot write {}: {error}", path.display()))?;
-            if patch.is_empty() {
-                tell("nothing changed, so the patch is empty");
-            }
-        }
-        if self.apply {
-            tell(format_args!("changes written back: {}", project.apply(changes)?));
-        }
-        Ok(())
+        Ok(if code == 0 && self.apply && ending == Ending::Killed { OUR_FAILURE } else { code })
     }
 }
 
@@ -141,12 +113,4 @@ pub(crate) fn describe(change: &Change) -> String {
     };
     let slash = if change.kind == FileKind::Directory { "/" } else { "" };
     format!("{verb:8} {}{slash}", change.path.to_string_lossy().escape_debug())
-}
-
-fn rescue(changes: &Changes) -> io::Result<PathBuf> {
-    let path = std::env::temp_dir().join(format!("oncevm-changes-{}.json", std::process::id()));
-    let mut file =
-        io::BufWriter::new(File::options().write(true).create_new(true).mode(0o600).open(&path)?);
-    serde_json::to_writer(&mut file, changes)?;
-    file.flush().map(|()| path)
 }

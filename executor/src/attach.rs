@@ -64,6 +64,7 @@ pub struct Attach<'a> {
     pub(crate) discards_output: bool,
     pub(crate) keeps_result_as_text: bool,
     pub(crate) cancel: Option<Cancel>,
+    pub(crate) diffs_after_cancel: bool,
 }
 
 impl<'a> Attach<'a> {
@@ -108,6 +109,12 @@ impl<'a> Attach<'a> {
     /// interrupted, and keeps its variables.
     pub fn cancel(self, cancel: &Cancel) -> Self {
         Self { cancel: Some(cancel.clone()), ..self }
+    }
+
+    /// For the project's own command. Cancelling then kills only the program, as a limit does.
+    #[doc(hidden)]
+    pub fn diff_after_cancel(self, is_wanted: bool) -> Self {
+        Self { diffs_after_cancel: is_wanted, ..self }
     }
 }
 

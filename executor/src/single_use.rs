@@ -51,7 +51,7 @@ pub(crate) fn carry_out(
     let mut venue = SessionVenue::new(&session, scope);
     let patience = Duration::from_millis(ceilings.time_ms).max(Duration::from_secs(60));
     venue.allow(patience, "the guest did not take the job's files in time");
-    let cancel = attach.cancel.clone();
+    let cancel = attach.cancel.clone().filter(|_| !attach.diffs_after_cancel);
     let work = || {
         venue.prepare(|session| {
             session.send_frames(&frames)?;

@@ -13,6 +13,7 @@ use oncevm_executor::{
 pub(crate) use arguments::{Arguments, duration, pair};
 
 use self::displays::{Saver, plain_text, unshown_result};
+use crate::write_back::Ending;
 use crate::{Failure, OUR_FAILURE, print_line, set, tell, workbench};
 
 pub(crate) const TIMED_OUT: u8 = 124;
@@ -46,7 +47,10 @@ pub(crate) fn execute(arguments: Arguments) -> Result<u8, Failure> {
         run.changes.iter().for_each(|changes| workbench.list(changes));
         (code, run)
     };
-    run.changes.iter().try_for_each(|changes| workbench.deliver(project.as_ref(), changes))?;
+    let code = match &run.changes {
+        Some(changes) => workbench.deliver(project.as_ref(), changes, Ending::of(&run), code)?,
+        None => code,
+    };
     saver.finish()?;
     Ok(code)
 }
@@ -81,11 +85,14 @@ pub(crate) fn stream(
             saver.save(forms);
         }
     };
-    let attach: Attach<'_> = attach;
+    let attach: Attach<'_> = attach.diff_after_cancel(workbench.wants_changes());
     let run = run(attach.on_output(forward).on_display(show).discard_output().cancel(&cancel))?;
     let code = match write_error.into_inner() {
         Some(error) if error.kind() == io::ErrorKind::BrokenPipe => SIGNALED + SIGPIPE,
-        Some(error) => return Err(format!("cannot write the program's output: {error}").into()),
+        Some(error) => {
+            tell(format_args!("cannot write the program's output: {error}"));
+            OUR_FAILURE
+        }
         None => {
             match unshown_result(&run) {
                 Some(result) if has_stdout => print_line(result)?,

@@ -87,3 +87,61 @@ fn a_shell_has_a_real_terminal_or_reads_its_commands() {
     assert_eq!(finished.code, 3, "{finished:?}");
     assert_edited(&folder);
 }
+
+/// The file that the last line of standard error names.
+fn kept_file(finished: &Finished) -> String {
+    let path = finished.stderr.trim().rsplit(' ').next().unwrap();
+    fs::read_to_string(path).unwrap_or_else(|_| panic!("no file is named in {finished:?}"))
+}
+
+#[test]
+#[ignore = "starts processes"]
+fn a_killed_program_writes_nothing_back_and_its_changes_are_kept() {
+    let assert_withheld = |folder: &TempDir, finished: &Finished, code| {
+        assert_eq!(finished.code, code, "{finished:?}");
+        assert_eq!(fs::read_to_string(folder.path().join("old")).unwrap(), "ours\n");
+        git(folder.path(), &["apply"], &kept_file(finished));
+        assert_eq!(fs::read_to_string(folder.path().join("old")).unwrap(), "");
+    };
+    let (run, script) = (["run", "bash", "--dir", ".", "--apply"], ": > old; kill -s KILL $$");
+    let ample = [&run[..], &["-t", "10m"]].concat();
+    let (json, plain) = (["--json", "-c", script], ["-c", script]);
+    for (arguments, code) in [
+        ([&ample[..], &plain].concat(), 137),
+        ([&ample[..], &json].concat(), 125),
+        (vec!["shell", "--dir", ".", "--apply"], 137),
+    ] {
+        let folder = project();
+        assert_withheld(&folder, &within(&folder, &arguments, script), code);
+    }
+
+    // With nobody to read its output, it is cancelled.
+    let (folder, (_, closed)) = (project(), std::io::pipe().unwrap());
+    let mut command = oncevm(&[&ample[..], &["-c", ": > old; while :; do echo on; done"]].concat());
+    command.current_dir(&folder).env("TMPDIR", folder.path()).stdout(closed);
+    assert_withheld(&folder, &finish(&mut command, ""), 141);
+
+    // The limit may also pass before the file is opened.
+    let folder = project();
+    let late = [&run[..], &["-t", "3s", "-c", ": > old; echo opened; sleep 1000"]].concat();
+    let finished = within(&folder, &late, "");
+    assert_eq!(finished.code, 124, "{finished:?}");
+    assert_eq!(fs::read_to_string(folder.path().join("old")).unwrap(), "ours\n");
+    if finished.stdout == "opened\n" {
+        assert_withheld(&folder, &finished, 124);
+    }
+}
+
+#[test]
+#[ignore = "starts processes"]
+fn what_moves_to_an_ignored_name_is_written_back_or_kept() {
+    let folder = project();
+    let script = "mv old old.log; mv main.sh.txt edited.log; echo more >> edited.log";
+    fs::write(folder.path().join("old"), "only copy\n").unwrap();
+    let finished =
+        within(&folder, &["run", "bash", "-t", "10m", "--dir", ".", "--apply", "-c", script], "");
+    finished.assert(0, "");
+    assert_eq!(fs::read_to_string(folder.path().join("old.log")).unwrap(), "only copy\n");
+    let kept = finished.stderr.lines().find_map(|line| line.split_once("They are in ")).unwrap().1;
+    assert!(fs::read_to_string(kept).unwrap().contains(r#""ours\nmore\n""#));
+}

@@ -1,74 +1,106 @@
-//! The `.gitignore` files in and above a project.
+//! Which paths in a project Git would ignore.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs;
+use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
+use super::git::{Repository, exclude_file};
+use super::patterns::translate;
 use crate::Error;
 use crate::job::as_utf8;
 
-#[derive(Debug)]
+/// Every path here is absolute. The default ignores nothing.
+#[derive(Debug, Default)]
 pub(super) struct Ignores {
-    /// The folder that holds `.git`, or else the project's.
-    pub(super) repository: PathBuf,
-    /// By folder. `None` if they do not count.
-    rules: Option<HashMap<PathBuf, Gitignore>>,
+    is_enabled: bool,
+    /// By directory.
+    rules: HashMap<PathBuf, Gitignore>,
+    /// The work trees, and whether each ignores case. No rule from above reaches into one.
+    repositories: HashMap<PathBuf, bool>,
+    tracked: BTreeSet<PathBuf>,
+    /// Ignored directories that are listed for the tracked files in them.
+    tracked_only: HashSet<PathBuf>,
 }
 
 impl Ignores {
-    pub(super) fn above(root: &Path, count: bool) -> Result<Self, Error> {
-        let repository =
-            root.ancestors().find(|folder| folder.join(".git").exists()).unwrap_or(root);
-        let mut ignores = Self { repository: repository.into(), rules: count.then(HashMap::new) };
-        let mut outer = root.ancestors().skip(1).take_while(|it| it.starts_with(repository));
-        outer.try_for_each(|folder| ignores.add(folder)).map(|()| ignores)
+    /// Reads the rules from `top` down to the directory above `root`.
+    pub(super) fn above(root: &Path, top: &Path) -> Result<Self, Error> {
+        let mut ignores = Self { is_enabled: true, ..Self::default() };
+        let outer: Vec<_> = root.ancestors().skip(1).take_while(|it| it.starts_with(top)).collect();
+        outer.into_iter().rev().try_for_each(|it| ignores.read_rules(it)).map(|()| ignores)
     }
 
-    pub(super) fn add(&mut self, folder: &Path) -> Result<(), Error> {
-        let Some(rules) = &mut self.rules else { return Ok(()) };
-        let mut builder = GitignoreBuilder::new(folder);
-        for path in [git_folder(folder).join("info/exclude"), folder.join(".gitignore")] {
-            // Git follows no link here either.
-            if path.symlink_metadata().is_ok_and(|it| it.is_file()) {
-                let bytes =
-                    fs::read(&path).map_err(|cause| Error::host_file("read", &path, cause))?;
-                let text = as_utf8(&bytes).unwrap_or((&bytes).into());
+    /// Call it for each directory that is listed, after those above it.
+    pub(super) fn enter(&mut self, directory: &Path, is_root: bool) -> Result<(), Error> {
+        if !self.is_enabled {
+            return Ok(());
+        }
+        if !is_root && self.rules_match(directory, 1, true) && Repository::at(directory).is_none() {
+            self.tracked_only.insert(directory.into());
+            return Ok(());
+        }
+        self.read_rules(directory)
+    }
+
+    /// Whether a path is ignored. Its last `count` names are not among the entered directories.
+    pub(super) fn ignores(&self, path: &Path, count: usize, is_directory: bool) -> bool {
+        let mut from_here =
+            self.tracked.range::<Path, _>((Bound::Included(path), Bound::Unbounded));
+        let is_tracked = from_here.next().is_some_and(|it| it.starts_with(path));
+        count > 0 && !is_tracked && self.rules_match(path, count, is_directory)
+    }
+
+    fn read_rules(&mut self, directory: &Path) -> Result<(), Error> {
+        let mut files = Vec::new();
+        if let Some(repository) = Repository::at(directory) {
+            let ignores_case =
+                repository.setting("core.ignoreCase")?.is_some_and(|it| it == "true");
+            self.repositories.insert(directory.into(), ignores_case);
+            self.tracked.extend(repository.tracked_paths()?);
+            files.extend(repository.excludes_file()?);
+        }
+        files.push(exclude_file(directory));
+        // Git follows no link here either.
+        files.extend(Some(directory.join(".gitignore")).filter(|it| !it.is_symlink()));
+
+        let unusable = |cause| {
+            Error::host_file("use the ignore files in", directory, std::io::Error::other(cause))
+        };
+        let ignores_case = directory.ancestors().find_map(|it| self.repositories.get(it));
+        let mut builder = GitignoreBuilder::new(directory);
+        builder.case_insensitive(ignores_case == Some(&true)).map_err(unusable)?;
+        for path in files.iter().filter(|it| it.is_file()) {
+            let bytes = fs::read(path).map_err(|cause| Error::host_file("read", path, cause))?;
+            let text = as_utf8(&bytes).unwrap_or((&bytes).into());
+            for pattern in String::from_utf8_lossy(&text).lines().filter_map(translate) {
                 // A line that is no pattern matches nothing.
-                String::from_utf8_lossy(&text)
-                    .lines()
-                    .for_each(|it| _ = builder.add_line(None, it));
+                let _ = builder.add_line(None, &pattern);
             }
         }
-        let unusable = |cause| {
-            Error::host_file("use the ignore files in", folder, std::io::Error::other(cause))
-        };
         let built = builder.build().map_err(unusable)?;
-        rules.extend((!built.is_empty()).then(|| (folder.into(), built)));
+        self.rules.extend((!built.is_empty()).then(|| (directory.into(), built)));
         Ok(())
     }
 
-    /// Whether they name one of the first `count` of this absolute path and the folders above it,
-    /// none of which has an ignore file that counts. The nearest file that has a say decides.
-    pub(super) fn name_any(&self, path: &Path, count: usize, is_folder: bool) -> bool {
-        let Some(rules) = &self.rules else { return false };
-        let nearest_first: Vec<_> =
-            path.ancestors().skip(count).flat_map(|it| rules.get(it)).collect();
+    /// The nearest file with a rule that matches decides.
+    fn rules_match(&self, path: &Path, count: usize, is_directory: bool) -> bool {
+        let mut nearest_first = Vec::new();
+        for directory in path.ancestors().skip(count) {
+            if self.tracked_only.contains(directory) {
+                return true;
+            }
+            nearest_first.extend(self.rules.get(directory));
+            if self.repositories.contains_key(directory) {
+                break;
+            }
+        }
         path.ancestors().take(count).enumerate().any(|(height, path)| {
-            let mut verdicts =
-                nearest_first.iter().map(|it| it.matched(path, is_folder || height > 0));
-            verdicts.find(|verdict| !verdict.is_none()).is_some_and(|verdict| verdict.is_ignore())
+            let mut matches =
+                nearest_first.iter().map(|it| it.matched(path, is_directory || height > 0));
+            matches.find(|it| !it.is_none()).is_some_and(|it| it.is_ignore())
         })
     }
-}
-
-/// A linked work tree or a submodule has a file in place of `.git`, which says where that is.
-fn git_folder(folder: &Path) -> PathBuf {
-    let follow = |base: &Path, name, prefix| {
-        let path = Some(base.join(name)).filter(|path: &PathBuf| path.is_file())?;
-        Some(base.join(fs::read_to_string(path).ok()?.strip_prefix(prefix)?.trim()))
-    };
-    let own = follow(folder, ".git", "gitdir:").unwrap_or_else(|| folder.join(".git"));
-    follow(&own, "commondir", "").unwrap_or(own)
 }

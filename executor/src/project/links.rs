@@ -1,6 +1,7 @@
 //! Where links will lead once a guest's changes are made.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind::{NotFound, PermissionDenied};
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::FileType;
@@ -24,13 +25,43 @@ impl Project {
                 "it is a link that may lead out of the folder, or into .git",
             ));
         }
-        let mut old = self.entries.keys().filter(|path| self.was_link(path));
-        match old.find(|it| self.leads_out(it, all) && !self.leads_out(it, &BTreeMap::new())) {
-            Some(path) => {
-                Err(refusal(path, "this link would come to lead out of the folder, or into .git"))
-            }
-            None => Ok(()),
+        // Only a change to a link can alter where another leads.
+        if !all.iter().any(|(path, change)| change.target.is_some() || self.was_link(path)) {
+            return Ok(());
         }
+        for link in self.links_on_host()?.iter().filter(|it| !all.contains_key(it.as_path())) {
+            if self.leads_out(link, all)
+                && self.end_of(link, all) != self.end_of(link, &BTreeMap::new())
+            {
+                let problem = "this link would come to lead out of the folder, or into .git";
+                return Err(refusal(link, problem));
+            }
+        }
+        Ok(())
+    }
+
+    /// Those that are ignored or in `.git` too.
+    fn links_on_host(&self) -> Result<Vec<PathBuf>, Error> {
+        let (mut links, mut directories) = (Vec::new(), vec![PathBuf::new()]);
+        while let Some(directory) = directories.pop() {
+            let whole = self.root.join(&directory);
+            let unreadable = |cause| Error::host_file("list", &whole, cause);
+            let entries = match whole.read_dir() {
+                // Such as a database's files that belong to another user.
+                Err(error) if matches!(error.kind(), PermissionDenied | NotFound) => continue,
+                entries => entries.map_err(unreadable)?,
+            };
+            for entry in entries {
+                let entry = entry.map_err(unreadable)?;
+                let kind = entry.file_type().map_err(unreadable)?;
+                if kind.is_dir() {
+                    directories.push(directory.join(entry.file_name()));
+                } else if kind.is_symlink() {
+                    links.push(directory.join(entry.file_name()));
+                }
+            }
+        }
+        Ok(links)
     }
 
     fn was_link(&self, path: &Path) -> bool {
@@ -39,12 +70,16 @@ impl Project {
     }
 
     fn leads_out(&self, link: &Path, changes: &BTreeMap<&Path, &Change>) -> bool {
-        let mut walk = Walk { project: self, changes, following: Vec::new(), steps: 0 };
-        match walk.follow(self.root.clone(), link) {
+        match self.end_of(link, changes) {
             Ok(end) => end.strip_prefix(&self.root).map_or(true, |it| it.iter().any(is_git)),
             Err(Stuck::InALoop) => false,
             Err(Stuck::TooFar) => true,
         }
+    }
+
+    fn end_of(&self, link: &Path, changes: &BTreeMap<&Path, &Change>) -> Result<PathBuf, Stuck> {
+        let mut walk = Walk { project: self, changes, following: Vec::new(), steps: 0 };
+        walk.follow(self.root.clone(), link)
     }
 }
 
@@ -56,6 +91,7 @@ struct Walk<'a> {
     steps: usize,
 }
 
+#[derive(PartialEq)]
 enum Stuck {
     InALoop,
     TooFar,

@@ -1,9 +1,14 @@
 //! A folder of the host that a guest works on a copy of.
 
 mod apply;
+mod conversion;
+mod git;
 mod ignores;
 mod links;
+mod moves;
 mod patch;
+mod patterns;
+mod transaction;
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -25,6 +30,8 @@ const MAX_DEPTH: usize = 128;
 pub struct Project {
     /// Absolute, with no link in it.
     root: PathBuf,
+    /// The directory that holds `.git`, or else the root.
+    top: PathBuf,
     /// By path below the root.
     entries: BTreeMap<PathBuf, Stamp>,
     ignores: Ignores,
@@ -48,8 +55,9 @@ impl Stamp {
 }
 
 impl Project {
-    /// Lists the folder, without `.git` and without what its repository's ignore files name.
-    /// No link is followed.
+    /// Lists the folder, without `.git` and without what Git would ignore. No link is followed.
+    ///
+    /// In a repository it needs `git`, and lets that run none of the repository's programs.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self, Error> {
         Self::list(folder.as_ref(), true)
     }
@@ -62,20 +70,22 @@ impl Project {
     fn list(folder: &Path, honours_ignores: bool) -> Result<Self, Error> {
         let root =
             folder.canonicalize().map_err(|cause| Error::host_file("open", folder, cause))?;
-        let ignores = Ignores::above(&root, honours_ignores)?;
-        let mut project = Self { root, entries: BTreeMap::new(), ignores };
+        let top = root.ancestors().find(|it| it.join(".git").exists()).unwrap_or(&root).to_owned();
+        let ignores =
+            if honours_ignores { Ignores::above(&root, &top)? } else { Ignores::default() };
+        let mut project = Self { root, top, entries: BTreeMap::new(), ignores };
         let mut folders = vec![PathBuf::new()];
         while let Some(folder) = folders.pop() {
             let whole = project.root.join(&folder);
             let unreadable = |cause| Error::host_file("list", &whole, cause);
-            project.ignores.add(&whole)?;
+            project.ignores.enter(&whole, whole == project.root)?;
             for entry in whole.read_dir().map_err(unreadable)? {
                 let entry = entry.map_err(unreadable)?;
                 let metadata = entry.metadata().map_err(unreadable)?;
                 let is_ordinary = metadata.is_dir() || metadata.is_file() || metadata.is_symlink();
                 if is_ordinary
                     && !is_git(&entry.file_name())
-                    && !project.ignores.name_any(&entry.path(), 1, metadata.is_dir())
+                    && !project.ignores.ignores(&entry.path(), 1, metadata.is_dir())
                 {
                     let path = folder.join(entry.file_name());
                     folders.extend(metadata.is_dir().then(|| path.clone()));
@@ -90,8 +100,18 @@ impl Project {
         self.entries.keys().map(|path| (path.clone(), Upload::Host(self.root.join(path))))
     }
 
-    /// Whether a change is one that [`Self::patch`] and [`Self::apply`] pass over: outside
-    /// `/workspace`, or to a path that the project ignores.
+    /// The changes in `/workspace` that [`Self::patch`] and [`Self::apply`] pass over. They are those
+    /// to ignored paths, except for a file of the project's that was moved to one.
+    pub fn left_out<'a>(&self, changes: &'a Changes) -> Vec<&'a Change> {
+        let moved = self.moved_to_ignored(changes);
+        let is_left_out = |change: &&Change| {
+            below_workspace(change).is_some_and(|it| !moved.contains_key(it))
+                && self.leaves_out(change)
+        };
+        changes.list.iter().filter(is_left_out).collect()
+    }
+
+    /// Whether a change is outside `/workspace`, or to a path that the project ignores.
     pub fn leaves_out(&self, change: &Change) -> bool {
         let Some(path) = below_workspace(change) else { return true };
         // Such a path is refused anyway, and would take long to match.
@@ -99,7 +119,7 @@ impl Project {
             let is_new =
                 |path: &&Path| path.file_name().is_some() && !self.entries.contains_key(*path);
             let new = path.ancestors().take_while(is_new).count();
-            self.ignores.name_any(&self.root.join(path), new, change.kind == FileKind::Directory)
+            self.ignores.ignores(&self.root.join(path), new, change.kind == FileKind::Directory)
         }
     }
 
@@ -110,7 +130,8 @@ impl Project {
             return Err(Error::Changes { problem });
         }
         let mut selected = BTreeMap::new();
-        for change in changes.list.iter().filter(|change| !self.leaves_out(change)) {
+        let moved = self.moved_to_ignored(changes).into_values();
+        for change in changes.list.iter().filter(|change| !self.leaves_out(change)).chain(moved) {
             let path = below_workspace(change).unwrap_or(&change.path);
             let is_whole = match (change.change, change.kind) {
                 (_, FileKind::Other) => {
@@ -134,10 +155,11 @@ impl Project {
                 selected.insert(path, change);
             }
         }
-        for (path, change) in &selected {
-            self.check_place(path, change, &selected)?;
-        }
-        Ok(selected)
+        self.check_places(&selected).map(|()| selected)
+    }
+
+    fn check_places(&self, all: &BTreeMap<&Path, &Change>) -> Result<(), Error> {
+        all.iter().try_for_each(|(path, change)| self.check_place(path, change, all))
     }
 
     fn check_place(
@@ -165,6 +187,9 @@ impl Project {
         match (self.entries.get(path), now.as_ref().map(Stamp::of)) {
             (then, now) if then == now.as_ref() => Ok(()),
             (None, Some(Stamp::Folder)) if change.kind == FileKind::Directory => Ok(()),
+            (None, _) if self.leaves_out(change) => {
+                Err(refusal(path, "it would replace an ignored file, which was not copied"))
+            }
             _ => Err(refusal(path, "it has changed here since it was copied")),
         }
     }

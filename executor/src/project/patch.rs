@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use similar::{Algorithm, DiffOp, DiffTag};
 
-use super::{Project, Stamp, is_git};
+use super::conversion::{Conversions, sha256};
+use super::{Project, Stamp, is_git, refusal};
 use crate::{Change, ChangeKind, Changes, Error, FileKind};
 
 const CONTEXT_LINES: usize = 3;
@@ -47,23 +48,40 @@ impl Project {
     /// The changes as a patch for `git apply`, with paths from the top of the project's repository.
     ///
     /// Git has no notion of an empty folder, of any mode but "executable", or of a path in `.git`,
-    /// so those are left out. It fails for a file that has changed here since [`Self::open`].
+    /// so those are left out. It fails for a file that has changed here since [`Self::open`], and
+    /// for one that Git converts in a way that a patch cannot allow for, such as with a filter.
     pub fn patch(&self, changes: &Changes) -> Result<Vec<u8>, Error> {
-        let prefix = self.root.strip_prefix(&self.ignores.repository).unwrap_or("".as_ref());
+        let prefix = self.root.strip_prefix(&self.top).unwrap_or("".as_ref());
+        let mut selected = self.select(changes)?;
+        selected.retain(|path, _| !path.iter().any(is_git));
+        let old_paths = selected.keys().filter(|path| self.entries.contains_key(**path));
+        let conversions = Conversions::read(&self.top, old_paths.map(|path| prefix.join(path)))?;
         let (mut out, deadline) = (Vec::new(), Instant::now() + PATIENCE);
-        for (path, change) in self.select(changes)? {
-            if path.iter().any(is_git) {
+        for (path, change) in selected {
+            let (mut old, new, name) = (self.before(path)?, Blob::after(change), prefix.join(path));
+            if old == new {
                 continue;
             }
+            let changes_kind = matches!((&old, &new), (Some(old), Some(new)) if (old.mode == LINK) != (new.mode == LINK));
+            if let Some(old) = old.as_mut().filter(|it| it.mode != LINK)
+                && (changes_kind || new.as_ref().is_none_or(|new| new.bytes != old.bytes))
+            {
+                let cleaned = conversions.clean(&name, std::mem::take(&mut old.bytes));
+                old.bytes = cleaned.map_err(|attribute| {
+                    let problem = format!(
+                        "git apply would refuse a patch of it, because of its attribute {attribute}; \
+                         write the changes back instead"
+                    );
+                    refusal(path, &problem)
+                })?;
+            }
             let mut section =
-                |old, new| write_section(&mut out, &prefix.join(path), old, new, deadline);
-            match (&self.before(path)?, &Blob::after(change)) {
-                (old, new) if old == new => {}
-                (Some(old), Some(new)) if (old.mode == LINK) != (new.mode == LINK) => {
-                    section(Some(old), None);
-                    section(None, Some(new));
-                }
-                (old, new) => section(old.as_ref(), new.as_ref()),
+                |old, new| write_section(&mut out, &name, [old, new], &conversions, deadline);
+            if changes_kind {
+                section(old.as_ref(), None);
+                section(None, new.as_ref());
+            } else if old != new {
+                section(old.as_ref(), new.as_ref());
             }
         }
         Ok(out)
@@ -84,8 +102,8 @@ impl Project {
 fn write_section(
     out: &mut Vec<u8>,
     path: &Path,
-    old: Option<&Blob>,
-    new: Option<&Blob>,
+    [old, new]: [Option<&Blob>; 2],
+    conversions: &Conversions,
     deadline: Instant,
 ) {
     let [from, to] = ["a", "b"].map(|side| quoted(&Path::new(side).join(path)));
@@ -100,15 +118,21 @@ fn write_section(
         (mode, _) => same_mode = format!(" {:o}", mode.unwrap_or_default()),
     }
     let [before, after] = [old, new].map(|blob| blob.map_or(&[][..], |it| &it.bytes));
+    // A reviewer reads this, perhaps on a terminal, so an escape character makes a file binary.
+    let is_text = [before, after].iter().all(|bytes| {
+        bytes.len() <= MAX_TEXT_BYTES && !bytes.contains(&0) && !bytes.contains(&0x1b)
+    });
     if before != after || old.is_none() || new.is_none() {
-        head += &format!("index {}..{}{same_mode}\n", object_id(old), object_id(new));
+        // Git finds the old side of a binary patch by its id, after converting its line endings.
+        let normal =
+            old.filter(|it| it.mode != LINK).and_then(|_| conversions.normalize(path, before));
+        let [old_id, new_id] =
+            [old.map(|_| normal.as_deref().unwrap_or(before)), new.map(|_| after)]
+                .map(|bytes| object_id(bytes, conversions.uses_sha256));
+        head += &format!("index {old_id}..{new_id}{same_mode}\n");
     }
     out.extend(head.bytes());
-    // A reviewer reads this, perhaps on a terminal, so an escape character makes a file binary.
-    let is_text = |bytes: &[u8]| {
-        bytes.len() <= MAX_TEXT_BYTES && !bytes.contains(&0) && !bytes.contains(&0x1b)
-    };
-    if before != after && is_text(before) && is_text(after) {
+    if before != after && is_text {
         let label = |blob: Option<&Blob>, name: String| match blob {
             // The tab shows where a name with a space ends.
             Some(_) if name.contains(' ') => name + "\t",
@@ -172,9 +196,13 @@ fn write_literal(out: &mut Vec<u8>, bytes: &[u8]) {
     out.push(b'\n');
 }
 
-fn object_id(blob: Option<&Blob>) -> String {
-    let Some(Blob { bytes, .. }) = blob else { return "0".repeat(40) };
-    let mut hasher = sha1_smol::Sha1::from(format!("blob {}\0", bytes.len()));
+fn object_id(bytes: Option<&[u8]>, uses_sha256: bool) -> String {
+    let Some(bytes) = bytes else { return "0".repeat(if uses_sha256 { 64 } else { 40 }) };
+    let header = format!("blob {}\0", bytes.len());
+    if uses_sha256 {
+        return sha256(&[header.as_bytes(), bytes]);
+    }
+    let mut hasher = sha1_smol::Sha1::from(header);
     hasher.update(bytes);
     hasher.digest().to_string()
 }

@@ -9,6 +9,9 @@ use tempfile::TempDir;
 
 use super::*;
 
+mod repositories;
+mod write_back;
+
 fn folder(files: &[(&str, &[u8])]) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     for (name, bytes) in files {
@@ -55,12 +58,15 @@ fn contents(root: &Path) -> BTreeMap<PathBuf, (bool, Vec<u8>)> {
     project.entries.keys().filter_map(read).collect()
 }
 
-fn git(folder: &Path, arguments: &[&str], input: &[u8]) {
+fn git(folder: &Path, arguments: &[&str], input: &[u8]) -> String {
     let mut command = Command::new("git");
     command.args(arguments).current_dir(folder).env("GIT_CONFIG_GLOBAL", "/dev/null");
-    let mut child = command.stdin(Stdio::piped()).spawn().expect("install git");
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().expect("install git");
     child.stdin.take().unwrap().write_all(input).unwrap();
-    assert!(child.wait().unwrap().success(), "{}", String::from_utf8_lossy(input));
+    let output = child.wait_with_output().unwrap();
+    assert!(output.status.success(), "{arguments:?} {}", String::from_utf8_lossy(input));
+    String::from_utf8(output.stdout).unwrap()
 }
 
 #[test]

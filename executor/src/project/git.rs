@@ -1,0 +1,138 @@
+//! Asks the host's `git` about a repository, without letting the repository run a program.
+//!
+//! Only commands that read the index, the attributes and the configuration are used. None of them
+//! looks at a file's content, so no filter or diff driver starts.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs;
+use std::io::{self, ErrorKind, Seek, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+use crate::Error;
+
+/// Git sets these for its hooks, where they may describe another repository.
+const REPOSITORY_VARIABLES: [&str; 4] =
+    ["GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY", "GIT_PREFIX"];
+
+/// The attributes of one path that are set, unset or have a value, as `git check-attr` words it.
+pub(super) type Attributes = HashMap<String, String>;
+
+#[derive(Debug)]
+pub(super) struct Repository {
+    work_tree: PathBuf,
+}
+
+impl Repository {
+    /// The repository whose work tree is exactly this directory.
+    pub(super) fn at(directory: &Path) -> Option<Self> {
+        git_directory(directory).join("HEAD").exists().then(|| Self { work_tree: directory.into() })
+    }
+
+    /// The absolute paths in its index, submodules included.
+    pub(super) fn tracked_paths(&self) -> Result<Vec<PathBuf>, Error> {
+        let listed = self.run(&["ls-files", "-z"], Stdio::null())?;
+        Ok(fields(&listed).map(|name| self.work_tree.join(OsStr::from_bytes(name))).collect())
+    }
+
+    /// The user's own list of ignored names, which need not exist.
+    pub(super) fn excludes_file(&self) -> Result<Option<PathBuf>, Error> {
+        if let Some(path) = self.config("--type=path", "core.excludesFile")? {
+            return Ok(Some(self.work_tree.join(OsStr::from_bytes(&path))));
+        }
+        let variable = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+        let config = variable("XDG_CONFIG_HOME").or(variable("HOME").map(|it| it.join(".config")));
+        Ok(config.map(|it| it.join("git/ignore")))
+    }
+
+    /// A setting's value, with any boolean as `true` or `false`.
+    pub(super) fn setting(&self, key: &str) -> Result<Option<String>, Error> {
+        let value = self.config("--type=bool-or-str", key)?;
+        Ok(value.map(|it| String::from_utf8_lossy(&it).into()))
+    }
+
+    /// `paths` are relative to the work tree. One with no attributes is left out.
+    pub(super) fn attributes(
+        &self,
+        paths: impl Iterator<Item = PathBuf>,
+    ) -> Result<HashMap<PathBuf, Attributes>, Error> {
+        let names: Vec<u8> =
+            paths.flat_map(|path| [path.as_os_str().as_bytes(), b"\0"].concat()).collect();
+        // With a pipe, both sides could wait to write.
+        let input = tempfile::tempfile().and_then(|mut file| {
+            file.write_all(&names)?;
+            file.rewind().map(|()| file)
+        });
+        let input = input.map_err(|cause| self.failure(cause))?;
+        let listed = self.run(&["check-attr", "-z", "--stdin", "--all"], input.into())?;
+        let mut all = HashMap::<PathBuf, Attributes>::new();
+        for [path, name, value] in Vec::from_iter(fields(&listed)).as_chunks().0 {
+            let [name, value] = [name, value].map(|it| String::from_utf8_lossy(it).into_owned());
+            all.entry(OsStr::from_bytes(path).into()).or_default().insert(name, value);
+        }
+        Ok(all)
+    }
+
+    fn config(&self, kind: &str, key: &str) -> Result<Option<Vec<u8>>, Error> {
+        let output = self.output(&["config", "-z", kind, "--get", key], Stdio::null())?;
+        if output.status.code() == Some(1) {
+            return Ok(None);
+        }
+        Ok(fields(&self.check(output)?).next().map(Vec::from))
+    }
+
+    fn run(&self, arguments: &[&str], input: Stdio) -> Result<Vec<u8>, Error> {
+        self.check(self.output(arguments, input)?)
+    }
+
+    fn output(&self, arguments: &[&str], input: Stdio) -> Result<Output, Error> {
+        let mut command = Command::new("git");
+        // Naming the repository also lets one of another user's be read.
+        command.arg("-C").arg(&self.work_tree).args(["--git-dir=.git", "--work-tree=."]);
+        // Reading the index can start a monitor, a hook, or the transport of a partial clone.
+        command.args(["--no-pager", "-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null"]);
+        command.env("GIT_ALLOW_PROTOCOL", "").env("GIT_NO_LAZY_FETCH", "1");
+        for name in REPOSITORY_VARIABLES {
+            command.env_remove(name);
+        }
+        command.args(arguments).stdin(input).output().map_err(|cause| match cause.kind() {
+            ErrorKind::NotFound => self.failure(io::Error::other("git is not installed")),
+            _ => self.failure(cause),
+        })
+    }
+
+    fn check(&self, output: Output) -> Result<Vec<u8>, Error> {
+        if output.status.success() {
+            return Ok(output.stdout);
+        }
+        let words = String::from_utf8_lossy(&output.stderr);
+        Err(self.failure(io::Error::other(format!("git said {:?}", words.trim()))))
+    }
+
+    fn failure(&self, cause: io::Error) -> Error {
+        Error::host_file("read the Git repository in", &self.work_tree, cause)
+    }
+}
+
+/// The repository's own list of ignored names, which need not exist.
+pub(super) fn exclude_file(work_tree: &Path) -> PathBuf {
+    let own = git_directory(work_tree);
+    follow(&own, "commondir", "").unwrap_or(own).join("info/exclude")
+}
+
+/// A linked work tree or a submodule has a file in place of `.git`, which says where that is.
+fn git_directory(work_tree: &Path) -> PathBuf {
+    follow(work_tree, ".git", "gitdir:").unwrap_or_else(|| work_tree.join(".git"))
+}
+
+fn follow(base: &Path, name: &str, prefix: &str) -> Option<PathBuf> {
+    let path = Some(base.join(name)).filter(|path| path.is_file())?;
+    Some(base.join(fs::read_to_string(path).ok()?.strip_prefix(prefix)?.trim()))
+}
+
+/// Each ends with a NUL.
+fn fields(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    bytes.split_inclusive(|byte| *byte == 0).filter_map(|field| field.strip_suffix(b"\0"))
+}

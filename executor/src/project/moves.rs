@@ -1,0 +1,59 @@
+//! Finds the files that a guest moved to an ignored name, where their only copy now is.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+use std::path::Path;
+
+use super::{Project, Stamp, below_workspace};
+use crate::{Change, ChangeKind, Changes, FileKind};
+
+impl Project {
+    /// The ignored files that have the content of a deleted one, which no other change has.
+    pub(super) fn moved_to_ignored<'a>(
+        &self,
+        changes: &'a Changes,
+    ) -> BTreeMap<&'a Path, &'a Change> {
+        let files = changes.list.iter().filter(|it| it.kind == FileKind::File);
+        let files = files.filter_map(|change| Some((below_workspace(change)?, change)));
+        let (deleted, written): (Vec<_>, Vec<_>) =
+            files.partition(|(_, it)| it.change == ChangeKind::Deleted);
+        let mut moved = BTreeMap::new();
+        if deleted.is_empty() {
+            return moved;
+        }
+        // For each content, a file that is not ignored if there is one, or else the first.
+        let (mut by_content, mut unknown_by_size) = (HashMap::new(), HashMap::new());
+        for (path, change) in written {
+            let is_ignored = self.leaves_out(change);
+            match change.content.as_deref() {
+                Some([]) => {}
+                Some(content) if is_ignored => {
+                    by_content.entry(content).or_insert(Some((path, change)));
+                }
+                Some(content) => _ = by_content.insert(content, None),
+                None => _ = unknown_by_size.insert(change.size, (path, change)),
+            }
+        }
+        let has_ignored = by_content.values().any(Option::is_some);
+        for (path, _) in deleted {
+            let Some(Stamp::Other { size, .. }) = self.entries.get(path) else { continue };
+            // It may be the copy, and is then refused for its lack of content.
+            moved.extend(unknown_by_size.get(size).copied());
+            if has_ignored
+                && let Some(content) = self.read_regular(path)
+                && let Some(Some((to, change))) = by_content.get(&*content)
+                && self.read_regular(to).is_none_or(|there| there != content)
+            {
+                moved.insert(*to, *change);
+            }
+        }
+        moved
+    }
+
+    fn read_regular(&self, path: &Path) -> Option<Vec<u8>> {
+        let whole = self.root.join(path);
+        // The guest chose the path, so it may have `..` or lead through a link.
+        let is_plain = whole.canonicalize().is_ok_and(|real| real == whole && real.is_file());
+        is_plain.then(|| fs::read(whole).ok()).flatten()
+    }
+}
