@@ -72,7 +72,9 @@ pub use output::{Chunk, Stream};
 pub use project::Project;
 pub use quota::Quota;
 pub use run::{Run, RunError, Status, Usage};
-pub use sandbox::{Checkpoint, FileInfo, Port, Process, ProcessOutput, Sandbox, SandboxSpec};
+pub use sandbox::{
+    Checkpoint, FileInfo, OutputOffset, Port, Process, ProcessOutput, Sandbox, SandboxSpec,
+};
 
 /// What the project's own service and benchmarks need. It may change in any release.
 #[doc(hidden)]

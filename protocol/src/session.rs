@@ -18,6 +18,8 @@ pub const MAX_PROGRESS: usize = crate::MAX_CHUNK / 2;
 /// What the host asks for. It chooses the numbers of processes, readers and connections.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request<'a> {
+    /// Begins a series of `Put`s that is undone unless its `Commit` succeeds.
+    Stage,
     /// Makes a file, folder or link as the user, with its parents. A failure shows at `Check`.
     Put(#[serde(borrow)] Entry<'a>),
     /// Appends to the file that was put last.
@@ -26,6 +28,8 @@ pub enum Request<'a> {
     Check,
     /// Ends a series of `Put`s, and fails as `Check` does.
     Commit,
+    /// Ends a series of `Put`s that the host cannot finish.
+    Abort,
     /// Removes a file, a link, or a folder with all that it holds.
     Remove(#[serde(with = "serde_bytes")] &'a [u8]),
     /// Makes the files as they are now the baseline of a diff.
@@ -40,6 +44,17 @@ pub enum Request<'a> {
     Spawn(u32, #[serde(borrow)] Spawn<'a>),
     /// The answer is [`Reply::Progress`] or [`Reply::Display`], once there is any.
     Poll(u32),
+    /// The answer is [`Reply::Progress`], with output that the agent still keeps afterwards.
+    ReadOutput {
+        /// The process.
+        process: u32,
+        /// Where to start in each output.
+        offsets: [u64; 2],
+        /// Whether the answer waits until there is output or an exit.
+        waits: bool,
+    },
+    /// Answers the `ReadOutput` with this tag now, if it still waits for this process.
+    StopWaiting(u32, Tag),
     /// Its answer follows those to all polls that have news.
     Sync,
     /// The answer comes when the process has room for more.
@@ -180,7 +195,7 @@ pub enum Reply<'a> {
     Failed(i32, &'a str),
     /// A reader's next bytes. After the last it says whether nothing had to be left out.
     Bytes(#[serde(with = "serde_bytes")] &'a [u8], Option<bool>),
-    /// What a process has done since the last poll.
+    /// What a process has done since the last poll, or since the offsets that were asked for.
     Progress {
         /// More of its standard output, or of its terminal's.
         #[serde(with = "serde_bytes")]
@@ -188,8 +203,8 @@ pub enum Reply<'a> {
         /// More of its standard error.
         #[serde(with = "serde_bytes")]
         stderr: &'a [u8],
-        /// Whether output before this was dropped.
-        has_gap: bool,
+        /// How many bytes of each output were dropped before these.
+        dropped: [u64; 2],
         /// How it ended, once all its output has been given.
         exit: Option<Exit>,
     },

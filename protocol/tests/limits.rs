@@ -20,7 +20,7 @@ fn the_agents_largest_messages_fit_a_frame() {
         ToHost::Reply(Tag::MAX, Reply::Bytes(chunk, Some(true))),
         ToHost::Reply(
             Tag::MAX,
-            Reply::Progress { stdout: half, stderr: half, has_gap: true, exit },
+            Reply::Progress { stdout: half, stderr: half, dropped: [u64::MAX; 2], exit },
         ),
     ] {
         let mut decoder = holding(&message, MAX_FRAME_TO_HOST);

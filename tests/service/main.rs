@@ -7,6 +7,7 @@ mod collector;
 mod fleet;
 mod golden;
 mod grants;
+mod interruptions;
 mod lifecycle;
 #[path = "../../grants/tests/gateway/server.rs"]
 mod mock;

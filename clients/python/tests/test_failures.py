@@ -23,7 +23,7 @@ class Scripted(http.server.BaseHTTPRequestHandler):
             while self.rfile.readline() != b"0\r\n":
                 pass
             self.rfile.readline()
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.last_body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         answer = self.server.answers.pop(0)
         if answer is not HANG_UP:
             status, media_type, *lines = answer
@@ -93,6 +93,26 @@ def test_a_stream_without_a_response_raises_after_its_events(connect, server, en
         assert next(stream) == oncevm.Start(id="it")
         with pytest.raises(error):
             next(stream)
+
+
+def test_after_an_answer_is_lost_a_process_is_read_from_the_last_that_arrived(connect, server):
+    def offset(stdout):
+        return {"stdout": stdout, "stderr": 0}
+
+    def output(text, end):
+        body = {"stdout": text, "stderr": "", "exit_code": None, "signal": None}
+        body |= {"has_gap": False, "has_ended": False, "next_offset": offset(end)}
+        return 200, "application/json", body
+
+    spawned = (200, "application/json", {"id": 1, "args": ["cat"], "offset": offset(0)})
+    server.answers = [SANDBOX, spawned, output("a", 1), HANG_UP, output("b", 2), output("c", 3)]
+    process = connect(server.url).attach("it").spawn(["cat"])
+    assert process.read().stdout == "a" and "offset" not in json.loads(server.last_body)
+    with pytest.raises(oncevm.TransportError):
+        process.read()
+    for start, text in [(1, "b"), (2, "c")]:
+        assert process.read().stdout == text
+        assert json.loads(server.last_body)["offset"] == offset(start)
 
 
 def test_bad_settings_are_refused_without_showing_the_token(connect):

@@ -73,6 +73,8 @@ def test_a_fork_has_the_files_and_processes_and_then_goes_its_own_way(client):
             twin.write(b"\xff", close=True)
             output, last = read_to_end(twin)
             assert (output, last.exit_code) == (b"\xff", 0)
+            assert last.next_offset == oncevm.OutputOffset(stdout=1)
+            assert twin.read(offset=oncevm.OutputOffset()).stdout_bytes == b"\xff"
         process.signal(signal.SIGTERM)
         output, last = read_to_end(process)
         assert (output, last.signal) == (b"", signal.SIGTERM)

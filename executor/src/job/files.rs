@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::Job;
 use super::request::decode_base64;
 use super::source::check_not_reserved;
-use crate::session::{Session, Upload};
+use crate::session::{Session, Upload, Writer};
 use crate::{Error, Project};
 
 const LONGEST_NAME: usize = 255;
@@ -93,11 +93,17 @@ impl Job {
         self.files.iter().rfind(|(path, _)| in_workspace(path) == whole).map(|(_, upload)| upload)
     }
 
+    /// For a new guest, which has nothing to lose if they do not all arrive.
     pub(crate) fn send_files(&self, session: &Arc<Session>) -> Result<(), Error> {
-        if self.files.is_empty() {
-            return Ok(());
-        }
-        let mut writer = session.writer();
+        if self.files.is_empty() { Ok(()) } else { self.write_files(session.writer()) }
+    }
+
+    /// For a sandbox in use, which gets all of them or none.
+    pub(crate) fn send_files_staged(&self, session: &Arc<Session>) -> Result<(), Error> {
+        if self.files.is_empty() { Ok(()) } else { self.write_files(session.staged_writer()) }
+    }
+
+    fn write_files(&self, mut writer: Writer) -> Result<(), Error> {
         self.files.iter().try_for_each(|(path, upload)| writer.upload(path, upload))?;
         writer.commit()
     }

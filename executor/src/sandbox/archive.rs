@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::io::{self, ErrorKind, Read, Write};
+use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
@@ -10,40 +11,53 @@ use oncevm_protocol::session::{Kind, Source};
 use tar::{EntryType, Header};
 
 use super::Sandbox;
+use crate::job::source::check_not_reserved;
 use crate::session::{Entries, Session, refused};
 use crate::{Error, frames};
 
 /// The tar crate holds an entry's long name and attributes in memory.
 const MAX_METADATA_BYTES: u64 = 1 << 20;
 
-/// Fails when its ration is used up, or its session has ended.
-struct Rationed<'a, R>(R, &'a Cell<u64>, &'a Session);
+/// The stream that the tar crate reads. It fails once the session has ended.
+struct Input<'a, R> {
+    stream: R,
+    /// How much more may be read.
+    ration: &'a Cell<u64>,
+    session: &'a Session,
+}
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for Input<'_, R> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.2.check().map_err(|error| io::Error::new(ErrorKind::BrokenPipe, error))?;
-        let count = self.0.read(into)?;
-        let left = self.1.get().checked_sub(count as u64);
-        self.1.set(left.ok_or_else(|| io::Error::other("an entry's header is larger than 1 MiB"))?);
+        self.session.check().map_err(|error| io::Error::new(ErrorKind::BrokenPipe, error))?;
+        let count = self.stream.read(into)?;
+        // The crate stops at the end-of-archive marker, but would take the stream's end for one.
+        if count == 0 && !into.is_empty() {
+            return Err(io::Error::other("it is cut short, before its end-of-archive marker"));
+        }
+        let left = self.ration.get().checked_sub(count as u64);
+        let too_large = || io::Error::other("an entry's header is larger than 1 MiB");
+        self.ration.set(left.ok_or_else(too_large)?);
         Ok(count)
     }
 }
 
 impl Sandbox {
     /// Unpacks an uncompressed tar stream of files, folders and symbolic links into `folder`.
+    ///
+    /// After an error, such as a stream that is cut short, the folder is as it was.
     pub fn write_tar(&self, folder: impl AsRef<Path>, tar: impl Read) -> Result<(), Error> {
         let _active = self.activity.begin()?;
-        let (mut writer, ration) = (self.session.writer(), Cell::new(MAX_METADATA_BYTES));
+        let (mut writer, ration) = (self.session.staged_writer(), Cell::new(MAX_METADATA_BYTES));
         let malformed = |cause: io::Error| match cause.kind() {
-            ErrorKind::Other => {
-                Error::invalid("archive", format!("it is not an uncompressed tar file: {cause}"))
-            }
+            ErrorKind::Other => Error::invalid(
+                "archive",
+                format!("it is not a whole, uncompressed tar file: {cause}"),
+            ),
             _ => Error::host_file("read the archive for", folder.as_ref(), cause),
         };
         writer.entry(folder.as_ref(), Kind::Directory, None, "".as_ref())?;
-        for entry in
-            tar::Archive::new(Rationed(tar, &ration, &self.session)).entries().map_err(malformed)?
-        {
+        let input = Input { stream: tar, ration: &ration, session: &self.session };
+        for entry in tar::Archive::new(input).entries().map_err(malformed)? {
             let mut entry = entry.map_err(malformed)?;
             let name = entry.path().map_err(malformed)?.into_owned();
             let refuse = |problem| {
@@ -54,6 +68,7 @@ impl Sandbox {
             }
             let names = name.components().filter(|part| matches!(part, Component::Normal(_)));
             let path = folder.as_ref().components().chain(names).collect::<PathBuf>();
+            check_not_reserved("archive", &Session::locate(&path)?)?;
             let mode = Some(entry.header().mode().map_err(malformed)?);
             match entry.header().entry_type() {
                 EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
@@ -78,7 +93,7 @@ impl Sandbox {
 
     /// Writes all below `folder` as a tar stream, without FIFOs, sockets, devices and set-ID bits.
     /// The guest chooses its links, so unpack it with a tool that does not follow them.
-    pub fn read_tar(&self, folder: impl AsRef<Path>, out: impl Write) -> Result<(), Error> {
+    pub fn read_tar(&self, folder: impl AsRef<Path>, mut out: impl Write) -> Result<(), Error> {
         let _active = self.activity.begin()?;
         let folder: PathBuf = Session::locate(folder.as_ref())?.components().collect();
         let mut entries =
@@ -88,7 +103,8 @@ impl Sandbox {
                 .downcast()
                 .unwrap_or_else(|cause| Error::host_file("write the archive of", &folder, cause))
         };
-        let mut tar = tar::Builder::new(out);
+        // Dropping it after an error would mark the part that was written as a whole archive.
+        let mut tar = ManuallyDrop::new(tar::Builder::new(&mut out));
         while let Some(listed) = entries.next()? {
             let name = listed.path.strip_prefix(&folder).map_err(|_| entries.malformed())?;
             let mut header = Header::new_gnu();
@@ -113,6 +129,6 @@ impl Sandbox {
             let problem = format!("something in {} cannot be read", folder.display());
             return Err(refused(ErrorKind::PermissionDenied, problem));
         }
-        tar.into_inner().and_then(|mut out| out.flush()).map_err(failed)
+        tar.finish().and_then(|()| tar.get_mut().flush()).map_err(failed)
     }
 }

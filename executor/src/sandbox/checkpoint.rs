@@ -48,8 +48,7 @@ impl Sandbox {
         let dialogue = lock(&self.dialogue);
         let processes = lock(&self.processes);
         let (running, saved, resumed) = self.session.frozen(|| {
-            let running =
-                processes.values().filter(|it| !it.has_ended()).map(Process::legacy).collect();
+            let running = processes.values().map(Process::legacy).collect();
             (running, self.instance.save(&guest, place.path()), self.instance.resume())
         })?;
         let next_number = self.session.number();

@@ -45,7 +45,7 @@ impl Sandbox {
 
         let mut venue = SessionVenue::new(&self.session, Scope::Sandbox);
         venue.prepare(|session| {
-            job.send_files(session)?;
+            job.send_files_staged(session)?;
             execution.send_separate_source(&plan, session)
         });
         let has_source = plan.source.is_some();

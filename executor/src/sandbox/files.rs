@@ -44,6 +44,8 @@ impl Read for FileReader {
 
 impl Sandbox {
     /// Writes a file, and makes its folders. A relative path starts at `/workspace`.
+    ///
+    /// An old file is replaced only once the new one is whole, so after an error it is unchanged.
     pub fn write_file(&self, path: impl AsRef<Path>, content: impl Read) -> Result<(), Error> {
         self.write(path.as_ref(), content, None)
     }
@@ -64,7 +66,7 @@ impl Sandbox {
     fn write(&self, path: &Path, content: impl Read, mode: Option<u32>) -> Result<(), Error> {
         let _active = self.activity.begin()?;
         check_not_reserved("path", &Session::locate(path)?)?;
-        let mut writer = self.session.writer();
+        let mut writer = self.session.staged_writer();
         writer.file(path, mode, content).and_then(|()| writer.commit())
     }
 

@@ -2,35 +2,32 @@
 
 use std::fmt;
 use std::io::ErrorKind;
-use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use oncevm_protocol::session::{MAX_PROGRESS, Request, Spawn};
-use oncevm_protocol::{Ending, Exit, MAX_CHUNK};
+use oncevm_protocol::MAX_CHUNK;
+use oncevm_protocol::session::{Request, Spawn};
 use rustix::process::Signal;
 
 use super::Sandbox;
 use super::activity::Activity;
+use super::process_output::ReadState;
 use crate::lock;
-use crate::output::whole_characters;
-use crate::session::{Answer, Pending, refused};
+use crate::session::refused;
 use crate::{Attach, Error, Job, Mode, Run, random};
 
 const MAX_PROCESSES: usize = 256;
-/// A read ends when it has this much of an output.
-const MAX_READ: usize = 1 << 20;
 const INPUT_PATIENCE: Duration = Duration::from_secs(30);
 
 /// A process in a [`Sandbox`]. Clones are the same process, which dropping them does not end.
 #[derive(Clone)]
-pub struct Process(Arc<Tracked>);
+pub struct Process(pub(super) Arc<Tracked>);
 
-struct Tracked {
+pub(super) struct Tracked {
     id: u32,
     args: Vec<String>,
-    activity: Arc<Activity>,
-    reading: Mutex<Reading>,
-    exit: OnceLock<Exit>,
+    pub(super) activity: Arc<Activity>,
+    pub(super) reading: Mutex<ReadState>,
 }
 
 /// What the host knows of a process, for a copy of its sandbox.
@@ -38,38 +35,7 @@ struct Tracked {
 pub(super) struct Legacy {
     id: u32,
     args: Vec<String>,
-    unread: [Vec<u8>; 2],
-}
-
-#[derive(Default)]
-struct Reading {
-    /// It outlasts a read that found nothing, since its reply takes the output from the guest.
-    poll: Option<Pending>,
-    /// The start of a character whose end has not arrived, or what a copy has inherited.
-    unfinished: [Vec<u8>; 2],
-}
-
-/// What a [`Process`] has done since the last read.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ProcessOutput {
-    /// More of its standard output, or of its terminal's. No character is split.
-    pub stdout: Vec<u8>,
-    /// More of its standard error.
-    pub stderr: Vec<u8>,
-    /// Whether output before this was dropped. The last 1 MiB of each that is unread is kept.
-    pub has_gap: bool,
-    /// Its exit code, once it has exited and all its output has been read.
-    pub exit_code: Option<i32>,
-    /// The signal that killed it, likewise.
-    pub signal: Option<i32>,
-}
-
-impl ProcessOutput {
-    /// Whether this is the last.
-    pub fn has_ended(&self) -> bool {
-        self.exit_code.is_some() || self.signal.is_some()
-    }
+    reading: ReadState,
 }
 
 impl Sandbox {
@@ -108,14 +74,15 @@ impl Sandbox {
         let program = plan.step(&limits).program;
         self.execution(&job, limits)
             .announce(&mut attach, &Run::new(random::new_id()?, self.image()))?;
-        job.send_files(&self.session)?;
+        job.send_files_staged(&self.session)?;
 
         let mut processes = lock(&self.processes);
         if processes.len() >= MAX_PROCESSES {
-            let ended = processes.values().find(|process| process.0.exit.get().is_some());
+            let ended = processes.values().find(|process| process.has_ended());
             let full = || refused(ErrorKind::QuotaExceeded, "there are 256 processes; remove some");
             let id = ended.ok_or_else(full)?.id();
             processes.remove(&id);
+            self.session.tell(Request::Forget(id))?;
         }
         let spawn = Spawn {
             program,
@@ -128,7 +95,7 @@ impl Sandbox {
             dialogue: None,
         };
         let process = Process::new(
-            Legacy { id: self.session.number(), args: job.args, unread: Default::default() },
+            Legacy { id: self.session.number(), args: job.args, reading: ReadState::default() },
             &self.activity,
         );
         self.session.call(Request::Spawn(process.id(), spawn))?;
@@ -148,7 +115,7 @@ impl Sandbox {
         lock(&self.processes).get(&id).cloned().ok_or_else(missing)
     }
 
-    /// Kills a process's group, and drops its unread output.
+    /// Kills a process's group, and drops its output.
     pub fn remove_process(&self, id: u32) -> Result<(), Error> {
         self.process(id)?.signal(Signal::KILL.as_raw())?;
         lock(&self.processes).remove(&id);
@@ -157,24 +124,13 @@ impl Sandbox {
 }
 
 impl Process {
-    pub(super) fn new(Legacy { id, args, unread }: Legacy, activity: &Arc<Activity>) -> Self {
-        let reading = Mutex::new(Reading { poll: None, unfinished: unread });
-        Self(Arc::new(Tracked {
-            id,
-            args,
-            activity: activity.clone(),
-            reading,
-            exit: OnceLock::new(),
-        }))
+    pub(super) fn new(Legacy { id, args, reading }: Legacy, activity: &Arc<Activity>) -> Self {
+        Self(Arc::new(Tracked { id, args, activity: activity.clone(), reading: reading.into() }))
     }
 
-    /// Call it while the session is frozen. What a read that is under way takes is the original's.
+    /// Call it while the session is frozen, so that the guest has all that has been read.
     pub(super) fn legacy(&self) -> Legacy {
-        let unread = self.0.reading.try_lock().map(|reading| {
-            let polled = reading.poll.as_ref().map(Pending::peek_at_output).unwrap_or_default();
-            [0, 1].map(|index| [&*reading.unfinished[index], &polled[index]].concat())
-        });
-        Legacy { id: self.0.id, args: self.0.args.clone(), unread: unread.unwrap_or_default() }
+        Legacy { id: self.0.id, args: self.0.args.clone(), reading: *lock(&self.0.reading) }
     }
 
     /// Its number in the sandbox, which is not the guest's process ID.
@@ -189,50 +145,7 @@ impl Process {
 
     /// Whether a read has seen its end.
     pub fn has_ended(&self) -> bool {
-        self.0.exit.get().is_some()
-    }
-
-    /// Takes its new output. If there is none, it waits for some, for its end, or for `patience`.
-    pub fn read(&self, patience: Duration) -> Result<ProcessOutput, Error> {
-        let Tracked { id, activity, reading, exit, .. } = &*self.0;
-        let (_active, session, started) = (activity.begin()?, &activity.session, Instant::now());
-        let (mut reading, mut output) = (lock(reading), ProcessOutput::default());
-        let mut bytes = std::mem::take(&mut reading.unfinished);
-        let has_some = bytes.iter().any(|it| whole_characters(it) > 0);
-        let mut patience = if has_some { Duration::ZERO } else { patience };
-        for _ in 0..MAX_READ / MAX_PROGRESS {
-            if exit.get().is_some() {
-                break;
-            }
-            let poll = reading.poll.take().map_or_else(|| session.ask(Request::Poll(*id)), Ok)?;
-            // What the guest has already may only not have arrived yet.
-            let left = std::mem::take(&mut patience).saturating_sub(started.elapsed());
-            if !poll.wait(left) && !session.call(Request::Sync).map(|_| poll.is_ready())? {
-                reading.poll = Some(poll);
-                break;
-            }
-            let Answer::Progress { outputs, has_gap, exit: ending } = poll.answer()? else {
-                return Err(session.broken("a reply out of turn"));
-            };
-            output.has_gap |= has_gap;
-            bytes.iter_mut().zip(&outputs).for_each(|(all, more)| all.extend(more));
-            if let Some(ending) = ending {
-                exit.get_or_init(|| ending);
-                session.tell(Request::Forget(*id))?;
-            } else if outputs.iter().all(|more| more.len() < MAX_PROGRESS) {
-                break;
-            }
-        }
-        match exit.get().map(|exit| exit.ending) {
-            Some(Ending::Code(code)) => output.exit_code = Some(code.into()),
-            Some(Ending::Signal(signal)) => output.signal = Some(signal.into()),
-            Some(Ending::OutOfMemory) => output.signal = Some(Signal::KILL.as_raw()),
-            None => {
-                reading.unfinished = bytes.each_mut().map(|it| it.split_off(whole_characters(it)))
-            }
-        }
-        [output.stdout, output.stderr] = bytes;
-        Ok(output)
+        lock(&self.0.reading).end.is_some()
     }
 
     /// Writes to its standard input. It fails if the process takes none for 30 seconds.

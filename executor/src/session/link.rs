@@ -95,8 +95,8 @@ fn own(reply: Reply) -> Result<Answer, Error> {
             Err(refused(io::Error::from_raw_os_error(errno).kind(), printable(text)))
         }
         Reply::Bytes(bytes, end) => Ok(Answer::Bytes(bytes.into(), end)),
-        Reply::Progress { stdout, stderr, has_gap, exit } => {
-            Ok(Answer::Progress { outputs: [stdout.into(), stderr.into()], has_gap, exit })
+        Reply::Progress { stdout, stderr, dropped, exit } => {
+            Ok(Answer::Progress { outputs: [stdout.into(), stderr.into()], dropped, exit })
         }
     }
 }

@@ -40,7 +40,7 @@ pub(crate) enum Answer {
     Bytes(Vec<u8>, Option<bool>),
     Progress {
         outputs: [Vec<u8>; 2],
-        has_gap: bool,
+        dropped: [u64; 2],
         exit: Option<Exit>,
     },
     Display,
@@ -227,12 +227,14 @@ impl Pending {
         self.slot.bell.is_cancelled()
     }
 
-    /// The output in a poll's reply, if that has come.
-    pub(crate) fn peek_at_output(&self) -> [Vec<u8>; 2] {
-        match &*lock(&self.slot.answer) {
-            Some(Ok(Answer::Progress { outputs, .. })) => outputs.clone(),
-            _ => Default::default(),
-        }
+    pub(crate) fn tag(&self) -> Tag {
+        self.tag
+    }
+
+    /// Returns whether it is ready, which it need not be once `cancel` has fired.
+    pub(crate) fn wait_or_cancel(&self, timeout: Duration, cancel: Option<&Cancel>) -> bool {
+        Cancel::wait_for_any(&Vec::from_iter(cancel.into_iter().chain([&self.slot.bell])), timeout);
+        self.is_ready()
     }
 
     /// Returns whether it is ready.

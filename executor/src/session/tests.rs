@@ -101,7 +101,7 @@ fn a_kill_that_came_before_its_program_had_started_is_repeated() {
             _ => waiting.push(tag),
         }
         let exit = Some(Exit { ending: Ending::Signal(9), peak_memory_bytes: 0 });
-        let ending = Reply::Progress { stdout: &[], stderr: &[], has_gap: false, exit };
+        let ending = Reply::Progress { stdout: &[], stderr: &[], dropped: [0; 2], exit };
         let replies = waiting.iter().zip([Reply::Done, ending]).take(kills).skip(answered);
         let frames = Vec::from_iter(replies.map(|(tag, it)| encoded(&ToHost::Reply(*tag, it))));
         answered += frames.len();

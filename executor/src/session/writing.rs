@@ -42,6 +42,13 @@ impl Session {
         let (frames, buffer, _turn) = (Vec::new(), vec![0; MAX_CHUNK], lock(&self.writing));
         Writer { session: self, frames, buffer, unchecked: 0, is_open: false, _turn }
     }
+
+    /// A writer whose files replace nothing until its commit, and are removed if there is none.
+    pub(crate) fn staged_writer(self: &Arc<Self>) -> Writer<'_> {
+        let mut writer = self.writer();
+        frames::push(&mut writer.frames, &ToGuest::Request(NO_REPLY, Request::Stage));
+        writer
+    }
 }
 
 impl Writer<'_> {
@@ -102,8 +109,8 @@ impl Writer<'_> {
         }
     }
 
-    /// Returns the guest's first failure. More files may follow.
-    pub(crate) fn commit(&mut self) -> Result<(), Error> {
+    /// Returns the guest's first failure.
+    pub(crate) fn commit(mut self) -> Result<(), Error> {
         self.is_open = false;
         self.session.send_frames(&std::mem::take(&mut self.frames))?;
         self.session.call(Request::Commit).map(drop)
@@ -126,7 +133,7 @@ impl Writer<'_> {
 impl Drop for Writer<'_> {
     fn drop(&mut self) {
         if self.is_open {
-            let _ = self.session.tell(Request::Commit);
+            let _ = self.session.tell(Request::Abort);
         }
     }
 }

@@ -1,9 +1,11 @@
 //! The agent's loop in a session: many processes and transfers, each driven by the host's requests.
 
 mod dialogue;
+mod output;
 mod processes;
 mod reader;
 mod sockets;
+mod staging;
 mod tracked;
 mod writer;
 
@@ -99,6 +101,8 @@ impl<'a> Session<'a> {
 
     fn handle(&mut self, tag: Tag, request: Request) -> io::Result<()> {
         match request {
+            Request::Stage => self.writer = Writer::staged(),
+            Request::Abort => self.writer = Writer::default(),
             Request::Put(entry) => self.writer.put(&entry),
             Request::PutData(bytes) => self.writer.append(bytes),
             Request::Check => self.writer.check()?,
@@ -113,6 +117,16 @@ impl<'a> Session<'a> {
             Request::Close(number) => drop(self.readers.remove(&number)),
             Request::Spawn(number, spawn) => self.processes.spawn(number, &spawn)?,
             Request::Poll(number) => return self.processes.poll(number, tag),
+            Request::ReadOutput { process, offsets, waits } => {
+                self.processes.read_output(process, tag, offsets)?;
+                if !waits {
+                    self.processes.stop_waiting(process, tag, self.link)?;
+                }
+                return Ok(());
+            }
+            Request::StopWaiting(number, read) => {
+                self.processes.stop_waiting(number, read, self.link)?;
+            }
             Request::Sync => self.processes.answer_waiting(self.link)?,
             Request::Input(number, bytes) => return self.processes.write(number, tag, bytes),
             Request::EndInput(number) => self.processes.end_input(number)?,

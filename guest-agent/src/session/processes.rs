@@ -1,16 +1,17 @@
 //! A session's processes: starting them, waiting on all at once, and their endings.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::os::fd::{AsRawFd, RawFd};
 
 use libc::{POLLIN, POLLOUT, SIGKILL};
-use oncevm_protocol::session::{Dialogue, MAX_PROGRESS, Reply, Spawn, Tag};
+use oncevm_protocol::session::{Dialogue, Reply, Spawn, Tag};
 use oncevm_protocol::{Ending, Exit, MAX_CHUNK, Settings, paths};
 
 use super::answer;
 use super::dialogue::{Fifos, Note};
+use super::output::Output;
 use super::tracked::{Handover, Tracked};
 use crate::link::Link;
 use crate::process::{self, Process, out_of_memory_kills};
@@ -18,6 +19,8 @@ use crate::sys;
 
 const END_OF_TRANSMISSION: u8 = 4;
 const NO_SUCH_PROCESS: &str = "there is no such process";
+/// Of all that ended processes wrote and the host has read, so much can be read again.
+const MAX_REREADABLE: usize = 8 << 20;
 
 pub(crate) struct Processes<'a> {
     settings: &'a Settings,
@@ -97,8 +100,8 @@ impl<'a> Processes<'a> {
                     Ok(process) => tracked.process = Some(process),
                     Err(error) => {
                         let (message, exit) = process::refusal(program, &error);
-                        tracked.unread[usize::from(spawn.terminal.is_none())]
-                            .extend(message.bytes());
+                        tracked.outputs[usize::from(spawn.terminal.is_none())]
+                            .push(message.as_bytes());
                         tracked.exit = Some(exit);
                     }
                 }
@@ -120,7 +123,48 @@ impl<'a> Processes<'a> {
             _ => {}
         }
         self.known.insert(number, tracked);
+        self.free_old_output();
         Ok(())
+    }
+
+    fn free_old_output(&mut self) {
+        let ended = self.known.values_mut().rev().filter(|it| it.exit.is_some());
+        let mut total = 0;
+        for output in ended.flat_map(|it| &mut it.outputs) {
+            total += output.acknowledged_len();
+            if total > MAX_REREADABLE {
+                output.free_acknowledged();
+            }
+        }
+    }
+
+    pub(super) fn read_output(
+        &mut self,
+        number: u32,
+        tag: Tag,
+        offsets: [u64; 2],
+    ) -> io::Result<()> {
+        let tracked = self.find(number)?;
+        if tracked.outputs.iter().zip(offsets).any(|(output, offset)| offset > output.end()) {
+            return Err(io::Error::new(ErrorKind::InvalidInput, "it is past the output's end"));
+        }
+        for (output, offset) in tracked.outputs.iter_mut().zip(offsets) {
+            output.acknowledge(offset);
+        }
+        tracked.reads.push((tag, offsets));
+        Ok(())
+    }
+
+    pub(super) fn stop_waiting(
+        &mut self,
+        number: u32,
+        tag: Tag,
+        link: &mut Link,
+    ) -> io::Result<()> {
+        let tracked = self.find(number)?;
+        let Some(index) = tracked.reads.iter().position(|it| it.0 == tag) else { return Ok(()) };
+        let (_, offsets) = tracked.reads.remove(index);
+        tracked.answer_read(tag, offsets, link)
     }
 
     pub(super) fn poll(&mut self, number: u32, tag: Tag) -> io::Result<()> {
@@ -160,10 +204,12 @@ impl<'a> Processes<'a> {
     }
 
     pub(super) fn forget(&mut self, number: u32, link: &mut Link) -> io::Result<()> {
-        let Tracked { process, poll, inputs, .. } = self.known.remove(&number).unwrap_or_default();
+        let Tracked { process, poll, reads, inputs, .. } =
+            self.known.remove(&number).unwrap_or_default();
         self.leftovers.extend(process.into_iter().flat_map(|process| process.outputs));
         let gone = || Reply::Failed(libc::ENOENT, NO_SUCH_PROCESS);
-        poll.into_iter().chain(inputs).try_for_each(|tag| answer(link, tag, gone()))
+        let reads = reads.into_iter().map(|(tag, _)| tag);
+        poll.into_iter().chain(reads).chain(inputs).try_for_each(|tag| answer(link, tag, gone()))
     }
 
     pub(super) fn kill_all(&mut self) -> io::Result<()> {
@@ -178,6 +224,7 @@ impl<'a> Processes<'a> {
     pub(super) fn drop_requests(&mut self) {
         for tracked in self.known.values_mut() {
             (tracked.poll, tracked.inputs, tracked.room) = (None, Vec::new(), None);
+            tracked.reads.clear();
         }
     }
 
@@ -186,17 +233,21 @@ impl<'a> Processes<'a> {
             if tracked.unwritten.is_empty() {
                 tracked.inputs.drain(..).try_for_each(|tag| answer(link, tag, Reply::Done))?;
             }
-            let has_news = tracked.exit.is_some() || tracked.unread.iter().any(|it| !it.is_empty());
+            for (tag, offsets) in std::mem::take(&mut tracked.reads) {
+                match tracked.has_news_at(offsets) {
+                    true => tracked.answer_read(tag, offsets, link)?,
+                    false => tracked.reads.push((tag, offsets)),
+                }
+            }
+            let has_news =
+                tracked.exit.is_some() || tracked.outputs.iter().any(|it| !it.is_empty());
             if let Some(tag) = tracked.poll.take_if(|_| !has_news && tracked.display.is_some()) {
                 tracked.display = Some(Handover::HostIsTold);
                 answer(link, tag, Reply::Display)?;
             } else if let Some(tag) = tracked.poll.take_if(|_| has_news) {
-                let [stdout, stderr] = &tracked.unread.each_mut().map(|unread| {
-                    unread.drain(..unread.len().min(MAX_PROGRESS)).collect::<Vec<u8>>()
-                });
-                let exit = tracked.exit.filter(|_| tracked.unread.iter().all(VecDeque::is_empty));
-                let has_gap = std::mem::take(&mut tracked.has_gap);
-                answer(link, tag, Reply::Progress { stdout, stderr, has_gap, exit })?;
+                let [stdout, stderr] = &tracked.outputs.each_mut().map(Output::take);
+                let exit = tracked.exit.filter(|_| tracked.outputs.iter().all(Output::is_empty));
+                answer(link, tag, Reply::Progress { stdout, stderr, dropped: [0; 2], exit })?;
             }
         }
         Ok(())

@@ -1,16 +1,15 @@
-//! One process of a session: its input, and its output until that is asked for.
+//! One process of a session: its input, and its output.
 
-use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 
 use oncevm_protocol::Exit;
-use oncevm_protocol::session::{Dialogue, Tag};
+use oncevm_protocol::session::{Dialogue, Reply, Tag};
 
+use super::answer;
+use super::output::Output;
+use crate::link::Link;
 use crate::process::{LARGEST_PIPE, Process};
-
-/// Of each output. Past it a process waits, or in the background loses the oldest.
-const MOST_UNREAD: usize = 1 << 20;
 
 /// How far a display has got, while its runner waits.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,10 +22,9 @@ pub(super) enum Handover {
 pub(super) struct Tracked {
     pub(super) process: Option<Process>,
     pub(super) exit: Option<Exit>,
-    pub(super) unread: [VecDeque<u8>; 2],
+    pub(super) outputs: [Output; 2],
     /// How much more of each output is kept. `None` in the background.
     pub(super) room: Option<[u64; 2]>,
-    pub(super) has_gap: bool,
     pub(super) unwritten: Vec<u8>,
     pub(super) ends_input: bool,
     pub(super) is_alone: bool,
@@ -34,6 +32,8 @@ pub(super) struct Tracked {
     pub(super) may_announce: bool,
     pub(super) kills_before: u64,
     pub(super) poll: Option<Tag>,
+    /// The reads that wait for output past these offsets.
+    pub(super) reads: Vec<(Tag, [u64; 2])>,
     pub(super) inputs: Vec<Tag>,
     pub(super) dialogue: Option<Dialogue>,
     pub(super) display: Option<Handover>,
@@ -47,25 +47,40 @@ impl Tracked {
     pub(super) fn read_output(&mut self, index: usize, buffer: &mut [u8]) -> usize {
         let output = self.process.as_mut().and_then(|process| process.outputs.get_mut(index));
         let count = output.and_then(|output| output.read(buffer).ok()).unwrap_or(0);
-        let unread = &mut self.unread[index];
         match &mut self.room {
             Some(room) => {
                 let kept = room[index].min(count as u64);
                 room[index] -= kept;
-                unread.extend(&buffer[..kept as usize]);
+                self.outputs[index].push(&buffer[..kept as usize]);
             }
-            None => {
-                let surplus = (unread.len() + count).saturating_sub(MOST_UNREAD);
-                self.has_gap |= unread.drain(..surplus).len() > 0;
-                unread.extend(&buffer[..count]);
-            }
+            None => self.outputs[index].push_overwriting(&buffer[..count]),
         }
         count
     }
 
+    /// Whether a read at these offsets has anything to report.
+    pub(super) fn has_news_at(&self, offsets: [u64; 2]) -> bool {
+        self.exit.is_some() || offsets != self.outputs.each_ref().map(Output::end)
+    }
+
+    pub(super) fn answer_read(
+        &self,
+        tag: Tag,
+        offsets: [u64; 2],
+        link: &mut Link,
+    ) -> io::Result<()> {
+        let parts = [0, 1].map(|index| self.outputs[index].read_at(offsets[index]));
+        let ends =
+            [0, 1].map(|index| offsets[index] + parts[index].0 + parts[index].1.len() as u64);
+        let exit = self.exit.filter(|_| ends == self.outputs.each_ref().map(Output::end));
+        let [(_, stdout), (_, stderr)] = &parts;
+        let dropped = parts.each_ref().map(|(dropped, _)| *dropped);
+        answer(link, tag, Reply::Progress { stdout, stderr, dropped, exit })
+    }
+
     /// Takes what it has written so far.
     pub(super) fn drain_outputs(&mut self, buffer: &mut [u8]) {
-        for index in 0..self.unread.len() {
+        for index in 0..self.outputs.len() {
             let mut left = LARGEST_PIPE;
             while let count @ 1.. = self.read_output(index, buffer).min(left) {
                 left -= count;
@@ -81,7 +96,7 @@ impl Tracked {
 
     /// Whether to read more of this output now. None may overtake a display.
     pub(super) fn has_room(&self, index: usize) -> bool {
-        self.display.is_none() && (self.room.is_none() || self.unread[index].len() < MOST_UNREAD)
+        self.display.is_none() && (self.room.is_none() || !self.outputs[index].is_full())
     }
 
     /// Input for a process that has ended, or whose input has, is dropped.

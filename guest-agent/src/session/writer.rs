@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use oncevm_protocol::session::{Entry, Kind};
 
 use super::reader::require_regular;
+use super::staging::Staging;
 use crate::sys::Attempt;
 
 #[derive(Default)]
@@ -19,16 +20,22 @@ pub(super) struct Writer {
     folder_modes: Vec<(PathBuf, u32)>,
     /// The first. Nothing is made after it.
     failure: Option<io::Error>,
+    /// Without it, files are written in place.
+    staging: Option<Staging>,
 }
 
 impl Writer {
+    pub(super) fn staged() -> Self {
+        Self { staging: Some(Staging::default()), ..Self::default() }
+    }
+
     pub(super) fn put(&mut self, entry: &Entry) {
         let path = Path::new(OsStr::from_bytes(entry.path));
         self.current = None;
         if self.failure.is_none() {
             let made = self.make(path, entry).or_else(|error| match path.parent() {
                 Some(parent) if error.kind() == ErrorKind::NotFound => {
-                    fs::create_dir_all(parent).and_then(|()| self.make(path, entry))
+                    self.create_directories(parent).and_then(|()| self.make(path, entry))
                 }
                 _ => Err(error),
             });
@@ -37,26 +44,30 @@ impl Writer {
     }
 
     fn make(&mut self, path: &Path, entry: &Entry) -> io::Result<()> {
-        match entry.kind {
-            Kind::Directory => {
-                fs::create_dir_all(path)?;
+        let target = Path::new(OsStr::from_bytes(entry.target));
+        match (entry.kind, &mut self.staging) {
+            (Kind::Directory, _) => {
+                self.create_directories(path)?;
+                if self.staging.is_some() && entry.mode.is_some() {
+                    // If the mode cannot be set, that must show before anything is replaced.
+                    fs::set_permissions(path, path.metadata()?.permissions())?;
+                }
                 self.folder_modes.extend(entry.mode.map(|mode| (path.into(), mode)));
             }
-            Kind::Symlink => {
+            (Kind::Symlink, Some(staging)) => staging.create_link(path, target)?,
+            (Kind::Symlink, None) => {
                 let _ = fs::remove_file(path);
-                symlink(OsStr::from_bytes(entry.target), path)?;
+                symlink(target, path)?;
             }
-            Kind::File | Kind::Other => {
-                let mut options = File::options();
-                options.write(true).create(true).truncate(true).custom_flags(libc::O_NONBLOCK);
-                let file = options.open(path).or_else(|error| {
-                    // Opening a FIFO or a socket fails with words that do not say so.
-                    path.metadata().map_or(Ok(()), |it| require_regular(&it)).and(Err(error))
-                })?;
+            (Kind::File | Kind::Other, staging) => {
+                let (file, old_mode) = match staging {
+                    Some(staging) => staging.create_file(path)?,
+                    None => (open_in_place(path)?, None),
+                };
                 let metadata = file.metadata()?;
                 require_regular(&metadata)?;
-                if let Some(mode) =
-                    entry.mode.filter(|it| *it != metadata.permissions().mode() & 0o7777)
+                let mode = entry.mode.or(old_mode);
+                if let Some(mode) = mode.filter(|it| *it != metadata.permissions().mode() & 0o7777)
                 {
                     file.set_permissions(Permissions::from_mode(mode))?;
                 }
@@ -64,6 +75,13 @@ impl Writer {
             }
         }
         Ok(())
+    }
+
+    fn create_directories(&mut self, path: &Path) -> io::Result<()> {
+        match &mut self.staging {
+            Some(staging) => staging.create_directories(path),
+            None => fs::create_dir_all(path),
+        }
     }
 
     pub(super) fn append(&mut self, bytes: &[u8]) {
@@ -80,11 +98,23 @@ impl Writer {
 
     pub(super) fn commit(self) -> io::Result<()> {
         self.check()?;
+        // A file that is open for writing cannot be executed.
+        drop(self.current);
+        self.staging.map_or(Ok(()), Staging::commit)?;
         self.folder_modes.iter().rev().try_for_each(|(path, mode)| {
             fs::set_permissions(path, Permissions::from_mode(*mode))
                 .to(format_args!("set the mode of {}", path.display()))
         })
     }
+}
+
+fn open_in_place(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    options.write(true).create(true).truncate(true).custom_flags(libc::O_NONBLOCK);
+    options.open(path).or_else(|error| {
+        // Opening a FIFO or a socket fails with words that do not say so.
+        path.metadata().map_or(Ok(()), |it| require_regular(&it)).and(Err(error))
+    })
 }
 
 pub(super) fn remove(path: &[u8]) -> io::Result<()> {

@@ -21,6 +21,18 @@ pub(crate) fn make_fifo(path: &str) -> io::Result<()> {
     super::check(unsafe { libc::mkfifo(path.as_ptr(), 0o600) }).map(drop)
 }
 
+/// Swaps what is at two paths, in one step.
+pub(crate) fn exchange(first: &Path, second: &Path) -> io::Result<()> {
+    let first = CString::new(first.as_os_str().as_bytes())?;
+    let second = CString::new(second.as_os_str().as_bytes())?;
+    let (here, flags) = (libc::AT_FDCWD, libc::RENAME_EXCHANGE);
+    // SAFETY: both are C strings.
+    let result = unsafe {
+        libc::syscall(libc::SYS_renameat2, here, first.as_ptr(), here, second.as_ptr(), flags)
+    };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
 /// Whether a folder of the overlay's upper layer hides the lower one of its name, or shows another.
 pub(crate) fn replaces_lower(folder: &Path) -> bool {
     let Ok(path) = CString::new(folder.as_os_str().as_bytes()) else { return false };

@@ -105,7 +105,8 @@ impl Builder {
         let file = || query("path", true, "Absolute, or from /workspace");
         let folder = || query("path", false, "By default /workspace");
         with(self.operation("get ~/file", "readFile", "Read a file", raw(BYTES)), file());
-        let write = self.add::<Done>("put ~/file", "writeFile", "Write a file");
+        let write =
+            self.add::<Done>("put ~/file", "writeFile", "Write a whole file, or change nothing");
         with(with(write, file()), query("mode", false, "In octal, such as 755"))["requestBody"] =
             json!({"content": raw(BYTES)});
         with(self.add::<Done>("delete ~/file", "removeFile", "Remove a file or a folder"), file());
@@ -115,7 +116,11 @@ impl Builder {
             folder(),
         );
         with(
-            self.add::<Done>("put ~/archive", "writeTree", "Unpack a tar file into a folder"),
+            self.add::<Done>(
+                "put ~/archive",
+                "writeTree",
+                "Unpack a whole tar file, or change nothing",
+            ),
             folder(),
         )["requestBody"] = json!({"content": raw(TAR)});
         self.add::<Changes>("get ~/changes", "diff", "What differs from the baseline");
@@ -147,7 +152,7 @@ impl Builder {
         self.add::<processes::Output>(
             "post ~/processes/{process}/output",
             "readProcess",
-            "Take its new output",
+            "Read its output, from an offset or from where the last read ended",
         )["requestBody"] = body;
         let write = self.add::<Done>(
             "post ~/processes/{process}/input",

@@ -11,7 +11,7 @@ use super::script::*;
 use super::{Arena, BRIEF, fatal_acts};
 
 fn progress(stdout: &[u8], exit: Option<Exit>) -> (On, Act) {
-    (On::Poll, reply(Reply::Progress { stdout, stderr: b"", has_gap: false, exit }))
+    (On::Poll, reply(Reply::Progress { stdout, stderr: b"", dropped: [0; 2], exit }))
 }
 
 /// Its program succeeds, and what the host then reads begins with `first` and never ends.

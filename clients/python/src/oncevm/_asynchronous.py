@@ -13,7 +13,7 @@ from ._requests import (
     RunOptions,
     SandboxOptions,
 )
-from ._responses import Changes, Entry, Event, Image, ProcessOutput, Run
+from ._responses import Changes, Entry, Event, Image, OutputOffset, ProcessOutput, Run
 from ._service import ClientOptions, Service, unless_gone
 from ._transport import AsyncTransport
 
@@ -191,9 +191,13 @@ class AsyncProcess:
         self._transport = transport
         self._routes = routes
 
-    async def read(self, *, wait_ms: int = 0) -> ProcessOutput:
-        """Takes its new output, after waiting so long (at most a minute) for some."""
-        return await self._transport.send(self._routes.read(wait_ms))
+    async def read(self, *, wait_ms: int = 0, offset: OutputOffset | None = None) -> ProcessOutput:
+        """Its new output, or that from `offset` on. It waits so long (at most a minute) for some.
+
+        A read that fails or is cancelled loses nothing: the next one starts at the same place.
+        """
+        with self._routes.read(wait_ms, offset) as call:
+            return await self._transport.send(call)
 
     async def write(self, data: str | bytes, *, close: bool = False) -> None:
         """Writes to its standard input, and with `close` then ends that."""

@@ -104,10 +104,19 @@ class Run(_Outputs):
 
 
 @dataclass(frozen=True, kw_only=True)
+class OutputOffset:
+    """A place in a process's two outputs, in bytes from their start."""
+
+    stdout: int = 0
+    stderr: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class ProcessOutput(_Outputs):
-    """What a process has done since it was last read. `has_gap` says that output was dropped."""
+    """What a process has done from some offset on. `has_gap` says that output was dropped."""
 
     has_gap: bool
+    next_offset: OutputOffset
     has_ended: bool
 
 
@@ -164,7 +173,8 @@ def run(body: dict[str, Any]) -> Run:
 
 
 def process_output(body: dict[str, Any]) -> ProcessOutput:
-    return build(ProcessOutput, body, **_exact_outputs(body))
+    next_offset = build(OutputOffset, body["next_offset"])
+    return build(ProcessOutput, body, **_exact_outputs(body), next_offset=next_offset)
 
 
 def changes(body: dict[str, Any]) -> Changes:

@@ -1,13 +1,15 @@
 """Each request as data, so that the blocking and the asynchronous client send the same."""
 
+import contextlib
 import json
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
 from . import _requests, _responses
-from ._responses import Changes, Entry, Image, ProcessOutput, Run
+from ._errors import Problem
+from ._responses import Changes, Entry, Image, OutputOffset, ProcessOutput, Run
 
 T = TypeVar("T")
 Body = str | bytes | Iterable[bytes] | AsyncIterable[bytes]
@@ -135,9 +137,34 @@ class ProcessRoutes:
         self.id: int = description["id"]
         self.args: list[str] = description["args"]
         self.path = f"{sandbox.path}/processes/{self.id:d}"
+        self._offset = _responses.build(OutputOffset, description["offset"])
+        self._sends_offset = False
 
-    def read(self, wait_ms: int) -> Call[ProcessOutput]:
-        return _post(f"{self.path}/output", _responses.process_output, {"wait_ms": wait_ms})
+    @contextlib.contextmanager
+    def read(self, wait_ms: int, offset: OutputOffset | None) -> Iterator[Call[ProcessOutput]]:
+        """Send the call inside the block."""
+        if offset is not None:
+            yield self._read(wait_ms, offset)
+            return
+
+        def advance(body: bytes) -> ProcessOutput:
+            output = call.parse(body)
+            self._offset = output.next_offset
+            return output
+
+        call = self._read(wait_ms, self._offset if self._sends_offset else None)
+        try:
+            yield replace(call, parse=advance)
+        except Problem:
+            raise
+        except BaseException:
+            # The service may have sent an answer that never arrived, and would go on after it.
+            self._sends_offset = True
+            raise
+
+    def _read(self, wait_ms: int, offset: OutputOffset | None) -> Call[ProcessOutput]:
+        fields = {"wait_ms": wait_ms, "offset": None if offset is None else asdict(offset)}
+        return _post(f"{self.path}/output", _responses.process_output, fields)
 
     def write(self, data: str | bytes, close: bool) -> Call[None]:
         query = {"close": "true"} if close else {}

@@ -14,7 +14,7 @@ use super::{Done, Visit};
 use crate::serve::budget::Budget;
 use crate::serve::http::body::Inflow;
 use crate::serve::http::outflow::{self, Sink};
-use crate::serve::http::problem::Problem;
+use crate::serve::http::problem::{Code, Problem};
 use crate::serve::http::socket::Patience;
 
 pub(crate) const BYTES: &str = "application/octet-stream";
@@ -31,15 +31,27 @@ fn required(path: Option<String>) -> Result<String, Problem> {
     path.filter(|path| !path.is_empty()).ok_or_else(|| Problem::invalid("path", "add ?path=FILE"))
 }
 
-fn inflow(visit: &Visit, request: Request) -> Inflow {
-    Inflow::new(request.into_body(), visit.service.config.http.client_timeout())
+/// Refuses a body that is not the whole content as it is to be stored.
+fn inflow(visit: &Visit, request: Request) -> Result<Inflow, Problem> {
+    let headers = request.headers();
+    if headers.contains_key(header::CONTENT_RANGE) {
+        return Err(Problem::invalid(
+            "Content-Range",
+            "an upload cannot be partial; send all of it",
+        ));
+    }
+    let mut encodings = headers.get_all(header::CONTENT_ENCODING).iter();
+    if encodings.any(|it| !it.as_bytes().eq_ignore_ascii_case(b"identity")) {
+        return Err(Problem::new(Code::UnsupportedMediaType, "send it without Content-Encoding"));
+    }
+    Ok(Inflow::new(request.into_body(), visit.service.config.http.client_timeout()))
 }
 
 pub(super) async fn write(visit: Visit, request: Request) -> Result<Response, Problem> {
     let [path, mode] = visit.query(["path", "mode"])?;
     let mode = mode.map(|text| u32::from_str_radix(&text, 8)).transpose();
     let mode = mode.map_err(|_| Problem::invalid("mode", "it is not octal, such as 755"))?;
-    let (path, content) = (required(path)?, inflow(&visit, request));
+    let (path, content) = (required(path)?, inflow(&visit, request)?);
     let write = move |visit: &Visit| {
         match mode {
             Some(mode) => visit.sandbox().write_file_with_mode(path, content, mode),
@@ -51,7 +63,7 @@ pub(super) async fn write(visit: Visit, request: Request) -> Result<Response, Pr
 }
 
 pub(super) async fn write_tar(visit: Visit, request: Request) -> Result<Response, Problem> {
-    let ([path], tar) = (visit.query(["path"])?, inflow(&visit, request));
+    let ([path], tar) = (visit.query(["path"])?, inflow(&visit, request)?);
     visit
         .answer(|it| Ok(it.sandbox().write_tar(path.unwrap_or_default(), tar).map(|()| Done {})?))
         .await

@@ -7,7 +7,7 @@ use axum::extract::Request;
 use axum::response::Response;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use oncevm_executor::{Admitted, Attach, Job, Process, ProcessOutput};
+use oncevm_executor::{Admitted, Attach, Cancel, Job, OutputOffset, Process, ProcessOutput};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +24,8 @@ pub(crate) struct Description {
     /// Its number in the sandbox, and in copies of that.
     id: u32,
     args: Vec<String>,
+    /// Where a read that gives no offset starts.
+    offset: OutputOffset,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -37,6 +39,8 @@ pub(crate) struct OutputRequest {
     /// How long to wait if there is nothing new, by default not at all.
     #[schemars(range(max = LONGEST_WAIT_MS))]
     wait_ms: Option<u64>,
+    /// Where to start. By default, after what reads without an offset have returned.
+    offset: Option<OutputOffset>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -47,7 +51,7 @@ pub(crate) struct SignalRequest {
     signal: i32,
 }
 
-/// What a process has done since this was last asked.
+/// What a process has done from an offset on.
 #[derive(Serialize, JsonSchema)]
 pub(crate) struct Output {
     stdout: String,
@@ -58,8 +62,10 @@ pub(crate) struct Output {
     /// The exact bytes, where they are not UTF-8.
     #[serde(skip_serializing_if = "Option::is_none")]
     stderr_base64: Option<String>,
-    /// Whether output before this was dropped for want of a reader.
+    /// Whether output between the offset and this was dropped.
     has_gap: bool,
+    /// The `offset` of the output after this.
+    next_offset: OutputOffset,
     /// Whether this is the last.
     has_ended: bool,
     exit_code: Option<i32>,
@@ -72,13 +78,14 @@ impl From<ProcessOutput> for Output {
         let [stdout, stderr] = both.map(|bytes| String::from_utf8_lossy(bytes).into());
         let [stdout_base64, stderr_base64] =
             both.map(|bytes| str::from_utf8(bytes).is_err().then(|| BASE64_STANDARD.encode(bytes)));
-        let ProcessOutput { has_gap, exit_code, signal, .. } = output;
+        let ProcessOutput { has_gap, next_offset, exit_code, signal, .. } = output;
         Self {
             stdout,
             stderr,
             stdout_base64,
             stderr_base64,
             has_gap,
+            next_offset,
             has_ended: output.has_ended(),
             exit_code,
             signal,
@@ -87,7 +94,7 @@ impl From<ProcessOutput> for Output {
 }
 
 fn describe(process: &Process) -> Description {
-    Description { id: process.id(), args: process.args().into() }
+    Description { id: process.id(), args: process.args().into(), offset: process.offset() }
 }
 
 pub(super) async fn spawn(visit: Visit, request: Request) -> Result<Response, Problem> {
@@ -116,12 +123,16 @@ pub(super) async fn remove(visit: Visit) -> Result<Response, Problem> {
 }
 
 pub(super) async fn read(visit: Visit, request: Request) -> Result<Response, Problem> {
-    let OutputRequest { wait_ms } = visit.parse(request).await?;
+    let OutputRequest { wait_ms, offset } = visit.parse(request).await?;
     if wait_ms > Some(LONGEST_WAIT_MS) {
         return Err(Problem::invalid("wait_ms", format!("it is above {LONGEST_WAIT_MS}")));
     }
-    let patience = Duration::from_millis(wait_ms.unwrap_or_default());
-    visit.answer(move |it| Ok(Output::from(it.process()?.read(patience)?))).await
+    let (timeout, cancel) = (Duration::from_millis(wait_ms.unwrap_or_default()), Cancel::new()?);
+    let _guard = visit.service.cancels.add(&cancel);
+    let read = move |visit: &Visit| {
+        Ok(Output::from(visit.process()?.read_cancellable(offset, timeout, Some(&cancel))?))
+    };
+    visit.answer(read).await
 }
 
 pub(super) async fn write(visit: Visit, request: Request) -> Result<Response, Problem> {

@@ -1,0 +1,190 @@
+//! Reads a background process's output. The guest keeps it, so a read that is given up loses none.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use oncevm_protocol::session::{MAX_PROGRESS, Request};
+use oncevm_protocol::{Ending, Exit};
+use rustix::process::Signal;
+use serde::{Deserialize, Serialize};
+
+use super::Process;
+use crate::output::whole_characters;
+use crate::session::{Answer, Session};
+use crate::{Cancel, Error, lock};
+
+/// A read ends when it has this much of an output.
+const MAX_READ: usize = 1 << 20;
+
+/// A place in a process's two outputs. The default is their start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct OutputOffset {
+    /// The number of bytes of standard output before it.
+    pub stdout: u64,
+    /// The number of bytes of standard error before it.
+    pub stderr: u64,
+}
+
+impl OutputOffset {
+    /// The place after so many bytes of each output.
+    pub fn new(stdout: u64, stderr: u64) -> Self {
+        Self { stdout, stderr }
+    }
+}
+
+/// What a [`Process`] has done from some offset on.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ProcessOutput {
+    /// More of its standard output, or of its terminal's. No character is split.
+    pub stdout: Vec<u8>,
+    /// More of its standard error.
+    pub stderr: Vec<u8>,
+    /// Whether output between the offset and this was dropped. The last 1 MiB of each is kept.
+    pub has_gap: bool,
+    /// Where the output after this starts.
+    pub next_offset: OutputOffset,
+    /// Its exit code, once it has exited and no output follows this.
+    pub exit_code: Option<i32>,
+    /// The signal that killed it, likewise.
+    pub signal: Option<i32>,
+}
+
+impl ProcessOutput {
+    /// Whether this is the last.
+    pub fn has_ended(&self) -> bool {
+        self.exit_code.is_some() || self.signal.is_some()
+    }
+}
+
+/// What reads have found out about a process.
+#[derive(Clone, Copy, Default)]
+pub(super) struct ReadState {
+    /// Where a read without an offset starts.
+    pub(super) offset: OutputOffset,
+    /// How it ended, and where its outputs do.
+    pub(super) end: Option<(Exit, OutputOffset)>,
+}
+
+impl Process {
+    /// Returns the output that no earlier `read` has returned. If there is none, it waits for some,
+    /// for the process's end, or for `timeout`.
+    pub fn read(&self, timeout: Duration) -> Result<ProcessOutput, Error> {
+        self.read_cancellable(None, timeout, None)
+    }
+
+    /// The same from `offset` on, however often that has been read. It does not affect
+    /// [`Self::read`].
+    pub fn read_at(&self, offset: OutputOffset, timeout: Duration) -> Result<ProcessOutput, Error> {
+        self.read_cancellable(Some(offset), timeout, None)
+    }
+
+    /// Where the next [`Self::read`] starts.
+    pub fn offset(&self) -> OutputOffset {
+        lock(&self.0.reading).offset
+    }
+
+    /// For the project's own service. Once `cancel` has fired it returns no output.
+    #[doc(hidden)]
+    pub fn read_cancellable(
+        &self,
+        offset: Option<OutputOffset>,
+        timeout: Duration,
+        cancel: Option<&Cancel>,
+    ) -> Result<ProcessOutput, Error> {
+        let (_active, started) = (self.0.activity.begin()?, Instant::now());
+        let session = &self.0.activity.session;
+        loop {
+            let ReadState { offset: shared, end } = *lock(&self.0.reading);
+            let from = offset.unwrap_or(shared);
+            let left = timeout.saturating_sub(started.elapsed());
+            let (mut output, exit) = match end {
+                Some((exit, next_offset)) if next_offset == from => {
+                    (ProcessOutput { next_offset, ..ProcessOutput::default() }, Some(exit))
+                }
+                _ => fetch(session, self.id(), from, left, cancel)?,
+            };
+            let mut state = lock(&self.0.reading);
+            if cancel.is_some_and(Cancel::is_cancelled) {
+                return Ok(ProcessOutput { next_offset: from, ..ProcessOutput::default() });
+            }
+            if offset.is_none() {
+                if state.offset != from {
+                    // Another read has returned this output meanwhile.
+                    continue;
+                }
+                state.offset = output.next_offset;
+            }
+            state.end = state.end.or(exit.map(|exit| (exit, output.next_offset)));
+            match exit.map(|exit| exit.ending) {
+                Some(Ending::Code(code)) => output.exit_code = Some(code.into()),
+                Some(Ending::Signal(signal)) => output.signal = Some(signal.into()),
+                Some(Ending::OutOfMemory) => output.signal = Some(Signal::KILL.as_raw()),
+                None => {}
+            }
+            return Ok(output);
+        }
+    }
+}
+
+/// Asks the guest until it has no more, and waits only while there is nothing to return.
+fn fetch(
+    session: &Arc<Session>,
+    process: u32,
+    from: OutputOffset,
+    timeout: Duration,
+    cancel: Option<&Cancel>,
+) -> Result<(ProcessOutput, Option<Exit>), Error> {
+    let (mut offsets, started) = ([from.stdout, from.stderr], Instant::now());
+    let (mut bytes, mut has_gap, mut exit) = ([Vec::new(), Vec::new()], false, None);
+    let has_text = |bytes: &[Vec<u8>; 2]| bytes.iter().any(|it| whole_characters(it) > 0);
+    for _ in 0..MAX_READ / MAX_PROGRESS {
+        let left = timeout.saturating_sub(started.elapsed());
+        let waits = !has_text(&bytes) && !left.is_zero();
+        let pending = session.ask(Request::ReadOutput { process, offsets, waits })?;
+        if waits && !pending.wait_or_cancel(left, cancel) {
+            session.tell(Request::StopWaiting(process, pending.tag()))?;
+        }
+        if !pending.wait_or_cancel(Duration::MAX, cancel) {
+            break;
+        }
+        let (outputs, dropped, ending) = match pending.answer() {
+            Ok(Answer::Progress { outputs, dropped, exit }) => (outputs, dropped, exit),
+            Ok(_) => return Err(session.broken("a reply out of turn")),
+            Err(Error::Guest { kind: ErrorKind::InvalidInput, problem }) => {
+                return Err(Error::invalid("offset", problem));
+            }
+            Err(error) => return Err(error),
+        };
+        // A gap is always at the start of what a read returns, so this one is the next read's.
+        if (0..2).any(|index| dropped[index] > 0 && whole_characters(&bytes[index]) > 0) {
+            break;
+        }
+        for (index, more) in outputs.iter().enumerate() {
+            if dropped[index] > 0 {
+                has_gap = true;
+                bytes[index].clear();
+            }
+            let next = offsets[index].checked_add(dropped[index]);
+            let next = next.and_then(|it| it.checked_add(more.len() as u64));
+            offsets[index] = next.ok_or_else(|| session.broken("an impossible offset"))?;
+            bytes[index].extend(more);
+        }
+        exit = ending;
+        let has_more = outputs.iter().any(|it| it.len() >= MAX_PROGRESS);
+        if exit.is_some() || (!has_more && (!waits || has_text(&bytes))) {
+            break;
+        }
+    }
+    if exit.is_none() {
+        for (bytes, offset) in bytes.iter_mut().zip(&mut offsets) {
+            *offset -= bytes.split_off(whole_characters(bytes)).len() as u64;
+        }
+    }
+    let ([stdout, stderr], next_offset) = (bytes, OutputOffset::new(offsets[0], offsets[1]));
+    Ok((ProcessOutput { stdout, stderr, has_gap, next_offset, ..ProcessOutput::default() }, exit))
+}
