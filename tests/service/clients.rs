@@ -75,6 +75,7 @@ fn idle_strangers_keep_no_tenant_out() {
     assert_eq!(known.ask("GET /v1/images/py", &[&token], b"").unwrap().status, 200);
     let mut strangers = [(); 20].map(|()| server.connect());
     server.post(&[&token], &python("print(1)")).assert_prints("1\n");
+    strangers[0].answer().unwrap().assert_problem(429, "overloaded", "connections");
     assert_eq!(strangers[0].0.read(&mut [0]).unwrap(), 0);
     assert_eq!(known.ask("GET /healthz", &[], b"").unwrap().status, 200);
 }

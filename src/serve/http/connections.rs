@@ -158,11 +158,15 @@ impl Peer {
 
     /// Returns when the connection must close.
     pub(super) async fn evicted(&self) {
+        let is_evicted = || self.connections.table().evicted == Some(self.number);
         loop {
-            self.eviction.notified().await;
+            // An earlier call that was dropped may have taken the notification.
+            if !is_evicted() {
+                self.eviction.notified().await;
+            }
             // A request that has arrived is read first.
             tokio::task::yield_now().await;
-            if self.connections.table().evicted == Some(self.number) {
+            if is_evicted() {
                 return;
             }
         }

@@ -2,8 +2,9 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::pin::pin;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
@@ -11,7 +12,7 @@ use hyper::server::conn::http1;
 use hyper::service::{Service as _, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -19,6 +20,8 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::connections::{Peer, Registration};
+use super::json_line;
+use super::problem::{Code, PROBLEM_JSON, Problem};
 use super::socket::{self, Patience, Socket};
 use crate::serve::Service;
 use crate::tell;
@@ -84,12 +87,10 @@ impl Connection {
     async fn open(self, stream: TcpStream, registration: Registration, tls: Option<TlsAcceptor>) {
         // The server stops looking for the end once a client has sent more than its request.
         let Ok(hung_up) = socket::hang_up(&stream) else { return };
-        let peer = self.peer.clone();
         tokio::select! {
             biased;
             () = self.secure(stream, registration, tls) => {}
             () = hung_up => {}
-            () = peer.evicted() => {}
         }
     }
 
@@ -97,7 +98,12 @@ impl Connection {
         let patience = Patience::new(self.timeout);
         let socket = Socket::new(stream, registration, patience.clone());
         let Some(tls) = tls else { return self.serve(socket, patience).await };
-        if let Ok(Ok(stream)) = timeout(self.timeout, tls.accept(socket)).await {
+        let handshake = tokio::select! {
+            biased;
+            outcome = timeout(self.timeout, tls.accept(socket)) => outcome,
+            () = self.peer.evicted() => return,
+        };
+        if let Ok(Ok(stream)) = handshake {
             self.serve(stream, patience).await;
         }
     }
@@ -108,7 +114,9 @@ impl Connection {
         patience: Patience,
     ) {
         let routes = TowerToHyperService::new(self.router);
+        let has_had_request = AtomicBool::new(false);
         let answer = service_fn(|mut request: hyper::Request<_>| {
+            has_had_request.store(true, Ordering::Relaxed);
             patience.renew();
             request.extensions_mut().insert(self.peer.clone());
             request.extensions_mut().insert(patience.clone());
@@ -118,13 +126,37 @@ impl Connection {
         http.timer(TokioTimer::new()).header_read_timeout(self.timeout).max_buf_size(BUFFER_BYTES);
         // Bodies are then held, and so counted, until they are sent, and never copied.
         http.writev(true);
-        let mut connection =
-            pin!(http.serve_connection(TokioIo::new(stream), answer).with_upgrades());
+        let mut connection = http.serve_connection(TokioIo::new(stream), answer).with_upgrades();
         // An error is the client's own business.
-        tokio::select! {
+        let is_draining = tokio::select! {
+            biased;
             _ = &mut connection => return,
-            _ = self.closing.changed() => connection.as_mut().graceful_shutdown(),
+            _ = self.closing.changed() => true,
+            () = self.peer.evicted() => false,
+        };
+        if is_draining {
+            Pin::new(&mut connection).graceful_shutdown();
+            let _ = connection.await;
+        } else if !has_had_request.load(Ordering::Relaxed)
+            && let Some(parts) = connection.into_parts()
+        {
+            refuse(parts.io.into_inner()).await;
         }
-        let _ = connection.await;
     }
+}
+
+/// A client that was only slow to send its first request then knows that it can try again.
+async fn refuse(mut stream: impl AsyncWrite + Unpin) {
+    let body = json_line(&Problem::new(Code::Overloaded, "it has as many connections as it may"));
+    let head = format!(
+        "HTTP/1.1 429 Too Many Requests\r\ncontent-type: {PROBLEM_JSON}\r\ncontent-length: {}\r\n\
+         retry-after: 1\r\nconnection: close\r\n\r\n",
+        body.len()
+    );
+    let send = async {
+        stream.write_all(&[head.as_bytes(), &body].concat()).await?;
+        stream.flush().await
+    };
+    // A new connection waits for this one's place.
+    let _ = timeout(Duration::ZERO, send).await;
 }
