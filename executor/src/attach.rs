@@ -73,6 +73,11 @@ impl<'a> Attach<'a> {
         Self::default()
     }
 
+    /// Whether the caller gives the program input, or hears from it, while it runs.
+    pub(crate) fn is_live(&self) -> bool {
+        self.stdin.is_some() || self.listener.is_some() || self.on_display.is_some()
+    }
+
     /// Forwards what can be read from `source` as it comes, after the job's own standard input.
     /// The run does not wait for its end.
     pub fn stdin(self, source: &'a impl AsFd) -> Self {

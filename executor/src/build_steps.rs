@@ -48,7 +48,7 @@ impl Executor {
         let place = shared.store.workplace().map_err(Error::Image)?;
         let blueprint =
             Blueprint::new(&shared.host, &shared.store, task.image.clone(), &*shared.progress)?;
-        let guest = blueprint.boot_for_building(place.path())?;
+        let guest = blueprint.boot_for_building(&shared.isolation, place.path())?;
         let room = u64::from(guest.scratch_mib.unwrap_or_default()) << 20;
         let _turn =
             shared.admission.enter(("", Allowance::UNLIMITED), guest.memory_mib.into(), None)?;

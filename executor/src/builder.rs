@@ -264,7 +264,7 @@ impl Builder {
         self.tenants.values_mut().try_for_each(|account| account.quota.resolve_images(&store))?;
         let isolation = match self.in_process {
             true => Isolation::InProcess,
-            false => Isolation::workers(self.worker, self.cgroup)?,
+            false => Isolation::workers(self.worker, self.cgroup, self.warn.clone())?,
         };
         let free_mib = disk_shares::free_mib(store.path());
         let executor = Executor::new(Shared {

@@ -4,8 +4,9 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use oncevm_worker::{Launcher, LayerKind, Program, Setup};
+use oncevm_worker::{Boot, BootFiles, Guest, Launcher, LayerKind, Program, Setup};
 
+use crate::builder::WarningHook;
 use crate::error::{Attempt, Error};
 
 const WORKER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/oncevm-worker"));
@@ -23,25 +24,53 @@ pub struct Layer {
 #[derive(Clone)]
 pub(crate) enum Isolation {
     InProcess,
-    Workers { program: Arc<Program>, cgroup: Option<PathBuf> },
+    Workers(Arc<Workers>),
+}
+
+/// How launchers are started.
+pub(crate) struct Workers {
+    program: Program,
+    cgroup: Option<PathBuf>,
+    warn: WarningHook,
 }
 
 impl Isolation {
-    pub(crate) fn workers(path: Option<PathBuf>, cgroup: Option<PathBuf>) -> Result<Self, Error> {
+    pub(crate) fn workers(
+        path: Option<PathBuf>,
+        cgroup: Option<PathBuf>,
+        warn: WarningHook,
+    ) -> Result<Self, Error> {
         let program = path.map_or_else(|| Program::in_memory(WORKER), |it| Ok(Program::at(it)))?;
-        Ok(Self::Workers { program: Arc::new(program), cgroup })
+        Ok(Self::Workers(Arc::new(Workers { program, cgroup, warn })))
     }
 
     /// Starts a worker that has no guest, and asks it.
     pub(crate) fn layers(&self) -> Result<Vec<Layer>, Error> {
-        let Self::Workers { program, cgroup } = self else { return Ok(Vec::new()) };
-        let launcher = Launcher::start(
-            program,
-            &Setup { guest: None, cgroup: cgroup.clone(), counts_pages: false },
-        )?;
+        let Self::Workers(workers) = self else { return Ok(Vec::new()) };
+        let launcher = workers.launch(None, None, false)?;
         let worker = launcher.fork(UnixStream::pair().to("make a socket pair")?.0, None)?;
         let layers = worker.layers().iter();
         Ok(layers.map(|it| Layer { name: name(it.kind), lack: it.lack.clone() }).collect())
+    }
+}
+
+impl Workers {
+    /// Its workers restore `guest`, unless there is a `boot`.
+    pub(crate) fn launch(
+        &self,
+        guest: Option<&Guest>,
+        boot: Option<(Boot, BootFiles)>,
+        counts_pages: bool,
+    ) -> Result<Arc<Launcher>, Error> {
+        let (boot, files) = boot.unzip();
+        let (guest, cgroup, warn) = (guest.cloned(), self.cgroup.clone(), self.warn.clone());
+        let of = guest.as_ref().map(|it| format!(" of {}", it.snapshot.display()));
+        let on_death = move |how: &str| {
+            let of = of.unwrap_or_default();
+            warn(&format!("the launcher{of} {how}, and its VMs ended with it"));
+        };
+        let setup = Setup { guest, boot, cgroup, counts_pages };
+        Ok(Launcher::start(&self.program, &setup, files, on_death)?)
     }
 }
 

@@ -53,7 +53,8 @@ pub enum Error {
         /// The build's error.
         problem: String,
     },
-    /// A VM's worker cannot be started or confined, so nothing ran.
+    /// A VM's worker cannot be started or confined, or its launcher was killed. The job has had no
+    /// effect, so it is safe to try again.
     #[error("{problem}")]
     #[non_exhaustive]
     Worker {

@@ -158,7 +158,10 @@ impl Executor {
 
         let disk = self.0.reserve_scratch_disk(&job.tenant, &pool)?;
         let admitted = Instant::now();
-        let instance = Arc::new(self.0.pools.take(&pool)?);
+        // A job that leaves no trace outside its VM can be refused afterwards, should the launcher
+        // turn out to have been killed. That spares it the wait for the launcher's answer.
+        let leaves_traces = !job.grants.is_empty() || attach.is_live();
+        let instance = Arc::new(self.0.pools.take(&pool, leaves_traces)?);
         run.usage.restore_ms = milliseconds(admitted.elapsed());
 
         let (shared, job) = (&*self.0, &job);
@@ -166,6 +169,8 @@ impl Executor {
             Execution { shared, pool: &pool, instance: &instance, job, limits, sandbox: None };
         let finished =
             single_use::carry_out(&execution, &instance, ceilings, plan, attach, &mut run);
+        let is_lost = !leaves_traces && run.status == Status::Crashed;
+        let finished = if is_lost { finished.and(instance.check_launcher()) } else { finished };
         // What the program left running stops now, though its memory is freed later.
         instance.kill();
         self.0.reaper.dispose(instance, memory);

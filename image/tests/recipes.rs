@@ -141,10 +141,6 @@ fn a_base_is_one_path_or_one_plain_reference() {
         ("root.from = { tar = 'a', tag = 'b' }", "root.from.tag needs root.from.oci"),
         ("root.from = { tar = 'a', beside = '/' }", "unknown field `beside`"),
         ("root.from.folder = '/srv'", "relative to the recipe"),
-        (
-            "machine.start = ['a']\n[language]\nextensions = ['x']\ncommand = ['x']\npackages = {ecosystem = 'go', go = '1.24'}",
-            "machine.start excludes language.packages",
-        ),
         ("root.from.tar = 'a'\nroot.packages = ['jq']", "excludes root.suite and root.packages"),
         ("root.from.tar = 'a'\nroot.prepare = [['true']]", "use root.steps"),
         ("root.steps = [[]]", "root.steps has an empty command"),

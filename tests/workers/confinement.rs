@@ -1,6 +1,5 @@
 //! What a worker has while its guest runs, and what happens where it cannot be confined.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Output};
@@ -11,6 +10,12 @@ use crate::processes::{children, status};
 use crate::support::*;
 
 fn assert_confined(pid: u32) {
+    assert_layers(pid, 256);
+    let kinds = ["socket:", "kvm-vm", "kvm-vcpu", ".erofs", "/memory", "/null"];
+    assert_eq!(descriptors(pid, &kinds), [2, 1, 1, 1, 1, 2]);
+}
+
+pub(crate) fn assert_layers(pid: u32, guest_mib: u64) {
     let at = |name: &str| format!("/proc/{pid}/{name}");
     for task in fs::read_dir(at("task")).unwrap() {
         let thread = task.unwrap().file_name().to_str().unwrap().parse().unwrap();
@@ -26,19 +31,22 @@ fn assert_confined(pid: u32) {
     assert!(!network.contains("eth"), "{network}");
 
     let limits = fs::read_to_string(at("limits")).unwrap();
-    for (name, value) in [("open files", 0), ("file size", 0), ("address space", 320 << 20)] {
+    let address_space = (guest_mib + 64) << 20;
+    for (name, value) in [("open files", 0), ("file size", 0), ("address space", address_space)] {
         let line = limits.lines().find_map(|line| line.strip_prefix(&format!("Max {name}")));
         assert_eq!(line.unwrap().split_whitespace().nth(1).unwrap(), value.to_string());
     }
+}
 
-    let kinds = ["socket:", "kvm-vm", "kvm-vcpu", ".erofs", "/memory", "/null"];
-    let mut held = BTreeMap::new();
-    for entry in fs::read_dir(at("fd")).unwrap() {
+/// How many it has of each kind. It may have no other.
+pub(crate) fn descriptors(pid: u32, kinds: &[&str]) -> Vec<usize> {
+    let mut held = vec![0; kinds.len()];
+    for entry in fs::read_dir(format!("/proc/{pid}/fd")).unwrap() {
         let target = fs::read_link(entry.unwrap().path()).unwrap().display().to_string();
         let kind = kinds.iter().position(|kind| target.contains(kind));
-        *held.entry(kind.unwrap_or_else(|| panic!("a worker holds {target}"))).or_insert(0) += 1;
+        held[kind.unwrap_or_else(|| panic!("a worker holds {target}"))] += 1;
     }
-    assert_eq!(Vec::from_iter(held.into_values()), [2, 1, 1, 1, 1, 2]);
+    held
 }
 
 #[test]

@@ -1,7 +1,10 @@
 //! Workers and pools, seen from outside: as processes of the host.
 
+mod boot;
 mod confinement;
 mod lifetime;
 mod pool;
 mod processes;
 mod support;
+#[path = "../faults/tiny.rs"]
+mod tiny;

@@ -3,7 +3,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{fs, process, thread};
 
-use oncevm_executor::{Attach, Error, Executor, Job, Status};
+use oncevm_executor::{Admitted, Attach, Error, Executor, Job, Status};
 
 use crate::processes::{children, kill_child, status, workers};
 use crate::support::*;
@@ -83,6 +83,42 @@ fn a_pool_outlives_its_workers_and_its_launcher() {
         assert_eq!(executor.run(python("print(42)")).unwrap().stdout, "42\n");
     }
     eventually(|| executor.waiting("python") == 2);
+}
+
+#[test]
+fn a_job_just_after_its_launcher_was_killed_runs_or_is_refused() {
+    let _alone = alone();
+    let (warn, warnings) = mpsc::channel();
+    let builder = Executor::builder().on_warning(move |text| _ = warn.send(text.to_owned()));
+    let executor = builder.warm("python", 1).start().unwrap();
+    // Returns once the VM that was taken last is gone, and the one in its place is waiting.
+    let settle = || {
+        eventually(|| executor.waiting("python") == 1 && workers(process::id()).len() == 1);
+        (children(process::id())[0], workers(process::id())[0])
+    };
+
+    // The latest moment: the job has its VM, which has yet to die.
+    let (launcher, worker) = settle();
+    let kill = |_: &Admitted| {
+        assert!(kill_child(process::id(), launcher));
+        eventually(|| has_ended(worker));
+        Ok(())
+    };
+    let refusal = executor.run_attached(python("print(42)"), Attach::new().on_start(kill));
+    assert!(matches!(refusal, Err(Error::Worker { .. })), "{refusal:?}");
+    assert_eq!(executor.run(python("print(42)")).unwrap().stdout, "42\n");
+
+    // Its output could not be taken back, so it must not start on a VM that is about to die.
+    assert!(kill_child(process::id(), settle().0));
+    match executor.run_attached(python("print(42)"), Attach::new().on_output(|_| {})) {
+        Ok(run) => assert_eq!((run.status, &*run.stdout), (Status::Ok, "42\n")),
+        Err(refusal) => assert!(matches!(refusal, Error::Worker { .. }), "{refusal}"),
+    }
+
+    drop(executor);
+    let deaths: Vec<_> = warnings.try_iter().filter(|it| it.contains("the launcher of")).collect();
+    assert_eq!(deaths.len(), 2, "{deaths:?}");
+    assert!(deaths.iter().all(|it| it.contains("was killed by signal 9")), "{deaths:?}");
 }
 
 #[test]

@@ -1,17 +1,12 @@
 use std::io::Read;
 use std::process::{Child, Command, Stdio};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::processes::{children, status, workers};
+// Each test counts this process's descendants, so they take turns.
+pub(crate) use crate::tiny::alone;
 
 pub(crate) const ONCEVM: &str = env!("CARGO_BIN_EXE_oncevm");
-
-/// Each test counts this process's descendants, so they take turns.
-pub(crate) fn alone() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 #[track_caller]
 pub(crate) fn eventually(mut holds: impl FnMut() -> bool) {

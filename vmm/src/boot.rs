@@ -18,6 +18,7 @@ use crate::{Host, Vm};
 #[derive(Debug)]
 pub struct BootConfig {
     kernel: PathBuf,
+    opened_kernel: Option<File>,
     initramfs: Vec<u8>,
     arguments: String,
     memory_mib: u32,
@@ -31,6 +32,7 @@ impl BootConfig {
     pub fn new(kernel: impl Into<PathBuf>) -> Self {
         Self {
             kernel: kernel.into(),
+            opened_kernel: None,
             initramfs: Vec::new(),
             arguments: String::new(),
             memory_mib: 256,
@@ -38,6 +40,13 @@ impl BootConfig {
             disks: Vec::new(),
             scratch: None,
         }
+    }
+
+    /// Opens the kernel now, for a process that can open no file by the time that it boots.
+    #[doc(hidden)]
+    pub fn open_kernel(mut self) -> Result<Self, Error> {
+        self.opened_kernel = Some(self.kernel_file()?);
+        Ok(self)
     }
 
     /// The initramfs, a cpio archive.
@@ -75,6 +84,11 @@ impl BootConfig {
     pub fn scratch(mut self, base: File, top: File, mib_per_second: NonZero<u32>) -> Self {
         self.scratch = Some(([base, top].map(Arc::new), mib_per_second));
         self
+    }
+
+    fn kernel_file(&self) -> Result<File, Error> {
+        (self.opened_kernel.as_ref().map_or_else(|| File::open(&self.kernel), File::try_clone))
+            .map_err(|error| Error::Config(format!("kernel {}: {error}", self.kernel.display())))
     }
 
     fn open_disks(&self) -> Result<Vec<HostDisk>, Error> {
@@ -119,7 +133,8 @@ impl Vm {
             bus::kernel_arguments(disks.len()),
             config.arguments
         );
-        let entry = x86::linux::load(&memory, &config.kernel, &config.initramfs, &command_line)?;
+        let kernel = (&*config.kernel, config.kernel_file()?);
+        let entry = x86::linux::load(&memory, kernel, &config.initramfs, &command_line)?;
         x86::mptable::write(&memory, config.vcpus)?;
 
         let (machine, vcpus) = Machine::create(host, memory, config.vcpus.into())?;

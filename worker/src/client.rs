@@ -1,15 +1,17 @@
 //! The executor's side. It trusts the launcher, and nothing that a worker says.
 
+use std::fmt;
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Stdio};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::retry_on_intr;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{Shutdown, shutdown};
@@ -25,16 +27,35 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// For a worker whose guest has run.
 const SHORT_PATIENCE: Duration = Duration::from_secs(5);
 
-/// A running launcher. It ends with the last of its workers' handles and its own.
+type DeathHook = Box<dyn FnOnce(&str) + Send>;
+
+/// What a boot needs that has no path.
 #[derive(Debug)]
+pub struct BootFiles {
+    /// A cpio archive.
+    pub initramfs: Vec<u8>,
+    /// What the scratch disk begins with, if the guest has one.
+    pub scratch_base: Option<File>,
+}
+
+/// A running launcher. It ends with the last of its workers' handles and its own.
 pub struct Launcher {
     socket: Mutex<Socket>,
     process: Mutex<Child>,
+    on_death: Mutex<Option<DeathHook>>,
 }
 
 impl Launcher {
-    /// Starts a launcher, which opens KVM and the snapshot.
-    pub fn start(program: &Program, setup: &Setup) -> Result<Arc<Self>, Error> {
+    /// Starts a launcher, which opens KVM and the snapshot, or with `files` the kernel to boot.
+    ///
+    /// If it is later found to have ended, `on_death` hears how, as in "was killed by signal 9".
+    pub fn start(
+        program: &Program,
+        setup: &Setup,
+        files: Option<BootFiles>,
+        on_death: impl FnOnce(&str) + Send + 'static,
+    ) -> Result<Arc<Self>, Error> {
+        let files = files.map(BootFiles::into_descriptors).transpose().to("hold the initramfs")?;
         let (socket, theirs) = patient_pair()?;
         let mut command = std::process::Command::new(&program.path);
         // Its own group keeps a terminal's signals from it: the embedder decides what they mean.
@@ -45,16 +66,27 @@ impl Launcher {
         let ready = socket.send(&VERSION).and_then(|()| {
             // One that refuses the version has answered and gone.
             let _ = socket.send(setup);
+            if let Some(files) = &files {
+                socket.send_with(&0_u8, &files.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+            }
             socket.receive::<Answer<()>>()
         });
-        let launcher = Self { socket: Mutex::new(socket), process: Mutex::new(process) };
-        ready.inspect_err(|_| launcher.kill()).to("start the workers' launcher")?.map_err(Error)?;
+        let (socket, process) = (Mutex::new(socket), Mutex::new(process));
+        let mut launcher = Self { socket, process, on_death: Mutex::default() };
+        let ready = ready.inspect_err(|_| _ = launcher.kill());
+        ready.to("start the workers' launcher")?.map_err(Error)?;
+        launcher.on_death = Mutex::new(Some(Box::new(on_death)));
         Ok(Arc::new(launcher))
     }
 
-    /// Whether it can still fork workers.
+    /// Whether it can still fork workers. One that was killed a moment ago may yet seem so.
     pub fn is_alive(&self) -> bool {
-        !is_readable(&*self.socket.lock().unwrap_or_else(PoisonError::into_inner), Duration::ZERO)
+        let socket = self.socket.lock().unwrap_or_else(PoisonError::into_inner);
+        let has_ended = is_readable(&*socket, Duration::ZERO);
+        if has_ended {
+            self.give_up(&ErrorKind::UnexpectedEof.into());
+        }
+        !has_ended
     }
 
     /// Returns when the new worker is confined and its guest runs, with `channel` as its vsock.
@@ -67,7 +99,8 @@ impl Launcher {
         let given = [theirs.0, channel.into()].into_iter().chain(scratch.map(Into::into));
         let (pid, mut fds) = self.ask(&Request::Fork, given.collect())?;
         let (Some(pid), Some(pidfd)) = (Pid::from_raw(pid), fds.pop()) else {
-            self.kill();
+            // This ends that worker, and spares the others.
+            self.ask::<Option<i32>>(&Request::Reap(pid), Vec::new())?;
             return Err(Error("cannot hold a worker: this process is out of descriptors".into()));
         };
         let (launcher, layers, reaped) = (self.clone(), Vec::new(), OnceLock::new());
@@ -82,19 +115,50 @@ impl Launcher {
         fds: Vec<OwnedFd>,
     ) -> Result<(T, Vec<OwnedFd>), Error> {
         let socket = self.socket.lock().unwrap_or_else(PoisonError::into_inner);
-        socket
-            .send_with(request, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())
-            .to("reach the workers' launcher")?;
+        let sent = socket.send_with(request, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+        if let Err(error) = &sent
+            && is_readable(&*socket, Duration::ZERO)
+        {
+            self.give_up(error);
+        }
+        sent.to("reach the workers' launcher")?;
         drop(fds);
         // A late answer would be taken for that of the next request.
-        let (answer, fds) = (socket.receive_with::<Answer<T>>().inspect_err(|_| self.kill()))
-            .to("hear from the workers' launcher")?;
+        let received = socket.receive_with::<Answer<T>>().inspect_err(|error| self.give_up(error));
+        let (answer, fds) = received.to("hear from the workers' launcher")?;
         Ok((answer.map_err(Error)?, fds))
     }
 
-    fn kill(&self) {
+    /// Makes sure that it has ended, and says how.
+    fn give_up(&self, cause: &io::Error) {
+        let how = match self.kill().and_then(|status| status.signal()) {
+            _ if cause.kind() == ErrorKind::TimedOut => "stopped answering, and was killed".into(),
+            Some(signal) => format!("was killed by signal {signal}"),
+            None => "has ended".to_owned(),
+        };
+        let hook = self.on_death.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(hook) = hook {
+            hook(&how);
+        }
+    }
+
+    fn kill(&self) -> Option<ExitStatus> {
         let mut process = self.process.lock().unwrap_or_else(PoisonError::into_inner);
-        let _ = process.kill().and_then(|()| process.wait());
+        process.kill().and_then(|()| process.wait()).ok()
+    }
+}
+
+impl fmt::Debug for Launcher {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Launcher").field("process", &self.process).finish_non_exhaustive()
+    }
+}
+
+impl BootFiles {
+    fn into_descriptors(self) -> io::Result<Vec<File>> {
+        let mut initramfs = File::from(memfd_create("oncevm-initramfs", MemfdFlags::CLOEXEC)?);
+        initramfs.write_all(&self.initramfs)?;
+        Ok([initramfs].into_iter().chain(self.scratch_base).collect())
     }
 }
 
@@ -125,11 +189,28 @@ impl Worker {
         &self.layers
     }
 
-    /// Returns when the guest no longer runs. It has `patience` to become idle first.
-    pub fn pause(&self, patience: Duration) -> Result<(), Error> {
+    /// Asks its launcher, with which it dies. One that was killed before the call cannot answer.
+    pub fn check_launcher(&self) -> Result<(), Error> {
+        self.launcher.ask::<()>(&Request::Ping, Vec::new()).map(drop)
+    }
+
+    /// Returns when the guest no longer runs, and whether it had become idle within `timeout`.
+    pub fn pause(&self, timeout: Duration) -> Result<bool, Error> {
         let answer =
-            self.control.send(&Command::Pause(patience)).and_then(|()| self.control.receive());
-        answer.and_then(|it: Answer<()>| it.map_err(io::Error::other)).to("pause a worker")
+            self.control.send(&Command::Pause(timeout)).and_then(|()| self.control.receive());
+        answer.and_then(|it: Answer<bool>| it.map_err(io::Error::other)).to("pause a worker")
+    }
+
+    /// Returns when the guest or the worker has stopped, or after `timeout`.
+    pub fn wait_for_stop(&self, timeout: Duration) {
+        let sent = self.control.send(&Command::WaitForStop(timeout));
+        let _ = sent.and_then(|()| self.control.receive::<bool>());
+    }
+
+    /// What it says is the end of a booted guest's console. Empty if it does not answer.
+    pub fn console(&self) -> String {
+        let answer = self.control.send(&Command::Console).and_then(|()| self.control.receive());
+        answer.map(|it: Vec<u8>| String::from_utf8_lossy(&it).into_owned()).unwrap_or_default()
     }
 
     /// The first [`crate::MAX_PAGES`] pages that it says the guest has written.
@@ -179,6 +260,7 @@ impl Worker {
         Some(match self.reap() {
             Some(libc::SIGSYS) => "the VM's worker made a forbidden system call".into(),
             Some(signal) => format!("the VM's worker was killed by signal {signal}"),
+            None if !self.launcher.is_alive() => "the VM's worker ended with its launcher".into(),
             None => "the VM's worker ended".into(),
         })
     }

@@ -1,10 +1,9 @@
-//! The launcher: opens the snapshot once, and forks a worker for each VM.
+//! The launcher: opens the snapshot or the kernel once, and forks a worker for each VM.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 
-use oncevm_vmm::{Host, Template};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::retry_on_intr;
@@ -12,8 +11,9 @@ use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
 
 use crate::confine::{Cgroup, Cgroups, Confinement};
 use crate::error::{Attempt, Error};
+use crate::source::Source;
 use crate::sys;
-use crate::wire::{Answer, Guest, Request, Setup, Socket, VERSION};
+use crate::wire::{Answer, Request, Setup, Socket, VERSION};
 use crate::worker::{self, Attachments};
 
 /// The whole of the `oncevm-worker` program. Its standard input is a socket to the executor.
@@ -38,7 +38,7 @@ pub fn main() -> i32 {
 
 struct Launcher {
     executor: OwnedFd,
-    template: Option<Template>,
+    source: Option<Source>,
     /// `/proc`, if workers count their pages. Each closes it before its guest runs.
     processes: Option<File>,
     confinement: Confinement,
@@ -58,7 +58,11 @@ impl Launcher {
         if version != VERSION {
             return Err(Error(format!("the worker is version {VERSION}, the executor {version}")));
         }
-        let Setup { guest, cgroup, counts_pages } = setup.to("read the launcher's setup")?;
+        let Setup { guest, boot, cgroup, counts_pages } = setup.to("read the launcher's setup")?;
+        let files = match boot {
+            Some(_) => socket.receive_with::<u8>().to("receive the files of a boot")?.1,
+            None => Vec::new(),
+        };
         let _ = rustix::thread::set_name(c"oncevm-launcher");
         // If the host runs out of memory, it should take a VM and not the executor.
         let _ = fs::write("/proc/self/oom_score_adj", "1000");
@@ -66,7 +70,7 @@ impl Launcher {
         Ok(Self {
             // The socket alone would stay open in a child that the embedder forked.
             executor: process::pidfd_open(parent, PidfdFlags::empty()).to("watch the executor")?,
-            template: guest.as_ref().map(open).transpose()?,
+            source: guest.as_ref().map(|guest| Source::open(guest, boot, files)).transpose()?,
             cgroups: cgroup.map(|folder| Cgroups::open(&folder, guest.as_ref())).transpose()?,
             processes: counts_pages.then(|| File::open("/proc")).transpose().to("open /proc")?,
             // Last, since no path can be opened after it.
@@ -91,7 +95,7 @@ impl Launcher {
                             let page_map = self.processes.and_then(own_page_map);
                             let (control, given) =
                                 (Socket(control), Attachments { channel, scratch, page_map });
-                            worker::run(self.confinement, joined, self.template, control, given)
+                            worker::run(self.confinement, joined, self.source, control, given)
                         }
                         Ok(Forked::Parent(pid)) => {
                             match process::pidfd_open(pid, PidfdFlags::empty()) {
@@ -111,6 +115,7 @@ impl Launcher {
                     },
                     (Request::Fork, Err(_)) => socket
                         .send(&Answer::<i32>::Err("the launcher is out of descriptors".into())),
+                    (Request::Ping, _) => socket.send(&Answer::Ok(())),
                     (Request::Reap(pid), _) => socket
                         .send(&Answer::Ok(Pid::from_raw(pid).and_then(|pid| self.destroy(pid)))),
                 };
@@ -161,10 +166,4 @@ impl Launcher {
 
 fn own_page_map(processes: File) -> Option<File> {
     openat(processes, "self/pagemap", OFlags::RDONLY, Mode::empty()).ok().map(File::from)
-}
-
-fn open(guest: &Guest) -> Result<Template, Error> {
-    let open_disk = |path: &std::path::PathBuf| File::open(path).to(format_args!("open {path:?}"));
-    let disks = guest.disks.iter().map(open_disk).collect::<Result<Vec<_>, _>>()?;
-    Ok(Template::open(&Host::open()?, &guest.snapshot, disks)?)
 }

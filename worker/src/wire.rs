@@ -2,8 +2,10 @@
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
+use std::num::NonZero;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use rustix::io::retry_on_intr;
 use rustix::net::{
@@ -16,13 +18,15 @@ use serde::{Deserialize, Serialize};
 use crate::Layer;
 
 /// Raise the last number when a message changes.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/3");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/4");
 
 const MAX_PACKET: usize = 16 << 10;
 /// For a stream of bytes, which a reader must take with a buffer of this size.
 pub(crate) const STREAM_PACKET: usize = 64 << 10;
 /// 16 MiB of a guest's pages, whose numbers fit in one packet.
 pub const MAX_PAGES: usize = 4096;
+/// The end of a console, which fits in one packet.
+pub(crate) const MAX_CONSOLE_BYTES: usize = 12 << 10;
 const MAX_DESCRIPTORS: usize = 3;
 
 /// What a launcher is for.
@@ -30,6 +34,8 @@ const MAX_DESCRIPTORS: usize = 3;
 pub struct Setup {
     /// Without a guest, a worker only confines itself and says how.
     pub guest: Option<Guest>,
+    /// If there is one, the guest is booted and its snapshot is not used.
+    pub boot: Option<Boot>,
     /// A delegated cgroup v2 folder, in which each worker gets a cgroup of its own.
     pub cgroup: Option<PathBuf>,
     /// Whether each worker keeps its own page map open, for [`crate::Worker::written_pages`].
@@ -51,7 +57,18 @@ pub struct Guest {
     pub scratch_mib: Option<u32>,
 }
 
-/// To the launcher, after its version and its [`Setup`].
+/// How a [`Guest`] is booted. [`crate::BootFiles`] has the rest.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Boot {
+    /// The guest's kernel.
+    pub kernel: PathBuf,
+    /// The kernel parameters beyond the host's own.
+    pub arguments: String,
+    /// The rate of the scratch disk, if there is one.
+    pub scratch_mib_per_second: NonZero<u32>,
+}
+
+/// To the launcher, after its version, its [`Setup`], and for a boot a packet with its files.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
     /// Comes with the worker's control socket, its channel and any scratch file. The answer is its
@@ -59,6 +76,8 @@ pub(crate) enum Request {
     Fork,
     /// For a worker that has ended. The answer is the signal that killed it.
     Reap(i32),
+    /// The answer only shows that the launcher has not been killed.
+    Ping,
 }
 
 /// To a worker.
@@ -70,8 +89,12 @@ pub(crate) enum Command {
     Prefault(Vec<u32>),
     /// The answer is the first [`MAX_PAGES`] that the guest has written.
     WrittenPages,
-    /// When the guest is idle, or after this long.
-    Pause(std::time::Duration),
+    /// When the guest is idle, or after this long. The answer says whether it was idle.
+    Pause(Duration),
+    /// The answer comes when the guest has stopped, or after this long.
+    WaitForStop(Duration),
+    /// The answer is the last [`MAX_CONSOLE_BYTES`] of a booted guest's console.
+    Console,
     /// The answer is why the guest stopped, if it has.
     Explain,
     /// The answer is the stream of a snapshot, and the guest stays paused. A failure ends the worker.
@@ -176,8 +199,6 @@ fn name_timeout(error: rustix::io::Errno) -> io::Error {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
     use super::*;

@@ -1,14 +1,15 @@
-//! A worker: restores one VM, confines itself, and only then lets the guest run.
+//! A worker: restores or boots one VM, confines itself, and only then lets the guest run.
 
 use std::fs::File;
 use std::io::BufWriter;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use oncevm_vmm::{Template, Vm};
+use oncevm_vmm::Vm;
 
 use crate::confine::Confinement;
-use crate::wire::{Answer, Command, MAX_PAGES, STREAM_PACKET, Socket, Started};
+use crate::source::Source;
+use crate::wire::{Answer, Command, MAX_CONSOLE_BYTES, MAX_PAGES, STREAM_PACKET, Socket, Started};
 use crate::{Error, Layer, sys};
 
 /// The files that a worker has beside its snapshot's.
@@ -22,13 +23,13 @@ pub(crate) struct Attachments {
 pub(crate) fn run(
     confinement: Confinement,
     joined: Option<Result<(), Error>>,
-    template: Option<Template>,
+    source: Option<Source>,
     control: Socket,
     mut attachments: Attachments,
 ) -> ! {
     let _ = rustix::thread::set_name(c"oncevm-worker");
     let (mut vm, page_map) = (None, attachments.page_map.take());
-    let started = start(confinement, joined, template, attachments, &mut vm);
+    let started = start(confinement, joined, source, attachments, &mut vm);
     let is_confined = started.is_ok();
     if control.send::<Started>(&started.map_err(|error| error.0)).is_ok()
         && is_confined
@@ -43,14 +44,12 @@ pub(crate) fn run(
 fn start(
     mut confinement: Confinement,
     joined: Option<Result<(), Error>>,
-    template: Option<Template>,
+    source: Option<Source>,
     Attachments { channel, scratch, .. }: Attachments,
     vm: &mut Option<Vm>,
 ) -> Result<Vec<Layer>, Error> {
     confinement.before_threads(joined.transpose()?.is_some())?;
-    // Dropping the template closes /dev/kvm, so no second VM can be made.
-    let restore = |it: Template| it.restore_with_scratch(channel.into(), scratch.map(Into::into));
-    *vm = template.map(restore).transpose()?;
+    *vm = source.map(|it| it.into_vm(channel.into(), scratch.map(Into::into))).transpose()?;
     vm.iter().for_each(Vm::wait_for_threads);
     let layers = confinement.seal()?;
     vm.as_mut().map(Vm::resume).transpose()?;
@@ -70,9 +69,14 @@ fn obey(control: &Socket, vm: &mut Vm, page_map: Option<&File>) -> Option<()> {
             control.send(&pages).ok()
         }
         Command::Pause(patience) => {
-            let answer: Answer<()> =
-                vm.pause_when_idle(patience).map(drop).map_err(|error| error.to_string());
+            let answer: Answer<bool> =
+                vm.pause_when_idle(patience).map_err(|error| error.to_string());
             control.send(&answer).ok()
+        }
+        Command::WaitForStop(timeout) => control.send(&vm.wait(timeout).is_some()).ok(),
+        Command::Console => {
+            let text = vm.console();
+            control.send(&&text.as_bytes()[text.len().saturating_sub(MAX_CONSOLE_BYTES)..]).ok()
         }
         Command::Save => vm.send(BufWriter::with_capacity(STREAM_PACKET, control)).ok(),
         Command::Explain => control.send(&vm.wait(Duration::ZERO).map(|why| why.to_string())).ok(),

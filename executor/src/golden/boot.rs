@@ -3,61 +3,86 @@
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, Program, ToGuest, ToHost};
 use oncevm_vmm::{Backend, Vm};
+use oncevm_worker::{Boot, BootFiles};
 
 use super::Blueprint;
+use crate::confinement::Isolation;
 use crate::conversation::printable;
 use crate::error::{Attempt, Error};
 use crate::frames;
-use crate::pool::Instance;
+use crate::pool::{Instance, Machine};
 use crate::session::Peer;
 
 const BOOT_LIMIT: Duration = Duration::from_secs(20 * 60);
 /// There, `python-data` alone can take most of the usual limit.
 const BOOT_LIMIT_ON_SOFTWARE_KVM: Duration = Duration::from_secs(60 * 60);
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
+/// Well within the time that a worker has to answer.
+const IDLE_STEP: Duration = Duration::from_secs(15);
+/// For a guest that has hung up to finish its last words on the console.
+const STOP_LIMIT: Duration = Duration::from_secs(10);
 /// Long enough for the guest's kernel to finish the work that it deferred during boot.
 const SETTLING: Duration = Duration::from_millis(250);
 const MAX_OUTPUT: usize = 8 << 10;
 
-pub(super) fn to_snapshot(blueprint: &Blueprint, folder: &Path) -> Result<(), Error> {
-    let (channel, guests) = UnixStream::pair().to("make a socket pair")?;
-    let mut vm = Vm::boot(&blueprint.host, &blueprint.boot_config()?, guests)?;
-    vm.resume()?;
-
-    let mut output = Vec::new();
-    let cause_of_death = || {
-        let reason = vm.wait(Duration::from_secs(10)).map(|reason| reason.to_string());
-        format!("the guest stopped: {}", reason.unwrap_or("it hung up".into()))
-    };
-    let ready = wait_until_ready(&channel, boot_limit(blueprint), cause_of_death, &mut output);
-    if let Err(problem) = ready.and_then(|()| wait_until_idle(&mut vm)) {
-        return Err(failure(blueprint, problem, &output, &vm.console()));
-    }
-    Ok(vm.save(folder)?)
-}
-
-/// Starts the runner in a clone of a snapshot that has none, and saves that clone.
-pub(super) fn warm_up(
+/// `late_runner` is for a guest whose settings start none. It is started once the guest is ready.
+pub(super) fn to_snapshot(
     blueprint: &Blueprint,
-    instance: &Instance,
-    runner: Program,
+    isolation: &Isolation,
+    late_runner: Option<Program>,
     folder: &Path,
 ) -> Result<(), Error> {
-    let (mut channel, mut frames, mut output) =
-        (instance.channel(), instance.seed_frame()?, Vec::new());
-    frames::push(&mut frames, &ToGuest::WarmUp(runner));
-    let sent = channel.set_nonblocking(false).and_then(|()| channel.write_all(&frames));
-    sent.to("start the runner")?;
-    wait_until_ready(channel, boot_limit(blueprint), || instance.cause_of_death(), &mut output)
-        .map_err(|problem| failure(blueprint, problem, &output, ""))?;
-    std::thread::sleep(SETTLING);
-    // A package may have left a thread that never rests.
-    instance.pause_when_idle(IDLE_LIMIT / 4)?;
+    let instance =
+        Instance::new(blueprint.guest.vcpus, &[], |channel| boot(blueprint, isolation, channel))?;
+    let mut channel = instance.channel();
+    channel.set_nonblocking(false).to("make the channel blocking")?;
+    let get_ready = |may_stay_busy| {
+        let mut output = Vec::new();
+        let cause_of_death = || {
+            instance.wait_for_stop(STOP_LIMIT);
+            instance.cause_of_death()
+        };
+        wait_until_ready(instance.channel(), boot_limit(blueprint), cause_of_death, &mut output)
+            .and_then(|()| pause(&instance, may_stay_busy))
+            .map_err(|problem| failure(blueprint, problem, &output, &instance.console()))
+    };
+    get_ready(false)?;
+    if let Some(runner) = late_runner {
+        let mut frames = instance.seed_frame()?;
+        frames::push(&mut frames, &ToGuest::WarmUp(runner));
+        instance.resume()?;
+        channel.set_write_timeout(Some(IDLE_LIMIT)).to("set a socket's timeout")?;
+        channel.write_all(&frames).to("start the runner")?;
+        // A package may have left a thread that never rests.
+        get_ready(true)?;
+    }
     instance.save(&blueprint.guest, folder)
+}
+
+fn boot(
+    blueprint: &Blueprint,
+    isolation: &Isolation,
+    channel: UnixStream,
+) -> Result<Machine, Error> {
+    let Isolation::Workers(workers) = isolation else {
+        let mut vm = Vm::boot(&blueprint.host, &blueprint.boot_config()?, channel)?;
+        vm.resume()?;
+        return Ok(Machine::InProcess(Mutex::new(vm)));
+    };
+    let boot = Boot {
+        kernel: blueprint.kernel.clone(),
+        arguments: blueprint.kernel_arguments(),
+        scratch_mib_per_second: blueprint.scratch_rate(),
+    };
+    let (scratch_base, top) = blueprint.scratch_files()?.unzip();
+    let files = BootFiles { initramfs: blueprint.initramfs(), scratch_base };
+    let launcher = workers.launch(Some(&blueprint.guest), Some((boot, files)), false)?;
+    Ok(Machine::Worker(launcher.fork(channel, top)?))
 }
 
 fn boot_limit(blueprint: &Blueprint) -> Duration {
@@ -106,13 +131,17 @@ fn wait_until_ready(
     Err(format!("it was not ready after {} minutes", limit.as_secs() / 60))
 }
 
-/// Leaves the guest paused, with every vCPU halted.
-fn wait_until_idle(vm: &mut Vm) -> Result<(), String> {
-    vm.wait(SETTLING);
-    match vm.pause_when_idle(IDLE_LIMIT).map_err(|error| error.to_string())? {
-        true => Ok(()),
-        false => Err("it said that it was ready, but never became idle".into()),
+/// Leaves the guest paused, and unless it may stay busy, with every vCPU halted.
+fn pause(instance: &Instance, may_stay_busy: bool) -> Result<(), String> {
+    instance.wait_for_stop(SETTLING);
+    let started = Instant::now();
+    while !instance.pause_when_idle(IDLE_STEP).map_err(|error| error.to_string())? && !may_stay_busy
+    {
+        if started.elapsed() >= IDLE_LIMIT {
+            return Err("it said that it was ready, but never became idle".into());
+        }
     }
+    Ok(())
 }
 
 #[cfg(test)]

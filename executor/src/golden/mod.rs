@@ -14,7 +14,6 @@ use oncevm_worker::Guest;
 
 use crate::confinement::Isolation;
 use crate::error::{Attempt, Error};
-use crate::pool::Maker;
 use crate::{frames, plan};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/oncevm-guest-agent"));
@@ -97,7 +96,11 @@ impl Blueprint {
 
     /// Makes, in `folder`, a snapshot for build steps: root, much room, and nothing of the image's
     /// own running.
-    pub(crate) fn boot_for_building(mut self, folder: &Path) -> Result<Guest, Error> {
+    pub(crate) fn boot_for_building(
+        mut self,
+        isolation: &Isolation,
+        folder: &Path,
+    ) -> Result<Guest, Error> {
         let Settings { processes, writable_mib, .. } = self.settings;
         self.settings = Settings {
             writable_mib,
@@ -114,7 +117,7 @@ impl Blueprint {
         self.guest.memory_mib = self.guest.memory_mib.max(BUILD_MEMORY_MIB);
         self.guest.scratch_mib = self.guest.scratch_mib.max(Some(BUILD_SCRATCH_MIB));
         self.stored_kernel.verify()?;
-        boot::to_snapshot(&self, folder)?;
+        boot::to_snapshot(&self, isolation, None, folder)?;
         Ok(Guest { snapshot: folder.into(), ..self.guest })
     }
 
@@ -155,10 +158,21 @@ impl Blueprint {
             .memory_mib(self.guest.memory_mib)
             .vcpus(self.guest.vcpus);
         let config = open_disks(&self.guest)?.into_iter().fold(config, BootConfig::disk);
-        let Some(mib) = self.guest.scratch_mib else { return Ok(config) };
+        Ok(match self.scratch_files()? {
+            Some((base, top)) => config.scratch(base, top, self.scratch_rate()),
+            None => config,
+        })
+    }
+
+    /// What a boot's scratch disk begins with, and the file that takes its writes.
+    fn scratch_files(&self) -> Result<Option<(File, File)>, Error> {
+        let Some(mib) = self.guest.scratch_mib else { return Ok(None) };
+        Ok(Some((oncevm_image::blank_disk(mib)?, self.store.unlinked_file(mib)?)))
+    }
+
+    fn scratch_rate(&self) -> NonZero<u32> {
         let rate = self.image.recipe().machine.scratch_mib_per_second.and_then(NonZero::new);
-        let (base, top) = (oncevm_image::blank_disk(mib)?, self.store.unlinked_file(mib)?);
-        Ok(config.scratch(base, top, rate.unwrap_or(USUAL_SCRATCH_MIB_PER_SECOND)))
+        rate.unwrap_or(USUAL_SCRATCH_MIB_PER_SECOND)
     }
 
     /// With `verify`, the kernel, the disks and the snapshot's memory are read in full too.
@@ -208,18 +222,10 @@ impl Blueprint {
         Ok(self.volume.iter().try_for_each(Volume::verify)?)
     }
 
-    /// A boot is not confined, so a runner that imports packages starts in a clone that is.
     fn make_snapshot(&self, isolation: &Isolation, folder: &Path) -> Result<(), Error> {
         let volume = self.volume.as_ref();
-        let Some(runner) = volume.and_then(|_| plan::warm_runner(self.image.recipe(), volume))
-        else {
-            return boot::to_snapshot(self, folder);
-        };
-        let place = self.store.workplace()?;
-        boot::to_snapshot(self, place.path())?;
-        let guest = Guest { snapshot: place.path().into(), ..self.guest.clone() };
-        let maker = Maker::open(guest, &self.host, &self.store, isolation)?;
-        boot::warm_up(self, &maker.restore()?, runner, folder)
+        let runner = volume.and_then(|_| plan::warm_runner(self.image.recipe(), volume));
+        boot::to_snapshot(self, isolation, runner, folder)
     }
 }
 

@@ -1,4 +1,4 @@
-//! One restored VM, which serves one run or one sandbox.
+//! One VM, which serves one run or one sandbox, or is booted to be saved.
 
 use std::io::{self, ErrorKind, Write};
 use std::net::Shutdown;
@@ -23,7 +23,7 @@ const SEEDING_LIMIT: Duration = Duration::from_secs(60);
 /// What the guest has left to do after its answer would otherwise fall to the job.
 pub(super) const SETTLING_LIMIT: Duration = Duration::from_secs(1);
 
-pub(super) enum Machine {
+pub(crate) enum Machine {
     InProcess(Mutex<Vm>),
     Worker(Worker),
 }
@@ -40,7 +40,7 @@ pub(crate) struct Instance {
 }
 
 impl Instance {
-    pub(super) fn new(
+    pub(crate) fn new(
         vcpus: u8,
         frames: &[u8],
         restore: impl FnOnce(UnixStream) -> Result<Machine, Error>,
@@ -72,10 +72,34 @@ impl Instance {
         Ok(frame)
     }
 
-    pub(crate) fn pause_when_idle(&self, patience: Duration) -> Result<(), Error> {
+    /// Says whether it had become idle.
+    pub(crate) fn pause_when_idle(&self, timeout: Duration) -> Result<bool, Error> {
         match &self.machine {
-            Machine::InProcess(vm) => Ok(lock(vm).pause_when_idle(patience).map(drop)?),
-            Machine::Worker(worker) => Ok(worker.pause(patience)?),
+            Machine::InProcess(vm) => Ok(lock(vm).pause_when_idle(timeout)?),
+            Machine::Worker(worker) => Ok(worker.pause(timeout)?),
+        }
+    }
+
+    pub(crate) fn wait_for_stop(&self, timeout: Duration) {
+        match &self.machine {
+            Machine::InProcess(vm) => _ = lock(vm).wait(timeout),
+            Machine::Worker(worker) => worker.wait_for_stop(timeout),
+        }
+    }
+
+    /// Only a VM that was booted has one. A worker's text may hold anything.
+    pub(crate) fn console(&self) -> String {
+        match &self.machine {
+            Machine::InProcess(vm) => lock(vm).console(),
+            Machine::Worker(worker) => worker.console(),
+        }
+    }
+
+    /// Fails if its launcher has been killed, though the VM may outlive that for a moment.
+    pub(crate) fn check_launcher(&self) -> Result<(), Error> {
+        match &self.machine {
+            Machine::InProcess(_) => Ok(()),
+            Machine::Worker(worker) => Ok(worker.check_launcher()?),
         }
     }
 

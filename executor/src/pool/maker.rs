@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex};
 
 use oncevm_image::Store;
 use oncevm_vmm::{Host, Template};
-use oncevm_worker::{Guest, Launcher, Program, Setup};
+use oncevm_worker::{Guest, Launcher};
 use rustix::fs::{FsWord, StatFs, statfs};
 use rustix::io::Errno;
 
 use super::Instance;
 use super::instance::Machine;
-use crate::confinement::Isolation;
+use crate::confinement::{Isolation, Workers};
 use crate::lock;
 use crate::{Error, golden};
 
@@ -23,13 +23,10 @@ pub(crate) struct Maker {
     template: Arc<Template>,
     store: Store,
     is_on_tmpfs: bool,
-    workers: Option<Workers>,
-}
-
-struct Workers {
-    program: Arc<Program>,
-    setup: Setup,
+    /// `None` if VMs run in this process.
+    workers: Option<Arc<Workers>>,
     launcher: Mutex<Option<Arc<Launcher>>>,
+    counts_pages: bool,
 }
 
 impl Maker {
@@ -41,29 +38,30 @@ impl Maker {
     ) -> Self {
         let workers = match isolation {
             Isolation::InProcess => None,
-            Isolation::Workers { program, cgroup } => Some(Workers {
-                program: program.clone(),
-                setup: Setup {
-                    guest: Some(guest.clone()),
-                    cgroup: cgroup.clone(),
-                    counts_pages: false,
-                },
-                launcher: Mutex::default(),
-            }),
+            Isolation::Workers(workers) => Some(workers.clone()),
         };
-        let is_on_tmpfs = statfs(store.path()).is_ok_and(|it| it.f_type == TMPFS_MAGIC);
-        Self { guest, template: Arc::new(template), store: store.clone(), is_on_tmpfs, workers }
+        Self {
+            guest,
+            template: Arc::new(template),
+            store: store.clone(),
+            is_on_tmpfs: statfs(store.path()).is_ok_and(|it| it.f_type == TMPFS_MAGIC),
+            workers,
+            launcher: Mutex::default(),
+            counts_pages: false,
+        }
     }
 
     /// One whose VMs can tell which pages they have written.
     pub(super) fn counting_pages(&self) -> Self {
-        let workers = self.workers.as_ref().map(|workers| Workers {
-            program: workers.program.clone(),
-            setup: Setup { counts_pages: true, ..workers.setup.clone() },
+        Self {
+            guest: self.guest.clone(),
+            template: self.template.clone(),
+            store: self.store.clone(),
+            is_on_tmpfs: self.is_on_tmpfs,
+            workers: self.workers.clone(),
             launcher: Mutex::default(),
-        });
-        let (guest, template) = (self.guest.clone(), self.template.clone());
-        Self { guest, template, store: self.store.clone(), is_on_tmpfs: self.is_on_tmpfs, workers }
+            counts_pages: true,
+        }
     }
 
     /// Returns when a restore has only its own work to do.
@@ -75,7 +73,7 @@ impl Maker {
     ) -> Result<Self, Error> {
         let template = golden::open(host, &guest)?;
         let maker = Self::new(guest, template, store, isolation);
-        maker.workers.as_ref().map(Workers::launcher).transpose()?;
+        maker.workers.as_ref().map(|workers| maker.launcher(workers)).transpose()?;
         Ok(maker)
     }
 
@@ -104,7 +102,7 @@ impl Maker {
 
     fn machine(&self, channel: UnixStream, scratch: Option<File>) -> Result<Machine, Error> {
         if let Some(workers) = &self.workers {
-            return Ok(Machine::Worker(workers.launcher()?.fork(channel, scratch)?));
+            return Ok(Machine::Worker(self.launcher(workers)?.fork(channel, scratch)?));
         }
         let mut vm = self.template.restore_with_scratch(channel, scratch)?;
         vm.resume()?;
@@ -114,13 +112,12 @@ impl Maker {
     fn scratch_file(&self) -> Result<Option<File>, Error> {
         Ok(self.guest.scratch_mib.map(|mib| self.store.unlinked_file(mib)).transpose()?)
     }
-}
 
-impl Workers {
-    fn launcher(&self) -> Result<Arc<Launcher>, Error> {
+    fn launcher(&self, workers: &Workers) -> Result<Arc<Launcher>, Error> {
         let mut current = lock(&self.launcher);
+        let start = || workers.launch(Some(&self.guest), None, self.counts_pages);
         let alive = current.take().filter(|launcher| launcher.is_alive());
-        let launcher = alive.map_or_else(|| Launcher::start(&self.program, &self.setup), Ok)?;
+        let launcher = alive.map_or_else(start, Ok)?;
         Ok(current.insert(launcher).clone())
     }
 }

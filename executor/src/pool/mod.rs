@@ -3,6 +3,7 @@
 mod instance;
 mod maker;
 mod reaper;
+mod refill;
 mod registry;
 mod rehearsal;
 
@@ -13,9 +14,10 @@ use std::sync::{Mutex, OnceLock};
 use oncevm_image::{Image, Lease, Volume};
 use oncevm_vmm::Template;
 
-pub(crate) use instance::Instance;
+pub(crate) use instance::{Instance, Machine};
 pub(crate) use maker::Maker;
 pub(crate) use reaper::Reaper;
+use refill::Refill;
 pub(crate) use registry::Pools;
 use rehearsal::Preparation;
 
@@ -34,7 +36,6 @@ pub(crate) struct Pool {
     waiting_memory_kib: u64,
     preparation: OnceLock<Preparation>,
     size: AtomicUsize,
-    /// Whether the refilling thread knows that it is short.
     is_reported: AtomicBool,
 }
 
@@ -60,14 +61,30 @@ impl Pool {
     }
 
     /// A running VM that no job has touched. It leaves the pool for good.
-    fn take(&self) -> Result<Instance, Error> {
+    fn take(&self, checks_launcher: bool) -> Result<Instance, Error> {
         loop {
             let Some(instance) = lock(&self.idle).pop_front() else { return self.maker.restore() };
-            // One whose worker was killed as it waited is dropped.
-            if instance.resume().is_ok() {
+            // One whose worker or launcher was killed as it waited is dropped.
+            if instance.resume().is_ok() && (!checks_launcher || instance.check_launcher().is_ok())
+            {
                 return Ok(instance);
             }
         }
+    }
+
+    fn trim(&self) {
+        let surplus = {
+            let mut idle = lock(&self.idle);
+            let kept = idle.len().min(self.size.load(Ordering::SeqCst));
+            idle.split_off(kept)
+        };
+        drop(surplus);
+    }
+}
+
+impl Refill for Pool {
+    fn is_reported(&self) -> &AtomicBool {
+        &self.is_reported
     }
 
     fn is_short(&self) -> bool {
@@ -85,14 +102,5 @@ impl Pool {
         lock(&self.idle).push_back(instance);
         self.trim();
         Ok(())
-    }
-
-    fn trim(&self) {
-        let surplus = {
-            let mut idle = lock(&self.idle);
-            let kept = idle.len().min(self.size.load(Ordering::SeqCst));
-            idle.split_off(kept)
-        };
-        drop(surplus);
     }
 }

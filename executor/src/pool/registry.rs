@@ -1,28 +1,24 @@
-//! An executor's pools by name, and the thread that refills them.
+//! An executor's pools by name.
 
 use std::collections::{HashMap, VecDeque};
 use std::path::Path;
 use std::sync::atomic::Ordering;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, Weak};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
 
 use oncevm_image::Packages;
 
+use super::refill::{Refill, Refiller};
 use super::{Instance, Pool};
-use crate::PoolStats;
-use crate::error::{Attempt, Error};
-use crate::lock;
+use crate::{Error, PoolStats, lock};
 
-const GRACE: Duration = Duration::from_millis(250);
 /// Each holds a launcher and its waiting VMs.
 const MAX_WITH_VOLUMES: usize = 16;
 
 pub(crate) struct Pools {
+    // Fields drop in order: no pool is being refilled when the pools go.
+    refiller: Refiller<Pool>,
     known: Mutex<Known>,
     default_size: usize,
-    refiller: Option<(Sender<Weak<Pool>>, JoinHandle<()>)>,
 }
 
 #[derive(Default)]
@@ -37,10 +33,7 @@ struct Known {
 
 impl Pools {
     pub(crate) fn start(default_size: usize) -> Result<Self, Error> {
-        let (sender, receiver) = mpsc::channel();
-        let builder = thread::Builder::new().name("oncevm-refill".into());
-        let thread = builder.spawn(move || refill(&receiver)).to("start a thread")?;
-        Ok(Self { known: Mutex::default(), default_size, refiller: Some((sender, thread)) })
+        Ok(Self { refiller: Refiller::start()?, known: Mutex::default(), default_size })
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<Arc<Pool>> {
@@ -120,9 +113,11 @@ impl Pools {
         (pool.waiting()..size).try_for_each(|_| pool.add_one())
     }
 
-    pub(crate) fn take(&self, pool: &Arc<Pool>) -> Result<Instance, Error> {
+    /// With `checks_launcher` it waits for the launcher's answer, and so never gives a VM whose
+    /// launcher was killed before the call.
+    pub(crate) fn take(&self, pool: &Arc<Pool>, checks_launcher: bool) -> Result<Instance, Error> {
         // One worker may have been killed as it started.
-        let taken = pool.take().or_else(|_| pool.take());
+        let taken = pool.take(checks_launcher).or_else(|_| pool.take(checks_launcher));
         match taken {
             Ok(_) => self.report_if_short(pool),
             // Its snapshot may have been damaged or removed. The next job opens it anew.
@@ -150,12 +145,7 @@ impl Pools {
 
     /// Call it as a job begins, and as it ends.
     pub(crate) fn report_if_short(&self, pool: &Arc<Pool>) {
-        if let Some((sender, _)) = &self.refiller
-            && pool.is_short()
-        {
-            let is_new = !pool.is_reported.swap(true, Ordering::SeqCst);
-            let _ = sender.send(if is_new { Arc::downgrade(pool) } else { Weak::new() });
-        }
+        self.refiller.report_if_short(pool);
     }
 }
 
@@ -174,36 +164,8 @@ impl Known {
     }
 }
 
-/// Gives each pool that is short one VM in turn.
-fn refill(reports: &Receiver<Weak<Pool>>) {
-    let mut short = VecDeque::new();
-    loop {
-        let Some(next) = short.pop_front() else {
-            let Ok(first) = reports.recv() else { return };
-            // A restore would slow a short job down. Its end, or another job, cuts the wait short.
-            let second = (first.strong_count() > 0).then(|| reports.recv_timeout(GRACE).ok());
-            short.extend([first].into_iter().chain(second.flatten()));
-            continue;
-        };
-        let Some(pool) = next.upgrade() else { continue };
-        // After a failure the next job reports the pool again, and meets the error if it lasts.
-        let went_well = !pool.is_short() || pool.add_one().is_ok();
-        short.extend(reports.try_iter());
-        pool.is_reported.store(false, Ordering::SeqCst);
-        if went_well && pool.is_short() && !pool.is_reported.swap(true, Ordering::SeqCst) {
-            short.push_back(next);
-        }
-    }
-}
-
 impl Drop for Pools {
     fn drop(&mut self) {
-        let known = lock(&self.known);
-        known.all().for_each(|pool| pool.size.store(0, Ordering::SeqCst));
-        drop(known);
-        if let Some((sender, thread)) = self.refiller.take() {
-            drop(sender);
-            let _ = thread.join();
-        }
+        lock(&self.known).all().for_each(|pool| pool.size.store(0, Ordering::SeqCst));
     }
 }

@@ -114,7 +114,7 @@ impl Executor {
             }
             Ok(frames)
         };
-        let sandbox = Sandbox::start(&family, 0, || self.0.pools.take(&family.pool), open)?;
+        let sandbox = Sandbox::start(&family, 0, || self.0.pools.take(&family.pool, true), open)?;
         let _active = sandbox.activity.begin()?;
         if !job.files.is_empty() {
             job.send_files(&sandbox.session).map_err(|error| match error {

@@ -22,11 +22,6 @@ impl Recipe {
             None => check_env("env", &self.env)?,
         }
         check_env("grants.egress_env", &self.grants.egress_env)?;
-        // The command is part of the boot, which is not confined, and could load a package's code.
-        let has_packages = self.language.as_ref().is_some_and(|it| it.packages.is_some());
-        if has_packages && self.machine.start.is_some() {
-            return Err("machine.start excludes language.packages".into());
-        }
         self.language.as_ref().map_or(Ok(()), check_language)
     }
 }

@@ -19,12 +19,11 @@ const PAGE: u64 = 4096;
 /// Returns the kernel's entry point.
 pub(crate) fn load(
     memory: &GuestMemoryMmap,
-    kernel: &Path,
+    (kernel, mut file): (&Path, File),
     initramfs: &[u8],
     command_line: &str,
 ) -> Result<u64, Error> {
     let unusable = |cause: String| Error::Config(format!("kernel {}: {cause}", kernel.display()));
-    let mut file = File::open(kernel).map_err(|error| unusable(error.to_string()))?;
     let loaded = Elf::load(memory, None, &mut file, Some(GuestAddress(layout::HIGH_MEMORY)))
         .map_err(|error| {
             unusable(format!("{error} (it must be an ELF file that fits in memory)"))
