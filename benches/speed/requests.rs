@@ -130,7 +130,8 @@ fn orders() -> Value {
 }
 
 pub(crate) fn executor() -> Outcome<Executor> {
-    Ok(Executor::builder().progress(Bars::default()).start()?)
+    // Go's benchmark names a new tenant for each compilation.
+    Ok(Executor::builder().progress(Bars::default()).share_snapshots(true).start()?)
 }
 
 pub(crate) fn fill_pool(executor: &Executor, image: &str) -> Outcome<()> {

@@ -17,7 +17,7 @@ use crate::builds::Builds;
 use crate::confinement::Isolation;
 use crate::disk_shares::{self, DiskShares};
 use crate::executor::Shared;
-use crate::pool::{Pools, Reaper};
+use crate::pool::{PoolFactory, Pools, Reaper, SnapshotPolicy, TenantPools};
 use crate::programs::Programs;
 use crate::quota::Account;
 use crate::sandbox::Seats;
@@ -44,6 +44,7 @@ pub struct Builder {
     waiting_memory_kib: Option<u64>,
     builds_in_background: bool,
     tenants: HashMap<String, Account>,
+    snapshots: SnapshotPolicy,
     bounds: Bounds,
     program_cache_mib: u64,
     allows_packages: bool,
@@ -69,6 +70,11 @@ impl Builder {
             waiting_memory_kib: None,
             builds_in_background: false,
             tenants: HashMap::new(),
+            snapshots: SnapshotPolicy {
+                is_shared: false,
+                max_count: 64,
+                max_age: Duration::from_secs(24 * 3600),
+            },
             bounds: Bounds {
                 running: 4 * thread::available_parallelism().map_or(1, NonZero::get),
                 memory_mib: available_memory_mib() / 4 * 3,
@@ -138,6 +144,30 @@ impl Builder {
         self
     }
 
+    /// Whether all [tenants](crate::Job::tenant) run from the same snapshots. Each can then learn
+    /// the addresses and hash seeds of the others' jobs.
+    ///
+    /// By default each has its own, and its first job on an image waits for that to boot. An
+    /// executor with one tenant boots nothing for it.
+    pub fn share_snapshots(mut self, is_shared: bool) -> Self {
+        self.snapshots.is_shared = is_shared;
+        self
+    }
+
+    /// The most snapshots that the store keeps for tenants, by default 64. Past it, the tenant that
+    /// has the most loses the one that it used longest ago.
+    pub fn max_tenant_snapshots(mut self, count: usize) -> Self {
+        self.snapshots.max_count = count;
+        self
+    }
+
+    /// The age at which a tenant's snapshot is made again in the background, by default a day. The
+    /// old one serves meanwhile. An executor with one tenant renews nothing.
+    pub fn renew_snapshots_after(mut self, age: Duration) -> Self {
+        self.snapshots.max_age = age;
+        self
+    }
+
     /// The most jobs that run at once: by default four for each CPU. Others wait in the queue.
     pub fn max_running(mut self, count: usize) -> Self {
         self.bounds.running = count;
@@ -195,10 +225,16 @@ impl Builder {
         Self { max_grant_connections: count, ..self }
     }
 
-    /// The most running jobs, sandboxes and grant connections, for the project's own service.
+    /// The most running jobs, sandboxes, tenants' snapshots and grant connections, for the
+    /// project's own service.
     #[doc(hidden)]
-    pub fn counts(&self) -> [usize; 3] {
-        [self.bounds.running, self.max_sandboxes, self.max_grant_connections]
+    pub fn counts(&self) -> [usize; 4] {
+        [
+            self.bounds.running,
+            self.max_sandboxes,
+            self.snapshots.max_count,
+            self.max_grant_connections,
+        ]
     }
 
     /// Resolves names and connects for every grant, in place of the system.
@@ -241,6 +277,12 @@ impl Builder {
         if self.bounds.running == 0 {
             return Err(Error::invalid("max_running", "it must be at least 1"));
         }
+        if self.snapshots.max_count == 0 {
+            return Err(Error::invalid("max_tenant_snapshots", "it must be at least 1"));
+        }
+        if self.snapshots.max_age.is_zero() {
+            return Err(Error::invalid("renew_snapshots_after", "it must be more than zero"));
+        }
         let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
         if self
             .name
@@ -267,12 +309,22 @@ impl Builder {
             false => Isolation::workers(self.worker, self.cgroup, self.warn.clone())?,
         };
         let free_mib = disk_shares::free_mib(store.path());
+        let factory = PoolFactory {
+            host: host.clone(),
+            store: store.clone(),
+            isolation: isolation.clone(),
+            progress: self.progress.clone(),
+            warn: self.warn.clone(),
+            waiting_memory_kib: self.waiting_memory_kib,
+        };
+        let tenants =
+            TenantPools::new(self.snapshots, factory, self.tenants.keys().cloned().collect());
         let executor = Executor::new(Shared {
             disk_shares: DiskShares::new(&self.tenants, free_mib),
             volume_shares: VolumeShares::new(&store, &self.tenants, free_mib),
             programs: Programs::new(store.path(), self.program_cache_mib << 20, &self.tenants),
             reaper: Reaper::start()?,
-            pools: Pools::start(self.warm_on_use)?,
+            pools: Pools::start(self.warm_on_use, tenants)?,
             builds: self.builds_in_background.then(Builds::default),
             grant_connections: Shares::new(self.max_grant_connections, self.tenants.len()),
             tenants: self.tenants,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use oncevm_grants::Broker;
-use oncevm_image::{Progress, Store};
+use oncevm_image::{Packages, Progress, Store};
 use oncevm_vmm::{Host, Template};
 
 use crate::admission::{Admission, Allowance, Memory, Slot};
@@ -139,8 +139,7 @@ impl Executor {
         let packages = self.packages_of(&job, recipe)?;
         let mut plan = Plan::new(&job, recipe, None, true)?;
         self.0.spend(&job.tenant)?;
-        let pool = packages
-            .map_or(Ok(base.clone()), |packages| self.pool_with(&base, &packages, &job.tenant))?;
+        let pool = self.tenant_pool(&base, packages.as_ref(), &job.tenant)?;
         if pool.volume.is_some() {
             plan = Plan::new(&job, recipe, pool.volume.as_ref(), true)?;
         }
@@ -193,6 +192,19 @@ impl Executor {
         Ok(pool)
     }
 
+    /// The pool that serves this tenant's jobs. It waits for whatever must be made.
+    pub(crate) fn tenant_pool(
+        &self,
+        base: &Arc<Pool>,
+        packages: Option<&Packages>,
+        tenant: &str,
+    ) -> Result<Arc<Pool>, Error> {
+        match packages {
+            Some(packages) => self.pool_with(base, packages, tenant),
+            None => self.0.pools.tenants.pool(tenant, base),
+        }
+    }
+
     /// Makes whatever the image or language of this name still lacks, checks its snapshot in full,
     /// and returns the image's digest. From then on this executor runs that version of the image.
     pub fn prepare(&self, name: &str) -> Result<String, Error> {
@@ -205,13 +217,19 @@ impl Executor {
     ///
     /// Each serves one job, and is replaced in the background. A job that finds none waiting
     /// restores its own. Waiting VMs use no CPU.
+    ///
+    /// Each tenant with a [snapshot of its own](Builder::share_snapshots) has as many. For tenants
+    /// that have a [quota](Builder::tenant), those snapshots are made now.
     pub fn keep_warm(&self, name: &str, count: usize) -> Result<(), Error> {
-        self.0.pools.keep_warm(&*self.pool(name, None)?, count)
+        let pool = self.pool(name, None)?;
+        self.0.pools.keep_warm(&pool, count)?;
+        let may_use = |tenant: &str| self.0.check_image(tenant, name, &pool.image).is_ok();
+        self.0.pools.tenants.keep_warm(&pool, may_use)
     }
 
-    /// How many VMs of this image or language are waiting now.
+    /// How many VMs of this image or language are waiting now, for all tenants together.
     pub fn waiting(&self, name: &str) -> usize {
-        self.0.pools.find(name).map_or(0, |pool| pool.waiting())
+        self.0.pools.find(name).map_or(0, |pool| self.0.pools.describe(&pool).waiting)
     }
 
     /// The load and the pools, now.

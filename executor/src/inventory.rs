@@ -18,7 +18,7 @@ pub struct Stats {
     pub pools: Vec<PoolStats>,
 }
 
-/// One image's pool.
+/// One image's pool, and those of its tenants, added up.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PoolStats {

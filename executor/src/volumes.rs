@@ -53,7 +53,8 @@ impl Executor {
         tenant: &str,
     ) -> Result<Arc<Pool>, Error> {
         let shared = &*self.0;
-        if let Some(pool) = shared.pools.find_with(base, packages) {
+        let owner = shared.pools.tenants.owner(tenant);
+        if let Some(pool) = shared.pools.find_with(base, packages, owner) {
             return Ok(pool);
         }
         let _resolving =
@@ -64,7 +65,8 @@ impl Executor {
         }
         let volume = shared.store.volume(image, packages, self, progress).map_err(blame)?;
         let blueprint = Blueprint::new(&shared.host, &shared.store, image.clone(), progress)?
-            .with_volume(volume.clone());
+            .with_volume(volume.clone())
+            .for_tenant(owner);
         let open = || blueprint.open_or_build(false, &shared.isolation, progress);
         let release = |folder: &Path| shared.pools.forget_volume(folder);
         let template = match shared.volume_shares.admit(tenant, &volume, open, release) {
@@ -76,7 +78,7 @@ impl Executor {
             }
             outcome => outcome?,
         };
-        Ok(shared.pools.add_with(packages, Pool::new(blueprint, template, shared)))
+        Ok(shared.pools.add_with(packages, Pool::new(blueprint, template, shared), owner))
     }
 }
 

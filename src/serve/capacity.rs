@@ -31,6 +31,8 @@ pub(super) struct Capacity {
     pub(super) port_connections: usize,
     running: usize,
     sandboxes: usize,
+    /// `None` if the descriptors do not lower it.
+    tenant_snapshots: Option<usize>,
     grant_connections: usize,
     /// Says what is below its default, if anything is.
     pub(super) warning: Option<String>,
@@ -56,7 +58,12 @@ impl Capacity {
         let mut demands = demands(config, builder);
         let configured = demands.iter().filter(|it| it.is_configured).map(Demand::descriptors);
         let pools = config.pool_sizes().map(|size| size.saturating_mul(PER_WAITING_VM));
-        let fixed = (pools.map(|vms| vms.saturating_add(PER_POOL)).chain(configured))
+        // Tenants' pools are a demand, at the size of those that are not configured.
+        let tenant_pools = demands[2].count;
+        let copies = config.separate_tenants().min(tenant_pools).saturating_mul(PER_WAITING_VM);
+        let larger = (config.pools.values())
+            .map(|size| size.saturating_sub(config.warm_on_use()).saturating_mul(copies));
+        let fixed = (pools.map(|vms| vms.saturating_add(PER_POOL)).chain(larger).chain(configured))
             .fold(FIXED, usize::saturating_add);
         let mut open: Vec<_> =
             demands.iter_mut().filter(|it| !it.is_configured && it.count > 0).collect();
@@ -86,19 +93,28 @@ impl Capacity {
         let warning = (!lowered.is_empty()).then(|| {
             format!("{limit} file descriptors (ulimit -n) allow only {}", lowered.join(", "))
         });
-        let [running, sandboxes, grant_connections, port_connections, connections] =
+        let [running, sandboxes, snapshots, grant_connections, port_connections, connections] =
             demands.map(|it| it.count);
-        Ok(Self { connections, port_connections, running, sandboxes, grant_connections, warning })
+        Ok(Self {
+            connections,
+            port_connections,
+            running,
+            sandboxes,
+            tenant_snapshots: (snapshots < tenant_pools).then_some(snapshots),
+            grant_connections,
+            warning,
+        })
     }
 
     pub(super) fn apply_to(&self, builder: Builder) -> Builder {
+        let builder = crate::set(builder, self.tenant_snapshots, Builder::max_tenant_snapshots);
         (builder.max_running(self.running).max_sandboxes(self.sandboxes))
             .max_grant_connections(self.grant_connections)
     }
 }
 
-fn demands(config: &Config, builder: &Builder) -> [Demand; 5] {
-    let [running, sandboxes, grant_connections] = builder.counts();
+fn demands(config: &Config, builder: &Builder) -> [Demand; 6] {
+    let [running, sandboxes, snapshots, grant_connections] = builder.counts();
     let connections = config.http.max_connections.map_or(DEFAULT_CONNECTIONS, usize::from);
     let (bounds, has_grants) = (&config.executor, config.has_grants());
     // A VM's first connection to its grants is not among the others.
@@ -106,6 +122,12 @@ fn demands(config: &Config, builder: &Builder) -> [Demand; 5] {
     [
         ("running jobs", running, PER_RUNNING_JOB + gateway, bounds.max_running.is_some()),
         ("sandboxes", sandboxes, PER_SANDBOX + gateway, bounds.max_sandboxes.is_some()),
+        (
+            "tenants' snapshots",
+            snapshots.min(config.separate_tenants() * config.pools_per_tenant()),
+            config.warm_on_use().saturating_mul(PER_WAITING_VM).saturating_add(PER_POOL),
+            bounds.max_tenant_snapshots.is_some(),
+        ),
         (
             "grant connections",
             if has_grants { grant_connections } else { 0 },
@@ -155,5 +177,20 @@ mod tests {
         }
         let error = within(1024, "http.max_connections = 1000").unwrap_err();
         assert!(error.contains("file descriptors, and the limit is 1024"), "{error}");
+    }
+
+    #[test]
+    fn tenants_pools_are_counted_unless_they_share() {
+        let tenants: String =
+            (0..8).map(|it| format!("tenants.t{it}.token_sha256 = []\n")).collect();
+        assert_eq!(within(1 << 20, &tenants).unwrap().tenant_snapshots, None);
+        let lowered = within(1024, &tenants).unwrap();
+        assert!(lowered.tenant_snapshots.is_some_and(|count| (2..64).contains(&count)));
+        assert!(lowered.warning.unwrap().contains("tenants' snapshots"));
+
+        let large_pools = format!("{tenants}pools.python = 64\n");
+        assert!(within(1024, &large_pools).is_err());
+        let sharing = within(1024, &format!("{large_pools}executor.share_snapshots = true"));
+        assert_eq!(sharing.unwrap().tenant_snapshots, None);
     }
 }

@@ -28,7 +28,7 @@ impl Host {
         let recipe = Recipe::from_file(tiny::recipe(folder.path(), "tiny", machine, b""));
         store.build(&recipe.unwrap(), &Silent).unwrap();
         let builder = Executor::builder().store(store.path()).allow_packages(true);
-        let builder = builder.queue_timeout(Duration::from_secs(600));
+        let builder = builder.queue_timeout(Duration::from_secs(600)).share_snapshots(true);
         let executor = builder.tenant("greedy", quota).tenant("other", Quota::new()).start();
         Self { executor: executor.unwrap(), store, _folder: folder, _turn }
     }

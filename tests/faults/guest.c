@@ -1,14 +1,17 @@
 /* The one program of the tests' tiny image.
  *
- * As a job it prints /answer. As PID 1 it stands in for the agent, and obeys a script of rules:
+ * As a job it prints /answer, or the file that it is given. With "draw FILE" it writes a random
+ * number there. As PID 1 it stands in for the agent, and obeys a script of rules:
  * first /script, and then any that a frame brings as "SCRIPT=" and hexadecimal digits.
  * hostile/script.rs writes scripts. */
 
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <sys/reboot.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -101,8 +104,17 @@ static void act_as_agent(void) {
     }
 }
 
-int main(void) {
+static int draw(const char *path) {
+    unsigned long number;
+    if (getrandom(&number, sizeof number, 0) != sizeof number) return 1;
+    if (dprintf(creat(path, 0644), "%016lx", number) != 16) return 1;
+    /* As a warm runner it says that it is ready, and waits for a job. */
+    return getenv("ONCEVM_RUNNER") && (write(4, ".", 1) != 1 || read(3, out, 1) != 1);
+}
+
+int main(int count, char **arguments) {
     if (getpid() == 1) act_as_agent();
-    ssize_t length = read(open("/answer", O_RDONLY), out, sizeof out);
+    if (count == 3 && !strcmp(arguments[1], "draw")) return draw(arguments[2]);
+    ssize_t length = read(open(count == 2 ? arguments[1] : "/answer", O_RDONLY), out, sizeof out);
     return length < 0 || write(1, out, length) != length;
 }

@@ -1,4 +1,5 @@
-//! Hostile agents, kills, full disks and damaged files, each with a store of its own and a tiny image.
+//! Hostile agents, kills, full disks, damaged files and tenants' snapshots, each with a store of its
+//! own and a tiny image.
 //!
 //! A test that is marked `ignore` boots, which is slow on software KVM. `make test` runs it in the rig.
 
@@ -10,4 +11,5 @@ mod kills;
 #[path = "../../image/tests/registry/mod.rs"]
 mod registry;
 mod site;
+mod tenants;
 mod tiny;

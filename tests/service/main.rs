@@ -16,6 +16,7 @@ mod requests;
 mod sandboxes;
 mod server;
 mod shares;
+mod snapshots;
 mod support;
 mod telemetry;
 mod tenants;

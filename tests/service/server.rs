@@ -43,7 +43,17 @@ impl Server {
         Self::start_with(&mut oncevm(), config)
     }
 
+    /// Its tenants share their snapshots, which spares a boot for each.
     pub(crate) fn start_with(command: &mut Command, config: &str) -> Self {
+        let config = match config.split_once("[executor]\n") {
+            _ if !config.contains("[tenants") => config.into(),
+            Some((before, after)) => format!("{before}[executor]\nshare_snapshots = true\n{after}"),
+            None => format!("executor.share_snapshots = true\n{config}"),
+        };
+        Self::start_exactly(command, &config)
+    }
+
+    pub(crate) fn start_exactly(command: &mut Command, config: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let (file, log) = (folder.path().join("oncevm.toml"), folder.path().join("stderr"));
         fs::write(&file, config).unwrap();

@@ -22,6 +22,7 @@ def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("service")
     config, log = folder / "oncevm.toml", folder / "log"
     lines = ["pools.python = 1", "ceilings.request_bytes = 1_000_000"]
+    lines.append("executor.share_snapshots = true")  # Each tenant's own would take a boot.
     for name, settings in TENANTS.items():
         digest = hashlib.sha256(name.encode()).hexdigest()
         lines += [f"[tenants.{name}]", f'token_sha256 = ["{digest}"]', settings]

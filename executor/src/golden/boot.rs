@@ -4,6 +4,7 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, Program, ToGuest, ToHost};
@@ -47,7 +48,8 @@ pub(super) fn to_snapshot(
             instance.wait_for_stop(STOP_LIMIT);
             instance.cause_of_death()
         };
-        wait_until_ready(instance.channel(), boot_limit(blueprint), cause_of_death, &mut output)
+        let (limit, is_cancelled) = (boot_limit(blueprint), &blueprint.is_cancelled);
+        wait_until_ready(instance.channel(), limit, is_cancelled, cause_of_death, &mut output)
             .and_then(|()| pause(&instance, may_stay_busy))
             .map_err(|problem| failure(blueprint, problem, &output, &instance.console()))
     };
@@ -105,6 +107,7 @@ fn failure(blueprint: &Blueprint, mut problem: String, output: &[u8], console: &
 fn wait_until_ready(
     channel: &UnixStream,
     limit: Duration,
+    is_cancelled: &AtomicBool,
     cause_of_death: impl FnOnce() -> String,
     output: &mut Vec<u8>,
 ) -> Result<(), String> {
@@ -112,6 +115,9 @@ fn wait_until_ready(
     let started = Instant::now();
     let mut decoder = Decoder::new(MAX_FRAME_TO_HOST);
     while started.elapsed() < limit {
+        if is_cancelled.load(Ordering::SeqCst) {
+            return Err("it was cancelled".into());
+        }
         if !frames::is_open(decoder.fill(channel)) {
             return Err(cause_of_death());
         }
@@ -167,8 +173,14 @@ mod tests {
             }
             guest.write_all(&frames).unwrap();
             drop(guest);
-            let problem = wait_until_ready(&ours, BOOT_LIMIT, || "it hung up".into(), &mut output)
-                .unwrap_err();
+            let problem = wait_until_ready(
+                &ours,
+                BOOT_LIMIT,
+                &false.into(),
+                || "it hung up".into(),
+                &mut output,
+            )
+            .unwrap_err();
             assert!(problem.contains(cause) && !problem.contains(char::is_control), "{problem}");
             assert_eq!(output.len(), MAX_OUTPUT);
         }

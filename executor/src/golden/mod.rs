@@ -6,8 +6,11 @@ mod initramfs;
 use std::fs::File;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
-use oncevm_image::{Image, Kernel, Lease, Progress, SnapshotSlot, Store, Volume};
+use oncevm_image::{Image, Kernel, Lease, Progress, SlotGuard, SnapshotSlot, Store, Volume};
 use oncevm_protocol::Settings;
 use oncevm_vmm::{BootConfig, Host, Template};
 use oncevm_worker::Guest;
@@ -37,10 +40,13 @@ pub struct Blueprint {
     pub(crate) guest: Guest,
     stored_kernel: Kernel,
     host: Host,
-    store: Store,
+    pub(crate) store: Store,
     settings: Settings,
-    slot: SnapshotSlot,
+    pub(crate) slot: SnapshotSlot,
     key: String,
+    tenant: Option<String>,
+    /// A boot gives up once this is set.
+    is_cancelled: Arc<AtomicBool>,
 }
 
 impl Blueprint {
@@ -82,6 +88,8 @@ impl Blueprint {
             settings,
             slot,
             key,
+            tenant: None,
+            is_cancelled: Arc::default(),
         })
     }
 
@@ -92,6 +100,20 @@ impl Blueprint {
         self.guest.snapshot = self.slot.path().into();
         self.guest.disks.push(volume.disk().into());
         Self { volume: Some(volume), ..self }
+    }
+
+    /// With a tenant, the snapshot is one of its own. Call it after [`Self::with_volume`].
+    pub(crate) fn for_tenant(mut self, tenant: Option<&str>) -> Self {
+        if let Some(tenant) = tenant {
+            self.slot = self.slot.for_tenant(tenant);
+            self.guest.snapshot = self.slot.path().into();
+            self.tenant = Some(tenant.into());
+        }
+        self
+    }
+
+    pub(crate) fn cancelled_by(self, is_cancelled: Arc<AtomicBool>) -> Self {
+        Self { is_cancelled, ..self }
     }
 
     /// Makes, in `folder`, a snapshot for build steps: root, much room, and nothing of the image's
@@ -200,20 +222,41 @@ impl Blueprint {
                 if !verify {
                     self.verify_sources()?;
                 }
-                let with = if self.volume.is_some() { " with its packages" } else { "" };
-                let name = format!("{}{with}", self.image.name());
+                let name = self.description();
                 let label = match self.snapshot().exists() {
                     true => format!("Making the snapshot of {name} again ({problem})"),
                     false => format!("Booting {name} to make its snapshot"),
                 };
-                progress.step(&label, None);
-                let made = self.make_snapshot(isolation, guard.staging());
-                progress.finish();
-                made?;
-                guard.publish()?;
+                self.publish_new(guard, &label, isolation, progress)?;
                 open()
             })
         })
+    }
+
+    /// Replaces the snapshot, unless it is younger than `max_age`: another process may have done so.
+    pub(crate) fn renew(
+        &self,
+        max_age: Duration,
+        isolation: &Isolation,
+        progress: &dyn Progress,
+    ) -> Result<Template, Error> {
+        let guard = self.slot.lock(progress)?;
+        let age = self.slot.made_at().and_then(|time| time.elapsed().ok());
+        if age.is_some_and(|age| age < max_age)
+            && let Ok(template) = self.open()
+        {
+            return Ok(template);
+        }
+        self.verify_sources()?;
+        let label = format!("Renewing the snapshot of {}", self.description());
+        self.publish_new(guard, &label, isolation, progress)?;
+        self.open()
+    }
+
+    fn description(&self) -> String {
+        let with = if self.volume.is_some() { " with its packages" } else { "" };
+        let whose = self.tenant.as_ref().map(|name| format!(" for tenant {name:?}"));
+        format!("{}{with}{}", self.image.name(), whose.unwrap_or_default())
     }
 
     fn verify_sources(&self) -> Result<(), Error> {
@@ -222,10 +265,20 @@ impl Blueprint {
         Ok(self.volume.iter().try_for_each(Volume::verify)?)
     }
 
-    fn make_snapshot(&self, isolation: &Isolation, folder: &Path) -> Result<(), Error> {
+    fn publish_new(
+        &self,
+        guard: SlotGuard,
+        label: &str,
+        isolation: &Isolation,
+        progress: &dyn Progress,
+    ) -> Result<(), Error> {
         let volume = self.volume.as_ref();
         let runner = volume.and_then(|_| plan::warm_runner(self.image.recipe(), volume));
-        boot::to_snapshot(self, isolation, runner, folder)
+        progress.step(label, None);
+        let made = boot::to_snapshot(self, isolation, runner, guard.staging());
+        progress.finish();
+        made?;
+        Ok(guard.publish()?)
     }
 }
 

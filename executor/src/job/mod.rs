@@ -199,8 +199,8 @@ impl Job {
         self
     }
 
-    /// Whose job it is. Tenants share no compiled program, and take turns in the queue.
-    /// Jobs that name none count as one tenant.
+    /// Whose job it is. Tenants share no compiled program and no [snapshot](crate::Builder::share_snapshots),
+    /// and take turns in the queue. Jobs that name none count as one tenant.
     pub fn tenant(self, name: impl Into<String>) -> Self {
         Self { tenant: name.into(), ..self }
     }

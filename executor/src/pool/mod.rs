@@ -6,12 +6,13 @@ mod reaper;
 mod refill;
 mod registry;
 mod rehearsal;
+mod tenants;
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 
-use oncevm_image::{Image, Lease, Volume};
+use oncevm_image::{Image, Lease, SnapshotSlot, Volume};
 use oncevm_vmm::Template;
 
 pub(crate) use instance::{Instance, Machine};
@@ -20,18 +21,21 @@ pub(crate) use reaper::Reaper;
 use refill::Refill;
 pub(crate) use registry::Pools;
 use rehearsal::Preparation;
+pub(crate) use tenants::{PoolFactory, SnapshotPolicy, TenantPools};
 
+use crate::confinement::Isolation;
 use crate::executor::Shared;
 use crate::golden::Blueprint;
 use crate::lock;
 use crate::{Error, frames};
 
-/// The VMs of one image, or of one image with one volume.
+/// The VMs of one snapshot: of an image, perhaps with a volume, and perhaps for one tenant.
 pub(crate) struct Pool {
     pub(crate) image: Image,
     pub(crate) volume: Option<Volume>,
     idle: Mutex<VecDeque<Instance>>,
     pub(crate) maker: Maker,
+    slot: SnapshotSlot,
     _leases: Vec<Lease>,
     waiting_memory_kib: u64,
     preparation: OnceLock<Preparation>,
@@ -41,12 +45,22 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub(crate) fn new(blueprint: Blueprint, template: Template, shared: &Shared) -> Self {
+        Self::with_settings(blueprint, template, &shared.isolation, shared.waiting_memory_kib)
+    }
+
+    fn with_settings(
+        blueprint: Blueprint,
+        template: Template,
+        isolation: &Isolation,
+        waiting_memory_kib: Option<u64>,
+    ) -> Self {
         // Imported packages spread a job's writes over more pages.
         let usual_kib = if blueprint.volume.is_some() { 8192 } else { 2048 };
         Self {
             _leases: blueprint.leases(),
-            maker: Maker::new(blueprint.guest, template, &shared.store, &shared.isolation),
-            waiting_memory_kib: shared.waiting_memory_kib.unwrap_or(usual_kib),
+            maker: Maker::new(blueprint.guest, template, &blueprint.store, isolation),
+            slot: blueprint.slot,
+            waiting_memory_kib: waiting_memory_kib.unwrap_or(usual_kib),
             preparation: OnceLock::new(),
             image: blueprint.image,
             volume: blueprint.volume,
@@ -72,10 +86,24 @@ impl Pool {
         }
     }
 
+    fn size(&self) -> usize {
+        self.size.load(Ordering::SeqCst)
+    }
+
+    fn resize(&self, size: usize) {
+        self.size.store(size, Ordering::SeqCst);
+        self.trim();
+    }
+
+    /// Adds what it lacks now. Not until it is full, which under load it may never be.
+    fn fill(&self) -> Result<(), Error> {
+        (self.waiting()..self.size()).try_for_each(|_| self.add_one())
+    }
+
     fn trim(&self) {
         let surplus = {
             let mut idle = lock(&self.idle);
-            let kept = idle.len().min(self.size.load(Ordering::SeqCst));
+            let kept = idle.len().min(self.size());
             idle.split_off(kept)
         };
         drop(surplus);
@@ -88,7 +116,7 @@ impl Refill for Pool {
     }
 
     fn is_short(&self) -> bool {
-        self.waiting() < self.size.load(Ordering::SeqCst)
+        self.waiting() < self.size()
     }
 
     fn add_one(&self) -> Result<(), Error> {

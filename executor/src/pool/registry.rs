@@ -8,15 +8,16 @@ use std::sync::{Arc, Mutex};
 use oncevm_image::Packages;
 
 use super::refill::{Refill, Refiller};
-use super::{Instance, Pool};
+use super::{Instance, Pool, TenantPools};
 use crate::{Error, PoolStats, lock};
 
 /// Each holds a launcher and its waiting VMs.
-const MAX_WITH_VOLUMES: usize = 16;
+pub(super) const MAX_WITH_VOLUMES: usize = 16;
 
 pub(crate) struct Pools {
     // Fields drop in order: no pool is being refilled when the pools go.
     refiller: Refiller<Pool>,
+    pub(crate) tenants: TenantPools,
     known: Mutex<Known>,
     default_size: usize,
 }
@@ -32,8 +33,8 @@ struct Known {
 }
 
 impl Pools {
-    pub(crate) fn start(default_size: usize) -> Result<Self, Error> {
-        Ok(Self { refiller: Refiller::start()?, known: Mutex::default(), default_size })
+    pub(crate) fn start(default_size: usize, tenants: TenantPools) -> Result<Self, Error> {
+        Ok(Self { refiller: Refiller::start()?, tenants, known: Mutex::default(), default_size })
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<Arc<Pool>> {
@@ -43,18 +44,25 @@ impl Pools {
     pub(crate) fn stats(&self) -> Vec<PoolStats> {
         let known = lock(&self.known);
         let own_names = known.pools.iter().filter(|(name, pool)| *name == pool.image.name());
-        let describe = |(name, pool): (&String, &Arc<Pool>)| PoolStats {
-            image: name.clone(),
-            waiting: pool.waiting(),
-            size: pool.size.load(Ordering::SeqCst),
-        };
-        let mut stats: Vec<_> = own_names.map(describe).collect();
+        let mut stats: Vec<_> = own_names.map(|(_, pool)| self.describe(pool)).collect();
         stats.sort_by(|a, b| a.image.cmp(&b.image));
         stats
     }
 
+    /// An image's pool, with those that its tenants have.
+    pub(crate) fn describe(&self, base: &Pool) -> PoolStats {
+        let others = self.tenants.pools_of(base);
+        let all = || others.iter().map(Arc::as_ref).chain([base]);
+        PoolStats {
+            image: base.image.name().into(),
+            waiting: all().map(Pool::waiting).sum(),
+            size: all().map(Pool::size).fold(0, usize::saturating_add),
+        }
+    }
+
     pub(crate) fn is_any_short(&self) -> bool {
-        lock(&self.known).all().any(|pool| pool.is_short())
+        let is_short = |pool: &Arc<Pool>| pool.is_short();
+        self.tenants.own_pools().iter().any(is_short) || lock(&self.known).all().any(is_short)
     }
 
     /// If the image has a pool already, that one is kept, even if the store now has another version.
@@ -76,17 +84,33 @@ impl Pools {
         pool
     }
 
-    /// `base` is the pool of the image alone.
-    pub(crate) fn find_with(&self, base: &Pool, packages: &Packages) -> Option<Arc<Pool>> {
-        lock(&self.known).touch(base, packages)
+    /// `base` is the pool of the image alone, and `owner` what [`TenantPools::owner`] gave.
+    pub(crate) fn find_with(
+        &self,
+        base: &Pool,
+        packages: &Packages,
+        owner: Option<&str>,
+    ) -> Option<Arc<Pool>> {
+        match owner {
+            Some(tenant) => self.tenants.find(tenant, base, Some(packages)),
+            None => lock(&self.known).touch(base, packages),
+        }
     }
 
-    pub(crate) fn add_with(&self, packages: &Packages, pool: Pool) -> Arc<Pool> {
+    pub(crate) fn add_with(
+        &self,
+        packages: &Packages,
+        pool: Pool,
+        owner: Option<&str>,
+    ) -> Arc<Pool> {
+        pool.resize(self.default_size);
+        if let Some(tenant) = owner {
+            return self.tenants.add(tenant, Some(packages), pool);
+        }
         let mut known = lock(&self.known);
         if let Some(other) = known.touch(&pool, packages) {
             return other;
         }
-        pool.size.store(self.default_size, Ordering::SeqCst);
         let pool = Arc::new(pool);
         known.with_volumes.push_front((packages.clone(), pool.clone()));
         let kept = known.with_volumes.len().min(MAX_WITH_VOLUMES);
@@ -94,8 +118,7 @@ impl Pools {
         drop(known);
         // A sandbox may keep the pool itself.
         for (_, old) in stale {
-            old.size.store(0, Ordering::SeqCst);
-            old.trim();
+            old.resize(0);
         }
         pool
     }
@@ -107,10 +130,8 @@ impl Pools {
 
     pub(crate) fn keep_warm(&self, pool: &Pool, size: usize) -> Result<(), Error> {
         lock(&self.known).sizes.insert(pool.image.name().into(), size);
-        pool.size.store(size, Ordering::SeqCst);
-        pool.trim();
-        // Not until it is full, which under load it may never be.
-        (pool.waiting()..size).try_for_each(|_| pool.add_one())
+        pool.resize(size);
+        pool.fill()
     }
 
     /// With `checks_launcher` it waits for the launcher's answer, and so never gives a VM whose
@@ -141,6 +162,7 @@ impl Pools {
         drop(known);
         // Tearing VMs down takes a while, so not under the lock.
         drop(stale);
+        self.tenants.forget(|pool| is_stale("", pool));
     }
 
     /// Call it as a job begins, and as it ends.
@@ -166,6 +188,7 @@ impl Known {
 
 impl Drop for Pools {
     fn drop(&mut self) {
-        lock(&self.known).all().for_each(|pool| pool.size.store(0, Ordering::SeqCst));
+        let (known, of_tenants) = (lock(&self.known), self.tenants.own_pools());
+        known.all().chain(&of_tenants).for_each(|pool| pool.size.store(0, Ordering::SeqCst));
     }
 }

@@ -93,9 +93,7 @@ impl Executor {
         let packages = self.packages_of(job, base.image.recipe())?;
         self.0.spend(&job.tenant)?;
         let family = Arc::new(Family {
-            pool: packages.map_or(Ok(base.clone()), |packages| {
-                self.pool_with(&base, &packages, &job.tenant)
-            })?,
+            pool: self.tenant_pool(&base, packages.as_ref(), &job.tenant)?,
             executor: self.clone(),
             tenant: job.tenant.clone(),
             env: job.env.clone(),

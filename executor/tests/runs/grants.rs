@@ -40,7 +40,7 @@ fn prints(executor: &Executor, job: Job) -> String {
 #[test]
 fn a_function_is_called_only_with_its_grant_and_its_failures_are_exceptions() {
     let builder = with_functions().tenant("a", Quota::new().grants(["db.query"]));
-    let executor = builder.tenant("b", Quota::new()).start().unwrap();
+    let executor = builder.tenant("b", Quota::new()).share_snapshots(true).start().unwrap();
     let job = python(
         "import oncevm
 for name, n in ('db.query', 21), ('db.query', None), ('db.query', 0), ('whoami', 1):

@@ -155,7 +155,12 @@ fn a_terminal_has_a_size_and_takes_an_interrupt() {
 #[ignore = "starts processes"]
 fn a_sandbox_ends_when_idle_at_its_lifetime_or_on_demand_and_frees_its_seat() {
     let quota = Quota::new().max_sandboxes(1);
-    let executor = Executor::builder().max_sandboxes(2).tenant("small", quota).start().unwrap();
+    let executor = Executor::builder()
+        .share_snapshots(true)
+        .max_sandboxes(2)
+        .tenant("small", quota)
+        .start()
+        .unwrap();
     let (spec, moment) = (SandboxSpec::new("bash"), Duration::from_secs(2));
     let start = |spec: SandboxSpec| executor.sandbox(spec).unwrap();
     let sleep = |seconds: &str| Job::exec(["sleep", seconds]).wall_time(AMPLE);

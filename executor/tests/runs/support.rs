@@ -10,8 +10,9 @@ use oncevm_vmm::Host;
 /// The limit for runs that are not about limits, on a host that may be very slow.
 pub(crate) const AMPLE: Duration = Duration::from_secs(600);
 
-pub(crate) static EXECUTOR: LazyLock<Executor> =
-    LazyLock::new(|| Executor::builder().max_running(64).memory_mib(u64::MAX).start().unwrap());
+pub(crate) static EXECUTOR: LazyLock<Executor> = LazyLock::new(|| {
+    Executor::builder().share_snapshots(true).max_running(64).memory_mib(u64::MAX).start().unwrap()
+});
 
 pub(crate) fn job(language: &str, code: &str) -> Job {
     Job::new(language, code).wall_time(AMPLE).compile_time(AMPLE)

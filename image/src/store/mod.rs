@@ -13,6 +13,7 @@ pub(crate) mod owners;
 pub(crate) mod prune;
 mod scratch;
 pub(crate) mod snapshots;
+mod tenant_snapshots;
 mod unused;
 pub(crate) mod volumes;
 pub(crate) mod workplace;

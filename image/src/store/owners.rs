@@ -9,6 +9,7 @@ use std::time::SystemTime;
 
 use super::lease::Claim;
 use super::snapshots::last_use;
+use super::tenant_snapshots::space_of_others;
 use super::volumes::{BY_REQUEST, VOLUMES};
 use super::{Store, scratch};
 use crate::error::Context;
@@ -23,7 +24,7 @@ const OWNERS: &str = "owners";
 pub struct OwnedVolume {
     /// As [`Volume::folder`].
     pub folder: PathBuf,
-    /// The space that it takes, with its snapshots.
+    /// The space that it takes, with its snapshots but for those of other tenants.
     pub size_bytes: u64,
     /// Whether it has another owner too.
     pub is_shared: bool,
@@ -53,7 +54,7 @@ impl Store {
             Vec::from_iter(folders.filter_map(|it| Some((last_use(&mark(&it, owner))?, it))));
         owned.sort();
         let describe = |(_, folder): (_, PathBuf)| OwnedVolume {
-            size_bytes: files::space_taken(&folder),
+            size_bytes: files::space_taken(&folder).saturating_sub(space_of_others(&folder, owner)),
             is_shared: has_other_owner(&folder, owner),
             folder,
         };

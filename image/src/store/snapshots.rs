@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 use super::lease::Claim;
 use super::lock::Lock;
 use super::scratch::Scratch;
+use super::tenant_snapshots::tenant_of;
 use super::{SNAPSHOTS, Store};
 use crate::host::files;
 use crate::progress::Steps;
@@ -22,8 +23,8 @@ const USE_RESOLUTION: Duration = Duration::from_secs(3600);
 /// The place for one image's snapshot under one key.
 #[derive(Clone, Debug)]
 pub struct SnapshotSlot {
-    store: Store,
-    path: PathBuf,
+    pub(super) store: Store,
+    pub(super) path: PathBuf,
 }
 
 /// The exclusive right to fill a [`SnapshotSlot`]. Dropping it discards what was staged.
@@ -59,6 +60,13 @@ impl SnapshotSlot {
         &self.path
     }
 
+    /// When its files were last written. `None` if it is empty.
+    pub fn made_at(&self) -> Option<SystemTime> {
+        let children = files::children(&self.path).ok()?;
+        let all = children.iter().filter_map(|path| path.symlink_metadata().ok());
+        all.filter(|it| it.is_file()).filter_map(|it| it.modified().ok()).max()
+    }
+
     /// Waits for other builders of this slot. One may have filled it, so look again afterwards.
     pub fn lock(&self, progress: &dyn Progress) -> Result<SlotGuard, Error> {
         let lock =
@@ -77,6 +85,7 @@ impl SlotGuard {
 
     /// Flushes the staged folder and renames it into the slot, in place of any older one. Then
     /// drops the image's snapshots that are neither among the last three used nor used for a day.
+    /// Each tenant's are counted apart.
     pub fn publish(self) -> Result<(), Error> {
         // Publishing flushes too, but by then others wait for the lock.
         files::sync_tree(&self.staging)?;
@@ -90,7 +99,7 @@ impl SlotGuard {
         let folder = self.slot.path.parent().expect("a slot is inside its image's folder");
         let mut snapshots: Vec<_> = files::children(folder)?
             .into_iter()
-            .filter(|path| path.is_dir())
+            .filter(|path| path.is_dir() && tenant_of(path) == tenant_of(&self.slot.path))
             .filter_map(|path| Some((last_use(&path)?, path)))
             .collect();
         snapshots.sort_by_key(|(used, _)| Reverse(*used));

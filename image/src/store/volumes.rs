@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::Store;
 use super::blob::Blob;
 use super::lock::Lock;
 use super::manifest::{self, unless_damaged};
 use super::scratch::Scratch;
 use super::snapshots::note_use;
+use super::{SNAPSHOTS, Store};
 use crate::error::Context;
 use crate::host::files;
 use crate::packages::{self, Usage};
@@ -23,7 +23,6 @@ pub(super) const VOLUMES: &str = "volumes";
 pub(super) const BY_REQUEST: &str = "by-request";
 const DISK: &str = "disk.erofs";
 const MANIFEST: &str = "manifest.json";
-const SNAPSHOTS: &str = "snapshots";
 /// Requests share locks by this many digits of their keys, which bounds the number of lock files.
 const LOCK_DIGITS: usize = 3;
 

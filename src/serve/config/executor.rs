@@ -15,13 +15,33 @@ const IMAGES_IN_USE: usize = 8;
 const POOLS_WITH_PACKAGES: usize = 16;
 
 impl Config {
-    /// The size of each pool that the service may come to have.
+    /// The size of each pool that the service may come to have, apart from the tenants' own.
     pub(in crate::serve) fn pool_sizes(&self) -> impl Iterator<Item = usize> {
+        let with_packages =
+            if self.separate_tenants() > 0 { 0 } else { self.pools_with_packages() };
+        let on_use = std::iter::repeat_n(self.warm_on_use(), IMAGES_IN_USE + with_packages);
+        self.pools.values().copied().chain(on_use)
+    }
+
+    /// How many tenants have snapshots and pools of their own.
+    pub(in crate::serve) fn separate_tenants(&self) -> usize {
+        let is_shared = self.executor.share_snapshots == Some(true);
+        if is_shared || self.tenants.len() < 2 { 0 } else { self.tenants.len() }
+    }
+
+    /// How many pools each of those may come to have.
+    pub(in crate::serve) fn pools_per_tenant(&self) -> usize {
+        self.pools.len() + IMAGES_IN_USE + self.pools_with_packages()
+    }
+
+    pub(in crate::serve) fn warm_on_use(&self) -> usize {
+        self.executor.warm_on_use.unwrap_or(DEFAULT_WARM_ON_USE)
+    }
+
+    fn pools_with_packages(&self) -> usize {
         let own = self.tenants.values().map(|tenant| tenant.allow_packages);
         let has_packages = own.chain([self.executor.allow_packages]).any(|it| it == Some(true));
-        let on_use = IMAGES_IN_USE + if has_packages { POOLS_WITH_PACKAGES } else { 0 };
-        let size = self.executor.warm_on_use.unwrap_or(DEFAULT_WARM_ON_USE);
-        self.pools.values().copied().chain(std::iter::repeat_n(size, on_use))
+        if has_packages { POOLS_WITH_PACKAGES } else { 0 }
     }
 
     /// Checks the names of pools, and those in tenants' lists.
@@ -38,7 +58,7 @@ impl Config {
     pub(in crate::serve) fn executor(&self) -> Result<Builder, String> {
         let bounds = &self.executor;
         let mut builder = Executor::builder().ceilings(self.ceilings(None));
-        builder = builder.warm_on_use(bounds.warm_on_use.unwrap_or(DEFAULT_WARM_ON_USE));
+        builder = builder.warm_on_use(self.warm_on_use());
         builder = crate::set(builder, bounds.max_running.map(NonZero::get), Builder::max_running);
         builder = crate::set(builder, bounds.max_queued, Builder::max_queued);
         builder = crate::set(builder, bounds.memory_mib.map(NonZero::get), Builder::memory_mib);
@@ -52,6 +72,11 @@ impl Config {
         );
         builder = crate::set(builder, bounds.max_sandboxes, Builder::max_sandboxes);
         builder = crate::set(builder, bounds.max_grant_connections, Builder::max_grant_connections);
+        builder = crate::set(builder, bounds.share_snapshots, Builder::share_snapshots);
+        let max_snapshots = bounds.max_tenant_snapshots.map(NonZero::get);
+        builder = crate::set(builder, max_snapshots, Builder::max_tenant_snapshots);
+        let age = bounds.renew_snapshots_after_ms.map(|ms| Duration::from_millis(ms.get()));
+        builder = crate::set(builder, age, Builder::renew_snapshots_after);
         builder = crate::set(builder, bounds.allow_packages, Builder::allow_packages);
         builder = crate::set(builder, bounds.name.as_ref(), Builder::name);
         builder = self.define_grants(builder, |_| true)?;

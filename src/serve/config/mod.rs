@@ -86,6 +86,9 @@ pub(super) struct Bounds {
     program_cache_mib: Option<u32>,
     pub(super) max_sandboxes: Option<usize>,
     pub(super) max_grant_connections: Option<usize>,
+    share_snapshots: Option<bool>,
+    pub(super) max_tenant_snapshots: Option<NonZero<usize>>,
+    renew_snapshots_after_ms: Option<NonZero<u64>>,
     allow_packages: Option<bool>,
     name: Option<String>,
 }

@@ -1,0 +1,157 @@
+//! The tenants' open pools, and the bound on their snapshots in the store.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::path::Path;
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::SystemTime;
+
+use oncevm_image::Packages;
+
+use super::{PoolFactory, SnapshotPolicy};
+use crate::lock;
+use crate::pool::Pool;
+use crate::pool::registry::MAX_WITH_VOLUMES;
+
+/// How many requests for packages are remembered that led to one volume.
+const MAX_REQUESTS: usize = 16;
+
+pub(super) struct Cache {
+    pub(super) policy: SnapshotPolicy,
+    pub(super) factory: PoolFactory,
+    pub(super) state: Mutex<State>,
+    /// Tells the renewing threads that `state` has changed.
+    pub(super) changed: Condvar,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// By tenant. None has an empty list.
+    pub(super) entries: HashMap<String, Vec<Entry>>,
+    /// The tenants of which a snapshot is being renewed.
+    pub(super) renewing: HashSet<String>,
+}
+
+pub(super) struct Entry {
+    pub(super) pool: Arc<Pool>,
+    /// Whether that is the image's common pool.
+    pub(super) is_borrowed: bool,
+    /// `None` is never.
+    pub(super) renew_at: Option<SystemTime>,
+    used_at: SystemTime,
+    /// Those that led to its volume, the latest first.
+    requests: VecDeque<Packages>,
+}
+
+impl Cache {
+    pub(super) fn new(policy: SnapshotPolicy, factory: PoolFactory) -> Self {
+        Self { policy, factory, state: Mutex::default(), changed: Condvar::new() }
+    }
+
+    pub(super) fn find(
+        &self,
+        tenant: &str,
+        base: &Pool,
+        packages: Option<&Packages>,
+    ) -> Option<Arc<Pool>> {
+        let mut state = lock(&self.state);
+        let entry = state.entries.get_mut(tenant)?.iter_mut().find(|entry| {
+            entry.pool.image.digest() == base.image.digest()
+                && packages.map_or(entry.pool.volume.is_none(), |it| entry.requests.contains(it))
+        })?;
+        entry.used_at = SystemTime::now();
+        Some(entry.pool.clone())
+    }
+
+    /// Lets the tenant use the image's common pool until its snapshot is due for renewal.
+    pub(super) fn borrow(&self, tenant: &str, base: &Arc<Pool>) -> Arc<Pool> {
+        self.insert(tenant, None, self.entry(base.clone(), true))
+    }
+
+    /// Returns the pool to use, which is another if one for that snapshot came first.
+    pub(super) fn add(&self, tenant: &str, packages: Option<&Packages>, pool: Pool) -> Arc<Pool> {
+        let pool = self.insert(tenant, packages, self.entry(Arc::new(pool), false));
+        self.make_room(pool.slot.path());
+        pool
+    }
+
+    pub(super) fn own_pools(&self) -> Vec<Arc<Pool>> {
+        let state = lock(&self.state);
+        let own = state.entries.values().flatten().filter(|entry| !entry.is_borrowed);
+        own.map(|entry| entry.pool.clone()).collect()
+    }
+
+    pub(super) fn remove(&self, is_stale: impl Fn(&Pool) -> bool) {
+        let mut stale = Vec::new();
+        lock(&self.state).entries.retain(|_, entries| {
+            stale.extend(entries.extract_if(.., |entry| is_stale(&entry.pool)));
+            !entries.is_empty()
+        });
+        stale.into_iter().for_each(Entry::close);
+    }
+
+    /// Brings the store within its bound. A snapshot that a VM still uses goes the next time.
+    pub(super) fn make_room(&self, newest: &Path) {
+        let uses: HashMap<_, _> = (lock(&self.state).entries.values().flatten())
+            .map(|entry| (entry.pool.slot.path().to_owned(), entry.used_at))
+            .collect();
+        let used_at = |path: &Path| uses.get(path).copied();
+        let surplus =
+            self.factory.store.surplus_tenant_snapshots(self.policy.max_count, newest, used_at);
+        let removed = surplus.and_then(|slots| {
+            self.remove(|pool| slots.iter().any(|slot| slot.path() == pool.slot.path()));
+            slots.iter().try_for_each(|slot| slot.remove_unless_leased())
+        });
+        if let Err(error) = removed {
+            (self.factory.warn)(&format!("cannot keep the tenants' snapshots in bounds: {error}"));
+        }
+    }
+
+    pub(super) fn renewal_time(&self, pool: &Pool) -> Option<SystemTime> {
+        let now = SystemTime::now();
+        pool.slot.made_at().map_or(now, |time| time.min(now)).checked_add(self.policy.max_age)
+    }
+
+    fn entry(&self, pool: Arc<Pool>, is_borrowed: bool) -> Entry {
+        let (renew_at, used_at) = (self.renewal_time(&pool), SystemTime::now());
+        Entry { pool, is_borrowed, renew_at, used_at, requests: VecDeque::new() }
+    }
+
+    fn insert(&self, tenant: &str, packages: Option<&Packages>, new: Entry) -> Arc<Pool> {
+        let mut state = lock(&self.state);
+        let entries = state.entries.entry(tenant.into()).or_default();
+        let same = entries.iter().position(|entry| entry.is_like(&new));
+        let mut entry = same.map_or(new, |index| entries.remove(index));
+        if let Some(packages) = packages.filter(|it| !entry.requests.contains(it)) {
+            entry.requests.push_front(packages.clone());
+            entry.requests.truncate(MAX_REQUESTS);
+        }
+        let pool = entry.pool.clone();
+        // The snapshot of a pool that is closed stays in the store.
+        let with_volumes = || entries.iter().enumerate().filter(|it| it.1.pool.volume.is_some());
+        let is_full = pool.volume.is_some() && with_volumes().count() >= MAX_WITH_VOLUMES;
+        let oldest = with_volumes().min_by_key(|it| it.1.used_at).map(|it| it.0);
+        let surplus = oldest.filter(|_| is_full).map(|index| entries.remove(index));
+        entries.push(entry);
+        drop(state);
+        self.changed.notify_all();
+        if let Some(entry) = surplus {
+            entry.close();
+        }
+        pool
+    }
+}
+
+impl Entry {
+    fn is_like(&self, other: &Self) -> bool {
+        let [ours, theirs] = [self, other]
+            .map(|it| (it.pool.image.digest(), it.pool.volume.as_ref().map(|it| it.digest())));
+        ours == theirs
+    }
+
+    /// Tearing VMs down takes a while, so not under the lock. A sandbox may keep the pool itself.
+    fn close(self) {
+        if !self.is_borrowed {
+            self.pool.resize(0);
+        }
+    }
+}
