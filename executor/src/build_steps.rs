@@ -22,6 +22,7 @@ use crate::{Error, Executor, frames, plan};
 /// For all of a task.
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
 const MAX_CHANGES: usize = 2_000_000;
+const SCRATCH_MIB: u32 = 8192;
 const KEPT_OUTPUT: usize = 4 << 10;
 
 type Apply<'a> = &'a mut dyn FnMut(&Path, Changed<'_>) -> io::Result<()>;
@@ -40,6 +41,10 @@ impl Guests for Executor {
             }
         })
     }
+
+    fn working_space_mib(&self) -> u64 {
+        self.0.disk_shares.installation_mib()
+    }
 }
 
 impl Executor {
@@ -48,7 +53,8 @@ impl Executor {
         let place = shared.store.workplace().map_err(Error::Image)?;
         let blueprint =
             Blueprint::new(&shared.host, &shared.store, task.image.clone(), &*shared.progress)?;
-        let guest = blueprint.boot_for_building(&shared.isolation, place.path())?;
+        let scratch_mib = self.working_space_mib().min(SCRATCH_MIB.into()) as u32;
+        let guest = blueprint.boot_for_building(&shared.isolation, scratch_mib, place.path())?;
         let room = u64::from(guest.scratch_mib.unwrap_or_default()) << 20;
         let _turn =
             shared.admission.enter(("", Allowance::UNLIMITED), guest.memory_mib.into(), None)?;

@@ -7,6 +7,9 @@ use std::sync::{Arc, Mutex};
 use crate::quota::Account;
 use crate::{Error, lock};
 
+/// Less would not hold a build's tools.
+const MIN_INSTALLATION_MIB: u64 = 256;
+
 pub(crate) struct DiskShares {
     /// In MiB, for the tenants that were given a share.
     given_mib: HashMap<String, u64>,
@@ -40,6 +43,12 @@ impl DiskShares {
 
     fn share_mib(&self, tenant: &str) -> Option<u64> {
         self.given_mib.get(tenant).copied().or(self.default_mib)
+    }
+
+    /// For the working files of one installation of packages, and again for its VM's disk. A tenant
+    /// has two installations at once, which then take no more than a default share.
+    pub(crate) fn installation_mib(&self) -> u64 {
+        self.default_mib.map_or(u64::MAX, |share| (share / 4).max(MIN_INSTALLATION_MIB))
     }
 
     /// How many scratch disks of this size the tenant's share holds.
@@ -136,9 +145,17 @@ mod tests {
     }
 
     #[test]
+    fn an_installation_gets_a_sixteenth_of_the_disk_where_there_are_several_tenants() {
+        let tenants = ["a", "b"].map(|name| (name.into(), Account::new(Quota::new()))).into();
+        let room = |free_mib| DiskShares::new(&tenants, free_mib).installation_mib();
+        assert_eq!([16_000, 0].map(room), [1000, MIN_INSTALLATION_MIB]);
+    }
+
+    #[test]
     fn a_single_tenant_has_no_bound() {
         let shares = shares([("a", Quota::new())]);
         assert!(shares.reserve("a", "it", u64::MAX).unwrap().is_none());
         assert_eq!(shares.max_scratch_disks("a", Some(1000)), usize::MAX);
+        assert_eq!(shares.installation_mib(), u64::MAX);
     }
 }

@@ -16,6 +16,11 @@ pub trait Guests {
         task: &Task<'_>,
         apply: &mut dyn FnMut(&Path, Changed<'_>) -> io::Result<()>,
     ) -> Result<(), Error>;
+
+    /// The most of the store's disk that the working files of one installation of packages may take.
+    fn working_space_mib(&self) -> u64 {
+        u64::MAX
+    }
 }
 
 /// Commands for one VM.

@@ -106,20 +106,18 @@ fn a_tenant_that_keeps_installing_replaces_its_own_volumes() {
             Vec::from_iter(volumes.into_iter().map(|it| it.folder))
         };
         host.run("other", &["noisy"]).unwrap();
-        host.run("greedy", &["noisy"]).unwrap();
-        let common = owned("other");
-        assert_eq!((common.len(), &owned("greedy")), (1, &common));
+        let others = owned("other");
 
         let sandbox = host.executor.sandbox(spec("greedy").packages(["modern"])).unwrap();
         let first = owned("greedy");
-        assert!(first.len() == 1 && first != common, "{first:?}");
+        assert!(first.len() == 1 && others.len() == 1, "{first:?} {others:?}");
         assert_over_share(host.run("greedy", &["@local/words"]));
 
         sandbox.destroy();
         drop(sandbox);
         host.run("greedy", &["@local/words"]).unwrap();
-        assert_eq!((owned("greedy").len(), &owned("other")), (1, &common));
-        assert_eq!([&common[0], &first[0]].map(|it| Path::exists(it)), [true, false]);
+        assert_eq!((owned("greedy").len(), &owned("other")), (1, &others));
+        assert_eq!([&others[0], &first[0]].map(|it| Path::exists(it)), [true, false]);
         host.run("other", &["noisy"]).unwrap();
     });
 }

@@ -27,7 +27,6 @@ const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/oncevm-guest-agen
 const KERNEL_ARGUMENTS: &str = "quiet rodata=off thp_anon=64K:always;2M:madvise";
 const USUAL_SCRATCH_MIB_PER_SECOND: NonZero<u32> = NonZero::new(200).unwrap();
 const BUILD_MEMORY_MIB: u32 = 512;
-const BUILD_SCRATCH_MIB: u32 = 8192;
 
 /// Everything that a golden snapshot is made from.
 pub struct Blueprint {
@@ -121,6 +120,7 @@ impl Blueprint {
     pub(crate) fn boot_for_building(
         mut self,
         isolation: &Isolation,
+        scratch_mib: u32,
         folder: &Path,
     ) -> Result<Guest, Error> {
         let Settings { processes, writable_mib, .. } = self.settings;
@@ -137,7 +137,7 @@ impl Blueprint {
             has_scratch_disk: true,
         };
         self.guest.memory_mib = self.guest.memory_mib.max(BUILD_MEMORY_MIB);
-        self.guest.scratch_mib = self.guest.scratch_mib.max(Some(BUILD_SCRATCH_MIB));
+        self.guest.scratch_mib = self.guest.scratch_mib.max(Some(scratch_mib));
         self.stored_kernel.verify()?;
         boot::to_snapshot(&self, isolation, None, folder)?;
         Ok(Guest { snapshot: folder.into(), ..self.guest })

@@ -145,8 +145,8 @@ impl Sandbox {
         let id = name + &random::new_id()?;
         let access = shared.access(tenant, &family.grants, |it| it.sandbox = Some(id.clone()));
         let gateway = access.as_ref().map(Access::gateway);
-        let session = Session::start(instance.clone(), first_number, (seat, memory, access))?;
-        session.hold_until_end((disk, volume));
+        let session = Session::start(instance.clone(), first_number, (memory, access))?;
+        session.hold_until_end((seat, disk, volume));
         session.send_frames(&first_frames(&instance)?)?;
         gateway.map(|gateway| grants::serve(&session, gateway)).transpose()?;
         Ok(Self {

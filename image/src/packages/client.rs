@@ -6,7 +6,7 @@ use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::site::{DOWNLOAD_TIME, Site, Size};
+use super::site::{COPIES, DOWNLOAD_TIME, Site, Size};
 use crate::Error;
 use crate::error::Context;
 use crate::host::process::{self, DISK_FULL_MESSAGES};
@@ -14,8 +14,6 @@ use crate::host::tools;
 
 const KEPT_LINES: usize = 20;
 const MAX_LINE_BYTES: u64 = 600;
-/// An archive, what it unpacks to and a copy of that may all be there at once.
-const COPIES: u64 = 3;
 const POLL: Duration = Duration::from_millis(20);
 const MEASURING_PAUSE: Duration = Duration::from_millis(500);
 /// How pip, npm, RubyGems and Go say that the fault is not the requester's.

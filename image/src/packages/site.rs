@@ -15,6 +15,8 @@ use crate::root::tree::Tree;
 use crate::{Error, Guests, Image};
 
 const MAX_VOLUME: Size = Size { bytes: 1 << 30, files: 200_000 };
+/// An archive, what it unpacks to and a copy of that may all be there at once.
+pub(super) const COPIES: u64 = 3;
 /// For all of a volume's downloads together.
 pub(super) const DOWNLOAD_TIME: Duration = Duration::from_secs(15 * 60);
 
@@ -42,13 +44,14 @@ impl<'a> Site<'a> {
         // Clients report real paths, and start in other folders.
         let work = work.canonicalize().context("resolve", work)?;
         let volume = Tree::new(work.join("volume"));
+        let room = guests.working_space_mib().saturating_mul(1 << 20) / COPIES;
         let site = Site {
             image,
             guests,
             steps,
             work,
             volume,
-            limit: MAX_VOLUME,
+            limit: Size { bytes: MAX_VOLUME.bytes.min(room), ..MAX_VOLUME },
             time_left: DOWNLOAD_TIME.into(),
             field,
         };

@@ -3,7 +3,6 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::site::Size;
 use super::*;
 use crate::{Changed, Silent, Task};
 
@@ -237,14 +236,17 @@ impl Guests for Flood {
         let outcome = apply("/opt/handover/a".as_ref(), Changed::File(0, &mut std::io::repeat(0)));
         outcome.map_err(|cause| Error::Io { action: "flood".into(), cause })
     }
+
+    fn working_space_mib(&self) -> u64 {
+        3
+    }
 }
 
 #[test]
 fn clients_and_guests_are_stopped_at_their_bounds() {
     let work = tempfile::tempdir().unwrap();
     let (image, steps) = (Image::unbuilt(Recipe::builtin("python").unwrap()), Steps::new(&Silent));
-    let mut site = Site::new(&image, &Flood, work.path(), &steps, "packages").unwrap();
-    site.limit = Size { bytes: 1 << 20, files: 100 };
+    let site = Site::new(&image, &Flood, work.path(), &steps, "packages").unwrap();
     let run = |script: &str, time: Duration| {
         let mut command = Command::new("sh");
         command.args(["-c", script]).current_dir(work.path());

@@ -174,6 +174,13 @@ fn a_volume_goes_with_its_last_owner_unless_it_is_leased() {
         let found = Vec::from_iter(owned.iter().map(|it| (&*it.folder, it.is_shared)));
         assert_eq!(found, [(common.folder(), true), (own.folder(), false)]);
 
+        let snapshot = store.volume_snapshot(&common, "key").for_tenant("b");
+        fs::create_dir_all(snapshot.path()).unwrap();
+        fs::write(snapshot.path().join("memory"), blake3::hash(b"").as_bytes().repeat(1 << 15))
+            .unwrap();
+        let size = |owner| store.volumes_of(owner).unwrap()[0].size_bytes;
+        assert!(size("a") < size("b"));
+
         let lease = Lease::hold(own.folder()).unwrap();
         let give_up = |index: usize| store.give_up_volume(&owned[index], "a").unwrap();
         assert_eq!([0, 1].map(give_up), [true, false]);
