@@ -1,5 +1,6 @@
 //! The agent's loop in a session: many processes and transfers, each driven by the host's requests.
 
+mod backlog;
 mod dialogue;
 mod output;
 mod processes;

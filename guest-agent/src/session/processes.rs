@@ -10,6 +10,7 @@ use oncevm_protocol::session::{Dialogue, Reply, Spawn, Tag};
 use oncevm_protocol::{Ending, Exit, MAX_CHUNK, Settings, paths};
 
 use super::answer;
+use super::backlog::Backlog;
 use super::dialogue::{Fifos, Note};
 use super::output::Output;
 use super::tracked::{Handover, Tracked};
@@ -26,6 +27,7 @@ pub(crate) struct Processes<'a> {
     settings: &'a Settings,
     /// It waits for its first job, or for another cell.
     warm_runner: Option<Process>,
+    backlog: Backlog,
     fifos: Option<Fifos>,
     child_signals: File,
     kernel_log: File,
@@ -59,6 +61,7 @@ impl<'a> Processes<'a> {
         Self {
             settings,
             warm_runner,
+            backlog: Backlog::default(),
             fifos: None,
             child_signals,
             kernel_log,
@@ -89,6 +92,9 @@ impl<'a> Processes<'a> {
             ..Tracked::default()
         };
         let is_cell = spawn.dialogue == Some(Dialogue::Cell);
+        if is_cell {
+            std::mem::take(&mut self.backlog).move_to(&mut tracked);
+        }
         match (&spawn.program, self.warm_runner.take_if(|_| spawn.is_alone || is_cell)) {
             (None, None) => return Err(io::Error::other("no runner is warm")),
             (None, runner) => tracked.process = runner,
@@ -276,8 +282,9 @@ impl<'a> Processes<'a> {
                 Event::Input(number) => self.find(number)?.write_input(),
                 Event::Note(number) => self.take_note(number),
                 Event::WaitingRunner(index) => {
-                    let outputs = self.warm_runner.iter().map(|it| &it.outputs[index]);
-                    outputs.for_each(|mut pipe| _ = pipe.read(&mut self.buffer));
+                    if let Some(runner) = &self.warm_runner {
+                        self.backlog.read(index, &runner.outputs[index], &mut self.buffer);
+                    }
                 }
                 Event::Announcement(number) => {
                     let Some(process) = &mut self.find(number)?.process else { continue };
@@ -355,8 +362,12 @@ impl<'a> Processes<'a> {
             if child.was_killed {
                 self.count_kills()?;
             }
-            let runner = self.warm_runner.take_if(|it| it.pid == child.pid);
-            self.leftovers.extend(runner.into_iter().flat_map(|it| it.outputs));
+            if let Some(runner) = self.warm_runner.take_if(|it| it.pid == child.pid) {
+                for (index, output) in runner.outputs.iter().enumerate() {
+                    self.backlog.read(index, output, &mut self.buffer);
+                }
+                self.leftovers.extend(runner.outputs);
+            }
             let is_it = |it: &Tracked| it.process.as_ref().is_some_and(|it| it.pid == child.pid);
             let Some((&number, tracked)) = self.known.iter().find(|(_, it)| is_it(it)) else {
                 continue;
