@@ -64,14 +64,26 @@ pub(crate) fn program(command: &[String], args: &[String], environment: Environm
     Program { arguments: [command, args].concat(), environment: environment.into_iter().collect() }
 }
 
+/// A recipe's value that ends in a separator goes in front of the job's own.
+fn merge_variable(env: &mut Environment, name: &str, ours: &str) {
+    let value = match (ours.strip_suffix([':', ' ']), env.get(name)) {
+        (Some(_), Some(theirs)) if !theirs.is_empty() => format!("{ours}{theirs}"),
+        (alone, _) => alone.unwrap_or(ours).to_owned(),
+    };
+    env.insert(name.into(), value);
+}
+
+fn add_sandbox_env(recipe: &Recipe, env: &mut Environment) {
+    for (name, ours) in &recipe.sandbox_env {
+        if ours.ends_with([':', ' ']) || !env.contains_key(name) {
+            merge_variable(env, name, ours);
+        }
+    }
+}
+
 fn runner_env(runner: &Runner, mut env: Environment, start: &str) -> Environment {
     for (name, ours) in &runner.env {
-        // A value that ends in a separator goes in front of the job's own.
-        let value = match (ours.strip_suffix([':', ' ']), env.get(name)) {
-            (Some(_), Some(theirs)) if !theirs.is_empty() => format!("{ours}{theirs}"),
-            (alone, _) => alone.unwrap_or(ours).to_owned(),
-        };
-        env.insert(name.clone(), value);
+        merge_variable(&mut env, name, ours);
     }
     env.insert("ONCEVM_RUNNER".into(), start.into());
     env
@@ -134,7 +146,10 @@ impl Plan {
         let mode = job.effective_mode();
         let dialogue = dialogue(mode, recipe)?;
         let usual = environment(recipe, volume);
-        let env: Environment = usual.clone().into_iter().chain(job.env.clone()).collect();
+        let mut env: Environment = usual.clone().into_iter().chain(job.env.clone()).collect();
+        if !is_warm {
+            add_sandbox_env(recipe, &mut env);
+        }
         let with_entrypoint = |mut env: Environment| {
             env.extend(job.called_function().map(|name| ("ONCEVM_ENTRYPOINT".into(), name.into())));
             env
@@ -163,7 +178,7 @@ impl Plan {
                 let mut description = serde_json::json!({
                     "seed": hex(&entropy()?),
                     "args": job.args,
-                    "env": (!job.env.is_empty()).then_some(&env),
+                    "env": (!job.env.is_empty() || env != usual).then_some(&env),
                     "entrypoint": job.called_function(),
                     "has_files": !job.files.is_empty() || !is_warm,
                 });

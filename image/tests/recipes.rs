@@ -37,6 +37,12 @@ fn every_builtin_answers_to_its_own_name_and_aliases() {
 }
 
 #[test]
+fn variables_for_sandboxes_are_checked() {
+    assert_eq!(load(format!("{HEAD}sandbox_env.A = 'a'")).unwrap().sandbox_env["A"], "a");
+    assert_refused(format!("{HEAD}sandbox_env.'A=B' = 'a'"), "sandbox_env");
+}
+
+#[test]
 fn a_name_is_enough() {
     let recipe = load(HEAD).unwrap();
     let machine = &recipe.machine;

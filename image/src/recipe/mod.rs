@@ -35,6 +35,10 @@ pub struct Recipe {
     /// Environment variables for every program in the guest.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
+    /// More variables for the programs of a sandbox. A value that ends in `:` or a space goes in
+    /// front of the program's own, and any other is a default.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub sandbox_env: BTreeMap<String, String>,
     /// What grants mean to the image.
     #[serde(default, skip_serializing_if = "Grants::are_usual")]
     pub grants: Grants,

@@ -21,6 +21,7 @@ impl Recipe {
             Some(_) => check_foreign_env(&self.env)?,
             None => check_env("env", &self.env)?,
         }
+        check_env("sandbox_env", &self.sandbox_env)?;
         check_env("grants.egress_env", &self.grants.egress_env)?;
         self.language.as_ref().map_or(Ok(()), check_language)
     }
