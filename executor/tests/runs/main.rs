@@ -11,8 +11,10 @@ mod endings;
 mod files;
 mod forks;
 mod functions;
+mod generators;
 mod go;
 mod grants;
+mod late_output;
 mod limits;
 mod machine;
 #[path = "../../../grants/tests/gateway/server.rs"]
@@ -27,6 +29,7 @@ mod recipes;
 #[path = "../../../image/tests/registry/mod.rs"]
 mod registry;
 mod sandboxes;
+mod separate_source;
 mod snapshots;
 mod sources;
 mod streams;

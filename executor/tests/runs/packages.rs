@@ -52,11 +52,27 @@ os.system('greet')";
 fn npm_packages_serve_both_kinds_of_module() {
     with_registries(|_| {
         let output = with(["greeter", "modern", "noisy", "scripted"]);
-        let show = "const it = require('greeter'); console.log(it.hello, it.colour, it.isEarly);";
+        let show = "const it = require('greeter'); console.log(it.hello, it.colour, it.main);";
         let more = "require('noisy'); console.log(require('scripted'), process.env.ONCEVM_IMPORT)";
-        let expected = "hello 1.1.0 plain true\nnoise\nscripted undefined\n";
+        let expected = "hello 1.1.0 plain /workspace/main.js\nnoise\nscripted undefined\n";
         assert_eq!(output(job("js", &format!("{show}{more}"))), expected);
-        assert_eq!(output(job("js", show).env("GREETER_COLOUR", "red")), "hello 1.1.0 red false\n");
+        let red = output(job("js", show).env("GREETER_COLOUR", "red"));
+        assert_eq!(red, "hello 1.1.0 red /workspace/main.js\n");
+
+        let load = "Object.assign(process.env, { ['GREETER_' + 'COLOUR']: 'blue' });
+            const [start, isLoaded] = [Date.now(), 'hasGreeter' in globalThis];
+            const { colour, loaded: [time, ...drawn] } = require('greeter');
+            console.log(isLoaded, colour, time >= start);
+            console.log(drawn.join('\\n'));";
+        let loads = [(); 2].map(|()| output(job("js", load)));
+        assert_loaded_by_the_program(&loads);
+
+        // Node's own `_compile` is not on the stack of a file that was compiled ahead.
+        let compiled = "Object.defineProperty(globalThis, 'hasGreeter', {
+              set: () => console.log(new Error().stack.split('\\n')[3].includes('_compile')),
+            });
+            require('greeter');";
+        assert_eq!(output(job("js", compiled)), "false\n");
 
         let module = "import { kind } from 'modern'; import it from 'greeter';
             export const handler = () => console.log(kind, it.hello)";
@@ -68,17 +84,32 @@ fn npm_packages_serve_both_kinds_of_module() {
 
 #[test]
 #[ignore = "installs packages in VMs"]
-fn gems_are_required_ahead_unless_a_job_could_tell() {
+fn gems_load_when_the_program_requires_them() {
     with_registries(|_| {
         let output = with(["greeter", "noisy"]);
         let show = "p [require('greeter'), require('noisy'), HELLO, COLOUR, ENV['ONCEVM_IMPORT']]";
-        assert_eq!(
-            output(job("ruby", show)),
-            "noise\n[false, true, \"hello 2.0\", \"plain\", nil]\n"
-        );
         let red = output(job("ruby", show).env("GREETER_COLOUR", "red"));
         assert_eq!(red, "noise\n[true, true, \"hello 2.0\", \"red\", nil]\n");
+
+        let load = "ENV.update(%w[GREETER COLOUR].join('_') => 'blue')
+            start, is_loaded = Time.now, Object.const_defined?(:HELLO)
+            require 'greeter'
+            puts [is_loaded, COLOUR, LOADED[0] >= start].join(' '), LOADED[1]";
+        assert_loaded_by_the_program(&[(); 2].map(|()| output(job("ruby", load))));
+
+        let compiled = "path = Gem.find_files('words.rb').first
+            p RubyVM::InstructionSequence.load_iseq(path).label";
+        assert_eq!(output(job("ruby", compiled)), "\"<top (required)>\"\n");
     });
+}
+
+/// Each run says whether the package was loaded too soon, its colour and whether its time was
+/// fresh, and then lists the random values that it drew.
+#[track_caller]
+fn assert_loaded_by_the_program([first, second]: &[String; 2]) {
+    assert!([first, second].iter().all(|it| it.starts_with("false blue true\n")), "{first}");
+    let mut pairs = first.lines().zip(second.lines()).skip(1);
+    assert!(pairs.all(|(one, other)| one != other), "{first}{second}");
 }
 
 #[test]

@@ -92,7 +92,7 @@ class Call {
     const whole = typeof exports === 'function' && exports.name === name ? exports : undefined;
     const handler = owner ? owner[name] : (topLevel ?? whole);
     if (!handler) {
-      fail('MissingHandler', `main.js has no function named ${inspect(name)}`);
+      fail('MissingHandler', `the source has no function named ${inspect(name)}`);
       return;
     }
     Promise.resolve(apply(handler, owner || undefined, [this.inputs])).then(

@@ -12,6 +12,8 @@ const { inspect, types } = require('node:util');
 
 const JOB = '/run/oncevm/job';
 const INTERRUPT_POLL_MS = 200;
+const MAX_INTERVAL_WAIT_MS = 10_000;
+const MAX_QUEUED_DISPLAYS = 100;
 const { stringify } = JSON;
 const { resourceUsage } = process;
 
@@ -64,6 +66,40 @@ function unblockOutputs() {
   }
 }
 
+/**
+ * Node's own `process.stdin` ends for good with the first cell's input.
+ * @param {typeof import('node:net').Socket} Socket
+ * @param {() => number} currentCell
+ */
+function renewStdinForEachCell(Socket, currentCell) {
+  const original = Object.getOwnPropertyDescriptor(process, 'stdin');
+  /** @type {import('node:net').Socket | undefined} */
+  let stream;
+  let owner = 0;
+  Object.defineProperty(process, 'stdin', {
+    get() {
+      if (stream && owner !== currentCell()) {
+        stream.destroy();
+        stream = Object.assign(new Socket({ fd: 0, writable: false }), { fd: 0 });
+      }
+      owner = currentCell();
+      stream ??= original?.get?.call(process);
+      return stream;
+    },
+  });
+}
+
+/** @param {Tools['builtin']} builtin @returns {NodeJS.Timeout[]} */
+function activeIntervals(builtin) {
+  const intervals = [];
+  for (const list of Object.values(builtin('internal/timers').timerListMap)) {
+    for (let timer = list._idleNext; timer && timer !== list; timer = timer._idleNext) {
+      if (timer._repeat && timer.hasRef()) intervals.push(timer);
+    }
+  }
+  return intervals;
+}
+
 class Cells {
   /**
    * @param {Tools} tools
@@ -78,6 +114,8 @@ class Cells {
     this.abort = null;
     this.notes = this.seen = -1;
     this.mark = '';
+    /** What was displayed between cells. @type {Buffer[]} */
+    this.queued = [];
     this.place = `${process.cwd()}/[cell]`;
   }
 
@@ -87,8 +125,11 @@ class Cells {
     this.compile('1', '<rehearsal>');
   }
 
-  /** @param {string} mark stands for a BigInt, so no data may contain it */
-  serve(mark) {
+  /**
+   * @param {string} mark stands for a BigInt, so no data may contain it
+   * @param {boolean} isOnlyCell whether the run ends with this cell
+   */
+  serve(mark, isOnlyCell) {
     this.mark = mark;
     this.notes = openSync(`${JOB}/notes`, 'w');
     this.seen = openSync(`${JOB}/seen`, 'r');
@@ -100,14 +141,66 @@ class Cells {
       },
     });
     keepWatchdog(this.contextify);
-    process.on('uncaughtException', (error) => this.abort?.(error));
+    process.on('uncaughtException', (error) => {
+      if (this.abort) this.abort(error);
+      else this.printError(error);
+    });
+    if (isOnlyCell) {
+      this.run((exitCode) => (exitCode ? process.exit(exitCode) : this.finishPendingWork()));
+      return;
+    }
     const { Socket } = this.tools.builtin('net');
-    const cues = new Socket({ fd: openSync(`${JOB}/next`, 'r'), writable: false });
-    cues.on('data', () => this.run());
-    this.run();
+    renewStdinForEachCell(Socket, () => this.count);
+    const runNext = () =>
+      this.run((exitCode) => writeSync(this.notes, `${exitCode} ${resourceUsage().maxRSS}\n`));
+    new Socket({ fd: openSync(`${JOB}/next`, 'r'), writable: false }).on('data', runNext);
+    runNext();
   }
 
-  async run() {
+  /** Lets Node end as after a script, but for servers and intervals, which might never let it. */
+  finishPendingWork() {
+    this.abort = (thrown) => {
+      this.reportError(thrown);
+      process.exit(1);
+    };
+    const { Server } = this.tools.builtin('net');
+    /** @type {Set<any>} */
+    const abandoned = new Set();
+    let waited = 0;
+    const release = () => {
+      for (const handle of /** @type {any} */ (process)._getActiveHandles()) {
+        if (handle instanceof Server) handle.unref();
+      }
+      if (waited < MAX_INTERVAL_WAIT_MS) return;
+      for (const timer of activeIntervals(this.tools.builtin)) abandoned.add(timer.unref());
+    };
+    release();
+    setInterval(() => {
+      if (this.contextify.watchdogHasPendingSigint()) this.abort?.('The cell was interrupted');
+      waited += INTERRUPT_POLL_MS;
+      release();
+    }, INTERRUPT_POLL_MS).unref();
+    process.on('exit', () => {
+      if ([...abandoned].every((timer) => timer._destroyed)) return;
+      process.stderr.write('oncevm: the run ended with an interval still set; await its work\n');
+    });
+  }
+
+  /** @param {unknown} thrown */
+  printError(thrown) {
+    unblockOutputs();
+    hideOwnFrames(thrown);
+    process.stderr.write(`Uncaught ${inspect(thrown)}\n`);
+  }
+
+  /** @param {unknown} thrown */
+  reportError(thrown) {
+    this.printError(thrown);
+    writeFileSync(`${JOB}/error`, this.tools.describe(thrown));
+  }
+
+  /** @param {(exitCode: number) => void} onEnd */
+  async run(onEnd) {
     let exitCode = 0;
     // The watchdog stops a script that is running, but only notes a signal while one waits.
     const poll = setInterval(() => {
@@ -116,6 +209,7 @@ class Cells {
     try {
       const outcome = await new Promise((resolve, reject) => {
         this.abort = reject;
+        for (const display of this.queued.splice(0)) this.send(display);
         this.evaluate(readFileSync(`${JOB}/inputs`, 'utf8')).then(resolve, reject);
       });
       // A rejection that nothing handles is noticed only after the microtasks.
@@ -126,14 +220,11 @@ class Cells {
       this.deliver(outcome);
     } catch (thrown) {
       exitCode = 1;
-      unblockOutputs();
-      hideOwnFrames(thrown);
-      process.stderr.write(`Uncaught ${inspect(thrown)}\n`);
-      writeFileSync(`${JOB}/error`, this.tools.describe(thrown));
+      this.reportError(thrown);
     }
     clearInterval(poll);
     this.abort = null;
-    writeSync(this.notes, `${exitCode} ${resourceUsage().maxRSS}\n`);
+    onEnd(exitCode);
   }
 
   /** @param {string} source */
@@ -201,11 +292,15 @@ class Cells {
     if (mime.length > 100 || !/^[a-z\d][\w.+-]*\/[a-z\d][\w.+-]*$/i.test(mime)) {
       throw new TypeError(`${inspect(mime)} is not a media type such as 'text/html'`);
     }
-    // Between cells nobody would take it.
-    if (!this.abort) return;
     const bytes = Buffer.from(content);
-    const head = Buffer.from(`${mime} ${bytes.length}\n`);
-    writeFileSync(`${JOB}/display`, Buffer.concat([head, bytes]));
+    const display = Buffer.concat([Buffer.from(`${mime} ${bytes.length}\n`), bytes]);
+    if (this.abort) this.send(display);
+    else if (this.queued.push(display) > MAX_QUEUED_DISPLAYS) this.queued.shift();
+  }
+
+  /** @param {Buffer} display */
+  send(display) {
+    writeFileSync(`${JOB}/display`, display);
     writeSync(this.notes, 'display\n');
     for (;;) {
       try {

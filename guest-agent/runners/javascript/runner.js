@@ -12,16 +12,20 @@ const loadedAtStart = /** @type {any} */ (process).moduleLoadList.length;
 
 // A program may replace any function, so each file takes those that it needs before it runs.
 const { closeSync, readFileSync, readSync, writeSync } = require('node:fs');
+const { join } = require('node:path');
+const { pathToFileURL } = require('node:url');
 const { Call } = require('./call.js');
-const { replaceClocks, replaceEnvironment, replaceRandom } = require('./catch_up.js');
+const { replaceClocks, replaceEnvironment } = require('./catch_up.js');
 const { describe, exitQuickly, reportUncaughtErrors } = require('./endings.js');
 const internals = require('./internals.js');
 const { encodeResult } = require('./json.js');
-const { leaveMemoryToSpare, preload, rehearse, shortenEsmLoad } = require('./warm_up.js');
+const { replaceRandom } = require('./random.js');
+const warmUp = require('./warm_up.js');
 
 const JOB_FD = 3;
 const READY_FD = 4;
 const INPUTS = '/run/oncevm/job/inputs';
+const PRELUDE = `${__dirname}/prelude.js`;
 const { parse } = JSON;
 const { BuiltinModule, builtin, forgetModulesIn, interceptOnce, internalBinding, Module, node } =
   internals;
@@ -33,6 +37,8 @@ const { BuiltinModule, builtin, forgetModulesIn, interceptOnce, internalBinding,
  * @property {Record<string, string> | null} env
  * @property {string | null} entrypoint
  * @property {string} [dialogue]
+ * @property {string} [source]
+ * @property {boolean} [in_sandbox]
  */
 
 // Traces of the runner
@@ -40,7 +46,9 @@ const { BuiltinModule, builtin, forgetModulesIn, interceptOnce, internalBinding,
 /** Undoes the options that started us. A worker thread inherits them, so it comes here too. */
 function leaveNoTrace() {
   process.execArgv.length = 0;
-  const others = node._preload_modules.filter((/** @type {string} */ it) => it !== __filename);
+  const others = node._preload_modules.filter(
+    (/** @type {string} */ it) => !it.startsWith(__dirname),
+  );
   Object.defineProperty(process, '_preload_modules', { value: others });
   forgetModulesIn(__dirname);
 
@@ -57,6 +65,7 @@ function hideOwnFrames() {
   const isOurs = Object.create(null);
   const { children } = /** @type {any} */ (module);
   for (const { filename } of [module, ...children]) isOurs[filename] = true;
+  isOurs[`${__dirname}/precompile.js`] = true;
   internalBinding('errors').setPrepareStackTraceCallback(
     (/** @type {unknown} */ realm, /** @type {Error} */ error, /** @type {any[]} */ frames) => {
       const shown = [];
@@ -115,6 +124,19 @@ function loadCells() {
 
 // The job
 
+/** Has Node run another file than the one on its command line. @param {string} path */
+function replaceMainFile(path) {
+  process.argv[1] = path;
+  const original = Object.getOwnPropertyDescriptor(Module, 'runMain') ?? {};
+  // A bound function adds no frame to the program's stack.
+  Object.defineProperty(Module, 'runMain', {
+    get() {
+      Object.defineProperty(Module, 'runMain', original);
+      return original.value.bind(Module, path);
+    },
+  });
+}
+
 /** @param {Buffer} buffer @returns {Job} */
 function awaitJob(buffer) {
   writeSync(READY_FD, '.');
@@ -134,59 +156,63 @@ function awaitJob(buffer) {
  * @param {string | undefined} imports
  */
 function run(isWarm, imports) {
-  const path = process.argv[1];
-  const url = builtin('url').pathToFileURL(path).href;
   const buffer = Buffer.alloc(32_768);
   hideOwnFrames();
+  // These two come first: modules keep what they find when they load.
+  const restartClocks = isWarm ? replaceClocks() : undefined;
+  const random = isWarm ? replaceRandom(internalBinding('contextify')) : undefined;
   reportUncaughtErrors(isWarm ? exitQuickly() : undefined);
 
+  let mainUrl = pathToFileURL(process.argv[1]).href;
   /** @type {(job: Job) => void} */
   let catchUp = () => {};
-  /** @type {(job: Job, source: string) => void} */
-  let checkPackages = () => {};
   /** @type {import('./cells.js') | undefined} */
   let cells;
   if (isWarm) {
-    // These two come first: modules keep what they find when they load.
-    const restartClocks = replaceClocks();
-    const seedRandom = replaceRandom();
+    warmUp.preload();
+    warmUp.rehearse();
+    if (imports) loadHelper('precompile.js')(imports.split(' '), internals);
+    cells = loadCells();
+    cells.rehearse();
+    const forgetMainFile = warmUp.resolveMainFile();
     catchUp = (job) => {
-      restartClocks();
-      seedRandom(job.seed);
+      restartClocks?.();
+      random?.seed(job.seed);
+      if (job.in_sandbox) random?.guardCaches();
+      if (job.source || job.dialogue === 'Cell') forgetMainFile();
+      if (job.source) {
+        replaceMainFile(join(process.argv[1], '..', job.source));
+        mainUrl = pathToFileURL(process.argv[1]).href;
+      }
       for (const argument of job.args) process.argv.push(argument);
       if (job.env) replaceEnvironment(job.env);
     };
-    preload();
-    rehearse();
     catchUp({ seed: '0'.repeat(64), args: [], env: null, entrypoint: null });
-    if (imports) checkPackages = loadHelper('early_imports.js')(imports.split(' '), tools);
-    cells = loadCells();
-    cells.rehearse();
-    // Node keeps the answer, which spares a job the system calls.
-    builtin('internal/modules/helpers').toRealPath(Module._findPath(path, null, true));
-    shortenEsmLoad(path, url);
+    warmUp.shortenEsmLoad(() => mainUrl);
   }
   for (const name of OUTPUTS) prepareOutput(name, isWarm);
-  if (isWarm) leaveMemoryToSpare();
+  if (isWarm) warmUp.leaveMemoryToSpare();
 
   const job = awaitJob(buffer);
   catchUp(job);
-  const isCell = job.dialogue === 'Cell';
-  checkPackages(job, isCell ? INPUTS : path);
-  if (isCell) {
+  if (job.dialogue === 'Cell') {
     const loaded = cells ?? loadCells();
-    interceptOnce(Module, 'runMain', () => loaded.serve(`bigint${job.seed}`));
+    interceptOnce(Module, 'runMain', () => loaded.serve(`bigint${job.seed}`, !job.in_sandbox));
   }
   if (job.entrypoint !== null) {
     const call = new Call(job.entrypoint, readFileSync(INPUTS, 'utf8'), `bigint${job.seed}`);
     call.afterCommonJs();
-    call.afterEsModule(url);
+    call.afterEsModule(mainUrl);
   }
 }
 
 const { ONCEVM_RUNNER: start, ONCEVM_IMPORT: imports } = process.env;
 delete process.env.ONCEVM_RUNNER;
 delete process.env.ONCEVM_IMPORT;
+// A worker thread has the options that the warm interpreter was started with, before its sandbox.
+if (process.env.NODE_OPTIONS?.includes(PRELUDE) && !node._preload_modules.includes(PRELUDE)) {
+  require(PRELUDE);
+}
 leaveNoTrace();
 if (start) run(start === 'warm', imports);
 node.moduleLoadList.length = loadedAtStart;

@@ -39,12 +39,30 @@ function forgetPackageFiles() {
 }
 
 /**
+ * Node keeps where main.js leads, which spares a job the system calls. Returns the function that
+ * makes it forget, for a job whose main.js is the user's own file or absent.
+ */
+function resolveMainFile() {
+  const path = process.argv[1];
+  /** @type {Map<string, string> | undefined} */
+  let realPaths;
+  interceptOnce(builtin('fs'), 'realpathSync', (realpath, file, options) => {
+    realPaths = options[builtin('internal/fs/utils').realpathCacheKey];
+    return realpath(file, options);
+  });
+  builtin('internal/modules/helpers').toRealPath(Module._findPath(path, null, true));
+  return () => {
+    realPaths?.delete(path);
+    forgetModulesIn(path);
+  };
+}
+
+/**
  * Node reads an ES module with four trips to a thread pool that it must first start. This reads
  * it at once, but still from the event loop's poll phase, which fixes the order of its timers.
- * @param {string} path
- * @param {string} mainUrl
+ * @param {() => string} mainUrl
  */
-function shortenEsmLoad(path, mainUrl) {
+function shortenEsmLoad(mainUrl) {
   const { port1, port2 } = new (builtin('internal/worker/io').MessageChannel)();
   let resume = () => {};
   port1.on('message', () => {
@@ -53,11 +71,11 @@ function shortenEsmLoad(path, mainUrl) {
   });
   port1.unref();
   interceptOnce(esmLoader(), 'load', (load, url, context) => {
-    if (url !== mainUrl || process.mainModule) return load(url, context);
+    if (url !== mainUrl() || process.mainModule) return load(url, context);
     port1.ref();
     port2.postMessage(null);
     return new Promise((resolve) => {
-      resume = () => resolve(readFileSync(path, 'utf8'));
+      resume = () => resolve(readFileSync(process.argv[1], 'utf8'));
     }).then((source) => load(url, { ...context, source }));
   });
 }
@@ -126,4 +144,4 @@ function leaveMemoryToSpare() {
   }
 }
 
-module.exports = { leaveMemoryToSpare, preload, rehearse, shortenEsmLoad };
+module.exports = { leaveMemoryToSpare, preload, rehearse, resolveMainFile, shortenEsmLoad };

@@ -7,11 +7,13 @@ module OncevmRunner
     extend self
 
     JOB = File.dirname(RESULT)
+    MAX_THREAD_WAIT_SECONDS = 10
+    THREAD_NOTICE = "oncevm: the run ended with a thread still running; join it in the cell\n"
+    MAX_QUEUED_DISPLAYS = 100
 
     def serve(runner)
       prepare(runner)
       pid = Process.pid
-      MAIN.define_singleton_method(:display) { |data, mime = "text/plain"| Cells.show(data, mime) }
       loop do
         exit_code = run
         exit!(exit_code) unless Process.pid == pid
@@ -23,6 +25,12 @@ module OncevmRunner
       end
     end
 
+    # Returns the exit code.
+    def run_alone(runner)
+      prepare(runner)
+      run { wait_for_threads }
+    end
+
     def show(value, mime)
       unless mime.length <= 100 && mime.match?(%r{\A[a-z\d][\w.+-]*/[a-z\d][\w.+-]*\z}i)
         raise ArgumentError, "#{mime.inspect} is not a media type such as \"text/html\""
@@ -30,12 +38,10 @@ module OncevmRunner
 
       content = (value.is_a?(String) ? value : value.inspect).b
       @turn.synchronize do
+        @queued.shift if @queued.size == MAX_QUEUED_DISPLAYS
+        @queued << ("#{mime} #{content.bytesize}\n".b + content)
         # Between cells nobody would take it, and a thread would wait for ever.
-        next unless @is_open
-
-        @runner.write("#{JOB}/display", "#{mime} #{content.bytesize}\n".b + content)
-        note("display")
-        @seen.sysread(1)
+        send_displays if @is_open
       end
       nil
     end
@@ -49,13 +55,46 @@ module OncevmRunner
       @next_cell = File.open("#{JOB}/next", "rb")
       @turn = Mutex.new
       @count = 0
+      @queued = []
+      MAIN.define_singleton_method(:display) { |data, mime = "text/plain"| Cells.show(data, mime) }
     end
+
+    def send_displays
+      while (display = @queued.shift)
+        @runner.write("#{JOB}/display", display)
+        note("display")
+        @seen.sysread(1)
+      end
+    end
+
+    def wait_for_threads
+      deadline = now + MAX_THREAD_WAIT_SECONDS
+      while (thread = Thread.list.find { |it| working?(it) })
+        return STDERR.write(THREAD_NOTICE) if now > deadline
+
+        begin
+          thread.join(0.1)
+        rescue StandardError, ScriptError
+          # The thread has reported its own error, which would not fail a script either.
+          nil
+        end
+      end
+    end
+
+    # The library `timeout` keeps a thread, which sleeps until its last limit would have passed.
+    def working?(thread)
+      thread != Thread.current && thread.name != "Timeout" && !thread.to_s.include?("sleep_forever")
+    end
+
+    def now = Process.clock_gettime(Process::CLOCK_MONOTONIC)
 
     # Returns the exit code.
     def run
       interruptible do
+        @turn.synchronize { send_displays }
         source = File.read(INPUTS, mode: "rb:BOM|UTF-8")
         deliver(TOPLEVEL_BINDING.eval(source, "<cell #{@count += 1}>", 1))
+        yield if block_given?
       end
       0
     rescue SystemExit => e

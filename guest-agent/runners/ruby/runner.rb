@@ -6,8 +6,7 @@
 # just before the parser reads main.rb, and the snapshot is taken there. When a job arrives, the
 # interpreter itself goes on to parse and run the file, so no frame of ours is beneath the program.
 #
-# No library is loaded but the gems that the job asked for: Ruby's libraries change core classes,
-# which cannot be hidden from a program.
+# No library is loaded: Ruby's libraries change core classes, which cannot be hidden from a program.
 
 # The hooks of a wrapped `load` run before all others, so `start` loads this file once more.
 if defined?(OncevmRunner)
@@ -23,6 +22,7 @@ module OncevmRunner
   INPUTS = "/run/oncevm/job/inputs"
   RESULT = "/run/oncevm/job/result"
   ERROR = "/run/oncevm/job/error"
+  NATIVE = "/usr/local/lib/oncevm/native.so"
   LONGEST_REPORT = 16_000
   MAIN = TOPLEVEL_BINDING.receiver
   SCRIPT = File.expand_path($PROGRAM_NAME)
@@ -117,7 +117,7 @@ module OncevmRunner
       @warm = ENV.delete("ONCEVM_RUNNER") == "warm"
       @imports = ENV.delete("ONCEVM_IMPORT")&.split
       @pid = Process.pid
-      (@warm ? %w[json cells early_imports] : %w[json]).each { |name| load_helper(name) }
+      (@warm ? %w[json cells precompile random] : %w[json]).each { |name| load_helper(name) }
       STDOUT.sync = true
       restore_environment
       load(__FILE__, true)
@@ -136,7 +136,9 @@ module OncevmRunner
 
     def serve_cells
       load_helper("cells") unless @warm
-      Cells.serve(self)
+      Cells.serve(self) if @job["in_sandbox"]
+      # The run ends with this cell, so exit hooks run and open files are flushed.
+      exit(@cell_status = Cells.run_alone(self))
     end
 
     # The shell of the recipe's command adds PWD, and shuffles the rest.
@@ -162,19 +164,48 @@ module OncevmRunner
 
     def await_job(script)
       forget_file
+      load_native
       # After that change, the next `require` indexes all loaded files again.
       require "rubygems"
       File.truncate(SCRIPT, 0)
       script.rewind
       begin_job(receive_job { warm_up })
-      start_cold unless Gems.suit?(@job["env"], cell? ? INPUTS : SCRIPT)
+      @random::Seeds.install(@native) if @job["in_sandbox"]
+      replace_script(script, @job["source"]) if @job["source"]
       serve_cells if cell?
       read_shebang(script)
     end
 
+    def load_native
+      require NATIVE
+      $LOADED_FEATURES.delete(NATIVE)
+      @native, @random = %i[OncevmNative OncevmRandom].map { Object.send(:remove_const, _1) }
+    end
+
     def warm_up
-      Gems.preload(@imports) if @imports
+      # One of these is the name that the parser will get.
+      @script_names = ObjectSpace.each_object(String).select { _1.frozen? && _1 == $PROGRAM_NAME }
+      precompile if @imports
       WarmUp.run
+    end
+
+    # The script's name is interned, so a gem's literal of the same text would change with it.
+    def precompile
+      name = String.new($PROGRAM_NAME)
+      rename_script(__FILE__)
+      Precompile.run(@imports)
+      rename_script(name)
+    end
+
+    # Has Ruby run another file than the one on its command line.
+    def replace_script(script, name)
+      script.reopen(name)
+      rename_script(name)
+      @native.set_script_name(name)
+    end
+
+    def rename_script(name)
+      @script_names.each { |string| @native.replace_frozen(string, name) }
     end
 
     def receive_job
@@ -220,8 +251,7 @@ module OncevmRunner
       File.unlink(path)
       variables = { "ONCEVM_RUNNER" => "cold", "RUBYOPT" => @rubyopt }
       streams = { JOB_FD => job, READY_FD => [File::NULL, "w"] }
-      script = cell? ? File::NULL : $PROGRAM_NAME
-      exec(variables, [RbConfig.ruby, "ruby"], script, *ARGV, streams)
+      exec(variables, [RbConfig.ruby, "ruby"], $PROGRAM_NAME, *ARGV, streams)
     end
 
     def after_script
@@ -229,7 +259,7 @@ module OncevmRunner
       return unless @entrypoint && Process.pid == @pid
 
       handler = find_handler
-      fail_with("MissingHandler", "main.rb has no method named #{@entrypoint}") unless handler
+      fail_with("MissingHandler", "the source has no method named #{@entrypoint}") unless handler
       write_result(handler.call(@inputs))
     rescue Exception => e
       hide_frames(e)
@@ -277,7 +307,7 @@ module OncevmRunner
 
     def exit_status(error)
       case error
-      when nil then 0
+      when nil then @cell_status || 0
       when SystemExit then error.status
       when StandardError, ScriptError then 1
       end

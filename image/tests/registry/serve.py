@@ -183,7 +183,9 @@ module(
     """#!/usr/bin/env node
     exports.hello = require('@local/words').hello;
     exports.colour = process.env.GREETER_COLOUR ?? 'plain';
-    exports.isEarly = process.mainModule === undefined;
+    exports.main = require.main?.filename;
+    exports.loaded = [Date.now(), Math.random(), require('crypto').randomUUID()];
+    globalThis.hasGreeter = true;
     if (require.main === module) console.log(exports.hello);
     """,
     dependencies={"@local/words": "^1"},
@@ -253,7 +255,11 @@ def gem(name: str, release: str, files: dict[str, str], *needs: str, ruby: str =
     )
 
 
-GREETER = "require 'words'\nCOLOUR = ENV.fetch('GREETER_COLOUR', 'plain')\n"
+GREETER = """
+require 'words'
+COLOUR = ENV.to_h.fetch('GREETER_COLOUR', 'plain')
+LOADED = [Time.now, rand]
+"""
 PLUGIN = {"lib/rubygems_plugin.rb": RUBY_CANARY}
 gem("greeter", "1.0", {"lib/greeter.rb": RUBY_CANARY + GREETER, **PLUGIN}, "words", "racc")
 for release, ruby in ("1.0", "2.0"), ("2.0", "3.3"), ("3.0", "9.0"):

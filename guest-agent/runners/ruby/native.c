@@ -1,0 +1,81 @@
+/* What the Ruby runner cannot do in Ruby. Whoever loads it removes the constant OncevmNative. */
+
+typedef unsigned long VALUE;
+void *dlopen(const char *name, int flags);
+void *dlsym(void *library, const char *name);
+int dlclose(void *library);
+void *signal(int number, void (*handler)(int));
+VALUE rb_define_module(const char *name);
+void rb_define_singleton_method(VALUE owner, const char *name, void *body, int arity);
+VALUE rb_block_proc(void);
+VALUE rb_ary_new(void);
+VALUE rb_proc_call(VALUE proc, VALUE arguments);
+VALUE rb_protect(VALUE (*body)(VALUE), VALUE argument, int *state);
+void rb_gc_register_mark_object(VALUE object);
+int rb_postponed_job_register_one(unsigned flags, void (*job)(void *), void *data);
+VALUE rb_str_replace(VALUE string, VALUE text);
+void ruby_set_script_name(VALUE name);
+enum { SIGURG = 23, RTLD_LAZY = 1, RTLD_NOLOAD = 4 };
+/* A flag in the first word of an object. */
+enum { FROZEN = 1 << 11 };
+
+static VALUE reseeder;
+static volatile int signal_count;
+static int handled_count;
+
+static VALUE call(VALUE proc) {
+    return rb_proc_call(proc, rb_ary_new());
+}
+
+static void reseed_openssl(void) {
+    void *library = dlopen("libcrypto.so.3", RTLD_LAZY | RTLD_NOLOAD);
+    if (!library) return;
+    int (*poll)(void) = dlsym(library, "RAND_poll");
+    poll();
+    dlclose(library);
+}
+
+static void reseed(void *unused) {
+    int count = signal_count, state;
+    if (count == handled_count) return;
+    /* A thread that takes over before this one has finished must find the job still due. */
+    rb_postponed_job_register_one(0, reseed, 0);
+    reseed_openssl();
+    rb_protect(call, reseeder, &state);
+    handled_count = count;
+}
+
+/* Unlike `trap`, which waits for the main thread, this reaches whichever thread runs next. */
+static void schedule_reseed(int number) {
+    signal_count++;
+    rb_postponed_job_register_one(0, reseed, 0);
+}
+
+/* Runs the block, and reseeds OpenSSL, after each SIGURG. */
+static VALUE on_copy(VALUE self) {
+    rb_gc_register_mark_object(reseeder = rb_block_proc());
+    signal(SIGURG, schedule_reseed);
+    return self;
+}
+
+/* Sets $0 and Process.argv0 as the interpreter does. */
+static VALUE set_script_name(VALUE self, VALUE name) {
+    ruby_set_script_name(name);
+    return self;
+}
+
+/* The parser gets the script's name from a frozen string. */
+static VALUE replace_frozen(VALUE self, VALUE string, VALUE text) {
+    VALUE *flags = (VALUE *)string;
+    *flags &= ~(VALUE)FROZEN;
+    rb_str_replace(string, text);
+    *flags |= FROZEN;
+    return self;
+}
+
+void Init_native(void) {
+    VALUE module = rb_define_module("OncevmNative");
+    rb_define_singleton_method(module, "on_copy", on_copy, 0);
+    rb_define_singleton_method(module, "set_script_name", set_script_name, 1);
+    rb_define_singleton_method(module, "replace_frozen", replace_frozen, 2);
+}
