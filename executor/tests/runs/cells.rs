@@ -268,8 +268,12 @@ fn what_a_cell_cannot_have_is_refused_by_name() {
 #[ignore = "imports pandas and matplotlib"]
 fn python_data_has_its_libraries_imported_and_shows_frames_and_figures() {
     let sandbox = sandbox("python-data");
-    let loaded = "import sys; {'numpy', 'pandas', 'matplotlib.pyplot'} <= sys.modules.keys()";
-    assert_eq!(value(&sandbox, loaded), true);
+    assert_eq!(value(&sandbox, "import sys; 'numpy' in sys.modules"), false);
+    // The collector does not list what is from before the snapshot.
+    let are_early = "import gc, matplotlib.pyplot, numpy, pandas
+ours = {id(it) for it in (numpy, pandas, matplotlib.pyplot)}
+print(ours.isdisjoint(map(id, gc.get_objects())))";
+    assert_eq!(cell(&sandbox, are_early).stdout, "True\n");
     let run = cell(&sandbox, "import pandas; frame = pandas.DataFrame({'n': [1, 41]}); frame");
     let [(0, "text/html", html, 0), (0, "text/plain", text, 0)] = shown(&run)[..] else {
         panic!("{run:?}");
@@ -294,4 +298,21 @@ plt.plot([1, 2]); plt.show(); print('between'); plt.bar([1], [2]);";
 
     let draw = || output(job("python-data", "import numpy; print(numpy.random.random())"));
     assert_ne!(draw(), draw());
+
+    let saves = "import matplotlib; matplotlib.use('Agg')
+import io, matplotlib.pyplot as plt
+def saved():
+    plt.savefig(file := io.BytesIO(), format='raw', dpi=20)
+    return file.getvalue()
+plt.plot([1, 2]); before = saved(); plt.show(); print(saved() == before)";
+    assert_eq!(output(job("python-data", &format!("{saves}\n{are_early}"))), "True\nTrue\n");
+
+    value(
+        &sandbox,
+        "from numpy.random import *; own, chosen = default_rng(), default_rng(1 << 127)",
+    );
+    let copy = sandbox.fork().unwrap();
+    let [ours, theirs] =
+        [&sandbox, &copy].map(|it| value(it, "random(), own.random(), chosen.random()"));
+    assert_eq!([0, 1, 2].map(|it| ours[it] == theirs[it]), [false, false, true]);
 }

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use oncevm_executor::{Executor, Job, Status};
+use oncevm_executor::{Executor, Job, SandboxSpec, Status};
 
 use crate::registry::with_registries;
 use crate::support::*;
@@ -23,13 +23,13 @@ fn with<const N: usize>(packages: [&str; N]) -> impl Fn(Job) -> String {
 #[ignore = "installs packages in VMs"]
 fn python_packages_are_imported_ahead_unless_a_job_could_tell() {
     with_registries(|_| {
-        let output = with(["greeter", "noisy", "sourced"]);
+        let output = with(["greeter", "noisy", "sourced", "observers"]);
         let early = "import os, sys
 print([it in sys.modules for it in ('greeter', 'noisy', 'crashing')], 'ONCEVM_IMPORT' in os.environ)
 import greeter, noisy, sourced
 print(sourced.ORIGIN, os.path.exists(greeter.__cached__), os.access(greeter.__file__, os.W_OK))
 os.system('greet')";
-        let expected = "[True, False, False] False\nnoise\nsource True False\nhello 1.0\n";
+        let expected = "[False, False, False] False\nnoise\nsource True False\nhello 1.0\n";
         assert_eq!(output(python(early)), expected);
 
         let dice = "import greeter; print(greeter.dice.random(), greeter.fixed.randrange(100))";
@@ -42,8 +42,38 @@ os.system('greet')";
         let show = "import greeter, words; print(greeter.COLOUR, words.HELLO)";
         assert_eq!(output(python(show).env("GREETER_COLOUR", "red")), "red hello 1.0\n");
         assert_eq!(output(python(show).file("words.py", "HELLO = 'mine'")), "plain mine\n");
-        let sets = format!("import os; os.environ['GREETER_COLOUR'] = 'blue'; {show}");
+        let sets = format!("import os; os.environ.update(GREETER_COLOUR='blue'); {show}");
         assert_eq!(output(python(&sets)), "blue hello 1.0\n");
+
+        // The collector does not list what is from before the snapshot.
+        let ordinary = "import gc, os, sys
+os.environ['UNREAD'] = sys.argv[0]; sys.path.insert(0, '/tmp'); open('unread', 'w').close()
+import greeter, changes, reads_file, reads_module, stamped, drawn
+new = [it.__name__ for it in gc.get_objects() if type(it) is type(os)]
+print(sorted({'greeter', 'changes', 'reads_file', 'reads_module', 'stamped', 'drawn'} & {*new}))
+print(os.environ['CHANGED'])";
+        assert_eq!(output(python(ordinary)), "['drawn', 'stamped']\nyes\nexit hook\n");
+
+        let fresh = "import time; start = time.time(); import stamped, drawn
+print(stamped.AT >= start, drawn.NUMBER)";
+        let values = [output(python(fresh)), output(python(fresh))];
+        assert!(values[0] != values[1] && values[0].starts_with("True "), "{values:?}");
+
+        let changed = "import json, os, sys
+print('CHANGED' in os.environ, hasattr(json, 'patched'), os.path.exists('written'))
+open('settings.txt', 'w').write('mine'); os.mkdir('/tmp/a'); open('/tmp/a/optional.py', 'w').close()
+import reads_file
+os.chdir('/tmp'); sys.argv.append('-v'); sys.path.append('/tmp/a'); json.dumps = len
+import reads_cwd, reads_argv, reads_path, reads_module
+print(*(it.SEEN for it in (reads_file, reads_cwd, reads_argv, reads_path, reads_module)))";
+        assert_eq!(output(python(changed)), "False False False\nmine /tmp ['-v'] True 2\n");
+
+        let spec =
+            SandboxSpec::new("python").packages(["greeter", "noisy", "sourced", "observers"]);
+        let sandbox = ALLOWING.sandbox(spec).unwrap();
+        let cell = |code: &str| sandbox.run(Job::cell(code).wall_time(AMPLE)).unwrap().stdout;
+        cell("import os; os.environ.update(GREETER_COLOUR='green')");
+        assert_eq!(cell(show), "green hello 1.0\n");
     });
 }
 

@@ -1,6 +1,10 @@
 //! The warm Python runner as the user's program.
 
-use oncevm_executor::{Executor, Job, Status};
+use std::collections::HashSet;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use oncevm_executor::{Executor, Job, Mode, Sandbox, Status};
 use serde_json::json;
 
 use crate::support::*;
@@ -75,4 +79,84 @@ fn errors_and_warnings_quote_the_source_and_not_the_users_main() {
         let warnings = run.stderr.matches("_oncevm_main.py:1: SyntaxWarning").count();
         assert_eq!(warnings, code.matches(" is ").count(), "{}", run.stderr);
     }
+}
+
+#[test]
+fn a_patch_reaches_a_preloaded_module_that_is_imported_after_it() {
+    let code = "import gc, math\n\
+                math.floor = abs\n\
+                import bisect, random\n\
+                print(random._floor is abs)\n\
+                print(any(each is bisect for each in gc.get_objects()))";
+    assert_eq!(output(python(code)), "True\nFalse\n");
+}
+
+/// The main thread does not take the signal, so only the native handler can serve the other one.
+const GENERATORS: &str = "
+import os, random, signal, ssl, tempfile, threading, time
+own, chosen, restored = random.Random(), random.Random(1), random.Random()
+restored.setstate(chosen.getstate())
+def draw():
+    names = tempfile._get_candidate_names()
+    return [random.random(), own.random(), next(names), ssl.RAND_bytes(16).hex()]
+def wait_and_draw():
+    while not os.path.exists('go'): time.sleep(0.2)
+    with open('partial', 'w') as file: print(*draw(), file=file)
+    os.rename('partial', 'drawn')
+draw(), own.gauss()
+threading.Thread(target=wait_and_draw).start()
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG]);";
+
+#[test]
+#[ignore = "saves a VM"]
+fn copies_draw_their_own_numbers_on_every_thread_unless_a_seed_was_chosen() {
+    let value = |sandbox: &Sandbox, code: &str| {
+        let run = sandbox.run(Job::cell(code).wall_time(AMPLE)).unwrap();
+        assert_eq!(run.status, Status::Ok, "{run:?}");
+        run.result.unwrap_or_default()
+    };
+    let original = sandbox("python");
+    value(&original, GENERATORS);
+    let checkpoint = original.checkpoint().unwrap();
+    let mut drawn = HashSet::new();
+    for copy in [(); 2].map(|()| checkpoint.start().unwrap()) {
+        let in_thread = says(&copy, "touch go; until [ -e drawn ]; do sleep 0.2; done; cat drawn");
+        drawn.extend(in_thread.split_whitespace().map(str::to_owned));
+        drawn.insert(value(&copy, "own.gauss()").to_string());
+        assert_eq!(value(&copy, "chosen.randrange(100), restored.randrange(100)"), json!([17, 17]));
+    }
+    assert_eq!(drawn.len(), 10, "{drawn:?}");
+
+    value(&original, "signal.pthread_sigmask(signal.SIG_SETMASK, []); random.seed(1)");
+    assert_eq!(value(&original.fork().unwrap(), "random.randrange(100)"), 17);
+}
+
+#[test]
+fn a_run_that_ends_with_its_cell_finishes_what_the_cell_started() {
+    let code = "import atexit, threading, time\n\
+                unflushed = open(1, 'w', closefd=False)\n\
+                unflushed.write('file')\n\
+                atexit.register(print, 'hook')\n\
+                threading.Thread(target=lambda: (time.sleep(0.2), print('thread'))).start()";
+    assert_eq!(output(python(code).mode(Mode::Cell)), "thread\nhook\nfile");
+}
+
+#[test]
+fn a_display_between_cells_comes_with_the_next() {
+    let code = "import os, threading, time
+def show():
+    while not os.path.exists('go'): time.sleep(0.2)
+    display('late', mime='text/plain'); open('shown', 'w').close()
+threading.Thread(target=show).start()";
+    let sandbox = sandbox("python");
+    let cell = |code: &str| sandbox.run(Job::cell(code).wall_time(AMPLE)).unwrap();
+    assert!(cell(code).displays.is_empty());
+    sandbox.write_file("go", &b""[..]).unwrap();
+    let deadline = Instant::now() + AMPLE;
+    while sandbox.read_file("shown").is_err() {
+        assert!(Instant::now() < deadline);
+        thread::sleep(Duration::from_millis(200));
+    }
+    let run = cell("");
+    assert_eq!(run.displays.iter().map(|it| it.text()).collect::<Vec<_>>(), [Some("late")]);
 }

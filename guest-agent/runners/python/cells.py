@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
     from displays import Displays
+    from figures import Figures
+    from shelf import Shelf
 
 SOURCE = "/run/oncevm/job/inputs"
 RESULT = "/run/oncevm/job/result"
@@ -34,32 +36,44 @@ del sys.modules["resource"]
 class Cells:
     def __init__(
         self,
+        shelf: Shelf,
         displays: Displays,
+        figures: Figures,
         write: Callable[[str, str], None],
         report: Callable[[str, str, str], None],
     ) -> None:
-        self.displays, self.write, self.report = displays, write, report
+        self.shelf, self.displays, self.figures = shelf, displays, figures
+        self.write, self.report = write, report
         self.scope = vars(sys.modules["__main__"])
         self.workspace = os.getcwd()
         self.count = 0
         self.event_loop: Any = None
+        self.last_cell: dict[str, Any] | None = None
 
-    def serve(self) -> NoReturn:
+    def serve(self, last_cell: dict[str, Any] | None) -> NoReturn:
+        """`last_cell` has the names of that helper if the run ends with the first cell."""
+        self.last_cell = last_cell
         for name in "__file__", "__cached__":
             self.scope.pop(name, None)
         sys.path[0] = self.workspace
         vars(builtins)["display"] = self.displays.display
         pid, next_cell = os.getpid(), os.open(NEXT_CELL, os.O_RDONLY)
+        self.shelf.has_started = True
         while True:
             exit_code = self.run()
+            self.shelf.has_code_run = True
             if os.getpid() != pid:
                 os._exit(exit_code)
+            if last_cell:
+                self.shelf.module("atexit")._run_exitfuncs()
+                last_cell["flush_files"](self.shelf.module("gc").get_objects())
             self.displays.end_cell(exit_code, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
             os.read(next_cell, 1)
-            self.displays.is_open = True
+            self.displays.begin_cell()
             # The old one may hold the last cell's input, and the folder's listing may be stale.
             if sys.stdin is sys.__stdin__:
-                vars(sys).update(dict.fromkeys(["stdin", "__stdin__"], open(0, closefd=False)))
+                self.shelf.patch(sys, "stdin", open(0, closefd=False))
+                vars(sys)["__stdin__"] = sys.stdin
             sys.path_importer_cache.pop(self.workspace, None)
 
     def run(self) -> int:
@@ -71,8 +85,10 @@ class Cells:
                 with open(SOURCE, "rb", buffering=0) as source:
                     text = source.read()
                 self.deliver(self.evaluate(text.removeprefix(b"\xef\xbb\xbf")))
+                if self.last_cell:
+                    self.last_cell["wait_for_work"](self.event_loop)
             finally:
-                self.displays.show_open_figures()
+                self.figures.end_cell()
             ignore_interrupts()
             return 0
         except BaseException as error:

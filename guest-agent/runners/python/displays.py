@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 DISPLAY = "/run/oncevm/job/display"
 NOTES = "/run/oncevm/job/notes"
 SEEN = "/run/oncevm/job/seen"
-FIGURE_MANAGERS = "matplotlib.backend_bases"
+MAX_QUEUED = 100
 
 # The richest comes first.
 METHODS = {
@@ -37,9 +37,9 @@ class Displays:
         self.pid = os.getpid()
         self.notes, self.seen = os.open(NOTES, os.O_WRONLY), os.open(SEEN, os.O_RDONLY)
         self.turn = _thread.allocate_lock()
-        # Between cells nobody would take a display, and a thread would wait for ever.
+        # Between cells nobody would take a display, so it is queued for the next.
         self.is_open = True
-        self.take_over_show()
+        self.queued: list[dict[str, bytes]] = []
 
     def display(self, *values: object, mime: str | None = None) -> None:
         """Shows each value as a notebook would. With `mime`, a value is the content itself."""
@@ -55,56 +55,33 @@ class Displays:
             self.send(forms | {"text/plain": repr(value) if text is None else text})
 
     def send(self, forms: dict[str, Any]) -> None:
-        contents = {mime: as_bytes(mime, content) for mime, content in forms.items()}
+        contents = {check_mime(mime): as_bytes(mime, content) for mime, content in forms.items()}
         if os.getpid() != self.pid:
             return
         with self.turn:
-            if not self.is_open:
-                return
+            self.queued = [*self.queued, contents][-MAX_QUEUED:]
+            if self.is_open:
+                self.send_queued()
+
+    def send_queued(self) -> None:
+        while self.queued:
             flush_outputs()
             with open(DISPLAY, "wb") as file:
-                for mime, content in contents.items():
-                    file.writelines([f"{check_mime(mime)} {len(content)}\n".encode(), content])
+                for mime, content in self.queued.pop(0).items():
+                    file.writelines([f"{mime} {len(content)}\n".encode(), content])
             os.write(self.notes, b"display\n")
             os.read(self.seen, 1)
+
+    def begin_cell(self) -> None:
+        with self.turn:
+            self.is_open = True
+            self.send_queued()
 
     def end_cell(self, exit_code: int, peak_kib: int) -> None:
         with self.turn:
             self.is_open = False
             flush_outputs()
             os.write(self.notes, b"%d %d\n" % (exit_code, peak_kib))
-
-    def show_open_figures(self) -> None:
-        if helpers := sys.modules.get("matplotlib._pylab_helpers"):
-            try:
-                for manager in sorted(helpers.Gcf.get_all_fig_managers(), key=lambda it: it.num):
-                    self.display(manager.canvas.figure)
-            finally:
-                # One that cannot be drawn would otherwise fail every later cell.
-                helpers.Gcf.destroy_all()
-
-    def take_over_show(self) -> None:
-        """`pyplot.show` ends in this method with any backend that has no window."""
-        bootstrap: Any = sys.modules["_frozen_importlib"]
-        real_import = bootstrap._find_and_load_unlocked
-
-        def patch(module: Any) -> None:
-            module.FigureManagerBase.show = lambda manager: self.display(manager.canvas.figure)
-
-        def _find_and_load_unlocked(name: str, import_: Any) -> Any:
-            module = real_import(name, import_)
-            if name == FIGURE_MANAGERS:
-                patch(module)
-            return module
-
-        if FIGURE_MANAGERS in sys.modules:
-            return patch(sys.modules[FIGURE_MANAGERS])
-        # Tracebacks and warnings leave out the frames that have importlib's file name.
-        code = _find_and_load_unlocked.__code__
-        _find_and_load_unlocked.__code__ = code.replace(
-            co_filename=real_import.__code__.co_filename
-        )
-        bootstrap._find_and_load_unlocked = _find_and_load_unlocked
 
 
 def rich_forms(value: Any) -> dict[str, Any]:

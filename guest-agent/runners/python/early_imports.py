@@ -4,183 +4,225 @@ from __future__ import annotations
 
 import os
 import sys
+import time
+from posix import urandom
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-LONGEST_IMPORT_SECONDS = 600
+    from import_recorder import Recorder
+    from shelf import Entry
+
+bootstrap: Any = sys.modules["_frozen_importlib"]
+warnings: Any = sys.modules["_warnings"]
+
+# python-data's own module. It is known to be harmless, and a trial would double its minutes.
+TRUSTED = "_oncevm_data"
+COMMON_IMPORTS = ["numpy", "pandas", "matplotlib", "matplotlib.pyplot"]
 
 
 class Packages:
-    """They stay in sys.modules, since an extension cannot be loaded twice.
+    """They go on the shelf, which gives a program each one that its own import would equal."""
 
-    A job for which their import might have gone otherwise gets a new interpreter.
-    """
+    def __init__(self, recorder: Recorder, helper: Callable[[str], dict[str, Any]]) -> None:
+        self.recorder, self.shelf, self.helper = recorder, recorder.shelf, helper
+        self.shelf.load(["_sha3", "_locale", "mmap"], recorder)
+        self.shelf.hide()
+        self.expand = self.shelf.module("_sha3").shake_128
+        self.filters = warnings.filters[:]
+        self.spare_modules: list[Any] = []
+        self.numpy_state: object = None
+        # The values that these modules take from the clock or the system as they load.
+        self.renewals: dict[str, Callable[[Any], Callable[[], object]]] = {
+            "dateutil.parser._parser": renew_year,
+            "logging": renew_start_time,
+            "multiprocessing.process": renew_authentication_key,
+            "numpy.random.mtrand": self.renew_numpy_generator,
+        }
 
-    def __init__(self, names: list[str], json: Any, random: Any) -> None:
-        self.json, self.random = json, random
-        self.workspace = os.getcwd()
-        self.environment = dict(os.environ)
-        # What the imports looked at: variables, and names in the workspace.
-        self.variables: set[str] = set()
-        self.files: set[str] = set()
-        self.generators: list[Callable[[int], object]] = []
-        # The memory that holds the state of others.
-        self.states: list[memoryview] = []
-        self.expand = __import__("_sha3").shake_128
-        known = set(sys.modules)
+    def load(self, names: list[str]) -> None:
+        trial = self.helper("import_trial")["Trial"](self)
         for name in names:
-            if self.passes_trial(name):
-                self.load(name)
-        for name in sys.modules.keys() - known:
-            self.files.update((name, f"{name}.py"))
-        self.files.discard("main.py")
-        self.loaded = [name for name in names if name in sys.modules]
-        self.changed_variables = dict(os.environ.items() - self.environment.items())
-        self.find_numpy_generators()
-
-    def passes_trial(self, name: str) -> bool:
-        """Imports it in a child first, since an import can crash, hang or not be undone."""
-        with open(os.memfd_create("findings"), "w+") as findings:
-            if (child := os.fork()) == 0:
-                try:
-                    self.json.dump(self.observe(name), findings)
-                    findings.flush()
-                finally:
-                    os._exit(0)
-            os.waitpid(child, 0)
-            findings.seek(0)
-            try:
-                variables, files = self.json.load(findings)
-            except (TypeError, ValueError):
-                return False
-        self.variables.update(variables)
-        self.files.update(files)
-        return True
-
-    def observe(self, name: str) -> tuple[list[str], list[str]] | None:
-        """Returns what an import looks at, or None if a program could tell that it came early."""
-        variables: list[str] = []
-        paths: list[object] = []
-
-        def spy(owner: Any, method: str, index: int, seen: list[Any]) -> None:
-            def call(*arguments: Any, **keywords: Any) -> Any:
-                seen.extend(arguments[index : index + 1])
-                return real(*arguments, **keywords)
-
-            real = getattr(owner, method)
-            setattr(owner, method, call)
-
-        def state() -> object:
-            holders_of_main = sys.getrefcount(sys.modules["__main__"])
-            threads = len(sys._current_frames())
-            return sys.stdin, sys.stdout, sys.stderr, os.getcwd(), holders_of_main, threads
-
-        output = redirect_streams()
-        # python-data's own can take longer on a busy software KVM. The host bounds the wait.
-        if name != "_oncevm_data":
-            sys.modules["_signal"].alarm(LONGEST_IMPORT_SECONDS)
-        # Copying the environment reads every variable that is set, which shows no interest.
-        type(os.environ).copy = lambda _: dict(self.environment)  # type: ignore[assignment]
-        spy(type(os.environ), "__getitem__", 1, variables)
-        spy(os, "stat", 0, paths)
-        sys.addaudithook(lambda event, it: paths.append(it[0]) if event == "open" else None)
-        before = state()
-        __import__(name)
-        sys.stdout.flush()
-        if state() != before or os.fstat(output).st_size or is_memory_scarce():
-            return None
-        full = [
-            os.path.abspath(os.fsdecode(it)) for it in paths if isinstance(it, str | os.PathLike)
+            if not self.shelf.module(name):
+                self.load_quietly([name] if name == TRUSTED else trial.find_usable(name)[::-1])
+        self.names = [it for it in dict.fromkeys(names + COMMON_IMPORTS) if it != TRUSTED]
+        if self.shelf.module(TRUSTED):
+            self.forget_backends()
+        if matplotlib := self.shelf.module("matplotlib"):
+            self.recorder.conditions.settings.append(matplotlib.rcParams)
+        entries = [
+            it
+            for name, it in self.shelf.entries.items()
+            if it.module
+            and not it.bit & self.shelf.visible
+            and name.partition(".")[0] not in sys.stdlib_module_names
         ]
-        names = [it.split("/")[2] for it in full if it.startswith(f"{self.workspace}/")]
-        # Those that were read from `os.environb` are bytes.
-        return [os.fsdecode(it) for it in variables], names
+        mask = sum(it.bit for it in entries)
+        for directory in sys.path:
+            if os.access(directory, os.W_OK):
+                self.recorder.conditions.add_probe(mask, changed_at, directory)
+        self.watch_extensions(entries)
+        self.add_renewals()
 
-    def load(self, name: str) -> None:
-        """Imports it, and notes the generators that it seeds from the system."""
-        kind, streams = self.random.Random, [os.dup(fd) for fd in range(3)]
-        real_seed = kind.seed
-
-        def seed(generator: Any, a: Any = None, version: int = 2) -> None:
-            real_seed(generator, a, version)
-            unseeded[id(generator)] = generator if a is None else None
-
-        unseeded: dict[int, Any] = {}
-        os.close(redirect_streams())
-        kind.seed = seed
+    def load_quietly(self, names: list[str]) -> None:
+        streams = [os.dup(fd) for fd in range(3)]
+        os.close(self.redirect_streams())
         try:
-            __import__(name)
+            self.import_recorded(names)
         except BaseException:
             # The program's own import will report it.
             pass
-        kind.seed = real_seed
+        self.hide()
         for fd, stream in enumerate(streams):
             os.dup2(stream, fd)
             os.close(stream)
-        self.generators += [it.seed for it in unseeded.values() if it is not None]
 
-    def find_numpy_generators(self) -> None:
-        if numpy_random := sys.modules.get("numpy.random"):
-            kinds = set(numpy_random.BitGenerator.__subclasses__())
-            for it in __import__("gc").get_objects():
-                # The system gives 128 bits, and a seed that a person chose is far shorter.
-                entropy = type(it) in kinds and getattr(it._seed_seq, "entropy", None)
-                if isinstance(entropy, int) and entropy >> 64:
-                    if type(it) is numpy_random.MT19937:
-                        self.expose_state(it, numpy_random.SeedSequence)
-                    else:
-                        self.generators.append(it.__init__)
+    def redirect_streams(self) -> int:
+        """Gives standard input nothing to read, and returns the file that takes the output."""
+        nothing, output = os.open(os.devnull, os.O_RDONLY), os.memfd_create("output")
+        for fd, target in enumerate((nothing, output, output)):
+            os.dup2(target, fd)
+        os.close(nothing)
+        return output
 
-    def expose_state(self, generator: Any, seed_sequence: Any) -> None:
-        """For the generator that numpy always has. Seeding it would take a third of a short run."""
+    def import_recorded(self, names: list[str]) -> None:
+        workspace, real_new = self.shelf.script_folder, bootstrap._new_module
+        sys.path.insert(0, workspace)
+        bootstrap._new_module = self.new_module
+        try:
+            self.shelf.load(names, self.recorder)
+        finally:
+            bootstrap._new_module = real_new
+            sys.path.remove(workspace)
+            sys.path_importer_cache.pop(workspace, None)
+
+    def new_module(self, name: str) -> Any:
+        """Made in batches they share pages, each of which a job's import has to write to."""
+        kind = type(sys)
+        self.spare_modules = self.spare_modules or [kind.__new__(kind) for _ in range(256)]
+        module = self.spare_modules.pop()
+        module.__init__(name)
+        return module
+
+    def hide(self) -> None:
+        """Puts the interpreter back as it was before the import."""
+        entries = self.shelf.entries
+        renewed = sum(entries[it].bit for it in self.renewals if it in entries)
+        self.shelf.unusable |= self.recorder.unrepeatable & ~renewed
+        # It is the job's source, which is still empty.
+        self.shelf.unusable |= entries["main"].bit if "main" in entries else 0
+        for entry in entries.values():
+            # mypyc keeps the state of all of a package's modules in this one.
+            for name in entry.names:
+                if name.endswith("__mypyc") and name in entries and name != entry.name:
+                    entries[name].imports.append(entry)
+        warnings.filters[:] = self.filters
+        # The interpreter goes on with the last list of filters that it saw in `warnings`.
+        warnings.warn("", PendingDeprecationWarning)
+        sys.meta_path[:] = self.shelf.standard_finders
+        conditions = self.recorder.conditions
+        for variable, _ in conditions.environ.items() ^ conditions.environment.items():
+            self.recorder.set_variable(variable, conditions.environment.get(variable))
+        self.shelf.hide()
+
+    def forget_backends(self) -> None:
+        """Drawing a figure has made pandas and pyplot skip imports that a program's must do."""
+        if plotting := self.shelf.module("pandas.plotting._core"):
+            plotting._backends.clear()
+        if pyplot := self.shelf.module("matplotlib.pyplot"):
+            pyplot._backend_mod = None
+
+    def watch_extensions(self, entries: list[Entry]) -> None:
+        files = {getattr(it.module, "__dict__", {}).get("__file__"): it for it in entries[::-1]}
+        native = [it for file, it in files.items() if str(file).endswith(".so")]
+        self.needed_by_extensions = self.shelf.closure(*(it.name for it in native))
+        if native:
+            extensions = self.helper("extensions")["Extensions"](self.shelf, native)
+            extensions.find_variables(self.recorder.conditions)
+            self.shelf.before_loading_again = extensions.start_copying
+
+    def add_renewals(self) -> None:
+        self.rehearsed: list[Callable[[], object]] = []
+        for name, make in self.renewals.items():
+            if module := self.shelf.module(name):
+                entry = self.shelf.entries[name]
+                try:
+                    renew = make(module)
+                    renew()
+                except (AttributeError, TypeError):
+                    # This release keeps the value in another way.
+                    self.shelf.unusable |= entry.bit & self.recorder.unrepeatable
+                    continue
+                entry.hooks.append(renew)
+                self.rehearsed.append(renew)
+        for generator, entry in self.recorder.generators.values():
+            # The runner seeds the global one.
+            if entry.name != "random":
+                entry.hooks.append(renew_generator(generator, self.shelf.module("_random")))
+
+    def has_used_numpy_random(self) -> bool:
+        """Whether its global generator has changed since the last call. It does so unseen, in C."""
+        legacy = getattr(self.shelf.module("numpy.random.mtrand"), "_rand", None)
+        state = legacy and legacy.get_state()
+        before, self.numpy_state = self.numpy_state, state and (state[1].tobytes(), *state[2:])
+        return before is not None and before != self.numpy_state
+
+    def renew_numpy_generator(self, mtrand: Any) -> Callable[[], object]:
+        """Writes to the global generator's memory. Seeding it would take a third of a short run."""
+        generator = mtrand._rand._bit_generator
+        seed_sequence = type(generator._seed_seq)
         entropy = seed_sequence().pool
         generator.__init__(seed_sequence(entropy))
-        key = (__import__("ctypes").c_uint32 * 624).from_address(generator.ctypes.state_address)
+        ctypes = self.shelf.module("ctypes")
+        address = self.helper("native_random")["numpy_state_address"](ctypes, generator)
+        key = (ctypes.c_uint32 * 624).from_address(address)
         key.owner = generator
-        parts = key, entropy, generator._seed_seq.pool
-        self.states += [memoryview(part).cast("B") for part in parts]
+        states = [memoryview(it).cast("B") for it in (key, entropy, generator._seed_seq.pool)]
 
-    def suit(self, job: dict[str, Any], code: bytes) -> bool:
-        env = job["env"]
-        if env and any(env.get(it) != self.environment.get(it) for it in self.variables):
-            return False
-        if job["has_files"] and not self.files.isdisjoint(os.listdir(self.workspace)):
-            return False
-        # A program may set a variable, or extend the search path, before its imports.
-        source = code.decode(errors="replace").replace("'", '"')
-        if "sys.path.insert" in source:
-            return False
-        return "environ" not in source or not any(f'"{it}"' in source for it in self.variables)
+        def renew() -> None:
+            seed = urandom(32)
+            for index, state in enumerate(states):
+                state[:] = self.expand(seed + bytes([index])).digest(len(state))
 
-    def restore_variables(self) -> None:
-        for name, value in self.changed_variables.items():
-            os.environ.setdefault(name, value)
+        return renew
 
-    def reseed(self, seed: str) -> None:
-        for index, reseed in enumerate(self.generators):
-            reseed(int.from_bytes(self.expand(f"{seed} seed {index}".encode()).digest(32)))
-        for index, state in enumerate(self.states):
-            state[:] = self.expand(f"{seed} state {index}".encode()).digest(len(state))
+    def suit(self) -> bool:
+        """False if the job would load extensions again, which a new interpreter does better."""
+        mask = self.needed_by_extensions & ~self.shelf.unusable
+        return not mask or self.shelf.is_right(mask)
 
-    def rehearse(self, seed: str) -> None:
-        self.reseed(seed)
-        for name in self.loaded:
-            __import__(name)
+    def rehearse(self) -> None:
+        for renew in self.rehearsed:
+            renew()
+        for needed in self.shelf.prepared.values():
+            dict(sys.modules).update(needed.modules)
 
 
-def redirect_streams() -> int:
-    """Gives standard input nothing to read, and returns the file that takes the output."""
-    nothing, output = os.open(os.devnull, os.O_RDONLY), os.memfd_create("output")
-    for fd, target in enumerate((nothing, output, output)):
-        os.dup2(target, fd)
-    os.close(nothing)
-    return output
+def changed_at(directory: str) -> int:
+    return os.stat(directory).st_mtime_ns
 
 
-def is_memory_scarce() -> bool:
-    with open("/proc/meminfo") as lines:
-        sizes = {line.split()[0]: int(line.split()[1]) for line in lines}
-    return sizes["MemAvailable:"] < sizes["MemTotal:"] // 2
+def renew_generator(generator: Any, native: Any) -> Callable[[], object]:
+    return lambda: native.Random.seed(generator, int.from_bytes(urandom(32)))
+
+
+def renew_start_time(logging: Any) -> Callable[[], object]:
+    clock = time.time_ns if isinstance(logging._startTime, int) else time.time
+    return lambda: setattr(logging, "_startTime", clock())
+
+
+def renew_authentication_key(process: Any) -> Callable[[], object]:
+    config = process._current_process._config
+    return lambda: config.update(authkey=process.AuthenticationString(urandom(32)))
+
+
+def renew_year(parser: Any) -> Callable[[], object]:
+    info = parser.DEFAULTPARSER.info
+
+    def renew() -> None:
+        if info._year != (year := time.localtime().tm_year):
+            info._year, info._century = year, year // 100 * 100
+
+    return renew

@@ -36,7 +36,6 @@ class JobSource:
         source = os.pread(fd, os.fstat(fd).st_size, 0)
         os.dup2(fd, self.fd, inheritable=False)
         os.close(fd)
-        sys.argv[0] = sys.orig_argv[1] = name
         vars(sys.modules["__main__"])["__file__"] = self.path
         sys.path_importer_cache.pop(self.old_path, None)
         # `compile` and the interpreter's reader of files differ on these.

@@ -29,8 +29,7 @@ class QuickExit:
         self.weak_reference, self.proxies = weakref.ref, weakref.ProxyTypes
         self.memory_files = io.StringIO, io.BytesIO
         self.generator = sys.modules["types"].GeneratorType
-        self.known_modules = set(sys.modules)
-        self.old_count, self.last_old = 0, ""
+        self.old_count = self.untrusted = 0
         self.streams = sys.stdout, sys.stderr
 
     def freeze(self) -> None:
@@ -55,18 +54,16 @@ class QuickExit:
         elif has_succeeded and not finalizable and self.knows_new_modules():
             self.exit()
 
-    def trust_loaded_modules(self) -> None:
-        # Those that are being imported are yet to move to the end, or to go.
-        names = [name for name in sys.modules if name not in ("site", "usercustomize")]
-        self.known_modules.update(sys.modules)
-        self.old_count, self.last_old = len(names), names[-1]
+    def count_modules(self, has_packages: bool) -> None:
+        """Call it when only the program's imports are still to come."""
+        self.old_count = len(sys.modules) - self.shelf.added_count
+        # Through it a program can leave work for the C library's end. numpy imports it anyway.
+        self.untrusted = 0 if has_packages else self.shelf.entries["_ctypes"].bit
 
     def knows_new_modules(self) -> bool:
-        # Looking at a name writes to its page, and packages bring hundreds. New ones come last.
-        names = reversed(sys.modules)
-        new = [next(names) for _ in range(len(sys.modules) - self.old_count)]
-        is_in_order = next(names, None) == self.last_old
-        return self.known_modules.issuperset(new if is_in_order else sys.modules)
+        shelf = self.shelf
+        is_all_ours = len(sys.modules) == self.old_count + shelf.added_count
+        return is_all_ours and not shelf.has_loaded_other and not shelf.taken & self.untrusted
 
     def exit(self) -> None:
         try:

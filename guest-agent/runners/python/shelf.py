@@ -1,83 +1,231 @@
-"""Keeps the modules that were loaded early out of a program's sight."""
+"""Keeps the modules that were loaded early out of a program's sight, until it imports them."""
 
 from __future__ import annotations
 
 import builtins
 import os
 import sys
+from posix import listdir, stat
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from types import ModuleType
+    from collections.abc import Callable, Iterable
+    from types import FrameType, ModuleType
     from typing import Any
 
+    from import_conditions import Conditions
+    from import_recorder import Recorder
+
 bootstrap: Any = sys.modules["_frozen_importlib"]
+STANDARD_LIBRARY = f"{os.path.dirname(os.__file__)}/"
+RUNNER_DIRECTORY = f"{os.path.dirname(sys._getframe().f_code.co_filename)}/"
+# Every Cython extension looks for these in sys.modules, and they hold nothing of a package's.
+NEVER_HIDDEN = ("_cython_", "cython_runtime")
+# Code with only these instructions changes nothing but its own globals.
+IMPORT_INSTRUCTIONS = """
+    CACHE RESUME EXTENDED_ARG LOAD_CONST IMPORT_NAME IMPORT_FROM IMPORT_STAR CALL_INTRINSIC_1
+    STORE_NAME POP_TOP SWAP SETUP_ANNOTATIONS MAKE_FUNCTION
+""".split()
+
+
+class Entry:
+    """One module. A set of them is an integer, which a job can test without touching them."""
+
+    __slots__ = "name", "module", "bit", "names", "imports", "changes", "hooks"
+
+    def __init__(self, name: str, bit: int) -> None:
+        self.name, self.bit = name, bit
+        # None if its import failed.
+        self.module: ModuleType | None = None
+        # What it tried to import, and the entries among those.
+        self.names = [name.rpartition(".")[0]]
+        self.imports: list[Entry] = []
+        # What its import does to the interpreter. Hooks wait for an import by the program.
+        self.changes: list[Callable[[], object]] = []
+        self.hooks: list[Callable[[], object]] = []
+
+
+class Import:
+    """All that importing one module brings in, in the order of sys.modules."""
+
+    def __init__(self) -> None:
+        self.mask = 0
+        self.modules: dict[str, ModuleType] = {}
+        self.with_actions: list[Entry] = []
+        # Those whose import fails, and those that it expects in sys.modules.
+        self.failing = 0
+        self.expected: dict[str, ModuleType] = {}
+
+    def fits(self, taken: int) -> bool:
+        """Whether the program has left alone the modules of these names in sys.modules."""
+        present = self.modules.keys() & sys.modules.keys()
+        return (
+            len(present) == (self.mask & taken & ~self.failing).bit_count()
+            and all(sys.modules[it] is self.modules[it] for it in present)
+            and all(sys.modules.get(name) is it for name, it in self.expected.items())
+        )
 
 
 class Shelf:
     """Modules that are loaded but not in sys.modules, until a program imports them."""
 
-    def __init__(self, script_folder: str) -> None:
-        self.modules: dict[str, ModuleType] = {}
-        self.imports: dict[str, list[str]] = {}
-        self.taken: set[str] = set()
+    def __init__(self, script_folder: str, is_empty: bool) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.next_bit = 1
+        self.loading: list[Entry] = []
+        self.is_loading = False
+        # For each top-level name, the modules that have it, and those that did not find it.
+        self.found: dict[str, int] = {}
+        self.missing: dict[str, int] = {}
+        # Those that did not find it in sys.modules.
+        self.absent: dict[str, int] = {}
+        self.unusable = 0
+        self.prepared: dict[str, Import] = {}
+        self.callbacks: dict[str, list[Callable[[Any], object]]] = {}
+        # Without them, a module is used only before the program has done more than import.
+        self.conditions: Conditions | None = None
+        self.before_loading_again: Callable[[], None] | None = None
+        self.has_started = self.has_job_changes = self.has_code_run = False
+        self.has_loaded_other = self.has_refused = False
+        self.added_count = 0
+        self.import_instructions = b""
         self.real_import = bootstrap._find_and_load_unlocked
         self.standard_path = sys.path[:]
         self.standard_finders = sys.meta_path[:]
+        self.added_finders: list[object] = []
         self.script_folder = script_folder
-        self.script_folder_changed = os.stat(script_folder).st_mtime_ns
+        self.script_folder_changed = stat(script_folder).st_mtime_ns if is_empty else None
+        self.add_unknown_modules()
+        self.taken = self.visible = self.next_bit - 1
         # In a frozen cycle, what was never imported costs nothing when the interpreter ends.
         self.keep = self
+        self.intercept_imports()
 
-    def load(self, names: Iterable[str]) -> None:
+    def module(self, name: str) -> Any:
+        """For the runner's own use. It stays hidden."""
+        entry = self.entries.get(name)
+        return entry and entry.module
+
+    def add_entry(self, name: str) -> Entry:
+        entry = self.entries[name] = Entry(name, self.next_bit)
+        self.next_bit <<= 1
+        return entry
+
+    def add_unknown_modules(self) -> None:
+        """For those that were put into sys.modules by hand, as `typing` does with `typing.io`."""
+        unknown = sys.modules.keys() - self.entries.keys() - {"__main__", "usercustomize"}
+        for name in [it for it in sys.modules if it in unknown] if unknown else ():
+            entry = self.add_entry(name)
+            entry.module = sys.modules[name]
+            if self.loading and name.startswith(NEVER_HIDDEN):
+                self.visible |= entry.bit
+            elif self.loading:
+                entry.names = [self.loading[-1].name]
+                self.loading[-1].names.append(name)
+
+    def load(self, names: Iterable[str], recorder: Recorder | None = None) -> None:
         """Imports `names`, and records what each module imports as it loads."""
-        loading: list[str] = []
         real_import, real_load = builtins.__import__, bootstrap._load_unlocked
 
         def load(spec: Any) -> Any:
-            self.imports[spec.name] = [spec.parent]
-            loading.append(spec.name)
+            self.add_unknown_modules()
+            entry = self.entries.get(spec.name) or self.add_entry(spec.name)
+            if entry.module:
+                # A package has made it load anew, so there are two.
+                self.unusable |= entry.bit
+            if self.loading:
+                self.loading[-1].names.append(spec.name)
+            self.loading.append(entry)
             try:
-                return real_load(spec)
+                if recorder:
+                    recorder.enter(entry)
+                module = real_load(spec)
+                entry.module = entry.module or module
+                return module
             finally:
-                loading.pop()
+                self.add_unknown_modules()
+                if recorder:
+                    recorder.leave(entry)
+                self.loading.pop()
 
         def record(
             name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
         ) -> Any:
-            module = real_import(name, globals, locals, fromlist, level)
-            if loading:
-                full = name
-                if level:
-                    full = bootstrap._resolve_name(name, globals["__package__"], level)
-                self.imports[loading[-1]] += [full, *(f"{full}.{item}" for item in fromlist or ())]
-            return module
+            try:
+                return real_import(name, globals, locals, fromlist, level)
+            finally:
+                if self.loading:
+                    if level and (package := globals.get("__package__")):
+                        name = bootstrap._resolve_name(name, package, level)
+                    self.loading[-1].names += [name, *(f"{name}.{it}" for it in fromlist or ())]
 
         builtins.__import__, bootstrap._load_unlocked = record, load
+        self.is_loading = True
         try:
+            if recorder:
+                recorder.start()
             for name in names:
                 real_import(name)
         finally:
+            if recorder:
+                recorder.stop()
+            self.is_loading = False
             builtins.__import__, bootstrap._load_unlocked = real_import, real_load
 
-    def hide(self, visible: set[str]) -> None:
-        self.modules = {name: sys.modules[name] for name in sys.modules if name not in visible}
-        for name, module in self.modules.items():
-            parent, _, child = name.rpartition(".")
-            if name in self.imports:
-                if getattr(sys.modules.get(parent), child, None) is module:
-                    delattr(sys.modules[parent], child)
-            elif parent:
-                # Its parent put it into sys.modules by hand, as `typing` does with `typing.io`.
-                self.imports[parent].append(name)
-        for name in self.modules:
-            del sys.modules[name]
+    def hide(self) -> None:
+        """Takes out of sys.modules all that was loaded or imported since the start."""
+        hidden = [it for it in self.entries.values() if not it.bit & self.visible]
+        for entry in hidden:
+            self.link(entry)
+        self.taken = self.visible
+        closures: dict[str, int] = {}
+        for entry in hidden:
+            sys.modules.pop(entry.name, None)
+        for entry in hidden:
+            parent, _, child = entry.name.rpartition(".")
+            scope = getattr(self.module(parent), "__dict__", {})
+            if entry.module and scope.get(child) is entry.module:
+                if parent not in closures:
+                    closures[parent] = self.closure(parent)
+                if not closures[parent] & entry.bit:
+                    del scope[child]
+                    entry.changes.append(binder(scope, child, entry.module))
+        codes = self.module("opcode").opmap
+        self.import_instructions = bytes(codes[it] for it in IMPORT_INSTRUCTIONS if it in codes)
 
+    def link(self, entry: Entry) -> None:
+        if entry.module and "." not in entry.name:
+            self.found[entry.name] = entry.bit
+        for name in dict.fromkeys(entry.names):
+            if other := self.entries.get(name):
+                entry.imports.append(other)
+            if name and "." not in name and name != "__main__" and not (other and other.module):
+                self.missing[name] = self.missing.get(name, 0) | entry.bit
+        entry.names = []
+
+    def closure(self, *names: str) -> int:
+        """The hidden modules that importing `names` brings in."""
+        needed = Import()
+        for name in names:
+            self.gather(self.entries[name], needed)
+        return needed.mask
+
+    def prepare(self, names: Iterable[str]) -> None:
+        """The last step before the snapshot. It works out the imports of `names` in advance."""
+        if self.conditions:
+            self.conditions.finish()
+        for name in names:
+            needed = Import()
+            if self.module(name) and self.gather(self.entries[name], needed):
+                # New strings, which lie side by side.
+                needed.modules = {f" {key}"[1:]: it for key, it in needed.modules.items()}
+                self.prepared[name] = needed
+
+    def intercept_imports(self) -> None:
         real = self.real_import
 
         def _find_and_load_unlocked(name: str, import_: Any) -> Any:
-            return self.take(name) or real(name, import_)
+            return self.take(name) or self.note_loaded(name, real(name, import_))
 
         # Tracebacks and warnings leave out the frames that have importlib's file name.
         code = _find_and_load_unlocked.__code__
@@ -88,52 +236,174 @@ class Shelf:
         """Lets the interpreter collect the modules, and what the program left in them."""
         bootstrap._find_and_load_unlocked = self.real_import
 
+    def on_import(self, name: str, callback: Callable[[Any], object]) -> None:
+        """Calls it with the module whenever that is imported, and now if it has been."""
+        self.callbacks.setdefault(name, []).append(callback)
+        if name in sys.modules:
+            callback(sys.modules[name])
+
+    def patch(self, owner: object, name: str, value: object) -> None:
+        """Sets an attribute for the runner, which does not count as a change by the program."""
+        if self.conditions:
+            old, originals = getattr(owner, name), self.conditions.originals
+            originals[id(value)] = value, originals.pop(id(old), (None, old))[1]
+        setattr(owner, name, value)
+
+    def note_loaded(self, name: str, module: Any) -> Any:
+        if not self.is_loading:
+            self.has_loaded_other = True
+            self.has_code_run = self.has_code_run or not is_standard(module)
+            # A project may have a `random.py` of its own.
+            if name not in sys.stdlib_module_names or is_standard(module):
+                for callback in self.callbacks.get(name, ()):
+                    callback(module)
+        return module
+
     def take(self, name: str) -> ModuleType | None:
-        """Does what importing `name` would, unless that could load other code than we did."""
-        if name not in self.modules:
+        """Does what importing `name` would, unless that could go otherwise than it did for us."""
+        entry = self.entries.get(name)
+        # A program that removes a module from sys.modules gets a new one from its next import.
+        if not entry or not entry.module or entry.bit & self.taken:
             return None
-        needed: dict[str, ModuleType] = {}
+        if self.has_started and not self.has_code_run:
+            self.has_code_run = not self.has_only_imported(sys._getframe(1))
         # A thread holds only the lock of the module that it asked for.
         with bootstrap._ImportLockContext():
-            if not self.gather(name, needed) or self.is_shadowed(needed):
+            needed = self.find_needed(entry)
+            if not needed or not (self.is_loading or self.is_right(needed.mask & ~self.taken)):
+                self.has_refused = self.has_started
+                if self.before_loading_again and not is_standard(entry.module):
+                    self.before_loading_again()
                 return None
-            for each, module in needed.items():
-                parent, _, child = each.rpartition(".")
-                if parent:
-                    setattr(needed.get(parent) or sys.modules[parent], child, module)
-            sys.modules.update(needed)
-            self.taken.update(needed)
-        return self.modules[name]
+            self.reveal(needed)
+        return entry.module
 
-    def gather(self, name: str, needed: dict[str, ModuleType]) -> bool:
-        if name in self.taken:
-            # A program that removes it from sys.modules gets a new one from its next import.
-            return sys.modules.get(name) is self.modules[name]
-        if name in needed or name not in self.modules:
+    def find_needed(self, entry: Entry) -> Import | None:
+        parent = entry.name.rpartition(".")[0]
+        if parent and not self.module(parent):
+            return None
+        if prepared := self.prepared.get(entry.name):
+            if not (self.has_code_run or self.has_refused) or prepared.fits(self.taken):
+                return prepared
+        needed = Import()
+        return needed if self.gather(entry, needed) else None
+
+    def gather(self, entry: Entry, needed: Import) -> bool:
+        if entry.bit & self.taken:
+            if entry.module:
+                needed.expected[entry.name] = entry.module
+            return entry.module is None or sys.modules.get(entry.name) is entry.module
+        if entry.bit & needed.mask:
             return True
-        needed[name] = self.modules[name]
-        if name in sys.modules:
+        if entry.name in sys.modules:
             return False
-        is_complete = all(self.gather(other, needed) for other in self.imports.get(name, ()))
-        # As in sys.modules, a module comes after those that it imports.
-        needed[name] = needed.pop(name)
-        return is_complete
+        needed.mask |= entry.bit
+        for other in entry.imports:
+            if not self.gather(other, needed):
+                return False
+        if entry.module:
+            needed.modules[entry.name] = entry.module
+        else:
+            needed.failing |= entry.bit
+        if entry.changes or entry.hooks:
+            needed.with_actions.append(entry)
+        return True
 
-    def is_shadowed(self, names: Iterable[str]) -> bool:
-        standard = [entry for entry in sys.path if entry in self.standard_path]
-        if sys.meta_path != self.standard_finders or standard != self.standard_path:
+    def reveal(self, needed: Import) -> None:
+        new = needed.mask & ~self.taken
+        self.taken |= new
+        for name, callbacks in self.callbacks.items():
+            if name in needed.modules and self.entries[name].bit & new:
+                for callback in callbacks:
+                    callback(needed.modules[name])
+        for entry in needed.with_actions:
+            if entry.bit & new:
+                for action in entry.changes if self.is_loading else entry.changes + entry.hooks:
+                    action()
+        count = len(sys.modules)
+        sys.modules.update(needed.modules)
+        self.added_count += len(sys.modules) - count
+
+    def has_only_imported(self, frame: FrameType | None) -> bool:
+        """Whether the program has only imported so far, and so can have changed nothing."""
+        is_programs = False
+        while frame:
+            code = frame.f_code
+            if not is_ours(code.co_filename):
+                is_programs = True
+                executed = code.co_code[: frame.f_lasti + 1 : 2]
+                if code.co_name != "<module>" or executed.strip(self.import_instructions):
+                    return False
+            frame = frame.f_back
+        return is_programs
+
+    def is_right(self, mask: int) -> bool:
+        if mask & self.unusable:
+            return False
+        if not self.has_code_run and not self.has_job_changes:
             return True
-        for folder in sys.path[: sys.path.index(standard[-1])]:
-            try:
-                if folder in standard or (
-                    folder == self.script_folder
-                    and os.stat(folder).st_mtime_ns == self.script_folder_changed
-                ):
-                    continue
-                if any(entry.partition(".")[0] in names for entry in os.listdir(folder or ".")):
-                    return True
-            except FileNotFoundError:
-                continue
-            except (OSError, TypeError, ValueError):
+        try:
+            if self.is_shadowed(mask):
+                return False
+            if not self.conditions:
+                return not self.has_code_run
+            hidden = ~self.taken if self.has_code_run else -1
+            return self.conditions.hold(mask, hidden)
+        except Exception:
+            # Such as a search path with a number in it. The real import deals with that.
+            return False
+
+    def is_shadowed(self, mask: int) -> bool:
+        """Whether a search for the modules could find other files, or some where it found none."""
+        standard = [entry for entry in sys.path if entry in self.standard_path]
+        finders = self.standard_finders
+        if sys.meta_path[: len(finders)] != finders or standard != self.standard_path:
+            return True
+        missing = {name for name, seekers in self.missing.items() if seekers & mask}
+        absent = [name for name, seekers in self.absent.items() if seekers & mask]
+        if any(sys.modules.get(name) for name in (*missing, *absent)):
+            return True
+        for finder in sys.meta_path[len(finders) :]:
+            if finder not in self.added_finders and any(
+                finder.find_spec(it, None) for it in missing
+            ):
                 return True
+        last = sys.path.index(standard[-1])
+        for index, folder in enumerate(sys.path):
+            if folder not in standard:
+                names = self.list_modules(folder)
+                if not missing.isdisjoint(names):
+                    return True
+                if index < last and any(self.found.get(it, 0) & mask for it in names):
+                    return True
         return False
+
+    def list_modules(self, folder: str) -> list[str]:
+        try:
+            if folder == self.script_folder:
+                if stat(folder).st_mtime_ns == self.script_folder_changed:
+                    return []
+            files = [it.partition(".") for it in listdir(folder or ".")]
+        except FileNotFoundError:
+            return []
+        return [name for name, _, end in files if end in ("", "py", "pyc") or end.endswith("so")]
+
+
+def binder(scope: dict[str, Any], name: str, value: object) -> Callable[[], None]:
+    return lambda: scope.update({name: value})
+
+
+def is_ours(file: str) -> bool:
+    """Whether its code is the runner's or the standard library's."""
+    return file.startswith(("<frozen ", RUNNER_DIRECTORY)) or is_standard_file(file)
+
+
+def is_standard_file(file: str) -> bool:
+    return file.startswith(STANDARD_LIBRARY) and "-packages/" not in file
+
+
+def is_standard(module: object) -> bool:
+    origin = getattr(getattr(module, "__spec__", None), "origin", None)
+    return isinstance(origin, str) and (
+        origin in ("built-in", "frozen") or is_standard_file(origin)
+    )

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
     from early_imports import Packages
+    from import_recorder import Recorder
     from job_source import JobSource
     from quick_exit import QuickExit
     from shelf import Shelf
@@ -30,15 +31,18 @@ ERROR = "/run/oncevm/job/error"
 LONGEST_REPORT = 16_000
 SHORT_FILE_BYTES = 16_384
 
-NEEDED = ["atexit", "gc", "json", "opcode", "traceback"]
+NEEDED_FIRST = ["atexit", "opcode"]
+NEEDED = ["gc", "json", "traceback"]
 
-# Only modules whose import reads nothing that a job can change, or that `begin` puts right.
+# Only modules whose import reads no clock or generator, or for which `begin` puts that right.
 PRELOADED = """
     ast re math cmath random string textwrap time datetime calendar collections
     collections.abc itertools functools operator heapq bisect array copy enum typing dataclasses
     contextlib csv decimal fractions statistics struct base64 binascii pathlib pprint signal
-    threading queue subprocess tempfile shutil unicodedata urllib.parse resource
+    threading queue subprocess tempfile shutil unicodedata urllib.parse resource ctypes
 """.split()
+
+LATER_HELPERS = ["cells", "displays", "figures", "generators", "last_cell", "native_random"]
 
 REHEARSAL = b"""
 def handler(inputs):
@@ -51,13 +55,15 @@ bootstrap_external: Any = sys.modules["_frozen_importlib_external"]
 
 class Runner:
     def __init__(self, is_warm: bool, imports: list[str]) -> None:
-        visible = set(sys.modules)
         self.pid = os.getpid()
         self.is_warm = is_warm
         self.environment = dict(os.environ)
         self.source: JobSource | None = None
-        self.shelf: Shelf = run_helper(compile_helper("shelf"))["Shelf"](os.getcwd())
-        self.shelf.load(NEEDED + PRELOADED if is_warm else NEEDED)
+        shelf = helper("shelf")
+        self.shelf: Shelf = shelf["Shelf"](os.getcwd(), is_warm)
+        self.shelf.load(NEEDED_FIRST)
+        recorder = self.make_recorder(shelf["is_standard"]) if is_warm else None
+        self.shelf.load(NEEDED + PRELOADED if is_warm else NEEDED, recorder)
         self.json, self.traceback = sys.modules["json"], sys.modules["traceback"]
         self.collections_abc = sys.modules["collections.abc"]
         self.random, self.io = sys.modules.get("random"), sys.modules["io"]
@@ -68,19 +74,28 @@ class Runner:
         self.quick_exit: QuickExit | None = None
         atexit = sys.modules["atexit"]
         if is_warm:
-            self.quick_exit = run_helper(compile_helper("quick_exit"))["QuickExit"](self.shelf)
+            self.quick_exit = helper("quick_exit")["QuickExit"](self.shelf)
             self.rehearse()
-        self.shelf.hide(visible)
+        self.shelf.hide()
         # Registered first, so it runs after the program's own hooks.
         atexit.register(self.at_exit)
         # These run just before it, so that a tracer that was left on does not see it.
         atexit.register(sys.settrace, None)
         atexit.register(sys.setprofile, None)
-        self.packages = self.import_packages(imports) if is_warm and imports else None
-        self.compiled = {it: compile_helper(it) for it in ("cells", "displays") if is_warm}
+        self.packages: Packages | None = None
+        if recorder:
+            recorder.conditions.settings.append(self.shelf.module("copyreg").dispatch_table)
+        if recorder and imports:
+            self.packages = helper("early_imports")["Packages"](recorder, helper)
+            self.packages.load(imports)
+        self.compiled = {it: compile_helper(it) for it in LATER_HELPERS if is_warm}
         if self.quick_exit:
-            self.source_class = run_helper(compile_helper("job_source"))["JobSource"]
-            self.heap = run_helper(compile_helper("heap"))
+            self.source_class = helper("job_source")["JobSource"]
+            self.heap = helper("heap")
+            # What a job's imports look at then shares few pages.
+            self.quick_exit.gc.collect()
+            self.heap["fill_holes"]()
+            self.shelf.prepare(self.packages.names if self.packages else ())
             self.heap["leave_spare_memory"]()
             # Collections, and the interpreter's end, then leave the snapshot's pages alone.
             self.quick_exit.gc.collect()
@@ -90,21 +105,18 @@ class Runner:
             main = type(sys)("__main__")
             vars(main).update(vars(sys.modules["__main__"]), __annotations__={})
             sys.modules["__main__"] = main
-            self.quick_exit.trust_loaded_modules()
 
         # The interpreter makes the script's loader after it opens the file and before it reads it.
         self.loader = bootstrap_external.SourceFileLoader
         bootstrap_external.SourceFileLoader = self.await_job
 
-    def import_packages(self, names: list[str]) -> Packages:
-        # Once a package adds a finder, the shelf is passed over, and `random` would load anew.
-        helper = run_helper(compile_helper("early_imports"))
-        packages: Packages = helper["Packages"](names, self.json, __import__("random"))
-        self.source_fd = os.open("main.py", os.O_RDONLY)
-        finders = self.shelf.standard_finders
-        if sys.meta_path[: len(finders)] == finders:
-            finders[:] = sys.meta_path
-        return packages
+    def make_recorder(self, is_standard: Callable[[object], bool]) -> Recorder:
+        self.shelf.conditions = helper("import_conditions")["Conditions"](self.shelf, is_standard)
+        find_reads = helper("attribute_reads")["find_reads"]
+        recorder: Recorder = helper("import_recorder")["Recorder"](
+            self.shelf, self.shelf.conditions, find_reads, is_standard
+        )
+        return recorder
 
     def rehearse(self) -> None:
         """Runs through the code of a small job, so that the host maps its pages before it comes."""
@@ -123,8 +135,9 @@ class Runner:
         if name != "__main__":
             return self.loader(name, path)
         bootstrap_external.SourceFileLoader = self.loader
-        if self.is_warm:
+        if self.quick_exit:
             self.source = self.source_class(path)
+            self.quick_exit.count_modules(has_packages=bool(self.packages))
         os.write(READY_FD, b".")
         os.close(READY_FD)
         line = b""
@@ -134,38 +147,42 @@ class Runner:
                 line = b""
                 self.rehearse()
                 if self.packages:
-                    self.packages.rehearse("0f" * 32)
+                    self.packages.rehearse()
         os.close(JOB_FD)
         self.begin(self.json.loads(line.decode()), path)
         return self.loader(name, self.source.path if self.source else path)
 
     def begin(self, job: dict[str, Any], path: str) -> None:
         dialogue = job.get("dialogue")
-        if self.packages:
-            source = read_and_close(self.source_fd)
-            if other := INPUTS if dialogue == "Cell" else job.get("source"):
-                source = read_and_close(os.open(other, os.O_RDONLY))
-            if not self.packages.suit(job, source):
-                self.start_cold(job)
         source_name = self.source and job.get("source")
-        if self.source and source_name and not self.source.replace(source_name):
-            self.start_cold(job)
         if self.is_warm:
             sys.argv += job["args"]
             sys.orig_argv += job["args"]
+        if source_name:
+            sys.argv[0] = sys.orig_argv[1] = source_name
         if job["env"] is not None:
             os.environ.clear()
             os.environ.update(job["env"])
-            if self.packages:
-                self.packages.restore_variables()
+        in_sandbox = job.get("in_sandbox")
+        if job["env"] or job["has_files"] or job["args"] or source_name or in_sandbox:
+            self.shelf.has_job_changes = True
+            if self.packages and not self.packages.suit():
+                self.start_cold(job)
+        if self.source and source_name and not self.source.replace(source_name):
+            self.start_cold(job)
         if self.random:
             self.random.seed(int(job["seed"], 16))
-        if self.packages:
-            self.packages.reseed(job["seed"])
+        if in_sandbox:
+            self.prepare_for_copies()
         if dialogue:
             displays = self.load_helper("displays")["Displays"]()
+            figures = self.load_helper("figures")["Figures"](self.shelf, displays)
             if dialogue == "Cell":
-                self.load_helper("cells")["Cells"](displays, self.write, self.report).serve()
+                cells = self.load_helper("cells")["Cells"]
+                last_cell = None if in_sandbox else self.load_helper("last_cell")
+                self.shelf.module("atexit").unregister(self.at_exit)
+                cells(self.shelf, displays, figures, self.write, self.report).serve(last_cell)
+        self.shelf.has_started = True
 
         def on_call(frame: FrameType, event: str, _: object) -> None:
             if event == "call" and frame.f_code.co_filename == path:
@@ -178,6 +195,15 @@ class Runner:
                 self.main_frame = frame
 
         sys.setprofile(on_call)
+
+    def prepare_for_copies(self) -> None:
+        def make_native(ctypes: Any) -> Any:
+            code = self.compiled.get("native_random") or compile_helper("native_random")
+            return run_helper(code)["NativeRandom"](ctypes)
+
+        early = self.packages.recorder.generators.values() if self.packages else ()
+        generators = self.load_helper("generators")["Generators"](self.shelf, make_native)
+        generators.start([generator for generator, _ in early])
 
     def start_cold(self, job: dict[str, Any]) -> NoReturn:
         """Replaces this interpreter with a new one for the same job."""
@@ -246,6 +272,8 @@ class Runner:
         self.main_frame = None
         if self.quick_exit:
             self.quick_exit.attempt(has_succeeded)
+        else:
+            self.shelf.close()
 
     def has_returned(self) -> bool:
         frame = self.main_frame
@@ -303,6 +331,10 @@ def run_helper(code: CodeType) -> dict[str, Any]:
     names: dict[str, Any] = {"__name__": "oncevm"}
     exec(code, names)
     return names
+
+
+def helper(name: str) -> dict[str, Any]:
+    return run_helper(compile_helper(name))
 
 
 async def wait_for(awaitable: Any) -> Any:

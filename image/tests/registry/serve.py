@@ -116,6 +116,20 @@ wheel(
 for release in "1.0", "2.0":
     wheel("words", release, {"words.py": f"HELLO = 'hello {release}'"})
 wheel("legacy", "1.0", {"legacy.py": ""})
+OBSERVERS = {
+    "stamped.py": "import time; AT = time.time()",
+    "drawn.py": "import random; NUMBER = random.random()",
+    "reads_file.py": "import os; SEEN = os.path.exists(it := 'settings.txt') and open(it).read()",
+    "reads_cwd.py": "import os; SEEN = os.getcwd()",
+    "reads_argv.py": "import sys; SEEN = sys.argv[1:]",
+    "reads_path.py": "try: import optional; SEEN = True\nexcept ImportError: SEEN = False",
+    "reads_module.py": "from json import dumps; SEEN = dumps([1, 2])",
+    "changes.py": "import atexit, os; os.environ['CHANGED'] = 'yes'\n"
+    "atexit.register(print, 'exit hook')",
+    "patches.py": "import json; json.patched = True",
+    "writes.py": "open('written', 'w').close()",
+}
+wheel("observers", "1.0", OBSERVERS)
 wheel("noisy", "1.0", {"noisy.py": "print('noise')", "crashing.py": "import os; os.abort()"})
 for release, glibc in ("1.0", "2014"), ("2.0", "_2_28"), ("3.0", "_2_99"):
     wheel("native", release, {"native.txt": release}, tag=f"cp38-abi3-manylinux{glibc}_x86_64")

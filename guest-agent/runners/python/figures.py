@@ -1,0 +1,98 @@
+"""Displays matplotlib's figures."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from displays import Displays
+    from shelf import Shelf
+
+
+class Figures:
+    """`show` closes a figure, so that the next plot has its own. Saving it afterwards still works.
+
+    pyplot makes a blank figure for whatever comes after `show`. If that is saved with nothing drawn
+    in it, the figure that was shown is saved instead.
+    """
+
+    def __init__(self, shelf: Shelf, displays: Displays) -> None:
+        self.shelf, self.displays = shelf, displays
+        self.shown: Any = None
+        self.successor: Any = None
+        shelf.on_import("matplotlib.backend_bases", self.take_over_show)
+        shelf.on_import("matplotlib.figure", self.take_over_savefig)
+        shelf.on_import("matplotlib.pyplot", self.watch_pyplot)
+
+    def end_cell(self) -> None:
+        if helpers := sys.modules.get("matplotlib._pylab_helpers"):
+            try:
+                for manager in sorted(helpers.Gcf.get_all_fig_managers(), key=lambda it: it.num):
+                    self.show(manager.canvas.figure)
+            finally:
+                # One that cannot be drawn would otherwise fail every later cell.
+                helpers.Gcf.destroy_all()
+
+    def show(self, figure: Any) -> None:
+        """pyplot shows its figures from the least to the most recently used."""
+        if figure is self.successor and is_blank(figure):
+            sys.modules["matplotlib._pylab_helpers"].Gcf.destroy_fig(figure)
+        else:
+            self.displays.display(figure)
+            self.shown = figure
+        self.successor = None
+
+    def take_over_show(self, module: Any) -> None:
+        """`pyplot.show` ends in this method with any backend that has no window."""
+        self.shelf.patch(module.FigureManagerBase, "show", lambda it: self.show(it.canvas.figure))
+
+    def take_over_savefig(self, module: Any) -> None:
+        real = module.Figure.savefig
+
+        def savefig(figure: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            if figure is self.successor and is_blank(figure):
+                copy_labels(figure, self.shown)
+                figure = self.shown
+            return real(figure, *arguments, **keywords)
+
+        self.replace(module.Figure, "savefig", savefig)
+
+    def watch_pyplot(self, pyplot: Any) -> None:
+        real = pyplot.gcf
+
+        def gcf() -> Any:
+            is_new = self.shown is not None and not pyplot.get_fignums()
+            figure = real()
+            if is_new:
+                self.successor = figure
+            return figure
+
+        self.replace(pyplot, "gcf", gcf)
+
+    def replace(self, owner: object, name: str, function: Callable[..., object]) -> None:
+        wrapper = self.shelf.module("functools").update_wrapper(function, getattr(owner, name))
+        self.shelf.patch(owner, name, wrapper)
+
+
+def is_blank(figure: Any) -> bool:
+    texts = [it for it in figure.texts if it is not figure._suptitle]
+    if texts or figure.artists or figure.lines or figure.patches or figure.images:
+        return False
+    return not any(it.has_data() or it.texts or it.tables or it.artists for it in figure.axes)
+
+
+def copy_labels(blank: Any, figure: Any) -> None:
+    """For what the program has added between showing the figure and saving it."""
+    if blank._suptitle:
+        figure.suptitle(blank._suptitle.get_text())
+    for axes in blank.axes[:1] if figure.axes else ():
+        labels = {
+            "title": axes.get_title(),
+            "xlabel": axes.get_xlabel(),
+            "ylabel": axes.get_ylabel(),
+        }
+        figure.gca().set(**{name: text for name, text in labels.items() if text})

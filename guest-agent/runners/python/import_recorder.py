@@ -1,0 +1,396 @@
+"""Traces the early imports, to learn what each module reads and changes as it loads."""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import io
+import os
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import CodeType, FrameType
+    from typing import Any
+
+    from import_conditions import Conditions
+    from shelf import Entry, Shelf
+
+    Reads = list[tuple[dict[str, Any], str]]
+
+warnings: Any = sys.modules["_warnings"]
+
+# Functions in C that give another result each time, or do what cannot be left for later.
+UNREPEATABLE = {
+    "time": """time time_ns monotonic monotonic_ns perf_counter perf_counter_ns process_time
+        process_time_ns thread_time thread_time_ns clock_gettime clock_gettime_ns""",
+    "posix": "urandom getrandom times fork system posix_spawn",
+    "_posixsubprocess": "fork_exec",
+    "_ssl": "RAND_bytes",
+    "_uuid": "generate_time_safe",
+    "_codecs": "register",
+    "builtins": "input",
+    "sys": "addaudithook",
+}
+# These read the clock if they get fewer arguments.
+DATE_FUNCTIONS = {"localtime": 1, "gmtime": 1, "ctime": 1, "asctime": 1, "strftime": 2}
+DATE_METHODS = {"now", "today", "utcnow"}
+DRAWS = {"random", "getrandbits"}
+READS = {"read", "readline", "readlines"}
+PROBED = {"getcwd", "getcwdb", "getpid", "getrecursionlimit", "setlocale"}
+WATCHED = {*" ".join(UNREPEATABLE.values()).split(), *DATE_METHODS, *DRAWS, *READS, *PROBED, "warn"}
+FILE_FUNCTIONS = "open", "stat", "lstat", "access", "readlink"
+RANDOM_FILES = "/dev/random", "/dev/urandom", "/proc/sys/kernel/random/", "/proc/uptime"
+UNCHANGING = "/usr/", "/opt/packages/", "/proc/", "/sys/", "/dev/null"
+
+
+class Spy:
+    """Stands in for a function in C, whose arguments a profiler is not shown."""
+
+    def __init__(self, real: Any, observe: Callable[..., object]) -> None:
+        self.real, self.observe = real, observe
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        """An observer that returns a value has taken the call over."""
+        return self.observe(self.real, *arguments, **keywords) or self.real(*arguments, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+    # For sets such as `os.supports_fd`.
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.real
+
+    def __hash__(self) -> int:
+        return hash(self.real)
+
+
+class Executed:
+    """A piece of code that ran while one module loaded."""
+
+    def __init__(self, frame: FrameType, handler: Callable[[FrameType], None] | None) -> None:
+        self.code: CodeType = frame.f_code
+        self.scope, self.handler = frame.f_globals, handler
+        name = self.scope.get("__name__")
+        self.is_machinery = name == "oncevm" or self.code.co_filename.startswith(
+            "<frozen importlib"
+        )
+        # Tracing lines is slow. It is for code whose other branches would claim too much.
+        is_exact = self.code.co_name == "<module>" or "sys" in self.code.co_names
+        self.lines: set[int] | None = set() if is_exact and not self.is_machinery else None
+
+    def on_line(self, frame: FrameType, event: str, _: object) -> Any:
+        if self.lines is not None:
+            self.lines.add(frame.f_lineno)
+        return self.on_line
+
+
+class Recorder:
+    def __init__(
+        self,
+        shelf: Shelf,
+        conditions: Conditions,
+        find_reads: Callable[..., Any],
+        is_standard: Callable[[object], bool],
+    ) -> None:
+        self.shelf, self.conditions = shelf, conditions
+        self.find_reads, self.is_standard = find_reads, is_standard
+        self.unchanging = (*UNCHANGING, *(f"{it}/" for it in sys.path))
+        self.stack: list[tuple[Entry, dict[int, Executed]]] = []
+        self.executed: dict[int, Executed] = {}
+        self.reads_of_functions: dict[int, tuple[CodeType, Reads]] = {}
+        self.unrepeatable = 0
+        # By its id, each `random.Random` that the system seeded, and the module that made it.
+        self.generators: dict[int, tuple[Any, Entry]] = {}
+        self.after_starting: Callable[[], None] | None = None
+        self.after_loading: Callable[[Entry, Reads], None] | None = None
+        self.filters, self.finders = warnings.filters[:], sys.meta_path[:]
+        self.environment = dict(conditions.environ)
+        self.handlers: dict[tuple[object, str], Callable[[FrameType], None]] = {
+            ("oncevm", "Recorder.enter"): self.on_enter,
+            ("oncevm", "Recorder.leave"): self.on_leave,
+            ("os", "_Environ.__getitem__"): self.on_variable,
+            ("os", "_Environ.__iter__"): self.on_all_variables,
+            ("random", "Random.seed"): self.on_seed,
+            ("logging", "Logger.isEnabledFor"): self.on_log,
+            ("logging", "Logger.setLevel"): self.on_log_level,
+            ("logging", "Logger.addHandler"): self.on_log_handler,
+            # It draws keys for its session tickets.
+            ("ssl", "SSLContext.__new__"): lambda _: self.note_unrepeatable(),
+        }
+        for name in "_frozen_importlib", "importlib._bootstrap":
+            self.handlers[name, "_find_and_load"] = self.on_import
+            self.handlers[name, "_find_spec"] = self.on_search
+        self.spies = [(os, it, Spy(getattr(os, it), self.on_file)) for it in FILE_FUNCTIONS]
+        groups: list[tuple[Any, Any, Callable[..., object]]] = [
+            (builtins, ["open"], self.on_file),
+            (io, ["open"], self.on_file),
+            (os, ["listdir", "scandir"], self.on_directory),
+            (time, DATE_FUNCTIONS, self.on_date),
+            (atexit, ["register"], self.on_exit_hook),
+        ]
+        for owner, names, observe in groups:
+            self.spies += [(owner, it, Spy(getattr(owner, it), observe)) for it in names]
+
+    @property
+    def bit(self) -> int:
+        return self.stack[-1][0].bit if self.stack else 0
+
+    def start(self) -> None:
+        self.first_bit = self.shelf.next_bit
+        self.filters, self.finders = warnings.filters[:], sys.meta_path[:]
+        self.environment = dict(self.conditions.environ)
+        for owner, name, spy in self.spies:
+            setattr(owner, name, spy)
+        if self.after_starting:
+            self.after_starting()
+        sys.settrace(self.on_call)
+        sys.setprofile(self.on_event)
+
+    def stop(self) -> None:
+        if sys.gettrace() != self.on_call or sys.getprofile() != self.on_event:
+            # We have missed something.
+            self.shelf.unusable |= self.shelf.next_bit - self.first_bit
+        sys.setprofile(None)
+        sys.settrace(None)
+        self.stack, self.executed = [], {}
+        for owner, name, spy in self.spies:
+            setattr(owner, name, spy.real)
+        for entry in self.shelf.entries.values():
+            if entry.bit >= self.first_bit and isinstance(entry.module, type(sys)):
+                scope = vars(entry.module)
+                scope.update({name: it.real for name, it in scope.items() if type(it) is Spy})
+        self.reads_of_functions.clear()
+
+    def enter(self, entry: Entry) -> None:
+        """The work is done in `on_enter`, as part of tracing this call, and so is not traced."""
+
+    def leave(self, entry: Entry) -> None:
+        """Likewise in `on_leave`."""
+
+    def on_enter(self, frame: FrameType) -> None:
+        if self.stack:
+            self.note_changes(self.stack[-1][0])
+        self.executed = {}
+        self.stack.append((frame.f_locals["entry"], self.executed))
+
+    def on_leave(self, frame: FrameType) -> None:
+        entry = frame.f_locals["entry"]
+        self.note_changes(entry)
+        reads = [it for each in self.executed.values() for it in self.reads_of(each)]
+        for scope, name in reads:
+            self.note_read(entry.bit, scope, name)
+        if not self.is_standard(entry.module):
+            # An extension can import a module that is already loaded without a call that we see.
+            held = getattr(entry.module, "__dict__", {}).values()
+            is_extension = str(getattr(entry.module, "__file__", "")).endswith(".so")
+            entry.names += [it.__name__ for it in held if is_extension and type(it) is type(sys)]
+        self.stack.pop()
+        if self.after_loading:
+            self.after_loading(entry, reads)
+        self.executed = self.stack[-1][1] if self.stack else {}
+
+    def note_read(self, bit: int, scope: dict[str, Any], name: str) -> None:
+        if scope is sys.modules:
+            if name not in sys.modules and name not in sys.stdlib_module_names:
+                self.shelf.absent[name] = self.shelf.absent.get(name, 0) | bit
+        elif scope is vars(sys) and name in ("argv", "orig_argv", "path"):
+            self.conditions.add_probe(bit, self.read_list, name)
+        elif scope is vars(sys) and name.endswith(".encoding"):
+            self.conditions.add_probe(bit, read_encoding, name.partition(".")[0])
+        else:
+            self.conditions.add_attribute(bit, scope, name)
+
+    def reads_of(self, executed: Executed) -> Reads:
+        code = executed.code
+        if executed.is_machinery:
+            return []
+        if id(code) in self.reads_of_functions:
+            return self.reads_of_functions[id(code)][1]
+        opnames = self.shelf.module("opcode").opname
+        reads = list(self.find_reads(code, executed.scope, executed.lines, opnames))
+        if executed.lines is None:
+            self.reads_of_functions[id(code)] = code, reads
+        return reads
+
+    def read_list(self, name: str) -> list[object]:
+        return [it for it in getattr(sys, name) if name != "path" or it != self.shelf.script_folder]
+
+    def note_changes(self, entry: Entry) -> None:
+        """Turns what has happened to three registries into actions that do the same again."""
+        if warnings.filters != self.filters:
+            kept = [at for at, it in enumerate(warnings.filters) if it in self.filters]
+            for at, it in reversed(list(enumerate(warnings.filters))):
+                if it not in self.filters:
+                    entry.changes.append(bind(add_filter, it, bool(kept) and at > kept[0]))
+            self.filters = warnings.filters[:]
+        if sys.meta_path != self.finders:
+            if sys.meta_path[: len(self.finders)] != self.finders:
+                self.shelf.unusable |= entry.bit
+            for finder in sys.meta_path[len(self.finders) :]:
+                entry.changes.append(bind(add_finder, finder))
+                self.shelf.added_finders.append(finder)
+            self.finders = sys.meta_path[:]
+        if (environ := self.conditions.environ) != self.environment:
+            for name in {name for name, _ in environ.items() ^ self.environment.items()}:
+                entry.changes.append(bind(self.set_variable, name, environ.get(name)))
+            self.environment = dict(environ)
+
+    def set_variable(self, name: bytes, value: bytes | None) -> None:
+        self.shelf.has_job_changes |= self.shelf.has_started
+        if value is None:
+            os.environb.pop(name, None)
+        else:
+            os.environb[name] = value
+
+    def note_unrepeatable(self) -> None:
+        self.unrepeatable |= self.bit
+
+    def on_call(self, frame: FrameType, event: str, _: object) -> Any:
+        executed = self.executed.get(id(frame.f_code))
+        if not executed:
+            handler = self.handlers.get((frame.f_globals.get("__name__"), frame.f_code.co_qualname))
+            executed = self.executed[id(frame.f_code)] = Executed(frame, handler)
+        if executed.handler and (self.stack or executed.handler == self.on_enter):
+            executed.handler(frame)
+        return None if executed.lines is None else executed.on_line
+
+    def on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call" and function.__name__ in WATCHED:
+            if self.stack and frame.f_globals.get("__name__") != "oncevm":
+                self.on_c_call(frame, function.__name__, function)
+
+    def on_c_call(self, frame: FrameType, name: str, function: Any) -> None:
+        owner = getattr(function, "__self__", None)
+        module = owner.__name__ if isinstance(owner, type(sys)) else ""
+        if name in UNREPEATABLE.get(module, "").split():
+            if not describes_machine(frame):
+                self.note_unrepeatable()
+        elif name in DATE_METHODS and hasattr(owner, "fromordinal"):
+            self.note_unrepeatable()
+        elif name in DRAWS and id(owner) in self.generators:
+            self.note_unrepeatable()
+        elif name in READS and (owner is sys.stdin or owner is getattr(sys.stdin, "buffer", sys)):
+            self.note_unrepeatable()
+        elif module == "_locale":
+            # The parsers of dates look at the locale again whenever they are used.
+            if not self.stack[-1][0].name.endswith("strptime"):
+                self.conditions.add_probe(self.bit, function, owner and owner.LC_ALL)
+        elif name in PROBED and module in ("posix", "sys"):
+            # `inspect` only bounds a loop by the recursion limit.
+            if frame.f_code.co_name != "unwrap":
+                self.conditions.add_probe(self.bit, call, function)
+        elif module == "_warnings":
+            # Whether it is shown depends on the filters, and on who imports the module.
+            if frame.f_code.co_name == "<module>" and "DeprecationWarning" in frame.f_code.co_names:
+                self.note_unrepeatable()
+            self.conditions.add_probe(self.bit, self.find_strict_filters)
+
+    def find_strict_filters(self, _: None) -> object:
+        filters = getattr(sys.modules.get("warnings"), "filters", warnings.filters)
+        return [it for it in filters if it[0] != "ignore" and it[2].__module__ == "builtins"]
+
+    def on_import(self, frame: FrameType) -> None:
+        self.stack[-1][0].names.append(frame.f_locals["name"])
+
+    def on_search(self, frame: FrameType) -> None:
+        # An import notes its own outcome. This is for `importlib.util.find_spec`.
+        name, caller = frame.f_locals["name"], frame.f_back
+        if caller and caller.f_code.co_name == "find_spec" and "." not in name:
+            self.shelf.missing[name] = self.shelf.missing.get(name, 0) | self.bit
+
+    def on_variable(self, frame: FrameType) -> None:
+        if isinstance(key := frame.f_locals["key"], str | bytes) and not describes_machine(frame):
+            self.conditions.add_variable(self.bit, os.fsencode(key))
+
+    def on_all_variables(self, _: FrameType) -> None:
+        self.conditions.readers_of_all_variables |= self.bit
+
+    def on_seed(self, frame: FrameType) -> None:
+        generator, entry = frame.f_locals["self"], self.stack[-1][0]
+        maker = self.generators.pop(id(generator), (None, entry))[1]
+        if maker is not entry:
+            self.note_unrepeatable()
+        if frame.f_locals["a"] is None or maker is not entry:
+            self.generators[id(generator)] = generator, maker
+
+    def on_log(self, frame: FrameType) -> None:
+        names = frame.f_locals
+        self.conditions.add_probe(self.bit, names["self"].isEnabledFor, names["level"])
+
+    def on_log_level(self, frame: FrameType) -> None:
+        names = frame.f_locals
+        self.stack[-1][0].hooks.append(bind(names["self"].setLevel, names["level"]))
+
+    def on_log_handler(self, frame: FrameType) -> None:
+        if type(frame.f_locals["hdlr"]).__name__ != "NullHandler":
+            self.note_unrepeatable()
+
+    def on_file(self, _: object, /, *arguments: Any, **keywords: Any) -> None:
+        path = self.changeable(arguments[0] if arguments else keywords.get("file"))
+        if path:
+            self.conditions.add_file(self.bit, path)
+
+    def on_directory(self, _: object, /, path: object = ".") -> None:
+        if changeable := self.changeable(path or "."):
+            caller = sys._getframe(2).f_globals.get("__name__")
+            wants_metadata = caller in ("importlib.metadata", "importlib_metadata")
+            self.conditions.add_directory(self.bit, changeable, "-info" if wants_metadata else "")
+
+    def changeable(self, path: object) -> str | None:
+        """Returns the path if a program could change what is there."""
+        if not self.stack or not isinstance(path, str | bytes | os.PathLike):
+            return None
+        text = os.fsdecode(path)
+        if text.startswith(RANDOM_FILES) or text in (
+            "main.py",
+            f"{self.shelf.script_folder}/main.py",
+        ):
+            self.note_unrepeatable()
+        return None if f"{text}/".startswith(self.unchanging) else text
+
+    def on_date(self, real: Any, /, *arguments: Any) -> None:
+        if len([it for it in arguments if it is not None]) < DATE_FUNCTIONS[real.__name__]:
+            self.note_unrepeatable()
+
+    def on_exit_hook(self, real: Any, hook: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        # `weakref.finalize` registers once, for all its callers.
+        if not self.stack or getattr(hook, "__module__", None) == "weakref":
+            return None
+        self.stack[-1][0].hooks.append(lambda: real(hook, *arguments, **keywords))
+        return hook
+
+
+def bind(function: Callable[..., object], *arguments: object) -> Callable[[], object]:
+    return lambda: function(*arguments)
+
+
+def call(function: Callable[[], object]) -> object:
+    return function()
+
+
+def describes_machine(frame: FrameType | None) -> bool:
+    """Whether it is part of running `uname` or `ldconfig`, which say the same to every job."""
+    while frame and frame.f_code.co_name != "<module>":
+        if frame.f_globals.get("__name__") in ("platform", "ctypes.util"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def read_encoding(stream: str) -> object:
+    return str(getattr(getattr(sys, stream), "encoding", None)).lower()
+
+
+def add_filter(item: object, at_end: bool) -> None:
+    filters = getattr(sys.modules.get("warnings"), "filters", warnings.filters)
+    others = [it for it in filters if it != item]
+    filters[:] = [*others, item] if at_end else [item, *others]
+    warnings._filters_mutated()
+
+
+def add_finder(finder: Any) -> None:
+    if finder not in sys.meta_path:
+        sys.meta_path.append(finder)
