@@ -1,4 +1,4 @@
-//! Random numbers of JavaScript, Ruby and bash, in clones of a snapshot and copies of a sandbox.
+//! Random numbers in clones of a snapshot and copies of a sandbox. `python` has Python's cells.
 
 use std::collections::HashSet;
 
@@ -117,6 +117,19 @@ fn a_node_command_and_its_worker_draw_different_numbers_in_copies() {
 fn a_thread_of_a_ruby_command_draws_different_numbers_in_copies() {
     let source = format!("{RUBY}Thread.new {{ puts \"#{{draw}} #{{$_}}\" while gets }}.join");
     assert_all_differ(&answers_in_copies("ruby", &["ruby"], &source));
+}
+
+#[test]
+#[ignore = "starts interpreters cold"]
+fn a_thread_of_a_python_command_draws_different_numbers_in_copies() {
+    let source = "
+import _ssl, random, sys, threading
+def serve():
+    for line in sys.stdin: print(random.random(), _ssl.RAND_bytes(16).hex(), line, end='')
+threading.Thread(target=serve).start()";
+    // Renewing must not import a project's module that has a standard name.
+    let command = ["sh", "-c", "echo 'exit(1)' >struct.py; exec python3 $0"];
+    assert_all_differ(&answers_in_copies("python", &command, source));
 }
 
 #[test]

@@ -176,7 +176,8 @@ class Packages:
         entropy = seed_sequence().pool
         generator.__init__(seed_sequence(entropy))
         ctypes = self.shelf.module("ctypes")
-        address = self.helper("native_random")["numpy_state_address"](ctypes, generator)
+        native = self.helper("native_random")["Native"](self.shelf.module("_ctypes"))
+        address = native.numpy_state_address(generator)
         key = (ctypes.c_uint32 * 624).from_address(address)
         key.owner = generator
         states = [memoryview(it).cast("B") for it in (key, entropy, generator._seed_seq.pool)]

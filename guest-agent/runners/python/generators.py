@@ -11,10 +11,15 @@ from posix import urandom
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+    from typing import Any, Protocol
 
     from native_random import NativeRandom
-    from shelf import Shelf
+
+    class Imports(Protocol):
+        def on_import(self, name: str, callback: Callable[[Any], object]) -> None: ...
+        def module(self, name: str) -> Any: ...
+        def patch(self, owner: object, name: str, value: object) -> None: ...
+
 
 signal: Any = sys.modules["_signal"]
 weakref: Any = sys.modules["_weakref"]
@@ -34,8 +39,8 @@ class SystemEntropy(int):
 
 
 class Generators:
-    def __init__(self, shelf: Shelf, native_class: Callable[[Any], NativeRandom]) -> None:
-        self.shelf, self.native_class = shelf, native_class
+    def __init__(self, imports: Imports, native_class: Callable[[Any], NativeRandom]) -> None:
+        self.imports, self.native_class = imports, native_class
         self.native_random: NativeRandom | None = None
         # By its id, a weak reference to each `random.Random` that the system seeded.
         self.unseeded: dict[int, Any] = {}
@@ -45,13 +50,13 @@ class Generators:
         """`early` has the unseeded generators that were made before the snapshot."""
         self.early = early
         signal.signal(signal.SIGURG, self.renew)
-        self.shelf.on_import("random", self.watch_random)
-        self.shelf.on_import("numpy.random", self.watch_numpy)
-        self.shelf.on_import("_ssl", lambda it: self.native().replace_openssl_generator(it))
+        self.imports.on_import("random", self.watch_random)
+        self.imports.on_import("numpy.random", self.watch_numpy)
+        self.imports.on_import("_ssl", lambda it: self.native().replace_openssl_generator(it))
 
     def native(self) -> NativeRandom:
         if not self.native_random:
-            ctypes = self.shelf.module("ctypes") or __import__("ctypes")
+            ctypes = self.imports.module("_ctypes") or __import__("_ctypes")
             # Another thread may have made one during that import.
             self.native_random = self.native_random or self.native_class(ctypes)
         return self.native_random
@@ -129,12 +134,12 @@ class Generators:
             real_seed(0)
             real_set_state(state)
 
-        self.shelf.patch(numpy_random.bit_generator, "randbits", randbits)
+        self.imports.patch(numpy_random.bit_generator, "randbits", randbits)
         for function in seed, set_state:
             function.__doc__ = getattr(mtrand, function.__name__).__doc__
             function.__module__, function.__qualname__ = "numpy.random", function.__name__
             for owner in numpy_random, mtrand:
-                self.shelf.patch(owner, function.__name__, function)
+                self.imports.patch(owner, function.__name__, function)
         self.renew_numpy_global()
 
     def renew_numpy_global(self) -> None:
@@ -149,7 +154,7 @@ class Generators:
     def renew_numpy(self) -> None:
         legacy = self.numpy.mtrand._rand
         kinds = {it for it in self.numpy.BitGenerator.__subclasses__() if "numpy" in it.__module__}
-        gc = self.shelf.module("gc")
+        gc = self.imports.module("gc")
         found = [it for it in gc.get_objects() if type(it) in kinds or type(it) is type(legacy)]
         if is_unseeded(legacy._bit_generator):
             self.renew_numpy_global()

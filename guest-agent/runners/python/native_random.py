@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 SIGURG = sys.modules["_signal"].SIGURG
-PAGE, WORD = 4096, 8
+PAGE, WORD, INT_MASK = 4096, 8, 0xFFFFFFFF
 READ_WRITE, READ_EXECUTE, PRIVATE_ANONYMOUS = 3, 5, 0x22
 
 # The page after the code holds these words. Each slot has the address of a Mersenne Twister's
@@ -71,31 +71,48 @@ SUCCEED = bytes.fromhex(
 # fmt: on
 
 
-class NativeRandom:
+class Native:
+    """C's functions and memory, through `_ctypes`. `ctypes` could import a project's struct.py."""
+
     def __init__(self, ctypes: Any) -> None:
         self.ctypes = ctypes
-        library, pointer, size = (
-            ctypes.PyDLL(None, use_errno=True),
-            ctypes.c_void_p,
-            ctypes.c_size_t,
-        )
-        library.mmap.restype, library.PyOS_getsig.restype = ctypes.c_ssize_t, size
+        self.word: Any = type("Word", (ctypes._SimpleCData,), {"_type_": "l"})
+        flags = ctypes.FUNCFLAG_CDECL | ctypes.FUNCFLAG_PYTHONAPI
+        signature = {"_flags_": flags, "_restype_": self.word}
+        self.function: Any = type("Function", (ctypes.CFuncPtr,), signature)
+
+    def call(self, name: str, *arguments: int | bytes, library: str | None = None) -> int:
+        function = self.function(self.ctypes.dlsym(self.ctypes.dlopen(library), name))
+        return int(function(*(self.word(it) if isinstance(it, int) else it for it in arguments)))
+
+    def words(self, address: int, count: int) -> Any:
+        return (self.word * count).from_address(address)
+
+    def numpy_state_address(self, generator: Any) -> int:
+        """Where a bit generator has its state. A Mersenne Twister's begins with its 624 words."""
+        fields = self.call("PyCapsule_GetPointer", id(generator.capsule), b"BitGenerator")
+        return int(self.words(fields, 1)[0])
+
+
+class NativeRandom:
+    def __init__(self, ctypes: Any) -> None:
+        self.native = native = Native(ctypes)
         # It is never unmapped, since OpenSSL uses it until the process ends.
-        self.code = library.mmap(None, size(2 * PAGE), READ_WRITE, PRIVATE_ANONYMOUS, -1, size(0))
+        self.code = native.call("mmap", 0, 2 * PAGE, READ_WRITE, PRIVATE_ANONYMOUS, -1, 0)
         if self.code == -1:
             raise MemoryError
         code = HANDLER + FILL + SUCCEED
-        ctypes.memmove(self.code, code, len(code))
-        if library.mprotect(pointer(self.code), size(PAGE), READ_EXECUTE):
-            raise OSError(ctypes.get_errno(), "cannot make the handler of SIGURG executable")
-        self.words = (size * (PAGE // WORD)).from_address(self.code + PAGE)
+        native.call("memmove", self.code, code, len(code))
+        if native.call("mprotect", self.code, PAGE, READ_EXECUTE) & INT_MASK:
+            raise OSError("cannot make the handler of SIGURG executable")
+        self.words = native.words(self.code + PAGE, PAGE // WORD)
         self.free = [SLOTS + 3 * it for it in range(SLOT_COUNT)]
         self.slots: dict[int, int] = {}
         register_at_fork(after_in_child=lambda: self.words.__setitem__(RUNNING, 0))
-        self.words[NEXT_HANDLER] = library.PyOS_getsig(SIGURG)
+        self.words[NEXT_HANDLER] = native.call("PyOS_getsig", SIGURG)
         # 0 and 1 are SIG_DFL and SIG_IGN, which the program has asked for.
         if self.words[NEXT_HANDLER] > 1:
-            library.PyOS_setsig(SIGURG, pointer(self.code))
+            native.call("PyOS_setsig", SIGURG, self.code)
 
     def add(self, key: int, state: int, unchanged: int) -> None:
         """Has the handler fill `state`, for as long as the word at `unchanged` keeps its value."""
@@ -105,7 +122,7 @@ class NativeRandom:
             # The handler in Python still renews it.
             return
         self.words[slot + 1] = unchanged
-        self.words[slot + 2] = self.ctypes.c_size_t.from_address(unchanged).value
+        self.words[slot + 2] = self.native.words(unchanged, 1)[0]
         self.words[slot] = state
 
     def remove(self, key: int) -> None:
@@ -119,9 +136,9 @@ class NativeRandom:
     def add_numpy(self, key: int, generator: Any) -> None:
         """Seeding it drops its seed sequence, and the handler then leaves it alone."""
         count = type(generator).__basicsize__ // WORD
-        fields = list((self.ctypes.c_size_t * count).from_address(id(generator)))
+        fields = list(self.native.words(id(generator), count))
         sequence = id(generator) + WORD * fields.index(id(generator._seed_seq))
-        self.add(key, numpy_state_address(self.ctypes, generator), sequence)
+        self.add(key, self.native.numpy_state_address(generator), sequence)
 
     def replace_openssl_generator(self, ssl: Any) -> None:
         """OpenSSL then asks the kernel each time, and has no state for copies to share."""
@@ -129,12 +146,5 @@ class NativeRandom:
         succeed = fill + len(FILL)
         # seed, bytes, cleanup, add, pseudorand and status
         self.words[RAND_METHOD : RAND_METHOD + 6] = succeed, fill, 0, succeed, fill, succeed
-        method = self.ctypes.c_void_p(self.code + PAGE + WORD * RAND_METHOD)
-        self.ctypes.PyDLL(getattr(ssl, "__file__", None)).RAND_set_rand_method(method)
-
-
-def numpy_state_address(ctypes: Any, generator: Any) -> int:
-    """Where a bit generator has its state. A Mersenne Twister's begins with its 624 words."""
-    open_capsule = ctypes.PyDLL(None).PyCapsule_GetPointer
-    open_capsule.restype = ctypes.POINTER(ctypes.c_size_t)
-    return int(open_capsule(ctypes.py_object(generator.capsule), b"BitGenerator")[0])
+        method = self.code + PAGE + WORD * RAND_METHOD
+        self.native.call("RAND_set_rand_method", method, library=getattr(ssl, "__file__", None))
