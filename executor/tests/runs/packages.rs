@@ -54,8 +54,8 @@ print(sorted({'greeter', 'changes', 'reads_file', 'reads_module', 'stamped', 'dr
 print(os.environ['CHANGED'])";
         assert_eq!(output(python(ordinary)), "['drawn', 'stamped']\nyes\nexit hook\n");
 
-        let fresh = "import time; start = time.time(); import stamped, drawn
-print(stamped.AT >= start, drawn.NUMBER)";
+        let fresh = "import time; start = time.time(); import stamped, stamped_natively, drawn
+print(stamped.AT >= start and stamped_natively.AT >= int(start) - 1, drawn.NUMBER)";
         let values = [output(python(fresh)), output(python(fresh))];
         assert!(values[0] != values[1] && values[0].starts_with("True "), "{values:?}");
 

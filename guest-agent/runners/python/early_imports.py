@@ -45,8 +45,10 @@ class Packages:
     def load(self, names: list[str]) -> None:
         trial = self.helper("import_trial")["Trial"](self)
         for name in names:
-            if not self.shelf.module(name):
-                self.load_quietly([name] if name == TRUSTED else trial.find_usable(name)[::-1])
+            if name == TRUSTED:
+                self.load_quietly([name])
+            elif not self.shelf.module(name):
+                trial.load(name)
         self.names = [it for it in dict.fromkeys(names + COMMON_IMPORTS) if it != TRUSTED]
         if self.shelf.module(TRUSTED):
             self.forget_backends()

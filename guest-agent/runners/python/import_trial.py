@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
     from early_imports import Packages
     from import_recorder import Reads
     from shelf import Entry
+
+    # For each module, the fingerprints of its globals.
+    Usable = dict[str, dict[str, int]]
 
 LONGEST_IMPORT_SECONDS = 600
 WRITING = os.O_WRONLY | os.O_RDWR
@@ -28,14 +32,24 @@ class Trial:
         self.before: dict[int, dict[str, tuple[object, Any]]] = {}
         self.loaded: list[str] = []
         self.has_filled_cache = False
+        self.fingerprints = packages.helper("import_values")["fingerprints"]
 
-    def find_usable(self, name: str) -> list[str]:
-        """Returns the modules that importing `name` loads and that may be loaded early."""
+    def load(self, name: str) -> None:
+        """Imports the modules that `name` brings in, as far as they may be loaded early."""
+        usable = self.find_usable(name)
+        self.packages.load_quietly([*usable][::-1])
+        for each, before in usable.items():
+            now = self.fingerprints(self.shelf.module(each))
+            has_changed = any(now.get(key, value) != value for key, value in before.items())
+            if has_changed and each not in self.packages.renewals:
+                self.shelf.unusable |= self.shelf.entries[each].bit
+
+    def find_usable(self, name: str) -> Usable:
         usable, has_filled_cache = self.run(name)
         # The second import finds the cache, as a program's would.
         return self.run(name)[0] if has_filled_cache and name not in usable else usable
 
-    def run(self, name: str) -> tuple[list[str], bool]:
+    def run(self, name: str) -> tuple[Usable, bool]:
         with open(os.memfd_create("findings"), "w+") as findings:
             if (child := os.fork()) == 0:
                 try:
@@ -48,10 +62,10 @@ class Trial:
             try:
                 usable, has_filled_cache = self.json.load(findings)
             except ValueError:
-                return [], False
+                return {}, False
         return usable, has_filled_cache
 
-    def observe(self, name: str) -> list[str]:
+    def observe(self, name: str) -> Usable:
         output = self.packages.redirect_streams()
         self.shelf.module("_signal").alarm(LONGEST_IMPORT_SECONDS)
         self.recorder.after_starting = lambda: self.remember("")
@@ -63,9 +77,14 @@ class Trial:
         # Its copy of sys.modules holds `__main__`.
         self.before.clear()
         if self.state() != before or os.fstat(output).st_size or is_memory_scarce():
-            return []
+            return {}
+        if any(is_native(*it) for it in list(sys.modules.items())):
+            # A clock that is read in whole seconds must then differ in the real import.
+            time.sleep(1 - time.time() % 1)
         self.packages.hide()
-        return [it for it in self.loaded if not self.shelf.closure(it) & self.shelf.unusable]
+        usable = [it for it in self.loaded if not self.shelf.closure(it) & self.shelf.unusable]
+        own = {it for it in usable if it.partition(".")[0] not in sys.stdlib_module_names}
+        return {it: self.fingerprints(self.shelf.module(it)) if it in own else {} for it in usable}
 
     def state(self) -> object:
         module = self.shelf.module
@@ -134,6 +153,13 @@ class Trial:
             if isinstance(entry.module, type(sys)) and package in ("", entry.name.split(".")[0]):
                 scope, content = vars(entry.module), self.conditions.content
                 self.before[id(scope)] = {name: (it, content(it)) for name, it in scope.items()}
+
+
+def is_native(name: str, module: object) -> bool:
+    """Whether it lets a package run native code that is not the standard library's."""
+    if name.partition(".")[0] in sys.stdlib_module_names:
+        return name == "_ctypes"
+    return str(getattr(module, "__dict__", {}).get("__file__")).endswith(".so")
 
 
 def is_memory_scarce() -> bool:

@@ -20,7 +20,7 @@ READ_WRITE, READ_EXECUTE, PRIVATE_ANONYMOUS = 3, 5, 0x22
 # The page after the code holds these words. Each slot has the address of a Mersenne Twister's
 # state or 0, and the address and the value of a word that must not have changed.
 RUNNING, NEXT_HANDLER, SLOTS = 0, 1, 2
-SLOT_COUNT = 32
+SLOT_COUNT = 160
 RAND_METHOD = SLOTS + 3 * SLOT_COUNT
 
 # fmt: off
@@ -28,7 +28,7 @@ HANDLER = bytes.fromhex(
     "4c8d15f90f0000"  #        lea   r10, [the next page]
     "f049ff02"        #        lock inc qword [r10]          RUNNING
     "4d8d4210"        #        lea   r8, [r10 + 16]          SLOTS
-    "41b920000000"    #        mov   r9d, 32                 SLOT_COUNT
+    "41b9a0000000"    #        mov   r9d, 160                SLOT_COUNT
     "498b38"          # slot:  mov   rdi, [r8]
     "4885ff"          #        test  rdi, rdi
     "741b"            #        jz    next

@@ -118,6 +118,7 @@ for release in "1.0", "2.0":
 wheel("legacy", "1.0", {"legacy.py": ""})
 OBSERVERS = {
     "stamped.py": "import time; AT = time.time()",
+    "stamped_natively.py": "import ctypes; AT = ctypes.CDLL(None).time(None)",
     "drawn.py": "import random; NUMBER = random.random()",
     "reads_file.py": "import os; SEEN = os.path.exists(it := 'settings.txt') and open(it).read()",
     "reads_cwd.py": "import os; SEEN = os.getcwd()",
