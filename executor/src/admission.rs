@@ -20,7 +20,7 @@ pub(crate) struct Bounds {
 }
 
 /// The most that one tenant may have at once.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Allowance {
     pub(crate) running: usize,
     /// With its sandboxes. One VM always fits, however large.
@@ -51,13 +51,14 @@ struct State {
 struct Tenant {
     running: usize,
     memory_mib: u64,
-    allowance: Allowance,
     last_served: u64,
     queue: VecDeque<Arc<Waiter>>,
 }
 
 struct Waiter {
     memory_mib: u64,
+    /// It depends on the job's image.
+    allowance: Allowance,
     /// Set as it leaves the queue.
     is_admitted: OnceLock<bool>,
     bell: Cancel,
@@ -97,15 +98,19 @@ impl Admission {
             ))
         };
         let mut state = self.state();
-        let own = state.tenant(tenant);
-        own.allowance = allowance;
-        if own.may_run(memory_mib) && state.queued == 0 && state.has_room(&self.bounds, memory_mib)
+        if state.tenant(tenant).may_run(memory_mib, allowance)
+            && state.queued == 0
+            && state.has_room(&self.bounds, memory_mib)
         {
             state.charge(tenant, memory_mib);
             return Ok(granted());
         }
-        let waiter =
-            Arc::new(Waiter { memory_mib, is_admitted: OnceLock::new(), bell: Cancel::new()? });
+        let waiter = Arc::new(Waiter {
+            memory_mib,
+            allowance,
+            is_admitted: OnceLock::new(),
+            bell: Cancel::new()?,
+        });
         state.tenant(tenant).queue.push_back(waiter.clone());
         state.queued += 1;
         state.settle(&self.bounds, tenant);
@@ -192,7 +197,9 @@ impl State {
     }
 
     fn next_in_line(&self) -> Option<(String, u64)> {
-        let is_ready = |it: &Tenant| it.queue.front().is_some_and(|job| it.may_run(job.memory_mib));
+        let is_ready = |it: &Tenant| {
+            it.queue.front().is_some_and(|job| it.may_run(job.memory_mib, job.allowance))
+        };
         let waiting = self.tenants.iter().filter(|(_, it)| is_ready(it));
         let (name, tenant) = waiting.min_by_key(|(_, it)| (it.running, it.last_served))?;
         Some((name.clone(), tenant.queue.front()?.memory_mib))
@@ -200,11 +207,11 @@ impl State {
 }
 
 impl Tenant {
-    fn may_run(&self, memory_mib: u64) -> bool {
+    fn may_run(&self, memory_mib: u64, allowance: Allowance) -> bool {
         let fits = memory_mib == 0
             || self.memory_mib == 0
-            || self.memory_mib + memory_mib <= self.allowance.memory_mib;
-        fits && self.running < self.allowance.running
+            || self.memory_mib + memory_mib <= allowance.memory_mib;
+        fits && self.running < allowance.running
     }
 }
 

@@ -64,9 +64,17 @@ impl Executor {
             shared.volume_shares.check_room(tenant)?;
         }
         let volume = shared.store.volume(image, packages, self, progress).map_err(blame)?;
-        let blueprint = Blueprint::new(&shared.host, &shared.store, image.clone(), progress)?
-            .with_volume(volume.clone())
-            .for_tenant(owner);
+        let common = || {
+            let blueprint = Blueprint::new(&shared.host, &shared.store, image.clone(), progress)?;
+            Ok::<_, Error>(blueprint.with_volume(volume.clone()))
+        };
+        let mut blueprint = common()?.for_tenant(owner);
+        if let Some(owner) = owner.filter(|_| blueprint.open().is_err()) {
+            let common = common()?;
+            if common.open().is_ok() && shared.pools.tenants.may_borrow(owner, &common.slot) {
+                blueprint = common;
+            }
+        }
         let open = || blueprint.open_or_build(false, &shared.isolation, progress);
         let release = |folder: &Path| shared.pools.forget_volume(folder);
         let template = match shared.volume_shares.admit(tenant, &volume, open, release) {

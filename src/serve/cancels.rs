@@ -4,15 +4,18 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use oncevm_executor::Cancel;
+use tokio::sync::watch;
 
 #[derive(Clone, Default)]
-pub(super) struct Cancels(Arc<Mutex<State>>);
+pub(super) struct Cancels {
+    state: Arc<Mutex<State>>,
+    is_stopping: watch::Sender<bool>,
+}
 
 #[derive(Default)]
 struct State {
     runs: HashMap<u64, Cancel>,
     last_number: u64,
-    is_stopping: bool,
 }
 
 /// The server drops a request's future or its response's body when the client goes away.
@@ -21,7 +24,7 @@ pub(super) struct CancelOnDrop(Cancels, u64);
 impl Cancels {
     pub(super) fn add(&self, cancel: &Cancel) -> CancelOnDrop {
         let mut state = self.state();
-        if state.is_stopping {
+        if *self.is_stopping.borrow() {
             cancel.cancel();
         }
         let number = state.last_number + 1;
@@ -32,13 +35,20 @@ impl Cancels {
 
     /// Those that are added later too.
     pub(super) fn cancel_all(&self) {
-        let mut state = self.state();
-        state.is_stopping = true;
+        let state = self.state();
+        self.is_stopping.send_replace(true);
         state.runs.values().for_each(Cancel::cancel);
     }
 
+    /// Returns when a cancelled run has had time to end. One that waits for a boot or for packages
+    /// does not notice, and will never start.
+    pub(super) async fn given_up(&self) {
+        let _ = self.is_stopping.subscribe().wait_for(|is_stopping| *is_stopping).await;
+        tokio::time::sleep(super::LAST_WORDS / 2).await;
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -66,7 +66,7 @@ fn the_log_follows_a_rotation_and_no_run_goes_unrecorded() {
 
     fs::remove_file(at("audit")).unwrap();
     symlink("/dev/full", at("audit")).unwrap();
-    server.post(&[], &python("print(3)")).assert_problem(500, "host_fault", "did not run");
+    server.post(&[], &python("print(3)")).assert_problem(500, "host_fault", "had no effect");
     assert!(server.read("stderr").contains("No space left"));
     server.get("/readyz").assert_problem(503, "not_ready", "");
     fs::remove_file(at("audit")).unwrap();
@@ -88,4 +88,11 @@ fn a_tenant_can_have_a_share_of_its_own_and_escapes_do_not_inflate_a_record() {
     let large = python(&" ".repeat(1 << 20));
     server.post(&[&token], &large).assert_problem(429, "overloaded", "share of the audit log");
     assert_eq!((server.records("audit").len(), server.get("/readyz").status), (2, 200));
+
+    // Now no tenant has room.
+    server.post(&[&token], &python(&" ".repeat(1000 << 10))).assert_prints("");
+    let unready = eventually(|| Some(server.get("/readyz")).filter(|it| it.status != 200));
+    unready.assert_problem(503, "not_ready", "audit log");
+    fs::remove_file(server.folder.path().join("audit")).unwrap();
+    server.wait_until_ready();
 }

@@ -1,7 +1,7 @@
 //! Starting, building and draining.
 
 use std::fs;
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -52,6 +52,23 @@ fn a_drain_that_times_out_answers_cancelled() {
     }
     assert_eq!(std::iter::from_fn(|| streamed.event()).last().unwrap()["status"], "cancelled");
     assert!(server.process.wait().unwrap().success());
+}
+
+#[test]
+fn a_drain_that_times_out_answers_a_job_that_waits_for_its_packages() {
+    let (deaf, mut command) = (TcpListener::bind("127.0.0.1:0").unwrap(), oncevm());
+    command.env("PIP_INDEX_URL", format!("http://{}/simple", deaf.local_addr().unwrap()));
+    command.envs([("PIP_CONFIG_FILE", "/dev/null"), ("NO_PROXY", "*"), ("no_proxy", "*")]);
+    command.env_remove("PIP_EXTRA_INDEX_URL");
+    let config = "drain.timeout_ms = 1\nexecutor.allow_packages = true\npools.python = 1";
+    let server = Server::start_with(&mut command, config);
+    server.wait_until_ready();
+    let mut request = python("");
+    request["packages"] = json!(["oncevm-never-served"]);
+    let mut client = server.submit(&[], &request);
+    let _download = deaf.accept().unwrap();
+    server.signal(Signal::TERM);
+    client.answer().unwrap().assert_problem(503, "not_ready", "stopped");
 }
 
 #[test]

@@ -119,6 +119,7 @@ fn requests_that_never_end_leave_connections_to_others() {
     assert_eq!((refusal.header("connection"), list(&other).status), (Some("close"), 200));
     let deletion = server.connect().ask("DELETE /v1/sandboxes/none", &[&flood], b"").unwrap();
     deletion.assert_problem(404, "unknown_sandbox", "");
+    assert_eq!(deletion.header("connection"), Some("close"));
     drop(held);
     server.wait_for_metric("requests", 0);
     assert_eq!(list(&flood).status, 200);
@@ -145,7 +146,7 @@ fn unread_responses_leave_buffers_to_others() {
 fn the_audit_log_keeps_room_for_others_and_a_full_disk_is_not_ready() {
     let disk = tempfile::tempdir().unwrap();
     let path = disk.path().to_str().unwrap();
-    let script = "mount -t tmpfs -o size=6m small \"$0\" && exec \"$@\"";
+    let script = "mount -t tmpfs -o size=16m small \"$0\" && exec \"$@\"";
     let mut command = through(&["unshare", "--map-root-user", "--mount", "sh", "-c", script, path]);
     let config = format!("audit.path = '{path}/audit'");
     let (server, flood, other) = two_tenants(&mut command, &config, "");

@@ -6,7 +6,9 @@ use crate::support::*;
 #[ignore = "boots Python for each tenant"]
 fn two_tenants_have_different_hash_seeds_and_addresses() {
     let [(first, as_first), (second, as_second)] = ["first", "second"].map(tenant);
-    let server = Server::start_exactly(&mut oncevm(), &format!("{first}\n{second}"));
+    // The store may have them from an earlier day, and a renewal would change the seed.
+    let config = format!("executor.renew_snapshots_after_ms = 315_360_000_000\n{first}\n{second}");
+    let server = Server::start_exactly(&mut oncevm(), &config);
     // This is refused as soon as the image is ready, and makes no tenant's snapshot.
     let mut probe = python("");
     probe["packages"] = ["none"].into_iter().collect();

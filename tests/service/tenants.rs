@@ -83,6 +83,7 @@ fn to_a_tenant_with_a_list_of_images_no_other_exists() {
         let ask = |route: &str, body: &serde_json::Value| {
             server.connect().ask(route, &[JSON, &token], body.to_string().as_bytes()).unwrap()
         };
+        ask("GET /metrics", &json!({})).assert_problem(401, "unauthorized", "metrics_token");
         let listed = ask("GET /v1/images", &json!({})).json()["images"].take();
         assert_eq!((&listed[0]["digest"], &listed[1]), (&json!(python_digest), &json!(null)));
         for name in ["python", "py", &python_digest] {

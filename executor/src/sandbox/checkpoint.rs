@@ -86,7 +86,9 @@ impl Sandbox {
         count: usize,
     ) -> Result<impl Iterator<Item = Result<Sandbox, Error>>, Error> {
         let (shared, tenant) = (self.shared(), &self.family.tenant);
-        let limit = shared.seats.limit(shared, tenant, self.memory_mib());
+        let scratch_mib = self.family.pool.maker.guest.scratch_mib;
+        let limit = (shared.seats.limit(shared, tenant, self.memory_mib()))
+            .min(shared.disk_shares.max_scratch_disks(tenant, scratch_mib));
         if count >= limit {
             let problem = format!("the limit is {limit} such sandboxes at once, with the original");
             return Err(Error::invalid("count", problem));

@@ -11,6 +11,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use crate::serve::config::{Audit, Config};
 use crate::tell;
 
+/// A tenant with less room than this is about to be refused.
+const MIN_ROOM: u64 = 64 << 10;
+
 #[derive(Debug, thiserror::Error)]
 #[error("the tenant has used its share of the audit log, until that is rotated")]
 pub(in crate::serve) struct ShareUsed;
@@ -24,9 +27,8 @@ impl ShareUsed {
 pub(super) struct LogFile {
     path: PathBuf,
     sync: bool,
-    /// The bytes of one file, for the tenants that have a limit of their own.
-    limits: HashMap<String, u64>,
-    is_shared: bool,
+    /// Every tenant, with the bytes of one file if it has a limit of its own.
+    limits: HashMap<String, Option<u64>>,
     is_failing: AtomicBool,
     current: Mutex<Current>,
 }
@@ -47,14 +49,13 @@ struct Usage {
 
 impl LogFile {
     pub(super) fn open(audit: &Audit, config: &Config) -> io::Result<Self> {
-        let limits = config.tenants.iter().filter_map(|(name, tenant)| {
-            Some((name.to_string(), u64::from(tenant.audit_mib?.get()) << 20))
+        let limits = config.tenants.iter().map(|(name, tenant)| {
+            (name.to_string(), tenant.audit_mib.map(|mib| u64::from(mib.get()) << 20))
         });
         Ok(Self {
             path: audit.path.clone(),
             sync: audit.sync,
             limits: limits.collect(),
-            is_shared: config.tenants.len() > 1,
             is_failing: false.into(),
             current: Mutex::new(Current::open(&audit.path)?),
         })
@@ -65,11 +66,14 @@ impl LogFile {
         self.is_failing.load(Ordering::SeqCst)
     }
 
-    /// Returns whether a write is worth trying. A full disk counts as a failure.
+    /// Returns whether a write is worth trying. It is a failure if no tenant has room.
     pub(super) fn check_space(&self) -> bool {
         let current = self.current();
-        let is_full = current.free_bytes() == Some(0)
-            && current.file.metadata().is_ok_and(|ours| self.is_at_path(&ours));
+        let is_refused = |tenant: &String| !self.fits(&current, tenant, MIN_ROOM);
+        let is_unrotated = |ours: Metadata| self.is_at_path(&ours) && ours.len() >= current.length;
+        let is_full = (current.free_bytes() == Some(0)
+            || (!self.limits.is_empty() && self.limits.keys().all(is_refused)))
+            && current.file.metadata().is_ok_and(is_unrotated);
         if is_full {
             self.report(&Err(io::ErrorKind::StorageFull.into()));
         }
@@ -119,14 +123,9 @@ impl LogFile {
         bytes: u64,
         may_refuse: bool,
     ) -> io::Result<()> {
-        let limit = match self.limits.get(tenant) {
-            _ if !may_refuse => None,
-            // No more than stays free, which is half of what the others leave.
-            None if self.is_shared => current.free_bytes().map(|free| free.saturating_sub(bytes)),
-            own => own.copied(),
-        };
+        let is_refused = may_refuse && !self.fits(current, tenant, bytes);
         let usage = current.tenants.entry(tenant.into()).or_default();
-        if limit.is_some_and(|limit| usage.bytes + bytes > limit) {
+        if is_refused {
             if !std::mem::replace(&mut usage.was_refused, true) {
                 tell(format_args!(
                     "tenant {tenant} has used its share of the audit log; rotate it"
@@ -136,6 +135,16 @@ impl LogFile {
         }
         usage.bytes += bytes;
         Ok(())
+    }
+
+    fn fits(&self, current: &Current, tenant: &str, bytes: u64) -> bool {
+        let limit = self.limits.get(tenant).copied().flatten().or_else(|| {
+            // A fifth of what the others leave, since its other shares may be on the same disk.
+            let free = current.free_bytes().filter(|_| self.limits.len() > 1)?;
+            Some(free.saturating_sub(bytes) / 4)
+        });
+        let used = current.tenants.get(tenant).map_or(0, |usage| usage.bytes);
+        limit.is_none_or(|limit| used + bytes <= limit)
     }
 
     /// Logs each change between failing and not.

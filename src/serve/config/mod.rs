@@ -129,7 +129,7 @@ pub(super) struct Tenant {
     allow_packages: Option<bool>,
     #[serde(default)]
     grants: Vec<Spanned<String>>,
-    images: Option<Vec<Spanned<String>>>,
+    pub(super) images: Option<Vec<Spanned<String>>>,
     pub(super) audit_mib: Option<NonZero<u32>>,
     runs_per_second: Option<Rate>,
     burst: Option<Spanned<NonZero<u32>>>,

@@ -69,11 +69,11 @@ pub(super) async fn identify(
     }
     let tenant = found.map(|(name, _)| name.to_string());
     let share = peer.begin_request(tenant.as_deref().unwrap_or_default());
+    let has_share = share.is_some();
     // Deleting a sandbox ends the requests that wait for it, so that is never refused.
-    let response = if share.is_none() && !deletes_sandbox(&request) {
+    let mut response = if !has_share && !deletes_sandbox(&request) {
         let detail = "the tenant has as many requests under way as it may";
-        let close = [(header::CONNECTION, HeaderValue::from_static("close"))];
-        (close, Problem::new(Code::Overloaded, detail)).into_response()
+        Problem::new(Code::Overloaded, detail).into_response()
     } else {
         request.extensions_mut().insert(Caller {
             budget: service.budgets.of(&tenant),
@@ -84,6 +84,10 @@ pub(super) async fn identify(
         });
         next.run(request).await
     };
+    // Endless deletions would otherwise keep the connection from being closed for another.
+    if !has_share {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
     // After an upgrade, the request lasts as long as the connection.
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         return Ok(response);
@@ -131,6 +135,10 @@ impl Drop for TrackedBody {
 pub(super) fn check_metrics_token(service: &Service, headers: &HeaderMap) -> Result<(), Problem> {
     match &service.config.metrics_token_sha256 {
         Some(hash) if !hash.matches(&bearer(headers)?) => Err(unknown_token()),
+        None if service.config.tenants.values().any(|it| it.images.is_some()) => {
+            let detail = "they name images that a tenant may not see, so set metrics_token_sha256";
+            Err(Problem::new(Code::Unauthorized, detail))
+        }
         _ => Ok(()),
     }
 }

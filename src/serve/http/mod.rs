@@ -69,7 +69,12 @@ fn router(service: &Arc<Service>) -> Router {
 }
 
 async fn finish(State(service): Shared, request: Request, next: Next) -> Response {
-    let mut response = next.run(request).await;
+    let mut response = tokio::select! {
+        response = next.run(request) => response,
+        () = service.cancels.given_up() => {
+            Problem::new(Code::NotReady, "it stopped before it could serve this").into_response()
+        }
+    };
     if let Some(code) = response.extensions().get::<Code>() {
         service.metrics.count_refusal(code.name());
     }

@@ -186,7 +186,9 @@ impl From<Error> for Problem {
             Error::BuildFailed { .. } => {
                 Self::hidden(Code::ImageBuildFailed, error, "the image could not be built")
             }
-            _ => Self::hidden(Code::HostFault, error, "the host failed, and the code did not run"),
+            _ => {
+                Self::hidden(Code::HostFault, error, "the host failed, and the code had no effect")
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ mod renewal;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use oncevm_image::{Packages, Progress, Store};
+use oncevm_image::{Packages, Progress, SnapshotSlot, Store};
 use oncevm_vmm::{Host, Template};
 
 use self::boots::BootQueue;
@@ -102,7 +102,7 @@ impl TenantPools {
         if let Ok(template) = blueprint.open() {
             return Ok(add(blueprint, template));
         }
-        if self.first.get().is_some_and(|first| first == tenant) && base.slot.reserve_for(tenant) {
+        if self.may_borrow(tenant, &base.slot) {
             return Ok(self.cache.borrow(tenant, base));
         }
         self.boots.run(tenant, find, || {
@@ -110,6 +110,11 @@ impl TenantPools {
                 blueprint.open_or_build(false, &factory.isolation, &*factory.progress)?;
             Ok(add(blueprint, template))
         })
+    }
+
+    /// Whether the tenant may run from this common snapshot, which is then its alone.
+    pub(crate) fn may_borrow(&self, tenant: &str, common: &SnapshotSlot) -> bool {
+        self.first.get().is_some_and(|first| first == tenant) && common.reserve_for(tenant)
     }
 
     pub(super) fn find(
