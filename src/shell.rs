@@ -10,7 +10,6 @@ use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetat
 
 use crate::run::displays::Saver;
 use crate::run::{self, SIGNALED, TIMED_OUT, duration, pair};
-use crate::write_back::Ending;
 use crate::{Failure, grants, publish, set, tell, workbench};
 
 const SHELL: [&str; 3] = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
@@ -66,27 +65,28 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<u8, Failure> {
     publish.iter().try_for_each(|ports| publish::publish(&sandbox, *ports))?;
 
     let stdin = io::stdin();
-    let (mut code, ending) = if stdin.is_terminal() && !workbench.patches_to_stdout() {
+    let (mut code, was_killed) = if stdin.is_terminal() && !workbench.patches_to_stdout() {
         interact(&sandbox, *lifetime)?
     } else {
         let job = Job::exec(SHELL).wall_time(*lifetime);
         let attach = Attach::new().stdin(&stdin);
-        let (code, run) = run::stream(attach, workbench, &mut Saver::default(), |attach| {
-            sandbox.run_attached(job, attach)
-        })?;
-        (code, Ending::of(&run))
+        let (code, run) =
+            run::stream(attach, workbench, &mut Saver::default(), "--lifetime", |attach| {
+                sandbox.run_attached(job, attach)
+            })?;
+        (code, run.was_killed())
     };
     if workbench.wants_changes() {
-        // What still runs could be in the middle of a file.
-        sandbox.run(Job::exec(["sh", "-c", "kill -s KILL -1"]))?;
-        let changes = sandbox.diff()?;
+        let mut changes = sandbox.final_diff()?;
+        changes.is_interrupted |= was_killed;
         workbench.list(&changes);
-        code = workbench.deliver(project.as_ref(), &changes, ending, code)?;
+        code = workbench.deliver(project.as_ref(), &changes, code)?;
     }
     Ok(code)
 }
 
-fn interact(sandbox: &Sandbox, lifetime: Duration) -> Result<(u8, Ending), Failure> {
+/// Returns our exit code, and whether the shell was killed.
+fn interact(sandbox: &Sandbox, lifetime: Duration) -> Result<(u8, bool), Failure> {
     let kind = std::env::var("TERM").unwrap_or_default();
     // An image describes few kinds of terminal, and most others speak xterm's language.
     let is_known = ["dumb", "linux", "screen", "tmux", "vt100", "xterm"]
@@ -101,9 +101,9 @@ fn interact(sandbox: &Sandbox, lifetime: Duration) -> Result<(u8, Ending), Failu
         let output = shell.read(TICK)?;
         io::stdout().write_all(&output.stdout).and_then(|()| io::stdout().flush())?;
         if let Some(code) = output.exit_code {
-            return Ok((code as u8, Ending::Exited));
+            return Ok((code as u8, false));
         } else if let Some(signal) = output.signal {
-            return Ok((SIGNALED | signal as u8, Ending::Killed));
+            return Ok((SIGNALED | signal as u8, true));
         }
         if window_size() != size {
             size = window_size();
@@ -113,7 +113,7 @@ fn interact(sandbox: &Sandbox, lifetime: Duration) -> Result<(u8, Ending), Failu
     drop(raw_mode);
     sandbox.remove_process(shell.id())?;
     tell("the shell has reached its --lifetime");
-    Ok((TIMED_OUT, Ending::Killed))
+    Ok((TIMED_OUT, true))
 }
 
 fn forward_keys(shell: &Process) {

@@ -8,7 +8,7 @@ use oncevm_executor::{
 };
 
 use crate::progress::Bars;
-use crate::write_back::{self, Ending};
+use crate::write_back;
 use crate::{Failure, OUR_FAILURE, read_file, tell, warnings};
 
 const MAX_REQUIREMENTS_BYTES: u64 = 16 << 20;
@@ -89,13 +89,12 @@ impl Flags {
         &self,
         project: Option<&Project>,
         changes: &Changes,
-        ending: Ending,
         code: u8,
     ) -> Result<u8, Failure> {
         if let Some(project) = project.filter(|_| self.patch.is_some() || self.apply) {
-            write_back::deliver(project, changes, ending, self.patch.as_deref(), self.apply)?;
+            write_back::deliver(project, changes, self.patch.as_deref(), self.apply)?;
         }
-        Ok(if code == 0 && self.apply && ending == Ending::Killed { OUR_FAILURE } else { code })
+        Ok(if code == 0 && self.apply && changes.is_interrupted { OUR_FAILURE } else { code })
     }
 }
 

@@ -5,35 +5,15 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use oncevm_executor::{Change, ChangeKind, Changes, FileKind, Project, Run, Status};
+use oncevm_executor::{Change, ChangeKind, Changes, FileKind, Project};
 use serde::Serialize;
 
 use crate::{Failure, tell};
-
-/// How the program that made the changes ended.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Ending {
-    Exited,
-    /// It may have been in the middle of a file.
-    Killed,
-}
-
-impl Ending {
-    pub(crate) fn of(run: &Run) -> Self {
-        match run.status {
-            Status::Ok | Status::Error | Status::CompileError | Status::LimitExceeded => {
-                Self::Exited
-            }
-            _ => Self::Killed,
-        }
-    }
-}
 
 /// Writes the patch if there is a path for it, and then applies the changes if asked to.
 pub(crate) fn deliver(
     project: &Project,
     changes: &Changes,
-    ending: Ending,
     patch: Option<&Path>,
     applies: bool,
 ) -> Result<(), Failure> {
@@ -45,14 +25,14 @@ pub(crate) fn deliver(
         if let Some(path) = patch {
             write_patch(path, &project.patch(changes)?)?;
         }
-        match (ending, applies) {
-            (Ending::Exited, true) => {
+        match (changes.is_interrupted, applies) {
+            (false, true) => {
                 tell(format_args!("changes written back: {}", project.apply(changes)?));
             }
-            (Ending::Exited, false) => {}
-            (Ending::Killed, true) => withhold(project, changes)?,
-            (Ending::Killed, false) => {
-                tell("the program was killed, so a file in the patch may be half written");
+            (false, false) => {}
+            (true, true) => withhold(project, changes)?,
+            (true, false) => {
+                tell("a process was killed, so a file in the patch may be half written");
             }
         }
         Ok(())
@@ -88,13 +68,13 @@ fn report_left_out(project: &Project, changes: &Changes) -> Result<(), Failure> 
 
 fn withhold(project: &Project, changes: &Changes) -> Result<(), Failure> {
     const WHY: &str =
-        "the program was killed and may have left a file half written, so nothing was written back";
+        "a process was killed and may have left a file half written, so nothing was written back";
     let patch = project.patch(changes).map_err(|error| format!("{WHY}, and {error}"))?;
     if patch.is_empty() {
-        tell("the program was killed, and had changed no file of the project");
+        tell("a process was killed, and no file of the project had changed");
     } else {
         let path = keep(".patch", |file| file.write_all(&patch))?;
-        tell(format_args!("{WHY}. Its changes are in {}", path.display()));
+        tell(format_args!("{WHY}. The changes are in {}", path.display()));
     }
     Ok(())
 }
@@ -103,7 +83,7 @@ fn write_patch(path: &Path, patch: &[u8]) -> Result<(), Failure> {
     let written = if path == "-" { io::stdout().write_all(patch) } else { replace(path, patch) };
     written.map_err(|error| format!("cannot write {}: {error}", path.display()))?;
     if patch.is_empty() {
-        tell("nothing changed, so the patch is empty");
+        tell("nothing changed that a patch can hold, so it is empty");
     }
     Ok(())
 }

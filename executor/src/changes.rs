@@ -1,5 +1,6 @@
 //! What a program did to the file system.
 
+use std::collections::HashSet;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -7,10 +8,10 @@ use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use oncevm_protocol::session::{self as wire, Source};
+use oncevm_protocol::session::{self as wire, Request, Source};
 use serde::{Serialize, Serializer};
 
-use crate::session::{Entries, Listed, Session};
+use crate::session::{Answer, Entries, Listed, Session};
 use crate::{Ceilings, Error};
 
 /// The difference between a guest's files and how it was given them. The guest reports it.
@@ -24,6 +25,9 @@ pub struct Changes {
     /// Whether a change, or a file's content, is missing.
     #[serde(rename = "changes_truncated")]
     pub is_truncated: bool,
+    /// Whether a process was killed when it may have been in the middle of a file.
+    #[serde(skip)]
+    pub is_interrupted: bool,
     /// Whether all that is missing is the content of files that are listed.
     #[serde(skip)]
     pub(crate) lacks_only_content: bool,
@@ -91,8 +95,30 @@ impl FileKind {
 }
 
 impl Changes {
-    pub(crate) const UNKNOWN: Self =
-        Self { list: Vec::new(), is_truncated: true, lacks_only_content: false };
+    pub(crate) const UNKNOWN: Self = Self {
+        list: Vec::new(),
+        is_truncated: true,
+        is_interrupted: false,
+        lacks_only_content: false,
+    };
+
+    /// Kills every process first, so that none changes a file while it is read.
+    pub(crate) fn receive_final(
+        session: &Arc<Session>,
+        ceilings: &Ceilings,
+    ) -> Result<Self, Error> {
+        let unfinished = match session.call(Request::KillAll)? {
+            Answer::Bytes(paths, _) => paths,
+            _ => Vec::new(),
+        };
+        let unfinished: HashSet<_> = unfinished.split(|byte| *byte == 0).collect();
+        let mut changes = Self::receive(session, ceilings)?;
+        // A new file replaces nothing, and is usually a server's log.
+        changes.is_interrupted = changes.list.iter().any(|it| {
+            it.change == ChangeKind::Modified && unfinished.contains(it.path.as_os_str().as_bytes())
+        });
+        Ok(changes)
+    }
 
     pub(crate) fn receive(session: &Arc<Session>, ceilings: &Ceilings) -> Result<Self, Error> {
         let mut entries = Entries::open(session, Source::Diff(ceilings.changes_bytes))?;
@@ -125,11 +151,12 @@ impl Changes {
         }
         list.sort_unstable_by(|first, second| first.path.as_os_str().cmp(second.path.as_os_str()));
         let lacks_only_content = is_truncated && entries.is_whole();
-        Ok(Self { list, is_truncated: is_truncated || !entries.is_whole(), lacks_only_content })
+        is_truncated |= !entries.is_whole();
+        Ok(Self { list, is_truncated, is_interrupted: false, lacks_only_content })
     }
 
-    pub(crate) fn without(mut self, path: Option<PathBuf>) -> Self {
-        self.list.retain(|change| Some(&change.path) != path.as_ref());
+    pub(crate) fn without(mut self, is_hidden: impl Fn(&Change) -> bool) -> Self {
+        self.list.retain(|change| !is_hidden(change));
         self
     }
 }

@@ -136,6 +136,7 @@ impl Plan {
         volume: Option<&Volume>,
         is_warm: bool,
     ) -> Result<Self, Error> {
+        job.check_no_file_is_reserved(recipe)?;
         let source = Source::of(job, recipe, !is_warm);
         let separate = source.as_ref().filter(|source| source.kind == SourceKind::Separate);
         separate.map_or(Ok(()), |source| source.check_is_named(job, recipe))?;

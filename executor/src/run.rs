@@ -143,6 +143,12 @@ pub(crate) fn milliseconds(duration: Duration) -> f64 {
 }
 
 impl Run {
+    /// Whether the program was ended from outside, as by a limit or a signal, and did not exit.
+    pub fn was_killed(&self) -> bool {
+        use Status::{CompileError, Error, LimitExceeded, Ok};
+        !matches!(self.status, Ok | Error | CompileError | LimitExceeded)
+    }
+
     /// A run that has not ended yet. Until it is judged, it is not `Ok`.
     pub(crate) fn new(id: String, image: &str) -> Self {
         Self {

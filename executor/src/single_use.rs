@@ -3,13 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use oncevm_protocol::session::Request;
 use oncevm_protocol::{JobFile, ToGuest};
 
 use crate::execution::Execution;
 use crate::frames;
 use crate::grants::{self, Access};
-use crate::job::source::{SourceKind, separate_path};
+use crate::job::source::{SourceKind, is_source};
 use crate::plan::Plan;
 use crate::pool::Instance;
 use crate::session::{Scope, Session, SessionVenue};
@@ -60,14 +59,15 @@ pub(crate) fn carry_out(
             execution.send_separate_source(&plan, session)
         });
         let has_run = execution.carry_out(&mut venue, plan, attach, run)?;
-        let changes = || match has_run {
-            true => {
-                session.call(Request::KillAll).and_then(|_| Changes::receive(&session, ceilings))
-            }
-            false => Ok(Changes::default()),
-        };
-        run.changes =
-            job.diff.then(|| changes().unwrap_or(Changes::UNKNOWN).without(separate_path(recipe)));
+        if job.diff {
+            let changes = match has_run {
+                true => Changes::receive_final(&session, ceilings).unwrap_or(Changes::UNKNOWN),
+                false => Changes::default(),
+            };
+            let mut changes = changes.without(|it| is_source(it, recipe, job.main_source()));
+            changes.is_interrupted |= run.was_killed();
+            run.changes = Some(changes);
+        }
         Ok::<_, Error>(())
     };
     // Cancelling ends the VM at once, also while files go in or out.

@@ -49,6 +49,12 @@ pub(crate) fn announce_copy() -> io::Result<()> {
     Ok(())
 }
 
+/// Every process but ours.
+pub(crate) fn processes() -> io::Result<Vec<i32>> {
+    let all = fs::read_to_string(format!("{GROUP}/cgroup.procs"))?;
+    Ok(all.lines().filter_map(|line| line.parse().ok()).filter(|pid| *pid > 1).collect())
+}
+
 fn join(group: &str) -> io::Result<()> {
     fs::write(format!("{group}/cgroup.procs"), "0").to("change cgroup")
 }

@@ -67,7 +67,8 @@ pub enum Request<'a> {
     Resize(u32, [u16; 2]),
     /// Drops what is known of it, and answers its requests that wait.
     Forget(u32),
-    /// The answer comes when every process of the user's is gone.
+    /// The answer comes when every process of the user's is gone. Its `Bytes` are the paths that
+    /// they were writing, each followed by a NUL.
     KillAll,
     /// After its answer no process runs and nothing is sent until `Thaw`, so a snapshot splits no
     /// frame, and a copy draws no random number before its seed has come.

@@ -13,7 +13,6 @@ use oncevm_executor::{
 pub(crate) use arguments::{Arguments, duration, pair};
 
 use self::displays::{Saver, plain_text, unshown_result};
-use crate::write_back::Ending;
 use crate::{Failure, OUR_FAILURE, print_line, set, tell, workbench};
 
 pub(crate) const TIMED_OUT: u8 = 124;
@@ -42,13 +41,14 @@ pub(crate) fn execute(arguments: Arguments) -> Result<u8, Failure> {
         print_line(serde_json::to_string(&run)?)?;
         (0, run)
     } else {
-        let (code, run) =
-            stream(attach, workbench, &mut saver, |attach| executor.run_attached(job, attach))?;
+        let (code, run) = stream(attach, workbench, &mut saver, "--timeout", |attach| {
+            executor.run_attached(job, attach)
+        })?;
         run.changes.iter().for_each(|changes| workbench.list(changes));
         (code, run)
     };
     let code = match &run.changes {
-        Some(changes) => workbench.deliver(project.as_ref(), changes, Ending::of(&run), code)?,
+        Some(changes) => workbench.deliver(project.as_ref(), changes, code)?,
         None => code,
     };
     saver.finish()?;
@@ -60,6 +60,7 @@ pub(crate) fn stream(
     attach: Attach,
     workbench: &workbench::Flags,
     saver: &mut Saver,
+    time_flag: &str,
     run: impl FnOnce(Attach) -> Result<Run, Error>,
 ) -> Result<(u8, Run), Failure> {
     let cancel = Cancel::new()?;
@@ -98,14 +99,14 @@ pub(crate) fn stream(
                 Some(result) if has_stdout => print_line(result)?,
                 result => result.into_iter().for_each(tell),
             }
-            conclude(&run)
+            conclude(&run, time_flag)
         }
     };
     Ok((code, run))
 }
 
 /// Prints what the program's own output does not say, and chooses the exit code.
-fn conclude(run: &Run) -> u8 {
+fn conclude(run: &Run, time_flag: &str) -> u8 {
     if run.stdout_truncated || run.stderr_truncated {
         tell("output past --output-bytes was dropped");
     }
@@ -118,14 +119,16 @@ fn conclude(run: &Run) -> u8 {
         || (run.status == Status::CompileError
             && run.error.as_ref().is_some_and(|error| !error.traceback.is_empty()));
     if let Some(error) = run.error.as_ref().filter(|_| !explained) {
-        let advice = match &*error.kind {
-            "WallTimeLimit" => "; allow more with --timeout",
-            "CpuTimeLimit" => "; allow more with --cpu-ms",
-            "CompileTimeLimit" => "; allow more with --compile-ms",
-            _ => "",
+        let flag = match &*error.kind {
+            "WallTimeLimit" => Some(time_flag),
+            "CpuTimeLimit" => Some("--cpu-ms"),
+            "CompileTimeLimit" => Some("--compile-ms"),
+            _ => None,
         };
-        let advice = if run.status == Status::Timeout { advice } else { "" };
-        tell(format_args!("{}{advice}", error.message));
+        match flag.filter(|_| run.status == Status::Timeout) {
+            Some(flag) => tell(format_args!("{}; allow more with {flag}", error.message)),
+            None => tell(&error.message),
+        }
     }
     match (run.status, run.exit_code, run.signal) {
         (Status::Ok, ..) => 0,

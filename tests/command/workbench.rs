@@ -104,15 +104,23 @@ fn a_killed_program_writes_nothing_back_and_its_changes_are_kept() {
         assert_eq!(fs::read_to_string(folder.path().join("old")).unwrap(), "");
     };
     let (run, script) = (["run", "bash", "--dir", ".", "--apply"], ": > old; kill -s KILL $$");
+    let shell = ["shell", "--dir", ".", "--apply"];
     let ample = [&run[..], &["-t", "10m"]].concat();
     let (json, plain) = (["--json", "-c", script], ["-c", script]);
     for (arguments, code) in [
         ([&ample[..], &plain].concat(), 137),
         ([&ample[..], &json].concat(), 125),
-        (vec!["shell", "--dir", ".", "--apply"], 137),
+        (shell.to_vec(), 137),
     ] {
         let folder = project();
         assert_withheld(&folder, &within(&folder, &arguments, script), code);
+    }
+
+    // The program exits, and leaves a process that has yet to write the file.
+    let script = "exec 3> old; sleep 1000 &";
+    for arguments in [&[&ample[..], &["-c", script]].concat()[..], &shell] {
+        let folder = project();
+        assert_withheld(&folder, &within(&folder, arguments, script), 125);
     }
 
     // With nobody to read its output, it is cancelled.
@@ -144,4 +152,18 @@ fn what_moves_to_an_ignored_name_is_written_back_or_kept() {
     assert_eq!(fs::read_to_string(folder.path().join("old.log")).unwrap(), "only copy\n");
     let kept = finished.stderr.lines().find_map(|line| line.split_once("They are in ")).unwrap().1;
     assert!(fs::read_to_string(kept).unwrap().contains(r#""ours\nmore\n""#));
+}
+
+#[test]
+#[ignore = "starts processes"]
+fn a_wildcard_moves_the_projects_main_file_and_never_the_source() {
+    let folder = project();
+    let script = "mkdir to; mv *.sh to; exec 3> new.txt 4>> old; echo more >&4; sleep 1000 &";
+    within(&folder, &["run", "bash", "-t", "10m", "--dir", ".", "--apply", "-c", script], "")
+        .assert(0, "");
+    let moved = fs::read_dir(folder.path().join("to")).unwrap().map(|it| it.unwrap().file_name());
+    assert_eq!(Vec::from_iter(moved), ["main.sh"]);
+    assert!(!folder.path().join("main.sh").exists());
+    // A process that is left with a new file, or one that it appends to, holds nothing back.
+    assert_eq!(fs::read_to_string(folder.path().join("old")).unwrap(), "ours\nmore\n");
 }

@@ -9,7 +9,6 @@ use serde::Deserialize;
 
 use super::Job;
 use super::request::decode_base64;
-use super::source::check_not_reserved;
 use crate::session::{Session, Upload, Writer};
 use crate::{Error, Project};
 
@@ -53,9 +52,6 @@ impl Job {
         let refuse = |path: &Path, problem: &str| {
             Err(Error::invalid("files", format!("{:.300} {problem}", format!("{path:?}"))))
         };
-        for (path, _) in &self.files {
-            check_not_reserved("files", &in_workspace(path))?;
-        }
         let mut seen = BTreeSet::new();
         for (path, _, mode) in self.given_files() {
             let is_plain = |part: Component| match part {
@@ -88,7 +84,7 @@ impl Job {
     }
 
     /// What the job puts at this name in the workspace.
-    pub(super) fn file_at(&self, name: &str) -> Option<&Upload> {
+    pub(super) fn file_at(&self, name: impl AsRef<Path>) -> Option<&Upload> {
         let whole = in_workspace(name.as_ref());
         self.files.iter().rfind(|(path, _)| in_workspace(path) == whole).map(|(_, upload)| upload)
     }
@@ -186,7 +182,6 @@ mod tests {
             (named(&"a".repeat(256)), "over 255 bytes"),
             (named(&"a/".repeat(3000)), "longer than 4,095"),
             (named("a\\u0000"), "NUL"),
-            (named("./_oncevm_main.py"), "reserved for a job's source"),
             ([named("a"), named("./a")].join(","), "given twice"),
             ([named("a/b"), named("a.b"), named("a")].join(","), "both a file and a folder"),
             (r#"{"path": "a"}"#.into(), "files[0].text: give either"),

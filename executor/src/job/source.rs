@@ -8,8 +8,8 @@ use oncevm_image::Recipe;
 use oncevm_protocol::paths;
 
 use super::{Job, Mode};
-use crate::Error;
 use crate::session::Upload;
+use crate::{Change, ChangeKind, Error};
 
 /// In the workspace, so that the source's relative imports find the user's files.
 const SEPARATE_STEM: &str = "_oncevm_main";
@@ -101,12 +101,28 @@ pub(crate) fn separate_path(recipe: &Recipe) -> Option<PathBuf> {
     main_name(recipe).map(|name| Path::new(paths::WORKSPACE).join(separate_name(&name)))
 }
 
-/// Refuses an absolute path that a job's source may take.
-pub(crate) fn check_not_reserved(field: &str, path: &Path) -> Result<(), Error> {
-    if path.with_extension("") == Path::new(paths::WORKSPACE).join(SEPARATE_STEM) {
+/// Whether a change is to the reserved path, or is `code` that a wildcard has moved or copied.
+pub(crate) fn is_source(change: &Change, recipe: &Recipe, code: Option<&[u8]>) -> bool {
+    let name = change.path.file_name().unwrap_or_default().to_string_lossy();
+    name.contains(SEPARATE_STEM)
+        && (separate_path(recipe).as_ref() == Some(&change.path)
+            || (change.change == ChangeKind::Added
+                && code.is_some_and(|code| change.content.as_deref() == Some(code))))
+}
+
+/// Refuses the absolute path that a job's source may take.
+pub(crate) fn check_not_reserved(field: &str, path: &Path, recipe: &Recipe) -> Result<(), Error> {
+    if separate_path(recipe).as_deref() == Some(path) {
         return Err(Error::invalid(field, format!("{path:?} is reserved for a job's source")));
     }
     Ok(())
+}
+
+impl Job {
+    pub(crate) fn check_no_file_is_reserved(&self, recipe: &Recipe) -> Result<(), Error> {
+        let given = separate_path(recipe).filter(|it| self.file_at(it).is_some());
+        given.map_or(Ok(()), |path| check_not_reserved("files", &path, recipe))
+    }
 }
 
 fn separate_name(main_name: &str) -> String {
@@ -148,6 +164,15 @@ mod tests {
             assert_eq!(source(&job, is_in_sandbox).unwrap().name(), name);
         }
         assert!(source(&job().mode(Mode::Cell), true).is_none());
+    }
+
+    #[test]
+    fn only_the_images_own_extension_is_reserved() {
+        let recipe = Recipe::builtin("python").unwrap();
+        let check = |name| Job::new("python", "").file(name, "").check_no_file_is_reserved(&recipe);
+        check("_oncevm_main.csv").unwrap();
+        let error = check("./_oncevm_main.py").unwrap_err().to_string();
+        assert!(error.contains("reserved for a job's source"), "{error}");
     }
 
     #[test]

@@ -16,8 +16,12 @@ impl Project {
     /// lead out of the folder, or is to a file that has changed here since [`Self::open`].
     /// If one cannot be written, the others are undone.
     ///
-    /// A program that was killed may have left a file half written, so check its run's status first.
+    /// It refuses changes that [were interrupted](Changes::is_interrupted).
     pub fn apply(&self, changes: &Changes) -> Result<usize, Error> {
+        if changes.is_interrupted {
+            let problem = "a process was killed and may have left a file half written".into();
+            return Err(Error::Changes { problem });
+        }
         let selected = self.select(changes)?;
         selected
             .iter()

@@ -60,6 +60,11 @@ impl Conversions {
         }
     }
 
+    /// Git would convert a new file's content once more as it wrote it.
+    pub(super) fn check_new(&self, path: &Path) -> Result<(), String> {
+        self.clean(path, Vec::new()).map(drop)
+    }
+
     /// The content with LF for CRLF, if Git takes it for text whose line endings it converts.
     pub(super) fn normalize(&self, path: &Path, bytes: &[u8]) -> Option<Vec<u8>> {
         let is_known = |it: &&str| ["set", "unset", "input", "auto"].contains(it);

@@ -28,7 +28,10 @@ pub(super) struct Repository {
 impl Repository {
     /// The repository whose work tree is exactly this directory.
     pub(super) fn at(directory: &Path) -> Option<Self> {
-        git_directory(directory).join("HEAD").exists().then(|| Self { work_tree: directory.into() })
+        let own = git_directory(directory);
+        let is_whole = own.join("HEAD").exists()
+            && ["objects", "refs"].iter().all(|it| common_directory(&own).join(it).is_dir());
+        is_whole.then(|| Self { work_tree: directory.into() })
     }
 
     /// The absolute paths in its index, submodules included.
@@ -119,10 +122,15 @@ impl Repository {
 /// The repository's own list of ignored names, which need not exist.
 pub(super) fn exclude_file(work_tree: &Path) -> PathBuf {
     let own = git_directory(work_tree);
-    follow(&own, "commondir", "").unwrap_or(own).join("info/exclude")
+    common_directory(&own).join("info/exclude")
 }
 
 /// A linked work tree or a submodule has a file in place of `.git`, which says where that is.
+/// What the work trees of a repository share.
+fn common_directory(own: &Path) -> PathBuf {
+    follow(own, "commondir", "").unwrap_or_else(|| own.into())
+}
+
 fn git_directory(work_tree: &Path) -> PathBuf {
     follow(work_tree, ".git", "gitdir:").unwrap_or_else(|| work_tree.join(".git"))
 }

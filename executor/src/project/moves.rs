@@ -1,6 +1,6 @@
 //! Finds the files that a guest moved to an ignored name, where their only copy now is.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
 use std::path::Path;
 
@@ -8,7 +8,8 @@ use super::{Project, Stamp, below_workspace};
 use crate::{Change, ChangeKind, Changes, FileKind};
 
 impl Project {
-    /// The ignored files that have the content of a deleted one, which no other change has.
+    /// The ignored files that have the content of a deleted one, which no other change has,
+    /// and those that went to the same directory with them.
     pub(super) fn moved_to_ignored<'a>(
         &self,
         changes: &'a Changes,
@@ -35,25 +36,53 @@ impl Project {
             }
         }
         let has_ignored = by_content.values().any(Option::is_some);
+        let mut origins = HashMap::new();
         for (path, _) in deleted {
             let Some(Stamp::Other { size, .. }) = self.entries.get(path) else { continue };
             // It may be the copy, and is then refused for its lack of content.
             moved.extend(unknown_by_size.get(size).copied());
             if has_ignored
-                && let Some(content) = self.read_regular(path)
+                && let Some(content) = self.read_regular(path, *size)
                 && let Some(Some((to, change))) = by_content.get(&*content)
-                && self.read_regular(to).is_none_or(|there| there != content)
+                && self.read_regular(to, *size).is_none_or(|there| there != content)
             {
                 moved.insert(*to, *change);
+                let pairs = to.ancestors().zip(path.ancestors());
+                let same_names = pairs.take_while(|(to, from)| to.file_name() == from.file_name());
+                origins.extend(same_names.filter_map(|(to, from)| to.parent().zip(from.parent())));
             }
+        }
+        if !origins.is_empty() {
+            moved.extend(self.moved_along(changes, &origins));
         }
         moved
     }
 
-    fn read_regular(&self, path: &Path) -> Option<Vec<u8>> {
+    /// Links, empty files and duplicates cannot be told by their content, so this goes by name.
+    fn moved_along<'a>(
+        &self,
+        changes: &'a Changes,
+        origins: &HashMap<&Path, &Path>,
+    ) -> Vec<(&'a Path, &'a Change)> {
+        let all = changes.list.iter().filter(|it| it.kind != FileKind::Directory);
+        let all = all.filter_map(|change| Some((below_workspace(change)?, change)));
+        let (deleted, mut written): (Vec<_>, Vec<_>) =
+            all.partition(|(_, it)| it.change == ChangeKind::Deleted);
+        let deleted: HashSet<_> = deleted.into_iter().map(|(path, _)| path).collect();
+        written.retain(|(path, change)| {
+            let origin = |to| Some(origins.get(to)?.join(path.strip_prefix(to).ok()?));
+            self.leaves_out(change)
+                && path.ancestors().filter_map(origin).any(|it| deleted.contains(&*it))
+                && self.root.join(path).symlink_metadata().is_err()
+        });
+        written
+    }
+
+    /// The guest chose the path, so it may have `..`, lead through a link, or be of a huge file.
+    fn read_regular(&self, path: &Path, size: u64) -> Option<Vec<u8>> {
         let whole = self.root.join(path);
-        // The guest chose the path, so it may have `..` or lead through a link.
-        let is_plain = whole.canonicalize().is_ok_and(|real| real == whole && real.is_file());
+        let is_plain = whole.canonicalize().is_ok_and(|real| real == whole)
+            && whole.metadata().is_ok_and(|it| it.is_file() && it.len() == size);
         is_plain.then(|| fs::read(whole).ok()).flatten()
     }
 }

@@ -54,26 +54,30 @@ impl Project {
         let prefix = self.root.strip_prefix(&self.top).unwrap_or("".as_ref());
         let mut selected = self.select(changes)?;
         selected.retain(|path, _| !path.iter().any(is_git));
-        let old_paths = selected.keys().filter(|path| self.entries.contains_key(**path));
-        let conversions = Conversions::read(&self.top, old_paths.map(|path| prefix.join(path)))?;
+        let conversions = Conversions::read(&self.top, selected.keys().map(|it| prefix.join(it)))?;
         let (mut out, deadline) = (Vec::new(), Instant::now() + PATIENCE);
         for (path, change) in selected {
             let (mut old, new, name) = (self.before(path)?, Blob::after(change), prefix.join(path));
             if old == new {
                 continue;
             }
+            let unfit = |attribute: String| {
+                let problem = format!(
+                    "git apply would refuse or spoil a patch of it, because of its attribute \
+                     {attribute}; write the changes back instead"
+                );
+                refusal(path, &problem)
+            };
             let changes_kind = matches!((&old, &new), (Some(old), Some(new)) if (old.mode == LINK) != (new.mode == LINK));
             if let Some(old) = old.as_mut().filter(|it| it.mode != LINK)
                 && (changes_kind || new.as_ref().is_none_or(|new| new.bytes != old.bytes))
             {
                 let cleaned = conversions.clean(&name, std::mem::take(&mut old.bytes));
-                old.bytes = cleaned.map_err(|attribute| {
-                    let problem = format!(
-                        "git apply would refuse a patch of it, because of its attribute {attribute}; \
-                         write the changes back instead"
-                    );
-                    refusal(path, &problem)
-                })?;
+                old.bytes = cleaned.map_err(unfit)?;
+            } else if new.as_ref().is_some_and(|it| it.mode != LINK)
+                && (old.is_none() || changes_kind)
+            {
+                conversions.check_new(&name).map_err(unfit)?;
             }
             let mut section =
                 |old, new| write_section(&mut out, &name, [old, new], &conversions, deadline);

@@ -252,7 +252,10 @@ fn what_the_guest_never_saw_is_not_deleted_and_a_cut_diff_is_refused() {
     assert!(project.apply(&cut).is_err() && project.patch(&cut).is_err());
     let omitted = Change { path: "/tmp/large".into(), ..change("", FileKind::File) };
     let list = [all.list, vec![omitted]].concat();
-    project.apply(&Changes { list, is_truncated: true, lacks_only_content: true }).unwrap();
+    let lacking = Changes { is_truncated: true, lacks_only_content: true, ..changes(list) };
+    let interrupted = Changes { is_interrupted: true, ..lacking.clone() };
+    assert!(project.apply(&interrupted).unwrap_err().to_string().contains("half written"));
+    project.apply(&lacking).unwrap();
     assert_eq!(
         Vec::from_iter(contents(root.path()).into_keys()),
         [".gitignore", "src/.env"].map(PathBuf::from)

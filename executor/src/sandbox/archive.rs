@@ -68,7 +68,7 @@ impl Sandbox {
             }
             let names = name.components().filter(|part| matches!(part, Component::Normal(_)));
             let path = folder.as_ref().components().chain(names).collect::<PathBuf>();
-            check_not_reserved("archive", &Session::locate(&path)?)?;
+            check_not_reserved("archive", &Session::locate(&path)?, self.recipe())?;
             let mode = Some(entry.header().mode().map_err(malformed)?);
             match entry.header().entry_type() {
                 EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {

@@ -1,15 +1,15 @@
 //! Jobs in a sandbox.
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 use std::time::Instant;
 
+use oncevm_image::Recipe;
 use oncevm_protocol::session::Request;
 
 use super::{Sandbox, TOO_OLD};
 use crate::execution::Execution;
 use crate::job::Limits;
-use crate::job::source::separate_path;
+use crate::job::source::{is_source, separate_path};
 use crate::lock;
 use crate::plan::Plan;
 use crate::random;
@@ -54,7 +54,13 @@ impl Sandbox {
             self.remove_source();
         }
         finished?;
-        run.changes = job.diff.then(|| self.diff().unwrap_or(Changes::UNKNOWN));
+        run.changes = job.diff.then(|| Changes {
+            is_interrupted: run.was_killed(),
+            ..self
+                .diff()
+                .unwrap_or(Changes::UNKNOWN)
+                .without(|it| is_source(it, self.recipe(), job.main_source()))
+        });
         match self.ending().filter(|_| run.status == Status::Crashed) {
             Some(DESTROYED) => (run.status, run.error) = (Status::Cancelled, None),
             Some(TOO_OLD) => {
@@ -107,12 +113,12 @@ impl Sandbox {
         Execution { shared, pool, instance, job, limits, sandbox: Some(&self.id) }
     }
 
-    pub(super) fn source_path(&self) -> Option<PathBuf> {
-        separate_path(self.family.pool.image.recipe())
+    pub(super) fn recipe(&self) -> &Recipe {
+        self.family.pool.image.recipe()
     }
 
     pub(super) fn remove_source(&self) {
-        if let Some(path) = self.source_path() {
+        if let Some(path) = separate_path(self.recipe()) {
             let _ = self.session.tell(Request::Remove(path.as_os_str().as_bytes()));
         }
     }

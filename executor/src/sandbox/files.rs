@@ -10,7 +10,7 @@ use serde::{Serialize, Serializer};
 use super::Sandbox;
 use super::activity::Active;
 use crate::changes::Names;
-use crate::job::source::check_not_reserved;
+use crate::job::source::{check_not_reserved, is_source};
 use crate::lock;
 use crate::session::{Entries, Listed, Reader, Session, refused};
 use crate::{Changes, Error, FileKind};
@@ -65,7 +65,7 @@ impl Sandbox {
 
     fn write(&self, path: &Path, content: impl Read, mode: Option<u32>) -> Result<(), Error> {
         let _active = self.activity.begin()?;
-        check_not_reserved("path", &Session::locate(path)?)?;
+        check_not_reserved("path", &Session::locate(path)?, self.recipe())?;
         let mut writer = self.session.staged_writer();
         writer.file(path, mode, content).and_then(|()| writer.commit())
     }
@@ -112,7 +112,15 @@ impl Sandbox {
     /// What differs from the files that it started with. Its processes go on meanwhile.
     pub fn diff(&self) -> Result<Changes, Error> {
         let _active = self.activity.begin()?;
-        Ok(Changes::receive(&self.session, self.ceilings())?.without(self.source_path()))
+        let changes = Changes::receive(&self.session, self.ceilings())?;
+        Ok(changes.without(|it| is_source(it, self.recipe(), None)))
+    }
+
+    /// Kills all its processes, and then takes the [diff](Self::diff).
+    pub fn final_diff(&self) -> Result<Changes, Error> {
+        let _active = self.activity.begin()?;
+        let changes = Changes::receive_final(&self.session, self.ceilings())?;
+        Ok(changes.without(|it| is_source(it, self.recipe(), None)))
     }
 
     /// Makes its files as they are now the baseline of later diffs. It waits for code that runs.

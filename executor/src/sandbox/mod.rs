@@ -88,6 +88,7 @@ impl Executor {
         ceilings.check_contents(job)?;
         let (lifetime, idle) = spec.times(ceilings)?;
         let base = self.base_pool(job)?;
+        job.check_no_file_is_reserved(base.image.recipe())?;
         self.0.admit_grants(&mut spec.job, base.image.recipe())?;
         let job = &spec.job;
         let packages = self.packages_of(job, base.image.recipe())?;

@@ -111,9 +111,10 @@ impl Writer<'_> {
 
     /// Returns the guest's first failure.
     pub(crate) fn commit(mut self) -> Result<(), Error> {
-        self.is_open = false;
         self.session.send_frames(&std::mem::take(&mut self.frames))?;
-        self.session.call(Request::Commit).map(drop)
+        let committed = self.session.ask(Request::Commit)?;
+        self.is_open = false;
+        committed.answer().map(drop)
     }
 
     fn flush_if_full(&mut self) -> Result<(), Error> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use oncevm_executor::{Attach, Cancel, Ceilings, Changes, Executor, Job, Status};
+use oncevm_executor::{Attach, Cancel, Ceilings, Changes, Executor, Job, Mode, Status};
 use serde_json::json;
 
 use crate::support::*;
@@ -135,4 +135,19 @@ fn a_diff_past_a_ceiling_says_so() {
     assert_eq!(Vec::from_iter(crowded.list.iter().map(|it| it.content.is_some())), [false, true]);
     let [fits, many] = ["touch a b c", "touch a b c d"].map(diff);
     assert_eq!([fits, many].map(|it| (it.is_truncated, it.list.len())), [(false, 3), (true, 3)]);
+}
+
+#[test]
+#[ignore = "starts each language"]
+fn a_file_that_a_finished_program_left_open_does_not_interrupt_its_changes() {
+    for (language, code) in [
+        ("python", "import os; os.write(os.open('a', os.O_WRONLY), b'new')"),
+        ("javascript", "const fs = require('fs'); fs.writeSync(fs.openSync('a', 'w'), 'new')"),
+        ("ruby", "$file = File.open('a', 'w'); $file.syswrite('new')"),
+    ] {
+        for mode in [Mode::Script, Mode::Cell] {
+            let changes = changes(Status::Ok, job(language, code).mode(mode).file("a", "old"));
+            assert!(changes.list.len() == 1 && !changes.is_interrupted, "{language}: {changes:?}");
+        }
+    }
 }

@@ -2,6 +2,7 @@
 
 mod backlog;
 mod dialogue;
+mod open_files;
 mod output;
 mod processes;
 mod reader;
@@ -134,7 +135,11 @@ impl<'a> Session<'a> {
             Request::Signal(number, signal) => self.processes.signal(number, signal)?,
             Request::Resize(number, size) => self.processes.resize(number, size)?,
             Request::Forget(number) => self.processes.forget(number, self.link)?,
-            Request::KillAll => self.processes.kill_all()?,
+            Request::KillAll => {
+                let unfinished = as_root(self.user, || self.processes.stop_writers())?;
+                self.processes.kill_all()?;
+                return answer(self.link, tag, Reply::Bytes(&unfinished, None));
+            }
             Request::Freeze => {
                 as_root(self.user, freezer::freeze)?;
                 self.is_frozen = true;

@@ -12,11 +12,12 @@ use oncevm_protocol::{Ending, Exit, MAX_CHUNK, Settings, paths};
 use super::answer;
 use super::backlog::Backlog;
 use super::dialogue::{Fifos, Note};
+use super::open_files::being_written;
 use super::output::Output;
 use super::tracked::{Handover, Tracked};
 use crate::link::Link;
 use crate::process::{self, Process, out_of_memory_kills};
-use crate::sys;
+use crate::{freezer, sys};
 
 const END_OF_TRANSMISSION: u8 = 4;
 const NO_SUCH_PROCESS: &str = "there is no such process";
@@ -27,6 +28,8 @@ pub(crate) struct Processes<'a> {
     settings: &'a Settings,
     /// It waits for its first job, or for another cell.
     warm_runner: Option<Process>,
+    /// It has announced its ending, and may not be gone yet.
+    ending_runner: Option<i32>,
     backlog: Backlog,
     fifos: Option<Fifos>,
     child_signals: File,
@@ -61,6 +64,7 @@ impl<'a> Processes<'a> {
         Self {
             settings,
             warm_runner,
+            ending_runner: None,
             backlog: Backlog::default(),
             fifos: None,
             child_signals,
@@ -218,6 +222,18 @@ impl<'a> Processes<'a> {
         poll.into_iter().chain(reads).chain(inputs).try_for_each(|tag| answer(link, tag, gone()))
     }
 
+    /// Stops every process, and returns the files that they were writing.
+    pub(super) fn stop_writers(&self) -> io::Result<Vec<u8>> {
+        if !sys::has_children() {
+            return Ok(Vec::new());
+        }
+        sys::signal(-1, libc::SIGSTOP);
+        // These have run their code to its end, and may only have left a file open.
+        let finished = [self.ending_runner, self.warm_runner.as_ref().map(|it| it.pid)];
+        let all = freezer::processes()?.into_iter();
+        Ok(being_written(all.filter(|pid| !finished.contains(&Some(*pid)))))
+    }
+
     pub(super) fn kill_all(&mut self) -> io::Result<()> {
         sys::signal(-1, SIGKILL);
         while self.reap().map(|()| sys::has_children())? {
@@ -229,7 +245,9 @@ impl<'a> Processes<'a> {
     /// In a copy, a command that the original's caller waits for runs on in the background.
     pub(super) fn drop_requests(&mut self) {
         for tracked in self.known.values_mut() {
-            (tracked.poll, tracked.inputs, tracked.room) = (None, Vec::new(), None);
+            // A terminal's output is never dropped.
+            let room = tracked.room.filter(|_| tracked.terminal().is_some());
+            (tracked.poll, tracked.inputs, tracked.room) = (None, Vec::new(), room);
             tracked.reads.clear();
         }
     }
@@ -289,7 +307,10 @@ impl<'a> Processes<'a> {
                 Event::Announcement(number) => {
                     let Some(process) = &mut self.find(number)?.process else { continue };
                     match process.announced_ending() {
-                        Some(exit) => self.finish(number, exit),
+                        Some(exit) => {
+                            self.ending_runner = Some(process.pid);
+                            self.finish(number, exit);
+                        }
                         None => process.ready = None,
                     }
                 }

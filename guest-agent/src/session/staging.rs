@@ -16,6 +16,7 @@ use crate::sys::files::exchange;
 
 /// As in the kernel.
 const MAX_LINKS: usize = 40;
+const TEMPORARY: &str = ".oncevm-upload-";
 
 #[derive(Default)]
 pub(super) struct Staging {
@@ -45,8 +46,9 @@ impl Staging {
         let (destination, old) = follow_links(path)?;
         if let Some(old) = &old {
             require_regular(old)?;
+            // A rename would replace even a file that the user may not write to.
             if old.permissions().readonly() {
-                return Err(io::Error::from_raw_os_error(libc::EACCES));
+                File::options().append(true).open(&destination)?;
             }
         }
         let (temporary, file) = self.create_beside(&destination, |it| File::create_new(it))?;
@@ -98,12 +100,14 @@ impl Staging {
         create: impl Fn(&Path) -> io::Result<T>,
     ) -> io::Result<(PathBuf, T)> {
         // `with_file_name` would put it inside such a path.
-        if destination.file_name().is_none() {
-            return Err(io::Error::from_raw_os_error(libc::EISDIR));
+        let name = destination.file_name().ok_or(io::Error::from_raw_os_error(libc::EISDIR))?;
+        if name.as_encoded_bytes().starts_with(TEMPORARY.as_bytes()) {
+            let problem = format!("names that start with {TEMPORARY} are reserved");
+            return Err(io::Error::new(ErrorKind::InvalidInput, problem));
         }
         loop {
             self.next_name += 1;
-            let path = destination.with_file_name(format!(".oncevm-upload-{}", self.next_name));
+            let path = destination.with_file_name(format!("{TEMPORARY}{}", self.next_name));
             match create(&path) {
                 Ok(created) => {
                     self.steps.push(Step::Created(path.clone()));

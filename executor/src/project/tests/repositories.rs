@@ -170,3 +170,18 @@ fn a_conversion_that_would_spoil_a_patch_is_named() {
         git(root.path(), &["apply"], &project.patch(&changes([file("b", b"new")])).unwrap());
     }
 }
+
+#[test]
+fn a_new_file_that_git_would_encode_again_is_named() {
+    let root = folder(&[(".gitattributes", b"*.ps1 text working-tree-encoding=UTF-16LE\n")]);
+    init(root.path(), &[]);
+    let patch = Project::open(root.path()).unwrap().patch(&changes([file("a.ps1", b"h\0i\0")]));
+    assert!(patch.unwrap_err().to_string().contains("working-tree-encoding=UTF-16LE"));
+}
+
+#[test]
+fn a_dot_git_that_is_no_repository_leaves_its_directory_an_ordinary_one() {
+    let root = folder(&[("fixture/.git/HEAD", b"ref: refs/heads/main\n"), ("fixture/a", b"")]);
+    init(root.path(), &[]);
+    assert!(Project::open(root.path()).unwrap().entries.contains_key(Path::new("fixture/a")));
+}

@@ -125,3 +125,16 @@ fn a_link_that_was_not_copied_cannot_be_led_out_either() {
         project.apply(&changes([link("other", ".")])).unwrap();
     }
 }
+
+#[test]
+fn a_directory_that_is_moved_to_an_ignored_name_keeps_its_empty_files_and_duplicates() {
+    let files: [(&str, &[u8]); 3] =
+        [("pkg/a", b"same"), ("pkg/b", b"same"), ("pkg/sub/empty", b"")];
+    let root = folder(&[&files[..], &[(".gitignore", b"build/\n")]].concat());
+    let added = files.map(|(path, content)| file(&format!("build/{path}"), content));
+    let removed = files.map(|(path, _)| deleted(path, FileKind::File));
+    Project::open(root.path()).unwrap().apply(&changes([added, removed].concat())).unwrap();
+    for (path, content) in files {
+        assert_eq!(fs::read(root.path().join("build").join(path)).unwrap(), content);
+    }
+}
