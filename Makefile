@@ -9,7 +9,7 @@ ifdef FIRECRACKER
 export ONCEVM_BENCH_FIRECRACKER := $(abspath $(FIRECRACKER))
 endif
 
-.PHONY: help run test lint readme soak humaneval workbench browser cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig package test-install
+.PHONY: help run test test-slow lint readme soak humaneval workbench browser cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig package test-install
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -23,6 +23,11 @@ test: ## Set up, lint and test; without hardware KVM, test in the rig too
 	@$(SETUP) run lint test rig
 	@$(MAKE) --no-print-directory lint
 	@scripts/test
+
+test-slow: ## Run the tests that take minutes each, which `make test` leaves out
+	@$(SETUP) run test rig
+	cargo build --release --workspace
+	@scripts/test-slow
 
 lint: ## Run the formatters' checks, linters and type checkers
 	@$(SETUP) lint
