@@ -66,6 +66,7 @@ fn an_image_from_a_folder_follows_it_and_can_be_exported() {
     let site = Site::new();
     let body = "root.from.folder = 'root'\nmachine.user = [0, 0]";
     let first = site.build(body);
+    assert!(first.stderr.contains("Packing the root disk...\n"), "{first:?}");
     site.build(body).assert(0, &first.stdout);
     site.shell("echo new > root/opt/old");
     let second = site.build(body);

@@ -38,6 +38,14 @@ fn a_new_store_is_warned_once_of_software_kvm() {
 }
 
 #[test]
+fn mcp_warns_of_software_kvm_on_standard_error_alone() {
+    let is_software = Host::open().unwrap().backend() == Backend::Software;
+    let finished = call(&["mcp"]);
+    let warnings = finished.stderr.matches("not hardware isolation").count();
+    assert_eq!((warnings, &*finished.stdout), (usize::from(is_software), ""), "{finished:?}");
+}
+
+#[test]
 fn a_file_saved_on_windows_runs() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("My Script.PY");

@@ -114,6 +114,15 @@ fn a_node_command_and_its_worker_draw_different_numbers_in_copies() {
 
 #[test]
 #[ignore = "starts interpreters cold"]
+fn a_node_command_keeps_the_seed_that_it_chose() {
+    let source = "require('node:readline').createInterface(process.stdin)
+        .on('line', (line) => console.log(Math.random(), line));";
+    let [first, rest @ ..] = answers_in_copies("javascript", &["node", "--random-seed=1"], source);
+    assert!(first.starts_with("0.") && rest.iter().all(|it| *it == first), "{first} {rest:?}");
+}
+
+#[test]
+#[ignore = "starts interpreters cold"]
 fn a_thread_of_a_ruby_command_draws_different_numbers_in_copies() {
     let source = format!("{RUBY}Thread.new {{ puts \"#{{draw}} #{{$_}}\" while gets }}.join");
     assert_all_differ(&answers_in_copies("ruby", &["ruby"], &source));
