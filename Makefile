@@ -24,7 +24,7 @@ test: ## Set up, lint and test; without hardware KVM, test in the rig too
 	@$(MAKE) --no-print-directory lint
 	@scripts/test
 
-test-slow: ## Run the tests that take minutes each, which `make test` leaves out
+test-slow: ## Run the slowest tests, which `make test` leaves out
 	@$(SETUP) run test rig
 	cargo build --release --workspace
 	@scripts/test-slow
