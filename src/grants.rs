@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use oncevm_executor::{Builder, Egress, Grant, Stage, Use};
+use oncevm_server::Config;
 
-use crate::{Failure, serve, tell};
+use crate::{Failure, tell};
 
 /// The name of the grant that `--egress` makes.
 const OWN_EGRESS: &str = "command-line";
@@ -37,7 +38,7 @@ impl Flags {
             let is_wanted = |name: &str| {
                 self.grants.is_empty() || self.grants.iter().any(|it| it.eq_ignore_ascii_case(name))
             };
-            builder = serve::Config::read(path)?.define_grants(builder, is_wanted)?;
+            builder = Config::read(path)?.define_grants(builder, is_wanted)?;
         }
         if !self.egress.is_empty() {
             builder = builder.grant(OWN_EGRESS, Grant::egress(Egress::to(&self.egress)?));

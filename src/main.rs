@@ -15,12 +15,11 @@ mod warnings;
 mod workbench;
 mod write_back;
 
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::path::Path;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use oncevm_server::{read_file, set};
 
 /// The exit code when oncevm itself fails, as opposed to the program that it runs.
 const OUR_FAILURE: u8 = 125;
@@ -89,7 +88,7 @@ fn main() -> ExitCode {
     let outcome = match arguments.command {
         Command::Run(arguments) => run::execute(*arguments),
         Command::Shell(arguments) => shell::execute(&arguments),
-        Command::Serve(arguments) => serve::execute(&arguments).map(|()| 0),
+        Command::Serve(arguments) => serve::execute(arguments).map(|()| 0),
         Command::Mcp(arguments) => mcp::execute(arguments).map(|()| 0),
         Command::Completions(arguments) => completions::execute(&arguments).map(|()| 0),
         Command::Token => serve::print_new_token().map(|()| 0),
@@ -115,27 +114,5 @@ fn print_line(line: impl std::fmt::Display) -> Result<(), Failure> {
             Err(format!("cannot write to standard output: {error}").into())
         }
         _ => Ok(()),
-    }
-}
-
-/// Calls a builder's method if there is a value for it.
-fn set<B, T>(builder: B, value: Option<T>, setter: impl FnOnce(B, T) -> B) -> B {
-    match value {
-        Some(value) => setter(builder, value),
-        None => builder,
-    }
-}
-
-/// Reads a file, or standard input for `-`, but never much more than `limit`.
-fn read_file(path: &Path, limit: u64) -> Result<Vec<u8>, String> {
-    let mut bytes = Vec::new();
-    let outcome = match path == "-" {
-        true => io::stdin().take(limit + 1).read_to_end(&mut bytes),
-        false => File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes)),
-    };
-    match outcome {
-        Ok(length) if length as u64 <= limit => Ok(bytes),
-        Ok(_) => Err(format!("{} is larger than the ceiling of {limit} bytes", path.display())),
-        Err(error) => Err(format!("cannot read {}: {error}", path.display())),
     }
 }

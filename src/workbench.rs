@@ -3,9 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use oncevm_executor::unstable::as_utf8;
-use oncevm_executor::{
-    Builder, Ceilings, Change, ChangeKind, Changes, Executor, FileKind, Project,
-};
+use oncevm_executor::{Builder, Ceilings, Changes, Executor, Project};
+use oncevm_server::describe_change;
 
 use crate::progress::Bars;
 use crate::write_back;
@@ -78,7 +77,7 @@ impl Flags {
 
     /// Lists the changes on standard error, if that was asked for.
     pub(crate) fn list(&self, changes: &Changes) {
-        changes.list.iter().filter(|_| self.diff).map(describe).for_each(tell);
+        changes.list.iter().filter(|_| self.diff).map(describe_change).for_each(tell);
         if self.diff && changes.is_truncated {
             tell("the changes are cut short");
         }
@@ -101,15 +100,4 @@ impl Flags {
 /// A project's changes are no use in part.
 pub(crate) fn make_room_for_a_project(ceilings: &mut Ceilings) {
     (ceilings.changes, ceilings.changes_bytes) = (1_000_000, 1 << 30);
-}
-
-/// One line, whatever the path holds.
-pub(crate) fn describe(change: &Change) -> String {
-    let verb = match change.change {
-        ChangeKind::Added => "added",
-        ChangeKind::Deleted => "deleted",
-        _ => "modified",
-    };
-    let slash = if change.kind == FileKind::Directory { "/" } else { "" };
-    format!("{verb:8} {}{slash}", change.path.to_string_lossy().escape_debug())
 }

@@ -4,11 +4,10 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use oncevm_executor::{DisplayData, Run};
+use oncevm_executor::DisplayData;
+use oncevm_server::PLAIN_TEXT;
 
 use crate::tell;
-
-pub(crate) const PLAIN: &str = "text/plain";
 
 /// The guest never chooses a file's name.
 const EXTENSIONS: [(&str, &str); 10] = [
@@ -21,7 +20,7 @@ const EXTENSIONS: [(&str, &str); 10] = [
     ("text/html", "html"),
     ("text/latex", "tex"),
     ("text/markdown", "md"),
-    (PLAIN, "txt"),
+    (PLAIN_TEXT, "txt"),
 ];
 
 #[derive(Default)]
@@ -79,13 +78,5 @@ impl Saver {
 /// What to print of it. A picture's text says only that it is one.
 pub(crate) fn plain_text(forms: &[DisplayData]) -> Option<&str> {
     let is_picture = forms.iter().any(|it| it.mime.starts_with("image/"));
-    forms.iter().find(|it| it.mime == PLAIN && !is_picture)?.text()
-}
-
-/// The result, unless it is only the text of something that was displayed.
-pub(crate) fn unshown_result(run: &Run) -> Option<&str> {
-    let json = run.result_json()?;
-    let text: Option<String> = serde_json::from_str(json).ok();
-    let is_it = |it: &DisplayData| it.mime == PLAIN && it.text() == text.as_deref();
-    (text.is_none() || !run.displays.iter().any(is_it)).then_some(json)
+    forms.iter().find(|it| it.mime == PLAIN_TEXT && !is_picture)?.text()
 }

@@ -9,10 +9,11 @@ use std::sync::OnceLock;
 use oncevm_executor::{
     Attach, Cancel, Ceilings, Chunk, DisplayData, Error, Job, Run, Status, Stream,
 };
+use oncevm_server::undisplayed_result;
 
 pub(crate) use arguments::{Arguments, duration, pair};
 
-use self::displays::{Saver, plain_text, unshown_result};
+use self::displays::{Saver, plain_text};
 use crate::{Failure, OUR_FAILURE, print_line, set, tell, workbench};
 
 pub(crate) const TIMED_OUT: u8 = 124;
@@ -95,7 +96,7 @@ pub(crate) fn stream(
             OUR_FAILURE
         }
         None => {
-            match unshown_result(&run) {
+            match undisplayed_result(&run) {
                 Some(result) if has_stdout => print_line(result)?,
                 result => result.into_iter().for_each(tell),
             }

@@ -1,0 +1,189 @@
+//! The audit log: one line of JSON as a run, a sandbox or a use of a grant starts, and one as it ends.
+
+mod file;
+
+use std::io;
+use std::time::{Duration, SystemTime};
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use oncevm_executor::{Admitted, Run, Sandbox, Stage, Use};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use self::file::LogFile;
+pub(crate) use self::file::ShareUsed;
+use super::call::Caller;
+use super::config::{Audit, Config};
+
+const FORMAT: u32 = 1;
+const LONGEST_ERROR_TYPE: usize = 200;
+/// Text that is shorter as JSON is never written as Base64.
+const SHORT_TEXT: usize = 4096;
+
+pub(crate) struct AuditLog {
+    hash_only: bool,
+    file: LogFile,
+}
+
+impl AuditLog {
+    pub(crate) fn open(audit: &Audit, config: &Config) -> Result<Self, String> {
+        let file = LogFile::open(audit, config).map_err(|error| {
+            format!("cannot open the audit log {}: {error}", audit.path.display())
+        })?;
+        Ok(Self { hash_only: audit.hash_only, file })
+    }
+
+    pub(crate) fn is_failing(&self) -> bool {
+        self.file.is_failing()
+    }
+
+    /// Finds out whether the log can be written. A service that is not ready gets no request that
+    /// would show it.
+    pub(crate) fn check(&self) {
+        if self.file.check_space() && self.file.is_failing() {
+            let _ = self.append("resumed", Value::Null, None, json!({}));
+        }
+    }
+
+    pub(crate) fn start(
+        &self,
+        caller: &Caller,
+        job: &Admitted,
+        trace_id: Option<String>,
+    ) -> io::Result<()> {
+        self.append("start", job.id, caller.tenant.as_deref(), self.describe(caller, job, trace_id))
+    }
+
+    /// A background process has no limits, and no record of its end.
+    pub(crate) fn spawn(&self, caller: &Caller, job: &Admitted) -> io::Result<()> {
+        let mut details = self.describe(caller, job, None);
+        details["limits"] = Value::Null;
+        self.append("spawn", job.id, caller.tenant.as_deref(), details)
+    }
+
+    pub(crate) fn sandbox_start(
+        &self,
+        caller: &Caller,
+        sandbox: &Sandbox,
+        parent: Option<&str>,
+    ) -> io::Result<()> {
+        let details = json!({
+            "peer": caller.peer,
+            "image": sandbox.image(),
+            "image_name": sandbox.image_name(),
+            "packages": sandbox.packages(),
+            "grants": sandbox.grants(),
+            "parent": parent,
+            "labels": sandbox.labels(),
+        });
+        self.append("sandbox_start", sandbox.id(), caller.tenant.as_deref(), details)
+    }
+
+    pub(crate) fn sandbox_end(&self, caller: &Caller, id: &str, reason: &str) -> io::Result<()> {
+        self.append("sandbox_end", id, caller.tenant.as_deref(), json!({"reason": reason}))
+    }
+
+    pub(crate) fn grant_use(&self, used: &Use, details: &Value) -> io::Result<()> {
+        let event = if matches!(used.stage, Stage::Ended { .. }) { "use_end" } else { "use" };
+        let id = used.holder.run.as_ref().or(used.holder.sandbox.as_ref());
+        let tenant = Some(&*used.holder.tenant).filter(|name| !name.is_empty());
+        self.append(event, id, tenant, details.clone())
+    }
+
+    pub(crate) fn port(&self, caller: &Caller, sandbox: &str, details: Value) -> io::Result<()> {
+        self.append("port", sandbox, caller.tenant.as_deref(), details)
+    }
+
+    fn describe(&self, caller: &Caller, job: &Admitted, trace_id: Option<String>) -> Value {
+        let hash = |bytes| format!("blake3:{}", blake3::hash(bytes));
+        let ms = |time: Duration| time.as_millis() as u64;
+        let mut details = json!({
+            "peer": caller.peer,
+            "trace_id": trace_id,
+            "image": job.image,
+            "image_name": job.image_name,
+            "sandbox": job.sandbox,
+            "packages": job.packages,
+            "volume": job.volume,
+            "mode": job.mode.name(),
+            "entrypoint": job.entrypoint,
+            "code_hash": job.code.map(hash),
+            "args_hash": hash(json!(job.args).to_string().as_bytes()),
+            "grants": job.grants,
+            "limits": {
+                "wall_ms": ms(job.wall_time),
+                "cpu_ms": job.cpu_time.map(ms),
+                "compile_ms": ms(job.compile_time),
+                "output_bytes": job.output_bytes,
+            },
+            "labels": job.labels,
+        });
+        if !self.hash_only {
+            details["code"] = json!(job.code.map(String::from_utf8_lossy));
+            details["args"] = json!(job.args);
+            if let Some(code) = job.code.filter(|it| is_inflated(&details["code"], it.len())) {
+                details["code"] = Value::Null;
+                details["code_base64"] = json!(BASE64_STANDARD.encode(code));
+            }
+            if is_inflated(&details["args"], job.args.iter().map(|it| it.len() + 2).sum()) {
+                details["args"] = Value::Null;
+                details["args_base64"] =
+                    job.args.iter().map(|it| BASE64_STANDARD.encode(it)).collect();
+            }
+        }
+        details
+    }
+
+    /// `run` is `None` if the host failed after the start was written.
+    pub(crate) fn end(&self, caller: &Caller, id: &str, run: Option<&Run>) -> io::Result<()> {
+        let details = run.map_or(json!({"status": "host_error"}), |run| {
+            let kind = run.error.as_ref().map(|error| error.kind.chars().take(LONGEST_ERROR_TYPE));
+            json!({
+                "status": run.status,
+                "exit_code": run.exit_code,
+                "signal": run.signal,
+                "error_type": kind.map(String::from_iter),
+                "usage": run.usage,
+            })
+        });
+        self.append("end", id, caller.tenant.as_deref(), details)
+    }
+
+    fn append(
+        &self,
+        event: &str,
+        id: impl Serialize,
+        tenant: Option<&str>,
+        mut details: Value,
+    ) -> io::Result<()> {
+        let time = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
+        let mut record =
+            json!({"format": FORMAT, "event": event, "time": time, "id": id, "tenant": tenant});
+        if let (Some(record), Some(details)) = (record.as_object_mut(), details.as_object_mut()) {
+            record.append(details);
+        }
+        // The end of something that is on record is never refused.
+        let may_refuse = !event.ends_with("end") && event != "resumed";
+        self.file.append(one_line(&record), tenant, may_refuse)
+    }
+}
+
+/// Whether `text`, made of so many bytes, is mostly escapes. A control character takes six bytes.
+fn is_inflated(text: &Value, bytes: usize) -> bool {
+    bytes > SHORT_TEXT / 4 && one_line(text).len() > SHORT_TEXT + 2 * bytes
+}
+
+/// JSON leaves alone some characters that other readers take for a line break or a terminal command.
+fn one_line(record: &Value) -> String {
+    let mut line = String::new();
+    for character in record.to_string().chars() {
+        match character {
+            '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' => {
+                line += &format!("\\u{:04x}", u32::from(character));
+            }
+            _ => line.push(character),
+        }
+    }
+    line + "\n"
+}

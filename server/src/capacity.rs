@@ -1,0 +1,197 @@
+//! Sizes the service to its file descriptors, so that load meets a refusal before they run out.
+
+use oncevm_executor::Builder;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::config::Config;
+
+const DEFAULT_CONNECTIONS: usize = 1024;
+
+/// For the runtime, the logs, the exporters, dying VMs and builds.
+const FIXED: usize = 128;
+/// A pool's snapshot, disks, leases and launcher.
+const PER_POOL: usize = 8;
+/// A channel, a control socket and a pidfd.
+const PER_WAITING_VM: usize = 3;
+/// Those of a waiting VM, as many while it starts, and the events of its session.
+const PER_RUNNING_JOB: usize = 12;
+/// The same, and its checkpoint.
+const PER_SANDBOX: usize = 16;
+/// The socket twice, and two events for its request.
+const PER_CONNECTION: usize = 4;
+/// A socket pair, and the three events of a tunnel.
+const PER_PORT_CONNECTION: usize = 5;
+/// A tunnel, a server's socket twice, and a resolver's or a secret's file.
+const PER_GRANT_CONNECTION: usize = 6;
+
+/// The most of each that the service has at once.
+#[derive(Debug)]
+pub(crate) struct Capacity {
+    pub(crate) connections: usize,
+    pub(crate) port_connections: usize,
+    running: usize,
+    sandboxes: usize,
+    /// `None` if the descriptors do not lower it.
+    tenant_snapshots: Option<usize>,
+    grant_connections: usize,
+    /// Says what is below its default, if anything is.
+    pub(crate) warning: Option<String>,
+}
+
+struct Demand {
+    name: &'static str,
+    count: usize,
+    descriptors_each: usize,
+    /// What the configuration sets is never lowered.
+    is_configured: bool,
+}
+
+/// Raises this process's limit as far as it may, and returns it.
+pub(crate) fn raise_descriptor_limit() -> usize {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    getrlimit(Resource::Nofile).current.and_then(|it| it.try_into().ok()).unwrap_or(usize::MAX)
+}
+
+impl Capacity {
+    pub(crate) fn within(limit: usize, config: &Config, builder: &Builder) -> Result<Self, String> {
+        let mut demands = demands(config, builder);
+        let configured = demands.iter().filter(|it| it.is_configured).map(Demand::descriptors);
+        let pools = config.pool_sizes().map(|size| size.saturating_mul(PER_WAITING_VM));
+        // Tenants' pools are a demand, at the size of those that are not configured.
+        let tenant_pools = demands[2].count;
+        let copies = config.separate_tenants().min(tenant_pools).saturating_mul(PER_WAITING_VM);
+        let larger = (config.pools.values())
+            .map(|size| size.saturating_sub(config.warm_on_use()).saturating_mul(copies));
+        let fixed = (pools.map(|vms| vms.saturating_add(PER_POOL)).chain(larger).chain(configured))
+            .fold(FIXED, usize::saturating_add);
+        let mut open: Vec<_> =
+            demands.iter_mut().filter(|it| !it.is_configured && it.count > 0).collect();
+
+        // Enough for two of each, so that two tenants can be served.
+        let largest = open.iter().map(|it| it.descriptors_each).max().unwrap_or(0);
+        let needed = fixed.saturating_add(2 * largest * (open.len() + 1));
+        if limit < needed {
+            return Err(format!(
+                "this configuration needs {needed} file descriptors, and the limit is {limit}. \
+                 Raise it (ulimit -n, or LimitNOFILE), or lower the pools and the max_* settings"
+            ));
+        }
+        let (mut left, mut lowered) = (limit - fixed, Vec::new());
+        for index in 0..open.len() {
+            let later = open[index + 1..].iter().map(|it| it.descriptors());
+            let unwanted = left.saturating_sub(later.fold(0, usize::saturating_add));
+            // An equal part, with two for the last, or all that the later ones do not want.
+            let room = unwanted.max(left / (open.len() - index + 1));
+            let demand = &mut open[index];
+            if demand.descriptors() > room {
+                demand.count = room / demand.descriptors_each;
+                lowered.push(format!("{} {}", demand.count, demand.name));
+            }
+            left -= demand.descriptors();
+        }
+        let warning = (!lowered.is_empty()).then(|| {
+            format!("{limit} file descriptors (ulimit -n) allow only {}", lowered.join(", "))
+        });
+        let [running, sandboxes, snapshots, grant_connections, port_connections, connections] =
+            demands.map(|it| it.count);
+        Ok(Self {
+            connections,
+            port_connections,
+            running,
+            sandboxes,
+            tenant_snapshots: (snapshots < tenant_pools).then_some(snapshots),
+            grant_connections,
+            warning,
+        })
+    }
+
+    pub(crate) fn apply_to(&self, builder: Builder) -> Builder {
+        let builder =
+            crate::util::set(builder, self.tenant_snapshots, Builder::max_tenant_snapshots);
+        (builder.max_running(self.running).max_sandboxes(self.sandboxes))
+            .max_grant_connections(self.grant_connections)
+    }
+}
+
+fn demands(config: &Config, builder: &Builder) -> [Demand; 6] {
+    let [running, sandboxes, snapshots, grant_connections] = builder.counts();
+    let connections = config.http.max_connections.map_or(DEFAULT_CONNECTIONS, usize::from);
+    let (bounds, has_grants) = (&config.executor, config.has_grants());
+    // A VM's first connection to its grants is not among the others.
+    let gateway = if has_grants { PER_GRANT_CONNECTION } else { 0 };
+    [
+        ("running jobs", running, PER_RUNNING_JOB + gateway, bounds.max_running.is_some()),
+        ("sandboxes", sandboxes, PER_SANDBOX + gateway, bounds.max_sandboxes.is_some()),
+        (
+            "tenants' snapshots",
+            snapshots.min(config.separate_tenants() * config.pools_per_tenant()),
+            config.warm_on_use().saturating_mul(PER_WAITING_VM).saturating_add(PER_POOL),
+            bounds.max_tenant_snapshots.is_some(),
+        ),
+        (
+            "grant connections",
+            if has_grants { grant_connections } else { 0 },
+            PER_GRANT_CONNECTION,
+            bounds.max_grant_connections.is_some(),
+        ),
+        ("port connections", connections, PER_PORT_CONNECTION, false),
+        ("connections", connections, PER_CONNECTION, config.http.max_connections.is_some()),
+    ]
+    .map(|(name, count, descriptors_each, is_configured)| Demand {
+        name,
+        count,
+        descriptors_each,
+        is_configured,
+    })
+}
+
+impl Demand {
+    fn descriptors(&self) -> usize {
+        self.count.saturating_mul(self.descriptors_each)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn within(limit: usize, text: &str) -> Result<Capacity, String> {
+        let config = Config::parse(text).unwrap();
+        Capacity::within(limit, &config, &config.executor().unwrap())
+    }
+
+    #[test]
+    fn defaults_shrink_to_fit_the_descriptors_and_settings_do_not() {
+        let ample = within(1 << 20, "grants.web.egress = ['a']").unwrap();
+        assert_eq!([ample.connections, ample.sandboxes, ample.grant_connections], [1024, 64, 1024]);
+        assert_eq!(ample.warning, None);
+
+        for limit in (700..9000).step_by(97) {
+            let it =
+                within(limit, "executor.max_sandboxes = 5\ngrants.web.egress = ['a']").unwrap();
+            let counts = [it.running, it.grant_connections, it.port_connections, it.connections];
+            let used = counts.iter().zip([18, 6, 5, 4]).map(|(count, each)| count * each);
+            assert!(used.sum::<usize>() + 5 * 22 + FIXED <= limit, "{it:?}");
+            assert!(it.sandboxes == 5 && counts.iter().all(|count| *count >= 2), "{it:?}");
+            assert!(it.warning.unwrap().contains("connections"));
+        }
+        let error = within(1024, "http.max_connections = 1000").unwrap_err();
+        assert!(error.contains("file descriptors, and the limit is 1024"), "{error}");
+    }
+
+    #[test]
+    fn tenants_pools_are_counted_unless_they_share() {
+        let tenants: String =
+            (0..8).map(|it| format!("tenants.t{it}.token_sha256 = []\n")).collect();
+        assert_eq!(within(1 << 20, &tenants).unwrap().tenant_snapshots, None);
+        let lowered = within(1024, &tenants).unwrap();
+        assert!(lowered.tenant_snapshots.is_some_and(|count| (2..64).contains(&count)));
+        assert!(lowered.warning.unwrap().contains("tenants' snapshots"));
+
+        let large_pools = format!("{tenants}pools.python = 64\n");
+        assert!(within(1024, &large_pools).is_err());
+        let sharing = within(1024, &format!("{large_pools}executor.share_snapshots = true"));
+        assert_eq!(sharing.unwrap().tenant_snapshots, None);
+    }
+}

@@ -1,0 +1,121 @@
+//! Turns the configuration into the settings of an executor.
+
+use std::num::NonZero;
+use std::time::Duration;
+
+use oncevm_executor::{Builder, Ceilings, Executor, Quota};
+use toml::Spanned;
+
+use super::{Config, Rate, Tenant};
+
+const DEFAULT_WARM_ON_USE: usize = 2;
+/// About as many images as come with oncevm.
+const IMAGES_IN_USE: usize = 8;
+/// That the executor keeps.
+const POOLS_WITH_PACKAGES: usize = 16;
+
+impl Config {
+    /// The size of each pool that the service may come to have, apart from the tenants' own.
+    pub(crate) fn pool_sizes(&self) -> impl Iterator<Item = usize> {
+        let with_packages =
+            if self.separate_tenants() > 0 { 0 } else { self.pools_with_packages() };
+        let on_use = std::iter::repeat_n(self.warm_on_use(), IMAGES_IN_USE + with_packages);
+        self.pools.values().copied().chain(on_use)
+    }
+
+    /// How many tenants have snapshots and pools of their own.
+    pub(crate) fn separate_tenants(&self) -> usize {
+        let is_shared = self.executor.share_snapshots == Some(true);
+        if is_shared || self.tenants.len() < 2 { 0 } else { self.tenants.len() }
+    }
+
+    /// How many pools each of those may come to have.
+    pub(crate) fn pools_per_tenant(&self) -> usize {
+        self.pools.len() + IMAGES_IN_USE + self.pools_with_packages()
+    }
+
+    pub(crate) fn warm_on_use(&self) -> usize {
+        self.executor.warm_on_use.unwrap_or(DEFAULT_WARM_ON_USE)
+    }
+
+    fn pools_with_packages(&self) -> usize {
+        let own = self.tenants.values().map(|tenant| tenant.allow_packages);
+        let has_packages = own.chain([self.executor.allow_packages]).any(|it| it == Some(true));
+        if has_packages { POOLS_WITH_PACKAGES } else { 0 }
+    }
+
+    /// Checks the names of pools, and those in tenants' lists.
+    pub(crate) fn check_images(&self, executor: &Executor) -> Result<(), String> {
+        let listed = self.tenants.values().flat_map(|tenant| tenant.images.iter().flatten());
+        self.pools.keys().chain(listed).try_for_each(|name| {
+            executor
+                .image(name.get_ref())
+                .map(drop)
+                .map_err(|error| self.origin.at(name.span(), error))
+        })
+    }
+
+    pub(crate) fn executor(&self) -> Result<Builder, String> {
+        let bounds = &self.executor;
+        let mut builder = Executor::builder().ceilings(self.ceilings(None));
+        builder = builder.warm_on_use(self.warm_on_use());
+        builder =
+            crate::util::set(builder, bounds.max_running.map(NonZero::get), Builder::max_running);
+        builder = crate::util::set(builder, bounds.max_queued, Builder::max_queued);
+        builder =
+            crate::util::set(builder, bounds.memory_mib.map(NonZero::get), Builder::memory_mib);
+        let patience = bounds.queue_timeout_ms.map(Duration::from_millis);
+        builder = crate::util::set(builder, bounds.waiting_memory_kib, Builder::waiting_memory_kib);
+        builder = crate::util::set(builder, patience, Builder::queue_timeout);
+        builder = crate::util::set(
+            builder,
+            bounds.program_cache_mib.map(u64::from),
+            Builder::program_cache_mib,
+        );
+        builder = crate::util::set(builder, bounds.max_sandboxes, Builder::max_sandboxes);
+        builder =
+            crate::util::set(builder, bounds.max_grant_connections, Builder::max_grant_connections);
+        builder = crate::util::set(builder, bounds.share_snapshots, Builder::share_snapshots);
+        let max_snapshots = bounds.max_tenant_snapshots.map(NonZero::get);
+        builder = crate::util::set(builder, max_snapshots, Builder::max_tenant_snapshots);
+        let age = bounds.renew_snapshots_after_ms.map(|ms| Duration::from_millis(ms.get()));
+        builder = crate::util::set(builder, age, Builder::renew_snapshots_after);
+        builder = crate::util::set(builder, bounds.allow_packages, Builder::allow_packages);
+        builder = crate::util::set(builder, bounds.name.as_ref(), Builder::name);
+        builder = self.define_grants(builder, |_| true)?;
+        Ok(self.tenants.iter().fold(builder, |builder, (name, tenant)| {
+            let mut quota = Quota::new().ceilings(self.ceilings(Some(tenant)));
+            quota = quota.grants(tenant.grants.iter().map(Spanned::get_ref));
+            let images = tenant.images.as_ref().map(|names| names.iter().map(Spanned::get_ref));
+            quota = crate::util::set(quota, images, Quota::images);
+            quota = crate::util::set(quota, tenant.max_running, Quota::max_running);
+            quota = crate::util::set(quota, tenant.max_sandboxes, Quota::max_sandboxes);
+            quota = crate::util::set(quota, tenant.disk_mib, Quota::disk_mib);
+            quota = crate::util::set(quota, tenant.volumes_mib, Quota::volumes_mib);
+            quota = crate::util::set(quota, tenant.program_cache_mib, Quota::program_cache_mib);
+            quota = crate::util::set(quota, tenant.allow_packages, Quota::allow_packages);
+            quota = crate::util::set(quota, tenant.runs_per_second, |quota, Rate(rate)| {
+                let one_second = NonZero::new(rate.ceil() as u32).unwrap_or(NonZero::<u32>::MIN);
+                let burst = tenant.burst.as_ref().map_or(one_second, |burst| *burst.get_ref());
+                quota.rate(Duration::from_secs_f64(rate.recip()), burst)
+            });
+            builder.tenant(name.get_ref(), quota)
+        }))
+    }
+
+    pub(crate) fn ceilings(&self, tenant: Option<&Tenant>) -> Ceilings {
+        let mut ceilings = Ceilings::default();
+        for given in [&self.ceilings].into_iter().chain(tenant.map(|tenant| &tenant.ceilings)) {
+            ceilings.code_bytes = given.code_bytes.unwrap_or(ceilings.code_bytes);
+            ceilings.request_bytes = given.request_bytes.unwrap_or(ceilings.request_bytes);
+            ceilings.time_ms = given.time_ms.map_or(ceilings.time_ms, NonZero::get);
+            ceilings.output_bytes = given.output_bytes.unwrap_or(ceilings.output_bytes);
+            ceilings.result_bytes = given.result_bytes.unwrap_or(ceilings.result_bytes);
+            ceilings.files = given.files.unwrap_or(ceilings.files);
+            ceilings.changes = given.changes.unwrap_or(ceilings.changes);
+            ceilings.changes_bytes = given.changes_bytes.unwrap_or(ceilings.changes_bytes);
+            ceilings.lifetime_ms = given.lifetime_ms.map_or(ceilings.lifetime_ms, NonZero::get);
+        }
+        ceilings
+    }
+}

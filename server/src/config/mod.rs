@@ -1,0 +1,342 @@
+//! The service's TOML file. Every error names its line.
+
+mod executor;
+mod grants;
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt::Display;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::num::NonZero;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use oncevm_executor::Builder;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::tokens::TokenHash;
+
+const FORMAT: u32 = 1;
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+/// The service's configuration. `docs/serving.md` lists the settings.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    #[serde(rename = "format")]
+    _format: Option<u32>,
+    #[serde(default)]
+    pub(crate) listen: Address,
+    pub(crate) metrics_token_sha256: Option<TokenHash>,
+    #[serde(default)]
+    pub(crate) http: Http,
+    pub(crate) tls: Option<Tls>,
+    #[serde(default)]
+    pub(crate) drain: Drain,
+    #[serde(default)]
+    pub(crate) executor: Bounds,
+    #[serde(default)]
+    pub(crate) pools: BTreeMap<Spanned<String>, usize>,
+    #[serde(default)]
+    ceilings: Overrides,
+    pub(crate) audit: Option<Audit>,
+    #[serde(default)]
+    pub(crate) tenants: BTreeMap<Spanned<String>, Tenant>,
+    #[serde(default)]
+    grants: BTreeMap<Spanned<String>, grants::Definition>,
+    #[serde(skip)]
+    origin: Origin,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Address(pub(super) SocketAddr);
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Http {
+    pub(crate) max_connections: Option<NonZero<usize>>,
+    pub(crate) buffer_mib: NonZero<u32>,
+    client_timeout_ms: NonZero<u32>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tls {
+    pub(crate) certificate: PathBuf,
+    pub(crate) key: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Drain {
+    pub(crate) delay_ms: u64,
+    pub(crate) timeout_ms: u64,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Bounds {
+    pub(crate) max_running: Option<NonZero<usize>>,
+    max_queued: Option<usize>,
+    queue_timeout_ms: Option<u64>,
+    memory_mib: Option<NonZero<u64>>,
+    warm_on_use: Option<usize>,
+    waiting_memory_kib: Option<u64>,
+    program_cache_mib: Option<u32>,
+    pub(crate) max_sandboxes: Option<usize>,
+    pub(crate) max_grant_connections: Option<usize>,
+    share_snapshots: Option<bool>,
+    pub(crate) max_tenant_snapshots: Option<NonZero<usize>>,
+    renew_snapshots_after_ms: Option<NonZero<u64>>,
+    allow_packages: Option<bool>,
+    name: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Overrides {
+    code_bytes: Option<u64>,
+    request_bytes: Option<u64>,
+    time_ms: Option<NonZero<u64>>,
+    output_bytes: Option<u64>,
+    result_bytes: Option<u64>,
+    files: Option<u64>,
+    changes: Option<u64>,
+    changes_bytes: Option<u64>,
+    lifetime_ms: Option<NonZero<u64>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Audit {
+    pub(crate) path: PathBuf,
+    #[serde(default)]
+    pub(crate) hash_only: bool,
+    #[serde(default)]
+    pub(crate) sync: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tenant {
+    pub(crate) token_sha256: Spanned<Vec<TokenHash>>,
+    max_running: Option<NonZero<usize>>,
+    max_sandboxes: Option<usize>,
+    disk_mib: Option<u64>,
+    volumes_mib: Option<u64>,
+    program_cache_mib: Option<u64>,
+    allow_packages: Option<bool>,
+    #[serde(default)]
+    grants: Vec<Spanned<String>>,
+    pub(crate) images: Option<Vec<Spanned<String>>>,
+    pub(crate) audit_mib: Option<NonZero<u32>>,
+    runs_per_second: Option<Rate>,
+    burst: Option<Spanned<NonZero<u32>>>,
+    #[serde(default)]
+    ceilings: Overrides,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "f64")]
+struct Rate(f64);
+
+#[derive(Default)]
+struct Origin {
+    path: PathBuf,
+    text: String,
+}
+
+impl Config {
+    /// Reads and validates a file.
+    pub fn read(path: &Path) -> Result<Self, String> {
+        let bytes = crate::util::read_file(path, MAX_FILE_BYTES)?;
+        let mut config =
+            Self::from_origin(Origin { path: path.into(), text: as_text(&bytes, path)? })?;
+        // A path in the file is relative to the file.
+        let tls = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
+        for file in tls.chain(config.audit.iter_mut().map(|audit| &mut audit.path)) {
+            *file = path.with_file_name(&file);
+        }
+        Ok(config)
+    }
+
+    /// Parses and validates TOML text.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        Self::from_origin(Origin { path: "configuration".into(), text: text.into() })
+    }
+
+    fn from_origin(origin: Origin) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Header {
+            format: Spanned<u32>,
+        }
+        // A newer format's fields are unknown here, but they are not the cause.
+        if let Ok(Header { format }) = toml::from_str(&origin.text)
+            && *format.get_ref() != FORMAT
+        {
+            return Err(origin.at(format.span(), format!("this oncevm reads format {FORMAT} only")));
+        }
+        // Only the message: the line itself might hold a token that was pasted by mistake.
+        let config: Self = toml::from_str(&origin.text).map_err(|error| {
+            origin.at(error.span().unwrap_or_default(), without_values(error.message()))
+        })?;
+        let config = Self { origin, ..config };
+        config.check_tenants()?;
+        config.check_grant_names()?;
+        Ok(config)
+    }
+
+    fn check_grant_names(&self) -> Result<(), String> {
+        let (mut defined, key) =
+            (HashSet::new(), |it: &Spanned<String>| it.get_ref().to_lowercase());
+        if let Some(name) = self.grants.keys().find(|name| !defined.insert(key(name))) {
+            return Err(self
+                .origin
+                .at(name.span(), "two grants' names differ only in letter case"));
+        }
+        let mut given = self.tenants.values().flat_map(|tenant| &tenant.grants);
+        given.find(|name| !defined.contains(&key(name))).map_or(Ok(()), |name| {
+            Err(self.origin.at(name.span(), format!("no grant is named {:?}", name.get_ref())))
+        })
+    }
+
+    pub(crate) fn has_grants(&self) -> bool {
+        !self.grants.is_empty()
+    }
+
+    /// Without tokens, every user of the host can call the service.
+    pub(crate) fn check_secrets_need_tokens(&self) -> Result<(), String> {
+        match self.grants.iter().find(|(_, definition)| definition.has_secret()) {
+            Some((name, _)) if self.tenants.is_empty() => {
+                let problem = format!(
+                    "grant {:?} has a secret, which every user of this host could use without \
+                     tokens. Add a tenant that has it in its grants (`oncevm token` shows how)",
+                    name.get_ref()
+                );
+                Err(self.origin.at(name.span(), problem))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Reads their secrets.
+    pub fn define_grants(
+        &self,
+        builder: Builder,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<Builder, String> {
+        let mut wanted = self.grants.iter().filter(|(name, _)| is_wanted(name.get_ref()));
+        wanted.try_fold(builder, |builder, (name, definition)| {
+            let (span, name) = (name.span(), name.get_ref());
+            let grant = definition.build(name, &self.origin.path);
+            let blame = |problem| self.origin.at(span, format!("grant {name:?}: {problem}"));
+            Ok(builder.grant(name, grant.map_err(blame)?))
+        })
+    }
+
+    fn check_tenants(&self) -> Result<(), String> {
+        let mut hashes: HashSet<_> = self.metrics_token_sha256.iter().collect();
+        for (name, Tenant { token_sha256: tokens, runs_per_second, burst, .. }) in &self.tenants {
+            let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.@".contains(c);
+            let (span, problem) = match burst {
+                _ if !(1..=64).contains(&name.get_ref().len())
+                    || !name.get_ref().chars().all(is_plain) =>
+                {
+                    (name.span(), "a tenant's name is 1 to 64 letters, digits and \"-_.@\"")
+                }
+                _ if !tokens.get_ref().iter().all(|hash| hashes.insert(hash)) => {
+                    (tokens.span(), "this token is in use twice")
+                }
+                Some(burst) if runs_per_second.is_none() => {
+                    (burst.span(), "burst needs runs_per_second")
+                }
+                _ => continue,
+            };
+            return Err(self.origin.at(span, problem));
+        }
+        Ok(())
+    }
+}
+
+impl Origin {
+    fn at(&self, span: Range<usize>, problem: impl Display) -> String {
+        let line = self.text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1;
+        format!("{}: line {line}: {problem}", self.path.display())
+    }
+}
+
+/// Serde quotes a string of the wrong type: `invalid type: string "...", expected a sequence`.
+fn without_values(message: &str) -> String {
+    match (message.split_once("string \""), message.rsplit_once("\", expected")) {
+        (Some((before, _)), Some((_, after))) => format!("{before}string, expected{after}"),
+        _ => message.into(),
+    }
+}
+
+fn as_text(bytes: &[u8], path: &Path) -> Result<String, String> {
+    let text = oncevm_executor::unstable::as_utf8(bytes)
+        .ok()
+        .and_then(|it| String::from_utf8(it.into()).ok());
+    text.ok_or_else(|| format!("{} is not UTF-8 text", path.display()))
+}
+
+/// Resolves `HOST:PORT` to an address to listen on.
+pub fn resolve_address(text: &str) -> Result<SocketAddr, String> {
+    let found = text.trim().to_socket_addrs().map(|addresses| addresses.min());
+    let advice = "is not an address such as 127.0.0.1:7878";
+    found
+        .map_err(|error| format!("{text:?} {advice}: {error}"))?
+        .ok_or(format!("{text:?} {advice}"))
+}
+
+impl Http {
+    pub(crate) fn client_timeout(&self) -> Duration {
+        Duration::from_millis(self.client_timeout_ms.get().into())
+    }
+}
+
+impl TryFrom<String> for Address {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        resolve_address(&text).map(Self)
+    }
+}
+
+impl TryFrom<f64> for Rate {
+    type Error = &'static str;
+
+    fn try_from(rate: f64) -> Result<Self, Self::Error> {
+        (1e-6..=1e6)
+            .contains(&rate)
+            .then_some(Self(rate))
+            .ok_or("a rate is from 0.000001 to 1000000")
+    }
+}
+
+impl Default for Address {
+    fn default() -> Self {
+        Self(([127, 0, 0, 1], 7878).into())
+    }
+}
+
+impl Default for Http {
+    fn default() -> Self {
+        Self {
+            max_connections: None,
+            buffer_mib: const { NonZero::new(512).unwrap() },
+            client_timeout_ms: const { NonZero::new(30_000).unwrap() },
+        }
+    }
+}
+
+impl Default for Drain {
+    fn default() -> Self {
+        Self { delay_ms: 0, timeout_ms: 120_000 }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,137 @@
+//! What a model is shown: text and pictures, short enough for its context.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use oncevm_executor::{Changes, DisplayData, Error, FileInfo, FileKind, Run, Status};
+use rmcp::model::{CallToolResult, ContentBlock};
+
+use crate::text::{PLAIN_TEXT, describe_change, undisplayed_result};
+
+pub(crate) const MAX_TEXT_BYTES: usize = 32 << 10;
+pub(crate) const MAX_PICTURE_BYTES: usize = 4 << 20;
+const MAX_DISPLAYS: usize = 20;
+/// A patch is of no use in part.
+const MAX_PATCH_BYTES: usize = 256 << 10;
+const CUT: &str = "\n[The rest is cut.]";
+
+/// A model's interface fails on a picture that is not what its type says, so the bytes decide.
+const PICTURES: [(&[u8], &str); 3] =
+    [(b"\x89PNG\r\n\x1a\n", "image/png"), (b"\xff\xd8\xff", "image/jpeg"), (b"GIF8", "image/gif")];
+
+pub(crate) fn text(text: impl AsRef<str>) -> CallToolResult {
+    CallToolResult::success(vec![shortened(text.as_ref())])
+}
+
+pub(crate) fn run(run: &Run) -> CallToolResult {
+    let (mut blocks, mut printed) = (Vec::new(), 0);
+    let mut print_up_to = |offset: usize, blocks: &mut Vec<_>| {
+        let bytes = run.stdout_bytes();
+        let piece = &bytes[printed..offset.clamp(printed, bytes.len())];
+        printed += piece.len();
+        blocks.extend((!piece.is_empty()).then(|| shortened(&String::from_utf8_lossy(piece))));
+    };
+    let mut groups = run.displays.chunk_by(|first, second| first.group == second.group);
+    for forms in groups.by_ref().take(MAX_DISPLAYS) {
+        print_up_to(forms[0].stdout_offset as usize, &mut blocks);
+        blocks.push(display(forms));
+    }
+    print_up_to(usize::MAX, &mut blocks);
+
+    let lacks_displays = groups.next().is_some() || run.displays_truncated;
+    let notes = [
+        run.stdout_truncated.then(|| "[The rest of the output is cut.]".into()),
+        lacks_displays.then(|| "[Later displays are left out.]".into()),
+        (!run.stderr.is_empty()).then(|| format!("stderr:\n{}", run.stderr)),
+        undisplayed_result(run).map(|json| format!("Result: {json}")),
+        failure(run),
+    ];
+    blocks.extend(notes.iter().flatten().map(|note: &String| shortened(note)));
+    if blocks.is_empty() {
+        blocks.push(ContentBlock::text("It succeeded, with no output."));
+    }
+    if run.status == Status::Ok {
+        CallToolResult::success(blocks)
+    } else {
+        CallToolResult::error(blocks)
+    }
+}
+
+fn failure(run: &Run) -> Option<String> {
+    let cause = match (&run.error, run.exit_code, run.signal) {
+        (Some(error), ..) => format!(", {}: {}", error.kind, error.message),
+        (_, Some(code), _) => format!(", exit code {code}"),
+        (_, _, Some(signal)) => format!(", signal {signal}"),
+        _ => String::new(),
+    };
+    (run.status != Status::Ok).then(|| format!("Status: {}{cause}", run.status))
+}
+
+/// A table's plain text says as much as its HTML, in far fewer tokens.
+fn display(forms: &[DisplayData]) -> ContentBlock {
+    let as_text = |mime| forms.iter().find(|it| it.mime == mime)?.text();
+    let text = || {
+        let plain = as_text(PLAIN_TEXT).filter(|it| !(it.starts_with('<') && it.ends_with('>')));
+        as_text("text/markdown").or(plain).or_else(|| forms.iter().find_map(DisplayData::text))
+    };
+    let unshown = || ContentBlock::text(format!("[A display of type {}.]", forms[0].mime));
+    forms
+        .iter()
+        .find_map(|it| picture(&it.bytes))
+        .or_else(|| text().map(shortened))
+        .unwrap_or_else(unshown)
+}
+
+pub(crate) fn file(bytes: &[u8]) -> CallToolResult {
+    let start = &bytes[..bytes.len().min(MAX_TEXT_BYTES + 4)];
+    match picture(bytes) {
+        Some(picture) => CallToolResult::success(vec![picture]),
+        None if start.contains(&0) => {
+            text("[It is neither text nor a picture of at most 4 MiB. Read it with code.]")
+        }
+        None => text(String::from_utf8_lossy(start)),
+    }
+}
+
+pub(crate) fn listing(entries: &[FileInfo]) -> CallToolResult {
+    let line = |it: &FileInfo| {
+        let name = it.path.file_name().unwrap_or_default().to_string_lossy();
+        match (it.kind, &it.target) {
+            (FileKind::Directory, _) => format!("{}/\n", name.escape_debug()),
+            (_, Some(target)) => format!("{} -> {target:?}\n", name.escape_debug()),
+            _ => format!("{} ({} bytes)\n", name.escape_debug(), it.size),
+        }
+    };
+    text(if entries.is_empty() {
+        "The folder is empty.".into()
+    } else {
+        String::from_iter(entries.iter().map(line))
+    })
+}
+
+pub(crate) fn changes(changes: &Changes, patch: Option<Result<Vec<u8>, Error>>) -> CallToolResult {
+    let mut lines: Vec<String> = changes.list.iter().map(describe_change).collect();
+    lines.extend(changes.is_truncated.then(|| "[The changes are cut short.]".into()));
+    let mut result =
+        text(if lines.is_empty() { "Nothing changed.".into() } else { lines.join("\n") });
+    result.content.extend(patch.and_then(|patch| {
+        let patch = match patch.map(String::from_utf8) {
+            Ok(Ok(patch)) if patch.len() <= MAX_PATCH_BYTES => patch,
+            Ok(Ok(_)) => "[There is no patch: it would be over 256 KiB.]".into(),
+            Ok(Err(_)) => "[There is no patch: it would not be UTF-8.]".into(),
+            Err(error) => format!("[There is no patch: {error}]"),
+        };
+        (!patch.is_empty()).then(|| ContentBlock::text(patch))
+    }));
+    result
+}
+
+fn picture(bytes: &[u8]) -> Option<ContentBlock> {
+    let (_, mime) = PICTURES.iter().find(|(start, _)| bytes.starts_with(start))?;
+    (bytes.len() <= MAX_PICTURE_BYTES)
+        .then(|| ContentBlock::image(BASE64_STANDARD.encode(bytes), *mime))
+}
+
+fn shortened(text: &str) -> ContentBlock {
+    let kept = &text[..text.floor_char_boundary(MAX_TEXT_BYTES)];
+    ContentBlock::text(if kept.len() < text.len() { format!("{kept}{CUT}") } else { kept.into() })
+}

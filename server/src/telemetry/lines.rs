@@ -1,0 +1,69 @@
+//! Cuts a stream of output into log records.
+
+/// A longer line is split, which keeps a full batch under what collectors accept.
+const LONGEST_RECORD: usize = 4 << 10;
+/// After this many, a record takes as many lines as fit, so that a flood makes few.
+const SINGLE_LINES: usize = 500;
+
+#[derive(Default)]
+pub(crate) struct Lines {
+    unfinished: String,
+    records: usize,
+}
+
+impl Lines {
+    pub(crate) fn add(&mut self, text: &str, mut emit: impl FnMut(&str)) {
+        self.unfinished += text;
+        let mut rest = self.unfinished.as_str();
+        loop {
+            let window = &rest[..rest.floor_char_boundary(LONGEST_RECORD)];
+            let is_full = window.len() < rest.len();
+            let line_end = match self.records < SINGLE_LINES {
+                true => window.find('\n'),
+                false => window.rfind('\n').filter(|_| is_full),
+            };
+            let (record, skipped) = match line_end {
+                Some(end) => (&window[..end], 1),
+                None if is_full => (window, 0),
+                None => break,
+            };
+            emit(record);
+            self.records += 1;
+            rest = &rest[record.len() + skipped..];
+        }
+        self.unfinished = rest.into();
+    }
+
+    pub(crate) fn finish(self, emit: impl FnOnce(&str)) {
+        if !self.unfinished.is_empty() {
+            emit(self.unfinished.strip_suffix('\n').unwrap_or(&self.unfinished));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn records(pieces: &[&str]) -> Vec<String> {
+        let (mut lines, mut records) = (Lines::default(), Vec::new());
+        pieces.iter().for_each(|piece| lines.add(piece, |record| records.push(record.into())));
+        lines.finish(|record| records.push(record.into()));
+        records
+    }
+
+    #[test]
+    fn a_record_is_a_line_however_it_arrives() {
+        assert_eq!(records(&["a", "b\n\nc", "\n", "d"]), ["ab", "", "c", "d"]);
+        let long = "☕".repeat(3000);
+        let split = records(&[&long]);
+        assert!(split.len() == 3 && split.concat() == long);
+    }
+
+    #[test]
+    fn a_flood_of_lines_makes_few_records_and_loses_nothing() {
+        let flood = records(&["y\n"; 100_000]);
+        assert!(flood.len() < SINGLE_LINES + 50);
+        assert_eq!(flood.join("\n") + "\n", "y\n".repeat(100_000));
+    }
+}
