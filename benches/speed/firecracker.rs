@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use oncevm_executor::unstable::Blueprint;
+use oncevm_executor::unstable::SnapshotSpec;
 use oncevm_protocol::{PORT, ToHost};
 use oncevm_vmm::Host;
 use serde_json::{Value, json};
@@ -28,7 +28,7 @@ pub(crate) struct Firecracker {
 }
 
 impl Firecracker {
-    pub(crate) fn new(binary: &Path, host: &Host, blueprint: &Blueprint) -> Outcome<Self> {
+    pub(crate) fn new(binary: &Path, host: &Host, blueprint: &SnapshotSpec) -> Outcome<Self> {
         // Beside our own snapshot, so that both are on the same file system.
         let folder = TempDir::new_in(oncevm_image::Store::default_path()?)?;
         let at = |name: &str| folder.path().join(name);

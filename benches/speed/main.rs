@@ -28,7 +28,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use oncevm_executor::unstable::Blueprint;
+use oncevm_executor::unstable::SnapshotSpec;
 use oncevm_executor::{Executor, Progress};
 use oncevm_image::{Recipe, Store};
 use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, ToHost};
@@ -114,11 +114,11 @@ impl Bench {
     }
 
     /// Builds whatever the image lacks.
-    fn blueprint(&self, recipe: &Recipe) -> Outcome<Blueprint> {
+    fn blueprint(&self, recipe: &Recipe) -> Outcome<SnapshotSpec> {
         let store = Store::open(Store::default_path()?)?;
         let image = store.build(recipe, &self.bars)?;
         Executor::builder().progress(Bars::default()).start()?.prepare(image.name())?;
-        Ok(Blueprint::new(&self.host, &store, image, &self.bars)?)
+        Ok(SnapshotSpec::new(&self.host, &store, image, &self.bars)?)
     }
 
     /// Runs `round` until there are `count` samples, giving it how many to take of each contender.

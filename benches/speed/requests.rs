@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
 
-use oncevm_executor::unstable::{Blueprint, job_frames, pool_frames};
+use oncevm_executor::unstable::{SnapshotSpec, job_frames, pool_frames};
 use oncevm_executor::{Executor, Job, Run, Status};
 use oncevm_protocol::ToHost;
 use serde_json::{Value, json};
@@ -42,7 +42,7 @@ pub(crate) fn python(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
 }
 
 /// Takes a VM in this process through the life of a pooled one.
-fn count_events(blueprint: &Blueprint, job: &Job, samples: &mut Samples) -> Outcome<()> {
+fn count_events(blueprint: &SnapshotSpec, job: &Job, samples: &mut Samples) -> Outcome<()> {
     let (mut channel, guests) = UnixStream::pair()?;
     let mut vm = blueprint.open()?.restore(guests)?;
     let counters = vm.counters()?;

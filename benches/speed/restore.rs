@@ -4,7 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::thread::sleep;
 use std::time::Duration;
 
-use oncevm_executor::unstable::Blueprint;
+use oncevm_executor::unstable::SnapshotSpec;
 use oncevm_executor::{Executor, Job, Progress};
 use oncevm_image::Recipe;
 
@@ -60,7 +60,7 @@ pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
 
 /// From an open snapshot until KVM's counters show that the vCPU has taken the guest up: it has run
 /// an instruction, or waits in the guest's `hlt` for an interrupt.
-fn in_process(blueprint: &Blueprint, size: &str, samples: &mut Samples) -> Outcome<()> {
+fn in_process(blueprint: &SnapshotSpec, size: &str, samples: &mut Samples) -> Outcome<()> {
     let (template, elapsed) = timed(|| blueprint.open());
     let template = template?;
     samples.add(&format!("open the snapshot, once for all its VMs, {size}"), elapsed);

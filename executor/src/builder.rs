@@ -12,18 +12,18 @@ use oncevm_grants::Broker;
 use oncevm_image::{Progress, Silent, Store};
 use oncevm_vmm::{Backend, Host};
 
-use crate::admission::{Admission, Bounds};
-use crate::builds::Builds;
-use crate::confinement::Isolation;
-use crate::disk_shares::{self, DiskShares};
+use crate::admission::disk_shares::{self, DiskShares};
+use crate::admission::queue::{Admission, Bounds};
+use crate::admission::quota::Account;
+use crate::admission::sandbox_quota::SandboxQuota;
+use crate::admission::shares::Shares;
+use crate::admission::volume_shares::VolumeShares;
 use crate::executor::Shared;
+use crate::images::builds::Builds;
+use crate::images::program_cache::ProgramCache;
+use crate::images::volumes::Volumes;
 use crate::pool::{PoolFactory, Pools, Reaper, SnapshotPolicy, TenantPools};
-use crate::programs::Programs;
-use crate::quota::Account;
-use crate::sandbox::Seats;
-use crate::shares::Shares;
-use crate::volume_shares::VolumeShares;
-use crate::volumes::Volumes;
+use crate::vm::confinement::Isolation;
 use crate::{Ceilings, Error, Executor, Grant, Network, Quota, Use};
 
 /// The warning that the first executor of a process gives on such a host.
@@ -79,7 +79,7 @@ impl Builder {
                 running: 4 * thread::available_parallelism().map_or(1, NonZero::get),
                 memory_mib: available_memory_mib() / 4 * 3,
                 queued: 256,
-                patience: Duration::from_secs(60),
+                timeout: Duration::from_secs(60),
             },
             program_cache_mib: 512,
             allows_packages: false,
@@ -189,7 +189,7 @@ impl Builder {
 
     /// How long a job may wait before it is [`Error::Overloaded`], by default a minute.
     pub fn queue_timeout(mut self, limit: Duration) -> Self {
-        self.bounds.patience = limit;
+        self.bounds.timeout = limit;
         self
     }
 
@@ -322,7 +322,7 @@ impl Builder {
         let executor = Executor::new(Shared {
             disk_shares: DiskShares::new(&self.tenants, free_mib),
             volume_shares: VolumeShares::new(&store, &self.tenants, free_mib),
-            programs: Programs::new(store.path(), self.program_cache_mib << 20, &self.tenants),
+            programs: ProgramCache::new(store.path(), self.program_cache_mib << 20, &self.tenants),
             reaper: Reaper::start()?,
             pools: Pools::start(self.warm_on_use, tenants)?,
             builds: self.builds_in_background.then(Builds::default),
@@ -331,7 +331,7 @@ impl Builder {
             allows_packages: self.allows_packages,
             volumes: Volumes::default(),
             broker: self.broker.into(),
-            seats: Seats::new(self.max_sandboxes, self.bounds.memory_mib / 2),
+            sandbox_quota: SandboxQuota::new(self.max_sandboxes, self.bounds.memory_mib / 2),
             name: self.name,
             admission: Admission::new(self.bounds),
             host,

@@ -125,7 +125,7 @@ pub enum Error {
 #[doc(hidden)]
 impl From<oncevm_worker::Error> for Error {
     fn from(error: oncevm_worker::Error) -> Self {
-        Self::Worker { problem: crate::conversation::printable(&error.to_string()) }
+        Self::Worker { problem: crate::guest::conversation::printable(&error.to_string()) }
     }
 }
 
@@ -144,12 +144,12 @@ impl Error {
 }
 
 /// Names the operation that a system error came from.
-pub(crate) trait Attempt<T> {
-    fn to(self, operation: &'static str) -> Result<T, Error>;
+pub(crate) trait Context<T> {
+    fn context(self, operation: &'static str) -> Result<T, Error>;
 }
 
-impl<T, E: Into<io::Error>> Attempt<T> for Result<T, E> {
-    fn to(self, operation: &'static str) -> Result<T, Error> {
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, operation: &'static str) -> Result<T, Error> {
         self.map_err(|cause| Error::Os { operation, cause: cause.into() })
     }
 }

@@ -8,26 +8,26 @@ use oncevm_grants::Broker;
 use oncevm_image::{Packages, Progress, Store};
 use oncevm_vmm::{Host, Template};
 
-use crate::admission::{Admission, Allowance, Memory, Slot};
-use crate::builds::Builds;
-use crate::catalog::{self, Found};
-use crate::confinement::Isolation;
-use crate::disk_shares::{DiskShares, Reservation};
-use crate::execution::Execution;
-use crate::golden::Blueprint;
-use crate::plan::Plan;
+use crate::admission::disk_shares::{DiskShares, Reservation};
+use crate::admission::queue::{Admission, Allowance, Memory, Slot};
+use crate::admission::quota::Account;
+use crate::admission::sandbox_quota::SandboxQuota;
+use crate::admission::shares::Shares;
+use crate::admission::volume_shares::VolumeShares;
+use crate::guest::watchdog::Guest;
+use crate::images::builds::Builds;
+use crate::images::catalog::{self, Found};
+use crate::images::golden::SnapshotSpec;
+use crate::images::program_cache::ProgramCache;
+use crate::images::volumes::Volumes;
+use crate::job::execute::Execution;
+use crate::job::plan::Plan;
+use crate::job::single_use;
 use crate::pool::{Pool, Pools, Reaper};
-use crate::programs::Programs;
-use crate::quota::Account;
-use crate::random;
-use crate::run::milliseconds;
-use crate::sandbox::Seats;
-use crate::shares::Shares;
-use crate::volume_shares::VolumeShares;
-use crate::volumes::Volumes;
-use crate::watch::Guest;
+use crate::result::run::milliseconds;
+use crate::vm::confinement::Isolation;
 use crate::{
-    Attach, Builder, Cancel, Ceilings, Error, ImageInfo, Job, Layer, Run, Stats, Status, single_use,
+    Attach, Builder, Cancel, Ceilings, Error, ImageInfo, Job, Layer, Run, Stats, Status, random,
 };
 
 /// Runs jobs, each in a VM of its own. Clones share everything, and any thread may use one.
@@ -40,7 +40,7 @@ pub(crate) struct Shared {
     pub(crate) reaper: Reaper,
     pub(crate) pools: Pools,
     pub(crate) admission: Arc<Admission>,
-    pub(crate) programs: Programs,
+    pub(crate) programs: ProgramCache,
     pub(crate) disk_shares: Arc<DiskShares>,
     pub(crate) volume_shares: Arc<VolumeShares>,
     pub(crate) host: Host,
@@ -55,7 +55,7 @@ pub(crate) struct Shared {
     pub(crate) volumes: Volumes,
     pub(crate) broker: Arc<Broker>,
     pub(crate) grant_connections: Arc<Shares>,
-    pub(crate) seats: Arc<Seats>,
+    pub(crate) sandbox_quota: Arc<SandboxQuota>,
     pub(crate) name: Option<String>,
 }
 
@@ -75,7 +75,8 @@ impl Shared {
         tenant: &str,
         pool: &Pool,
     ) -> Result<Option<Reservation>, Error> {
-        let reserved = self.disk_shares.reserve_scratch_disk(tenant, pool.maker.guest.scratch_mib);
+        let reserved =
+            self.disk_shares.reserve_scratch_disk(tenant, pool.factory.guest.scratch_mib);
         if let (Err(_), Some(account)) = (&reserved, self.tenants.get(tenant)) {
             account.refund();
         }
@@ -166,8 +167,7 @@ impl Executor {
         let (shared, job) = (&*self.0, &job);
         let execution =
             Execution { shared, pool: &pool, instance: &instance, job, limits, sandbox: None };
-        let finished =
-            single_use::carry_out(&execution, &instance, ceilings, plan, attach, &mut run);
+        let finished = single_use::execute(&execution, &instance, ceilings, plan, attach, &mut run);
         let is_lost = !leaves_traces && run.status == Status::Crashed;
         let finished = if is_lost { finished.and(instance.check_launcher()) } else { finished };
         // What the program left running stops now, though its memory is freed later.
@@ -236,7 +236,7 @@ impl Executor {
     pub fn stats(&self) -> Stats {
         Stats {
             pools: self.0.pools.stats(),
-            sandboxes: self.0.seats.taken(),
+            sandboxes: self.0.sandbox_quota.taken(),
             ..self.0.admission.stats()
         }
     }
@@ -291,9 +291,8 @@ impl Executor {
 
     fn open(&self, found: Found, verify: bool) -> Result<Pool, Error> {
         let Shared { host, store, progress, .. } = &*self.0;
-        let (blueprint, template) =
-            build(host, store, found, verify, &self.0.isolation, &**progress)?;
-        Ok(Pool::new(blueprint, template, &self.0))
+        let (spec, template) = build(host, store, found, verify, &self.0.isolation, &**progress)?;
+        Ok(Pool::new(spec, template, &self.0))
     }
 
     fn open_if_built(&self, found: &Found) -> Result<Option<Pool>, Error> {
@@ -302,8 +301,8 @@ impl Executor {
         let (Found::Stored(image), Some(_)) = (found, kernel) else {
             return Ok(None);
         };
-        let blueprint = Blueprint::new(host, store, (**image).clone(), &**progress)?;
-        Ok(blueprint.open().ok().map(|template| Pool::new(blueprint, template, &self.0)))
+        let spec = SnapshotSpec::new(host, store, (**image).clone(), &**progress)?;
+        Ok(spec.open().ok().map(|template| Pool::new(spec, template, &self.0)))
     }
 }
 
@@ -314,10 +313,10 @@ fn build(
     verify: bool,
     isolation: &Isolation,
     progress: &dyn Progress,
-) -> Result<(Blueprint, Template), Error> {
-    let blueprint = Blueprint::new(host, store, found.build(store, progress)?, progress)?;
-    let template = blueprint.open_or_build(verify, isolation, progress)?;
-    Ok((blueprint, template))
+) -> Result<(SnapshotSpec, Template), Error> {
+    let spec = SnapshotSpec::new(host, store, found.build(store, progress)?, progress)?;
+    let template = spec.open_or_build(verify, isolation, progress)?;
+    Ok((spec, template))
 }
 
 impl fmt::Debug for Executor {

@@ -15,80 +15,58 @@
 //! its guest does is reported in the [`Run`].
 
 mod admission;
-mod allowed_images;
-mod attach;
-mod build_steps;
 mod builder;
-mod builds;
-mod catalog;
-mod changes;
-mod confinement;
-mod conversation;
-mod disk_shares;
-mod displays;
 mod error;
-mod execution;
+mod event;
 mod executor;
-mod frames;
-mod golden;
-mod grants;
-mod inventory;
+mod guest;
+mod images;
 mod job;
 mod json;
-mod outcome;
-mod output;
-mod plan;
 mod pool;
-mod programs;
 mod project;
-mod quota;
 mod random;
-mod run;
+mod result;
 mod sandbox;
-mod session;
-mod shares;
-mod single_use;
+mod stats;
 mod surface;
-mod value;
-mod venue;
-mod volume_shares;
-mod volumes;
-mod watch;
+mod vm;
 
-pub use attach::{Admitted, Attach, Cancel};
+pub use admission::quota::Quota;
 pub use builder::Builder;
-pub use changes::{Change, ChangeKind, Changes, FileKind};
-pub use confinement::Layer;
-pub use displays::DisplayData;
 pub use error::Error;
+pub use event::Cancel;
 pub use executor::Executor;
-pub use inventory::{ImageInfo, PoolStats, Stats};
+pub use job::attach::{Admitted, Attach};
 pub use job::{Ceilings, Job, Mode};
 pub use oncevm_grants::{
     Call, Egress, Grant, GrantError, Holder, Network, Secret, Stage, Upstream, Use,
 };
 pub use oncevm_image::Progress;
-pub use output::{Chunk, Stream};
 pub use project::Project;
-pub use quota::Quota;
-pub use run::{Run, RunError, Status, Usage};
+pub use result::changes::{Change, ChangeKind, Changes, FileKind};
+pub use result::displays::DisplayData;
+pub use result::output::{Chunk, Stream};
+pub use result::run::{Run, RunError, Status, Usage};
 pub use sandbox::{
     Checkpoint, FileInfo, OutputOffset, Port, Process, ProcessOutput, Sandbox, SandboxSpec,
 };
+pub use stats::{ImageInfo, PoolStats, Stats};
+pub use vm::confinement::Layer;
 
 /// What the project's own service and benchmarks need. It may change in any release.
 #[doc(hidden)]
 pub mod unstable {
     pub use oncevm_grants::Broker;
 
+    pub use crate::admission::shares::{Share, Shares};
     pub use crate::builder::SOFTWARE_KVM_WARNING;
-    pub use crate::displays::DisplayJson;
-    pub use crate::frames::{job_frames, pool_frames};
-    pub use crate::golden::Blueprint;
+    pub use crate::guest::frames::{job_frames, pool_frames};
+    pub use crate::images::golden::SnapshotSpec;
     pub use crate::job::{Request, as_utf8, decode_base64, parse};
-    pub use crate::run::Response;
+    pub use crate::result::displays::DisplayJson;
+    pub use crate::result::run::Response;
     pub use crate::sandbox::SandboxRequest;
-    pub use crate::shares::{Share, Shares};
     pub use crate::surface::{Entry, Section, sections as surface};
 
     /// Whether any pool lacks a VM, those with packages included.

@@ -2,13 +2,13 @@
 
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::error::{Attempt, Error};
+use crate::error::{Context, Error};
 
 pub(crate) fn entropy() -> Result<[u8; 32], Error> {
     let mut bytes = [0; 32];
     // The kernel fills a request of up to 256 bytes whole.
     rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
-        .to("get entropy")?;
+        .context("get entropy")?;
     Ok(bytes)
 }
 

@@ -9,10 +9,10 @@ use serde::Deserialize;
 
 use super::Job;
 use super::request::decode_base64;
-use crate::session::{Session, Upload, Writer};
+use crate::guest::{Session, Upload, Writer};
 use crate::{Error, Project};
 
-const LONGEST_NAME: usize = 255;
+const MAX_NAME_BYTES: usize = 255;
 
 impl Job {
     /// Puts a file at `path`, which is relative to `/workspace`. Its folders are made as needed.
@@ -55,7 +55,7 @@ impl Job {
         let mut seen = BTreeSet::new();
         for (path, _, mode) in self.given_files() {
             let is_plain = |part: Component| match part {
-                Component::Normal(name) => name.len() <= LONGEST_NAME,
+                Component::Normal(name) => name.len() <= MAX_NAME_BYTES,
                 other => other == Component::CurDir,
             };
             let whole = match Session::locate(path) {

@@ -1,8 +1,13 @@
 //! What to run.
 
-mod ceilings;
+pub(crate) mod attach;
+pub(crate) mod execute;
 mod files;
+pub(crate) mod grants;
+mod limits;
+pub(crate) mod plan;
 mod request;
+pub(crate) mod single_use;
 pub(crate) mod source;
 
 use std::collections::BTreeMap;
@@ -12,14 +17,14 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-pub use ceilings::Ceilings;
-pub(crate) use ceilings::{Limits, check_time};
 pub(crate) use files::FileJson;
+pub use limits::Ceilings;
+pub(crate) use limits::{Limits, check_time};
 pub(crate) use request::few;
 pub use request::{Request, as_utf8, decode_base64, parse};
 
 use crate::Error;
-use crate::session::Upload;
+use crate::guest::Upload;
 
 /// How the code is run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

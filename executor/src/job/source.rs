@@ -8,7 +8,7 @@ use oncevm_image::Recipe;
 use oncevm_protocol::paths;
 
 use super::{Job, Mode};
-use crate::session::Upload;
+use crate::guest::Upload;
 use crate::{Change, ChangeKind, Error};
 
 /// In the workspace, so that the source's relative imports find the user's files.

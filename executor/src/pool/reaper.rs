@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, SyncSender};
 use std::thread::{self, JoinHandle};
 
-use super::Instance;
-use crate::admission::Memory;
-use crate::error::{Attempt, Error};
+use crate::admission::queue::Memory;
+use crate::error::{Context, Error};
+use crate::vm::Instance;
 
 /// With this many VMs waiting to be freed, a run frees its own before it returns.
 const MAX_DYING: usize = 8;
@@ -20,7 +20,8 @@ impl Reaper {
     pub(crate) fn start() -> Result<Self, Error> {
         let (sender, receiver) = mpsc::sync_channel(MAX_DYING);
         let builder = thread::Builder::new().name("oncevm-reaper".into());
-        let thread = builder.spawn(move || receiver.iter().for_each(drop)).to("start a thread")?;
+        let thread =
+            builder.spawn(move || receiver.iter().for_each(drop)).context("start a thread")?;
         Ok(Self(Some((sender, thread))))
     }
 

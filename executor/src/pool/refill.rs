@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use crate::error::{Attempt, Error};
+use crate::error::{Context, Error};
 
 const GRACE: Duration = Duration::from_millis(250);
 
@@ -26,7 +26,7 @@ pub(super) struct Refiller<P>(Option<(Sender<Weak<P>>, JoinHandle<()>)>);
 impl<P: Refill> Refiller<P> {
     pub(super) fn start() -> Result<Self, Error> {
         let (sender, receiver) = mpsc::channel();
-        let thread = named_thread().spawn(move || dispatch(&receiver)).to("start a thread")?;
+        let thread = named_thread().spawn(move || dispatch(&receiver)).context("start a thread")?;
         Ok(Self(Some((sender, thread))))
     }
 

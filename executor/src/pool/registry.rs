@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex};
 use oncevm_image::Packages;
 
 use super::refill::{Refill, Refiller};
-use super::{Instance, Pool, TenantPools};
+use super::{Pool, TenantPools};
+use crate::vm::Instance;
 use crate::{Error, PoolStats, lock};
 
 /// Each holds a launcher and its waiting VMs.

@@ -19,7 +19,7 @@ use std::path::{Component, Path, PathBuf};
 use oncevm_protocol::paths;
 
 use self::ignores::Ignores;
-use crate::session::Upload;
+use crate::guest::Upload;
 use crate::{Change, ChangeKind, Changes, Error, FileKind};
 
 const MAX_DEPTH: usize = 128;

@@ -13,7 +13,7 @@ use crate::{Change, ChangeKind, Changes, Error, FileKind};
 
 const CONTEXT_LINES: usize = 3;
 /// Past it hunks are still right, but no longer as short as they could be.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// Comparing lines can take many times their size in memory.
 const MAX_TEXT_BYTES: usize = 8 << 20;
 const LINK: u32 = 0o120_000;
@@ -55,7 +55,7 @@ impl Project {
         let mut selected = self.select(changes)?;
         selected.retain(|path, _| !path.iter().any(is_git));
         let conversions = Conversions::read(&self.top, selected.keys().map(|it| prefix.join(it)))?;
-        let (mut out, deadline) = (Vec::new(), Instant::now() + PATIENCE);
+        let (mut out, deadline) = (Vec::new(), Instant::now() + TIMEOUT);
         for (path, change) in selected {
             let (mut old, new, name) = (self.before(path)?, Blob::after(change), prefix.join(path));
             if old == new {

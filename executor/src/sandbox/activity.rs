@@ -3,15 +3,14 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::Error;
-use crate::lock;
-use crate::session::{Deadline, Session};
+use crate::guest::{Deadline, Session};
+use crate::{Error, lock};
 
 const IDLE: &str = "it was idle for too long";
 
 pub(super) struct Activity {
     pub(super) session: Arc<Session>,
-    patience: Duration,
+    timeout: Duration,
     /// The calls that are under way, and the deadline while there are none.
     state: Mutex<(usize, Option<Deadline>)>,
 }
@@ -20,8 +19,8 @@ pub(super) struct Activity {
 pub(super) struct Active(Arc<Activity>);
 
 impl Activity {
-    pub(super) fn new(session: &Arc<Session>, patience: Duration) -> Arc<Self> {
-        Arc::new(Self { session: session.clone(), patience, state: Mutex::default() })
+    pub(super) fn new(session: &Arc<Session>, timeout: Duration) -> Arc<Self> {
+        Arc::new(Self { session: session.clone(), timeout, state: Mutex::default() })
     }
 
     pub(super) fn begin(self: &Arc<Self>) -> Result<Active, Error> {
@@ -34,9 +33,9 @@ impl Activity {
 
 impl Drop for Active {
     fn drop(&mut self) {
-        let Activity { session, patience, state } = &*self.0;
+        let Activity { session, timeout, state } = &*self.0;
         let mut state = lock(state);
         let calls = state.0 - 1;
-        *state = (calls, (calls == 0).then(|| session.deadline(*patience, IDLE)));
+        *state = (calls, (calls == 0).then(|| session.deadline(*timeout, IDLE)));
     }
 }

@@ -11,9 +11,9 @@ use oncevm_protocol::session::{Kind, Source};
 use tar::{EntryType, Header};
 
 use super::Sandbox;
+use crate::Error;
+use crate::guest::{Entries, Session, frames, refused};
 use crate::job::source::check_not_reserved;
-use crate::session::{Entries, Session, refused};
-use crate::{Error, frames};
 
 /// The tar crate holds an entry's long name and attributes in memory.
 const MAX_METADATA_BYTES: u64 = 1 << 20;

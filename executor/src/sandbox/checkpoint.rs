@@ -9,13 +9,12 @@ use oncevm_protocol::ToGuest;
 use oncevm_protocol::session::{NO_REPLY, Request};
 use oncevm_worker::Guest;
 
-use super::processes::Legacy;
-use super::{Family, Process, Sandbox};
-use crate::disk_shares::Reservation;
-use crate::lock;
-use crate::pool::Maker;
-use crate::session::{self, GRACE};
-use crate::{Error, frames, random};
+use super::processes::InheritedProcess;
+use super::{Process, Sandbox, SharedSettings};
+use crate::admission::disk_shares::Reservation;
+use crate::guest::{self, GRACE, frames};
+use crate::vm::VmFactory;
+use crate::{Error, lock, random};
 
 /// A sandbox as it was at one moment: memory, processes, files and scratch disk.
 ///
@@ -28,27 +27,28 @@ pub struct Checkpoint {
 }
 
 pub(super) struct Saved {
-    maker: Maker,
+    factory: VmFactory,
     _place: Workplace,
-    family: Arc<Family>,
+    settings: Arc<SharedSettings>,
     next_number: u32,
-    processes: Vec<Legacy>,
+    processes: Vec<InheritedProcess>,
 }
 
 impl Sandbox {
     /// Saves the running sandbox, which is paused meanwhile. It first waits for a cell to end.
     pub fn checkpoint(&self) -> Result<Checkpoint, Error> {
         let (_active, shared) = (self.activity.begin()?, self.shared());
-        let machine = &self.family.pool.maker.guest;
+        let machine = &self.settings.pool.factory.guest;
         let max_mib = u64::from(machine.memory_mib) + u64::from(machine.scratch_mib.unwrap_or(0));
-        let mut disk = shared.disk_shares.reserve(&self.family.tenant, "a checkpoint", max_mib)?;
-        shared.spend(&self.family.tenant)?;
+        let mut disk =
+            shared.disk_shares.reserve(&self.settings.tenant, "a checkpoint", max_mib)?;
+        shared.spend(&self.settings.tenant)?;
         let place = shared.store.workplace()?;
         let guest = Guest { snapshot: place.path().into(), ..machine.clone() };
         let dialogue = lock(&self.dialogue);
         let processes = lock(&self.processes);
         let (running, saved, resumed) = self.session.frozen(|| {
-            let running = processes.values().map(Process::legacy).collect();
+            let running = processes.values().map(Process::inherited).collect();
             (running, self.instance.save(&guest, place.path()), self.instance.resume())
         })?;
         let next_number = self.session.number();
@@ -62,9 +62,9 @@ impl Sandbox {
             disk.shrink_to(place.size_bytes().div_ceil(1 << 20));
         }
         let saved = Arc::new(Saved {
-            maker: Maker::open(guest, &shared.host, &shared.store, &shared.isolation)?,
+            factory: VmFactory::open(guest, &shared.host, &shared.store, &shared.isolation)?,
             _place: place,
-            family: self.family.clone(),
+            settings: self.settings.clone(),
             next_number,
             processes: running,
         });
@@ -85,9 +85,9 @@ impl Sandbox {
         &self,
         count: usize,
     ) -> Result<impl Iterator<Item = Result<Sandbox, Error>>, Error> {
-        let (shared, tenant) = (self.shared(), &self.family.tenant);
-        let scratch_mib = self.family.pool.maker.guest.scratch_mib;
-        let limit = (shared.seats.limit(shared, tenant, self.memory_mib()))
+        let (shared, tenant) = (self.shared(), &self.settings.tenant);
+        let scratch_mib = self.settings.pool.factory.guest.scratch_mib;
+        let limit = (shared.sandbox_quota.limit(shared, tenant, self.memory_mib()))
             .min(shared.disk_shares.max_scratch_disks(tenant, scratch_mib));
         if count >= limit {
             let problem = format!("the limit is {limit} such sandboxes at once, with the original");
@@ -105,40 +105,45 @@ impl Sandbox {
 
     /// Fails if so many copies could not start now, which spares saving the sandbox.
     fn check_room(&self, count: usize) -> Result<(), Error> {
-        let take =
-            |_| self.shared().seats.take(self.shared(), &self.family.tenant, self.memory_mib());
+        let take = |_| {
+            self.shared().sandbox_quota.take(
+                self.shared(),
+                &self.settings.tenant,
+                self.memory_mib(),
+            )
+        };
         (0..count).map(take).collect::<Result<Vec<_>, _>>().map(drop)
     }
 
     fn memory_mib(&self) -> u64 {
-        self.family.pool.maker.guest.memory_mib.into()
+        self.settings.pool.factory.guest.memory_mib.into()
     }
 }
 
 impl Checkpoint {
     /// Starts an independent copy, with an id, a lifetime and entropy of its own.
     pub fn start(&self) -> Result<Sandbox, Error> {
-        self.saved.family.executor.0.spend(&self.saved.family.tenant)?;
+        self.saved.settings.executor.0.spend(&self.saved.settings.tenant)?;
         self.start_copy()
     }
 
     /// The caller has counted it against the tenant's rate.
     fn start_copy(&self) -> Result<Sandbox, Error> {
-        let Saved { maker, family, next_number, processes, .. } = &*self.saved;
+        let Saved { factory, settings, next_number, processes, .. } = &*self.saved;
         let restore = || {
             let mut frames = Vec::new();
             frames::push(&mut frames, &ToGuest::Seed(random::entropy()?));
-            frames.extend(session::frame(
+            frames.extend(guest::frame(
                 NO_REPLY,
                 Request::Thaw { now: frames::now(), is_copy: true },
             ));
-            maker.restore_with(&frames)
+            factory.restore_with(&frames)
         };
-        let mut sandbox = Sandbox::start(family, *next_number, restore, |_| Ok(Vec::new()))?;
+        let mut sandbox = Sandbox::start(settings, *next_number, restore, |_| Ok(Vec::new()))?;
         sandbox.session.hold_until_end(self.disk.clone());
         let _active = sandbox.activity.begin()?;
         let adopted =
-            processes.iter().map(|legacy| Process::new(legacy.clone(), &sandbox.activity));
+            processes.iter().map(|inherited| Process::new(inherited.clone(), &sandbox.activity));
         lock(&sandbox.processes).extend(adopted.map(|process| (process.id(), process)));
         sandbox.checkpoint = Some(self.saved.clone());
         // The original may have been running a job.

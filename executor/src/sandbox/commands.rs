@@ -7,15 +7,14 @@ use oncevm_image::Recipe;
 use oncevm_protocol::session::Request;
 
 use super::{Sandbox, TOO_OLD};
-use crate::execution::Execution;
+use crate::guest::{DESTROYED, Scope, SessionVenue};
+use crate::images::catalog;
 use crate::job::Limits;
+use crate::job::execute::Execution;
+use crate::job::plan::Plan;
 use crate::job::source::{is_source, separate_path};
-use crate::lock;
-use crate::plan::Plan;
-use crate::random;
-use crate::run::milliseconds;
-use crate::session::{DESTROYED, Scope, SessionVenue};
-use crate::{Attach, Changes, Error, Job, Mode, Run, RunError, Status, catalog};
+use crate::result::run::milliseconds;
+use crate::{Attach, Changes, Error, Job, Mode, Run, RunError, Status, lock, random};
 
 impl Sandbox {
     /// Runs a job and waits for its end. One with arguments and no code is a command.
@@ -36,7 +35,7 @@ impl Sandbox {
             (self.execution(&job, limits), Run::new(random::new_id()?, self.image()));
         let asked = Instant::now();
         // The sandbox has its memory already.
-        let slot = self.shared().enter(&self.family.tenant, 0, None, attach.cancel.as_ref())?;
+        let slot = self.shared().enter(&self.settings.tenant, 0, None, attach.cancel.as_ref())?;
         run.usage.queue_ms = milliseconds(asked.elapsed());
         if slot.is_none() {
             return Ok(Run { status: Status::Cancelled, ..run });
@@ -49,7 +48,7 @@ impl Sandbox {
             execution.send_separate_source(&plan, session)
         });
         let has_source = plan.source.is_some();
-        let finished = execution.carry_out(&mut venue, plan, attach, &mut run);
+        let finished = execution.execute(&mut venue, plan, attach, &mut run);
         if has_source {
             self.remove_source();
         }
@@ -78,7 +77,7 @@ impl Sandbox {
         mut job: Job,
         attach: &Attach,
     ) -> Result<(Job, Limits, Plan), Error> {
-        let (family, pool) = (&self.family, &self.family.pool);
+        let (settings, pool) = (&self.settings, &self.settings.pool);
         let recipe = pool.image.recipe();
         catalog::check_language(&job, recipe)?;
         if job.image.as_ref().is_some_and(|it| !recipe.answers_to(it) && it != self.image()) {
@@ -95,26 +94,26 @@ impl Sandbox {
             let problem = "a sandbox's cells share one process, so set this in the cell's code";
             return Err(Error::invalid(field, problem));
         }
-        job.grants = family.grants.clone();
+        job.grants = settings.grants.clone();
         let is_command = job.code.is_none() && job.inputs.is_none() && !job.args.is_empty();
         job.mode = job.mode.or(is_command.then_some(Mode::Command));
         job.image = Some(recipe.name.clone());
-        job.env = family.env.clone().into_iter().chain(job.env).collect();
-        job.labels = family.labels.clone().into_iter().chain(job.labels).collect();
+        job.env = settings.env.clone().into_iter().chain(job.env).collect();
+        job.labels = settings.labels.clone().into_iter().chain(job.labels).collect();
         let limits =
             self.ceilings().admit(&job, !attach.discards_output, self.shared().host.backend())?;
         let plan = Plan::new(&job, recipe, pool.volume.as_ref(), false)?;
-        self.shared().spend(&family.tenant)?;
+        self.shared().spend(&settings.tenant)?;
         Ok((job, limits, plan))
     }
 
     pub(super) fn execution<'a>(&'a self, job: &'a Job, limits: Limits) -> Execution<'a> {
-        let (shared, pool, instance) = (self.shared(), &*self.family.pool, &*self.instance);
+        let (shared, pool, instance) = (self.shared(), &*self.settings.pool, &*self.instance);
         Execution { shared, pool, instance, job, limits, sandbox: Some(&self.id) }
     }
 
     pub(super) fn recipe(&self) -> &Recipe {
-        self.family.pool.image.recipe()
+        self.settings.pool.image.recipe()
     }
 
     pub(super) fn remove_source(&self) {

@@ -9,11 +9,10 @@ use serde::{Serialize, Serializer};
 
 use super::Sandbox;
 use super::activity::Active;
-use crate::changes::Names;
+use crate::guest::{Entries, Listed, Reader, Session, refused};
 use crate::job::source::{check_not_reserved, is_source};
-use crate::lock;
-use crate::session::{Entries, Listed, Reader, Session, refused};
-use crate::{Changes, Error, FileKind};
+use crate::result::changes::Names;
+use crate::{Changes, Error, FileKind, lock};
 
 /// Something in a folder of a sandbox.
 #[derive(Clone, Debug, PartialEq, Eq)]

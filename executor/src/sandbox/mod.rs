@@ -8,7 +8,6 @@ mod files;
 mod port;
 mod process_output;
 mod processes;
-mod seats;
 mod spec;
 
 use std::collections::BTreeMap;
@@ -25,14 +24,15 @@ pub use self::files::FileInfo;
 pub use self::port::Port;
 pub use self::process_output::{OutputOffset, ProcessOutput};
 pub use self::processes::Process;
-pub(crate) use self::seats::Seats;
 pub use self::spec::{SandboxRequest, SandboxSpec};
+use crate::admission::quota::Account;
 use crate::executor::Shared;
-use crate::grants::{self, Access};
-use crate::pool::{Instance, Pool};
-use crate::quota::Account;
-use crate::session::{DESTROYED, Deadline, Owner, Session};
-use crate::{Ceilings, Error, Executor, frames, plan, random};
+use crate::guest::{DESTROYED, Deadline, Owner, Session, frames};
+use crate::job::grants::{self, Access};
+use crate::job::plan;
+use crate::pool::Pool;
+use crate::vm::Instance;
+use crate::{Ceilings, Error, Executor, random};
 
 const TOO_OLD: &str = "it reached its lifetime";
 
@@ -59,7 +59,7 @@ pub struct Sandbox {
     _lifetime: Deadline,
     instance: Arc<Instance>,
     checkpoint: Option<Arc<Saved>>,
-    family: Arc<Family>,
+    settings: Arc<SharedSettings>,
     id: String,
     started: Instant,
     /// Held while code runs, since its source, inputs and result each have one place.
@@ -69,7 +69,7 @@ pub struct Sandbox {
 }
 
 /// What a sandbox and its copies have in common.
-struct Family {
+struct SharedSettings {
     pool: Arc<Pool>,
     executor: Executor,
     tenant: String,
@@ -93,7 +93,7 @@ impl Executor {
         let job = &spec.job;
         let packages = self.packages_of(job, base.image.recipe())?;
         self.0.spend(&job.tenant)?;
-        let family = Arc::new(Family {
+        let settings = Arc::new(SharedSettings {
             pool: self.tenant_pool(&base, packages.as_ref(), &job.tenant)?,
             executor: self.clone(),
             tenant: job.tenant.clone(),
@@ -106,14 +106,15 @@ impl Executor {
         });
         let open = |instance: &Instance| {
             let mut frames = instance.seed_frame()?;
-            let (recipe, volume) = (family.pool.image.recipe(), family.pool.volume.as_ref());
+            let (recipe, volume) = (settings.pool.image.recipe(), settings.pool.volume.as_ref());
             frames::open_session(plan::suits_cells(job, recipe, volume), false, &mut frames);
-            if !family.grants.is_empty() {
+            if !settings.grants.is_empty() {
                 Access::listen(&mut frames);
             }
             Ok(frames)
         };
-        let sandbox = Sandbox::start(&family, 0, || self.0.pools.take(&family.pool, true), open)?;
+        let sandbox =
+            Sandbox::start(&settings, 0, || self.0.pools.take(&settings.pool, true), open)?;
         let _active = sandbox.activity.begin()?;
         if !job.files.is_empty() {
             job.send_files(&sandbox.session).map_err(|error| match error {
@@ -128,36 +129,36 @@ impl Executor {
 
 impl Sandbox {
     fn start(
-        family: &Arc<Family>,
+        settings: &Arc<SharedSettings>,
         first_number: u32,
         restore: impl FnOnce() -> Result<Instance, Error>,
         first_frames: impl FnOnce(&Instance) -> Result<Vec<u8>, Error>,
     ) -> Result<Self, Error> {
-        let (shared, tenant) = (&*family.executor.0, &family.tenant);
-        let memory_mib = family.pool.maker.guest.memory_mib.into();
+        let (shared, tenant) = (&*settings.executor.0, &settings.tenant);
+        let memory_mib = settings.pool.factory.guest.memory_mib.into();
         let refund = |_: &Error| shared.tenants.get(tenant).into_iter().for_each(Account::refund);
-        let seat = shared.seats.take(shared, tenant, memory_mib).inspect_err(refund)?;
-        let disk = shared.reserve_scratch_disk(tenant, &family.pool)?;
-        let volume = shared.volume_shares.begin_use(tenant, family.pool.volume.as_ref());
+        let permit = shared.sandbox_quota.take(shared, tenant, memory_mib).inspect_err(refund)?;
+        let disk = shared.reserve_scratch_disk(tenant, &settings.pool)?;
+        let volume = shared.volume_shares.begin_use(tenant, settings.pool.volume.as_ref());
         // It keeps the memory, but does not count as a running job.
         let memory = shared.enter(tenant, memory_mib, None, None)?.map(|(_, memory)| memory);
         let instance = Arc::new(restore()?);
         let name = shared.name.as_ref().map(|name| format!("{name}.")).unwrap_or_default();
         let id = name + &random::new_id()?;
-        let access = shared.access(tenant, &family.grants, |it| it.sandbox = Some(id.clone()));
+        let access = shared.access(tenant, &settings.grants, |it| it.sandbox = Some(id.clone()));
         let gateway = access.as_ref().map(Access::gateway);
         let session = Session::start(instance.clone(), first_number, (memory, access))?;
-        session.hold_until_end((seat, disk, volume));
+        session.hold_until_end((permit, disk, volume));
         session.send_frames(&first_frames(&instance)?)?;
         gateway.map(|gateway| grants::serve(&session, gateway)).transpose()?;
         Ok(Self {
-            activity: Activity::new(&session, family.idle),
-            _lifetime: session.deadline(family.lifetime, TOO_OLD),
+            activity: Activity::new(&session, settings.idle),
+            _lifetime: session.deadline(settings.lifetime, TOO_OLD),
             session,
             processes: Mutex::default(),
             instance,
             checkpoint: None,
-            family: family.clone(),
+            settings: settings.clone(),
             id,
             started: Instant::now(),
             script: Mutex::default(),
@@ -172,32 +173,32 @@ impl Sandbox {
 
     /// The digest of its image.
     pub fn image(&self) -> &str {
-        self.family.pool.image.digest()
+        self.settings.pool.image.digest()
     }
 
     /// The name of its image.
     pub fn image_name(&self) -> &str {
-        self.family.pool.image.name()
+        self.settings.pool.image.name()
     }
 
     /// The packages that it was asked to have.
     pub fn packages(&self) -> &[String] {
-        &self.family.packages
+        &self.settings.packages
     }
 
     /// The names of its grants, which all its programs share.
     pub fn grants(&self) -> &[String] {
-        &self.family.grants
+        &self.settings.grants
     }
 
     /// Its labels.
     pub fn labels(&self) -> &BTreeMap<String, String> {
-        &self.family.labels
+        &self.settings.labels
     }
 
     /// What remains of its lifetime.
     pub fn time_left(&self) -> Duration {
-        self.family.lifetime.saturating_sub(self.started.elapsed())
+        self.settings.lifetime.saturating_sub(self.started.elapsed())
     }
 
     /// Why it is gone, once it is. Asking does not count as using it.
@@ -211,11 +212,11 @@ impl Sandbox {
     }
 
     fn shared(&self) -> &Shared {
-        &self.family.executor.0
+        &self.settings.executor.0
     }
 
     fn ceilings(&self) -> &Ceilings {
-        self.shared().ceilings_of(&self.family.tenant)
+        self.shared().ceilings_of(&self.settings.tenant)
     }
 }
 

@@ -9,9 +9,8 @@ use oncevm_grants::Connection;
 
 use super::Sandbox;
 use super::activity::Active;
-use crate::Error;
-use crate::lock;
-use crate::session::{Tunnel, refused};
+use crate::guest::{Tunnel, refused};
+use crate::{Error, lock};
 
 /// A TCP connection to a server in a [`Sandbox`], which is not idle while this lasts.
 ///

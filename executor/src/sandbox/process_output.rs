@@ -10,8 +10,8 @@ use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
 use super::Process;
-use crate::output::whole_characters;
-use crate::session::{Answer, Session};
+use crate::guest::{Answer, Session};
+use crate::result::output::whole_characters;
 use crate::{Cancel, Error, lock};
 
 /// A read ends when it has this much of an output.

@@ -12,12 +12,11 @@ use rustix::process::Signal;
 use super::Sandbox;
 use super::activity::Activity;
 use super::process_output::ReadState;
-use crate::lock;
-use crate::session::refused;
-use crate::{Attach, Error, Job, Mode, Run, random};
+use crate::guest::refused;
+use crate::{Attach, Error, Job, Mode, Run, lock, random};
 
 const MAX_PROCESSES: usize = 256;
-const INPUT_PATIENCE: Duration = Duration::from_secs(30);
+const INPUT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A process in a [`Sandbox`]. Clones are the same process, which dropping them does not end.
 #[derive(Clone)]
@@ -32,7 +31,7 @@ pub(super) struct Tracked {
 
 /// What the host knows of a process, for a copy of its sandbox.
 #[derive(Clone)]
-pub(super) struct Legacy {
+pub(super) struct InheritedProcess {
     id: u32,
     args: Vec<String>,
     reading: ReadState,
@@ -95,7 +94,11 @@ impl Sandbox {
             dialogue: None,
         };
         let process = Process::new(
-            Legacy { id: self.session.number(), args: job.args, reading: ReadState::default() },
+            InheritedProcess {
+                id: self.session.number(),
+                args: job.args,
+                reading: ReadState::default(),
+            },
             &self.activity,
         );
         self.session.call(Request::Spawn(process.id(), spawn))?;
@@ -124,13 +127,20 @@ impl Sandbox {
 }
 
 impl Process {
-    pub(super) fn new(Legacy { id, args, reading }: Legacy, activity: &Arc<Activity>) -> Self {
+    pub(super) fn new(
+        InheritedProcess { id, args, reading }: InheritedProcess,
+        activity: &Arc<Activity>,
+    ) -> Self {
         Self(Arc::new(Tracked { id, args, activity: activity.clone(), reading: reading.into() }))
     }
 
     /// Call it while the session is frozen, so that the guest has all that has been read.
-    pub(super) fn legacy(&self) -> Legacy {
-        Legacy { id: self.0.id, args: self.0.args.clone(), reading: *lock(&self.0.reading) }
+    pub(super) fn inherited(&self) -> InheritedProcess {
+        InheritedProcess {
+            id: self.0.id,
+            args: self.0.args.clone(),
+            reading: *lock(&self.0.reading),
+        }
     }
 
     /// Its number in the sandbox, which is not the guest's process ID.
@@ -175,7 +185,7 @@ impl Process {
         let _active = self.0.activity.begin()?;
         let is_input = matches!(request, Request::Input(..));
         let pending = self.0.activity.session.ask(request)?;
-        if is_input && !pending.wait(INPUT_PATIENCE) {
+        if is_input && !pending.wait(INPUT_TIMEOUT) {
             return Err(refused(ErrorKind::WouldBlock, "the process does not read its input"));
         }
         match pending.answer() {

@@ -9,8 +9,8 @@ use serde::Deserialize;
 use crate::job::{FileJson, check_time, few, milliseconds, parse};
 use crate::{Ceilings, Error, Job, Project};
 
-const USUAL_LIFETIME_MS: u64 = 600_000;
-const USUAL_IDLE: Duration = Duration::from_secs(300);
+const DEFAULT_LIFETIME_MS: u64 = 600_000;
+const DEFAULT_IDLE: Duration = Duration::from_secs(300);
 
 /// A request for a [`crate::Sandbox`]. It is checked when the sandbox is started.
 #[derive(Clone, Debug)]
@@ -131,10 +131,10 @@ impl SandboxSpec {
 
     /// The lifetime and the idle timeout.
     pub(super) fn times(&self, ceilings: &Ceilings) -> Result<(Duration, Duration), Error> {
-        let usual = Duration::from_millis(USUAL_LIFETIME_MS.min(ceilings.lifetime_ms));
+        let usual = Duration::from_millis(DEFAULT_LIFETIME_MS.min(ceilings.lifetime_ms));
         Ok((
             check_time("lifetime_ms", self.lifetime_ms, ceilings.lifetime_ms)?.unwrap_or(usual),
-            check_time("idle_ms", self.idle_ms, ceilings.lifetime_ms)?.unwrap_or(USUAL_IDLE),
+            check_time("idle_ms", self.idle_ms, ceilings.lifetime_ms)?.unwrap_or(DEFAULT_IDLE),
         ))
     }
 }

@@ -2,7 +2,7 @@ use std::fs;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use oncevm_executor::unstable::Blueprint;
+use oncevm_executor::unstable::SnapshotSpec;
 use oncevm_executor::{Changes, Executor, Job, Run, Sandbox, SandboxSpec, Status};
 use oncevm_image::{Machine, Recipe, Silent, Store};
 use oncevm_vmm::Host;
@@ -50,9 +50,9 @@ pub(crate) fn store() -> Store {
     Store::open(Store::default_path().unwrap()).unwrap()
 }
 
-pub(crate) fn blueprint(image: &str) -> Blueprint {
+pub(crate) fn blueprint(image: &str) -> SnapshotSpec {
     let image = store().find(image).unwrap().unwrap();
-    Blueprint::new(&Host::open().unwrap(), &store(), image, &Silent).unwrap()
+    SnapshotSpec::new(&Host::open().unwrap(), &store(), image, &Silent).unwrap()
 }
 
 /// Stores the Python image under another name and on another machine. It shares Python's disk.

@@ -16,8 +16,8 @@ use self::renewal::Renewer;
 use super::Pool;
 use crate::Error;
 use crate::builder::WarningHook;
-use crate::confinement::Isolation;
-use crate::golden::Blueprint;
+use crate::images::golden::SnapshotSpec;
+use crate::vm::confinement::Isolation;
 
 #[derive(Clone, Copy)]
 pub(crate) struct SnapshotPolicy {
@@ -93,22 +93,21 @@ impl TenantPools {
             return Ok(pool);
         }
         let factory = &self.cache.factory;
-        let blueprint = factory.blueprint(base, tenant)?;
-        let add = |blueprint, template| {
-            let pool = factory.pool(blueprint, template);
+        let spec = factory.spec(base, tenant)?;
+        let add = |spec, template| {
+            let pool = factory.pool(spec, template);
             pool.resize(base.size());
             self.add(tenant, None, pool)
         };
-        if let Ok(template) = blueprint.open() {
-            return Ok(add(blueprint, template));
+        if let Ok(template) = spec.open() {
+            return Ok(add(spec, template));
         }
         if self.may_borrow(tenant, &base.slot) {
             return Ok(self.cache.borrow(tenant, base));
         }
         self.boots.run(tenant, find, || {
-            let template =
-                blueprint.open_or_build(false, &factory.isolation, &*factory.progress)?;
-            Ok(add(blueprint, template))
+            let template = spec.open_or_build(false, &factory.isolation, &*factory.progress)?;
+            Ok(add(spec, template))
         })
     }
 
@@ -167,17 +166,16 @@ impl TenantPools {
 
 impl PoolFactory {
     /// The tenant's own snapshot of the image and the volume that `like` has.
-    fn blueprint(&self, like: &Pool, tenant: &str) -> Result<Blueprint, Error> {
-        let blueprint =
-            Blueprint::new(&self.host, &self.store, like.image.clone(), &*self.progress)?;
-        let blueprint = match &like.volume {
-            Some(volume) => blueprint.with_volume(volume.clone()),
-            None => blueprint,
+    fn spec(&self, like: &Pool, tenant: &str) -> Result<SnapshotSpec, Error> {
+        let spec = SnapshotSpec::new(&self.host, &self.store, like.image.clone(), &*self.progress)?;
+        let spec = match &like.volume {
+            Some(volume) => spec.with_volume(volume.clone()),
+            None => spec,
         };
-        Ok(blueprint.for_tenant(Some(tenant)))
+        Ok(spec.for_tenant(Some(tenant)))
     }
 
-    fn pool(&self, blueprint: Blueprint, template: Template) -> Pool {
-        Pool::with_settings(blueprint, template, &self.isolation, self.waiting_memory_kib)
+    fn pool(&self, spec: SnapshotSpec, template: Template) -> Pool {
+        Pool::with_settings(spec, template, &self.isolation, self.waiting_memory_kib)
     }
 }

@@ -113,9 +113,9 @@ impl Renewals {
 
     fn renew(&self, tenant: &str, old: &Pool) -> Result<Pool, Error> {
         let Cache { factory, policy, .. } = &*self.cache;
-        let blueprint = factory.blueprint(old, tenant)?.cancelled_by(self.is_closed.clone());
-        let template = blueprint.renew(policy.max_age, &factory.isolation, &*factory.progress)?;
-        let new = factory.pool(blueprint, template);
+        let spec = factory.spec(old, tenant)?.cancelled_by(self.is_closed.clone());
+        let template = spec.renew(policy.max_age, &factory.isolation, &*factory.progress)?;
+        let new = factory.pool(spec, template);
         new.resize(old.size());
         // If a VM fails to join, the next job has the pool refilled.
         while new.is_short() && !self.is_closed() && new.add_one().is_ok() {}

@@ -1,0 +1,245 @@
+//! Who runs next: bounds on running jobs and their memory, and a bounded queue that is fair.
+//!
+//! A free slot goes to the tenant with the fewest running jobs, and among equals to the one that
+//! has waited longest since its last. In a full queue, the tenant that holds most of it gives way.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
+
+use crate::event::Event;
+use crate::{Cancel, Error, Stats};
+
+const QUEUE_IS_FULL: &str = "its queue is full";
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Bounds {
+    pub(crate) running: usize,
+    pub(crate) memory_mib: u64,
+    pub(crate) queued: usize,
+    pub(crate) timeout: Duration,
+}
+
+/// The most that one tenant may have at once.
+#[derive(Clone, Copy)]
+pub(crate) struct Allowance {
+    pub(crate) running: usize,
+    /// With its sandboxes. One VM always fits, however large.
+    pub(crate) memory_mib: u64,
+}
+
+impl Allowance {
+    pub(crate) const UNLIMITED: Self = Self { running: usize::MAX, memory_mib: u64::MAX };
+}
+
+pub(crate) struct Admission {
+    bounds: Bounds,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    running: usize,
+    memory_mib: u64,
+    queued: usize,
+    /// Counts up, to order the tenants.
+    clock: u64,
+    /// Those that have a VM, or a job running or waiting.
+    tenants: HashMap<String, Tenant>,
+}
+
+#[derive(Default)]
+struct Tenant {
+    running: usize,
+    memory_mib: u64,
+    last_served: u64,
+    queue: VecDeque<Arc<Waiter>>,
+}
+
+struct Waiter {
+    memory_mib: u64,
+    /// It depends on the job's image.
+    allowance: Allowance,
+    /// Set as it leaves the queue.
+    is_admitted: OnceLock<bool>,
+    event: Event,
+}
+
+/// The right to run, until the reply.
+pub(crate) struct Slot(Arc<Admission>, String);
+
+/// A VM's memory, until it is torn down.
+pub(crate) struct Memory(Arc<Admission>, String, u64);
+
+impl Admission {
+    pub(crate) fn new(bounds: Bounds) -> Arc<Self> {
+        Arc::new(Self { bounds, state: Mutex::default() })
+    }
+
+    /// Waits for a turn. `None` if the job is cancelled first.
+    pub(crate) fn enter(
+        self: &Arc<Self>,
+        (tenant, allowance): (&str, Allowance),
+        memory_mib: u64,
+        cancel: Option<&Cancel>,
+    ) -> Result<Option<(Slot, Memory)>, Error> {
+        if memory_mib > self.bounds.memory_mib {
+            let most = self.bounds.memory_mib;
+            let problem = format!("it has {memory_mib} MiB of memory, and all VMs together {most}");
+            return Err(Error::invalid("image", problem));
+        }
+        let is_cancelled = || cancel.is_some_and(Cancel::is_cancelled);
+        if is_cancelled() {
+            return Ok(None);
+        }
+        let granted = || {
+            Some((
+                Slot(self.clone(), tenant.into()),
+                Memory(self.clone(), tenant.into(), memory_mib),
+            ))
+        };
+        let mut state = self.state();
+        if state.tenant(tenant).may_run(memory_mib, allowance)
+            && state.queued == 0
+            && state.has_room(&self.bounds, memory_mib)
+        {
+            state.charge(tenant, memory_mib);
+            return Ok(granted());
+        }
+        let waiter = Arc::new(Waiter {
+            memory_mib,
+            allowance,
+            is_admitted: OnceLock::new(),
+            event: Event::new()?,
+        });
+        state.tenant(tenant).queue.push_back(waiter.clone());
+        state.queued += 1;
+        state.settle(&self.bounds, tenant);
+        drop(state);
+
+        waiter.event.wait(self.bounds.timeout, cancel);
+        let mut state = self.state();
+        let reason = match waiter.is_admitted.get() {
+            Some(true) => return Ok(granted()),
+            Some(false) => QUEUE_IS_FULL,
+            None => {
+                state.tenant(tenant).queue.retain(|other| !Arc::ptr_eq(other, &waiter));
+                state.queued -= 1;
+                state.settle(&self.bounds, tenant);
+                "the job waited too long for its turn"
+            }
+        };
+        if is_cancelled() { Ok(None) } else { Err(Error::Overloaded { reason }) }
+    }
+
+    /// What leaves a quarter of the slots and of the memory to other tenants.
+    pub(crate) fn default_allowance(&self) -> Allowance {
+        let Bounds { running, memory_mib, .. } = self.bounds;
+        Allowance {
+            running: (running - running.div_ceil(4)).max(1),
+            memory_mib: memory_mib - memory_mib.div_ceil(4),
+        }
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        let State { running, queued, memory_mib, .. } = *self.state();
+        Stats {
+            running,
+            queued,
+            memory_mib,
+            max_memory_mib: self.bounds.memory_mib,
+            ..Stats::default()
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        crate::lock(&self.state)
+    }
+}
+
+impl State {
+    fn tenant(&mut self, name: &str) -> &mut Tenant {
+        self.clock += 1;
+        let newcomer = || Tenant { last_served: self.clock, ..Tenant::default() };
+        self.tenants.entry(name.into()).or_insert_with(newcomer)
+    }
+
+    fn has_room(&self, bounds: &Bounds, memory_mib: u64) -> bool {
+        self.running < bounds.running && self.memory_mib + memory_mib <= bounds.memory_mib
+    }
+
+    fn charge(&mut self, name: &str, memory_mib: u64) {
+        self.running += 1;
+        self.memory_mib += memory_mib;
+        let now = self.clock + 1;
+        let tenant = self.tenant(name);
+        (tenant.running, tenant.last_served) = (tenant.running + 1, now);
+        tenant.memory_mib += memory_mib;
+    }
+
+    /// Admits whoever fits, and refuses whoever the queue cannot hold. `newest` loses a tie.
+    fn settle(&mut self, bounds: &Bounds, newest: &str) {
+        // The next in line is never passed over, or small VMs could starve a large one.
+        while let Some((name, memory_mib)) = self.next_in_line()
+            && self.has_room(bounds, memory_mib)
+        {
+            self.charge(&name, memory_mib);
+            self.tenant(&name).queue.pop_front().inspect(|waiter| waiter.tell(true));
+            self.queued -= 1;
+        }
+        if self.queued > bounds.queued {
+            let tenants = self.tenants.iter_mut();
+            let longest =
+                tenants.max_by_key(|(name, tenant)| (tenant.queue.len(), *name == newest));
+            longest.and_then(|(_, it)| it.queue.pop_back()).inspect(|waiter| waiter.tell(false));
+            self.queued -= 1;
+        }
+        self.tenants.retain(|_, it| it.running > 0 || it.memory_mib > 0 || !it.queue.is_empty());
+    }
+
+    fn next_in_line(&self) -> Option<(String, u64)> {
+        let is_ready = |it: &Tenant| {
+            it.queue.front().is_some_and(|job| it.may_run(job.memory_mib, job.allowance))
+        };
+        let waiting = self.tenants.iter().filter(|(_, it)| is_ready(it));
+        let (name, tenant) = waiting.min_by_key(|(_, it)| (it.running, it.last_served))?;
+        Some((name.clone(), tenant.queue.front()?.memory_mib))
+    }
+}
+
+impl Tenant {
+    fn may_run(&self, memory_mib: u64, allowance: Allowance) -> bool {
+        let fits = memory_mib == 0
+            || self.memory_mib == 0
+            || self.memory_mib + memory_mib <= allowance.memory_mib;
+        fits && self.running < allowance.running
+    }
+}
+
+impl Waiter {
+    fn tell(&self, is_admitted: bool) {
+        self.is_admitted.get_or_init(|| is_admitted);
+        self.event.set();
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let mut state = self.0.state();
+        state.running -= 1;
+        state.tenant(&self.1).running -= 1;
+        state.settle(&self.0.bounds, "");
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let mut state = self.0.state();
+        state.memory_mib -= self.2;
+        state.tenant(&self.1).memory_mib -= self.2;
+        state.settle(&self.0.bounds, "");
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,113 @@
+use std::thread::{self, Scope, ScopedJoinHandle};
+
+use super::*;
+
+const ANYONE: (&str, Allowance) = ("", slots(9));
+
+const fn slots(running: usize) -> Allowance {
+    Allowance { running, memory_mib: u64::MAX }
+}
+
+fn admission(running: usize, memory_mib: u64, queued: usize) -> Arc<Admission> {
+    Admission::new(Bounds { running, memory_mib, queued, timeout: Duration::from_secs(600) })
+}
+
+/// Runs `enter` on a thread, and returns once the queue has seen it.
+fn arrive<'a, T: Send + 'a>(
+    scope: &'a Scope<'a, '_>,
+    admission: &Admission,
+    enter: impl FnOnce() -> T + Send + 'a,
+) -> ScopedJoinHandle<'a, T> {
+    let before = admission.state().clock;
+    let thread = scope.spawn(enter);
+    while admission.state().clock == before {
+        thread::yield_now();
+    }
+    thread
+}
+
+#[test]
+fn tenants_take_turns_and_the_flood_gives_way_in_a_full_queue() {
+    let admission = admission(1, 100, 4);
+    let served = Mutex::new(String::new());
+    let refused = thread::scope(|scope| {
+        let first = admission.enter(("a", slots(9)), 1, None).unwrap();
+        let jobs = ["a", "a", "a", "a", "a", "b", "c"].map(|tenant| {
+            let (admission, served) = (&admission, &served);
+            arrive(scope, admission, move || {
+                admission
+                    .enter((tenant, slots(9)), 1, None)
+                    .map(|_turn| *served.lock().unwrap() += tenant)
+            })
+        });
+        drop(first);
+        jobs.map(|job| matches!(job.join().unwrap(), Err(Error::Overloaded { .. })))
+    });
+    assert_eq!(refused, [false, false, true, true, true, false, false]);
+    assert_eq!(*served.lock().unwrap(), "abca");
+    assert!(admission.state().tenants.is_empty());
+}
+
+#[test]
+fn memory_stays_taken_until_the_vm_is_gone() {
+    let admission = admission(9, 100, 0);
+    let (slot, memory) = admission.enter(ANYONE, 60, None).unwrap().unwrap();
+    drop(slot);
+    assert!(matches!(admission.enter(ANYONE, 60, None), Err(Error::Overloaded { .. })));
+    assert!(admission.enter(ANYONE, 40, None).unwrap().is_some());
+    drop(memory);
+    assert!(admission.enter(ANYONE, 100, None).unwrap().is_some());
+    assert!(matches!(admission.enter(ANYONE, 101, None), Err(Error::InvalidRequest { .. })));
+}
+
+#[test]
+fn a_cancelled_job_leaves_the_queue_and_unblocks_those_behind_it() {
+    let admission = admission(9, 100, 9);
+    let cancel = Cancel::new().unwrap();
+    let _held = admission.enter(ANYONE, 60, None).unwrap();
+    thread::scope(|scope| {
+        let large = arrive(scope, &admission, || admission.enter(ANYONE, 60, Some(&cancel)));
+        let small = arrive(scope, &admission, || admission.enter(ANYONE, 10, None));
+        assert_eq!(admission.state().queued, 2);
+        cancel.cancel();
+        assert!(large.join().unwrap().unwrap().is_none());
+        assert!(small.join().unwrap().unwrap().is_some());
+    });
+}
+
+#[test]
+fn waiting_too_long_is_overload() {
+    let timeout = Duration::from_millis(10);
+    let admission = Admission::new(Bounds { running: 1, memory_mib: 9, queued: 9, timeout });
+    let _held = admission.enter(ANYONE, 1, None).unwrap();
+    assert!(
+        admission.enter(ANYONE, 1, None).err().unwrap().to_string().contains("waited too long")
+    );
+    assert_eq!(admission.state().queued, 0);
+}
+
+#[test]
+fn a_tenant_at_its_own_limit_holds_nobody_up() {
+    let admission = admission(9, 100, 1);
+    let first = admission.enter(("a", slots(1)), 1, None).unwrap();
+    thread::scope(|scope| {
+        let second = arrive(scope, &admission, || admission.enter(("a", slots(1)), 1, None));
+        assert!(admission.enter(("b", slots(1)), 1, None).unwrap().is_some());
+        assert_eq!(admission.stats().queued, 1);
+        drop(first);
+        assert!(second.join().unwrap().unwrap().is_some());
+    });
+}
+
+#[test]
+fn a_tenants_sandboxes_and_jobs_together_leave_memory_to_another() {
+    let admission = admission(8, 100, 0);
+    let enter = |tenant, mib| admission.enter((tenant, admission.default_allowance()), mib, None);
+    // A sandbox keeps its memory, and gives its slot back.
+    let (_, sandbox) = enter("a", 25).unwrap().unwrap();
+    let _jobs = [25, 25].map(|mib| enter("a", mib).unwrap());
+    assert!(matches!(enter("a", 25), Err(Error::Overloaded { .. })));
+    assert!(enter("a", 0).unwrap().is_some() && enter("b", 25).unwrap().is_some());
+    drop(sandbox);
+    assert!(enter("a", 25).unwrap().is_some());
+}

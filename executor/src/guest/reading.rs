@@ -1,0 +1,166 @@
+//! Files, listings and diffs on their way out of a guest, a chunk at a time.
+
+use std::ffi::OsStr;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use oncevm_protocol::Decoder;
+use oncevm_protocol::session::{Change, Entry, Kind, Request, Source};
+
+use super::writing::MAX_PATH_BYTES;
+use super::{Answer, Pending, Session};
+use crate::Error;
+
+const MAX_ENTRY_BYTES: u32 = 2 * MAX_PATH_BYTES as u32 + 64;
+
+/// The bytes of a [`Source`]. An error's inner value is an [`Error`].
+pub(crate) struct Reader {
+    session: Arc<Session>,
+    number: u32,
+    chunk: io::Cursor<Vec<u8>>,
+    /// The next chunk is asked for before this one is used.
+    next: Option<Pending>,
+    /// Once the last chunk is here: whether nothing was left out.
+    end: Option<bool>,
+}
+
+impl Reader {
+    pub(crate) fn open(session: &Arc<Session>, source: Source) -> Result<Self, Error> {
+        let number = session.number();
+        let next = Some(session.ask(Request::Read(number, source))?);
+        let chunk = io::Cursor::default();
+        let mut reader = Self { session: session.clone(), number, chunk, next, end: None };
+        reader.advance().map(|()| reader)
+    }
+
+    fn advance(&mut self) -> Result<(), Error> {
+        let pending = self.next.take().map_or_else(|| self.ask_for_more(), Ok)?;
+        let (bytes, end) = match pending.answer()? {
+            Answer::Bytes(bytes, end) if end.is_some() || !bytes.is_empty() => (bytes, end),
+            _ => return Err(self.session.broken("a reply out of turn")),
+        };
+        (self.chunk, self.end) = (io::Cursor::new(bytes), end);
+        self.next = end.is_none().then(|| self.ask_for_more()).transpose()?;
+        Ok(())
+    }
+
+    fn ask_for_more(&self) -> Result<Pending, Error> {
+        self.session.ask(Request::Next(self.number))
+    }
+}
+
+impl Read for Reader {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        if self.end.is_none() && self.chunk.position() == self.chunk.get_ref().len() as u64 {
+            self.advance().map_err(io::Error::other)?;
+        }
+        self.chunk.read(into)
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        if self.end.is_none() {
+            let _ = self.session.tell(Request::Close(self.number));
+        }
+    }
+}
+
+/// An entry that has been checked.
+pub(crate) struct Listed {
+    /// Absolute, with no `.` or `..` after the folder that was asked for.
+    pub(crate) path: PathBuf,
+    pub(crate) kind: Kind,
+    pub(crate) mode: u32,
+    pub(crate) size: u64,
+    pub(crate) target: Option<PathBuf>,
+    pub(crate) has_content: bool,
+    pub(crate) change: Option<Change>,
+}
+
+/// The entries of a folder, a tree or a diff, in order. Reading gives the last one's content.
+pub(crate) struct Entries {
+    reader: io::Take<Reader>,
+    root: PathBuf,
+    last: PathBuf,
+    has_ended: bool,
+}
+
+impl Entries {
+    pub(crate) fn open(session: &Arc<Session>, source: Source) -> Result<Self, Error> {
+        let root: PathBuf = match source {
+            Source::Folder(path) | Source::Tree(path) => OsStr::from_bytes(path).into(),
+            _ => "/".into(),
+        };
+        let reader = Reader::open(session, source)?.take(0);
+        Ok(Self { reader, last: root.clone(), root, has_ended: false })
+    }
+
+    pub(crate) fn next(&mut self) -> Result<Option<Listed>, Error> {
+        let unread = io::copy(self, &mut io::sink());
+        let frame = unread.and_then(|_| self.frame()).map_err(|error| self.explain(error))?;
+        if frame.is_empty() {
+            self.has_ended = true;
+            return Ok(None);
+        }
+        let listed = self.check(&frame).ok_or_else(|| self.malformed())?;
+        self.reader.set_limit(if listed.has_content { listed.size } else { 0 });
+        self.last.clone_from(&listed.path);
+        Ok(Some(listed))
+    }
+
+    /// Whether every entry has been taken, and the guest could read all that there was.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.has_ended && self.reader.get_ref().end == Some(true)
+    }
+
+    /// For an error in reading the content.
+    pub(crate) fn explain(&self, error: io::Error) -> Error {
+        error.downcast().unwrap_or_else(|_| self.malformed())
+    }
+
+    pub(crate) fn malformed(&self) -> Error {
+        self.reader.get_ref().session.broken("a malformed list of files")
+    }
+
+    fn frame(&mut self) -> io::Result<Vec<u8>> {
+        let (reader, mut frame) = (self.reader.get_mut(), Vec::new());
+        reader.take(size_of::<u32>() as u64).read_to_end(&mut frame)?;
+        let length = frame.first_chunk().map_or(0, |header| u32::from_le_bytes(*header));
+        reader.take(length.min(MAX_ENTRY_BYTES).into()).read_to_end(&mut frame)?;
+        Ok(frame)
+    }
+
+    fn check(&self, frame: &[u8]) -> Option<Listed> {
+        let mut decoder = Decoder::new(MAX_ENTRY_BYTES as usize);
+        decoder.fill(frame).ok()?;
+        let Entry { path, kind, mode, target, size, has_content, change } =
+            decoder.message().ok()??;
+        let root = self.root.as_os_str().as_bytes();
+        let below =
+            path.strip_prefix(root.strip_suffix(b"/").unwrap_or(root))?.strip_prefix(b"/")?;
+        let is_name = |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !name.contains(&0);
+        let [path, target] = [path, target].map(|bytes| Path::new(OsStr::from_bytes(bytes)));
+        let is_sound = below.split(|byte| *byte == b'/').all(is_name)
+            && *path > *self.last
+            && !target.as_os_str().as_bytes().contains(&0)
+            && (!has_content || kind == Kind::File);
+        let target =
+            (kind == Kind::Symlink && change != Some(Change::Deleted)).then(|| target.into());
+        let (path, mode) = (path.into(), mode? & 0o7777);
+        is_sound.then_some(Listed { path, kind, mode, size, target, has_content, change })
+    }
+}
+
+impl Read for Entries {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        match self.reader.read(into)? {
+            0 if self.reader.limit() > 0 && !into.is_empty() => {
+                Err(io::Error::other(self.malformed()))
+            }
+            count => Ok(count),
+        }
+    }
+}

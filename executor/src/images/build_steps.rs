@@ -1,0 +1,147 @@
+//! Lends VMs to the image crate, for steps that must not run on the host.
+
+use std::collections::VecDeque;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use oncevm_image::{Changed, Guests, Task};
+use oncevm_protocol::session::{Change, Kind, Request, Source};
+use oncevm_protocol::{Ending, Exit};
+
+use crate::admission::queue::Allowance;
+use crate::guest::conversation::{End, Inbox, printable};
+use crate::guest::venue::{Step, Venue};
+use crate::guest::{Entries, Scope, Session, SessionVenue, Upload, Writer, frames};
+use crate::images::golden::SnapshotSpec;
+use crate::job::plan;
+use crate::result::output::Capture;
+use crate::vm::VmFactory;
+use crate::{Error, Executor};
+
+/// For all of a task.
+const TIME_LIMIT: Duration = Duration::from_secs(3600);
+const MAX_CHANGES: usize = 2_000_000;
+const SCRATCH_MIB: u32 = 8192;
+const KEPT_OUTPUT: usize = 4 << 10;
+
+type Apply<'a> = &'a mut dyn FnMut(&Path, Changed<'_>) -> io::Result<()>;
+type Failure = Box<dyn std::error::Error>;
+
+#[doc(hidden)]
+impl Guests for Executor {
+    fn run(&self, task: &Task<'_>, apply: Apply<'_>) -> Result<(), oncevm_image::Error> {
+        self.execute(task, apply).map_err(|failure| {
+            match failure.downcast::<Error>().map(|it| *it) {
+                Ok(Error::Image(error)) => error,
+                other => oncevm_image::Error::Build {
+                    action: "run a step in a VM".into(),
+                    detail: other.map_or_else(|it| it.to_string(), |it| it.to_string()),
+                },
+            }
+        })
+    }
+
+    fn working_space_mib(&self) -> u64 {
+        self.0.disk_shares.installation_mib()
+    }
+}
+
+impl Executor {
+    fn execute(&self, task: &Task, apply: Apply) -> Result<(), Failure> {
+        let shared = &*self.0;
+        let place = shared.store.workplace().map_err(Error::Image)?;
+        let spec =
+            SnapshotSpec::new(&shared.host, &shared.store, task.image.clone(), &*shared.progress)?;
+        let scratch_mib = self.working_space_mib().min(SCRATCH_MIB.into()) as u32;
+        let guest = spec.boot_for_building(&shared.isolation, scratch_mib, place.path())?;
+        let room = u64::from(guest.scratch_mib.unwrap_or_default()) << 20;
+        let _turn =
+            shared.admission.enter(("", Allowance::UNLIMITED), guest.memory_mib.into(), None)?;
+        let instance =
+            VmFactory::open(guest, &shared.host, &shared.store, &shared.isolation)?.restore()?;
+        let mut frames = instance.seed_frame()?;
+        frames::open_session(false, false, &mut frames);
+        let session = Session::start(Arc::new(instance), 0, ())?;
+        let _limit = session.deadline(TIME_LIMIT, "the steps took more than an hour");
+        session.send_frames(&frames)?;
+
+        if let Some((folder, path)) = task.input {
+            let mut writer = session.writer();
+            copy_in(&mut writer, folder, path.as_ref()).and_then(|()| writer.commit())?;
+        }
+        session.call(Request::Rebase)?;
+        task.commands.iter().try_for_each(|command| run_command(&session, task, command))?;
+        session.call(Request::KillAll)?;
+        copy_out(&session, room, apply)
+    }
+}
+
+fn copy_in(writer: &mut Writer, source: &Path, path: &Path) -> Result<(), Error> {
+    writer.upload(path, &Upload::Host(source.into()))?;
+    if source.is_dir() && !source.is_symlink() {
+        let unreadable = |cause| Error::host_file("list", source, cause);
+        for entry in source.read_dir().map_err(unreadable)? {
+            let name = entry.map_err(unreadable)?.file_name();
+            copy_in(writer, &source.join(&name), &path.join(name))?;
+        }
+    }
+    Ok(())
+}
+
+fn run_command(session: &Arc<Session>, task: &Task, command: &[String]) -> Result<(), Failure> {
+    let recipe = task.image.recipe();
+    let mut env = plan::environment(recipe, None);
+    let path = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+    let of_root = [("HOME", "/root"), ("USER", "root"), ("LOGNAME", "root"), ("PATH", path)];
+    let of_root =
+        of_root.into_iter().filter(|(name, _)| *name != "PATH" || !recipe.env.contains_key("PATH"));
+    env.extend(of_root.map(|(name, value)| (name.into(), value.into())).chain(task.env.clone()));
+    let program = Some(plan::program(command, &[], env));
+    let step = Step { program, output_bytes: u64::MAX, wall: TIME_LIMIT, ..Step::default() };
+
+    let mut tail = VecDeque::new();
+    let mut inbox = Inbox::new(|stream| Capture::new(stream, u64::MAX, false), None);
+    inbox.listener = Some(Box::new(|chunk| {
+        tail.extend(chunk.bytes);
+        tail.drain(..tail.len().saturating_sub(KEPT_OUTPUT));
+    }));
+    let end = SessionVenue::new(session, Scope::Sandbox).run(step, &mut inbox)?;
+    drop(inbox);
+    let ending = match end {
+        End::Exit(Exit { ending: Ending::Code(0), .. }) => return Ok(()),
+        End::Exit(Exit { ending: Ending::Code(code), .. }) => format!("exited with code {code}"),
+        End::Exit(Exit { ending: Ending::Signal(number), .. }) => format!("got signal {number}"),
+        End::Exit(_) => "ran out of memory".into(),
+        End::Broken(problem) | End::Unprepared(_, problem) => format!("was cut short: {problem}"),
+        _ => "was cut short".into(),
+    };
+    let tail = String::from_utf8_lossy(tail.make_contiguous());
+    let lines: String = tail.lines().map(|line| format!("\n  {}", printable(line))).collect();
+    Err(format!("{:.200} {ending}{lines}", format!("{command:?}")).into())
+}
+
+/// The guest had a disk of `room` bytes, so it gets no more of the host's.
+fn copy_out(session: &Arc<Session>, mut room: u64, apply: Apply) -> Result<(), Failure> {
+    let mut entries = Entries::open(session, Source::Diff(room))?;
+    for _ in 0..MAX_CHANGES {
+        let Some(listed) = entries.next()? else { break };
+        let change = match (listed.change, listed.kind, &listed.target) {
+            (Some(Change::Deleted), ..) => Changed::Deleted,
+            (_, Kind::Directory, _) => Changed::Folder(listed.mode),
+            (_, _, Some(target)) => Changed::Symlink(target),
+            _ if listed.has_content && listed.size <= room => {
+                room -= listed.size;
+                Changed::File(listed.mode, &mut entries)
+            }
+            _ => break,
+        };
+        apply(&listed.path, change)
+            .map_err(|cause| Error::host_file("keep", &listed.path, cause))?;
+    }
+    match entries.is_whole() {
+        true => Ok(()),
+        false => Err("it left too much, or a file that cannot be read".into()),
+    }
+}

@@ -1,0 +1,298 @@
+//! An image's golden snapshot: a cache that is made, or made again, whenever it does not open.
+
+mod boot;
+mod initramfs;
+
+use std::fs::File;
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use oncevm_image::{Image, Kernel, Lease, Progress, SlotGuard, SnapshotSlot, Store, Volume};
+use oncevm_protocol::Settings;
+use oncevm_vmm::{BootConfig, Host, Template};
+use oncevm_worker::Guest;
+
+use crate::error::{Context, Error};
+use crate::guest::frames;
+use crate::job::plan;
+use crate::vm::confinement::Isolation;
+
+const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/oncevm-guest-agent"));
+
+/// The UART is slow, so it carries only what explains a failure. Making the kernel's own pages
+/// read-only takes time, and splits the large pages that map them. New memory comes 16 pages to a
+/// fault.
+const KERNEL_ARGUMENTS: &str = "quiet rodata=off thp_anon=64K:always;2M:madvise";
+const DEFAULT_SCRATCH_MIB_PER_SECOND: NonZero<u32> = NonZero::new(200).unwrap();
+const BUILD_MEMORY_MIB: u32 = 512;
+
+/// Everything that a golden snapshot is made from.
+pub struct SnapshotSpec {
+    /// The image.
+    pub image: Image,
+    /// The guest kernel.
+    pub kernel: PathBuf,
+    pub(crate) volume: Option<Volume>,
+    /// The machine, and where its snapshot is.
+    pub(crate) guest: Guest,
+    stored_kernel: Kernel,
+    host: Host,
+    pub(crate) store: Store,
+    settings: Settings,
+    pub(crate) slot: SnapshotSlot,
+    key: String,
+    tenant: Option<String>,
+    /// A boot gives up once this is set.
+    is_cancelled: Arc<AtomicBool>,
+}
+
+impl SnapshotSpec {
+    /// Builds the kernel if the store lacks it.
+    pub fn new(
+        host: &Host,
+        store: &Store,
+        image: Image,
+        progress: &dyn Progress,
+    ) -> Result<Self, Error> {
+        let machine = &image.recipe().machine;
+        let kernel = store.kernel_for_vcpus(machine.vcpus, progress)?;
+        let settings = plan::settings(image.recipe(), None);
+        let key = [
+            host.fingerprint(),
+            &host.kernel_arguments(),
+            KERNEL_ARGUMENTS,
+            kernel.digest(),
+            image.digest(),
+            &blake3::Hasher::new().update(AGENT).update(&encode(&settings)).finalize().to_hex(),
+        ]
+        .join("\n");
+        let slot = store.snapshot(&image, &key);
+        let guest = Guest {
+            snapshot: slot.path().into(),
+            disks: vec![image.root_disk().into()],
+            memory_mib: machine.memory_mib,
+            vcpus: machine.vcpus,
+            scratch_mib: machine.scratch_mib,
+        };
+        Ok(Self {
+            image,
+            kernel: kernel.path().into(),
+            volume: None,
+            guest,
+            stored_kernel: kernel,
+            host: host.clone(),
+            store: store.clone(),
+            settings,
+            slot,
+            key,
+            tenant: None,
+            is_cancelled: Arc::default(),
+        })
+    }
+
+    /// With the volume mounted, and its packages imported.
+    pub(crate) fn with_volume(mut self, volume: Volume) -> Self {
+        self.settings = plan::settings(self.image.recipe(), Some(&volume));
+        self.slot = self.store.volume_snapshot(&volume, &self.key);
+        self.guest.snapshot = self.slot.path().into();
+        self.guest.disks.push(volume.disk().into());
+        Self { volume: Some(volume), ..self }
+    }
+
+    /// With a tenant, the snapshot is one of its own. Call it after [`Self::with_volume`].
+    pub(crate) fn for_tenant(mut self, tenant: Option<&str>) -> Self {
+        if let Some(tenant) = tenant {
+            self.slot = self.slot.for_tenant(tenant);
+            self.guest.snapshot = self.slot.path().into();
+            self.tenant = Some(tenant.into());
+        }
+        self
+    }
+
+    pub(crate) fn cancelled_by(self, is_cancelled: Arc<AtomicBool>) -> Self {
+        Self { is_cancelled, ..self }
+    }
+
+    /// Makes, in `folder`, a snapshot for build steps: root, much room, and nothing of the image's
+    /// own running.
+    pub(crate) fn boot_for_building(
+        mut self,
+        isolation: &Isolation,
+        scratch_mib: u32,
+        folder: &Path,
+    ) -> Result<Guest, Error> {
+        let Settings { processes, writable_mib, .. } = self.settings;
+        self.settings = Settings {
+            writable_mib,
+            processes,
+            main_file: None,
+            runner_files: Vec::new(),
+            start: None,
+            runner: None,
+            cached: Vec::new(),
+            user: [0, 0],
+            volume_links: None,
+            has_scratch_disk: true,
+        };
+        self.guest.memory_mib = self.guest.memory_mib.max(BUILD_MEMORY_MIB);
+        self.guest.scratch_mib = self.guest.scratch_mib.max(Some(scratch_mib));
+        self.stored_kernel.verify()?;
+        boot::to_snapshot(&self, isolation, None, folder)?;
+        Ok(Guest { snapshot: folder.into(), ..self.guest })
+    }
+
+    /// The agent and its settings.
+    pub fn initramfs(&self) -> Vec<u8> {
+        initramfs::archive(AGENT, &encode(&self.settings))
+    }
+
+    /// The kernel parameters beyond the host's own.
+    pub fn kernel_arguments(&self) -> String {
+        format!("{KERNEL_ARGUMENTS} {}", self.image.recipe().machine.kernel_arguments)
+    }
+
+    /// The folder of the snapshot, once there is one.
+    pub fn snapshot(&self) -> &Path {
+        self.slot.path()
+    }
+
+    /// Opens the snapshot that is there.
+    pub fn open(&self) -> Result<Template, Error> {
+        open(&self.host, &self.guest)
+    }
+
+    /// Keeps all that it is served from out of a prune.
+    pub(crate) fn leases(&self) -> Vec<Lease> {
+        let volume = self.volume.as_ref().map(Volume::folder);
+        let parts =
+            [Some(self.snapshot()), Some(self.image.root_disk()), self.kernel.parent(), volume];
+        // A file system without locks still serves.
+        parts.into_iter().flatten().flat_map(Lease::hold).collect()
+    }
+
+    /// The machine that is booted to make the snapshot.
+    pub fn boot_config(&self) -> Result<BootConfig, Error> {
+        let config = BootConfig::new(&self.kernel)
+            .initramfs(self.initramfs())
+            .arguments(self.kernel_arguments())
+            .memory_mib(self.guest.memory_mib)
+            .vcpus(self.guest.vcpus);
+        let config = open_disks(&self.guest)?.into_iter().fold(config, BootConfig::disk);
+        Ok(match self.scratch_files()? {
+            Some((base, top)) => config.scratch(base, top, self.scratch_rate()),
+            None => config,
+        })
+    }
+
+    /// What a boot's scratch disk begins with, and the file that takes its writes.
+    fn scratch_files(&self) -> Result<Option<(File, File)>, Error> {
+        let Some(mib) = self.guest.scratch_mib else { return Ok(None) };
+        Ok(Some((oncevm_image::blank_disk(mib)?, self.store.unlinked_file(mib)?)))
+    }
+
+    fn scratch_rate(&self) -> NonZero<u32> {
+        let rate = self.image.recipe().machine.scratch_mib_per_second.and_then(NonZero::new);
+        rate.unwrap_or(DEFAULT_SCRATCH_MIB_PER_SECOND)
+    }
+
+    /// With `verify`, the kernel, the disks and the snapshot's memory are read in full too.
+    pub(crate) fn open_or_build(
+        &self,
+        verify: bool,
+        isolation: &Isolation,
+        progress: &dyn Progress,
+    ) -> Result<Template, Error> {
+        if verify {
+            self.verify_sources()?;
+        }
+        let open = || {
+            let template = self.open()?;
+            if verify {
+                template.verify()?;
+            }
+            Ok::<_, Error>(template)
+        };
+        open().or_else(|_| {
+            let guard = self.slot.lock(progress)?;
+            // Another process may have made it while we waited.
+            open().or_else(|problem| {
+                // A snapshot would keep what it read of a damaged file, even after a repair.
+                if !verify {
+                    self.verify_sources()?;
+                }
+                let name = self.description();
+                let label = match self.snapshot().exists() {
+                    true => format!("Making the snapshot of {name} again ({problem})"),
+                    false => format!("Booting {name} to make its snapshot"),
+                };
+                self.publish_new(guard, &label, isolation, progress)?;
+                open()
+            })
+        })
+    }
+
+    /// Replaces the snapshot, unless it is younger than `max_age`: another process may have done so.
+    pub(crate) fn renew(
+        &self,
+        max_age: Duration,
+        isolation: &Isolation,
+        progress: &dyn Progress,
+    ) -> Result<Template, Error> {
+        let guard = self.slot.lock(progress)?;
+        let age = self.slot.made_at().and_then(|time| time.elapsed().ok());
+        if age.is_some_and(|age| age < max_age)
+            && let Ok(template) = self.open()
+        {
+            return Ok(template);
+        }
+        self.verify_sources()?;
+        let label = format!("Renewing the snapshot of {}", self.description());
+        self.publish_new(guard, &label, isolation, progress)?;
+        self.open()
+    }
+
+    fn description(&self) -> String {
+        let with = if self.volume.is_some() { " with its packages" } else { "" };
+        let whose = self.tenant.as_ref().map(|name| format!(" for tenant {name:?}"));
+        format!("{}{with}{}", self.image.name(), whose.unwrap_or_default())
+    }
+
+    fn verify_sources(&self) -> Result<(), Error> {
+        self.stored_kernel.verify()?;
+        self.image.verify()?;
+        Ok(self.volume.iter().try_for_each(Volume::verify)?)
+    }
+
+    fn publish_new(
+        &self,
+        guard: SlotGuard,
+        label: &str,
+        isolation: &Isolation,
+        progress: &dyn Progress,
+    ) -> Result<(), Error> {
+        let volume = self.volume.as_ref();
+        let runner = volume.and_then(|_| plan::warm_runner(self.image.recipe(), volume));
+        progress.step(label, None);
+        let made = boot::to_snapshot(self, isolation, runner, guard.staging());
+        progress.finish();
+        made?;
+        Ok(guard.publish()?)
+    }
+}
+
+pub(crate) fn open(host: &Host, guest: &Guest) -> Result<Template, Error> {
+    Ok(Template::open(host, &guest.snapshot, open_disks(guest)?)?)
+}
+
+fn open_disks(guest: &Guest) -> Result<Vec<File>, Error> {
+    guest.disks.iter().map(|path| File::open(path).context("open a disk of the image")).collect()
+}
+
+fn encode(settings: &Settings) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    frames::push(&mut bytes, settings);
+    bytes
+}

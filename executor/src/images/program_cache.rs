@@ -1,0 +1,181 @@
+//! Compiled programs, kept in the store for the tenant that compiled them.
+//!
+//! A guest made these bytes, so they are never parsed or run on the host, and no file is executable.
+//! It is a cache: an entry that cannot be read or written only costs a compilation.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use blake3::Hash;
+
+use crate::Job;
+use crate::admission::quota::Account;
+
+pub(crate) const MAX_PROGRAM_BYTES: u64 = 64 << 20;
+
+/// All that a compiler is given, and whose it is.
+pub(crate) fn key(job: &Job, image_digest: &str) -> Hash {
+    let entrypoint = job.called_function().unwrap_or_default();
+    let texts = [&job.tenant, image_digest, entrypoint].map(str::as_bytes);
+    let mut hasher = blake3::Hasher::new();
+    for part in texts.into_iter().chain(job.code.as_deref()) {
+        hasher.update(&(part.len() as u64).to_le_bytes()).update(part);
+    }
+    hasher.finalize()
+}
+
+/// Each file is a checksum and then the program. Its name is the tenant's prefix, `-` and the key.
+pub(crate) struct ProgramCache {
+    folder: PathBuf,
+    room: u64,
+    /// For the tenants that were given a share, by their prefix.
+    shares: HashMap<String, u64>,
+}
+
+/// A file, with its time of use first, to sort by.
+type Stored = (SystemTime, u64, PathBuf);
+
+impl ProgramCache {
+    pub(crate) fn new(store: &Path, room: u64, tenants: &HashMap<String, Account>) -> Self {
+        let share = |(name, account): (&String, &Account)| {
+            Some((prefix(name), account.quota.program_cache_mib?.saturating_mul(1 << 20)))
+        };
+        let shares = tenants.iter().filter_map(share).collect();
+        Self { folder: store.join("programs"), room, shares }
+    }
+
+    fn share(&self, prefix: &str) -> u64 {
+        self.shares.get(prefix).map_or(self.room, |own| self.room.min(*own))
+    }
+
+    pub(crate) fn get(&self, tenant: &str, key: &Hash) -> Option<Vec<u8>> {
+        let is_on = self.share(&prefix(tenant)) > 0;
+        let mut file = is_on.then(|| File::open(self.path(tenant, key)).ok())??;
+        let (mut sum, mut program) = ([0; blake3::OUT_LEN], Vec::new());
+        file.read_exact(&mut sum).ok()?;
+        (&file).take(MAX_PROGRAM_BYTES).read_to_end(&mut program).ok()?;
+        let _ = file.set_modified(SystemTime::now());
+        (checksum(key, &program) == sum).then_some(program)
+    }
+
+    pub(crate) fn put(&self, tenant: &str, key: &Hash, program: &[u8]) {
+        if program.len() as u64 <= self.share(&prefix(tenant)) {
+            let _ = self.write(tenant, key, program).and_then(|()| self.evict());
+        }
+    }
+
+    fn write(&self, tenant: &str, key: &Hash, program: &[u8]) -> io::Result<()> {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+        let mut draft = tempfile::NamedTempFile::new_in(&self.folder)?;
+        draft.write_all(checksum(key, program).as_bytes())?;
+        draft.write_all(program)?;
+        draft.as_file().set_modified(SystemTime::now())?;
+        draft.persist(self.path(tenant, key))?;
+        Ok(())
+    }
+
+    /// A tenant loses what it used longest ago: past its own share, or if it has most in a full cache.
+    fn evict(&self) -> io::Result<()> {
+        let mut tenants: HashMap<String, (u64, Vec<Stored>)> = HashMap::new();
+        for entry in fs::read_dir(&self.folder)?.flatten() {
+            let Ok(metadata) = entry.metadata() else { continue };
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let (used, files) =
+                tenants.entry(name.split_once('-').unwrap_or_default().0.into()).or_default();
+            *used += metadata.len();
+            files.push((metadata.modified()?, metadata.len(), entry.path()));
+        }
+        for (prefix, own) in &mut tenants {
+            own.1.sort_unstable_by(|a, b| b.cmp(a));
+            while own.0 > self.share(prefix) {
+                remove_oldest(own);
+            }
+        }
+        let mut total: u64 = tenants.values().map(|own| own.0).sum();
+        while total > self.room
+            && let Some(largest) = tenants.values_mut().max_by_key(|own| own.0)
+        {
+            total -= remove_oldest(largest);
+        }
+        Ok(())
+    }
+
+    fn path(&self, tenant: &str, key: &Hash) -> PathBuf {
+        self.folder.join(format!("{}-{key}", prefix(tenant)))
+    }
+}
+
+fn prefix(tenant: &str) -> String {
+    format!("{:.16}", blake3::hash(tenant.as_bytes()).to_hex())
+}
+
+/// Takes a tenant's bytes and its files, newest first. Returns the bytes that it frees.
+fn remove_oldest((used, files): &mut (u64, Vec<Stored>)) -> u64 {
+    let Some((_, length, path)) = files.pop() else { return 0 };
+    let _ = fs::remove_file(path);
+    *used -= length;
+    length
+}
+
+fn checksum(key: &Hash, program: &[u8]) -> Hash {
+    blake3::keyed_hash(key.as_bytes(), program)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn the_key_covers_tenant_image_code_and_entrypoint_but_not_inputs() {
+        let job = || Job::new("go", "code").inputs(1.into());
+        let others =
+            [job().tenant("a"), job().code("more"), job().entrypoint("f"), Job::new("go", "code")];
+        let keys = others.iter().map(|job| key(job, "image"));
+        let keys: HashSet<_> = keys.chain([key(&job(), "image"), key(&job(), "other")]).collect();
+        assert_eq!(keys.len(), 6);
+        assert_eq!(key(&job().inputs(2.into()).env("A", "b"), "image"), key(&job(), "image"));
+    }
+
+    #[test]
+    fn the_least_recently_used_goes_and_damage_is_a_miss() {
+        let store = tempfile::tempdir().unwrap();
+        let programs = ProgramCache::new(store.path(), 2500, &HashMap::new());
+        let [first, second, third] = [1, 2, 3].map(|number| blake3::hash(&[number]));
+        programs.put("", &first, &[1; 1000]);
+        programs.put("", &second, &[2; 1000]);
+        assert_eq!(programs.get("", &first).unwrap(), [1; 1000]);
+        programs.put("", &third, &[3; 1000]);
+        assert_eq!(
+            [first, second, third].map(|key| programs.get("", &key).is_some()),
+            [true, false, true]
+        );
+
+        assert_eq!(
+            programs.path("", &first).metadata().unwrap().permissions().mode() & 0o777,
+            0o600
+        );
+        File::options().write(true).open(programs.path("", &first)).unwrap().set_len(500).unwrap();
+        assert_eq!(programs.get("", &first), None);
+    }
+
+    #[test]
+    fn a_tenant_that_keeps_compiling_replaces_only_its_own_programs() {
+        let store = tempfile::tempdir().unwrap();
+        let small = Account::new(crate::Quota::new().program_cache_mib(1));
+        let programs = ProgramCache::new(store.path(), 4 << 20, &[("small".into(), small)].into());
+        let (keys, program) =
+            (Vec::from_iter((0..12).map(|it| blake3::hash(&[it]))), vec![0; 400 << 10]);
+        for (tenant, count) in [("quiet", 3), ("small", 12), ("greedy", 12)] {
+            keys[..count].iter().for_each(|key| programs.put(tenant, key, &program));
+        }
+        let kept = |tenant| keys.iter().filter(|key| programs.get(tenant, key).is_some()).count();
+        assert_eq!(["quiet", "small", "greedy"].map(kept), [3, 2, 5]);
+    }
+}

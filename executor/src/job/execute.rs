@@ -1,0 +1,184 @@
+//! A job in its VM: compiled if its language needs that, and then run.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use oncevm_protocol::{Ending, Exit, JobFile};
+use oncevm_vmm::Backend;
+
+use crate::error::Context;
+use crate::executor::Shared;
+use crate::guest::Session;
+use crate::guest::conversation::{End, Inbox};
+use crate::guest::venue::{Role, Step, Venue};
+use crate::guest::watchdog::Guest;
+use crate::images::program_cache::{self, MAX_PROGRAM_BYTES};
+use crate::job::Limits;
+use crate::job::plan::Plan;
+use crate::job::source::{Source, SourceKind};
+use crate::pool::Pool;
+use crate::result::outcome;
+use crate::result::output::Capture;
+use crate::result::run::milliseconds;
+use crate::vm::Instance;
+use crate::{Admitted, Attach, Error, Job, Mode, Run, Stream};
+
+const MAX_DIAGNOSTICS_BYTES: u64 = 64 << 10;
+const SLOW_HOST: &str = "Compiling on software KVM, where that takes minutes";
+
+pub(crate) struct Execution<'a> {
+    pub(crate) shared: &'a Shared,
+    pub(crate) pool: &'a Pool,
+    pub(crate) instance: &'a Instance,
+    pub(crate) job: &'a Job,
+    pub(crate) limits: Limits,
+    /// The id of the sandbox that it runs in.
+    pub(crate) sandbox: Option<&'a str>,
+}
+
+impl Execution<'_> {
+    /// Call it before the guest gets any of the job.
+    pub(crate) fn announce(&self, attach: &mut Attach, run: &Run) -> Result<(), Error> {
+        let Some(hook) = attach.on_start.take() else { return Ok(()) };
+        let Self { job, limits, pool, sandbox, .. } = self;
+        let admitted = Admitted {
+            id: &run.id,
+            image: &run.image,
+            image_name: pool.image.name(),
+            volume: pool.volume.as_ref().map(|volume| volume.digest()),
+            packages: &job.packages,
+            grants: &job.grants,
+            sandbox: *sandbox,
+            mode: job.effective_mode(),
+            code: job.code.as_deref(),
+            entrypoint: job.called_function(),
+            args: &job.args,
+            labels: &job.labels,
+            wall_time: limits.wall,
+            cpu_time: limits.cpu,
+            compile_time: limits.compile,
+            output_bytes: limits.output_bytes,
+        };
+        hook(&admitted).context("record the start of the run")
+    }
+
+    /// The source must be in place. Returns whether the program was started.
+    pub(crate) fn execute(
+        &self,
+        venue: &mut dyn Venue,
+        plan: Plan,
+        mut attach: Attach,
+        run: &mut Run,
+    ) -> Result<bool, Error> {
+        Ok(self.provide_program(venue, &plan, &mut attach, run)?
+            && self.run_program(venue, plan, attach, run)?)
+    }
+
+    /// Saves the source in a session, if it has a name of its own.
+    pub(crate) fn send_separate_source(
+        &self,
+        plan: &Plan,
+        session: &Arc<Session>,
+    ) -> Result<(), Error> {
+        let (Some(source @ Source { kind: SourceKind::Separate, .. }), Some(code)) =
+            (&plan.source, self.job.main_source())
+        else {
+            return Ok(());
+        };
+        let mut writer = session.writer();
+        writer.file(&source.path(), None, code).and_then(|()| writer.commit())
+    }
+
+    /// Returns whether there is anything to run. If not, `run` says why.
+    fn provide_program(
+        &self,
+        venue: &mut dyn Venue,
+        plan: &Plan,
+        attach: &mut Attach,
+        run: &mut Run,
+    ) -> Result<bool, Error> {
+        let Some(compiler) = plan.compiler() else { return Ok(true) };
+        // A compiler sees nothing that is not in the key: inputs and environment come later.
+        let volume = self.pool.volume.as_ref().map_or("", |volume| volume.digest());
+        let name = plan.source.as_ref().map(Source::name).unwrap_or_default();
+        let key = (self.sandbox.is_none() && self.job.files.is_empty())
+            .then(|| program_cache::key(self.job, &format!("{}{volume}{name}", run.image)));
+        if let Some(program) = key.and_then(|key| self.shared.programs.get(&self.job.tenant, &key))
+        {
+            venue.store(JobFile::Program, &program);
+            return Ok(true);
+        }
+        let mut inbox = Inbox::new(
+            |stream| Capture::new(stream, MAX_DIAGNOSTICS_BYTES, true),
+            Some((JobFile::Program, MAX_PROGRAM_BYTES)),
+        );
+        let is_slow = self.shared.host.backend() == Backend::Software;
+        if is_slow {
+            self.shared.progress.step(SLOW_HOST, None);
+        }
+        let step = Step {
+            program: Some(compiler),
+            role: Role::Compiler,
+            output_bytes: MAX_DIAGNOSTICS_BYTES,
+            wall: self.limits.compile,
+            cancel: attach.cancel.as_ref(),
+            ..Step::default()
+        };
+        let started = Instant::now();
+        let end = venue.run(step, &mut inbox);
+        run.usage.compile_ms = milliseconds(started.elapsed());
+        if is_slow {
+            self.shared.progress.finish();
+        }
+        let end = end?;
+        if matches!(end, End::Exit(Exit { ending: Ending::Code(0), .. }))
+            && !inbox.collected.is_empty()
+        {
+            key.inspect(|key| self.shared.programs.put(&self.job.tenant, key, &inbox.collected));
+            return Ok(true);
+        }
+        let diagnostics = outcome::judge_compiler(run, end, inbox, self.instance);
+        let mut stderr = self.capture(Stream::Stderr, attach);
+        stderr.accept(diagnostics.as_bytes(), &mut attach.listener);
+        run.set_output(stderr);
+        Ok(false)
+    }
+
+    fn run_program(
+        &self,
+        venue: &mut dyn Venue,
+        mut plan: Plan,
+        attach: Attach,
+        run: &mut Run,
+    ) -> Result<bool, Error> {
+        let Self { instance, job, limits, .. } = self;
+        let (started, cpu_before) = (Instant::now(), instance.cpu_time());
+        let is_cell = job.effective_mode() == Mode::Cell;
+        let given =
+            if is_cell { job.code.as_deref() } else { job.inputs_text().map(str::as_bytes) };
+        given.inspect(|bytes| venue.store(JobFile::Inputs, bytes));
+        let expected = given.map(|_| (JobFile::Result, limits.result_bytes));
+        let mut inbox = Inbox::new(|stream| self.capture(stream, &attach), expected);
+        (inbox.listener, inbox.is_optional) = (attach.listener, is_cell);
+        (inbox.displays.listener, inbox.displays.room) = (attach.on_display, limits.result_bytes);
+        inbox.keeps_result_as_text = attach.keeps_result_as_text;
+
+        let step = Step {
+            role: if job.effective_mode() == Mode::Command { Role::Command } else { Role::Code },
+            stdin: job.stdin.as_deref().unwrap_or_default(),
+            live_stdin: attach.stdin,
+            cancel: attach.cancel.as_ref(),
+            ..plan.step(limits)
+        };
+        let end = venue.run(step, &mut inbox)?;
+        run.usage.run_ms = milliseconds(started.elapsed());
+        run.usage.cpu_ms = milliseconds(instance.cpu_time().saturating_sub(cpu_before));
+        let has_run = !matches!(end, End::Unprepared(..));
+        outcome::judge(run, end, inbox, instance);
+        Ok(has_run)
+    }
+
+    fn capture(&self, stream: Stream, attach: &Attach) -> Capture {
+        Capture::new(stream, self.limits.output_bytes, !attach.discards_output)
+    }
+}

@@ -1,0 +1,142 @@
+//! Which grants a job gets, and the threads that bring its guest's connections to their gateway.
+
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use oncevm_grants::{Gateway, Holder, MAX_CONNECTIONS, PORT};
+use oncevm_image::Recipe;
+use oncevm_protocol::ToGuest;
+use oncevm_protocol::session::{NO_REPLY, Request};
+
+use crate::Job;
+use crate::admission::shares::Shares;
+use crate::error::{Context, Error};
+use crate::executor::Shared;
+use crate::guest::{Session, Tunnel, frames};
+
+/// How often a connection that waits for its tenant's share asks again.
+const RETRY_INTERVAL: Duration = Duration::from_millis(50);
+
+/// The gateway of one VM. Dropping it ends the guest's connections to servers.
+pub(crate) struct Access(Endpoint);
+
+/// A gateway, and whose share its connections come from.
+#[derive(Clone)]
+pub(crate) struct Endpoint {
+    gateway: Arc<Gateway>,
+    connections: Arc<Shares>,
+    tenant: String,
+}
+
+impl Shared {
+    /// Checks the job's grants, and adds the variables that tell its programs of them.
+    pub(crate) fn admit_grants(&self, job: &mut Job, recipe: &Recipe) -> Result<(), Error> {
+        job.grants.iter_mut().for_each(|name| name.make_ascii_lowercase());
+        job.grants.sort();
+        job.grants.dedup();
+        let (account, mut has_egress) = (self.tenants.get(&job.tenant), false);
+        for name in &job.grants {
+            let is_own = account.map_or(job.tenant.is_empty(), |it| it.quota.grants.contains(name));
+            let name_only: String = name.chars().take(64).collect();
+            // Whether another tenant has one of that name is not told.
+            let problem = match self.broker.grants.get(name).filter(|_| is_own) {
+                None if job.tenant.is_empty() => format!("there is none named {name_only:?}"),
+                None => format!("this tenant has none named {name_only:?}"),
+                Some(grant) if grant.kind() == "egress" => {
+                    has_egress = true;
+                    continue;
+                }
+                Some(_) if recipe.grants.egress_only => {
+                    format!("image {} takes only egress, which {name} is not", recipe.name)
+                }
+                Some(_) => continue,
+            };
+            self.broker.refuse(&job.tenant, &name_only, &problem);
+            return Err(Error::invalid("grants", problem));
+        }
+        let of_image = recipe.grants.egress_env.iter().filter(|_| has_egress);
+        let of_image = of_image.map(|(name, value)| (name.clone(), value.clone()));
+        for (name, value) in self.broker.environment(&job.grants).into_iter().chain(of_image) {
+            job.env.entry(name).or_insert(value);
+        }
+        Ok(())
+    }
+
+    /// `None` without grants.
+    pub(crate) fn access(
+        &self,
+        tenant: &str,
+        grants: &[String],
+        identify: impl FnOnce(&mut Holder),
+    ) -> Option<Access> {
+        (!grants.is_empty()).then(|| {
+            let mut holder = Holder::default();
+            holder.tenant = tenant.into();
+            identify(&mut holder);
+            Access(Endpoint {
+                gateway: self.broker.gateway(holder, grants),
+                connections: self.grant_connections.clone(),
+                tenant: tenant.into(),
+            })
+        })
+    }
+}
+
+impl Access {
+    /// Makes the gateway reachable. A copy of a sandbox has inherited that.
+    pub(crate) fn listen(frames: &mut Vec<u8>) {
+        frames::push(frames, &ToGuest::Request(NO_REPLY, Request::Listen(PORT)));
+    }
+
+    pub(crate) fn gateway(&self) -> Endpoint {
+        self.0.clone()
+    }
+}
+
+impl Drop for Access {
+    fn drop(&mut self) {
+        self.0.gateway.close();
+    }
+}
+
+/// Serves the guest's connections until the session ends. It must be open.
+pub(crate) fn serve(session: &Arc<Session>, endpoint: Endpoint) -> Result<(), Error> {
+    let Endpoint { gateway, connections, tenant } = endpoint;
+    let spawner = || thread::Builder::new().name("oncevm-gateway".into());
+    let session = session.clone();
+    let accept = move || {
+        let (mut open, (done, finished)) = (0, mpsc::channel());
+        while let Ok(tunnel) = Tunnel::accept(&session) {
+            // A VM's only connection takes no share, so that every VM can make progress.
+            let mut share = None;
+            open -= finished.try_iter().count();
+            while open > 0 && share.is_none() {
+                share = connections.take(&tenant);
+                if share.is_none() && finished.recv_timeout(RETRY_INTERVAL).is_ok() {
+                    open -= 1;
+                }
+            }
+            let (gateway, turn) = (gateway.clone(), Turn(done.clone()));
+            // Without a thread, the connection is dropped and its turn is over.
+            let _ = spawner().spawn(move || {
+                let _held = (share, turn);
+                gateway.serve(&{ tunnel });
+            });
+            open = open + 1 - finished.try_iter().count();
+            if open == MAX_CONNECTIONS {
+                open -= finished.iter().take(1).count();
+            }
+        }
+    };
+    spawner().spawn(accept).map(drop).context("start a thread")
+}
+
+/// Says when a connection is over, even after a panic.
+struct Turn(mpsc::Sender<()>);
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let _ = self.0.send(());
+    }
+}

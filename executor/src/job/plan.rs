@@ -1,0 +1,223 @@
+//! Turns a job and its image's recipe into what the agent is told. No language is known here.
+
+use std::collections::BTreeMap;
+
+use oncevm_image::{Language, Machine, Recipe, Runner, Volume};
+use oncevm_protocol::session::Dialogue;
+use oncevm_protocol::{Program, Settings, paths};
+
+use crate::Error;
+use crate::guest::venue::Step;
+use crate::job::source::{Source, SourceKind, main_name};
+use crate::job::{Job, Limits, Mode};
+use crate::random::{entropy, hex};
+
+type Environment = BTreeMap<String, String>;
+
+/// What the agent sets up before the snapshot. With a volume the runner starts later.
+pub(crate) fn settings(recipe: &Recipe, volume: Option<&Volume>) -> Settings {
+    let files = runner_of(recipe).into_iter().flat_map(Runner::files);
+    Settings {
+        writable_mib: recipe.machine.writable_mib,
+        processes: recipe.machine.processes,
+        main_file: main_name(recipe),
+        runner_files: files.map(|(name, source)| (name.into(), source.into())).collect(),
+        start: recipe
+            .machine
+            .start
+            .as_ref()
+            .map(|it| program(it, &[], environment(recipe, volume))),
+        runner: warm_runner(recipe, None).filter(|_| volume.is_none()),
+        cached: recipe.machine.cached.clone(),
+        user: recipe.machine.user.unwrap_or(Machine::USUAL_USER),
+        volume_links: volume.map(|volume| volume.links().to_vec()),
+        has_scratch_disk: recipe.machine.scratch_mib.is_some(),
+    }
+}
+
+pub(crate) fn warm_runner(recipe: &Recipe, volume: Option<&Volume>) -> Option<Program> {
+    let mut env = environment(recipe, volume);
+    env.extend(volume.map(|volume| ("ONCEVM_IMPORT".into(), volume.imports().join(" "))));
+    runner_of(recipe).map(|runner| program(&runner.command, &[], runner_env(runner, env, "warm")))
+}
+
+pub(crate) fn runner_of(recipe: &Recipe) -> Option<&Runner> {
+    recipe.language.as_ref()?.runner.as_ref()
+}
+
+pub(crate) fn environment(recipe: &Recipe, volume: Option<&Volume>) -> Environment {
+    let standard = [
+        ("PATH", oncevm_image::USUAL_PATH),
+        ("HOME", paths::HOME),
+        ("USER", "user"),
+        ("LOGNAME", "user"),
+        ("LANG", "C.UTF-8"),
+        ("ONCEVM_INPUTS", paths::INPUTS),
+        ("ONCEVM_RESULT", paths::RESULT),
+    ];
+    let standard = standard.map(|(name, value)| (name.to_owned(), value.to_owned()));
+    let of_volume = volume.into_iter().flat_map(|volume| volume.env().clone());
+    standard.into_iter().chain(recipe.env.clone()).chain(of_volume).collect()
+}
+
+pub(crate) fn program(command: &[String], args: &[String], environment: Environment) -> Program {
+    Program { arguments: [command, args].concat(), environment: environment.into_iter().collect() }
+}
+
+/// A recipe's value that ends in a separator goes in front of the job's own.
+fn merge_variable(env: &mut Environment, name: &str, ours: &str) {
+    let value = match (ours.strip_suffix([':', ' ']), env.get(name)) {
+        (Some(_), Some(theirs)) if !theirs.is_empty() => format!("{ours}{theirs}"),
+        (alone, _) => alone.unwrap_or(ours).to_owned(),
+    };
+    env.insert(name.into(), value);
+}
+
+fn add_sandbox_env(recipe: &Recipe, env: &mut Environment) {
+    for (name, ours) in &recipe.sandbox_env {
+        if ours.ends_with([':', ' ']) || !env.contains_key(name) {
+            merge_variable(env, name, ours);
+        }
+    }
+}
+
+fn runner_env(runner: &Runner, mut env: Environment, start: &str) -> Environment {
+    for (name, ours) in &runner.env {
+        merge_variable(&mut env, name, ours);
+    }
+    env.insert("ONCEVM_RUNNER".into(), start.into());
+    env
+}
+
+/// Whether the job sets a variable that the interpreter reads only as it starts.
+fn needs_cold_start(runner: &Runner, job: &Job, usual: &Environment) -> bool {
+    let is_read_at_start = |name: &str| {
+        runner.cold_env.iter().any(|pattern| match pattern.strip_suffix('*') {
+            Some(prefix) => name.starts_with(prefix),
+            None => name == pattern,
+        })
+    };
+    job.env.iter().any(|(name, value)| is_read_at_start(name) && usual.get(name) != Some(value))
+}
+
+/// Whether the warm runner can take the cells of a sandbox that `job` describes.
+pub(crate) fn suits_cells(job: &Job, recipe: &Recipe, volume: Option<&Volume>) -> bool {
+    runner_of(recipe).is_some_and(|runner| {
+        runner.cells.is_some() && !needs_cold_start(runner, job, &environment(recipe, volume))
+    })
+}
+
+fn dialogue(mode: Mode, recipe: &Recipe) -> Result<Option<Dialogue>, Error> {
+    match (mode, runner_of(recipe)) {
+        (Mode::Cell, Some(Runner { cells: Some(_), .. })) => Ok(Some(Dialogue::Cell)),
+        (Mode::Cell, _) => {
+            let problem = "runs no cells; python, python-data, javascript and ruby do";
+            Err(Error::invalid("mode", format!("image {} {problem}", recipe.name)))
+        }
+        (Mode::Command, _) => Ok(None),
+        (_, runner) => Ok(runner.filter(|it| it.displays).map(|_| Dialogue::Displays)),
+    }
+}
+
+/// How one job is started on one image.
+pub(crate) struct Plan {
+    compiler: Option<Program>,
+    program: Option<Program>,
+    description: Option<String>,
+    pub(crate) dialogue: Option<Dialogue>,
+    pub(crate) source: Option<Source>,
+}
+
+impl Plan {
+    /// `is_warm` is false in a sandbox, where only a cell may find its runner waiting.
+    pub(crate) fn new(
+        job: &Job,
+        recipe: &Recipe,
+        volume: Option<&Volume>,
+        is_warm: bool,
+    ) -> Result<Self, Error> {
+        job.check_no_file_is_reserved(recipe)?;
+        let source = Source::of(job, recipe, !is_warm);
+        let separate = source.as_ref().filter(|source| source.kind == SourceKind::Separate);
+        separate.map_or(Ok(()), |source| source.check_is_named(job, recipe))?;
+        let with_source = |command: &[String]| match separate {
+            Some(source) => source.substitute(command),
+            None => command.to_vec(),
+        };
+        let mode = job.effective_mode();
+        let dialogue = dialogue(mode, recipe)?;
+        let usual = environment(recipe, volume);
+        let mut env: Environment = usual.clone().into_iter().chain(job.env.clone()).collect();
+        if !is_warm {
+            add_sandbox_env(recipe, &mut env);
+        }
+        let with_entrypoint = |mut env: Environment| {
+            env.extend(job.called_function().map(|name| ("ONCEVM_ENTRYPOINT".into(), name.into())));
+            env
+        };
+        let compile = recipe.language.as_ref().and_then(|language| language.compile.as_ref());
+        let compiler = compile.filter(|_| mode != Mode::Command).map(|command| {
+            let mut env = with_entrypoint(usual.clone());
+            env.insert("ONCEVM_PROGRAM".into(), paths::PROGRAM.into());
+            program(&with_source(command), &[], env)
+        });
+        let (program, description) = match (&recipe.language, mode) {
+            (None, _) if job.code.is_some() => {
+                let problem = format!("image {} has no language, so it runs no code", recipe.name);
+                return Err(Error::invalid("code", problem));
+            }
+            (None, _) | (_, Mode::Command) => {
+                (Some(program(&with_source(&job.args), &[], env)), None)
+            }
+            (Some(Language { runner: None, command, .. }), _) => {
+                (Some(program(&with_source(command), &job.args, with_entrypoint(env))), None)
+            }
+            (Some(Language { runner: Some(runner), .. }), _) => {
+                let cold = !is_warm
+                    || needs_cold_start(runner, job, &usual)
+                    || (separate.is_some() && !runner.takes_source);
+                let mut description = serde_json::json!({
+                    "seed": hex(&entropy()?),
+                    "args": job.args,
+                    "env": (!job.env.is_empty() || env != usual).then_some(&env),
+                    "entrypoint": job.called_function(),
+                    "has_files": !job.files.is_empty() || !is_warm,
+                });
+                if let Some(dialogue) = dialogue {
+                    description["dialogue"] = serde_json::json!(dialogue);
+                }
+                if let Some(source) = separate {
+                    description["source"] = source.name().into();
+                }
+                if !is_warm {
+                    description["in_sandbox"] = true.into();
+                }
+                let command = runner.cells.as_ref().filter(|_| mode == Mode::Cell);
+                let command = with_source(command.unwrap_or(&runner.command));
+                let program =
+                    cold.then(|| program(&command, &job.args, runner_env(runner, env, "cold")));
+                (program, Some(format!("{description}\n")))
+            }
+        };
+        Ok(Self { compiler, program, description, dialogue, source })
+    }
+
+    /// What has to make the program first, if anything.
+    pub(crate) fn compiler(&self) -> Option<Program> {
+        self.compiler.clone()
+    }
+
+    /// Without input or a way to cancel it.
+    pub(crate) fn step(&mut self, limits: &Limits) -> Step<'_> {
+        Step {
+            program: self.program.take(),
+            description: self.description.as_deref(),
+            dialogue: self.dialogue,
+            // The byte past the limit shows that there was more.
+            output_bytes: limits.output_bytes.saturating_add(1),
+            wall: limits.wall,
+            cpu: limits.cpu,
+            ..Step::default()
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! What a program did to the file system.
+
+use std::collections::HashSet;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use oncevm_protocol::session::{self as wire, Request, Source};
+use serde::{Serialize, Serializer};
+
+use crate::guest::{Answer, Entries, Listed, Session};
+use crate::{Ceilings, Error};
+
+/// The difference between a guest's files and how it was given them. The guest reports it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct Changes {
+    /// Sorted by path. A folder that was added or deleted is followed by all that it held.
+    #[serde(rename = "changes")]
+    pub list: Vec<Change>,
+    /// Whether a change, or a file's content, is missing.
+    #[serde(rename = "changes_truncated")]
+    pub is_truncated: bool,
+    /// Whether a process was killed when it may have been in the middle of a file.
+    #[serde(skip)]
+    pub is_interrupted: bool,
+    /// Whether all that is missing is the content of files that are listed.
+    #[serde(skip)]
+    pub(crate) lacks_only_content: bool,
+}
+
+/// One path that differs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Change {
+    /// Absolute, with no `.` or `..`.
+    pub path: PathBuf,
+    /// What happened to it.
+    pub change: ChangeKind,
+    /// What is there now, or what was deleted.
+    pub kind: FileKind,
+    /// Its permission bits.
+    pub mode: u32,
+    /// A file's length.
+    pub size: u64,
+    /// A file's bytes, unless it was deleted or did not fit under the ceiling.
+    pub content: Option<Vec<u8>>,
+    /// A link's target, unless it was deleted.
+    pub target: Option<PathBuf>,
+}
+
+/// What happened to a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub enum ChangeKind {
+    /// Nothing was there.
+    Added,
+    /// It has another kind, mode, content or target.
+    Modified,
+    /// Nothing is there now.
+    Deleted,
+}
+
+/// What is at a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub enum FileKind {
+    /// A regular file.
+    File,
+    /// A folder.
+    Directory,
+    /// A symbolic link.
+    Symlink,
+    /// A FIFO, socket or device. A listing has these, and a diff does not.
+    Other,
+}
+
+impl FileKind {
+    pub(crate) fn of(kind: wire::Kind) -> Self {
+        match kind {
+            wire::Kind::File => Self::File,
+            wire::Kind::Directory => Self::Directory,
+            wire::Kind::Symlink => Self::Symlink,
+            wire::Kind::Other => Self::Other,
+        }
+    }
+}
+
+impl Changes {
+    pub(crate) const UNKNOWN: Self = Self {
+        list: Vec::new(),
+        is_truncated: true,
+        is_interrupted: false,
+        lacks_only_content: false,
+    };
+
+    /// Kills every process first, so that none changes a file while it is read.
+    pub(crate) fn receive_final(
+        session: &Arc<Session>,
+        ceilings: &Ceilings,
+    ) -> Result<Self, Error> {
+        let unfinished = match session.call(Request::KillAll)? {
+            Answer::Bytes(paths, _) => paths,
+            _ => Vec::new(),
+        };
+        let unfinished: HashSet<_> = unfinished.split(|byte| *byte == 0).collect();
+        let mut changes = Self::receive(session, ceilings)?;
+        // A new file replaces nothing, and is usually a server's log.
+        changes.is_interrupted = changes.list.iter().any(|it| {
+            it.change == ChangeKind::Modified && unfinished.contains(it.path.as_os_str().as_bytes())
+        });
+        Ok(changes)
+    }
+
+    pub(crate) fn receive(session: &Arc<Session>, ceilings: &Ceilings) -> Result<Self, Error> {
+        let mut entries = Entries::open(session, Source::Diff(ceilings.changes_bytes))?;
+        let (mut list, mut is_truncated) = (Vec::new(), false);
+        // Names may take as much as content does.
+        let [mut room, mut room_for_names] = [ceilings.changes_bytes; 2];
+        while let Some(listed) = entries.next()? {
+            let Listed { path, kind, mode, size, target, has_content, change } = listed;
+            let change = match (change, kind) {
+                (None, _) | (_, wire::Kind::Other) => return Err(entries.malformed()),
+                (Some(wire::Change::Added), _) => ChangeKind::Added,
+                (Some(wire::Change::Modified), _) => ChangeKind::Modified,
+                (Some(wire::Change::Deleted), _) => ChangeKind::Deleted,
+            };
+            let names = [&path].into_iter().chain(&target).map(|it| it.as_os_str().len() as u64);
+            let left = room_for_names.checked_sub(names.sum());
+            match (left, room.checked_sub(if has_content { size } else { 0 })) {
+                (Some(names), Some(content)) if (list.len() as u64) < ceilings.changes => {
+                    (room_for_names, room) = (names, content);
+                }
+                _ => break,
+            }
+            let mut content = has_content.then(Vec::new);
+            let read = content.as_mut().map(|bytes| entries.read_to_end(bytes)).transpose();
+            read.map_err(|error| entries.explain(error))?;
+            content.iter_mut().for_each(Vec::shrink_to_fit);
+            let kind = FileKind::of(kind);
+            is_truncated |= kind == FileKind::File && change != ChangeKind::Deleted && !has_content;
+            list.push(Change { path, change, kind, mode, size, content, target });
+        }
+        list.sort_unstable_by(|first, second| first.path.as_os_str().cmp(second.path.as_os_str()));
+        let lacks_only_content = is_truncated && entries.is_whole();
+        is_truncated |= !entries.is_whole();
+        Ok(Self { list, is_truncated, is_interrupted: false, lacks_only_content })
+    }
+
+    pub(crate) fn without(mut self, is_hidden: impl Fn(&Change) -> bool) -> Self {
+        self.list.retain(|change| !is_hidden(change));
+        self
+    }
+}
+
+/// One path that differs.
+#[derive(Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+struct ChangeJson<'a> {
+    #[serde(flatten)]
+    names: Names,
+    change: ChangeKind,
+    kind: FileKind,
+    /// The permission bits, as a number: 420 is 644 in octal.
+    mode: u32,
+    size: u64,
+    /// A file's content, if it is UTF-8 and has no NUL.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    text: Option<&'a str>,
+    /// Any other content.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    base64: Option<String>,
+}
+
+/// A path and a link's target, with their exact bytes where they are not UTF-8.
+#[derive(Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+pub(crate) struct Names {
+    path: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    path_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    target: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    target_base64: Option<String>,
+}
+
+impl Names {
+    pub(crate) fn new(path: &Path, target: Option<&Path>) -> Self {
+        let text = |path: &Path| path.to_string_lossy().into_owned();
+        let exact = |path: &Path| {
+            path.to_str().is_none().then(|| BASE64_STANDARD.encode(path.as_os_str().as_bytes()))
+        };
+        Self {
+            path: text(path),
+            path_base64: exact(path),
+            target: target.map(text),
+            target_base64: target.and_then(exact),
+        }
+    }
+}
+
+impl Serialize for Change {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { change, kind, mode, size, .. } = *self;
+        let content = self.content.as_deref();
+        let is_plain = |text: &&str| !text.contains('\0');
+        let text = content.and_then(|bytes| str::from_utf8(bytes).ok()).filter(is_plain);
+        let base64 = content.filter(|_| text.is_none()).map(|bytes| BASE64_STANDARD.encode(bytes));
+        let names = Names::new(&self.path, self.target.as_deref());
+        ChangeJson { names, change, kind, mode, size, text, base64 }.serialize(serializer)
+    }
+}
+
+#[cfg(feature = "schema")]
+impl schemars::JsonSchema for Change {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Change".into()
+    }
+
+    fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        ChangeJson::json_schema(generator)
+    }
+}

@@ -1,0 +1,8 @@
+//! What a job produces: its status, output, displays, return value and file changes.
+
+pub(crate) mod changes;
+pub(crate) mod displays;
+pub(crate) mod outcome;
+pub(crate) mod output;
+pub(crate) mod run;
+mod value;

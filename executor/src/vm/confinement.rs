@@ -1,0 +1,87 @@
+//! Where VMs live: each in a confined worker, or in this process.
+
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use oncevm_worker::{Boot, BootFiles, Guest, Launcher, LayerKind, Program, Setup};
+
+use crate::builder::WarningHook;
+use crate::error::{Context, Error};
+
+const WORKER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/oncevm-worker"));
+
+/// One layer of confinement around a VM's worker. `docs/confinement.md` describes each.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Layer {
+    /// `namespaces`, `cgroup`, `user`, `capabilities`, `landlock`, `limits` or `seccomp`.
+    pub name: &'static str,
+    /// Why it is not in force on this host. `None` if it is.
+    pub lack: Option<String>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Isolation {
+    InProcess,
+    Workers(Arc<Workers>),
+}
+
+/// How launchers are started.
+pub(crate) struct Workers {
+    program: Program,
+    cgroup: Option<PathBuf>,
+    warn: WarningHook,
+}
+
+impl Isolation {
+    pub(crate) fn workers(
+        path: Option<PathBuf>,
+        cgroup: Option<PathBuf>,
+        warn: WarningHook,
+    ) -> Result<Self, Error> {
+        let program = path.map_or_else(|| Program::in_memory(WORKER), |it| Ok(Program::at(it)))?;
+        Ok(Self::Workers(Arc::new(Workers { program, cgroup, warn })))
+    }
+
+    /// Starts a worker that has no guest, and asks it.
+    pub(crate) fn layers(&self) -> Result<Vec<Layer>, Error> {
+        let Self::Workers(workers) = self else { return Ok(Vec::new()) };
+        let launcher = workers.launch(None, None, false)?;
+        let worker = launcher.fork(UnixStream::pair().context("make a socket pair")?.0, None)?;
+        let layers = worker.layers().iter();
+        Ok(layers.map(|it| Layer { name: name(it.kind), lack: it.lack.clone() }).collect())
+    }
+}
+
+impl Workers {
+    /// Its workers restore `guest`, unless there is a `boot`.
+    pub(crate) fn launch(
+        &self,
+        guest: Option<&Guest>,
+        boot: Option<(Boot, BootFiles)>,
+        counts_pages: bool,
+    ) -> Result<Arc<Launcher>, Error> {
+        let (boot, files) = boot.unzip();
+        let (guest, cgroup, warn) = (guest.cloned(), self.cgroup.clone(), self.warn.clone());
+        let of = guest.as_ref().map(|it| format!(" of {}", it.snapshot.display()));
+        let on_death = move |how: &str| {
+            let of = of.unwrap_or_default();
+            warn(&format!("the launcher{of} {how}, and its VMs ended with it"));
+        };
+        let setup = Setup { guest, boot, cgroup, counts_pages };
+        Ok(Launcher::start(&self.program, &setup, files, on_death)?)
+    }
+}
+
+fn name(kind: LayerKind) -> &'static str {
+    match kind {
+        LayerKind::Namespaces => "namespaces",
+        LayerKind::Cgroup => "cgroup",
+        LayerKind::User => "user",
+        LayerKind::Capabilities => "capabilities",
+        LayerKind::Landlock => "landlock",
+        LayerKind::Limits => "limits",
+        LayerKind::Seccomp => "seccomp",
+    }
+}

@@ -1,0 +1,123 @@
+//! Restores the VMs of one snapshot, in workers or in this process.
+
+use std::fs::File;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+
+use oncevm_image::Store;
+use oncevm_vmm::{Host, Template};
+use oncevm_worker::{Guest, Launcher};
+use rustix::fs::{FsWord, StatFs, statfs};
+use rustix::io::Errno;
+
+use super::Instance;
+use super::instance::Machine;
+use crate::images::golden;
+use crate::vm::confinement::{Isolation, Workers};
+use crate::{Error, lock};
+
+const TMPFS_MAGIC: FsWord = 0x0102_1994;
+
+pub(crate) struct VmFactory {
+    pub(crate) guest: Guest,
+    template: Arc<Template>,
+    store: Store,
+    is_on_tmpfs: bool,
+    /// `None` if VMs run in this process.
+    workers: Option<Arc<Workers>>,
+    launcher: Mutex<Option<Arc<Launcher>>>,
+    counts_pages: bool,
+}
+
+impl VmFactory {
+    pub(crate) fn new(
+        guest: Guest,
+        template: Template,
+        store: &Store,
+        isolation: &Isolation,
+    ) -> Self {
+        let workers = match isolation {
+            Isolation::InProcess => None,
+            Isolation::Workers(workers) => Some(workers.clone()),
+        };
+        Self {
+            guest,
+            template: Arc::new(template),
+            store: store.clone(),
+            is_on_tmpfs: statfs(store.path()).is_ok_and(|it| it.f_type == TMPFS_MAGIC),
+            workers,
+            launcher: Mutex::default(),
+            counts_pages: false,
+        }
+    }
+
+    /// One whose VMs can tell which pages they have written.
+    pub(crate) fn counting_pages(&self) -> Self {
+        Self {
+            guest: self.guest.clone(),
+            template: self.template.clone(),
+            store: self.store.clone(),
+            is_on_tmpfs: self.is_on_tmpfs,
+            workers: self.workers.clone(),
+            launcher: Mutex::default(),
+            counts_pages: true,
+        }
+    }
+
+    /// Returns when a restore has only its own work to do.
+    pub(crate) fn open(
+        guest: Guest,
+        host: &Host,
+        store: &Store,
+        isolation: &Isolation,
+    ) -> Result<Self, Error> {
+        let template = golden::open(host, &guest)?;
+        let factory = Self::new(guest, template, store, isolation);
+        factory.workers.as_ref().map(|workers| factory.launcher(workers)).transpose()?;
+        Ok(factory)
+    }
+
+    /// The VM is running when this returns.
+    pub(crate) fn restore(&self) -> Result<Instance, Error> {
+        self.restore_with(&[])
+    }
+
+    /// `frames`, which must be few, reach the guest before it has run.
+    pub(crate) fn restore_with(&self, frames: &[u8]) -> Result<Instance, Error> {
+        self.check_room()?;
+        let scratch = self.scratch_file()?;
+        Instance::new(self.guest.vcpus, frames, |channel| self.machine(channel, scratch))
+    }
+
+    /// On a tmpfs, touching a hole of the snapshot takes a page. If there is none, KVM tries again
+    /// for ever, and the job would be blamed for its timeout.
+    fn check_room(&self) -> Result<(), Error> {
+        let is_full = |it: StatFs| it.f_blocks > 0 && it.f_bavail == 0;
+        if self.is_on_tmpfs && statfs(self.store.path()).is_ok_and(is_full) {
+            let action = format!("run a guest from the tmpfs at {:?}", self.store.path());
+            return Err(oncevm_image::Error::Io { action, cause: Errno::NOSPC.into() }.into());
+        }
+        Ok(())
+    }
+
+    fn machine(&self, channel: UnixStream, scratch: Option<File>) -> Result<Machine, Error> {
+        if let Some(workers) = &self.workers {
+            return Ok(Machine::Worker(self.launcher(workers)?.fork(channel, scratch)?));
+        }
+        let mut vm = self.template.restore_with_scratch(channel, scratch)?;
+        vm.resume()?;
+        Ok(Machine::InProcess(Mutex::new(vm)))
+    }
+
+    fn scratch_file(&self) -> Result<Option<File>, Error> {
+        Ok(self.guest.scratch_mib.map(|mib| self.store.unlinked_file(mib)).transpose()?)
+    }
+
+    fn launcher(&self, workers: &Workers) -> Result<Arc<Launcher>, Error> {
+        let mut current = lock(&self.launcher);
+        let start = || workers.launch(Some(&self.guest), None, self.counts_pages);
+        let alive = current.take().filter(|launcher| launcher.is_alive());
+        let launcher = alive.map_or_else(start, Ok)?;
+        Ok(current.insert(launcher).clone())
+    }
+}

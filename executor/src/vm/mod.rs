@@ -1,0 +1,8 @@
+//! Starts and controls single VMs, each in a confined worker or in this process.
+
+pub(crate) mod confinement;
+mod factory;
+mod instance;
+
+pub(crate) use factory::VmFactory;
+pub(crate) use instance::{Instance, Machine, SETTLING_LIMIT};
