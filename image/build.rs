@@ -1,9 +1,9 @@
-//! Embeds whole folders, so that a new recipe, runner or kernel patch needs no Rust change.
+//! Embeds whole directories, so that a new recipe, runner or kernel patch needs no Rust change.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-/// The constant, its folder, and the ending that a file's name must have.
+/// Each constant's name, its source directory, and the file name suffix to include.
 const TABLES: [(&str, &str, &str); 3] = [
     ("RECIPES", "recipes", ".toml"),
     ("RUNNERS", "../guest-agent/runners", ""),
@@ -13,17 +13,17 @@ const TABLES: [(&str, &str, &str); 3] = [
 fn main() -> io::Result<()> {
     let cargo_path = |name| PathBuf::from(env::var_os(name).expect("cargo sets this"));
     let mut code = String::new();
-    for (constant, folder, ending) in TABLES {
-        println!("cargo::rerun-if-changed={folder}");
-        let folder = cargo_path("CARGO_MANIFEST_DIR").join(folder);
+    for (constant, dir, suffix) in TABLES {
+        println!("cargo::rerun-if-changed={dir}");
+        let dir = cargo_path("CARGO_MANIFEST_DIR").join(dir);
         let mut files = Vec::new();
-        if folder.exists() {
-            collect_files(&folder, &mut files)?;
+        if dir.exists() {
+            collect_files(&dir, &mut files)?;
         }
         files.sort();
         code += &format!("pub(crate) const {constant}: &[(&str, &str)] = &[\n");
-        for file in files.iter().filter(|file| file.to_string_lossy().ends_with(ending)) {
-            let name = file.strip_prefix(&folder).expect("found under the folder");
+        for file in files.iter().filter(|file| file.to_string_lossy().ends_with(suffix)) {
+            let name = file.strip_prefix(&dir).expect("found under the directory");
             code += &format!("    ({name:?}, include_str!({file:?})),\n");
         }
         code += "];\n";
@@ -31,8 +31,8 @@ fn main() -> io::Result<()> {
     fs::write(cargo_path("OUT_DIR").join("embedded.rs"), code)
 }
 
-fn collect_files(folder: &Path, files: &mut Vec<PathBuf>) -> io::Result<()> {
-    for entry in fs::read_dir(folder)? {
+fn collect_files(dir: &Path, files: &mut Vec<PathBuf>) -> io::Result<()> {
+    for entry in fs::read_dir(dir)? {
         let entry = entry?;
         let name = entry.file_name();
         // Editors, linters and Python leave these behind, and they are not text.

@@ -1,4 +1,4 @@
-//! virtio-block. It has no cache to flush: a write is done when it is answered.
+//! virtio-block. There is no write cache, so there is nothing to flush.
 
 use std::io;
 
@@ -69,7 +69,7 @@ impl<D: Disk> Block<D> {
     fn serve_request(&mut self, chain: Chain<'_>) -> Result<Outcome, Fault> {
         let Chain { mut reader, mut writer } = chain;
         let writable = writer.remaining();
-        // The last writable byte takes the status. Without one, not even an error can be told.
+        // The last writable byte takes the status. Without one, not even an error can be reported.
         let Some(mut status_byte) = writer.split_off_last_byte() else {
             return Ok(Outcome::Used(0));
         };
@@ -94,7 +94,7 @@ impl<D: Disk> Block<D> {
     }
 
     fn read(&mut self, sector: u64, writer: &mut Writer<'_>) -> Result<u8, Fault> {
-        self.copy(sector, writer.remaining(), writer.longest_segment(), |disk, offset, buffer| {
+        self.copy(sector, writer.remaining(), writer.max_segment_len(), |disk, offset, buffer| {
             match disk.read_at(offset, buffer) {
                 Ok(()) => writer.write(buffer).map(|()| true),
                 Err(_) => Ok(false),
@@ -103,7 +103,7 @@ impl<D: Disk> Block<D> {
     }
 
     fn write(&mut self, sector: u64, reader: &mut Reader<'_>) -> Result<u8, Fault> {
-        self.copy(sector, reader.remaining(), reader.longest_segment(), |disk, offset, buffer| {
+        self.copy(sector, reader.remaining(), reader.max_segment_len(), |disk, offset, buffer| {
             reader.read(buffer).map(|()| disk.write_at(offset, buffer).is_ok())
         })
     }
@@ -113,10 +113,10 @@ impl<D: Disk> Block<D> {
         &mut self,
         sector: u64,
         len: usize,
-        longest_segment: usize,
+        max_segment_len: usize,
         mut step: impl FnMut(&mut D, u64, &mut [u8]) -> Result<bool, Fault>,
     ) -> Result<u8, Fault> {
-        let segments_fit = u32::try_from(longest_segment).is_ok_and(|len| len <= MAX_SEGMENT_BYTES);
+        let segments_fit = u32::try_from(max_segment_len).is_ok_and(|len| len <= MAX_SEGMENT_BYTES);
         let Some(start) = self.byte_offset(sector, len).filter(|_| segments_fit) else {
             return Ok(STATUS_IO_ERROR);
         };

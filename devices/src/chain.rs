@@ -1,4 +1,4 @@
-//! Descriptor chains: walked once, checked, and from then on only bytes to read or to write.
+//! Descriptor chains. Each is walked and validated once, and then exposed as a reader and a writer.
 //!
 //! virtio-queue's own walker is not used, because it ends a bad chain silently and follows
 //! indirect tables that were never negotiated.
@@ -62,7 +62,7 @@ impl<'a> DescriptorTable<'a> {
     }
 }
 
-/// One request. How the driver split it over descriptors no longer shows.
+/// One request, independent of how the driver split it over descriptors.
 pub(crate) struct Chain<'a> {
     pub(crate) reader: Reader<'a>,
     pub(crate) writer: Writer<'a>,
@@ -76,8 +76,8 @@ impl Reader<'_> {
         self.0.remaining()
     }
 
-    pub(crate) fn longest_segment(&self) -> usize {
-        self.0.longest()
+    pub(crate) fn max_segment_len(&self) -> usize {
+        self.0.max_len()
     }
 
     /// Copies a header out, or gives `None` if the chain is too short for one.
@@ -108,8 +108,8 @@ impl Writer<'_> {
         self.0.remaining()
     }
 
-    pub(crate) fn longest_segment(&self) -> usize {
-        self.0.longest()
+    pub(crate) fn max_segment_len(&self) -> usize {
+        self.0.max_len()
     }
 
     pub(crate) fn write(&mut self, mut bytes: &[u8]) -> Result<(), Fault> {
@@ -162,7 +162,7 @@ impl<'a> Segments<'a> {
         self.list.iter().map(|&(_, len)| len).sum()
     }
 
-    fn longest(&self) -> usize {
+    fn max_len(&self) -> usize {
         self.list.iter().map(|&(_, len)| len).max().unwrap_or(0)
     }
 

@@ -20,7 +20,7 @@ pub trait Device {
     /// The largest size of each queue.
     const QUEUE_SIZES: &'static [u16];
 
-    /// Those of [`Self::FEATURES`] that this one offers. They never change.
+    /// The subset of [`Self::FEATURES`] that this instance offers. It never changes.
     fn features(&self) -> u64 {
         Self::FEATURES
     }
@@ -31,12 +31,12 @@ pub trait Device {
     /// Does all the work that the queues and the host side allow.
     fn serve(&mut self, queues: &mut Queues<'_>) -> Result<(), Fault>;
 
-    /// Forgets the driver.
+    /// Handles a device reset by the driver.
     fn reset(&mut self);
 
-    /// Copies the state out.
+    /// Returns the state for a snapshot.
     fn save(&self) -> Self::State;
 
-    /// Checks saved state, and adopts it.
+    /// Validates and loads saved state.
     fn restore(&mut self, state: Self::State) -> Result<(), Fault>;
 }

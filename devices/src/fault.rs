@@ -1,6 +1,6 @@
-//! The ways in which a guest can break a device beyond repair.
+//! Fatal violations of the virtio protocol.
 
-/// A violation that no virtio error can answer. The VM must end.
+/// A violation that cannot be reported as a virtio error. The VM must be stopped.
 ///
 /// No variant carries data, so a fault is safe to log and to show.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

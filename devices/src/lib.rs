@@ -38,4 +38,4 @@ pub use block::{Block, Disk};
 pub use device::Device;
 pub use fault::Fault;
 pub use mmio::{MMIO_WINDOW, Mmio, MmioState};
-pub use vsock::{GUEST_CID, HOST_PORT, Stream, Vsock, VsockState};
+pub use vsock::{HOST_PORT, Stream, Vsock, VsockState};

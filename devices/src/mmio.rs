@@ -62,7 +62,9 @@ impl<D: Device> Mmio<D> {
         let Ok(offset) = u32::try_from(offset) else { return };
         if let Some(start) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
             let config = self.device.config().into_iter().skip(to_index(start));
-            data.iter_mut().zip(config).for_each(|(to, from)| *to = from);
+            for (to, from) in data.iter_mut().zip(config) {
+                *to = from;
+            }
         } else if let Ok(word) = <&mut [u8; 4]>::try_from(data)
             && surface::register(offset).is_some_and(|register| register.readable)
         {
@@ -124,7 +126,7 @@ impl<D: Device> Mmio<D> {
         Ok(interrupt)
     }
 
-    /// Copies the state out. No request is ever half done between calls.
+    /// Returns the state for a snapshot. No request is ever in progress between calls.
     pub fn save(&self) -> MmioState<D::State> {
         MmioState { registers: self.registers.clone(), device: self.device.save() }
     }

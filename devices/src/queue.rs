@@ -10,7 +10,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap, Le16};
 use crate::Fault;
 use crate::chain::{Chain, DescriptorTable};
 
-/// One queue as the driver configured it, and how far the device has come.
+/// One queue's configuration and the device's position in it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Ring {
     pub(crate) ready: bool,
@@ -23,7 +23,7 @@ pub(crate) struct Ring {
 }
 
 impl Ring {
-    /// The test that a ring must pass to become ready.
+    /// Validates a ring before it becomes ready.
     pub(crate) fn check(&self, memory: &GuestMemoryMmap, max_size: u16) -> Result<(), Fault> {
         if self.size > max_size || !self.size.is_power_of_two() {
             return Err(Fault::QueueSize);
@@ -62,9 +62,9 @@ impl Ring {
 
 /// What a device did with a chain.
 pub(crate) enum Outcome {
-    /// Finished with it, having written this many bytes from its start.
+    /// The chain is complete, and this many bytes were written from its start.
     Used(usize),
-    /// Has no use for it yet. It stays first in the queue.
+    /// The device cannot use the chain yet. It stays at the head of the queue.
     NotYet,
 }
 
@@ -87,7 +87,7 @@ impl<'a> Queues<'a> {
     /// Hands `serve` the chains that are available in queue `index` at this moment.
     ///
     /// The available index is read once, so a vCPU that keeps refilling the ring cannot keep us
-    /// here. Nothing is stranded: we never suppress kicks, so later chains bring their own.
+    /// here. No chain is missed: kicks are never suppressed, so later chains cause another call.
     pub(crate) fn drain(
         &mut self,
         index: usize,

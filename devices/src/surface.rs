@@ -1,4 +1,4 @@
-//! All that the devices offer a guest, as plain data.
+//! Everything that the devices expose to a guest, as plain data.
 //!
 //! The code takes its numbers from here, and acts on no register, request or packet that is not
 //! listed.
@@ -9,8 +9,6 @@ use virtio_bindings::virtio_blk::{
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_VSOCK};
 use virtio_bindings::virtio_mmio::*;
-
-use crate::vsock::packet::*;
 
 /// A register in each device's window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +38,7 @@ pub struct DeviceSurface {
     pub queue_sizes: &'static [u16],
     /// The request types or packet operations that it acts on. It refuses all others.
     pub operations: &'static [Named],
-    /// What bounds the work and the memory that a guest can ask for.
+    /// The limits on the work and memory that a guest can demand.
     pub limits: &'static [Named],
 }
 
@@ -116,12 +114,20 @@ pub(crate) const BLOCK: DeviceSurface = DeviceSurface {
     ],
 };
 
-/// The buffer that we advertise, and so the most guest data that the device ever holds.
+/// The advertised buffer size, and so the maximum of guest data that the device holds.
 pub(crate) const BUFFER_BYTES: u32 = 256 * 1024;
-/// The largest payload that Linux accepts, and the most that we allocate for one.
+/// The largest payload that Linux accepts, and the maximum that we allocate.
 pub(crate) const MAX_PAYLOAD_BYTES: u32 = 64 * 1024;
 /// Refusals beyond this are dropped, so that a guest that posts no buffers can still send.
 pub(crate) const MAX_PENDING_REFUSALS: u32 = 64;
+
+pub(crate) const OP_REQUEST: u16 = 1;
+pub(crate) const OP_RESPONSE: u16 = 2;
+pub(crate) const OP_RESET: u16 = 3;
+pub(crate) const OP_SHUTDOWN: u16 = 4;
+pub(crate) const OP_DATA: u16 = 5;
+pub(crate) const OP_CREDIT_UPDATE: u16 = 6;
+pub(crate) const OP_CREDIT_REQUEST: u16 = 7;
 
 pub(crate) const VSOCK: DeviceSurface = DeviceSurface {
     name: "virtio-vsock",
@@ -156,7 +162,7 @@ pub(crate) fn register(offset: u32) -> Option<&'static Register> {
     REGISTERS.iter().find(|register| register.offset == offset)
 }
 
-/// Features, as the word in which they are negotiated.
+/// Converts features to their bit mask.
 pub(crate) const fn bits(features: &[Named]) -> u64 {
     match features {
         [] => 0,

@@ -4,18 +4,18 @@ use std::io::{self, BufRead, Read, Write};
 
 use crate::http::Request;
 
-/// Two threads may use it at once, one in each direction.
+/// A byte stream to the guest. Two threads may use it at once, one in each direction.
 pub trait Connection: Sync {
-    /// Waits for more bytes. There are none at the end.
+    /// Waits for more bytes. An empty result means end of file.
     fn receive(&self) -> io::Result<Vec<u8>>;
 
-    /// Waits until there is room for the bytes.
+    /// Sends the bytes, waiting for buffer space if needed.
     fn send(&self, bytes: &[u8]) -> io::Result<()>;
 
-    /// Lets the program read an end-of-file.
+    /// Shuts down the sending side, so the guest reads end of file.
     fn end_sending(&self);
 
-    /// Makes every call fail, also one that waits.
+    /// Makes all current and future calls fail.
     fn abort(&self);
 }
 
@@ -24,18 +24,18 @@ pub(crate) struct Client<'a> {
     pub(crate) connection: &'a dyn Connection,
     received: Vec<u8>,
     taken: usize,
-    /// After that, a failure can no longer be told.
-    pub(crate) has_answer: bool,
+    /// Once the response has started, an error response can no longer be sent.
+    pub(crate) has_responded: bool,
 }
 
 impl<'a> Client<'a> {
     pub(crate) fn new(connection: &'a dyn Connection) -> Self {
-        Self { connection, received: Vec::new(), taken: 0, has_answer: false }
+        Self { connection, received: Vec::new(), taken: 0, has_responded: false }
     }
 
-    /// For a client that waits to hear that its body is wanted.
-    pub(crate) fn invite_body(&self, request: &Request) -> io::Result<()> {
-        match request.awaits_continue {
+    /// Sends `100 Continue` if the request expects it.
+    pub(crate) fn send_continue(&self, request: &Request) -> io::Result<()> {
+        match request.expects_continue {
             true => self.connection.send(b"HTTP/1.1 100 Continue\r\n\r\n"),
             false => Ok(()),
         }
@@ -65,7 +65,7 @@ impl Read for Client<'_> {
 
 impl Write for Client<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.has_answer = true;
+        self.has_responded = true;
         self.connection.send(bytes).map(|()| bytes.len())
     }
 

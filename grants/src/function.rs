@@ -1,26 +1,12 @@
-//! Host functions: JSON in and out, answered by a closure or a webhook.
+//! Host functions: JSON in and out, served by a closure or a webhook.
 
 use std::collections::HashMap;
 use std::error::Error;
-use std::io::Write;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, mpsc};
-use std::thread;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::connection::Client;
-use crate::gateway::{Gateway, Ticket};
-use crate::grant::Kind;
-use crate::http::{Body, Failure, Framing, Headers, Request, json_answer};
-use crate::{Grant, Holder, Upstream, lock};
-
-/// More wait their turn. Parsed JSON takes far more memory than its text.
-pub(crate) const MAX_CALLS_OF_A_VM: usize = 8;
-/// For each tenant. A closure that never returns keeps its thread.
-pub(crate) const MAX_UNFINISHED: usize = 256;
-const LONGEST_ERROR: usize = 2000;
+use crate::{Holder, Upstream};
 
 type Closure = dyn Fn(&Call) -> Result<Value, Box<dyn Error + Send + Sync>> + Send + Sync;
 
@@ -30,14 +16,14 @@ type Closure = dyn Fn(&Call) -> Result<Value, Box<dyn Error + Send + Sync>> + Se
 pub struct Call {
     /// The grant's name.
     pub name: String,
-    /// Who calls. The host vouches for this.
+    /// The caller. The host sets this, so it can be trusted.
     pub holder: Holder,
     /// Whatever the guest sent.
     pub arguments: Value,
 }
 
 pub(crate) enum Function {
-    /// With the number of each tenant's unfinished calls.
+    /// A closure, and the number of unfinished calls per tenant.
     Closure(Box<Closure>, Mutex<HashMap<String, usize>>),
     Webhook(Upstream),
 }
@@ -52,162 +38,4 @@ impl Function {
     pub(crate) fn webhook(server: Upstream) -> Arc<Self> {
         Arc::new(Self::Webhook(server))
     }
-}
-
-pub(crate) fn serve(
-    gateway: &Arc<Gateway>,
-    name: &str,
-    request: &Request,
-    client: &mut Client,
-) -> Result<(), Failure> {
-    let attempt = gateway.attempt("function", name);
-    let (account, function) = attempt.find(name, |grant| match &grant.kind {
-        Kind::Function(function) => Some(function),
-        _ => None,
-    })?;
-    let check = || read_arguments(request, client, &account.grant);
-    let mut result = String::new();
-    attempt.carry_out(account, check, |ticket, text| {
-        let take_turn = |state: &mut crate::gateway::State| {
-            (state.calls < MAX_CALLS_OF_A_VM).then(|| state.calls += 1)
-        };
-        gateway.when(account.grant.timeout, take_turn).ok_or_else(|| too_slow(ticket))?;
-        let outcome = answer(gateway, ticket, function, &text);
-        gateway.update(|state| state.calls -= 1);
-        outcome.map(|json| result = json)
-    })?;
-    Ok(client.write_all(&json_answer(200, "OK", &result))?)
-}
-
-fn read_arguments(
-    request: &Request,
-    client: &mut Client,
-    grant: &Grant,
-) -> Result<Vec<u8>, Failure> {
-    if request.method != "POST" {
-        return Err(Failure::new(405, "a function is called with POST"));
-    }
-    client.invite_body(request)?;
-    let limit = grant.message_bytes;
-    let text = Body::new(client, request.framing).whole(limit).map_err(Failure::bad_request)?;
-    text.ok_or_else(|| Failure::new(413, format!("the arguments are over {limit} bytes")))
-}
-
-fn answer(
-    gateway: &Arc<Gateway>,
-    ticket: &Ticket,
-    function: &Arc<Function>,
-    text: &[u8],
-) -> Result<String, Failure> {
-    let arguments = serde_json::from_slice(if text.is_empty() { b"null" } else { text })
-        .map_err(|error| Failure::bad_request(format!("the arguments are not JSON: {error}")))?;
-    let call =
-        Call { name: ticket.account.name.clone(), holder: gateway.holder.clone(), arguments };
-    let result = match &**function {
-        Function::Webhook(server) => return post(ticket, server, &call).map(|it| it.to_string()),
-        Function::Closure(..) => {
-            ticket.charge_sent(text.len())?;
-            run_closure(gateway, ticket, function.clone(), call)?.to_string()
-        }
-    };
-    if result.len() as u64 > ticket.account.grant.message_bytes {
-        return Err(too_large(ticket));
-    }
-    Ok(ticket.charge_received(result.len()).map(|()| result)?)
-}
-
-fn run_closure(
-    gateway: &Arc<Gateway>,
-    ticket: &Ticket,
-    function: Arc<Function>,
-    call: Call,
-) -> Result<Value, Failure> {
-    let ((sender, receiver), own) = (mpsc::channel(), gateway.clone());
-    thread::Builder::new().name("oncevm-function".into()).spawn(move || {
-        let Function::Closure(closure, unfinished) = &*function else { return };
-        let tenant = &call.holder.tenant;
-        let count = *lock(unfinished).entry(tenant.clone()).and_modify(|it| *it += 1).or_insert(1);
-        let outcome = match count <= MAX_UNFINISHED {
-            true => catch_unwind(AssertUnwindSafe(|| closure(&call).map_err(failed)))
-                .unwrap_or_else(|_| Err(failed("the function panicked"))),
-            false => Err(Failure::new(503, "the function has too many calls under way")),
-        };
-        lock(unfinished).retain(|name, count| {
-            *count -= usize::from(name == tenant);
-            *count > 0
-        });
-        own.update(|_| _ = sender.send(outcome));
-    })?;
-    let ended = || Err(Failure::new(503, "the VM has ended"));
-    let outcome = gateway.when(ticket.account.grant.timeout, |state| {
-        receiver.try_recv().ok().or_else(|| state.is_closed.then(ended))
-    });
-    outcome.unwrap_or_else(|| Err(too_slow(ticket)))
-}
-
-fn post(ticket: &Ticket, server: &Upstream, call: &Call) -> Result<Value, Failure> {
-    let Call { name, holder: Holder { tenant, run, sandbox }, arguments } = call;
-    let tenant = Some(tenant).filter(|name| !name.is_empty());
-    let body = json!({"function": name, "tenant": tenant, "run": run, "sandbox": sandbox, "arguments": arguments});
-    let body = body.to_string();
-    let mut request = Request {
-        method: "POST".into(),
-        target: String::new(),
-        headers: Headers(vec![("Content-Type".into(), "application/json".into())]),
-        framing: Framing::Length(body.len() as u64),
-        knows_chunks: true,
-        awaits_continue: false,
-    };
-    let Grant { timeout, message_bytes, .. } = ticket.account.grant;
-    let exchange = || {
-        let ((response, body), mut censor) =
-            server.send(ticket, "", &mut request, body.as_bytes())?;
-        let text = body.whole(message_bytes)?.ok_or_else(|| too_large(ticket))?;
-        let text = censor.pass(&text, true);
-        let json = serde_json::from_slice::<Value>(if text.is_empty() { b"null" } else { &text });
-        match (response.status, json) {
-            (200..300, Ok(result)) => Ok(result),
-            (200..300, Err(_)) => Err(Failure::new(502, "the webhook's answer is not JSON")),
-            (status, json) => {
-                Err(match json.as_ref().ok().and_then(|it| it.get("error")?.as_str()) {
-                    Some(message) => failed(message),
-                    None => Failure::new(502, format!("the webhook answered with status {status}")),
-                })
-            }
-        }
-    };
-    within(ticket, timeout, exchange)
-}
-
-/// A server that answers slowly enough would pass every timeout of its socket.
-fn within<T>(
-    ticket: &Ticket,
-    timeout: Duration,
-    work: impl FnOnce() -> Result<T, Failure>,
-) -> Result<T, Failure> {
-    let (done, is_done) = mpsc::channel::<()>();
-    thread::scope(|scope| {
-        let watch = move || {
-            let is_late = is_done.recv_timeout(timeout) == Err(mpsc::RecvTimeoutError::Timeout);
-            is_late.then(|| ticket.disconnect())
-        };
-        let watcher =
-            thread::Builder::new().name("oncevm-function".into()).spawn_scoped(scope, watch)?;
-        let outcome = work();
-        drop(done);
-        if matches!(watcher.join(), Ok(None)) { outcome } else { Err(too_slow(ticket)) }
-    })
-}
-
-fn failed(error: impl ToString) -> Failure {
-    Failure::new(500, error.to_string().chars().take(LONGEST_ERROR).collect::<String>())
-}
-
-fn too_slow(ticket: &Ticket) -> Failure {
-    let ms = ticket.account.grant.timeout.as_millis();
-    Failure::new(504, format!("the function took longer than {ms} ms"))
-}
-
-fn too_large(ticket: &Ticket) -> Failure {
-    Failure::new(502, format!("the result is over {} bytes", ticket.account.grant.message_bytes))
 }

@@ -10,11 +10,6 @@ use serde_json::Value;
 use crate::function::Function;
 use crate::{Call, Egress, Upstream};
 
-/// Why a grant cannot be defined.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct GrantError(pub(crate) String);
-
 /// Something that a job can be allowed to do. Its limits count for each run or sandbox.
 #[derive(Clone)]
 #[must_use]
@@ -34,7 +29,8 @@ pub(crate) enum Kind {
 }
 
 impl Grant {
-    /// A function that code calls by the grant's name. An error's text becomes an exception's.
+    /// A function that code calls by the grant's name. If it fails, the guest gets an exception
+    /// with the error's message.
     ///
     /// Each call has a thread, which cannot be stopped: past the timeout its result is dropped.
     pub fn function(
@@ -43,7 +39,7 @@ impl Grant {
         Self::new(Kind::Function(Function::closure(function)), 30)
     }
 
-    /// The same, answered by a `POST` to the server's URL, with its headers.
+    /// A function that is served by a `POST` to the server's URL, with the server's headers.
     pub fn webhook(server: Upstream) -> Self {
         Self::new(Kind::Function(Function::webhook(server)), 30)
     }
@@ -63,23 +59,23 @@ impl Grant {
         Self { kind, max_uses: 1000, max_bytes: 1 << 30, message_bytes: 1 << 20, timeout }
     }
 
-    /// The most calls, requests or connections, by default 1,000.
+    /// The maximum number of calls, requests or connections. The default is 1,000.
     pub fn max_uses(self, count: u64) -> Self {
         Self { max_uses: count, ..self }
     }
 
-    /// The most bytes in both directions together, by default 1 GiB.
+    /// The maximum number of bytes in both directions together. The default is 1 GiB.
     pub fn max_bytes(self, bytes: u64) -> Self {
         Self { max_bytes: bytes, ..self }
     }
 
-    /// The most JSON in a function's arguments, and in its result. By default 1 MiB.
+    /// The maximum size of a function's JSON arguments, and of its result. The default is 1 MiB.
     pub fn message_bytes(self, bytes: u64) -> Self {
         Self { message_bytes: bytes, ..self }
     }
 
-    /// The longest call of a function, by default 30 seconds. For the others, the longest that a
-    /// server keeps a request waiting, by default 5 minutes. A tunnel has no such limit.
+    /// For a function, the timeout of a call, by default 30 seconds. For other grants, how long a
+    /// server may stall a request, by default 5 minutes. A tunnel has no timeout.
     pub fn timeout(self, limit: Duration) -> Self {
         Self { timeout: limit.max(Duration::from_millis(1)), ..self }
     }

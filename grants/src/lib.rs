@@ -1,8 +1,8 @@
 //! What the executor does for a guest on request: host functions, upstreams and egress.
 //!
 //! A guest with grants has a [`Gateway`], to which it sends one HTTP/1 request on each connection.
-//! Every byte of that is hostile. Read `http` first, then `gateway`, then one module for each kind
-//! of grant.
+//! Every byte of that is hostile. Read `http` first, then `gateway`, then `serve`, which has a module
+//! for each kind of grant.
 //!
 //! This crate is a part of `oncevm-executor`. What that does not export may change in any release.
 
@@ -12,29 +12,31 @@
     deny(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)
 )]
 
+mod broker;
 mod connection;
 mod egress;
+mod error;
 mod function;
 mod gateway;
 mod grant;
 mod http;
 mod network;
 mod record;
+mod routes;
 mod secret;
+mod serve;
 mod upstream;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
+pub use broker::Broker;
 pub use connection::Connection;
 pub use egress::{CLOSED_NETWORKS, Egress};
+pub use error::GrantError;
 pub use function::Call;
-pub use gateway::{Broker, Gateway, LIMITS, MAX_CONNECTIONS, PORT, ROUTES};
-pub use grant::{Grant, GrantError};
+pub use gateway::Gateway;
+pub use grant::Grant;
 pub use network::Network;
 pub use record::{Holder, Stage, Use};
+pub use routes::{PORT, ROUTES};
 pub use secret::Secret;
+pub use serve::{LIMITS, MAX_CONNECTIONS};
 pub use upstream::Upstream;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

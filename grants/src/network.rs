@@ -10,11 +10,12 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
 use crate::http::Authority;
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
-/// Of one name.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The limit per host name.
 const MAX_ADDRESSES_TRIED: usize = 4;
 
-/// Resolves names and connects, for every grant. By default the host's system does.
+/// Resolves names and connects, for every grant. The default methods use the host's resolver and
+/// sockets.
 pub trait Network: Send + Sync {
     /// The addresses of a name.
     fn resolve(&self, host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
@@ -26,9 +27,9 @@ pub trait Network: Send + Sync {
         Ok(if_addrs::get_if_addrs()?.iter().map(if_addrs::Interface::ip).collect())
     }
 
-    /// Connects to an address. One for egress has passed the grant's rules.
-    fn connect(&self, address: SocketAddr, patience: Duration) -> io::Result<TcpStream> {
-        TcpStream::connect_timeout(&address, patience)
+    /// Connects to an address. For egress, the address has already passed the grant's rules.
+    fn connect(&self, address: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
+        TcpStream::connect_timeout(&address, timeout)
     }
 }
 
@@ -54,7 +55,7 @@ pub(crate) fn connect(
 ) -> io::Result<(TcpStream, SocketAddr)> {
     let mut last = io::Error::other("its name has no address");
     for address in addresses.iter().take(MAX_ADDRESSES_TRIED) {
-        match network.connect(*address, CONNECT_PATIENCE) {
+        match network.connect(*address, CONNECT_TIMEOUT) {
             Ok(socket) => {
                 let _ = socket.set_nodelay(true);
                 return Ok((socket, *address));
@@ -66,7 +67,7 @@ pub(crate) fn connect(
 }
 
 /// Trusts the host's certificates, or those that `SSL_CERT_FILE` or `SSL_CERT_DIR` names.
-pub(crate) fn secure<'a>(
+pub(crate) fn start_tls<'a>(
     stream: impl Stream + 'a,
     server: &Authority,
 ) -> io::Result<Box<dyn Stream + 'a>> {

@@ -1,4 +1,4 @@
-//! What an audit log or a trace is told.
+//! The events that are reported for audit logs and traces.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -19,9 +19,9 @@ pub struct Holder {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Use<'a> {
-    /// Whose it is.
+    /// Who made the request.
     pub holder: &'a Holder,
-    /// It counts the holder's uses from 1.
+    /// The sequence number among the holder's uses, from 1.
     pub number: u64,
     /// `function`, `upstream`, `egress`, or `unknown` for a request that is none of those.
     pub kind: &'static str,
@@ -30,7 +30,7 @@ pub struct Use<'a> {
     /// What was asked for: a name, a name with a method and a path, or a host and a port. It has no
     /// query, header or body.
     pub target: &'a str,
-    /// How far it has come.
+    /// The stage that is being reported.
     pub stage: Stage<'a>,
 }
 
@@ -38,15 +38,15 @@ pub struct Use<'a> {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Stage<'a> {
-    /// Nothing was done.
+    /// The request was refused, and had no effect.
     #[non_exhaustive]
     Refused {
         /// What the guest is told.
         reason: &'a str,
     },
-    /// It is about to be done.
+    /// The request was allowed, and is about to be executed.
     Allowed,
-    /// It is over.
+    /// The request has finished.
     #[non_exhaustive]
     Ended {
         /// The bytes from the guest.

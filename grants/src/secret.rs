@@ -23,28 +23,29 @@ enum Source {
 }
 
 impl Secret {
-    /// This text, without the space around it.
+    /// A literal secret. Surrounding whitespace is trimmed.
     pub fn new(value: impl AsRef<str>) -> Result<Self, GrantError> {
-        let value = clean(value.as_ref()).map_err(|why| GrantError(format!("a secret {why}")))?;
+        let value =
+            clean(value.as_ref()).map_err(|why| GrantError::new(format!("a secret {why}")))?;
         Ok(Self { source: Source::Value(value), prefix: String::new() })
     }
 
-    /// What this variable of the host's environment holds now.
+    /// The current value of a variable in the host's environment.
     pub fn env(name: &str) -> Result<Self, GrantError> {
         let value = std::env::var(name).map_err(|_| "is not set");
         let value = value.and_then(|value| clean(&value));
-        Self::new(value.map_err(|why| GrantError(format!("the variable {name} {why}")))?)
+        Self::new(value.map_err(|why| GrantError::new(format!("the variable {name} {why}")))?)
     }
 
-    /// What this file holds. It is read again for each request, so it can be replaced.
+    /// The contents of a file. It is read again for each request, so it can be rotated.
     pub fn file(path: impl Into<PathBuf>) -> Result<Self, GrantError> {
         let path = path.into();
         let secret = Self { source: Source::File(path.clone()), prefix: String::new() };
-        secret.read().map_err(|why| GrantError(format!("cannot use {}: {why}", path.display())))?;
+        secret.read().map_err(|cause| GrantError::file(&path, cause))?;
         Ok(secret)
     }
 
-    /// Text that goes before it in the header, such as `Bearer`, and is no secret.
+    /// Sets non-secret text that precedes the value in the header, such as `Bearer`.
     #[must_use]
     pub fn prefix(self, text: impl Into<String>) -> Self {
         Self { prefix: text.into(), ..self }
@@ -76,16 +77,16 @@ impl fmt::Debug for Secret {
     }
 }
 
-/// Puts asterisks in the place of secrets in a stream, however it is split. Its length stays.
+/// Replaces secrets in a stream with as many asterisks, even across chunk boundaries.
 #[derive(Default)]
-pub(crate) struct Censor {
+pub(crate) struct Redactor {
     secrets: Vec<Vec<u8>>,
-    /// The end of what has come, since its last line break.
+    /// The bytes that are held back because they may be the start of a secret.
     held: Vec<u8>,
 }
 
-impl Censor {
-    /// Also looks for it as JSON and URLs would spell it.
+impl Redactor {
+    /// Adds a secret, along with its JSON-escaped and percent-encoded forms.
     pub(crate) fn add(&mut self, secret: &str) {
         let json = secret.replace('\\', "\\\\").replace('"', "\\\"");
         let encoded = [("%", "%25"), ("+", "%2B"), ("/", "%2F"), ("=", "%3D"), (":", "%3A")]
@@ -96,23 +97,26 @@ impl Censor {
         self.secrets.extend(forms.into_iter().map(String::into_bytes));
     }
 
-    pub(crate) fn pass(&mut self, more: &[u8], is_last: bool) -> Vec<u8> {
+    pub(crate) fn redact(&mut self, more: &[u8], is_last: bool) -> Vec<u8> {
         let mut bytes = std::mem::take(&mut self.held);
         bytes.extend_from_slice(more);
         for secret in &self.secrets {
             for start in memchr::memmem::find_iter(&bytes, secret).collect::<Vec<_>>() {
-                bytes.iter_mut().skip(start).take(secret.len()).for_each(|byte| *byte = b'*');
+                if let Some(found) = bytes.get_mut(start..start + secret.len()) {
+                    found.fill(b'*');
+                }
             }
         }
-        self.held = bytes.split_off(bytes.len() - if is_last { 0 } else { self.suspect(&bytes) });
+        self.held =
+            bytes.split_off(bytes.len() - if is_last { 0 } else { self.holdback_len(&bytes) });
         bytes
     }
 
-    /// The length of the ending that could begin any secret. If only the start of ours were held
-    /// back, a guest could have its guesses echoed, and learn the secret from the pauses.
-    fn suspect(&self, bytes: &[u8]) -> usize {
-        let reach = self.secrets.iter().map(|it| it.len().max(256).next_power_of_two()).max();
-        bytes.iter().rev().take(reach.unwrap_or(0)).take_while(|it| !it.is_ascii_control()).count()
+    /// How many trailing bytes to hold back. This does not depend on the secret's content:
+    /// otherwise a guest could have its guesses echoed and learn the secret from the delays.
+    fn holdback_len(&self, bytes: &[u8]) -> usize {
+        let window = self.secrets.iter().map(|it| it.len().max(256).next_power_of_two()).max();
+        bytes.iter().rev().take(window.unwrap_or(0)).take_while(|it| !it.is_ascii_control()).count()
     }
 }
 
@@ -124,12 +128,12 @@ mod tests {
     fn a_secret_is_hidden_at_any_split_and_no_line_waits() {
         let text = b"a k/ey k\\/ey k%2Fey k/e k/k/ey \nk";
         for size in 1..text.len() {
-            let mut censor = Censor::default();
-            censor.add("k/ey");
+            let mut redactor = Redactor::default();
+            redactor.add("k/ey");
             let mut seen: Vec<u8> =
-                text.chunks(size).flat_map(|it| censor.pass(it, false)).collect();
+                text.chunks(size).flat_map(|it| redactor.redact(it, false)).collect();
             assert_eq!(seen, b"a **** ***** ****** k/e k/**** \n");
-            seen.extend(censor.pass(&[], true));
+            seen.extend(redactor.redact(&[], true));
             assert_eq!(seen.len(), text.len());
         }
     }
@@ -138,9 +142,9 @@ mod tests {
     fn what_waits_does_not_depend_on_the_secret() {
         for guess in ["line\nkex", "line\nke", &format!("{}ke", "-".repeat(999))] {
             let [right, wrong] = ["key", "another"].map(|secret| {
-                let mut censor = Censor::default();
-                censor.add(secret);
-                censor.pass(guess.as_bytes(), false)
+                let mut redactor = Redactor::default();
+                redactor.add(secret);
+                redactor.redact(guess.as_bytes(), false)
             });
             assert!(!right.is_empty() && right == wrong, "{guess}");
         }

@@ -1,4 +1,4 @@
-//! The content that a scratch disk begins with.
+//! The initial contents of a scratch disk.
 
 use std::env;
 use std::fs::File;
@@ -7,16 +7,16 @@ use crate::Error;
 use crate::error::Context;
 use crate::host::process;
 
-/// It never outlives its VM, so it needs neither a journal nor checksums of its metadata.
+/// The disk never outlives its VM, so it needs no journal or metadata checksums.
 const FEATURES: &str = "none,extent,huge_file,flex_bg,uninit_bg,dir_nlink,extra_isize,filetype,\
                         sparse_super,large_file,dir_index,ext_attr";
 
-/// A sparse file without a name that holds an empty ext4 file system.
+/// Creates an unlinked sparse file that holds an empty ext4 file system.
 pub fn blank_disk(mib: u32) -> Result<File, Error> {
-    let folder = env::temp_dir();
-    let disk = tempfile::NamedTempFile::new().context("create a file in", &folder)?;
+    let dir = env::temp_dir();
+    let disk = tempfile::NamedTempFile::new().context("create a file in", &dir)?;
     disk.as_file().set_len(u64::from(mib) << 20).context("size", disk.path())?;
-    let mut mke2fs = process::command("mke2fs", &folder);
+    let mut mke2fs = process::command("mke2fs", &dir);
     mke2fs.args(["-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0"]);
     mke2fs.args(["-O", FEATURES, "-E", "lazy_itable_init=1,nodiscard"]).arg(disk.path());
     process::run("format the scratch disk with mke2fs, of e2fsprogs", &mut mke2fs)?;

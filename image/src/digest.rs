@@ -8,7 +8,7 @@ use crate::error::{Context, Error};
 
 const PREFIX: &str = "blake3:";
 
-/// The digest of a list. Lengths go in too, so no two lists share one.
+/// Hashes a list. Each part is prefixed with its length, so different lists cannot collide.
 pub(crate) fn of_parts<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
     let mut hasher = blake3::Hasher::new();
     for part in parts {

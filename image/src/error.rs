@@ -1,11 +1,9 @@
-//! What can go wrong.
+//! The crate's error type.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::MissingTool;
-
-/// Why a recipe, a build or a look into the store failed. Each message is complete by itself.
+/// An error from a recipe, a build or the store. Each message includes its cause.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message shows what its fields mean")]
@@ -13,13 +11,13 @@ pub enum Error {
     /// The recipe is malformed, or one of its values is not allowed.
     #[error("recipe {origin}: {problem}")]
     Recipe { origin: String, problem: String },
-    /// No image, or more than one, goes by that name or digest.
+    /// The name or digest matches no image, or more than one.
     #[error("{problem}")]
     Lookup { problem: String },
     /// The build needs something that is not installed.
     #[error("{}", describe_missing(.0))]
     MissingTools(Vec<MissingTool>),
-    /// The host's settings rule the operation out.
+    /// The host's configuration prevents the operation.
     #[error("{problem}")]
     Host { problem: String },
     /// The kernel's source is unusable.
@@ -30,14 +28,14 @@ pub enum Error {
     Build { action: String, detail: String },
     /// The store's file system or the user's quota is full.
     #[error(
-        "cannot {action}: no space left on the disk; free some, or set ONCEVM_HOME to a folder on \
+        "cannot {action}: no space left on the disk; free some, or set ONCEVM_HOME to a directory on \
          another disk"
     )]
     DiskFull { action: String },
     /// A stored file is missing, changed or in another format. Building again replaces it.
     #[error("{} {problem}; build the image again, or remove it", path.display())]
     Damaged { path: PathBuf, problem: String },
-    /// A file is not the exported image that it should be. Nothing was imported.
+    /// The file is not a valid image archive. Nothing was imported.
     #[error("cannot import {}: {problem}", path.display())]
     Archive { path: PathBuf, problem: String },
     /// The requested packages are malformed, do not exist or cannot be installed. `field` is
@@ -46,7 +44,11 @@ pub enum Error {
     Packages { field: &'static str, problem: String },
     /// A file operation failed.
     #[error("cannot {action}: {cause}")]
-    Io { action: String, cause: io::Error },
+    Io {
+        action: String,
+        #[source]
+        cause: io::Error,
+    },
 }
 
 fn describe_missing(tools: &[MissingTool]) -> String {
@@ -55,7 +57,7 @@ fn describe_missing(tools: &[MissingTool]) -> String {
     format!("the build needs {}; on Debian, run: {install}", names.join(", "))
 }
 
-/// Names the operation and the file behind an I/O error.
+/// Adds the operation and the path to an I/O error.
 pub(crate) trait Context<T> {
     fn context(self, verb: &str, path: &Path) -> Result<T, Error>;
 }
@@ -71,5 +73,25 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
                 _ => Error::Io { action, cause },
             }
         })
+    }
+}
+
+/// A program or file that builds need and that is not installed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MissingTool {
+    /// A program's name or a file's path.
+    pub name: &'static str,
+    /// The Debian package that has it.
+    pub debian_package: &'static str,
+}
+
+impl MissingTool {
+    /// The command that installs all of `tools` on Debian.
+    pub fn install_command(tools: &[Self]) -> String {
+        let mut packages: Vec<_> = tools.iter().map(|tool| tool.debian_package).collect();
+        packages.sort_unstable();
+        packages.dedup();
+        format!("sudo apt-get install {}", packages.join(" "))
     }
 }

@@ -1,4 +1,4 @@
-//! What a build needs of VMs. This crate boots none, so its caller lends it some.
+//! The interface through which builds use VMs. This crate boots none itself.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -8,16 +8,15 @@ use crate::{Error, Image};
 
 /// Runs build steps where they cannot reach the host. `oncevm-executor` has the implementation.
 pub trait Guests {
-    /// Runs `task` in a fresh, confined VM with no network, and hands `apply` each change that it
-    /// made to the file system, a folder before what it holds. A command that fails is an error,
-    /// with the end of its output.
+    /// Runs `task` in a fresh, confined VM with no network, and calls `apply` for each file system
+    /// change, parents first. If a command fails, the error has the end of its output.
     fn run(
         &self,
         task: &Task<'_>,
         apply: &mut dyn FnMut(&Path, Changed<'_>) -> io::Result<()>,
     ) -> Result<(), Error>;
 
-    /// The most of the store's disk that the working files of one installation of packages may take.
+    /// The maximum disk space for the temporary files of one package installation.
     fn working_space_mib(&self) -> u64 {
         u64::MAX
     }
@@ -27,23 +26,23 @@ pub trait Guests {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Task<'a> {
-    /// What the VM boots. It need not be in the store's catalog, and its runner is not started.
+    /// The image to boot. It need not be in the store's catalog, and its runner is not started.
     pub image: &'a Image,
-    /// A folder of the host, and the path to copy it to first. The copy counts as unchanged.
+    /// A host directory, and the guest path to copy it to. The copy is not reported as a change.
     pub input: Option<(&'a Path, &'a str)>,
     /// Run in order as root, in `/workspace`.
     pub commands: &'a [Vec<String>],
-    /// Added to the image's own.
+    /// Variables to add to the image's environment.
     pub env: &'a BTreeMap<String, String>,
 }
 
-/// What is now at an absolute path that has no `.` or `..` in it. The guest chose all of it.
+/// The new state of a normalized absolute path. The guest controls all of it.
 #[non_exhaustive]
 pub enum Changed<'a> {
-    /// Nothing.
+    /// The path was deleted.
     Deleted,
-    /// A folder with this mode.
-    Folder(u32),
+    /// A directory with this mode.
+    Directory(u32),
     /// A file with this mode and content.
     File(u32, &'a mut dyn Read),
     /// A symbolic link to this target.

@@ -1,15 +1,18 @@
-//! Turns data into files in a [`Store`]: the guest [`Kernel`], and an [`Image`] with an EROFS root
-//! disk for each [`Recipe`]. The store also keeps snapshots, but this crate boots no VM.
+//! Builds the guest [`Kernel`], and an [`Image`] with an EROFS root disk for each [`Recipe`], and
+//! keeps them in a [`Store`]. The store also holds snapshots, but this crate boots no VM.
 //!
-//! This crate is a part of oncevm. What `oncevm-executor` or `oncevm-vmm` does not export may change
-//! in any release.
+//! This crate is a part of oncevm. What `oncevm-executor` or `oncevm-vmm` does not export may
+//! change in any release.
 
 mod blank_disk;
+mod blob;
 mod digest;
 mod error;
 mod guests;
 mod host;
+mod image;
 mod kernel;
+mod manifest;
 mod packages;
 mod progress;
 mod recipe;
@@ -22,18 +25,18 @@ mod embedded {
 }
 
 pub use blank_disk::blank_disk;
-pub use error::Error;
+pub use error::{Error, MissingTool};
 pub use guests::{Changed, Guests, Task};
-pub use host::tools::{MissingTool, missing_tools};
-pub use packages::{Ecosystem, Packages};
+pub use image::Image;
+pub use kernel::missing_tools;
+pub use packages::Packages;
 pub use progress::{Progress, Silent};
-pub use recipe::{Grants, Language, Machine, Recipe, Root, Runner, USUAL_PATH};
+pub use recipe::{DEFAULT_PATH, Grants, Language, Machine, Recipe, Root, Runner};
 pub use store::Store;
-pub use store::image::Image;
 pub use store::kernels::Kernel;
 pub use store::lease::Lease;
 pub use store::owners::OwnedVolume;
 pub use store::prune::Pruned;
 pub use store::snapshots::{SlotGuard, SnapshotSlot};
+pub use store::temp::TempDir;
 pub use store::volumes::Volume;
-pub use store::workplace::Workplace;

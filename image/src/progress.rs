@@ -1,8 +1,8 @@
-//! How long operations report on themselves.
+//! Progress reporting for long operations.
 
 use std::cell::Cell;
 
-/// Hears what a long operation is doing. One that finds its result in the store calls nothing.
+/// Receives a long operation's progress. It is not called if the result is already in the store.
 pub trait Progress: Send + Sync {
     /// A step begins and the one before it ends. `total` is its size, if that is known.
     fn step(&self, label: &str, total: Option<u64>);

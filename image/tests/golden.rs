@@ -21,10 +21,10 @@ fn a_recipe_with_every_field_keeps_its_stored_form() {
 
 #[test]
 fn a_stored_image_opens_whole_under_its_digest() {
-    let folder = tempfile::tempdir().unwrap();
-    let copied = Command::new("cp").arg("-r").arg(golden("store")).arg(folder.path()).status();
+    let dir = tempfile::tempdir().unwrap();
+    let copied = Command::new("cp").arg("-r").arg(golden("store")).arg(dir.path()).status();
     assert!(copied.unwrap().success());
-    let image = Store::open(folder.path().join("store")).unwrap().find("golden").unwrap().unwrap();
+    let image = Store::open(dir.path().join("store")).unwrap().find("golden").unwrap().unwrap();
     image.verify().unwrap();
     let manifest = fs::read(golden("store/images/golden.json")).unwrap();
     let manifest: serde_json::Value = serde_json::from_slice(&manifest).unwrap();

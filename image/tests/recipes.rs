@@ -9,11 +9,11 @@ const HEAD: &str = "format = 1\nname = \"demo\"\n";
 const LANGUAGE: &str = "[language]\nextensions = [\"pl\"]\ncommand = [\"perl\", \"main.pl\"]\n";
 
 fn load(text: impl AsRef<[u8]>) -> Result<Recipe, Error> {
-    let folder = TempDir::new().unwrap();
-    fs::create_dir(folder.path().join("runners")).unwrap();
-    fs::write(folder.path().join("runners/warm.pl"), "# warm\n").unwrap();
-    fs::write(folder.path().join("demo.toml"), text).unwrap();
-    Recipe::from_file(folder.path().join("demo.toml"))
+    let dir = TempDir::new().unwrap();
+    fs::create_dir(dir.path().join("runners")).unwrap();
+    fs::write(dir.path().join("runners/warm.pl"), "# warm\n").unwrap();
+    fs::write(dir.path().join("demo.toml"), text).unwrap();
+    Recipe::from_file(dir.path().join("demo.toml"))
 }
 
 #[track_caller]
@@ -173,9 +173,9 @@ fn a_recipe_of_the_first_release_keeps_its_stored_form() {
 
 #[test]
 fn a_recipe_changed_in_code_is_checked_again() {
-    let folder = TempDir::new().unwrap();
+    let dir = TempDir::new().unwrap();
     let mut recipe = load(HEAD).unwrap();
     recipe.name = "../escape".into();
-    let error = Store::open(folder.path()).unwrap().build(&recipe, &Silent).unwrap_err();
+    let error = Store::open(dir.path()).unwrap().build(&recipe, &Silent).unwrap_err();
     assert!(matches!(error, Error::Recipe { .. }), "{error}");
 }

@@ -1,9 +1,10 @@
-//! Snapshot files: a checksummed state file, a sparse memory file and perhaps a disk, in a folder.
+//! Snapshot files: a checksummed state file, a sparse memory file and an optional disk, in a
+//! directory.
 //!
 //! The machine state is an opaque payload here. `docs/snapshot-format.md` gives the layout.
 //!
-//! This crate is a part of oncevm. What `oncevm-executor` or `oncevm-vmm` does not export may change
-//! in any release.
+//! This crate is a part of oncevm. What `oncevm-executor` or `oncevm-vmm` does not export may
+//! change in any release.
 
 mod memory;
 mod state;
@@ -39,10 +40,11 @@ pub enum Error {
         operation: &'static str,
         /// The file.
         path: PathBuf,
-        /// The system's answer.
+        /// The underlying error.
+        #[source]
         cause: io::Error,
     },
-    /// A file is cut short, corrupt, or of another format version.
+    /// A file is truncated, corrupt, or of another format version.
     #[error("snapshot file {path} is unusable: {reason}")]
     #[non_exhaustive]
     Invalid {
@@ -61,28 +63,28 @@ fn invalid(path: &Path, reason: String) -> Error {
     Error::Invalid { path: path.to_owned(), reason }
 }
 
-/// Writes a snapshot into `folder`, which must not hold one: a mapped file is never rewritten.
+/// Writes a snapshot into `dir`, which must not hold one: a mapped file is never rewritten.
 ///
 /// `memory` is one region at address zero, and must not change during the call. The state file
 /// appears last and by rename, so an interrupted write leaves nothing that opens.
-pub fn write(folder: &Path, machine: &[u8], memory: &GuestMemoryMmap) -> Result<(), Error> {
-    fs::create_dir_all(folder).map_err(failed("create", folder))?;
+pub fn write(dir: &Path, machine: &[u8], memory: &GuestMemoryMmap) -> Result<(), Error> {
+    fs::create_dir_all(dir).map_err(failed("create", dir))?;
 
-    let path = folder.join(MEMORY_FILE);
+    let path = dir.join(MEMORY_FILE);
     let (memory_size, memory_checksum) = create_read_only(&path)
         .and_then(|file| memory::write(&file, memory))
         .map_err(failed("write", &path))?;
-    publish(folder, &State { memory_size, memory_checksum, machine: machine.to_vec() })
+    publish(dir, &State { memory_size, memory_checksum, machine: machine.to_vec() })
 }
 
-/// Gives the snapshot that is about to be written into `folder` a disk of `size` bytes.
+/// Gives the snapshot that is about to be written into `dir` a disk of `size` bytes.
 pub fn write_disk(
-    folder: &Path,
+    dir: &Path,
     size: u64,
     mut extents: impl Iterator<Item = io::Result<Extent>>,
 ) -> Result<(), Error> {
-    fs::create_dir_all(folder).map_err(failed("create", folder))?;
-    let path = folder.join(DISK_FILE);
+    fs::create_dir_all(dir).map_err(failed("create", dir))?;
+    let path = dir.join(DISK_FILE);
     let written = create_read_only(&path).and_then(|file| {
         file.set_len(size)?;
         extents.try_for_each(|extent| extent.and_then(|(at, bytes)| file.write_all_at(&bytes, at)))
@@ -90,20 +92,20 @@ pub fn write_disk(
     written.map_err(failed("write", &path))
 }
 
-fn publish(folder: &Path, state: &State) -> Result<(), Error> {
-    let disk = folder.join(DISK_FILE);
+fn publish(dir: &Path, state: &State) -> Result<(), Error> {
+    let disk = dir.join(DISK_FILE);
     if disk.exists() {
         File::open(&disk)
-            .and_then(|file| memory::flush_and_seal(&file, state.memory_checksum))
+            .and_then(|file| memory::flush_and_stamp(&file, state.memory_checksum))
             .map_err(failed("write", &disk))?;
     }
-    let draft = folder.join("state.draft");
+    let draft = dir.join("state.draft");
     create_read_only(&draft)
         .and_then(|mut file| file.write_all(&state.encode()).and_then(|()| file.sync_all()))
         .map_err(failed("write", &draft))?;
-    fs::rename(&draft, folder.join(STATE_FILE))
-        .and_then(|()| File::open(folder)?.sync_all())
-        .map_err(failed("publish a snapshot in", folder))
+    fs::rename(&draft, dir.join(STATE_FILE))
+        .and_then(|()| File::open(dir)?.sync_all())
+        .map_err(failed("publish a snapshot in", dir))
 }
 
 fn create_read_only(path: &Path) -> io::Result<File> {
@@ -116,24 +118,24 @@ pub struct Snapshot {
     state: State,
     memory: File,
     memory_path: PathBuf,
-    /// The memory file's time when it was opened, which is not the seal in a mere copy.
+    /// The memory file's mtime when it was opened. In a copy of the file, this is not the stamp.
     modified: Option<SystemTime>,
 }
 
 impl Snapshot {
-    /// Opens the snapshot in `folder`.
+    /// Opens the snapshot in `dir`.
     ///
     /// The state's checksum and the memory file's length are always checked. The memory's checksum
     /// is checked if the file was written to or replaced; [`Self::verify`] checks it anyway.
-    pub fn open(folder: &Path) -> Result<Self, Error> {
-        let path = folder.join(STATE_FILE);
+    pub fn open(dir: &Path) -> Result<Self, Error> {
+        let path = dir.join(STATE_FILE);
         let mut bytes = Vec::with_capacity(16 << 10);
         File::open(&path)
             .and_then(|file| file.take(state::MAX_SIZE).read_to_end(&mut bytes))
             .map_err(failed("read", &path))?;
         let state = State::decode(&bytes).map_err(|reason| invalid(&path, reason))?;
 
-        let memory_path = folder.join(MEMORY_FILE);
+        let memory_path = dir.join(MEMORY_FILE);
         let memory = File::open(&memory_path).map_err(failed("open", &memory_path))?;
         let snapshot = Self { state, memory, memory_path, modified: None };
         let metadata = snapshot.checked_metadata()?;

@@ -17,12 +17,12 @@ pub(crate) const CHUNK: usize = 256 * PAGE;
 ///
 /// It carries 30 bits of the checksum, so another snapshot's file does not pass as untouched.
 /// With more it could lie in the future.
-fn seal(checksum: u32) -> SystemTime {
+fn stamp(checksum: u32) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(1 + u64::from(checksum >> 2))
 }
 
 pub(crate) fn is_untouched(metadata: &Metadata, checksum: u32) -> bool {
-    metadata.modified().is_ok_and(|time| time == seal(checksum))
+    metadata.modified().is_ok_and(|time| time == stamp(checksum))
 }
 
 /// Returns the size and the checksum.
@@ -30,18 +30,18 @@ pub(crate) fn write(file: &File, memory: &GuestMemoryMmap) -> io::Result<(u64, u
     let size = size_of(memory);
     file.set_len(size)?;
     let mut checksum = Checksum::default();
-    each_run(memory, |pages, offset| {
+    for_each_run(memory, |pages, offset| {
         checksum.add(pages, offset);
         file.write_all_at(pages, offset)
     })?;
     let checksum = checksum.finish(size);
-    flush_and_seal(file, checksum).map(|()| (size, checksum))
+    flush_and_stamp(file, checksum).map(|()| (size, checksum))
 }
 
-pub(crate) fn flush_and_seal(file: &File, checksum: u32) -> io::Result<()> {
-    // Some file systems stamp the time as they write back, so seal only after that.
+pub(crate) fn flush_and_stamp(file: &File, checksum: u32) -> io::Result<()> {
+    // Sync first, because some file systems update the mtime on writeback.
     file.sync_all()?;
-    file.set_modified(seal(checksum))
+    file.set_modified(stamp(checksum))
 }
 
 pub(crate) fn checksum(file: &File, size: u64) -> io::Result<u32> {
@@ -54,7 +54,7 @@ pub(crate) fn checksum(file: &File, size: u64) -> io::Result<u32> {
     Ok(checksum.finish(size))
 }
 
-/// The checksum of a file that is given in order, without its zeros.
+/// Checksums a sparse file from its non-zero ranges, which are added in order.
 #[derive(Default)]
 pub(crate) struct Checksum {
     hasher: crc32fast::Hasher,
@@ -92,8 +92,8 @@ fn size_of(memory: &GuestMemoryMmap) -> u64 {
     memory.last_addr().raw_value() + 1
 }
 
-/// Hands `visit` each run of pages that are not zero, with its offset.
-pub(crate) fn each_run(
+/// Calls `visit` with each run of non-zero pages and its offset.
+pub(crate) fn for_each_run(
     memory: &GuestMemoryMmap,
     visit: impl FnMut(&[u8], u64) -> io::Result<()>,
 ) -> io::Result<()> {

@@ -40,7 +40,7 @@ impl State {
         let memory_checksum = u32::from_le_bytes(take(&mut rest)?);
         let memory_size = u64::from_le_bytes(take(&mut rest)?);
         let length = usize::try_from(u64::from_le_bytes(take(&mut rest)?)).unwrap_or(usize::MAX);
-        let machine = rest.split_off(..length).ok_or(CUT_SHORT)?;
+        let machine = rest.split_off(..length).ok_or(TRUNCATED)?;
         let checked = &bytes[..bytes.len() - rest.len()];
         if u32::from_le_bytes(take(&mut rest)?) != crc32fast::hash(checked) || !rest.is_empty() {
             return Err("its checksum does not match".into());
@@ -49,10 +49,10 @@ impl State {
     }
 }
 
-const CUT_SHORT: &str = "it is cut short";
+const TRUNCATED: &str = "it is truncated";
 
 fn take<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], &'static str> {
-    let (field, rest) = bytes.split_first_chunk().ok_or(CUT_SHORT)?;
+    let (field, rest) = bytes.split_first_chunk().ok_or(TRUNCATED)?;
     *bytes = rest;
     Ok(*field)
 }

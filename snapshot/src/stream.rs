@@ -29,26 +29,26 @@ pub fn send(
         out.write_all(&[&[kind][..], &offset.to_le_bytes(), &length].concat())?;
         out.write_all(bytes)
     };
-    memory::each_run(memory, |pages, offset| record(MEMORY, pages, offset))?;
+    memory::for_each_run(memory, |pages, offset| record(MEMORY, pages, offset))?;
     disk.try_for_each(|extent| extent.and_then(|(offset, bytes)| record(DISK, &bytes, offset)))?;
     record(MACHINE, machine, 0)?;
     out.flush()
 }
 
-/// Makes a snapshot in `folder` of what [`send`] wrote. No file grows past the size given here.
+/// Makes a snapshot in `dir` of what [`send`] wrote. No file grows past the size given here.
 ///
-/// If only the files fail, the stream is still read to its end.
+/// If writing the files fails, the stream is still read to its end.
 pub fn receive(
     mut input: impl Read,
-    folder: &Path,
+    dir: &Path,
     memory_size: u64,
     disk_size: Option<u64>,
 ) -> Result<(), Error> {
-    let mut files = create(folder, memory_size, disk_size);
+    let mut files = create(dir, memory_size, disk_size);
     let (sizes, mut ends) = ([memory_size, disk_size.unwrap_or(0)], [0; 2]);
     let (mut checksum, mut bytes) = (Checksum::default(), Vec::new());
     loop {
-        let (kind, offset, length) = header(&mut input).map_err(failed("receive", folder))?;
+        let (kind, offset, length) = header(&mut input).map_err(failed("receive", dir))?;
         let index = usize::from(kind);
         let is_in_order = match kind {
             MEMORY | DISK => {
@@ -59,10 +59,10 @@ pub fn receive(
             _ => kind == MACHINE && length < state::MAX_SIZE,
         };
         if !is_in_order {
-            return Err(invalid(folder, "a record is out of place".into()));
+            return Err(invalid(dir, "a record is out of place".into()));
         }
         bytes.resize(length as usize, 0);
-        input.read_exact(&mut bytes).map_err(failed("receive", folder))?;
+        input.read_exact(&mut bytes).map_err(failed("receive", dir))?;
         match kind {
             MACHINE => break,
             MEMORY => checksum.add(&bytes, offset),
@@ -73,15 +73,15 @@ pub fn receive(
     }
     let memory_checksum = checksum.finish(memory_size);
     files
-        .and_then(|files| memory::flush_and_seal(&files[0], memory_checksum))
-        .map_err(failed("write a snapshot in", folder))?;
-    publish(folder, &State { memory_size, memory_checksum, machine: bytes })
+        .and_then(|files| memory::flush_and_stamp(&files[0], memory_checksum))
+        .map_err(failed("write a snapshot in", dir))?;
+    publish(dir, &State { memory_size, memory_checksum, machine: bytes })
 }
 
-fn create(folder: &Path, memory_size: u64, disk_size: Option<u64>) -> io::Result<Vec<File>> {
-    fs::create_dir_all(folder)?;
+fn create(dir: &Path, memory_size: u64, disk_size: Option<u64>) -> io::Result<Vec<File>> {
+    fs::create_dir_all(dir)?;
     let create = |(name, size)| {
-        create_read_only(&folder.join(name)).and_then(|file| file.set_len(size).map(|()| file))
+        create_read_only(&dir.join(name)).and_then(|file| file.set_len(size).map(|()| file))
     };
     let disk = disk_size.map(|size| (DISK_FILE, size));
     [(MEMORY_FILE, memory_size)].into_iter().chain(disk).map(create).collect()

@@ -19,9 +19,9 @@ fn memory() -> GuestMemoryMmap {
 }
 
 fn saved() -> TempDir {
-    let folder = TempDir::new().unwrap();
-    oncevm_snapshot::write(folder.path(), b"machine", &memory()).unwrap();
-    folder
+    let dir = TempDir::new().unwrap();
+    oncevm_snapshot::write(dir.path(), b"machine", &memory()).unwrap();
+    dir
 }
 
 fn for_writing(path: &Path) -> File {
@@ -29,14 +29,14 @@ fn for_writing(path: &Path) -> File {
     File::options().write(true).open(path).unwrap()
 }
 
-fn refusal(folder: &TempDir) -> String {
-    Snapshot::open(folder.path()).unwrap_err().to_string()
+fn refusal(dir: &TempDir) -> String {
+    Snapshot::open(dir.path()).unwrap_err().to_string()
 }
 
 #[test]
 fn clones_see_the_saved_memory_and_not_each_other() {
-    let folder = saved();
-    let snapshot = Snapshot::open(folder.path()).unwrap();
+    let dir = saved();
+    let snapshot = Snapshot::open(dir.path()).unwrap();
     assert_eq!(snapshot.machine(), b"machine");
     let (first, second) = (snapshot.map().unwrap(), snapshot.map().unwrap());
     first.write_obj(7u32, MARK).unwrap();
@@ -54,45 +54,45 @@ fn zero_pages_take_no_space() {
 
 #[test]
 fn the_state_file_has_the_documented_layout() {
-    let folder = saved();
-    let memory = fs::read(folder.path().join("memory")).unwrap();
+    let dir = saved();
+    let memory = fs::read(dir.path().join("memory")).unwrap();
     let mut expected = b"ONCEVMSS\x01\0\0\0".to_vec();
     expected.extend(crc32fast::hash(&memory).to_le_bytes());
     expected.extend(b"\0\0\x80\0\0\0\0\0\x07\0\0\0\0\0\0\0machine");
     expected.extend(crc32fast::hash(&expected).to_le_bytes());
-    assert_eq!(fs::read(folder.path().join("state")).unwrap(), expected);
+    assert_eq!(fs::read(dir.path().join("state")).unwrap(), expected);
 }
 
 #[test]
 fn every_cut_and_every_changed_byte_of_the_state_is_refused() {
-    let folder = saved();
-    let path = folder.path().join("state");
+    let dir = saved();
+    let path = dir.path().join("state");
     let good = fs::read(&path).unwrap();
     for_writing(&path);
     for at in 0..good.len() {
         fs::write(&path, &good[..at]).unwrap();
-        assert!(refusal(&folder).contains("state is unusable: it is cut short"));
+        assert!(refusal(&dir).contains("state is unusable: it is truncated"));
         let mut changed = good.clone();
         changed[at] ^= 0x40;
         fs::write(&path, changed).unwrap();
-        assert!(refusal(&folder).contains("state is unusable"));
+        assert!(refusal(&dir).contains("state is unusable"));
     }
 }
 
 #[test]
 fn a_memory_file_that_is_cut_is_refused_even_after_it_was_opened() {
-    let folder = saved();
-    let snapshot = Snapshot::open(folder.path()).unwrap();
-    for_writing(&folder.path().join("memory")).set_len(4096).unwrap();
-    assert!(refusal(&folder).contains("4096 bytes instead of 8388608"));
+    let dir = saved();
+    let snapshot = Snapshot::open(dir.path()).unwrap();
+    for_writing(&dir.path().join("memory")).set_len(4096).unwrap();
+    assert!(refusal(&dir).contains("4096 bytes instead of 8388608"));
     assert!(snapshot.map().unwrap_err().to_string().contains("4096 bytes instead of"));
 }
 
 #[test]
 fn a_write_after_opening_is_refused_and_a_touch_is_not() {
-    let folder = saved();
-    let snapshot = Snapshot::open(folder.path()).unwrap();
-    let memory = for_writing(&folder.path().join("memory"));
+    let dir = saved();
+    let snapshot = Snapshot::open(dir.path()).unwrap();
+    let memory = for_writing(&dir.path().join("memory"));
     memory.set_modified(std::time::SystemTime::now()).unwrap();
     assert!(snapshot.map().is_ok());
     memory.write_all_at(b"damage", 5).unwrap();
@@ -101,19 +101,19 @@ fn a_write_after_opening_is_refused_and_a_touch_is_not() {
 
 #[test]
 fn changed_memory_is_refused_and_a_faithful_copy_is_not() {
-    let folder = saved();
-    let memory = for_writing(&folder.path().join("memory"));
+    let dir = saved();
+    let memory = for_writing(&dir.path().join("memory"));
     memory.write_all_at(&[0], 5 << 20).unwrap();
-    Snapshot::open(folder.path()).unwrap();
+    Snapshot::open(dir.path()).unwrap();
     memory.write_all_at(&[1], 5 << 20).unwrap();
-    assert!(refusal(&folder).contains("memory is unusable: its checksum does not match"));
+    assert!(refusal(&dir).contains("memory is unusable: its checksum does not match"));
 }
 
 #[test]
 fn a_snapshot_is_never_overwritten() {
-    let folder = saved();
-    assert!(oncevm_snapshot::write(folder.path(), b"other", &memory()).is_err());
-    assert_eq!(Snapshot::open(folder.path()).unwrap().machine(), b"machine");
+    let dir = saved();
+    assert!(oncevm_snapshot::write(dir.path(), b"other", &memory()).is_err());
+    assert_eq!(Snapshot::open(dir.path()).unwrap().machine(), b"machine");
 }
 
 #[test]
@@ -127,27 +127,27 @@ fn every_pattern_of_zero_pages_reads_back() {
     let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), size)]).unwrap();
     memory.write_slice(&bytes, GuestAddress(0)).unwrap();
     let parent = TempDir::new().unwrap();
-    let folder = parent.path().join("not/there/yet");
-    oncevm_snapshot::write(&folder, b"", &memory).unwrap();
-    assert!(fs::read(folder.join("memory")).unwrap() == bytes);
-    Snapshot::open(&folder).unwrap().verify().unwrap();
+    let dir = parent.path().join("not/there/yet");
+    oncevm_snapshot::write(&dir, b"", &memory).unwrap();
+    assert!(fs::read(dir.join("memory")).unwrap() == bytes);
+    Snapshot::open(&dir).unwrap().verify().unwrap();
 }
 
 #[test]
 fn a_snapshot_is_two_files_that_only_their_owner_can_read() {
-    let folder = saved();
+    let dir = saved();
     let describe = |entry: fs::DirEntry| {
         format!("{} {:o}", entry.file_name().display(), entry.metadata().unwrap().mode() & 0o777)
     };
-    let mut files: Vec<_> = fs::read_dir(&folder).unwrap().flatten().map(describe).collect();
+    let mut files: Vec<_> = fs::read_dir(&dir).unwrap().flatten().map(describe).collect();
     files.sort();
     assert_eq!(files, ["memory 400", "state 400"]);
 }
 
 #[test]
 fn the_memory_file_has_the_documented_seal() {
-    let folder = saved();
-    let path = folder.path().join("memory");
+    let dir = saved();
+    let path = dir.path().join("memory");
     let seconds = 1 + u64::from(crc32fast::hash(&fs::read(&path).unwrap()) / 4);
     let modified = fs::metadata(path).unwrap().modified().unwrap();
     assert_eq!(modified, SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
@@ -155,49 +155,49 @@ fn the_memory_file_has_the_documented_seal() {
 
 #[test]
 fn damage_under_an_unbroken_seal_is_found_only_by_verify() {
-    let folder = saved();
-    let memory = for_writing(&folder.path().join("memory"));
+    let dir = saved();
+    let memory = for_writing(&dir.path().join("memory"));
     let seal = memory.metadata().unwrap().modified().unwrap();
     memory.write_all_at(&[1], 5 << 20).unwrap();
     memory.set_modified(seal).unwrap();
-    let snapshot = Snapshot::open(folder.path()).unwrap();
+    let snapshot = Snapshot::open(dir.path()).unwrap();
     assert!(snapshot.verify().unwrap_err().to_string().contains("its checksum does not match"));
 }
 
-/// A reader can meet this pair if a folder is replaced between its two opens.
+/// A reader can meet this pair if a directory is replaced between its two opens.
 #[test]
 fn the_sealed_memory_of_another_snapshot_is_refused() {
-    let (folder, other) = (saved(), TempDir::new().unwrap());
+    let (dir, other) = (saved(), TempDir::new().unwrap());
     let changed = memory();
     changed.write_obj(7u32, MARK).unwrap();
     oncevm_snapshot::write(other.path(), b"machine", &changed).unwrap();
-    fs::rename(other.path().join("memory"), folder.path().join("memory")).unwrap();
-    assert!(refusal(&folder).contains("memory is unusable: its checksum does not match"));
+    fs::rename(other.path().join("memory"), dir.path().join("memory")).unwrap();
+    assert!(refusal(&dir).contains("memory is unusable: its checksum does not match"));
 }
 
 #[test]
 fn a_foreign_newer_or_longer_state_file_is_refused() {
-    let folder = saved();
-    let path = folder.path().join("state");
+    let dir = saved();
+    let path = dir.path().join("state");
     let good = fs::read(&path).unwrap();
     for_writing(&path);
     for (bytes, reason) in [
         ([b"SOMEFILE", &good[8..]].concat(), "it is not a oncevm state file"),
         ([&good[..8], &[2], &good[9..]].concat(), "format version 2, and this build reads 1"),
-        ([&good[..24], &[0xff; 8], &good[32..]].concat(), "it is cut short"),
+        ([&good[..24], &[0xff; 8], &good[32..]].concat(), "it is truncated"),
         ([&good[..], &[0]].concat(), "its checksum does not match"),
     ] {
         fs::write(&path, bytes).unwrap();
-        assert!(refusal(&folder).contains(reason), "{}", refusal(&folder));
+        assert!(refusal(&dir).contains(reason), "{}", refusal(&dir));
     }
 }
 
 #[test]
 fn a_write_that_fails_part_way_leaves_nothing_that_opens() {
-    let folder = TempDir::new().unwrap();
-    fs::create_dir(folder.path().join("state.draft")).unwrap();
-    assert!(oncevm_snapshot::write(folder.path(), b"machine", &memory()).is_err());
-    assert!(refusal(&folder).contains("state: No such file"));
+    let dir = TempDir::new().unwrap();
+    fs::create_dir(dir.path().join("state.draft")).unwrap();
+    assert!(oncevm_snapshot::write(dir.path(), b"machine", &memory()).is_err());
+    assert!(refusal(&dir).contains("state: No such file"));
 }
 
 #[test]

@@ -19,14 +19,14 @@ fn stream() -> Vec<u8> {
 
 #[test]
 fn what_was_sent_opens_with_the_checksum_of_the_whole_memory() {
-    let folder = tempfile::tempdir().unwrap();
-    receive(&*stream(), folder.path(), SIZE, Some(1024)).unwrap();
+    let dir = tempfile::tempdir().unwrap();
+    receive(&*stream(), dir.path(), SIZE, Some(1024)).unwrap();
     let [state, memory, disk] =
-        ["state", "memory", "disk"].map(|name| fs::read(folder.path().join(name)).unwrap());
+        ["state", "memory", "disk"].map(|name| fs::read(dir.path().join(name)).unwrap());
     assert_eq!(state[12..16], crc32fast::hash(&memory).to_le_bytes());
     assert_eq!([&memory[20_000..][..4], &disk[512..516]], [b"text", b"disk"]);
 
-    let snapshot = Snapshot::open(folder.path()).unwrap();
+    let snapshot = Snapshot::open(dir.path()).unwrap();
     assert_eq!(snapshot.machine(), b"machine");
     snapshot.open_disk().unwrap().set_modified(std::time::SystemTime::now()).unwrap();
     assert!(snapshot.open_disk().unwrap_err().to_string().contains("it has changed"));
@@ -48,18 +48,18 @@ fn a_sender_cannot_pass_the_sizes_go_back_or_stop_short() {
         (whole.clone(), None),
         (whole.clone(), Some(515)),
     ] {
-        let folder = tempfile::tempdir().unwrap();
-        let error = receive(&*bytes, folder.path(), SIZE, disk).unwrap_err().to_string();
-        assert!(error.contains("out of place") && Snapshot::open(folder.path()).is_err());
+        let dir = tempfile::tempdir().unwrap();
+        let error = receive(&*bytes, dir.path(), SIZE, disk).unwrap_err().to_string();
+        assert!(error.contains("out of place") && Snapshot::open(dir.path()).is_err());
     }
-    let folder = tempfile::tempdir().unwrap();
-    assert!(receive(&whole[..whole.len() - 1], folder.path(), SIZE, Some(1024)).is_err());
+    let dir = tempfile::tempdir().unwrap();
+    assert!(receive(&whole[..whole.len() - 1], dir.path(), SIZE, Some(1024)).is_err());
 }
 
 #[test]
-fn a_folder_that_fails_leaves_the_stream_at_its_end() {
+fn a_directory_that_fails_leaves_the_stream_at_its_end() {
     let bytes = stream();
     let mut rest = &bytes[..];
-    assert!(receive(&mut rest, "/dev/null/folder".as_ref(), SIZE, Some(1024)).is_err());
+    assert!(receive(&mut rest, "/dev/null/directory".as_ref(), SIZE, Some(1024)).is_err());
     assert!(rest.is_empty());
 }

@@ -61,7 +61,7 @@ fn an_exported_image_is_imported_only_if_every_digest_matches() {
     let archive = File::options().read(true).write(true).open(file).unwrap();
     let length = archive.metadata().unwrap().len();
     for (offset, cause) in [
-        (0, "no exported image"),
+        (0, "not an exported image"),
         (length / 2, "its root.erofs does not match its digest"),
         (length - 100_000, "its vmlinux does not match its digest"),
     ] {

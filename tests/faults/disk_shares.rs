@@ -104,7 +104,7 @@ fn a_tenant_that_keeps_installing_replaces_its_own_volumes() {
         let host = Host::new(language, Quota::new().volumes_mib(1));
         let owned = |tenant| {
             let volumes = host.store.volumes_of(tenant).unwrap();
-            Vec::from_iter(volumes.into_iter().map(|it| it.folder))
+            Vec::from_iter(volumes.into_iter().map(|it| it.dir))
         };
         host.run("other", &["noisy"]).unwrap();
         let others = owned("other");

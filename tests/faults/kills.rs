@@ -149,7 +149,7 @@ fn an_executor_that_is_killed_as_it_boots_saves_or_runs_leaves_nothing() {
 
     // What a kill leaves of a fork's checkpoint, and of a scratch disk that still had its name.
     let store = Store::open(site.path("store")).unwrap();
-    let (living, named) = (store.workplace().unwrap(), site.path("store/scratch/named"));
+    let (living, named) = (store.temp_dir().unwrap(), site.path("store/scratch/named"));
     fs::create_dir(living.path().with_extension("dead")).unwrap();
     store.unlinked_file(1).unwrap();
     fs::File::create(&named).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();

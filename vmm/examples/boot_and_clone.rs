@@ -32,11 +32,11 @@ fn main() -> Result<(), Box<dyn Error>> {
             return Err(format!("the guest stopped before it printed {text:?}: {reason}").into());
         }
     }
-    let folder = tempfile::tempdir()?;
-    vm.save(folder.path())?;
+    let dir = tempfile::tempdir()?;
+    vm.save(dir.path())?;
     println!("{}", vm.console());
 
-    let template = Template::open(&host, folder.path(), [])?.with_console();
+    let template = Template::open(&host, dir.path(), [])?.with_console();
     for number in 1..=3 {
         let (_ours, guests) = UnixStream::pair()?;
         let started = Instant::now();

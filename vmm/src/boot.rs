@@ -10,7 +10,6 @@ use crate::bus::{self, Devices};
 use crate::disk::HostDisk;
 use crate::error::Error;
 use crate::scratch::ScratchState;
-use crate::x86::machine::Machine;
 use crate::x86::{self, layout};
 use crate::{Host, Vm};
 
@@ -42,7 +41,7 @@ impl BootConfig {
         }
     }
 
-    /// Opens the kernel now, for a process that can open no file by the time that it boots.
+    /// Opens the kernel now, for a process that will be unable to open files when it boots the VM.
     #[doc(hidden)]
     pub fn open_kernel(mut self) -> Result<Self, Error> {
         self.opened_kernel = Some(self.kernel_file()?);
@@ -137,7 +136,7 @@ impl Vm {
         let entry = x86::linux::load(&memory, kernel, &config.initramfs, &command_line)?;
         x86::mptable::write(&memory, config.vcpus)?;
 
-        let (machine, vcpus) = Machine::create(host, memory, config.vcpus.into())?;
+        let (machine, vcpus) = host.create_machine(memory, config.vcpus.into())?;
         for (id, vcpu) in (0..).zip(&vcpus) {
             x86::cpuid::install(vcpu, host.cpuid(), id)?;
         }

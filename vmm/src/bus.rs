@@ -13,7 +13,7 @@ use vm_memory::GuestMemoryMmap;
 use crate::console::Console;
 use crate::control::lock;
 use crate::disk::HostDisk;
-use crate::error::{Attempt, Error};
+use crate::error::{Context, Error};
 use crate::scratch::{Scratch, ScratchState};
 use crate::x86::layout::{FIRST_IRQ, MMIO_START};
 
@@ -45,7 +45,7 @@ impl Devices {
     pub(crate) fn new(channel: UnixStream, disks: Vec<HostDisk>) -> Result<Self, Error> {
         let channel = share(channel)?;
         Ok(Self {
-            scratch: scratch_among(&disks),
+            scratch: find_scratch(&disks),
             vsock: Mutex::new(Mmio::new(Vsock::new(Channel(channel.clone())))),
             disk_sizes: disks.iter().map(Disk::size).collect(),
             disks: disks.into_iter().map(|disk| Mutex::new(Mmio::new(Block::new(disk)))).collect(),
@@ -64,7 +64,7 @@ impl Devices {
         let channel = share(channel)?;
         let vsock =
             Mmio::restore(Vsock::new(Channel(channel.clone())), state.vsock.clone(), memory);
-        let scratch = scratch_among(&disks);
+        let scratch = find_scratch(&disks);
         let disks = disks.into_iter().zip(&state.disks).map(|(disk, state)| {
             Mmio::restore(Block::new(disk), state.clone(), memory).map(Mutex::new)
         });
@@ -91,10 +91,11 @@ impl Devices {
         self.scratch.as_deref().map(lock)
     }
 
-    /// How long a vCPU must rest after its write to `address`, for the scratch disk's rate.
-    pub(crate) fn rest_after(&self, address: u64) -> Option<Duration> {
+    /// How long to throttle a vCPU after its write to `address`, to enforce the scratch disk's
+    /// rate.
+    pub(crate) fn throttle_after(&self, address: u64) -> Option<Duration> {
         self.locate(address).filter(|(slot, _)| *slot == self.disks.len())?;
-        Some(self.scratch()?.debt()).filter(|debt| !debt.is_zero())
+        Some(self.scratch()?.delay()).filter(|delay| !delay.is_zero())
     }
 
     pub(crate) fn with_console(self) -> Self {
@@ -145,7 +146,7 @@ impl Devices {
         Ok(raise.then(|| irq(slot)))
     }
 
-    /// Moves what the channel has ready, or has room for.
+    /// Transfers pending data between the channel and the vsock device.
     pub(crate) fn poll(&self, memory: &GuestMemoryMmap) -> Result<Interrupt, Fault> {
         Ok(lock(&self.vsock).poll(memory)?.then(|| irq(VSOCK_SLOT)))
     }
@@ -158,7 +159,7 @@ impl Devices {
 }
 
 impl DevicesState {
-    /// Refuses disks of another number or size than the guest knows.
+    /// Checks that the number and sizes of the disks match the snapshot.
     pub(crate) fn check_disks(&self, disks: &[HostDisk]) -> Result<(), Error> {
         let scratch = self.scratch.as_ref().map(|scratch| scratch.size);
         let sizes: Vec<u64> = disks.iter().map(Disk::size).chain(scratch).collect();
@@ -181,7 +182,7 @@ pub(crate) fn kernel_arguments(disks: usize) -> String {
     (0..=disks).map(describe).collect::<Vec<_>>().join(" ")
 }
 
-fn scratch_among(disks: &[HostDisk]) -> Option<Arc<Mutex<Scratch>>> {
+fn find_scratch(disks: &[HostDisk]) -> Option<Arc<Mutex<Scratch>>> {
     if let Some(HostDisk::Scratch(scratch)) = disks.last() { Some(scratch.clone()) } else { None }
 }
 
@@ -190,7 +191,7 @@ fn irq(slot: usize) -> u32 {
 }
 
 fn share(channel: UnixStream) -> Result<Arc<UnixStream>, Error> {
-    channel.set_nonblocking(true).to("make the channel non-blocking")?;
+    channel.set_nonblocking(true).context("make the channel non-blocking")?;
     Ok(Arc::new(channel))
 }
 

@@ -1,4 +1,4 @@
-//! An output-only UART that keeps the last of what the guest wrote.
+//! An output-only UART that keeps the guest's most recent output.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;

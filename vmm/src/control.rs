@@ -16,9 +16,9 @@ pub enum Stop {
     /// KVM could not carry on with it. On software KVM a reboot or panic ends this way.
     #[error("it reset the machine or ran an instruction that KVM cannot emulate")]
     Unrunnable,
-    /// It broke the rules of a virtio ring.
+    /// It violated the virtio protocol.
     #[error("it broke a device: {0}")]
-    Device(oncevm_devices::Fault),
+    Device(#[source] oncevm_devices::Fault),
     /// A system call that runs it failed, with this `errno`.
     #[error("running it failed: {}", std::io::Error::from_raw_os_error(*.0))]
     Os(i32),
@@ -31,7 +31,7 @@ struct State {
     /// Threads that may be changing the machine.
     busy: usize,
     /// Threads that have finished starting.
-    arrived: usize,
+    started: usize,
 }
 
 #[derive(Default)]
@@ -41,26 +41,26 @@ pub(crate) struct Control {
 }
 
 /// A thread's permission to change the machine. A pause waits until none is held.
-pub(crate) struct Turn<'a>(&'a Control);
+pub(crate) struct RunPermit<'a>(&'a Control);
 
 impl Control {
     /// Waits until the VM runs. `None` once it has stopped.
-    pub(crate) fn turn(&self) -> Option<Turn<'_>> {
+    pub(crate) fn acquire_permit(&self) -> Option<RunPermit<'_>> {
         let mut state = self.wait_while(|state| !state.running && state.stop.is_none());
         if state.stop.is_some() {
             return None;
         }
         state.busy += 1;
-        Some(Turn(self))
+        Some(RunPermit(self))
     }
 
-    pub(crate) fn arrive(&self) {
-        lock(&self.state).arrived += 1;
+    pub(crate) fn mark_started(&self) {
+        lock(&self.state).started += 1;
         self.changed.notify_all();
     }
 
-    pub(crate) fn wait_for_arrivals(&self, count: usize) {
-        drop(self.wait_while(|state| state.arrived < count));
+    pub(crate) fn wait_for_started(&self, count: usize) {
+        drop(self.wait_while(|state| state.started < count));
     }
 
     pub(crate) fn set_running(&self, running: bool) {
@@ -72,7 +72,7 @@ impl Control {
         drop(self.wait_while(|state| state.busy > 0));
     }
 
-    /// The first reason is the one that counts.
+    /// Only the first reason is kept.
     pub(crate) fn stop(&self, reason: Stop) {
         lock(&self.state).stop.get_or_insert(reason);
         self.changed.notify_all();
@@ -85,8 +85,8 @@ impl Control {
         waited.unwrap_or_else(PoisonError::into_inner).0.stop.clone()
     }
 
-    /// Sleeps, but holds up no pause or stop.
-    pub(crate) fn rest(&self, time: Duration) {
+    /// Sleeps, but wakes early for a pause or stop.
+    pub(crate) fn sleep(&self, time: Duration) {
         let is_running = |state: &mut State| state.running && state.stop.is_none();
         drop(self.changed.wait_timeout_while(lock(&self.state), time, is_running));
     }
@@ -97,7 +97,7 @@ impl Control {
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for RunPermit<'_> {
     fn drop(&mut self) {
         let mut state = lock(&self.0.state);
         state.busy -= 1;

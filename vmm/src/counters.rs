@@ -1,4 +1,4 @@
-//! What a VM has cost so far.
+//! KVM's statistics, and the CPU time of vCPU threads.
 
 // Our dependencies wrap neither KVM_GET_STATS_FD nor the clock of another thread.
 #![allow(unsafe_code)]

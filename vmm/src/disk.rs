@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use oncevm_devices::Disk;
 
 use crate::control::lock;
-use crate::error::{Attempt, Error};
-use crate::scratch::{Scratch, ScratchState};
+use crate::error::Error;
+use crate::scratch::{Scratch, ScratchState, file_size};
 
 #[derive(Clone, Debug)]
 pub(crate) enum HostDisk {
@@ -20,7 +20,7 @@ pub(crate) enum HostDisk {
 impl HostDisk {
     pub(crate) fn read_only(files: &[Arc<File>]) -> Result<Vec<Self>, Error> {
         let open =
-            |file: &Arc<File>| Ok(Self::ReadOnly { size: measure(file)?, file: file.clone() });
+            |file: &Arc<File>| Ok(Self::ReadOnly { size: file_size(file)?, file: file.clone() });
         files.iter().map(open).collect()
     }
 
@@ -31,15 +31,6 @@ impl HostDisk {
     ) -> Result<Self, Error> {
         Ok(Self::Scratch(Arc::new(Mutex::new(Scratch::new(state, base, top)?))))
     }
-}
-
-pub(crate) fn measure(file: &File) -> Result<u64, Error> {
-    let metadata = file.metadata().to("measure a disk")?;
-    // The length of anything else, a block device included, is not the size of its data.
-    if !metadata.is_file() {
-        return Err(io::Error::other("it is not a regular file")).to("attach a disk");
-    }
-    Ok(metadata.len())
 }
 
 impl Disk for HostDisk {

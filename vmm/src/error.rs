@@ -1,6 +1,6 @@
 use std::io;
 
-/// Why the host could not create or control a VM. What a guest does wrong is a [`crate::Stop`].
+/// Why the host could not create or control a VM. A failure of the guest is a [`crate::Stop`].
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -13,7 +13,8 @@ pub enum Error {
     Os {
         /// What was being done.
         operation: &'static str,
-        /// The system's answer.
+        /// The underlying error.
+        #[source]
         cause: io::Error,
     },
     /// The machine that was asked for cannot be built.
@@ -24,7 +25,7 @@ pub enum Error {
     Snapshot(String),
     /// The operation needs a guest that has not stopped.
     #[error("the guest has stopped: {0}")]
-    Stopped(crate::Stop),
+    Stopped(#[source] crate::Stop),
 }
 
 #[doc(hidden)]
@@ -34,13 +35,13 @@ impl From<oncevm_snapshot::Error> for Error {
     }
 }
 
-/// Names the operation that a system error came from.
-pub(crate) trait Attempt<T> {
-    fn to(self, operation: &'static str) -> Result<T, Error>;
+/// Adds the failed operation to a system error.
+pub(crate) trait Context<T> {
+    fn context(self, operation: &'static str) -> Result<T, Error>;
 }
 
-impl<T, E: Into<io::Error>> Attempt<T> for Result<T, E> {
-    fn to(self, operation: &'static str) -> Result<T, Error> {
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, operation: &'static str) -> Result<T, Error> {
         self.map_err(|cause| Error::Os { operation, cause: cause.into() })
     }
 }

@@ -1,4 +1,4 @@
-//! The way in for `fuzz/`, which has no KVM.
+//! The entry point for `fuzz/`, which runs without KVM.
 
 use std::fs::File;
 use std::os::unix::net::UnixStream;
@@ -8,7 +8,7 @@ use vm_memory::GuestMemoryMmap;
 
 use crate::bus::Devices;
 use crate::disk::HostDisk;
-use crate::template::SavedVm;
+use crate::saved::SavedVm;
 
 /// Decodes a saved machine and restores its devices, with `file` behind every disk.
 ///

@@ -2,10 +2,12 @@ use std::fs;
 use std::sync::Arc;
 
 use kvm_bindings::{CpuId, KVM_API_VERSION, KVM_CAP_PMU_CAPABILITY};
-use kvm_ioctls::{Cap, Kvm, VmFd};
+use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
+use vm_memory::GuestMemoryMmap;
 use zerocopy::IntoBytes;
 
-use crate::error::{Attempt, Error};
+use crate::error::{Context, Error};
+use crate::x86::machine::Machine;
 use crate::{software_kvm, x86};
 
 const REQUIRED: [Cap; 8] = [
@@ -19,7 +21,7 @@ const REQUIRED: [Cap; 8] = [
     Cap::X86MsrFilter,
 ];
 
-/// What stands behind `/dev/kvm`.
+/// The implementation behind `/dev/kvm`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backend {
@@ -33,18 +35,18 @@ pub enum Backend {
 #[derive(Clone, Debug)]
 pub struct Host {
     kvm: Arc<Kvm>,
-    facts: Arc<Facts>,
+    info: Arc<HostInfo>,
 }
 
-/// Apart from the descriptor, so that a VM does not keep `/dev/kvm` open.
+/// The host's properties, kept apart from the descriptor so that a VM does not hold it open.
 #[derive(Debug)]
-pub(crate) struct Facts {
+pub(crate) struct HostInfo {
     backend: Backend,
     cpuid: CpuId,
     pub(crate) msrs: Vec<u32>,
     pub(crate) fingerprint: String,
     /// Whether KVM would emulate performance counters, and can be told not to.
-    pub(crate) offers_counters: bool,
+    has_pmu: bool,
 }
 
 impl Host {
@@ -75,21 +77,21 @@ impl Host {
             features.finalize(),
             release.trim()
         );
-        let offers_counters = kvm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0;
+        let has_pmu = kvm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0;
         Ok(Self {
             kvm: Arc::new(kvm),
-            facts: Arc::new(Facts { backend, cpuid, msrs, fingerprint, offers_counters }),
+            info: Arc::new(HostInfo { backend, cpuid, msrs, fingerprint, has_pmu }),
         })
     }
 
     /// Whether the hardware or software runs guests here.
     pub fn backend(&self) -> Backend {
-        self.facts.backend
+        self.info.backend
     }
 
     /// Describes the CPU and KVM. A snapshot restores only where this text is the same.
     pub fn fingerprint(&self) -> &str {
-        &self.facts.fingerprint
+        &self.info.fingerprint
     }
 
     /// The kernel parameters that a Linux guest needs on this host, apart from its devices.
@@ -104,18 +106,27 @@ impl Host {
     }
 
     pub(crate) fn cpuid(&self) -> &CpuId {
-        &self.facts.cpuid
+        &self.info.cpuid
     }
 
-    pub(crate) fn facts(&self) -> &Arc<Facts> {
-        &self.facts
+    pub(crate) fn info(&self) -> &Arc<HostInfo> {
+        &self.info
     }
 
-    pub(crate) fn create_vm(&self) -> Result<VmFd, Error> {
+    /// The vCPUs must not run after the machine is dropped.
+    pub(crate) fn create_machine(
+        &self,
+        memory: GuestMemoryMmap,
+        vcpus: usize,
+    ) -> Result<(Machine, Vec<VcpuFd>), Error> {
+        Machine::new(self.create_vm()?, memory, vcpus, self.info.has_pmu)
+    }
+
+    fn create_vm(&self) -> Result<VmFd, Error> {
         loop {
             match self.kvm.create_vm() {
                 Err(error) if error.errno() == libc::EINTR => {}
-                result => return result.to("create a VM"),
+                result => return result.context("create a VM"),
             }
         }
     }

@@ -16,7 +16,7 @@ use vmm_sys_util::ioctl::ioctl_with_ref;
 
 use crate::control::lock;
 
-/// Ignored by default, so one that goes astray does no harm.
+/// Ignored by default, so a stray one does no harm.
 const SIGNAL: libc::c_int = libc::SIGURG;
 
 vmm_sys_util::ioctl_iow_nr!(KVM_SET_SIGNAL_MASK, KVMIO, 0x8b, kvm_signal_mask);
@@ -36,7 +36,7 @@ pub(crate) fn arm(vcpu: &VcpuFd) -> io::Result<()> {
     }
 }
 
-/// Keeps all signals, the embedder's too, from the calling thread.
+/// Blocks all signals in the calling thread, including the embedder's.
 pub(crate) fn block_signals() {
     // SAFETY: `sigset_t` is plain data, and both calls get a valid pointer to one.
     unsafe {
@@ -46,7 +46,7 @@ pub(crate) fn block_signals() {
     }
 }
 
-/// Has the kernel kick the calling thread when `socket` gets data, gets room again, or ends.
+/// Makes the kernel kick the calling thread when `socket` becomes readable, writable or closed.
 pub(crate) fn when_ready(socket: &impl AsRawFd) -> io::Result<()> {
     const F_SETSIG: libc::c_int = 10;
     const F_SETOWN_EX: libc::c_int = 15;
@@ -66,26 +66,27 @@ pub(crate) fn when_ready(socket: &impl AsRawFd) -> io::Result<()> {
 pub(crate) struct Targets(Mutex<Vec<libc::pthread_t>>);
 
 impl Targets {
-    /// Lists the calling thread for as long as `work` runs.
-    pub(crate) fn listed_during(&self, work: impl FnOnce()) {
-        struct Listed<'a>(&'a Targets, libc::pthread_t);
-        impl Drop for Listed<'_> {
+    /// Registers the calling thread while `work` runs.
+    pub(crate) fn with_registered(&self, work: impl FnOnce()) {
+        struct Registration<'a>(&'a Targets, libc::pthread_t);
+        impl Drop for Registration<'_> {
             fn drop(&mut self) {
                 lock(&self.0.0).retain(|thread| *thread != self.1);
             }
         }
         // SAFETY: this call has no preconditions.
-        let listed = Listed(self, unsafe { libc::pthread_self() });
-        lock(&self.0).push(listed.1);
+        let registration = Registration(self, unsafe { libc::pthread_self() });
+        lock(&self.0).push(registration.1);
         work();
     }
 
-    /// The calling thread is not in `KVM_RUN`, and kicking it would take another system call.
+    /// Skips the calling thread, which is not in `KVM_RUN`, to save a system call.
     pub(crate) fn kick_others(&self) {
         // SAFETY: this call has no preconditions.
         let own = unsafe { libc::pthread_self() };
         for thread in lock(&self.0).iter().filter(|thread| **thread != own) {
-            // SAFETY: a listed thread cannot end without the lock that we hold, so its id is valid.
+            // SAFETY: a registered thread cannot end without the lock that we hold, so its id is
+            // valid.
             unsafe { libc::pthread_kill(*thread, SIGNAL) };
         }
     }

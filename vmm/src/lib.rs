@@ -18,6 +18,7 @@ pub mod fuzzing;
 mod host;
 mod kick;
 mod pages;
+mod saved;
 mod scratch;
 mod software_kvm;
 /// For `oncevm surface`. It may change in any release.

@@ -1,4 +1,4 @@
-//! The pages that a clone has written, and taking private copies of such pages ahead of time.
+//! Finds the pages that a clone has written, and prefaults such pages.
 
 // `madvise` has no safe wrapper in our dependencies.
 #![allow(unsafe_code)]

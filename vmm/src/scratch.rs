@@ -1,4 +1,5 @@
-//! A writable disk of capped size and rate. Clones share its base, and each writes a top of its own.
+//! A writable disk with a size and a rate limit. Clones share a read-only base file, and each
+//! writes to its own overlay, `top`.
 
 use std::fs::File;
 use std::io;
@@ -12,13 +13,12 @@ use oncevm_snapshot::Extent;
 use serde::{Deserialize, Serialize};
 use vmm_sys_util::seek_hole::SeekHole;
 
-use crate::disk::measure;
-use crate::error::{Attempt, Error};
+use crate::error::{Context, Error};
 
 /// The unit that is copied from the base to the top.
 const CHUNK: u64 = 64 << 10;
-/// A shorter request is charged as this much, which caps their number too.
-const LEAST_CHARGE: usize = 4096;
+/// A smaller request is charged as this size, which also limits the request rate.
+const MIN_CHARGE: usize = 4096;
 /// How far the guest may get ahead of its rate.
 const BURST: Duration = Duration::from_millis(100);
 
@@ -27,7 +27,7 @@ const BURST: Duration = Duration::from_millis(100);
 pub(crate) struct ScratchState {
     pub(crate) size: u64,
     mib_per_second: NonZero<u32>,
-    /// Other chunks are zero.
+    /// The chunks that have data in the base. All others are zero.
     in_base: Chunks,
 }
 
@@ -40,18 +40,20 @@ pub(crate) struct Scratch {
     base: Arc<File>,
     top: Arc<File>,
     in_top: Chunks,
-    /// When the rate will have caught up with the traffic so far.
-    paid_at: Instant,
+    /// The time at which the traffic so far is within the rate limit.
+    ready_at: Instant,
 }
 
 impl ScratchState {
     pub(crate) fn of(base: &File, mib_per_second: NonZero<u32>) -> Result<Self, Error> {
-        let size = measure(base)?;
+        let size = file_size(base)?;
         let (mut in_base, mut end) = (Chunks::default(), 0);
-        let mut base = base.try_clone().to("attach a disk")?;
-        while let Some(start) = base.seek_data(end).to("find a disk's data")? {
-            end = base.seek_hole(start).to("find a disk's holes")?.unwrap_or(size);
-            (start / CHUNK..end.div_ceil(CHUNK)).for_each(|chunk| in_base.insert(chunk));
+        let mut base = base.try_clone().context("attach a disk")?;
+        while let Some(start) = base.seek_data(end).context("find a disk's data")? {
+            end = base.seek_hole(start).context("find a disk's holes")?.unwrap_or(size);
+            for chunk in start / CHUNK..end.div_ceil(CHUNK) {
+                in_base.insert(chunk);
+            }
         }
         Ok(Self { size, mib_per_second, in_base })
     }
@@ -59,11 +61,11 @@ impl ScratchState {
 
 impl Scratch {
     pub(crate) fn new(state: ScratchState, base: Arc<File>, top: Arc<File>) -> Result<Self, Error> {
-        if !state.size.is_multiple_of(CHUNK) || measure(&top)? != state.size {
+        if !state.size.is_multiple_of(CHUNK) || file_size(&top)? != state.size {
             let problem = format!("its files must both be {} bytes, in whole 64 KiB", state.size);
-            return Err(io::Error::other(problem)).to("attach the scratch disk");
+            return Err(io::Error::other(problem)).context("attach the scratch disk");
         }
-        Ok(Self { state, base, top, in_top: Chunks::default(), paid_at: Instant::now() })
+        Ok(Self { state, base, top, in_top: Chunks::default(), ready_at: Instant::now() })
     }
 
     pub(crate) fn size(&self) -> u64 {
@@ -89,14 +91,16 @@ impl Scratch {
     }
 
     /// How long the guest must wait to be within its rate.
-    pub(crate) fn debt(&self) -> Duration {
-        self.paid_at.saturating_duration_since(Instant::now()).saturating_sub(BURST)
+    pub(crate) fn delay(&self) -> Duration {
+        self.ready_at.saturating_duration_since(Instant::now()).saturating_sub(BURST)
     }
 
     /// The state of a disk whose base is [`Self::extents`].
     pub(crate) fn save(&self) -> ScratchState {
         let mut state = self.state.clone();
-        self.in_top.iter().for_each(|chunk| state.in_base.insert(chunk));
+        for chunk in self.in_top.iter() {
+            state.in_base.insert(chunk);
+        }
         state
     }
 
@@ -116,13 +120,13 @@ impl Scratch {
     }
 
     fn charge(&mut self, bytes: usize) {
-        let mib = bytes.max(LEAST_CHARGE) as f64 / f64::from(1 << 20);
+        let mib = bytes.max(MIN_CHARGE) as f64 / f64::from(1 << 20);
         let time = Duration::from_secs_f64(mib / f64::from(self.state.mib_per_second.get()));
-        self.paid_at = self.paid_at.max(Instant::now()) + time;
+        self.ready_at = self.ready_at.max(Instant::now()) + time;
     }
 }
 
-/// Cuts a transfer where chunks meet: the offset of each part, and its place in the buffer.
+/// Splits a transfer at chunk boundaries, into each part's disk offset and buffer range.
 fn parts(offset: u64, len: usize) -> impl Iterator<Item = (u64, Range<usize>)> {
     let end = offset + len as u64;
     (offset / CHUNK..end.div_ceil(CHUNK)).map(move |chunk| {
@@ -147,6 +151,15 @@ impl Chunks {
     }
 }
 
+pub(crate) fn file_size(file: &File) -> Result<u64, Error> {
+    let metadata = file.metadata().context("measure a disk")?;
+    // The length of anything else, a block device included, is not the size of its data.
+    if !metadata.is_file() {
+        return Err(io::Error::other("it is not a regular file")).context("attach a disk");
+    }
+    Ok(metadata.len())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -159,7 +172,7 @@ mod tests {
         file.into()
     }
 
-    fn whole(scratch: &mut Scratch) -> Vec<u8> {
+    fn read_all(scratch: &mut Scratch) -> Vec<u8> {
         let mut bytes = vec![1; SIZE as usize];
         scratch.read(0, &mut bytes).unwrap();
         bytes
@@ -178,23 +191,29 @@ mod tests {
             model[at..at + len].fill(5);
             first.write(at as u64, &vec![5; len]).unwrap();
         }
-        assert!(whole(&mut first) == model && whole(&mut second) == original);
+        assert!(read_all(&mut first) == model && read_all(&mut second) == original);
 
         let saved = blank();
-        first.extents().flatten().for_each(|(at, bytes)| saved.write_all_at(&bytes, at).unwrap());
+        for (at, bytes) in first.extents().flatten() {
+            saved.write_all_at(&bytes, at).unwrap();
+        }
         let mut copy = Scratch::new(first.save(), saved, blank()).unwrap();
         copy.write(300_600, &[0]).unwrap();
-        assert!(whole(&mut copy) == model);
+        assert!(read_all(&mut copy) == model);
     }
 
     #[test]
-    fn traffic_runs_up_a_debt_at_the_rate() {
+    fn traffic_is_delayed_to_match_the_rate() {
         let (base, started) = (blank(), Instant::now());
         let state = ScratchState::of(&base, NonZero::<u32>::MIN).unwrap();
         let mut scratch = Scratch::new(state, base, blank()).unwrap();
-        (0..200).for_each(|_| drop(whole(&mut scratch)));
-        (0..2560).for_each(|_| scratch.write(0, &[1]).unwrap());
-        let (debt, owed) = (scratch.debt() + BURST, Duration::from_secs(110));
-        assert!(debt <= owed && debt + started.elapsed() >= owed);
+        for _ in 0..200 {
+            read_all(&mut scratch);
+        }
+        for _ in 0..2560 {
+            scratch.write(0, &[1]).unwrap();
+        }
+        let (delay, expected) = (scratch.delay() + BURST, Duration::from_secs(110));
+        assert!(delay <= expected && delay + started.elapsed() >= expected);
     }
 }

@@ -1,4 +1,5 @@
-//! What a guest can reach in this crate, in the devices and in KVM, from the tables that they use.
+//! The guest-visible attack surface of this crate, the devices and KVM, built from their own
+//! tables.
 
 use oncevm_devices::MMIO_WINDOW;
 use oncevm_devices::surface::{DEVICES, DeviceSurface, REGISTERS, Register, TRANSPORT_FEATURES};
@@ -8,21 +9,21 @@ use crate::x86::layout::{FIRST_IRQ, IOAPIC, LOCAL_APIC, MAX_DISKS, MAX_MEMORY_MI
 use crate::x86::msrs::{Access, MSRS};
 use crate::{console, threads};
 
-/// One kind of thing that a guest can reach.
+/// One category of the attack surface.
 #[derive(Debug, serde::Serialize)]
 pub struct Section {
     /// In lower case, with `_` between words.
     pub name: String,
-    /// What holds for all of it.
+    /// A description that applies to all entries.
     pub summary: String,
-    /// Each thing.
+    /// The items in this category.
     pub entries: Vec<Entry>,
 }
 
 /// One register, request, call or the like.
 #[derive(Debug, serde::Serialize)]
 pub struct Entry {
-    /// As its specification has it.
+    /// The name in its specification.
     pub name: String,
     /// Its number, its access or its limit.
     pub detail: String,
@@ -41,7 +42,7 @@ impl Section {
     }
 }
 
-/// From the outside in.
+/// All sections, from the CPU to the devices.
 pub fn sections() -> Vec<Section> {
     let hidden = HIDDEN.iter().map(|(name, _)| (*name, ""));
     let msrs = MSRS.iter().map(|(index, name, access)| {

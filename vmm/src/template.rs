@@ -5,52 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use oncevm_snapshot::Snapshot;
-use serde::{Deserialize, Serialize};
 
-use crate::bus::{Devices, DevicesState};
+use crate::bus::Devices;
 use crate::disk::HostDisk;
 use crate::error::Error;
-use crate::x86::machine::InterruptChips;
-use crate::x86::machine::Machine;
-use crate::x86::vcpu_state::VcpuState;
-use crate::x86::{self, layout};
-use crate::{Host, Vm};
-
-/// Raise this when [`SavedVm`] or anything in it changes shape or meaning.
-const MACHINE_VERSION: u32 = 2;
-
-/// A paused VM as plain data, apart from its memory.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct SavedVm {
-    pub(crate) devices: DevicesState,
-    pub(crate) vcpus: Vec<VcpuState>,
-    pub(crate) interrupt_chips: InterruptChips,
-    pub(crate) clock: u64,
-}
-
-impl SavedVm {
-    pub(crate) fn encode(&self, fingerprint: &str) -> Result<Vec<u8>, Error> {
-        postcard::to_stdvec(&(MACHINE_VERSION, fingerprint, self))
-            .map_err(|error| Error::Snapshot(format!("cannot encode the machine: {error}")))
-    }
-
-    fn decode(bytes: &[u8], host: &Host) -> Result<Self, String> {
-        let garbled = |error| format!("its machine state cannot be read: {error}");
-        let ((version, made_on), rest): ((u32, &str), _) =
-            postcard::take_from_bytes(bytes).map_err(garbled)?;
-        if version != MACHINE_VERSION {
-            return Err(format!("it has machine version {version}, not {MACHINE_VERSION}"));
-        }
-        if made_on != host.fingerprint() {
-            return Err(format!("it was made on {made_on:?}, not {:?}", host.fingerprint()));
-        }
-        let saved: Self = postcard::from_bytes(rest).map_err(garbled)?;
-        if !(1..=layout::MAX_VCPUS).contains(&saved.vcpus.len()) {
-            return Err(format!("it has {} vCPUs", saved.vcpus.len()));
-        }
-        Ok(saved)
-    }
-}
+use crate::saved::SavedVm;
+use crate::{Host, Vm, x86};
 
 /// A snapshot that is open, checked and decoded, so that each restore does only its own work.
 pub struct Template {
@@ -63,15 +23,15 @@ pub struct Template {
 }
 
 impl Template {
-    /// Opens what [`Vm::save`] wrote into `folder`. `disks` must hold what they held then.
+    /// Opens what [`Vm::save`] wrote into `dir`. `disks` must hold what they held then.
     pub fn open(
         host: &Host,
-        folder: &Path,
+        dir: &Path,
         disks: impl IntoIterator<Item = File>,
     ) -> Result<Self, Error> {
-        let snapshot = Snapshot::open(folder)?;
+        let snapshot = Snapshot::open(dir)?;
         let saved = SavedVm::decode(snapshot.machine(), host).map_err(|reason| {
-            Error::Snapshot(format!("the snapshot in {} is unusable: {reason}", folder.display()))
+            Error::Snapshot(format!("the snapshot in {} is unusable: {reason}", dir.display()))
         })?;
         let disks = HostDisk::read_only(&disks.into_iter().map(Arc::new).collect::<Vec<_>>())?;
         saved.devices.check_disks(&disks)?;
@@ -80,17 +40,17 @@ impl Template {
         Ok(Self { host: host.clone(), snapshot, saved, disks, scratch_base, console: false })
     }
 
-    /// Makes a snapshot in `folder` of what [`Vm::send`] wrote, for a VM of these sizes. The sender
+    /// Makes a snapshot in `dir` of what [`Vm::send`] wrote, for a VM of these sizes. The sender
     /// need not be trusted: it cannot make the files any larger.
     #[doc(hidden)]
     pub fn receive(
         input: impl Read,
-        folder: &Path,
+        dir: &Path,
         memory_mib: u32,
         scratch_mib: Option<u32>,
     ) -> Result<(), Error> {
         let bytes = |mib| u64::from(mib) << 20;
-        Ok(oncevm_snapshot::receive(input, folder, bytes(memory_mib), scratch_mib.map(bytes))?)
+        Ok(oncevm_snapshot::receive(input, dir, bytes(memory_mib), scratch_mib.map(bytes))?)
     }
 
     /// Gives each clone a UART, for debugging. See [`Vm::console`].
@@ -110,8 +70,8 @@ impl Template {
         self.restore_with_scratch(channel, None)
     }
 
-    /// The same, for any snapshot. If it has a scratch disk, the clone needs a `top` of its own, as
-    /// in [`crate::BootConfig::scratch`].
+    /// Like [`Self::restore`], but also for a snapshot with a scratch disk. Each clone then needs
+    /// its own `top`, as in [`crate::BootConfig::scratch`].
     pub fn restore_with_scratch(
         &self,
         channel: UnixStream,
@@ -123,8 +83,7 @@ impl Template {
                 || Error::Snapshot("the snapshot needs a file for its scratch disk".into());
             disks.push(HostDisk::scratch(state, base, top.ok_or_else(missing)?.into())?);
         }
-        let (machine, vcpus) =
-            Machine::create(&self.host, self.snapshot.map()?, saved.vcpus.len())?;
+        let (machine, vcpus) = self.host.create_machine(self.snapshot.map()?, saved.vcpus.len())?;
         for (id, (vcpu, state)) in (0..).zip(vcpus.iter().zip(&saved.vcpus)) {
             x86::cpuid::install(vcpu, self.host.cpuid(), id)?;
             state.load(vcpu, &machine)?;

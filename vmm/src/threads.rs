@@ -1,4 +1,4 @@
-//! What a VM's threads do. There is one for each vCPU, and the first also serves the channel.
+//! The vCPU threads. The first one also serves the channel.
 
 use std::net::Shutdown;
 use std::sync::Mutex;
@@ -32,7 +32,7 @@ impl Shared {
         self.control.stop(reason);
         // The other vCPUs would otherwise run on until the owner noticed.
         self.targets.kick_others();
-        // This tells the other end.
+        // The other end then reads end of file.
         let _ = self.devices.channel().shutdown(Shutdown::Both);
     }
 
@@ -42,9 +42,9 @@ impl Shared {
         if serves_channel && let Err(error) = kick::when_ready(self.devices.channel()) {
             self.stop(Stop::Os(error.raw_os_error().unwrap_or(libc::EIO)));
         }
-        self.targets.listed_during(|| {
-            self.control.arrive();
-            while let Some(_turn) = self.control.turn() {
+        self.targets.with_registered(|| {
+            self.control.mark_started();
+            while let Some(_permit) = self.control.acquire_permit() {
                 let polled = match serves_channel {
                     true => self.deliver(self.devices.poll(&self.machine.memory)),
                     false => Ok(()),
@@ -65,7 +65,9 @@ impl Shared {
                 Ok(VcpuExit::MmioRead(address, data)) => self.devices.read_mmio(address, data),
                 Ok(VcpuExit::MmioWrite(address, data)) => {
                     self.deliver(self.devices.write_mmio(&self.machine.memory, address, data))?;
-                    self.devices.rest_after(address).inspect(|time| self.control.rest(*time));
+                    if let Some(delay) = self.devices.throttle_after(address) {
+                        self.control.sleep(delay);
+                    }
                 }
                 Ok(VcpuExit::IoIn(port, data)) => self.devices.read_port(port, data),
                 Ok(VcpuExit::IoOut(port, data)) => self.devices.write_port(port, data),

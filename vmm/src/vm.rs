@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use crate::bus::Devices;
 use crate::control::{Control, Stop, lock};
-use crate::error::{Attempt, Error};
-use crate::host::Facts;
-use crate::template::SavedVm;
+use crate::error::{Context, Error};
+use crate::host::HostInfo;
+use crate::saved::SavedVm;
 use crate::threads::Shared;
 use crate::x86::machine::Machine;
 use crate::x86::vcpu_state::VcpuState;
@@ -20,11 +20,11 @@ const STACK_SIZE: usize = 256 << 10;
 
 /// A virtual machine. Dropping it stops the guest, whatever it is doing, and frees everything.
 pub struct Vm {
-    host: Arc<Facts>,
+    host: Arc<HostInfo>,
     shared: Arc<Shared>,
     vcpu_threads: Vec<JoinHandle<()>>,
     running: bool,
-    /// The guest's clock when it was paused. It goes on from there: a pause takes it no time.
+    /// The guest's clock when it was paused. It resumes from this value, so the guest sees no gap.
     paused_clock: Option<u64>,
 }
 
@@ -36,10 +36,10 @@ impl Vm {
         devices: Devices,
         paused_clock: Option<u64>,
     ) -> Result<Self, Error> {
-        vcpus.iter().try_for_each(kick::arm).to("set a vCPU's signal mask")?;
+        vcpus.iter().try_for_each(kick::arm).context("set a vCPU's signal mask")?;
         let vcpus = vcpus.into_iter().map(Mutex::new).collect();
         let mut vm = Self {
-            host: host.facts().clone(),
+            host: host.info().clone(),
             shared: Arc::new(Shared {
                 control: Control::default(),
                 targets: kick::Targets::default(),
@@ -55,7 +55,7 @@ impl Vm {
             let shared = vm.shared.clone();
             let builder = thread::Builder::new().name("oncevm-vcpu".into()).stack_size(STACK_SIZE);
             vm.vcpu_threads
-                .push(builder.spawn(move || shared.run_vcpu(index)).to("start a thread")?);
+                .push(builder.spawn(move || shared.run_vcpu(index)).context("start a thread")?);
         }
         Ok(vm)
     }
@@ -64,7 +64,7 @@ impl Vm {
     /// Call it before installing a seccomp filter.
     #[doc(hidden)]
     pub fn wait_for_threads(&self) {
-        self.shared.control.wait_for_arrivals(self.vcpu_threads.len());
+        self.shared.control.wait_for_started(self.vcpu_threads.len());
     }
 
     /// Lets the guest run.
@@ -87,7 +87,7 @@ impl Vm {
         self.check_not_stopped()
     }
 
-    /// Ends the guest for good, and returns when it no longer runs.
+    /// Stops the guest permanently, and returns when it no longer runs.
     pub fn stop(&mut self) {
         self.shared.stop(Stop::Requested);
         self.halt_threads();
@@ -100,25 +100,25 @@ impl Vm {
         self.shared.control.wait_for_stop(timeout)
     }
 
-    /// Pauses the guest and writes a snapshot into `folder`, which must not hold one yet.
+    /// Pauses the guest and writes a snapshot into `dir`, which must not hold one yet.
     ///
     /// Bytes that are still in the channel's socket are not part of the snapshot.
-    pub fn save(&mut self, folder: &Path) -> Result<(), Error> {
+    pub fn save(&mut self, dir: &Path) -> Result<(), Error> {
         let state = self.pause_and_encode()?;
         if let Some(scratch) = self.shared.devices.scratch() {
-            oncevm_snapshot::write_disk(folder, scratch.size(), scratch.extents())?;
+            oncevm_snapshot::write_disk(dir, scratch.size(), scratch.extents())?;
         }
-        Ok(oncevm_snapshot::write(folder, &state, &self.shared.machine.memory)?)
+        Ok(oncevm_snapshot::write(dir, &state, &self.shared.machine.memory)?)
     }
 
-    /// The same into a stream, for [`crate::Template::receive`]. It opens no file.
+    /// Like [`Self::save`], but writes a stream for [`crate::Template::receive`] and opens no file.
     #[doc(hidden)]
     pub fn send(&mut self, out: impl Write) -> Result<(), Error> {
         let state = self.pause_and_encode()?;
         let scratch = self.shared.devices.scratch();
         let extents = scratch.iter().flat_map(|scratch| scratch.extents());
         oncevm_snapshot::send(out, &state, &self.shared.machine.memory, extents)
-            .to("send a snapshot")
+            .context("send a snapshot")
     }
 
     fn pause_and_encode(&mut self) -> Result<Vec<u8>, Error> {
@@ -141,14 +141,14 @@ impl Vm {
         self.shared.devices.console_text()
     }
 
-    /// Pauses the guest once every vCPU is halted, waiting for an interrupt, or else after
-    /// `patience`. Says which it was.
-    pub fn pause_when_idle(&mut self, patience: Duration) -> Result<bool, Error> {
+    /// Pauses the guest once every vCPU is halted, or when `timeout` expires. Returns whether it
+    /// was idle.
+    pub fn pause_when_idle(&mut self, timeout: Duration) -> Result<bool, Error> {
         let started = Instant::now();
         loop {
             self.pause()?;
             let is_idle = self.is_idle()?;
-            if is_idle || started.elapsed() >= patience {
+            if is_idle || started.elapsed() >= timeout {
                 return Ok(is_idle);
             }
             self.resume()?;
@@ -158,7 +158,7 @@ impl Vm {
 
     fn is_idle(&self) -> Result<bool, Error> {
         self.shared.vcpus.iter().try_fold(true, |idle, vcpu| {
-            let state = lock(vcpu).get_mp_state().to("read a vCPU's run state")?;
+            let state = lock(vcpu).get_mp_state().context("read a vCPU's run state")?;
             Ok(idle && state.mp_state == kvm_bindings::KVM_MP_STATE_HALTED)
         })
     }
@@ -166,13 +166,13 @@ impl Vm {
     /// The numbers of the 4 KiB pages of which this clone has a private copy, in order.
     #[doc(hidden)]
     pub fn written_pages(&self) -> Result<Vec<u32>, Error> {
-        self.written_pages_in(&File::open("/proc/self/pagemap").to("open the page map")?)
+        self.written_pages_in(&File::open("/proc/self/pagemap").context("open the page map")?)
     }
 
-    /// The same for a process that can open no file, and has opened `/proc/self/pagemap` before.
+    /// Like [`Self::written_pages`], with a `/proc/self/pagemap` that is already open.
     #[doc(hidden)]
     pub fn written_pages_in(&self, page_map: &File) -> Result<Vec<u32>, Error> {
-        pages::written(&self.shared.machine.memory, page_map).to("read the page map")
+        pages::written(&self.shared.machine.memory, page_map).context("read the page map")
     }
 
     /// Takes private copies of these pages now, which spares the guest its faults on them.
@@ -190,7 +190,7 @@ impl Vm {
     #[doc(hidden)]
     pub fn counters(&mut self) -> Result<Counters, Error> {
         self.pause()?;
-        Counters::open(self.shared.vcpus.iter().map(lock)).to("open KVM's counters")
+        Counters::open(self.shared.vcpus.iter().map(lock)).context("open KVM's counters")
     }
 
     fn halt_threads(&mut self) {

@@ -18,27 +18,27 @@ use rustix::net::{Shutdown, shutdown};
 use rustix::process::{Pid, Signal, pidfd_send_signal};
 use serde::de::DeserializeOwned;
 
-use crate::error::{Attempt, Error};
-use crate::wire::{Answer, Command, Request, STREAM_PACKET, Socket, Started, VERSION};
+use crate::error::{Context, Error};
+use crate::wire::{Command, Reply, Request, STREAM_PACKET, Socket, Started, VERSION};
 use crate::{Layer, Program, Setup, sys};
 
-/// For a process that no guest has touched yet, on a host that may be very busy.
-const PATIENCE: Duration = Duration::from_secs(60);
-/// For a worker whose guest has run.
-const SHORT_PATIENCE: Duration = Duration::from_secs(5);
+/// The timeout for a process whose guest has not run yet. The host may be very busy.
+const TIMEOUT: Duration = Duration::from_secs(60);
+/// The timeout for a worker whose guest has run.
+const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 type DeathHook = Box<dyn FnOnce(&str) + Send>;
 
-/// What a boot needs that has no path.
+/// The inputs of a boot that are passed as descriptors.
 #[derive(Debug)]
 pub struct BootFiles {
     /// A cpio archive.
     pub initramfs: Vec<u8>,
-    /// What the scratch disk begins with, if the guest has one.
+    /// The scratch disk's initial contents, if the guest has one.
     pub scratch_base: Option<File>,
 }
 
-/// A running launcher. It ends with the last of its workers' handles and its own.
+/// A running launcher. It exits once this handle and all of its workers are dropped.
 pub struct Launcher {
     socket: Mutex<Socket>,
     process: Mutex<Child>,
@@ -48,43 +48,49 @@ pub struct Launcher {
 impl Launcher {
     /// Starts a launcher, which opens KVM and the snapshot, or with `files` the kernel to boot.
     ///
-    /// If it is later found to have ended, `on_death` hears how, as in "was killed by signal 9".
+    /// If it later dies, `on_death` is called with a description such as "was killed by signal 9".
     pub fn start(
         program: &Program,
         setup: &Setup,
         files: Option<BootFiles>,
         on_death: impl FnOnce(&str) + Send + 'static,
     ) -> Result<Arc<Self>, Error> {
-        let files = files.map(BootFiles::into_descriptors).transpose().to("hold the initramfs")?;
-        let (socket, theirs) = patient_pair()?;
+        let files = files
+            .map(BootFiles::into_descriptors)
+            .transpose()
+            .context("store the initramfs in memory")?;
+        let (socket, theirs) = socket_pair_with_timeout()?;
         let mut command = std::process::Command::new(&program.path);
-        // Its own group keeps a terminal's signals from it: the embedder decides what they mean.
+        // A separate process group shields it from terminal signals, which are the embedder's to
+        // handle.
         command.arg0("oncevm-worker").env_clear().process_group(0);
         command.stdin(theirs.0).stdout(Stdio::null()).stderr(Stdio::null());
         let process = command.spawn().map_err(|cause| program.cannot_start(cause))?;
         drop(command);
         let ready = socket.send(&VERSION).and_then(|()| {
-            // One that refuses the version has answered and gone.
+            // This fails if the launcher has already rejected the version and exited.
             let _ = socket.send(setup);
             if let Some(files) = &files {
                 socket.send_with(&0_u8, &files.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
             }
-            socket.receive::<Answer<()>>()
+            socket.receive::<Reply<()>>()
         });
         let (socket, process) = (Mutex::new(socket), Mutex::new(process));
         let mut launcher = Self { socket, process, on_death: Mutex::default() };
-        let ready = ready.inspect_err(|_| _ = launcher.kill());
-        ready.to("start the workers' launcher")?.map_err(Error)?;
+        if ready.is_err() {
+            launcher.kill();
+        }
+        ready.context("start the workers' launcher")?.map_err(Error::new)?;
         launcher.on_death = Mutex::new(Some(Box::new(on_death)));
         Ok(Arc::new(launcher))
     }
 
-    /// Whether it can still fork workers. One that was killed a moment ago may yet seem so.
+    /// Whether it can still fork workers. A very recent kill may not show yet.
     pub fn is_alive(&self) -> bool {
         let socket = self.socket.lock().unwrap_or_else(PoisonError::into_inner);
         let has_ended = is_readable(&*socket, Duration::ZERO);
         if has_ended {
-            self.give_up(&ErrorKind::UnexpectedEof.into());
+            self.kill_and_report(&ErrorKind::UnexpectedEof.into());
         }
         !has_ended
     }
@@ -95,21 +101,24 @@ impl Launcher {
         channel: UnixStream,
         scratch: Option<File>,
     ) -> Result<Worker, Error> {
-        let (control, theirs) = patient_pair()?;
+        let (control, theirs) = socket_pair_with_timeout()?;
         let given = [theirs.0, channel.into()].into_iter().chain(scratch.map(Into::into));
-        let (pid, mut fds) = self.ask(&Request::Fork, given.collect())?;
+        let (pid, mut fds) = self.call(&Request::Fork, given.collect())?;
         let (Some(pid), Some(pidfd)) = (Pid::from_raw(pid), fds.pop()) else {
-            // This ends that worker, and spares the others.
-            self.ask::<Option<i32>>(&Request::Reap(pid), Vec::new())?;
-            return Err(Error("cannot hold a worker: this process is out of descriptors".into()));
+            // Kill only that worker. The launcher's other workers are unaffected.
+            self.call::<Option<i32>>(&Request::Reap(pid), Vec::new())?;
+            return Err(Error::new(
+                "cannot get a worker's pidfd: this process is out of descriptors".into(),
+            ));
         };
         let (launcher, layers, reaped) = (self.clone(), Vec::new(), OnceLock::new());
         let mut worker = Worker { launcher, control, pid, pidfd, layers, reaped };
-        worker.layers = worker.control.receive::<Started>().to("start a worker")?.map_err(Error)?;
+        worker.layers =
+            worker.control.receive::<Started>().context("start a worker")?.map_err(Error::new)?;
         Ok(worker)
     }
 
-    fn ask<T: DeserializeOwned>(
+    fn call<T: DeserializeOwned>(
         &self,
         request: &Request,
         fds: Vec<OwnedFd>,
@@ -119,18 +128,21 @@ impl Launcher {
         if let Err(error) = &sent
             && is_readable(&*socket, Duration::ZERO)
         {
-            self.give_up(error);
+            self.kill_and_report(error);
         }
-        sent.to("reach the workers' launcher")?;
+        sent.context("reach the workers' launcher")?;
         drop(fds);
         // A late answer would be taken for that of the next request.
-        let received = socket.receive_with::<Answer<T>>().inspect_err(|error| self.give_up(error));
-        let (answer, fds) = received.to("hear from the workers' launcher")?;
-        Ok((answer.map_err(Error)?, fds))
+        let received = socket.receive_with::<Reply<T>>();
+        if let Err(error) = &received {
+            self.kill_and_report(error);
+        }
+        let (reply, fds) = received.context("read the reply of the workers' launcher")?;
+        Ok((reply.map_err(Error::new)?, fds))
     }
 
-    /// Makes sure that it has ended, and says how.
-    fn give_up(&self, cause: &io::Error) {
+    /// Kills the launcher, and reports how it died to `on_death`.
+    fn kill_and_report(&self, cause: &io::Error) {
         let how = match self.kill().and_then(|status| status.signal()) {
             _ if cause.kind() == ErrorKind::TimedOut => "stopped answering, and was killed".into(),
             Some(signal) => format!("was killed by signal {signal}"),
@@ -166,7 +178,7 @@ impl Drop for Launcher {
     fn drop(&mut self) {
         let socket = self.socket.get_mut().unwrap_or_else(PoisonError::into_inner);
         let _ = shutdown(&*socket, Shutdown::Write);
-        is_readable(socket, PATIENCE);
+        is_readable(socket, TIMEOUT);
         self.kill();
     }
 }
@@ -176,7 +188,7 @@ impl Drop for Launcher {
 pub struct Worker {
     launcher: Arc<Launcher>,
     control: Socket,
-    /// It cannot pass to another process, since the launcher reaps only when we ask.
+    /// The PID cannot be reused, since the launcher reaps only on request.
     pid: Pid,
     pidfd: OwnedFd,
     layers: Vec<Layer>,
@@ -184,21 +196,21 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// How it is confined, as it said before its guest ran.
+    /// The confinement layers that it reported before its guest ran.
     pub fn layers(&self) -> &[Layer] {
         &self.layers
     }
 
-    /// Asks its launcher, with which it dies. One that was killed before the call cannot answer.
+    /// Pings the worker's launcher. A worker dies with its launcher.
     pub fn check_launcher(&self) -> Result<(), Error> {
-        self.launcher.ask::<()>(&Request::Ping, Vec::new()).map(drop)
+        self.launcher.call::<()>(&Request::Ping, Vec::new()).map(drop)
     }
 
     /// Returns when the guest no longer runs, and whether it had become idle within `timeout`.
     pub fn pause(&self, timeout: Duration) -> Result<bool, Error> {
-        let answer =
+        let reply =
             self.control.send(&Command::Pause(timeout)).and_then(|()| self.control.receive());
-        answer.and_then(|it: Answer<bool>| it.map_err(io::Error::other)).to("pause a worker")
+        reply.and_then(|it: Reply<bool>| it.map_err(io::Error::other)).context("pause a worker")
     }
 
     /// Returns when the guest or the worker has stopped, or after `timeout`.
@@ -207,36 +219,35 @@ impl Worker {
         let _ = sent.and_then(|()| self.control.receive::<bool>());
     }
 
-    /// What it says is the end of a booted guest's console. Empty if it does not answer.
+    /// The end of a booted guest's console, as the worker reports it. Empty if it does not reply.
     pub fn console(&self) -> String {
-        let answer = self.control.send(&Command::Console).and_then(|()| self.control.receive());
-        answer.map(|it: Vec<u8>| String::from_utf8_lossy(&it).into_owned()).unwrap_or_default()
+        let reply = self.control.send(&Command::Console).and_then(|()| self.control.receive());
+        reply.map(|it: Vec<u8>| String::from_utf8_lossy(&it).into_owned()).unwrap_or_default()
     }
 
-    /// The first [`crate::MAX_PAGES`] pages that it says the guest has written.
+    /// The first [`crate::MAX_PAGES`] pages that the guest has written, as the worker reports them.
     pub fn written_pages(&self) -> Result<Vec<u32>, Error> {
-        let answer =
-            self.control.send(&Command::WrittenPages).and_then(|()| self.control.receive());
-        answer.to("ask a worker for its pages")
+        let reply = self.control.send(&Command::WrittenPages).and_then(|()| self.control.receive());
+        reply.context("ask a worker for its pages")
     }
 
-    /// Has it copy at most [`crate::MAX_PAGES`] of the guest's, before it obeys the next command.
+    /// Prefaults up to [`crate::MAX_PAGES`] guest pages, before the next command is handled.
     pub fn prefault(&self, pages: &[u32]) -> Result<(), Error> {
-        self.control.send(&Command::Prefault(pages.into())).to("reach a worker")
+        self.control.send(&Command::Prefault(pages.into())).context("reach a worker")
     }
 
-    /// Lets the guest go on, without waiting for that.
+    /// Resumes the guest, without waiting.
     pub fn resume(&self) -> Result<(), Error> {
-        self.control.send(&Command::Resume).to("resume a worker")
+        self.control.send(&Command::Resume).context("resume a worker")
     }
 
     /// Pauses the guest, and gives its snapshot. Read that to its end before any other command.
     pub fn save(&self) -> Result<impl Read, Error> {
-        self.control.send(&Command::Save).to("reach a worker")?;
+        self.control.send(&Command::Save).context("reach a worker")?;
         Ok(BufReader::with_capacity(STREAM_PACKET, &self.control))
     }
 
-    /// The kernel's count for the whole process. `None` once it has been reaped.
+    /// The CPU time of the whole process, or `None` once it has been reaped.
     pub fn cpu_time(&self) -> Option<Duration> {
         self.reaped.get().is_none().then(|| sys::cpu_time(self.pid)).flatten()
     }
@@ -247,14 +258,14 @@ impl Worker {
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
     }
 
-    /// Why the channel ended, if the worker or its guest has. The text may be the worker's own.
+    /// Why the worker or its guest has stopped, if either has. The text may be untrusted.
     pub fn cause_of_death(&self) -> Option<String> {
-        let is_answered = self.control.send(&Command::Explain).is_ok()
-            && is_readable(&self.control, SHORT_PATIENCE);
-        if is_answered && let Ok(reason) = self.control.receive::<Option<String>>() {
+        let has_replied = self.control.send(&Command::Explain).is_ok()
+            && is_readable(&self.control, SHORT_TIMEOUT);
+        if has_replied && let Ok(reason) = self.control.receive::<Option<String>>() {
             return reason.map(|reason| format!("the guest stopped: {reason}"));
         }
-        if !is_readable(&self.pidfd, SHORT_PATIENCE) {
+        if !is_readable(&self.pidfd, SHORT_TIMEOUT) {
             return Some("the VM's worker stopped answering".into());
         }
         Some(match self.reap() {
@@ -268,7 +279,7 @@ impl Worker {
     fn reap(&self) -> Option<i32> {
         *self.reaped.get_or_init(|| {
             let request = Request::Reap(self.pid.as_raw_nonzero().get());
-            self.launcher.ask(&request, Vec::new()).ok().and_then(|(signal, _)| signal)
+            self.launcher.call(&request, Vec::new()).ok().and_then(|(signal, _)| signal)
         })
     }
 }
@@ -277,19 +288,19 @@ impl Drop for Worker {
     fn drop(&mut self) {
         self.kill();
         // Waiting here keeps the launcher free to fork.
-        if is_readable(&self.pidfd, PATIENCE) {
+        if is_readable(&self.pidfd, TIMEOUT) {
             self.reap();
         }
     }
 }
 
-fn patient_pair() -> Result<(Socket, Socket), Error> {
-    let (ours, theirs) = Socket::pair().to("make a socket pair")?;
-    set_socket_timeout(&ours, Timeout::Recv, Some(PATIENCE)).to("set a socket's timeout")?;
+fn socket_pair_with_timeout() -> Result<(Socket, Socket), Error> {
+    let (ours, theirs) = Socket::pair().context("make a socket pair")?;
+    set_socket_timeout(&ours, Timeout::Recv, Some(TIMEOUT)).context("set a socket's timeout")?;
     Ok((ours, theirs))
 }
 
-fn is_readable(file: &impl AsFd, patience: Duration) -> bool {
-    let patience = Timespec::try_from(patience).ok();
-    retry_on_intr(|| poll(&mut [PollFd::new(file, PollFlags::IN)], patience.as_ref())) == Ok(1)
+fn is_readable(file: &impl AsFd, timeout: Duration) -> bool {
+    let timeout = Timespec::try_from(timeout).ok();
+    retry_on_intr(|| poll(&mut [PollFd::new(file, PollFlags::IN)], timeout.as_ref())) == Ok(1)
 }

@@ -1,6 +1,7 @@
 //! The launcher and its workers. Only the executor starts this program.
 
-// Rust's own start-up gives every thread a signal stack, whose removal a worker may not ask for.
+// Rust's runtime gives every thread a signal stack, and freeing one needs calls that seccomp
+// forbids.
 #![no_main]
 #![allow(unsafe_code)]
 

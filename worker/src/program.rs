@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
-use crate::error::{Attempt, Error};
+use crate::error::{Context, Error};
 
 const ADVICE: &str = "Where programs may not run from memory, install oncevm-worker and name it \
                       in ONCEVM_WORKER or with Builder::worker";
@@ -20,7 +20,7 @@ pub struct Program {
 }
 
 impl Program {
-    /// A file.
+    /// A program at `path`.
     pub fn at(path: PathBuf) -> Self {
         Self { path, memory: None }
     }
@@ -37,14 +37,17 @@ impl Program {
             fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::SHRINK | SealFlags::GROW)?;
             Ok::<_, std::io::Error>(file)
         };
-        let file = make().map_err(|cause| format!("{cause}. {ADVICE}")).to("hold the worker")?;
+        let file = make()
+            .map_err(|cause| format!("{cause}. {ADVICE}"))
+            .context("store the worker in memory")?;
         Ok(Self { path: format!("/proc/self/fd/{}", file.as_raw_fd()).into(), memory: Some(file) })
     }
 
     pub(crate) fn cannot_start(&self, cause: std::io::Error) -> Error {
-        Error(match self.memory {
+        let message = match self.memory {
             Some(_) => format!("cannot start the built-in worker: {cause}. {ADVICE}"),
             None => format!("cannot start the worker {}: {cause}", self.path.display()),
-        })
+        };
+        Error::with_source(message, cause)
     }
 }

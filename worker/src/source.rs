@@ -1,4 +1,4 @@
-//! What a launcher's workers make their VMs from. It is opened before any path is out of reach.
+//! The snapshot or kernel that workers make their VMs from. It is opened before confinement.
 
 use std::fs::File;
 use std::io::{Read, Seek};
@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use oncevm_vmm::{BootConfig, Host, Template, Vm};
 
-use crate::error::{Attempt, Error};
+use crate::error::{Context, Error};
 use crate::wire::{Boot, Guest};
 
 pub(crate) enum Source {
@@ -24,7 +24,7 @@ impl Source {
         boot: Option<Boot>,
         files: Vec<OwnedFd>,
     ) -> Result<Self, Error> {
-        let open_disk = |path: &PathBuf| File::open(path).to(format_args!("open {path:?}"));
+        let open_disk = |path: &PathBuf| File::open(path).context(format_args!("open {path:?}"));
         let disks = guest.disks.iter().map(open_disk).collect::<Result<Vec<_>, _>>()?;
         let host = Host::open()?;
         let Some(boot) = boot else {
@@ -32,9 +32,11 @@ impl Source {
         };
 
         let mut files = files.into_iter().map(File::from);
-        let mut file = files.next().ok_or("it did not arrive").to("read the initramfs")?;
+        let mut file = files.next().ok_or("it did not arrive").context("read the initramfs")?;
         let mut initramfs = Vec::new();
-        file.rewind().and_then(|()| file.read_to_end(&mut initramfs)).to("read the initramfs")?;
+        file.rewind()
+            .and_then(|()| file.read_to_end(&mut initramfs))
+            .context("read the initramfs")?;
         let config = BootConfig::new(boot.kernel)
             .open_kernel()?
             .initramfs(initramfs)
@@ -46,7 +48,8 @@ impl Source {
         Ok(Self::Kernel { host, config, scratch })
     }
 
-    /// It closes /dev/kvm, so no second VM can be made. `top` takes the scratch disk's writes.
+    /// Creates the VM and closes /dev/kvm, so no second VM can be made. `top` is the scratch
+    /// overlay.
     pub(crate) fn into_vm(self, channel: UnixStream, top: Option<File>) -> Result<Vm, Error> {
         match self {
             Self::Snapshot(template) => Ok(template.restore_with_scratch(channel, top)?),
@@ -54,7 +57,9 @@ impl Source {
                 let config = match (scratch, top) {
                     (Some((base, rate)), Some(top)) => config.scratch(base, top, rate),
                     (None, None) => *config,
-                    _ => return Err(Error("a file of the scratch disk did not arrive".into())),
+                    _ => {
+                        return Err(Error::new("a file of the scratch disk did not arrive".into()));
+                    }
                 };
                 Ok(Vm::boot(&host, &config, channel)?)
             }

@@ -18,7 +18,7 @@ pub(crate) fn start_clean() -> io::Result<OwnedFd> {
             return Err(io::Error::last_os_error());
         }
         libc::signal(libc::SIGPIPE, libc::SIG_IGN);
-        // If the embedder ignores it, so do we, and could then not wait for a worker.
+        // An ignored SIGCHLD is inherited from the embedder, and would break waiting for workers.
         libc::signal(libc::SIGCHLD, libc::SIG_DFL);
         // With one heap that only `brk` grows, a worker needs no `mmap`.
         libc::mallopt(libc::M_ARENA_MAX, 1);

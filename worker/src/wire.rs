@@ -15,13 +15,11 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Layer;
-
 /// Raise the last number when a message changes.
 pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/4");
 
 const MAX_PACKET: usize = 16 << 10;
-/// For a stream of bytes, which a reader must take with a buffer of this size.
+/// The packet size for byte streams. A reader needs a buffer of this size.
 pub(crate) const STREAM_PACKET: usize = 64 << 10;
 /// 16 MiB of a guest's pages, whose numbers fit in one packet.
 pub const MAX_PAGES: usize = 4096;
@@ -29,14 +27,14 @@ pub const MAX_PAGES: usize = 4096;
 pub(crate) const MAX_CONSOLE_BYTES: usize = 12 << 10;
 const MAX_DESCRIPTORS: usize = 3;
 
-/// What a launcher is for.
+/// A launcher's configuration.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Setup {
     /// Without a guest, a worker only confines itself and says how.
     pub guest: Option<Guest>,
     /// If there is one, the guest is booted and its snapshot is not used.
     pub boot: Option<Boot>,
-    /// A delegated cgroup v2 folder, in which each worker gets a cgroup of its own.
+    /// A delegated cgroup v2 directory, in which each worker gets a cgroup of its own.
     pub cgroup: Option<PathBuf>,
     /// Whether each worker keeps its own page map open, for [`crate::Worker::written_pages`].
     pub counts_pages: bool,
@@ -45,15 +43,15 @@ pub struct Setup {
 /// The VM that each worker restores.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Guest {
-    /// The snapshot's folder.
+    /// The snapshot's directory.
     pub snapshot: PathBuf,
     /// Its disks, in order.
     pub disks: Vec<PathBuf>,
     /// Its memory, from which the worker's limits follow.
     pub memory_mib: u32,
-    /// Its vCPUs, likewise.
+    /// Its vCPU count, from which the worker's limits also follow.
     pub vcpus: u8,
-    /// The size of its scratch disk, which is the most that the worker may write.
+    /// The size of its scratch disk, which is also the worker's file size limit.
     pub scratch_mib: Option<u32>,
 }
 
@@ -68,43 +66,72 @@ pub struct Boot {
     pub scratch_mib_per_second: NonZero<u32>,
 }
 
-/// To the launcher, after its version, its [`Setup`], and for a boot a packet with its files.
+/// A confinement mechanism.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LayerKind {
+    /// An empty root and network.
+    Namespaces,
+    /// A cgroup of its own.
+    Cgroup,
+    /// A user other than root.
+    User,
+    /// No capabilities, and no way to gain any.
+    Capabilities,
+    /// No access to files, ports or other processes.
+    Landlock,
+    /// Resource limits.
+    Limits,
+    /// An allow-list of system calls.
+    Seccomp,
+}
+
+/// Whether a layer is in force.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Layer {
+    /// The mechanism.
+    pub kind: LayerKind,
+    /// Why the layer is not in force, or `None` if it is.
+    pub lack: Option<String>,
+}
+
+/// A request to the launcher. Requests follow the version, the [`Setup`] and any boot files.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
-    /// Comes with the worker's control socket, its channel and any scratch file. The answer is its
+    /// Comes with the worker's control socket, its channel and any scratch file. The reply is its
     /// ID, with a pidfd.
     Fork,
-    /// For a worker that has ended. The answer is the signal that killed it.
+    /// For a worker that has ended. The reply is the signal that killed it.
     Reap(i32),
-    /// The answer only shows that the launcher has not been killed.
+    /// The reply only shows that the launcher has not been killed.
     Ping,
 }
 
-/// To a worker.
+/// A command to a worker.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Command {
-    /// It has no answer. If it fails, the channel ends.
+    /// There is no reply. If it fails, the channel ends.
     Resume,
-    /// It has no answer.
+    /// There is no reply.
     Prefault(Vec<u32>),
-    /// The answer is the first [`MAX_PAGES`] that the guest has written.
+    /// The reply is the first [`MAX_PAGES`] that the guest has written.
     WrittenPages,
-    /// When the guest is idle, or after this long. The answer says whether it was idle.
+    /// Pauses when the guest is idle, or after this timeout. The reply says whether it was idle.
     Pause(Duration),
-    /// The answer comes when the guest has stopped, or after this long.
+    /// The reply comes when the guest has stopped, or after this long.
     WaitForStop(Duration),
-    /// The answer is the last [`MAX_CONSOLE_BYTES`] of a booted guest's console.
+    /// The reply is the last [`MAX_CONSOLE_BYTES`] of a booted guest's console.
     Console,
-    /// The answer is why the guest stopped, if it has.
+    /// The reply is why the guest stopped, if it has.
     Explain,
-    /// The answer is the stream of a snapshot, and the guest stays paused. A failure ends the worker.
+    /// The reply is the stream of a snapshot, and the guest stays paused. A failure ends the
+    /// worker.
     Save,
 }
 
-pub(crate) type Answer<T> = Result<T, String>;
+pub(crate) type Reply<T> = Result<T, String>;
 
 /// A worker's first message.
-pub(crate) type Started = Answer<Vec<Layer>>;
+pub(crate) type Started = Reply<Vec<Layer>>;
 
 #[derive(Debug)]
 pub(crate) struct Socket(pub(crate) OwnedFd);
@@ -116,7 +143,7 @@ impl Socket {
         Ok((Self(ours), Self(theirs)))
     }
 
-    /// It never waits: each end has at most a few messages under way.
+    /// Never blocks: each end has at most a few messages in flight.
     pub(crate) fn send<T: Serialize>(&self, message: &T) -> io::Result<()> {
         let packet = postcard::to_stdvec(message).map_err(io::Error::other)?;
         net::send(&self.0, &packet, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)?;
@@ -130,7 +157,7 @@ impl Socket {
             match net::recv(&self.0, &mut buffer, RecvFlags::empty()) {
                 Ok(((packet, _), _)) => return decode(packet),
                 Err(rustix::io::Errno::INTR) => {}
-                Err(error) => return Err(name_timeout(error)),
+                Err(error) => return Err(map_timeout(error)),
             }
         }
     }
@@ -153,7 +180,7 @@ impl Socket {
         let received = retry_on_intr(|| {
             net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut buffer)], &mut extra, flags)
         })
-        .map_err(name_timeout)?;
+        .map_err(map_timeout)?;
         let mut fds = Vec::new();
         for message in extra.drain() {
             if let RecvAncillaryMessage::ScmRights(rights) = message {
@@ -182,7 +209,7 @@ impl Write for &Socket {
 
 impl Read for &Socket {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        Ok(net::recv(&self.0, into, RecvFlags::empty()).map_err(name_timeout)?.0)
+        Ok(net::recv(&self.0, into, RecvFlags::empty()).map_err(map_timeout)?.0)
     }
 }
 
@@ -193,7 +220,7 @@ fn decode<T: DeserializeOwned>(packet: &[u8]) -> io::Result<T> {
     postcard::from_bytes(packet).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
 }
 
-fn name_timeout(error: rustix::io::Errno) -> io::Error {
+fn map_timeout(error: rustix::io::Errno) -> io::Error {
     if error == rustix::io::Errno::AGAIN { ErrorKind::TimedOut.into() } else { error.into() }
 }
 
@@ -212,9 +239,9 @@ mod tests {
         theirs.send(&(u64::MAX >> 8)).unwrap();
         assert_eq!(ours.receive::<Vec<u32>>().unwrap_err().kind(), ErrorKind::InvalidData);
 
-        let (watcher, gift) = Socket::pair().unwrap();
-        theirs.send_with(&7_u8, &[gift.as_fd()]).unwrap();
-        drop(gift);
+        let (watcher, passed) = Socket::pair().unwrap();
+        theirs.send_with(&7_u8, &[passed.as_fd()]).unwrap();
+        drop(passed);
         assert_eq!(ours.receive::<u8>().unwrap(), 7);
         set_socket_timeout(&watcher, Timeout::Recv, Some(Duration::from_secs(60))).unwrap();
         assert_eq!(watcher.receive::<u8>().unwrap_err().kind(), ErrorKind::UnexpectedEof);

@@ -9,7 +9,7 @@ use oncevm_vmm::Vm;
 
 use crate::confine::Confinement;
 use crate::source::Source;
-use crate::wire::{Answer, Command, MAX_CONSOLE_BYTES, MAX_PAGES, STREAM_PACKET, Socket, Started};
+use crate::wire::{Command, MAX_CONSOLE_BYTES, MAX_PAGES, Reply, STREAM_PACKET, Socket, Started};
 use crate::{Error, Layer, sys};
 
 /// The files that a worker has beside its snapshot's.
@@ -31,11 +31,11 @@ pub(crate) fn run(
     let (mut vm, page_map) = (None, attachments.page_map.take());
     let started = start(confinement, joined, source, attachments, &mut vm);
     let is_confined = started.is_ok();
-    if control.send::<Started>(&started.map_err(|error| error.0)).is_ok()
+    if control.send::<Started>(&started.map_err(|error| error.to_string())).is_ok()
         && is_confined
         && let Some(vm) = &mut vm
     {
-        while obey(&control, vm, page_map.as_ref()).is_some() {}
+        while handle_command(&control, vm, page_map.as_ref()).is_some() {}
     }
     sys::exit(0)
 }
@@ -50,13 +50,17 @@ fn start(
 ) -> Result<Vec<Layer>, Error> {
     confinement.before_threads(joined.transpose()?.is_some())?;
     *vm = source.map(|it| it.into_vm(channel.into(), scratch.map(Into::into))).transpose()?;
-    vm.iter().for_each(Vm::wait_for_threads);
-    let layers = confinement.seal()?;
-    vm.as_mut().map(Vm::resume).transpose()?;
+    if let Some(vm) = vm {
+        vm.wait_for_threads();
+    }
+    let layers = confinement.finish()?;
+    if let Some(vm) = vm {
+        vm.resume()?;
+    }
     Ok(layers)
 }
 
-fn obey(control: &Socket, vm: &mut Vm, page_map: Option<&File>) -> Option<()> {
+fn handle_command(control: &Socket, vm: &mut Vm, page_map: Option<&File>) -> Option<()> {
     match control.receive().ok()? {
         Command::Resume => vm.resume().ok(),
         Command::Prefault(pages) => {
@@ -68,10 +72,9 @@ fn obey(control: &Socket, vm: &mut Vm, page_map: Option<&File>) -> Option<()> {
             pages.truncate(MAX_PAGES);
             control.send(&pages).ok()
         }
-        Command::Pause(patience) => {
-            let answer: Answer<bool> =
-                vm.pause_when_idle(patience).map_err(|error| error.to_string());
-            control.send(&answer).ok()
+        Command::Pause(timeout) => {
+            let reply: Reply<bool> = vm.pause_when_idle(timeout).map_err(|error| error.to_string());
+            control.send(&reply).ok()
         }
         Command::WaitForStop(timeout) => control.send(&vm.wait(timeout).is_some()).ok(),
         Command::Console => {

@@ -6,39 +6,41 @@ use serde::{Deserialize, Serialize};
 
 use super::credit::Credit;
 use super::host::{Host, Stream};
-use super::packet::*;
+use super::packet::{Header, Route, SHUTDOWN_RECEIVE, SHUTDOWN_SEND};
 use crate::Fault;
 use crate::chain::Reader;
-use crate::surface::MAX_PAYLOAD_BYTES;
+use crate::surface::{
+    MAX_PAYLOAD_BYTES, OP_CREDIT_REQUEST, OP_CREDIT_UPDATE, OP_DATA, OP_RESPONSE, OP_SHUTDOWN,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Connection {
     pub(super) route: Route,
     credit: Credit,
-    /// Replies are flags, not a queue, so a guest that asks and never listens costs nothing.
-    response_owed: bool,
-    credit_update_owed: bool,
+    /// Pending replies are flags, not a queue, so a guest that never reads them costs no memory.
+    response_pending: bool,
+    credit_update_pending: bool,
     guest_stopped_receiving: bool,
     guest_stopped_sending: bool,
     host_stopped_sending: bool,
 }
 
 impl Connection {
-    /// Accepts the guest's request, unless its credit is absurd.
+    /// Accepts the guest's request, unless its credit is invalid.
     pub(super) fn open(request: &Header) -> Option<Self> {
         let mut credit = Credit::default();
         credit.observe(request).then(|| Self {
             route: Route::of(request),
             credit,
-            response_owed: true,
-            credit_update_owed: false,
+            response_pending: true,
+            credit_update_pending: false,
             guest_stopped_receiving: false,
             guest_stopped_sending: false,
             host_stopped_sending: false,
         })
     }
 
-    /// Acts on a packet from the guest. Returns whether the connection lives on.
+    /// Acts on a packet from the guest. Returns whether the connection stays open.
     pub(super) fn handle(
         &mut self,
         header: &Header,
@@ -51,7 +53,7 @@ impl Connection {
         match header.operation() {
             Some(OP_DATA) => return self.forward(header.len.get(), payload, host),
             Some(OP_CREDIT_UPDATE) => {}
-            Some(OP_CREDIT_REQUEST) => self.credit_update_owed = true,
+            Some(OP_CREDIT_REQUEST) => self.credit_update_pending = true,
             Some(OP_SHUTDOWN) => {
                 self.guest_stopped_receiving |= header.flags.get() & SHUTDOWN_RECEIVE != 0;
                 self.guest_stopped_sending |= header.flags.get() & SHUTDOWN_SEND != 0;
@@ -84,13 +86,13 @@ impl Connection {
         host: &mut Host<impl Stream>,
     ) -> io::Result<Option<(Header, Vec<u8>)>> {
         let backlog = host.backlog_len();
-        let (mut header, payload) = if mem::take(&mut self.response_owed) {
+        let (mut header, payload) = if mem::take(&mut self.response_pending) {
             (self.route.header(OP_RESPONSE), Vec::new())
         } else if let Some(packet) = self.packet_from_host(room, host)? {
             packet
-        } else if self.credit_update_owed || self.credit.update_is_due(backlog) {
+        } else if self.credit_update_pending || self.credit.update_is_due(backlog) {
             // This comes last because any other packet carries our credit for free.
-            self.credit_update_owed = false;
+            self.credit_update_pending = false;
             (self.route.header(OP_CREDIT_UPDATE), Vec::new())
         } else {
             return Ok(None);

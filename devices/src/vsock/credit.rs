@@ -23,7 +23,7 @@ pub(super) struct Credit {
 }
 
 impl Credit {
-    /// Takes note of the guest's credit. False if it claims to have read more than we sent.
+    /// Records the guest's credit. Returns false if it claims to have read more than we sent.
     pub(super) fn observe(&mut self, header: &Header) -> bool {
         self.guest_buffer = header.buf_alloc.get();
         self.guest_read = header.fwd_cnt.get();
@@ -55,8 +55,8 @@ impl Credit {
         header.fwd_cnt = self.advertised.into();
     }
 
-    /// Whether enough room has come free to be worth a packet of its own: half a window. Until
-    /// then, either the guest still has credit or the backlog keeps the host busy.
+    /// Whether enough space is free (half a window) to justify a credit update. Until then, either
+    /// the guest still has credit or the host is still draining the backlog.
     pub(super) fn update_is_due(&self, backlog: u32) -> bool {
         // Linux sends no more than its own buffer's size ahead, even if ours is larger.
         let window = BUFFER_BYTES.min(self.guest_buffer);

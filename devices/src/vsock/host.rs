@@ -45,7 +45,7 @@ impl<S: Stream> Host<S> {
         Ok(())
     }
 
-    /// Sends the backlog until the stream pushes back. A broken stream forfeits it.
+    /// Sends the backlog until the stream pushes back. If the stream fails, the backlog is dropped.
     pub(super) fn flush(&mut self) -> io::Result<()> {
         while !self.backlog.is_empty() {
             let (front, _) = self.backlog.as_slices();
@@ -59,7 +59,7 @@ impl<S: Stream> Host<S> {
     /// Up to `limit` bytes: `None` if there are none yet, and empty at the end of the stream.
     pub(super) fn receive(&mut self, limit: usize) -> io::Result<Option<Vec<u8>>> {
         let mut bytes = vec![0; limit];
-        let Some(len) = attempt(|| self.stream.receive(&mut bytes))? else { return Ok(None) };
+        let Some(len) = nonblocking(|| self.stream.receive(&mut bytes))? else { return Ok(None) };
         bytes.truncate(len);
         Ok(Some(bytes))
     }
@@ -73,14 +73,14 @@ impl<S: Stream> Host<S> {
 }
 
 fn send_some(stream: &mut impl Stream, bytes: &[u8]) -> io::Result<Option<usize>> {
-    match attempt(|| stream.send(bytes))? {
+    match nonblocking(|| stream.send(bytes))? {
         Some(0) => Err(ErrorKind::WriteZero.into()),
         sent => Ok(sent),
     }
 }
 
 /// `None` if the operation would block, which is what arms the caller's edge-triggered watch.
-fn attempt(mut operation: impl FnMut() -> io::Result<usize>) -> io::Result<Option<usize>> {
+fn nonblocking(mut operation: impl FnMut() -> io::Result<usize>) -> io::Result<Option<usize>> {
     loop {
         match operation() {
             Err(error) if error.kind() == ErrorKind::Interrupted => {}

@@ -3,7 +3,7 @@
 mod connection;
 mod credit;
 mod host;
-pub(crate) mod packet;
+mod packet;
 
 use std::collections::VecDeque;
 
@@ -13,11 +13,11 @@ use zerocopy::IntoBytes;
 use self::connection::Connection;
 use self::host::Host;
 pub use self::host::Stream;
-pub use self::packet::{GUEST_CID, HOST_PORT};
-use self::packet::{Header, OP_REQUEST, OP_RESET, Route};
+pub use self::packet::HOST_PORT;
+use self::packet::{GUEST_CID, Header, Route};
 use crate::chain::Chain;
 use crate::queue::{Outcome, Queues};
-use crate::surface::{self, BUFFER_BYTES, MAX_PENDING_REFUSALS, VSOCK};
+use crate::surface::{self, BUFFER_BYTES, MAX_PENDING_REFUSALS, OP_REQUEST, OP_RESET, VSOCK};
 use crate::{Device, Fault};
 
 const TO_GUEST_QUEUE: usize = 0;
@@ -27,7 +27,8 @@ const FROM_GUEST_QUEUE: usize = 1;
 pub struct Vsock<S: Stream> {
     host: Host<S>,
     phase: Phase,
-    /// Resets that wait for a guest buffer: the refusals, and at most one for the connection.
+    /// Resets that wait for a guest buffer: those for refused packets, and at most one for the
+    /// connection.
     resets: VecDeque<Route>,
 }
 
@@ -39,7 +40,7 @@ pub struct VsockState {
     backlog: VecDeque<u8>,
 }
 
-/// Only ever moves forward, so no later program in the guest can take the agent's place.
+/// Never goes back, so no later program in the guest can take the agent's place.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Phase {
     Listening,

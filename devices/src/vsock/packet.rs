@@ -7,19 +7,11 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use crate::surface::VSOCK;
 
 /// The guest's vsock address. Every VM has the same one, as no VM can reach another.
-pub const GUEST_CID: u64 = 3;
+pub(super) const GUEST_CID: u64 = 3;
 /// The only port on which the host accepts a connection.
 pub const HOST_PORT: u32 = 1;
 const HOST_CID: u64 = 2;
 const TYPE_STREAM: u16 = 1;
-
-pub(crate) const OP_REQUEST: u16 = 1;
-pub(crate) const OP_RESPONSE: u16 = 2;
-pub(crate) const OP_RESET: u16 = 3;
-pub(crate) const OP_SHUTDOWN: u16 = 4;
-pub(crate) const OP_DATA: u16 = 5;
-pub(crate) const OP_CREDIT_UPDATE: u16 = 6;
-pub(crate) const OP_CREDIT_REQUEST: u16 = 7;
 
 pub(super) const SHUTDOWN_RECEIVE: u32 = 1;
 pub(super) const SHUTDOWN_SEND: u32 = 2;
@@ -46,7 +38,7 @@ impl Header {
     }
 }
 
-/// What tells one of the guest's connections, or attempts at one, from another.
+/// Identifies a connection or a connection attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Route {
     guest_port: u32,

@@ -60,7 +60,7 @@ impl VolumeShares {
     pub(crate) fn check_room(&self, tenant: &str) -> Result<(), Error> {
         let Some(share) = self.share_bytes(tenant) else { return Ok(()) };
         let owned = self.store.volumes_of(tenant)?;
-        let in_use = owned.iter().filter(|it| self.is_in_use(tenant, &it.folder));
+        let in_use = owned.iter().filter(|it| self.is_in_use(tenant, &it.dir));
         if in_use.map(|it| it.size_bytes).sum::<u64>() > share {
             let reason = "the packages that the tenant is using fill its share of the disk";
             return Err(Error::Overloaded { reason });
@@ -76,8 +76,8 @@ impl VolumeShares {
     ) -> Option<VolumeUse> {
         let volume = volume.filter(|_| self.share_bytes(tenant).is_some())?;
         // A read-only store still serves.
-        let _ = volume.note_owner(tenant);
-        let key = (tenant.to_owned(), volume.folder().to_owned());
+        let _ = volume.record_owner(tenant);
+        let key = (tenant.to_owned(), volume.dir().to_owned());
         *lock(&self.in_use).entry(key.clone()).or_default() += 1;
         Some(VolumeUse { shares: self.clone(), key })
     }
@@ -93,19 +93,19 @@ impl VolumeShares {
         release: impl Fn(&Path),
     ) -> T {
         let Some(share) = self.share_bytes(tenant) else { return prepare() };
-        let _held = (Lease::hold(volume.folder()), self.begin_use(tenant, Some(volume)));
+        let _held = (Lease::hold(volume.dir()), self.begin_use(tenant, Some(volume)));
         let prepared = prepare();
         let owned = self.store.volumes_of(tenant).unwrap_or_default();
         let mut total: u64 = owned.iter().map(|it| it.size_bytes).sum();
-        for old in owned.iter().filter(|it| !self.is_in_use(tenant, &it.folder)) {
+        for old in owned.iter().filter(|it| !self.is_in_use(tenant, &it.dir)) {
             if total <= share {
                 break;
             }
             if !old.is_shared {
-                release(&old.folder);
+                release(&old.dir);
             }
             // One that cannot go now stays the tenant's, and goes at a later installation.
-            if self.store.give_up_volume(old, tenant).unwrap_or(false) {
+            if self.store.release_volume(old, tenant).unwrap_or(false) {
                 total -= old.size_bytes;
             }
         }

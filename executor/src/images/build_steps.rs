@@ -51,7 +51,7 @@ impl Guests for Executor {
 impl Executor {
     fn execute(&self, task: &Task, apply: Apply) -> Result<(), Failure> {
         let shared = &*self.0;
-        let place = shared.store.workplace().map_err(Error::Image)?;
+        let place = shared.store.temp_dir().map_err(Error::Image)?;
         let spec =
             SnapshotSpec::new(&shared.host, &shared.store, task.image.clone(), &*shared.progress)?;
         let scratch_mib = self.working_space_mib().min(SCRATCH_MIB.into()) as u32;
@@ -129,7 +129,7 @@ fn copy_out(session: &Arc<Session>, mut room: u64, apply: Apply) -> Result<(), F
         let Some(listed) = entries.next()? else { break };
         let change = match (listed.change, listed.kind, &listed.target) {
             (Some(Change::Deleted), ..) => Changed::Deleted,
-            (_, Kind::Directory, _) => Changed::Folder(listed.mode),
+            (_, Kind::Directory, _) => Changed::Directory(listed.mode),
             (_, _, Some(target)) => Changed::Symlink(target),
             _ if listed.has_content && listed.size <= room => {
                 room -= listed.size;

@@ -29,7 +29,7 @@ pub(crate) fn settings(recipe: &Recipe, volume: Option<&Volume>) -> Settings {
             .map(|it| program(it, &[], environment(recipe, volume))),
         runner: warm_runner(recipe, None).filter(|_| volume.is_none()),
         cached: recipe.machine.cached.clone(),
-        user: recipe.machine.user.unwrap_or(Machine::USUAL_USER),
+        user: recipe.machine.user.unwrap_or(Machine::DEFAULT_USER),
         volume_links: volume.map(|volume| volume.links().to_vec()),
         has_scratch_disk: recipe.machine.scratch_mib.is_some(),
     }
@@ -47,7 +47,7 @@ pub(crate) fn runner_of(recipe: &Recipe) -> Option<&Runner> {
 
 pub(crate) fn environment(recipe: &Recipe, volume: Option<&Volume>) -> Environment {
     let standard = [
-        ("PATH", oncevm_image::USUAL_PATH),
+        ("PATH", oncevm_image::DEFAULT_PATH),
         ("HOME", paths::HOME),
         ("USER", "user"),
         ("LOGNAME", "user"),

@@ -149,7 +149,7 @@ impl Pools {
     }
 
     pub(crate) fn forget_volume(&self, folder: &Path) {
-        self.forget(|_, pool| pool.volume.as_ref().is_some_and(|it| it.folder() == folder));
+        self.forget(|_, pool| pool.volume.as_ref().is_some_and(|it| it.dir() == folder));
     }
 
     fn forget(&self, is_stale: impl Fn(&str, &Pool) -> bool) {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use oncevm_image::Workplace;
+use oncevm_image::TempDir;
 use oncevm_protocol::ToGuest;
 use oncevm_protocol::session::{NO_REPLY, Request};
 use oncevm_worker::Guest;
@@ -28,7 +28,7 @@ pub struct Checkpoint {
 
 pub(super) struct Saved {
     factory: VmFactory,
-    _place: Workplace,
+    _place: TempDir,
     settings: Arc<SharedSettings>,
     next_number: u32,
     processes: Vec<InheritedProcess>,
@@ -43,7 +43,7 @@ impl Sandbox {
         let mut disk =
             shared.disk_shares.reserve(&self.settings.tenant, "a checkpoint", max_mib)?;
         shared.spend(&self.settings.tenant)?;
-        let place = shared.store.workplace()?;
+        let place = shared.store.temp_dir()?;
         let guest = Guest { snapshot: place.path().into(), ..machine.clone() };
         let dialogue = lock(&self.dialogue);
         let processes = lock(&self.processes);

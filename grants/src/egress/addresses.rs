@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use ipnet::IpNet;
 
-/// What egress refuses unless a grant lists it. IPv4 in IPv6 is judged as IPv4.
+/// Networks that egress refuses unless a grant lists them. IPv4 inside IPv6 is checked as IPv4.
 pub const CLOSED_NETWORKS: [(&str, &str); 22] = [
     ("0.0.0.0/8", "this host"),
     ("10.0.0.0/8", "private"),
@@ -31,8 +31,8 @@ pub const CLOSED_NETWORKS: [(&str, &str); 22] = [
     ("8000::/1", "private, link-local, multicast and reserved"),
 ];
 
-/// The IPv4 address that a mapped one, or one for NAT64, leads to.
-pub(super) fn unwrapped(address: IpAddr) -> IpAddr {
+/// Converts an IPv4-mapped or NAT64 address to IPv4.
+pub(super) fn canonical(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V6(long) if matches!(long.segments(), [0x64, 0xff9b, 0, 0, 0, 0, _, _]) => {
             Ipv4Addr::from_bits(long.to_bits() as u32).into()

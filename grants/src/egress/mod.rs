@@ -1,89 +1,111 @@
-//! An HTTP proxy that connects only to addresses that it has checked.
+//! The hosts and ports of an egress grant.
 
 mod addresses;
-mod rules;
 
-use std::io::{self, BufRead, Read, Write};
-use std::net::{Shutdown, SocketAddr};
-use std::thread;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
 
 pub use self::addresses::CLOSED_NETWORKS;
-pub use self::rules::Egress;
-use crate::connection::Client;
-use crate::gateway::{Gateway, Ticket};
-use crate::grant::Kind;
-use crate::http::{self, Authority, CHUNK_BYTES, Failure, Request, Url};
-use crate::network;
-use crate::secret::Censor;
+use self::addresses::{canonical, is_public};
+use crate::GrantError;
+use crate::http::Authority;
 
-pub(crate) fn serve(
-    gateway: &Gateway,
-    mut request: Request,
-    client: &mut Client,
-) -> Result<(), Failure> {
-    let url =
-        Url::parse(&request.target).filter(|url| !url.is_https && request.method != "CONNECT");
-    let tunnel = || Authority::parse(&request.target, None).filter(|_| request.method == "CONNECT");
-    let Some(server) = url.as_ref().map(|url| url.authority.clone()).or_else(tunnel) else {
-        let advice = "ask for an http:// URL without a user, or to CONNECT to a host and a port";
-        return Err(gateway.attempt("egress", "").refuse(None, Failure::bad_request(advice)));
-    };
-    let attempt = gateway.attempt("egress", &server.to_string());
-    let listing = gateway.accounts.values().filter_map(|account| match &account.grant.kind {
-        Kind::Egress(rules) => Some((rules.closeness(&server)?, account, rules)),
-        _ => None,
-    });
-    // Before the name is resolved, since even a lookup can carry data out.
-    let Some((closeness, account, rules)) = listing.max_by_key(|it| it.0) else {
-        return Err(attempt.refuse(None, Failure::forbidden(format!("no grant allows {server}"))));
-    };
-    let check = || {
-        let mut addresses = network::resolve(&*gateway.broker.network, &server)?;
-        // A firewall in front of the host does not see its connections to itself. So only a rule
-        // that names a host leads there, and not `*`.
-        let own = if closeness == 0 { gateway.broker.network.own_addresses()? } else { Vec::new() };
-        addresses.retain(|address| rules.admits(address.ip(), server.port, &own));
-        let refusal = || Failure::forbidden(format!("{server} has no public address"));
-        (!addresses.is_empty()).then_some(addresses).ok_or_else(refusal)
-    };
-    attempt.carry_out(account, check, |ticket, addresses| {
-        let Some(url) = url else { return Ok(tunnel_to(&addresses, ticket, client)?) };
-        let socket = ticket.open(&url, &addresses)?;
-        client.invite_body(&request)?;
-        let answer = http::send_request(socket, &url, &mut request, &mut *client)?;
-        ticket.status.get_or_init(|| answer.0.status);
-        Ok(http::relay_response(&request, answer, Censor::default(), client)?)
-    })
+const WEB_PORTS: [u16; 2] = [80, 443];
+
+/// Where a guest may connect.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Egress {
+    rules: Vec<Rule>,
+    private: Vec<IpNet>,
 }
 
-fn tunnel_to(addresses: &[SocketAddr], ticket: &Ticket, client: &mut Client) -> io::Result<()> {
-    let (socket, connection) = (ticket.connect(addresses)?, client.connection);
-    client.write_all(b"HTTP/1.1 200 Connection established\r\n\r\n")?;
-    let abort = |_: &io::Error| {
-        connection.abort();
-        ticket.disconnect();
-    };
-    let download = || -> io::Result<()> {
-        let mut buffer = vec![0; CHUNK_BYTES];
-        while let count @ 1.. = ticket.metered(&socket).read(&mut buffer)? {
-            connection.send(buffer.get(..count).unwrap_or_default())?;
-        }
-        connection.end_sending();
-        Ok(())
-    };
-    let mut upload = || -> io::Result<()> {
-        while let bytes @ [_, ..] = client.fill_buf()? {
-            let count = ticket.metered(&socket).write(bytes)?;
-            client.consume(count);
-        }
-        // It fails only if the server has gone.
-        let _ = socket.shutdown(Shutdown::Write);
-        Ok(())
-    };
-    thread::scope(|scope| {
-        let builder = thread::Builder::new().name("oncevm-gateway".into());
-        let downloading = builder.spawn_scoped(scope, || download().inspect_err(abort))?;
-        let uploaded = upload().inspect_err(abort);
-        downloading.join().unwrap_or(Ok(())).and(uploaded)
-    })
+#[derive(Clone, Debug)]
+struct Rule {
+    host: Hosts,
+    /// `None` matches any port.
+    ports: Option<Vec<u16>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Hosts {
+    Any,
+    /// Subdomains: the suffix, with its leading dot.
+    Subdomains(String),
+    Exact(String),
+}
+
+impl Egress {
+    /// Each entry is a name, `*.name`, an address or `*`, and then `:port`, `:*`, or nothing for 80
+    /// and 443. An address that is not public is refused, unless it is listed.
+    pub fn to(hosts: impl IntoIterator<Item: AsRef<str>>) -> Result<Self, GrantError> {
+        let rule = |text: &str| {
+            let example = "such as example.com, *.example.com:8443, 10.0.0.5:5432, [::1]:80 or *";
+            Rule::parse(text.trim())
+                .ok_or_else(|| GrantError::new(format!("{text:?} is not a host {example}")))
+        };
+        let rules = hosts.into_iter().map(|text| rule(text.as_ref())).collect::<Result<_, _>>()?;
+        Ok(Self { rules, private: Vec::new() })
+    }
+
+    /// Ports 80 and 443 of every public address.
+    pub fn public_web() -> Self {
+        let rules = vec![Rule { host: Hosts::Any, ports: Some(WEB_PORTS.into()) }];
+        Self { rules, private: Vec::new() }
+    }
+
+    /// Allows the listed hosts to resolve into a non-public network, such as `10.1.0.0/16`.
+    pub fn private(mut self, network: &str) -> Result<Self, GrantError> {
+        let network = network.trim();
+        let parsed = network.parse().or_else(|_| network.parse::<IpAddr>().map(IpNet::from));
+        let problem =
+            |_| GrantError::new(format!("{network:?} is not a network such as 10.1.0.0/16"));
+        self.private.push(parsed.map_err(problem)?);
+        Ok(self)
+    }
+
+    /// How specific the best matching rule is, or `None` if no rule matches.
+    pub(crate) fn specificity(&self, server: &Authority) -> Option<usize> {
+        let specificity = |rule: &Rule| match &rule.host {
+            Hosts::Any => Some(0),
+            Hosts::Subdomains(suffix) => (server.address().is_none()
+                && server.host.ends_with(suffix))
+            .then_some(suffix.len()),
+            Hosts::Exact(host) => (*host == server.host).then_some(usize::MAX),
+        };
+        self.rules.iter().filter(|rule| rule.has_port(server.port)).filter_map(specificity).max()
+    }
+
+    /// Whether the rules allow this address. The addresses in `closed` count as private.
+    pub(crate) fn allows(&self, address: IpAddr, port: u16, closed: &[IpAddr]) -> bool {
+        let address = canonical(address);
+        let itself = Hosts::Exact(address.to_string());
+        (is_public(address) && !closed.contains(&address))
+            || self.private.iter().any(|network| network.contains(&address))
+            || self.rules.iter().any(|rule| rule.host == itself && rule.has_port(port))
+    }
+}
+
+impl Rule {
+    fn parse(text: &str) -> Option<Self> {
+        // Replace the wildcard with a letter, so that the rest is validated like any other name.
+        let substituted = text.strip_prefix('*').map(|rest| format!("a{rest}"));
+        let (name, port) = Authority::split(substituted.as_deref().unwrap_or(text))?;
+        let host = match substituted.as_ref().and(name.strip_prefix('a')) {
+            None => Hosts::Exact(name.clone()),
+            Some("") => Hosts::Any,
+            Some(suffix) => suffix.starts_with('.').then(|| Hosts::Subdomains(suffix.into()))?,
+        };
+        let ports = match port {
+            None => Some(WEB_PORTS.into()),
+            Some("*") => None,
+            Some(digits) => Some(vec![digits.parse().ok().filter(|port| *port > 0)?]),
+        };
+        Some(Self { host, ports })
+    }
+
+    fn has_port(&self, port: u16) -> bool {
+        self.ports.as_ref().is_none_or(|ports| ports.contains(&port))
+    }
 }

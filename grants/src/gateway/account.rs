@@ -1,55 +1,25 @@
-//! Counts a grant's uses and bytes, and has each use recorded before it is made.
+//! Counts a grant's uses and bytes against its limits.
 
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpStream};
-use std::sync::OnceLock;
+use std::io::{self, ErrorKind};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::time::Instant;
 
-use super::{Gateway, MAX_REFUSALS};
-use crate::http::{Failure, Url};
-use crate::network::{self, Stream};
-use crate::{Grant, Stage, Use};
+use crate::Grant;
+use crate::http::Failure;
 
-const LONGEST_TARGET: usize = 300;
-
-/// One grant of one VM.
+/// One VM's usage of one grant.
 pub(crate) struct Account {
     pub(crate) name: String,
     pub(crate) grant: Grant,
     uses: AtomicU64,
-    bytes: AtomicU64,
+    pub(super) bytes: AtomicU64,
 }
-
-/// A use that is neither refused nor allowed yet.
-pub(crate) struct Attempt<'a> {
-    gateway: &'a Gateway,
-    number: u64,
-    kind: &'static str,
-    target: String,
-}
-
-/// A use that is allowed.
-pub(crate) struct Ticket<'a> {
-    pub(crate) gateway: &'a Gateway,
-    pub(crate) account: &'a Account,
-    number: u64,
-    sent: AtomicU64,
-    received: AtomicU64,
-    address: OnceLock<SocketAddr>,
-    pub(crate) status: OnceLock<u16>,
-}
-
-/// A socket whose bytes count against a grant.
-#[derive(Clone, Copy)]
-pub(crate) struct Metered<'a, S>(&'a Ticket<'a>, S);
 
 impl Account {
     pub(super) fn new(name: &str, grant: &Grant) -> Self {
         Self { name: name.into(), grant: grant.clone(), uses: 0.into(), bytes: 0.into() }
     }
 
-    fn spend_use(&self) -> Result<(), Failure> {
+    pub(super) fn spend_use(&self) -> Result<(), Failure> {
         let Grant { max_uses, max_bytes, .. } = self.grant;
         if self.bytes.load(SeqCst) >= max_bytes {
             return Err(self.out_of_bytes().into());
@@ -59,157 +29,8 @@ impl Account {
         spent.map(drop).map_err(|count| Failure::new(429, refusal(count)))
     }
 
-    fn out_of_bytes(&self) -> io::Error {
+    pub(super) fn out_of_bytes(&self) -> io::Error {
         let problem = format!("the grant {} has had its {} bytes", self.name, self.grant.max_bytes);
         io::Error::new(ErrorKind::QuotaExceeded, problem)
-    }
-}
-
-impl Gateway {
-    pub(crate) fn attempt(&self, kind: &'static str, target: &str) -> Attempt<'_> {
-        let target = target.chars().take(LONGEST_TARGET).collect();
-        Attempt { gateway: self, number: self.attempts.fetch_add(1, SeqCst) + 1, kind, target }
-    }
-}
-
-impl<'a> Attempt<'a> {
-    /// The holder's grant of this name, if `pick` knows its kind.
-    pub(crate) fn find<T>(
-        &self,
-        name: &str,
-        pick: impl FnOnce(&'a Grant) -> Option<T>,
-    ) -> Result<(&'a Account, T), Failure> {
-        let account = self.gateway.accounts.get(&name.to_ascii_lowercase());
-        account.and_then(|account| Some((account, pick(&account.grant)?))).ok_or_else(|| {
-            let reason = format!("there is no {} named {name:.64} among the grants", self.kind);
-            self.refuse(None, Failure::forbidden(reason))
-        })
-    }
-
-    pub(crate) fn refuse(&self, account: Option<&Account>, mut failure: Failure) -> Failure {
-        if self.gateway.refusals.fetch_add(1, SeqCst) + 1 == MAX_REFUSALS {
-            failure.reason += "; after so many refusals, no further request is answered";
-        }
-        let _ = self.record(account, Stage::Refused { reason: &failure.reason });
-        failure
-    }
-
-    /// Counts the use, and lets `check` refuse it. Only once it is on record is `work` done.
-    pub(crate) fn carry_out<T>(
-        self,
-        account: &Account,
-        check: impl FnOnce() -> Result<T, Failure>,
-        work: impl FnOnce(&Ticket, T) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
-        let Self { gateway, number, .. } = self;
-        let checked = account.spend_use().and_then(|()| check());
-        let checked = checked.map_err(|failure| self.refuse(Some(account), failure))?;
-        gateway.update(|state| state.open.insert(number, None));
-        let outcome = self.work_on_record(account, |ticket| work(ticket, checked));
-        gateway.update(|state| state.open.remove(&number));
-        outcome
-    }
-
-    fn work_on_record(
-        &self,
-        account: &Account,
-        work: impl FnOnce(&Ticket) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
-        self.record(Some(account), Stage::Allowed)
-            .map_err(|_| Failure::new(503, "the host cannot record this use"))?;
-        let (started, sent, received) = (Instant::now(), 0.into(), 0.into());
-        let (Self { gateway, number, .. }, address, status) =
-            (self, OnceLock::new(), OnceLock::new());
-        let ticket = Ticket { gateway, account, number: *number, sent, received, address, status };
-        let outcome = work(&ticket);
-        let ending = Stage::Ended {
-            sent: ticket.sent.into_inner(),
-            received: ticket.received.into_inner(),
-            elapsed: started.elapsed(),
-            address: ticket.address.into_inner(),
-            status: ticket.status.into_inner(),
-            problem: outcome.as_ref().err().map(|failure| &*failure.reason),
-        };
-        let _ = self.record(Some(account), ending);
-        outcome
-    }
-
-    fn record(&self, account: Option<&Account>, stage: Stage) -> io::Result<()> {
-        let Self { gateway, number, kind, target } = self;
-        let (holder, grant) = (&gateway.holder, account.map(|account| &*account.name));
-        (gateway.broker.recorder)(&Use { holder, number: *number, kind, grant, target, stage })
-    }
-}
-
-impl Ticket<'_> {
-    pub(crate) fn charge_sent(&self, bytes: usize) -> io::Result<()> {
-        self.charge(&self.sent, bytes as u64)
-    }
-
-    pub(crate) fn charge_received(&self, bytes: usize) -> io::Result<()> {
-        self.charge(&self.received, bytes as u64)
-    }
-
-    fn charge(&self, own: &AtomicU64, bytes: u64) -> io::Result<()> {
-        let Account { bytes: all, grant, .. } = self.account;
-        if bytes > 0 && all.fetch_add(bytes, SeqCst).saturating_add(bytes) > grant.max_bytes {
-            return Err(self.account.out_of_bytes());
-        }
-        own.fetch_add(bytes, SeqCst);
-        Ok(())
-    }
-
-    /// The socket ends with the gateway at the latest.
-    pub(crate) fn connect(&self, addresses: &[SocketAddr]) -> io::Result<TcpStream> {
-        let (socket, address) = network::connect(&*self.gateway.broker.network, addresses)?;
-        self.address.get_or_init(|| address);
-        let copy = socket.try_clone()?;
-        self.gateway.update(|state| {
-            state.open.insert(self.number, Some(copy));
-            if state.is_closed { Err(io::Error::other("the VM has ended")) } else { Ok(socket) }
-        })
-    }
-
-    pub(crate) fn disconnect(&self) {
-        self.gateway.update(|state| {
-            let socket = state.open.get(&self.number).and_then(Option::as_ref);
-            socket.inspect(|socket| _ = socket.shutdown(Shutdown::Both));
-        });
-    }
-
-    /// For one request, with TLS if the URL says so.
-    pub(crate) fn open(
-        &self,
-        url: &Url,
-        addresses: &[SocketAddr],
-    ) -> io::Result<Box<dyn Stream + '_>> {
-        let (socket, timeout) = (self.connect(addresses)?, Some(self.account.grant.timeout));
-        socket.set_read_timeout(timeout).and(socket.set_write_timeout(timeout))?;
-        match url.is_https {
-            true => network::secure(self.metered(socket), &url.authority),
-            false => Ok(Box::new(self.metered(socket))),
-        }
-    }
-
-    pub(crate) fn metered<S>(&self, socket: S) -> Metered<'_, S> {
-        Metered(self, socket)
-    }
-}
-
-impl<S: Read> Read for Metered<'_, S> {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let count = self.1.read(into)?;
-        self.0.charge_received(count).map(|()| count)
-    }
-}
-
-impl<S: Write> Write for Metered<'_, S> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.charge_sent(bytes.len())?;
-        self.1.write_all(bytes).map(|()| bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.1.flush()
     }
 }

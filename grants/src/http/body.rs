@@ -2,39 +2,15 @@
 
 use std::io::{self, BufRead, Read};
 
-use super::head::read_head;
-use super::malformed;
+use super::head::{Framing, malformed, read_head};
 
 const MAX_CHUNK_LINE_BYTES: u64 = 1024;
 
-/// How a body's end is known.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Framing {
-    Empty,
-    /// The answer to `HEAD`, which tells of a body and has none.
-    LengthOnly(u64),
-    Length(u64),
-    Chunked,
-    UntilClose,
-}
-
-impl Framing {
-    /// Appends more of the body. No bytes are its end.
-    pub(super) fn wrap(self, bytes: &[u8], out: &mut Vec<u8>) {
-        match self {
-            Self::Chunked => {
-                out.extend([format!("{:x}\r\n", bytes.len()).as_bytes(), bytes, b"\r\n"].concat());
-            }
-            _ => out.extend(bytes),
-        }
-    }
-}
-
-/// A body that is cut short is an error.
+/// Reads a body. A truncated body is an error.
 pub(crate) struct Body<R> {
     source: R,
     framing: Framing,
-    /// Of the body, or of this chunk.
+    /// The bytes left in the body, or in the current chunk.
     left: u64,
     is_after_chunk: bool,
 }
@@ -49,8 +25,8 @@ impl<R: BufRead> Body<R> {
         Self { source, framing, left, is_after_chunk: false }
     }
 
-    /// All of it, or `None` if it is longer than `limit`.
-    pub(crate) fn whole(self, limit: u64) -> io::Result<Option<Vec<u8>>> {
+    /// Reads the whole body, or returns `None` if it is longer than `limit`.
+    pub(crate) fn read_all(self, limit: u64) -> io::Result<Option<Vec<u8>>> {
         if matches!(self.framing, Framing::Length(length) if length > limit) {
             return Ok(None);
         }

@@ -1,16 +1,14 @@
 //! The first line and the headers of a message.
 
-use std::io::{self, BufRead, Read};
-
-use super::{Framing, malformed};
+use std::io::{self, BufRead, ErrorKind, Read};
 
 pub(crate) const MAX_HEAD_BYTES: usize = 64 << 10;
 pub(crate) const MAX_HEADERS: usize = 128;
-/// Of answers such as "103 Early Hints", before the real one.
+/// The maximum number of 1xx responses, such as "103 Early Hints", before the final one.
 const MAX_INTERIM_RESPONSES: usize = 8;
 
 /// These describe one connection, or how one message is framed.
-const NOT_PASSED_ON: [&str; 12] = [
+const HOP_BY_HOP: [&str; 12] = [
     "connection",
     "content-length",
     "expect",
@@ -25,6 +23,29 @@ const NOT_PASSED_ON: [&str; 12] = [
     "upgrade",
 ];
 
+/// How a body's end is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Framing {
+    Empty,
+    /// A response to `HEAD`, which has a `Content-Length` but no body.
+    LengthOnly(u64),
+    Length(u64),
+    Chunked,
+    UntilClose,
+}
+
+impl Framing {
+    /// Appends `bytes` with this framing. An empty slice ends the body.
+    pub(super) fn wrap(self, bytes: &[u8], out: &mut Vec<u8>) {
+        match self {
+            Self::Chunked => {
+                out.extend([format!("{:x}\r\n", bytes.len()).as_bytes(), bytes, b"\r\n"].concat());
+            }
+            _ => out.extend(bytes),
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Headers(pub(crate) Vec<(String, Vec<u8>)>);
 
@@ -33,9 +54,9 @@ pub(crate) struct Request {
     pub(crate) target: String,
     pub(crate) headers: Headers,
     pub(crate) framing: Framing,
-    /// HTTP/1.0 has none.
-    pub(crate) knows_chunks: bool,
-    pub(crate) awaits_continue: bool,
+    /// False for HTTP/1.0.
+    pub(crate) supports_chunked: bool,
+    pub(crate) expects_continue: bool,
 }
 
 pub(crate) struct Response {
@@ -47,8 +68,8 @@ pub(crate) struct Response {
 
 impl Request {
     pub(crate) fn read(source: &mut impl BufRead) -> io::Result<Self> {
-        let (bytes, mut room) = (read_head(source)?, [httparse::EMPTY_HEADER; MAX_HEADERS]);
-        let mut parsed = httparse::Request::new(&mut room);
+        let (bytes, mut slots) = (read_head(source)?, [httparse::EMPTY_HEADER; MAX_HEADERS]);
+        let mut parsed = httparse::Request::new(&mut slots);
         parsed.parse(&bytes).map_err(malformed)?;
         let (Some(method), Some(target)) = (parsed.method, parsed.path) else {
             return Err(malformed("it has no first line"));
@@ -56,14 +77,15 @@ impl Request {
         if !target.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'#') {
             return Err(malformed("its target has a character that must be percent-encoded"));
         }
-        let (headers, knows_chunks) = (Headers::copy(parsed.headers), parsed.version == Some(1));
-        let awaits_continue = knows_chunks && headers.values("expect").next().is_some();
+        let (headers, supports_chunked) =
+            (Headers::copy(parsed.headers), parsed.version == Some(1));
+        let expects_continue = supports_chunked && headers.values("expect").next().is_some();
         Ok(Self {
             method: method.into(),
             target: target.into(),
             framing: headers.framing()?.unwrap_or(Framing::Empty),
-            knows_chunks,
-            awaits_continue,
+            supports_chunked,
+            expects_continue,
             headers: headers.for_next_hop(),
         })
     }
@@ -73,8 +95,8 @@ impl Response {
     /// Reads the final answer to a request with this method.
     pub(crate) fn read(source: &mut impl BufRead, method: &str) -> io::Result<Self> {
         for _ in 0..=MAX_INTERIM_RESPONSES {
-            let (bytes, mut room) = (read_head(source)?, [httparse::EMPTY_HEADER; MAX_HEADERS]);
-            let mut parsed = httparse::Response::new(&mut room);
+            let (bytes, mut slots) = (read_head(source)?, [httparse::EMPTY_HEADER; MAX_HEADERS]);
+            let mut parsed = httparse::Response::new(&mut slots);
             parsed.parse(&bytes).map_err(malformed)?;
             let Some(status @ 200..) = parsed.code else { continue };
             let headers = Headers::copy(parsed.headers);
@@ -128,13 +150,13 @@ impl Headers {
         let listed = self.values("connection").collect::<Vec<_>>().join(&b',');
         let listed = String::from_utf8_lossy(&listed).to_ascii_lowercase();
         self.remove(|name| {
-            NOT_PASSED_ON.contains(&name) || listed.split(',').any(|it| it.trim() == name)
+            HOP_BY_HOP.contains(&name) || listed.split(',').any(|it| it.trim() == name)
         });
         self
     }
 
-    /// A whole head, for a message after which the connection ends.
-    pub(crate) fn after(&self, first_line: &str, framing: Framing) -> Vec<u8> {
+    /// Encodes a message head with these headers and `Connection: close`.
+    pub(crate) fn encode(&self, first_line: &str, framing: Framing) -> Vec<u8> {
         let mut head = format!("{first_line}\r\n").into_bytes();
         for (name, value) in &self.0 {
             head.extend([name.as_bytes(), b": ", value, b"\r\n"].concat());
@@ -156,7 +178,7 @@ pub(crate) fn is_token(text: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_'))
 }
 
-/// Up to and with the first empty line.
+/// Reads up to and including the first empty line.
 pub(super) fn read_head(source: &mut impl BufRead) -> io::Result<Vec<u8>> {
     let (mut head, mut source) = (Vec::new(), source.take(MAX_HEAD_BYTES as u64));
     loop {
@@ -169,4 +191,8 @@ pub(super) fn read_head(source: &mut impl BufRead) -> io::Result<Vec<u8>> {
             _ => return Err(malformed("the connection ended before the headers did")),
         }
     }
+}
+
+pub(super) fn malformed(problem: impl ToString) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, problem.to_string())
 }

@@ -1,5 +1,5 @@
-//! As much of HTTP/1 as one request on a connection needs. Whatever two parsers could read
-//! differently is refused, and every message is framed anew on its way through.
+//! The subset of HTTP/1 needed for one request per connection. Ambiguous input is rejected, and
+//! every forwarded message is reframed.
 
 mod body;
 mod head;
@@ -8,15 +8,12 @@ mod url;
 
 use std::io::{self, ErrorKind};
 
-pub(crate) use body::{Body, Framing};
-pub(crate) use head::{Headers, MAX_HEAD_BYTES, MAX_HEADERS, Request, Response, is_token};
-pub(crate) use relay::{relay_response, send_request};
+pub(crate) use body::Body;
+pub(crate) use head::{Framing, Headers, MAX_HEAD_BYTES, MAX_HEADERS, Request, Response, is_token};
+pub(crate) use relay::{CHUNK_BYTES, relay_response, send_request};
 pub(crate) use url::{Authority, Url};
 
-/// The most that is moved at once, and so that fits in one frame to a guest.
-pub(crate) const CHUNK_BYTES: usize = 60 << 10;
-
-/// Why a request gets no other answer.
+/// An error response from the gateway.
 #[derive(Debug)]
 pub(crate) struct Failure {
     pub(crate) status: u16,
@@ -36,15 +33,15 @@ impl Failure {
         Self::new(403, reason)
     }
 
-    /// A client of a proxy shows only the status line, so the reason is there too.
-    pub(crate) fn answer(&self) -> Vec<u8> {
+    /// Encodes the response. Proxy clients show only the status line, so the reason goes there too.
+    pub(crate) fn response(&self) -> Vec<u8> {
         let plain = |c| if matches!(c, ' '..='~') { c } else { '?' };
         let phrase: String = self.reason.chars().take(200).map(plain).collect();
-        json_answer(self.status, &phrase, &serde_json::json!({"error": self.reason}).to_string())
+        json_response(self.status, &phrase, &serde_json::json!({"error": self.reason}).to_string())
     }
 }
 
-/// An error on the way to a server, or back.
+/// Maps an error in talking to a server.
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         match error.kind() {
@@ -57,11 +54,7 @@ impl From<io::Error> for Failure {
     }
 }
 
-pub(crate) fn json_answer(status: u16, phrase: &str, json: &str) -> Vec<u8> {
+pub(crate) fn json_response(status: u16, phrase: &str, json: &str) -> Vec<u8> {
     let headers = format!("Content-Type: application/json\r\nContent-Length: {}", json.len());
     format!("HTTP/1.1 {status} {phrase}\r\n{headers}\r\nConnection: close\r\n\r\n{json}").into()
-}
-
-fn malformed(problem: impl ToString) -> io::Error {
-    io::Error::new(ErrorKind::InvalidData, problem.to_string())
 }

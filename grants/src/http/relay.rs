@@ -1,11 +1,14 @@
-//! Passes a request on to a server and its answer back, each as it arrives.
+//! Streams a request to a server, and its response back.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 
-use super::{Body, CHUNK_BYTES, Framing, Request, Response, Url};
-use crate::secret::Censor;
+use super::{Body, Framing, Request, Response, Url};
+use crate::secret::Redactor;
 
-/// Returns the head of the answer, and its body.
+/// The maximum size of one transfer, chosen to fit in one frame to the guest.
+pub(crate) const CHUNK_BYTES: usize = 60 << 10;
+
+/// Sends a request, and returns the response's head and body.
 pub(crate) fn send_request<S: Read + Write>(
     mut server: S,
     url: &Url,
@@ -15,9 +18,9 @@ pub(crate) fn send_request<S: Read + Write>(
     request.headers.0.insert(0, ("Host".into(), url.host().into()));
     let path = if url.path.is_empty() { "/" } else { &url.path };
     let framing = request.framing;
-    let head = request.headers.after(&format!("{} {path} HTTP/1.1", request.method), framing);
-    match copy(head, Body::new(body, framing), framing, &mut Censor::default(), &mut server) {
-        // It may have refused the request without waiting for the body.
+    let head = request.headers.encode(&format!("{} {path} HTTP/1.1", request.method), framing);
+    match copy(head, Body::new(body, framing), framing, &mut Redactor::default(), &mut server) {
+        // The server may have responded without reading the body.
         Err(error)
             if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => {}
         sent => sent?,
@@ -31,36 +34,37 @@ pub(crate) fn send_request<S: Read + Write>(
 pub(crate) fn relay_response(
     request: &Request,
     (response, body): (Response, impl Read),
-    mut censor: Censor,
+    mut redactor: Redactor,
     client: &mut impl Write,
 ) -> io::Result<()> {
     let framing = match response.framing {
         // With chunks, the client can tell a failure from the end.
-        Framing::Chunked | Framing::UntilClose if request.knows_chunks => Framing::Chunked,
+        Framing::Chunked | Framing::UntilClose if request.supports_chunked => Framing::Chunked,
         Framing::Chunked => Framing::UntilClose,
         other => other,
     };
     let first_line = format!("HTTP/1.1 {} {}", response.status, response.phrase);
-    let head = censor.pass(&response.headers.after(&first_line, framing), true);
-    copy(head, body, framing, &mut censor, client)
+    let head = redactor.redact(&response.headers.encode(&first_line, framing), true);
+    copy(head, body, framing, &mut redactor, client)
 }
 
 fn copy(
     head: Vec<u8>,
     mut body: impl Read,
     framing: Framing,
-    censor: &mut Censor,
+    redactor: &mut Redactor,
     to: &mut impl Write,
 ) -> io::Result<()> {
     let (mut out, mut buffer) = (head, vec![0; CHUNK_BYTES]);
-    // A body of unknown length may be long in coming. Any other shares a write with the head.
-    let mut is_due = !matches!(framing, Framing::Length(_));
+    // A body of unknown length may be slow to start, so its head is sent at once. Otherwise the
+    // head shares a write with the first part of the body.
+    let mut should_write = !matches!(framing, Framing::Length(_));
     loop {
-        if std::mem::replace(&mut is_due, true) {
+        if std::mem::replace(&mut should_write, true) {
             to.write_all(&std::mem::take(&mut out))?;
         }
         let count = body.read(&mut buffer)?;
-        let bytes = censor.pass(buffer.get(..count).unwrap_or_default(), count == 0);
+        let bytes = redactor.redact(buffer.get(..count).unwrap_or_default(), count == 0);
         if !bytes.is_empty() {
             framing.wrap(&bytes, &mut out);
         }

@@ -1,4 +1,4 @@
-//! The few forms of URL that name one server beyond doubt.
+//! A strict URL parser, which accepts only forms that name a server unambiguously.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
@@ -22,10 +22,10 @@ pub(crate) struct Url {
 }
 
 impl Authority {
-    pub(crate) fn parse(text: &str, usual_port: Option<u16>) -> Option<Self> {
+    pub(crate) fn parse(text: &str, default_port: Option<u16>) -> Option<Self> {
         let (host, port) = Self::split(text)?;
         let number = |digits: &str| digits.parse().ok().filter(|_| !digits.starts_with('+'));
-        Some(Self { host, port: port.map_or(usual_port, number).filter(|port| *port > 0)? })
+        Some(Self { host, port: port.map_or(default_port, number).filter(|port| *port > 0)? })
     }
 
     /// The host, and the text after its colon.
@@ -57,7 +57,7 @@ impl fmt::Display for Authority {
 }
 
 impl Url {
-    /// One with a user, a password or a fragment is refused.
+    /// Rejects a URL with a user, a password or a fragment.
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let (scheme, rest) = text.split_once("://")?;
         let is_https = scheme.eq_ignore_ascii_case("https");
@@ -74,7 +74,7 @@ impl Url {
 
     /// The value of its `Host` header.
     pub(crate) fn host(&self) -> String {
-        let whole = self.authority.to_string();
-        whole.strip_suffix(if self.is_https { ":443" } else { ":80" }).unwrap_or(&whole).into()
+        let full = self.authority.to_string();
+        full.strip_suffix(if self.is_https { ":443" } else { ":80" }).unwrap_or(&full).into()
     }
 }

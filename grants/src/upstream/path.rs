@@ -7,7 +7,7 @@ const LOOKALIKES: [char; 8] = [
     '\u{2024}', '\u{2025}', '\u{2026}', '\u{fe30}', '\u{fe52}', '\u{ff0e}', '\u{ff0f}', '\u{ff3c}',
 ];
 
-/// Whether no way of decoding or tidying it leads out of a folder that it begins with.
+/// Whether no decoding or normalization of `path` can escape one of its directory prefixes.
 pub(super) fn is_plain(path: &str) -> bool {
     let Ok(decoded) = percent_decode_str(path).decode_utf8() else { return false };
     // A percent sign that is left could be decoded once more.

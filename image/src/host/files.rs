@@ -7,19 +7,19 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Context, Error};
 
-/// The paths in a folder, sorted. A folder that does not exist has none.
-pub(crate) fn children(folder: &Path) -> Result<Vec<PathBuf>, Error> {
-    let entries = match fs::read_dir(folder) {
+/// The paths in a directory, sorted. A directory that does not exist has none.
+pub(crate) fn children(dir: &Path) -> Result<Vec<PathBuf>, Error> {
+    let entries = match fs::read_dir(dir) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries.context("list", folder)?,
+        entries => entries.context("list", dir)?,
     };
     let paths = entries.map(|entry| entry.map(|entry| entry.path()));
-    let mut paths = paths.collect::<Result<Vec<_>, _>>().context("list", folder)?;
+    let mut paths = paths.collect::<Result<Vec<_>, _>>().context("list", dir)?;
     paths.sort();
     Ok(paths)
 }
 
-/// Visits `path` and all below it, each folder before its contents.
+/// Visits `path` and all below it, each directory before its contents.
 pub(crate) fn walk(
     path: &Path,
     visit: &mut impl FnMut(&Path, &Metadata) -> Result<(), Error>,
@@ -32,8 +32,8 @@ pub(crate) fn walk(
     Ok(())
 }
 
-/// The bytes of the disk that a file or a tree takes, as far as it can be listed.
-pub(crate) fn space_taken(path: &Path) -> u64 {
+/// The disk usage of a file or tree, in bytes. Counting stops at the first unreadable entry.
+pub(crate) fn disk_usage(path: &Path) -> u64 {
     let mut bytes = 0;
     let _ = walk(path, &mut |_, metadata| {
         bytes += metadata.blocks() * 512;
@@ -46,7 +46,7 @@ pub(crate) fn set_mode(path: &Path, mode: u32) -> Result<(), Error> {
     fs::set_permissions(path, Permissions::from_mode(mode)).context("set the mode of", path)
 }
 
-/// Removes a file or a tree if it exists, read-only folders included.
+/// Removes a file or a tree if it exists, read-only directories included.
 pub(crate) fn remove(path: &Path) -> Result<(), Error> {
     let removed = match path.symlink_metadata() {
         Ok(metadata) if metadata.is_dir() => {
@@ -66,12 +66,12 @@ pub(crate) fn remove(path: &Path) -> Result<(), Error> {
     }
 }
 
-/// Flushes one file, or one folder's list of names.
+/// Flushes a file, or a directory's entries.
 pub(crate) fn sync(path: &Path) -> Result<(), Error> {
     File::open(path).and_then(|file| file.sync_all()).context("flush", path)
 }
 
-/// Flushes a file, or a folder and all that is in it.
+/// Flushes a file, or a directory and all that is in it.
 pub(crate) fn sync_tree(path: &Path) -> Result<(), Error> {
     walk(path, &mut |path, metadata| {
         if metadata.is_file() || metadata.is_dir() { sync(path) } else { Ok(()) }

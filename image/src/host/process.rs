@@ -1,4 +1,4 @@
-//! Runs build programs so that none outlives us and a failure explains itself.
+//! Runs build tools. They are killed if this process dies, and errors include their output.
 
 use std::collections::VecDeque;
 use std::ffi::OsStr;
@@ -12,22 +12,22 @@ use crate::Error;
 
 const KEPT_LINES: usize = 25;
 const MAX_LINE_BYTES: u64 = 2000;
-/// How libc and apt say it. Programs run in the C locale, so the words are fixed.
+/// The messages of libc and apt for a full disk. Programs run in the C locale.
 pub(crate) const DISK_FULL_MESSAGES: [&str; 3] =
     ["No space left on device", "Disk quota exceeded", "enough free space"];
-/// Some programs fail without saying why. With less than this free, that is the reason.
+/// Some programs fail silently. With less free space than this, we blame the disk.
 const NEARLY_FULL_BYTES: u64 = 256 << 10;
 
-/// A command that starts in `folder` and keeps its temporary files there. It inherits neither our
+/// A command that starts in `dir` and keeps its temporary files there. It inherits neither our
 /// environment nor our umask: `MAKEFLAGS`, `ARCH` or a umask of 077 would change what is built.
-pub(crate) fn command(program: impl AsRef<OsStr>, folder: &Path) -> Command {
-    let mut command = with_usual_umask(program);
-    command.current_dir(folder).env_clear().env("PATH", search_path()).env("LC_ALL", "C");
-    command.env("HOME", folder).env("TMPDIR", folder);
+pub(crate) fn command(program: impl AsRef<OsStr>, dir: &Path) -> Command {
+    let mut command = with_default_umask(program);
+    command.current_dir(dir).env_clear().env("PATH", search_path()).env("LC_ALL", "C");
+    command.env("HOME", dir).env("TMPDIR", dir);
     command
 }
 
-pub(crate) fn with_usual_umask(program: impl AsRef<OsStr>) -> Command {
+pub(crate) fn with_default_umask(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("/bin/sh");
     command.args(["-c", "umask 022 && exec \"$@\"", "sh"]).arg(program);
     command
@@ -69,12 +69,12 @@ pub(crate) fn run_watching(
     }
 }
 
-fn is_nearly_full(folder: &Path) -> bool {
-    rustix::fs::statvfs(folder)
+fn is_nearly_full(dir: &Path) -> bool {
+    rustix::fs::statvfs(dir)
         .is_ok_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) < NEARLY_FULL_BYTES)
 }
 
-/// Starts it in a watchdog's group, with both its outputs in one pipe.
+/// Spawns `command` in a watchdog's process group, with stdout and stderr in one pipe.
 pub(crate) fn spawn_watched(
     command: &mut Command,
 ) -> io::Result<(Watchdog, Child, io::PipeReader)> {
@@ -98,8 +98,8 @@ fn supervise(command: &mut Command, mut on_line: impl FnMut(&str)) -> io::Result
     child.wait()
 }
 
-/// Leads a process group, and kills all of it on drop or when its stdin closes, as it does even if
-/// we die of SIGKILL. `PR_SET_PDEATHSIG` would reach `make` but not its compilers.
+/// A process group leader that kills its group on drop, or when its stdin closes because this
+/// process has died. `PR_SET_PDEATHSIG` would reach `make` but not its compilers.
 pub(crate) struct Watchdog(Child);
 
 impl Watchdog {
@@ -124,7 +124,9 @@ impl Watchdog {
 impl Drop for Watchdog {
     fn drop(&mut self) {
         // Closing is not enough while a child that another thread forked has a copy of the pipe.
-        let _ = self.0.stdin.take().map(|mut stdin| stdin.write_all(b"\n"));
+        if let Some(mut stdin) = self.0.stdin.take() {
+            let _ = stdin.write_all(b"\n");
+        }
         let _ = self.0.wait();
     }
 }

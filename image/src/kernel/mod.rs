@@ -4,6 +4,7 @@ mod config;
 mod source;
 #[cfg(test)]
 mod tests;
+mod toolchain;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -12,26 +13,27 @@ use std::{fs, thread};
 
 pub(crate) use source::Source;
 
-use crate::error::{Context, Error};
+use self::toolchain::missing_for_kernel;
+use crate::error::{Context, Error, MissingTool};
 use crate::host::{process, tools};
 use crate::progress::Steps;
 use crate::{digest, embedded};
 
-const FOR_ONE_VCPU: &str = include_str!("../../../kernel-config/config");
-const FOR_SEVERAL_VCPUS: &str = concat!(
+const UNIPROCESSOR_CONFIG: &str = include_str!("../../../kernel-config/config");
+const SMP_CONFIG: &str = concat!(
     include_str!("../../../kernel-config/config"),
     include_str!("../../../kernel-config/smp")
 );
 
-/// Where a package of oncevm keeps the kernel that it carries.
+/// Where the Debian package installs its prebuilt kernels.
 const PACKAGED_KERNELS: &str = "/usr/lib/oncevm";
 
 /// Raise this when the same inputs would now give a different kernel.
 const BUILDER_VERSION: &str = "1";
 /// About how many objects the built-in config compiles. Kbuild cannot tell in advance.
 const EXPECTED_OBJECTS: u64 = 830;
-/// GCC gives the same code a tenth sooner if it looks for no warnings and collects less garbage.
-const QUICKER_COMPILING: &str = "-w -pipe --param=ggc-min-heapsize=262144";
+/// GCC emits the same code 10% faster without warnings and with less garbage collection.
+const FAST_CFLAGS: &str = "-w -pipe --param=ggc-min-heapsize=262144";
 /// Keeps the time and the builder's name out of the kernel.
 const FIXED_BUILD_VALUES: [(&str, &str); 4] = [
     ("KBUILD_BUILD_TIMESTAMP", "Mon Jan  1 00:00:00 UTC 2024"),
@@ -40,7 +42,7 @@ const FIXED_BUILD_VALUES: [(&str, &str); 4] = [
     ("KBUILD_BUILD_VERSION", "1"),
 ];
 
-/// All that a kernel is made from.
+/// The inputs of a kernel build.
 #[derive(Clone, Copy)]
 pub(crate) struct Plan<'a> {
     source: &'a Source,
@@ -51,21 +53,22 @@ pub(crate) struct Plan<'a> {
 
 impl<'a> Plan<'a> {
     pub(crate) fn builtin(source: &'a Source, vcpus: u8) -> Self {
-        let config = if vcpus == 1 { FOR_ONE_VCPU } else { FOR_SEVERAL_VCPUS };
+        let config = if vcpus == 1 { UNIPROCESSOR_CONFIG } else { SMP_CONFIG };
         Plan { source, config, patches: embedded::KERNEL_PATCHES }
     }
 
-    /// Covers the source's path but not its contents, so a kernel outlives its source.
+    /// Covers the source's path but not its contents, so the kernel stays valid if the source is
+    /// removed.
     pub(crate) fn cache_key(&self) -> String {
         self.key_with(self.source.path().as_os_str().as_bytes())
     }
 
-    /// The same on every host.
+    /// Like the cache key, but without the source's path, so it is the same on every host.
     pub(crate) fn settings_key(&self) -> String {
         self.key_with(b"")
     }
 
-    /// The same kernel as a package has built it, unless the user named another source.
+    /// The matching prebuilt kernel, if one is installed and the user named no other source.
     pub(crate) fn packaged(&self) -> Option<PathBuf> {
         let name = format!("vmlinux-{}", digest::hex(&self.settings_key()));
         let path = Path::new(PACKAGED_KERNELS).join(name);
@@ -80,15 +83,15 @@ impl<'a> Plan<'a> {
         digest::of_parts(fixed.into_iter().chain(patches))
     }
 
-    /// Builds in the folder `work`, and writes the stripped kernel to `output`.
+    /// Builds in the directory `work`, and writes the stripped kernel to `output`.
     pub(crate) fn build(&self, work: &Path, output: &Path, steps: &Steps) -> Result<(), Error> {
-        tools::require(tools::missing_for_kernel(self.source))?;
+        tools::require(missing_for_kernel(self.source))?;
         check_work_path(work)?;
         steps.begin("Unpacking the kernel's source", None);
         let tree = self.source.unpack(work)?;
 
         steps.begin("Configuring the kernel", None);
-        // Only a source that was built in before has this, and its objects must not be reused.
+        // Only a tree that has been built before has this. Its objects must not be reused.
         if tree.join("include/config").exists() {
             process::run("clean the kernel's source", make(&tree).arg("mrproper"))?;
         }
@@ -132,7 +135,7 @@ fn check_work_path(work: &Path) -> Result<(), Error> {
     let Some(special) = work.to_string_lossy().chars().find(is_special) else { return Ok(()) };
     let problem = format!(
         "Linux cannot be built in {}, because that path has {special:?} in it; set ONCEVM_HOME to \
-         a folder with a plainer name",
+         a path without special characters",
         work.display()
     );
     Err(Error::Host { problem })
@@ -157,6 +160,15 @@ fn compile(tree: &Path, steps: &Steps) -> Result<(), Error> {
 
 fn make(tree: &Path) -> Command {
     let mut make = process::command("make", tree);
-    make.envs(FIXED_BUILD_VALUES).env("KCFLAGS", QUICKER_COMPILING);
+    make.envs(FIXED_BUILD_VALUES).env("KCFLAGS", FAST_CFLAGS);
     make
+}
+
+/// Everything that this host lacks for building a kernel and a root disk.
+pub fn missing_tools() -> Vec<MissingTool> {
+    let source = Source::from_env();
+    match Plan::builtin(&source, 1).packaged() {
+        Some(_) => tools::missing_for_root_disk(),
+        None => [missing_for_kernel(&source), tools::missing_for_root_disk()].concat(),
+    }
 }

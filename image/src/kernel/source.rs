@@ -9,7 +9,7 @@ use crate::host::{files, process};
 const VERSION: &str = "6.12";
 
 /// Over half of the source, mostly for hardware that no microVM has. Kconfig files must all stay.
-const NOT_UNPACKED: &[&str] = &[
+const EXCLUDED: &[&str] = &[
     "*/Documentation/*/*",
     "*/arch/*/boot/dts",
     "*/drivers/gpu/drm/*.[ch]",
@@ -28,7 +28,7 @@ const NOT_UNPACKED: &[&str] = &[
 pub(crate) enum Source {
     /// The tarball that Debian's package installs.
     Debian,
-    /// A tarball or folder that the user chose.
+    /// A tarball or directory that the user chose.
     Named(PathBuf),
 }
 
@@ -53,15 +53,15 @@ impl Source {
         }
     }
 
-    /// Puts a writable copy of the source under `work`, and returns its top folder.
+    /// Puts a writable copy of the source under `work`, and returns its top directory.
     pub(super) fn unpack(&self, work: &Path) -> Result<PathBuf, Error> {
         let source = self.path().metadata().map_err(|cause| self.unusable(cause.to_string()))?;
         let copy = work.join("linux");
         fs::create_dir(&copy).context("create", &copy)?;
-        if source.is_dir() { self.copy_folder(copy) } else { self.extract_tarball(copy) }
+        if source.is_dir() { self.copy_dir(copy) } else { self.extract_tarball(copy) }
     }
 
-    fn copy_folder(&self, copy: PathBuf) -> Result<PathBuf, Error> {
+    fn copy_dir(&self, copy: PathBuf) -> Result<PathBuf, Error> {
         self.check_version(self.path())?;
         let action = format!("copy {}", self.path().display());
         let mut entries = files::children(self.path())?;
@@ -75,7 +75,7 @@ impl Source {
     fn extract_tarball(&self, copy: PathBuf) -> Result<PathBuf, Error> {
         let mut tar = process::command("tar", &copy);
         tar.env("XZ_OPT", "--threads=0").args(["--extract", "--no-same-owner"]);
-        tar.args(NOT_UNPACKED.iter().map(|pattern| format!("--exclude={pattern}")));
+        tar.args(EXCLUDED.iter().map(|pattern| format!("--exclude={pattern}")));
         process::run(&format!("unpack {}", self.path().display()), tar.arg("-f").arg(self.path()))?;
         let tree = match &files::children(&copy)?[..] {
             [only] if only.is_dir() && !only.is_symlink() => only.clone(),

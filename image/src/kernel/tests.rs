@@ -18,22 +18,22 @@ const MAIN: &str =
     "int puts(const char *);\nint main(void) { puts(\n#include \"greeting.h\"\n); }\n";
 
 struct Fixture {
-    folder: TempDir,
+    dir: TempDir,
     store: Store,
     tree: std::path::PathBuf,
 }
 
 impl Fixture {
     fn new() -> Fixture {
-        let folder = TempDir::new().unwrap();
-        let tree = folder.path().join("linux-6.12");
+        let dir = TempDir::new().unwrap();
+        let tree = dir.path().join("linux-6.12");
         fs::create_dir(&tree).unwrap();
         for (name, text) in
             [("Makefile", MAKEFILE), ("main.c", MAIN), ("greeting.h", "\"stock\"\n")]
         {
             fs::write(tree.join(name), text).unwrap();
         }
-        Fixture { store: Store::open(folder.path().join("store")).unwrap(), folder, tree }
+        Fixture { store: Store::open(dir.path().join("store")).unwrap(), dir, tree }
     }
 
     fn build(&self, source: &Path, config: &str, progress: &dyn Progress) -> Result<Kernel, Error> {
@@ -66,7 +66,7 @@ impl Progress for Recorder {
 }
 
 fn greeting(kernel: &Kernel, fixture: &Fixture) -> String {
-    let program = fixture.folder.path().join("program");
+    let program = fixture.dir.path().join("program");
     // Copied by another process: our own open descriptor could leak into a parallel test's child.
     let mut install = Command::new("install");
     assert!(install.arg(kernel.path()).arg(&program).status().unwrap().success());
@@ -74,7 +74,7 @@ fn greeting(kernel: &Kernel, fixture: &Fixture) -> String {
 }
 
 #[test]
-fn a_folder_is_patched_built_and_stripped_without_being_changed() {
+fn a_directory_is_patched_built_and_stripped_without_being_changed() {
     let (fixture, events) = (Fixture::new(), Recorder::default());
     let kernel = fixture.build(&fixture.tree, CONFIG, &events).unwrap();
 
@@ -92,8 +92,8 @@ fn a_folder_is_patched_built_and_stripped_without_being_changed() {
 #[test]
 fn a_kernel_from_a_tarball_outlives_the_tarball() {
     let fixture = Fixture::new();
-    let tarball = fixture.folder.path().join("linux.tar.xz");
-    let mut tar = process::command("tar", fixture.folder.path());
+    let tarball = fixture.dir.path().join("linux.tar.xz");
+    let mut tar = process::command("tar", fixture.dir.path());
     process::run("pack", tar.arg("-cJf").arg(&tarball).arg("linux-6.12")).unwrap();
     let built = fixture.build(&tarball, CONFIG, &Silent).unwrap();
     assert_eq!(greeting(&built, &fixture), "patched\n");
@@ -105,7 +105,7 @@ fn a_kernel_from_a_tarball_outlives_the_tarball() {
 }
 
 #[test]
-fn earlier_build_products_in_a_folder_are_not_used() {
+fn earlier_build_products_in_a_directory_are_not_used() {
     let fixture = Fixture::new();
     fs::create_dir_all(fixture.tree.join("include/config")).unwrap();
     fs::write(fixture.tree.join("vmlinux"), "stale").unwrap();
@@ -179,7 +179,7 @@ fn unusable_sources_are_refused() {
     refuses(&fixture.tree.join("absent"), "No such file");
     fs::write(fixture.tree.join("noise"), "noise".repeat(4096)).unwrap();
     refuses(&fixture.tree.join("noise"), "does not look like a tar archive");
-    refuses(fixture.folder.path(), "no Linux Makefile");
+    refuses(fixture.dir.path(), "no Linux Makefile");
     fs::write(fixture.tree.join("Makefile"), MAKEFILE.replace("= 12", "= 1")).unwrap();
     refuses(&fixture.tree, "it is Linux 6.1, but oncevm needs 6.12");
 }
@@ -187,6 +187,6 @@ fn unusable_sources_are_refused() {
 #[test]
 fn a_store_path_that_kbuild_cannot_handle_is_explained() {
     let mut fixture = Fixture::new();
-    fixture.store = Store::open(fixture.folder.path().join("my store")).unwrap();
+    fixture.store = Store::open(fixture.dir.path().join("my store")).unwrap();
     assert!(fixture.failure(&fixture.tree, CONFIG).contains("has ' ' in it; set ONCEVM_HOME"));
 }

@@ -1,4 +1,4 @@
-//! Runs an ecosystem's client on the host, with the user's settings and within a volume's bounds.
+//! Runs a package manager on the host, with the user's settings and within a volume's limits.
 
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Read};
@@ -6,7 +6,7 @@ use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::site::{COPIES, DOWNLOAD_TIME, Site, Size};
+use super::staging::{COPIES, DOWNLOAD_TIMEOUT, Size, Staging};
 use crate::Error;
 use crate::error::Context;
 use crate::host::process::{self, DISK_FULL_MESSAGES};
@@ -14,9 +14,9 @@ use crate::host::tools;
 
 const KEPT_LINES: usize = 20;
 const MAX_LINE_BYTES: u64 = 600;
-const POLL: Duration = Duration::from_millis(20);
-const MEASURING_PAUSE: Duration = Duration::from_millis(500);
-/// How pip, npm, RubyGems and Go say that the fault is not the requester's.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+const SIZE_CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// Network error messages of pip, npm, RubyGems and Go. These are not the requester's fault.
 const NETWORK_MESSAGES: [&str; 16] = [
     "NewConnectionError",
     "ConnectTimeoutError",
@@ -45,36 +45,37 @@ pub(super) struct Outcome {
     pub(super) lines: Vec<String>,
 }
 
-impl Site<'_> {
+impl Staging<'_> {
     /// Unlike a build's programs, a client inherits our environment, which has its settings.
     pub(super) fn client(&self, tool: Tool) -> Result<Command, Error> {
         let needed = [tool, ("mkfs.erofs", "erofs-utils")];
         tools::require(tools::missing(&needed))?;
-        let mut command = process::with_usual_umask(tool.0);
-        command.current_dir(self.folder("client")?).env("TMPDIR", self.folder("tmp")?);
+        let mut command = process::with_default_umask(tool.0);
+        command.current_dir(self.dir("client")?).env("TMPDIR", self.dir("tmp")?);
         command.env("PATH", tools::search_path()).env("LC_ALL", "C.UTF-8").env("NO_COLOR", "1");
         Ok(command)
     }
 
     /// Runs a client that must succeed, and returns its last lines.
     pub(super) fn download(&self, name: &str, command: &mut Command) -> Result<Vec<String>, Error> {
-        let outcome = self.attempt(name, command)?;
+        let outcome = self.try_client(name, command)?;
         if outcome.succeeded { Ok(outcome.lines) } else { Err(self.failure(name, &outcome)) }
     }
 
-    /// Runs a client. Only a bound that it broke, or a fault of the host, is an error.
-    pub(super) fn attempt(&self, name: &str, command: &mut Command) -> Result<Outcome, Error> {
+    /// Runs a client that may fail. Only an exceeded limit or a host problem is an error.
+    pub(super) fn try_client(&self, name: &str, command: &mut Command) -> Result<Outcome, Error> {
         let outcome = self.timed(|deadline| self.supervise(command, deadline))?;
-        let says = |messages: &[&str]| {
+        let mentions = |messages: &[&str]| {
             outcome.lines.iter().any(|line| messages.iter().any(|it| line.contains(it)))
         };
         let action = format!("download packages with {name}");
         if outcome.succeeded {
             Ok(outcome)
-        } else if says(&DISK_FULL_MESSAGES) || says(&["ENOSPC", "no space left on device"]) {
+        } else if mentions(&DISK_FULL_MESSAGES) || mentions(&["ENOSPC", "no space left on device"])
+        {
             Err(Error::DiskFull { action })
-        } else if says(&NETWORK_MESSAGES) {
-            let detail = format!("the registry cannot be reached{}", self.shown(&outcome));
+        } else if mentions(&NETWORK_MESSAGES) {
+            let detail = format!("the registry cannot be reached{}", self.format_output(&outcome));
             Err(Error::Build { action, detail })
         } else {
             Ok(outcome)
@@ -82,12 +83,12 @@ impl Site<'_> {
     }
 
     pub(super) fn failure(&self, name: &str, outcome: &Outcome) -> Error {
-        self.refusal(format!("{name} cannot install them:{}", self.shown(outcome)))
+        self.request_error(format!("{name} cannot install them:{}", self.format_output(outcome)))
     }
 
-    fn shown(&self, outcome: &Outcome) -> String {
+    fn format_output(&self, outcome: &Outcome) -> String {
         let work = self.work.to_string_lossy();
-        let show = |line: &String| format!("\n  {}", without_addresses(&line.replace(&*work, "")));
+        let show = |line: &String| format!("\n  {}", redact_urls(&line.replace(&*work, "")));
         outcome.lines.iter().map(show).collect()
     }
 
@@ -103,23 +104,27 @@ impl Site<'_> {
 
         thread::scope(|scope| {
             let lines = scope.spawn(|| last_lines(reader));
-            let mut next_measuring = Instant::now() + MEASURING_PAUSE;
-            let ending = loop {
+            let mut next_size_check = Instant::now() + SIZE_CHECK_INTERVAL;
+            let status = loop {
                 let now = Instant::now();
                 match child.try_wait().context(verb, &self.work).transpose() {
                     Some(status) => break status,
                     None if now > deadline => {
-                        let minutes = DOWNLOAD_TIME.as_secs() / 60;
-                        break Err(self.refusal(format!("downloading took over {minutes} minutes")));
+                        let minutes = DOWNLOAD_TIMEOUT.as_secs() / 60;
+                        break Err(
+                            self.request_error(format!("downloading took over {minutes} minutes"))
+                        );
                     }
-                    None if now < next_measuring => thread::sleep(POLL),
+                    None if now < next_size_check => thread::sleep(POLL_INTERVAL),
                     None if Size::of(&self.work).exceeds(limit) => break Err(self.too_large()),
-                    None => next_measuring = Instant::now() + MEASURING_PAUSE + now.elapsed() * 4,
+                    None => {
+                        next_size_check = Instant::now() + SIZE_CHECK_INTERVAL + now.elapsed() * 4
+                    }
                 }
             };
             drop(watchdog);
             let _ = child.wait();
-            Ok(Outcome { succeeded: ending?.success(), lines: lines.join().unwrap_or_default() })
+            Ok(Outcome { succeeded: status?.success(), lines: lines.join().unwrap_or_default() })
         })
     }
 }
@@ -142,8 +147,8 @@ fn last_lines(output: impl Read) -> Vec<String> {
     lines.into()
 }
 
-/// A message goes to the requester, and a registry's address may hold the operator's token.
-pub(super) fn without_addresses(line: &str) -> String {
+/// Redacts URLs: messages go to the requester, and a registry URL may hold the operator's token.
+pub(super) fn redact_urls(line: &str) -> String {
     let words = line.split(' ').map(|word| if word.contains("://") { "<address>" } else { word });
     words.collect::<Vec<_>>().join(" ")
 }

@@ -1,26 +1,25 @@
-//! The steps of an installation that execute something, and so take place in a VM.
+//! Installation steps that execute package code, and therefore run in a VM.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::path::Path;
 
-use super::MOUNT_POINT;
-use super::site::{Site, Size};
+use super::staging::{MOUNT_POINT, Size, Staging};
 use crate::root::tree::Tree;
 use crate::{Changed, Error, Task};
 
-/// Walking a tree recurses, and the guest chooses how deep.
+/// Tree walks are recursive, and the guest controls the depth.
 const MAX_DEPTH: usize = 100;
-/// A guest reports no changes under [`MOUNT_POINT`], so the files are there only while a step runs.
-const HANDOVER: &str = "/opt/handover";
+/// A guest reports no changes under [`MOUNT_POINT`], so files are copied in and out through here.
+const TRANSFER_DIR: &str = "/opt/handover";
 
 pub(super) struct Step<'a> {
     /// Such as "Building docopt".
     pub(super) label: &'a str,
-    /// What the guest has at [`MOUNT_POINT`].
+    /// The host directory that the guest sees at [`MOUNT_POINT`].
     pub(super) input: &'a Path,
     pub(super) command: Vec<String>,
-    /// Takes what the guest changes in the folder `kept` of that. Other changes are dropped.
+    /// Receives the guest's changes below the subdirectory `kept`. Other changes are dropped.
     pub(super) output: &'a Tree,
     pub(super) kept: &'a str,
 }
@@ -30,32 +29,36 @@ pub(super) fn command(words: &[&str], arguments: impl IntoIterator<Item = String
     words.iter().map(|&word| word.to_owned()).chain(arguments).collect()
 }
 
-impl Site<'_> {
-    pub(super) fn in_guest(&self, step: Step<'_>) -> Result<(), Error> {
+impl Staging<'_> {
+    pub(super) fn run_in_guest(&self, step: Step<'_>) -> Result<(), Error> {
         self.steps.begin(step.label, None);
         self.check_size(Size::of(step.input))?;
-        // A message may begin by quoting it, and our scripts mean nothing to a requester.
+        // An error may start by quoting the command, which is only noise to the requester.
         let quoted = format!("{:.200} ", format!("{:?}", step.command));
         let task = Task {
             image: self.image,
-            input: Some((step.input, HANDOVER)),
+            input: Some((step.input, TRANSFER_DIR)),
             commands: &[
-                command(&["mv", "-T", HANDOVER, MOUNT_POINT], []),
+                command(&["mv", "-T", TRANSFER_DIR, MOUNT_POINT], []),
                 step.command,
-                command(&["mv", "-T", MOUNT_POINT, HANDOVER], []),
+                command(&["mv", "-T", MOUNT_POINT, TRANSFER_DIR], []),
             ],
             env: &BTreeMap::new(),
         };
-        let (kept, mut taken) = (Path::new(HANDOVER).join(step.kept), Size::default());
+        let (kept, mut total) = (Path::new(TRANSFER_DIR).join(step.kept), Size::default());
         let outcome = self.guests.run(&task, &mut |path, change| match path.strip_prefix(&kept) {
-            Ok(inside) => {
-                take(step.output, &Path::new("/").join(inside), change, &mut taken, self.limit)
-            }
+            Ok(inside) => apply_within_limit(
+                step.output,
+                &Path::new("/").join(inside),
+                change,
+                &mut total,
+                self.limit,
+            ),
             Err(_) => Ok(()),
         });
-        self.check_size(taken)?;
+        self.check_size(total)?;
         outcome.map_err(|error| match error {
-            Error::Build { detail, .. } => self.refusal(format!(
+            Error::Build { detail, .. } => self.request_error(format!(
                 "{} failed in a VM, which has no network and only the tools of image {}: {}",
                 step.label.to_lowercase(),
                 self.image.name(),
@@ -66,24 +69,24 @@ impl Site<'_> {
     }
 }
 
-fn take(
+fn apply_within_limit(
     tree: &Tree,
     path: &Path,
     change: Changed<'_>,
-    taken: &mut Size,
+    total: &mut Size,
     limit: Size,
 ) -> io::Result<()> {
     if path.components().count() > MAX_DEPTH {
-        return Err(io::Error::other(format!("a path is over {MAX_DEPTH} folders deep")));
+        return Err(io::Error::other(format!("a path is over {MAX_DEPTH} directories deep")));
     }
-    taken.files += 1;
+    total.files += 1;
     if let Changed::File(mode, content) = change {
-        let allowed = limit.bytes.saturating_sub(taken.bytes) + 1;
+        let allowed = limit.bytes.saturating_sub(total.bytes) + 1;
         let mut content = content.take(allowed);
         tree.apply(path, Changed::File(mode, &mut content))?;
-        taken.bytes += allowed - content.limit();
+        total.bytes += allowed - content.limit();
     } else {
         tree.apply(path, change)?;
     }
-    if taken.exceeds(limit) { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(()) }
+    if total.exceeds(limit) { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(()) }
 }

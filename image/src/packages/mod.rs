@@ -1,33 +1,30 @@
-//! Third-party packages. A request is parsed into plain data, from which each ecosystem writes its
-//! client's input afresh, so that no text of a requester's reaches a client unchecked.
+//! Third-party packages. A request is parsed into plain data, from which each ecosystem generates
+//! its package manager's input, so no unchecked text reaches the package manager.
 
 mod client;
-mod ecosystem;
 mod gems;
 mod go;
 mod guest;
 mod npm;
 mod pypi;
-mod site;
+mod staging;
 mod syntax;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
-
-pub use ecosystem::Ecosystem;
+use serde::Serialize;
 
 use crate::progress::Steps;
+use crate::recipe::Ecosystem;
 use crate::{Error, Guests, Image, Recipe, digest};
-use site::Site;
+use staging::Staging;
+pub(crate) use staging::Usage;
+use syntax::Request;
 
 /// Raise this when the same request would now give a different volume.
 const BUILDER_VERSION: &str = "3";
-/// Where a guest has the volume.
-const MOUNT_POINT: &str = "/opt/packages";
 const MAX_NAMES: usize = 100;
 const MAX_REQUIREMENTS_BYTES: usize = 2 << 20;
 /// Each import takes some of the guest's memory from every job.
@@ -37,9 +34,9 @@ const MAX_IMPORTS: usize = 64;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Packages {
     wanted: Wanted,
-    /// Of `wanted`, which may be large.
+    /// The digest of `wanted`, cached because that may be large.
     digest: String,
-    blamed: Blamed,
+    error_field: ErrorField,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -52,32 +49,16 @@ enum Wanted {
 
 /// The field that a failure to install is reported against. It plays no part in comparisons.
 #[derive(Clone, Copy, Debug, Eq)]
-struct Blamed(&'static str);
+struct ErrorField(&'static str);
 
-impl PartialEq for Blamed {
+impl PartialEq for ErrorField {
     fn eq(&self, _: &Self) -> bool {
         true
     }
 }
 
-impl std::hash::Hash for Blamed {
+impl std::hash::Hash for ErrorField {
     fn hash<H: std::hash::Hasher>(&self, _: &mut H) {}
-}
-
-/// How an ecosystem reads a request. An error is a sentence for the requester.
-trait Request: Default + PartialEq {
-    /// Takes one entry of `packages`.
-    fn add_name(&mut self, spec: &str) -> Result<(), String>;
-    /// Takes the text of a requirements or lock file. It comes before any name.
-    fn add_file(&mut self, text: &str) -> Result<(), String>;
-}
-
-/// What a guest needs in order to use a volume.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Usage {
-    pub(crate) env: BTreeMap<String, String>,
-    pub(crate) links: Vec<(String, String)>,
-    pub(crate) imports: Vec<String>,
 }
 
 impl Packages {
@@ -91,11 +72,11 @@ impl Packages {
     ) -> Result<Option<Packages>, Error> {
         if names.len() > MAX_NAMES {
             let problem = format!("there are more than {MAX_NAMES}; use requirements");
-            return Err(refusal("packages")(problem));
+            return Err(request_error("packages")(problem));
         }
         if requirements.is_some_and(|text| text.len() > MAX_REQUIREMENTS_BYTES) {
             let problem = format!("it is larger than {} MiB", MAX_REQUIREMENTS_BYTES >> 20);
-            return Err(refusal("requirements")(problem));
+            return Err(request_error("requirements")(problem));
         }
         let file = requirements.map(|text| text.trim_start_matches('\u{feff}').trim());
         let file = file.filter(|text| !text.is_empty());
@@ -107,21 +88,26 @@ impl Packages {
         let wanted = match ecosystem_of(recipe) {
             Some(Ecosystem::Pypi { .. }) => {
                 let inline = code.map_or(Ok(Vec::new()), pypi::inline_dependencies);
-                read(names, file, &inline.map_err(refusal("code"))?)?.map(Wanted::Pypi)
+                read(names, file, &inline.map_err(request_error("code"))?)?.map(Wanted::Pypi)
             }
             Some(Ecosystem::Npm { .. }) => read(names, file, &[])?.map(Box::new).map(Wanted::Npm),
             Some(Ecosystem::Gems { .. }) => read(names, file, &[])?.map(Wanted::Gems),
             Some(Ecosystem::Go { .. }) => read(names, file, &[])?.map(Wanted::Go),
             None if names.is_empty() && file.is_none() => None,
-            None => return Err(refusal(field)(format!("image {} takes no packages", recipe.name))),
+            None => {
+                return Err(request_error(field)(format!(
+                    "image {} takes no packages",
+                    recipe.name
+                )));
+            }
         };
         Ok(wanted.map(|wanted| {
             let json = serde_json::to_vec(&wanted).expect("a request is plain data");
-            Packages { wanted, digest: digest::of_parts([&*json]), blamed: Blamed(field) }
+            Packages { wanted, digest: digest::of_parts([&*json]), error_field: ErrorField(field) }
         }))
     }
 
-    /// Stands for this request on this image.
+    /// The cache key of this request on this image.
     pub(crate) fn key(&self, image: &Image) -> String {
         digest::of_parts([BUILDER_VERSION, image.digest(), &self.digest].map(str::as_bytes))
     }
@@ -131,7 +117,7 @@ fn ecosystem_of(recipe: &Recipe) -> Option<&Ecosystem> {
     recipe.language.as_ref()?.packages.as_ref()
 }
 
-fn refusal(field: &'static str) -> impl Fn(String) -> Error {
+fn request_error(field: &'static str) -> impl Fn(String) -> Error {
     move |problem| Error::Packages { field, problem }
 }
 
@@ -141,14 +127,17 @@ fn read<R: Request>(
     inline: &[String],
 ) -> Result<Option<R>, Error> {
     let mut request = R::default();
-    file.map_or(Ok(()), |text| request.add_file(text)).map_err(refusal("requirements"))?;
+    file.map_or(Ok(()), |text| request.add_file(text)).map_err(request_error("requirements"))?;
     for (field, specs) in [("packages", names), ("code", inline)] {
-        specs.iter().try_for_each(|spec| request.add_name(spec.trim())).map_err(refusal(field))?;
+        specs
+            .iter()
+            .try_for_each(|spec| request.add_name(spec.trim()))
+            .map_err(request_error(field))?;
     }
     Ok((request != R::default()).then_some(request))
 }
 
-/// Installs `packages` in the empty folder `work`, and packs them into the file `disk`.
+/// Installs `packages` in the empty directory `work`, and packs them into the file `disk`.
 pub(crate) fn build(
     packages: &Packages,
     image: &Image,
@@ -157,23 +146,25 @@ pub(crate) fn build(
     disk: &Path,
     steps: &Steps,
 ) -> Result<Usage, Error> {
-    let site = Site::new(image, guests, work, steps, packages.blamed.0)?;
+    let staging = Staging::new(image, guests, work, steps, packages.error_field.0)?;
     steps.begin("Downloading packages", None);
     let mut usage = match (&packages.wanted, ecosystem_of(image.recipe())) {
         (Wanted::Pypi(wanted), Some(Ecosystem::Pypi { python, glibc })) => {
-            pypi::install(wanted, python, glibc, &site)
+            pypi::install(wanted, python, glibc, &staging)
         }
-        (Wanted::Npm(wanted), Some(Ecosystem::Npm { node })) => npm::install(wanted, node, &site),
+        (Wanted::Npm(wanted), Some(Ecosystem::Npm { node })) => {
+            npm::install(wanted, node, &staging)
+        }
         (Wanted::Gems(wanted), Some(Ecosystem::Gems { ruby, provided })) => {
-            gems::install(wanted, ruby, provided, &site)
+            gems::install(wanted, ruby, provided, &staging)
         }
-        (Wanted::Go(wanted), Some(Ecosystem::Go { go })) => go::install(wanted, go, &site),
-        _ => Err(site.refusal(format!("they are not for image {}", image.name()))),
+        (Wanted::Go(wanted), Some(Ecosystem::Go { go })) => go::install(wanted, go, &staging),
+        _ => Err(staging.request_error(format!("they are not for image {}", image.name()))),
     }?;
-    // Packages choose some of these names.
+    // Some of these names come from the packages, so they are untrusted.
     usage.imports.retain(|name| syntax::is_made_of(name, "@/._-"));
     usage.imports.truncate(MAX_IMPORTS);
     steps.begin("Packing the packages", None);
-    site.pack(disk)?;
+    staging.pack(disk)?;
     Ok(usage)
 }

@@ -9,18 +9,18 @@ pub(super) fn is_made_of(text: &str, punctuation: &str) -> bool {
         && text.chars().all(|it| it.is_ascii_alphanumeric() || punctuation.contains(it))
 }
 
-/// As [`is_made_of`], and it begins with a letter or a digit, which no flag or path of concern does.
+/// Like [`is_made_of`], but it must start with a letter or digit, so it cannot be a flag.
 pub(super) fn is_name(text: &str, punctuation: &str) -> bool {
     is_made_of(text, punctuation) && text.starts_with(|it: char| it.is_ascii_alphanumeric())
 }
 
-/// A requester's text, made fit for a message.
+/// Quotes and truncates untrusted text for an error message.
 pub(super) fn quoted(text: &str) -> String {
     let shown: String = text.chars().take(MAX_QUOTED_CHARS).collect();
     format!("{shown:?}{}", if shown.len() < text.len() { "…" } else { "" })
 }
 
-/// Puts a line's number, counted from 0, before a problem.
+/// Prefixes an error with its line number. `index` counts from 0.
 pub(super) fn at_line(index: usize) -> impl Fn(String) -> String {
     move |problem| format!("line {}: {problem}", index + 1)
 }
@@ -30,4 +30,12 @@ pub(super) fn not_from_a_registry(spec: &str) -> String {
         "{} is a path, a URL or a repository; only a registry's packages can be used",
         quoted(spec)
     )
+}
+
+/// An ecosystem's request parser. Errors are messages for the requester.
+pub(super) trait Request: Default + PartialEq {
+    /// Takes one entry of `packages`.
+    fn add_name(&mut self, spec: &str) -> Result<(), String>;
+    /// Takes the text of a requirements or lock file. It comes before any name.
+    fn add_file(&mut self, text: &str) -> Result<(), String>;
 }

@@ -149,8 +149,8 @@ fn npm_files_keep_only_what_says_which_packages() {
     });
     assert_eq!(accepted("js", &[], &saved(&format!("{file:#}"))), named);
 
-    let lock = |folder: &str, package: serde_json::Value| {
-        json!({"lockfileVersion": 3, "packages": {"": {}, folder: package}}).to_string()
+    let lock = |dir: &str, package: serde_json::Value| {
+        json!({"lockfileVersion": 3, "packages": {"": {}, dir: package}}).to_string()
     };
     let from = |place: &str| lock("node_modules/a", json!({"version": "1.0.0", "resolved": place}));
     assert_eq!(
@@ -168,7 +168,7 @@ fn npm_files_keep_only_what_says_which_packages() {
         assert_refused("js", &[], &file, "is a path, a URL or a repository");
     }
     let program = json!({"version": "1.0.0", "bin": {"a": "../../b"}});
-    assert_refused("js", &[], &lock("node_modules/a", program), "outside its own folder");
+    assert_refused("js", &[], &lock("node_modules/a", program), "outside its own directory");
     assert_refused("js", &[], &lock(&"node_modules/a/".repeat(99), json!({})), "is longer than");
     assert_refused("js", &[], r#"{"lockfileVersion": 1}"#, "lockfileVersion 1");
     assert_refused("js", &[], r#"{"workspaces": []}"#, "workspaces");
@@ -221,7 +221,7 @@ fn go_is_never_sent_to_a_modules_own_host() {
 
 #[test]
 fn messages_do_not_show_the_hosts_registries() {
-    assert_eq!(client::without_addresses("GET https://u:p@a/b - 404"), "GET <address> - 404");
+    assert_eq!(client::redact_urls("GET https://u:p@a/b - 404"), "GET <address> - 404");
 }
 
 /// Writes one endless file.
@@ -246,17 +246,17 @@ impl Guests for Flood {
 fn clients_and_guests_are_stopped_at_their_bounds() {
     let work = tempfile::tempdir().unwrap();
     let (image, steps) = (Image::unbuilt(Recipe::builtin("python").unwrap()), Steps::new(&Silent));
-    let site = Site::new(&image, &Flood, work.path(), &steps, "packages").unwrap();
+    let staging = Staging::new(&image, &Flood, work.path(), &steps, "packages").unwrap();
     let run = |script: &str, time: Duration| {
         let mut command = Command::new("sh");
         command.args(["-c", script]).current_dir(work.path());
-        site.supervise(&mut command, Instant::now() + time).err().unwrap().to_string()
+        staging.supervise(&mut command, Instant::now() + time).err().unwrap().to_string()
     };
     assert!(run("sleep 600 & sleep 600", Duration::from_millis(50)).contains("took over"));
     let hoard = "head -c 4000000 /dev/zero >big; sleep 600";
     assert!(run(hoard, Duration::from_secs(60)).contains("larger than a volume's 1 MiB"));
 
-    let (input, output) = (site.volume.path(), &site.volume);
+    let (input, output) = (staging.volume.path(), &staging.volume);
     let step = guest::Step { label: "", input, command: Vec::new(), output, kept: "" };
-    assert!(site.in_guest(step).unwrap_err().to_string().contains("larger than a volume's"));
+    assert!(staging.run_in_guest(step).unwrap_err().to_string().contains("larger than a volume's"));
 }

@@ -1,4 +1,4 @@
-//! `root.from`: what a root starts from in place of Debian's packages.
+//! `root.from`: a base for the root disk other than Debian's packages.
 
 use std::path::PathBuf;
 
@@ -18,24 +18,24 @@ pub(crate) struct Base {
     /// Chooses among the images of `oci`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) tag: Option<String>,
-    /// The recipe's folder. It is never stored, so an image's digest is the same anywhere.
+    /// The recipe's directory. It is never stored, so an image's digest is the same anywhere.
     #[serde(skip)]
-    pub(crate) beside: Option<PathBuf>,
+    pub(crate) recipe_dir: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum BaseKind {
-    Folder,
+    Directory,
     Tar,
     Oci,
     Registry,
 }
 
 impl Base {
-    /// The one kind that is set with its path or reference, or else what is wrong.
+    /// Checks that exactly one source is set, and returns its kind and its path or reference.
     pub(crate) fn checked(&self) -> Result<(BaseKind, &str), String> {
         let fields = [
-            (BaseKind::Folder, "folder", &self.folder),
+            (BaseKind::Directory, "folder", &self.folder),
             (BaseKind::Tar, "tar", &self.tar),
             (BaseKind::Oci, "oci", &self.oci),
             (BaseKind::Registry, "registry", &self.registry),
@@ -49,7 +49,7 @@ impl Base {
         if self.tag.is_some() && kind != BaseKind::Oci {
             return Err("root.from.tag needs root.from.oci".into());
         }
-        let (holds, rule) = match kind {
+        let (is_valid, rule) = match kind {
             BaseKind::Registry => {
                 (is_reference(value), "[HOST[:PORT]/]NAME[:TAG][@sha256:HEX], with no transport")
             }
@@ -58,7 +58,7 @@ impl Base {
                 "a path, relative to the recipe",
             ),
         };
-        if !holds {
+        if !is_valid {
             return Err(format!("root.from.{field}: {value:?} must be {rule}"));
         }
         Ok((kind, value))

@@ -47,16 +47,16 @@ impl Recipe {
         let path = path.as_ref();
         read_text(path)
             .and_then(|text| parse(&text, |file| read_text(&path.with_file_name(file))))
-            .and_then(|recipe| anchor(recipe, path))
+            .and_then(|recipe| resolve_base_dir(recipe, path))
             .map_err(|problem| Error::Recipe { origin: path.display().to_string(), problem })
     }
 }
 
-/// Notes where `root.from` is counted from, whatever the working folder is by the time of a build.
-fn anchor(mut recipe: Recipe, file: &Path) -> Result<Recipe, String> {
+/// Records the directory that `root.from` is relative to, in case the working directory changes.
+fn resolve_base_dir(mut recipe: Recipe, file: &Path) -> Result<Recipe, String> {
     if let Some(base) = &mut recipe.root.from {
         let file = std::path::absolute(file).map_err(|cause| format!("cannot find it: {cause}"))?;
-        base.beside = file.parent().map(Path::to_owned);
+        base.recipe_dir = file.parent().map(Path::to_owned);
     }
     Ok(recipe)
 }
@@ -70,18 +70,18 @@ fn read_text(path: &Path) -> Result<String, String> {
         return Err("it is larger than 1 MiB".into());
     }
     let text = String::from_utf8(bytes).map_err(|_| "it is not UTF-8 text")?;
-    // Line ends must not reach runners or multi-line strings: a script with CRLF does not run.
+    // Normalize line endings: a script with CRLF does not run.
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
 }
 
 fn parse(
     text: &str,
-    read_beside: impl Fn(&str) -> Result<String, String>,
+    read_relative: impl Fn(&str) -> Result<String, String>,
 ) -> Result<Recipe, String> {
     let mut recipe: Recipe = toml::from_str(text).map_err(|error| explain(text, &error))?;
     recipe.check()?;
     for (path, file) in std::mem::take(&mut recipe.root.copy) {
-        let text = read_beside(&file).map_err(|cause| format!("root.copy {file:?}: {cause}"))?;
+        let text = read_relative(&file).map_err(|cause| format!("root.copy {file:?}: {cause}"))?;
         recipe.root.files.insert(path, text);
     }
     if let Some(language) = &mut recipe.language
@@ -90,11 +90,11 @@ fn parse(
         if !runner.source.is_empty() || !runner.helper_sources.is_empty() {
             return Err("language.runner.source cannot be set: it is read from `file`".into());
         }
-        runner.source = read_beside(&runner.file)
+        runner.source = read_relative(&runner.file)
             .map_err(|cause| format!("language.runner.file {:?}: {cause}", runner.file))?;
         for file in &runner.helpers {
             let explain = |cause| format!("language.runner.helpers {file:?}: {cause}");
-            runner.helper_sources.push(read_beside(file).map_err(explain)?);
+            runner.helper_sources.push(read_relative(file).map_err(explain)?);
         }
         if runner.command.is_empty() {
             runner.command = language.command.clone();
@@ -108,7 +108,7 @@ fn explain(text: &str, error: &toml::de::Error) -> String {
     struct Header {
         format: u32,
     }
-    // A newer format's fields are unknown here, but they are not the cause.
+    // Report a newer format version, rather than the unknown fields that come with it.
     if let Ok(Header { format }) = toml::from_str(text)
         && let Err(problem) = check_format(format)
     {

@@ -1,6 +1,8 @@
 //! Recipes: the data that an image is made from.
 
 mod base;
+mod ecosystem;
+mod inherited;
 mod load;
 mod validate;
 
@@ -9,10 +11,24 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use base::{Base, BaseKind, split_reference};
+pub(crate) use ecosystem::{Ecosystem, version_numbers};
+pub(crate) use inherited::Inherited;
 pub(crate) use validate::is_name;
 
-/// `PATH` in a guest, unless its recipe has another.
-pub const USUAL_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+/// The guest's `PATH`, unless its recipe sets one.
+pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+/// Empty in every image, with these modes. The guest mounts over them or hands them to the user.
+pub(crate) const EMPTY_DIRS: &[(&str, u32)] = &[
+    ("/dev", 0o755),
+    ("/home/user", 0o755),
+    ("/proc", 0o555),
+    ("/run", 0o755),
+    ("/sys", 0o555),
+    ("/tmp", 0o1777),
+    ("/var/tmp", 0o1777),
+    ("/workspace", 0o755),
+];
 
 /// Everything that defines an image.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,12 +55,12 @@ pub struct Recipe {
     /// front of the program's own, and any other is a default.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub sandbox_env: BTreeMap<String, String>,
-    /// What grants mean to the image.
-    #[serde(default, skip_serializing_if = "Grants::are_usual")]
+    /// Settings for jobs with grants.
+    #[serde(default, skip_serializing_if = "Grants::is_default")]
     pub grants: Grants,
     /// How to run source code, if the image is for a language.
     pub language: Option<Language>,
-    /// Whether it came from this crate. The store keeps that apart, so no file can claim it.
+    /// Whether this is a built-in recipe. It is not deserialized, so no recipe file can claim it.
     #[serde(skip)]
     pub(crate) builtin: bool,
 }
@@ -61,7 +77,7 @@ pub struct Root {
     pub suite: String,
     /// Debian packages, unpacked with their dependencies. Their maintainer scripts do not run.
     pub packages: Vec<String>,
-    /// Folders to create.
+    /// Directories to create.
     pub directories: Vec<String>,
     /// Text files to write, by path. One that starts with `#!` is executable.
     pub files: BTreeMap<String, String>,
@@ -106,9 +122,10 @@ pub struct Machine {
     pub writable_mib: u32,
     /// The cap on a job's processes and threads.
     pub processes: u32,
-    /// More parameters for the guest kernel's command line, such as `sysctl.vm.overcommit_memory=1`.
+    /// More parameters for the guest kernel's command line, such as
+    /// `sysctl.vm.overcommit_memory=1`.
     pub kernel_arguments: String,
-    /// Files that are in the guest's page cache in the snapshot. A folder stands for its files.
+    /// Files to load into the guest's page cache before the snapshot. A directory means its files.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub cached: Vec<String>,
     /// A command that runs before the snapshot, as the user. What it leaves running is in every VM.
@@ -127,7 +144,7 @@ pub struct Machine {
 
 impl Machine {
     /// The user and the group, unless [`Self::user`] names others.
-    pub const USUAL_USER: [u32; 2] = [1000, 1000];
+    pub const DEFAULT_USER: [u32; 2] = [1000, 1000];
 }
 
 impl Default for Machine {
@@ -147,19 +164,19 @@ impl Default for Machine {
     }
 }
 
-/// What grants mean to an image. It gives none itself.
+/// An image's settings for jobs with grants. They grant nothing by themselves.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Grants {
-    /// Whether every other kind is refused, since the guest runs what it downloads.
+    /// Whether to refuse all grants but egress, because the guest runs code that it downloads.
     pub egress_only: bool,
     /// More variables for the programs of a job that has egress.
     pub egress_env: BTreeMap<String, String>,
 }
 
 impl Grants {
-    fn are_usual(&self) -> bool {
+    fn is_default(&self) -> bool {
         *self == Self::default()
     }
 }
@@ -184,8 +201,8 @@ pub struct Language {
     pub compile: Option<Vec<String>>,
     /// Where a job's packages come from. Without it, a job can ask for none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub packages: Option<crate::Ecosystem>,
-    /// What waits in the snapshot, already started, to become the user's program.
+    pub(crate) packages: Option<Ecosystem>,
+    /// The process that waits in the snapshot and becomes the user's program.
     pub runner: Option<Runner>,
 }
 
@@ -199,13 +216,14 @@ pub struct Runner {
     /// The text of `file`.
     #[serde(default)]
     pub source: String,
-    /// More files for the runner's folder in the guest, relative to the recipe.
+    /// More files for the runner's directory in the guest, relative to the recipe.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub helpers: Vec<String>,
-    /// Their texts, in the same order.
+    /// The helpers' contents, in the same order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) helper_sources: Vec<String>,
-    /// Starts the runner cold for cells, which have no `main.EXT`. Without it, it runs none.
+    /// Cold-starts the runner for cells, which have no `main.EXT`. Cells are unsupported without
+    /// it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cells: Option<Vec<String>>,
     /// Whether scripts and functions can show displays too, which makes each a little slower.
@@ -217,10 +235,10 @@ pub struct Runner {
     /// Environment variables that only the runner's start needs.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
-    /// A job that sets one of these variables starts cold. A final `*` matches any ending.
+    /// A job that sets one of these variables starts cold. A final `*` matches any suffix.
     #[serde(default)]
     pub cold_env: Vec<String>,
-    /// Whether it takes an empty line before its job as a cue to run through a job's code.
+    /// Whether an empty line before the job makes the runner do a warm-up pass over its job path.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rehearses: bool,
     /// Whether it can run the file that its job names as `source`. If not, such a job starts cold.
@@ -229,7 +247,7 @@ pub struct Runner {
 }
 
 impl Runner {
-    /// The name in the guest and the text, of the runner and then of each helper.
+    /// The guest file name and contents of the runner, and then of each helper.
     pub fn files(&self) -> impl Iterator<Item = (&str, &str)> {
         let helpers = self.helpers.iter().zip(&self.helper_sources);
         let all = [(&self.file, &self.source)].into_iter().chain(helpers);

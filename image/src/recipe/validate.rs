@@ -84,7 +84,9 @@ fn check_machine(machine: &Machine) -> Checked {
     let mut ids = machine.user.iter().flatten();
     ids.try_for_each(|id| check_range("machine.user", *id, 0..=u32::MAX - 1))?;
     machine.cached.iter().try_for_each(|path| check_path("machine.cached", path))?;
-    machine.start.iter().try_for_each(|command| check_command("machine.start", command))?;
+    if let Some(command) = &machine.start {
+        check_command("machine.start", command)?;
+    }
     let arguments = &machine.kernel_arguments;
     let fits = arguments.len() <= 1024 && arguments.chars().all(|c| matches!(c, ' '..='~'));
     require(fits, "machine.kernel_arguments", arguments, "at most 1024 printable ASCII characters")
@@ -101,7 +103,12 @@ fn check_language(language: &Language) -> Checked {
     }
     for program in &language.interpreters {
         let is_program = is_word(&program.to_ascii_lowercase(), "+-_.");
-        require(is_program, "language.interpreters", program, "a program's name, with no folder")?;
+        require(
+            is_program,
+            "language.interpreters",
+            program,
+            "a program's name, with no directory",
+        )?;
     }
     check_command("language.command", &language.command)?;
     if let Some(command) = &language.compile {
@@ -110,7 +117,7 @@ fn check_language(language: &Language) -> Checked {
             return Err("language.compile and language.runner cannot both be set".into());
         }
     }
-    language.packages.as_ref().map_or(Ok(()), crate::Ecosystem::check)?;
+    language.packages.as_ref().map_or(Ok(()), super::Ecosystem::check)?;
     language.runner.as_ref().map_or(Ok(()), check_runner)
 }
 
@@ -123,7 +130,9 @@ fn check_runner(runner: &Runner) -> Checked {
         require(!names.contains(&name), field, file, "named unlike the runner's other files")?;
         names.push(name);
     }
-    runner.cells.iter().try_for_each(|it| check_command("language.runner.cells", it))?;
+    if let Some(command) = &runner.cells {
+        check_command("language.runner.cells", command)?;
+    }
     if !runner.command.is_empty() {
         check_command("language.runner.command", &runner.command)?;
     }
@@ -148,11 +157,11 @@ fn check_name(field: &str, name: &str) -> Checked {
 fn check_path(field: &str, path: &str) -> Checked {
     let is_plain = path.strip_prefix('/').is_some_and(|rest| rest.split('/').all(is_component));
     require(is_plain, field, path, "an absolute path with no empty, \".\" or \"..\" part")?;
-    let covering = crate::root::EMPTY_FOLDERS.iter().find(|(folder, _)| {
-        path.strip_prefix(folder).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    let covering = super::EMPTY_DIRS.iter().find(|(dir, _)| {
+        path.strip_prefix(dir).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
     });
-    covering.map_or(Ok(()), |(folder, _)| {
-        require(false, field, path, &format!("outside {folder}, which is empty in every image"))
+    covering.map_or(Ok(()), |(dir, _)| {
+        require(false, field, path, &format!("outside {dir}, which is empty in every image"))
     })
 }
 
@@ -170,7 +179,7 @@ fn check_env(field: &str, env: &BTreeMap<String, String>) -> Checked {
     })
 }
 
-/// OCI images have variables that no shell could name, such as `node.name`.
+/// OCI images may have variables that are not valid shell names, such as `node.name`.
 fn check_foreign_env(env: &BTreeMap<String, String>) -> Checked {
     env.iter().try_for_each(|(name, value)| {
         require(!name.is_empty() && !name.contains(['=', '\0']), "env", name, "a variable's name")?;
@@ -185,8 +194,8 @@ fn check_range(field: &str, value: u32, range: RangeInclusive<u32>) -> Checked {
     Err(format!("{field}: {value} must be from {} to {}", range.start(), range.end()))
 }
 
-fn require(holds: bool, field: &str, value: &str, rule: &str) -> Checked {
-    if holds { Ok(()) } else { Err(format!("{field}: {value:?} must be {rule}")) }
+fn require(is_valid: bool, field: &str, value: &str, rule: &str) -> Checked {
+    if is_valid { Ok(()) } else { Err(format!("{field}: {value:?} must be {rule}")) }
 }
 
 /// Whether an image may have this name, which makes it safe as a file name.

@@ -40,7 +40,7 @@ const MERGE_USR: &str = r#"for d in bin sbin lib lib64; do mkdir -p "$1/usr/$d" 
 
 const PROXY_VARIABLES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
 
-/// mmdebstrap's messages, and the steps that they begin.
+/// mmdebstrap's log messages, and the progress label for each.
 const PHASES: [(&str, &str); 2] = [
     ("I: downloading packages", "Downloading Debian packages"),
     ("I: extracting archives", "Unpacking Debian packages"),

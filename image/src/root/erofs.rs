@@ -4,8 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use super::FILE_TIME;
-use super::tree::Tree;
+use super::tree::{FILE_TIME, Tree};
 use crate::error::{Context, Error};
 use crate::host::process;
 

@@ -56,7 +56,7 @@ pub(super) fn run(tree: &Tree, work: &Path, command: &[String]) -> Result<(), Er
     // The host's `mount` would follow a link that an earlier step left here.
     for mount_point in ["/dev", "/proc"] {
         tree.remove(mount_point)?;
-        tree.create_folder(mount_point)?;
+        tree.create_dir(mount_point)?;
     }
     let mut jail = in_namespaces(work);
     jail.args(["/bin/sh", "-c", ENTER, "sh"]).arg(tree.path());
@@ -64,8 +64,8 @@ pub(super) fn run(tree: &Tree, work: &Path, command: &[String]) -> Result<(), Er
     process::run(&format!("run {command:?} in the image"), &mut jail)
 }
 
-/// A host program that sees itself as an ordinary user even if we are root, so that it changes no
-/// owners, makes no devices, and gives everyone the same tree.
+/// Runs a host program as an ordinary user in a user namespace. Even if we are root, it then
+/// changes no owners and creates no devices, so every user gets the same tree.
 pub(super) fn as_ordinary_user(program: &str, work: &Path) -> Command {
     let mut unshare = process::command("unshare", work);
     unshare.args(["--map-user=1000", "--map-group=1000", program]);

@@ -10,21 +10,17 @@ pub(crate) mod tree;
 
 use std::path::{Path, PathBuf};
 
-pub(crate) use foreign::Inherited;
-pub(crate) use system::EMPTY_FOLDERS;
-
 use crate::host::{files, tools};
 use crate::progress::Steps;
+use crate::recipe::Inherited;
 use crate::{Error, Guests, Recipe, Root, digest};
 use foreign::Source;
 use tree::Tree;
 
 /// Raise this when the same `[root]` section would now give a different disk.
 const BUILDER_VERSION: &str = "2";
-/// The modification time of every file: 2024-01-01. Not zero, which zip files cannot express.
-const FILE_TIME: i64 = 1_704_067_200;
 
-/// All that a root disk is made from.
+/// The inputs of a root disk build.
 pub(crate) struct Plan<'a> {
     pub(crate) recipe: &'a Recipe,
     /// Plans with equal keys can share a disk.
@@ -55,7 +51,7 @@ impl<'a> Plan<'a> {
         Ok(Plan { recipe, key, source, guests })
     }
 
-    /// Builds the disk in the folder `work`, and returns its path there.
+    /// Builds the disk in the directory `work`, and returns its path there.
     pub(crate) fn build(&self, work: &Path, steps: &Steps) -> Result<(PathBuf, Inherited), Error> {
         let Recipe { root, machine, .. } = self.recipe;
         let tree = Tree::new(work.join("root"));
@@ -69,18 +65,18 @@ impl<'a> Plan<'a> {
         }
         if let Some(guests) = self.guests {
             steps.begin("Running the build steps in a VM", None);
-            steps::run(&inherited.fill_in(self.recipe), &tree, work, guests)?;
+            steps::run(&inherited.apply_to(self.recipe), &tree, work, guests)?;
         }
 
         steps.begin("Packing the root disk", None);
         match self.source {
-            Some(_) => system::empty_foreign_folders(&tree)?,
-            None => system::empty_folders(&tree)?,
+            Some(_) => system::empty_foreign_dirs(&tree)?,
+            None => system::empty_dirs(&tree)?,
         }
         tree.normalize()?;
         let disk = work.join("root.erofs");
         erofs::pack(&tree, work, &disk)?;
-        // Gone before the flush, which would otherwise write the whole tree out too.
+        // Remove the tree before the flush, which would otherwise write it to disk too.
         files::remove(tree.path())?;
         Ok((disk, inherited))
     }
@@ -111,7 +107,7 @@ fn assemble_debian(root: &Root, tree: &Tree, work: &Path, steps: &Steps) -> Resu
 }
 
 fn add_recipe_entries(root: &Root, tree: &Tree) -> Result<(), Error> {
-    root.directories.iter().try_for_each(|path| tree.create_folder(path).map(drop))?;
+    root.directories.iter().try_for_each(|path| tree.create_dir(path).map(drop))?;
     root.files.iter().try_for_each(|(path, text)| tree.write(path, text))?;
     root.symlinks.iter().try_for_each(|(path, target)| tree.symlink(path, target))
 }

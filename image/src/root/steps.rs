@@ -1,12 +1,13 @@
-//! Runs `root.steps` in a VM that boots the unfinished root, and takes over what they changed.
+//! Runs `root.steps` in a VM that boots the unfinished root, and applies their changes to the tree.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use super::erofs;
 use super::tree::Tree;
-use super::{EMPTY_FOLDERS, erofs};
 use crate::host::files;
+use crate::recipe::EMPTY_DIRS;
 use crate::{Error, Guests, Image, Recipe, Task};
 
 pub(super) fn run(
@@ -19,20 +20,20 @@ pub(super) fn run(
     tree.normalize()?;
     let disk = work.join("unfinished.erofs");
     erofs::pack(tree, work, &disk)?;
-    // The guest's root may write to a read-only folder, but we may not be root.
+    // The guest's root may write to a read-only directory, but we may not be root.
     files::walk(tree.path(), &mut |path, metadata| match metadata.mode() & 0o7777 {
         mode if metadata.is_dir() && mode & 0o200 == 0 => files::set_mode(path, mode | 0o200),
         _ => Ok(()),
     })?;
 
-    // The steps may be what installs the language, and the files to cache.
+    // The language and the cached files may not exist until the steps have run.
     let mut unfinished = Recipe { language: None, ..recipe.clone() };
     unfinished.machine.cached.clear();
     let image = Image::unlisted(&unfinished, &disk)?;
     let env = BTreeMap::new();
     let task = Task { image: &image, input: None, commands: &recipe.root.steps, env: &env };
     guests.run(&task, &mut |path, change| {
-        let is_dropped = EMPTY_FOLDERS.iter().any(|(folder, _)| path.starts_with(folder));
+        let is_dropped = EMPTY_DIRS.iter().any(|(dir, _)| path.starts_with(dir));
         if is_dropped { Ok(()) } else { tree.apply(path, change) }
     })?;
     files::remove(&disk)

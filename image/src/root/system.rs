@@ -5,20 +5,9 @@ use std::fs;
 use super::tree::Tree;
 use crate::Error;
 use crate::host::files;
+use crate::recipe::EMPTY_DIRS;
 
-/// Empty in every image, with these modes. The guest mounts over them or hands them to the user.
-pub(crate) const EMPTY_FOLDERS: &[(&str, u32)] = &[
-    ("/dev", 0o755),
-    ("/home/user", 0o755),
-    ("/proc", 0o555),
-    ("/run", 0o755),
-    ("/sys", 0o555),
-    ("/tmp", 0o1777),
-    ("/var/tmp", 0o1777),
-    ("/workspace", 0o755),
-];
-
-const FOLDERS: &[&str] =
+const DIRS: &[&str] =
     &["/mnt", "/opt", "/srv", "/usr/local/bin", "/usr/local/lib", "/usr/local/sbin"];
 
 const FILES: &[(&str, &str)] = &[
@@ -57,42 +46,42 @@ const SYMLINKS: &[(&str, &str)] = &[
 ];
 
 pub(super) fn complete(tree: &Tree) -> Result<(), Error> {
-    FOLDERS.iter().try_for_each(|path| tree.create_folder(path).map(drop))?;
+    DIRS.iter().try_for_each(|path| tree.create_dir(path).map(drop))?;
     FILES.iter().try_for_each(|(path, text)| tree.write(path, text))?;
-    // A package ships this as an empty folder, which its script then replaces.
+    // A package ships this as an empty directory, which its script then replaces.
     tree.remove("/var/run")?;
     SYMLINKS.iter().try_for_each(|(path, target)| tree.symlink(path, target))?;
     bundle_certificates(tree)?;
-    empty_folders(tree)
+    empty_dirs(tree)
 }
 
 /// For a root that has the package ca-certificates.
 fn bundle_certificates(tree: &Tree) -> Result<(), Error> {
-    let folder = tree.resolve("/usr/share/ca-certificates/mozilla")?;
-    let Ok(entries) = fs::read_dir(&folder) else { return Ok(()) };
+    let dir = tree.resolve("/usr/share/ca-certificates/mozilla")?;
+    let Ok(entries) = fs::read_dir(&dir) else { return Ok(()) };
     let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
     paths.sort();
     let texts = paths.iter().filter(|path| !path.is_symlink()).flat_map(fs::read_to_string);
     tree.write("/etc/ssl/certs/ca-certificates.crt", &texts.collect::<Vec<_>>().join("\n"))
 }
 
-pub(super) fn empty_folders(tree: &Tree) -> Result<(), Error> {
+pub(super) fn empty_dirs(tree: &Tree) -> Result<(), Error> {
     // ldconfig's private cache holds the host's inode numbers, so no two disks would be equal.
     tree.remove("/var/cache/ldconfig")?;
-    EMPTY_FOLDERS.iter().try_for_each(|&(path, mode)| {
+    EMPTY_DIRS.iter().try_for_each(|&(path, mode)| {
         tree.remove(path)?;
-        files::set_mode(&tree.create_folder(path)?, mode)
+        files::set_mode(&tree.create_dir(path)?, mode)
     })
 }
 
-/// Like [`complete`] for a root that is a system already, and so keeps what it has.
+/// Like [`complete`], for a root that is already a system. Existing files are mostly kept.
 pub(super) fn complete_foreign(tree: &Tree) -> Result<(), Error> {
     let lacks = |path: &str| {
         let (parent, name) = path.rsplit_once('/').expect("these paths are absolute");
-        tree.resolve(parent).map(|folder| folder.join(name).symlink_metadata().is_err())
+        tree.resolve(parent).map(|dir| dir.join(name).symlink_metadata().is_err())
     };
     for &(path, text) in FILES {
-        // The names that an image brings are those of the container that it was made in.
+        // An image's own host name files describe the container that built it.
         if matches!(path, "/etc/hostname" | "/etc/hosts")
             || path == "/etc/nsswitch.conf" && lacks(path)?
         {
@@ -105,18 +94,18 @@ pub(super) fn complete_foreign(tree: &Tree) -> Result<(), Error> {
         }
     }
     if lacks("/root")? {
-        files::set_mode(&tree.create_folder("/root")?, 0o700)?;
+        files::set_mode(&tree.create_dir("/root")?, 0o700)?;
     }
-    empty_foreign_folders(tree)
+    empty_foreign_dirs(tree)
 }
 
-/// Like [`empty_folders`], but spares the two where an image may keep its user's own files.
-pub(super) fn empty_foreign_folders(tree: &Tree) -> Result<(), Error> {
-    EMPTY_FOLDERS.iter().try_for_each(|&(path, mode)| {
+/// Like [`empty_dirs`], but keeps the two directories where an image may have its user's files.
+pub(super) fn empty_foreign_dirs(tree: &Tree) -> Result<(), Error> {
+    EMPTY_DIRS.iter().try_for_each(|&(path, mode)| {
         if matches!(path, "/home/user" | "/workspace") && tree.resolve(path)?.is_dir() {
             return Ok(());
         }
         tree.remove(path)?;
-        files::set_mode(&tree.create_folder(path)?, mode)
+        files::set_mode(&tree.create_dir(path)?, mode)
     })
 }

@@ -6,10 +6,12 @@ use std::{fs, io};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
 
-use super::FILE_TIME;
 use crate::Changed;
 use crate::error::{Context, Error};
 use crate::host::files;
+
+/// The modification time of every file: 2024-01-01. Not zero, which zip files cannot express.
+pub(super) const FILE_TIME: i64 = 1_704_067_200;
 
 /// As in Linux.
 const MAX_LINKS: u32 = 40;
@@ -28,8 +30,8 @@ impl Tree {
         &self.path
     }
 
-    /// The host's path for a guest's. Links are followed as a guest would follow them: left to the
-    /// host, an absolute one would lead out of the tree and into the host's own files.
+    /// Maps a guest path to a host path. Symlinks are resolved inside the tree: the host's own
+    /// resolution would follow an absolute link out of it.
     pub(crate) fn resolve(&self, guest_path: impl AsRef<Path>) -> Result<PathBuf, Error> {
         let mut resolved = self.path.clone();
         self.follow(&mut resolved, guest_path.as_ref(), &mut 0)?;
@@ -58,30 +60,31 @@ impl Tree {
         Ok(())
     }
 
-    /// Creates a folder and its parents, and returns its path on the host.
-    pub(crate) fn create_folder(&self, guest_path: impl AsRef<Path>) -> Result<PathBuf, Error> {
-        let folder = self.resolve(&guest_path)?;
-        let missing: Vec<_> = folder.ancestors().take_while(|path| !path.is_dir()).collect();
+    /// Creates a directory and its parents, and returns its path on the host.
+    pub(crate) fn create_dir(&self, guest_path: impl AsRef<Path>) -> Result<PathBuf, Error> {
+        let dir = self.resolve(&guest_path)?;
+        let missing: Vec<_> = dir.ancestors().take_while(|path| !path.is_dir()).collect();
         for path in missing.into_iter().rev() {
             fs::create_dir(path).context("create the image's", guest_path.as_ref())?;
             files::set_mode(path, 0o755)?;
         }
-        Ok(folder)
+        Ok(dir)
     }
 
     /// Writes a file in place of any file or link there. A script is made executable.
     pub(crate) fn write(&self, guest_path: &str, text: &str) -> Result<(), Error> {
-        let path = self.vacate(guest_path)?;
+        let path = self.clear_path(guest_path)?;
         fs::write(&path, text).context("write the image's", guest_path.as_ref())?;
         files::set_mode(&path, if text.starts_with("#!") { 0o755 } else { 0o644 })
     }
 
     /// Makes a link in place of any file or link there.
     pub(crate) fn symlink(&self, guest_path: &str, target: &str) -> Result<(), Error> {
-        symlink(target, self.vacate(guest_path)?).context("link the image's", guest_path.as_ref())
+        symlink(target, self.clear_path(guest_path)?)
+            .context("link the image's", guest_path.as_ref())
     }
 
-    /// Removes a file, folder or link, if it exists.
+    /// Removes a file, directory or link, if it exists.
     pub(crate) fn remove(&self, guest_path: &str) -> Result<(), Error> {
         let (parent, name) = split(guest_path);
         files::remove(&self.resolve(parent)?.join(name))
@@ -97,20 +100,21 @@ impl Tree {
             // Its parent may have become a link, to a place that still has a file of this name.
             let literal = self.path.join(parent.strip_prefix("/").unwrap_or(parent));
             return match self.resolve(parent) {
-                Ok(folder) if folder == literal && folder.is_dir() => {
-                    files::remove(&folder.join(name)).map_err(io::Error::other)
+                Ok(dir) if dir == literal && dir.is_dir() => {
+                    files::remove(&dir.join(name)).map_err(io::Error::other)
                 }
                 _ => Ok(()),
             };
         }
-        let path = self.create_folder(parent).map_err(io::Error::other)?.join(name);
-        let stays = matches!(change, Changed::Folder(_)) && path.is_dir() && !path.is_symlink();
-        if !stays {
+        let path = self.create_dir(parent).map_err(io::Error::other)?.join(name);
+        let keeps_existing =
+            matches!(change, Changed::Directory(_)) && path.is_dir() && !path.is_symlink();
+        if !keeps_existing {
             files::remove(&path).map_err(io::Error::other)?;
         }
         let mode = match change {
-            Changed::Folder(mode) if stays => mode | 0o700,
-            Changed::Folder(mode) => fs::create_dir(&path).map(|()| mode | 0o700)?,
+            Changed::Directory(mode) if keeps_existing => mode | 0o700,
+            Changed::Directory(mode) => fs::create_dir(&path).map(|()| mode | 0o700)?,
             Changed::File(mode, content) => {
                 io::copy(content, &mut fs::File::create_new(&path)?).map(|_| mode | 0o400)?
             }
@@ -120,9 +124,9 @@ impl Tree {
         fs::set_permissions(&path, fs::Permissions::from_mode(mode & 0o7777 & !SET_ID_BITS))
     }
 
-    fn vacate(&self, guest_path: &str) -> Result<PathBuf, Error> {
+    fn clear_path(&self, guest_path: &str) -> Result<PathBuf, Error> {
         let (parent, name) = split(guest_path);
-        let path = self.create_folder(parent)?.join(name);
+        let path = self.create_dir(parent)?.join(name);
         if path.symlink_metadata().is_ok() {
             fs::remove_file(&path).context("replace the image's", guest_path.as_ref())?;
         }

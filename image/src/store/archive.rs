@@ -1,7 +1,7 @@
 //! An image and its kernel in one tar file, for moving them to another host.
 //!
 //! The file holds `manifest.json`, `root.erofs` and `vmlinux`, in that order. The manifest has the
-//! digests of the other two, so its own digest stands for everything.
+//! digests of the other two, so its own digest covers everything.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
@@ -10,13 +10,13 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::Store;
-use super::blob::Blob;
-use super::image::{Image, ImageManifest};
-use super::manifest;
-use super::scratch::Scratch;
+use super::temp::TempDir;
+use crate::blob::Blob;
 use crate::error::Context;
 use crate::host::files;
+use crate::image::{Image, ImageManifest};
 use crate::kernel::Plan;
+use crate::manifest;
 use crate::progress::Steps;
 use crate::{Error, Progress, digest};
 
@@ -48,15 +48,15 @@ impl Store {
         image.verify()?;
         kernel.verify()?;
         let contents = Contents {
-            image: image.manifest.for_elsewhere(),
+            image: image.manifest.for_export(),
             kernel: kernel.blob.clone(),
             kernel_settings: Plan::builtin(&self.kernel_source, vcpus).settings_key(),
         };
         let json = manifest::encode(&contents);
 
-        let folder = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref());
+        let dir = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref());
         let write = || {
-            let mut archive = tar::Builder::new(tempfile::NamedTempFile::new_in(folder)?);
+            let mut archive = tar::Builder::new(tempfile::NamedTempFile::new_in(dir)?);
             append(&mut archive, MANIFEST, json.len() as u64, &json[..])?;
             append(&mut archive, DISK, image.size_bytes(), File::open(image.root_disk())?)?;
             append(&mut archive, KERNEL, contents.kernel.size_bytes, File::open(kernel.path())?)?;
@@ -84,14 +84,15 @@ impl Store {
         let refuse = |problem: String| Error::Archive { path: path.into(), problem };
         let mut archive =
             tar::Archive::new(BufReader::new(File::open(path).context("open", path)?));
-        // Raw, or the header of a long name would be read whole, whatever its size.
+        // Raw mode, because a long-name header would otherwise be read into memory whatever its
+        // size.
         let mut entries = archive.entries().context("read", path)?.raw(true);
         // Names are only compared, never used as paths.
         let mut next = |name: &str| {
             let entry = entries.next().and_then(Result::ok);
             let entry = entry.filter(|entry| *entry.path_bytes() == *name.as_bytes());
             entry.ok_or_else(|| {
-                refuse(format!("it is cut short, or no exported image: {name} is missing"))
+                refuse(format!("it is truncated or is not an exported image: {name} is missing"))
             })
         };
 
@@ -105,11 +106,11 @@ impl Store {
         }
         let in_manifest = |problem| refuse(format!("its manifest {problem}"));
         let contents: Contents = manifest::decode(&json).map_err(in_manifest)?;
-        let image = Image::from_elsewhere(self, contents.image).map_err(in_manifest)?;
+        let image = Image::from_archive(&self.path, contents.image).map_err(in_manifest)?;
 
-        let scratch = Scratch::new(self)?;
-        let staged_kernel = scratch.create_folder("kernel")?;
-        let disk = scratch.path().join(DISK);
+        let temp = TempDir::new(self)?;
+        let staged_kernel = temp.create_dir("kernel")?;
+        let disk = temp.path().join(DISK);
         for (name, blob, target) in [
             (DISK, &image.manifest.disk, &disk),
             (KERNEL, &contents.kernel, &staged_kernel.join(KERNEL)),
@@ -129,9 +130,9 @@ impl Store {
         if contents.kernel_settings == plan.settings_key()
             && self.cached_kernel_for_vcpus(vcpus)?.is_none()
         {
-            self.publish_kernel(&plan, &staged_kernel, &scratch)?;
+            self.publish_kernel(&plan, &staged_kernel, &temp)?;
         }
-        self.add(&image, &disk, &scratch)?;
+        self.add(&image, &disk, &temp)?;
         Ok(image)
     }
 }

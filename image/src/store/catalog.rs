@@ -3,21 +3,21 @@
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::blob::Blob;
-use super::image::Image;
-use super::lease::Claim;
+use super::lease::RemovalLock;
 use super::lock::Lock;
-use super::manifest::{self, unless_damaged};
-use super::scratch::Scratch;
+use super::temp::TempDir;
 use super::{IMAGES, Store};
+use crate::blob::Blob;
 use crate::error::Context;
 use crate::host::files;
+use crate::image::Image;
+use crate::manifest::{self, damaged_as_none};
 use crate::progress::Steps;
 use crate::recipe::is_name;
 use crate::root::Plan;
 use crate::{Error, Guests, Progress, Recipe, digest};
 
-/// A shorter prefix is more likely a mistyped name, such as "c" or "ada".
+/// A shorter digest prefix is more likely a mistyped name, such as "c" or "ada".
 const MIN_DIGEST_PREFIX: usize = 4;
 
 impl Store {
@@ -61,14 +61,14 @@ impl Store {
     /// build it again. For any other image that is [`Error::Damaged`].
     pub fn find(&self, name_or_digest: &str) -> Result<Option<Image>, Error> {
         let Some(path) = self.locate(name_or_digest)? else { return Ok(None) };
-        let Some(image) = Image::read(self, &path)? else { return Ok(None) };
+        let Some(image) = Image::read(&self.path, &path)? else { return Ok(None) };
         match image.check_disk() {
             Err(Error::Damaged { .. }) if image.is_builtin() => Ok(None),
             checked => checked.map(|()| Some(image)),
         }
     }
 
-    /// Every image that is fit to run, sorted by name.
+    /// Every image whose disk is intact, sorted by name.
     pub fn list(&self) -> Result<Vec<Image>, Error> {
         let mut images = self.readable_images()?;
         images.retain(|image| image.check_disk().is_ok());
@@ -76,22 +76,23 @@ impl Store {
         Ok(images)
     }
 
-    /// Removes an image, even a damaged one, with its snapshots, and its disk unless that is shared.
-    /// What has a [`Lease`](crate::Lease) on it stays until a later build, removal or pruning.
+    /// Removes an image, even a damaged one, with its snapshots, and its disk unless that is
+    /// shared. Anything with a [`Lease`](crate::Lease) stays until a later build, removal or
+    /// pruning.
     pub fn remove(&self, name_or_digest: &str) -> Result<(), Error> {
         let _lock = self.lock_catalog()?;
         let path = self.locate(name_or_digest)?.ok_or_else(|| Error::Lookup {
             problem: format!("no image has the name or digest {name_or_digest:?}"),
         })?;
-        self.remember_for_leases(&path);
+        self.keep_manifest_for_leases(&path);
         files::remove(&path)?;
         files::sync(&self.path.join(IMAGES))?;
         self.remove_unused()
     }
 
-    /// Held while images, disks or snapshots come or go, so that none is taken for unused early.
+    /// Held while images, disks or snapshots are added or removed, so none is mistaken for unused.
     pub(super) fn lock_catalog(&self) -> Result<Lock, Error> {
-        Lock::brief(&self.lock_path(IMAGES))
+        Lock::blocking(&self.lock_path(IMAGES))
     }
 
     fn lock_root(&self, root_key: &str, steps: &Steps) -> Result<Lock, Error> {
@@ -100,7 +101,8 @@ impl Store {
     }
 
     fn build_plan(&self, plan: &Plan, progress: &dyn Progress) -> Result<Image, Error> {
-        // Even if there is nothing to build: the last build may have died just after publishing.
+        // Sweep even if there is nothing to build: the last build may have died just after
+        // publishing.
         let _ = self.sweep();
         if let Some(image) = self.add_with_stored_disk(plan)? {
             return Ok(image);
@@ -126,56 +128,57 @@ impl Store {
         images.retain(|image| image.manifest.root_key == root_key);
         // An image keeps its own disk. A new one gets the disk with the latest packages.
         let rank = |image: &Image| (image.name() == recipe.name, image.manifest.built_ms);
-        let Some(donor) = images.into_iter().max_by_key(rank) else { return Ok(None) };
-        let (disk, inherited) = (donor.manifest.disk.clone(), donor.manifest.inherited.clone());
-        let mut image = Image::new(self, recipe, root_key, disk, inherited);
-        image.manifest.built_ms = donor.manifest.built_ms;
-        if image.recipe() != donor.recipe() {
-            self.register(&image, None, &Scratch::new(self)?)?;
+        let Some(existing) = images.into_iter().max_by_key(rank) else { return Ok(None) };
+        let (disk, inherited) =
+            (existing.manifest.disk.clone(), existing.manifest.inherited.clone());
+        let mut image = Image::new(&self.path, recipe, root_key, disk, inherited);
+        image.manifest.built_ms = existing.manifest.built_ms;
+        if image.recipe() != existing.recipe() {
+            self.register(&image, None, &TempDir::new(self)?)?;
         }
         Ok(Some(image))
     }
 
     fn add_with_new_disk(&self, plan: &Plan, steps: &Steps) -> Result<Image, Error> {
-        let scratch = Scratch::new(self)?;
-        let (disk, inherited) = plan.build(scratch.path(), steps)?;
+        let temp = TempDir::new(self)?;
+        let (disk, inherited) = plan.build(temp.path(), steps)?;
         steps.begin("Storing the root disk", None);
-        let blob = Blob::measure_and_seal(&disk)?;
-        let mut image = Image::new(self, plan.recipe, &plan.key, blob, inherited);
+        let blob = Blob::hash_and_stamp(&disk)?;
+        let mut image = Image::new(&self.path, plan.recipe, &plan.key, blob, inherited);
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         image.manifest.built_ms = now.as_millis().try_into().ok();
         files::set_mode(&disk, 0o444)?;
-        self.add(&image, &disk, &scratch)?;
+        self.add(&image, &disk, &temp)?;
         Ok(image)
     }
 
-    /// Publishes an image whose new disk is in `scratch`.
-    pub(super) fn add(&self, image: &Image, disk: &Path, scratch: &Scratch) -> Result<(), Error> {
+    /// Publishes an image whose new disk is in `temp`.
+    pub(super) fn add(&self, image: &Image, disk: &Path, temp: &TempDir) -> Result<(), Error> {
         // Publishing flushes too, but by then others wait for the lock.
         files::sync(disk)?;
         let _lock = self.lock_catalog()?;
-        self.register(image, Some(disk), scratch)
+        self.register(image, Some(disk), temp)
     }
 
     /// Publishes an image. The caller holds the catalog's lock.
-    fn register(&self, image: &Image, disk: Option<&Path>, scratch: &Scratch) -> Result<(), Error> {
+    fn register(&self, image: &Image, disk: Option<&Path>, temp: &TempDir) -> Result<(), Error> {
         // Written first: after this nothing needs more space, so a full disk publishes nothing.
-        let staged = scratch.path().join("manifest.json");
+        let staged = temp.path().join("manifest.json");
         manifest::write(&staged, &image.manifest)?;
         if let Some(disk) = disk {
             let stored = image.root_disk();
             // A lease is on the file, not on its name, so an equal copy must not take its place.
-            if !Claim::is_leased(stored)? || image.verify().is_err() {
-                scratch.publish(disk, stored)?;
+            if !RemovalLock::is_leased(stored)? || image.verify().is_err() {
+                temp.publish(disk, stored)?;
             }
         }
         let path = self.manifest_path(image.name());
-        self.remember_for_leases(&path);
-        scratch.publish(&staged, &path)?;
+        self.keep_manifest_for_leases(&path);
+        temp.publish(&staged, &path)?;
         self.remove_unused()
     }
 
-    /// The manifest that a name or digest stands for. A name wins over a digest.
+    /// Finds the manifest for a name or digest. A name takes precedence.
     fn locate(&self, name_or_digest: &str) -> Result<Option<PathBuf>, Error> {
         let query = name_or_digest.to_ascii_lowercase();
         if is_name(&query) {
@@ -195,7 +198,7 @@ impl Store {
             [name] => Ok(Some(self.manifest_path(name))),
             ref names => Err(Error::Lookup {
                 problem: format!(
-                    "{prefix} begins the digests of several images: {}",
+                    "{prefix} matches the digests of several images: {}",
                     names.join(", ")
                 ),
             }),
@@ -206,7 +209,7 @@ impl Store {
         let paths = self.manifest_paths()?;
         paths
             .iter()
-            .filter_map(|path| unless_damaged(Image::read(self, path)).transpose())
+            .filter_map(|path| damaged_as_none(Image::read(&self.path, path)).transpose())
             .collect()
     }
 

@@ -3,21 +3,21 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::blob::Blob;
 use super::lock::Lock;
-use super::manifest::{self, unless_damaged};
-use super::scratch::Scratch;
-use super::snapshots::note_use;
+use super::snapshots::record_use;
+use super::temp::TempDir;
 use super::{KERNELS, Store};
+use crate::blob::Blob;
 use crate::error::Context;
 use crate::host::files;
 use crate::kernel::Plan;
+use crate::manifest::{self, damaged_as_none};
 use crate::progress::Steps;
 use crate::{Error, Progress, digest};
 
 const MANIFEST: &str = "manifest.json";
 const VMLINUX: &str = "vmlinux";
-const SEVERAL: u8 = 2;
+const SMP_VCPUS: u8 = 2;
 
 /// A built guest kernel.
 #[derive(Clone, Debug)]
@@ -37,14 +37,14 @@ impl Kernel {
         &self.blob.digest
     }
 
-    /// Reads the whole file. A kernel that fails counts as not built from then on.
+    /// Hashes the whole file. If it does not match, the kernel will be rebuilt.
     pub fn verify(&self) -> Result<(), Error> {
         self.blob.verify(&self.path)
     }
 }
 
 impl Store {
-    /// The fastest guest kernel for so many vCPUs: there is one for a single vCPU, and one for more.
+    /// Returns the uniprocessor kernel for one vCPU, and the SMP kernel for more.
     ///
     /// The first call for a config, patches and source takes minutes to build it.
     pub fn kernel_for_vcpus(&self, vcpus: u8, progress: &dyn Progress) -> Result<Kernel, Error> {
@@ -53,11 +53,11 @@ impl Store {
 
     /// What [`Self::kernel_for_vcpus`] gives, if it is already built and intact.
     pub fn cached_kernel_for_vcpus(&self, vcpus: u8) -> Result<Option<Kernel>, Error> {
-        load(&self.kernel_folder(&Plan::builtin(&self.kernel_source, vcpus)))
+        load(&self.kernel_dir(&Plan::builtin(&self.kernel_source, vcpus)))
     }
 
-    /// Builds every stored kernel again, to take in a source that has been updated in place, and
-    /// returns what [`Self::kernel_for_vcpus`] gives.
+    /// Rebuilds every stored kernel, to pick up a source that was updated in place, and returns the
+    /// one for `vcpus`.
     pub fn rebuild_kernel_for_vcpus(
         &self,
         vcpus: u8,
@@ -65,7 +65,7 @@ impl Store {
     ) -> Result<Kernel, Error> {
         let steps = Steps::new(progress);
         let _lock = self.lock_kernels(&steps)?;
-        let other = if vcpus == 1 { SEVERAL } else { 1 };
+        let other = if vcpus == 1 { SMP_VCPUS } else { 1 };
         if self.cached_kernel_for_vcpus(other)?.is_some() {
             self.build_kernel(&Plan::builtin(&self.kernel_source, other), &steps)?;
         }
@@ -73,8 +73,8 @@ impl Store {
     }
 
     pub(crate) fn kernel_for(&self, plan: &Plan, progress: &dyn Progress) -> Result<Kernel, Error> {
-        let folder = self.kernel_folder(plan);
-        if let Some(kernel) = load(&folder)? {
+        let dir = self.kernel_dir(plan);
+        if let Some(kernel) = load(&dir)? {
             return Ok(kernel);
         }
         let steps = Steps::new(progress);
@@ -85,7 +85,7 @@ impl Store {
             }),
             None => self.build_kernel(plan, &steps),
         };
-        load(&folder)?.map_or_else(make, Ok)
+        load(&dir)?.map_or_else(make, Ok)
     }
 
     /// One lock for all kernels: a build uses every core, so two at once gain nothing.
@@ -97,49 +97,49 @@ impl Store {
         self.make_kernel(plan, |work, vmlinux| plan.build(work, vmlinux, steps))
     }
 
-    /// `write` gets a folder to work in, and the file to write.
+    /// `write` gets a directory to work in, and the file to write.
     fn make_kernel(
         &self,
         plan: &Plan,
         write: impl FnOnce(&Path, &Path) -> Result<(), Error>,
     ) -> Result<Kernel, Error> {
-        let scratch = Scratch::new(self)?;
-        let staged = scratch.create_folder("staged")?;
+        let temp = TempDir::new(self)?;
+        let staged = temp.create_dir("staged")?;
         let vmlinux = staged.join(VMLINUX);
-        write(scratch.path(), &vmlinux)?;
+        write(temp.path(), &vmlinux)?;
         files::set_mode(&vmlinux, 0o444)?;
-        self.publish_kernel(plan, &staged, &scratch)
+        self.publish_kernel(plan, &staged, &temp)
     }
 
-    /// `staged` is a folder in `scratch` that holds `vmlinux`.
+    /// `staged` is a directory in `temp` that holds `vmlinux`.
     pub(super) fn publish_kernel(
         &self,
         plan: &Plan,
         staged: &Path,
-        scratch: &Scratch,
+        temp: &TempDir,
     ) -> Result<Kernel, Error> {
-        let blob = Blob::measure_and_seal(&staged.join(VMLINUX))?;
+        let blob = Blob::hash_and_stamp(&staged.join(VMLINUX))?;
         manifest::write(&staged.join(MANIFEST), &blob)?;
-        let folder = self.kernel_folder(plan);
-        scratch.publish(staged, &folder)?;
-        Ok(Kernel { path: folder.join(VMLINUX), blob })
+        let dir = self.kernel_dir(plan);
+        temp.publish(staged, &dir)?;
+        Ok(Kernel { path: dir.join(VMLINUX), blob })
     }
 
     /// Where the kernels that this release boots are, or will be.
-    pub(super) fn current_kernel_folders(&self) -> [PathBuf; 2] {
-        [1, SEVERAL].map(|vcpus| self.kernel_folder(&Plan::builtin(&self.kernel_source, vcpus)))
+    pub(super) fn current_kernel_dirs(&self) -> [PathBuf; 2] {
+        [1, SMP_VCPUS].map(|vcpus| self.kernel_dir(&Plan::builtin(&self.kernel_source, vcpus)))
     }
 
-    fn kernel_folder(&self, plan: &Plan) -> PathBuf {
+    fn kernel_dir(&self, plan: &Plan) -> PathBuf {
         self.path.join(KERNELS).join(digest::hex(&plan.cache_key()))
     }
 }
 
-fn load(folder: &Path) -> Result<Option<Kernel>, Error> {
-    let Some(blob) = unless_damaged(manifest::read::<Blob>(&folder.join(MANIFEST)))? else {
+fn load(dir: &Path) -> Result<Option<Kernel>, Error> {
+    let Some(blob) = damaged_as_none(manifest::read::<Blob>(&dir.join(MANIFEST)))? else {
         return Ok(None);
     };
-    note_use(folder);
-    let path = folder.join(VMLINUX);
-    unless_damaged(blob.check(&path).map(|()| Some(Kernel { path, blob })))
+    record_use(dir);
+    let path = dir.join(VMLINUX);
+    damaged_as_none(blob.check(&path).map(|()| Some(Kernel { path, blob })))
 }

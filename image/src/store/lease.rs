@@ -1,4 +1,4 @@
-//! How a process says that it serves from a part of the store: with a shared `flock` on it.
+//! Leases: a shared `flock` marks a part of the store as in use.
 
 use std::fs::{File, TryLockError};
 use std::io::ErrorKind;
@@ -13,18 +13,19 @@ use crate::host::files;
 pub struct Lease(File);
 
 impl Lease {
-    /// Leases a snapshot's, a volume's or a kernel's folder, or a root disk. Any number of leases
-    /// may be held on one. If it has gone, the error is an [`Error::Io`] of the kind `NotFound`.
-    pub fn hold(folder: &Path) -> Result<Lease, Error> {
+    /// Leases a snapshot's, a volume's or a kernel's directory, or a root disk. Any number of
+    /// leases may be held on one. If it has gone, the error is an [`Error::Io`] of the kind
+    /// `NotFound`.
+    pub fn hold(dir: &Path) -> Result<Lease, Error> {
         loop {
-            let lease = Lease(File::open(folder).context("lease", folder)?);
+            let lease = Lease(File::open(dir).context("lease", dir)?);
             match lease.0.lock_shared() {
                 Err(cause) if cause.kind() == ErrorKind::Interrupted => continue,
-                locked => locked.context("lease", folder)?,
+                locked => locked.context("lease", dir)?,
             }
             // It may have been removed or replaced while we waited for the lock.
-            let held = lease.0.metadata().context("lease", folder)?;
-            let named = folder.metadata().context("lease", folder)?;
+            let held = lease.0.metadata().context("lease", dir)?;
+            let named = dir.metadata().context("lease", dir)?;
             if (held.dev(), held.ino()) == (named.dev(), named.ino()) {
                 return Ok(lease);
             }
@@ -39,16 +40,16 @@ impl Drop for Lease {
     }
 }
 
-/// The right to remove a file or folder. No lease on it, or on a folder in it, can begin meanwhile.
-pub(super) struct Claim {
+/// Allows a file or directory to be removed, and blocks new leases on it and its subdirectories.
+pub(super) struct RemovalLock {
     path: PathBuf,
     /// Exclusive, unlike those of a real lease.
     _locks: Vec<Lease>,
 }
 
-impl Claim {
-    /// The caller holds the catalog's lock, so no other claim is mistaken for a lease.
-    pub(super) fn unless_leased(path: &Path) -> Result<Option<Claim>, Error> {
+impl RemovalLock {
+    /// The caller holds the catalog's lock, so no other removal lock is mistaken for a lease.
+    pub(super) fn unless_leased(path: &Path) -> Result<Option<RemovalLock>, Error> {
         let (mut locks, mut is_leased) = (Vec::new(), false);
         files::walk(path, &mut |inner, metadata| {
             if metadata.is_dir() || inner == path && metadata.is_file() {
@@ -58,7 +59,7 @@ impl Claim {
             }
             Ok(())
         })?;
-        Ok((!is_leased).then(|| Claim { path: path.into(), _locks: locks }))
+        Ok((!is_leased).then(|| RemovalLock { path: path.into(), _locks: locks }))
     }
 
     /// Whether `path` itself is leased, whatever is in it.
@@ -73,7 +74,7 @@ impl Claim {
 
 fn lock_exclusively(path: &Path) -> Result<Option<Lease>, Error> {
     let file = File::open(path).context("open", path)?;
-    // NFS refuses this lock on a read-only file outright, which must not keep every disk for ever.
+    // NFS always refuses this lock on a read-only file, so only `WouldBlock` counts as leased.
     let is_held = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
     Ok((!is_held).then(|| Lease(file)))
 }

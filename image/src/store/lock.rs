@@ -1,4 +1,4 @@
-//! Locks between processes. They are `flock`s, so one ends with its holder, however that dies.
+//! Inter-process locks. They use `flock`, so they are released when their holder dies.
 
 use std::fs::{File, TryLockError};
 use std::io::ErrorKind;
@@ -14,17 +14,17 @@ pub(super) struct Lock(File);
 
 impl Lock {
     /// Takes a lock that is only ever held for a moment.
-    pub(super) fn brief(path: &Path) -> Result<Lock, Error> {
+    pub(super) fn blocking(path: &Path) -> Result<Lock, Error> {
         Self::acquire(path, || {})
     }
 
-    /// Takes the lock for building `what`, and says so if that means waiting.
+    /// Takes the lock for building `what`, and reports progress if it has to wait.
     pub(super) fn for_building(path: &Path, what: &str, steps: &Steps) -> Result<Lock, Error> {
         Self::acquire(path, || steps.begin(&format!("Waiting for another build of {what}"), None))
     }
 
-    /// Locks an open file or folder, unless somebody else has.
-    pub(super) fn if_free(file: File) -> Result<Lock, TryLockError> {
+    /// Locks an open file or directory, unless somebody else has.
+    pub(super) fn try_new(file: File) -> Result<Lock, TryLockError> {
         file.try_lock().map(|()| Lock(file))
     }
 

@@ -1,22 +1,19 @@
-//! The store: a folder of finished things. Each is made under `tmp/` and arrives by a rename, so
-//! readers take no lock and never see half of anything.
+//! The store. Each entry is built under `tmp/` and renamed into place, so readers need no lock and
+//! never see a partial entry.
 
 mod archive;
-mod blob;
 mod catalog;
-pub(crate) mod image;
 pub(crate) mod kernels;
 pub(crate) mod lease;
 mod lock;
-mod manifest;
 pub(crate) mod owners;
 pub(crate) mod prune;
-mod scratch;
 pub(crate) mod snapshots;
+mod sweep;
+pub(crate) mod temp;
 mod tenant_snapshots;
 mod unused;
 pub(crate) mod volumes;
-pub(crate) mod workplace;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -24,7 +21,6 @@ use std::{env, fs};
 use crate::error::{Context, Error};
 use crate::kernel::Source;
 
-const DISKS: &str = "disks";
 const IMAGES: &str = "images";
 const KERNELS: &str = "kernels";
 const LOCKS: &str = "locks";
@@ -48,16 +44,16 @@ impl Store {
             .filter(|path| path.is_absolute())
             .or_else(|| Some(env::home_dir()?.join(".local/share")));
         variable("ONCEVM_HOME").or_else(|| Some(data_home?.join("oncevm"))).ok_or_else(|| {
-            let problem = "there is no home folder to keep images in; set ONCEVM_HOME".into();
+            let problem = "there is no home directory to keep images in; set ONCEVM_HOME".into();
             Error::Host { problem }
         })
     }
 
-    /// Opens the store at `path`, and creates that folder if it is missing.
+    /// Opens the store at `path`, and creates that directory if it is missing.
     pub fn open(path: impl AsRef<Path>) -> Result<Store, Error> {
         let path = path.as_ref();
         if path.exists() && !path.is_dir() {
-            let problem = format!("the store {} is not a folder", path.display());
+            let problem = format!("the store {} is not a directory", path.display());
             return Err(Error::Host { problem });
         }
         fs::create_dir_all(path).context("create the store", path)?;
@@ -65,12 +61,12 @@ impl Store {
         Ok(Store { path, kernel_source: Source::from_env() })
     }
 
-    /// The store's folder, as an absolute path.
+    /// The store's directory, as an absolute path.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Builds kernels from this tarball or folder, whatever `$ONCEVM_KERNEL_SOURCE` says.
+    /// Builds kernels from this tarball or directory, whatever `$ONCEVM_KERNEL_SOURCE` says.
     #[must_use]
     pub fn with_kernel_source(self, path: impl AsRef<Path>) -> Store {
         Store { kernel_source: Source::named(path.as_ref()), ..self }

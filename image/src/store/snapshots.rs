@@ -1,26 +1,27 @@
-//! Places for an image's snapshots. What a snapshot folder holds is the caller's business.
+//! Slots for an image's snapshots. The store does not interpret their contents.
 
 use std::cmp::Reverse;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::lease::Claim;
+use super::lease::RemovalLock;
 use super::lock::Lock;
-use super::scratch::Scratch;
-use super::tenant_snapshots::tenant_of;
+use super::temp::TempDir;
 use super::{SNAPSHOTS, Store};
 use crate::host::files;
 use crate::progress::Steps;
 use crate::{Error, Image, Progress, digest};
 
+pub(super) const TENANT_PREFIX: &str = "tenant-";
+
 /// Hosts with different keys may share a store, so a new snapshot does not displace all others.
 const ALWAYS_KEPT: usize = 3;
 const KEPT_UNUSED_FOR: Duration = Duration::from_secs(24 * 3600);
-/// A folder's modification time records its last use, coarsely, so that most runs write nothing.
+/// A directory's modification time records its last use, coarsely, so that most runs write nothing.
 const USE_RESOLUTION: Duration = Duration::from_secs(3600);
 
-/// The place for one image's snapshot under one key.
+/// The location of one image's snapshot under one key.
 #[derive(Clone, Debug)]
 pub struct SnapshotSlot {
     pub(super) store: Store,
@@ -32,30 +33,30 @@ pub struct SnapshotSlot {
 pub struct SlotGuard {
     slot: SnapshotSlot,
     staging: PathBuf,
-    scratch: Scratch,
+    temp: TempDir,
     _lock: Lock,
 }
 
 impl Store {
     /// The slot for `image` under `key`, which may be any text. Asking for it counts as using it.
     pub fn snapshot(&self, image: &Image, key: &str) -> SnapshotSlot {
-        self.slot_in(&self.snapshots_folder(image), key)
+        self.slot_in(&self.snapshots_dir(image), key)
     }
 
-    pub(super) fn slot_in(&self, folder: &Path, key: &str) -> SnapshotSlot {
+    pub(super) fn slot_in(&self, dir: &Path, key: &str) -> SnapshotSlot {
         let name = digest::of_parts([key.as_bytes()]);
-        let path = folder.join(digest::hex(&name));
-        note_use(&path);
+        let path = dir.join(digest::hex(&name));
+        record_use(&path);
         SnapshotSlot { store: self.clone(), path }
     }
 
-    pub(super) fn snapshots_folder(&self, image: &Image) -> PathBuf {
+    pub(super) fn snapshots_dir(&self, image: &Image) -> PathBuf {
         self.path.join(SNAPSHOTS).join(digest::hex(image.digest()))
     }
 }
 
 impl SnapshotSlot {
-    /// Where the snapshot's folder is once it is published. If it exists, it is complete.
+    /// Where the snapshot's directory is once it is published. If it exists, it is complete.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -71,33 +72,33 @@ impl SnapshotSlot {
     pub fn lock(&self, progress: &dyn Progress) -> Result<SlotGuard, Error> {
         let lock =
             Lock::for_building(&lock_path(&self.path), "this snapshot", &Steps::new(progress))?;
-        let scratch = Scratch::new(&self.store)?;
-        let staging = scratch.create_folder("staged")?;
-        Ok(SlotGuard { slot: self.clone(), staging, scratch, _lock: lock })
+        let temp = TempDir::new(&self.store)?;
+        let staging = temp.create_dir("staged")?;
+        Ok(SlotGuard { slot: self.clone(), staging, temp, _lock: lock })
     }
 }
 
 impl SlotGuard {
-    /// An empty folder to write the snapshot into.
+    /// An empty directory to write the snapshot into.
     pub fn staging(&self) -> &Path {
         &self.staging
     }
 
-    /// Flushes the staged folder and renames it into the slot, in place of any older one. Then
-    /// drops the image's snapshots that are neither among the last three used nor used for a day.
-    /// Each tenant's are counted apart.
+    /// Flushes the staged directory and renames it into the slot, in place of any older one. Then
+    /// removes the image's snapshots that have been unused for a day, except the three most
+    /// recently used. Each tenant's are counted separately.
     pub fn publish(self) -> Result<(), Error> {
         // Publishing flushes too, but by then others wait for the lock.
         files::sync_tree(&self.staging)?;
         let _lock = self.slot.store.lock_catalog()?;
-        self.scratch.publish(&self.staging, &self.slot.path)?;
+        self.temp.publish(&self.staging, &self.slot.path)?;
         mark_used(&self.slot.path);
         self.drop_stale_siblings()
     }
 
     fn drop_stale_siblings(&self) -> Result<(), Error> {
-        let folder = self.slot.path.parent().expect("a slot is inside its image's folder");
-        let mut snapshots: Vec<_> = files::children(folder)?
+        let dir = self.slot.path.parent().expect("a slot is inside its image's directory");
+        let mut snapshots: Vec<_> = files::children(dir)?
             .into_iter()
             .filter(|path| path.is_dir() && tenant_of(path) == tenant_of(&self.slot.path))
             .filter_map(|path| Some((last_use(&path)?, path)))
@@ -106,9 +107,9 @@ impl SlotGuard {
         for (used, path) in snapshots.iter().skip(ALWAYS_KEPT) {
             if is_older(*used, KEPT_UNUSED_FOR)
                 && *path != self.slot.path
-                && let Some(_claim) = Claim::unless_leased(path)?
+                && let Some(_lock) = RemovalLock::unless_leased(path)?
             {
-                self.scratch.discard(path)?;
+                self.temp.discard(path)?;
                 files::remove(&lock_path(path))?;
             }
         }
@@ -116,10 +117,10 @@ impl SlotGuard {
     }
 }
 
-/// Records that a folder was used, unless that was recorded a short while ago.
-pub(super) fn note_use(folder: &Path) {
-    if last_use(folder).is_some_and(|used| is_older(used, USE_RESOLUTION)) {
-        mark_used(folder);
+/// Records that a directory was used, unless that was recorded a short while ago.
+pub(super) fn record_use(dir: &Path) {
+    if last_use(dir).is_some_and(|used| is_older(used, USE_RESOLUTION)) {
+        mark_used(dir);
     }
 }
 
@@ -128,7 +129,7 @@ pub(super) fn lock_path(snapshot: &Path) -> PathBuf {
 }
 
 pub(super) fn last_use(snapshot: &Path) -> Option<SystemTime> {
-    snapshot.metadata().and_then(|folder| folder.modified()).ok()
+    snapshot.metadata().and_then(|dir| dir.modified()).ok()
 }
 
 pub(super) fn is_older(time: SystemTime, age: Duration) -> bool {
@@ -137,5 +138,10 @@ pub(super) fn is_older(time: SystemTime, age: Duration) -> bool {
 
 fn mark_used(snapshot: &Path) {
     // A read-only store still serves its snapshots.
-    let _ = File::open(snapshot).and_then(|folder| folder.set_modified(SystemTime::now()));
+    let _ = File::open(snapshot).and_then(|dir| dir.set_modified(SystemTime::now()));
+}
+
+/// The tenant's part of a snapshot's name, or `None` for a shared snapshot.
+pub(super) fn tenant_of(snapshot: &Path) -> Option<&str> {
+    Some(snapshot.file_name()?.to_str()?.strip_prefix(TENANT_PREFIX)?.split_once('-')?.0)
 }

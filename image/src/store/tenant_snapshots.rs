@@ -1,5 +1,5 @@
-//! Snapshots that belong to one tenant. Each lies beside the common one of its image or volume,
-//! so it is pruned and removed as that one is.
+//! Per-tenant snapshots. Each is stored next to the shared snapshot of its image or volume, and is
+//! pruned and removed in the same way.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -9,28 +9,28 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::lease::Claim;
-use super::snapshots::{last_use, lock_path, note_use};
+use super::lease::RemovalLock;
+use super::snapshots::{TENANT_PREFIX, last_use, lock_path, record_use, tenant_of};
 use super::volumes::VOLUMES;
-use super::{SNAPSHOTS, Store, scratch};
+use super::{SNAPSHOTS, Store, temp};
 use crate::host::files;
 use crate::{Error, SnapshotSlot, digest};
 
-const PREFIX: &str = "tenant-";
-/// In a common snapshot: a link whose target names the one tenant that has used it.
+/// A symlink in a shared snapshot, whose target names the only tenant that has used it.
 const RESERVATION: &str = "reserved";
 
 impl SnapshotSlot {
     /// The slot of this tenant, whose name may be any text, for the same image and key.
     pub fn for_tenant(&self, tenant: &str) -> SnapshotSlot {
         let key = self.path.file_name().unwrap_or_default().display();
-        let path = self.path.with_file_name(format!("{PREFIX}{}-{key}", file_name(tenant)));
-        note_use(&path);
+        let path = self.path.with_file_name(format!("{TENANT_PREFIX}{}-{key}", file_name(tenant)));
+        record_use(&path);
         SnapshotSlot { store: self.store.clone(), path }
     }
 
-    /// Whether this tenant may use the snapshot: only the first that asks may, in any process,
-    /// until the snapshot is made again. A read-only store can record none, and allows any.
+    /// Reserves the snapshot for `tenant`, and returns false if another tenant has it. A
+    /// reservation holds across processes until the snapshot is rebuilt. A read-only store allows
+    /// every tenant.
     pub fn reserve_for(&self, tenant: &str) -> bool {
         let (link, name) = (self.path.join(RESERVATION), file_name(tenant));
         let refusal = symlink(&name, &link).err().map(|error| error.kind());
@@ -44,9 +44,9 @@ impl SnapshotSlot {
     pub fn remove_unless_leased(&self) -> Result<(), Error> {
         let _lock = self.store.lock_catalog()?;
         if self.path.exists()
-            && let Some(claim) = Claim::unless_leased(&self.path)?
+            && let Some(removal) = RemovalLock::unless_leased(&self.path)?
         {
-            scratch::take_away(&self.store, claim.path())?;
+            temp::remove_atomically(&self.store, removal.path())?;
             files::remove(&lock_path(&self.path))?;
         }
         Ok(())
@@ -54,10 +54,10 @@ impl SnapshotSlot {
 }
 
 impl Store {
-    /// The tenants' snapshots that must go for `max` to remain, among them `newest`.
+    /// The tenant snapshots to evict so that `max` remain. `newest` is never evicted.
     ///
-    /// Each is the least recently used of a tenant that has the most. `used_at` may know a
-    /// snapshot's last use better than the store does.
+    /// Each is the least recently used snapshot of the tenant that has the most. `used_at` may give
+    /// a more precise time of last use than the store has.
     pub fn surplus_tenant_snapshots(
         &self,
         max: usize,
@@ -78,16 +78,11 @@ impl Store {
     }
 }
 
-/// The tenant's part of a snapshot's name. `None` for a common snapshot.
-pub(super) fn tenant_of(snapshot: &Path) -> Option<&str> {
-    Some(snapshot.file_name()?.to_str()?.strip_prefix(PREFIX)?.split_once('-')?.0)
-}
-
 /// The space that a volume's snapshots take for all tenants but this one.
-pub(super) fn space_of_others(volume: &Path, tenant: &str) -> u64 {
+pub(super) fn other_tenants_usage(volume: &Path, tenant: &str) -> u64 {
     let (own, all) = (file_name(tenant), files::children(&volume.join(SNAPSHOTS)));
     let others = all.iter().flatten().filter(|path| tenant_of(path).is_some_and(|it| it != own));
-    others.map(|path| files::space_taken(path)).sum()
+    others.map(|path| files::disk_usage(path)).sum()
 }
 
 fn file_name(tenant: &str) -> String {
@@ -101,7 +96,7 @@ fn choose_surplus(mut all: Vec<(SystemTime, PathBuf)>, max: usize, newest: &Path
         for (_, path) in &all {
             *counts.entry(tenant_of(path)).or_insert(0) += 1;
         }
-        // Among equals, the tenant that asked for room gives it.
+        // On a tie, evict from the tenant that is adding a snapshot.
         let rank = |(used, path): &(SystemTime, PathBuf)| {
             (counts[&tenant_of(path)], tenant_of(path) == tenant_of(newest), Reverse(*used))
         };
@@ -122,16 +117,16 @@ mod tests {
     fn surplus(max: usize, names: &str) -> String {
         let all: Vec<_> = (0..)
             .map(|second| SystemTime::UNIX_EPOCH + Duration::from_secs(second))
-            .zip(names.split(' ').map(|name| PathBuf::from(format!("{PREFIX}{name}"))))
+            .zip(names.split(' ').map(|name| PathBuf::from(format!("{TENANT_PREFIX}{name}"))))
             .collect();
         let newest = all.last().unwrap().1.clone();
         let chosen = choose_surplus(all, max, &newest);
-        let names = chosen.iter().map(|path| &path.to_str().unwrap()[PREFIX.len()..]);
+        let names = chosen.iter().map(|path| &path.to_str().unwrap()[TENANT_PREFIX.len()..]);
         names.collect::<Vec<_>>().join(" ")
     }
 
     #[test]
-    fn a_volume_counts_against_no_tenant_with_the_snapshots_of_another() {
+    fn other_tenants_usage_excludes_own_and_shared_snapshots() {
         let directory = tempfile::tempdir().unwrap();
         let (store, volume) = (Store::open(directory.path()).unwrap(), directory.path());
         let slot = store.slot_in(&volume.join(SNAPSHOTS), "key");
@@ -140,12 +135,12 @@ mod tests {
             fs::write(snapshot.join("memory"), [1; 1 << 16]).unwrap();
             files::sync_tree(&snapshot).unwrap();
         }
-        assert_eq!(space_of_others(volume, "a"), 0);
-        assert!(space_of_others(volume, "b") > 0);
+        assert_eq!(other_tenants_usage(volume, "a"), 0);
+        assert!(other_tenants_usage(volume, "b") > 0);
     }
 
     #[test]
-    fn the_tenant_that_has_most_gives_way() {
+    fn evicts_from_the_tenant_with_the_most_snapshots() {
         assert_eq!(surplus(3, "a-1 b-1 b-2"), "");
         assert_eq!(surplus(3, "a-1 b-1 b-2 b-3 b-4"), "b-1 b-2");
         assert_eq!(surplus(3, "a-1 a-2 b-1 b-2"), "b-1");

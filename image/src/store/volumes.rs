@@ -1,4 +1,4 @@
-//! Volumes: read-only disks of installed packages, named by what they hold.
+//! Volumes: read-only, content-addressed disks of installed packages.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::blob::Blob;
 use super::lock::Lock;
-use super::manifest::{self, unless_damaged};
-use super::scratch::Scratch;
-use super::snapshots::note_use;
+use super::snapshots::record_use;
+use super::temp::TempDir;
 use super::{SNAPSHOTS, Store};
+use crate::blob::Blob;
 use crate::error::Context;
 use crate::host::files;
+use crate::manifest::{self, damaged_as_none};
 use crate::packages::{self, Usage};
 use crate::progress::Steps;
 use crate::{Error, Guests, Image, Packages, Progress, SnapshotSlot, digest};
@@ -30,7 +30,7 @@ const LOCK_DIGITS: usize = 3;
 #[derive(Clone, Debug)]
 pub struct Volume {
     manifest: VolumeManifest,
-    folder: PathBuf,
+    dir: PathBuf,
     disk: PathBuf,
     image_digest: String,
 }
@@ -78,23 +78,23 @@ impl Store {
             return Ok(volume);
         }
 
-        let scratch = Scratch::new(self)?;
-        let (work, staged) = (scratch.create_folder("work")?, scratch.create_folder("staged")?);
+        let temp = TempDir::new(self)?;
+        let (work, staged) = (temp.create_dir("work")?, temp.create_dir("staged")?);
         let disk = staged.join(DISK);
         let usage = packages::build(packages, image, guests, &work, &disk, &steps)?;
-        // Gone before the flush, which would otherwise write all of it out too.
+        // Remove this before the flush, which would otherwise write it to disk too.
         files::remove(&work)?;
         files::set_mode(&disk, 0o444)?;
-        let disk = Blob::measure_and_seal(&disk)?;
+        let disk = Blob::hash_and_stamp(&disk)?;
         let digest = disk.digest_with(&usage);
         let volume = self.volume_from(image, VolumeManifest { digest, disk, usage });
-        self.publish_volume(image, volume, &key, &staged, &scratch)
+        self.publish_volume(image, volume, &key, &staged, &temp)
     }
 
     /// The slot under `key` for a snapshot of the volume's image that has the volume mounted.
     pub fn volume_snapshot(&self, volume: &Volume, key: &str) -> SnapshotSlot {
-        // Two images may arrive at the same volume.
-        self.slot_in(&volume.folder.join(SNAPSHOTS), &format!("{} {key}", volume.image_digest))
+        // Two images may resolve to the same volume.
+        self.slot_in(&volume.dir.join(SNAPSHOTS), &format!("{} {key}", volume.image_digest))
     }
 
     fn publish_volume(
@@ -103,9 +103,9 @@ impl Store {
         volume: Volume,
         key: &str,
         staged: &Path,
-        scratch: &Scratch,
+        temp: &TempDir,
     ) -> Result<Volume, Error> {
-        let (hex, lookup) = (digest::hex(volume.digest()), scratch.path().join("lookup"));
+        let (hex, lookup) = (digest::hex(volume.digest()), temp.path().join("lookup"));
         manifest::write(&staged.join(MANIFEST), &volume.manifest)?;
         fs::write(&lookup, hex).context("write", &lookup)?;
         // Publishing flushes too, but by then others wait for the lock.
@@ -113,28 +113,28 @@ impl Store {
         let _lock = self.lock_catalog()?;
         // Another request may have led to the same content, whose snapshots are worth keeping.
         if self.read_volume(image, hex)?.is_none() {
-            scratch.publish(staged, &volume.folder)?;
+            temp.publish(staged, &volume.dir)?;
         }
-        scratch.publish(&lookup, &self.lookup_path(key))?;
+        temp.publish(&lookup, &self.lookup_path(key))?;
         Ok(volume)
     }
 
     /// A damaged volume counts as absent, since it can be resolved again.
     fn read_volume(&self, image: &Image, hex: &str) -> Result<Option<Volume>, Error> {
         let path = self.path.join(VOLUMES).join(hex).join(MANIFEST);
-        let found = unless_damaged(manifest::read::<VolumeManifest>(&path))?;
+        let found = damaged_as_none(manifest::read::<VolumeManifest>(&path))?;
         let is_intact = |it: &VolumeManifest| {
             digest::hex(&it.digest) == hex && it.disk.digest_with(&it.usage) == it.digest
         };
         let Some(manifest) = found.filter(is_intact) else { return Ok(None) };
         let volume = self.volume_from(image, manifest);
-        note_use(&volume.folder);
-        unless_damaged(volume.manifest.disk.check(&volume.disk).map(|()| Some(volume)))
+        record_use(&volume.dir);
+        damaged_as_none(volume.manifest.disk.check(&volume.disk).map(|()| Some(volume)))
     }
 
     fn volume_from(&self, image: &Image, manifest: VolumeManifest) -> Volume {
-        let folder = self.path.join(VOLUMES).join(digest::hex(&manifest.digest));
-        Volume { manifest, disk: folder.join(DISK), folder, image_digest: image.digest().into() }
+        let dir = self.path.join(VOLUMES).join(digest::hex(&manifest.digest));
+        Volume { manifest, disk: dir.join(DISK), dir, image_digest: image.digest().into() }
     }
 
     fn lookup_path(&self, key: &str) -> PathBuf {
@@ -143,9 +143,9 @@ impl Store {
 }
 
 impl Volume {
-    /// The folder that holds the disk, its manifest and its snapshots.
-    pub fn folder(&self) -> &Path {
-        &self.folder
+    /// The directory that holds the disk, its manifest and its snapshots.
+    pub fn dir(&self) -> &Path {
+        &self.dir
     }
 
     /// The EROFS file. It is never rewritten, but pruning may unlink it.
@@ -153,7 +153,7 @@ impl Volume {
         &self.disk
     }
 
-    /// Reads the whole disk. A volume that fails counts as absent from then on.
+    /// Hashes the whole disk. If it does not match, the volume will be rebuilt.
     pub fn verify(&self) -> Result<(), Error> {
         self.manifest.disk.verify(&self.disk)
     }

@@ -20,7 +20,7 @@ fn site_with(bytes: &[u8]) -> Site {
 #[test]
 fn every_compression_gives_the_same_disk() {
     let long = format!("opt/{}", "n".repeat(200));
-    let tar = Tar::default().folder("./", 0o700).file("./.wh.plain", "a").file(&long, "b").finish();
+    let tar = Tar::default().dir("./", 0o700).file("./.wh.plain", "a").file(&long, "b").finish();
     let site = site_with(&tar);
     let image = site.build_here(FROM_TAR).unwrap();
     let root = site.unpack(&image);
@@ -67,7 +67,7 @@ fn links_never_lead_out_of_the_root() {
 
     for target in ["absolute/secret", "relative/secret", "../../../../outside/secret", &secret] {
         fs::write(site.path("root.tar"), links().hard_link("stolen", target).finish()).unwrap();
-        site.assert_refused(FROM_TAR, "which is no file here");
+        site.assert_refused(FROM_TAR, "which is not a file in the archive");
     }
 
     let tar = links().file("absolute/one", "1").file("relative/two", "2");
@@ -94,7 +94,7 @@ fn devices_and_set_id_bits_are_left_out() {
         .entry(EntryType::Char, "opt/null", 0o666, "", "")
         .hard_link("opt/null-again", "opt/null")
         .entry(EntryType::Fifo, "opt/pipe", 0o666, "", "")
-        .folder("opt/shut", 0o2000)
+        .dir("opt/shut", 0o2000)
         .file("opt/shut/inside", "");
     let site = site_with(&tar.finish());
     let root = site.unpack(&site.build_here(FROM_TAR).unwrap());
@@ -119,18 +119,18 @@ fn a_bad_archive_is_refused_with_the_cause() {
     for (bytes, cause) in [
         (tar().file("a/../../b", "").finish(), r#""a/../../b": its name has "..""#),
         (tar().file(&"n".repeat(2 << 20), "").finish(), "a header or the trailer is too large"),
-        (tar().file(&"d/".repeat(300), "").finish(), "more than 256 folders deep"),
+        (tar().file(&"d/".repeat(300), "").finish(), "more than 256 directories deep"),
         (tar().symlink("a", "a").file("a/b", "").finish(), "levels of symbolic links"),
-        (tar().folder("a", 0o755).hard_link("b", "a").finish(), "no file here"),
-        (tar().symlink(".", "/").finish(), "the root must be a folder"),
+        (tar().dir("a", 0o755).hard_link("b", "a").finish(), "not a file in the archive"),
+        (tar().symlink(".", "/").finish(), "the root must be a directory"),
         (tar().entry(EntryType::new(b'M'), "a", 0, "", "").finish(), "unknown tar type 'M'"),
         (huge.as_bytes().to_vec(), "at most 64 GiB"),
-        (whole[..1000].to_vec(), "cut short"),
+        (whole[..1000].to_vec(), "truncated"),
         (damaged(gzip(&whole), 6), "checksum"),
         (damaged(zstd(&whole), 1), "checksum"),
         (b"\x28\xb5\x2f\xfd\x00\xa8".to_vec(), "window is over 100 MiB"),
         (b"\xfd7zXZ\0 and more".to_vec(), "compressed with xz"),
-        (b"words ".repeat(200), "no tar file"),
+        (b"words ".repeat(200), "not a tar file"),
         (Vec::new(), "holds no files"),
     ] {
         fs::write(site.path("root.tar"), bytes).unwrap();
@@ -138,6 +138,6 @@ fn a_bad_archive_is_refused_with_the_cause() {
     }
     site.assert_refused("root.from.tar = 'absent'", "cannot find root.from at");
     site.assert_refused("root.from.tar = 'bin'", "not a regular file");
-    site.assert_refused("root.from.folder = 'root.tar'", "not a folder");
+    site.assert_refused("root.from.folder = 'root.tar'", "not a directory");
     assert_eq!(site.count("images"), 0);
 }

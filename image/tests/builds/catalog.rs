@@ -118,7 +118,7 @@ fn removing_an_image_frees_its_snapshots_and_an_unshared_disk() {
     site.store.remove("ONE").unwrap();
     assert!(!slots[0].path().exists() && slots[1].path().exists() && two.root_disk().exists());
     site.store.remove(two.digest()).unwrap();
-    assert_eq!(["images", "disks", "snapshots"].map(|folder| site.count(folder)), [0; 3]);
+    assert_eq!(["images", "disks", "snapshots"].map(|dir| site.count(dir)), [0; 3]);
     assert!(matches!(site.store.remove("two"), Err(Error::Lookup { .. })));
 }
 
@@ -169,5 +169,5 @@ fn the_default_store_follows_the_environment() {
     assert!(site.path("data/oncevm/images/demo.json").exists());
     succeed(builder.env("XDG_DATA_HOME", "relative"));
     assert!(site.path("home/.local/share/oncevm/images/demo.json").exists());
-    assert!(Store::open(&recipe).unwrap_err().to_string().ends_with("is not a folder"));
+    assert!(Store::open(&recipe).unwrap_err().to_string().ends_with("is not a directory"));
 }

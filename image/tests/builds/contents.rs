@@ -30,8 +30,8 @@ fn entries_and_steps_shape_the_disk_whatever_the_umask() {
     assert_eq!(fs::read_to_string(root.join("etc/hosts")).unwrap(), "mine");
     let packed_time = succeed(Command::new("stat").args(["-c", "%Y"]).arg(root.join("etc/hosts")));
     assert_eq!(fs::read_to_string(root.join("opt/out")).unwrap(), format!("hello\n{packed_time}"));
-    for folder in ["workspace", "home/user", "tmp", "var/tmp", "run", "proc", "sys", "dev"] {
-        assert_eq!(fs::read_dir(root.join(folder)).unwrap().count(), 0, "{folder}");
+    for dir in ["workspace", "home/user", "tmp", "var/tmp", "run", "proc", "sys", "dev"] {
+        assert_eq!(fs::read_dir(root.join(dir)).unwrap().count(), 0, "{dir}");
     }
     let inode = succeed(Command::new("dump.erofs").arg("--path=/opt/out").arg(image.root_disk()));
     assert!(inode.contains("Uid: 0 ") && inode.contains("Gid: 0 "), "{inode}");
@@ -87,7 +87,7 @@ fn a_failed_step_shows_the_end_of_its_output_and_keeps_the_old_image() {
 }
 
 #[test]
-fn an_entry_does_not_replace_a_folder() {
+fn an_entry_does_not_replace_a_directory() {
     let site = Site::new();
     let message =
         failure(&mut site.builder(&[], &site.recipe_file("demo", "root.files.'/usr' = ''")));

@@ -5,7 +5,7 @@ mod archives;
 mod catalog;
 mod contents;
 mod debian;
-mod folders;
+mod dirs;
 mod layouts;
 mod mishaps;
 mod oci;

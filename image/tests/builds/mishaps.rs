@@ -21,7 +21,7 @@ fn kill_and_recover(site: &Site, body: &str, has_started: impl Fn() -> bool) {
     builder.wait().unwrap();
 
     wait_until("its children are gone", || processes_with(&marker) == 0);
-    assert_eq!(["tmp", "images", "disks"].map(|folder| site.count(folder)), [1, 0, 0]);
+    assert_eq!(["tmp", "images", "disks"].map(|dir| site.count(dir)), [1, 0, 0]);
     let _ = fs::remove_file(site.path("bin/hold"));
     site.build("demo", "");
     assert_eq!(site.count("tmp"), 0);
@@ -49,7 +49,7 @@ fn sigkill_during_a_step_leaves_no_process_and_the_next_build_sweeps() {
 fn a_build_with_nothing_to_do_clears_up_after_one_that_died_as_it_published() {
     let site = Site::new();
     site.build("demo", "");
-    let dead = site.store.workplace().unwrap().path().to_owned();
+    let dead = site.store.temp_dir().unwrap().path().to_owned();
     fs::create_dir(dead).unwrap();
     fs::write(site.store.path().join("disks/replaced.erofs"), "").unwrap();
     site.build("demo", "");
@@ -77,7 +77,7 @@ fn of_two_builders_one_builds_and_the_other_waits_and_reuses() {
     wait_until("the first downloads", || site.downloads() == 1);
     let second = site.start(&recipe, "second.log");
     wait_until("the second waits", || site.read("second.log").contains("Waiting"));
-    // A different root goes ahead, and its sweep must spare the first's folder.
+    // A different root goes ahead, and its sweep must spare the first's directory.
     let third = site.start(&site.recipe_file("other", "root.directories = ['/x']"), "third.log");
     wait_until("the third downloads", || site.downloads() == 2);
     assert_eq!(site.count("tmp"), 2);

@@ -35,7 +35,7 @@ fn layers_replace_and_hide_what_is_below_them() {
         .file("a/gone", "")
         .file("a/gone-tree/x", "")
         .file("a/renewed", "old")
-        .file("a/to-folder", "")
+        .file("a/to-directory", "")
         .file("a/to-file/x", "")
         .file("opaque/old", "")
         .file("opaque/sub/old", "")
@@ -44,13 +44,13 @@ fn layers_replace_and_hide_what_is_below_them() {
         .file("links/first", "shared")
         .hard_link("links/second", "links/first");
     let upper = Tar::default()
-        .folder("a", 0o750)
+        .dir("a", 0o750)
         .file("a/.wh.gone", "")
         .file("a/.wh.gone-tree", "")
         .file("a/.wh.never-there", "")
         .file("a/renewed", "new")
         .file("a/.wh.renewed", "")
-        .folder("a/to-folder", 0o755)
+        .dir("a/to-directory", 0o755)
         .file("a/to-file", "file")
         .file("opaque/sub/early", "")
         .file("opaque/.wh..wh..opq", "")
@@ -64,10 +64,10 @@ fn layers_replace_and_hide_what_is_below_them() {
     let root = site.unpack(&site.build_here(FROM_OCI).unwrap());
 
     let listed = ["a", "opaque", "opaque/sub", "target"].map(|name| names(root.join(name)));
-    assert_eq!(listed, ["renewed to-file to-folder", "late sub", "early", "spared"]);
+    assert_eq!(listed, ["renewed to-directory to-file", "late sub", "early", "spared"]);
     let files = ["a/renewed", "a/to-file", "links/first", "links/second", "links/third"];
     assert_eq!(files.map(|it| text(root.join(it))), ["new", "file", "alone", "shared", "shared"]);
-    assert!(root.join("a/to-folder").is_dir());
+    assert!(root.join("a/to-directory").is_dir());
     assert_eq!(mode(root.join("a")), 0o750);
 
     for name in ["a/.wh...", "a/.wh..", "a/.wh."] {
@@ -82,12 +82,12 @@ fn the_config_gives_variables_and_a_user_unless_the_recipe_does() {
         .file("etc/passwd", "root:x:0:0::/root:/bin/sh\napp:x:501:20::/srv/app:/bin/sh\n")
         .file("etc/group", "staff:x:20:\nlogs:x:30:other,app\n")
         .owner(501, 20)
-        .folder("srv/app", 0o700)
+        .dir("srv/app", 0o700)
         .entry(EntryType::Regular, "srv/app/key", 0o400, "", "")
         .owner(0, 30)
-        .folder("logs", 0o770)
+        .dir("logs", 0o770)
         .owner(9, 9)
-        .folder("private", 0o700)
+        .dir("private", 0o700)
         .finish()];
     let (site, layout) = site_and_layout();
     let env = ["PATH=/opt/bin", "A=first", "A=b=c", "node.name=x"];
@@ -182,7 +182,7 @@ fn every_blob_is_checked() {
         fs::remove_file(&path).unwrap();
         fs::write(site.path("outside"), &good).unwrap();
         symlink(site.path("outside"), &path).unwrap();
-        site.assert_refused(FROM_OCI, "is missing, or no file inside it");
+        site.assert_refused(FROM_OCI, "is missing or is not a file");
         fs::rename(site.path("outside"), path).unwrap();
     }
 
@@ -194,7 +194,7 @@ fn every_blob_is_checked() {
     site.assert_refused(FROM_OCI, "does not describe its 1 layers");
     image["digest"] = "sha256:../../../outside".into();
     layout.publish(&[image]);
-    site.assert_refused(FROM_OCI, "is no SHA-256 or SHA-512 digest");
+    site.assert_refused(FROM_OCI, "is not a SHA-256 or SHA-512 digest");
     site.assert_refused("root.from.oci = 'bin'", "it has no index.json or manifest.json");
 }
 

@@ -9,13 +9,13 @@ use std::time::{Duration, SystemTime};
 
 use oncevm_image::{Error, Image, Lease, Silent};
 
-use crate::folders::{FROM_FOLDER, site_with};
+use crate::dirs::{FROM_DIR, site_with};
 use crate::support::{Site, names, succeed};
 
 const WEEK: Duration = Duration::from_secs(7 * 24 * 3600);
 
-fn age(folder: &Path) {
-    File::open(folder).unwrap().set_modified(SystemTime::now() - 2 * WEEK).unwrap();
+fn age(dir: &Path) {
+    File::open(dir).unwrap().set_modified(SystemTime::now() - 2 * WEEK).unwrap();
 }
 
 fn snapshot(site: &Site, image: &Image, key: &str) -> PathBuf {
@@ -24,11 +24,11 @@ fn snapshot(site: &Site, image: &Image, key: &str) -> PathBuf {
     slot.path().into()
 }
 
-fn folder(site: &Site, name: &str) -> PathBuf {
-    let folder = site.store.path().join(name);
-    fs::create_dir_all(&folder).unwrap();
-    fs::write(folder.join("content"), [1; 8192]).unwrap();
-    folder
+fn dir(site: &Site, name: &str) -> PathBuf {
+    let dir = site.store.path().join(name);
+    fs::create_dir_all(&dir).unwrap();
+    fs::write(dir.join("content"), [1; 8192]).unwrap();
+    dir
 }
 
 /// Prunes, and checks that a dry run foretold it.
@@ -44,9 +44,9 @@ fn prune(site: &Site) -> Vec<(&'static str, PathBuf)> {
 fn what_is_stale_or_abandoned_goes_and_the_rest_stays() {
     let site = site_with(&[("a", "")]);
     assert_eq!(prune(&site), []);
-    let image = site.build_here(FROM_FOLDER).unwrap();
+    let image = site.build_here(FROM_DIR).unwrap();
     let [stale, recent] = ["stale", "recent"].map(|key| snapshot(&site, &image, key));
-    let working = site.store.workplace().unwrap();
+    let working = site.store.temp_dir().unwrap();
     let [dead, orphan, volume, in_volume, kernel, _, _] = [
         "tmp/dead",
         "snapshots/orphan",
@@ -56,7 +56,7 @@ fn what_is_stale_or_abandoned_goes_and_the_rest_stays() {
         "kernels/recent",
         "volumes/bb/snapshots/recent",
     ]
-    .map(|name| folder(&site, name));
+    .map(|name| dir(&site, name));
     let disk = site.store.path().join("disks/orphan.erofs");
     fs::write(&disk, "").unwrap();
     let lookups = site.store.path().join("volumes/by-request");
@@ -88,7 +88,7 @@ fn what_is_stale_or_abandoned_goes_and_the_rest_stays() {
 #[test]
 fn a_child_that_another_thread_starts_keeps_no_lock_of_a_dry_run() {
     let site = Site::new();
-    age(&folder(&site, "tmp/dead"));
+    age(&dir(&site, "tmp/dead"));
     thread::scope(|scope| {
         let starter = scope.spawn(|| (0..300).for_each(|_| _ = succeed(&mut Command::new("true"))));
         loop {
@@ -101,12 +101,12 @@ fn a_child_that_another_thread_starts_keeps_no_lock_of_a_dry_run() {
 }
 
 #[test]
-fn a_lease_keeps_its_folder_and_what_holds_it() {
+fn a_lease_keeps_its_directory_and_what_holds_it() {
     let site = site_with(&[("a", "")]);
-    let slot = snapshot(&site, &site.build_here(FROM_FOLDER).unwrap(), "key");
+    let slot = snapshot(&site, &site.build_here(FROM_DIR).unwrap(), "key");
     let [inner, outer, volume, kernel] =
         ["volumes/aa/snapshots/key", "volumes/aa", "volumes/bb", "kernels/old"]
-            .map(|name| folder(&site, name));
+            .map(|name| dir(&site, name));
     [&slot, &inner, &outer, &volume, &kernel].into_iter().for_each(|path| age(path));
     let leases = [&slot, &inner, &volume, &kernel].map(|path| Lease::hold(path).unwrap());
     drop(Lease::hold(&slot).unwrap());
@@ -123,7 +123,7 @@ fn replacing_or_removing_an_image_spares_what_is_being_served() {
     let site = site_with(&[("a", "")]);
     let build = |text: &str| {
         fs::write(site.path("root/a"), text).unwrap();
-        site.build_here(FROM_FOLDER).unwrap()
+        site.build_here(FROM_DIR).unwrap()
     };
     let replaced = build("replaced");
     let slot = snapshot(&site, &replaced, "key");
@@ -131,7 +131,7 @@ fn replacing_or_removing_an_image_spares_what_is_being_served() {
     let unused = build("unused");
     let removed = build("removed");
     let on_disk = Lease::hold(removed.root_disk()).unwrap();
-    site.store.rebuild(&site.recipe("demo", FROM_FOLDER), &Silent).unwrap();
+    site.store.rebuild(&site.recipe("demo", FROM_DIR), &Silent).unwrap();
     site.store.remove("demo").unwrap();
 
     assert!(site.store.find("demo").unwrap().is_none());
@@ -140,13 +140,13 @@ fn replacing_or_removing_an_image_spares_what_is_being_served() {
     assert!(!unused.root_disk().exists());
     drop((on_snapshot, on_disk));
     prune(&site);
-    assert_eq!(["disks", "snapshots"].map(|folder| site.count(folder)), [0; 2]);
+    assert_eq!(["disks", "snapshots"].map(|dir| site.count(dir)), [0; 2]);
 }
 
 #[test]
 fn a_new_snapshot_does_not_displace_a_leased_one() {
     let site = site_with(&[("a", "")]);
-    let image = site.build_here(FROM_FOLDER).unwrap();
+    let image = site.build_here(FROM_DIR).unwrap();
     let [leased, idle] = ["leased", "idle"].map(|key| snapshot(&site, &image, key));
     let _lease = Lease::hold(&leased).unwrap();
     [&leased, &idle].into_iter().for_each(|path| age(path));
@@ -157,7 +157,7 @@ fn a_new_snapshot_does_not_displace_a_leased_one() {
 #[test]
 fn a_manifest_of_a_newer_release_keeps_every_disk() {
     let site = site_with(&[("a", "")]);
-    let image = site.build_here(FROM_FOLDER).unwrap();
+    let image = site.build_here(FROM_DIR).unwrap();
     snapshot(&site, &image, "key");
     fs::write(site.store.path().join("images/demo.json"), r#"{"format": 99}"#).unwrap();
     assert_eq!(prune(&site), []);

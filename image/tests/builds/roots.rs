@@ -35,10 +35,10 @@ impl Root {
         unshare
     }
 
-    fn put_packages(&self, folder: &Path) -> PathBuf {
+    fn put_packages(&self, dir: &Path) -> PathBuf {
         let packages = self.path.join("opt/packages");
         succeed(Command::new("rm").arg("-rf").arg(&packages).arg(self.path.join("python")));
-        succeed(Command::new("cp").arg("-a").arg(folder).arg(&packages));
+        succeed(Command::new("cp").arg("-a").arg(dir).arg(&packages));
         packages
     }
 
@@ -49,7 +49,7 @@ impl Root {
         volume.map_err(|error| error.to_string())
     }
 
-    /// The folders of a Python volume's releases, without their endings, and where they are.
+    /// The directories of a Python volume's releases, without their endings, and where they are.
     #[track_caller]
     fn releases(&self, names: &[&str], file: &str) -> (String, PathBuf) {
         let volume = self.install(names, file).unwrap_or_else(|error| panic!("{error}"));
@@ -74,12 +74,12 @@ impl Guests for Root {
     }
 }
 
-fn report(folder: &Path, place: &Path, apply: Apply) -> io::Result<()> {
-    for entry in fs::read_dir(folder)? {
+fn report(dir: &Path, place: &Path, apply: Apply) -> io::Result<()> {
+    for entry in fs::read_dir(dir)? {
         let entry = entry?;
         let (metadata, path) = (entry.metadata()?, place.join(entry.file_name()));
         if metadata.is_dir() {
-            apply(&path, Changed::Folder(metadata.mode()))?;
+            apply(&path, Changed::Directory(metadata.mode()))?;
             report(&entry.path(), &path, apply)?;
         } else {
             apply(&path, Changed::File(metadata.mode(), &mut File::open(entry.path())?))?;
@@ -119,7 +119,7 @@ fn a_source_that_cannot_be_built_is_named_with_the_cause() {
     with_registries(|_| {
         let root = Root::of("python");
         for (name, cause) in [
-            ("circular", "among its own build tools"),
+            ("circular", "one of its own build dependencies"),
             ("misnamed", "made no wheel of it"),
             ("misnumbered", "is for another release"),
         ] {

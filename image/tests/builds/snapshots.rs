@@ -16,7 +16,7 @@ fn fill(slot: &SnapshotSlot, text: &str) {
 }
 
 #[test]
-fn publishing_replaces_the_folder_but_not_the_bytes_of_an_open_file() {
+fn publishing_replaces_the_directory_but_not_the_bytes_of_an_open_file() {
     let site = Site::new();
     let slot = site.store.snapshot(&site.build("demo", ""), "any / text ..");
     assert!(!slot.path().exists());

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use oncevm_image::{Changed, Error, Guests, Silent, Task};
 
-use crate::folders::{FROM_FOLDER, site_with};
+use crate::dirs::{FROM_DIR, site_with};
 use crate::support::{mode, names, text};
 
 type Apply<'a> = &'a mut dyn FnMut(&Path, Changed<'_>) -> io::Result<()>;
@@ -35,13 +35,13 @@ fn steps_see_the_root_so_far_and_their_changes_stay_inside_it() {
         assert_eq!(names(site.unpack(task.image).join("opt")), "added old");
         apply("/opt/old".as_ref(), Changed::Deleted)?;
         apply("/opt/tool".as_ref(), Changed::File(0o4755, &mut &b"made"[..]))?;
-        apply("/workspace/litter".as_ref(), Changed::Folder(0o755))?;
+        apply("/workspace/litter".as_ref(), Changed::Directory(0o755))?;
         apply("/out".as_ref(), Changed::Symlink(&site.path("outside")))?;
-        apply("/out/escaped".as_ref(), Changed::Folder(0o755))
+        apply("/out/escaped".as_ref(), Changed::Directory(0o755))
     });
     let recipe = |rest: &str| {
         let steps = "root.steps = [['make', 'all'], ['make', 'install']]";
-        site.recipe("demo", &format!("{FROM_FOLDER}{steps}\nroot.files.'/opt/added' = ''\n{rest}"))
+        site.recipe("demo", &format!("{FROM_DIR}{steps}\nroot.files.'/opt/added' = ''\n{rest}"))
     };
     let build = |rest| site.store.build_with(&recipe(rest), &Silent, &guests).unwrap();
 
@@ -61,11 +61,11 @@ fn steps_see_the_root_so_far_and_their_changes_stay_inside_it() {
 #[test]
 fn a_failed_step_or_a_build_without_guests_stores_nothing() {
     let site = site_with(&[("a", "")]);
-    let body = format!("{FROM_FOLDER}root.steps = [['false']]");
+    let body = format!("{FROM_DIR}root.steps = [['false']]");
     site.assert_refused(&body, "root.steps need a VM");
     let guests = fake(|_, _| Err(io::Error::other("exit status 1")));
     let error = site.store.build_with(&site.recipe("demo", &body), &Silent, &guests).unwrap_err();
     assert_eq!(error.to_string(), "cannot run a step: exit status 1");
-    assert_eq!(["tmp", "images", "disks"].map(|folder| site.count(folder)), [0; 3]);
-    site.store.build_with(&site.recipe("demo", FROM_FOLDER), &Silent, &guests).unwrap();
+    assert_eq!(["tmp", "images", "disks"].map(|dir| site.count(dir)), [0; 3]);
+    site.store.build_with(&site.recipe("demo", FROM_DIR), &Silent, &guests).unwrap();
 }

@@ -37,14 +37,14 @@ pub(crate) fn act_as_builder_if_asked() {
 }
 
 pub(crate) struct Site {
-    folder: TempDir,
+    dir: TempDir,
     pub(crate) store: Store,
 }
 
 impl Site {
     pub(crate) fn new() -> Site {
-        let folder = TempDir::new().unwrap();
-        let site = Site { store: Store::open(folder.path().join("a store")).unwrap(), folder };
+        let dir = TempDir::new().unwrap();
+        let site = Site { store: Store::open(dir.path().join("a store")).unwrap(), dir };
         fs::create_dir(site.path("bin")).unwrap();
         let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/builds/fake-mmdebstrap.sh");
         succeed(Command::new("install").arg(script).arg(site.path("bin/mmdebstrap")));
@@ -53,7 +53,7 @@ impl Site {
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
+        self.dir.path().join(name)
     }
 
     /// Writes a recipe file; `body` is what follows the name.
@@ -110,9 +110,9 @@ impl Site {
         self.read("bin/calls").lines().count()
     }
 
-    /// How many entries a folder of the store has.
-    pub(crate) fn count(&self, folder: &str) -> usize {
-        fs::read_dir(self.store.path().join(folder)).map_or(0, Iterator::count)
+    /// How many entries a directory of the store has.
+    pub(crate) fn count(&self, dir: &str) -> usize {
+        fs::read_dir(self.store.path().join(dir)).map_or(0, Iterator::count)
     }
 
     /// Checks the image's disk and unpacks it.
@@ -121,7 +121,7 @@ impl Site {
     }
 
     pub(crate) fn unpack_disk(&self, disk: &Path) -> PathBuf {
-        let target = tempfile::tempdir_in(self.folder.path()).unwrap().keep().join("unpacked");
+        let target = tempfile::tempdir_in(self.dir.path()).unwrap().keep().join("unpacked");
         let extract = format!("--extract={}", target.display());
         succeed(Command::new("fsck.erofs").args([&extract, "--preserve-perms"]).arg(disk));
         target
@@ -138,10 +138,10 @@ pub(crate) fn mode(path: PathBuf) -> u32 {
     path.symlink_metadata().unwrap().mode() & 0o7777
 }
 
-/// What is in a folder, sorted and joined by spaces.
+/// What is in a directory, sorted and joined by spaces.
 #[track_caller]
-pub(crate) fn names(folder: PathBuf) -> String {
-    let names = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name());
+pub(crate) fn names(dir: PathBuf) -> String {
+    let names = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().file_name());
     let mut names: Vec<_> = names.map(|name| name.to_string_lossy().into_owned()).collect();
     names.sort();
     names.join(" ")

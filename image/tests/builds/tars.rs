@@ -21,7 +21,7 @@ impl Tar {
         self.entry(EntryType::Regular, name, 0o644, "", text)
     }
 
-    pub(crate) fn folder(self, name: &str, mode: u32) -> Tar {
+    pub(crate) fn dir(self, name: &str, mode: u32) -> Tar {
         self.entry(EntryType::Directory, name, mode, "", "")
     }
 

@@ -35,9 +35,9 @@ struct Bench {
 impl Guests for Bench {
     fn run(&self, task: &Task<'_>, apply: Apply) -> Result<(), Error> {
         assert_eq!(task.image.root_disk(), self.image.root_disk());
-        let (folder, place) = task.input.unwrap();
+        let (dir, place) = task.input.unwrap();
         assert_eq!(place, "/opt/handover");
-        self.tasks.borrow_mut().push((task.commands[1][3..].to_vec(), files_in(folder)));
+        self.tasks.borrow_mut().push((task.commands[1][3..].to_vec(), files_in(dir)));
         (self.act)(apply)
             .map_err(|it| Error::Build { action: "run".into(), detail: it.to_string() })
     }
@@ -81,15 +81,15 @@ impl Bench {
     }
 }
 
-fn files_in(folder: &Path) -> Vec<String> {
-    let list = succeed(Command::new("find").arg(folder).args(["-type", "f", "-printf", "%P\\n"]));
+fn files_in(dir: &Path) -> Vec<String> {
+    let list = succeed(Command::new("find").arg(dir).args(["-type", "f", "-printf", "%P\\n"]));
     let mut files: Vec<_> = list.lines().map(str::to_owned).collect();
     files.sort();
     files
 }
 
-fn read(folder: &Path, name: &str) -> String {
-    fs::read_to_string(folder.join(name)).unwrap()
+fn read(dir: &Path, name: &str) -> String {
+    fs::read_to_string(dir.join(name)).unwrap()
 }
 
 fn fetch(registry: &str, path: &str) -> Vec<u8> {
@@ -143,7 +143,7 @@ fn a_damaged_volume_counts_as_absent_and_is_made_again() {
         let is_cached = || store.cached_volume(&bench.image, &request).unwrap().is_some();
         let lookups = store.path().join("volumes/by-request");
         let lookup = lookups.join(files_in(&lookups).remove(0));
-        for path in [&lookup, &volume.folder().join("manifest.json"), volume.disk()] {
+        for path in [&lookup, &volume.dir().join("manifest.json"), volume.disk()] {
             let intact = fs::read(path).unwrap();
             // In a manifest this changes a variable, and leaves the JSON valid.
             let at = intact.windows(4).position(|it| it == b"/opt").unwrap_or(intact.len() / 2);
@@ -168,11 +168,11 @@ fn a_volume_goes_with_its_last_owner_unless_it_is_leased() {
         let store = &bench.site.store;
         let [common, own] = ["words", "legacy"].map(|name| bench.resolve(&[name], "").unwrap());
         for (volume, owner) in [(&own, "a"), (&common, "a"), (&common, "b"), (&own, "a")] {
-            volume.note_owner(owner).unwrap();
+            volume.record_owner(owner).unwrap();
         }
         let owned = store.volumes_of("a").unwrap();
-        let found = Vec::from_iter(owned.iter().map(|it| (&*it.folder, it.is_shared)));
-        assert_eq!(found, [(common.folder(), true), (own.folder(), false)]);
+        let found = Vec::from_iter(owned.iter().map(|it| (&*it.dir, it.is_shared)));
+        assert_eq!(found, [(common.dir(), true), (own.dir(), false)]);
 
         let snapshot = store.volume_snapshot(&common, "key").for_tenant("b");
         fs::create_dir_all(snapshot.path()).unwrap();
@@ -181,11 +181,11 @@ fn a_volume_goes_with_its_last_owner_unless_it_is_leased() {
         let size = |owner| store.volumes_of(owner).unwrap()[0].size_bytes;
         assert!(size("a") < size("b"));
 
-        let lease = Lease::hold(own.folder()).unwrap();
-        let give_up = |index: usize| store.give_up_volume(&owned[index], "a").unwrap();
+        let lease = Lease::hold(own.dir()).unwrap();
+        let give_up = |index: usize| store.release_volume(&owned[index], "a").unwrap();
         assert_eq!([0, 1].map(give_up), [true, false]);
         drop(lease);
-        assert!(give_up(1) && common.disk().exists() && !own.folder().exists());
+        assert!(give_up(1) && common.disk().exists() && !own.dir().exists());
         assert_eq!(["a", "b"].map(|owner| store.volumes_of(owner).unwrap().len()), [0, 1]);
         assert_eq!(bench.site.count("volumes/by-request"), 1);
     });
@@ -240,7 +240,7 @@ fn a_guest_changes_only_the_volume() {
 
         let deep = format!("/opt/handover{}", "/a".repeat(200));
         bench.act = Box::new(move |apply| write_file(apply, &deep, io::empty()));
-        bench.assert_refused(&["legacy"], "", "folders deep");
+        bench.assert_refused(&["legacy"], "", "directories deep");
     });
 }
 
@@ -294,9 +294,9 @@ fn an_npm_lock_holds_whatever_overrides_and_options_made_it() {
             let volume = bench.resolve(names, &lock).unwrap();
             let root = bench.site.unpack_disk(volume.disk());
             let describe = |file: &String| {
-                let folder = file.strip_suffix("/package.json")?.replace("node_modules/", "");
+                let dir = file.strip_suffix("/package.json")?.replace("node_modules/", "");
                 let package: serde_json::Value = serde_json::from_str(&read(&root, file)).unwrap();
-                Some(format!("{folder} {}", package["version"].as_str()?))
+                Some(format!("{dir} {}", package["version"].as_str()?))
             };
             Vec::from_iter(files_in(&root).iter().filter_map(describe)).join(", ")
         };

@@ -1,4 +1,5 @@
-//! The CPU that a guest sees: the host's, less what we do not save or want, one core per package.
+//! The guest's CPUID: the host's, without features that we do not save or want, and with one core
+//! per package.
 
 use std::arch::x86_64::__cpuid;
 
@@ -9,7 +10,7 @@ use kvm_bindings::{
 use kvm_ioctls::{Kvm, VcpuFd};
 
 use self::Register::{Eax, Ebx, Ecx, Edx};
-use crate::error::{Attempt, Error};
+use crate::error::{Context, Error};
 
 const FEATURES: u32 = 1;
 const VMX: u32 = 1 << 5;
@@ -96,7 +97,7 @@ pub(crate) const HIDDEN: &[(&str, &[Bits])] = &[
 
 /// The result does not depend on which host CPU asked, so it can be part of a snapshot's key.
 pub(crate) fn for_guests(kvm: &Kvm) -> Result<CpuId, Error> {
-    let mut cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).to("read KVM's CPUID")?;
+    let mut cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context("read KVM's CPUID")?;
     for leaf in cpuid.as_mut_slice() {
         hide_features(leaf);
         describe_machine(leaf);
@@ -143,11 +144,11 @@ pub(crate) fn install(vcpu: &VcpuFd, common: &CpuId, id: u32) -> Result<(), Erro
             leaf.edx = id;
         }
     }
-    vcpu.set_cpuid2(&cpuid).to("set a vCPU's CPUID")?;
+    vcpu.set_cpuid2(&cpuid).context("set a vCPU's CPUID")?;
     // By default KVM serves its paravirtual features whether or not a guest was offered them.
     let (cap, args) = (KVM_CAP_ENFORCE_PV_FEATURE_CPUID, [1, 0, 0, 0]);
     vcpu.enable_cap(&kvm_enable_cap { cap, args, ..Default::default() })
-        .to("hold a guest to its CPUID")
+        .context("enforce a guest's CPUID")
 }
 
 pub(crate) fn host_has_virtualization() -> bool {

@@ -7,7 +7,7 @@ use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
 use linux_loader::loader::{Elf, KernelLoader};
 use vm_memory::{Address, ByteValued, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
-use super::{layout, place};
+use super::{layout, write_boot_data};
 use crate::Error;
 
 const BOOT_FLAG: u16 = 0xaa55;
@@ -38,7 +38,7 @@ pub(crate) fn load(
     if command_line.len() >= layout::COMMAND_LINE_SIZE || command_line.contains('\0') {
         return Err(Error::Config("the kernel command line is too long or holds a NUL".into()));
     }
-    place(memory, layout::COMMAND_LINE, command_line.as_bytes())?;
+    write_boot_data(memory, layout::COMMAND_LINE, command_line.as_bytes())?;
 
     let mut params = boot_params::default();
     params.hdr.boot_flag = BOOT_FLAG;
@@ -50,7 +50,7 @@ pub(crate) fn load(
         if address < loaded.kernel_end {
             return Err(Error::Config("the kernel and the initramfs do not fit in memory".into()));
         }
-        place(memory, address, initramfs)?;
+        write_boot_data(memory, address, initramfs)?;
         params.hdr.ramdisk_image = address as u32;
         params.hdr.ramdisk_size = initramfs.len() as u32;
     }
@@ -58,6 +58,6 @@ pub(crate) fn load(
     params.e820_table[0] = ram(0, layout::MP_TABLE);
     params.e820_table[1] = ram(layout::HIGH_MEMORY, size);
     params.e820_entries = 2;
-    place(memory, layout::BOOT_PARAMS, params.as_slice())?;
+    write_boot_data(memory, layout::BOOT_PARAMS, params.as_slice())?;
     Ok(loaded.kernel_load.raw_value())
 }

@@ -6,8 +6,8 @@ use vm_memory::GuestMemoryMmap;
 use zerocopy::IntoBytes;
 
 use super::msrs::MISC_ENABLE;
-use super::{layout, place};
-use crate::error::{Attempt, Error};
+use super::{layout, write_boot_data};
+use crate::error::{Context, Error};
 
 const CR0_PROTECTED_PAGED: u64 = 1 | 1 << 4 | 1 << 31;
 const CR4_PAE: u64 = 1 << 5;
@@ -20,12 +20,12 @@ const FAST_STRINGS: u64 = 1;
 const GDT: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
 
 pub(crate) fn enter(vcpu: &VcpuFd, memory: &GuestMemoryMmap, entry: u64) -> Result<(), Error> {
-    place(memory, layout::GDT, GDT.as_bytes())?;
+    write_boot_data(memory, layout::GDT, GDT.as_bytes())?;
     map_first_gib(memory)?;
 
     let flat = kvm_segment { limit: u32::MAX, present: 1, s: 1, g: 1, ..Default::default() };
     let data = kvm_segment { selector: 0x18, type_: 0x3, db: 1, ..flat };
-    let mut special = vcpu.get_sregs().to("read a vCPU's special registers")?;
+    let mut special = vcpu.get_sregs().context("read a vCPU's special registers")?;
     special.cs = kvm_segment { selector: 0x10, type_: 0xb, l: 1, ..flat };
     (special.ds, special.es, special.fs, special.gs, special.ss) = (data, data, data, data, data);
     special.gdt.base = layout::GDT;
@@ -35,12 +35,12 @@ pub(crate) fn enter(vcpu: &VcpuFd, memory: &GuestMemoryMmap, entry: u64) -> Resu
     special.cr3 = layout::PAGE_TABLES;
     special.cr4 = CR4_PAE;
     special.efer = EFER_LONG_MODE;
-    vcpu.set_sregs(&special).to("set a vCPU's special registers")?;
+    vcpu.set_sregs(&special).context("set a vCPU's special registers")?;
 
     // Firmware would set this. Without it Linux avoids `rep movs` on Intel.
     let fast = kvm_msr_entry { index: MISC_ENABLE, data: FAST_STRINGS, ..Default::default() };
-    let msrs = Msrs::from_entries(&[fast]).map_err(std::io::Error::other).to("list MSRs")?;
-    vcpu.set_msrs(&msrs).to("set a vCPU's MSRs")?;
+    let msrs = Msrs::from_entries(&[fast]).map_err(std::io::Error::other).context("list MSRs")?;
+    vcpu.set_msrs(&msrs).context("set a vCPU's MSRs")?;
 
     let registers = kvm_regs {
         rip: entry,
@@ -49,13 +49,13 @@ pub(crate) fn enter(vcpu: &VcpuFd, memory: &GuestMemoryMmap, entry: u64) -> Resu
         rflags: 2,
         ..Default::default()
     };
-    vcpu.set_regs(&registers).to("set a vCPU's registers")
+    vcpu.set_regs(&registers).context("set a vCPU's registers")
 }
 
 fn map_first_gib(memory: &GuestMemoryMmap) -> Result<(), Error> {
     let [top, middle, bottom] = [0, 1, 2].map(|level| layout::PAGE_TABLES + level * 4096);
     let pages: Vec<u64> = (0..512).map(|n| n << 21 | LARGE_PAGE | PRESENT_WRITABLE).collect();
-    place(memory, top, (middle | PRESENT_WRITABLE).as_bytes())?;
-    place(memory, middle, (bottom | PRESENT_WRITABLE).as_bytes())?;
-    place(memory, bottom, pages.as_bytes())
+    write_boot_data(memory, top, (middle | PRESENT_WRITABLE).as_bytes())?;
+    write_boot_data(memory, middle, (bottom | PRESENT_WRITABLE).as_bytes())?;
+    write_boot_data(memory, bottom, pages.as_bytes())
 }

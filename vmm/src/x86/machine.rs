@@ -14,9 +14,8 @@ use kvm_ioctls::{Cap, VcpuFd, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
 use super::{layout, msrs};
-use crate::Host;
 use crate::control::lock;
-use crate::error::{Attempt, Error};
+use crate::error::{Context, Error};
 
 pub(crate) type InterruptChips = [kvm_irqchip; 3];
 
@@ -26,21 +25,22 @@ pub(crate) struct Machine {
     /// How many 32-bit words of XSAVE state follow the fixed 4 KiB. `None` before Linux 5.17,
     /// where there are never any and `KVM_GET_XSAVE2` does not exist.
     pub(crate) extra_xsave_words: Option<usize>,
-    pulsing: Mutex<()>,
+    irq_lock: Mutex<()>,
 }
 
 impl Machine {
     /// The vCPUs must not run after the machine is dropped.
-    pub(crate) fn create(
-        host: &Host,
+    pub(crate) fn new(
+        vm: VmFd,
         memory: GuestMemoryMmap,
         vcpus: usize,
+        has_pmu: bool,
     ) -> Result<(Self, Vec<VcpuFd>), Error> {
-        let vm = host.create_vm()?;
-        // The order matters. The filter waits for a grace period in the host's kernel, which is
-        // quick only if none has just ended, and adding memory ends one. Adding memory in turn waits
-        // for a slow one once the interrupt controllers exist. Either wait takes milliseconds.
-        msrs::deny_the_others(&vm)?;
+        // The order matters. Setting the MSR filter waits for a grace period in the host kernel,
+        // which is fast only if none has just ended, and adding memory ends one. Adding memory
+        // after the interrupt controllers exist also waits for a slow one. Either wait takes
+        // milliseconds.
+        msrs::install_filter(&vm)?;
         for (slot, region) in (0..).zip(memory.iter()) {
             let region = kvm_userspace_memory_region {
                 slot,
@@ -50,47 +50,47 @@ impl Machine {
                 userspace_addr: region.as_ptr() as u64,
             };
             // SAFETY: the mapping is this large, and `Self` keeps it until `vm` is closed.
-            unsafe { vm.set_user_memory_region(region) }.to("give the guest its memory")?;
+            unsafe { vm.set_user_memory_region(region) }.context("give the guest its memory")?;
         }
-        if host.facts().offers_counters {
+        if has_pmu {
             let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];
             let off = kvm_enable_cap { cap: KVM_CAP_PMU_CAPABILITY, args, ..Default::default() };
-            vm.enable_cap(&off).to("turn the performance counters off")?;
+            vm.enable_cap(&off).context("turn the performance counters off")?;
         }
-        vm.set_tss_address(layout::KVM_TSS).to("place the real-mode task segment")?;
-        vm.create_irq_chip().to("create the interrupt controllers")?;
+        vm.set_tss_address(layout::KVM_TSS).context("place the real-mode task segment")?;
+        vm.create_irq_chip().context("create the interrupt controllers")?;
         let vcpus = (0..vcpus as u64).map(|id| vm.create_vcpu(id)).collect::<Result<_, _>>();
         let extra_xsave_words = extra_xsave_words(&vm);
         Ok((
-            Self { vm, memory, extra_xsave_words, pulsing: Mutex::new(()) },
-            vcpus.to("create a vCPU")?,
+            Self { vm, memory, extra_xsave_words, irq_lock: Mutex::new(()) },
+            vcpus.context("create a vCPU")?,
         ))
     }
 
     /// Raises an edge-triggered interrupt.
     pub(crate) fn pulse(&self, irq: u32) -> Result<(), kvm_ioctls::Error> {
         // Raising a line that another thread has yet to lower makes no edge, and so no interrupt.
-        let _alone = lock(&self.pulsing);
+        let _guard = lock(&self.irq_lock);
         self.vm.set_irq_line(irq, true)?;
         self.vm.set_irq_line(irq, false)
     }
 
     pub(crate) fn clock(&self) -> Result<u64, Error> {
-        Ok(self.vm.get_clock().to("read the guest's clock")?.clock)
+        Ok(self.vm.get_clock().context("read the guest's clock")?.clock)
     }
 
     /// No flags: with them KVM would add the time that has passed on the host.
     pub(crate) fn set_clock(&self, clock: u64) -> Result<(), Error> {
         self.vm
             .set_clock(&kvm_clock_data { clock, ..Default::default() })
-            .to("set the guest's clock")
+            .context("set the guest's clock")
     }
 
     pub(crate) fn interrupt_chips(&self) -> Result<InterruptChips, Error> {
         let mut chips = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC]
             .map(|chip_id| kvm_irqchip { chip_id, ..Default::default() });
         for chip in &mut chips {
-            self.vm.get_irqchip(chip).to("save an interrupt controller")?;
+            self.vm.get_irqchip(chip).context("save an interrupt controller")?;
         }
         Ok(chips)
     }
@@ -99,7 +99,7 @@ impl Machine {
         chips
             .iter()
             .try_for_each(|chip| self.vm.set_irqchip(chip))
-            .to("load an interrupt controller")
+            .context("load an interrupt controller")
     }
 }
 

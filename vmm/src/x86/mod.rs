@@ -14,7 +14,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use crate::Error;
 
 /// Puts boot data into guest memory.
-fn place(memory: &GuestMemoryMmap, address: u64, bytes: &[u8]) -> Result<(), Error> {
+fn write_boot_data(memory: &GuestMemoryMmap, address: u64, bytes: &[u8]) -> Result<(), Error> {
     memory
         .write_slice(bytes, GuestAddress(address))
         .map_err(|error| Error::Config(format!("boot data does not fit in memory: {error}")))

@@ -2,7 +2,7 @@
 
 use vm_memory::GuestMemoryMmap;
 
-use super::{layout, place};
+use super::{layout, write_boot_data};
 use crate::Error;
 
 const REVISION: u8 = 4;
@@ -24,7 +24,7 @@ pub(crate) fn write(memory: &GuestMemoryMmap, vcpus: u8) -> Result<(), Error> {
     // Signature, table address, length in 16-byte units, revision, checksum, five feature bytes.
     let mut pointer = [b"_MP_", &table_address.to_le_bytes()[..], &[1, REVISION], &[0; 6]].concat();
     pointer[10] = checksum(&pointer);
-    place(memory, layout::MP_TABLE, &[pointer, table(vcpus)].concat())
+    write_boot_data(memory, layout::MP_TABLE, &[pointer, table(vcpus)].concat())
 }
 
 fn table(vcpus: u8) -> Vec<u8> {

@@ -1,10 +1,10 @@
-//! The model-specific registers that a guest may use. KVM gives it a fault for any other, before
-//! it would emulate one. The local APIC's cannot be filtered.
+//! The model-specific registers that a guest may use. KVM injects a fault for any other, without
+//! emulating it. The local APIC's MSRs cannot be filtered.
 
 use kvm_ioctls::{Kvm, MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
 
 use self::Access::{Read, Saved, Write};
-use crate::error::{Attempt, Error};
+use crate::error::{Context, Error};
 
 pub(crate) const MISC_ENABLE: u32 = 0x1a0;
 pub(crate) const TSC: u32 = 0x10;
@@ -64,18 +64,18 @@ pub(crate) const MSRS: &[(u32, &str, Access)] = &[
     (TSC_DEADLINE, "TSC_DEADLINE", Saved),
 ];
 
-/// The first number of each block that holds some of them.
+/// The base of each filter range that contains some of these MSRs.
 const BLOCKS: [u32; 4] = [0, 0x4b56_4d00, 0xc000_0000, 0xc001_0000];
 const BLOCK_SIZE: u32 = 0x1040;
 type Bitmap = [u8; BLOCK_SIZE as usize / 8];
 
 pub(crate) fn to_save(kvm: &Kvm) -> Result<Vec<u32>, Error> {
-    let known = kvm.get_msr_index_list().to("list KVM's MSRs")?;
+    let known = kvm.get_msr_index_list().context("list KVM's MSRs")?;
     let saved = MSRS.iter().filter(|(_, _, access)| *access == Saved).map(|msr| msr.0);
     Ok(saved.filter(|index| known.as_slice().contains(index)).collect())
 }
 
-pub(crate) fn deny_the_others(vm: &VmFd) -> Result<(), Error> {
+pub(crate) fn install_filter(vm: &VmFd) -> Result<(), Error> {
     let bitmaps = BLOCKS.map(|base| {
         let (readable, writable) = (bitmap(base, |_| true), bitmap(base, |it| it != Read));
         [(base, MsrFilterRangeFlags::READ, readable), (base, MsrFilterRangeFlags::WRITE, writable)]
@@ -87,7 +87,7 @@ pub(crate) fn deny_the_others(vm: &VmFd) -> Result<(), Error> {
         bitmap,
     });
     vm.set_msr_filter(MsrFilterDefaultAction::DENY, &ranges.collect::<Vec<_>>())
-        .to("limit the guest's MSRs")
+        .context("limit the guest's MSRs")
 }
 
 fn bitmap(base: u32, is_allowed: impl Fn(Access) -> bool) -> Bitmap {

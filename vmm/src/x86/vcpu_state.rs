@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::machine::Machine;
 use super::msrs::{TSC, TSC_DEADLINE};
-use crate::error::{Attempt, Error};
+use crate::error::{Context, Error};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct VcpuState {
@@ -33,33 +33,33 @@ impl VcpuState {
     pub(crate) fn save(vcpu: &VcpuFd, machine: &Machine, msrs: &[u32]) -> Result<Self, Error> {
         Ok(Self {
             // First, since reading it accepts pending INIT and start-up interrupts.
-            mp_state: vcpu.get_mp_state().to("save a vCPU's run state")?,
-            registers: vcpu.get_regs().to("save a vCPU's registers")?,
-            special: vcpu.get_sregs().to("save a vCPU's special registers")?,
-            xsave: save_xsave(vcpu, machine).to("save a vCPU's XSAVE area")?,
-            xcrs: vcpu.get_xcrs().to("save a vCPU's XCRs")?,
-            debug: vcpu.get_debug_regs().to("save a vCPU's debug registers")?,
-            local_apic: vcpu.get_lapic().to("save a local APIC")?,
-            msrs: save_msrs(vcpu, msrs).to("save a vCPU's MSRs")?,
+            mp_state: vcpu.get_mp_state().context("save a vCPU's run state")?,
+            registers: vcpu.get_regs().context("save a vCPU's registers")?,
+            special: vcpu.get_sregs().context("save a vCPU's special registers")?,
+            xsave: save_xsave(vcpu, machine).context("save a vCPU's XSAVE area")?,
+            xcrs: vcpu.get_xcrs().context("save a vCPU's XCRs")?,
+            debug: vcpu.get_debug_regs().context("save a vCPU's debug registers")?,
+            local_apic: vcpu.get_lapic().context("save a local APIC")?,
+            msrs: save_msrs(vcpu, msrs).context("save a vCPU's MSRs")?,
             // Last, since the other calls can change what is pending.
-            events: vcpu.get_vcpu_events().to("save a vCPU's pending events")?,
+            events: vcpu.get_vcpu_events().context("save a vCPU's pending events")?,
         })
     }
 
     /// The vCPU must have its CPUID, against which KVM checks the rest.
     pub(crate) fn load(&self, vcpu: &VcpuFd, machine: &Machine) -> Result<(), Error> {
-        vcpu.set_mp_state(self.mp_state).to("load a vCPU's run state")?;
-        vcpu.set_regs(&self.registers).to("load a vCPU's registers")?;
-        vcpu.set_sregs(&self.special).to("load a vCPU's special registers")?;
-        load_xsave(vcpu, machine, &self.xsave).to("load a vCPU's XSAVE area")?;
-        vcpu.set_xcrs(&self.xcrs).to("load a vCPU's XCRs")?;
-        vcpu.set_debug_regs(&self.debug).to("load a vCPU's debug registers")?;
+        vcpu.set_mp_state(self.mp_state).context("load a vCPU's run state")?;
+        vcpu.set_regs(&self.registers).context("load a vCPU's registers")?;
+        vcpu.set_sregs(&self.special).context("load a vCPU's special registers")?;
+        load_xsave(vcpu, machine, &self.xsave).context("load a vCPU's XSAVE area")?;
+        vcpu.set_xcrs(&self.xcrs).context("load a vCPU's XCRs")?;
+        vcpu.set_debug_regs(&self.debug).context("load a vCPU's debug registers")?;
         // After the APIC base in the special registers, and before the deadline MSR, which KVM
         // ignores unless the timer is in deadline mode.
-        vcpu.set_lapic(&self.local_apic).to("load a local APIC")?;
-        all_msrs(vcpu.set_msrs(&self.msrs), &self.msrs).to("load a vCPU's MSRs")?;
-        self.rearm_timer(vcpu).to("arm a vCPU's timer")?;
-        vcpu.set_vcpu_events(&self.events).to("load a vCPU's pending events")
+        vcpu.set_lapic(&self.local_apic).context("load a local APIC")?;
+        all_msrs(vcpu.set_msrs(&self.msrs), &self.msrs).context("load a vCPU's MSRs")?;
+        self.rearm_timer(vcpu).context("arm a vCPU's timer")?;
+        vcpu.set_vcpu_events(&self.events).context("load a vCPU's pending events")
     }
 
     /// Where KVM cannot set the TSC back, the saved deadline has passed and would fire at once.

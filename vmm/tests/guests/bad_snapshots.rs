@@ -26,9 +26,9 @@ fn rewritten(change: impl FnOnce(&mut Vec<u8>)) -> Saved {
     let snapshot = Snapshot::open(saved().0.path()).unwrap();
     let mut machine = snapshot.machine().to_vec();
     change(&mut machine);
-    let folder = tempfile::tempdir().unwrap();
-    oncevm_snapshot::write(folder.path(), &machine, &snapshot.map().unwrap()).unwrap();
-    Saved(folder)
+    let dir = tempfile::tempdir().unwrap();
+    oncevm_snapshot::write(dir.path(), &machine, &snapshot.map().unwrap()).unwrap();
+    Saved(dir)
 }
 
 #[test]
@@ -42,7 +42,7 @@ fn a_missing_file_is_named() {
 
 #[test]
 fn a_file_that_is_cut_short_is_refused() {
-    for (file, words) in [("state", "it is cut short"), ("memory", "it has 4096 bytes instead of")]
+    for (file, words) in [("state", "it is truncated"), ("memory", "it has 4096 bytes instead of")]
     {
         let saved = saved();
         for_writing(&saved, file).set_len(4096).unwrap();

@@ -44,8 +44,8 @@ fn a_size_out_of_range_is_refused_with_the_range() {
 
 #[test]
 fn a_missing_kernel_is_named() {
-    let folder = tempfile::tempdir().unwrap();
-    let missing = BootConfig::new(folder.path().join("vmlinux"));
+    let dir = tempfile::tempdir().unwrap();
+    let missing = BootConfig::new(dir.path().join("vmlinux"));
     assert_refused(boot(|_| missing), "vmlinux: No such file");
 }
 
@@ -78,7 +78,7 @@ fn arguments_that_would_be_cut_are_refused() {
 
 #[test]
 fn a_disk_that_is_not_a_regular_file_is_refused() {
-    let folder = tempfile::tempdir().unwrap();
-    let disk = File::open(folder.path()).unwrap();
+    let dir = tempfile::tempdir().unwrap();
+    let disk = File::open(dir.path()).unwrap();
     assert_refused(boot(|config| config.disk(disk)), "not a regular file");
 }

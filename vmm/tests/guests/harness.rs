@@ -69,9 +69,9 @@ impl Guest {
     }
 
     pub(crate) fn save(&mut self) -> Saved {
-        let folder = TempDir::new().unwrap();
-        self.vm.save(folder.path()).unwrap();
-        Saved(folder)
+        let dir = TempDir::new().unwrap();
+        self.vm.save(dir.path()).unwrap();
+        Saved(dir)
     }
 
     #[track_caller]
@@ -97,7 +97,7 @@ impl Guest {
     }
 }
 
-/// A snapshot in a folder of its own.
+/// A snapshot in a directory of its own.
 pub(crate) struct Saved(pub(crate) TempDir);
 
 impl Saved {

@@ -24,7 +24,7 @@ fn many_vms_leave_no_descriptor_thread_or_mapping() {
 }
 
 fn make_and_drop_vms() {
-    let count = |folder| fs::read_dir(folder).unwrap().count();
+    let count = |dir| fs::read_dir(dir).unwrap().count();
     let (descriptors, threads) = (count("/proc/self/fd"), count("/proc/self/task"));
 
     let mut original = Guest::run_with(&TALLY, |config| config.vcpus(2));

@@ -10,8 +10,8 @@ use crate::harness::{A_WHILE, Guest, PATIENCE, host, wait_until_no_cpu_is_used};
 fn assert_stopped(guest: &mut Guest, reason: &Stop) {
     assert_eq!(guest.vm.wait(PATIENCE).as_ref(), Some(reason));
     assert_eq!(guest.channel.read(&mut [0]).unwrap(), 0, "the channel is still open");
-    let folder = tempfile::tempdir().unwrap();
-    for result in [guest.vm.resume(), guest.vm.pause(), guest.vm.save(folder.path())] {
+    let dir = tempfile::tempdir().unwrap();
+    for result in [guest.vm.resume(), guest.vm.pause(), guest.vm.save(dir.path())] {
         assert!(matches!(&result, Err(Error::Stopped(told)) if told == reason), "{result:?}");
     }
 }

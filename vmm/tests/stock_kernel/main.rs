@@ -35,10 +35,10 @@ fn swap(vm: &Vm, mut channel: &UnixStream, new: &[u8]) -> Vec<u8> {
 
 #[test]
 fn it_mounts_a_disk_writes_another_and_talks_before_and_after_a_snapshot() {
-    let (host, folder) = (Host::open().unwrap(), given("ONCEVM_STOCK_KERNEL"));
+    let (host, dir) = (Host::open().unwrap(), given("ONCEVM_STOCK_KERNEL"));
     let root = || File::open(given("ONCEVM_ROOT_DISK")).unwrap();
-    let config = BootConfig::new(folder.join("vmlinux"))
-        .initramfs(fs::read(folder.join("initramfs")).unwrap())
+    let config = BootConfig::new(dir.join("vmlinux"))
+        .initramfs(fs::read(dir.join("initramfs")).unwrap())
         // The rig hides `xsetbv` from KVM, and Linux would warn of that.
         .arguments("cryptomgr.notests noxsave")
         .memory_mib(384)

@@ -8,30 +8,30 @@ use rustix::fs::{AtFlags, Mode, OFlags, fstatfs, mkdirat, openat, unlinkat};
 
 use super::resources;
 use crate::Guest;
-use crate::error::{Attempt, Error};
+use crate::error::{Context, Error};
 
 const PREFIX: &str = "oncevm-";
 const CPU_PERIOD_US: u64 = 100_000;
-/// The worker's first, and what KVM may add.
+/// The worker's main thread, and threads that KVM may add.
 const OTHER_THREADS: u64 = 4;
 
-/// A worker's folder in [`Cgroups`].
+/// A worker's directory in [`Cgroups`].
 pub(crate) struct Cgroup(String);
 
 pub(crate) struct Cgroups {
-    folder: File,
+    dir: File,
     settings: Vec<(&'static str, String)>,
-    made: u64,
+    created: u64,
 }
 
 impl Cgroups {
     pub(crate) fn open(path: &Path, guest: Option<&Guest>) -> Result<Self, Error> {
-        Self::take_over(path, guest).to(format_args!("use the cgroup {}", path.display()))
+        Self::set_up(path, guest).context(format_args!("use the cgroup {}", path.display()))
     }
 
-    fn take_over(path: &Path, guest: Option<&Guest>) -> io::Result<Self> {
-        let folder = File::open(path)?;
-        if fstatfs(&folder)?.f_type != libc::CGROUP2_SUPER_MAGIC {
+    fn set_up(path: &Path, guest: Option<&Guest>) -> io::Result<Self> {
+        let dir = File::open(path)?;
+        if fstatfs(&dir)?.f_type != libc::CGROUP2_SUPER_MAGIC {
             return Err(io::Error::other("it is not in a cgroup v2 hierarchy"));
         }
         let vcpus = guest.map_or(1, |guest| u64::from(guest.vcpus));
@@ -50,15 +50,15 @@ impl Cgroups {
             settings.push(("cpu.max", format!("{} {CPU_PERIOD_US}", vcpus * CPU_PERIOD_US)));
         }
         sweep(path)?;
-        Ok(Self { folder, settings, made: 0 })
+        Ok(Self { dir, settings, created: 0 })
     }
 
     pub(crate) fn create(&mut self) -> Result<Cgroup, Error> {
-        self.made += 1;
-        let cgroup = Cgroup(format!("{PREFIX}{}-{}", std::process::id(), self.made));
+        self.created += 1;
+        let cgroup = Cgroup(format!("{PREFIX}{}-{}", std::process::id(), self.created));
         // A launcher that was killed may have had our process ID.
         self.remove(&cgroup);
-        mkdirat(&self.folder, &cgroup.0, Mode::from(0o755)).to("make a worker's cgroup")?;
+        mkdirat(&self.dir, &cgroup.0, Mode::from(0o755)).context("make a worker's cgroup")?;
         let mut settings = self.settings.iter();
         settings
             .try_for_each(|(file, value)| self.write(&cgroup, file, value))
@@ -66,20 +66,20 @@ impl Cgroups {
         Ok(cgroup)
     }
 
-    /// Moves this process in, and closes the folder, which would lead out of the empty root.
+    /// Moves this process in, and closes the directory, which would lead out of the empty root.
     pub(crate) fn join(self, cgroup: &Cgroup) -> Result<(), Error> {
         self.write(cgroup, "cgroup.procs", "0")
     }
 
     pub(crate) fn remove(&self, cgroup: &Cgroup) {
-        let _ = unlinkat(&self.folder, &cgroup.0, AtFlags::REMOVEDIR);
+        let _ = unlinkat(&self.dir, &cgroup.0, AtFlags::REMOVEDIR);
     }
 
     fn write(&self, cgroup: &Cgroup, file: &str, value: &str) -> Result<(), Error> {
-        openat(&self.folder, format!("{}/{file}", cgroup.0), OFlags::WRONLY, Mode::empty())
+        openat(&self.dir, format!("{}/{file}", cgroup.0), OFlags::WRONLY, Mode::empty())
             .map_err(io::Error::from)
             .and_then(|fd| File::from(fd).write_all(value.as_bytes()))
-            .to(format_args!("write a worker's {file}"))
+            .context(format_args!("write a worker's {file}"))
     }
 }
 

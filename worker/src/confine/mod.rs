@@ -1,53 +1,24 @@
-//! The layers around a worker. `docs/confinement.md` says what each is for.
+//! A worker's confinement layers. `docs/confinement.md` explains each.
 
 mod cgroup;
+mod landlock;
 mod namespaces;
 mod privileges;
 mod resources;
-mod sandbox;
 mod seccomp;
 
 use rustix::process::{self, Pid, Signal};
-use serde::{Deserialize, Serialize};
 
 pub(crate) use cgroup::{Cgroup, Cgroups};
 pub use seccomp::system_calls;
 
-use crate::Guest;
-use crate::error::{Attempt, Error};
+use crate::error::{Context, Error};
+use crate::wire::{Guest, Layer, LayerKind};
 
-/// One means of confinement.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum LayerKind {
-    /// An empty root and network.
-    Namespaces,
-    /// A cgroup of its own.
-    Cgroup,
-    /// A user other than root.
-    User,
-    /// No capabilities, and no way to gain any.
-    Capabilities,
-    /// No access to files, ports or other processes.
-    Landlock,
-    /// Resource limits.
-    Limits,
-    /// An allow-list of system calls.
-    Seccomp,
-}
-
-/// Whether a layer is in force.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Layer {
-    /// Which.
-    pub kind: LayerKind,
-    /// Why it is not, if it is not.
-    pub lack: Option<String>,
-}
-
-/// Begun in the launcher, and finished in each worker.
+/// Confinement starts in the launcher, and is completed in each worker.
 pub(crate) struct Confinement {
     launcher: Pid,
-    /// Known before a user namespace can hide it.
+    /// Recorded before a user namespace can hide it.
     is_root: bool,
     memory_bytes: u64,
     scratch_bytes: u64,
@@ -55,7 +26,7 @@ pub(crate) struct Confinement {
 }
 
 impl Confinement {
-    /// What is slow to set up, and can be shared by workers that cannot make use of it.
+    /// Applies the layers that are slow to set up and that workers can safely share.
     pub(crate) fn prepare(guest: Option<&Guest>) -> Self {
         let memory_bytes = resources::memory_bytes(guest);
         let mut confinement = Self {
@@ -67,25 +38,26 @@ impl Confinement {
                 .map_or(0, |mib| u64::from(mib) << 20),
             layers: Vec::new(),
         };
-        confinement.note(LayerKind::Namespaces, namespaces::enter());
+        confinement.record(LayerKind::Namespaces, namespaces::enter());
         privileges::empty_bounding_set();
         confinement
     }
 
-    /// The layers that bind one thread and those that it starts later.
+    /// Applies the per-thread layers, which threads started later inherit.
     pub(crate) fn before_threads(&mut self, has_cgroup: bool) -> Result<(), Error> {
-        let cgroup = has_cgroup.then_some(()).ok_or_else(|| Error("none is delegated".into()));
-        self.note(LayerKind::Cgroup, cgroup);
-        self.note(LayerKind::User, if self.is_root { privileges::leave_root() } else { Ok(()) });
+        let cgroup = has_cgroup.then_some(()).ok_or_else(|| Error::new("none is delegated".into()));
+        self.record(LayerKind::Cgroup, cgroup);
+        self.record(LayerKind::User, if self.is_root { privileges::leave_root() } else { Ok(()) });
         self.require(LayerKind::Capabilities, privileges::drop_capabilities())?;
         // After the change of user, which clears it.
-        process::set_parent_process_death_signal(Some(Signal::KILL)).to("tie a worker's life")?;
+        process::set_parent_process_death_signal(Some(Signal::KILL))
+            .context("set a worker's parent-death signal")?;
         if process::getppid() != Some(self.launcher) {
-            return Err(Error("the launcher has ended".into()));
+            return Err(Error::new("the launcher has ended".into()));
         }
-        self.note(LayerKind::Landlock, sandbox::enter());
+        self.record(LayerKind::Landlock, landlock::enter());
         match (self.lack(LayerKind::Namespaces), self.lack(LayerKind::Landlock)) {
-            (Some(first), Some(second)) => Err(Error(format!(
+            (Some(first), Some(second)) => Err(Error::new(format!(
                 "cannot confine a worker: it needs namespaces or Landlock, and this host gives \
                  neither ({first}; {second})"
             ))),
@@ -93,20 +65,20 @@ impl Confinement {
         }
     }
 
-    /// The layers that would keep a VM from being made.
-    pub(crate) fn seal(mut self) -> Result<Vec<Layer>, Error> {
+    /// Applies the final layers, under which no VM can be created.
+    pub(crate) fn finish(mut self) -> Result<Vec<Layer>, Error> {
         self.require(LayerKind::Limits, resources::limit(self.memory_bytes, self.scratch_bytes))?;
         self.require(LayerKind::Seccomp, seccomp::install())?;
         Ok(self.layers)
     }
 
-    fn note(&mut self, kind: LayerKind, outcome: Result<(), Error>) {
-        self.layers.push(Layer { kind, lack: outcome.err().map(|error| error.0) });
+    fn record(&mut self, kind: LayerKind, outcome: Result<(), Error>) {
+        self.layers.push(Layer { kind, lack: outcome.err().map(|error| error.to_string()) });
     }
 
     fn require(&mut self, kind: LayerKind, outcome: Result<(), Error>) -> Result<(), Error> {
-        outcome.to("confine a worker")?;
-        self.note(kind, Ok(()));
+        outcome.context("confine a worker")?;
+        self.record(kind, Ok(()));
         Ok(())
     }
 

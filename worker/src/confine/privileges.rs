@@ -3,7 +3,7 @@
 use rustix::process::{Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
-use crate::error::{Attempt, Error};
+use crate::error::{Context, Error};
 
 const NOBODY: u32 = 65534;
 
@@ -16,20 +16,22 @@ pub(super) fn empty_bounding_set() {
 }
 
 pub(super) fn leave_root() -> Result<(), Error> {
-    let held = thread::capabilities(None).to("read the capabilities")?.effective;
+    let held = thread::capabilities(None).context("read the capabilities")?.effective;
     if !held.contains(CapabilitySet::KILL) {
-        return Err(Error("without CAP_KILL, root could not end another user's worker".into()));
+        return Err(Error::new(
+            "without CAP_KILL, root could not end another user's worker".into(),
+        ));
     }
     let (user, group) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
     thread::set_thread_groups(&[])
         .and_then(|()| thread::set_thread_res_gid(group, group, group))
         .and_then(|()| thread::set_thread_res_uid(user, user, user))
-        .to("become the user nobody")
+        .context("become the user nobody")
 }
 
 pub(super) fn drop_capabilities() -> Result<(), Error> {
     let none = CapabilitySet::empty();
     let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
-    thread::set_capabilities(None, sets).to("drop the capabilities")?;
-    thread::set_no_new_privs(true).to("give up new privileges")
+    thread::set_capabilities(None, sets).context("drop the capabilities")?;
+    thread::set_no_new_privs(true).context("give up new privileges")
 }

@@ -166,7 +166,7 @@ impl SnapshotSpec {
 
     /// Keeps all that it is served from out of a prune.
     pub(crate) fn leases(&self) -> Vec<Lease> {
-        let volume = self.volume.as_ref().map(Volume::folder);
+        let volume = self.volume.as_ref().map(Volume::dir);
         let parts =
             [Some(self.snapshot()), Some(self.image.root_disk()), self.kernel.parent(), volume];
         // A file system without locks still serves.

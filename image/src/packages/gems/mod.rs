@@ -8,9 +8,8 @@ pub(super) use request::Wanted;
 use serde_json::json;
 
 use super::guest::{Step, command};
-use super::site::{Site, name_of, read_text};
+use super::staging::{MOUNT_POINT, Staging, Usage, name_of, read_text};
 use super::syntax::is_made_of;
-use super::{MOUNT_POINT, Usage};
 use crate::Error;
 use crate::host::files;
 
@@ -22,37 +21,37 @@ pub(super) fn install(
     wanted: &Wanted,
     ruby: &str,
     provided: &BTreeMap<String, String>,
-    site: &Site,
+    staging: &Staging,
 ) -> Result<Usage, Error> {
-    let (input, archives) = (site.folder("input")?, site.folder("input/archives")?);
+    let (input, archives) = (staging.dir("input")?, staging.dir("input/archives")?);
     let request = json!({"wanted": wanted, "ruby": ruby, "provided": provided});
-    let mut fetch = site.client(("ruby", "ruby"))?;
-    fetch.arg(site.write("host_gems.rb", FETCHER)?);
-    fetch.arg(site.write("request.json", &request.to_string())?).arg(&archives);
-    site.download("RubyGems", &mut fetch)?;
+    let mut fetch = staging.client(("ruby", "ruby"))?;
+    fetch.arg(staging.write("host_gems.rb", FETCHER)?);
+    fetch.arg(staging.write("request.json", &request.to_string())?).arg(&archives);
+    staging.download("RubyGems", &mut fetch)?;
 
     if !files::children(&archives)?.is_empty() {
-        site.in_guest(Step {
+        staging.run_in_guest(Step {
             label: "Installing the gems",
             input: &input,
             command: command(&["ruby", "-e", INSTALLER, MOUNT_POINT], []),
-            output: &site.volume,
+            output: &staging.volume,
             kept: "",
         })?;
     }
     let mut imports = Vec::new();
     for name in &wanted.direct {
-        imports.extend(main_file(name, site)?);
+        imports.extend(main_file(name, staging)?);
     }
-    // The colon keeps the image's own gems.
-    let mut env = site.env("bin", &[("GEM_PATH", &format!("{MOUNT_POINT}:"))]);
-    env.extend(library_path(site)?.map(|path| ("RUBYLIB".into(), path)));
+    // The trailing colon keeps the image's own gems on the path.
+    let mut env = staging.env("bin", &[("GEM_PATH", &format!("{MOUNT_POINT}:"))]);
+    env.extend(library_path(staging)?.map(|path| ("RUBYLIB".into(), path)));
     Ok(Usage { env, links: Vec::new(), imports })
 }
 
-/// `require` takes a gem's newest release, which may be the image's, unless the load path has one.
-fn library_path(site: &Site) -> Result<Option<String>, Error> {
-    let list = site.volume.path().join("outranked");
+/// Builds `RUBYLIB`. Without it `require` picks a gem's newest release, which may be the image's.
+fn library_path(staging: &Staging) -> Result<Option<String>, Error> {
+    let list = staging.volume.path().join("outranked");
     let path = read_text(&list);
     files::remove(&list)?;
     if path.is_empty() {
@@ -60,27 +59,27 @@ fn library_path(site: &Site) -> Result<Option<String>, Error> {
     }
     let is_library = |it: &str| it.starts_with(MOUNT_POINT) && is_made_of(it, "/._-+");
     if path.len() > MAX_LIBRARY_PATH_BYTES || !path.split(':').all(is_library) {
-        return Err(site.refusal("a gem has its library outside its own folder".into()));
+        return Err(staging.request_error("a gem has its library outside its own directory".into()));
     }
-    let images = site.image.recipe().env.get("RUBYLIB");
-    Ok(Some(images.map_or(path.clone(), |images| format!("{path}:{images}"))))
+    let inherited = staging.image.recipe().env.get("RUBYLIB");
+    Ok(Some(inherited.map_or(path.clone(), |rest| format!("{path}:{rest}"))))
 }
 
-/// What a program requires in order to use a gem, if its files make that plain.
-fn main_file(gem: &str, site: &Site) -> Result<Option<String>, Error> {
-    let folders = files::children(&site.volume.resolve("gems")?)?;
+/// The name to pass to `require` for a gem, if its files make that unambiguous.
+fn main_file(gem: &str, staging: &Staging) -> Result<Option<String>, Error> {
+    let dirs = files::children(&staging.volume.resolve("gems")?)?;
     let is_release = |rest: &str| rest.starts_with(|it: char| it.is_ascii_digit());
-    let mut names = folders.iter().map(|folder| name_of(folder));
+    let mut names = dirs.iter().map(|dir| name_of(dir));
     let prefix = format!("{gem}-");
-    let Some(folder) = names.find(|it| it.strip_prefix(&prefix).is_some_and(is_release)) else {
+    let Some(dir) = names.find(|it| it.strip_prefix(&prefix).is_some_and(is_release)) else {
         return Ok(None);
     };
     for name in [gem.to_owned(), gem.replace('-', "/")] {
-        if site.volume.resolve(format!("gems/{folder}/lib/{name}.rb"))?.is_file() {
+        if staging.volume.resolve(format!("gems/{dir}/lib/{name}.rb"))?.is_file() {
             return Ok(Some(name));
         }
     }
-    let library = site.volume.resolve(format!("gems/{folder}/lib"))?;
+    let library = staging.volume.resolve(format!("gems/{dir}/lib"))?;
     let files = if library.is_dir() { files::children(&library)? } else { Vec::new() };
     let sources: Vec<_> = files.iter().filter_map(|it| name_of(it).strip_suffix(".rb")).collect();
     Ok(if let [only] = sources[..] { Some(only.into()) } else { None })

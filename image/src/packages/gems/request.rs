@@ -4,18 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::packages::Request;
-use crate::packages::syntax::{at_line, is_made_of, is_name, not_from_a_registry, quoted};
+use crate::packages::syntax::{Request, at_line, is_made_of, is_name, not_from_a_registry, quoted};
 
 const OPERATORS: [&str; 7] = ["~>", ">=", "<=", "!=", "=", ">", "<"];
-const IDLE_SECTIONS: [&str; 3] = ["PLATFORMS", "RUBY VERSION", "BUNDLED WITH"];
+const IGNORED_SECTIONS: [&str; 3] = ["PLATFORMS", "RUBY VERSION", "BUNDLED WITH"];
 const NOT_A_LOCK: &str = "this is not a Gemfile.lock. A Gemfile is a program, and cannot be used";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 pub(in crate::packages) struct Wanted {
-    /// Each with its conditions, such as `~> 2.1`.
+    /// Each gem's version constraints, such as `~> 2.1`.
     gems: BTreeMap<String, BTreeSet<String>>,
-    /// Those that the program itself uses.
+    /// The direct dependencies.
     pub(super) direct: BTreeSet<String>,
     /// SHA-256, by `NAME-VERSION[-PLATFORM]`.
     checksums: BTreeMap<String, String>,
@@ -29,9 +28,9 @@ impl Request for Wanted {
         let end = spec.find([':', ' ', '~', '>', '<', '=', '!']).unwrap_or(spec.len());
         let (name, rest) = (&spec[..end], spec[end..].trim_start_matches(':'));
         let clauses = rest.split(',').map(str::trim).filter(|clause| !clause.is_empty());
-        match clauses.map(condition).collect::<Option<Vec<_>>>() {
-            Some(conditions) if is_name(name, "-_.") => {
-                self.gems.entry(name.into()).or_default().extend(conditions);
+        match clauses.map(parse_constraint).collect::<Option<Vec<_>>>() {
+            Some(constraints) if is_name(name, "-_.") => {
+                self.gems.entry(name.into()).or_default().extend(constraints);
                 self.direct.insert(name.into());
                 Ok(())
             }
@@ -40,12 +39,12 @@ impl Request for Wanted {
     }
 
     fn add_file(&mut self, text: &str) -> Result<(), String> {
-        let (mut section, mut fits) = ("", BTreeMap::new());
+        let (mut section, mut ranks) = ("", BTreeMap::new());
         for (index, line) in text.lines().map(str::trim_end).enumerate() {
             if line.starts_with(|it: char| it != ' ') {
                 section = line;
             }
-            self.add_line(section, line, &mut fits).map_err(at_line(index))?;
+            self.add_line(section, line, &mut ranks).map_err(at_line(index))?;
         }
         // Bundler also lists itself, and gems for other platforms.
         self.direct.retain(|name| self.gems.contains_key(name));
@@ -54,28 +53,28 @@ impl Request for Wanted {
 }
 
 impl Wanted {
-    /// `fits` has, for each gem, how well the platform of the release that was taken suits a guest.
+    /// `ranks` records, for each gem, how well the chosen release's platform matches the guest.
     fn add_line<'a>(
         &mut self,
         section: &str,
         line: &'a str,
-        fits: &mut BTreeMap<&'a str, u8>,
+        ranks: &mut BTreeMap<&'a str, u8>,
     ) -> Result<(), String> {
         let entry = line.trim_start();
         let malformed = || format!("{} is not a gem with its version", quoted(entry));
         match (section, line.len() - entry.len()) {
             ("GEM", 4) => {
-                let (name, release, _) = locked(entry).ok_or_else(malformed)?;
+                let (name, release, _) = parse_lock_entry(entry).ok_or_else(malformed)?;
                 // What follows a hyphen is a platform, and the guest's may not be listed.
                 let (version, platform) = release.split_once('-').unwrap_or((release, ""));
-                let version = condition(version).ok_or_else(malformed)?;
-                let fit = match platform {
+                let version = parse_constraint(version).ok_or_else(malformed)?;
+                let rank = match platform {
                     "x86_64-linux" | "x86_64-linux-gnu" => 2,
                     "" => 1,
                     _ => 0,
                 };
-                if fits.get(name).is_none_or(|best| fit > *best) {
-                    fits.insert(name, fit);
+                if ranks.get(name).is_none_or(|best| rank > *best) {
+                    ranks.insert(name, rank);
                     self.gems.insert(name.into(), [version].into());
                 }
             }
@@ -83,18 +82,18 @@ impl Wanted {
                 self.direct.extend(entry.split([' ', '!']).next().map(Into::into))
             }
             ("CHECKSUMS", 2) => {
-                let (name, release, rest) = locked(entry).ok_or_else(malformed)?;
+                let (name, release, rest) = parse_lock_entry(entry).ok_or_else(malformed)?;
                 if let Some(hex) = rest.split([' ', ',']).find_map(|it| it.strip_prefix("sha256="))
                 {
                     self.checksums.insert(format!("{name}-{release}"), hex.to_ascii_lowercase());
                 }
             }
-            // A gem's own project lists itself so. What it depends on is under GEM.
+            // A gem's own lock file lists the gem this way. Its dependencies are under GEM.
             ("PATH" | "GIT", 2) if entry != "remote: ." && entry.starts_with("remote: ") => {
                 return Err(not_from_a_registry(&entry["remote: ".len()..]));
             }
             ("GEM" | "DEPENDENCIES" | "CHECKSUMS" | "PATH" | "GIT", _) => {}
-            _ if IDLE_SECTIONS.contains(&section) => {}
+            _ if IGNORED_SECTIONS.contains(&section) => {}
             _ => return Err(NOT_A_LOCK.into()),
         }
         Ok(())
@@ -102,13 +101,13 @@ impl Wanted {
 }
 
 /// The three parts of `name (release) rest`.
-fn locked(entry: &str) -> Option<(&str, &str, &str)> {
+fn parse_lock_entry(entry: &str) -> Option<(&str, &str, &str)> {
     let (name, rest) = entry.split_once(" (")?;
     let (release, rest) = rest.split_once(')')?;
     (is_name(name, "-_.") && is_name(release, "-_.")).then_some((name, release, rest))
 }
 
-fn condition(clause: &str) -> Option<String> {
+fn parse_constraint(clause: &str) -> Option<String> {
     let operator = OPERATORS.iter().find(|operator| clause.starts_with(*operator));
     let version = clause[operator.map_or(0, |it| it.len())..].trim();
     let is_version = version.starts_with(|it: char| it.is_ascii_digit())

@@ -7,18 +7,17 @@ use std::process::Command;
 
 pub(super) use request::Wanted;
 
-use super::ecosystem::numbers;
 use super::guest::{Step, command};
-use super::site::{Site, name_of};
-use super::{MOUNT_POINT, Usage};
+use super::staging::{MOUNT_POINT, Staging, Usage, name_of};
 use crate::Error;
 use crate::error::Context;
 use crate::host::files;
+use crate::recipe::version_numbers;
 
 const COMPILER: &str = include_str!("../../../installers/guest_go.sh");
-/// The first release that leaves out what no package needs. Any `go` since can read this.
+/// Go 1.17 is the first version that prunes the module graph. Any later `go` can read this.
 const HEADER: &str = "module oncevm.invalid/packages\ngo 1.17\n";
-/// Nothing but a proxy is asked, so a module's name is never an address, and no other toolchain,
+/// Only a proxy is contacted, so a module path is never used as an address, and no other toolchain,
 /// version control program or C compiler is started.
 const SETTINGS: [(&str, &str); 10] = [
     ("GONOPROXY", "none"),
@@ -33,23 +32,23 @@ const SETTINGS: [(&str, &str); 10] = [
     ("GOARCH", "amd64"),
 ];
 
-pub(super) fn install(wanted: &Wanted, version: &str, site: &Site) -> Result<Usage, Error> {
+pub(super) fn install(wanted: &Wanted, version: &str, staging: &Staging) -> Result<Usage, Error> {
     let patterns: Vec<_> = wanted.direct.iter().map(|path| format!("{path}/...")).collect();
-    download(wanted, &patterns, version, site)?;
-    trim_cache(site)?;
-    let module = site.volume.create_folder("module")?;
+    download(wanted, &patterns, version, staging)?;
+    trim_cache(staging)?;
+    let module = staging.volume.create_dir("module")?;
     for file in ["go.mod", "go.sum"] {
-        let path = site.folder("client")?.join(file);
+        let path = staging.dir("client")?.join(file);
         if path.exists() {
             fs::rename(&path, module.join(file)).context("move", &path)?;
         }
     }
     if !patterns.is_empty() {
-        site.in_guest(Step {
+        staging.run_in_guest(Step {
             label: "Compiling the modules",
-            input: site.volume.path(),
+            input: staging.volume.path(),
             command: command(&["sh", "-c", COMPILER, "sh", MOUNT_POINT, version], patterns),
-            output: &site.volume,
+            output: &staging.volume,
             kept: "",
         })?;
     }
@@ -58,17 +57,22 @@ pub(super) fn install(wanted: &Wanted, version: &str, site: &Site) -> Result<Usa
     Ok(Usage { env: env.map(|(name, value)| (name.into(), value)).into(), ..Usage::default() })
 }
 
-fn download(wanted: &Wanted, patterns: &[String], version: &str, site: &Site) -> Result<(), Error> {
+fn download(
+    wanted: &Wanted,
+    patterns: &[String],
+    version: &str,
+    staging: &Staging,
+) -> Result<(), Error> {
     let lines: String = wanted.directives.iter().map(|line| format!("{line}\n")).collect();
-    site.write("go.mod", &format!("{HEADER}{lines}"))?;
-    let setting = site.download("go", client(site)?.args(["env", "GOPROXY"]))?;
+    staging.write("go.mod", &format!("{HEADER}{lines}"))?;
+    let setting = staging.download("go", client(staging)?.args(["env", "GOPROXY"]))?;
     let Some(proxies) = proxies(setting.last().map_or("", String::as_str)) else {
         let problem = "Go modules come only from a module proxy, and GOPROXY names none".into();
         return Err(Error::Host { problem });
     };
     let go = |words: &[&str], arguments: &[String]| {
-        let mut go = client(site)?;
-        site.download("go", go.env("GOPROXY", &proxies).args(words).args(arguments)).map(drop)
+        let mut go = client(staging)?;
+        staging.download("go", go.env("GOPROXY", &proxies).args(words).args(arguments)).map(drop)
     };
     if !wanted.named.is_empty() {
         let named = wanted.named.iter().map(|(path, version)| format!("{path}@{version}"));
@@ -78,16 +82,17 @@ fn download(wanted: &Wanted, patterns: &[String], version: &str, site: &Site) ->
     if !patterns.is_empty() {
         // This adds the modules that packages below the named ones import. The tags make an older
         // `go` read the files that are for the image's.
-        let tags = Vec::from_iter((1..=numbers(version)[1]).map(|minor| format!("go1.{minor}")));
+        let tags =
+            Vec::from_iter((1..=version_numbers(version)[1]).map(|minor| format!("go1.{minor}")));
         go(&["list", "-e", "-deps", "-tags", &tags.join(","), "-f={{\"\"}}", "--"], patterns)?;
     }
     Ok(())
 }
 
-fn client(site: &Site) -> Result<Command, Error> {
-    let mut go = site.client(("go", "golang-go"))?;
-    go.envs(SETTINGS).env("GOCACHE", site.folder("go-cache")?);
-    go.env("GOMODCACHE", site.volume.create_folder("mod")?);
+fn client(staging: &Staging) -> Result<Command, Error> {
+    let mut go = staging.client(("go", "golang-go"))?;
+    go.envs(SETTINGS).env("GOCACHE", staging.dir("go-cache")?);
+    go.env("GOMODCACHE", staging.volume.create_dir("mod")?);
     Ok(go)
 }
 
@@ -100,16 +105,16 @@ pub(super) fn proxies(setting: &str) -> Option<String> {
     (!kept.is_empty() && kept != "off").then(|| kept.into())
 }
 
-/// The archives are unpacked beside them, and the rest differs from one download to the next.
-fn trim_cache(site: &Site) -> Result<(), Error> {
-    let downloads = site.volume.create_folder("mod/cache/download")?;
+/// Removes archives, which are already unpacked, and files that differ between downloads.
+fn trim_cache(staging: &Staging) -> Result<(), Error> {
+    let downloads = staging.volume.create_dir("mod/cache/download")?;
     files::remove(&downloads.join("sumdb"))?;
-    let mut spare = Vec::new();
+    let mut unneeded = Vec::new();
     files::walk(&downloads, &mut |path, metadata| {
         if metadata.is_file() && [".zip", ".lock"].iter().any(|it| name_of(path).ends_with(it)) {
-            spare.push(path.to_owned());
+            unneeded.push(path.to_owned());
         }
         Ok(())
     })?;
-    spare.iter().try_for_each(|path| files::remove(path))
+    unneeded.iter().try_for_each(|path| files::remove(path))
 }

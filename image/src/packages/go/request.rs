@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::packages::Request;
-use crate::packages::syntax::{at_line, is_made_of, is_name, not_from_a_registry, quoted};
+use crate::packages::syntax::{Request, at_line, is_made_of, is_name, not_from_a_registry, quoted};
 
-/// They say nothing about which modules a program gets.
-const IDLE_DIRECTIVES: [&str; 7] =
+/// Directives that do not affect which modules a program gets.
+const IGNORED_DIRECTIVES: [&str; 7] =
     ["module", "go", "toolchain", "godebug", "retract", "tool", "ignore"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
@@ -65,11 +64,11 @@ impl Wanted {
     fn add_directive(&mut self, verb: &str, words: &[&str], is_direct: bool) -> Result<(), String> {
         match (verb, words) {
             ("require" | "exclude", [_, _]) => check(words)?,
-            ("replace", [.., "=>", folder]) => return Err(not_from_a_registry(folder)),
+            ("replace", [.., "=>", dir]) => return Err(not_from_a_registry(dir)),
             ("replace", [old @ .., "=>", path, version]) if matches!(old.len(), 1 | 2) => {
                 check(old).and(check(&[path, version]))?;
             }
-            _ if IDLE_DIRECTIVES.contains(&verb) => return Ok(()),
+            _ if IGNORED_DIRECTIVES.contains(&verb) => return Ok(()),
             _ => {
                 let line = [&[verb], words].concat().join(" ");
                 return Err(format!("{} is not a line of a go.mod", quoted(&line)));
@@ -83,7 +82,7 @@ impl Wanted {
     }
 }
 
-/// Takes a path, and perhaps a version.
+/// Checks a module path and an optional version.
 fn check(words: &[&str]) -> Result<(), String> {
     let (path, versions) = (words[0], &words[1..]);
     if path.starts_with(['.', '/']) || path.contains([':', '\\']) {

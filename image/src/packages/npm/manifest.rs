@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::packages::Request;
-use crate::packages::syntax::{is_made_of, is_name, not_from_a_registry, quoted};
+use crate::packages::syntax::{Request, is_made_of, is_name, not_from_a_registry, quoted};
 
-/// npm takes a version with one of these endings for a file.
+/// npm treats a version with one of these suffixes as a file name.
 const ARCHIVES: [&str; 3] = [".tgz", ".tar", ".tar.gz"];
-/// Each dependency is looked for in every folder above its package's.
-const MAX_FOLDER_BYTES: usize = 1024;
+/// Each dependency is looked for in every directory above its package's.
+const MAX_DIR_BYTES: usize = 1024;
 
 type Ranges = BTreeMap<String, String>;
 
@@ -18,9 +17,9 @@ type Ranges = BTreeMap<String, String>;
 pub(in crate::packages) struct Wanted {
     pub(super) root: Package,
     pub(super) overrides: BTreeMap<String, Override>,
-    /// By the folder that each goes to.
+    /// Keyed by installation directory.
     pub(super) locked: BTreeMap<String, Package>,
-    /// The lock's releases of the project's own dependencies, which take the place of their ranges.
+    /// The locked versions of the direct dependencies, which replace their ranges.
     pins: Ranges,
 }
 
@@ -77,19 +76,19 @@ struct Peer {
     optional: bool,
 }
 
-/// Takes a list or a lone word. Packages put all sorts of things here.
+/// Accepts a list or a single string, and ignores other values, which real packages do contain.
 fn words<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
     let value = serde_json::Value::deserialize(input)?;
     let items = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
     Ok(items.iter().filter_map(|item| item.as_str().map(str::to_owned)).collect())
 }
 
-/// A lock always has a map here.
+/// A lock file always has a map here. Any other form is ignored.
 fn programs<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Ranges, D::Error> {
     Ok(serde_json::from_value(serde_json::Value::deserialize(input)?).unwrap_or_default())
 }
 
-/// What tells the two files apart, and what only one of them has.
+/// The fields that distinguish package.json from package-lock.json.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct File {
@@ -109,7 +108,7 @@ impl Request for Wanted {
             }
             Some(_) => Ok(()),
             None => {
-                // npm would go by the file's range in any of these, and pass over this one.
+                // npm would prefer a range in these sections of the file to the requested one.
                 let Package { dev_dependencies, optional_dependencies, .. } = &mut self.root;
                 let earlier = [dev_dependencies.remove(name), optional_dependencies.remove(name)];
                 if range == "*" {
@@ -141,12 +140,12 @@ impl Request for Wanted {
         }
         root.check_ranges()?;
         check_overrides(&overrides)?;
-        if let Some(folder) = packages.keys().find(|folder| folder.len() > MAX_FOLDER_BYTES) {
-            return Err(format!("{} is longer than {MAX_FOLDER_BYTES} bytes", quoted(folder)));
+        if let Some(dir) = packages.keys().find(|dir| dir.len() > MAX_DIR_BYTES) {
+            return Err(format!("{} is longer than {MAX_DIR_BYTES} bytes", quoted(dir)));
         }
         let mut packages: BTreeMap<_, _> = packages
             .iter()
-            .map(|(folder, package)| (folder.clone(), package.pinned(folder, &packages)))
+            .map(|(dir, package)| (dir.clone(), package.pinned(dir, &packages)))
             .collect();
         check_lock(&packages)?;
         self.root = Package {
@@ -169,7 +168,7 @@ impl Request for Wanted {
 }
 
 impl Wanted {
-    /// The project, as npm is to see it.
+    /// The package.json to give to npm.
     pub(super) fn project(&self) -> Package {
         let mut project = self.root.clone();
         for (name, range) in project.ranges_mut() {
@@ -181,14 +180,14 @@ impl Wanted {
     }
 }
 
-/// The folder and the package that Node finds for `name`, from the package in `folder`.
+/// The directory and the package that Node finds for `name`, from the package in `dir`.
 pub(super) fn find<'a>(
     packages: &'a BTreeMap<String, Package>,
-    folder: &str,
+    dir: &str,
     name: &str,
 ) -> Option<(&'a String, &'a Package)> {
-    let parents = folder.rmatch_indices("/node_modules/").map(|(at, _)| &folder[..at]);
-    let nested = [folder].into_iter().chain(parents).map(|it| format!("{it}/node_modules/{name}"));
+    let parents = dir.rmatch_indices("/node_modules/").map(|(at, _)| &dir[..at]);
+    let nested = [dir].into_iter().chain(parents).map(|it| format!("{it}/node_modules/{name}"));
     nested.chain([format!("node_modules/{name}")]).find_map(|it| packages.get_key_value(&it))
 }
 
@@ -209,7 +208,7 @@ fn is_package(name: &str) -> bool {
 }
 
 fn is_archive(text: &str) -> bool {
-    ARCHIVES.iter().any(|ending| text.trim().to_ascii_lowercase().ends_with(ending))
+    ARCHIVES.iter().any(|suffix| text.trim().to_ascii_lowercase().ends_with(suffix))
 }
 
 fn is_range(range: &str) -> bool {
@@ -225,8 +224,9 @@ fn check(name: &str, range: &str) -> Result<(), String> {
         return Ok(());
     }
     let spec = if range == "*" { name.to_owned() } else { format!("{name}@{range}") };
-    let is_place = |text: &str| text.contains(['/', ':', '\\']) || text.starts_with('.');
-    if is_place(real_range) || (is_place(name) && !name.starts_with('@')) || is_archive(&spec) {
+    let is_location = |text: &str| text.contains(['/', ':', '\\']) || text.starts_with('.');
+    if is_location(real_range) || (is_location(name) && !name.starts_with('@')) || is_archive(&spec)
+    {
         return Err(not_from_a_registry(&spec));
     }
     Err(format!("{} is not a package such as \"lodash\" or \"@scope/name@^2\"", quoted(&spec)))
@@ -234,7 +234,7 @@ fn check(name: &str, range: &str) -> Result<(), String> {
 
 fn check_overrides(overrides: &BTreeMap<String, Override>) -> Result<(), String> {
     overrides.iter().try_for_each(|(key, value)| {
-        // "." stands for the package that the overrides are within.
+        // "." means the enclosing package.
         let (name, range) = if key == "." { ("itself", "*") } else { split(key) };
         check(name, range)?;
         match value {
@@ -245,20 +245,20 @@ fn check_overrides(overrides: &BTreeMap<String, Override>) -> Result<(), String>
     })
 }
 
-/// The package that a lock's key, such as `node_modules/a/node_modules/b`, is the folder of.
-fn name_in(folder: &str) -> Option<&str> {
-    let mut names = folder.strip_prefix("node_modules/")?.split("/node_modules/");
+/// The package name in a lock file key such as `node_modules/a/node_modules/b`.
+fn name_in(dir: &str) -> Option<&str> {
+    let mut names = dir.strip_prefix("node_modules/")?.split("/node_modules/");
     names.try_fold("", |_, name| is_package(name).then_some(name))
 }
 
 pub(super) fn check_lock(packages: &BTreeMap<String, Package>) -> Result<(), String> {
-    for (folder, package) in packages.iter().filter(|(folder, _)| !folder.is_empty()) {
-        let name = name_in(folder).ok_or_else(|| not_from_a_registry(folder))?;
+    for (dir, package) in packages.iter().filter(|(dir, _)| !dir.is_empty()) {
+        let name = name_in(dir).ok_or_else(|| not_from_a_registry(dir))?;
         let problem = |problem: String| format!("{name}: {problem}");
-        if let Some(place) = &package.resolved
-            && !["https://", "http://"].iter().any(|scheme| place.starts_with(scheme))
+        if let Some(location) = &package.resolved
+            && !["https://", "http://"].iter().any(|scheme| location.starts_with(scheme))
         {
-            return Err(problem(not_from_a_registry(place)));
+            return Err(problem(not_from_a_registry(location)));
         }
         // npm leaves a bare entry for an optional package that it could not find.
         let version = package.version.as_deref().or(package.optional.then_some("0"));
@@ -266,9 +266,9 @@ pub(super) fn check_lock(packages: &BTreeMap<String, Package>) -> Result<(), Str
         let version = version.filter(is_version).ok_or_else(|| problem("no version".into()))?;
         check(package.name.as_deref().unwrap_or(name), version)?;
         package.check_ranges().map_err(problem)?;
-        let leaves = |path: &String| path.starts_with('/') || path.split('/').any(|it| it == "..");
-        if package.bin.iter().any(|(name, file)| leaves(name) || leaves(file)) {
-            return Err(problem("it has a program outside its own folder".into()));
+        let escapes = |path: &String| path.starts_with('/') || path.split('/').any(|it| it == "..");
+        if package.bin.iter().any(|(name, file)| escapes(name) || escapes(file)) {
+            return Err(problem("it has a program outside its own directory".into()));
         }
     }
     Ok(())
@@ -289,24 +289,24 @@ impl Package {
             .flatten()
     }
 
-    /// The package in `folder` of a lock, depending on exactly what the lock gives it.
+    /// The package in `dir` of a lock, depending on exactly what the lock gives it.
     ///
     /// A lock does not record the overrides or the options that it was made with. Without them,
     /// npm would replace each release that is outside a range, and add each peer that is missing.
-    fn pinned(&self, folder: &str, lock: &BTreeMap<String, Package>) -> Package {
+    fn pinned(&self, dir: &str, lock: &BTreeMap<String, Package>) -> Package {
         let mut pinned = self.clone();
         for name in self.peer_dependencies.keys() {
-            let Some((place, _)) = find(lock, folder, name) else {
+            let Some((location, _)) = find(lock, dir, name) else {
                 pinned.peer_dependencies.remove(name);
                 continue;
             };
-            // npm would move a peer out of the package's own folder.
-            if place.starts_with(&format!("{folder}/")) {
+            // npm would move a peer out of the package's own directory.
+            if location.starts_with(&format!("{dir}/")) {
                 pinned.dependencies.extend(pinned.peer_dependencies.remove_entry(name));
             }
         }
         for (name, range) in pinned.ranges_mut() {
-            let Some((_, found)) = find(lock, folder, name) else { continue };
+            let Some((_, found)) = find(lock, dir, name) else { continue };
             match (found.name.as_ref().filter(|real| *real != name), &found.version) {
                 (Some(real), Some(version)) => *range = format!("npm:{real}@{version}"),
                 (None, Some(version)) => range.clone_from(version),

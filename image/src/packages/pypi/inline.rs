@@ -14,7 +14,7 @@ struct Metadata {
 
 pub(in crate::packages) fn inline_dependencies(code: &[u8]) -> Result<Vec<String>, String> {
     let code = String::from_utf8_lossy(code);
-    // Every Python job comes this way.
+    // Fast path: this runs for every Python job.
     if !code.contains(OPENING) {
         return Ok(Vec::new());
     }

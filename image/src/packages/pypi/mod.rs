@@ -1,4 +1,4 @@
-//! Python packages, laid out as a user's base folder so that Python reads their `.pth` files.
+//! Python packages, laid out as a user's base directory so that Python reads their `.pth` files.
 
 mod inline;
 mod pip;
@@ -13,22 +13,21 @@ use std::path::Path;
 pub(super) use inline::inline_dependencies;
 pub(super) use requirement::Wanted;
 
-use super::ecosystem::numbers;
 use super::guest::{Step, command};
-use super::site::{Site, name_of, read_text};
+use super::staging::{MOUNT_POINT, Staging, Usage, name_of, read_text};
 use super::syntax::is_name;
-use super::{MOUNT_POINT, Usage};
 use crate::Error;
 use crate::error::Context;
 use crate::host::files;
+use crate::recipe::version_numbers;
 use pip::Pip;
 use requirement::normalize;
 use resolver::Resolver;
 
 const COMPILER: &str = include_str!("../../../installers/guest_bytecode.py");
-/// What host_pip.py has pip write at the top of a script.
-const PIPS_SHEBANG: &[u8] = b"#!/python";
-/// Folders that wheels ship but programs do not import. They hold most of pandas's source.
+/// The shebang that pip writes into scripts when host_pip.py runs it.
+const PIP_SHEBANG: &[u8] = b"#!/python";
+/// Directories that wheels ship but programs do not import. They hold most of pandas's source.
 const UNUSED: [&str; 5] = ["tests", "test", "docs", "examples", "benchmarks"];
 /// Importing these changes how other imports work.
 const NOT_PRELOADED: [&str; 5] = ["pip", "setuptools", "pkg_resources", "wheel", "setup"];
@@ -37,18 +36,18 @@ pub(super) fn install(
     wanted: &Wanted,
     python: &str,
     glibc: &str,
-    site: &Site,
+    staging: &Staging,
 ) -> Result<Usage, Error> {
-    let version = numbers(python);
-    let folder = format!("lib/python{}.{}/site-packages", version[0], version[1]);
-    let library = site.volume.create_folder(folder)?;
-    let mut resolver = Resolver::new(Pip { site, python, glibc, options: &wanted.options });
+    let version = version_numbers(python);
+    let dir = format!("lib/python{}.{}/site-packages", version[0], version[1]);
+    let library = staging.volume.create_dir(dir)?;
+    let mut resolver = Resolver::new(Pip { staging, python, glibc, options: &wanted.options });
     resolver.install(wanted.requirements.iter().cloned().collect(), &library, "pip")?;
-    move_scripts(&library.join("bin"), &site.volume.path().join("bin"))?;
+    move_scripts(&library.join("bin"), &staging.volume.path().join("bin"))?;
     let imports = top_modules(wanted, &library)?;
-    compile(site)?;
+    compile(staging)?;
     Ok(Usage {
-        env: site.env("bin", &[("PYTHONUSERBASE", MOUNT_POINT)]),
+        env: staging.env("bin", &[("PYTHONUSERBASE", MOUNT_POINT)]),
         links: Vec::new(),
         imports,
     })
@@ -60,7 +59,7 @@ fn move_scripts(from: &Path, to: &Path) -> Result<(), Error> {
     }
     fs::rename(from, to).context("move", from)?;
     for script in files::children(to)?.iter().filter(|it| it.is_file() && !it.is_symlink()) {
-        if let Some(rest) = fs::read(script).context("read", script)?.strip_prefix(PIPS_SHEBANG) {
+        if let Some(rest) = fs::read(script).context("read", script)?.strip_prefix(PIP_SHEBANG) {
             fs::write(script, [b"#!/usr/bin/env python3", rest].concat())
                 .context("write", script)?;
         }
@@ -71,11 +70,11 @@ fn move_scripts(from: &Path, to: &Path) -> Result<(), Error> {
 /// The public modules of the projects that were asked for by name.
 fn top_modules(wanted: &Wanted, library: &Path) -> Result<Vec<String>, Error> {
     let mut modules = BTreeSet::new();
-    for folder in files::children(library)? {
-        let project = name_of(&folder).strip_suffix(".dist-info").and_then(|it| it.split_once('-'));
+    for dir in files::children(library)? {
+        let project = name_of(&dir).strip_suffix(".dist-info").and_then(|it| it.split_once('-'));
         let project = project.map(|(name, _)| normalize(name));
         if wanted.requirements.iter().any(|it| Some(&it.name) == project.as_ref()) {
-            let record = read_text(&folder.join("RECORD"));
+            let record = read_text(&dir.join("RECORD"));
             modules.extend(record.lines().filter_map(top_module).map(str::to_owned));
         }
     }
@@ -91,27 +90,27 @@ fn top_module(record_line: &str) -> Option<&str> {
 }
 
 /// The volume is read-only, so without bytecode every run would compile what it imports.
-fn compile(site: &Site) -> Result<(), Error> {
-    let (sources, mut count) = (site.folder("sources")?, 0);
-    files::walk(site.volume.path(), &mut |path, metadata| {
-        let inside = path.strip_prefix(site.volume.path()).expect("found in the volume");
+fn compile(staging: &Staging) -> Result<(), Error> {
+    let (sources, mut count) = (staging.dir("sources")?, 0);
+    files::walk(staging.volume.path(), &mut |path, metadata| {
+        let inside = path.strip_prefix(staging.volume.path()).expect("found in the volume");
         let is_source = metadata.is_file() && name_of(path).ends_with(".py");
         if !is_source || inside.iter().any(|part| part == "tests") {
             return Ok(());
         }
         let copy = sources.join(inside);
         count += 1;
-        fs::create_dir_all(copy.with_file_name("")).context("create a folder for", &copy)?;
+        fs::create_dir_all(copy.with_file_name("")).context("create a directory for", &copy)?;
         fs::copy(path, &copy).map(drop).context("copy", path)
     })?;
     if count == 0 {
         return Ok(());
     }
-    site.in_guest(Step {
+    staging.run_in_guest(Step {
         label: "Compiling the packages",
         input: &sources,
         command: command(&["python3", "-c", COMPILER, MOUNT_POINT], []),
-        output: &site.volume,
+        output: &staging.volume,
         kept: "",
     })
 }

@@ -1,4 +1,4 @@
-//! The host's pip, made to choose for the guest's Python.
+//! Runs the host's pip, targeting the guest's Python.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -6,8 +6,8 @@ use std::path::Path;
 use super::requirement::Requirement;
 use crate::host::{files, tools};
 use crate::packages::client::{Outcome, Tool};
-use crate::packages::ecosystem::numbers;
-use crate::packages::site::Site;
+use crate::packages::staging::Staging;
+use crate::recipe::version_numbers;
 use crate::{Error, MissingTool};
 
 const DRIVER: &str = include_str!("../../../installers/host_pip.py");
@@ -15,20 +15,20 @@ const PYTHON: Tool = ("python3", "python3-pip");
 const OPTIONS: &str = "install --quiet --no-input --no-cache-dir --disable-pip-version-check \
     --implementation=cp --no-binary=:none: --no-compile --no-user --ignore-installed \
     --no-warn-script-location --no-warn-conflicts";
-/// The names that manylinux tags had before they were named for a glibc 2.N.
+/// The legacy aliases of the `manylinux_2_N` tags.
 const OLD_TAGS: [(u8, &str); 3] = [(17, "manylinux2014"), (12, "manylinux2010"), (5, "manylinux1")];
 
 pub(super) struct Pip<'a> {
-    pub(super) site: &'a Site<'a>,
+    pub(super) staging: &'a Staging<'a>,
     pub(super) python: &'a str,
     pub(super) glibc: &'a str,
-    /// The requester's, on whether wheels come before newer sources.
+    /// The requester's options for preferring wheels to newer source distributions.
     pub(super) options: &'a BTreeSet<String>,
 }
 
 impl Pip<'_> {
-    /// Unpacks wheels into `target`. `links` is a page of those that we built. If pip wants a source
-    /// distribution, it leaves that in the folder `source` and succeeds with nothing installed.
+    /// Unpacks wheels into `target`. `links` is an HTML index of the wheels that we built. If pip
+    /// selects a source distribution, it leaves that in `source` and succeeds without installing.
     pub(super) fn install(
         &self,
         wanted: &[Requirement],
@@ -36,31 +36,37 @@ impl Pip<'_> {
         source: &Path,
         target: &Path,
     ) -> Result<Outcome, Error> {
-        let site = self.site;
+        let staging = self.staging;
         let lines: String = wanted.iter().map(|requirement| format!("{requirement}\n")).collect();
-        let mut pip = site.client(PYTHON)?;
-        pip.arg(site.write("host_pip.py", DRIVER)?).arg(&site.work).arg(self.python).arg(source);
+        let mut pip = staging.client(PYTHON)?;
+        pip.arg(staging.write("host_pip.py", DRIVER)?)
+            .arg(&staging.work)
+            .arg(self.python)
+            .arg(source);
         pip.args(OPTIONS.split_whitespace()).args(self.options);
         pip.args(["--python-version", self.python]);
         pip.args(platforms(self.glibc).iter().map(|tag| format!("--platform={tag}_x86_64")));
-        pip.arg("--requirement").arg(site.write("requirements.txt", &lines)?);
-        pip.arg("--find-links").arg(site.write("built.html", links)?).arg("--target").arg(target);
+        pip.arg("--requirement").arg(staging.write("requirements.txt", &lines)?);
+        pip.arg("--find-links")
+            .arg(staging.write("built.html", links)?)
+            .arg("--target")
+            .arg(target);
         pip.env("PIP_REQUIRE_VIRTUALENV", "0").env("PIP_ROOT_USER_ACTION", "ignore");
 
-        let outcome = site.attempt("pip", &mut pip)?;
+        let outcome = staging.try_client("pip", &mut pip)?;
         if outcome.lines.last().is_some_and(|line| line.ends_with("No module named 'pip'")) {
             tools::require(vec![MissingTool { name: "pip", debian_package: PYTHON.1 }])?;
         }
         // A pip that stopped at a source has left its downloads there.
-        files::remove(&site.folder("tmp")?)?;
+        files::remove(&staging.dir("tmp")?)?;
         Ok(outcome)
     }
 }
 
-/// Best first. pip does not work out the older ones that a C library also runs.
+/// Platform tags, most preferred first. pip does not derive the older compatible tags itself.
 fn platforms(glibc: &str) -> Vec<String> {
     let mut tags = Vec::new();
-    for minor in (5..=numbers(glibc)[1]).rev() {
+    for minor in (5..=version_numbers(glibc)[1]).rev() {
         tags.push(format!("manylinux_2_{minor}"));
         tags.extend(OLD_TAGS.iter().filter(|old| old.0 == minor).map(|old| old.1.to_owned()));
     }

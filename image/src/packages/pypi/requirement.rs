@@ -5,8 +5,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::packages::Request;
-use crate::packages::syntax::{at_line, is_made_of, is_name, not_from_a_registry, quoted};
+use crate::packages::syntax::{Request, at_line, is_made_of, is_name, not_from_a_registry, quoted};
 
 const OPERATORS: [&str; 8] = ["===", "==", "~=", "!=", "<=", ">=", "<", ">"];
 const ARCHIVES: [&str; 5] = [".whl", ".zip", ".tar.gz", ".tgz", ".tar.bz2"];
@@ -113,7 +112,7 @@ fn hash(text: &str) -> Result<String, String> {
     Err(format!("{} is not a SHA-256, SHA-384 or SHA-512 hash", quoted(&text)))
 }
 
-/// The one spelling of a project's name. It has no dot, so pip cannot take it for a file's.
+/// Normalizes a project name. The result has no dot, so pip cannot mistake it for a file name.
 pub(super) fn normalize(name: &str) -> String {
     let words: Vec<_> = name.split(['-', '_', '.']).filter(|word| !word.is_empty()).collect();
     words.join("-").to_ascii_lowercase()
@@ -133,7 +132,7 @@ fn version(clause: &str) -> Option<String> {
     (is_number && is_made_of(number, ".*+!-_")).then(|| format!("{operator}{number}"))
 }
 
-/// pip checks a marker's grammar. Here it must only not hold what pip would take for an option.
+/// pip checks a marker's grammar. We only reject what pip could parse as an option.
 fn marker(text: &str) -> Option<String> {
     let words: Vec<_> = text.split_whitespace().collect();
     let is_safe = |word: &&str| is_made_of(word, "_.'\"()<>=!~*+-,") && !word.starts_with('-');
@@ -149,7 +148,7 @@ impl Requirement {
         let head = spec.split(';').next().unwrap_or(spec).trim();
         if head.contains(['/', '\\', '@', ':'])
             || head.starts_with('.')
-            || ARCHIVES.iter().any(|ending| head.to_ascii_lowercase().ends_with(ending))
+            || ARCHIVES.iter().any(|suffix| head.to_ascii_lowercase().ends_with(suffix))
         {
             return Err(not_from_a_registry(spec));
         }
@@ -177,7 +176,7 @@ impl Requirement {
     }
 }
 
-/// A line of a requirements file. The brackets keep its end from looking like a file's.
+/// Formats a requirements line. The parentheses keep it from ending like a file name.
 impl fmt::Display for Requirement {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}", self.name)?;
@@ -186,7 +185,9 @@ impl fmt::Display for Requirement {
                 write!(out, "{open}{}{close}", Vec::from_iter(items.iter().cloned()).join(","))?;
             }
         }
-        self.marker.iter().try_for_each(|marker| write!(out, " ; {marker}"))?;
+        if let Some(marker) = &self.marker {
+            write!(out, " ; {marker}")?;
+        }
         self.hashes.iter().try_for_each(|hash| write!(out, " --hash={hash}"))
     }
 }

@@ -1,7 +1,7 @@
 //! Lets pip choose among wheels and source distributions alike, as `pip install` does.
 //!
-//! pip must build a source to learn what it depends on. It is stopped there, a VM builds the wheel,
-//! and pip starts again with that wheel on offer, which it prefers to the same release's source.
+//! pip must build a source distribution to learn its dependencies. We stop it at that point, build
+//! the wheel in a VM, and rerun pip, which prefers that wheel to the same release's source.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -26,29 +26,30 @@ impl<'a> Resolver<'a> {
         Self { pip, built: BTreeMap::new() }
     }
 
-    /// Unpacks `wanted` and all that they need into `target`. A failure is told as `client`'s.
+    /// Unpacks `wanted` and their dependencies into `target`. Errors name `client` as what failed.
     pub(super) fn install(
         &mut self,
         mut wanted: Vec<Requirement>,
         target: &Path,
         client: &str,
     ) -> Result<(), Error> {
-        let (site, mut offered) = (self.pip.site, BTreeSet::new());
+        let (staging, mut offered) = (self.pip.staging, BTreeSet::new());
         loop {
-            let folder = site.folder(&format!("source-{}", self.built.len()))?;
-            let outcome = self.pip.install(&wanted, &self.links(), &folder, target)?;
+            let dir = staging.dir(&format!("source-{}", self.built.len()))?;
+            let outcome = self.pip.install(&wanted, &self.links(), &dir, target)?;
             if !outcome.succeeded {
-                return Err(site.failure(client, &outcome));
+                return Err(staging.failure(client, &outcome));
             }
-            let Some(source) = Source::left_in(&folder) else { return Ok(()) };
+            let Some(source) = Source::read_from(&dir) else { return Ok(()) };
             let wheel = self.wheel_of(&source)?;
-            files::remove(&folder)?;
+            files::remove(&dir)?;
             if !offered.insert(source.file.clone()) {
                 let problem =
                     format!("its wheel, {}, is for another release or machine", wheel.file);
-                return Err(source.refusal(site, &problem));
+                return Err(source.request_error(staging, &problem));
             }
-            // The source has matched the requester's hashes, and vouches for the wheel.
+            // The source matched the requester's hashes, so the wheel built from it is accepted
+            // too.
             for requirement in &mut wanted {
                 if requirement.name == source.project && !requirement.hashes.is_empty() {
                     requirement.hashes.insert(format!("sha256:{}", wheel.sha256));
@@ -58,22 +59,27 @@ impl<'a> Resolver<'a> {
     }
 
     fn wheel_of(&mut self, source: &Source) -> Result<Wheel, Error> {
-        let site = self.pip.site;
+        let staging = self.pip.staging;
         match self.built.get(&source.file) {
             Some(Some(wheel)) => return Ok(wheel.clone()),
-            Some(None) => return Err(source.refusal(site, "it is among its own build tools")),
+            Some(None) => {
+                return Err(
+                    source.request_error(staging, "it is one of its own build dependencies")
+                );
+            }
             None if self.built.len() >= MAX_SOURCE_BUILDS => {
                 let problem = format!("{MAX_SOURCE_BUILDS} others have been built from source");
-                return Err(source.refusal(site, &problem));
+                return Err(source.request_error(staging, &problem));
             }
             None => self.built.insert(source.file.clone(), None),
         };
-        let wheel = source.build(self)?;
+        let wheel = source
+            .build(staging, &mut |wanted, target, client| self.install(wanted, target, client))?;
         self.built.insert(source.file.clone(), Some(wheel.clone()));
         Ok(wheel)
     }
 
-    /// Given hashes, pip prefers a link that shows one of them, so a folder of wheels would not do.
+    /// In hash-checking mode pip prefers links that carry a hash, so a plain directory won't do.
     fn links(&self) -> String {
         let link = |Wheel { file, sha256 }: &Wheel| {
             format!("<a href=\"../wheels/{file}#sha256={sha256}\">{file}</a>\n")

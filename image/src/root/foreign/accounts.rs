@@ -1,20 +1,21 @@
-//! Finds the user that a foreign root runs as, and makes the root usable for that user.
+//! Finds the user that an imported root runs as, and makes the root usable for that user.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use super::input::{invalid, read_small, within};
 use super::unpacker::Owners;
-use super::{Inherited, invalid, read_small, within};
 use crate::Changed;
 use crate::host::files;
+use crate::recipe::Inherited;
 use crate::root::tree::Tree;
 
 const STICKY: u32 = 0o1000;
 
 /// `chosen` is the recipe's `machine.user`, which wins over `named`, the `User` of an OCI config.
-pub(super) fn settle(
+pub(super) fn set_up_user(
     tree: &Tree,
     owners: &Owners,
     chosen: Option<[u32; 2]>,
@@ -27,10 +28,10 @@ pub(super) fn settle(
 
     let is_named = chosen.is_none() && !named.is_empty();
     let user = is_named.then(|| resolve(named, &users, &groups)).transpose()?;
-    let [uid, gid] = chosen.or(user).unwrap_or(crate::Machine::USUAL_USER);
+    let [uid, gid] = chosen.or(user).unwrap_or(crate::Machine::DEFAULT_USER);
     let mut gids = vec![gid];
     if is_named {
-        // A number, or a name with a group, matches no member: neither gets further groups.
+        // Only a bare user name gets supplementary groups.
         let is_member = |row: &Row| row.field(3).split(',').any(|member| member == named);
         gids.extend(groups.rows.iter().filter(|row| is_member(row)).map(|row| row.id));
     }
@@ -46,9 +47,8 @@ pub(super) fn settle(
     if name != "user" {
         inherited.env.extend(["USER", "LOGNAME"].map(|it| (it.into(), name.into())));
     }
-    // A home that the user cannot write to is worse than the guest's own.
-    let is_own =
-        |folder: &Path| uid == 0 || owners.get(folder).is_some_and(|it| it[0] == u64::from(uid));
+    // Use the account's home only if the user owns it. Otherwise the guest's default applies.
+    let is_own = |dir: &Path| uid == 0 || owners.get(dir).is_some_and(|it| it[0] == u64::from(uid));
     if home.starts_with('/') && tree.resolve(home).is_ok_and(|it| it.is_dir() && is_own(&it)) {
         inherited.env.insert("HOME".into(), home.into());
     }
@@ -76,15 +76,15 @@ fn resolve(named: &str, users: &Table, groups: &Table) -> io::Result<[u32; 2]> {
     Ok([uid, account.and_then(|row| id(row.field(3))).unwrap_or(0)])
 }
 
-/// The largest number means "unchanged" to the kernel.
+/// Parses an ID. `u32::MAX` is rejected because it means "unchanged" to the kernel.
 fn id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX)
 }
 
-/// Root will own every file. A guest has one user, so what that user could do as a file's owner or
-/// through its group can be allowed to all.
+/// Root will own every file. A guest has one user, so the access that this user had as owner or
+/// group member is given to everyone.
 fn keep_access(tree: &Tree, owners: &Owners, uid: u32, gids: &[u32]) -> io::Result<()> {
-    // A walk, since a path in `owners` may by now lead through a link.
+    // Walk the tree, since a path in `owners` may now lead through a symlink.
     let walked = files::walk(tree.path(), &mut |path, metadata| {
         let mode = metadata.mode() & 0o7777;
         let (kept, access) = match owners.get(path) {
@@ -105,7 +105,7 @@ struct Table {
     path: &'static str,
     bytes: Vec<u8>,
     rows: Vec<Row>,
-    has_grown: bool,
+    is_modified: bool,
 }
 
 struct Row {
@@ -132,7 +132,7 @@ impl Table {
             file => file.and_then(read_small).map_err(within(path))?,
         };
         let rows = String::from_utf8_lossy(&bytes).lines().filter_map(Row::parse).collect();
-        Ok(Table { path, bytes, rows, has_grown: false })
+        Ok(Table { path, bytes, rows, is_modified: false })
     }
 
     fn with_id(&self, id: u32) -> Option<&Row> {
@@ -155,11 +155,11 @@ impl Table {
         }
         self.bytes.extend(line.bytes().chain([b'\n']));
         self.rows.push(Row { line, id });
-        self.has_grown = true;
+        self.is_modified = true;
     }
 
     fn save(&self, tree: &Tree) -> io::Result<()> {
-        if !self.has_grown {
+        if !self.is_modified {
             return Ok(());
         }
         let saved = tree.apply(self.path.as_ref(), Changed::File(0o644, &mut &self.bytes[..]));

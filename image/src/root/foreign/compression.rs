@@ -1,4 +1,5 @@
-//! Undoes a tar file's compression. Its first bytes decide, since names and media types can lie.
+//! Decompresses a tar file. The format is detected from its first bytes, not its name or media
+//! type.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
@@ -7,7 +8,7 @@ use flate2::bufread::MultiGzDecoder;
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
-use super::invalid;
+use super::input::invalid;
 
 pub(super) fn decoded(file: File) -> io::Result<Box<dyn Read>> {
     let mut source = BufReader::with_capacity(64 << 10, file);
@@ -23,7 +24,7 @@ pub(super) fn decoded(file: File) -> io::Result<Box<dyn Read>> {
     })
 }
 
-/// A run of zstd frames. Layers made for partial pulls have many, with skippable ones among them.
+/// A sequence of zstd frames. Layers made for partial pulls have many, some of them skippable.
 struct Zstd {
     source: BufReader<File>,
     frame: FrameDecoder,

@@ -1,4 +1,4 @@
-//! Puts tar files and layers into a tree. Every path goes through [`Tree`], so none leads out.
+//! Unpacks tar files and OCI layers. Every path is resolved by [`Tree`], so none can escape it.
 
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
@@ -11,12 +11,12 @@ use std::path::{Component, Path, PathBuf};
 
 use tar::EntryType;
 
-use super::{invalid, within};
+use super::input::{invalid, within};
 use crate::Changed;
 use crate::host::files;
 use crate::root::tree::Tree;
 
-/// These three are for all layers together.
+/// These three limits apply to all layers together.
 const MAX_ENTRIES: u64 = 2_000_000;
 const MAX_PATH_BYTES: u64 = 512 << 20;
 const MAX_CONTENT_BYTES: u64 = 64 << 30;
@@ -32,7 +32,7 @@ const OPAQUE: &[u8] = b".wh..wh..opq";
 /// A user and a group.
 pub(super) type Owner = [u64; 2];
 pub(super) const ROOT_OWNER: Owner = [0, 0];
-/// Who owned each path of the host, if not root. Some of the paths may have gone since.
+/// The original owner of each unpacked path, if not root. Some paths may no longer exist.
 pub(super) type Owners = HashMap<PathBuf, Owner>;
 
 pub(super) enum Entry<'a> {
@@ -45,21 +45,21 @@ pub(super) enum Entry<'a> {
 pub(super) struct Unpacker<'a> {
     tree: &'a Tree,
     owners: Owners,
-    /// What the current layer made, with the folders above. Its own whiteouts spare these.
-    fresh: HashSet<PathBuf>,
-    left_out: HashSet<PathBuf>,
+    /// The paths that the current layer created, and their parents. Its whiteouts skip these.
+    created: HashSet<PathBuf>,
+    skipped: HashSet<PathBuf>,
     entries: u64,
     path_bytes: u64,
     content_bytes: u64,
 }
 
 impl<'a> Unpacker<'a> {
-    /// Makes the tree's folder.
+    /// Makes the tree's directory.
     pub(super) fn new(tree: &'a Tree) -> io::Result<Self> {
         fs::create_dir(tree.path())?;
         fs::set_permissions(tree.path(), fs::Permissions::from_mode(0o755))?;
-        let (owners, fresh, left_out) = Default::default();
-        Ok(Self { tree, owners, fresh, left_out, entries: 0, path_bytes: 0, content_bytes: 0 })
+        let (owners, created, skipped) = Default::default();
+        Ok(Self { tree, owners, created, skipped, entries: 0, path_bytes: 0, content_bytes: 0 })
     }
 
     pub(super) fn into_owners(self) -> Owners {
@@ -74,27 +74,27 @@ impl<'a> Unpacker<'a> {
 
     /// Applies an OCI layer over the ones before it.
     pub(super) fn layer(&mut self, tar: &mut dyn Read) -> io::Result<()> {
-        self.fresh.clear();
+        self.created.clear();
         self.read(tar, true)
     }
 
     fn read(&mut self, source: &mut dyn Read, is_layer: bool) -> io::Result<()> {
-        let allowance = Cell::new(MAX_HEADER_BYTES);
-        let mut archive = tar::Archive::new(Metered { source, allowance: &allowance });
+        let budget = Cell::new(MAX_HEADER_BYTES);
+        let mut archive = tar::Archive::new(Metered { source, budget: &budget });
         for entry in archive.entries()? {
             // The crate's messages quote the header, which may be any bytes at all.
             let mut entry = entry.map_err(|cause| {
                 let cause: String = cause.to_string().escape_debug().take(100).collect();
-                invalid(format!("it is damaged, or no tar file ({cause})"))
+                invalid(format!("it is damaged or is not a tar file ({cause})"))
             })?;
-            allowance.set(u64::MAX);
+            budget.set(u64::MAX);
             let name = PathBuf::from(OsStr::from_bytes(&entry.path_bytes()));
             self.tar_entry(&name, &mut entry, is_layer)
                 .map_err(|cause| within(format!("{:.200}", format!("{name:?}")))(cause))?;
-            allowance.set(MAX_HEADER_BYTES);
+            budget.set(MAX_HEADER_BYTES);
         }
         // Checksums and digests cover what follows the last entry too.
-        allowance.set(MAX_TRAILER_BYTES);
+        budget.set(MAX_TRAILER_BYTES);
         io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
     }
 
@@ -105,8 +105,8 @@ impl<'a> Unpacker<'a> {
         is_layer: bool,
     ) -> io::Result<()> {
         let (kind, size) = (entry.header().entry_type(), entry.size());
-        spend(&mut self.entries, 1, MAX_ENTRIES, "2,000,000 entries")?;
-        spend(&mut self.content_bytes, size, MAX_CONTENT_BYTES, "64 GiB of files")?;
+        add_within_limit(&mut self.entries, 1, MAX_ENTRIES, "2,000,000 entries")?;
+        add_within_limit(&mut self.content_bytes, size, MAX_CONTENT_BYTES, "64 GiB of files")?;
         let mut content = match kind {
             // A comment or defaults, such as `git archive` writes.
             EntryType::XGlobalHeader => return io::copy(entry, &mut io::sink()).map(drop),
@@ -123,13 +123,13 @@ impl<'a> Unpacker<'a> {
         let target = Path::new(OsStr::from_bytes(&target));
 
         if is_layer && name.iter().any(|part| part.as_bytes().starts_with(WHITEOUT)) {
-            self.white_out(&rooted(name)?)?;
+            self.white_out(&absolute_name(name)?)?;
         } else {
-            // Before ustar, only a final slash marked a folder.
+            // Before ustar, only a final slash marked a directory.
             let ends_in_slash = name.as_os_str().as_bytes().ends_with(b"/");
             let entry = match kind {
-                EntryType::Directory => Entry::Plain(Changed::Folder(mode?)),
-                EntryType::Regular if ends_in_slash => Entry::Plain(Changed::Folder(mode?)),
+                EntryType::Directory => Entry::Plain(Changed::Directory(mode?)),
+                EntryType::Regular if ends_in_slash => Entry::Plain(Changed::Directory(mode?)),
                 EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                     Entry::Plain(Changed::File(mode?, &mut content))
                 }
@@ -144,22 +144,22 @@ impl<'a> Unpacker<'a> {
             self.add(name, owner, entry)?;
         }
         io::copy(&mut content, &mut io::sink())?;
-        if content.limit() > 0 { Err(invalid("it is cut short")) } else { Ok(()) }
+        if content.limit() > 0 { Err(invalid("it is truncated")) } else { Ok(()) }
     }
 
-    /// Puts `entry` in place of whatever is at `name`. Two folders merge.
+    /// Replaces whatever is at `name` with `entry`. Two directories are merged.
     pub(super) fn add(&mut self, name: &Path, owner: Owner, entry: Entry<'_>) -> io::Result<()> {
-        let name = rooted(name)?;
+        let name = absolute_name(name)?;
         let Some(path) = self.locate(&name)? else {
-            let is_folder = matches!(entry, Entry::Plain(Changed::Folder(_)));
-            return if is_folder { Ok(()) } else { Err(invalid("the root must be a folder")) };
+            let is_dir = matches!(entry, Entry::Plain(Changed::Directory(_)));
+            return if is_dir { Ok(()) } else { Err(invalid("the root must be a directory")) };
         };
-        self.note_fresh(&path)?;
+        self.record_created(&path)?;
         self.owners.remove(&path);
         match entry {
             Entry::Plain(change) => self.tree.apply(&name, change)?,
             Entry::HardLink(target) => return self.hard_link(&name, path, target),
-            Entry::Special => return self.leave_out(path),
+            Entry::Special => return self.skip(path),
         }
         if owner != ROOT_OWNER {
             self.owners.insert(path, owner);
@@ -168,11 +168,14 @@ impl<'a> Unpacker<'a> {
     }
 
     fn hard_link(&mut self, name: &Path, path: PathBuf, target: &Path) -> io::Result<()> {
-        let no_file = || invalid(format!("it is a hard link to {target:?}, which is no file here"));
-        let original = self.locate(&rooted(target).map_err(|_| no_file())?)?.ok_or_else(no_file)?;
+        let no_file = || {
+            invalid(format!("it is a hard link to {target:?}, which is not a file in the archive"))
+        };
+        let original =
+            self.locate(&absolute_name(target).map_err(|_| no_file())?)?.ok_or_else(no_file)?;
         match original.symlink_metadata() {
             Ok(found) if !found.is_dir() => {}
-            Err(_) if self.left_out.contains(&original) => return self.leave_out(path),
+            Err(_) if self.skipped.contains(&original) => return self.skip(path),
             _ => return Err(no_file()),
         }
         if original == path {
@@ -182,15 +185,15 @@ impl<'a> Unpacker<'a> {
             self.owners.insert(path.clone(), owner);
         }
         let parent = name.parent().expect("the root is not a link");
-        self.tree.create_folder(parent).map_err(io::Error::other)?;
+        self.tree.create_dir(parent).map_err(io::Error::other)?;
         files::remove(&path).map_err(io::Error::other)?;
         // This does not follow `original`, should it be a symbolic link.
         fs::hard_link(original, path)
     }
 
-    fn leave_out(&mut self, path: PathBuf) -> io::Result<()> {
+    fn skip(&mut self, path: PathBuf) -> io::Result<()> {
         files::remove(&path).map_err(io::Error::other)?;
-        self.left_out.insert(path);
+        self.skipped.insert(path);
         Ok(())
     }
 
@@ -198,22 +201,23 @@ impl<'a> Unpacker<'a> {
         let (Some(parent), Some(name)) = (marker.parent(), marker.file_name()) else {
             return Ok(());
         };
-        // A folder that a link has replaced is gone already, and the link's target is not meant.
-        let folder = self.tree.resolve(parent).map_err(io::Error::other)?;
-        if folder.strip_prefix(self.tree.path()) != parent.strip_prefix("/") || !folder.is_dir() {
+        // If a symlink has replaced the directory, the whiteout must not apply to the link's
+        // target.
+        let dir = self.tree.resolve(parent).map_err(io::Error::other)?;
+        if dir.strip_prefix(self.tree.path()) != parent.strip_prefix("/") || !dir.is_dir() {
             return Ok(());
         }
         match name.as_bytes().strip_prefix(WHITEOUT) {
-            _ if name.as_bytes() == OPAQUE => self.hide_children(&folder),
+            _ if name.as_bytes() == OPAQUE => self.hide_children(&dir),
             Some(b"" | b"." | b"..") => Err(invalid("it is a whiteout that names no file")),
-            Some(hidden) => self.hide(&folder.join(OsStr::from_bytes(hidden))),
+            Some(hidden) => self.hide(&dir.join(OsStr::from_bytes(hidden))),
             None => Ok(()),
         }
     }
 
     /// Removes what earlier layers put at `path` and below it.
     fn hide(&self, path: &Path) -> io::Result<()> {
-        if !self.fresh.contains(path) {
+        if !self.created.contains(path) {
             return files::remove(path).map_err(io::Error::other);
         }
         match path.symlink_metadata() {
@@ -223,8 +227,8 @@ impl<'a> Unpacker<'a> {
         }
     }
 
-    fn hide_children(&self, folder: &Path) -> io::Result<()> {
-        files::children(folder).map_err(io::Error::other)?.iter().try_for_each(|it| self.hide(it))
+    fn hide_children(&self, dir: &Path) -> io::Result<()> {
+        files::children(dir).map_err(io::Error::other)?.iter().try_for_each(|it| self.hide(it))
     }
 
     /// The host's path for `name`, whose last part is not followed. The root has none.
@@ -233,24 +237,24 @@ impl<'a> Unpacker<'a> {
         Ok(Some(self.tree.resolve(parent).map_err(io::Error::other)?.join(last)))
     }
 
-    fn note_fresh(&mut self, path: &Path) -> io::Result<()> {
+    fn record_created(&mut self, path: &Path) -> io::Result<()> {
         let below_root = || path.ancestors().take_while(|it| *it != self.tree.path());
         if below_root().count() > MAX_DEPTH {
-            return Err(invalid(format!("it is more than {MAX_DEPTH} folders deep")));
+            return Err(invalid(format!("it is more than {MAX_DEPTH} directories deep")));
         }
         for path in below_root() {
-            if !self.fresh.insert(path.into()) {
+            if !self.created.insert(path.into()) {
                 break;
             }
             let length = path.as_os_str().len() as u64;
-            spend(&mut self.path_bytes, length, MAX_PATH_BYTES, "512 MiB of paths")?;
+            add_within_limit(&mut self.path_bytes, length, MAX_PATH_BYTES, "512 MiB of paths")?;
         }
         Ok(())
     }
 }
 
 /// The absolute path that an entry's name stands for.
-fn rooted(name: &Path) -> io::Result<PathBuf> {
+fn absolute_name(name: &Path) -> io::Result<PathBuf> {
     if name.as_os_str().len() > 4096 {
         return Err(invalid("its name is longer than 4096 bytes"));
     }
@@ -260,9 +264,9 @@ fn rooted(name: &Path) -> io::Result<PathBuf> {
     Ok(Path::new("/").join(name).components().collect())
 }
 
-/// The crate would unpack such a file's map of holes as its content, under another name.
+/// The tar crate would unpack such a file's sparse map as its content, under another name.
 fn is_pax_sparse(entry: &mut tar::Entry<impl Read>) -> io::Result<bool> {
-    // Asked of an extended header that it did not take for one, the crate reads all of it.
+    // For a pax header that it did not recognize, `pax_extensions` would read the whole entry.
     if entry.header().entry_type().is_pax_local_extensions() {
         return Ok(false);
     }
@@ -270,22 +274,22 @@ fn is_pax_sparse(entry: &mut tar::Entry<impl Read>) -> io::Result<bool> {
     Ok(records.any(|record| record.key_bytes().starts_with(b"GNU.sparse.")))
 }
 
-fn spend(total: &mut u64, amount: u64, limit: u64, in_words: &str) -> io::Result<()> {
+fn add_within_limit(total: &mut u64, amount: u64, limit: u64, description: &str) -> io::Result<()> {
     *total = total.saturating_add(amount);
-    if *total > limit { Err(invalid(format!("a root has at most {in_words}"))) } else { Ok(()) }
+    if *total > limit { Err(invalid(format!("a root has at most {description}"))) } else { Ok(()) }
 }
 
-/// Fails a read once the allowance is used up.
+/// A reader that fails once its byte budget is used up.
 struct Metered<'a> {
     source: &'a mut dyn Read,
-    allowance: &'a Cell<u64>,
+    budget: &'a Cell<u64>,
 }
 
 impl Read for Metered<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.source.read(buffer)?;
-        let left = self.allowance.get().checked_sub(count as u64);
-        self.allowance.set(left.ok_or_else(|| invalid("a header or the trailer is too large"))?);
+        let left = self.budget.get().checked_sub(count as u64);
+        self.budget.set(left.ok_or_else(|| invalid("a header or the trailer is too large"))?);
         Ok(count)
     }
 }

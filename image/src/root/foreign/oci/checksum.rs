@@ -6,9 +6,9 @@ use std::io::{self, Read};
 use ring::digest::{Algorithm, Context, SHA256, SHA512};
 use serde::Deserialize;
 
-use crate::root::foreign::invalid;
+use crate::root::foreign::input::invalid;
 
-/// Checked when it is used, so that an unknown kind elsewhere in an index does no harm.
+/// Validated on use, so that an unknown algorithm elsewhere in an index does no harm.
 #[derive(Clone, PartialEq, Eq, Deserialize)]
 pub(super) struct Digest(pub(super) String);
 
@@ -22,7 +22,7 @@ impl Digest {
         self.parts().map(|_| format!("blobs/{}", self.0.replace(':', "/")))
     }
 
-    /// Lends `source` to `consume`, and then checks all that it held.
+    /// Lets `consume` read from `source`, then reads the rest and verifies the digest.
     pub(super) fn check_while(
         &self,
         source: impl Read,
@@ -52,7 +52,7 @@ impl Digest {
             hex.len() == 2 * algorithm.output_len()
                 && hex.bytes().all(|c| matches!(c, b'0'..=b'9' | b'a'..=b'f'))
         };
-        let refusal = || invalid(format!("\"{self}\" is no SHA-256 or SHA-512 digest"));
+        let refusal = || invalid(format!("\"{self}\" is not a SHA-256 or SHA-512 digest"));
         parts.filter(is_well_formed).ok_or_else(refusal)
     }
 }

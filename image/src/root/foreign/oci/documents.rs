@@ -6,9 +6,9 @@ use std::{fmt, io};
 use serde::{Deserialize, Deserializer};
 
 use super::checksum::Digest;
-use crate::root::foreign::invalid;
+use crate::root::foreign::input::invalid;
 
-/// The guest is told its environment in one message.
+/// The environment must fit in one message to the guest.
 const MAX_ENV_BYTES: usize = 32 << 10;
 
 #[derive(Deserialize)]
@@ -42,10 +42,10 @@ impl Descriptor {
         self.is("image.config.v1+json", "container.image.v1+json")
     }
 
-    /// Fails for a layer that is no tar file, such as an encrypted one.
+    /// Fails for a layer that is not a tar file, such as an encrypted one.
     pub(super) fn check_is_layer(&self) -> io::Result<()> {
-        let endings = [".tar", ".tar+gzip", ".tar+zstd", ".tar.gzip", ".tar.zstd"];
-        if endings.iter().any(|ending| self.media_type.ends_with(ending)) {
+        let suffixes = [".tar", ".tar+gzip", ".tar+zstd", ".tar.gzip", ".tar.zstd"];
+        if suffixes.iter().any(|suffix| self.media_type.ends_with(suffix)) {
             return Ok(());
         }
         Err(invalid(format!("a layer has the unknown media type {:?}", self.media_type)))
@@ -71,7 +71,7 @@ pub(super) struct Platform {
 }
 
 impl Platform {
-    pub(super) fn is_ours(&self) -> bool {
+    pub(super) fn is_linux_amd64(&self) -> bool {
         self.os == "linux" && self.architecture == "amd64"
     }
 
@@ -135,7 +135,7 @@ struct Execution {
 /// How an image wants its programs to be run.
 #[derive(Default)]
 pub(in crate::root::foreign) struct RunSettings {
-    /// Empty if it does not say.
+    /// Empty if unspecified.
     pub(in crate::root::foreign) user: String,
     pub(in crate::root::foreign) env: BTreeMap<String, String>,
 }

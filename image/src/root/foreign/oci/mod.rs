@@ -14,8 +14,9 @@ use serde::de::DeserializeOwned;
 pub(super) use documents::RunSettings;
 pub(super) use registry::pull;
 
+use super::compression;
+use super::input::{invalid, read_small, within};
 use super::unpacker::Unpacker;
-use super::{compression, invalid, read_small, within};
 use crate::progress::Steps;
 use crate::root::tree::Tree;
 use checksum::Digest;
@@ -27,7 +28,7 @@ const SAVED: &str = "manifest.json";
 const MAX_DOCUMENTS: u32 = 64;
 const MAX_LAYERS: usize = 1024;
 
-/// A tree, so that neither a name nor a link in it reaches the host's other files.
+/// Wraps a [`Tree`], so that no name or symlink in the layout can reach other host files.
 pub(super) struct Layout(Tree);
 
 /// One image of a layout.
@@ -40,7 +41,7 @@ pub(super) struct Chosen {
 
 struct Layer {
     path: String,
-    /// `docker save` used to give none.
+    /// Older versions of `docker save` write none.
     descriptor: Option<Descriptor>,
 }
 
@@ -51,8 +52,8 @@ struct Search {
 }
 
 impl Layout {
-    pub(super) fn new(folder: &Path) -> Layout {
-        Layout(Tree::new(folder.into()))
+    pub(super) fn new(dir: &Path) -> Layout {
+        Layout(Tree::new(dir.into()))
     }
 
     /// The image for linux/amd64. `tag` is needed only if there are several.
@@ -61,14 +62,14 @@ impl Layout {
         let found = if self.open(INDEX).is_ok() {
             let Index { mut manifests } = parse(INDEX, &self.read(INDEX)?)?;
             manifests.retain(|it| it.is_index() || it.is_manifest());
-            self.first_for_us(with_tag(manifests, tag, Descriptor::tags)?, &mut search)?
+            self.first_supported(with_tag(manifests, tag, Descriptor::tags)?, &mut search)?
         } else if self.open(SAVED).is_ok() {
             let saved: Vec<Saved> = parse(SAVED, &self.read(SAVED)?)?;
             let first = with_tag(saved, tag, |it| it.repo_tags.clone())?.into_iter().next();
             first
                 .map(|it| self.saved(it))
                 .transpose()?
-                .filter(|it| search.fits(&it.config.platform))
+                .filter(|it| search.accepts(&it.config.platform))
         } else {
             return Err(invalid(format!(
                 "it has no {INDEX} or {SAVED}; for a plain root, use root.from.folder or .tar"
@@ -111,13 +112,13 @@ impl Layout {
         diff_id.check_while(tar, |tar| unpacker.layer(tar))
     }
 
-    fn first_for_us(
+    fn first_supported(
         &self,
         mut entries: Vec<Descriptor>,
         search: &mut Search,
     ) -> io::Result<Option<Chosen>> {
         entries.retain(|it| it.is_index() || it.is_manifest());
-        entries.retain(|it| it.platform.as_ref().is_none_or(|platform| search.fits(platform)));
+        entries.retain(|it| it.platform.as_ref().is_none_or(|platform| search.accepts(platform)));
         entries.sort_by_key(|it| !it.platform.as_ref().is_none_or(Platform::is_baseline));
         for entry in entries {
             search.documents += 1;
@@ -125,8 +126,8 @@ impl Layout {
                 return Err(invalid(format!("its indexes lead to over {MAX_DOCUMENTS} manifests")));
             }
             let found = match entry.is_index() {
-                true => self.first_for_us(self.blob::<Index>(&entry)?.manifests, search)?,
-                false => self.image(&entry)?.filter(|it| search.fits(&it.config.platform)),
+                true => self.first_supported(self.blob::<Index>(&entry)?.manifests, search)?,
+                false => self.image(&entry)?.filter(|it| search.accepts(&it.config.platform)),
             };
             if found.is_some() {
                 return Ok(found);
@@ -135,7 +136,7 @@ impl Layout {
         Ok(None)
     }
 
-    /// A manifest may also stand for something else, such as a signature.
+    /// Returns `None` for a manifest of something other than an image, such as a signature.
     fn image(&self, entry: &Descriptor) -> io::Result<Option<Chosen>> {
         let Manifest { config, layers } = self.blob(entry)?;
         if !config.is_config() {
@@ -144,7 +145,7 @@ impl Layout {
         let (id, config) = (config.digest.to_string(), self.blob::<Config>(&config)?);
         let layer = |descriptor: Descriptor| {
             // Attestations are stored as images for no platform, with layers of their own kind.
-            if config.platform.is_ours() {
+            if config.platform.is_linux_amd64() {
                 descriptor.check_is_layer()?;
             }
             Ok(Layer { path: descriptor.digest.blob_path()?, descriptor: Some(descriptor) })
@@ -182,22 +183,22 @@ impl Layout {
         let path = self.0.resolve(name).map_err(io::Error::other)?;
         // Opening a pipe would wait for ever.
         if !path.is_file() {
-            return Err(invalid(format!("{name:?} is missing, or no file inside it")));
+            return Err(invalid(format!("{name:?} is missing or is not a file")));
         }
         File::open(path).map_err(within(name.escape_debug()))
     }
 }
 
 impl Search {
-    fn fits(&mut self, platform: &Platform) -> bool {
-        if !platform.is_ours() {
+    fn accepts(&mut self, platform: &Platform) -> bool {
+        if !platform.is_linux_amd64() {
             self.other_platforms.insert(platform.to_string());
         }
-        platform.is_ours()
+        platform.is_linux_amd64()
     }
 }
 
-/// The entries that have `tag`. Without one, there must be no doubt which are meant.
+/// The entries that have `tag`. Without a tag, all entries must have the same tags.
 fn with_tag<T>(
     mut entries: Vec<T>,
     tag: Option<&str>,

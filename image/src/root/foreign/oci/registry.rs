@@ -30,12 +30,12 @@ const SETTINGS: &[&str] = &[
 pub(in crate::root::foreign) fn pull(reference: &str, layout: &Path) -> Result<(), Error> {
     tools::require(tools::missing_for_registry())?;
     let source = match split_reference(reference) {
-        // skopeo refuses a tag beside a digest, which decides alone.
+        // skopeo rejects a reference with both a tag and a digest. The digest is enough.
         (name, _, Some(digest)) => format!("docker://{name}@{digest}"),
         _ => format!("docker://{reference}"),
     };
     // Relative, because skopeo would take a colon in the store's path for the start of a tag.
-    let (work, name) = layout.parent().zip(layout.file_name()).expect("it is in a work folder");
+    let (work, name) = layout.parent().zip(layout.file_name()).expect("it is in a work directory");
     let mut skopeo = process::command("skopeo", work);
     skopeo.envs(SETTINGS.iter().filter_map(|name| Some((name, env::var_os(name)?))));
     skopeo.args(["--override-os=linux", "--override-arch=amd64", "copy", "--quiet"]);

@@ -1,4 +1,4 @@
-//! Folders for work in progress, and the way from there into the store.
+//! Temporary directories in the store, and publishing from them.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -16,69 +16,78 @@ use crate::host::files;
 /// another boot therefore counts as abandoned only at this age.
 const FOREIGN_WORK_LIFETIME: Duration = Duration::from_secs(6 * 3600);
 
-/// A private folder under `tmp/`. It is removed on drop, or by a later sweep if we are killed.
+/// A private directory under the store's `tmp/`. It is removed on drop, or by a later
+/// [`Store::sweep`] if this process is killed.
 #[derive(Debug)]
-pub(super) struct Scratch {
+pub struct TempDir {
     path: PathBuf,
-    /// The locked folder, which tells a sweep that its owner lives.
-    _claim: Lock,
+    /// A lock on the directory, which tells a sweep that its owner is alive.
+    _lock: Lock,
 }
 
-impl Scratch {
-    /// Sweeps what dead builds left, then makes a new folder.
-    pub(super) fn new(store: &Store) -> Result<Scratch, Error> {
+impl TempDir {
+    /// Sweeps what dead builds left, then makes a new directory.
+    pub(super) fn new(store: &Store) -> Result<TempDir, Error> {
         let tmp = store.path.join(TMP);
         fs::create_dir_all(&tmp).context("create", &tmp)?;
         Self::sweep(store)?;
 
-        // No sweep may look at a folder between its creation and its claim.
-        let _lock = Lock::brief(&store.lock_path(TMP))?;
-        let folder = tempfile::Builder::new().prefix(&boot_prefix()).tempdir_in(&tmp);
-        let path = folder.context("create a folder in", &tmp)?.keep();
+        // No sweep may see the directory after it is created but before it is locked.
+        let _lock = Lock::blocking(&store.lock_path(TMP))?;
+        let dir = tempfile::Builder::new().prefix(&boot_prefix()).tempdir_in(&tmp);
+        let path = dir.context("create a directory in", &tmp)?.keep();
         files::set_mode(&path, 0o700)?;
-        let folder = File::open(&path).context("open", &path)?;
-        let claim = Lock::if_free(folder).map_err(io::Error::from).context("lock", &path)?;
-        Ok(Scratch { path, _claim: claim })
+        let dir = File::open(&path).context("open", &path)?;
+        let lock = Lock::try_new(dir).map_err(io::Error::from).context("lock", &path)?;
+        Ok(TempDir { path, _lock: lock })
     }
 
     /// Returns whether there was anything to remove.
     pub(super) fn sweep(store: &Store) -> Result<bool, Error> {
         let abandoned = Self::abandoned(store)?;
         let has_any = !abandoned.is_empty();
-        abandoned.into_iter().for_each(|(path, _claim)| drop(Scratch { path, _claim }));
+        for (path, _lock) in abandoned {
+            drop(TempDir { path, _lock });
+        }
         Ok(has_any)
     }
 
-    /// The folders whose owners have died, each with a lock that keeps other sweeps away.
+    /// The directories whose owners have died, each with a lock that keeps other sweeps away.
     pub(super) fn abandoned(store: &Store) -> Result<Vec<(PathBuf, Lock)>, Error> {
         let prefix = boot_prefix();
-        let _lock = Lock::brief(&store.lock_path(TMP))?;
-        let folders = files::children(&store.path.join(TMP))?.into_iter();
-        Ok(folders.filter_map(|path| Self::adopt_if_abandoned(path, &prefix)).collect())
+        let _lock = Lock::blocking(&store.lock_path(TMP))?;
+        let dirs = files::children(&store.path.join(TMP))?.into_iter();
+        Ok(dirs.filter_map(|path| Self::adopt_if_abandoned(path, &prefix)).collect())
     }
 
     fn adopt_if_abandoned(path: PathBuf, boot_prefix: &str) -> Option<(PathBuf, Lock)> {
-        let folder = File::open(&path).ok()?;
+        let dir = File::open(&path).ok()?;
         let is_local = path.file_name()?.to_string_lossy().starts_with(boot_prefix);
-        let age = folder.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
+        let age = dir.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
         if !is_local && age <= FOREIGN_WORK_LIFETIME {
             return None;
         }
-        Some((path, Lock::if_free(folder).ok()?))
+        Some((path, Lock::try_new(dir).ok()?))
     }
 
-    pub(super) fn path(&self) -> &Path {
+    /// The directory's path.
+    pub fn path(&self) -> &Path {
         &self.path
     }
 
-    pub(super) fn create_folder(&self, name: &str) -> Result<PathBuf, Error> {
+    /// The disk usage of its contents.
+    pub fn size_bytes(&self) -> u64 {
+        files::disk_usage(&self.path)
+    }
+
+    pub(super) fn create_dir(&self, name: &str) -> Result<PathBuf, Error> {
         let path = self.path.join(name);
         fs::create_dir(&path).context("create", &path)?;
         Ok(path)
     }
 
-    /// Flushes a staged file or folder and renames it to `target`. Whoever has the files that it
-    /// replaces open keeps them unchanged.
+    /// Flushes a staged file or directory and renames it to `target`. Files that it replaces stay
+    /// readable through open descriptors.
     pub(super) fn publish(&self, staged: &Path, target: &Path) -> Result<(), Error> {
         files::sync_tree(staged)?;
         let parent = create_parent(target)?;
@@ -100,24 +109,24 @@ impl Scratch {
         files::sync(parent)
     }
 
-    /// Takes a published folder away in one step, so that nobody finds a part of it.
-    pub(super) fn discard(&self, folder: &Path) -> Result<(), Error> {
+    /// Removes a published directory atomically, so that no reader sees it half deleted.
+    pub(super) fn discard(&self, dir: &Path) -> Result<(), Error> {
         let discarded = self.path.join("discarded");
-        fs::rename(folder, &discarded).context("remove", folder)?;
+        fs::rename(dir, &discarded).context("remove", dir)?;
         files::remove(&discarded)
     }
 }
 
-impl Drop for Scratch {
+impl Drop for TempDir {
     fn drop(&mut self) {
-        // What resists now falls to the next sweep.
+        // On failure, the next sweep tries again.
         let _ = files::remove(&self.path);
     }
 }
 
-/// Like [`Scratch::discard`], but needs no free space. The caller has locked `path`, which keeps
+/// Like [`TempDir::discard`], but needs no free space. The caller has locked `path`, which keeps
 /// sweeps away from it, and holds the catalog's lock.
-pub(super) fn take_away(store: &Store, path: &Path) -> Result<(), Error> {
+pub(super) fn remove_atomically(store: &Store, path: &Path) -> Result<(), Error> {
     let aside = store.path.join(TMP).join(format!("{}pruned", boot_prefix()));
     files::remove(if fs::rename(path, &aside).is_ok() { &aside } else { path })
 }

@@ -2,7 +2,7 @@
 
 use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetStatus, Scope};
 
-use crate::error::{Attempt, Error};
+use crate::error::{Context, Error};
 
 const NEWEST: ABI = ABI::V6;
 
@@ -13,11 +13,11 @@ pub(super) fn enter() -> Result<(), Error> {
         .and_then(|rules| rules.scope(Scope::from_all(NEWEST)))
         .and_then(Ruleset::create)
         .and_then(|rules| rules.restrict_self())
-        .to("apply Landlock")?;
-    // The crate does its best in silence, and that may be nothing.
+        .context("apply Landlock")?;
+    // The crate is best-effort, and silently enforces nothing on a kernel without Landlock.
     match restricted.ruleset {
         RulesetStatus::NotEnforced => {
-            Err(Error("this kernel has no Landlock, or it is off".into()))
+            Err(Error::new("this kernel has no Landlock, or it is off".into()))
         }
         _ => Ok(()),
     }

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::Arc;
 
-use super::{Account, Gateway, variables};
 use crate::grant::Kind;
 use crate::network::System;
+use crate::routes::variables;
 use crate::{Grant, GrantError, Holder, Network, Stage, Use};
 
 type Recorder = Box<dyn Fn(&Use<'_>) -> io::Result<()> + Send + Sync>;
@@ -17,7 +16,7 @@ pub struct Broker {
     pub grants: BTreeMap<String, Grant>,
     /// How servers are reached.
     pub network: Box<dyn Network>,
-    /// Hears of every stage of every use. If it fails, the use is not allowed.
+    /// Called at every stage of every use. If it fails, the use is not allowed.
     pub recorder: Recorder,
 }
 
@@ -42,7 +41,7 @@ impl Broker {
             Kind::Upstream(server) if server.url.path.contains('?') => "its URL has a query",
             _ => return Ok(()),
         };
-        Err(GrantError(problem.into()))
+        Err(GrantError::new(problem.into()))
     }
 
     /// The variables that programs with these grants get.
@@ -58,21 +57,7 @@ impl Broker {
         let _ = (self.recorder)(&Use { holder, number: 1, kind, grant: None, target: name, stage });
     }
 
-    /// The gateway of a VM that has these grants.
-    pub fn gateway(self: &Arc<Self>, holder: Holder, names: &[String]) -> Arc<Gateway> {
-        let account = |(name, grant): (&String, &Grant)| (name.clone(), Account::new(name, grant));
-        Arc::new(Gateway {
-            accounts: self.named(names).map(account).collect(),
-            broker: self.clone(),
-            holder,
-            attempts: Default::default(),
-            refusals: Default::default(),
-            state: Default::default(),
-            changed: Default::default(),
-        })
-    }
-
-    fn named(&self, names: &[String]) -> impl Iterator<Item = (&String, &Grant)> {
+    pub(crate) fn named(&self, names: &[String]) -> impl Iterator<Item = (&String, &Grant)> {
         self.grants.iter().filter(|(name, _)| names.contains(name))
     }
 }

@@ -10,7 +10,7 @@ use seccompiler::{
 };
 use vmm_sys_util::ioctl::{_IOC_NONE, _IOC_READ, _IOC_WRITE, ioctl_expr};
 
-use crate::error::{Attempt, Error};
+use crate::error::{Context, Error};
 
 const fn kvm<T>(direction: u32, number: u32) -> u64 {
     ioctl_expr(direction, KVMIO, number, size_of::<T>() as u32)
@@ -89,15 +89,15 @@ const ALLOWED: &[(&str, libc::c_long, Arguments)] = &[
 
 const _: () = assert!(ALLOWED.len() <= 20);
 
-/// Each call's name, and what its arguments are held to.
+/// Each allowed call's name, and the restrictions on its arguments.
 pub fn system_calls() -> impl Iterator<Item = (&'static str, String)> {
     ALLOWED.iter().map(|(name, _, arguments)| (*name, arguments.describe()))
 }
 
-/// Binds every thread of the process.
+/// Applies the filter to every thread of the process.
 pub(super) fn install() -> Result<(), Error> {
-    let filter = compile().to("compile the seccomp filter")?;
-    seccompiler::apply_filter_all_threads(&filter).to("apply the seccomp filter")
+    let filter = compile().context("compile the seccomp filter")?;
+    seccompiler::apply_filter_all_threads(&filter).context("apply the seccomp filter")
 }
 
 fn compile() -> Result<BpfProgram, BackendError> {
@@ -135,5 +135,4 @@ impl Arguments {
 }
 
 #[cfg(test)]
-#[path = "seccomp_tests.rs"]
 mod tests;

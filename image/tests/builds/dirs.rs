@@ -1,4 +1,4 @@
-//! Roots from folders, and what any foreign root is given.
+//! Roots from directories, and what any foreign root is given.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
@@ -8,7 +8,7 @@ use oncevm_image::Silent;
 
 use crate::support::{Site, mode, names, text};
 
-pub(crate) const FROM_FOLDER: &str = "root.from.folder = 'root'\n";
+pub(crate) const FROM_DIR: &str = "root.from.folder = 'root'\n";
 
 pub(crate) fn site_with(files: &[(&str, &str)]) -> Site {
     let site = Site::new();
@@ -29,7 +29,7 @@ fn a_root_gets_what_a_guest_needs_and_keeps_its_own() {
         ("tmp/junk", ""),
     ]);
     symlink("/nowhere", site.path("root/link")).unwrap();
-    let body = format!("{FROM_FOLDER}root.files.'/opt/added' = 'text'");
+    let body = format!("{FROM_DIR}root.files.'/opt/added' = 'text'");
     let root = site.unpack(&site.build_here(&body).unwrap());
 
     assert_eq!(names(root.clone()), "dev etc home link opt proc root run sys tmp var workspace");
@@ -47,17 +47,17 @@ fn a_root_gets_what_a_guest_needs_and_keeps_its_own() {
 }
 
 #[test]
-fn only_a_change_to_the_folder_builds_again() {
+fn only_a_change_to_the_directory_builds_again() {
     let site = site_with(&[("a", "1")]);
     let build = || {
-        let image = site.build_here(FROM_FOLDER).unwrap();
+        let image = site.build_here(FROM_DIR).unwrap();
         (image.digest().to_owned(), image.root_disk().metadata().unwrap().ino())
     };
     let path = |name| site.path("root").join(name);
     let mut last = build();
     File::open(path("a")).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
     assert_eq!(build(), last);
-    let elsewhere = site_with(&[("a", "1")]).build_here(FROM_FOLDER).unwrap();
+    let elsewhere = site_with(&[("a", "1")]).build_here(FROM_DIR).unwrap();
     assert_eq!(elsewhere.digest(), last.0);
 
     let changes: [&dyn Fn() -> std::io::Result<()>; 6] = [
@@ -80,7 +80,7 @@ fn only_a_change_to_the_folder_builds_again() {
 fn what_cannot_be_built_from_says_why() {
     let site = site_with(&[("a", "")]);
     site.assert_refused("root.from.folder = '.'", "it holds the store");
-    let stored = site.build_here(FROM_FOLDER).unwrap();
+    let stored = site.build_here(FROM_DIR).unwrap();
     let message = site.store.rebuild(stored.recipe(), &Silent).unwrap_err().to_string();
     assert!(message.contains("only from its recipe's file"), "{message}");
 }

@@ -18,7 +18,7 @@ struct Versioned<T> {
     body: T,
 }
 
-pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
+pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
     let bytes = match fs::read(path) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
         bytes => bytes.context("read", path)?,
@@ -26,7 +26,7 @@ pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error>
     decode(&bytes).map(Some).map_err(|problem| Error::Damaged { path: path.into(), problem })
 }
 
-pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
     #[derive(Deserialize)]
     struct Header {
         format: u32,
@@ -41,17 +41,17 @@ pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
     Ok(serde_json::from_slice::<Versioned<T>>(bytes).map_err(malformed)?.body)
 }
 
-pub(super) fn write(path: &Path, body: &impl Serialize) -> Result<(), Error> {
+pub(crate) fn write(path: &Path, body: &impl Serialize) -> Result<(), Error> {
     fs::write(path, encode(body)).context("write", path)
 }
 
-pub(super) fn encode(body: &impl Serialize) -> Vec<u8> {
+pub(crate) fn encode(body: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec_pretty(&Versioned { format: FORMAT, body })
         .expect("a manifest is plain data")
 }
 
 /// Treats a damaged entry as an absent one, for callers that can make it again.
-pub(super) fn unless_damaged<T>(found: Result<Option<T>, Error>) -> Result<Option<T>, Error> {
+pub(crate) fn damaged_as_none<T>(found: Result<Option<T>, Error>) -> Result<Option<T>, Error> {
     match found {
         Err(Error::Damaged { .. }) => Ok(None),
         found => found,

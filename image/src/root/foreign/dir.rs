@@ -1,4 +1,4 @@
-//! A folder of the host as a root. Its links are copied, never followed, and its owners ignored.
+//! A host directory as a root. Symlinks are copied, never followed, and owners are ignored.
 
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
@@ -7,25 +7,25 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use super::input::within;
 use super::unpacker::{Entry, ROOT_OWNER, Unpacker};
-use super::within;
 use crate::error::Context;
 use crate::host::files;
 use crate::{Changed, Error, digest};
 
 struct Found {
-    /// Relative to the folder.
+    /// Relative to the directory.
     name: PathBuf,
     metadata: Metadata,
-    /// An earlier name of the same file.
+    /// For a hard link, the first name under which the file was found.
     same_as: Option<PathBuf>,
 }
 
-/// A digest of all that [`copy`] takes from the folder. Times are no part of that.
-pub(super) fn fingerprint(folder: &Path) -> Result<String, Error> {
+/// A digest of everything that [`copy`] reads from the directory. Timestamps are excluded.
+pub(super) fn fingerprint(dir: &Path) -> Result<String, Error> {
     let mut hasher = blake3::Hasher::new();
-    for Found { name, metadata, same_as } in list(folder)? {
-        let path = folder.join(&name);
+    for Found { name, metadata, same_as } in list(dir)? {
+        let path = dir.join(&name);
         let (kind, content): (&str, PathBuf) = match same_as {
             Some(first) => ("again", first),
             None if metadata.is_file() => ("file", digest::of_file(&path)?.0.into()),
@@ -39,13 +39,13 @@ pub(super) fn fingerprint(folder: &Path) -> Result<String, Error> {
     Ok(hasher.finalize().to_string())
 }
 
-pub(super) fn copy(folder: &Path, unpacker: &mut Unpacker) -> io::Result<()> {
-    for Found { name, metadata, same_as } in list(folder).map_err(io::Error::other)? {
-        let (path, mode) = (folder.join(&name), metadata.mode());
+pub(super) fn copy(dir: &Path, unpacker: &mut Unpacker) -> io::Result<()> {
+    for Found { name, metadata, same_as } in list(dir).map_err(io::Error::other)? {
+        let (path, mode) = (dir.join(&name), metadata.mode());
         let mut add = |entry: Entry<'_>| unpacker.add(&name, ROOT_OWNER, entry);
         let added = match same_as {
             Some(first) => add(Entry::HardLink(&first)),
-            None if metadata.is_dir() => add(Entry::Plain(Changed::Folder(mode))),
+            None if metadata.is_dir() => add(Entry::Plain(Changed::Directory(mode))),
             None if metadata.is_symlink() => {
                 fs::read_link(path).and_then(|target| add(Entry::Plain(Changed::Symlink(&target))))
             }
@@ -58,16 +58,16 @@ pub(super) fn copy(folder: &Path, unpacker: &mut Unpacker) -> io::Result<()> {
     Ok(())
 }
 
-fn list(folder: &Path) -> Result<Vec<Found>, Error> {
+fn list(dir: &Path) -> Result<Vec<Found>, Error> {
     let (mut found, mut first_names) = (Vec::new(), HashMap::new());
-    files::walk(folder, &mut |path, metadata| {
-        let name = path.strip_prefix(folder).expect("a walk stays in its folder").to_owned();
+    files::walk(dir, &mut |path, metadata| {
+        let name = path.strip_prefix(dir).expect("a walk stays in its directory").to_owned();
         let mut same_as = None;
         if metadata.is_file() && metadata.nlink() > 1 {
             let first = first_names.entry((metadata.dev(), metadata.ino())).or_insert(name.clone());
             same_as = (*first != name).then(|| first.clone());
         }
-        if path != folder {
+        if path != dir {
             found.push(Found { name, metadata: metadata.clone(), same_as });
         }
         Ok(())

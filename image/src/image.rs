@@ -4,33 +4,35 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::blob::Blob;
-use super::manifest;
-use super::{DISKS, Store};
-use crate::root::Inherited;
+use crate::blob::Blob;
+use crate::manifest;
+use crate::recipe::Inherited;
 use crate::{Error, Recipe, digest};
+
+/// The store's directory of root disks.
+pub(crate) const DISKS: &str = "disks";
 
 /// A recipe together with the root disk that was built from it.
 #[derive(Clone, Debug)]
 pub struct Image {
-    pub(super) manifest: ImageManifest,
+    pub(crate) manifest: ImageManifest,
     root_disk: PathBuf,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct ImageManifest {
+pub(crate) struct ImageManifest {
     digest: String,
     builtin: bool,
     /// Images with the same key can share a disk.
-    pub(super) root_key: String,
-    pub(super) disk: Blob,
+    pub(crate) root_key: String,
+    pub(crate) disk: Blob,
     recipe: Recipe,
     /// Already part of `recipe`. It is kept for other recipes that come to share the disk.
     #[serde(default, skip_serializing_if = "Inherited::is_empty")]
-    pub(super) inherited: Inherited,
+    pub(crate) inherited: Inherited,
     /// When this store built the disk, in milliseconds since 1970.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) built_ms: Option<u64>,
+    pub(crate) built_ms: Option<u64>,
 }
 
 /// The recipe as it was written, without the defaults of fields that are newer than it.
@@ -41,7 +43,7 @@ struct AsWritten {
 
 impl ImageManifest {
     fn new(recipe: &Recipe, root_key: &str, disk: Blob, inherited: Inherited) -> Self {
-        let recipe = inherited.fill_in(recipe);
+        let recipe = inherited.apply_to(recipe);
         ImageManifest {
             digest: disk.digest_with(&recipe),
             // Once a caller changes a built-in recipe, it is the caller's own.
@@ -54,12 +56,18 @@ impl ImageManifest {
         }
     }
 
-    /// The same in every store that has this image.
-    pub(super) fn for_elsewhere(&self) -> Self {
+    /// The path of the disk, in the store at `store`.
+    pub(crate) fn disk_path(&self, store: &Path) -> PathBuf {
+        store.join(DISKS).join(format!("{}.erofs", digest::hex(&self.disk.digest)))
+    }
+
+    /// The manifest without its store-specific fields.
+    pub(crate) fn for_export(&self) -> Self {
         Self { built_ms: None, ..self.clone() }
     }
 
-    /// Whether its digest is that of its disk and its recipe. It was read from `path`.
+    /// Whether the digest matches the disk and the recipe. `path` is where the manifest was read
+    /// from.
     fn is_intact(&self, path: &Path) -> bool {
         let is_intact_as_written = || {
             let written = manifest::read::<AsWritten>(path).ok().flatten();
@@ -69,15 +77,9 @@ impl ImageManifest {
     }
 }
 
-impl Store {
-    pub(super) fn disk_path(&self, disk: &Blob) -> PathBuf {
-        self.path.join(DISKS).join(format!("{}.erofs", digest::hex(&disk.digest)))
-    }
-}
-
 impl Image {
-    pub(super) fn new(
-        store: &Store,
+    pub(crate) fn new(
+        store: &Path,
         recipe: &Recipe,
         root_key: &str,
         disk: Blob,
@@ -88,19 +90,19 @@ impl Image {
 
     /// An image that a build boots and never publishes.
     pub(crate) fn unlisted(recipe: &Recipe, disk: &Path) -> Result<Image, Error> {
-        let manifest = ImageManifest::new(recipe, "", Blob::measure(disk)?, Inherited::default());
+        let manifest = ImageManifest::new(recipe, "", Blob::hash(disk)?, Inherited::default());
         Ok(Image { manifest, root_disk: disk.into() })
     }
 
     /// Checks a manifest that another store wrote.
-    pub(super) fn from_elsewhere(store: &Store, manifest: ImageManifest) -> Result<Image, String> {
+    pub(crate) fn from_archive(store: &Path, manifest: ImageManifest) -> Result<Image, String> {
         manifest
             .recipe
             .check()
             .map_err(|problem| format!("holds an invalid recipe ({problem})"))?;
-        // It does not count as built in, or another release would replace it with its own.
+        // Not marked as built in, or another release would replace it with its own.
         let recipe = Recipe { builtin: false, ..manifest.recipe };
-        // Nor may a local recipe take its disk for one that was built from the same section.
+        // A distinct key keeps local recipes with the same `[root]` section from reusing the disk.
         let root_key = digest::of_parts(["imported", &manifest.disk.digest].map(str::as_bytes));
         let image = Image::new(store, &recipe, &root_key, manifest.disk, Inherited::default());
         if image.digest() != manifest.digest || !digest::is_well_formed(image.root_digest()) {
@@ -110,9 +112,9 @@ impl Image {
     }
 
     /// Reads a manifest, without looking at the disk that it names.
-    pub(super) fn read(store: &Store, path: &Path) -> Result<Option<Image>, Error> {
+    pub(crate) fn read(store: &Path, path: &Path) -> Result<Option<Image>, Error> {
         let Some(manifest) = manifest::read::<ImageManifest>(path)? else { return Ok(None) };
-        // Digests become paths, and callers rely on what a recipe's fields promise.
+        // Digests are used in paths, and callers rely on the recipe being valid.
         let problem = match manifest.recipe.check() {
             Err(problem) => format!("holds an invalid recipe ({problem})"),
             Ok(()) if path.file_stem() != Some(manifest.recipe.name.as_ref()) => {
@@ -130,9 +132,9 @@ impl Image {
         Err(Error::Damaged { path: path.into(), problem })
     }
 
-    fn from_manifest(store: &Store, mut manifest: ImageManifest) -> Image {
+    fn from_manifest(store: &Path, mut manifest: ImageManifest) -> Image {
         manifest.recipe.builtin = manifest.builtin;
-        Image { root_disk: store.disk_path(&manifest.disk), manifest }
+        Image { root_disk: manifest.disk_path(store), manifest }
     }
 
     /// An image that has no disk.
@@ -145,11 +147,11 @@ impl Image {
         Image { manifest, root_disk: PathBuf::new() }
     }
 
-    pub(super) fn check_disk(&self) -> Result<(), Error> {
+    pub(crate) fn check_disk(&self) -> Result<(), Error> {
         self.manifest.disk.check(&self.root_disk)
     }
 
-    /// Reads the whole root disk. One that fails counts as damaged from then on.
+    /// Hashes the whole root disk. If it does not match, the image is marked as damaged.
     pub fn verify(&self) -> Result<(), Error> {
         self.manifest.disk.verify(&self.root_disk)
     }

@@ -1,4 +1,4 @@
-//! The place where one volume is put together, and the bounds on it.
+//! The staging directory in which a volume is assembled, and its limits.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -6,7 +6,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::MOUNT_POINT;
+use serde::{Deserialize, Serialize};
+
 use crate::error::Context;
 use crate::host::files;
 use crate::progress::Steps;
@@ -14,13 +15,16 @@ use crate::root::erofs;
 use crate::root::tree::Tree;
 use crate::{Error, Guests, Image};
 
+/// Where the volume is mounted in the guest.
+pub(super) const MOUNT_POINT: &str = "/opt/packages";
+
 const MAX_VOLUME: Size = Size { bytes: 1 << 30, files: 200_000 };
 /// An archive, what it unpacks to and a copy of that may all be there at once.
 pub(super) const COPIES: u64 = 3;
-/// For all of a volume's downloads together.
-pub(super) const DOWNLOAD_TIME: Duration = Duration::from_secs(15 * 60);
+/// The timeout for all of a volume's downloads together.
+pub(super) const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
-pub(super) struct Site<'a> {
+pub(super) struct Staging<'a> {
     pub(super) image: &'a Image,
     pub(super) guests: &'a dyn Guests,
     pub(super) steps: &'a Steps<'a>,
@@ -28,12 +32,12 @@ pub(super) struct Site<'a> {
     /// What the guest will have at [`MOUNT_POINT`].
     pub(super) volume: Tree,
     pub(super) limit: Size,
-    /// What is left of [`DOWNLOAD_TIME`].
+    /// What is left of [`DOWNLOAD_TIMEOUT`].
     time_left: std::cell::Cell<Duration>,
     field: &'static str,
 }
 
-impl<'a> Site<'a> {
+impl<'a> Staging<'a> {
     pub(super) fn new(
         image: &'a Image,
         guests: &'a dyn Guests,
@@ -41,43 +45,43 @@ impl<'a> Site<'a> {
         steps: &'a Steps<'a>,
         field: &'static str,
     ) -> Result<Self, Error> {
-        // Clients report real paths, and start in other folders.
+        // Clients report real paths, and start in other directories.
         let work = work.canonicalize().context("resolve", work)?;
         let volume = Tree::new(work.join("volume"));
-        let room = guests.working_space_mib().saturating_mul(1 << 20) / COPIES;
-        let site = Site {
+        let max_bytes = guests.working_space_mib().saturating_mul(1 << 20) / COPIES;
+        let staging = Staging {
             image,
             guests,
             steps,
             work,
             volume,
-            limit: Size { bytes: MAX_VOLUME.bytes.min(room), ..MAX_VOLUME },
-            time_left: DOWNLOAD_TIME.into(),
+            limit: Size { bytes: MAX_VOLUME.bytes.min(max_bytes), ..MAX_VOLUME },
+            time_left: DOWNLOAD_TIMEOUT.into(),
             field,
         };
-        site.folder("volume")?;
-        Ok(site)
+        staging.dir("volume")?;
+        Ok(staging)
     }
 
-    pub(super) fn refusal(&self, problem: String) -> Error {
+    pub(super) fn request_error(&self, problem: String) -> Error {
         Error::Packages { field: self.field, problem }
     }
 
-    /// A folder for work, which is made if need be.
-    pub(super) fn folder(&self, name: &str) -> Result<PathBuf, Error> {
+    /// Returns a working subdirectory, creating it if needed.
+    pub(super) fn dir(&self, name: &str) -> Result<PathBuf, Error> {
         let path = self.work.join(name);
         fs::create_dir_all(&path).context("create", &path)?;
         Ok(path)
     }
 
-    /// Writes a file into the folder where clients start.
+    /// Writes a file into the directory where clients start.
     pub(super) fn write(&self, name: &str, text: &str) -> Result<PathBuf, Error> {
-        let path = self.folder("client")?.join(name);
+        let path = self.dir("client")?.join(name);
         fs::write(&path, text).context("write", &path)?;
         Ok(path)
     }
 
-    /// Runs `download`, which must end by the moment that it is given.
+    /// Calls `download` with its deadline, and deducts the time that it took.
     pub(super) fn timed<T>(&self, download: impl FnOnce(Instant) -> T) -> T {
         let deadline = Instant::now() + self.time_left.get();
         let outcome = download(deadline);
@@ -85,14 +89,15 @@ impl<'a> Site<'a> {
         outcome
     }
 
-    /// `variables`, and a `PATH` that begins with the volume's folder `programs`.
+    /// `variables`, and a `PATH` that begins with the volume's directory `programs`.
     pub(super) fn env(
         &self,
         programs: &str,
         variables: &[(&str, &str)],
     ) -> BTreeMap<String, String> {
-        let usual = self.image.recipe().env.get("PATH").map_or(crate::USUAL_PATH, String::as_str);
-        let path = ("PATH".to_owned(), format!("{MOUNT_POINT}/{programs}:{usual}"));
+        let inherited =
+            self.image.recipe().env.get("PATH").map_or(crate::DEFAULT_PATH, String::as_str);
+        let path = ("PATH".to_owned(), format!("{MOUNT_POINT}/{programs}:{inherited}"));
         variables.iter().map(|&(name, value)| (name.into(), value.into())).chain([path]).collect()
     }
 
@@ -101,7 +106,7 @@ impl<'a> Site<'a> {
     }
 
     pub(super) fn too_large(&self) -> Error {
-        self.refusal(format!(
+        self.request_error(format!(
             "the packages are larger than a volume's {} MiB or {} files; build an image instead",
             self.limit.bytes >> 20,
             self.limit.files
@@ -130,16 +135,16 @@ pub(super) struct Size {
 }
 
 impl Size {
-    /// Measures a folder that a client may be changing, so what has gone counts as nothing.
-    pub(super) fn of(folder: &Path) -> Size {
-        let (mut size, mut folders) = (Size::default(), vec![folder.to_owned()]);
-        while let Some(folder) = folders.pop() {
-            for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+    /// Measures a directory that a client may be changing. Files that vanish are skipped.
+    pub(super) fn of(dir: &Path) -> Size {
+        let (mut size, mut dirs) = (Size::default(), vec![dir.to_owned()]);
+        while let Some(dir) = dirs.pop() {
+            for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
                 let Ok(metadata) = entry.metadata() else { continue };
                 size.files += 1;
                 size.bytes = size.bytes.saturating_add(metadata.size());
                 if metadata.is_dir() {
-                    folders.push(entry.path());
+                    dirs.push(entry.path());
                 }
             }
         }
@@ -151,15 +156,23 @@ impl Size {
     }
 }
 
-/// The text of a file that a package brought. One that is absent, odd or huge has none.
+/// Reads a file from a package. A missing, special or huge file reads as empty.
 pub(super) fn read_text(path: &Path) -> String {
     const MAX_BYTES: u64 = 32 << 20;
-    let is_plain = path.symlink_metadata().is_ok_and(|it| it.is_file() && it.len() <= MAX_BYTES);
-    let bytes = is_plain.then(|| fs::read(path).ok()).flatten().unwrap_or_default();
+    let is_regular = path.symlink_metadata().is_ok_and(|it| it.is_file() && it.len() <= MAX_BYTES);
+    let bytes = is_regular.then(|| fs::read(path).ok()).flatten().unwrap_or_default();
     String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned()
 }
 
 /// The last component of a path.
 pub(super) fn name_of(path: &Path) -> &str {
     path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+/// What a guest needs in order to use a volume.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Usage {
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) links: Vec<(String, String)>,
+    pub(crate) imports: Vec<String>,
 }

@@ -4,13 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// Where a language's packages come from, and what in the image they must fit.
+/// A language's package ecosystem, and the runtime versions that packages must support.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "ecosystem", rename_all = "lowercase", deny_unknown_fields)]
-#[non_exhaustive]
-pub enum Ecosystem {
+pub(crate) enum Ecosystem {
     /// Python wheels, through pip.
-    #[non_exhaustive]
     Pypi {
         /// The version of the image's CPython.
         python: String,
@@ -18,22 +16,19 @@ pub enum Ecosystem {
         glibc: String,
     },
     /// Node packages, through npm.
-    #[non_exhaustive]
     Npm {
         /// The version of the image's Node.
         node: String,
     },
     /// Ruby gems, through RubyGems.
-    #[non_exhaustive]
     Gems {
         /// The version of the image's Ruby.
         ruby: String,
-        /// Gems of the image, with their versions, to use where they will do.
+        /// Gems in the image, with their versions. They are used when they satisfy a requirement.
         #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
         provided: BTreeMap<String, String>,
     },
     /// Go modules, through a module proxy.
-    #[non_exhaustive]
     Go {
         /// The version of the image's Go.
         go: String,
@@ -49,7 +44,7 @@ impl Ecosystem {
             Self::Go { go } => vec![("go", go, 3)],
         };
         for (field, version, count) in versions {
-            if version.split('.').count() != count || numbers(version).len() != count {
+            if version.split('.').count() != count || version_numbers(version).len() != count {
                 let rule = format!("a version of {count} numbers with dots between them");
                 return Err(format!("language.packages.{field}: {version:?} must be {rule}"));
             }
@@ -59,6 +54,6 @@ impl Ecosystem {
 }
 
 /// The numbers that a dotted version begins with.
-pub(super) fn numbers(version: &str) -> Vec<u8> {
+pub(crate) fn version_numbers(version: &str) -> Vec<u8> {
     version.split('.').map_while(|part| part.parse().ok()).collect()
 }

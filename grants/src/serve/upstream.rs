@@ -1,0 +1,128 @@
+//! Forwards requests to an upstream, with its secrets added.
+
+use std::io::{BufRead, BufReader};
+
+use crate::Upstream;
+use crate::connection::Client;
+use crate::gateway::Gateway;
+use crate::gateway::ticket::Ticket;
+use crate::grant::Kind;
+use crate::http::{self, Body, Failure, Request, Response, Url};
+use crate::network::{self, Stream};
+use crate::routes::upstream_url;
+use crate::secret::Redactor;
+
+/// Header name prefixes that could make a server reinterpret the request, or split or encode an
+/// echo of the secret.
+const DROPPED_HEADERS: [&str; 11] = [
+    "accept-encoding",
+    "destination",
+    "forwarded",
+    "if-range",
+    "max-forwards",
+    "range",
+    "x-forwarded-",
+    "x-http-method",
+    "x-method-override",
+    "x-original-",
+    "x-rewrite-url",
+];
+
+type Reply<'a> = (Response, Body<BufReader<Box<dyn Stream + 'a>>>);
+
+/// `rest` is the grant's name, and then the path and the query.
+pub(crate) fn serve(
+    gateway: &Gateway,
+    rest: &str,
+    mut request: Request,
+    client: &mut Client,
+) -> Result<(), Failure> {
+    let (name, rest) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
+    let target = format!("/{}", rest.strip_prefix('/').unwrap_or(rest));
+    let (method, path) = (request.method.clone(), target.split('?').next().unwrap_or_default());
+    let attempt = gateway.attempt("upstream", &format!("{name:.64} {method:.20} {path}"));
+    let (account, server) = attempt.find(name, |grant| match &grant.kind {
+        Kind::Upstream(server) => Some(server),
+        _ => None,
+    })?;
+    attempt.execute(
+        account,
+        || server.check(&method, path),
+        |ticket, ()| {
+            client.send_continue(&request)?;
+            let ((mut response, body), redactor) =
+                server.send(ticket, &target, &mut request, &mut *client)?;
+            // A cookie can be as good as the credential.
+            response.headers.remove(|name| name == "set-cookie");
+            for (name, value) in &mut response.headers.0 {
+                if name.eq_ignore_ascii_case("location")
+                    && let Some(path) = server.below_base(value)
+                {
+                    *value = (upstream_url(&account.name) + &path).into();
+                }
+            }
+            Ok(http::relay_response(&request, (response, body), redactor, client)?)
+        },
+    )
+}
+
+impl Upstream {
+    /// Sends a request with the secrets added. The response must go through the returned redactor.
+    pub(crate) fn send<'a>(
+        &self,
+        ticket: &'a Ticket,
+        path: &str,
+        request: &mut Request,
+        body: impl BufRead,
+    ) -> Result<(Reply<'a>, Redactor), Failure> {
+        request.headers.remove(|name| {
+            DROPPED_HEADERS.iter().any(|start| name.starts_with(start))
+                || self
+                    .headers
+                    .iter()
+                    .any(|ours| ours.0.replace('_', "-").eq_ignore_ascii_case(name))
+        });
+        request.headers.add("Accept-Encoding", "identity");
+        let mut redactor = Redactor::default();
+        for (name, secret) in &self.headers {
+            let value =
+                secret.read().map_err(|_| Failure::new(502, "the host cannot read its secret"))?;
+            request.headers.add(name, format!("{}{value}", secret.prefix));
+            redactor.add(&value);
+        }
+        let base = if path.is_empty() { &self.url.path } else { self.base_path() };
+        let url = Url { path: format!("{base}{path}"), ..self.url.clone() };
+        let addresses = network::resolve(&*ticket.gateway.broker.network, &url.authority)?;
+        let response = http::send_request(ticket.open(&url, &addresses)?, &url, request, body)?;
+        ticket.status.get_or_init(|| response.0.status);
+        if response
+            .0
+            .headers
+            .values("content-encoding")
+            .any(|it| !it.eq_ignore_ascii_case(b"identity"))
+        {
+            return Err(Failure::new(
+                502,
+                "the server compressed its answer, which hides what it holds",
+            ));
+        }
+        Ok((response, redactor))
+    }
+
+    fn base_path(&self) -> &str {
+        self.url.path.trim_end_matches('/')
+    }
+
+    /// Maps a redirect to a path below the base URL, so that the guest can follow it through the
+    /// gateway. The host never follows redirects.
+    fn below_base(&self, location: &[u8]) -> Option<String> {
+        let location = str::from_utf8(location).ok()?;
+        let is_here =
+            |url: &Url| (url.is_https, &url.authority) == (self.url.is_https, &self.url.authority);
+        let path = match location.starts_with('/') && !location.starts_with("//") {
+            true => location.into(),
+            false => Url::parse(location).filter(is_here)?.path,
+        };
+        path.strip_prefix(self.base_path()).filter(|rest| rest.starts_with('/')).map(String::from)
+    }
+}

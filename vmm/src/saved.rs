@@ -1,0 +1,45 @@
+//! The machine state in a snapshot.
+
+use serde::{Deserialize, Serialize};
+
+use crate::bus::DevicesState;
+use crate::x86::layout;
+use crate::x86::machine::InterruptChips;
+use crate::x86::vcpu_state::VcpuState;
+use crate::{Error, Host};
+
+/// Raise this when [`SavedVm`] or anything in it changes shape or meaning.
+const MACHINE_VERSION: u32 = 2;
+
+/// A paused VM as plain data, apart from its memory.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SavedVm {
+    pub(crate) devices: DevicesState,
+    pub(crate) vcpus: Vec<VcpuState>,
+    pub(crate) interrupt_chips: InterruptChips,
+    pub(crate) clock: u64,
+}
+
+impl SavedVm {
+    pub(crate) fn encode(&self, fingerprint: &str) -> Result<Vec<u8>, Error> {
+        postcard::to_stdvec(&(MACHINE_VERSION, fingerprint, self))
+            .map_err(|error| Error::Snapshot(format!("cannot encode the machine: {error}")))
+    }
+
+    pub(crate) fn decode(bytes: &[u8], host: &Host) -> Result<Self, String> {
+        let malformed = |error| format!("its machine state cannot be read: {error}");
+        let ((version, made_on), sleep): ((u32, &str), _) =
+            postcard::take_from_bytes(bytes).map_err(malformed)?;
+        if version != MACHINE_VERSION {
+            return Err(format!("it has machine version {version}, not {MACHINE_VERSION}"));
+        }
+        if made_on != host.fingerprint() {
+            return Err(format!("it was made on {made_on:?}, not {:?}", host.fingerprint()));
+        }
+        let saved: Self = postcard::from_bytes(sleep).map_err(malformed)?;
+        if !(1..=layout::MAX_VCPUS).contains(&saved.vcpus.len()) {
+            return Err(format!("it has {} vCPUs", saved.vcpus.len()));
+        }
+        Ok(saved)
+    }
+}
