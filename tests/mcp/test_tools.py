@@ -7,7 +7,6 @@ import os
 import subprocess
 
 import pytest
-
 from mcp import Client, MCPError, StdioServerParameters
 
 PNG = base64.b64decode(

@@ -4,11 +4,11 @@
 
 const { writeFileSync } = require('node:fs');
 const { inspect } = require('node:util');
-const { fail } = require('./endings.js');
+const { fail } = require('./exit.js');
 const {
   builtin,
   esmLoader,
-  holds,
+  tryTest,
   interceptOnce,
   internalBinding,
   Module,
@@ -31,11 +31,11 @@ class Call {
     this.name = name;
     this.mark = mark;
     this.inputs = decodeInputs(inputs, mark);
-    this.isMade = false;
+    this.hasRun = false;
     const isIdentifier =
       name === 'handler' ||
       (/^[\p{ID_Start}$_][\p{ID_Continue}$]*$/u.test(name) &&
-        holds(() => new Function(`async () => { 'use strict'; let ${name}; }`)));
+        tryTest(() => new Function(`async () => { 'use strict'; let ${name}; }`)));
     // Only code in the file can see what it does not export, so this is added to its end. Finding
     // one of Node's own globals, such as `fetch`, does not count.
     const isOwn = name in globalThis ? ` && ${name} !== globalThis.${name}` : '';
@@ -45,15 +45,15 @@ class Call {
   afterCommonJs() {
     const { compileFunctionForCJSLoader } = internalBinding('contextify');
     interceptOnce(Module.prototype, '_compile', (compile, source, path, format) => {
-      // Our addition must neither mend a syntax error nor show up in its message.
+      // Our addition must neither fix a syntax error nor show up in its message.
       const isCommonJs =
         format !== 'module' &&
-        holds(() => !compileFunctionForCJSLoader(source, path, false, true).canParseAsESM);
+        tryTest(() => !compileFunctionForCJSLoader(source, path, false, true).canParseAsESM);
       if (!isCommonJs) return compile(source, path, format);
       const main = Module._cache[path];
       // The file may itself return early.
-      const ending = compile(`${source}\n;return { oncevm$: ${this.lookUp} };`, path, format);
-      return process.nextTick(() => this.make(main.exports, ending?.oncevm$));
+      const returned = compile(`${source}\n;return { oncevm$: ${this.lookUp} };`, path, format);
+      return process.nextTick(() => this.make(main.exports, returned?.oncevm$));
     });
   }
 
@@ -81,8 +81,8 @@ class Call {
    */
   make(exports, topLevel) {
     // With --import, a CommonJS file passes through both loaders.
-    if (this.isMade) return;
-    this.isMade = true;
+    if (this.hasRun) return;
+    this.hasRun = true;
     const { name } = this;
     /** @param {any} it */
     const offers = (it) =>

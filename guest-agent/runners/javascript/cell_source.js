@@ -59,7 +59,7 @@ function globalize(statement, source) {
 }
 
 /**
- * Its module asks for the REPL, to report unfinished input, which never reaches it here. That would
+ * Stubs out the REPL, which this module requires only to report unfinished input. The REPL would
  * load `domain`, which changes every EventEmitter.
  * @param {(id: string) => any} builtin
  */
@@ -104,7 +104,7 @@ module.exports = (builtin) => {
     for (const [start, end, replacement] of changes.flatMap(([, edits]) => edits).reverse()) {
       text = text.slice(0, start) + replacement + text.slice(end);
     }
-    // Node adds its own ending to the last line, which may be a comment.
+    // Node adds its own suffix to the last line, which may be a comment.
     const wrapped = text.includes('await') && processTopLevelAwait(`${text}\n`);
     return {
       script: wrapped || text,

@@ -18,7 +18,7 @@ const { stringify } = JSON;
 const { resourceUsage } = process;
 
 /**
- * What the runner lends.
+ * The functions that the runner provides.
  * @typedef {object} Tools
  * @property {(id: string) => any} builtin
  * @property {(id: string) => any} internalBinding
@@ -45,7 +45,7 @@ function makeAssignable(name) {
 }
 
 /**
- * Gives SIGINT to Node's watchdog for good. Started for each cell, it would leave moments in which
+ * Gives SIGINT to Node's watchdog permanently. Starting it for each cell would leave gaps in which
  * the signal kills the process, or is kept for a later cell.
  * @param {any} contextify
  */
@@ -59,7 +59,7 @@ function keepWatchdog(contextify) {
   }
 }
 
-/** After a write that an interrupt cut short, a stream would hold back all later ones. */
+/** After a write that SIGINT interrupted, a stream would block all later ones. */
 function unblockOutputs() {
   for (const stream of [process.stdout, process.stderr]) {
     Object.assign(Reflect.get(stream, '_writableState'), { writing: false, length: 0 });
@@ -67,7 +67,7 @@ function unblockOutputs() {
 }
 
 /**
- * Node's own `process.stdin` ends for good with the first cell's input.
+ * Node's own `process.stdin` ends permanently with the first cell's input.
  * @param {typeof import('node:net').Socket} Socket
  * @param {() => number} currentCell
  */
@@ -116,17 +116,17 @@ class Cells {
     this.mark = '';
     /** What was displayed between cells. @type {Buffer[]} */
     this.queued = [];
-    this.place = `${process.cwd()}/[cell]`;
+    this.cellPath = `${process.cwd()}/[cell]`;
   }
 
   /** Runs code that V8 compiles only on first use. */
-  rehearse() {
+  warmUp() {
     this.rewrite('import a, { b } from "c"; const [d] = await a; class E {} d.at(1 + 1)');
-    this.compile('1', '<rehearsal>');
+    this.compile('1', '<warm-up>');
   }
 
   /**
-   * @param {string} mark stands for a BigInt, so no data may contain it
+   * @param {string} mark the prefix that marks a BigInt; no data may contain it
    * @param {boolean} isOnlyCell whether the run ends with this cell
    */
   serve(mark, isOnlyCell) {
@@ -134,7 +134,7 @@ class Cells {
     this.notes = openSync(`${JOB}/notes`, 'w');
     this.seen = openSync(`${JOB}/seen`, 'r');
     Object.assign(globalThis, {
-      require: createRequire(this.place),
+      require: createRequire(this.cellPath),
       display: (/** @type {any} */ value, mime = 'text/plain') => {
         const isContent = typeof value === 'string' || types.isUint8Array(value);
         this.show(mime, isContent ? value : inspect(value));
@@ -157,7 +157,7 @@ class Cells {
     runNext();
   }
 
-  /** Lets Node end as after a script, but for servers and intervals, which might never let it. */
+  /** Lets Node exit as after a script, ignoring servers and intervals, which may never end. */
   finishPendingWork() {
     this.abort = (thrown) => {
       this.reportError(thrown);
@@ -245,8 +245,8 @@ class Cells {
     cell.names.forEach(makeAssignable);
     const script = this.compile(cell.script, filename);
     // In this context, without a timeout or Node's own report, and until SIGINT.
-    const ending = script.runInContext(null, -1, false, true, false);
-    const value = cell.awaits ? (await ending)?.value : ending;
+    const completion = script.runInContext(null, -1, false, true, false);
+    const value = cell.awaits ? (await completion)?.value : completion;
     return cell.hasResult ? value : undefined;
   }
 
@@ -258,7 +258,7 @@ class Cells {
   compile(script, filename) {
     /** @type {(specifier: string, referrer: unknown, attributes: unknown) => unknown} */
     const load = (specifier, _, attributes) =>
-      this.tools.esmLoader().import(specifier, pathToFileURL(this.place).href, attributes);
+      this.tools.esmLoader().import(specifier, pathToFileURL(this.cellPath).href, attributes);
     const uncached = [undefined, false, undefined];
     const { makeContextifyScript } = this.tools.builtin('internal/vm');
     return makeContextifyScript(script, filename, 0, 0, ...uncached, Symbol(filename), load);

@@ -1,4 +1,4 @@
-// Node's internal modules, and ways to step in between them.
+// Access to Node's internal modules, and helpers for intercepting their methods.
 
 'use strict';
 
@@ -19,7 +19,7 @@ function builtin(id) {
   return BuiltinModule.map.get(id).compileForInternalLoader();
 }
 
-/** The module that offers it also prints a warning and adds two globals. */
+/** Gets `internalBinding` from a test module, without that module's warning and two globals. */
 function takeInternalBinding() {
   interceptOnce(process, 'emitWarning', () => {});
   const offered = builtin('internal/test/binding');
@@ -56,17 +56,17 @@ function esmLoader() {
   return builtin('internal/modules/esm/loader').getOrInitializeCascadedLoader();
 }
 
-/** @param {string} folder */
-function forgetModulesIn(folder) {
+/** @param {string} directory */
+function forgetModulesIn(directory) {
   for (const cache of [Module._cache, Module._pathCache]) {
     for (const key in cache) {
-      if (key.includes(folder)) delete cache[key];
+      if (key.includes(directory)) delete cache[key];
     }
   }
 }
 
-/** A test that throws does not hold. @param {() => unknown} test */
-function holds(test) {
+/** Runs a predicate, and treats an exception as false. @param {() => unknown} test */
+function tryTest(test) {
   try {
     return Boolean(test());
   } catch {
@@ -80,7 +80,7 @@ module.exports = {
   builtin,
   esmLoader,
   forgetModulesIn,
-  holds,
+  tryTest,
   interceptOnce,
   internalBinding,
   Module,

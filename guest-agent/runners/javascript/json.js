@@ -1,4 +1,4 @@
-// Inputs and results as JSON, with nothing quietly lost.
+// Inputs and results as JSON, with no silent loss of data.
 
 'use strict';
 
@@ -9,7 +9,7 @@ const { parse, stringify } = JSON;
 /**
  * Integers that a number cannot hold exactly become BigInts.
  * @param {string} text
- * @param {string} mark stands for a BigInt, so no data may contain it
+ * @param {string} mark the prefix that marks a BigInt; no data may contain it
  * @returns {unknown}
  */
 function decodeInputs(text, mark) {
@@ -44,7 +44,7 @@ const LOSSY_KINDS = [
 
 /**
  * @param {unknown} result
- * @param {string} mark stands for a BigInt, so no data may contain it
+ * @param {string} mark the prefix that marks a BigInt; no data may contain it
  */
 function encodeResult(result, mark) {
   let hasBigInt = false;

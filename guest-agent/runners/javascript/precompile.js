@@ -22,7 +22,7 @@ const IMPORT = /\b(?:from|import)\s*\(?\s*["']([^"'\n]+)["']/g;
 const { apply } = Reflect;
 const { Promise: NativePromise } = globalThis;
 
-/** What the runner lends. @type {typeof import('./internals.js')} */
+/** Provided by the runner. @type {typeof import('./internals.js')} */
 let internals;
 
 /**
@@ -32,7 +32,7 @@ let internals;
 const files = Object.create(null);
 
 /**
- * Node keeps what it learns while it resolves, which spares a job the system calls.
+ * Resolving fills Node's caches, which saves the job those system calls.
  * @param {string} specifier
  * @param {string} parent
  * @param {boolean} isImport
@@ -82,13 +82,13 @@ function compilePackages(names) {
   const paths = new Set(
     names.flatMap((name) => [false, true].flatMap((it) => resolve(name, `${PACKAGES}-`, it))),
   );
-  let room = MAX_SOURCE_BYTES;
+  let budget = MAX_SOURCE_BYTES;
   // V8 would leave each inner function until its first call.
   setFlagsFromString('--no-lazy');
   for (const path of paths) {
     const { size } = statSync(path);
-    if (size > room) continue;
-    room -= size;
+    if (size > budget) continue;
+    budget -= size;
     try {
       for (const next of compileFile(path)) paths.add(next);
     } catch {
@@ -161,10 +161,10 @@ function serveEsModules() {
 
 /**
  * @param {string[]} names of the packages that the job asked for
- * @param {typeof internals} lent
+ * @param {typeof internals} provided
  */
-function precompile(names, lent) {
-  internals = lent;
+function precompile(names, provided) {
+  internals = provided;
   compilePackages(names);
   serveCommonJs();
   serveEsModules();

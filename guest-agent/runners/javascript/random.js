@@ -50,7 +50,7 @@ function replaceRandom(contextify) {
   const crypto = require('node:crypto');
   const { randomFillSync, randomInt, randomUUID } = crypto;
 
-  function renewInCopy() {
+  function reseedIfForked() {
     if (handled === signals[0]) return;
     handled = signals[0];
     randomFillSync(state);
@@ -69,7 +69,7 @@ function replaceRandom(contextify) {
   }
 
   function draw() {
-    renewInCopy();
+    reseedIfForked();
     return ((nextWord() >>> 5) * 2 ** 26 + (nextWord() >>> 6)) / 2 ** 53;
   }
 
@@ -83,7 +83,7 @@ function replaceRandom(contextify) {
       else state.set(state.map((_, i) => Number.parseInt(hex.slice(8 * i, 8 * i + 8), 16)));
     },
 
-    /** Keeps a copy of a sandbox from getting what these functions drew ahead in the original. */
+    /** Keeps a fork of a sandbox from reusing the random values that these functions cached. */
     guardCaches() {
       for (const [owner, name] of [
         [crypto, 'randomInt'],
@@ -92,7 +92,7 @@ function replaceRandom(contextify) {
       ]) {
         owner[name] = new Proxy(owner[name], {
           apply(real, self, args) {
-            renewInCopy();
+            reseedIfForked();
             return apply(real, self, args);
           },
         });

@@ -15,8 +15,8 @@ const { closeSync, readFileSync, readSync, writeSync } = require('node:fs');
 const { join } = require('node:path');
 const { pathToFileURL } = require('node:url');
 const { Call } = require('./call.js');
-const { replaceClocks, replaceEnvironment } = require('./catch_up.js');
-const { describe, exitQuickly, reportUncaughtErrors } = require('./endings.js');
+const { replaceClocks, replaceEnvironment } = require('./refresh.js');
+const { describe, exitQuickly, reportUncaughtErrors } = require('./exit.js');
 const internals = require('./internals.js');
 const { encodeResult } = require('./json.js');
 const { replaceRandom } = require('./random.js');
@@ -44,7 +44,7 @@ const { BuiltinModule, builtin, forgetModulesIn, interceptOnce, internalBinding,
 // Traces of the runner
 
 /** Undoes the options that started us. A worker thread inherits them, so it comes here too. */
-function leaveNoTrace() {
+function hideRunner() {
   process.execArgv.length = 0;
   const others = node._preload_modules.filter(
     (/** @type {string} */ it) => !it.startsWith(__dirname),
@@ -124,7 +124,7 @@ function loadCells() {
 
 // The job
 
-/** Has Node run another file than the one on its command line. @param {string} path */
+/** Makes Node run this file, not the one on its command line. @param {string} path */
 function replaceMainFile(path) {
   process.argv[1] = path;
   const original = Object.getOwnPropertyDescriptor(Module, 'runMain') ?? {};
@@ -165,17 +165,17 @@ function run(isWarm, imports) {
 
   let mainUrl = pathToFileURL(process.argv[1]).href;
   /** @type {(job: Job) => void} */
-  let catchUp = () => {};
+  let refresh = () => {};
   /** @type {import('./cells.js') | undefined} */
   let cells;
   if (isWarm) {
     warmUp.preload();
-    warmUp.rehearse();
+    warmUp.exercise();
     if (imports) loadHelper('precompile.js')(imports.split(' '), internals);
     cells = loadCells();
-    cells.rehearse();
+    cells.warmUp();
     const forgetMainFile = warmUp.resolveMainFile();
-    catchUp = (job) => {
+    refresh = (job) => {
       restartClocks?.();
       random?.seed(job.seed);
       if (job.in_sandbox) random?.guardCaches();
@@ -187,14 +187,14 @@ function run(isWarm, imports) {
       for (const argument of job.args) process.argv.push(argument);
       if (job.env) replaceEnvironment(job.env);
     };
-    catchUp({ seed: '0'.repeat(64), args: [], env: null, entrypoint: null });
+    refresh({ seed: '0'.repeat(64), args: [], env: null, entrypoint: null });
     warmUp.shortenEsmLoad(() => mainUrl);
   }
   for (const name of OUTPUTS) prepareOutput(name, isWarm);
-  if (isWarm) warmUp.leaveMemoryToSpare();
+  if (isWarm) warmUp.leaveSpareMemory();
 
   const job = awaitJob(buffer);
-  catchUp(job);
+  refresh(job);
   if (job.dialogue === 'Cell') {
     const loaded = cells ?? loadCells();
     interceptOnce(Module, 'runMain', () => loaded.serve(`bigint${job.seed}`, !job.in_sandbox));
@@ -213,6 +213,6 @@ delete process.env.ONCEVM_IMPORT;
 if (process.env.NODE_OPTIONS?.includes(PRELUDE) && !node._preload_modules.includes(PRELUDE)) {
   require(PRELUDE);
 }
-leaveNoTrace();
+hideRunner();
 if (start) run(start === 'warm', imports);
 node.moduleLoadList.length = loadedAtStart;

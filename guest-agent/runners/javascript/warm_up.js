@@ -4,7 +4,7 @@
 
 const { readFileSync, unlinkSync, writeFileSync } = require('node:fs');
 const { Call, RESULT } = require('./call.js');
-const { describe } = require('./endings.js');
+const { describe } = require('./exit.js');
 const {
   BuiltinModule,
   builtin,
@@ -16,7 +16,7 @@ const {
 } = require('./internals.js');
 const { encodeResult } = require('./json.js');
 
-const JOB_FOLDER = '/run/oncevm/job';
+const JOB_DIR = '/run/oncevm/job';
 
 // Only modules whose loading reads nothing that a job can change.
 const PRELOADED = `
@@ -30,7 +30,7 @@ function preload() {
   forgetPackageFiles();
 }
 
-/** Node has noted that the workspace has no package.json, but a job may bring one. */
+/** Node has cached that the workspace has no package.json, but a job may bring one. */
 function forgetPackageFiles() {
   const reader = BuiltinModule.map.get('internal/modules/package_json_reader');
   const inUse = reader.exports;
@@ -39,8 +39,8 @@ function forgetPackageFiles() {
 }
 
 /**
- * Node keeps where main.js leads, which spares a job the system calls. Returns the function that
- * makes it forget, for a job whose main.js is the user's own file or absent.
+ * Fills Node's path caches for main.js, which saves a job system calls. Returns a function that
+ * clears them, for a job whose main.js is the user's own file or absent.
  */
 function resolveMainFile() {
   const path = process.argv[1];
@@ -81,7 +81,7 @@ function shortenEsmLoad(mainUrl) {
 }
 
 /** Runs the code that most jobs need, which V8 compiles only on first use. */
-function rehearse() {
+function exercise() {
   const { Console } = builtin('console');
   const { Writable } = builtin('stream');
   const sink = new Writable({
@@ -97,7 +97,7 @@ function rehearse() {
   clearImmediate(setImmediate(() => {}));
   builtin('crypto').createHash('sha256').update('text').digest('hex');
 
-  const [script, esModule] = [`${JOB_FOLDER}/script.js`, `${JOB_FOLDER}/module.js`];
+  const [script, esModule] = [`${JOB_DIR}/script.js`, `${JOB_DIR}/module.js`];
   const source = 'import { escape } from "node:querystring"; export default await escape("a");';
   writeFileSync(script, 'require("node:fs"); require("path"); const handler = (it) => it;');
   writeFileSync(esModule, source);
@@ -107,14 +107,14 @@ function rehearse() {
   esmLoader().import(builtin('url').pathToFileURL(esModule).href, undefined, { __proto__: null });
   node._tickCallback();
   for (const path of [script, esModule, RESULT]) unlinkSync(path);
-  forgetModulesIn(JOB_FOLDER);
+  forgetModulesIn(JOB_DIR);
 }
 
-/** What keeps the allocators from giving their spare memory back. @type {unknown[]} */
+/** References that keep the allocators from releasing spare memory. @type {unknown[]} */
 const anchors = [];
 
 /** Leaves the stack, V8's heap and malloc some mapped memory to spare. */
-function leaveMemoryToSpare() {
+function leaveSpareMemory() {
   const { setFlagsFromString } = builtin('v8');
   setFlagsFromString('--expose-gc');
   const collect = builtin('vm').runInNewContext('gc');
@@ -144,4 +144,4 @@ function leaveMemoryToSpare() {
   }
 }
 
-module.exports = { leaveMemoryToSpare, preload, rehearse, resolveMainFile, shortenEsmLoad };
+module.exports = { leaveSpareMemory, preload, exercise, resolveMainFile, shortenEsmLoad };

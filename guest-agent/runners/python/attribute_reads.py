@@ -19,7 +19,7 @@ ATTRIBUTE_SHIFT = int(sys.version_info >= (3, 12))
 def instructions(
     code: CodeType, lines: set[int] | None, opnames: list[str]
 ) -> Iterator[tuple[str, int]]:
-    """What `dis` gives, but only for `lines`, and many times faster."""
+    """Like `dis.get_instructions`, but only for `lines`, and many times faster."""
     raw, high = code.co_code, 0
     for start, end, line in code.co_lines():
         if lines is None or line in lines:
@@ -36,8 +36,8 @@ def find_reads(
 ) -> Iterator[tuple[dict[str, Any], str]]:
     """Yields a module's namespace and a name in it, for each one that is used on `lines`.
 
-    A constant key of sys.modules comes with that as its namespace. The name of a stream whose
-    encoding alone is used ends in `.encoding`.
+    For a constant key of sys.modules, the namespace is sys.modules. If only a stream's encoding is
+    used, its name ends in `.encoding`.
     """
     # The value on top of the stack, as far as it is known, and the module being imported from.
     top: Any = None

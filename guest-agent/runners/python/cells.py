@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from displays import Displays
     from figures import Figures
-    from shelf import Shelf
+    from preloaded import PreloadedModules
 
 SOURCE = "/run/oncevm/job/inputs"
 RESULT = "/run/oncevm/job/result"
@@ -36,13 +36,13 @@ del sys.modules["resource"]
 class Cells:
     def __init__(
         self,
-        shelf: Shelf,
+        preloaded: PreloadedModules,
         displays: Displays,
         figures: Figures,
         write: Callable[[str, str], None],
         report: Callable[[str, str, str], None],
     ) -> None:
-        self.shelf, self.displays, self.figures = shelf, displays, figures
+        self.preloaded, self.displays, self.figures = preloaded, displays, figures
         self.write, self.report = write, report
         self.scope = vars(sys.modules["__main__"])
         self.workspace = os.getcwd()
@@ -58,21 +58,21 @@ class Cells:
         sys.path[0] = self.workspace
         vars(builtins)["display"] = self.displays.display
         pid, next_cell = os.getpid(), os.open(NEXT_CELL, os.O_RDONLY)
-        self.shelf.has_started = True
+        self.preloaded.has_started = True
         while True:
             exit_code = self.run()
-            self.shelf.has_code_run = True
+            self.preloaded.has_code_run = True
             if os.getpid() != pid:
                 os._exit(exit_code)
             if last_cell:
-                self.shelf.module("atexit")._run_exitfuncs()
-                last_cell["flush_files"](self.shelf.module("gc").get_objects())
+                self.preloaded.module("atexit")._run_exitfuncs()
+                last_cell["flush_files"](self.preloaded.module("gc").get_objects())
             self.displays.end_cell(exit_code, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
             os.read(next_cell, 1)
             self.displays.begin_cell()
             # The old one may hold the last cell's input, and the folder's listing may be stale.
             if sys.stdin is sys.__stdin__:
-                self.shelf.patch(sys, "stdin", open(0, closefd=False))
+                self.preloaded.patch(sys, "stdin", open(0, closefd=False))
                 vars(sys)["__stdin__"] = sys.stdin
             sys.path_importer_cache.pop(self.workspace, None)
 

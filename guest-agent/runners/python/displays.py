@@ -1,4 +1,4 @@
-"""Hands figures and rich objects to the agent, which keeps them in order with the output."""
+"""Sends figures and rich objects to the agent, which keeps them in order with the output."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ NOTES = "/run/oncevm/job/notes"
 SEEN = "/run/oncevm/job/seen"
 MAX_QUEUED = 100
 
-# The richest comes first.
+# In order of preference.
 METHODS = {
     "image/png": "_repr_png_",
     "image/jpeg": "_repr_jpeg_",
@@ -36,8 +36,8 @@ class Displays:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.notes, self.seen = os.open(NOTES, os.O_WRONLY), os.open(SEEN, os.O_RDONLY)
-        self.turn = _thread.allocate_lock()
-        # Between cells nobody would take a display, so it is queued for the next.
+        self.lock = _thread.allocate_lock()
+        # The agent reads no displays between cells, so they are queued for the next cell.
         self.is_open = True
         self.queued: list[dict[str, bytes]] = []
 
@@ -58,7 +58,7 @@ class Displays:
         contents = {check_mime(mime): as_bytes(mime, content) for mime, content in forms.items()}
         if os.getpid() != self.pid:
             return
-        with self.turn:
+        with self.lock:
             self.queued = [*self.queued, contents][-MAX_QUEUED:]
             if self.is_open:
                 self.send_queued()
@@ -73,12 +73,12 @@ class Displays:
             os.read(self.seen, 1)
 
     def begin_cell(self) -> None:
-        with self.turn:
+        with self.lock:
             self.is_open = True
             self.send_queued()
 
     def end_cell(self, exit_code: int, peak_kib: int) -> None:
-        with self.turn:
+        with self.lock:
             self.is_open = False
             flush_outputs()
             os.write(self.notes, b"%d %d\n" % (exit_code, peak_kib))
@@ -97,7 +97,7 @@ def rich_forms(value: Any) -> dict[str, Any]:
 
 
 def call(value: object, method: str, **arguments: object) -> Any:
-    # Asking the type passes over classes, and objects that claim to have every attribute.
+    # Looking the method up on the type skips classes, and objects that fake every attribute.
     if not callable(getattr(type(value), method, None)):
         return None
     try:

@@ -13,28 +13,29 @@ if TYPE_CHECKING:
     from typing import Any
 
     from import_recorder import Recorder
-    from shelf import Entry
+    from preloaded import Entry
 
 bootstrap: Any = sys.modules["_frozen_importlib"]
 warnings: Any = sys.modules["_warnings"]
 
-# python-data's own module. It is known to be harmless, and a trial would double its minutes.
+# The python-data image's own module. It is known to be safe, and a trial import would double a
+# build that takes minutes.
 TRUSTED = "_oncevm_data"
 COMMON_IMPORTS = ["numpy", "pandas", "matplotlib", "matplotlib.pyplot"]
 
 
 class Packages:
-    """They go on the shelf, which gives a program each one that its own import would equal."""
+    """Preloads packages. A program gets one only if its own import would give the same result."""
 
     def __init__(self, recorder: Recorder, helper: Callable[[str], dict[str, Any]]) -> None:
-        self.recorder, self.shelf, self.helper = recorder, recorder.shelf, helper
-        self.shelf.load(["_sha3", "_locale", "mmap"], recorder)
-        self.shelf.hide()
-        self.expand = self.shelf.module("_sha3").shake_128
+        self.recorder, self.preloaded, self.helper = recorder, recorder.preloaded, helper
+        self.preloaded.load(["_sha3", "_locale", "mmap"], recorder)
+        self.preloaded.hide()
+        self.expand = self.preloaded.module("_sha3").shake_128
         self.filters = warnings.filters[:]
         self.spare_modules: list[Any] = []
         self.numpy_state: object = None
-        # The values that these modules take from the clock or the system as they load.
+        # For modules that read the clock or random bytes on import, how to refresh those values.
         self.renewals: dict[str, Callable[[Any], Callable[[], object]]] = {
             "dateutil.parser._parser": renew_year,
             "logging": renew_start_time,
@@ -47,24 +48,24 @@ class Packages:
         for name in names:
             if name == TRUSTED:
                 self.load_quietly([name])
-            elif not self.shelf.module(name):
+            elif not self.preloaded.module(name):
                 trial.load(name)
         self.names = [it for it in dict.fromkeys(names + COMMON_IMPORTS) if it != TRUSTED]
-        if self.shelf.module(TRUSTED):
+        if self.preloaded.module(TRUSTED):
             self.forget_backends()
-        if matplotlib := self.shelf.module("matplotlib"):
+        if matplotlib := self.preloaded.module("matplotlib"):
             self.recorder.conditions.settings.append(matplotlib.rcParams)
         entries = [
             it
-            for name, it in self.shelf.entries.items()
+            for name, it in self.preloaded.entries.items()
             if it.module
-            and not it.bit & self.shelf.visible
+            and not it.bit & self.preloaded.visible
             and name.partition(".")[0] not in sys.stdlib_module_names
         ]
         mask = sum(it.bit for it in entries)
         for directory in sys.path:
             if os.access(directory, os.W_OK):
-                self.recorder.conditions.add_probe(mask, changed_at, directory)
+                self.recorder.conditions.add_probe(mask, mtime_of, directory)
         self.watch_extensions(entries)
         self.add_renewals()
 
@@ -82,7 +83,7 @@ class Packages:
             os.close(stream)
 
     def redirect_streams(self) -> int:
-        """Gives standard input nothing to read, and returns the file that takes the output."""
+        """Redirects stdin to /dev/null and the output to a memfd, which it returns."""
         nothing, output = os.open(os.devnull, os.O_RDONLY), os.memfd_create("output")
         for fd, target in enumerate((nothing, output, output)):
             os.dup2(target, fd)
@@ -90,18 +91,18 @@ class Packages:
         return output
 
     def import_recorded(self, names: list[str]) -> None:
-        workspace, real_new = self.shelf.script_folder, bootstrap._new_module
+        workspace, real_new = self.preloaded.script_dir, bootstrap._new_module
         sys.path.insert(0, workspace)
         bootstrap._new_module = self.new_module
         try:
-            self.shelf.load(names, self.recorder)
+            self.preloaded.load(names, self.recorder)
         finally:
             bootstrap._new_module = real_new
             sys.path.remove(workspace)
             sys.path_importer_cache.pop(workspace, None)
 
     def new_module(self, name: str) -> Any:
-        """Made in batches they share pages, each of which a job's import has to write to."""
+        """Allocates modules in batches, so that a job's import writes to fewer pages."""
         kind = type(sys)
         self.spare_modules = self.spare_modules or [kind.__new__(kind) for _ in range(256)]
         module = self.spare_modules.pop()
@@ -110,11 +111,11 @@ class Packages:
 
     def hide(self) -> None:
         """Puts the interpreter back as it was before the import."""
-        entries = self.shelf.entries
+        entries = self.preloaded.entries
         renewed = sum(entries[it].bit for it in self.renewals if it in entries)
-        self.shelf.unusable |= self.recorder.unrepeatable & ~renewed
-        # It is the job's source, which is still empty.
-        self.shelf.unusable |= entries["main"].bit if "main" in entries else 0
+        self.preloaded.unusable |= self.recorder.unrepeatable & ~renewed
+        # `main` is the job's source file, which is still empty.
+        self.preloaded.unusable |= entries["main"].bit if "main" in entries else 0
         for entry in entries.values():
             # mypyc keeps the state of all of a package's modules in this one.
             for name in entry.names:
@@ -123,50 +124,52 @@ class Packages:
         warnings.filters[:] = self.filters
         # The interpreter goes on with the last list of filters that it saw in `warnings`.
         warnings.warn("", PendingDeprecationWarning)
-        sys.meta_path[:] = self.shelf.standard_finders
+        sys.meta_path[:] = self.preloaded.standard_finders
         conditions = self.recorder.conditions
         for variable, _ in conditions.environ.items() ^ conditions.environment.items():
             self.recorder.set_variable(variable, conditions.environment.get(variable))
-        self.shelf.hide()
+        self.preloaded.hide()
 
     def forget_backends(self) -> None:
-        """Drawing a figure has made pandas and pyplot skip imports that a program's must do."""
-        if plotting := self.shelf.module("pandas.plotting._core"):
+        """Resets the plotting backends that the warm-up loaded, so that a program imports them
+        again."""
+        if plotting := self.preloaded.module("pandas.plotting._core"):
             plotting._backends.clear()
-        if pyplot := self.shelf.module("matplotlib.pyplot"):
+        if pyplot := self.preloaded.module("matplotlib.pyplot"):
             pyplot._backend_mod = None
 
     def watch_extensions(self, entries: list[Entry]) -> None:
         files = {getattr(it.module, "__dict__", {}).get("__file__"): it for it in entries[::-1]}
         native = [it for file, it in files.items() if str(file).endswith(".so")]
-        self.needed_by_extensions = self.shelf.closure(*(it.name for it in native))
+        self.needed_by_extensions = self.preloaded.closure(*(it.name for it in native))
         if native:
-            extensions = self.helper("extensions")["Extensions"](self.shelf, native)
+            extensions = self.helper("extensions")["Extensions"](self.preloaded, native)
             extensions.find_variables(self.recorder.conditions)
-            self.shelf.before_loading_again = extensions.start_copying
+            self.preloaded.before_loading_again = extensions.start_copying
 
     def add_renewals(self) -> None:
-        self.rehearsed: list[Callable[[], object]] = []
+        self.warm_up_hooks: list[Callable[[], object]] = []
         for name, make in self.renewals.items():
-            if module := self.shelf.module(name):
-                entry = self.shelf.entries[name]
+            if module := self.preloaded.module(name):
+                entry = self.preloaded.entries[name]
                 try:
                     renew = make(module)
                     renew()
                 except (AttributeError, TypeError):
-                    # This release keeps the value in another way.
-                    self.shelf.unusable |= entry.bit & self.recorder.unrepeatable
+                    # This version of the package stores the value differently.
+                    self.preloaded.unusable |= entry.bit & self.recorder.unrepeatable
                     continue
                 entry.hooks.append(renew)
-                self.rehearsed.append(renew)
+                self.warm_up_hooks.append(renew)
         for generator, entry in self.recorder.generators.values():
             # The runner seeds the global one.
             if entry.name != "random":
-                entry.hooks.append(renew_generator(generator, self.shelf.module("_random")))
+                entry.hooks.append(renew_generator(generator, self.preloaded.module("_random")))
 
     def has_used_numpy_random(self) -> bool:
-        """Whether its global generator has changed since the last call. It does so unseen, in C."""
-        legacy = getattr(self.shelf.module("numpy.random.mtrand"), "_rand", None)
+        """Whether numpy's global generator has changed since the last call. Tracing cannot see
+        that."""
+        legacy = getattr(self.preloaded.module("numpy.random.mtrand"), "_rand", None)
         state = legacy and legacy.get_state()
         before, self.numpy_state = self.numpy_state, state and (state[1].tobytes(), *state[2:])
         return before is not None and before != self.numpy_state
@@ -177,8 +180,8 @@ class Packages:
         seed_sequence = type(generator._seed_seq)
         entropy = seed_sequence().pool
         generator.__init__(seed_sequence(entropy))
-        ctypes = self.shelf.module("ctypes")
-        native = self.helper("native_random")["Native"](self.shelf.module("_ctypes"))
+        ctypes = self.preloaded.module("ctypes")
+        native = self.helper("native_random")["Native"](self.preloaded.module("_ctypes"))
         address = native.numpy_state_address(generator)
         key = (ctypes.c_uint32 * 624).from_address(address)
         key.owner = generator
@@ -191,19 +194,20 @@ class Packages:
 
         return renew
 
-    def suit(self) -> bool:
-        """False if the job would load extensions again, which a new interpreter does better."""
-        mask = self.needed_by_extensions & ~self.shelf.unusable
-        return not mask or self.shelf.is_right(mask)
+    def are_usable(self) -> bool:
+        """False if the job would have to reload extensions, in which case a cold start is
+        better."""
+        mask = self.needed_by_extensions & ~self.preloaded.unusable
+        return not mask or self.preloaded.is_valid(mask)
 
-    def rehearse(self) -> None:
-        for renew in self.rehearsed:
+    def warm_up(self) -> None:
+        for renew in self.warm_up_hooks:
             renew()
-        for needed in self.shelf.prepared.values():
+        for needed in self.preloaded.prepared.values():
             dict(sys.modules).update(needed.modules)
 
 
-def changed_at(directory: str) -> int:
+def mtime_of(directory: str) -> int:
     return os.stat(directory).st_mtime_ns
 
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from import_conditions import Conditions
-    from shelf import Entry, Shelf
+    from preloaded import Entry, PreloadedModules
 
 bootstrap_external: Any = sys.modules["_frozen_importlib_external"]
 VARIABLE = rb"\0([A-Z][A-Z0-9]*_[A-Z0-9_]+)(?=\0)"
@@ -19,8 +19,8 @@ VARIABLE = rb"\0([A-Z][A-Z0-9]*_[A-Z0-9_]+)(?=\0)"
 class Extensions:
     """A file can be initialised only once in a process, so a second import loads a copy of it."""
 
-    def __init__(self, shelf: Shelf, entries: list[Entry]) -> None:
-        self.shelf = shelf
+    def __init__(self, preloaded: PreloadedModules, entries: list[Entry]) -> None:
+        self.preloaded = preloaded
         self.entries = {vars(it.module)["__file__"]: it for it in entries}
         self.copies: dict[str, str] = {}
         self.handles: list[object] = []
@@ -39,11 +39,12 @@ class Extensions:
             ]
 
     def find_variables(self, conditions: Conditions) -> None:
-        """Calls of `getenv` cannot be seen, so a file that has it may read any name it holds."""
-        mmap, pattern = self.shelf.module("mmap"), self.shelf.module("re").compile(VARIABLE)
+        """Calls of `getenv` cannot be traced, so any name in a file that links it counts as
+        read."""
+        mmap, pattern = self.preloaded.module("mmap"), self.preloaded.module("re").compile(VARIABLE)
         readers = {file: entry.bit for file, entry in self.entries.items()}
         for package, files in self.libraries.items():
-            readers |= dict.fromkeys(files, self.shelf.entries[package].bit)
+            readers |= dict.fromkeys(files, self.preloaded.entries[package].bit)
         for path, bit in readers.items():
             with (
                 open(path, "rb", 0) as file,
@@ -58,7 +59,7 @@ class Extensions:
     def start_copying(self) -> None:
         def create_module(loader: Any, spec: Any) -> Any:
             entry = self.entries.get(spec.origin)
-            if not entry or entry.bit & self.shelf.taken:
+            if not entry or entry.bit & self.preloaded.taken:
                 return self.real_create(loader, spec)
             if not self.copies:
                 self.forget_pybind11_types()
@@ -76,24 +77,26 @@ class Extensions:
 
         if not self.is_copying:
             self.is_copying = True
-            self.shelf.patch(bootstrap_external.ExtensionFileLoader, "create_module", create_module)
+            self.preloaded.patch(
+                bootstrap_external.ExtensionFileLoader, "create_module", create_module
+            )
 
     def copy(self, path: str, libraries: list[str], fds: list[int]) -> str:
         """Returns the path of its copy, having loaded copies of the `libraries` that it needs."""
         if path in self.copies:
             return self.copies[path]
         fds.append(fd := os.memfd_create(os.path.basename(path)))
-        # The dynamic linker knows a file by its path, and descriptors' numbers come again.
+        # The dynamic linker identifies a file by its path, and descriptor numbers are reused.
         self.copies[path] = f"/proc/self/fd/{'/' * len(self.copies)}{fd}"
         with open(path, "rb") as file:
             data = file.read()
         for library in libraries:
-            # It also knows a library by its name, so the copies use another of the same length.
+            # It also matches libraries by name, so the copies get a different name of equal length.
             name = os.fsencode(os.path.basename(library)).partition(b".so")[0] + b".so"
             if b"\0" + name in data:
                 data = data.replace(b"\0" + name, b"\0~" + name[1:])
                 if library not in self.copies:
-                    ctypes = self.shelf.module("ctypes")
+                    ctypes = self.preloaded.module("ctypes")
                     self.handles.append(
                         ctypes.CDLL(self.copy(library, libraries, fds), os.RTLD_LAZY)
                     )
@@ -102,8 +105,8 @@ class Extensions:
         return self.copies[path]
 
     def forget_pybind11_types(self) -> None:
-        """It refuses to register a type twice. Without its registry, the copies start anew."""
-        ctypes = self.shelf.module("ctypes")
+        """pybind11 refuses to register a type twice, so the copies need an empty registry."""
+        ctypes = self.preloaded.module("ctypes")
         api, pointer = ctypes.PyDLL(None), ctypes.c_void_p
         api.PyInterpreterState_Get.restype = api.PyInterpreterState_GetDict.restype = pointer
         state = api.PyInterpreterState_GetDict(pointer(api.PyInterpreterState_Get()))

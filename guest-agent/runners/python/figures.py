@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from displays import Displays
-    from shelf import Shelf
+    from preloaded import PreloadedModules
 
 
 class Figures:
@@ -20,13 +20,13 @@ class Figures:
     in it, the figure that was shown is saved instead.
     """
 
-    def __init__(self, shelf: Shelf, displays: Displays) -> None:
-        self.shelf, self.displays = shelf, displays
+    def __init__(self, preloaded: PreloadedModules, displays: Displays) -> None:
+        self.preloaded, self.displays = preloaded, displays
         self.shown: Any = None
         self.successor: Any = None
-        shelf.on_import("matplotlib.backend_bases", self.take_over_show)
-        shelf.on_import("matplotlib.figure", self.take_over_savefig)
-        shelf.on_import("matplotlib.pyplot", self.watch_pyplot)
+        preloaded.on_import("matplotlib.backend_bases", self.patch_show)
+        preloaded.on_import("matplotlib.figure", self.patch_savefig)
+        preloaded.on_import("matplotlib.pyplot", self.watch_pyplot)
 
     def end_cell(self) -> None:
         if helpers := sys.modules.get("matplotlib._pylab_helpers"):
@@ -34,7 +34,7 @@ class Figures:
                 for manager in sorted(helpers.Gcf.get_all_fig_managers(), key=lambda it: it.num):
                     self.show(manager.canvas.figure)
             finally:
-                # One that cannot be drawn would otherwise fail every later cell.
+                # A figure that cannot be drawn would otherwise fail every later cell.
                 helpers.Gcf.destroy_all()
 
     def show(self, figure: Any) -> None:
@@ -46,11 +46,13 @@ class Figures:
             self.shown = figure
         self.successor = None
 
-    def take_over_show(self, module: Any) -> None:
+    def patch_show(self, module: Any) -> None:
         """`pyplot.show` ends in this method with any backend that has no window."""
-        self.shelf.patch(module.FigureManagerBase, "show", lambda it: self.show(it.canvas.figure))
+        self.preloaded.patch(
+            module.FigureManagerBase, "show", lambda it: self.show(it.canvas.figure)
+        )
 
-    def take_over_savefig(self, module: Any) -> None:
+    def patch_savefig(self, module: Any) -> None:
         real = module.Figure.savefig
 
         def savefig(figure: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -74,8 +76,8 @@ class Figures:
         self.replace(pyplot, "gcf", gcf)
 
     def replace(self, owner: object, name: str, function: Callable[..., object]) -> None:
-        wrapper = self.shelf.module("functools").update_wrapper(function, getattr(owner, name))
-        self.shelf.patch(owner, name, wrapper)
+        wrapper = self.preloaded.module("functools").update_wrapper(function, getattr(owner, name))
+        self.preloaded.patch(owner, name, wrapper)
 
 
 def is_blank(figure: Any) -> bool:
@@ -86,7 +88,7 @@ def is_blank(figure: Any) -> bool:
 
 
 def copy_labels(blank: Any, figure: Any) -> None:
-    """For what the program has added between showing the figure and saving it."""
+    """Copies the labels that the program set between showing the figure and saving it."""
     if blank._suptitle:
         figure.suptitle(blank._suptitle.get_text())
     for axes in blank.axes[:1] if figure.axes else ():

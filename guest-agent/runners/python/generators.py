@@ -27,7 +27,7 @@ WORD = 8
 # A `_random.Random` has its state after the object's header and an index.
 STATE_OFFSET = 2 * WORD + 4
 NUMPY_GLOBAL = 0
-# Its wheels have an OpenSSL of their own.
+# The `cryptography` wheels bundle their own OpenSSL.
 CRYPTOGRAPHY = "cryptography.hazmat.bindings._rust"
 
 
@@ -42,7 +42,7 @@ class Generators:
     def __init__(self, imports: Imports, native_class: Callable[[Any], NativeRandom]) -> None:
         self.imports, self.native_class = imports, native_class
         self.native_random: NativeRandom | None = None
-        # By its id, a weak reference to each `random.Random` that the system seeded.
+        # A weak reference to each `random.Random` that the system seeded, keyed by its id.
         self.unseeded: dict[int, Any] = {}
         self.numpy: Any = None
 
@@ -83,7 +83,7 @@ class Generators:
         generators = self
 
         class Seeding:
-            """As a base class it is reached even through a `seed` that was bound long ago."""
+            """A base class, so that it also intercepts a `seed` method that was bound earlier."""
 
             __slots__ = ()
 
@@ -129,7 +129,7 @@ class Generators:
                 self.renew_numpy_global()
 
         def set_state(state: object) -> None:
-            # Only seeding leaves a mark on the generator.
+            # Only seeding marks the generator as explicitly seeded.
             real_set_state(state)
             real_seed(0)
             real_set_state(state)
@@ -147,7 +147,7 @@ class Generators:
         self.native().remove(NUMPY_GLOBAL)
         generator.__init__()
         if type(generator) is self.numpy.MT19937:
-            # The handler must not outlive it.
+            # Keep it alive while the native handler has its address.
             self.numpy_global = generator
             self.native().add_numpy(NUMPY_GLOBAL, generator)
 

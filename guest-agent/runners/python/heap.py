@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 
 # New memory costs a page fault in the guest's kernel, so the snapshot has some mapped already.
-MOST_SPARE_BYTES = 28 << 20
+MAX_SPARE_BYTES = 28 << 20
 
 
 def leave_spare_memory() -> None:
-    spare = min(MOST_SPARE_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8)
+    spare = min(MAX_SPARE_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8)
     # Python's own allocator serves up to 512 bytes, of which a `bytes` takes 33 for itself.
     small = [bytes(512 - 33) for _ in range(spare * 6 // 7 // 512)]
     large = [bytearray(b".") * 65_536 for _ in range(spare // 7 // 65_536)]
@@ -21,11 +21,11 @@ def leave_spare_memory() -> None:
 
 def fill_holes() -> None:
     """Uses up the free blocks among old objects, so that a job's new ones share few pages."""
-    plugs: list[object] = []
+    fillers: list[object] = []
     for size in range(48, 513, 16):
         in_a_row = last = 0
         while in_a_row < 24:
-            plugs.append(bytes(size - 33))
-            in_a_row = in_a_row + 1 if id(plugs[-1]) - last == size else 0
-            last = id(plugs[-1])
-    plugs.append(fill_holes.__code__.replace(co_consts=(plugs,)))
+            fillers.append(bytes(size - 33))
+            in_a_row = in_a_row + 1 if id(fillers[-1]) - last == size else 0
+            last = id(fillers[-1])
+    fillers.append(fill_holes.__code__.replace(co_consts=(fillers,)))

@@ -1,4 +1,4 @@
-"""What the early imports read, to be compared with what a program's own import would read."""
+"""Records what the early imports read, to check that a program's import would read the same."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from shelf import Shelf
+    from preloaded import PreloadedModules
 
     Probe = Callable[[Any], object]
 
@@ -20,7 +20,7 @@ CONTAINERS = dict, list, set
 IS_HEAP_TYPE = 1 << 9
 # Python adds these to a class when it is first asked for them.
 CACHED_IN_CLASSES = "__slotnames__", "__annotations__"
-# The interpreter's own records and caches, and what the shelf or a probe checks in another way.
+# The interpreter's own state and caches, and names that are checked in another way.
 UNCHECKED = {
     "_warnings": {"filters"},
     "builtins": {"_", "display"},
@@ -31,10 +31,10 @@ UNCHECKED = {
 
 
 class Conditions:
-    """Each is stored with the set of modules that depend on it."""
+    """When preloaded modules are valid. Each condition has a mask of the modules that need it."""
 
-    def __init__(self, shelf: Shelf, is_standard: Callable[[object], bool]) -> None:
-        self.shelf, self.is_standard = shelf, is_standard
+    def __init__(self, preloaded: PreloadedModules, is_standard: Callable[[object], bool]) -> None:
+        self.preloaded, self.is_standard = preloaded, is_standard
         self.environ: dict[bytes, bytes] = vars(os.environ)["_data"]
         self.environment = dict(self.environ)
         self.variables: dict[bytes, int] = {}
@@ -43,12 +43,12 @@ class Conditions:
         self.accepted: dict[tuple[bytes, bytes | None], int] = {}
         self.probes: dict[tuple[Probe, object], int] = {}
         self.attributes: dict[int, tuple[dict[str, Any], dict[str, int]]] = {}
-        # By its id, each value that the runner put in the place of another, and that other.
+        # Maps the id of each value that the runner patched in to that value and the original.
         self.originals: dict[int, tuple[object, object]] = {}
         # Objects whose content matters when a module is used, and not when it is imported.
         self.settings: list[object] = []
         self.expected_results: list[tuple[int, Probe, object, object]] = []
-        # The inner tuples are opened only if needed, since that writes to scattered pages.
+        # The inner tuples are read only if needed, since reference counting dirties their pages.
         self.expected_values: list[tuple[int, int, list[tuple[int, Any]]]] = []
 
     def add_variable(self, readers: int, name: bytes) -> None:
@@ -57,30 +57,30 @@ class Conditions:
             self.accepted[name, value] = self.accepted.get((name, value), 0) | readers
 
     def add_probe(self, readers: int, probe: Probe, argument: object = None) -> None:
-        """`probe(argument)` must give the program what it gives before the snapshot."""
+        """Requires `probe(argument)` to return the same in the job as before the snapshot."""
         self.probes[probe, argument] = self.probes.get((probe, argument), 0) | readers
 
     def add_file(self, readers: int, path: str) -> None:
         self.add_probe(readers, describe_file, path)
 
-    def add_directory(self, readers: int, path: str, ending: str = "") -> None:
-        self.add_probe(readers, list_directory, (path, ending))
+    def add_directory(self, readers: int, path: str, suffix: str = "") -> None:
+        self.add_probe(readers, list_directory, (path, suffix))
 
     def add_attribute(self, readers: int, scope: dict[str, Any], name: str) -> None:
         names = self.attributes.setdefault(id(scope), (scope, {}))[1]
         names[name] = names.get(name, 0) | readers
 
     def finish(self) -> None:
-        """Takes the expected values. Call it when all modules are loaded and hidden."""
+        """Records the expected values. Call it when all modules are loaded and hidden."""
         self.expected_results = [
             (readers, probe, argument, probe(argument))
             for (probe, argument), readers in self.probes.items()
         ]
-        for entry in self.shelf.entries.values():
+        for entry in self.preloaded.entries.values():
             scope = getattr(entry.module, "__dict__", None)
             scope, names = self.attributes.pop(id(scope), ({}, {}))
-            # A program cannot get between a module and those that come in with it.
-            later = ~self.shelf.closure(entry.name) if names else 0
+            # No program code can run between a module and the modules that it imports.
+            later = ~self.preloaded.closure(entry.name) if names else 0
             is_standard = self.is_standard(entry.module)
             values, all_readers = [], 0
             for name, readers in names.items():
@@ -122,7 +122,7 @@ class Conditions:
         nested = [self.content(it) or [] for it in public if type(it) in CONTAINERS]
         return public + [it for each in nested for it in each]
 
-    def hold(self, mask: int, hidden: int) -> bool:
+    def are_met(self, mask: int, hidden: int) -> bool:
         """Whether the modules of `mask` would read the same now. `hidden` ones are unchanged."""
         if self.environ != self.environment:
             if self.readers_of_all_variables & mask:
@@ -145,7 +145,7 @@ class Conditions:
 
     def is_same(self, new: object, old: object, old_content: list[object] | None) -> bool:
         if not self.is_identical(new, old):
-            # Importing a submodule adds it to its package, and the shelf checks those.
+            # Importing a submodule adds it to its package. Modules are checked separately.
             return old is ABSENT and isinstance(new, type(sys))
         if old_content is None:
             return True

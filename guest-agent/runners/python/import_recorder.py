@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from typing import Any
 
     from import_conditions import Conditions
-    from shelf import Entry, Shelf
+    from preloaded import Entry, PreloadedModules
 
     Reads = list[tuple[dict[str, Any], str]]
 
 warnings: Any = sys.modules["_warnings"]
 
-# Functions in C that give another result each time, or do what cannot be left for later.
+# C functions whose result differs on each call, or whose effect cannot be replayed later.
 UNREPEATABLE = {
     "time": """time time_ns monotonic monotonic_ns perf_counter perf_counter_ns process_time
         process_time_ns thread_time thread_time_ns clock_gettime clock_gettime_ns""",
@@ -43,17 +43,17 @@ PROBED = {"getcwd", "getcwdb", "getpid", "getrecursionlimit", "setlocale"}
 WATCHED = {*" ".join(UNREPEATABLE.values()).split(), *DATE_METHODS, *DRAWS, *READS, *PROBED, "warn"}
 FILE_FUNCTIONS = "open", "stat", "lstat", "access", "readlink"
 RANDOM_FILES = "/dev/random", "/dev/urandom", "/proc/sys/kernel/random/", "/proc/uptime"
-UNCHANGING = "/usr/", "/opt/packages/", "/proc/", "/sys/", "/dev/null"
+READ_ONLY_PATHS = "/usr/", "/opt/packages/", "/proc/", "/sys/", "/dev/null"
 
 
 class Spy:
-    """Stands in for a function in C, whose arguments a profiler is not shown."""
+    """Wraps a C function to observe its arguments, which a profiler cannot see."""
 
     def __init__(self, real: Any, observe: Callable[..., object]) -> None:
         self.real, self.observe = real, observe
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        """An observer that returns a value has taken the call over."""
+        """If the observer returns a value, the real function is not called."""
         return self.observe(self.real, *arguments, **keywords) or self.real(*arguments, **keywords)
 
     def __getattr__(self, name: str) -> Any:
@@ -77,7 +77,7 @@ class Executed:
         self.is_machinery = name == "oncevm" or self.code.co_filename.startswith(
             "<frozen importlib"
         )
-        # Tracing lines is slow. It is for code whose other branches would claim too much.
+        # Line tracing is slow, so it is used only where untaken branches would add false reads.
         is_exact = self.code.co_name == "<module>" or "sys" in self.code.co_names
         self.lines: set[int] | None = set() if is_exact and not self.is_machinery else None
 
@@ -90,19 +90,19 @@ class Executed:
 class Recorder:
     def __init__(
         self,
-        shelf: Shelf,
+        preloaded: PreloadedModules,
         conditions: Conditions,
         find_reads: Callable[..., Any],
         is_standard: Callable[[object], bool],
     ) -> None:
-        self.shelf, self.conditions = shelf, conditions
+        self.preloaded, self.conditions = preloaded, conditions
         self.find_reads, self.is_standard = find_reads, is_standard
-        self.unchanging = (*UNCHANGING, *(f"{it}/" for it in sys.path))
+        self.read_only_paths = (*READ_ONLY_PATHS, *(f"{it}/" for it in sys.path))
         self.stack: list[tuple[Entry, dict[int, Executed]]] = []
         self.executed: dict[int, Executed] = {}
         self.reads_of_functions: dict[int, tuple[CodeType, Reads]] = {}
         self.unrepeatable = 0
-        # By its id, each `random.Random` that the system seeded, and the module that made it.
+        # Each `random.Random` that the system seeded and the module that made it, keyed by its id.
         self.generators: dict[int, tuple[Any, Entry]] = {}
         self.after_starting: Callable[[], None] | None = None
         self.after_loading: Callable[[Entry, Reads], None] | None = None
@@ -118,7 +118,7 @@ class Recorder:
             ("logging", "Logger.setLevel"): self.on_log_level,
             ("logging", "Logger.addHandler"): self.on_log_handler,
             # It draws keys for its session tickets.
-            ("ssl", "SSLContext.__new__"): lambda _: self.note_unrepeatable(),
+            ("ssl", "SSLContext.__new__"): lambda _: self.mark_unrepeatable(),
         }
         for name in "_frozen_importlib", "importlib._bootstrap":
             self.handlers[name, "_find_and_load"] = self.on_import
@@ -139,7 +139,7 @@ class Recorder:
         return self.stack[-1][0].bit if self.stack else 0
 
     def start(self) -> None:
-        self.first_bit = self.shelf.next_bit
+        self.first_bit = self.preloaded.next_bit
         self.filters, self.finders = warnings.filters[:], sys.meta_path[:]
         self.environment = dict(self.conditions.environ)
         for owner, name, spy in self.spies:
@@ -151,14 +151,14 @@ class Recorder:
 
     def stop(self) -> None:
         if sys.gettrace() != self.on_call or sys.getprofile() != self.on_event:
-            # We have missed something.
-            self.shelf.unusable |= self.shelf.next_bit - self.first_bit
+            # A module replaced our hooks, so the trace is incomplete.
+            self.preloaded.unusable |= self.preloaded.next_bit - self.first_bit
         sys.setprofile(None)
         sys.settrace(None)
         self.stack, self.executed = [], {}
         for owner, name, spy in self.spies:
             setattr(owner, name, spy.real)
-        for entry in self.shelf.entries.values():
+        for entry in self.preloaded.entries.values():
             if entry.bit >= self.first_bit and isinstance(entry.module, type(sys)):
                 scope = vars(entry.module)
                 scope.update({name: it.real for name, it in scope.items() if type(it) is Spy})
@@ -172,16 +172,16 @@ class Recorder:
 
     def on_enter(self, frame: FrameType) -> None:
         if self.stack:
-            self.note_changes(self.stack[-1][0])
+            self.record_changes(self.stack[-1][0])
         self.executed = {}
         self.stack.append((frame.f_locals["entry"], self.executed))
 
     def on_leave(self, frame: FrameType) -> None:
         entry = frame.f_locals["entry"]
-        self.note_changes(entry)
+        self.record_changes(entry)
         reads = [it for each in self.executed.values() for it in self.reads_of(each)]
         for scope, name in reads:
-            self.note_read(entry.bit, scope, name)
+            self.record_read(entry.bit, scope, name)
         if not self.is_standard(entry.module):
             # An extension can import a module that is already loaded without a call that we see.
             held = getattr(entry.module, "__dict__", {}).values()
@@ -192,10 +192,10 @@ class Recorder:
             self.after_loading(entry, reads)
         self.executed = self.stack[-1][1] if self.stack else {}
 
-    def note_read(self, bit: int, scope: dict[str, Any], name: str) -> None:
+    def record_read(self, bit: int, scope: dict[str, Any], name: str) -> None:
         if scope is sys.modules:
             if name not in sys.modules and name not in sys.stdlib_module_names:
-                self.shelf.absent[name] = self.shelf.absent.get(name, 0) | bit
+                self.preloaded.absent[name] = self.preloaded.absent.get(name, 0) | bit
         elif scope is vars(sys) and name in ("argv", "orig_argv", "path"):
             self.conditions.add_probe(bit, self.read_list, name)
         elif scope is vars(sys) and name.endswith(".encoding"):
@@ -209,17 +209,19 @@ class Recorder:
             return []
         if id(code) in self.reads_of_functions:
             return self.reads_of_functions[id(code)][1]
-        opnames = self.shelf.module("opcode").opname
+        opnames = self.preloaded.module("opcode").opname
         reads = list(self.find_reads(code, executed.scope, executed.lines, opnames))
         if executed.lines is None:
             self.reads_of_functions[id(code)] = code, reads
         return reads
 
     def read_list(self, name: str) -> list[object]:
-        return [it for it in getattr(sys, name) if name != "path" or it != self.shelf.script_folder]
+        return [
+            it for it in getattr(sys, name) if name != "path" or it != self.preloaded.script_dir
+        ]
 
-    def note_changes(self, entry: Entry) -> None:
-        """Turns what has happened to three registries into actions that do the same again."""
+    def record_changes(self, entry: Entry) -> None:
+        """Records changes to warning filters, finders and the environment as replayable actions."""
         if warnings.filters != self.filters:
             kept = [at for at, it in enumerate(warnings.filters) if it in self.filters]
             for at, it in reversed(list(enumerate(warnings.filters))):
@@ -228,10 +230,10 @@ class Recorder:
             self.filters = warnings.filters[:]
         if sys.meta_path != self.finders:
             if sys.meta_path[: len(self.finders)] != self.finders:
-                self.shelf.unusable |= entry.bit
+                self.preloaded.unusable |= entry.bit
             for finder in sys.meta_path[len(self.finders) :]:
                 entry.changes.append(bind(add_finder, finder))
-                self.shelf.added_finders.append(finder)
+                self.preloaded.added_finders.append(finder)
             self.finders = sys.meta_path[:]
         if (environ := self.conditions.environ) != self.environment:
             for name in {name for name, _ in environ.items() ^ self.environment.items()}:
@@ -239,13 +241,13 @@ class Recorder:
             self.environment = dict(environ)
 
     def set_variable(self, name: bytes, value: bytes | None) -> None:
-        self.shelf.has_job_changes |= self.shelf.has_started
+        self.preloaded.has_job_changes |= self.preloaded.has_started
         if value is None:
             os.environb.pop(name, None)
         else:
             os.environb[name] = value
 
-    def note_unrepeatable(self) -> None:
+    def mark_unrepeatable(self) -> None:
         self.unrepeatable |= self.bit
 
     def on_call(self, frame: FrameType, event: str, _: object) -> Any:
@@ -267,13 +269,13 @@ class Recorder:
         module = owner.__name__ if isinstance(owner, type(sys)) else ""
         if name in UNREPEATABLE.get(module, "").split():
             if not describes_machine(frame):
-                self.note_unrepeatable()
+                self.mark_unrepeatable()
         elif name in DATE_METHODS and hasattr(owner, "fromordinal"):
-            self.note_unrepeatable()
+            self.mark_unrepeatable()
         elif name in DRAWS and id(owner) in self.generators:
-            self.note_unrepeatable()
+            self.mark_unrepeatable()
         elif name in READS and (owner is sys.stdin or owner is getattr(sys.stdin, "buffer", sys)):
-            self.note_unrepeatable()
+            self.mark_unrepeatable()
         elif module == "_locale":
             # The parsers of dates look at the locale again whenever they are used.
             if not self.stack[-1][0].name.endswith("strptime"):
@@ -285,7 +287,7 @@ class Recorder:
         elif module == "_warnings":
             # Whether it is shown depends on the filters, and on who imports the module.
             if frame.f_code.co_name == "<module>" and "DeprecationWarning" in frame.f_code.co_names:
-                self.note_unrepeatable()
+                self.mark_unrepeatable()
             self.conditions.add_probe(self.bit, self.find_strict_filters)
 
     def find_strict_filters(self, _: None) -> object:
@@ -296,10 +298,10 @@ class Recorder:
         self.stack[-1][0].names.append(frame.f_locals["name"])
 
     def on_search(self, frame: FrameType) -> None:
-        # An import notes its own outcome. This is for `importlib.util.find_spec`.
+        # Imports are recorded elsewhere. This handles `importlib.util.find_spec`.
         name, caller = frame.f_locals["name"], frame.f_back
         if caller and caller.f_code.co_name == "find_spec" and "." not in name:
-            self.shelf.missing[name] = self.shelf.missing.get(name, 0) | self.bit
+            self.preloaded.missing[name] = self.preloaded.missing.get(name, 0) | self.bit
 
     def on_variable(self, frame: FrameType) -> None:
         if isinstance(key := frame.f_locals["key"], str | bytes) and not describes_machine(frame):
@@ -310,11 +312,11 @@ class Recorder:
 
     def on_seed(self, frame: FrameType) -> None:
         generator, entry = frame.f_locals["self"], self.stack[-1][0]
-        maker = self.generators.pop(id(generator), (None, entry))[1]
-        if maker is not entry:
-            self.note_unrepeatable()
-        if frame.f_locals["a"] is None or maker is not entry:
-            self.generators[id(generator)] = generator, maker
+        creator = self.generators.pop(id(generator), (None, entry))[1]
+        if creator is not entry:
+            self.mark_unrepeatable()
+        if frame.f_locals["a"] is None or creator is not entry:
+            self.generators[id(generator)] = generator, creator
 
     def on_log(self, frame: FrameType) -> None:
         names = frame.f_locals
@@ -326,7 +328,7 @@ class Recorder:
 
     def on_log_handler(self, frame: FrameType) -> None:
         if type(frame.f_locals["hdlr"]).__name__ != "NullHandler":
-            self.note_unrepeatable()
+            self.mark_unrepeatable()
 
     def on_file(self, _: object, /, *arguments: Any, **keywords: Any) -> None:
         path = self.changeable(arguments[0] if arguments else keywords.get("file"))
@@ -346,14 +348,14 @@ class Recorder:
         text = os.fsdecode(path)
         if text.startswith(RANDOM_FILES) or text in (
             "main.py",
-            f"{self.shelf.script_folder}/main.py",
+            f"{self.preloaded.script_dir}/main.py",
         ):
-            self.note_unrepeatable()
-        return None if f"{text}/".startswith(self.unchanging) else text
+            self.mark_unrepeatable()
+        return None if f"{text}/".startswith(self.read_only_paths) else text
 
     def on_date(self, real: Any, /, *arguments: Any) -> None:
         if len([it for it in arguments if it is not None]) < DATE_FUNCTIONS[real.__name__]:
-            self.note_unrepeatable()
+            self.mark_unrepeatable()
 
     def on_exit_hook(self, real: Any, hook: Any, /, *arguments: Any, **keywords: Any) -> Any:
         # `weakref.finalize` registers once, for all its callers.
@@ -372,7 +374,8 @@ def call(function: Callable[[], object]) -> object:
 
 
 def describes_machine(frame: FrameType | None) -> bool:
-    """Whether it is part of running `uname` or `ldconfig`, which say the same to every job."""
+    """Whether the frame is running `uname` or `ldconfig`, whose output is the same for every
+    job."""
     while frame and frame.f_code.co_name != "<module>":
         if frame.f_globals.get("__name__") in ("platform", "ctypes.util"):
             return True

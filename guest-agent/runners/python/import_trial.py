@@ -1,4 +1,4 @@
-"""Imports a package in a child, since an import can crash, hang or do what cannot be undone."""
+"""Tries an import in a child process, since it may crash, hang or have irreversible effects."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ if TYPE_CHECKING:
 
     from early_imports import Packages
     from import_recorder import Reads
-    from shelf import Entry
+    from preloaded import Entry
 
     # For each module, the fingerprints of its globals.
     Usable = dict[str, dict[str, int]]
 
-LONGEST_IMPORT_SECONDS = 600
+IMPORT_TIMEOUT_SECONDS = 600
 WRITING = os.O_WRONLY | os.O_RDWR
 CHANGES_TO_FILES = {"os.mkdir", "os.remove", "os.rmdir", "os.chmod", "os.truncate", "os.utime"}
 CHANGES_TO_TARGETS = {"os.rename", "os.link", "os.symlink"}
@@ -25,9 +25,13 @@ CHANGES_TO_TARGETS = {"os.rename", "os.link", "os.symlink"}
 
 class Trial:
     def __init__(self, packages: Packages) -> None:
-        self.packages, self.shelf, self.recorder = packages, packages.shelf, packages.recorder
+        self.packages, self.preloaded, self.recorder = (
+            packages,
+            packages.preloaded,
+            packages.recorder,
+        )
         self.conditions = packages.recorder.conditions
-        self.json = self.shelf.module("json")
+        self.json = self.preloaded.module("json")
         # For each module's namespace, its names with their values and what those hold.
         self.before: dict[int, dict[str, tuple[object, Any]]] = {}
         self.loaded: list[str] = []
@@ -35,14 +39,14 @@ class Trial:
         self.fingerprints = packages.helper("import_values")["fingerprints"]
 
     def load(self, name: str) -> None:
-        """Imports the modules that `name` brings in, as far as they may be loaded early."""
+        """Preloads those of the modules that `name` imports that passed the trial."""
         usable = self.find_usable(name)
         self.packages.load_quietly([*usable][::-1])
         for each, before in usable.items():
-            now = self.fingerprints(self.shelf.module(each))
+            now = self.fingerprints(self.preloaded.module(each))
             has_changed = any(now.get(key, value) != value for key, value in before.items())
             if has_changed and each not in self.packages.renewals:
-                self.shelf.unusable |= self.shelf.entries[each].bit
+                self.preloaded.unusable |= self.preloaded.entries[each].bit
 
     def find_usable(self, name: str) -> Usable:
         usable, has_filled_cache = self.run(name)
@@ -67,7 +71,7 @@ class Trial:
 
     def observe(self, name: str) -> Usable:
         output = self.packages.redirect_streams()
-        self.shelf.module("_signal").alarm(LONGEST_IMPORT_SECONDS)
+        self.preloaded.module("_signal").alarm(IMPORT_TIMEOUT_SECONDS)
         self.recorder.after_starting = lambda: self.remember("")
         self.recorder.after_loading = self.check_module
         sys.addaudithook(self.on_audit)
@@ -79,18 +83,22 @@ class Trial:
         if self.state() != before or os.fstat(output).st_size or is_memory_scarce():
             return {}
         if any(is_native(*it) for it in list(sys.modules.items())):
-            # A clock that is read in whole seconds must then differ in the real import.
+            # Wait for the next second, so that even a coarse clock differs in the real import.
             time.sleep(1 - time.time() % 1)
         self.packages.hide()
-        usable = [it for it in self.loaded if not self.shelf.closure(it) & self.shelf.unusable]
+        usable = [
+            it for it in self.loaded if not self.preloaded.closure(it) & self.preloaded.unusable
+        ]
         own = {it for it in usable if it.partition(".")[0] not in sys.stdlib_module_names}
-        return {it: self.fingerprints(self.shelf.module(it)) if it in own else {} for it in usable}
+        return {
+            it: self.fingerprints(self.preloaded.module(it)) if it in own else {} for it in usable
+        }
 
     def state(self) -> object:
-        module = self.shelf.module
+        module = self.preloaded.module
         socket, gc = sys.modules.get("_socket"), module("gc")
         os.umask(mask := os.umask(0))
-        visible = [it for it in self.shelf.entries.values() if it.bit & self.shelf.visible]
+        visible = [it for it in self.preloaded.entries.values() if it.bit & self.preloaded.visible]
         return (
             (sys.stdin, sys.stdout, sys.stderr, os.getcwd(), mask, len(sys._current_frames())),
             (sys.getrefcount(sys.modules["__main__"]), sys.getrecursionlimit()),
@@ -122,15 +130,15 @@ class Trial:
         if entry.module:
             self.loaded.append(entry.name)
         package = entry.name.partition(".")[0]
-        loading = {it.name.partition(".")[0] for it in self.shelf.loading[:-1]}
+        loading = {it.name.partition(".")[0] for it in self.preloaded.loading[:-1]}
         if package not in sys.stdlib_module_names:
             ours = {package, *loading}
             if self.packages.has_used_numpy_random() and "numpy" not in ours:
-                self.shelf.unusable |= entry.bit
+                self.preloaded.unusable |= entry.bit
             for scope, name in {(id(scope), name): (scope, name) for scope, name in reads}.values():
                 owner = str(scope.get("__name__")).partition(".")[0]
                 if owner not in ours and self.has_changed(scope, name):
-                    self.shelf.unusable |= entry.bit
+                    self.preloaded.unusable |= entry.bit
         if package not in loading:
             self.remember(package)
 
@@ -146,17 +154,17 @@ class Trial:
         return name not in scope or not self.conditions.is_same(scope[name], *known[name])
 
     def remember(self, package: str) -> None:
-        """Notes the state of its modules, or of all if it is empty."""
+        """Records the state of the package's modules, or of all modules if `package` is empty."""
         if not package:
             self.lists = {it: self.recorder.read_list(it) for it in ("argv", "path")}
-        for entry in self.shelf.entries.values():
+        for entry in self.preloaded.entries.values():
             if isinstance(entry.module, type(sys)) and package in ("", entry.name.split(".")[0]):
                 scope, content = vars(entry.module), self.conditions.content
                 self.before[id(scope)] = {name: (it, content(it)) for name, it in scope.items()}
 
 
 def is_native(name: str, module: object) -> bool:
-    """Whether it lets a package run native code that is not the standard library's."""
+    """Whether the module lets a package run native code from outside the standard library."""
     if name.partition(".")[0] in sys.stdlib_module_names:
         return name == "_ctypes"
     return str(getattr(module, "__dict__", {}).get("__file__")).endswith(".so")

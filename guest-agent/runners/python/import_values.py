@@ -1,6 +1,6 @@
-"""What a module holds after its import.
+"""Fingerprints a module's globals after its import.
 
-Native code reads the clock and draws numbers unseen, but two imports then leave different values.
+Tracing cannot see native code read the clock or draw random numbers. Comparing two imports can.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ MAX_ITEMS = 64
 
 
 def fingerprints(module: object) -> dict[str, int]:
-    """Those of its globals that are numbers, text or times. They hold within forks of a process."""
+    """Hashes the globals that are numbers, text or times. Hashes are comparable across forks."""
     if not isinstance(module, type(sys)):
         return {}
     pid = os.getpid()

@@ -30,7 +30,7 @@ class JobSource:
         self.fd = int(os.path.basename(script))
 
     def replace(self, name: str) -> bool:
-        """Returns False if only a new interpreter can say what is wrong with the file."""
+        """Returns False if only a cold interpreter can report the file's error correctly."""
         self.path = f"{os.path.dirname(self.old_path)}/{name}"
         fd = os.open(self.path, os.O_RDONLY)
         source = os.pread(fd, os.fstat(fd).st_size, 0)

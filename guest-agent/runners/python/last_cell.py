@@ -1,4 +1,4 @@
-"""Finishes what a cell started, when the run ends with that cell."""
+"""Waits for a cell's threads and tasks and flushes its files, when the run ends with that cell."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Renews generators in machine code, where Python would come too late.
+"""Reseeds generators from a signal handler in machine code.
 
-A handler in Python waits for the main thread, and meanwhile another thread can draw. A native one
-runs on each thread before that thread's next instruction. The images have no compiler.
+A Python handler runs only on the main thread, so another thread could draw a number first. A native
+handler runs on each thread before its next instruction. The images have no compiler, hence the hex.
 """
 
 from __future__ import annotations
@@ -115,7 +115,7 @@ class NativeRandom:
             native.call("PyOS_setsig", SIGURG, self.code)
 
     def add(self, key: int, state: int, unchanged: int) -> None:
-        """Has the handler fill `state`, for as long as the word at `unchanged` keeps its value."""
+        """Makes the handler fill `state` for as long as the word at `unchanged` keeps its value."""
         try:
             slot = self.slots[key] = self.free.pop()
         except IndexError:

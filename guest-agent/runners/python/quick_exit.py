@@ -9,10 +9,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from shelf import Shelf
+    from preloaded import PreloadedModules
 
 # Callbacks of weak references that only take an entry out of a container. The last is `abc`'s.
-TIDY_CALLBACKS = {("weakref", "remove"), ("_weakrefset", "_remove"), (None, "_destroy")}
+HARMLESS_CALLBACKS = {("weakref", "remove"), ("_weakrefset", "_remove"), (None, "_destroy")}
 
 
 class Canary:
@@ -20,10 +20,10 @@ class Canary:
 
 
 class QuickExit:
-    """Skips taking the interpreter apart, which touches all its memory, if no one could tell."""
+    """Skips interpreter finalization, which touches all its memory, when that is unobservable."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self.shelf = shelf
+    def __init__(self, preloaded: PreloadedModules) -> None:
+        self.preloaded = preloaded
         self.gc = sys.modules["gc"]
         weakref, io = sys.modules["weakref"], sys.modules["io"]
         self.weak_reference, self.proxies = weakref.ref, weakref.ProxyTypes
@@ -43,12 +43,12 @@ class QuickExit:
             return
         try:
             finalizable = self.find_finalizable(objects)
-            must_thaw = not all(map(is_input_file, finalizable))
+            must_unfreeze = not all(map(is_input_file, finalizable))
         except Exception:
-            must_thaw = True
-        if must_thaw:
+            must_unfreeze = True
+        if must_unfreeze:
             # A frozen object, such as a cache of `typing`, may be all that holds them.
-            self.shelf.close()
+            self.preloaded.close()
             self.gc.unfreeze()
         # Another module may have C code that runs at the end.
         elif has_succeeded and not finalizable and self.knows_new_modules():
@@ -56,14 +56,16 @@ class QuickExit:
 
     def count_modules(self, has_packages: bool) -> None:
         """Call it when only the program's imports are still to come."""
-        self.old_count = len(sys.modules) - self.shelf.added_count
-        # Through it a program can leave work for the C library's end. numpy imports it anyway.
-        self.untrusted = 0 if has_packages else self.shelf.entries["_ctypes"].bit
+        self.old_count = len(sys.modules) - self.preloaded.added_count
+        # With ctypes a program can register C exit handlers. numpy imports it anyway.
+        self.untrusted = 0 if has_packages else self.preloaded.entries["_ctypes"].bit
 
     def knows_new_modules(self) -> bool:
-        shelf = self.shelf
-        is_all_ours = len(sys.modules) == self.old_count + shelf.added_count
-        return is_all_ours and not shelf.has_loaded_other and not shelf.taken & self.untrusted
+        preloaded = self.preloaded
+        is_all_ours = len(sys.modules) == self.old_count + preloaded.added_count
+        return (
+            is_all_ours and not preloaded.has_loaded_other and not preloaded.taken & self.untrusted
+        )
 
     def exit(self) -> None:
         try:
@@ -72,7 +74,7 @@ class QuickExit:
                 sys.stderr.flush()
                 os._exit(0)
         except Exception:
-            # The interpreter meets the same trouble, and reports it in its own way.
+            # Normal finalization will hit the same error and report it.
             return
 
     def find_finalizable(self, objects: list[object]) -> list[object]:
@@ -90,7 +92,7 @@ class QuickExit:
         if hasattr(kind, "__del__"):
             return kind in self.memory_files or (kind.__module__ == "_io" and suspect.closed)
         callback = suspect.__callback__
-        return callback is None or (callback.__module__, callback.__name__) in TIDY_CALLBACKS
+        return callback is None or (callback.__module__, callback.__name__) in HARMLESS_CALLBACKS
 
 
 def is_input_file(value: Any) -> bool:

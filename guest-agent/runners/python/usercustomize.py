@@ -20,21 +20,21 @@ if TYPE_CHECKING:
     from early_imports import Packages
     from import_recorder import Recorder
     from job_source import JobSource
+    from preloaded import PreloadedModules
     from quick_exit import QuickExit
-    from shelf import Shelf
 
 JOB_FD = 3
 READY_FD = 4
 INPUTS = "/run/oncevm/job/inputs"
 RESULT = "/run/oncevm/job/result"
 ERROR = "/run/oncevm/job/error"
-LONGEST_REPORT = 16_000
+MAX_REPORT_CHARS = 16_000
 SHORT_FILE_BYTES = 16_384
 
 NEEDED_FIRST = ["atexit", "opcode"]
 NEEDED = ["gc", "json", "traceback"]
 
-# Only modules whose import reads no clock or generator, or for which `begin` puts that right.
+# Only modules whose import reads no clock or generator, or whose state `begin` refreshes.
 PRELOADED = """
     ast re math cmath random string textwrap time datetime calendar collections
     collections.abc itertools functools operator heapq bisect array copy enum typing dataclasses
@@ -44,7 +44,7 @@ PRELOADED = """
 
 LATER_HELPERS = ["cells", "displays", "figures", "generators", "last_cell", "native_random"]
 
-REHEARSAL = b"""
+WARM_UP_SOURCE = b"""
 def handler(inputs):
     return [f"{key}" for key in inputs if key]
 print(1 + 1, "text", handler({"n": 1}), file=sink, flush=True)
@@ -59,11 +59,11 @@ class Runner:
         self.is_warm = is_warm
         self.environment = dict(os.environ)
         self.source: JobSource | None = None
-        shelf = helper("shelf")
-        self.shelf: Shelf = shelf["Shelf"](os.getcwd(), is_warm)
-        self.shelf.load(NEEDED_FIRST)
-        recorder = self.make_recorder(shelf["is_standard"]) if is_warm else None
-        self.shelf.load(NEEDED + PRELOADED if is_warm else NEEDED, recorder)
+        preloaded = helper("preloaded")
+        self.preloaded: PreloadedModules = preloaded["PreloadedModules"](os.getcwd(), is_warm)
+        self.preloaded.load(NEEDED_FIRST)
+        recorder = self.make_recorder(preloaded["is_standard"]) if is_warm else None
+        self.preloaded.load(NEEDED + PRELOADED if is_warm else NEEDED, recorder)
         self.json, self.traceback = sys.modules["json"], sys.modules["traceback"]
         self.collections_abc = sys.modules["collections.abc"]
         self.random, self.io = sys.modules.get("random"), sys.modules["io"]
@@ -74,9 +74,9 @@ class Runner:
         self.quick_exit: QuickExit | None = None
         atexit = sys.modules["atexit"]
         if is_warm:
-            self.quick_exit = helper("quick_exit")["QuickExit"](self.shelf)
-            self.rehearse()
-        self.shelf.hide()
+            self.quick_exit = helper("quick_exit")["QuickExit"](self.preloaded)
+            self.warm_up()
+        self.preloaded.hide()
         # Registered first, so it runs after the program's own hooks.
         atexit.register(self.at_exit)
         # These run just before it, so that a tracer that was left on does not see it.
@@ -84,7 +84,7 @@ class Runner:
         atexit.register(sys.setprofile, None)
         self.packages: Packages | None = None
         if recorder:
-            recorder.conditions.settings.append(self.shelf.module("copyreg").dispatch_table)
+            recorder.conditions.settings.append(self.preloaded.module("copyreg").dispatch_table)
         if recorder and imports:
             self.packages = helper("early_imports")["Packages"](recorder, helper)
             self.packages.load(imports)
@@ -92,10 +92,10 @@ class Runner:
         if self.quick_exit:
             self.source_class = helper("job_source")["JobSource"]
             self.heap = helper("heap")
-            # What a job's imports look at then shares few pages.
+            # This packs the objects that a job's imports touch into few pages.
             self.quick_exit.gc.collect()
             self.heap["fill_holes"]()
-            self.shelf.prepare(self.packages.names if self.packages else ())
+            self.preloaded.prepare(self.packages.names if self.packages else ())
             self.heap["leave_spare_memory"]()
             # Collections, and the interpreter's end, then leave the snapshot's pages alone.
             self.quick_exit.gc.collect()
@@ -111,20 +111,22 @@ class Runner:
         bootstrap_external.SourceFileLoader = self.await_job
 
     def make_recorder(self, is_standard: Callable[[object], bool]) -> Recorder:
-        self.shelf.conditions = helper("import_conditions")["Conditions"](self.shelf, is_standard)
+        self.preloaded.conditions = helper("import_conditions")["Conditions"](
+            self.preloaded, is_standard
+        )
         find_reads = helper("attribute_reads")["find_reads"]
         recorder: Recorder = helper("import_recorder")["Recorder"](
-            self.shelf, self.shelf.conditions, find_reads, is_standard
+            self.preloaded, self.preloaded.conditions, find_reads, is_standard
         )
         return recorder
 
-    def rehearse(self) -> None:
-        """Runs through the code of a small job, so that the host maps its pages before it comes."""
+    def warm_up(self) -> None:
+        """Runs a small job, so that the host maps the pages that the real job will need."""
         job = self.json.loads(self.json.dumps({"seed": "0f" * 32, "args": [1.5, None]}))
         if self.random:
             self.random.seed(int(job["seed"], 16))
         scope = {"sink": self.io.TextIOWrapper(self.io.BytesIO(), "utf-8", write_through=True)}
-        code = compile(REHEARSAL, "<rehearsal>", "exec", dont_inherit=True)
+        code = compile(WARM_UP_SOURCE, "<warm-up>", "exec", dont_inherit=True)
         sys.setprofile(lambda *_: sys.setprofile(None))
         exec(code, scope)
         scope.clear()
@@ -145,15 +147,15 @@ class Runner:
             line += os.read(JOB_FD, 32_768) or os._exit(1)
             if line == b"\n":
                 line = b""
-                self.rehearse()
+                self.warm_up()
                 if self.packages:
-                    self.packages.rehearse()
+                    self.packages.warm_up()
         os.close(JOB_FD)
         self.begin(self.json.loads(line.decode()), path)
         return self.loader(name, self.source.path if self.source else path)
 
     def begin(self, job: dict[str, Any], path: str) -> None:
-        dialogue = job.get("dialogue")
+        mode = job.get("dialogue")
         source_name = self.source and job.get("source")
         if self.is_warm:
             sys.argv += job["args"]
@@ -165,8 +167,8 @@ class Runner:
             os.environ.update(job["env"])
         in_sandbox = job.get("in_sandbox")
         if job["env"] or job["has_files"] or job["args"] or source_name or in_sandbox:
-            self.shelf.has_job_changes = True
-            if self.packages and not self.packages.suit():
+            self.preloaded.has_job_changes = True
+            if self.packages and not self.packages.are_usable():
                 self.start_cold(job)
         if self.source and source_name and not self.source.replace(source_name):
             self.start_cold(job)
@@ -174,15 +176,15 @@ class Runner:
             self.random.seed(int(job["seed"], 16))
         if in_sandbox:
             self.prepare_for_copies()
-        if dialogue:
+        if mode:
             displays = self.load_helper("displays")["Displays"]()
-            figures = self.load_helper("figures")["Figures"](self.shelf, displays)
-            if dialogue == "Cell":
+            figures = self.load_helper("figures")["Figures"](self.preloaded, displays)
+            if mode == "Cell":
                 cells = self.load_helper("cells")["Cells"]
                 last_cell = None if in_sandbox else self.load_helper("last_cell")
-                self.shelf.module("atexit").unregister(self.at_exit)
-                cells(self.shelf, displays, figures, self.write, self.report).serve(last_cell)
-        self.shelf.has_started = True
+                self.preloaded.module("atexit").unregister(self.at_exit)
+                cells(self.preloaded, displays, figures, self.write, self.report).serve(last_cell)
+        self.preloaded.has_started = True
 
         def on_call(frame: FrameType, event: str, _: object) -> None:
             if event == "call" and frame.f_code.co_filename == path:
@@ -202,30 +204,30 @@ class Runner:
             return run_helper(code)["NativeRandom"](ctypes)
 
         early = self.packages.recorder.generators.values() if self.packages else ()
-        generators = self.load_helper("generators")["Generators"](self.shelf, make_native)
+        generators = self.load_helper("generators")["Generators"](self.preloaded, make_native)
         generators.start([generator for generator, _ in early])
 
     def start_cold(self, job: dict[str, Any]) -> NoReturn:
         """Replaces this interpreter with a new one for the same job."""
         description = os.memfd_create("job")
         os.pwrite(description, f"{self.json.dumps(job)}\n".encode(), 0)
-        # Above the two numbers that they are to have.
-        nowhere = os.open(os.devnull, os.O_WRONLY)
-        ends = os.dup2(description, 10), os.dup2(nowhere, 11)
+        # Move both out of the way first, in case they have each other's target numbers.
+        devnull = os.open(os.devnull, os.O_WRONLY)
+        ends = os.dup2(description, 10), os.dup2(devnull, 11)
         for end, fd in zip(ends, (JOB_FD, READY_FD), strict=True):
             os.dup2(end, fd)
             os.close(end)
         env = {**self.environment, "ONCEVM_RUNNER": "cold"}
-        folders = os.path.dirname(run_file), env.get("PYTHONPATH")
-        env["PYTHONPATH"] = ":".join(filter(None, folders))
+        directories = os.path.dirname(run_file), env.get("PYTHONPATH")
+        env["PYTHONPATH"] = ":".join(filter(None, directories))
         script = os.devnull if job.get("dialogue") == "Cell" else job.get("source", sys.argv[0])
         os.execve(sys.executable, [sys.orig_argv[0], script, *job["args"]], env)
 
     def load_helper(self, name: str) -> dict[str, Any]:
         # Its imports must not find the program's files.
-        script_folder = sys.path.pop(0)
+        script_dir = sys.path.pop(0)
         names = run_helper(self.compiled.get(name) or compile_helper(name))
-        sys.path.insert(0, script_folder)
+        sys.path.insert(0, script_dir)
         return names
 
     def run_function(self, code: CodeType, scope: dict[str, Any], entrypoint: str) -> int:
@@ -244,13 +246,13 @@ class Runner:
             raise
         except BaseException as error:
             trace = error.__traceback__
-            users = trace
+            user_trace = trace
             while trace:
                 if trace.tb_frame.f_code.co_filename == run_file:
-                    users = trace.tb_next
+                    user_trace = trace.tb_next
                 trace = trace.tb_next
-            sys.last_value = error.with_traceback(users)
-            sys.excepthook(type(error), error, users)
+            sys.last_value = error.with_traceback(user_trace)
+            sys.excepthook(type(error), error, user_trace)
             return 1
         try:
             text = self.json.dumps(result, allow_nan=False, separators=(",", ":"))
@@ -273,7 +275,7 @@ class Runner:
         if self.quick_exit:
             self.quick_exit.attempt(has_succeeded)
         else:
-            self.shelf.close()
+            self.preloaded.close()
 
     def has_returned(self) -> bool:
         frame = self.main_frame
@@ -287,11 +289,11 @@ class Runner:
         trace = error.__traceback__
         if self.main_frame and not (trace and trace.tb_frame is self.main_frame):
             return
-        # Describing it runs the program's `__str__` once more, which must not be heard.
+        # Formatting the error calls the program's `__str__` again, so its output is suppressed.
         streams = {name: it for name, it in vars(sys).items() if name in ("stdout", "stderr")}
         vars(sys).update(dict.fromkeys(streams))
         try:
-            # `traceback` needs it, and the program is past noticing.
+            # `traceback` needs this attribute, and the program has already ended.
             vars(self.traceback.collections).setdefault("abc", self.collections_abc)
             summary = self.traceback.TracebackException.from_exception(error, compact=True)
             self.report(type(error).__name__, str(summary), "".join(summary.format()))
@@ -304,8 +306,8 @@ class Runner:
     def report(self, kind: str, message: str, trace: str) -> None:
         fields = {
             "type": kind[:200],
-            "message": message[:LONGEST_REPORT],
-            "traceback": trace[-LONGEST_REPORT:],
+            "message": message[:MAX_REPORT_CHARS],
+            "traceback": trace[-MAX_REPORT_CHARS:],
         }
         self.write(ERROR, self.json.dumps(fields, ensure_ascii=False))
 
@@ -322,12 +324,13 @@ class Runner:
 def compile_helper(name: str) -> CodeType:
     path = f"{os.path.dirname(run_file)}/{name}.py"
     source = read_and_close(os.open(path, os.O_RDONLY))
-    # It inherits that from this file, and the statement would import a module.
+    # The helper inherits this flag from us, and the statement would import a module.
     return compile(source.replace(b"from __future__ import annotations", b""), path, "exec")
 
 
 def run_helper(code: CodeType) -> dict[str, Any]:
-    """Returns its names. It is no module, so a program cannot import it by mistake."""
+    """Returns the helper's globals. It is not a module, so a program cannot import it by
+    mistake."""
     names: dict[str, Any] = {"__name__": "oncevm"}
     exec(code, names)
     return names
@@ -350,11 +353,11 @@ def read_and_close(fd: int) -> bytes:
     return data
 
 
-def leave_no_trace() -> None:
-    """Takes this file's folder out of the search path again."""
-    folder = os.path.dirname(run_file)
-    sys.path.remove(folder)
-    sys.path_importer_cache.pop(folder, None)
+def restore_search_path() -> None:
+    """Takes this file's directory out of the search path again."""
+    directory = os.path.dirname(run_file)
+    sys.path.remove(directory)
+    sys.path_importer_cache.pop(directory, None)
     if others := os.environ["PYTHONPATH"].partition(":")[2]:
         os.environ["PYTHONPATH"] = others
     else:
@@ -362,7 +365,7 @@ def leave_no_trace() -> None:
 
 
 run_file = __file__
-leave_no_trace()
+restore_search_path()
 sys.modules.pop("__future__", None)
 Runner(os.environ.pop("ONCEVM_RUNNER") == "warm", os.environ.pop("ONCEVM_IMPORT", "").split())
 # To `site` this means that there is no such module, and the import system then forgets it.

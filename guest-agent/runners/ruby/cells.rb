@@ -17,9 +17,9 @@ module OncevmRunner
       loop do
         exit_code = run
         exit!(exit_code) unless Process.pid == pid
-        @turn.synchronize do
+        @lock.synchronize do
           @is_open = false
-          note(exit_code)
+          notify(exit_code)
         end
         @next_cell.sysread(1)
       end
@@ -37,10 +37,10 @@ module OncevmRunner
       end
 
       content = (value.is_a?(String) ? value : value.inspect).b
-      @turn.synchronize do
+      @lock.synchronize do
         @queued.shift if @queued.size == MAX_QUEUED_DISPLAYS
         @queued << ("#{mime} #{content.bytesize}\n".b + content)
-        # Between cells nobody would take it, and a thread would wait for ever.
+        # The agent reads no displays between cells, so sending one would block the thread.
         send_displays if @is_open
       end
       nil
@@ -53,7 +53,7 @@ module OncevmRunner
       @notes = File.open("#{JOB}/notes", File::WRONLY)
       @seen = File.open("#{JOB}/seen", "rb")
       @next_cell = File.open("#{JOB}/next", "rb")
-      @turn = Mutex.new
+      @lock = Mutex.new
       @count = 0
       @queued = []
       MAIN.define_singleton_method(:display) { |data, mime = "text/plain"| Cells.show(data, mime) }
@@ -62,7 +62,7 @@ module OncevmRunner
     def send_displays
       while (display = @queued.shift)
         @runner.write("#{JOB}/display", display)
-        note("display")
+        notify("display")
         @seen.sysread(1)
       end
     end
@@ -91,7 +91,7 @@ module OncevmRunner
     # Returns the exit code.
     def run
       interruptible do
-        @turn.synchronize { send_displays }
+        @lock.synchronize { send_displays }
         source = File.read(INPUTS, mode: "rb:BOM|UTF-8")
         deliver(TOPLEVEL_BINDING.eval(source, "<cell #{@count += 1}>", 1))
         yield if block_given?
@@ -100,7 +100,7 @@ module OncevmRunner
     rescue SystemExit => e
       e.status & 0xff
     rescue Exception => e
-      complain(e)
+      report_error(e)
       1
     end
 
@@ -133,18 +133,19 @@ module OncevmRunner
       nil
     end
 
-    def complain(error)
+    def report_error(error)
       frames = error.backtrace || []
-      error.set_backtrace(frames.take_while { |it| !it.start_with?(FOLDER) }) unless error.frozen?
+      own = frames.take_while { |it| !it.start_with?(RUNNER_DIR) }
+      error.set_backtrace(own) unless error.frozen?
       @runner.hide_frames(error)
       STDERR.write(@runner.describe(error).chomp, "\n") unless STDERR.closed?
       @runner.report_uncaught(error)
     rescue Exception
-      # The error's own methods may fail, which must not cost the variables.
+      # The error's own methods may raise, which must not end the interpreter.
       nil
     end
 
-    def note(line)
+    def notify(line)
       [STDOUT, STDERR].each { |stream| stream.flush unless stream.closed? }
       @notes.syswrite("#{line}\n")
     end

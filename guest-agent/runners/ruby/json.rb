@@ -44,7 +44,7 @@ module OncevmRunner
 
   # Writes JSON. It throws :invalid, with a reason, for a value that has no such form.
   module Encoder
-    DEEPEST = 128
+    MAX_DEPTH = 128
     ESCAPED = /["\\\x00-\x1f]/
     ESCAPES = [*0..0x1f, 0x22, 0x5c].to_h { |code| [code.chr, format("\\u%04x", code)] }
                                     .merge('"' => '\"', "\\" => "\\\\", "\n" => '\n').freeze
@@ -62,7 +62,7 @@ module OncevmRunner
       end
 
       def container(items, depth)
-        throw :invalid, "it has a cycle, or is more than #{DEEPEST} deep" if depth > DEEPEST
+        throw :invalid, "it has a cycle, or is more than #{MAX_DEPTH} deep" if depth > MAX_DEPTH
         return "[#{items.map { |item| encode(item, depth) }.join(",")}]" if items.is_a?(Array)
 
         "{#{items.map { |name, item| "#{key(name)}:#{encode(item, depth)}" }.join(",")}}"

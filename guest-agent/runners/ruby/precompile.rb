@@ -29,7 +29,7 @@ module OncevmRunner
 
       private
 
-      # What the parser and the compiler go by.
+      # The settings that affect the parser and the compiler.
       def settings = [$VERBOSE, Warning[:deprecated], CODE.compile_option]
 
       # Those of the gems that the job named come first. RubyGems keeps the specifications.
@@ -43,12 +43,12 @@ module OncevmRunner
       end
 
       def compile_all(paths)
-        room = MAX_SOURCE_BYTES
+        budget = MAX_SOURCE_BYTES
         while (path = paths.shift)
           next if @files.key?(path) || $LOADED_FEATURES.include?(path) || !File.file?(path)
-          next if File.size(path) > room
+          next if File.size(path) > budget
 
-          room -= File.size(path)
+          budget -= File.size(path)
           @files[path] = compile(path)
           paths.concat(libraries_in(path))
         end

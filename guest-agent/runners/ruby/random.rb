@@ -4,24 +4,24 @@
 module OncevmRandom
   INITIALIZE = Random.instance_method(:initialize)
 
-  # Notes the generators that were made without a seed.
+  # Records the generators that were made without a seed.
   module Generator
     def initialize(*seed)
       super
-      Seeds.note_unseeded(self) if seed.empty? && Ractor.current == Ractor.main
+      Seeds.record_unseeded(self) if seed.empty? && Ractor.current == Ractor.main
     end
   end
 
-  # Notes the seed of the default generator, for `Random.srand` and `Kernel.srand`.
+  # Records the seed of the default generator, for `Random.srand` and `Kernel.srand`.
   module Srand
-    def srand(*seed) = super.tap { Seeds.note_srand(seed) }
+    def srand(*seed) = super.tap { Seeds.record_srand(seed) }
   end
 
   # The same for `srand`.
   module PrivateSrand
     private
 
-    def srand(*seed) = super.tap { Seeds.note_srand(seed) }
+    def srand(*seed) = super.tap { Seeds.record_srand(seed) }
   end
 
   # Knows which seeds the program chose, and replaces the others.
@@ -35,11 +35,11 @@ module OncevmRandom
         native.on_copy { renew }
       end
 
-      def note_unseeded(generator)
+      def record_unseeded(generator)
         @unseeded[generator] = generator
       end
 
-      def note_srand(seed)
+      def record_srand(seed)
         @chosen = seed.empty? ? nil : Random.seed if Ractor.current == Ractor.main
       end
 

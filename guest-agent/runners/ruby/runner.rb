@@ -23,12 +23,12 @@ module OncevmRunner
   RESULT = "/run/oncevm/job/result"
   ERROR = "/run/oncevm/job/error"
   NATIVE = "/usr/local/lib/oncevm/native.so"
-  LONGEST_REPORT = 16_000
+  MAX_REPORT = 16_000
   MAIN = TOPLEVEL_BINDING.receiver
   SCRIPT = File.expand_path($PROGRAM_NAME)
-  FOLDER = "#{File.dirname(__FILE__)}/".freeze
+  RUNNER_DIR = "#{File.dirname(__FILE__)}/".freeze
 
-  # Work before the snapshot that saves every run some.
+  # Work that is done before the snapshot, so that no job has to.
   module WarmUp
     LIBRARIES = %w[
       json set time date securerandom digest bigdecimal base64 csv stringio strscan ostruct pp
@@ -45,8 +45,8 @@ module OncevmRunner
 
       # Fills the kernel's caches of names and pages, without loading anything.
       def cache(library)
-        files = $LOAD_PATH.flat_map do |folder|
-          Dir.glob("#{library}{,_core,/**/*}.{rb,so}", base: folder)
+        files = $LOAD_PATH.flat_map do |directory|
+          Dir.glob("#{library}{,_core,/**/*}.{rb,so}", base: directory)
         end
         files.each do |file|
           _, path = $LOAD_PATH.resolve_feature_path(file.sub(/\.\w+\z/, ""))
@@ -73,7 +73,7 @@ module OncevmRunner
     end
   end
 
-  # Skips taking the interpreter apart, which unmaps its heap page by page, if no one could tell.
+  # Skips VM teardown, which unmaps the heap page by page, when that is unobservable.
   module QuickExit
     EXIT = Process.method(:exit!)
 
@@ -88,7 +88,7 @@ module OncevmRunner
       def attempt
         EXIT.call(@status) if @status && !foreign_code? && flush_files
       rescue Exception
-        # The interpreter meets the same trouble, and reports it in its own way.
+        # Normal teardown will hit the same error and report it.
         nil
       end
 
@@ -130,7 +130,7 @@ module OncevmRunner
     end
 
     # Unlike `require`, this leaves no trace among the loaded features.
-    def load_helper(name) = load("#{FOLDER}#{name}.rb")
+    def load_helper(name) = load("#{RUNNER_DIR}#{name}.rb")
 
     def cell? = @job&.fetch("dialogue", nil) == "Cell"
 
@@ -197,7 +197,7 @@ module OncevmRunner
       rename_script(name)
     end
 
-    # Has Ruby run another file than the one on its command line.
+    # Makes Ruby run this file, not the one on its command line.
     def replace_script(script, name)
       script.reopen(name)
       rename_script(name)
@@ -230,7 +230,7 @@ module OncevmRunner
       @inputs = Decoder.decode(File.binread(INPUTS)) if @entrypoint
     end
 
-    # Ruby took the options of a `#!` line from the placeholder. Only `-w` can be made up for.
+    # Ruby took the options of a `#!` line from the placeholder. Only `-w` can be applied later.
     def read_shebang(script)
       return if script.eof?
 
@@ -283,7 +283,7 @@ module OncevmRunner
       seen = {}.compare_by_identity
       while error && !seen.key?(error)
         seen[error] = true
-        frames = error.backtrace&.grep_v(/\A#{FOLDER}/o)
+        frames = error.backtrace&.grep_v(/\A#{RUNNER_DIR}/o)
         error.set_backtrace(frames) if frames && !error.frozen?
         error = error.cause
       end
@@ -326,7 +326,7 @@ module OncevmRunner
 
     def report(type, message, traceback)
       fields = { type:, message:, traceback: }
-      write(ERROR, Encoder.encode(fields.transform_values { |it| as_text(it)[0, LONGEST_REPORT] }))
+      write(ERROR, Encoder.encode(fields.transform_values { |it| as_text(it)[0, MAX_REPORT] }))
     end
 
     def as_text(text)

@@ -1,4 +1,4 @@
-// Reports a program's errors, and ends it quickly.
+// Reports a program's errors, and makes it exit quickly.
 
 'use strict';
 
@@ -8,7 +8,7 @@ const { asNative, interceptOnce, internalBinding, node } = require('./internals.
 
 const ERROR = '/run/oncevm/job/error';
 const EXIT_ADDON = '/usr/local/lib/oncevm/exit.node';
-const LONGEST_REPORT = 16_000;
+const MAX_REPORT_CHARS = 16_000;
 const { stringify } = JSON;
 const { apply } = Reflect;
 
@@ -24,9 +24,9 @@ function encodeReport(type, message, traceback) {
   const cut = (text, length) => text.slice(0, length).toWellFormed();
   return stringify({
     type: cut(type, 200),
-    message: cut(message, LONGEST_REPORT),
+    message: cut(message, MAX_REPORT_CHARS),
     // A long message comes before the frames.
-    traceback: traceback.slice(-LONGEST_REPORT).toWellFormed(),
+    traceback: traceback.slice(-MAX_REPORT_CHARS).toWellFormed(),
   });
 }
 
@@ -42,11 +42,15 @@ function describe(thrown) {
   if (/^(ERR_)?MODULE_NOT_FOUND$|^ERR_UNKNOWN_BUILTIN_MODULE$/.test(error.code)) {
     type = 'ModuleNotFoundError';
   }
-  // The place of a syntax error in an ES module is kept apart from its stack.
+  // The location of a syntax error in an ES module is kept apart from its stack.
   const { arrow_message_private_symbol: arrow } = internalBinding('util').privateSymbols;
   const stack = String(error.stack ?? '');
-  const place = type === 'SyntaxError' ? (error[arrow] ?? '') : '';
-  return encodeReport(type, String(error.message), stack.startsWith(place) ? stack : place + stack);
+  const location = type === 'SyntaxError' ? (error[arrow] ?? '') : '';
+  return encodeReport(
+    type,
+    String(error.message),
+    stack.startsWith(location) ? stack : location + stack,
+  );
 }
 
 /** @param {(() => void) | undefined} onFatal */
@@ -79,7 +83,7 @@ function fail(type, message) {
 }
 
 /**
- * Skips stopping Node's threads and taking its heap apart, if no one could tell. Returns the
+ * Skips stopping Node's threads and freeing its heap, when that is unobservable. Returns the
  * function to call when an uncaught error is about to be printed.
  */
 function exitQuickly() {

@@ -1,4 +1,4 @@
-// What the snapshot would otherwise freeze: the clocks and the environment.
+// Refreshes the state that a snapshot would otherwise freeze: the clocks and the environment.
 
 'use strict';
 
@@ -13,7 +13,7 @@ function replaceClocks() {
   const { constants, milestones, now } = internalBinding('performance');
   const wallOrigin = constants.NODE_PERFORMANCE_MILESTONE_TIME_ORIGIN_TIMESTAMP;
   const realOrigin = milestones[constants.NODE_PERFORMANCE_MILESTONE_TIME_ORIGIN];
-  let skipped = 0;
+  let offset = 0;
   // Event was loaded before us, and keeps the real clock.
   const { prototype } = builtin('internal/event_target').Event;
   const stamp = /** @type {Method} */ (
@@ -21,17 +21,17 @@ function replaceClocks() {
   );
   Object.defineProperty(prototype, 'timeStamp', {
     get() {
-      return apply(stamp, this, []) - skipped;
+      return apply(stamp, this, []) - offset;
     },
   });
-  builtin('internal/perf/utils').now = () => now() - skipped;
-  process.uptime = asNative('uptime', () => (now() - skipped) / 1e3);
+  builtin('internal/perf/utils').now = () => now() - offset;
+  process.uptime = asNative('uptime', () => (now() - offset) / 1e3);
 
   return () => {
-    skipped = now();
-    // Those that lie ahead are -1.
+    offset = now();
+    // Milestones that have not been reached are -1.
     for (let i = 0; i < milestones.length; i++) {
-      if (milestones[i] > 0) milestones[i] = realOrigin + skipped * 1e6;
+      if (milestones[i] > 0) milestones[i] = realOrigin + offset * 1e6;
     }
     milestones[wallOrigin] = Date.now() * 1e3;
   };

@@ -1,4 +1,4 @@
-"""Keeps the modules that were loaded early out of a program's sight, until it imports them."""
+"""Hides modules that were loaded before the snapshot, until a program imports them."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ IMPORT_INSTRUCTIONS = """
 
 
 class Entry:
-    """One module. A set of them is an integer, which a job can test without touching them."""
+    """One module. Sets of modules are bit masks, so a job can test them without touching
+    entries."""
 
     __slots__ = "name", "module", "bit", "names", "imports", "changes", "hooks"
 
@@ -40,19 +41,19 @@ class Entry:
         # What it tried to import, and the entries among those.
         self.names = [name.rpartition(".")[0]]
         self.imports: list[Entry] = []
-        # What its import does to the interpreter. Hooks wait for an import by the program.
+        # The side effects of its import. Hooks run only when the program imports it.
         self.changes: list[Callable[[], object]] = []
         self.hooks: list[Callable[[], object]] = []
 
 
 class Import:
-    """All that importing one module brings in, in the order of sys.modules."""
+    """Everything that importing one module loads, in the order of sys.modules."""
 
     def __init__(self) -> None:
         self.mask = 0
         self.modules: dict[str, ModuleType] = {}
         self.with_actions: list[Entry] = []
-        # Those whose import fails, and those that it expects in sys.modules.
+        # The modules whose import fails, and those that must already be in sys.modules.
         self.failing = 0
         self.expected: dict[str, ModuleType] = {}
 
@@ -66,10 +67,10 @@ class Import:
         )
 
 
-class Shelf:
+class PreloadedModules:
     """Modules that are loaded but not in sys.modules, until a program imports them."""
 
-    def __init__(self, script_folder: str, is_empty: bool) -> None:
+    def __init__(self, script_dir: str, is_empty: bool) -> None:
         self.entries: dict[str, Entry] = {}
         self.next_bit = 1
         self.loading: list[Entry] = []
@@ -77,12 +78,12 @@ class Shelf:
         # For each top-level name, the modules that have it, and those that did not find it.
         self.found: dict[str, int] = {}
         self.missing: dict[str, int] = {}
-        # Those that did not find it in sys.modules.
+        # For each name, the modules that looked for it in sys.modules and did not find it.
         self.absent: dict[str, int] = {}
         self.unusable = 0
         self.prepared: dict[str, Import] = {}
         self.callbacks: dict[str, list[Callable[[Any], object]]] = {}
-        # Without them, a module is used only before the program has done more than import.
+        # Without conditions, modules are used only while the program has done nothing but import.
         self.conditions: Conditions | None = None
         self.before_loading_again: Callable[[], None] | None = None
         self.has_started = self.has_job_changes = self.has_code_run = False
@@ -93,16 +94,16 @@ class Shelf:
         self.standard_path = sys.path[:]
         self.standard_finders = sys.meta_path[:]
         self.added_finders: list[object] = []
-        self.script_folder = script_folder
-        self.script_folder_changed = stat(script_folder).st_mtime_ns if is_empty else None
+        self.script_dir = script_dir
+        self.script_dir_mtime = stat(script_dir).st_mtime_ns if is_empty else None
         self.add_unknown_modules()
         self.taken = self.visible = self.next_bit - 1
-        # In a frozen cycle, what was never imported costs nothing when the interpreter ends.
+        # In a frozen reference cycle, unused modules are never finalized at exit.
         self.keep = self
         self.intercept_imports()
 
     def module(self, name: str) -> Any:
-        """For the runner's own use. It stays hidden."""
+        """Returns a module for the runner's own use, and leaves it hidden."""
         entry = self.entries.get(name)
         return entry and entry.module
 
@@ -112,7 +113,8 @@ class Shelf:
         return entry
 
     def add_unknown_modules(self) -> None:
-        """For those that were put into sys.modules by hand, as `typing` does with `typing.io`."""
+        """Adds modules that were put into sys.modules directly, as `typing` does with
+        `typing.io`."""
         unknown = sys.modules.keys() - self.entries.keys() - {"__main__", "usercustomize"}
         for name in [it for it in sys.modules if it in unknown] if unknown else ():
             entry = self.add_entry(name)
@@ -131,7 +133,7 @@ class Shelf:
             self.add_unknown_modules()
             entry = self.entries.get(spec.name) or self.add_entry(spec.name)
             if entry.module:
-                # A package has made it load anew, so there are two.
+                # A package has reloaded it, so there are now two copies.
                 self.unusable |= entry.bit
             if self.loading:
                 self.loading[-1].names.append(spec.name)
@@ -211,13 +213,13 @@ class Shelf:
         return needed.mask
 
     def prepare(self, names: Iterable[str]) -> None:
-        """The last step before the snapshot. It works out the imports of `names` in advance."""
+        """Precomputes the imports of `names`. This is the last step before the snapshot."""
         if self.conditions:
             self.conditions.finish()
         for name in names:
             needed = Import()
             if self.module(name) and self.gather(self.entries[name], needed):
-                # New strings, which lie side by side.
+                # Copy the names, so that they are adjacent in memory.
                 needed.modules = {f" {key}"[1:]: it for key, it in needed.modules.items()}
                 self.prepared[name] = needed
 
@@ -225,7 +227,7 @@ class Shelf:
         real = self.real_import
 
         def _find_and_load_unlocked(name: str, import_: Any) -> Any:
-            return self.take(name) or self.note_loaded(name, real(name, import_))
+            return self.try_import(name) or self.on_loaded(name, real(name, import_))
 
         # Tracebacks and warnings leave out the frames that have importlib's file name.
         code = _find_and_load_unlocked.__code__
@@ -237,7 +239,7 @@ class Shelf:
         bootstrap._find_and_load_unlocked = self.real_import
 
     def on_import(self, name: str, callback: Callable[[Any], object]) -> None:
-        """Calls it with the module whenever that is imported, and now if it has been."""
+        """Calls `callback` whenever the module is imported, and now if it already has been."""
         self.callbacks.setdefault(name, []).append(callback)
         if name in sys.modules:
             callback(sys.modules[name])
@@ -249,7 +251,7 @@ class Shelf:
             originals[id(value)] = value, originals.pop(id(old), (None, old))[1]
         setattr(owner, name, value)
 
-    def note_loaded(self, name: str, module: Any) -> Any:
+    def on_loaded(self, name: str, module: Any) -> Any:
         if not self.is_loading:
             self.has_loaded_other = True
             self.has_code_run = self.has_code_run or not is_standard(module)
@@ -259,8 +261,8 @@ class Shelf:
                     callback(module)
         return module
 
-    def take(self, name: str) -> ModuleType | None:
-        """Does what importing `name` would, unless that could go otherwise than it did for us."""
+    def try_import(self, name: str) -> ModuleType | None:
+        """Reveals the module `name`, unless a real import could give a different result."""
         entry = self.entries.get(name)
         # A program that removes a module from sys.modules gets a new one from its next import.
         if not entry or not entry.module or entry.bit & self.taken:
@@ -270,7 +272,7 @@ class Shelf:
         # A thread holds only the lock of the module that it asked for.
         with bootstrap._ImportLockContext():
             needed = self.find_needed(entry)
-            if not needed or not (self.is_loading or self.is_right(needed.mask & ~self.taken)):
+            if not needed or not (self.is_loading or self.is_valid(needed.mask & ~self.taken)):
                 self.has_refused = self.has_started
                 if self.before_loading_again and not is_standard(entry.module):
                     self.before_loading_again()
@@ -326,18 +328,18 @@ class Shelf:
 
     def has_only_imported(self, frame: FrameType | None) -> bool:
         """Whether the program has only imported so far, and so can have changed nothing."""
-        is_programs = False
+        is_program_code = False
         while frame:
             code = frame.f_code
             if not is_ours(code.co_filename):
-                is_programs = True
+                is_program_code = True
                 executed = code.co_code[: frame.f_lasti + 1 : 2]
                 if code.co_name != "<module>" or executed.strip(self.import_instructions):
                     return False
             frame = frame.f_back
-        return is_programs
+        return is_program_code
 
-    def is_right(self, mask: int) -> bool:
+    def is_valid(self, mask: int) -> bool:
         if mask & self.unusable:
             return False
         if not self.has_code_run and not self.has_job_changes:
@@ -348,9 +350,9 @@ class Shelf:
             if not self.conditions:
                 return not self.has_code_run
             hidden = ~self.taken if self.has_code_run else -1
-            return self.conditions.hold(mask, hidden)
+            return self.conditions.are_met(mask, hidden)
         except Exception:
-            # Such as a search path with a number in it. The real import deals with that.
+            # For example, sys.path holds a number. Leave that to the real import.
             return False
 
     def is_shadowed(self, mask: int) -> bool:
@@ -359,8 +361,8 @@ class Shelf:
         finders = self.standard_finders
         if sys.meta_path[: len(finders)] != finders or standard != self.standard_path:
             return True
-        missing = {name for name, seekers in self.missing.items() if seekers & mask}
-        absent = [name for name, seekers in self.absent.items() if seekers & mask]
+        missing = {name for name, importers in self.missing.items() if importers & mask}
+        absent = [name for name, importers in self.absent.items() if importers & mask]
         if any(sys.modules.get(name) for name in (*missing, *absent)):
             return True
         for finder in sys.meta_path[len(finders) :]:
@@ -369,21 +371,21 @@ class Shelf:
             ):
                 return True
         last = sys.path.index(standard[-1])
-        for index, folder in enumerate(sys.path):
-            if folder not in standard:
-                names = self.list_modules(folder)
+        for index, directory in enumerate(sys.path):
+            if directory not in standard:
+                names = self.list_modules(directory)
                 if not missing.isdisjoint(names):
                     return True
                 if index < last and any(self.found.get(it, 0) & mask for it in names):
                     return True
         return False
 
-    def list_modules(self, folder: str) -> list[str]:
+    def list_modules(self, directory: str) -> list[str]:
         try:
-            if folder == self.script_folder:
-                if stat(folder).st_mtime_ns == self.script_folder_changed:
+            if directory == self.script_dir:
+                if stat(directory).st_mtime_ns == self.script_dir_mtime:
                     return []
-            files = [it.partition(".") for it in listdir(folder or ".")]
+            files = [it.partition(".") for it in listdir(directory or ".")]
         except FileNotFoundError:
             return []
         return [name for name, _, end in files if end in ("", "py", "pyc") or end.endswith("so")]
