@@ -12,25 +12,25 @@ use oncevm_grants::Broker;
 use oncevm_image::{Progress, Silent, Store};
 use oncevm_vmm::{Backend, Host};
 
-use crate::admission::disk_shares::{self, DiskShares};
-use crate::admission::queue::{Admission, Bounds};
+use crate::admission::Admission;
+use crate::admission::queue::Bounds;
 use crate::admission::quota::Account;
-use crate::admission::sandbox_quota::SandboxQuota;
 use crate::admission::shares::Shares;
-use crate::admission::volume_shares::VolumeShares;
-use crate::executor::Shared;
+use crate::error::WarningHook;
+use crate::images::allowlist;
 use crate::images::builds::Builds;
+use crate::images::golden::BuildContext;
 use crate::images::program_cache::ProgramCache;
-use crate::images::volumes::Volumes;
-use crate::pool::{PoolFactory, Pools, Reaper, SnapshotPolicy, TenantPools};
+use crate::job::execute::Services;
+use crate::job::grants::Grants;
+use crate::pool::{PoolFactory, PoolProvider, Pools, Reaper, SnapshotPolicy, TenantPools};
+use crate::shared::Shared;
 use crate::vm::confinement::Isolation;
 use crate::{Ceilings, Error, Executor, Grant, Network, Quota, Use};
 
 /// The warning that the first executor of a process gives on such a host.
 pub const SOFTWARE_KVM_WARNING: &str =
     "this host has software KVM, which is not hardware isolation; run no hostile code on it";
-
-pub(crate) type WarningHook = Arc<dyn Fn(&str) + Send + Sync>;
 
 /// Settings for an [`Executor`].
 #[must_use]
@@ -57,8 +57,15 @@ pub struct Builder {
     cgroup: Option<PathBuf>,
 }
 
+impl Executor {
+    /// Returns a builder with the default settings.
+    pub fn builder() -> Builder {
+        Builder::new()
+    }
+}
+
 impl Builder {
-    pub(crate) fn new() -> Self {
+    fn new() -> Self {
         let path_in = |name| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
         Self {
             store: None,
@@ -303,45 +310,50 @@ impl Builder {
         let store = Store::open(self.store.map_or_else(Store::default_path, Ok)?)?;
         // A killed executor may have left whole snapshots. A read-only store still serves.
         let _ = store.sweep();
-        self.tenants.values_mut().try_for_each(|account| account.quota.resolve_images(&store))?;
+        for list in self.tenants.values_mut().filter_map(|it| it.quota.images.as_mut()) {
+            allowlist::resolve(list, &store)?;
+        }
         let isolation = match self.in_process {
             true => Isolation::InProcess,
             false => Isolation::workers(self.worker, self.cgroup, self.warn.clone())?,
         };
-        let free_mib = disk_shares::free_mib(store.path());
-        let factory = PoolFactory {
-            host: host.clone(),
-            store: store.clone(),
-            isolation: isolation.clone(),
+        let services = Services {
+            programs: ProgramCache::new(store.path(), self.program_cache_mib << 20, &self.tenants),
+            grants: Grants {
+                broker: self.broker.into(),
+                connections: Shares::new(self.max_grant_connections, self.tenants.len()),
+            },
             progress: self.progress.clone(),
-            warn: self.warn.clone(),
+            backend: host.backend(),
+        };
+        let context = BuildContext { host, store, isolation, progress: self.progress };
+        let factory = PoolFactory {
+            context: context.clone(),
+            warn: self.warn,
             waiting_memory_kib: self.waiting_memory_kib,
         };
-        let tenants =
-            TenantPools::new(self.snapshots, factory, self.tenants.keys().cloned().collect());
-        let executor = Executor::new(Shared {
-            disk_shares: DiskShares::new(&self.tenants, free_mib),
-            volume_shares: VolumeShares::new(&store, &self.tenants, free_mib),
-            programs: ProgramCache::new(store.path(), self.program_cache_mib << 20, &self.tenants),
-            reaper: Reaper::start()?,
-            pools: Pools::start(self.warm_on_use, tenants)?,
-            builds: self.builds_in_background.then(Builds::default),
-            grant_connections: Shares::new(self.max_grant_connections, self.tenants.len()),
-            tenants: self.tenants,
-            allows_packages: self.allows_packages,
-            volumes: Volumes::default(),
-            broker: self.broker.into(),
-            sandbox_quota: SandboxQuota::new(self.max_sandboxes, self.bounds.memory_mib / 2),
-            name: self.name,
-            admission: Admission::new(self.bounds),
-            host,
-            store,
-            isolation,
-            progress: self.progress,
-            ceilings: self.ceilings,
-            waiting_memory_kib: self.waiting_memory_kib,
-        });
-        self.warm.iter().try_for_each(|(name, count)| executor.keep_warm(name, *count))?;
+        let names = self.tenants.keys().cloned().collect();
+        let tenant_pools = TenantPools::new(self.snapshots, factory.clone(), names);
+        let admission = Arc::new(Admission::new(
+            self.tenants,
+            self.ceilings,
+            self.bounds,
+            self.max_sandboxes,
+            &context.store,
+        ));
+        let provider = PoolProvider::new(
+            Pools::start(self.warm_on_use, tenant_pools)?,
+            factory,
+            admission.clone(),
+            self.builds_in_background.then(Builds::default),
+            self.allows_packages,
+        );
+        let (reaper, name) = (Reaper::start()?, self.name);
+        let executor =
+            Executor(Arc::new(Shared { reaper, provider, admission, services, context, name }));
+        for (name, count) in &self.warm {
+            executor.keep_warm(name, *count)?;
+        }
         Ok(executor)
     }
 

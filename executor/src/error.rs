@@ -1,5 +1,9 @@
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// Receives problems that the operator should know of and that no call returns.
+pub(crate) type WarningHook = Arc<dyn Fn(&str) + Send + Sync>;
 
 /// Why no run took place, or why something could not be done with a sandbox or a project.
 #[derive(Debug, thiserror::Error)]
@@ -125,7 +129,7 @@ pub enum Error {
 #[doc(hidden)]
 impl From<oncevm_worker::Error> for Error {
     fn from(error: oncevm_worker::Error) -> Self {
-        Self::Worker { problem: crate::guest::conversation::printable(&error.to_string()) }
+        Self::Worker { problem: crate::text::printable(&error.to_string()) }
     }
 }
 

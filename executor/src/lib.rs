@@ -16,6 +16,7 @@
 
 mod admission;
 mod builder;
+mod ceilings;
 mod error;
 mod event;
 mod executor;
@@ -28,17 +29,21 @@ mod project;
 mod random;
 mod result;
 mod sandbox;
+mod shared;
 mod stats;
 mod surface;
+mod text;
 mod vm;
 
 pub use admission::quota::Quota;
 pub use builder::Builder;
+pub use ceilings::Ceilings;
 pub use error::Error;
 pub use event::Cancel;
 pub use executor::Executor;
+pub use images::catalog::ImageInfo;
 pub use job::attach::{Admitted, Attach};
-pub use job::{Ceilings, Job, Mode};
+pub use job::{Job, Mode};
 pub use oncevm_grants::{
     Call, Egress, Grant, GrantError, Holder, Network, Secret, Stage, Upstream, Use,
 };
@@ -51,7 +56,7 @@ pub use result::run::{Run, RunError, Status, Usage};
 pub use sandbox::{
     Checkpoint, FileInfo, OutputOffset, Port, Process, ProcessOutput, Sandbox, SandboxSpec,
 };
-pub use stats::{ImageInfo, PoolStats, Stats};
+pub use stats::{PoolStats, Stats};
 pub use vm::confinement::Layer;
 
 /// What the project's own service and benchmarks need. It may change in any release.
@@ -61,17 +66,18 @@ pub mod unstable {
 
     pub use crate::admission::shares::{Share, Shares};
     pub use crate::builder::SOFTWARE_KVM_WARNING;
-    pub use crate::guest::frames::{job_frames, pool_frames};
     pub use crate::images::golden::SnapshotSpec;
-    pub use crate::job::{Request, as_utf8, decode_base64, parse};
+    pub use crate::job::{Request, decode_base64, parse};
+    pub use crate::pool::{job_frames, pool_frames};
     pub use crate::result::displays::DisplayJson;
     pub use crate::result::run::Response;
     pub use crate::sandbox::SandboxRequest;
     pub use crate::surface::{Entry, Section, sections as surface};
+    pub use crate::text::as_utf8;
 
     /// Whether any pool lacks a VM, those with packages included.
     pub fn is_refilling(executor: &crate::Executor) -> bool {
-        executor.0.pools.is_any_short()
+        executor.0.provider.pools.is_any_short()
     }
 }
 

@@ -6,3 +6,115 @@ pub(crate) mod quota;
 pub(crate) mod sandbox_quota;
 pub(crate) mod shares;
 pub(crate) mod volume_shares;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use oncevm_image::Store;
+
+use self::disk_shares::{DiskShares, Reservation};
+use self::queue::{Allowance, Bounds, Memory, Queue, Slot};
+use self::quota::{Account, Quota};
+use self::sandbox_quota::SandboxQuota;
+use self::volume_shares::VolumeShares;
+use crate::{Cancel, Ceilings, Error};
+
+/// Every limit that an executor puts on its tenants.
+pub(crate) struct Admission {
+    pub(crate) queue: Arc<Queue>,
+    pub(crate) disk_shares: Arc<DiskShares>,
+    pub(crate) volume_shares: Arc<VolumeShares>,
+    pub(crate) sandboxes: Arc<SandboxQuota>,
+    tenants: HashMap<String, Account>,
+    ceilings: Ceilings,
+}
+
+impl Admission {
+    pub(crate) fn new(
+        tenants: HashMap<String, Account>,
+        ceilings: Ceilings,
+        bounds: Bounds,
+        max_sandboxes: usize,
+        store: &Store,
+    ) -> Self {
+        let free_mib = disk_shares::free_mib(store.path());
+        Self {
+            queue: Queue::new(bounds),
+            disk_shares: DiskShares::new(&tenants, free_mib),
+            volume_shares: VolumeShares::new(store, &tenants, free_mib),
+            sandboxes: SandboxQuota::new(&tenants, max_sandboxes, bounds.memory_mib / 2),
+            tenants,
+            ceilings,
+        }
+    }
+
+    pub(crate) fn has_several_tenants(&self) -> bool {
+        self.tenants.len() > 1
+    }
+
+    pub(crate) fn quota(&self, tenant: &str) -> Option<&Quota> {
+        self.tenants.get(tenant).map(|account| &account.quota)
+    }
+
+    pub(crate) fn ceilings(&self, tenant: &str) -> &Ceilings {
+        self.quota(tenant).and_then(|it| it.ceilings.as_ref()).unwrap_or(&self.ceilings)
+    }
+
+    /// `None` if the tenant may use any image.
+    pub(crate) fn allowed_images(&self, tenant: &str) -> Option<&[String]> {
+        self.quota(tenant)?.images.as_deref()
+    }
+
+    /// Counts one request against the tenant's rate limit.
+    pub(crate) fn spend(&self, tenant: &str) -> Result<(), Error> {
+        self.tenants.get(tenant).map_or(Ok(()), |account| account.spend(Instant::now()))
+    }
+
+    /// Counts one request even if that exceeds the rate limit.
+    pub(crate) fn spend_ahead(&self, tenant: &str) {
+        if let Some(account) = self.tenants.get(tenant) {
+            account.spend_ahead(Instant::now());
+        }
+    }
+
+    /// A request that is refused for lack of capacity does not count against the rate limit.
+    pub(crate) fn refund_on_error<T>(
+        &self,
+        tenant: &str,
+        outcome: Result<T, Error>,
+    ) -> Result<T, Error> {
+        if let (Err(_), Some(account)) = (&outcome, self.tenants.get(tenant)) {
+            account.refund();
+        }
+        outcome
+    }
+
+    /// Counts a VM's scratch disk, if it has one, against the tenant's share of the disk.
+    pub(crate) fn reserve_scratch_disk(
+        &self,
+        tenant: &str,
+        scratch_mib: Option<u32>,
+    ) -> Result<Option<Reservation>, Error> {
+        self.refund_on_error(tenant, self.disk_shares.reserve_scratch_disk(tenant, scratch_mib))
+    }
+
+    /// Waits in the queue. Returns `None` if `cancel` fires first.
+    pub(crate) fn enter(
+        &self,
+        tenant: &str,
+        memory_mib: u64,
+        scratch_mib: Option<u32>,
+        cancel: Option<&Cancel>,
+    ) -> Result<Option<(Slot, Memory)>, Error> {
+        let mut allowance = match self.quota(tenant).and_then(|quota| quota.max_running) {
+            None if self.has_several_tenants() => self.queue.default_allowance(),
+            None => Allowance::UNLIMITED,
+            Some(own) => Allowance { running: own.get(), ..Allowance::UNLIMITED },
+        };
+        allowance.running =
+            allowance.running.min(self.disk_shares.max_scratch_disks(tenant, scratch_mib));
+        let entered = self.queue.enter((tenant, allowance), memory_mib, cancel);
+        self.refund_on_error(tenant, entered)
+    }
+}

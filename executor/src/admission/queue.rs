@@ -32,7 +32,7 @@ impl Allowance {
     pub(crate) const UNLIMITED: Self = Self { running: usize::MAX, memory_mib: u64::MAX };
 }
 
-pub(crate) struct Admission {
+pub(crate) struct Queue {
     bounds: Bounds,
     state: Mutex<State>,
 }
@@ -66,12 +66,12 @@ struct Waiter {
 }
 
 /// The right to run, until the reply.
-pub(crate) struct Slot(Arc<Admission>, String);
+pub(crate) struct Slot(Arc<Queue>, String);
 
 /// A VM's memory, until it is torn down.
-pub(crate) struct Memory(Arc<Admission>, String, u64);
+pub(crate) struct Memory(Arc<Queue>, String, u64);
 
-impl Admission {
+impl Queue {
     pub(crate) fn new(bounds: Bounds) -> Arc<Self> {
         Arc::new(Self { bounds, state: Mutex::default() })
     }

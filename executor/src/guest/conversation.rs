@@ -14,6 +14,7 @@ use crate::guest::frames::{is_open, push};
 use crate::guest::watchdog::{StopReason, Watchdog};
 use crate::result::displays::DisplayBuffer;
 use crate::result::output::{Capture, Listener, Stream};
+use crate::text::printable;
 
 /// Where the conversation stopped.
 pub(crate) enum End {
@@ -190,11 +191,6 @@ pub(crate) fn converse(
             }
         }
     }
-}
-
-/// A guest's text, short and with nothing in it that a terminal or a log would obey.
-pub(crate) fn printable(text: &str) -> String {
-    text.chars().take(2000).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
 #[cfg(test)]

@@ -11,8 +11,8 @@ use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, ToHost};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{Answer, Session, refused};
-use crate::guest::conversation::printable;
 use crate::guest::watchdog::Guest;
+use crate::text::printable;
 use crate::{Error, lock};
 
 /// The guest's end of a session.

@@ -3,6 +3,7 @@
 //! One thread reads its replies and enforces its deadlines, so neither depends on a caller.
 
 pub(crate) mod conversation;
+mod diff;
 pub(crate) mod frames;
 mod link;
 mod process;

@@ -42,6 +42,16 @@ impl Tunnel {
         Ok(Self { session, number, first_bytes, last_send, aborted: Event::new()? })
     }
 
+    /// Asks for the next bytes without waiting, for callers that wait on [`Pending::event`].
+    pub(crate) fn start_receive(&self) -> io::Result<Pending> {
+        self.ask(Request::Receive(self.number))
+    }
+
+    /// Returns the bytes that [`Self::start_receive`] asked for. None means end-of-file.
+    pub(crate) fn finish_receive(&self, pending: Pending) -> io::Result<Vec<u8>> {
+        self.bytes_in(self.answer(pending)?).map_err(io::Error::other)
+    }
+
     fn bytes_in(&self, answer: Answer) -> Result<Vec<u8>, Error> {
         match answer {
             Answer::Bytes(bytes, _) => Ok(bytes),
@@ -70,8 +80,7 @@ impl Connection for Tunnel {
         if let Some(bytes) = lock(&self.first_bytes).take() {
             return Ok(bytes);
         }
-        let answer = self.answer(self.ask(Request::Receive(self.number))?)?;
-        self.bytes_in(answer).map_err(io::Error::other)
+        self.finish_receive(self.start_receive()?)
     }
 
     fn send(&self, bytes: &[u8]) -> io::Result<()> {

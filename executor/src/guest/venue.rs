@@ -9,7 +9,6 @@ use oncevm_protocol::{JobFile, Program, Start, ToGuest};
 use crate::guest::conversation::{End, Inbox, Outbox, converse};
 use crate::guest::watchdog::Watchdog;
 use crate::guest::{Peer, frames};
-use crate::vm::Instance;
 use crate::{Cancel, Error};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -67,7 +66,7 @@ pub(crate) trait Venue {
 }
 
 pub(crate) struct PlainVenue<'a> {
-    pub(crate) instance: &'a Instance,
+    pub(crate) instance: &'a dyn Peer,
     /// What goes out with the next step.
     pub(crate) frames: Vec<u8>,
 }

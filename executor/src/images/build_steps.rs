@@ -10,15 +10,17 @@ use oncevm_image::{Changed, Guests, Task};
 use oncevm_protocol::session::{Change, Kind, Request, Source};
 use oncevm_protocol::{Ending, Exit};
 
+use crate::Error;
+use crate::admission::Admission;
 use crate::admission::queue::Allowance;
-use crate::guest::conversation::{End, Inbox, printable};
+use crate::guest::conversation::{End, Inbox};
 use crate::guest::venue::{Step, Venue};
 use crate::guest::{Entries, Scope, Session, SessionVenue, Upload, Writer, frames};
-use crate::images::golden::SnapshotSpec;
-use crate::job::plan;
+use crate::images::golden::BuildContext;
+use crate::images::setup;
 use crate::result::output::Capture;
+use crate::text::printable;
 use crate::vm::VmFactory;
-use crate::{Error, Executor};
 
 /// For all of a task.
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
@@ -29,8 +31,13 @@ const KEPT_OUTPUT: usize = 4 << 10;
 type Apply<'a> = &'a mut dyn FnMut(&Path, Changed<'_>) -> io::Result<()>;
 type Failure = Box<dyn std::error::Error>;
 
-#[doc(hidden)]
-impl Guests for Executor {
+/// Runs each build task in a new VM.
+pub(crate) struct BuildVms<'a> {
+    pub(crate) context: &'a BuildContext,
+    pub(crate) admission: &'a Admission,
+}
+
+impl Guests for BuildVms<'_> {
     fn run(&self, task: &Task<'_>, apply: Apply<'_>) -> Result<(), oncevm_image::Error> {
         self.execute(task, apply).map_err(|failure| {
             match failure.downcast::<Error>().map(|it| *it) {
@@ -44,23 +51,24 @@ impl Guests for Executor {
     }
 
     fn working_space_mib(&self) -> u64 {
-        self.0.disk_shares.installation_mib()
+        self.admission.disk_shares.installation_mib()
     }
 }
 
-impl Executor {
+impl BuildVms<'_> {
     fn execute(&self, task: &Task, apply: Apply) -> Result<(), Failure> {
-        let shared = &*self.0;
-        let place = shared.store.temp_dir().map_err(Error::Image)?;
-        let spec =
-            SnapshotSpec::new(&shared.host, &shared.store, task.image.clone(), &*shared.progress)?;
+        let BuildContext { host, store, isolation, .. } = self.context;
+        let place = store.temp_dir().map_err(Error::Image)?;
+        let spec = self.context.snapshot_spec(task.image.clone())?;
         let scratch_mib = self.working_space_mib().min(SCRATCH_MIB.into()) as u32;
-        let guest = spec.boot_for_building(&shared.isolation, scratch_mib, place.path())?;
+        let guest = spec.boot_for_building(isolation, scratch_mib, place.path())?;
         let room = u64::from(guest.scratch_mib.unwrap_or_default()) << 20;
-        let _turn =
-            shared.admission.enter(("", Allowance::UNLIMITED), guest.memory_mib.into(), None)?;
-        let instance =
-            VmFactory::open(guest, &shared.host, &shared.store, &shared.isolation)?.restore()?;
+        let _permit = self.admission.queue.enter(
+            ("", Allowance::UNLIMITED),
+            guest.memory_mib.into(),
+            None,
+        )?;
+        let instance = VmFactory::open(guest, host, store, isolation)?.restore()?;
         let mut frames = instance.seed_frame()?;
         frames::open_session(false, false, &mut frames);
         let session = Session::start(Arc::new(instance), 0, ())?;
@@ -92,13 +100,13 @@ fn copy_in(writer: &mut Writer, source: &Path, path: &Path) -> Result<(), Error>
 
 fn run_command(session: &Arc<Session>, task: &Task, command: &[String]) -> Result<(), Failure> {
     let recipe = task.image.recipe();
-    let mut env = plan::environment(recipe, None);
+    let mut env = setup::environment(recipe, None);
     let path = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
     let of_root = [("HOME", "/root"), ("USER", "root"), ("LOGNAME", "root"), ("PATH", path)];
     let of_root =
         of_root.into_iter().filter(|(name, _)| *name != "PATH" || !recipe.env.contains_key("PATH"));
     env.extend(of_root.map(|(name, value)| (name.into(), value.into())).chain(task.env.clone()));
-    let program = Some(plan::program(command, &[], env));
+    let program = Some(setup::program(command, &[], env));
     let step = Step { program, output_bytes: u64::MAX, wall: TIME_LIMIT, ..Step::default() };
 
     let mut tail = VecDeque::new();

@@ -5,7 +5,46 @@ use std::path::Path;
 
 use oncevm_image::{Image, Language, Progress, Recipe, Store};
 
-use crate::{Error, Job};
+use crate::Error;
+use crate::images::setup::runner_of;
+
+/// An image that jobs can name.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[non_exhaustive]
+pub struct ImageInfo {
+    /// Its name.
+    pub name: String,
+    /// One line about it.
+    pub description: String,
+    /// Other names for its language.
+    pub aliases: Vec<String>,
+    /// The version that jobs run on. None for a built-in image that is not built yet.
+    pub digest: Option<String>,
+    /// Whether a job can start without waiting for a build.
+    pub ready: bool,
+    /// Whether it takes mode `cell`.
+    pub runs_cells: bool,
+    /// Each VM's memory.
+    pub memory_mib: u32,
+    /// Each VM's processors.
+    pub vcpus: u8,
+}
+
+impl ImageInfo {
+    pub(crate) fn new(recipe: &Recipe, digest: Option<&str>, ready: bool) -> Self {
+        Self {
+            name: recipe.name.clone(),
+            description: recipe.description.clone(),
+            runs_cells: runner_of(recipe).is_some_and(|it| it.cells.is_some()),
+            aliases: recipe.language.iter().flat_map(|it| it.aliases.clone()).collect(),
+            digest: digest.map(String::from),
+            ready,
+            memory_mib: recipe.machine.memory_mib,
+            vcpus: recipe.machine.vcpus,
+        }
+    }
+}
 
 pub(crate) enum Found {
     Stored(Box<Image>),
@@ -54,18 +93,8 @@ pub(crate) fn names(store: &Store) -> Result<BTreeSet<String>, Error> {
     Ok(recipes(store)?.into_iter().map(|recipe| recipe.name).collect())
 }
 
-pub(crate) fn check_language(job: &Job, recipe: &Recipe) -> Result<(), Error> {
-    match &job.language {
-        Some(language) if !runs_language(recipe, language) => Err(Error::invalid(
-            "language",
-            format!("image {} does not run {language:?}", recipe.name),
-        )),
-        _ => Ok(()),
-    }
-}
-
 /// Whether an image runs the language of this name: it says so, or its source files are the same.
-fn runs_language(recipe: &Recipe, name: &str) -> bool {
+pub(crate) fn runs_language(recipe: &Recipe, name: &str) -> bool {
     let extension = |recipe: &Recipe| recipe.language.as_ref().map(|it| it.extensions[0].clone());
     recipe.answers_to(name)
         || Recipe::builtin(name).is_some_and(|builtin| extension(&builtin) == extension(recipe))

@@ -12,17 +12,20 @@ use std::time::SystemTime;
 
 use blake3::Hash;
 
-use crate::Job;
 use crate::admission::quota::Account;
 
 pub(crate) const MAX_PROGRAM_BYTES: u64 = 64 << 20;
 
-/// All that a compiler is given, and whose it is.
-pub(crate) fn key(job: &Job, image_digest: &str) -> Hash {
-    let entrypoint = job.called_function().unwrap_or_default();
-    let texts = [&job.tenant, image_digest, entrypoint].map(str::as_bytes);
+/// The cache key: the tenant, and everything that the compiler is given.
+pub(crate) fn key(
+    tenant: &str,
+    image: &str,
+    entrypoint: Option<&str>,
+    code: Option<&[u8]>,
+) -> Hash {
+    let texts = [tenant, image, entrypoint.unwrap_or_default()].map(str::as_bytes);
     let mut hasher = blake3::Hasher::new();
-    for part in texts.into_iter().chain(job.code.as_deref()) {
+    for part in texts.into_iter().chain(code) {
         hasher.update(&(part.len() as u64).to_le_bytes()).update(part);
     }
     hasher.finalize()
@@ -133,14 +136,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_key_covers_tenant_image_code_and_entrypoint_but_not_inputs() {
-        let job = || Job::new("go", "code").inputs(1.into());
-        let others =
-            [job().tenant("a"), job().code("more"), job().entrypoint("f"), Job::new("go", "code")];
-        let keys = others.iter().map(|job| key(job, "image"));
-        let keys: HashSet<_> = keys.chain([key(&job(), "image"), key(&job(), "other")]).collect();
+    fn the_key_covers_tenant_image_entrypoint_and_code() {
+        let keys = HashSet::from([
+            key("", "image", Some("handler"), Some(b"code")),
+            key("a", "image", Some("handler"), Some(b"code")),
+            key("", "other", Some("handler"), Some(b"code")),
+            key("", "image", Some("f"), Some(b"code")),
+            key("", "image", None, Some(b"code")),
+            key("", "image", Some("handler"), Some(b"more")),
+        ]);
         assert_eq!(keys.len(), 6);
-        assert_eq!(key(&job().inputs(2.into()).env("A", "b"), "image"), key(&job(), "image"));
     }
 
     #[test]

@@ -3,21 +3,20 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use oncevm_image::{Image, Progress, Volume};
 use oncevm_protocol::{Ending, Exit, JobFile};
 use oncevm_vmm::Backend;
 
 use crate::error::Context;
-use crate::executor::Shared;
 use crate::guest::Session;
 use crate::guest::conversation::{End, Inbox};
 use crate::guest::venue::{Role, Step, Venue};
 use crate::guest::watchdog::Guest;
-use crate::images::program_cache::{self, MAX_PROGRAM_BYTES};
-use crate::job::Limits;
+use crate::images::program_cache::{self, MAX_PROGRAM_BYTES, ProgramCache};
+use crate::job::grants::Grants;
 use crate::job::plan::Plan;
 use crate::job::source::{Source, SourceKind};
-use crate::pool::Pool;
-use crate::result::outcome;
+use crate::job::{Limits, outcome};
 use crate::result::output::Capture;
 use crate::result::run::milliseconds;
 use crate::vm::Instance;
@@ -26,9 +25,18 @@ use crate::{Admitted, Attach, Error, Job, Mode, Run, Stream};
 const MAX_DIAGNOSTICS_BYTES: u64 = 64 << 10;
 const SLOW_HOST: &str = "Compiling on software KVM, where that takes minutes";
 
+/// The parts of an executor that a running job uses.
+pub(crate) struct Services {
+    pub(crate) programs: ProgramCache,
+    pub(crate) grants: Grants,
+    pub(crate) progress: Arc<dyn Progress>,
+    pub(crate) backend: Backend,
+}
+
 pub(crate) struct Execution<'a> {
-    pub(crate) shared: &'a Shared,
-    pub(crate) pool: &'a Pool,
+    pub(crate) services: &'a Services,
+    pub(crate) image: &'a Image,
+    pub(crate) volume: Option<&'a Volume>,
     pub(crate) instance: &'a Instance,
     pub(crate) job: &'a Job,
     pub(crate) limits: Limits,
@@ -40,12 +48,12 @@ impl Execution<'_> {
     /// Call it before the guest gets any of the job.
     pub(crate) fn announce(&self, attach: &mut Attach, run: &Run) -> Result<(), Error> {
         let Some(hook) = attach.on_start.take() else { return Ok(()) };
-        let Self { job, limits, pool, sandbox, .. } = self;
+        let Self { job, limits, sandbox, .. } = self;
         let admitted = Admitted {
             id: &run.id,
             image: &run.image,
-            image_name: pool.image.name(),
-            volume: pool.volume.as_ref().map(|volume| volume.digest()),
+            image_name: self.image.name(),
+            volume: self.volume.map(|volume| volume.digest()),
             packages: &job.packages,
             grants: &job.grants,
             sandbox: *sandbox,
@@ -99,11 +107,14 @@ impl Execution<'_> {
     ) -> Result<bool, Error> {
         let Some(compiler) = plan.compiler() else { return Ok(true) };
         // A compiler sees nothing that is not in the key: inputs and environment come later.
-        let volume = self.pool.volume.as_ref().map_or("", |volume| volume.digest());
+        let volume = self.volume.map_or("", |volume| volume.digest());
         let name = plan.source.as_ref().map(Source::name).unwrap_or_default();
-        let key = (self.sandbox.is_none() && self.job.files.is_empty())
-            .then(|| program_cache::key(self.job, &format!("{}{volume}{name}", run.image)));
-        if let Some(program) = key.and_then(|key| self.shared.programs.get(&self.job.tenant, &key))
+        let key = (self.sandbox.is_none() && self.job.files.is_empty()).then(|| {
+            let (job, image) = (self.job, format!("{}{volume}{name}", run.image));
+            program_cache::key(&job.tenant, &image, job.called_function(), job.code.as_deref())
+        });
+        if let Some(program) =
+            key.and_then(|key| self.services.programs.get(&self.job.tenant, &key))
         {
             venue.store(JobFile::Program, &program);
             return Ok(true);
@@ -112,9 +123,9 @@ impl Execution<'_> {
             |stream| Capture::new(stream, MAX_DIAGNOSTICS_BYTES, true),
             Some((JobFile::Program, MAX_PROGRAM_BYTES)),
         );
-        let is_slow = self.shared.host.backend() == Backend::Software;
+        let is_slow = self.services.backend == Backend::Software;
         if is_slow {
-            self.shared.progress.step(SLOW_HOST, None);
+            self.services.progress.step(SLOW_HOST, None);
         }
         let step = Step {
             program: Some(compiler),
@@ -128,13 +139,13 @@ impl Execution<'_> {
         let end = venue.run(step, &mut inbox);
         run.usage.compile_ms = milliseconds(started.elapsed());
         if is_slow {
-            self.shared.progress.finish();
+            self.services.progress.finish();
         }
         let end = end?;
         if matches!(end, End::Exit(Exit { ending: Ending::Code(0), .. }))
             && !inbox.collected.is_empty()
         {
-            key.inspect(|key| self.shared.programs.put(&self.job.tenant, key, &inbox.collected));
+            key.inspect(|key| self.services.programs.put(&self.job.tenant, key, &inbox.collected));
             return Ok(true);
         }
         let diagnostics = outcome::judge_compiler(run, end, inbox, self.instance);

@@ -5,10 +5,8 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use oncevm_protocol::paths;
-use serde::Deserialize;
 
 use super::Job;
-use super::request::decode_base64;
 use crate::guest::{Session, Upload, Writer};
 use crate::{Error, Project};
 
@@ -107,48 +105,6 @@ impl Job {
 
 fn in_workspace(path: &Path) -> PathBuf {
     Path::new(paths::WORKSPACE).join(path)
-}
-
-/// A file for the workspace.
-#[derive(Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "File"))]
-#[serde(deny_unknown_fields)]
-pub(crate) struct FileJson {
-    /// Relative to `/workspace`.
-    path: String,
-    /// Its content. Give this or `base64`.
-    text: Option<String>,
-    base64: Option<String>,
-    mode: Option<ModeJson>,
-}
-
-/// Permission bits, as a number such as 493 or in octal such as "755".
-#[derive(Deserialize)]
-#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "FileMode"))]
-#[serde(untagged, expecting = "a number such as 493, or octal such as \"755\"")]
-enum ModeJson {
-    Number(u32),
-    Octal(String),
-}
-
-impl FileJson {
-    pub(crate) fn uploads(files: Option<Vec<Self>>) -> Result<Vec<(PathBuf, Upload)>, Error> {
-        let upload = |(index, Self { path, text, base64, mode })| {
-            let field = |name| format!("files[{index}].{name}");
-            let bytes = match (text, base64) {
-                (Some(text), None) => text.into_bytes(),
-                (None, Some(text)) => decode_base64(&field("base64"), &text)?,
-                _ => return Err(Error::invalid(field("text"), "give either it or base64")),
-            };
-            let mode = mode.map(|mode| match mode {
-                ModeJson::Number(bits) => Ok(bits),
-                ModeJson::Octal(text) => u32::from_str_radix(text.trim_start_matches("0o"), 8)
-                    .map_err(|_| Error::invalid(field("mode"), "it is not octal, such as \"755\"")),
-            });
-            Ok((path.into(), Upload::Bytes(bytes.into(), mode.transpose()?)))
-        };
-        files.into_iter().flatten().enumerate().map(upload).collect()
-    }
 }
 
 #[cfg(test)]

@@ -4,16 +4,15 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use oncevm_grants::{Gateway, Holder, MAX_CONNECTIONS, PORT};
+use oncevm_grants::{Broker, Gateway, Holder, MAX_CONNECTIONS, PORT};
 use oncevm_image::Recipe;
 use oncevm_protocol::ToGuest;
 use oncevm_protocol::session::{NO_REPLY, Request};
 
-use crate::Job;
 use crate::admission::shares::Shares;
 use crate::error::{Context, Error};
-use crate::executor::Shared;
 use crate::guest::{Session, Tunnel, frames};
+use crate::{Job, Quota};
 
 /// How often a connection that waits for its tenant's share asks again.
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
@@ -29,15 +28,26 @@ pub(crate) struct Endpoint {
     tenant: String,
 }
 
-impl Shared {
+/// An executor's grants, and the tenants' shares of connections to them.
+pub(crate) struct Grants {
+    pub(crate) broker: Arc<Broker>,
+    pub(crate) connections: Arc<Shares>,
+}
+
+impl Grants {
     /// Checks the job's grants, and adds the variables that tell its programs of them.
-    pub(crate) fn admit_grants(&self, job: &mut Job, recipe: &Recipe) -> Result<(), Error> {
+    pub(crate) fn admit(
+        &self,
+        job: &mut Job,
+        quota: Option<&Quota>,
+        recipe: &Recipe,
+    ) -> Result<(), Error> {
         job.grants.iter_mut().for_each(|name| name.make_ascii_lowercase());
         job.grants.sort();
         job.grants.dedup();
-        let (account, mut has_egress) = (self.tenants.get(&job.tenant), false);
+        let mut has_egress = false;
         for name in &job.grants {
-            let is_own = account.map_or(job.tenant.is_empty(), |it| it.quota.grants.contains(name));
+            let is_own = quota.map_or(job.tenant.is_empty(), |it| it.grants.contains(name));
             let name_only: String = name.chars().take(64).collect();
             // Whether another tenant has one of that name is not told.
             let problem = match self.broker.grants.get(name).filter(|_| is_own) {
@@ -76,7 +86,7 @@ impl Shared {
             identify(&mut holder);
             Access(Endpoint {
                 gateway: self.broker.gateway(holder, grants),
-                connections: self.grant_connections.clone(),
+                connections: self.connections.clone(),
                 tenant: tenant.into(),
             })
         })

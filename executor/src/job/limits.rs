@@ -5,7 +5,7 @@ use std::time::Duration;
 use oncevm_vmm::Backend;
 
 use super::{Job, Mode};
-use crate::{Error, json};
+use crate::{Ceilings, Error, json};
 
 /// Linux takes no longer argument or variable, and a quarter of the stack for all of them.
 const MAX_STRING_BYTES: usize = (128 << 10) - 1;
@@ -13,46 +13,6 @@ const MAX_STRINGS_BYTES: usize = 1 << 20;
 const MAX_LABELS_BYTES: usize = 16 << 10;
 /// Default time limits are this much longer where the guest's kernel is emulated.
 const SOFTWARE_KVM_FACTOR: u64 = 20;
-
-/// The most that a job may ask for. Change the fields of [`Ceilings::default`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Ceilings {
-    /// The size of the source: 4 MiB.
-    pub code_bytes: u64,
-    /// The size of source, inputs, standard input and files together: 64 MiB.
-    pub request_bytes: u64,
-    /// Each of the wall, CPU and compile times: ten minutes.
-    pub time_ms: u64,
-    /// What is kept of each output: 16 MiB.
-    pub output_bytes: u64,
-    /// The size of a result as JSON, and that of a run's displays together: 16 MiB each.
-    pub result_bytes: u64,
-    /// The number of a request's files: 10,000.
-    pub files: u64,
-    /// The number of changes in a diff: 50,000.
-    pub changes: u64,
-    /// The content of a diff's files together: 64 MiB.
-    pub changes_bytes: u64,
-    /// The life of a sandbox: ten minutes.
-    pub lifetime_ms: u64,
-}
-
-impl Default for Ceilings {
-    fn default() -> Self {
-        Self {
-            code_bytes: 4 << 20,
-            request_bytes: 64 << 20,
-            time_ms: 600_000,
-            output_bytes: 16 << 20,
-            result_bytes: 16 << 20,
-            files: 10_000,
-            changes: 50_000,
-            changes_bytes: 64 << 20,
-            lifetime_ms: 600_000,
-        }
-    }
-}
 
 /// The limits of a job that was accepted.
 #[derive(Clone, Debug)]

@@ -5,6 +5,7 @@ pub(crate) mod execute;
 mod files;
 pub(crate) mod grants;
 mod limits;
+mod outcome;
 pub(crate) mod plan;
 mod request;
 pub(crate) mod single_use;
@@ -15,16 +16,16 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use oncevm_image::Recipe;
 use serde::Deserialize;
 
-pub(crate) use files::FileJson;
-pub use limits::Ceilings;
 pub(crate) use limits::{Limits, check_time};
-pub(crate) use request::few;
-pub use request::{Request, as_utf8, decode_base64, parse};
+pub(crate) use request::{FileJson, few};
+pub use request::{Request, decode_base64, parse};
 
 use crate::Error;
 use crate::guest::Upload;
+use crate::images::catalog::runs_language;
 
 /// How the code is run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -233,6 +234,23 @@ impl Job {
     pub fn output_bytes(mut self, limit: u64) -> Self {
         self.limits.output_bytes = Some(limit);
         self
+    }
+
+    /// Fails if the job names a language that the image does not run.
+    pub(crate) fn check_language(&self, recipe: &Recipe) -> Result<(), Error> {
+        match &self.language {
+            Some(language) if !runs_language(recipe, language) => Err(Error::invalid(
+                "language",
+                format!("image {} does not run {language:?}", recipe.name),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// The field that asks for packages, if one does.
+    pub(crate) fn package_field(&self) -> Option<&'static str> {
+        let has_file = self.requirements.as_ref().is_some_and(|text| !text.trim().is_empty());
+        (!self.packages.is_empty()).then_some("packages").or(has_file.then_some("requirements"))
     }
 
     pub(crate) fn called_function(&self) -> Option<&str> {

@@ -1,7 +1,7 @@
 //! A job as JSON.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
@@ -9,7 +9,9 @@ use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::{AskedLimits, FileJson, Job};
+use super::{AskedLimits, Job};
+use crate::guest::Upload;
+use crate::text::as_utf8;
 use crate::{Error, json};
 
 /// More than can fit in the usual ceilings of `args`, `env`, `labels` or `files`.
@@ -63,6 +65,48 @@ pub struct Request {
     /// Copied to the audit record and the trace.
     #[serde(default, deserialize_with = "few")]
     labels: Option<BTreeMap<String, String>>,
+}
+
+/// A file for the workspace.
+#[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "File"))]
+#[serde(deny_unknown_fields)]
+pub(crate) struct FileJson {
+    /// Relative to `/workspace`.
+    path: String,
+    /// Its content. Give this or `base64`.
+    text: Option<String>,
+    base64: Option<String>,
+    mode: Option<ModeJson>,
+}
+
+/// Permission bits, as a number such as 493 or in octal such as "755".
+#[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "FileMode"))]
+#[serde(untagged, expecting = "a number such as 493, or octal such as \"755\"")]
+enum ModeJson {
+    Number(u32),
+    Octal(String),
+}
+
+impl FileJson {
+    pub(crate) fn uploads(files: Option<Vec<Self>>) -> Result<Vec<(PathBuf, Upload)>, Error> {
+        let upload = |(index, Self { path, text, base64, mode })| {
+            let field = |name| format!("files[{index}].{name}");
+            let bytes = match (text, base64) {
+                (Some(text), None) => text.into_bytes(),
+                (None, Some(text)) => decode_base64(&field("base64"), &text)?,
+                _ => return Err(Error::invalid(field("text"), "give either it or base64")),
+            };
+            let mode = mode.map(|mode| match mode {
+                ModeJson::Number(bits) => Ok(bits),
+                ModeJson::Octal(text) => u32::from_str_radix(text.trim_start_matches("0o"), 8)
+                    .map_err(|_| Error::invalid(field("mode"), "it is not octal, such as \"755\"")),
+            });
+            Ok((path.into(), Upload::Bytes(bytes.into(), mode.transpose()?)))
+        };
+        files.into_iter().flatten().enumerate().map(upload).collect()
+    }
 }
 
 /// Counts before it builds, since many short strings take far more memory than their JSON.
@@ -147,21 +191,6 @@ pub fn decode_base64(field: &str, text: &str) -> Result<Vec<u8>, Error> {
     let unwrapped: String = text.split_ascii_whitespace().collect();
     let decoded = BASE64_STANDARD_NO_PAD.decode(unwrapped.trim_end_matches('='));
     decoded.map_err(|error| Error::invalid(field, error))
-}
-
-/// Drops a byte order mark, and converts UTF-16 that has one.
-pub fn as_utf8(text: &[u8]) -> Result<Cow<'_, [u8]>, &'static str> {
-    let (rest, unit): (_, fn([u8; 2]) -> u16) = match text {
-        [0xef, 0xbb, 0xbf, rest @ ..] => return Ok(rest.into()),
-        [0xff, 0xfe, rest @ ..] => (rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => (rest, u16::from_be_bytes),
-        _ => return Ok(text.into()),
-    };
-    let (pairs, odd) = rest.as_chunks();
-    match char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>() {
-        Ok(text) if odd.is_empty() => Ok(text.into_bytes().into()),
-        _ => Err("it starts as UTF-16 but is not valid UTF-16"),
-    }
 }
 
 #[cfg(test)]

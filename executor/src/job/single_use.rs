@@ -24,7 +24,7 @@ pub(crate) fn execute(
     run: &mut Run,
 ) -> Result<(), Error> {
     execution.announce(&mut attach, run)?;
-    let (job, recipe) = (execution.job, execution.pool.image.recipe());
+    let (job, recipe) = (execution.job, execution.image.recipe());
     let mut frames = instance.seed_frame()?;
     let is_main = plan.source.as_ref().is_some_and(|source| source.kind != SourceKind::Separate);
     if let Some(code) = job.main_source().filter(|_| is_main) {
@@ -35,12 +35,14 @@ pub(crate) fn execute(
         if job.code.is_none() && recipe.language.is_some() {
             frames::push(&mut frames, &ToGuest::NoSource);
         }
-        let venue = &mut PlainVenue { instance, frames };
+        let venue = &mut PlainVenue { instance: execution.instance, frames };
         return execution.execute(venue, plan, attach, run).map(drop);
     }
 
-    let access =
-        execution.shared.access(&job.tenant, &job.grants, |it| it.run = Some(run.id.clone()));
+    let access = execution
+        .services
+        .grants
+        .access(&job.tenant, &job.grants, |it| it.run = Some(run.id.clone()));
     let gateway = access.as_ref().map(Access::gateway);
     let session = Session::start(instance.clone(), 0, access)?;
     frames::open_session(job.code.is_some(), is_main, &mut frames);

@@ -9,6 +9,7 @@ use oncevm_protocol::paths;
 
 use super::{Job, Mode};
 use crate::guest::Upload;
+use crate::images::setup::main_name;
 use crate::{Change, ChangeKind, Error};
 
 /// In the workspace, so that the source's relative imports find the user's files.
@@ -90,10 +91,6 @@ impl Source {
         );
         Err(Error::invalid("code", problem))
     }
-}
-
-pub(crate) fn main_name(recipe: &Recipe) -> Option<String> {
-    recipe.language.as_ref().map(|language| format!("main.{}", language.extensions[0]))
 }
 
 /// The reserved path, which no diff shows.

@@ -1,5 +1,7 @@
 //! VMs before and after their one job: restored ahead of demand, and torn down behind it.
 
+mod packages;
+mod provider;
 mod reaper;
 mod refill;
 mod registry;
@@ -13,18 +15,21 @@ use std::sync::{Mutex, OnceLock};
 use oncevm_image::{Image, Lease, SnapshotSlot, Volume};
 use oncevm_vmm::Template;
 
+pub(crate) use provider::PoolProvider;
 pub(crate) use reaper::Reaper;
 use refill::Refill;
 pub(crate) use registry::Pools;
-pub(crate) use tenants::{PoolFactory, SnapshotPolicy, TenantPools};
+pub(crate) use tenants::{SnapshotPolicy, TenantPools};
 use working_set::WorkingSet;
+pub use working_set::{job_frames, pool_frames};
 
-use crate::executor::Shared;
-use crate::guest::frames;
-use crate::images::golden::SnapshotSpec;
-use crate::vm::confinement::Isolation;
+use crate::error::WarningHook;
+use crate::images::golden::{BuildContext, SnapshotSpec};
 use crate::vm::{Instance, VmFactory};
 use crate::{Error, lock};
+
+/// The limit on open pools with packages. Each holds a launcher and its waiting VMs.
+const MAX_WITH_VOLUMES: usize = 16;
 
 /// The VMs of one snapshot: of an image, perhaps with a volume, and perhaps for one tenant.
 pub(crate) struct Pool {
@@ -40,24 +45,29 @@ pub(crate) struct Pool {
     is_reported: AtomicBool,
 }
 
-impl Pool {
-    pub(crate) fn new(spec: SnapshotSpec, template: Template, shared: &Shared) -> Self {
-        Self::with_settings(spec, template, &shared.isolation, shared.waiting_memory_kib)
+/// Makes pools from snapshots.
+#[derive(Clone)]
+pub(crate) struct PoolFactory {
+    pub(crate) context: BuildContext,
+    pub(crate) warn: WarningHook,
+    pub(crate) waiting_memory_kib: Option<u64>,
+}
+
+impl PoolFactory {
+    /// Opens the snapshot, building it first if necessary. `verify` checks all its files in full.
+    fn open_or_build(&self, spec: SnapshotSpec, verify: bool) -> Result<Pool, Error> {
+        let template = spec.open_or_build(verify, &self.context)?;
+        Ok(self.pool(spec, template))
     }
 
-    fn with_settings(
-        spec: SnapshotSpec,
-        template: Template,
-        isolation: &Isolation,
-        waiting_memory_kib: Option<u64>,
-    ) -> Self {
+    fn pool(&self, spec: SnapshotSpec, template: Template) -> Pool {
         // Imported packages spread a job's writes over more pages.
-        let usual_kib = if spec.volume.is_some() { 8192 } else { 2048 };
-        Self {
+        let default_kib = if spec.volume.is_some() { 8192 } else { 2048 };
+        Pool {
             _leases: spec.leases(),
-            factory: VmFactory::new(spec.guest, template, &spec.store, isolation),
+            factory: VmFactory::new(spec.guest, template, &spec.store, &self.context.isolation),
             slot: spec.slot,
-            waiting_memory_kib: waiting_memory_kib.unwrap_or(usual_kib),
+            waiting_memory_kib: self.waiting_memory_kib.unwrap_or(default_kib),
             working_set: OnceLock::new(),
             image: spec.image,
             volume: spec.volume,
@@ -67,6 +77,17 @@ impl Pool {
         }
     }
 
+    /// The tenant's own snapshot of the same image and volume as `pool`.
+    fn tenant_spec(&self, pool: &Pool, tenant: &str) -> Result<SnapshotSpec, Error> {
+        let mut spec = self.context.snapshot_spec(pool.image.clone())?;
+        if let Some(volume) = &pool.volume {
+            spec = spec.with_volume(volume.clone());
+        }
+        Ok(spec.for_tenant(Some(tenant)))
+    }
+}
+
+impl Pool {
     pub(crate) fn waiting(&self) -> usize {
         lock(&self.idle).len()
     }
@@ -124,8 +145,7 @@ impl Refill for Pool {
         let recipe = self.image.recipe();
         let find = || WorkingSet::within(self.waiting_memory_kib, &self.factory, recipe);
         let WorkingSet { rehearse, pages } = self.working_set.get_or_init(find);
-        let instance =
-            instance.prepare_and_pause(pages, &frames::pool_frames(recipe, *rehearse)?)?;
+        let instance = instance.prepare_and_pause(pages, &pool_frames(recipe, *rehearse)?)?;
         lock(&self.idle).push_back(instance);
         self.trim();
         Ok(())

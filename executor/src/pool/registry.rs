@@ -8,12 +8,9 @@ use std::sync::{Arc, Mutex};
 use oncevm_image::Packages;
 
 use super::refill::{Refill, Refiller};
-use super::{Pool, TenantPools};
+use super::{MAX_WITH_VOLUMES, Pool, TenantPools};
 use crate::vm::Instance;
 use crate::{Error, PoolStats, lock};
-
-/// Each holds a launcher and its waiting VMs.
-pub(super) const MAX_WITH_VOLUMES: usize = 16;
 
 pub(crate) struct Pools {
     // Fields drop in order: no pool is being refilled when the pools go.

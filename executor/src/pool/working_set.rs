@@ -4,12 +4,16 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use oncevm_image::Recipe;
+use oncevm_protocol::{JobFile, ToGuest};
+use oncevm_vmm::Backend;
 use oncevm_worker::MAX_PAGES;
 
-use crate::Job;
-use crate::guest::frames;
-use crate::job::plan;
+use crate::guest::frames::{file_frames, push};
+use crate::images::setup::runner_of;
+use crate::job::plan::Plan;
+use crate::random::entropy;
 use crate::vm::{SETTLING_LIMIT, VmFactory};
+use crate::{Ceilings, Error, Job};
 
 const PAGE_KIB: u64 = 4;
 /// The worker's own, and some for what differs from one VM to the next.
@@ -33,7 +37,7 @@ impl WorkingSet {
     /// It is only a hint, so after a failure nothing is done ahead.
     pub(super) fn within(kib: u64, factory: &VmFactory, recipe: &Recipe) -> Self {
         let room = (kib / PAGE_KIB).saturating_sub(OTHER_PAGES).min(MAX_PAGES as u64) as usize;
-        let Some(runner) = plan::runner_of(recipe).filter(|_| room > 0) else {
+        let Some(runner) = runner_of(recipe).filter(|_| room > 0) else {
             return Self::default();
         };
         let factory = &factory.counting_pages();
@@ -57,6 +61,26 @@ impl WorkingSet {
     }
 }
 
+/// What a clone is sent before it waits in a pool.
+pub fn pool_frames(recipe: &Recipe, may_rehearse: bool) -> Result<Vec<u8>, Error> {
+    let rehearse = may_rehearse && runner_of(recipe).is_some_and(|runner| runner.rehearses);
+    let mut frames = Vec::new();
+    push(&mut frames, &ToGuest::Seed(entropy()?));
+    push(&mut frames, &ToGuest::Prepare { rehearse });
+    Ok(frames)
+}
+
+/// What a clone from a pool is sent to run `job` without standard input.
+pub fn job_frames(job: &Job, recipe: &Recipe) -> Result<Vec<u8>, Error> {
+    let (mut frames, limits) =
+        (Vec::new(), Ceilings::default().admit(job, true, Backend::Hardware)?);
+    file_frames(JobFile::Main, job.code.as_deref().unwrap_or_default(), &mut frames);
+    job.inputs_text().inspect(|text| file_frames(JobFile::Inputs, text.as_bytes(), &mut frames));
+    let expected = job.inputs_text().map(|_| (JobFile::Result, limits.result_bytes));
+    Plan::new(job, recipe, None, true)?.step(&limits).start_frame(expected, &mut frames);
+    Ok(frames)
+}
+
 /// What a VM has written when it waits, and after its runner has had an empty program.
 fn written_pages(
     factory: &VmFactory,
@@ -70,7 +94,7 @@ fn written_pages(
         instance.pause_when_idle(settling).ok()?;
         Some(instance.written_pages().ok()?.into_iter().collect())
     };
-    let waiting = exchange(frames::pool_frames(recipe, rehearse).ok()?, SETTLING_LIMIT)?;
-    let job = frames::job_frames(&Job::new(&recipe.name, "\n"), recipe).ok()?;
+    let waiting = exchange(pool_frames(recipe, rehearse).ok()?, SETTLING_LIMIT)?;
+    let job = job_frames(&Job::new(&recipe.name, "\n"), recipe).ok()?;
     Some((waiting, exchange(job, Duration::ZERO)?))
 }

@@ -10,7 +10,7 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use super::git::{Repository, exclude_file};
 use super::patterns::translate;
 use crate::Error;
-use crate::job::as_utf8;
+use crate::text::as_utf8;
 
 /// Every path here is absolute. The default ignores nothing.
 #[derive(Debug, Default)]

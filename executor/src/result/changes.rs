@@ -1,18 +1,12 @@
 //! What a program did to the file system.
 
-use std::collections::HashSet;
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use oncevm_protocol::session::{self as wire, Request, Source};
+use oncevm_protocol::session as wire;
 use serde::{Serialize, Serializer};
-
-use crate::guest::{Answer, Entries, Listed, Session};
-use crate::{Ceilings, Error};
 
 /// The difference between a guest's files and how it was given them. The guest reports it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -101,59 +95,6 @@ impl Changes {
         is_interrupted: false,
         lacks_only_content: false,
     };
-
-    /// Kills every process first, so that none changes a file while it is read.
-    pub(crate) fn receive_final(
-        session: &Arc<Session>,
-        ceilings: &Ceilings,
-    ) -> Result<Self, Error> {
-        let unfinished = match session.call(Request::KillAll)? {
-            Answer::Bytes(paths, _) => paths,
-            _ => Vec::new(),
-        };
-        let unfinished: HashSet<_> = unfinished.split(|byte| *byte == 0).collect();
-        let mut changes = Self::receive(session, ceilings)?;
-        // A new file replaces nothing, and is usually a server's log.
-        changes.is_interrupted = changes.list.iter().any(|it| {
-            it.change == ChangeKind::Modified && unfinished.contains(it.path.as_os_str().as_bytes())
-        });
-        Ok(changes)
-    }
-
-    pub(crate) fn receive(session: &Arc<Session>, ceilings: &Ceilings) -> Result<Self, Error> {
-        let mut entries = Entries::open(session, Source::Diff(ceilings.changes_bytes))?;
-        let (mut list, mut is_truncated) = (Vec::new(), false);
-        // Names may take as much as content does.
-        let [mut room, mut room_for_names] = [ceilings.changes_bytes; 2];
-        while let Some(listed) = entries.next()? {
-            let Listed { path, kind, mode, size, target, has_content, change } = listed;
-            let change = match (change, kind) {
-                (None, _) | (_, wire::Kind::Other) => return Err(entries.malformed()),
-                (Some(wire::Change::Added), _) => ChangeKind::Added,
-                (Some(wire::Change::Modified), _) => ChangeKind::Modified,
-                (Some(wire::Change::Deleted), _) => ChangeKind::Deleted,
-            };
-            let names = [&path].into_iter().chain(&target).map(|it| it.as_os_str().len() as u64);
-            let left = room_for_names.checked_sub(names.sum());
-            match (left, room.checked_sub(if has_content { size } else { 0 })) {
-                (Some(names), Some(content)) if (list.len() as u64) < ceilings.changes => {
-                    (room_for_names, room) = (names, content);
-                }
-                _ => break,
-            }
-            let mut content = has_content.then(Vec::new);
-            let read = content.as_mut().map(|bytes| entries.read_to_end(bytes)).transpose();
-            read.map_err(|error| entries.explain(error))?;
-            content.iter_mut().for_each(Vec::shrink_to_fit);
-            let kind = FileKind::of(kind);
-            is_truncated |= kind == FileKind::File && change != ChangeKind::Deleted && !has_content;
-            list.push(Change { path, change, kind, mode, size, content, target });
-        }
-        list.sort_unstable_by(|first, second| first.path.as_os_str().cmp(second.path.as_os_str()));
-        let lacks_only_content = is_truncated && entries.is_whole();
-        is_truncated |= !entries.is_whole();
-        Ok(Self { list, is_truncated, is_interrupted: false, lacks_only_content })
-    }
 
     pub(crate) fn without(mut self, is_hidden: impl Fn(&Change) -> bool) -> Self {
         self.list.retain(|change| !is_hidden(change));

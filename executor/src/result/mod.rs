@@ -2,7 +2,6 @@
 
 pub(crate) mod changes;
 pub(crate) mod displays;
-pub(crate) mod outcome;
 pub(crate) mod output;
 pub(crate) mod run;
-mod value;
+pub(crate) mod value;

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Instant;
 
 use oncevm_image::TempDir;
 use oncevm_protocol::ToGuest;
@@ -41,9 +40,9 @@ impl Sandbox {
         let machine = &self.settings.pool.factory.guest;
         let max_mib = u64::from(machine.memory_mib) + u64::from(machine.scratch_mib.unwrap_or(0));
         let mut disk =
-            shared.disk_shares.reserve(&self.settings.tenant, "a checkpoint", max_mib)?;
-        shared.spend(&self.settings.tenant)?;
-        let place = shared.store.temp_dir()?;
+            shared.admission.disk_shares.reserve(&self.settings.tenant, "a checkpoint", max_mib)?;
+        shared.admission.spend(&self.settings.tenant)?;
+        let place = shared.context.store.temp_dir()?;
         let guest = Guest { snapshot: place.path().into(), ..machine.clone() };
         let dialogue = lock(&self.dialogue);
         let processes = lock(&self.processes);
@@ -62,7 +61,12 @@ impl Sandbox {
             disk.shrink_to(place.size_bytes().div_ceil(1 << 20));
         }
         let saved = Arc::new(Saved {
-            factory: VmFactory::open(guest, &shared.host, &shared.store, &shared.isolation)?,
+            factory: VmFactory::open(
+                guest,
+                &shared.context.host,
+                &shared.context.store,
+                &shared.context.isolation,
+            )?,
             _place: place,
             settings: self.settings.clone(),
             next_number,
@@ -87,8 +91,8 @@ impl Sandbox {
     ) -> Result<impl Iterator<Item = Result<Sandbox, Error>>, Error> {
         let (shared, tenant) = (self.shared(), &self.settings.tenant);
         let scratch_mib = self.settings.pool.factory.guest.scratch_mib;
-        let limit = (shared.sandbox_quota.limit(shared, tenant, self.memory_mib()))
-            .min(shared.disk_shares.max_scratch_disks(tenant, scratch_mib));
+        let limit = (shared.admission.sandboxes.limit(tenant, self.memory_mib()))
+            .min(shared.admission.disk_shares.max_scratch_disks(tenant, scratch_mib));
         if count >= limit {
             let problem = format!("the limit is {limit} such sandboxes at once, with the original");
             return Err(Error::invalid("count", problem));
@@ -96,22 +100,15 @@ impl Sandbox {
         self.check_room(count)?;
         let checkpoint = self.checkpoint()?;
         Ok((0..count).map(move |_| {
-            if let Some(account) = shared.tenants.get(tenant) {
-                account.spend_ahead(Instant::now());
-            }
+            shared.admission.spend_ahead(tenant);
             checkpoint.start_copy()
         }))
     }
 
     /// Fails if so many copies could not start now, which spares saving the sandbox.
     fn check_room(&self, count: usize) -> Result<(), Error> {
-        let take = |_| {
-            self.shared().sandbox_quota.take(
-                self.shared(),
-                &self.settings.tenant,
-                self.memory_mib(),
-            )
-        };
+        let take =
+            |_| self.shared().admission.sandboxes.take(&self.settings.tenant, self.memory_mib());
         (0..count).map(take).collect::<Result<Vec<_>, _>>().map(drop)
     }
 
@@ -123,7 +120,7 @@ impl Sandbox {
 impl Checkpoint {
     /// Starts an independent copy, with an id, a lifetime and entropy of its own.
     pub fn start(&self) -> Result<Sandbox, Error> {
-        self.saved.settings.executor.0.spend(&self.saved.settings.tenant)?;
+        self.saved.settings.shared.admission.spend(&self.saved.settings.tenant)?;
         self.start_copy()
     }
 

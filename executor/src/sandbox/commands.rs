@@ -8,7 +8,6 @@ use oncevm_protocol::session::Request;
 
 use super::{Sandbox, TOO_OLD};
 use crate::guest::{DESTROYED, Scope, SessionVenue};
-use crate::images::catalog;
 use crate::job::Limits;
 use crate::job::execute::Execution;
 use crate::job::plan::Plan;
@@ -35,7 +34,12 @@ impl Sandbox {
             (self.execution(&job, limits), Run::new(random::new_id()?, self.image()));
         let asked = Instant::now();
         // The sandbox has its memory already.
-        let slot = self.shared().enter(&self.settings.tenant, 0, None, attach.cancel.as_ref())?;
+        let slot = self.shared().admission.enter(
+            &self.settings.tenant,
+            0,
+            None,
+            attach.cancel.as_ref(),
+        )?;
         run.usage.queue_ms = milliseconds(asked.elapsed());
         if slot.is_none() {
             return Ok(Run { status: Status::Cancelled, ..run });
@@ -79,7 +83,7 @@ impl Sandbox {
     ) -> Result<(Job, Limits, Plan), Error> {
         let (settings, pool) = (&self.settings, &self.settings.pool);
         let recipe = pool.image.recipe();
-        catalog::check_language(&job, recipe)?;
+        job.check_language(recipe)?;
         if job.image.as_ref().is_some_and(|it| !recipe.answers_to(it) && it != self.image()) {
             return Err(Error::invalid("image", format!("the sandbox's is {}", recipe.name)));
         }
@@ -101,15 +105,22 @@ impl Sandbox {
         job.env = settings.env.clone().into_iter().chain(job.env).collect();
         job.labels = settings.labels.clone().into_iter().chain(job.labels).collect();
         let limits =
-            self.ceilings().admit(&job, !attach.discards_output, self.shared().host.backend())?;
+            self.ceilings().admit(&job, !attach.discards_output, self.shared().services.backend)?;
         let plan = Plan::new(&job, recipe, pool.volume.as_ref(), false)?;
-        self.shared().spend(&settings.tenant)?;
+        self.shared().admission.spend(&settings.tenant)?;
         Ok((job, limits, plan))
     }
 
     pub(super) fn execution<'a>(&'a self, job: &'a Job, limits: Limits) -> Execution<'a> {
-        let (shared, pool, instance) = (self.shared(), &*self.settings.pool, &*self.instance);
-        Execution { shared, pool, instance, job, limits, sandbox: Some(&self.id) }
+        Execution {
+            services: &self.shared().services,
+            image: &self.settings.pool.image,
+            volume: self.settings.pool.volume.as_ref(),
+            instance: &self.instance,
+            job,
+            limits,
+            sandbox: Some(&self.id),
+        }
     }
 
     pub(super) fn recipe(&self) -> &Recipe {

@@ -25,14 +25,13 @@ pub use self::port::Port;
 pub use self::process_output::{OutputOffset, ProcessOutput};
 pub use self::processes::Process;
 pub use self::spec::{SandboxRequest, SandboxSpec};
-use crate::admission::quota::Account;
-use crate::executor::Shared;
 use crate::guest::{DESTROYED, Deadline, Owner, Session, frames};
 use crate::job::grants::{self, Access};
 use crate::job::plan;
 use crate::pool::Pool;
+use crate::shared::Shared;
 use crate::vm::Instance;
-use crate::{Ceilings, Error, Executor, random};
+use crate::{Ceilings, Error, random};
 
 const TOO_OLD: &str = "it reached its lifetime";
 
@@ -71,7 +70,7 @@ pub struct Sandbox {
 /// What a sandbox and its copies have in common.
 struct SharedSettings {
     pool: Arc<Pool>,
-    executor: Executor,
+    shared: Arc<Shared>,
     tenant: String,
     env: BTreeMap<String, String>,
     labels: BTreeMap<String, String>,
@@ -81,21 +80,22 @@ struct SharedSettings {
     idle: Duration,
 }
 
-impl Executor {
-    /// Starts a sandbox, and returns when it has its files.
-    pub fn sandbox(&self, mut spec: SandboxSpec) -> Result<Sandbox, Error> {
-        let (job, ceilings) = (&spec.job, self.0.ceilings_of(&spec.job.tenant));
+impl Sandbox {
+    pub(crate) fn create(shared: &Arc<Shared>, mut spec: SandboxSpec) -> Result<Self, Error> {
+        let Shared { admission, provider, services, .. } = &**shared;
+        let (job, ceilings) = (&spec.job, admission.ceilings(&spec.job.tenant));
         ceilings.check_contents(job)?;
         let (lifetime, idle) = spec.times(ceilings)?;
-        let base = self.base_pool(job)?;
+        let base = provider.base_pool(job)?;
         job.check_no_file_is_reserved(base.image.recipe())?;
-        self.0.admit_grants(&mut spec.job, base.image.recipe())?;
+        let quota = admission.quota(&job.tenant);
+        services.grants.admit(&mut spec.job, quota, base.image.recipe())?;
         let job = &spec.job;
-        let packages = self.packages_of(job, base.image.recipe())?;
-        self.0.spend(&job.tenant)?;
+        let packages = provider.installer.requested(job, base.image.recipe())?;
+        admission.spend(&job.tenant)?;
         let settings = Arc::new(SharedSettings {
-            pool: self.tenant_pool(&base, packages.as_ref(), &job.tenant)?,
-            executor: self.clone(),
+            pool: provider.tenant_pool(&base, packages.as_ref(), &job.tenant)?,
+            shared: shared.clone(),
             tenant: job.tenant.clone(),
             env: job.env.clone(),
             labels: job.labels.clone(),
@@ -114,7 +114,7 @@ impl Executor {
             Ok(frames)
         };
         let sandbox =
-            Sandbox::start(&settings, 0, || self.0.pools.take(&settings.pool, true), open)?;
+            Sandbox::start(&settings, 0, || provider.pools.take(&settings.pool, true), open)?;
         let _active = sandbox.activity.begin()?;
         if !job.files.is_empty() {
             job.send_files(&sandbox.session).map_err(|error| match error {
@@ -125,27 +125,30 @@ impl Executor {
         }
         Ok(sandbox)
     }
-}
 
-impl Sandbox {
     fn start(
         settings: &Arc<SharedSettings>,
         first_number: u32,
         restore: impl FnOnce() -> Result<Instance, Error>,
         first_frames: impl FnOnce(&Instance) -> Result<Vec<u8>, Error>,
     ) -> Result<Self, Error> {
-        let (shared, tenant) = (&*settings.executor.0, &settings.tenant);
+        let (shared, tenant) = (&*settings.shared, &settings.tenant);
         let memory_mib = settings.pool.factory.guest.memory_mib.into();
-        let refund = |_: &Error| shared.tenants.get(tenant).into_iter().for_each(Account::refund);
-        let permit = shared.sandbox_quota.take(shared, tenant, memory_mib).inspect_err(refund)?;
-        let disk = shared.reserve_scratch_disk(tenant, &settings.pool)?;
-        let volume = shared.volume_shares.begin_use(tenant, settings.pool.volume.as_ref());
-        // It keeps the memory, but does not count as a running job.
-        let memory = shared.enter(tenant, memory_mib, None, None)?.map(|(_, memory)| memory);
+        let admission = &shared.admission;
+        let permit =
+            admission.refund_on_error(tenant, admission.sandboxes.take(tenant, memory_mib))?;
+        let disk =
+            admission.reserve_scratch_disk(tenant, settings.pool.factory.guest.scratch_mib)?;
+        let volume = admission.volume_shares.begin_use(tenant, settings.pool.volume.as_ref());
+        // A sandbox keeps its memory, but does not count as a running job.
+        let memory = admission.enter(tenant, memory_mib, None, None)?.map(|(_, memory)| memory);
         let instance = Arc::new(restore()?);
         let name = shared.name.as_ref().map(|name| format!("{name}.")).unwrap_or_default();
         let id = name + &random::new_id()?;
-        let access = shared.access(tenant, &settings.grants, |it| it.sandbox = Some(id.clone()));
+        let access = shared
+            .services
+            .grants
+            .access(tenant, &settings.grants, |it| it.sandbox = Some(id.clone()));
         let gateway = access.as_ref().map(Access::gateway);
         let session = Session::start(instance.clone(), first_number, (memory, access))?;
         session.hold_until_end((permit, disk, volume));
@@ -212,11 +215,11 @@ impl Sandbox {
     }
 
     fn shared(&self) -> &Shared {
-        &self.settings.executor.0
+        &self.settings.shared
     }
 
     fn ceilings(&self) -> &Ceilings {
-        self.shared().ceilings_of(&self.settings.tenant)
+        self.shared().admission.ceilings(&self.settings.tenant)
     }
 }
 

@@ -4,15 +4,13 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use oncevm_protocol::Exit;
 use oncevm_protocol::session::{MAX_PROGRESS, Request};
-use oncevm_protocol::{Ending, Exit};
-use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
-use super::Process;
 use crate::guest::{Answer, Session};
 use crate::result::output::whole_characters;
-use crate::{Cancel, Error, lock};
+use crate::{Cancel, Error};
 
 /// A read ends when it has this much of an output.
 const MAX_READ: usize = 1 << 20;
@@ -70,69 +68,8 @@ pub(super) struct ReadState {
     pub(super) end: Option<(Exit, OutputOffset)>,
 }
 
-impl Process {
-    /// Returns the output that no earlier `read` has returned. If there is none, it waits for some,
-    /// for the process's end, or for `timeout`.
-    pub fn read(&self, timeout: Duration) -> Result<ProcessOutput, Error> {
-        self.read_cancellable(None, timeout, None)
-    }
-
-    /// The same from `offset` on, however often that has been read. It does not affect
-    /// [`Self::read`].
-    pub fn read_at(&self, offset: OutputOffset, timeout: Duration) -> Result<ProcessOutput, Error> {
-        self.read_cancellable(Some(offset), timeout, None)
-    }
-
-    /// Where the next [`Self::read`] starts.
-    pub fn offset(&self) -> OutputOffset {
-        lock(&self.0.reading).offset
-    }
-
-    /// For the project's own service. Once `cancel` has fired it returns no output.
-    #[doc(hidden)]
-    pub fn read_cancellable(
-        &self,
-        offset: Option<OutputOffset>,
-        timeout: Duration,
-        cancel: Option<&Cancel>,
-    ) -> Result<ProcessOutput, Error> {
-        let (_active, started) = (self.0.activity.begin()?, Instant::now());
-        let session = &self.0.activity.session;
-        loop {
-            let ReadState { offset: shared, end } = *lock(&self.0.reading);
-            let from = offset.unwrap_or(shared);
-            let left = timeout.saturating_sub(started.elapsed());
-            let (mut output, exit) = match end {
-                Some((exit, next_offset)) if next_offset == from => {
-                    (ProcessOutput { next_offset, ..ProcessOutput::default() }, Some(exit))
-                }
-                _ => fetch(session, self.id(), from, left, cancel)?,
-            };
-            let mut state = lock(&self.0.reading);
-            if cancel.is_some_and(Cancel::is_cancelled) {
-                return Ok(ProcessOutput { next_offset: from, ..ProcessOutput::default() });
-            }
-            if offset.is_none() {
-                if state.offset != from {
-                    // Another read has returned this output meanwhile.
-                    continue;
-                }
-                state.offset = output.next_offset;
-            }
-            state.end = state.end.or(exit.map(|exit| (exit, output.next_offset)));
-            match exit.map(|exit| exit.ending) {
-                Some(Ending::Code(code)) => output.exit_code = Some(code.into()),
-                Some(Ending::Signal(signal)) => output.signal = Some(signal.into()),
-                Some(Ending::OutOfMemory) => output.signal = Some(Signal::KILL.as_raw()),
-                None => {}
-            }
-            return Ok(output);
-        }
-    }
-}
-
 /// Asks the guest until it has no more, and waits only while there is nothing to return.
-fn fetch(
+pub(super) fn fetch(
     session: &Arc<Session>,
     process: u32,
     from: OutputOffset,

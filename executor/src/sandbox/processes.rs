@@ -3,30 +3,30 @@
 use std::fmt;
 use std::io::ErrorKind;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use oncevm_protocol::MAX_CHUNK;
 use oncevm_protocol::session::{Request, Spawn};
+use oncevm_protocol::{Ending, MAX_CHUNK};
 use rustix::process::Signal;
 
 use super::Sandbox;
 use super::activity::Activity;
-use super::process_output::ReadState;
+use super::process_output::{OutputOffset, ProcessOutput, ReadState, fetch};
 use crate::guest::refused;
-use crate::{Attach, Error, Job, Mode, Run, lock, random};
+use crate::{Attach, Cancel, Error, Job, Mode, Run, lock, random};
 
 const MAX_PROCESSES: usize = 256;
 const INPUT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A process in a [`Sandbox`]. Clones are the same process, which dropping them does not end.
 #[derive(Clone)]
-pub struct Process(pub(super) Arc<Tracked>);
+pub struct Process(Arc<Tracked>);
 
-pub(super) struct Tracked {
+struct Tracked {
     id: u32,
     args: Vec<String>,
-    pub(super) activity: Arc<Activity>,
-    pub(super) reading: Mutex<ReadState>,
+    activity: Arc<Activity>,
+    reading: Mutex<ReadState>,
 }
 
 /// What the host knows of a process, for a copy of its sandbox.
@@ -156,6 +156,65 @@ impl Process {
     /// Whether a read has seen its end.
     pub fn has_ended(&self) -> bool {
         lock(&self.0.reading).end.is_some()
+    }
+
+    /// Returns the output that no earlier `read` has returned. If there is none, it waits for some,
+    /// for the process's end, or for `timeout`.
+    pub fn read(&self, timeout: Duration) -> Result<ProcessOutput, Error> {
+        self.read_cancellable(None, timeout, None)
+    }
+
+    /// The same from `offset` on, however often that has been read. It does not affect
+    /// [`Self::read`].
+    pub fn read_at(&self, offset: OutputOffset, timeout: Duration) -> Result<ProcessOutput, Error> {
+        self.read_cancellable(Some(offset), timeout, None)
+    }
+
+    /// Where the next [`Self::read`] starts.
+    pub fn offset(&self) -> OutputOffset {
+        lock(&self.0.reading).offset
+    }
+
+    /// For the project's own service. Once `cancel` has fired it returns no output.
+    #[doc(hidden)]
+    pub fn read_cancellable(
+        &self,
+        offset: Option<OutputOffset>,
+        timeout: Duration,
+        cancel: Option<&Cancel>,
+    ) -> Result<ProcessOutput, Error> {
+        let (_active, started) = (self.0.activity.begin()?, Instant::now());
+        let session = &self.0.activity.session;
+        loop {
+            let ReadState { offset: shared, end } = *lock(&self.0.reading);
+            let from = offset.unwrap_or(shared);
+            let left = timeout.saturating_sub(started.elapsed());
+            let (mut output, exit) = match end {
+                Some((exit, next_offset)) if next_offset == from => {
+                    (ProcessOutput { next_offset, ..ProcessOutput::default() }, Some(exit))
+                }
+                _ => fetch(session, self.id(), from, left, cancel)?,
+            };
+            let mut state = lock(&self.0.reading);
+            if cancel.is_some_and(Cancel::is_cancelled) {
+                return Ok(ProcessOutput { next_offset: from, ..ProcessOutput::default() });
+            }
+            if offset.is_none() {
+                if state.offset != from {
+                    // Another read has returned this output meanwhile.
+                    continue;
+                }
+                state.offset = output.next_offset;
+            }
+            state.end = state.end.or(exit.map(|exit| (exit, output.next_offset)));
+            match exit.map(|exit| exit.ending) {
+                Some(Ending::Code(code)) => output.exit_code = Some(code.into()),
+                Some(Ending::Signal(signal)) => output.signal = Some(signal.into()),
+                Some(Ending::OutOfMemory) => output.signal = Some(Signal::KILL.as_raw()),
+                None => {}
+            }
+            return Ok(output);
+        }
     }
 
     /// Writes to its standard input. It fails if the process takes none for 30 seconds.

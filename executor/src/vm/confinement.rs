@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use oncevm_worker::{Boot, BootFiles, Guest, Launcher, LayerKind, Program, Setup};
 
-use crate::builder::WarningHook;
-use crate::error::{Context, Error};
+use crate::error::{Context, Error, WarningHook};
 
 const WORKER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/oncevm-worker"));
 

@@ -10,9 +10,8 @@ use oncevm_worker::{Guest, Launcher};
 use rustix::fs::{FsWord, StatFs, statfs};
 use rustix::io::Errno;
 
-use super::Instance;
-use super::instance::Machine;
-use crate::images::golden;
+use super::instance::{Instance, Machine};
+use crate::error::Context;
 use crate::vm::confinement::{Isolation, Workers};
 use crate::{Error, lock};
 
@@ -71,7 +70,7 @@ impl VmFactory {
         store: &Store,
         isolation: &Isolation,
     ) -> Result<Self, Error> {
-        let template = golden::open(host, &guest)?;
+        let template = open_template(host, &guest)?;
         let factory = Self::new(guest, template, store, isolation);
         factory.workers.as_ref().map(|workers| factory.launcher(workers)).transpose()?;
         Ok(factory)
@@ -120,4 +119,12 @@ impl VmFactory {
         let launcher = alive.map_or_else(start, Ok)?;
         Ok(current.insert(launcher).clone())
     }
+}
+
+pub(crate) fn open_template(host: &Host, guest: &Guest) -> Result<Template, Error> {
+    Ok(Template::open(host, &guest.snapshot, open_disks(guest)?)?)
+}
+
+pub(crate) fn open_disks(guest: &Guest) -> Result<Vec<File>, Error> {
+    guest.disks.iter().map(|path| File::open(path).context("open a disk of the image")).collect()
 }

@@ -12,9 +12,9 @@ use oncevm_vmm::{Template, Vm};
 use oncevm_worker::Worker;
 
 use crate::error::{Context, Error};
-use crate::guest::conversation::printable;
 use crate::guest::watchdog::Guest;
 use crate::guest::{Peer, frames};
+use crate::text::printable;
 use crate::{lock, random};
 
 const SEEDING_LIMIT: Duration = Duration::from_secs(60);

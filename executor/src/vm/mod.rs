@@ -4,5 +4,5 @@ pub(crate) mod confinement;
 mod factory;
 mod instance;
 
-pub(crate) use factory::VmFactory;
+pub(crate) use factory::{VmFactory, open_disks, open_template};
 pub(crate) use instance::{Instance, Machine, SETTLING_LIMIT};

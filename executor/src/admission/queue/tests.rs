@@ -8,14 +8,14 @@ const fn slots(running: usize) -> Allowance {
     Allowance { running, memory_mib: u64::MAX }
 }
 
-fn admission(running: usize, memory_mib: u64, queued: usize) -> Arc<Admission> {
-    Admission::new(Bounds { running, memory_mib, queued, timeout: Duration::from_secs(600) })
+fn admission(running: usize, memory_mib: u64, queued: usize) -> Arc<Queue> {
+    Queue::new(Bounds { running, memory_mib, queued, timeout: Duration::from_secs(600) })
 }
 
 /// Runs `enter` on a thread, and returns once the queue has seen it.
 fn arrive<'a, T: Send + 'a>(
     scope: &'a Scope<'a, '_>,
-    admission: &Admission,
+    admission: &Queue,
     enter: impl FnOnce() -> T + Send + 'a,
 ) -> ScopedJoinHandle<'a, T> {
     let before = admission.state().clock;
@@ -78,7 +78,7 @@ fn a_cancelled_job_leaves_the_queue_and_unblocks_those_behind_it() {
 #[test]
 fn waiting_too_long_is_overload() {
     let timeout = Duration::from_millis(10);
-    let admission = Admission::new(Bounds { running: 1, memory_mib: 9, queued: 9, timeout });
+    let admission = Queue::new(Bounds { running: 1, memory_mib: 9, queued: 9, timeout });
     let _held = admission.enter(ANYONE, 1, None).unwrap();
     assert!(
         admission.enter(ANYONE, 1, None).err().unwrap().to_string().contains("waited too long")

@@ -13,8 +13,8 @@ use oncevm_worker::{Boot, BootFiles};
 
 use super::SnapshotSpec;
 use crate::error::{Context, Error};
-use crate::guest::conversation::printable;
 use crate::guest::{Peer, frames};
+use crate::text::printable;
 use crate::vm::confinement::Isolation;
 use crate::vm::{Instance, Machine};
 

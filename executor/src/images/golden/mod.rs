@@ -15,10 +15,11 @@ use oncevm_protocol::Settings;
 use oncevm_vmm::{BootConfig, Host, Template};
 use oncevm_worker::Guest;
 
-use crate::error::{Context, Error};
+use crate::error::Error;
 use crate::guest::frames;
-use crate::job::plan;
+use crate::images::setup;
 use crate::vm::confinement::Isolation;
+use crate::vm::{open_disks, open_template};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/oncevm-guest-agent"));
 
@@ -28,6 +29,22 @@ const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/oncevm-guest-agen
 const KERNEL_ARGUMENTS: &str = "quiet rodata=off thp_anon=64K:always;2M:madvise";
 const DEFAULT_SCRATCH_MIB_PER_SECOND: NonZero<u32> = NonZero::new(200).unwrap();
 const BUILD_MEMORY_MIB: u32 = 512;
+
+/// What it takes to build images and snapshots. Background threads hold a clone, so that they do
+/// not keep the executor alive.
+#[derive(Clone)]
+pub(crate) struct BuildContext {
+    pub(crate) host: Host,
+    pub(crate) store: Store,
+    pub(crate) isolation: Isolation,
+    pub(crate) progress: Arc<dyn Progress>,
+}
+
+impl BuildContext {
+    pub(crate) fn snapshot_spec(&self, image: Image) -> Result<SnapshotSpec, Error> {
+        SnapshotSpec::new(&self.host, &self.store, image, &*self.progress)
+    }
+}
 
 /// Everything that a golden snapshot is made from.
 pub struct SnapshotSpec {
@@ -59,7 +76,7 @@ impl SnapshotSpec {
     ) -> Result<Self, Error> {
         let machine = &image.recipe().machine;
         let kernel = store.kernel_for_vcpus(machine.vcpus, progress)?;
-        let settings = plan::settings(image.recipe(), None);
+        let settings = setup::settings(image.recipe(), None);
         let key = [
             host.fingerprint(),
             &host.kernel_arguments(),
@@ -95,7 +112,7 @@ impl SnapshotSpec {
 
     /// With the volume mounted, and its packages imported.
     pub(crate) fn with_volume(mut self, volume: Volume) -> Self {
-        self.settings = plan::settings(self.image.recipe(), Some(&volume));
+        self.settings = setup::settings(self.image.recipe(), Some(&volume));
         self.slot = self.store.volume_snapshot(&volume, &self.key);
         self.guest.snapshot = self.slot.path().into();
         self.guest.disks.push(volume.disk().into());
@@ -161,7 +178,7 @@ impl SnapshotSpec {
 
     /// Opens the snapshot that is there.
     pub fn open(&self) -> Result<Template, Error> {
-        open(&self.host, &self.guest)
+        open_template(&self.host, &self.guest)
     }
 
     /// Keeps all that it is served from out of a prune.
@@ -202,8 +219,7 @@ impl SnapshotSpec {
     pub(crate) fn open_or_build(
         &self,
         verify: bool,
-        isolation: &Isolation,
-        progress: &dyn Progress,
+        context: &BuildContext,
     ) -> Result<Template, Error> {
         if verify {
             self.verify_sources()?;
@@ -216,7 +232,7 @@ impl SnapshotSpec {
             Ok::<_, Error>(template)
         };
         open().or_else(|_| {
-            let guard = self.slot.lock(progress)?;
+            let guard = self.slot.lock(&*context.progress)?;
             // Another process may have made it while we waited.
             open().or_else(|problem| {
                 // A snapshot would keep what it read of a damaged file, even after a repair.
@@ -228,7 +244,7 @@ impl SnapshotSpec {
                     true => format!("Making the snapshot of {name} again ({problem})"),
                     false => format!("Booting {name} to make its snapshot"),
                 };
-                self.publish_new(guard, &label, isolation, progress)?;
+                self.publish_new(guard, &label, context)?;
                 open()
             })
         })
@@ -238,10 +254,9 @@ impl SnapshotSpec {
     pub(crate) fn renew(
         &self,
         max_age: Duration,
-        isolation: &Isolation,
-        progress: &dyn Progress,
+        context: &BuildContext,
     ) -> Result<Template, Error> {
-        let guard = self.slot.lock(progress)?;
+        let guard = self.slot.lock(&*context.progress)?;
         let age = self.slot.made_at().and_then(|time| time.elapsed().ok());
         if age.is_some_and(|age| age < max_age)
             && let Ok(template) = self.open()
@@ -250,7 +265,7 @@ impl SnapshotSpec {
         }
         self.verify_sources()?;
         let label = format!("Renewing the snapshot of {}", self.description());
-        self.publish_new(guard, &label, isolation, progress)?;
+        self.publish_new(guard, &label, context)?;
         self.open()
     }
 
@@ -270,25 +285,17 @@ impl SnapshotSpec {
         &self,
         guard: SlotGuard,
         label: &str,
-        isolation: &Isolation,
-        progress: &dyn Progress,
+        context: &BuildContext,
     ) -> Result<(), Error> {
+        let BuildContext { isolation, progress, .. } = context;
         let volume = self.volume.as_ref();
-        let runner = volume.and_then(|_| plan::warm_runner(self.image.recipe(), volume));
+        let runner = volume.and_then(|_| setup::warm_runner(self.image.recipe(), volume));
         progress.step(label, None);
         let made = boot::to_snapshot(self, isolation, runner, guard.staging());
         progress.finish();
         made?;
         Ok(guard.publish()?)
     }
-}
-
-pub(crate) fn open(host: &Host, guest: &Guest) -> Result<Template, Error> {
-    Ok(Template::open(host, &guest.snapshot, open_disks(guest)?)?)
-}
-
-fn open_disks(guest: &Guest) -> Result<Vec<File>, Error> {
-    guest.disks.iter().map(|path| File::open(path).context("open a disk of the image")).collect()
 }
 
 fn encode(settings: &Settings) -> Vec<u8> {

@@ -7,10 +7,9 @@ use std::time::SystemTime;
 
 use oncevm_image::Packages;
 
-use super::{PoolFactory, SnapshotPolicy};
+use super::SnapshotPolicy;
 use crate::lock;
-use crate::pool::Pool;
-use crate::pool::registry::MAX_WITH_VOLUMES;
+use crate::pool::{MAX_WITH_VOLUMES, Pool, PoolFactory};
 
 /// How many requests for packages are remembered that led to one volume.
 const MAX_REQUESTS: usize = 16;
@@ -95,8 +94,11 @@ impl Cache {
             .map(|entry| (entry.pool.slot.path().to_owned(), entry.used_at))
             .collect();
         let used_at = |path: &Path| uses.get(path).copied();
-        let surplus =
-            self.factory.store.surplus_tenant_snapshots(self.policy.max_count, newest, used_at);
+        let surplus = self.factory.context.store.surplus_tenant_snapshots(
+            self.policy.max_count,
+            newest,
+            used_at,
+        );
         let removed = surplus.and_then(|slots| {
             self.remove(|pool| slots.iter().any(|slot| slot.path() == pool.slot.path()));
             slots.iter().try_for_each(|slot| slot.remove_unless_leased())

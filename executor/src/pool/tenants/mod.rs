@@ -7,33 +7,19 @@ mod renewal;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use oncevm_image::{Packages, Progress, SnapshotSlot, Store};
-use oncevm_vmm::{Host, Template};
+use oncevm_image::{Packages, SnapshotSlot};
 
 use self::boots::BootQueue;
 use self::cache::Cache;
 use self::renewal::Renewer;
-use super::Pool;
+use super::{Pool, PoolFactory};
 use crate::Error;
-use crate::builder::WarningHook;
-use crate::images::golden::SnapshotSpec;
-use crate::vm::confinement::Isolation;
 
 #[derive(Clone, Copy)]
 pub(crate) struct SnapshotPolicy {
     pub(crate) is_shared: bool,
     pub(crate) max_count: usize,
     pub(crate) max_age: Duration,
-}
-
-/// What it takes to make a pool, for threads that must not keep the executor alive.
-pub(crate) struct PoolFactory {
-    pub(crate) host: Host,
-    pub(crate) store: Store,
-    pub(crate) isolation: Isolation,
-    pub(crate) progress: Arc<dyn Progress>,
-    pub(crate) warn: WarningHook,
-    pub(crate) waiting_memory_kib: Option<u64>,
 }
 
 pub(crate) struct TenantPools {
@@ -93,22 +79,18 @@ impl TenantPools {
             return Ok(pool);
         }
         let factory = &self.cache.factory;
-        let spec = factory.spec(base, tenant)?;
-        let add = |spec, template| {
-            let pool = factory.pool(spec, template);
+        let spec = factory.tenant_spec(base, tenant)?;
+        let add = |pool: Pool| {
             pool.resize(base.size());
             self.add(tenant, None, pool)
         };
         if let Ok(template) = spec.open() {
-            return Ok(add(spec, template));
+            return Ok(add(factory.pool(spec, template)));
         }
         if self.may_borrow(tenant, &base.slot) {
             return Ok(self.cache.borrow(tenant, base));
         }
-        self.boots.run(tenant, find, || {
-            let template = spec.open_or_build(false, &factory.isolation, &*factory.progress)?;
-            Ok(add(spec, template))
-        })
+        self.boots.run(tenant, find, || factory.open_or_build(spec, false).map(add))
     }
 
     /// Whether the tenant may run from this common snapshot, which is then its alone.
@@ -161,21 +143,5 @@ impl TenantPools {
 
     pub(super) fn forget(&self, is_stale: impl Fn(&Pool) -> bool) {
         self.cache.remove(is_stale);
-    }
-}
-
-impl PoolFactory {
-    /// The tenant's own snapshot of the image and the volume that `like` has.
-    fn spec(&self, like: &Pool, tenant: &str) -> Result<SnapshotSpec, Error> {
-        let spec = SnapshotSpec::new(&self.host, &self.store, like.image.clone(), &*self.progress)?;
-        let spec = match &like.volume {
-            Some(volume) => spec.with_volume(volume.clone()),
-            None => spec,
-        };
-        Ok(spec.for_tenant(Some(tenant)))
-    }
-
-    fn pool(&self, spec: SnapshotSpec, template: Template) -> Pool {
-        Pool::with_settings(spec, template, &self.isolation, self.waiting_memory_kib)
     }
 }

@@ -113,8 +113,8 @@ impl Renewals {
 
     fn renew(&self, tenant: &str, old: &Pool) -> Result<Pool, Error> {
         let Cache { factory, policy, .. } = &*self.cache;
-        let spec = factory.spec(old, tenant)?.cancelled_by(self.is_closed.clone());
-        let template = spec.renew(policy.max_age, &factory.isolation, &*factory.progress)?;
+        let spec = factory.tenant_spec(old, tenant)?.cancelled_by(self.is_closed.clone());
+        let template = spec.renew(policy.max_age, &factory.context)?;
         let new = factory.pool(spec, template);
         new.resize(old.size());
         // If a VM fails to join, the next job has the pool refilled.

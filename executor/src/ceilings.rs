@@ -1,0 +1,41 @@
+//! The operator's upper bounds on what a request may ask for.
+
+/// The most that a job may ask for. Change the fields of [`Ceilings::default`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Ceilings {
+    /// The size of the source: 4 MiB.
+    pub code_bytes: u64,
+    /// The size of source, inputs, standard input and files together: 64 MiB.
+    pub request_bytes: u64,
+    /// Each of the wall, CPU and compile times: ten minutes.
+    pub time_ms: u64,
+    /// What is kept of each output: 16 MiB.
+    pub output_bytes: u64,
+    /// The size of a result as JSON, and that of a run's displays together: 16 MiB each.
+    pub result_bytes: u64,
+    /// The number of a request's files: 10,000.
+    pub files: u64,
+    /// The number of changes in a diff: 50,000.
+    pub changes: u64,
+    /// The content of a diff's files together: 64 MiB.
+    pub changes_bytes: u64,
+    /// The life of a sandbox: ten minutes.
+    pub lifetime_ms: u64,
+}
+
+impl Default for Ceilings {
+    fn default() -> Self {
+        Self {
+            code_bytes: 4 << 20,
+            request_bytes: 64 << 20,
+            time_ms: 600_000,
+            output_bytes: 16 << 20,
+            result_bytes: 16 << 20,
+            files: 10_000,
+            changes: 50_000,
+            changes_bytes: 64 << 20,
+            lifetime_ms: 600_000,
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! What a recipe sets up in every guest: the agent's settings, the environment and the warm runner.
+
+use std::collections::BTreeMap;
+
+use oncevm_image::{Machine, Recipe, Runner, Volume};
+use oncevm_protocol::{Program, Settings, paths};
+
+pub(crate) type Environment = BTreeMap<String, String>;
+
+/// What the agent sets up before the snapshot. With a volume the runner starts later.
+pub(crate) fn settings(recipe: &Recipe, volume: Option<&Volume>) -> Settings {
+    let files = runner_of(recipe).into_iter().flat_map(Runner::files);
+    Settings {
+        writable_mib: recipe.machine.writable_mib,
+        processes: recipe.machine.processes,
+        main_file: main_name(recipe),
+        runner_files: files.map(|(name, source)| (name.into(), source.into())).collect(),
+        start: recipe
+            .machine
+            .start
+            .as_ref()
+            .map(|it| program(it, &[], environment(recipe, volume))),
+        runner: warm_runner(recipe, None).filter(|_| volume.is_none()),
+        cached: recipe.machine.cached.clone(),
+        user: recipe.machine.user.unwrap_or(Machine::DEFAULT_USER),
+        volume_links: volume.map(|volume| volume.links().to_vec()),
+        has_scratch_disk: recipe.machine.scratch_mib.is_some(),
+    }
+}
+
+pub(crate) fn warm_runner(recipe: &Recipe, volume: Option<&Volume>) -> Option<Program> {
+    let mut env = environment(recipe, volume);
+    env.extend(volume.map(|volume| ("ONCEVM_IMPORT".into(), volume.imports().join(" "))));
+    runner_of(recipe).map(|runner| program(&runner.command, &[], runner_env(runner, env, "warm")))
+}
+
+pub(crate) fn runner_of(recipe: &Recipe) -> Option<&Runner> {
+    recipe.language.as_ref()?.runner.as_ref()
+}
+
+pub(crate) fn environment(recipe: &Recipe, volume: Option<&Volume>) -> Environment {
+    let standard = [
+        ("PATH", oncevm_image::DEFAULT_PATH),
+        ("HOME", paths::HOME),
+        ("USER", "user"),
+        ("LOGNAME", "user"),
+        ("LANG", "C.UTF-8"),
+        ("ONCEVM_INPUTS", paths::INPUTS),
+        ("ONCEVM_RESULT", paths::RESULT),
+    ];
+    let standard = standard.map(|(name, value)| (name.to_owned(), value.to_owned()));
+    let of_volume = volume.into_iter().flat_map(|volume| volume.env().clone());
+    standard.into_iter().chain(recipe.env.clone()).chain(of_volume).collect()
+}
+
+pub(crate) fn program(command: &[String], args: &[String], environment: Environment) -> Program {
+    Program { arguments: [command, args].concat(), environment: environment.into_iter().collect() }
+}
+
+/// A recipe's value that ends in a separator goes in front of the job's own.
+pub(crate) fn merge_variable(env: &mut Environment, name: &str, ours: &str) {
+    let value = match (ours.strip_suffix([':', ' ']), env.get(name)) {
+        (Some(_), Some(theirs)) if !theirs.is_empty() => format!("{ours}{theirs}"),
+        (alone, _) => alone.unwrap_or(ours).to_owned(),
+    };
+    env.insert(name.into(), value);
+}
+
+pub(crate) fn runner_env(runner: &Runner, mut env: Environment, start: &str) -> Environment {
+    for (name, ours) in &runner.env {
+        merge_variable(&mut env, name, ours);
+    }
+    env.insert("ONCEVM_RUNNER".into(), start.into());
+    env
+}
+
+pub(crate) fn main_name(recipe: &Recipe) -> Option<String> {
+    recipe.language.as_ref().map(|language| format!("main.{}", language.extensions[0]))
+}

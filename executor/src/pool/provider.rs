@@ -1,0 +1,128 @@
+//! Finds the pool for an image name or a job, and builds whatever is missing.
+
+use std::sync::Arc;
+
+use oncevm_image::Packages;
+
+use super::packages::Installer;
+use super::{Pool, PoolFactory, Pools};
+use crate::admission::Admission;
+use crate::images::allowlist;
+use crate::images::builds::Builds;
+use crate::images::catalog::{self, Found};
+use crate::{Error, ImageInfo, Job};
+
+pub(crate) struct PoolProvider {
+    pub(crate) pools: Pools,
+    pub(crate) installer: Installer,
+    factory: PoolFactory,
+    admission: Arc<Admission>,
+    /// `None` if jobs wait for builds.
+    background: Option<Builds>,
+}
+
+impl PoolProvider {
+    pub(crate) fn new(
+        pools: Pools,
+        factory: PoolFactory,
+        admission: Arc<Admission>,
+        background: Option<Builds>,
+        allows_packages: bool,
+    ) -> Self {
+        let installer = Installer::new(factory.clone(), admission.clone(), allows_packages);
+        Self { pools, installer, factory, admission, background }
+    }
+
+    /// The common pool of the job's image, without its packages.
+    pub(crate) fn base_pool(&self, job: &Job) -> Result<Arc<Pool>, Error> {
+        let name = job.image.as_deref().or(job.language.as_deref());
+        let name = name.ok_or_else(|| Error::invalid("language", "give a language or an image"))?;
+        self.check_name(&job.tenant, name)?;
+        let pool = self.named(name, self.background.as_ref())?;
+        self.check_pool(&job.tenant, name, &pool)?;
+        if job.image.is_some() {
+            job.check_language(pool.image.recipe())?;
+        }
+        Ok(pool)
+    }
+
+    /// The pool that serves this tenant's jobs. Blocks while its volume or snapshot is built.
+    pub(crate) fn tenant_pool(
+        &self,
+        base: &Arc<Pool>,
+        packages: Option<&Packages>,
+        tenant: &str,
+    ) -> Result<Arc<Pool>, Error> {
+        match packages {
+            Some(packages) => self.installer.pool(&self.pools, base, packages, tenant),
+            None => self.pools.tenants.pool(tenant, base),
+        }
+    }
+
+    /// Builds and verifies the store's current version of an image, and switches to it.
+    pub(crate) fn reload(&self, name: &str) -> Result<Arc<Pool>, Error> {
+        let found = catalog::find(&self.factory.context.store, name)?;
+        Ok(self.pools.replace(name, build(&self.factory, found, true)?))
+    }
+
+    pub(crate) fn keep_warm(&self, name: &str, count: usize) -> Result<(), Error> {
+        let pool = self.named(name, None)?;
+        self.pools.keep_warm(&pool, count)?;
+        self.pools.tenants.keep_warm(&pool, |tenant| self.check_pool(tenant, name, &pool).is_ok())
+    }
+
+    /// Builds nothing.
+    pub(crate) fn describe(&self, name: &str) -> Result<ImageInfo, Error> {
+        if let Some(pool) = self.pools.find(name) {
+            return Ok(ImageInfo::new(pool.image.recipe(), Some(pool.image.digest()), true));
+        }
+        let found = catalog::find(&self.factory.context.store, name)?;
+        let digest = if let Found::Stored(image) = &found { Some(image.digest()) } else { None };
+        Ok(ImageInfo::new(found.recipe(), digest, self.open_if_built(&found)?.is_some()))
+    }
+
+    /// Checks that the tenant may use an image. Call it before the name can start a build.
+    pub(crate) fn check_name(&self, tenant: &str, name: &str) -> Result<(), Error> {
+        let Some(list) = self.admission.allowed_images(tenant) else { return Ok(()) };
+        match self.pools.find(name) {
+            Some(pool) => allowlist::check(list, name, &pool.image),
+            None => allowlist::check_name(list, name, &self.factory.context.store),
+        }
+    }
+
+    fn check_pool(&self, tenant: &str, name: &str, pool: &Pool) -> Result<(), Error> {
+        let list = self.admission.allowed_images(tenant);
+        list.map_or(Ok(()), |list| allowlist::check(list, name, &pool.image))
+    }
+
+    /// Without `background`, it blocks while the image is built.
+    fn named(&self, name: &str, background: Option<&Builds>) -> Result<Arc<Pool>, Error> {
+        if let Some(pool) = self.pools.find(name) {
+            return Ok(pool);
+        }
+        let found = catalog::find(&self.factory.context.store, name)?;
+        let pool = match background {
+            // Builds take their own locks in the store, so other images stay usable meanwhile.
+            None => build(&self.factory, found, false)?,
+            Some(builds) => self.open_if_built(&found)?.ok_or_else(|| {
+                let (image, factory) = (found.recipe().name.clone(), self.factory.clone());
+                builds.request(&image, move || build(&factory, found, false).map(drop))
+            })?,
+        };
+        Ok(self.pools.add(name, pool))
+    }
+
+    fn open_if_built(&self, found: &Found) -> Result<Option<Pool>, Error> {
+        let context = &self.factory.context;
+        let kernel = context.store.cached_kernel_for_vcpus(found.recipe().machine.vcpus)?;
+        let (Found::Stored(image), Some(_)) = (found, kernel) else { return Ok(None) };
+        let spec = context.snapshot_spec((**image).clone())?;
+        Ok(spec.open().ok().map(|template| self.factory.pool(spec, template)))
+    }
+}
+
+fn build(factory: &PoolFactory, found: Found, verify: bool) -> Result<Pool, Error> {
+    let context = &factory.context;
+    let image = found.build(&context.store, &*context.progress)?;
+    factory.open_or_build(context.snapshot_spec(image)?, verify)
+}
