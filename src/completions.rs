@@ -1,9 +1,9 @@
 //! `oncevm completions`.
 
-use clap::CommandFactory;
+use anyhow::Result;
 use clap_complete::Shell;
 
-use crate::{Failure, print_line};
+use crate::output::print_line;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -14,15 +14,14 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Arguments {
-    /// The shell that is to read it
+    /// The shell to generate the script for
     #[arg(ignore_case = true)]
     shell: Shell,
 }
 
-pub(crate) fn execute(arguments: &Arguments) -> Result<(), Failure> {
-    // The generator would panic on a closed output.
+pub(crate) fn execute(arguments: &Arguments, mut command: clap::Command) -> Result<()> {
+    // The generator would panic if it wrote to a closed pipe.
     let mut script = Vec::new();
-    let command = &mut crate::Arguments::command();
-    clap_complete::generate(arguments.shell, command, "oncevm", &mut script);
+    clap_complete::generate(arguments.shell, &mut command, "oncevm", &mut script);
     print_line(String::from_utf8(script)?.trim_end())
 }

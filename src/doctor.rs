@@ -1,13 +1,15 @@
-//! `oncevm doctor`: what this host has and lacks. It builds nothing.
+//! `oncevm doctor`: checks this host. It builds nothing.
 
 use std::fs::{self, File};
 
+use anyhow::Result;
 use oncevm_executor::{Executor, Layer};
 use oncevm_image::{MissingTool, Store, missing_tools};
+use oncevm_server::error_message;
 use oncevm_vmm::{Backend, Host};
 use serde::Serialize;
 
-use crate::{Failure, print_line};
+use crate::output::print_line;
 
 const CONFINEMENT_HELP: &str = "see what each layer needs in docs/confinement.md";
 
@@ -38,7 +40,7 @@ impl Check {
 }
 
 /// The exit code is 1 if there is a problem.
-pub(crate) fn execute(json: bool) -> Result<u8, Failure> {
+pub(crate) fn execute(json: bool) -> Result<u8> {
     let mut checks = vec![kvm()];
     match Store::default_path().and_then(Store::open) {
         Ok(store) => {
@@ -47,7 +49,7 @@ pub(crate) fn execute(json: bool) -> Result<u8, Failure> {
             }
             checks.extend(store_checks(&store));
         }
-        Err(error) => checks.push(unusable_store(error)),
+        Err(error) => checks.push(unusable_store(error_message(&error))),
     }
     let healthy = checks.iter().all(|check| check.status != Level::Problem);
     if json {
@@ -60,7 +62,9 @@ pub(crate) fn execute(json: bool) -> Result<u8, Failure> {
                 Level::Problem => "PROBLEM",
             };
             print_line(format_args!("{mark:<8} {name:<12} {detail}"))?;
-            fix.iter().try_for_each(|fix| print_line(format_args!("{:21} fix: {fix}", "")))?;
+            if let Some(fix) = fix {
+                print_line(format_args!("{:21} fix: {fix}", ""))?;
+            }
         }
     }
     Ok(u8::from(!healthy))
@@ -76,14 +80,14 @@ fn kvm() -> Check {
         .fix("for untrusted code, use a host with VT-x or AMD-V"),
         Ok(host) => Check::new("kvm", Level::Ok, host.fingerprint()),
         Err(error) => {
-            let text = error.to_string();
+            let text = error_message(&error);
             let (cause, fix) = text.split_once(". ").unwrap_or((&text, "see docs/hosts.md"));
             Check::new("kvm", Level::Problem, cause).fix(fix)
         }
     }
 }
 
-/// One line for each layer, from a real worker.
+/// Starts a worker, and returns one check for each of its confinement layers.
 fn confinement() -> Vec<Check> {
     let layers = match Executor::builder()
         .on_warning(|_| {})
@@ -92,14 +96,17 @@ fn confinement() -> Vec<Check> {
     {
         Ok(layers) => layers,
         Err(error) => {
-            return vec![Check::new("confinement", Level::Problem, error).fix(CONFINEMENT_HELP)];
+            return vec![
+                Check::new("confinement", Level::Problem, error_message(&error))
+                    .fix(CONFINEMENT_HELP),
+            ];
         }
     };
     let describe = |Layer { name, lack, .. }| match lack {
         None => Check::new(name, Level::Ok, "in force for workers"),
         Some(lack) => {
             Check::new(name, Level::Warning, format!("not in force: {lack}")).fix(match name {
-                "cgroup" => "set ONCEVM_CGROUP to a delegated cgroup v2 folder",
+                "cgroup" => "set ONCEVM_CGROUP to a delegated cgroup v2 directory",
                 _ => CONFINEMENT_HELP,
             })
         }
@@ -108,7 +115,7 @@ fn confinement() -> Vec<Check> {
 }
 
 fn unusable_store(cause: impl ToString) -> Check {
-    Check::new("store", Level::Problem, cause).fix("set ONCEVM_HOME to a folder that you can write")
+    Check::new("store", Level::Problem, cause).fix("set ONCEVM_HOME to a writable directory")
 }
 
 fn store_checks(store: &Store) -> [Check; 4] {
@@ -126,7 +133,7 @@ fn store_checks(store: &Store) -> [Check; 4] {
     let kernel = match store.cached_kernel_for_vcpus(1) {
         Ok(Some(kernel)) => Check::new("kernel", Level::Ok, kernel.path().display()),
         Ok(None) => not_built("kernel"),
-        Err(error) => Check::new("kernel", Level::Problem, error),
+        Err(error) => Check::new("kernel", Level::Problem, error_message(&error)),
     };
     let images = match store.list() {
         Ok(images) if images.is_empty() => not_built("images"),
@@ -134,7 +141,7 @@ fn store_checks(store: &Store) -> [Check; 4] {
             let names: Vec<_> = images.iter().map(|image| image.name()).collect();
             Check::new("images", Level::Ok, names.join(", "))
         }
-        Err(error) => Check::new("images", Level::Problem, error),
+        Err(error) => Check::new("images", Level::Problem, error_message(&error)),
     };
     let all_built = kernel.status == Level::Ok && images.status == Level::Ok;
     [writable, build_tools(all_built), kernel, images]

@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::{Context, Result, bail};
 use oncevm_executor::Executor;
 use oncevm_image::{Image, Recipe, Store};
 use serde_json::{Value, json};
 
-use crate::progress::Bars;
-use crate::{Failure, print_line};
+use crate::output::print_line;
+use crate::progress::ProgressBars;
 
 pub(crate) const EXAMPLES: &str = "\
 Examples:
@@ -23,7 +24,7 @@ Examples:
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Build images and their snapshots, as far as they are not built already
+    /// Build images and their snapshots, unless they are already built
     Build(Build),
     /// List the stored images, and the built-in ones that are not built yet
     List {
@@ -47,7 +48,7 @@ pub(crate) enum Command {
     Import {
         /// The file that export wrote
         file: PathBuf,
-        /// Refuse the file unless it has the digest that export printed
+        /// Reject the file unless it has the digest that export printed
         #[arg(long)]
         digest: Option<String>,
     },
@@ -57,9 +58,9 @@ pub(crate) enum Command {
         #[arg(required = true)]
         images: Vec<String>,
     },
-    /// Free the space of leftovers and of caches that have gone unused. What is in use stays
+    /// Remove leftover files and unused caches. Nothing that is in use is removed
     Prune {
-        /// Remove snapshots, package volumes and other releases' kernels unused for so many days
+        /// Remove snapshots, package volumes and other releases' kernels unused for this many days
         #[arg(long, default_value_t = 14)]
         days: u32,
         /// Only print what would be removed
@@ -76,10 +77,10 @@ pub(crate) struct Build {
     /// Build every built-in image
     #[arg(long)]
     all: bool,
-    /// Make the root disk anew, from today's packages or the registry's current image
+    /// Rebuild the root disk, from current packages or the registry's current image
     #[arg(long)]
     fresh: bool,
-    /// Build the kernel anew, after its source was updated
+    /// Rebuild the kernel, after its source was updated
     #[arg(long)]
     fresh_kernel: bool,
     /// Build the kernel and the root disk only, which needs no KVM unless the recipe has steps
@@ -87,7 +88,7 @@ pub(crate) struct Build {
     no_snapshot: bool,
 }
 
-pub(crate) fn execute(command: Command) -> Result<(), Failure> {
+pub(crate) fn execute(command: Command) -> Result<()> {
     let store = Store::open(Store::default_path()?)?;
     match command {
         Command::Build(arguments) => build(&store, &arguments),
@@ -101,49 +102,52 @@ pub(crate) fn execute(command: Command) -> Result<(), Failure> {
             print_line(format_args!("{description:#}"))
         }
         Command::Export { image, file } => {
-            print_line(store.export(&stored(&store, &image)?, &file, &Bars::default())?)
+            print_line(store.export(&stored(&store, &image)?, &file, &ProgressBars::default())?)
         }
         Command::Import { file, digest } => {
-            let image = store.import(&file, digest.as_deref(), &Bars::default())?;
+            let image = store.import(&file, digest.as_deref(), &ProgressBars::default())?;
             print_line(format_args!("{} {}", image.name(), image.digest()))
         }
         Command::Remove { images } => {
-            images.iter().try_for_each(|image| Ok(store.remove(&stored_name(&store, image))?))
+            for image in &images {
+                store.remove(&stored_name(&store, image))?;
+            }
+            Ok(())
         }
         Command::Prune { days, dry_run } => prune(&store, days, dry_run),
     }
 }
 
-fn stored(store: &Store, name: &str) -> Result<Image, Failure> {
-    Ok(store.find(&stored_name(store, name))?.ok_or_else(|| not_stored(name))?)
+fn stored(store: &Store, name: &str) -> Result<Image> {
+    store.find(&stored_name(store, name))?.with_context(|| not_stored(name))
 }
 
-/// Lets `py` stand for `python`.
+/// Resolves an alias such as `py`, unless a stored image has that name.
 fn stored_name(store: &Store, name: &str) -> String {
     let builtin = Recipe::builtin(name).filter(|_| matches!(store.find(name), Ok(None)));
     builtin.map_or_else(|| name.into(), |recipe| recipe.name)
 }
 
 fn not_stored(name: &str) -> String {
-    format!("no image named {name:?} is stored; `oncevm image list` shows what there is")
+    format!("no image named {name:?} is stored; `oncevm image list` lists the images")
 }
 
-fn build(store: &Store, arguments: &Build) -> Result<(), Failure> {
+fn build(store: &Store, arguments: &Build) -> Result<()> {
     let mut recipes = if arguments.all { Recipe::builtins() } else { Vec::new() };
     for name in &arguments.recipes {
         recipes.push(recipe(store, name)?);
     }
     // First, so that an unusable KVM is reported before minutes of building.
-    let start = || Executor::builder().progress(Bars::default()).on_warning(|_| {}).start();
+    let start = || Executor::builder().progress(ProgressBars::default()).on_warning(|_| {}).start();
     let executor = (!arguments.no_snapshot).then(start).transpose()?;
 
-    let bars = Bars::default();
+    let bars = ProgressBars::default();
     if let Some(first) = recipes.first().filter(|_| arguments.fresh_kernel) {
         store.rebuild_kernel_for_vcpus(first.machine.vcpus, &bars)?;
     }
     for recipe in &recipes {
         store.kernel_for_vcpus(recipe.machine.vcpus, &bars)?;
-        // An imported image has a disk that no local build shares.
+        // Keep a stored image of the same recipe, or a build would replace an imported disk.
         let stored = store.find(&recipe.name).ok().flatten();
         let image = match stored.filter(|image| !arguments.fresh && image.recipe() == recipe) {
             Some(image) => image,
@@ -156,13 +160,15 @@ fn build(store: &Store, arguments: &Build) -> Result<(), Failure> {
                 make(store, recipe, &bars, &executor.clone().map_or_else(start, Ok)?)?
             }
         };
-        executor.as_ref().map(|executor| executor.prepare(image.name())).transpose()?;
+        if let Some(executor) = &executor {
+            executor.prepare(image.name())?;
+        }
         print_line(format_args!("{} {}", image.name(), image.digest()))?;
     }
     Ok(())
 }
 
-fn recipe(store: &Store, name: &str) -> Result<Recipe, Failure> {
+fn recipe(store: &Store, name: &str) -> Result<Recipe> {
     if name.contains('/') || name.to_lowercase().ends_with(".toml") || Path::new(name).is_file() {
         return Ok(Recipe::from_file(name)?);
     }
@@ -170,11 +176,11 @@ fn recipe(store: &Store, name: &str) -> Result<Recipe, Failure> {
         (Ok(Some(image)), _) if !image.is_builtin() => Ok(image.recipe().clone()),
         (Ok(_) | Err(oncevm_image::Error::Damaged { .. }), Some(recipe)) => Ok(recipe),
         (Err(error), _) => Err(error.into()),
-        _ => Err(format!("{name:?} is no recipe file, and {}", not_stored(name)).into()),
+        _ => bail!("{name:?} is not a recipe file, and {}", not_stored(name)),
     }
 }
 
-fn prune(store: &Store, days: u32, dry_run: bool) -> Result<(), Failure> {
+fn prune(store: &Store, days: u32, dry_run: bool) -> Result<()> {
     let unused_for = Duration::from_secs(u64::from(days) * 24 * 3600);
     let pruned = if dry_run { store.prunable(unused_for)? } else { store.prune(unused_for)? };
     for item in &pruned {
@@ -195,7 +201,7 @@ fn summary(image: &Image) -> Value {
     })
 }
 
-fn list(store: &Store, as_json: bool) -> Result<(), Failure> {
+fn list(store: &Store, as_json: bool) -> Result<()> {
     let mut rows: Vec<Value> = store.list()?.iter().map(summary).collect();
     for Recipe { name, description, .. } in Recipe::builtins() {
         if rows.iter().all(|row| row["name"] != name) {
@@ -212,9 +218,10 @@ fn list(store: &Store, as_json: bool) -> Result<(), Failure> {
         print_line(format_args!("{name:<16} {digest:<19.19} {size:>8}  {}", text.escape_debug()))
     };
     line(["NAME", "DIGEST", "SIZE", "DESCRIPTION"])?;
-    rows.iter().try_for_each(|row| {
+    for row in &rows {
         let text = |field: &str| row[field].as_str().unwrap_or("not built");
         let size = row["size_bytes"].as_u64().map(|bytes| format!("{} MiB", bytes >> 20));
-        line([text("name"), text("digest"), &size.unwrap_or_default(), text("description")])
-    })
+        line([text("name"), text("digest"), &size.unwrap_or_default(), text("description")])?;
+    }
+    Ok(())
 }

@@ -2,9 +2,12 @@
 
 mod completions;
 mod doctor;
+mod exit_code;
 mod grants;
 mod image;
 mod mcp;
+mod output;
+mod parse;
 mod progress;
 mod publish;
 mod run;
@@ -12,19 +15,16 @@ mod serve;
 mod shell;
 mod surface;
 mod warnings;
-mod workbench;
+mod workspace;
 mod write_back;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use oncevm_server::{read_file, set};
+use clap::{CommandFactory, Parser, Subcommand};
+use oncevm_server::error_message;
 
-/// The exit code when oncevm itself fails, as opposed to the program that it runs.
-const OUR_FAILURE: u8 = 125;
-
-type Failure = Box<dyn std::error::Error>;
+use crate::exit_code::INTERNAL_ERROR;
+use crate::output::notify;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -33,7 +33,7 @@ Examples:
   oncevm serve
   oncevm doctor
 
-Each command has more: oncevm run --help";
+Each command has its own examples: oncevm run --help";
 
 /// Runs untrusted code in a fresh microVM that is used once.
 #[derive(Parser)]
@@ -51,15 +51,15 @@ enum Command {
     Shell(Box<shell::Arguments>),
     /// Serve runs and sandboxes over HTTP
     Serve(serve::Arguments),
-    /// Serve tools to a model, by the Model Context Protocol on standard input and output
+    /// Serve tools to a model over the Model Context Protocol on standard input and output
     Mcp(mcp::Arguments),
-    /// Make a bearer token for a tenant of the service, and print it with its hash
+    /// Generate a bearer token for a tenant of the service, and print it with its hash
     #[command(after_help = "Example:\n  oncevm token")]
     Token,
     /// Build, list, inspect, export, import, remove or prune images
     #[command(subcommand, after_help = image::EXAMPLES)]
     Image(image::Command),
-    /// Show what this host has, what it lacks, and the command that fixes it
+    /// Check this host, and show how to fix what is missing
     #[command(after_help = "Examples:\n  oncevm doctor\n  oncevm doctor --json")]
     Doctor {
         /// Print JSON
@@ -73,7 +73,7 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Print a script that completes this command's words in a shell
+    /// Print a shell completion script
     Completions(completions::Arguments),
 }
 
@@ -82,7 +82,7 @@ fn main() -> ExitCode {
         Ok(arguments) => arguments,
         Err(error) => {
             let _ = error.print();
-            return ExitCode::from(if error.use_stderr() { OUR_FAILURE } else { 0 });
+            return ExitCode::from(if error.use_stderr() { INTERNAL_ERROR } else { 0 });
         }
     };
     let outcome = match arguments.command {
@@ -90,29 +90,16 @@ fn main() -> ExitCode {
         Command::Shell(arguments) => shell::execute(&arguments),
         Command::Serve(arguments) => serve::execute(arguments).map(|()| 0),
         Command::Mcp(arguments) => mcp::execute(arguments).map(|()| 0),
-        Command::Completions(arguments) => completions::execute(&arguments).map(|()| 0),
+        Command::Completions(arguments) => {
+            completions::execute(&arguments, Arguments::command()).map(|()| 0)
+        }
         Command::Token => serve::print_new_token().map(|()| 0),
         Command::Image(command) => image::execute(command).map(|()| 0),
         Command::Doctor { json } => doctor::execute(json),
         Command::Surface { json } => surface::execute(json).map(|()| 0),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
-        tell(error);
-        OUR_FAILURE
+        notify(error_message(&*error));
+        INTERNAL_ERROR
     }))
-}
-
-/// Says something of our own on standard error, which may be closed.
-fn tell(message: impl std::fmt::Display) {
-    let _ = writeln!(io::stderr(), "oncevm: {message}");
-}
-
-/// Prints a line. A reader that has gone away, as `head` does, is no failure.
-fn print_line(line: impl std::fmt::Display) -> Result<(), Failure> {
-    match writeln!(io::stdout(), "{line}") {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(format!("cannot write to standard output: {error}").into())
-        }
-        _ => Ok(()),
-    }
 }

@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::Result;
 use oncevm_executor::{Ceilings, Executor};
+use oncevm_server::ProgressLines;
 use oncevm_server::mcp::{self, Settings};
 
-use crate::progress::Lines;
-use crate::run::duration;
-use crate::{Failure, grants, workbench};
+use crate::parse::duration;
+use crate::{grants, workspace};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -21,10 +22,10 @@ In a client's settings: {\"mcpServers\": {\"oncevm\": {\"command\": \"oncevm\", 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Arguments {
-    /// Copy this folder into each sandbox, without .git and what .gitignore names. It is only read
+    /// Copy this directory into each sandbox, without .git and ignored files. It is never modified
     #[arg(long, value_name = "PROJECT")]
     dir: Option<PathBuf>,
-    /// Let the model name packages, which this host then downloads
+    /// Let the model request packages, which this host then downloads
     #[arg(long)]
     allow_packages: bool,
     /// End each sandbox after this time, such as 90s or 120m
@@ -34,17 +35,17 @@ pub(crate) struct Arguments {
     grants: grants::Flags,
 }
 
-pub(crate) fn execute(arguments: Arguments) -> Result<(), Failure> {
+pub(crate) fn execute(arguments: Arguments) -> Result<()> {
     let mut ceilings = Ceilings::default();
     ceilings.lifetime_ms = u64::MAX;
     if arguments.dir.is_some() {
-        workbench::make_room_for_a_project(&mut ceilings);
+        workspace::raise_ceilings_for_project(&mut ceilings);
     }
     let builder = Executor::builder()
-        .progress(Lines::default())
+        .progress(ProgressLines::default())
         .ceilings(ceilings)
         .allow_packages(arguments.allow_packages)
-        // A client gives up on a call long before a build is done.
+        // A client would time out long before a build finishes.
         .build_in_background()
         .warm_on_use(1);
     let executor = arguments.grants.define(builder)?.start()?;

@@ -3,10 +3,10 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use anyhow::Result;
 use oncevm_server::{Config, Options, Token, resolve_address};
 
-use crate::progress::Lines;
-use crate::{Failure, print_line};
+use crate::output::print_line;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -27,18 +27,18 @@ pub(crate) struct Arguments {
     /// Begin each sandbox's id with this, for a load balancer to route by [default: executor.name]
     #[arg(long)]
     name: Option<String>,
-    /// Only check the configuration
+    /// Only validate the configuration
     #[arg(long)]
     check: bool,
 }
 
-pub(crate) fn execute(arguments: Arguments) -> Result<(), Failure> {
+pub(crate) fn execute(arguments: Arguments) -> Result<()> {
     let Arguments { listen, config, name, check } = arguments;
     let config = config.as_deref().map_or_else(|| Config::parse(""), Config::read)?;
-    oncevm_server::serve(config, &Options { listen, name, check_only: check }, Lines::default())
+    oncevm_server::serve(config, &Options { listen, name, check_only: check })
 }
 
-pub(crate) fn print_new_token() -> Result<(), Failure> {
+pub(crate) fn print_new_token() -> Result<()> {
     let Token { secret, sha256 } = Token::generate()?;
     print_line(format_args!(
         "Give this token to the client. It is not stored:\n\n{secret}\n\n\

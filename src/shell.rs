@@ -5,18 +5,23 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use oncevm_executor::{Attach, Ceilings, Job, Process, Sandbox, SandboxSpec};
+use oncevm_server::set;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 
-use crate::run::displays::Saver;
-use crate::run::{self, SIGNALED, TIMED_OUT, duration, pair};
-use crate::{Failure, grants, publish, set, tell, workbench};
+use crate::exit_code::{SIGNALED, TIMED_OUT};
+use crate::output::notify;
+use crate::parse::{duration, pair, ports};
+use crate::run;
+use crate::run::displays::DisplaySaver;
+use crate::{grants, publish, workspace};
 
 const SHELL: [&str; 3] = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
 /// The sandbox outlives the shell by this much, so that its changes are not lost with it.
-const FOR_THE_DIFF: Duration = Duration::from_secs(600);
-/// How soon a new size of the window is noticed.
-const TICK: Duration = Duration::from_millis(250);
+const DIFF_GRACE: Duration = Duration::from_secs(600);
+/// How often the window's size is checked.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 const EXAMPLES: &str = "\
 Examples:
@@ -38,67 +43,70 @@ pub(crate) struct Arguments {
     /// Set an environment variable
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = pair)]
     env: Vec<(String, String)>,
-    /// Make a port of the guest reachable on this host's loopback. 0:PORT takes any free one
-    #[arg(long, value_name = "[HOST_PORT:]PORT", value_parser = publish::ports)]
+    /// Make a port of the guest reachable on this host's loopback. 0:PORT picks a free port
+    #[arg(long, value_name = "[HOST_PORT:]PORT", value_parser = ports)]
     publish: Vec<(u16, u16)>,
     #[command(flatten)]
-    workbench: workbench::Flags,
+    workspace: workspace::Flags,
     #[command(flatten)]
     grants: grants::Flags,
 }
 
-pub(crate) fn execute(arguments: &Arguments) -> Result<u8, Failure> {
-    let Arguments { image, lifetime, env, publish, workbench, grants } = arguments;
-    let project = workbench.project()?;
+pub(crate) fn execute(arguments: &Arguments) -> Result<u8> {
+    let Arguments { image, lifetime, env, publish, workspace, grants } = arguments;
+    let project = workspace.project()?;
     let mut ceilings = Ceilings::default();
     (ceilings.time_ms, ceilings.lifetime_ms) = (u64::MAX, u64::MAX);
-    let whole_life = lifetime.saturating_add(FOR_THE_DIFF);
-    let mut spec = SandboxSpec::new(image).lifetime(whole_life).idle_timeout(whole_life);
+    let sandbox_lifetime = lifetime.saturating_add(DIFF_GRACE);
+    let mut spec =
+        SandboxSpec::new(image).lifetime(sandbox_lifetime).idle_timeout(sandbox_lifetime);
     spec = set(
-        spec.packages(&workbench.packages).grants(grants.names()),
-        workbench.requirements()?,
+        spec.packages(&workspace.packages).grants(grants.names()),
+        workspace.requirements()?,
         SandboxSpec::requirements,
     );
     spec = set(spec, project.as_ref(), SandboxSpec::project);
     spec = env.iter().fold(spec, |spec, (name, value)| spec.env(name, value));
-    let sandbox = Arc::new(grants.define(workbench.executor(ceilings))?.start()?.sandbox(spec)?);
-    publish.iter().try_for_each(|ports| publish::publish(&sandbox, *ports))?;
+    let sandbox = Arc::new(grants.define(workspace.executor(ceilings))?.start()?.sandbox(spec)?);
+    for ports in publish {
+        publish::publish(&sandbox, *ports)?;
+    }
 
     let stdin = io::stdin();
-    let (mut code, was_killed) = if stdin.is_terminal() && !workbench.patches_to_stdout() {
+    let (mut code, was_killed) = if stdin.is_terminal() && !workspace.patches_to_stdout() {
         interact(&sandbox, *lifetime)?
     } else {
         let job = Job::exec(SHELL).wall_time(*lifetime);
         let attach = Attach::new().stdin(&stdin);
         let (code, run) =
-            run::stream(attach, workbench, &mut Saver::default(), "--lifetime", |attach| {
+            run::stream(attach, workspace, &mut DisplaySaver::default(), "--lifetime", |attach| {
                 sandbox.run_attached(job, attach)
             })?;
         (code, run.was_killed())
     };
-    if workbench.wants_changes() {
+    if workspace.wants_changes() {
         let mut changes = sandbox.final_diff()?;
         changes.is_interrupted |= was_killed;
-        workbench.list(&changes);
-        code = workbench.deliver(project.as_ref(), &changes, code)?;
+        workspace.print_changes(&changes);
+        code = workspace.write_back(project.as_ref(), &changes, code)?;
     }
     Ok(code)
 }
 
-/// Returns our exit code, and whether the shell was killed.
-fn interact(sandbox: &Sandbox, lifetime: Duration) -> Result<(u8, bool), Failure> {
-    let kind = std::env::var("TERM").unwrap_or_default();
-    // An image describes few kinds of terminal, and most others speak xterm's language.
+/// Returns the exit code, and whether the shell was killed.
+fn interact(sandbox: &Sandbox, lifetime: Duration) -> Result<(u8, bool)> {
+    let term = std::env::var("TERM").unwrap_or_default();
+    // Images have few terminfo entries, and most other terminals are compatible with xterm.
     let is_known = ["dumb", "linux", "screen", "tmux", "vt100", "xterm"]
-        .contains(&kind.trim_end_matches("-256color"));
-    let job = Job::exec(SHELL).env("TERM", if is_known { &kind } else { "xterm-256color" });
+        .contains(&term.trim_end_matches("-256color"));
+    let job = Job::exec(SHELL).env("TERM", if is_known { &term } else { "xterm-256color" });
     let (mut size, started) = (window_size(), Instant::now());
     let shell = sandbox.spawn_on_terminal(job, size)?;
     let raw_mode = RawMode::enter()?;
-    let typed_at = shell.clone();
-    thread::Builder::new().spawn(move || forward_keys(&typed_at))?;
+    let input = shell.clone();
+    thread::Builder::new().spawn(move || forward_keys(&input))?;
     while started.elapsed() < lifetime {
-        let output = shell.read(TICK)?;
+        let output = shell.read(POLL_INTERVAL)?;
         io::stdout().write_all(&output.stdout).and_then(|()| io::stdout().flush())?;
         if let Some(code) = output.exit_code {
             return Ok((code as u8, false));
@@ -112,7 +120,7 @@ fn interact(sandbox: &Sandbox, lifetime: Duration) -> Result<(u8, bool), Failure
     }
     drop(raw_mode);
     sandbox.remove_process(shell.id())?;
-    tell("the shell has reached its --lifetime");
+    notify("the shell has reached its --lifetime");
     Ok((TIMED_OUT, true))
 }
 
@@ -130,7 +138,7 @@ fn window_size() -> [u16; 2] {
     size.map_or([80, 24], |size| [size.ws_col, size.ws_row])
 }
 
-/// While it lasts, every key goes to the guest, Ctrl-C included.
+/// Until this is dropped, every key goes to the guest, Ctrl-C included.
 struct RawMode(Termios);
 
 impl RawMode {

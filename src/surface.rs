@@ -1,10 +1,11 @@
 //! `oncevm surface`: everything that a guest can reach. It needs no KVM.
 
+use anyhow::Result;
 use oncevm_executor::unstable::{Entry, Section, surface};
 
-use crate::{Failure, print_line};
+use crate::output::print_line;
 
-pub(crate) fn execute(json: bool) -> Result<(), Failure> {
+pub(crate) fn execute(json: bool) -> Result<()> {
     let sections = surface();
     if json {
         return print_line(serde_json::json!({ "sections": sections }));

@@ -1,4 +1,4 @@
-//! The executor's warnings, for commands that people run many times.
+//! The executor's warnings, without repeating the one about software KVM.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -6,15 +6,15 @@ use std::io::ErrorKind;
 use oncevm_executor::unstable::SOFTWARE_KVM_WARNING;
 use oncevm_image::Store;
 
-use crate::tell;
+use crate::output::notify;
 
-/// In the store, once the warning about software KVM has been shown.
+/// A file in the store, created when the warning about software KVM is first shown.
 const MARKER: &str = "warned-of-software-kvm";
 
-/// Standard error is the program's too, so the warning about the host comes once for each store.
+/// The program shares standard error, so that warning is shown only once for each store.
 pub(crate) fn show(text: &str) {
     if text != SOFTWARE_KVM_WARNING || !has_warned_before() {
-        tell(format_args!("warning: {text}"));
+        notify(format_args!("warning: {text}"));
     }
 }
 

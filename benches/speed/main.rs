@@ -14,7 +14,6 @@ mod mock;
 mod packages;
 mod plot;
 #[allow(dead_code, reason = "only the bars are needed here")]
-#[path = "../../src/progress.rs"]
 mod progress;
 mod report;
 mod requests;

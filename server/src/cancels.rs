@@ -2,9 +2,13 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use oncevm_executor::Cancel;
 use tokio::sync::watch;
+
+/// How long cancelled runs get to send their responses, and then to write their audit records.
+pub(crate) const SHUTDOWN_GRACE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default)]
 pub(crate) struct Cancels {
@@ -44,7 +48,7 @@ impl Cancels {
     /// does not notice, and will never start.
     pub(crate) async fn given_up(&self) {
         let _ = self.is_stopping.subscribe().wait_for(|is_stopping| *is_stopping).await;
-        tokio::time::sleep(crate::serve::LAST_WORDS / 2).await;
+        tokio::time::sleep(SHUTDOWN_GRACE / 2).await;
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -1,40 +1,44 @@
-//! Sizes the service to its file descriptors, so that load meets a refusal before they run out.
+//! Fits the service's limits to its file descriptors, so that it rejects load before they run out.
 
+use anyhow::{Result, ensure};
 use oncevm_executor::Builder;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::config::Config;
+use crate::config::Config;
+use crate::util::set;
 
 const DEFAULT_CONNECTIONS: usize = 1024;
 
-/// For the runtime, the logs, the exporters, dying VMs and builds.
+// The descriptors that each kind of resource needs.
+
+/// The runtime, logs, exporters, builds and VMs that are being destroyed.
 const FIXED: usize = 128;
 /// A pool's snapshot, disks, leases and launcher.
 const PER_POOL: usize = 8;
 /// A channel, a control socket and a pidfd.
 const PER_WAITING_VM: usize = 3;
-/// Those of a waiting VM, as many while it starts, and the events of its session.
+/// Those of a waiting VM, as many while it starts, and the eventfds of its session.
 const PER_RUNNING_JOB: usize = 12;
 /// The same, and its checkpoint.
 const PER_SANDBOX: usize = 16;
-/// The socket twice, and two events for its request.
+/// The socket twice, and two eventfds for its request.
 const PER_CONNECTION: usize = 4;
-/// A socket pair, and the three events of a tunnel.
+/// A socket pair, and the three eventfds of a tunnel.
 const PER_PORT_CONNECTION: usize = 5;
 /// A tunnel, a server's socket twice, and a resolver's or a secret's file.
 const PER_GRANT_CONNECTION: usize = 6;
 
-/// The most of each that the service has at once.
+/// The maximum number of each resource.
 #[derive(Debug)]
 pub(crate) struct Capacity {
     pub(crate) connections: usize,
     pub(crate) port_connections: usize,
     running: usize,
     sandboxes: usize,
-    /// `None` if the descriptors do not lower it.
+    /// `None` if it did not have to be lowered.
     tenant_snapshots: Option<usize>,
     grant_connections: usize,
-    /// Says what is below its default, if anything is.
+    /// Lists the limits that were lowered, if any.
     pub(crate) warning: Option<String>,
 }
 
@@ -42,11 +46,11 @@ struct Demand {
     name: &'static str,
     count: usize,
     descriptors_each: usize,
-    /// What the configuration sets is never lowered.
+    /// A configured limit is never lowered.
     is_configured: bool,
 }
 
-/// Raises this process's limit as far as it may, and returns it.
+/// Raises the soft limit on descriptors to the hard limit, and returns it.
 pub(crate) fn raise_descriptor_limit() -> usize {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
@@ -54,38 +58,37 @@ pub(crate) fn raise_descriptor_limit() -> usize {
 }
 
 impl Capacity {
-    pub(crate) fn within(limit: usize, config: &Config, builder: &Builder) -> Result<Self, String> {
+    pub(crate) fn within(limit: usize, config: &Config, builder: &Builder) -> Result<Self> {
         let mut demands = demands(config, builder);
         let configured = demands.iter().filter(|it| it.is_configured).map(Demand::descriptors);
         let pools = config.pool_sizes().map(|size| size.saturating_mul(PER_WAITING_VM));
-        // Tenants' pools are a demand, at the size of those that are not configured.
+        // The demand for tenants' snapshots assumes the default pool size, so add any excess.
         let tenant_pools = demands[2].count;
         let copies = config.separate_tenants().min(tenant_pools).saturating_mul(PER_WAITING_VM);
-        let larger = (config.pools.values())
+        let excess = (config.pools.values())
             .map(|size| size.saturating_sub(config.warm_on_use()).saturating_mul(copies));
-        let fixed = (pools.map(|vms| vms.saturating_add(PER_POOL)).chain(larger).chain(configured))
+        let fixed = (pools.map(|vms| vms.saturating_add(PER_POOL)).chain(excess).chain(configured))
             .fold(FIXED, usize::saturating_add);
-        let mut open: Vec<_> =
+        let mut adjustable: Vec<_> =
             demands.iter_mut().filter(|it| !it.is_configured && it.count > 0).collect();
 
         // Enough for two of each, so that two tenants can be served.
-        let largest = open.iter().map(|it| it.descriptors_each).max().unwrap_or(0);
-        let needed = fixed.saturating_add(2 * largest * (open.len() + 1));
-        if limit < needed {
-            return Err(format!(
-                "this configuration needs {needed} file descriptors, and the limit is {limit}. \
-                 Raise it (ulimit -n, or LimitNOFILE), or lower the pools and the max_* settings"
-            ));
-        }
+        let max_each = adjustable.iter().map(|it| it.descriptors_each).max().unwrap_or(0);
+        let needed = fixed.saturating_add(2 * max_each * (adjustable.len() + 1));
+        ensure!(
+            limit >= needed,
+            "this configuration needs {needed} file descriptors, and the limit is {limit}. \
+             Raise it (ulimit -n, or LimitNOFILE), or lower the pools and the max_* settings"
+        );
         let (mut left, mut lowered) = (limit - fixed, Vec::new());
-        for index in 0..open.len() {
-            let later = open[index + 1..].iter().map(|it| it.descriptors());
-            let unwanted = left.saturating_sub(later.fold(0, usize::saturating_add));
-            // An equal part, with two for the last, or all that the later ones do not want.
-            let room = unwanted.max(left / (open.len() - index + 1));
-            let demand = &mut open[index];
-            if demand.descriptors() > room {
-                demand.count = room / demand.descriptors_each;
+        for index in 0..adjustable.len() {
+            let later = adjustable[index + 1..].iter().map(|it| it.descriptors());
+            let spare = left.saturating_sub(later.fold(0, usize::saturating_add));
+            // Each gets an equal part (the last gets two), or all that later ones do not need.
+            let available = spare.max(left / (adjustable.len() - index + 1));
+            let demand = &mut adjustable[index];
+            if demand.descriptors() > available {
+                demand.count = available / demand.descriptors_each;
                 lowered.push(format!("{} {}", demand.count, demand.name));
             }
             left -= demand.descriptors();
@@ -107,8 +110,7 @@ impl Capacity {
     }
 
     pub(crate) fn apply_to(&self, builder: Builder) -> Builder {
-        let builder =
-            crate::util::set(builder, self.tenant_snapshots, Builder::max_tenant_snapshots);
+        let builder = set(builder, self.tenant_snapshots, Builder::max_tenant_snapshots);
         (builder.max_running(self.running).max_sandboxes(self.sandboxes))
             .max_grant_connections(self.grant_connections)
     }
@@ -117,23 +119,23 @@ impl Capacity {
 fn demands(config: &Config, builder: &Builder) -> [Demand; 6] {
     let [running, sandboxes, snapshots, grant_connections] = builder.counts();
     let connections = config.http.max_connections.map_or(DEFAULT_CONNECTIONS, usize::from);
-    let (bounds, has_grants) = (&config.executor, config.has_grants());
-    // A VM's first connection to its grants is not among the others.
+    let (configured, has_grants) = (&config.executor, config.has_grants());
+    // A VM's first grant connection does not count in `max_grant_connections`.
     let gateway = if has_grants { PER_GRANT_CONNECTION } else { 0 };
     [
-        ("running jobs", running, PER_RUNNING_JOB + gateway, bounds.max_running.is_some()),
-        ("sandboxes", sandboxes, PER_SANDBOX + gateway, bounds.max_sandboxes.is_some()),
+        ("running jobs", running, PER_RUNNING_JOB + gateway, configured.max_running.is_some()),
+        ("sandboxes", sandboxes, PER_SANDBOX + gateway, configured.max_sandboxes.is_some()),
         (
             "tenants' snapshots",
             snapshots.min(config.separate_tenants() * config.pools_per_tenant()),
             config.warm_on_use().saturating_mul(PER_WAITING_VM).saturating_add(PER_POOL),
-            bounds.max_tenant_snapshots.is_some(),
+            configured.max_tenant_snapshots.is_some(),
         ),
         (
             "grant connections",
             if has_grants { grant_connections } else { 0 },
             PER_GRANT_CONNECTION,
-            bounds.max_grant_connections.is_some(),
+            configured.max_grant_connections.is_some(),
         ),
         ("port connections", connections, PER_PORT_CONNECTION, false),
         ("connections", connections, PER_CONNECTION, config.http.max_connections.is_some()),
@@ -156,9 +158,9 @@ impl Demand {
 mod tests {
     use super::*;
 
-    fn within(limit: usize, text: &str) -> Result<Capacity, String> {
+    fn within(limit: usize, text: &str) -> Result<Capacity> {
         let config = Config::parse(text).unwrap();
-        Capacity::within(limit, &config, &config.executor().unwrap())
+        Capacity::within(limit, &config, &config.executor_builder().unwrap())
     }
 
     #[test]
@@ -176,7 +178,7 @@ mod tests {
             assert!(it.sandboxes == 5 && counts.iter().all(|count| *count >= 2), "{it:?}");
             assert!(it.warning.unwrap().contains("connections"));
         }
-        let error = within(1024, "http.max_connections = 1000").unwrap_err();
+        let error = within(1024, "http.max_connections = 1000").unwrap_err().to_string();
         assert!(error.contains("file descriptors, and the limit is 1024"), "{error}");
     }
 

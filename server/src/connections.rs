@@ -1,18 +1,20 @@
-//! The open connections. A request takes one of its tenant's share, and at the limit a connection
-//! that has no such request is closed to make room for a new one.
+//! Tracks open connections. Each request counts against its tenant's share. At the connection
+//! limit, an idle connection is evicted to make room for a new one.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use oncevm_executor::unstable::{Share, Shares};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-/// A new connection has this long to show a token before it can be closed for another.
+use crate::util::lock;
+
+/// A new connection has this long to authenticate before it can be evicted.
 const GRACE: Duration = Duration::from_millis(250);
 
 pub(crate) struct Connections {
@@ -26,13 +28,13 @@ pub(crate) struct Connections {
 #[derive(Default)]
 struct Table {
     open: HashMap<u64, Entry>,
-    last_number: u64,
-    /// The one that has been told to close. A request that it then begins takes that back.
+    last_id: u64,
+    /// The connection that is being evicted. If it begins a request, the eviction is cancelled.
     evicted: Option<u64>,
 }
 
 struct Entry {
-    /// `None` until it has made a request that a tenant may.
+    /// `None` until it has made an authenticated request.
     tenant: Option<String>,
     /// Held until the whole response has been sent.
     request: Option<Arc<Share>>,
@@ -45,9 +47,9 @@ struct Entry {
 pub(crate) struct Peer {
     pub(crate) address: SocketAddr,
     connections: Arc<Connections>,
-    number: u64,
-    /// Whether all that is left of a response is in the server's buffer.
-    is_answered: AtomicBool,
+    id: u64,
+    /// Whether the rest of the response is in hyper's write buffer.
+    is_buffered: AtomicBool,
     eviction: Arc<Notify>,
 }
 
@@ -56,7 +58,7 @@ pub(crate) struct Registration(pub(super) Arc<Peer>);
 
 impl Connections {
     pub(crate) fn new(max: usize, tenants: usize) -> Arc<Self> {
-        // The rest are for probes, and for telling clients that they are refused.
+        // An eighth of the connections are left for health probes and for rejecting requests.
         let requests = Shares::new((max - max.div_ceil(8)).max(1), tenants);
         Arc::new(Self { max, requests, table: Mutex::default(), changed: Notify::new() })
     }
@@ -79,8 +81,8 @@ impl Connections {
             }
         }
         let (mut table, now, eviction) = (self.table(), Instant::now(), Arc::new(Notify::new()));
-        let number = table.last_number + 1;
-        table.last_number = number;
+        let id = table.last_id + 1;
+        table.last_id = id;
         let entry = Entry {
             tenant: None,
             request: None,
@@ -88,19 +90,20 @@ impl Connections {
             idle_since: now,
             eviction: eviction.clone(),
         };
-        table.open.insert(number, entry);
-        let (connections, is_answered) = (self.clone(), false.into());
-        Registration(Arc::new(Peer { address, connections, number, is_answered, eviction }))
+        table.open.insert(id, entry);
+        let (connections, is_buffered) = (self.clone(), false.into());
+        Registration(Arc::new(Peer { address, connections, id, is_buffered, eviction }))
     }
 
     fn table(&self) -> MutexGuard<'_, Table> {
-        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.table)
     }
 }
 
 impl Table {
-    /// Picks the longest idle of whoever has most that are idle. Those that have shown no token
-    /// count as one client, which loses a tie. If that one is too new, returns when to try again.
+    /// Evicts the longest-idle connection of the tenant with the most idle ones. Unauthenticated
+    /// connections count as one tenant, which loses a tie. If the chosen connection is still in its
+    /// grace period, returns when that ends.
     fn evict_one(&mut self) -> Option<Instant> {
         if self.evicted.is_some() {
             return None;
@@ -110,26 +113,26 @@ impl Table {
         for (_, entry) in idle() {
             *counts.entry(&entry.tenant).or_default() += 1;
         }
-        let (number, entry) = idle().min_by_key(|(number, it)| {
-            (Reverse(counts[&it.tenant]), it.tenant.is_some(), it.idle_since, **number)
+        let (id, entry) = idle().min_by_key(|(id, it)| {
+            (Reverse(counts[&it.tenant]), it.tenant.is_some(), it.idle_since, **id)
         })?;
         if entry.opened.elapsed() < GRACE {
             return Some(entry.opened + GRACE);
         }
         entry.eviction.notify_one();
-        self.evicted = Some(*number);
+        self.evicted = Some(*id);
         None
     }
 }
 
 impl Peer {
-    /// `None` if the tenant has as many requests under way as it may.
+    /// `None` if the tenant has no room for another request.
     pub(crate) fn begin_request(&self, tenant: &str) -> Option<Arc<Share>> {
         let share = self.connections.requests.take(tenant).map(Arc::new);
-        self.is_answered.store(false, Ordering::SeqCst);
+        self.is_buffered.store(false, Ordering::SeqCst);
         self.update(|table| {
-            table.evicted.take_if(|number| *number == self.number);
-            if let Some(entry) = table.open.get_mut(&self.number) {
+            table.evicted.take_if(|id| *id == self.id);
+            if let Some(entry) = table.open.get_mut(&self.id) {
                 entry.tenant = Some(tenant.into());
                 // The response to an earlier request may not have been sent yet.
                 entry.request = share.clone().or(entry.request.take());
@@ -138,16 +141,16 @@ impl Peer {
         share
     }
 
-    /// Call it when the server has taken the last of a response's body.
+    /// Called when hyper has taken the end of a response's body.
     pub(crate) fn end_response(&self) {
-        self.is_answered.store(true, Ordering::SeqCst);
+        self.is_buffered.store(true, Ordering::SeqCst);
     }
 
-    /// Call it whenever the server has nothing left to write.
+    /// Called whenever hyper's write buffer is empty.
     pub(crate) fn flushed(&self) {
-        if self.is_answered.swap(false, Ordering::SeqCst) {
+        if self.is_buffered.swap(false, Ordering::SeqCst) {
             self.update(|table| {
-                if let Some(entry) = table.open.get_mut(&self.number)
+                if let Some(entry) = table.open.get_mut(&self.id)
                     && entry.request.take().is_some()
                 {
                     entry.idle_since = Instant::now();
@@ -158,13 +161,13 @@ impl Peer {
 
     /// Returns when the connection must close.
     pub(crate) async fn evicted(&self) {
-        let is_evicted = || self.connections.table().evicted == Some(self.number);
+        let is_evicted = || self.connections.table().evicted == Some(self.id);
         loop {
             // An earlier call that was dropped may have taken the notification.
             if !is_evicted() {
                 self.eviction.notified().await;
             }
-            // A request that has arrived is read first.
+            // Let the connection read a request that has already arrived.
             tokio::task::yield_now().await;
             if is_evicted() {
                 return;
@@ -181,8 +184,8 @@ impl Peer {
 impl Drop for Registration {
     fn drop(&mut self) {
         self.0.update(|table| {
-            table.evicted.take_if(|number| *number == self.0.number);
-            table.open.remove(&self.0.number);
+            table.evicted.take_if(|id| *id == self.0.id);
+            table.open.remove(&self.0.id);
         });
     }
 }

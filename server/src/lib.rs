@@ -5,28 +5,28 @@
 mod api;
 mod audit;
 mod budget;
-mod call;
+mod caller;
 mod cancels;
 mod capacity;
 mod config;
 mod connections;
+mod grant_uses;
 mod http;
 mod log;
 pub mod mcp;
+mod progress;
+mod runs;
 mod sandboxes;
 mod serve;
+mod service;
 mod telemetry;
 mod text;
 mod tokens;
-mod uses;
 mod util;
 
 pub use config::{Config, resolve_address};
+pub use progress::ProgressLines;
 pub use serve::{Options, serve};
-pub use text::{PLAIN_TEXT, describe_change, undisplayed_result};
+pub use text::{PLAIN_TEXT, describe_change, error_message, undisplayed_result};
 pub use tokens::Token;
 pub use util::{read_file, set};
-
-use serve::Service;
-
-type Failure = Box<dyn std::error::Error>;

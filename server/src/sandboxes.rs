@@ -1,135 +1,135 @@
-//! The sandboxes that the service keeps for its tenants. To any other tenant, one does not exist.
+//! The registry of sandboxes. A tenant can see only its own.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::io;
+use std::sync::{Arc, Mutex};
 
 use oncevm_executor::Sandbox;
 use tokio::sync::Semaphore;
 
-use super::Service;
-use super::call::Caller;
-use super::telemetry::Adoption;
+use crate::audit::AuditLog;
+use crate::caller::Caller;
 use crate::log::log;
+use crate::telemetry::{Otlp, ParentSpan};
+use crate::util::lock;
 
-/// Each holds a thread for as long as the guest takes.
-const MAX_CALLS: usize = 32;
-/// To its ports. Each has two threads.
-const MAX_CONNECTIONS: usize = 64;
-/// For so many sandboxes that are gone, their tenant is still told why.
-const REMEMBERED: usize = 4096;
-const SWEEP_EVERY: Duration = Duration::from_secs(1);
+/// Concurrent requests to one sandbox.
+pub(crate) const MAX_REQUESTS: usize = 32;
+/// Connections to one sandbox's ports. Each has two threads.
+pub(crate) const MAX_CONNECTIONS: usize = 64;
+/// How many ended sandboxes are remembered, so that their tenants can learn why they ended.
+const MAX_ENDED: usize = 4096;
 
-#[derive(Default)]
-pub(crate) struct Sandboxes {
-    register: Mutex<Register>,
-    /// Held while endings are recorded, so that no sweep returns before another's are in the log.
-    sweeping: Mutex<()>,
+pub(crate) struct Registry {
+    audit: Option<Arc<AuditLog>>,
+    otlp: Option<Arc<Otlp>>,
+    state: Mutex<State>,
+    /// Serializes `remove_ended`, so that no call returns before another's records are in the log.
+    removing: Mutex<()>,
 }
 
 #[derive(Default)]
-struct Register {
-    alive: BTreeMap<String, Arc<Kept>>,
-    /// Id, tenant and reason, oldest first.
-    ended: VecDeque<(String, Option<String>, String)>,
+struct State {
+    running: BTreeMap<String, Arc<Entry>>,
+    /// Oldest first.
+    ended: VecDeque<Ended>,
 }
 
-pub(crate) struct Kept {
+pub(crate) struct Entry {
     pub(crate) sandbox: Sandbox,
-    /// The id of the sandbox that it is a copy of.
+    /// The id of the sandbox that it was forked from.
     pub(crate) parent: Option<String>,
-    pub(crate) calls: Arc<Semaphore>,
+    pub(crate) requests: Arc<Semaphore>,
     pub(crate) connections: Arc<Semaphore>,
-    owner: Caller,
-    _span: Option<Adoption>,
+    tenant: Option<String>,
+    _span: Option<ParentSpan>,
 }
 
-impl Sandboxes {
-    /// An error is why it has ended, if it ever was this caller's.
-    pub(crate) fn find(&self, caller: &Caller, id: &str) -> Result<Arc<Kept>, Option<String>> {
-        let register = self.register();
-        match register.alive.get(id).filter(|kept| kept.owner.tenant == caller.tenant) {
-            Some(kept) => {
-                kept.sandbox.ending().map_or(Ok(kept.clone()), |why| Err(Some(why.into())))
-            }
-            None => {
-                let found = register.ended.iter().find(|it| it.0 == id && it.1 == caller.tenant);
-                Err(found.map(|(.., reason)| reason.clone()))
-            }
+struct Ended {
+    id: String,
+    tenant: Option<String>,
+    reason: String,
+}
+
+pub(crate) enum NotFound {
+    Unknown,
+    /// The caller's sandbox has ended, for this reason.
+    Ended(String),
+}
+
+impl Registry {
+    pub(crate) fn new(audit: Option<Arc<AuditLog>>, otlp: Option<Arc<Otlp>>) -> Self {
+        Self { audit, otlp, state: Mutex::default(), removing: Mutex::default() }
+    }
+
+    pub(crate) fn find(&self, caller: &Caller, id: &str) -> Result<Arc<Entry>, NotFound> {
+        let state = lock(&self.state);
+        if let Some(entry) = state.running.get(id).filter(|it| it.tenant == caller.tenant) {
+            return match entry.sandbox.ending() {
+                Some(reason) => Err(NotFound::Ended(reason.into())),
+                None => Ok(entry.clone()),
+            };
         }
+        let ended = state.ended.iter().find(|it| it.id == id && it.tenant == caller.tenant);
+        Err(ended.map_or(NotFound::Unknown, |it| NotFound::Ended(it.reason.clone())))
     }
 
-    pub(crate) fn of(&self, caller: &Caller) -> Vec<Arc<Kept>> {
-        let is_listed = |kept: &&Arc<Kept>| {
-            kept.owner.tenant == caller.tenant && kept.sandbox.ending().is_none()
-        };
-        self.register().alive.values().filter(is_listed).cloned().collect()
+    pub(crate) fn list(&self, caller: &Caller) -> Vec<Arc<Entry>> {
+        let is_listed =
+            |it: &&Arc<Entry>| it.tenant == caller.tenant && it.sandbox.ending().is_none();
+        lock(&self.state).running.values().filter(is_listed).cloned().collect()
     }
 
-    fn register(&self) -> MutexGuard<'_, Register> {
-        self.register.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Service {
-    /// One that cannot be recorded is destroyed.
-    pub(crate) fn keep(
+    /// If the audit record cannot be written, the sandbox is destroyed.
+    pub(crate) fn insert(
         &self,
         caller: &Caller,
         sandbox: Sandbox,
         parent: Option<&str>,
-    ) -> std::io::Result<Arc<Kept>> {
-        self.audit.iter().try_for_each(|audit| audit.sandbox_start(caller, &sandbox, parent))?;
-        let kept = Arc::new(Kept {
+    ) -> io::Result<Arc<Entry>> {
+        if let Some(audit) = &self.audit {
+            audit.sandbox_start(caller, &sandbox, parent)?;
+        }
+        let entry = Arc::new(Entry {
             _span: self.otlp.as_ref().map(|otlp| otlp.sandbox(&sandbox, caller.tenant.as_deref())),
             sandbox,
             parent: parent.map(String::from),
-            calls: Semaphore::new(MAX_CALLS).into(),
+            requests: Semaphore::new(MAX_REQUESTS).into(),
             connections: Semaphore::new(MAX_CONNECTIONS).into(),
-            owner: Caller { _share: None, ..caller.clone() },
+            tenant: caller.tenant.clone(),
         });
-        self.sandboxes.register().alive.insert(kept.sandbox.id().into(), kept.clone());
-        Ok(kept)
+        lock(&self.state).running.insert(entry.sandbox.id().into(), entry.clone());
+        Ok(entry)
     }
 
-    /// Records and frees those that have ended.
-    pub(crate) fn sweep(&self) {
-        let _turn = self.sandboxes.sweeping.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut register = self.sandboxes.register();
-        let ended: Vec<_> =
-            register.alive.extract_if(.., |_, it| it.sandbox.ending().is_some()).collect();
-        let reason = |kept: &Kept| kept.sandbox.ending().unwrap_or_default().to_owned();
-        register
-            .ended
-            .extend(ended.iter().map(|(id, it)| (id.clone(), it.owner.tenant.clone(), reason(it))));
-        let surplus = register.ended.len().saturating_sub(REMEMBERED);
-        register.ended.drain(..surplus);
-        drop(register);
-        for (id, kept) in ended {
-            if let Some(Err(error)) =
-                self.audit.as_ref().map(|it| it.sandbox_end(&kept.owner, &id, &reason(&kept)))
-            {
+    /// Frees the sandboxes that have ended, and writes their audit records.
+    pub(crate) fn remove_ended(&self) {
+        let _guard = lock(&self.removing);
+        let mut state = lock(&self.state);
+        // Kept until the lock is released, since dropping a sandbox may block.
+        let entries: Vec<_> =
+            state.running.extract_if(.., |_, it| it.sandbox.ending().is_some()).collect();
+        let describe = |(id, entry): &(String, Arc<Entry>)| Ended {
+            id: id.clone(),
+            tenant: entry.tenant.clone(),
+            reason: entry.sandbox.ending().unwrap_or_default().into(),
+        };
+        state.ended.extend(entries.iter().map(describe));
+        let excess = state.ended.len().saturating_sub(MAX_ENDED);
+        state.ended.drain(..excess);
+        drop(state);
+        let Some(audit) = &self.audit else { return };
+        for Ended { id, tenant, reason } in entries.iter().map(describe) {
+            if let Err(error) = audit.sandbox_end(tenant.as_deref(), &id, &reason) {
                 log(format_args!("cannot record the end of sandbox {id}: {error}"));
             }
         }
     }
 
-    pub(crate) fn destroy_sandboxes(&self) {
-        self.sandboxes.register().alive.values().for_each(|kept| kept.sandbox.destroy());
-        self.sweep();
-    }
-}
-
-pub(crate) async fn sweep_for_ever(service: Arc<Service>) {
-    loop {
-        tokio::time::sleep(SWEEP_EVERY).await;
-        let service = service.clone();
-        let _ = tokio::task::spawn_blocking(move || {
-            service.sweep();
-            if let Some(audit) = &service.audit {
-                audit.check();
-            }
-        })
-        .await;
+    pub(crate) fn destroy_all(&self) {
+        for entry in lock(&self.state).running.values() {
+            entry.sandbox.destroy();
+        }
+        self.remove_ended();
     }
 }

@@ -1,11 +1,10 @@
-//! Bearer tokens. Only their hashes are kept.
+//! Bearer tokens. Only their hashes are stored.
 
+use anyhow::{Result, anyhow};
 use ring::digest::{SHA256, digest};
 use ring::rand::{SecureRandom, SystemRandom};
 use serde::Deserialize;
 use subtle::ConstantTimeEq;
-
-use crate::Failure;
 
 /// A fast hash is enough, since a token is 256 random bits and not a password.
 #[derive(PartialEq, Eq, Hash, Deserialize)]
@@ -17,7 +16,7 @@ impl TokenHash {
         Self(hex(digest(&SHA256, token).as_ref()))
     }
 
-    /// In constant time.
+    /// Compares in constant time.
     pub(crate) fn matches(&self, other: &Self) -> bool {
         self.0.as_bytes().ct_eq(other.0.as_bytes()).into()
     }
@@ -33,7 +32,7 @@ impl TryFrom<String> for TokenHash {
                 "this must be the 64 hex digits of a token's SHA-256, not the token itself",
             );
         }
-        // What hashing an unset shell variable gives.
+        // The result of hashing an unset shell variable.
         if hash == Self::of(b"") {
             return Err("this is the SHA-256 of an empty token");
         }
@@ -51,9 +50,9 @@ pub struct Token {
 
 impl Token {
     /// Makes a token from 256 random bits.
-    pub fn generate() -> Result<Self, Failure> {
+    pub fn generate() -> Result<Self> {
         let mut bytes = [0; 32];
-        SystemRandom::new().fill(&mut bytes).map_err(|_| "cannot get random bytes")?;
+        SystemRandom::new().fill(&mut bytes).map_err(|_| anyhow!("cannot get random bytes"))?;
         let secret = format!("oncevm_{}", hex(&bytes));
         Ok(Self { sha256: TokenHash::of(secret.as_bytes()).0, secret })
     }

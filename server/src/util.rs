@@ -1,8 +1,11 @@
-//! Small helpers that the command uses too.
+//! Small helpers.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result, ensure};
 
 /// Calls a builder's method if there is a value for it.
 pub fn set<B, T>(builder: B, value: Option<T>, setter: impl FnOnce(B, T) -> B) -> B {
@@ -12,16 +15,24 @@ pub fn set<B, T>(builder: B, value: Option<T>, setter: impl FnOnce(B, T) -> B) -
     }
 }
 
-/// Reads a file, or standard input for `-`, but never much more than `limit`.
-pub fn read_file(path: &Path, limit: u64) -> Result<Vec<u8>, String> {
+/// Reads a file, or standard input for `-`, and fails if it has more than `limit` bytes.
+pub fn read_file(path: &Path, limit: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let outcome = match path == "-" {
-        true => io::stdin().take(limit + 1).read_to_end(&mut bytes),
-        false => File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes)),
+    let outcome = if path == "-" {
+        io::stdin().take(limit + 1).read_to_end(&mut bytes)
+    } else {
+        File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
     };
-    match outcome {
-        Ok(length) if length as u64 <= limit => Ok(bytes),
-        Ok(_) => Err(format!("{} is larger than the ceiling of {limit} bytes", path.display())),
-        Err(error) => Err(format!("cannot read {}: {error}", path.display())),
-    }
+    let length = outcome.with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(
+        length as u64 <= limit,
+        "{} is larger than the ceiling of {limit} bytes",
+        path.display()
+    );
+    Ok(bytes)
+}
+
+/// Ignores poisoning: no panic leaves the data behind these locks inconsistent.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

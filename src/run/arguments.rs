@@ -6,9 +6,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::{Context, Result, ensure};
 use oncevm_executor::{Ceilings, Executor, Job, Mode};
+use oncevm_server::{error_message, read_file, set};
 
-use crate::{Failure, grants, read_file, set, workbench};
+use crate::parse::{duration, pair};
+use crate::{grants, workspace};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -32,13 +35,13 @@ pub(crate) struct Arguments {
     /// After a language: the source file, or - for standard input
     #[arg(conflicts_with = "code")]
     file: Option<PathBuf>,
-    /// The source
+    /// The source code
     #[arg(short, long, allow_hyphen_values = true)]
     code: Option<OsString>,
     /// Run a JSON request from a file, or - for standard input, and print the response
     #[arg(long, value_name = "FILE", conflicts_with_all = ["target", "code"])]
     request: Option<PathBuf>,
-    /// Print one JSON response, and exit 0 whenever a run took place
+    /// Print one JSON response, and exit 0 even if the code fails
     #[arg(long)]
     json: bool,
     /// The language of FILE
@@ -56,7 +59,7 @@ pub(crate) struct Arguments {
     /// The function's argument: JSON, or @FILE. Its result is printed as a line of JSON
     #[arg(long, value_name = "JSON", allow_hyphen_values = true)]
     inputs: Option<String>,
-    /// Standard input, in place of this command's own
+    /// Standard input, instead of this command's own
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stdin: Option<OsString>,
     /// The same, in base64
@@ -80,11 +83,11 @@ pub(crate) struct Arguments {
     /// Stop a compiler after this time [default: 120000; 600000 on software KVM]
     #[arg(long, value_name = "MS")]
     compile_ms: Option<u64>,
-    /// Drop what each output has beyond this [default: 1 MiB in a response, else no limit]
+    /// Truncate stdout and stderr, each at this size [default: 1 MiB in a response, else no limit]
     #[arg(long, value_name = "BYTES")]
     output_bytes: Option<u64>,
-    /// Save plots and tables in this folder [default: a new temporary one, or with --json none]
-    #[arg(long, value_name = "FOLDER")]
+    /// Save plots and tables in this directory [default: a new temporary one, or with --json none]
+    #[arg(long, value_name = "DIR")]
     pub(super) displays: Option<PathBuf>,
     /// Run the VM in this process, unconfined, and not in a worker of its own
     #[arg(long)]
@@ -93,7 +96,7 @@ pub(crate) struct Arguments {
     #[arg(last = true, value_name = "ARG")]
     args: Vec<String>,
     #[command(flatten)]
-    pub(super) workbench: workbench::Flags,
+    pub(super) workspace: workspace::Flags,
     /// Copy a file into /workspace, under its own name or as NAME
     #[arg(short = 'f', long = "file", visible_alias = "files", value_name = "[NAME=]FILE")]
     files: Vec<PathBuf>,
@@ -110,8 +113,8 @@ impl Arguments {
         self.request.is_none() && self.stdin.is_none() && self.stdin_base64.is_none()
     }
 
-    /// Flags add to a request, or take the place of its fields.
-    pub(crate) fn job(&self, executor: &Executor) -> Result<Job, Failure> {
+    /// Flags add to a request, or override its fields.
+    pub(crate) fn job(&self, executor: &Executor) -> Result<Job> {
         let ceilings = Ceilings::default();
         let mut job = match &self.request {
             Some(path) => Job::from_json(&read_file(path, ceilings.request_bytes)?)?,
@@ -141,36 +144,39 @@ impl Arguments {
             };
         }
         job = self.files.iter().try_fold(job, |job, file| add_file(job, file, &ceilings))?;
-        job = set(job, self.workbench.requirements()?, Job::requirements);
-        job = if self.workbench.wants_changes() { job.diff() } else { job };
-        Ok(job.packages(&self.workbench.packages).grants(self.grants.names()).args(&self.args))
+        job = set(job, self.workspace.requirements()?, Job::requirements);
+        job = if self.workspace.wants_changes() { job.diff() } else { job };
+        Ok(job.packages(&self.workspace.packages).grants(self.grants.names()).args(&self.args))
     }
 
     /// A job with the code, and the language that the positional arguments give.
-    fn source(&self, executor: &Executor, limit: u64) -> Result<Job, Failure> {
+    fn source(&self, executor: &Executor, limit: u64) -> Result<Job> {
         let job = set(Job::default(), self.code.as_ref().map(|code| code.as_bytes()), Job::code);
         let Some(target) = &self.target else { return Ok(job) };
         let language = target.to_string_lossy();
         if let Some(file) = &self.file {
-            if target.is_file() {
-                return Err("put -- before the program's arguments: oncevm run FILE -- ARG".into());
-            }
+            ensure!(
+                !target.is_file(),
+                "put -- before the program's arguments: oncevm run FILE -- ARG"
+            );
             return Ok(job.language(language).code(read_file(file, limit)?));
         }
         if self.code.is_some() || (self.mode == Some(Mode::Command) && !target.is_file()) {
             return Ok(job.language(language));
         }
-        let code =
-            read_file(target, limit).map_err(|error| match language.contains(['.', '/']) {
-                true => error,
-                false => {
-                    format!("{error}. For a language, give code: oncevm run {language} -c CODE")
-                }
-            })?;
+        let code = read_file(target, limit).map_err(|error| {
+            if language.contains(['.', '/']) {
+                return error;
+            }
+            let cause = error_message(&*error);
+            error.context(format!(
+                "{cause}. For a language, give code: oncevm run {language} -c CODE"
+            ))
+        })?;
         if self.language.is_some() || self.image.is_some() {
             return Ok(job.code(code));
         }
-        let language = executor.language_of(target, &code)?.ok_or_else(|| {
+        let language = executor.language_of(target, &code)?.with_context(|| {
             format!(
                 "cannot tell the language of {language} by extension or shebang; use --language"
             )
@@ -179,7 +185,7 @@ impl Arguments {
     }
 }
 
-fn add_file(job: Job, given: &Path, ceilings: &Ceilings) -> Result<Job, Failure> {
+fn add_file(job: Job, given: &Path, ceilings: &Ceilings) -> Result<Job> {
     let (name, path): (&Path, &Path) = match given.to_str().and_then(|text| text.split_once('=')) {
         Some((name, path)) if !given.exists() => (name.as_ref(), path.as_ref()),
         _ => (given.file_name().unwrap_or_default().as_ref(), given),
@@ -190,21 +196,4 @@ fn add_file(job: Job, given: &Path, ceilings: &Ceilings) -> Result<Job, Failure>
         read_file(path, ceilings.request_bytes)?,
         mode.unwrap_or(0o644) & 0o777,
     ))
-}
-
-pub(crate) fn pair(text: &str) -> Result<(String, String), &'static str> {
-    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
-    Ok((name.into(), value.into()))
-}
-
-pub(crate) fn duration(text: &str) -> Result<Duration, &'static str> {
-    let text = text.to_ascii_lowercase();
-    let (number, seconds) = [("ms", 0.001), ("s", 1.0), ("m", 60.0)]
-        .into_iter()
-        .find_map(|(unit, seconds)| Some((text.strip_suffix(unit)?, seconds)))
-        .unwrap_or((&text, 1.0));
-    let number: Option<f64> = number.trim().parse().ok();
-    number
-        .and_then(|number| Duration::try_from_secs_f64(number * seconds).ok())
-        .ok_or("write a time such as 2, 1.5s, 500ms or 10m")
 }

@@ -1,13 +1,14 @@
-//! Saves what a program shows to files, and says where.
+//! Saves a program's displays to files, and prints their paths.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Error, Result};
 use oncevm_executor::DisplayData;
 use oncevm_server::PLAIN_TEXT;
 
-use crate::tell;
+use crate::output::notify;
 
 /// The guest never chooses a file's name.
 const EXTENSIONS: [(&str, &str); 10] = [
@@ -24,47 +25,45 @@ const EXTENSIONS: [(&str, &str); 10] = [
 ];
 
 #[derive(Default)]
-pub(crate) struct Saver {
-    /// By default a new one among the temporary files.
-    folder: Option<PathBuf>,
+pub(crate) struct DisplaySaver {
+    /// By default a new temporary directory.
+    directory: Option<PathBuf>,
     number: u64,
-    failure: Option<String>,
+    failure: Option<Error>,
 }
 
-impl Saver {
-    pub(crate) fn new(folder: Option<&Path>) -> Result<Self, String> {
-        // Rather now than after the work.
-        if let Some(folder) = folder {
-            fs::create_dir_all(folder).map_err(|error| {
-                format!("cannot save displays in {}: {error}", folder.display())
-            })?;
+impl DisplaySaver {
+    pub(crate) fn new(directory: Option<&Path>) -> Result<Self> {
+        // Fail now, not after the run.
+        if let Some(directory) = directory {
+            fs::create_dir_all(directory)
+                .with_context(|| format!("cannot save displays in {}", directory.display()))?;
         }
-        Ok(Self { folder: folder.map(Path::to_owned), ..Self::default() })
+        Ok(Self { directory: directory.map(Path::to_owned), ..Self::default() })
     }
 
     pub(crate) fn save(&mut self, forms: &[DisplayData]) {
         match self.write(forms) {
-            Ok(paths) => tell(format_args!("saved {}", paths.join(" and "))),
-            Err(error) => self.failure = Some(format!("cannot save a display: {error}")),
+            Ok(paths) => notify(format_args!("saved {}", paths.join(" and "))),
+            Err(error) => self.failure = Some(Error::new(error).context("cannot save a display")),
         }
     }
 
-    pub(crate) fn finish(self) -> Result<(), String> {
+    pub(crate) fn finish(self) -> Result<()> {
         self.failure.map_or(Ok(()), Err)
     }
 
-    /// The forms get the first number that replaces no file.
+    /// Uses the next number that overwrites no file.
     fn write(&mut self, forms: &[DisplayData]) -> io::Result<Vec<String>> {
-        let folder = match &mut self.folder {
-            Some(folder) => folder,
+        let directory = match &mut self.directory {
+            Some(directory) => directory,
             none => none.insert(tempfile::TempDir::with_prefix("oncevm-displays-")?.keep()),
         };
         let mut paths = Vec::new();
-        let mut is_new = true;
+        self.number += 1;
         for DisplayData { mime, bytes, .. } in forms {
             let extension = EXTENSIONS.iter().find(|it| it.0 == mime).map_or("bin", |it| it.1);
-            let path = |number| folder.join(format!("display-{number}.{extension}"));
-            self.number += u64::from(std::mem::take(&mut is_new));
+            let path = |number| directory.join(format!("display-{number}.{extension}"));
             while path(self.number).symlink_metadata().is_ok() {
                 self.number += 1;
             }
@@ -75,8 +74,8 @@ impl Saver {
     }
 }
 
-/// What to print of it. A picture's text says only that it is one.
+/// A display's text to print. An image has none, since its text is only a placeholder.
 pub(crate) fn plain_text(forms: &[DisplayData]) -> Option<&str> {
-    let is_picture = forms.iter().any(|it| it.mime.starts_with("image/"));
-    forms.iter().find(|it| it.mime == PLAIN_TEXT && !is_picture)?.text()
+    let is_image = forms.iter().any(|it| it.mime.starts_with("image/"));
+    forms.iter().find(|it| it.mime == PLAIN_TEXT && !is_image)?.text()
 }

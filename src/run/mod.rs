@@ -6,31 +6,33 @@ pub(crate) mod displays;
 use std::io::{self, Write};
 use std::sync::OnceLock;
 
+use anyhow::{Result, bail};
 use oncevm_executor::{
     Attach, Cancel, Ceilings, Chunk, DisplayData, Error, Job, Run, Status, Stream,
 };
+use oncevm_server::set;
 use oncevm_server::undisplayed_result;
 
-pub(crate) use arguments::{Arguments, duration, pair};
+pub(crate) use arguments::Arguments;
 
-use self::displays::{Saver, plain_text};
-use crate::{Failure, OUR_FAILURE, print_line, set, tell, workbench};
+use self::displays::{DisplaySaver, plain_text};
+use crate::exit_code::{INTERNAL_ERROR, SIGNALED, TIMED_OUT};
+use crate::output::{notify, print_line};
+use crate::workspace;
 
-pub(crate) const TIMED_OUT: u8 = 124;
-pub(crate) const SIGNALED: u8 = 128;
 const SIGKILL: u8 = 9;
 const SIGPIPE: u8 = 13;
 
-pub(crate) fn execute(arguments: Arguments) -> Result<u8, Failure> {
-    let workbench = &arguments.workbench;
-    if arguments.prints_json() && workbench.patches_to_stdout() {
-        return Err("standard output cannot take both the response and the patch".into());
+pub(crate) fn execute(arguments: Arguments) -> Result<u8> {
+    let workspace = &arguments.workspace;
+    if arguments.prints_json() && workspace.patches_to_stdout() {
+        bail!("the response and the patch cannot both go to standard output");
     }
-    let builder = arguments.grants.define(workbench.executor(Ceilings::default()))?;
+    let builder = arguments.grants.define(workspace.executor(Ceilings::default()))?;
     let executor = if arguments.in_process { builder.in_process() } else { builder }.start()?;
-    let project = workbench.project()?;
+    let project = workspace.project()?;
     let job = set(arguments.job(&executor)?, project.as_ref(), Job::project);
-    let (stdin, mut saver) = (io::stdin(), Saver::new(arguments.displays.as_deref())?);
+    let (stdin, mut saver) = (io::stdin(), DisplaySaver::new(arguments.displays.as_deref())?);
     let attach = Attach::new().result_as_text();
     let attach = if arguments.forwards_stdin() { attach.stdin(&stdin) } else { attach };
     let (code, run) = if arguments.prints_json() {
@@ -42,31 +44,33 @@ pub(crate) fn execute(arguments: Arguments) -> Result<u8, Failure> {
         print_line(serde_json::to_string(&run)?)?;
         (0, run)
     } else {
-        let (code, run) = stream(attach, workbench, &mut saver, "--timeout", |attach| {
+        let (code, run) = stream(attach, workspace, &mut saver, "--timeout", |attach| {
             executor.run_attached(job, attach)
         })?;
-        run.changes.iter().for_each(|changes| workbench.list(changes));
+        if let Some(changes) = &run.changes {
+            workspace.print_changes(changes);
+        }
         (code, run)
     };
     let code = match &run.changes {
-        Some(changes) => workbench.deliver(project.as_ref(), changes, code)?,
+        Some(changes) => workspace.write_back(project.as_ref(), changes, code)?,
         None => code,
     };
     saver.finish()?;
     Ok(code)
 }
 
-/// Passes the program's output on as it comes. Returns our exit code too.
+/// Forwards the program's output as it arrives. Returns the exit code and the run.
 pub(crate) fn stream(
     attach: Attach,
-    workbench: &workbench::Flags,
-    saver: &mut Saver,
+    workspace: &workspace::Flags,
+    saver: &mut DisplaySaver,
     time_flag: &str,
     run: impl FnOnce(Attach) -> Result<Run, Error>,
-) -> Result<(u8, Run), Failure> {
+) -> Result<(u8, Run)> {
     let cancel = Cancel::new()?;
     let write_error = OnceLock::new();
-    let has_stdout = !workbench.patches_to_stdout();
+    let has_stdout = !workspace.patches_to_stdout();
     let write = |stream, bytes: &[u8]| {
         let written = match stream {
             Stream::Stdout if has_stdout => {
@@ -82,37 +86,40 @@ pub(crate) fn stream(
     let forward = |chunk: Chunk| write(chunk.stream, chunk.bytes);
     let show = |forms: &[DisplayData]| {
         let text = plain_text(forms);
-        text.inspect(|text| write(Stream::Stdout, format!("{text}\n").as_bytes()));
+        if let Some(text) = text {
+            write(Stream::Stdout, format!("{text}\n").as_bytes());
+        }
         if text.is_none() || forms.len() > 1 {
             saver.save(forms);
         }
     };
-    let attach: Attach<'_> = attach.diff_after_cancel(workbench.wants_changes());
+    let attach: Attach<'_> = attach.diff_after_cancel(workspace.wants_changes());
     let run = run(attach.on_output(forward).on_display(show).discard_output().cancel(&cancel))?;
     let code = match write_error.into_inner() {
         Some(error) if error.kind() == io::ErrorKind::BrokenPipe => SIGNALED + SIGPIPE,
         Some(error) => {
-            tell(format_args!("cannot write the program's output: {error}"));
-            OUR_FAILURE
+            notify(format_args!("cannot write the program's output: {error}"));
+            INTERNAL_ERROR
         }
         None => {
             match undisplayed_result(&run) {
                 Some(result) if has_stdout => print_line(result)?,
-                result => result.into_iter().for_each(tell),
+                Some(result) => notify(result),
+                None => {}
             }
-            conclude(&run, time_flag)
+            report_outcome(&run, time_flag)
         }
     };
     Ok((code, run))
 }
 
 /// Prints what the program's own output does not say, and chooses the exit code.
-fn conclude(run: &Run, time_flag: &str) -> u8 {
+fn report_outcome(run: &Run, time_flag: &str) -> u8 {
     if run.stdout_truncated || run.stderr_truncated {
-        tell("output past --output-bytes was dropped");
+        notify("output past --output-bytes was dropped");
     }
     if run.displays_truncated {
-        tell("later displays were dropped: there may be 1,000, with 16 MiB between them");
+        notify("later displays were dropped: the limit is 1,000 displays and 16 MiB in total");
     }
     // The interpreter or the compiler has printed the error itself.
     let explained = run.exit_code.is_some_and(|code| code != 0)
@@ -127,15 +134,15 @@ fn conclude(run: &Run, time_flag: &str) -> u8 {
             _ => None,
         };
         match flag.filter(|_| run.status == Status::Timeout) {
-            Some(flag) => tell(format_args!("{}; allow more with {flag}", error.message)),
-            None => tell(&error.message),
+            Some(flag) => notify(format_args!("{}; allow more with {flag}", error.message)),
+            None => notify(&error.message),
         }
     }
     match (run.status, run.exit_code, run.signal) {
         (Status::Ok, ..) => 0,
         (Status::Timeout, ..) => TIMED_OUT,
         (Status::OutOfMemory, ..) => SIGNALED + SIGKILL,
-        (Status::Crashed, ..) => OUR_FAILURE,
+        (Status::Crashed, ..) => INTERNAL_ERROR,
         (_, _, Some(signal)) => SIGNALED | signal as u8,
         (_, Some(code @ 1..), _) => code as u8,
         _ => 1,

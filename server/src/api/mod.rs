@@ -1,132 +1,149 @@
-//! The routes.
+//! oncevm's own HTTP API. Each route is declared once, here.
 
-mod openapi;
+mod extractor;
+mod files;
+mod images;
+mod ports;
+mod processes;
 mod runs;
 mod sandboxes;
+mod status;
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
-
-use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, Request, State};
-use axum::http::{HeaderValue, StatusCode, header};
-use axum::middleware::{self, Next};
+use axum::http::Method;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use axum::{Extension, Router};
-use oncevm_executor::{Error, Executor, ImageInfo};
-use schemars::JsonSchema;
-use serde::Serialize;
+use oncevm_executor::unstable::{Request as JobRequest, SandboxRequest};
+use serde_json::json;
 
-use super::Service;
-use super::call::Caller;
-use crate::http::access;
-use crate::http::problem::{Code, Problem};
+use crate::http::json::{JSON, Json};
+use crate::http::openapi;
+use crate::http::operation::{Auth, Content, Parameter};
+use crate::http::router::Route;
 
-pub(crate) const JSON: &str = "application/json";
-const METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const TRACEPARENT: Parameter =
+    Parameter::header("traceparent", "The W3C trace context of the parent of the run's span");
 
-pub(crate) type Shared = State<Arc<Service>>;
-
-/// The images that jobs can name.
-#[derive(Serialize, JsonSchema)]
-struct Images {
-    images: Vec<ImageInfo>,
+pub(crate) fn routes() -> Vec<Route> {
+    let groups = [run_routes(), sandbox_routes(), file_routes(), process_routes(), status_routes()];
+    groups.into_iter().flatten().collect()
 }
 
-pub(crate) fn router(service: &Arc<Service>) -> Router {
-    let with = || service.clone();
-    let for_tenants = sandboxes::routes()
-        .route("/v1/runs", post(runs::create))
-        .route("/v1/images", get(images))
-        .route("/v1/images/{name}", get(image))
-        .route_layer(middleware::from_fn_with_state(with(), access::identify));
-    for_tenants
-        .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(readiness))
-        .route("/metrics", get(metrics))
-        .route("/openapi.json", get(async || json(&openapi::document())))
-        .fallback(async || {
-            Problem::new(Code::NotFound, "there is no such route; see /openapi.json")
-        })
-        .method_not_allowed_fallback(async || {
-            Problem::new(Code::MethodNotAllowed, "this route does not take that method")
-        })
-        .layer(middleware::from_fn_with_state(with(), access::refuse_web_pages))
-        .layer(middleware::from_fn_with_state(with(), finish))
-        .with_state(with())
+fn run_routes() -> Vec<Route> {
+    let example =
+        json!({"language": "python", "code": "def handler(n): return n * 2", "inputs": 21});
+    vec![
+        Route::new(Method::POST, "/v1/runs", runs::create)
+            .doc("run", "Run code in a fresh microVM. The status is 200 even if the code fails")
+            .parameter(TRACEPARENT)
+            .json_request::<JobRequest>(example),
+        Route::new(Method::GET, "/v1/images", images::list)
+            .doc("listImages", "List the tenant's images"),
+        Route::new(Method::GET, "/v1/images/{name}", images::describe)
+            .doc("getImage", "Describe an image by name, alias or digest"),
+    ]
 }
 
-async fn finish(State(service): Shared, request: Request, next: Next) -> Response {
-    let mut response = tokio::select! {
-        response = next.run(request) => response,
-        () = service.cancels.given_up() => {
-            Problem::new(Code::NotReady, "it stopped before it could serve this").into_response()
-        }
-    };
-    if let Some(code) = response.extensions().get::<Code>() {
-        service.metrics.count_refusal(code.name());
-    }
-    // The rest of such a body is never read, so the connection cannot be used again.
-    let is_too_large = response.status() == StatusCode::PAYLOAD_TOO_LARGE;
-    let headers = response.headers_mut();
-    // A guest's output must never be taken for a page.
-    headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    if is_too_large || service.is_draining.load(Ordering::SeqCst) {
-        headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
-    }
-    response
+fn sandbox_routes() -> Vec<Route> {
+    vec![
+        Route::new(Method::POST, "/v1/sandboxes", sandboxes::create)
+            .doc("createSandbox", "Start a sandbox")
+            .json_request::<SandboxRequest>(json!({"language": "python"})),
+        Route::new(Method::GET, "/v1/sandboxes", sandboxes::list)
+            .doc("listSandboxes", "List the tenant's sandboxes on this executor"),
+        Route::new(Method::GET, "/v1/sandboxes/{id}", sandboxes::describe)
+            .doc("getSandbox", "Describe a sandbox"),
+        // Deleting an unresponsive sandbox is how a tenant ends the requests that wait for it.
+        Route::new(Method::DELETE, "/v1/sandboxes/{id}", sandboxes::destroy)
+            .doc("deleteSandbox", "Destroy a sandbox")
+            .bypass_limits(),
+        Route::new(Method::POST, "/v1/sandboxes/{id}/runs", runs::create_in_sandbox)
+            .doc("runInSandbox", "Run a command or code in a sandbox")
+            .parameter(TRACEPARENT)
+            .json_request::<JobRequest>(json!({"args": ["ls"]})),
+        Route::new(Method::POST, "/v1/sandboxes/{id}/forks", sandboxes::fork)
+            .doc("forkSandbox", "Start copies of a sandbox")
+            .json_request::<sandboxes::ForkRequest>(json!({"count": 2})),
+        Route::proxy("/v1/sandboxes/{id}/ports/{port}/{*path}", ports::forward)
+            .doc("Port", "Proxy a request to a server in the sandbox. The path may have slashes"),
+    ]
 }
 
-async fn readiness(State(service): Shared) -> Result<&'static str, Problem> {
-    match [&service.is_draining, &service.is_warm].map(|flag| flag.load(Ordering::SeqCst)) {
-        [true, _] => Err(Problem::new(Code::NotReady, "it is draining")),
-        [_, false] => Err(Problem::new(Code::NotReady, "its pools are not warm yet")),
-        _ if service.audit.as_ref().is_some_and(|audit| audit.is_failing()) => {
-            Err(Problem::new(Code::NotReady, "its audit log cannot be written"))
-        }
-        _ => Ok("ready\n"),
-    }
+fn file_routes() -> Vec<Route> {
+    vec![
+        Route::new(Method::GET, "/v1/sandboxes/{id}/file", files::read)
+            .doc("readFile", "Read a file")
+            .parameter(files::FILE)
+            .response(Content::binary(files::BYTES)),
+        Route::new(Method::PUT, "/v1/sandboxes/{id}/file", files::write)
+            .doc("writeFile", "Write a file atomically")
+            .parameter(files::FILE)
+            .parameter(files::MODE)
+            .request(Content::binary(files::BYTES)),
+        Route::new(Method::DELETE, "/v1/sandboxes/{id}/file", files::remove)
+            .doc("removeFile", "Remove a file or a directory")
+            .parameter(files::FILE),
+        Route::new(Method::GET, "/v1/sandboxes/{id}/entries", files::list)
+            .doc("listFolder", "List a directory")
+            .parameter(files::DIRECTORY),
+        Route::new(Method::GET, "/v1/sandboxes/{id}/archive", files::read_tar)
+            .doc("readTree", "Download a directory as a tar file")
+            .parameter(files::DIRECTORY)
+            .response(Content::binary(files::TAR)),
+        Route::new(Method::PUT, "/v1/sandboxes/{id}/archive", files::write_tar)
+            .doc("writeTree", "Unpack a tar file. If that fails, nothing is changed")
+            .parameter(files::DIRECTORY)
+            .request(Content::binary(files::TAR)),
+        Route::new(Method::GET, "/v1/sandboxes/{id}/changes", files::diff)
+            .doc("diff", "List the changes since the baseline"),
+        Route::new(Method::DELETE, "/v1/sandboxes/{id}/changes", files::reset_diff)
+            .doc("resetDiff", "Make the current files the baseline"),
+    ]
 }
 
-async fn metrics(State(service): Shared, request: Request) -> Result<Response, Problem> {
-    access::check_metrics_token(&service, request.headers())?;
-    let text = service.metrics.render(&service);
-    Ok(([(header::CONTENT_TYPE, METRICS)], text).into_response())
+fn process_routes() -> Vec<Route> {
+    vec![
+        Route::new(Method::POST, "/v1/sandboxes/{id}/processes", processes::spawn)
+            .doc("spawn", "Start a command in the background")
+            .json_request::<JobRequest>(json!({"args": ["sleep", "60"]})),
+        Route::new(Method::GET, "/v1/sandboxes/{id}/processes", processes::list)
+            .doc("listProcesses", "List the background processes"),
+        Route::new(Method::DELETE, "/v1/sandboxes/{id}/processes/{process}", processes::remove)
+            .doc("removeProcess", "Kill a process and discard its output"),
+        Route::new(Method::POST, "/v1/sandboxes/{id}/processes/{process}/output", processes::read)
+            .doc("readProcess", "Read its output, from an offset or from where the last read ended")
+            .json_request::<processes::OutputRequest>(json!({"wait_ms": 1000})),
+        Route::new(Method::POST, "/v1/sandboxes/{id}/processes/{process}/input", processes::write)
+            .doc("writeProcess", "Write to its standard input")
+            .parameter(processes::CLOSE)
+            .request(Content::binary(files::BYTES)),
+        Route::new(Method::POST, "/v1/sandboxes/{id}/processes/{process}/signal", processes::kill)
+            .doc("signalProcess", "Signal its process group")
+            .json_request::<processes::SignalRequest>(json!({"signal": 15})),
+    ]
 }
 
-async fn images(
-    State(service): Shared,
-    Extension(caller): Extension<Caller>,
-) -> Result<Response, Problem> {
-    let images = ask(service, move |executor| executor.images_for(caller.tenant_name())).await?;
-    Ok(json(&Images { images }))
+fn status_routes() -> Vec<Route> {
+    vec![
+        Route::new(Method::GET, "/healthz", status::health)
+            .doc("health", "Whether the service responds")
+            .auth(Auth::Public),
+        Route::new(Method::GET, "/readyz", status::readiness)
+            .doc(
+                "readiness",
+                "Whether pools are warm, the audit log is writable and no drain has begun",
+            )
+            .auth(Auth::Public),
+        Route::new(Method::GET, "/metrics", status::metrics)
+            .doc("metrics", "Prometheus metrics")
+            .auth(Auth::Metrics)
+            .response(Content::of::<String>(status::OPENMETRICS)),
+        Route::new(Method::GET, "/openapi.json", document)
+            .doc("openapi", "This document")
+            .auth(Auth::Public)
+            .response(Content::new(JSON, |_| json!({"type": "object"}))),
+    ]
 }
 
-async fn image(
-    State(service): Shared,
-    Extension(caller): Extension<Caller>,
-    name: Result<Path<String>, PathRejection>,
-) -> Result<Response, Problem> {
-    let Path(name) =
-        name.map_err(|_| Problem::new(Code::UnknownImage, "that is no image's name"))?;
-    Ok(json(&ask(service, move |executor| executor.image_for(caller.tenant_name(), &name)).await?))
-}
-
-/// For what reads the store.
-async fn ask<T: Send + 'static>(
-    service: Arc<Service>,
-    question: impl FnOnce(&Executor) -> Result<T, Error> + Send + 'static,
-) -> Result<T, Problem> {
-    Ok(tokio::task::spawn_blocking(move || question(&service.executor)).await??)
-}
-
-fn json(value: &impl Serialize) -> Response {
-    (StatusCode::OK, [(header::CONTENT_TYPE, JSON)], json_line(value)).into_response()
-}
-
-pub(crate) fn json_line(value: &impl Serialize) -> Vec<u8> {
-    let mut line = serde_json::to_vec(value).expect("our own types are plain data");
-    line.push(b'\n');
-    line
+async fn document() -> Response {
+    let operations = routes().into_iter().map(|route| route.operation);
+    Json::new(&openapi::document(operations)).into_response()
 }

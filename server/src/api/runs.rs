@@ -1,9 +1,9 @@
-//! A run, in a fresh VM or in a sandbox, answered whole or as a stream of events.
+//! Runs in a fresh VM or in a sandbox, with one JSON response or a stream of events.
 
 use std::sync::Arc;
 
 use axum::Extension;
-use axum::extract::{Request, State};
+use axum::extract::{FromRequest, Request, State};
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use oncevm_executor::{Cancel, Job, Stream, unstable};
@@ -11,20 +11,23 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use tokio::task::spawn_blocking;
 
-use super::sandboxes::Visit;
-use super::{JSON, Shared, json_line};
-use crate::Service;
-use crate::call::{Call, Caller, Progress};
+use super::extractor::SandboxAccess;
+use crate::caller::Caller;
+use crate::http::body::JsonBytes;
+use crate::http::json::{JSON, Json, json_line};
+use crate::http::operation::{Content, Operation, ResponseType};
 use crate::http::problem::Problem;
-use crate::http::{body, outflow};
-use crate::telemetry::Parent;
+use crate::http::streaming;
+use crate::runs::{Progress, RunRequest};
+use crate::service::{Service, Shared};
+use crate::telemetry::TraceContext;
 
-pub(crate) const NDJSON: &str = "application/x-ndjson";
+const NDJSON: &str = "application/x-ndjson";
 
-/// One line of a streamed answer. The last is the response, or a problem if the host failed.
+/// One line of a streamed response. The last is the response, or a problem if the host failed.
 #[derive(Serialize, JsonSchema)]
 #[serde(tag = "event", rename_all = "snake_case")]
-pub(crate) enum Event<'a> {
+enum Event<'a> {
     /// The job has a VM.
     Start {
         id: &'a str,
@@ -42,47 +45,69 @@ pub(crate) enum Event<'a> {
     Problem(Problem),
 }
 
-pub(crate) async fn create(
-    State(service): Shared,
-    Extension(caller): Extension<Caller>,
-    request: Request,
-) -> Result<Response, Problem> {
-    run(service, caller, None, request).await
+/// JSON or NDJSON, as the request's `Accept` header selects.
+pub(super) struct RunResponse(Response);
+
+impl IntoResponse for RunResponse {
+    fn into_response(self) -> Response {
+        self.0
+    }
 }
 
-pub(crate) async fn create_in_sandbox(visit: Visit, request: Request) -> Result<Response, Problem> {
-    run(visit.service.clone(), visit.caller.clone(), Some(visit), request).await
+impl ResponseType for RunResponse {
+    fn contents() -> Vec<Content> {
+        vec![Content::of::<unstable::Response>(JSON), Content::of::<Event>(NDJSON)]
+    }
+}
+
+pub(super) async fn create(
+    State(service): Shared,
+    Extension(caller): Extension<Caller>,
+    Extension(operation): Extension<Arc<Operation>>,
+    request: Request,
+) -> Result<RunResponse, Problem> {
+    run(service, caller, None, operation.path, request).await.map(RunResponse)
+}
+
+pub(super) async fn create_in_sandbox(
+    access: SandboxAccess,
+    Extension(operation): Extension<Arc<Operation>>,
+    request: Request,
+) -> Result<RunResponse, Problem> {
+    let (service, caller) = (access.service.clone(), access.caller.clone());
+    run(service, caller, Some(access), operation.path, request).await.map(RunResponse)
 }
 
 async fn run(
     service: Arc<Service>,
     caller: Caller,
-    visit: Option<Visit>,
+    access: Option<SandboxAccess>,
+    route: &'static str,
     request: Request,
 ) -> Result<Response, Problem> {
-    let (head, body) = request.into_parts();
-    let (bytes, charge) =
-        body::read(&caller, &head.headers, body, service.config.http.client_timeout()).await?;
-    let call = Call { caller, parent: Parent::from_headers(&head.headers), cancel: Cancel::new()? };
+    let is_streamed = accepts_ndjson(request.headers());
+    let parent = TraceContext::from_headers(request.headers());
+    let JsonBytes { bytes, reservation } = JsonBytes::from_request(request, &service).await?;
+    let call = RunRequest { caller, route, parent, cancel: Cancel::new()? };
     let guard = service.cancels.add(&call.cancel);
-    // The job takes the place of the bytes, under the same charge.
+    // The job replaces the bytes, under the same reservation.
     let parse = move || Job::from_json(&{ bytes });
 
-    if !accepts_ndjson(&head.headers) {
+    if !is_streamed {
         let whole = spawn_blocking(move || {
-            let _charge = charge;
-            let sandbox = visit.as_ref().map(Visit::sandbox);
+            let _reservation = reservation;
+            let sandbox = access.as_ref().map(SandboxAccess::sandbox);
             call.run(&service, sandbox, parse()?, None)
-                .map(|run| call.caller.budget.hold(json_line(&run)))
+                .map(|run| Json::tracked(&run, &call.caller.budget))
         });
-        return Ok(([(header::CONTENT_TYPE, JSON)], whole.await??).into_response());
+        return Ok(whole.await??.into_response());
     }
 
-    let events = outflow::stream(guard, move |sink| {
-        let _charge = charge;
+    let events = streaming::stream(guard, move |sink| {
+        let _reservation = reservation;
         let has_started = std::sync::OnceLock::new();
         // If the client is gone, the run is being cancelled.
-        let send = |event: Event| _ = sink.send(call.caller.budget.hold(json_line(&event)));
+        let send = |event: Event| _ = sink.send(call.caller.budget.track(json_line(&event)));
         let relay = |progress: Progress| match progress {
             Progress::Start { id } => *has_started.get_or_init(|| send(Event::Start { id })),
             Progress::Display(display) => send(Event::Display(display.into())),
@@ -92,7 +117,12 @@ async fn run(
                 Stream::Stderr => Event::Stderr { text: chunk.text },
             }),
         };
-        match call.run(&service, visit.as_ref().map(Visit::sandbox), parse()?, Some(&relay)) {
+        match call.run(
+            &service,
+            access.as_ref().map(SandboxAccess::sandbox),
+            parse()?,
+            Some(&relay),
+        ) {
             Ok(run) => send(Event::Response((&run).into())),
             Err(error) if has_started.get().is_some() => send(Event::Problem(error.into())),
             Err(error) => return Err(error),

@@ -1,10 +1,11 @@
-//! The audit log: one line of JSON as a run, a sandbox or a use of a grant starts, and one as it ends.
+//! The audit log: a line of JSON at the start and the end of each run, sandbox and use of a grant.
 
 mod file;
 
 use std::io;
 use std::time::{Duration, SystemTime};
 
+use anyhow::Context;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use oncevm_executor::{Admitted, Run, Sandbox, Stage, Use};
@@ -12,13 +13,13 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use self::file::LogFile;
-pub(crate) use self::file::ShareUsed;
-use super::call::Caller;
-use super::config::{Audit, Config};
+pub(crate) use self::file::QuotaExceeded;
+use crate::caller::Caller;
+use crate::config::{Audit, Config};
 
 const FORMAT: u32 = 1;
-const LONGEST_ERROR_TYPE: usize = 200;
-/// Text that is shorter as JSON is never written as Base64.
+const MAX_ERROR_TYPE_CHARS: usize = 200;
+/// Text whose JSON is shorter than this is never written as Base64.
 const SHORT_TEXT: usize = 4096;
 
 pub(crate) struct AuditLog {
@@ -27,10 +28,9 @@ pub(crate) struct AuditLog {
 }
 
 impl AuditLog {
-    pub(crate) fn open(audit: &Audit, config: &Config) -> Result<Self, String> {
-        let file = LogFile::open(audit, config).map_err(|error| {
-            format!("cannot open the audit log {}: {error}", audit.path.display())
-        })?;
+    pub(crate) fn open(audit: &Audit, config: &Config) -> anyhow::Result<Self> {
+        let file = LogFile::open(audit, config)
+            .with_context(|| format!("cannot open the audit log {}", audit.path.display()))?;
         Ok(Self { hash_only: audit.hash_only, file })
     }
 
@@ -38,26 +38,31 @@ impl AuditLog {
         self.file.is_failing()
     }
 
-    /// Finds out whether the log can be written. A service that is not ready gets no request that
-    /// would show it.
-    pub(crate) fn check(&self) {
+    /// Checks for a full disk, and retries after a failure. A service that is not ready gets no
+    /// requests, so it would otherwise never recover.
+    pub(crate) fn check_writable(&self) {
         if self.file.check_space() && self.file.is_failing() {
             let _ = self.append("resumed", Value::Null, None, json!({}));
         }
     }
 
-    pub(crate) fn start(
+    pub(crate) fn run_start(
         &self,
         caller: &Caller,
         job: &Admitted,
         trace_id: Option<String>,
     ) -> io::Result<()> {
-        self.append("start", job.id, caller.tenant.as_deref(), self.describe(caller, job, trace_id))
+        self.append(
+            "start",
+            job.id,
+            caller.tenant.as_deref(),
+            self.job_details(caller, job, trace_id),
+        )
     }
 
     /// A background process has no limits, and no record of its end.
     pub(crate) fn spawn(&self, caller: &Caller, job: &Admitted) -> io::Result<()> {
-        let mut details = self.describe(caller, job, None);
+        let mut details = self.job_details(caller, job, None);
         details["limits"] = Value::Null;
         self.append("spawn", job.id, caller.tenant.as_deref(), details)
     }
@@ -80,8 +85,13 @@ impl AuditLog {
         self.append("sandbox_start", sandbox.id(), caller.tenant.as_deref(), details)
     }
 
-    pub(crate) fn sandbox_end(&self, caller: &Caller, id: &str, reason: &str) -> io::Result<()> {
-        self.append("sandbox_end", id, caller.tenant.as_deref(), json!({"reason": reason}))
+    pub(crate) fn sandbox_end(
+        &self,
+        tenant: Option<&str>,
+        id: &str,
+        reason: &str,
+    ) -> io::Result<()> {
+        self.append("sandbox_end", id, tenant, json!({"reason": reason}))
     }
 
     pub(crate) fn grant_use(&self, used: &Use, details: &Value) -> io::Result<()> {
@@ -95,7 +105,7 @@ impl AuditLog {
         self.append("port", sandbox, caller.tenant.as_deref(), details)
     }
 
-    fn describe(&self, caller: &Caller, job: &Admitted, trace_id: Option<String>) -> Value {
+    fn job_details(&self, caller: &Caller, job: &Admitted, trace_id: Option<String>) -> Value {
         let hash = |bytes| format!("blake3:{}", blake3::hash(bytes));
         let ms = |time: Duration| time.as_millis() as u64;
         let mut details = json!({
@@ -122,11 +132,12 @@ impl AuditLog {
         if !self.hash_only {
             details["code"] = json!(job.code.map(String::from_utf8_lossy));
             details["args"] = json!(job.args);
-            if let Some(code) = job.code.filter(|it| is_inflated(&details["code"], it.len())) {
+            if let Some(code) = job.code.filter(|it| is_mostly_escapes(&details["code"], it.len()))
+            {
                 details["code"] = Value::Null;
                 details["code_base64"] = json!(BASE64_STANDARD.encode(code));
             }
-            if is_inflated(&details["args"], job.args.iter().map(|it| it.len() + 2).sum()) {
+            if is_mostly_escapes(&details["args"], job.args.iter().map(|it| it.len() + 2).sum()) {
                 details["args"] = Value::Null;
                 details["args_base64"] =
                     job.args.iter().map(|it| BASE64_STANDARD.encode(it)).collect();
@@ -136,9 +147,10 @@ impl AuditLog {
     }
 
     /// `run` is `None` if the host failed after the start was written.
-    pub(crate) fn end(&self, caller: &Caller, id: &str, run: Option<&Run>) -> io::Result<()> {
+    pub(crate) fn run_end(&self, caller: &Caller, id: &str, run: Option<&Run>) -> io::Result<()> {
         let details = run.map_or(json!({"status": "host_error"}), |run| {
-            let kind = run.error.as_ref().map(|error| error.kind.chars().take(LONGEST_ERROR_TYPE));
+            let kind =
+                run.error.as_ref().map(|error| error.kind.chars().take(MAX_ERROR_TYPE_CHARS));
             json!({
                 "status": run.status,
                 "exit_code": run.exit_code,
@@ -163,18 +175,18 @@ impl AuditLog {
         if let (Some(record), Some(details)) = (record.as_object_mut(), details.as_object_mut()) {
             record.append(details);
         }
-        // The end of something that is on record is never refused.
-        let may_refuse = !event.ends_with("end") && event != "resumed";
-        self.file.append(one_line(&record), tenant, may_refuse)
+        // The quota never rejects the end record of something whose start was recorded.
+        let enforce_quota = !event.ends_with("end") && event != "resumed";
+        self.file.append(one_line(&record), tenant, enforce_quota)
     }
 }
 
-/// Whether `text`, made of so many bytes, is mostly escapes. A control character takes six bytes.
-fn is_inflated(text: &Value, bytes: usize) -> bool {
+/// Whether JSON escapes more than double `bytes` of text. A control character takes six bytes.
+fn is_mostly_escapes(text: &Value, bytes: usize) -> bool {
     bytes > SHORT_TEXT / 4 && one_line(text).len() > SHORT_TEXT + 2 * bytes
 }
 
-/// JSON leaves alone some characters that other readers take for a line break or a terminal command.
+/// Also escapes what JSON allows but some readers treat as line breaks or terminal codes.
 fn one_line(record: &Value) -> String {
     let mut line = String::new();
     for character in record.to_string().chars() {

@@ -3,19 +3,21 @@
 use std::num::NonZero;
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use oncevm_executor::{Builder, Ceilings, Executor, Quota};
 use toml::Spanned;
 
 use super::{Config, Rate, Tenant};
+use crate::util::set;
 
 const DEFAULT_WARM_ON_USE: usize = 2;
 /// About as many images as come with oncevm.
 const IMAGES_IN_USE: usize = 8;
-/// That the executor keeps.
+/// The most pools with packages that the executor keeps.
 const POOLS_WITH_PACKAGES: usize = 16;
 
 impl Config {
-    /// The size of each pool that the service may come to have, apart from the tenants' own.
+    /// The size of each pool that the service may have, apart from the tenants' own.
     pub(crate) fn pool_sizes(&self) -> impl Iterator<Item = usize> {
         let with_packages =
             if self.separate_tenants() > 0 { 0 } else { self.pools_with_packages() };
@@ -29,7 +31,7 @@ impl Config {
         if is_shared || self.tenants.len() < 2 { 0 } else { self.tenants.len() }
     }
 
-    /// How many pools each of those may come to have.
+    /// How many pools each such tenant may have.
     pub(crate) fn pools_per_tenant(&self) -> usize {
         self.pools.len() + IMAGES_IN_USE + self.pools_with_packages()
     }
@@ -44,57 +46,49 @@ impl Config {
         if has_packages { POOLS_WITH_PACKAGES } else { 0 }
     }
 
-    /// Checks the names of pools, and those in tenants' lists.
-    pub(crate) fn check_images(&self, executor: &Executor) -> Result<(), String> {
+    /// Checks that the images named by pools and by tenants' lists exist.
+    pub(crate) fn check_images(&self, executor: &Executor) -> Result<()> {
         let listed = self.tenants.values().flat_map(|tenant| tenant.images.iter().flatten());
-        self.pools.keys().chain(listed).try_for_each(|name| {
-            executor
-                .image(name.get_ref())
-                .map(drop)
-                .map_err(|error| self.origin.at(name.span(), error))
-        })
+        for name in self.pools.keys().chain(listed) {
+            executor.image(name.get_ref()).with_context(|| self.source.location(name.span()))?;
+        }
+        Ok(())
     }
 
-    pub(crate) fn executor(&self) -> Result<Builder, String> {
-        let bounds = &self.executor;
+    pub(crate) fn executor_builder(&self) -> Result<Builder> {
+        let section = &self.executor;
         let mut builder = Executor::builder().ceilings(self.ceilings(None));
         builder = builder.warm_on_use(self.warm_on_use());
+        builder = set(builder, section.max_running.map(NonZero::get), Builder::max_running);
+        builder = set(builder, section.max_queued, Builder::max_queued);
+        builder = set(builder, section.memory_mib.map(NonZero::get), Builder::memory_mib);
+        let timeout = section.queue_timeout_ms.map(Duration::from_millis);
+        builder = set(builder, section.waiting_memory_kib, Builder::waiting_memory_kib);
+        builder = set(builder, timeout, Builder::queue_timeout);
         builder =
-            crate::util::set(builder, bounds.max_running.map(NonZero::get), Builder::max_running);
-        builder = crate::util::set(builder, bounds.max_queued, Builder::max_queued);
-        builder =
-            crate::util::set(builder, bounds.memory_mib.map(NonZero::get), Builder::memory_mib);
-        let patience = bounds.queue_timeout_ms.map(Duration::from_millis);
-        builder = crate::util::set(builder, bounds.waiting_memory_kib, Builder::waiting_memory_kib);
-        builder = crate::util::set(builder, patience, Builder::queue_timeout);
-        builder = crate::util::set(
-            builder,
-            bounds.program_cache_mib.map(u64::from),
-            Builder::program_cache_mib,
-        );
-        builder = crate::util::set(builder, bounds.max_sandboxes, Builder::max_sandboxes);
-        builder =
-            crate::util::set(builder, bounds.max_grant_connections, Builder::max_grant_connections);
-        builder = crate::util::set(builder, bounds.share_snapshots, Builder::share_snapshots);
-        let max_snapshots = bounds.max_tenant_snapshots.map(NonZero::get);
-        builder = crate::util::set(builder, max_snapshots, Builder::max_tenant_snapshots);
-        let age = bounds.renew_snapshots_after_ms.map(|ms| Duration::from_millis(ms.get()));
-        builder = crate::util::set(builder, age, Builder::renew_snapshots_after);
-        builder = crate::util::set(builder, bounds.allow_packages, Builder::allow_packages);
-        builder = crate::util::set(builder, bounds.name.as_ref(), Builder::name);
+            set(builder, section.program_cache_mib.map(u64::from), Builder::program_cache_mib);
+        builder = set(builder, section.max_sandboxes, Builder::max_sandboxes);
+        builder = set(builder, section.max_grant_connections, Builder::max_grant_connections);
+        builder = set(builder, section.share_snapshots, Builder::share_snapshots);
+        let max_snapshots = section.max_tenant_snapshots.map(NonZero::get);
+        builder = set(builder, max_snapshots, Builder::max_tenant_snapshots);
+        let age = section.renew_snapshots_after_ms.map(|ms| Duration::from_millis(ms.get()));
+        builder = set(builder, age, Builder::renew_snapshots_after);
+        builder = set(builder, section.allow_packages, Builder::allow_packages);
+        builder = set(builder, section.name.as_ref(), Builder::name);
         builder = self.define_grants(builder, |_| true)?;
         Ok(self.tenants.iter().fold(builder, |builder, (name, tenant)| {
             let mut quota = Quota::new().ceilings(self.ceilings(Some(tenant)));
             quota = quota.grants(tenant.grants.iter().map(Spanned::get_ref));
             let images = tenant.images.as_ref().map(|names| names.iter().map(Spanned::get_ref));
-            quota = crate::util::set(quota, images, Quota::images);
-            quota = crate::util::set(quota, tenant.max_running, Quota::max_running);
-            quota = crate::util::set(quota, tenant.max_sandboxes, Quota::max_sandboxes);
-            quota = crate::util::set(quota, tenant.disk_mib, Quota::disk_mib);
-            quota = crate::util::set(quota, tenant.volumes_mib, Quota::volumes_mib);
-            quota = crate::util::set(quota, tenant.program_cache_mib, Quota::program_cache_mib);
-            quota = crate::util::set(quota, tenant.allow_packages, Quota::allow_packages);
-            quota = crate::util::set(quota, tenant.runs_per_second, |quota, Rate(rate)| {
+            quota = set(quota, images, Quota::images);
+            quota = set(quota, tenant.max_running, Quota::max_running);
+            quota = set(quota, tenant.max_sandboxes, Quota::max_sandboxes);
+            quota = set(quota, tenant.disk_mib, Quota::disk_mib);
+            quota = set(quota, tenant.volumes_mib, Quota::volumes_mib);
+            quota = set(quota, tenant.program_cache_mib, Quota::program_cache_mib);
+            quota = set(quota, tenant.allow_packages, Quota::allow_packages);
+            quota = set(quota, tenant.runs_per_second, |quota, Rate(rate)| {
                 let one_second = NonZero::new(rate.ceil() as u32).unwrap_or(NonZero::<u32>::MIN);
                 let burst = tenant.burst.as_ref().map_or(one_second, |burst| *burst.get_ref());
                 quota.rate(Duration::from_secs_f64(rate.recip()), burst)

@@ -11,11 +11,14 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::{Context, Error, Result, anyhow};
 use oncevm_executor::Builder;
+use oncevm_executor::unstable::as_utf8;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::tokens::TokenHash;
+use crate::tokens::TokenHash;
+use crate::util::read_file;
 
 const FORMAT: u32 = 1;
 const MAX_FILE_BYTES: u64 = 16 << 20;
@@ -35,18 +38,18 @@ pub struct Config {
     #[serde(default)]
     pub(crate) drain: Drain,
     #[serde(default)]
-    pub(crate) executor: Bounds,
+    pub(crate) executor: ExecutorSection,
     #[serde(default)]
     pub(crate) pools: BTreeMap<Spanned<String>, usize>,
     #[serde(default)]
-    ceilings: Overrides,
+    ceilings: CeilingOverrides,
     pub(crate) audit: Option<Audit>,
     #[serde(default)]
     pub(crate) tenants: BTreeMap<Spanned<String>, Tenant>,
     #[serde(default)]
     grants: BTreeMap<Spanned<String>, grants::Definition>,
     #[serde(skip)]
-    origin: Origin,
+    source: Source,
 }
 
 #[derive(Deserialize)]
@@ -77,7 +80,7 @@ pub(crate) struct Drain {
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Bounds {
+pub(crate) struct ExecutorSection {
     pub(crate) max_running: Option<NonZero<usize>>,
     max_queued: Option<usize>,
     queue_timeout_ms: Option<u64>,
@@ -96,7 +99,7 @@ pub(crate) struct Bounds {
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Overrides {
+struct CeilingOverrides {
     code_bytes: Option<u64>,
     request_bytes: Option<u64>,
     time_ms: Option<NonZero<u64>>,
@@ -135,25 +138,26 @@ pub(crate) struct Tenant {
     runs_per_second: Option<Rate>,
     burst: Option<Spanned<NonZero<u32>>>,
     #[serde(default)]
-    ceilings: Overrides,
+    ceilings: CeilingOverrides,
 }
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "f64")]
 struct Rate(f64);
 
+/// The file that a configuration came from, for error messages.
 #[derive(Default)]
-struct Origin {
+struct Source {
     path: PathBuf,
     text: String,
 }
 
 impl Config {
     /// Reads and validates a file.
-    pub fn read(path: &Path) -> Result<Self, String> {
-        let bytes = crate::util::read_file(path, MAX_FILE_BYTES)?;
+    pub fn read(path: &Path) -> Result<Self> {
+        let bytes = read_file(path, MAX_FILE_BYTES)?;
         let mut config =
-            Self::from_origin(Origin { path: path.into(), text: as_text(&bytes, path)? })?;
+            Self::from_source(Source { path: path.into(), text: as_text(&bytes, path)? })?;
         // A path in the file is relative to the file.
         let tls = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
         for file in tls.chain(config.audit.iter_mut().map(|audit| &mut audit.path)) {
@@ -163,43 +167,47 @@ impl Config {
     }
 
     /// Parses and validates TOML text.
-    pub fn parse(text: &str) -> Result<Self, String> {
-        Self::from_origin(Origin { path: "configuration".into(), text: text.into() })
+    pub fn parse(text: &str) -> Result<Self> {
+        Self::from_source(Source { path: "configuration".into(), text: text.into() })
     }
 
-    fn from_origin(origin: Origin) -> Result<Self, String> {
+    fn from_source(source: Source) -> Result<Self> {
         #[derive(Deserialize)]
         struct Header {
             format: Spanned<u32>,
         }
-        // A newer format's fields are unknown here, but they are not the cause.
-        if let Ok(Header { format }) = toml::from_str(&origin.text)
+        // Check the format first, or a newer one would be reported as unknown fields.
+        if let Ok(Header { format }) = toml::from_str(&source.text)
             && *format.get_ref() != FORMAT
         {
-            return Err(origin.at(format.span(), format!("this oncevm reads format {FORMAT} only")));
+            return Err(
+                source.error(format.span(), format!("this oncevm reads format {FORMAT} only"))
+            );
         }
-        // Only the message: the line itself might hold a token that was pasted by mistake.
-        let config: Self = toml::from_str(&origin.text).map_err(|error| {
-            origin.at(error.span().unwrap_or_default(), without_values(error.message()))
+        // Keep only the message: the error quotes the line, which might have a pasted token.
+        let config: Self = toml::from_str(&source.text).map_err(|error| {
+            source.error(error.span().unwrap_or_default(), without_values(error.message()))
         })?;
-        let config = Self { origin, ..config };
+        let config = Self { source, ..config };
         config.check_tenants()?;
         config.check_grant_names()?;
         Ok(config)
     }
 
-    fn check_grant_names(&self) -> Result<(), String> {
-        let (mut defined, key) =
-            (HashSet::new(), |it: &Spanned<String>| it.get_ref().to_lowercase());
+    fn check_grant_names(&self) -> Result<()> {
+        let key = |name: &Spanned<String>| name.get_ref().to_lowercase();
+        let mut defined = HashSet::new();
         if let Some(name) = self.grants.keys().find(|name| !defined.insert(key(name))) {
             return Err(self
-                .origin
-                .at(name.span(), "two grants' names differ only in letter case"));
+                .source
+                .error(name.span(), "two grants' names differ only in letter case"));
         }
         let mut given = self.tenants.values().flat_map(|tenant| &tenant.grants);
-        given.find(|name| !defined.contains(&key(name))).map_or(Ok(()), |name| {
-            Err(self.origin.at(name.span(), format!("no grant is named {:?}", name.get_ref())))
-        })
+        if let Some(name) = given.find(|name| !defined.contains(&key(name))) {
+            let problem = format!("no grant is named {:?}", name.get_ref());
+            return Err(self.source.error(name.span(), problem));
+        }
+        Ok(())
     }
 
     pub(crate) fn has_grants(&self) -> bool {
@@ -207,7 +215,7 @@ impl Config {
     }
 
     /// Without tokens, every user of the host can call the service.
-    pub(crate) fn check_secrets_need_tokens(&self) -> Result<(), String> {
+    pub(crate) fn check_secrets_need_tokens(&self) -> Result<()> {
         match self.grants.iter().find(|(_, definition)| definition.has_secret()) {
             Some((name, _)) if self.tenants.is_empty() => {
                 let problem = format!(
@@ -215,59 +223,59 @@ impl Config {
                      tokens. Add a tenant that has it in its grants (`oncevm token` shows how)",
                     name.get_ref()
                 );
-                Err(self.origin.at(name.span(), problem))
+                Err(self.source.error(name.span(), problem))
             }
             _ => Ok(()),
         }
     }
 
-    /// Reads their secrets.
+    /// Adds the grants that `is_wanted` selects to `builder`, and reads their secrets.
     pub fn define_grants(
         &self,
         builder: Builder,
         is_wanted: impl Fn(&str) -> bool,
-    ) -> Result<Builder, String> {
+    ) -> Result<Builder> {
         let mut wanted = self.grants.iter().filter(|(name, _)| is_wanted(name.get_ref()));
         wanted.try_fold(builder, |builder, (name, definition)| {
             let (span, name) = (name.span(), name.get_ref());
-            let grant = definition.build(name, &self.origin.path);
-            let blame = |problem| self.origin.at(span, format!("grant {name:?}: {problem}"));
-            Ok(builder.grant(name, grant.map_err(blame)?))
+            let grant = definition.build(name, &self.source.path);
+            let context = || format!("{}: grant {name:?}", self.source.location(span));
+            Ok(builder.grant(name, grant.with_context(context)?))
         })
     }
 
-    fn check_tenants(&self) -> Result<(), String> {
+    fn check_tenants(&self) -> Result<()> {
         let mut hashes: HashSet<_> = self.metrics_token_sha256.iter().collect();
         for (name, Tenant { token_sha256: tokens, runs_per_second, burst, .. }) in &self.tenants {
-            let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.@".contains(c);
-            let (span, problem) = match burst {
-                _ if !(1..=64).contains(&name.get_ref().len())
-                    || !name.get_ref().chars().all(is_plain) =>
-                {
-                    (name.span(), "a tenant's name is 1 to 64 letters, digits and \"-_.@\"")
-                }
-                _ if !tokens.get_ref().iter().all(|hash| hashes.insert(hash)) => {
-                    (tokens.span(), "this token is in use twice")
-                }
-                Some(burst) if runs_per_second.is_none() => {
-                    (burst.span(), "burst needs runs_per_second")
-                }
-                _ => continue,
-            };
-            return Err(self.origin.at(span, problem));
+            let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.@".contains(c);
+            if !(1..=64).contains(&name.get_ref().len()) || !name.get_ref().chars().all(is_allowed)
+            {
+                let problem = "a tenant's name is 1 to 64 letters, digits and \"-_.@\"";
+                return Err(self.source.error(name.span(), problem));
+            }
+            if !tokens.get_ref().iter().all(|hash| hashes.insert(hash)) {
+                return Err(self.source.error(tokens.span(), "this token is listed twice"));
+            }
+            if let (Some(burst), None) = (burst, runs_per_second) {
+                return Err(self.source.error(burst.span(), "burst needs runs_per_second"));
+            }
         }
         Ok(())
     }
 }
 
-impl Origin {
-    fn at(&self, span: Range<usize>, problem: impl Display) -> String {
+impl Source {
+    fn error(&self, span: Range<usize>, problem: impl Display) -> Error {
+        anyhow!("{}: {problem}", self.location(span))
+    }
+
+    fn location(&self, span: Range<usize>) -> String {
         let line = self.text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1;
-        format!("{}: line {line}: {problem}", self.path.display())
+        format!("{}: line {line}", self.path.display())
     }
 }
 
-/// Serde quotes a string of the wrong type: `invalid type: string "...", expected a sequence`.
+/// Removes the value from a message such as `invalid type: string "...", expected a sequence`.
 fn without_values(message: &str) -> String {
     match (message.split_once("string \""), message.rsplit_once("\", expected")) {
         (Some((before, _)), Some((_, after))) => format!("{before}string, expected{after}"),
@@ -275,11 +283,9 @@ fn without_values(message: &str) -> String {
     }
 }
 
-fn as_text(bytes: &[u8], path: &Path) -> Result<String, String> {
-    let text = oncevm_executor::unstable::as_utf8(bytes)
-        .ok()
-        .and_then(|it| String::from_utf8(it.into()).ok());
-    text.ok_or_else(|| format!("{} is not UTF-8 text", path.display()))
+fn as_text(bytes: &[u8], path: &Path) -> Result<String> {
+    let text = as_utf8(bytes).ok().and_then(|it| String::from_utf8(it.into()).ok());
+    text.with_context(|| format!("{} is not UTF-8 text", path.display()))
 }
 
 /// Resolves `HOST:PORT` to an address to listen on.
@@ -300,7 +306,7 @@ impl Http {
 impl TryFrom<String> for Address {
     type Error = String;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, Self::Error> {
         resolve_address(&text).map(Self)
     }
 }

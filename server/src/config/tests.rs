@@ -24,7 +24,7 @@ fn an_error_gives_the_line_and_the_cause_but_no_token() {
         ("[grants.a]\negress = []\n[grants.A]\negress = []".into(), 1, "only in letter case"),
         (grant("max_uses = 1"), 2, "one of webhook, upstream and egress"),
         (grant("egress = ['http://a']"), 2, "is not a host"),
-        (grant("egress = ['a']\nallow = ['GET /']"), 2, "allow does not go with egress"),
+        (grant("egress = ['a']\nallow = ['GET /']"), 2, "allow does not apply to egress"),
         (grant("upstream = 'http://a'"), 2, "allows no request"),
         (grant("upstream = 'http://a'\nallow = ['/items']"), 2, "a method and a path"),
         (grant("webhook = 'http://me:secret@a'"), 2, "no user"),
@@ -34,7 +34,9 @@ fn an_error_gives_the_line_and_the_cause_but_no_token() {
         (tenant("burst = 3"), 3, "needs runs_per_second"),
         (tenant(&format!("[tenants.b]\ntoken_sha256 = ['{}']", HASH.to_lowercase())), 4, "twice"),
     ] {
-        let error = Config::parse(&text).and_then(|config| config.executor()).err().unwrap();
+        let error =
+            Config::parse(&text).and_then(|config| config.executor_builder()).err().unwrap();
+        let error = crate::text::error_message(&*error);
         assert!(error.contains(&format!("line {line}: ")) && error.contains(cause), "{error}");
         assert!(!error.contains("secret"), "{error}");
     }
@@ -46,15 +48,15 @@ fn a_file_from_windows_reads_the_same_and_ceilings_are_inherited() {
         "\u{feff}[ceilings]\r\ncode_bytes = 5\r\ntime_ms = 6\r\n[audit]\r\npath = 'log'\r\n\
          [tenants.a]\r\ntoken_sha256 = ['{HASH}']\r\nceilings.time_ms = 7\r\n"
     );
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("oncevm.toml");
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("oncevm.toml");
     let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for bytes in [text.as_bytes(), &utf16] {
         std::fs::write(&file, bytes).unwrap();
         let config = Config::read(&file).unwrap();
         let own = config.ceilings(config.tenants.values().next());
         assert_eq!((own.code_bytes, own.time_ms, config.ceilings(None).time_ms), (5, 7, 6));
-        assert_eq!(config.audit.unwrap().path, folder.path().join("log"));
+        assert_eq!(config.audit.unwrap().path, directory.path().join("log"));
     }
 }
 
@@ -66,10 +68,10 @@ fn the_manuals_example_is_valid() {
 }
 
 #[test]
-fn the_golden_configuration_means_what_it_did() {
+fn the_golden_configuration_keeps_its_meaning() {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/golden/oncevm.toml");
     let config = Config::read(&path).unwrap();
-    config.executor().map(drop).unwrap();
+    config.executor_builder().map(drop).unwrap();
     let Ceilings {
         code_bytes,
         request_bytes,

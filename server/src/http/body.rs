@@ -1,86 +1,121 @@
-//! Reads a request's body, in bounded memory and time.
+//! Reads request bodies, in bounded memory and time.
 
 use std::io::{self, ErrorKind, Read};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
+use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderMap, header};
 use bytes::Bytes;
 use http_body_util::BodyExt;
+use oncevm_executor::unstable;
+use serde::de::DeserializeOwned;
 use tokio::runtime::Handle;
 
-use super::JSON;
+use super::json::JSON;
 use super::problem::{Code, Problem};
-use crate::budget::Charge;
-use crate::call::Caller;
+use crate::budget::Reservation;
+use crate::caller::Caller;
+use crate::service::Service;
 
-/// A JSON body, as UTF-8 or with a byte order mark.
-pub(crate) async fn read(
+/// An unparsed JSON body, in UTF-8 or with a byte order mark.
+pub(crate) struct JsonBytes {
+    pub(crate) bytes: Vec<u8>,
+    /// Keep it for as long as the bytes, or what is parsed from them.
+    pub(crate) reservation: Reservation,
+}
+
+/// A small, parsed JSON body. No body counts as an empty object.
+pub(crate) struct JsonBody<T>(pub(crate) T);
+
+impl FromRequest<Arc<Service>> for JsonBytes {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, service: &Arc<Service>) -> Result<Self, Problem> {
+        let (head, body) = request.into_parts();
+        let caller = head.extensions.get().expect("only tenants' routes have a body");
+        read_json(caller, &head.headers, body, service.config.http.client_timeout()).await
+    }
+}
+
+impl<T: DeserializeOwned> FromRequest<Arc<Service>> for JsonBody<T> {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, service: &Arc<Service>) -> Result<Self, Problem> {
+        if request.body().is_end_stream() {
+            return Ok(Self(unstable::parse(b"{}")?));
+        }
+        Ok(Self(unstable::parse(&JsonBytes::from_request(request, service).await?.bytes)?))
+    }
+}
+
+async fn read_json(
     caller: &Caller,
     headers: &HeaderMap,
     mut body: Body,
-    patience: Duration,
-) -> Result<(Vec<u8>, Charge), Problem> {
-    let charset = charset_of_json(headers)?;
+    timeout: Duration,
+) -> Result<JsonBytes, Problem> {
+    let charset = json_charset(headers)?;
     let limit = caller.request_bytes.min(caller.budget.share as u64);
-    let check = |length: u64| match length <= limit {
-        true => Ok(()),
-        false => {
+    let check = |length: u64| {
+        if length > limit {
             let detail = format!("the request is larger than the ceiling of {limit} bytes");
-            Err(Problem::new(Code::RequestTooLarge, detail))
+            return Err(Problem::new(Code::RequestTooLarge, detail));
         }
+        Ok(())
     };
     check(body.size_hint().lower())?;
-    let mut charge = caller.budget.charge();
+    let mut reservation = caller.budget.reserve();
     let mut bytes = Vec::new();
     let receive = async {
         while let Some(frame) = body.frame().await {
             let broken =
-                |_| Problem::new(Code::InvalidRequest, "the body is cut short or badly framed");
+                |_| Problem::new(Code::InvalidRequest, "the body is truncated or malformed");
             let data = frame.map_err(broken)?.into_data().unwrap_or_default();
             check((bytes.len() + data.len()) as u64)?;
-            if !charge.grow(data.len()) {
-                return Err(Problem::buffers_are_full());
+            if !reservation.grow(data.len()) {
+                return Err(Problem::buffers_full());
             }
             bytes.extend_from_slice(&data);
         }
         Ok::<_, Problem>(())
     };
-    tokio::time::timeout(patience, receive).await.map_err(|_| {
-        let detail = format!("the body did not arrive within {} ms", patience.as_millis());
+    tokio::time::timeout(timeout, receive).await.map_err(|_| {
+        let detail = format!("the body did not arrive within {} ms", timeout.as_millis());
         Problem::new(Code::ClientTooSlow, detail)
     })??;
-    Ok((recode(bytes, &charset), charge))
+    Ok(JsonBytes { bytes: normalize_encoding(bytes, &charset), reservation })
 }
 
 /// A body of any length and type, for a blocking thread to read as it arrives.
-pub(crate) struct Inflow {
+pub(crate) struct BodyReader {
     body: Body,
-    piece: Bytes,
-    /// For each piece.
-    patience: Duration,
+    chunk: Bytes,
+    /// For each chunk.
+    timeout: Duration,
 }
 
-impl Inflow {
-    pub(crate) fn new(body: Body, patience: Duration) -> Self {
-        Self { body, piece: Bytes::new(), patience }
+impl BodyReader {
+    pub(crate) fn new(body: Body, timeout: Duration) -> Self {
+        Self { body, chunk: Bytes::new(), timeout }
     }
 }
 
-impl Read for Inflow {
+impl Read for BodyReader {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        while self.piece.is_empty() {
-            let next = async { tokio::time::timeout(self.patience, self.body.frame()).await };
+        while self.chunk.is_empty() {
+            let next = async { tokio::time::timeout(self.timeout, self.body.frame()).await };
             let Some(frame) = Handle::current().block_on(next)? else { break };
-            let broken = |_| io::Error::new(ErrorKind::UnexpectedEof, "the body is cut short");
-            self.piece = frame.map_err(broken)?.into_data().unwrap_or_default();
+            let broken = |_| io::Error::new(ErrorKind::UnexpectedEof, "the body is truncated");
+            self.chunk = frame.map_err(broken)?.into_data().unwrap_or_default();
         }
-        (&*self.piece.split_to(into.len().min(self.piece.len()))).read(into)
+        (&*self.chunk.split_to(into.len().min(self.chunk.len()))).read(into)
     }
 }
 
-/// A web page can post a form or plain text unasked, but not JSON.
-fn charset_of_json(headers: &HeaderMap) -> Result<String, Problem> {
+/// Requires a JSON content type, which a web page cannot send without a CORS preflight.
+fn json_charset(headers: &HeaderMap) -> Result<String, Problem> {
     let text =
         |name| headers.get(name).and_then(|it| it.to_str().ok()).map(str::to_ascii_lowercase);
     if text(header::CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
@@ -98,11 +133,11 @@ fn charset_of_json(headers: &HeaderMap) -> Result<String, Problem> {
     Ok(charset.trim_matches('"').into())
 }
 
-/// The bytes decide, since clients often name a charset that they do not use.
-fn recode(bytes: Vec<u8>, charset: &str) -> Vec<u8> {
+/// Detects the encoding from the bytes, since clients often declare the wrong charset.
+fn normalize_encoding(bytes: Vec<u8>, charset: &str) -> Vec<u8> {
     match (&bytes[..], charset) {
         ([0xff, 0xfe, ..] | [0xfe, 0xff, ..], _) => bytes,
-        // JSON begins with an ASCII character, and holds no NUL.
+        // JSON begins with an ASCII character, and has no NUL, so a zero byte means UTF-16.
         ([_, 0, ..], _) => [&[0xff, 0xfe], &bytes[..]].concat(),
         ([0, _, ..], _) => [&[0xfe, 0xff], &bytes[..]].concat(),
         (_, "iso-8859-1" | "latin1") if str::from_utf8(&bytes).is_err() => {

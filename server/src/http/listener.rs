@@ -1,4 +1,4 @@
-//! Accepts connections, with or without TLS, and closes them gently.
+//! Accepts connections, with or without TLS, and closes them gracefully.
 
 use std::io;
 use std::net::SocketAddr;
@@ -19,17 +19,17 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use super::json_line;
+use super::json::json_line;
 use super::problem::{Code, PROBLEM_JSON, Problem};
-use super::socket::{self, Patience, Socket};
-use crate::Service;
+use super::socket::{self, Socket, WriteTimeout};
 use crate::connections::{Peer, Registration};
 use crate::log::log;
+use crate::service::Service;
 
-/// For a request's head, and for each direction of a connection.
+/// The maximum size of a request's headers, and of each direction's buffer.
 const BUFFER_BYTES: usize = 64 << 10;
 
-/// A burst of connections waits here. Past it, a client's kernel tries again only after a second.
+/// Large enough for bursts: when it overflows, a client retransmits only after a second.
 const BACKLOG: u32 = 4096;
 
 pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
@@ -42,11 +42,11 @@ pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 /// Returns when `closing` has been set and every request has been answered.
 pub(crate) async fn accept(
     service: Arc<Service>,
+    router: Router,
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
     mut closing: watch::Receiver<bool>,
 ) {
-    let router = super::router(&service);
     let timeout = service.config.http.client_timeout();
     let mut tasks = JoinSet::new();
     loop {
@@ -85,49 +85,54 @@ struct Connection {
 
 impl Connection {
     async fn open(self, stream: TcpStream, registration: Registration, tls: Option<TlsAcceptor>) {
-        // The server stops looking for the end once a client has sent more than its request.
-        let Ok(hung_up) = socket::hang_up(&stream) else { return };
+        // hyper stops watching for EOF once a client has sent more than its request.
+        let Ok(closed) = socket::closed_by_peer(&stream) else { return };
         tokio::select! {
             biased;
-            () = self.secure(stream, registration, tls) => {}
-            () = hung_up => {}
+            () = self.handshake(stream, registration, tls) => {}
+            () = closed => {}
         }
     }
 
-    async fn secure(self, stream: TcpStream, registration: Registration, tls: Option<TlsAcceptor>) {
-        let patience = Patience::new(self.timeout);
-        let socket = Socket::new(stream, registration, patience.clone());
-        let Some(tls) = tls else { return self.serve(socket, patience).await };
+    async fn handshake(
+        self,
+        stream: TcpStream,
+        registration: Registration,
+        tls: Option<TlsAcceptor>,
+    ) {
+        let write_timeout = WriteTimeout::new(self.timeout);
+        let socket = Socket::new(stream, registration, write_timeout.clone());
+        let Some(tls) = tls else { return self.serve(socket, write_timeout).await };
         let handshake = tokio::select! {
             biased;
             outcome = timeout(self.timeout, tls.accept(socket)) => outcome,
             () = self.peer.evicted() => return,
         };
         if let Ok(Ok(stream)) = handshake {
-            self.serve(stream, patience).await;
+            self.serve(stream, write_timeout).await;
         }
     }
 
     async fn serve(
         mut self,
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-        patience: Patience,
+        write_timeout: WriteTimeout,
     ) {
         let routes = TowerToHyperService::new(self.router);
         let has_had_request = AtomicBool::new(false);
-        let answer = service_fn(|mut request: hyper::Request<_>| {
+        let service = service_fn(|mut request: hyper::Request<_>| {
             has_had_request.store(true, Ordering::Relaxed);
-            patience.renew();
+            write_timeout.reset();
             request.extensions_mut().insert(self.peer.clone());
-            request.extensions_mut().insert(patience.clone());
+            request.extensions_mut().insert(write_timeout.clone());
             routes.call(request)
         });
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(self.timeout).max_buf_size(BUFFER_BYTES);
-        // Bodies are then held, and so counted, until they are sent, and never copied.
+        // With vectored writes hyper never copies a body, so it stays in the budget until sent.
         http.writev(true);
-        let mut connection = http.serve_connection(TokioIo::new(stream), answer).with_upgrades();
-        // An error is the client's own business.
+        let mut connection = http.serve_connection(TokioIo::new(stream), service).with_upgrades();
+        // Connection errors are caused by the client, and are not logged.
         let is_draining = tokio::select! {
             biased;
             _ = &mut connection => return,
@@ -140,14 +145,14 @@ impl Connection {
         } else if !has_had_request.load(Ordering::Relaxed)
             && let Some(parts) = connection.into_parts()
         {
-            refuse(parts.io.into_inner()).await;
+            send_overloaded(parts.io.into_inner()).await;
         }
     }
 }
 
-/// A client that was only slow to send its first request then knows that it can try again.
-async fn refuse(mut stream: impl AsyncWrite + Unpin) {
-    let body = json_line(&Problem::new(Code::Overloaded, "it has as many connections as it may"));
+/// Tells a client that was evicted before its first request that it may retry.
+async fn send_overloaded(mut stream: impl AsyncWrite + Unpin) {
+    let body = json_line(&Problem::new(Code::Overloaded, "the service has too many connections"));
     let head = format!(
         "HTTP/1.1 429 Too Many Requests\r\ncontent-type: {PROBLEM_JSON}\r\ncontent-length: {}\r\n\
          retry-after: 1\r\nconnection: close\r\n\r\n",
@@ -157,6 +162,6 @@ async fn refuse(mut stream: impl AsyncWrite + Unpin) {
         stream.write_all(&[head.as_bytes(), &body].concat()).await?;
         stream.flush().await
     };
-    // A new connection waits for this one's place.
+    // Do not wait: a new connection needs this one's slot.
     let _ = timeout(Duration::ZERO, send).await;
 }

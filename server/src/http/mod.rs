@@ -1,11 +1,14 @@
-//! HTTP serving that does not depend on a particular API.
+//! HTTP serving that is independent of any one API.
 
-pub(crate) mod access;
+mod auth;
 pub(crate) mod body;
+pub(crate) mod json;
 pub(crate) mod listener;
-pub(crate) mod outflow;
+pub(crate) mod openapi;
+pub(crate) mod operation;
 pub(crate) mod problem;
+pub(crate) mod query;
+pub(crate) mod router;
 pub(crate) mod socket;
+pub(crate) mod streaming;
 pub(crate) mod tls;
-
-use crate::api::{JSON, Shared, json_line, router};

@@ -1,4 +1,4 @@
-//! Refusals and host faults, as RFC 9457 problem details.
+//! Rejected requests and host faults, as RFC 9457 problem details.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
@@ -10,13 +10,15 @@ use oncevm_executor::Error;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::audit::ShareUsed;
-use crate::call::Congested;
+use super::json::json_line;
+use crate::audit::QuotaExceeded;
+use crate::budget::BuffersFull;
 use crate::log::log;
+use crate::text::error_message;
 
 pub(crate) const PROBLEM_JSON: &str = "application/problem+json";
 /// A detail may quote the request.
-const LONGEST_DETAIL: usize = 1000;
+const MAX_DETAIL_CHARS: usize = 1000;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Code {
@@ -43,7 +45,7 @@ pub(crate) enum Code {
 
 impl Code {
     /// The name, the status, and the seconds after which the same request may succeed.
-    fn facts(self) -> (&'static str, StatusCode, Option<u64>) {
+    fn properties(self) -> (&'static str, StatusCode, Option<u64>) {
         match self {
             Self::InvalidRequest => ("invalid_request", StatusCode::BAD_REQUEST, None),
             Self::Unauthorized => ("unauthorized", StatusCode::UNAUTHORIZED, None),
@@ -72,21 +74,21 @@ impl Code {
     }
 
     pub(crate) fn name(self) -> &'static str {
-        self.facts().0
+        self.properties().0
     }
 }
 
-/// Why a request was not carried out.
+/// Why a request failed.
 #[derive(Serialize, JsonSchema)]
 pub(crate) struct Problem {
-    /// The phrase of the HTTP status.
+    /// The reason phrase of the HTTP status.
     title: &'static str,
     status: u16,
     /// A stable name, such as `invalid_request` or `overloaded`.
     code: &'static str,
-    /// What is wrong, for a person.
+    /// A human-readable explanation.
     detail: String,
-    /// The request's field that is at fault.
+    /// The field of the request that is invalid.
     #[serde(skip_serializing_if = "Option::is_none")]
     field: Option<String>,
     /// Whether the same request may succeed later. `Retry-After` then says when.
@@ -99,12 +101,12 @@ pub(crate) struct Problem {
 
 impl Problem {
     pub(crate) fn new(kind: Code, detail: impl Display) -> Self {
-        let (code, status, retry_seconds) = kind.facts();
+        let (code, status, retry_seconds) = kind.properties();
         Self {
             title: status.canonical_reason().unwrap_or_default(),
             status: status.as_u16(),
             code,
-            detail: shorten(&detail.to_string()),
+            detail: truncate(&detail.to_string()),
             field: None,
             retryable: retry_seconds.is_some(),
             kind,
@@ -112,24 +114,24 @@ impl Problem {
         }
     }
 
-    pub(crate) fn buffers_are_full() -> Self {
+    pub(crate) fn buffers_full() -> Self {
         Self::new(Code::Overloaded, "the service's buffers are full")
     }
 
-    /// For something that is not done, since the audit log did not take its record.
-    pub(crate) fn unrecorded(what: &str, error: &io::Error) -> Self {
-        if ShareUsed::caused(error) {
-            return Self::audit_share_used();
+    /// For an action that was not performed because its audit record could not be written.
+    pub(crate) fn audit_failure(what: &str, error: &io::Error) -> Self {
+        if QuotaExceeded::is_cause_of(error) {
+            return Self::audit_quota_exceeded();
         }
         let cause = format!("cannot record {what}: {error}");
-        Self::hidden(Code::HostFault, cause, &format!("{what} could not be recorded"))
+        Self::logged(Code::HostFault, cause, &format!("{what} could not be recorded"))
     }
 
-    fn audit_share_used() -> Self {
-        Self { retry_seconds: Some(60), ..Self::new(Code::Overloaded, ShareUsed) }
+    fn audit_quota_exceeded() -> Self {
+        Self { retry_seconds: Some(60), ..Self::new(Code::Overloaded, QuotaExceeded) }
     }
 
-    /// The code may have run.
+    /// Not retryable, since the code may have run.
     pub(crate) fn panicked() -> Self {
         let problem = Self::new(Code::HostFault, "the service failed; its log has the cause");
         Self { retryable: false, retry_seconds: None, ..problem }
@@ -137,13 +139,13 @@ impl Problem {
 
     pub(crate) fn invalid(field: &str, problem: impl Display) -> Self {
         Self {
-            field: Some(shorten(field)),
+            field: Some(truncate(field)),
             ..Self::new(Code::InvalidRequest, format_args!("{field}: {problem}"))
         }
     }
 
-    /// The cause goes to the operator, since it may name the host's files.
-    pub(crate) fn hidden(kind: Code, cause: impl Display, detail: &str) -> Self {
+    /// Logs the cause and keeps it from the client, since it may name the host's files.
+    pub(crate) fn logged(kind: Code, cause: impl Display, detail: &str) -> Self {
         log(cause);
         Self::new(kind, format_args!("{detail}; the service's log has the cause"))
     }
@@ -153,42 +155,47 @@ impl Problem {
     }
 }
 
-fn shorten(text: &str) -> String {
-    text.chars().take(LONGEST_DETAIL).collect()
+fn truncate(text: &str) -> String {
+    text.chars().take(MAX_DETAIL_CHARS).collect()
 }
 
 impl From<Error> for Problem {
     fn from(error: Error) -> Self {
+        let message = error_message(&error);
         match &error {
             Error::InvalidRequest { field, .. } => {
-                Self { field: Some(shorten(field)), ..Self::new(Code::InvalidRequest, error) }
+                Self { field: Some(truncate(field)), ..Self::new(Code::InvalidRequest, message) }
             }
             Error::UnknownImage { .. } | Error::Image(oncevm_image::Error::Lookup { .. }) => {
-                Self::new(Code::UnknownImage, error)
+                Self::new(Code::UnknownImage, message)
             }
-            Error::SandboxEnded { .. } => Self::new(Code::SandboxEnded, error),
-            Error::Guest { kind: ErrorKind::NotFound, .. } => Self::new(Code::NotFound, error),
-            Error::Guest { .. } => Self::new(Code::GuestRefused, error),
-            // The service gives no file of its own, so this is about the request's body.
+            Error::SandboxEnded { .. } => Self::new(Code::SandboxEnded, message),
+            Error::Guest { kind: ErrorKind::NotFound, .. } => Self::new(Code::NotFound, message),
+            Error::Guest { .. } => Self::new(Code::GuestRefused, message),
+            // The only stream that the service passes to the executor is the request body.
             Error::File { cause, .. } if cause.kind() == ErrorKind::TimedOut => {
-                Self::new(Code::ClientTooSlow, error)
+                Self::new(Code::ClientTooSlow, message)
             }
-            Error::File { .. } => Self::new(Code::InvalidRequest, error),
-            Error::Overloaded { .. } => Self::new(Code::Overloaded, error),
-            Error::Os { cause, .. } if cause.get_ref().is_some_and(|it| it.is::<Congested>()) => {
-                Self::buffers_are_full()
+            Error::File { .. } => Self::new(Code::InvalidRequest, message),
+            Error::Overloaded { .. } => Self::new(Code::Overloaded, message),
+            Error::Os { cause, .. } if cause.get_ref().is_some_and(|it| it.is::<BuffersFull>()) => {
+                Self::buffers_full()
             }
-            Error::Os { cause, .. } if ShareUsed::caused(cause) => Self::audit_share_used(),
+            Error::Os { cause, .. } if QuotaExceeded::is_cause_of(cause) => {
+                Self::audit_quota_exceeded()
+            }
             Error::RateLimited { retry_after, .. } => {
-                Self::new(Code::RateLimited, &error).retry_after(*retry_after)
+                Self::new(Code::RateLimited, message).retry_after(*retry_after)
             }
-            Error::ImageNotReady { .. } => Self::new(Code::ImageNotReady, error),
+            Error::ImageNotReady { .. } => Self::new(Code::ImageNotReady, message),
             Error::BuildFailed { .. } => {
-                Self::hidden(Code::ImageBuildFailed, error, "the image could not be built")
+                Self::logged(Code::ImageBuildFailed, message, "the image could not be built")
             }
-            _ => {
-                Self::hidden(Code::HostFault, error, "the host failed, and the code had no effect")
-            }
+            _ => Self::logged(
+                Code::HostFault,
+                message,
+                "the host failed, and the code had no effect",
+            ),
         }
     }
 }
@@ -202,10 +209,9 @@ impl From<tokio::task::JoinError> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let status = self.kind.facts().1;
+        let status = self.kind.properties().1;
         let mut response =
-            (status, [(header::CONTENT_TYPE, PROBLEM_JSON)], super::json_line(&self))
-                .into_response();
+            (status, [(header::CONTENT_TYPE, PROBLEM_JSON)], json_line(&self)).into_response();
         let headers = response.headers_mut();
         headers.extend(self.retry_seconds.map(|seconds| (header::RETRY_AFTER, seconds.into())));
         if status == StatusCode::UNAUTHORIZED {

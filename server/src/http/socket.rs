@@ -1,4 +1,4 @@
-//! A client's socket, which gives up on a slow reader and closes without losing the last answer.
+//! A client's socket, with a write timeout and a lingering close.
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::AsFd;
@@ -13,24 +13,24 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use crate::connections::Registration;
 
-/// How long a closing socket listens to a client that is quiet, and to one that is not.
-const LINGER_QUIET: Duration = Duration::from_millis(500);
-const LINGER_MOST: Duration = Duration::from_secs(5);
+/// A closing socket discards input until the client is silent for this long, up to a maximum.
+const LINGER_IDLE: Duration = Duration::from_millis(500);
+const LINGER_MAX: Duration = Duration::from_secs(5);
 
-/// How long one response may wait, in all, for the client to read it.
+/// The total time that the writes of one response may wait for the client.
 #[derive(Clone)]
-pub(crate) struct Patience {
-    whole: Duration,
+pub(crate) struct WriteTimeout {
+    total: Duration,
     left: Arc<Mutex<Duration>>,
 }
 
-impl Patience {
-    pub(crate) fn new(whole: Duration) -> Self {
-        Self { whole, left: Arc::new(Mutex::new(whole)) }
+impl WriteTimeout {
+    pub(crate) fn new(total: Duration) -> Self {
+        Self { total, left: Arc::new(Mutex::new(total)) }
     }
 
-    pub(crate) fn renew(&self) {
-        *self.left() = self.whole;
+    pub(crate) fn reset(&self) {
+        *self.left() = self.total;
     }
 
     fn left(&self) -> MutexGuard<'_, Duration> {
@@ -38,12 +38,12 @@ impl Patience {
     }
 }
 
-/// Ends when the client has closed its side, whatever is still unread.
-pub(crate) fn hang_up(stream: &TcpStream) -> io::Result<impl Future<Output = ()> + use<>> {
+/// Completes when the client closes its side, even if data is still unread.
+pub(crate) fn closed_by_peer(stream: &TcpStream) -> io::Result<impl Future<Output = ()> + use<>> {
     let watched = TcpStream::from_std(stream.as_fd().try_clone_to_owned()?.into())?;
     Ok(async move {
         while watched.ready(Interest::READABLE).await.is_ok_and(|ready| !ready.is_read_closed()) {
-            // This forgets the event, and leaves the bytes to the server.
+            // Clears the readiness without consuming any data.
             let _ =
                 watched.try_io(Interest::READABLE, || Err::<(), _>(ErrorKind::WouldBlock.into()));
         }
@@ -52,19 +52,23 @@ pub(crate) fn hang_up(stream: &TcpStream) -> io::Result<impl Future<Output = ()>
 
 pub(crate) struct Socket {
     stream: TcpStream,
-    /// Here, since after an upgrade the socket outlives its server.
+    /// Kept here because, after an upgrade, the socket outlives the HTTP connection.
     registration: Registration,
-    patience: Patience,
+    write_timeout: WriteTimeout,
     /// Set while a write is waiting for the client.
     stalled: Option<Pin<Box<Sleep>>>,
-    /// Set once we have stopped writing: when to stop listening at the latest, and for now.
+    /// Set after shutdown: the deadline for lingering, and the idle timer.
     lingering: Option<(Instant, Pin<Box<Sleep>>)>,
 }
 
 impl Socket {
-    pub(crate) fn new(stream: TcpStream, registration: Registration, patience: Patience) -> Self {
+    pub(crate) fn new(
+        stream: TcpStream,
+        registration: Registration,
+        write_timeout: WriteTimeout,
+    ) -> Self {
         let _ = stream.set_nodelay(true);
-        Self { stream, registration, patience, stalled: None, lingering: None }
+        Self { stream, registration, write_timeout, stalled: None, lingering: None }
     }
 }
 
@@ -90,16 +94,16 @@ impl AsyncWrite for Socket {
     fn poll_write_vectored(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
-        pieces: &[IoSlice<'_>],
+        buffers: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let Self { stream, patience, stalled, .. } = self.get_mut();
-        let written = Pin::new(stream).poll_write_vectored(context, pieces);
+        let Self { stream, write_timeout, stalled, .. } = self.get_mut();
+        let written = Pin::new(stream).poll_write_vectored(context, buffers);
         if written.is_pending() {
-            let timer = stalled.get_or_insert_with(|| Box::pin(sleep(*patience.left())));
+            let timer = stalled.get_or_insert_with(|| Box::pin(sleep(*write_timeout.left())));
             return timer.as_mut().poll(context).map(|()| Err(ErrorKind::TimedOut.into()));
         }
         if let Some(timer) = stalled.take() {
-            *patience.left() = timer.deadline().saturating_duration_since(Instant::now());
+            *write_timeout.left() = timer.deadline().saturating_duration_since(Instant::now());
         }
         written
     }
@@ -114,21 +118,21 @@ impl AsyncWrite for Socket {
     }
 
     /// Closing with bytes unread resets the connection, and a client that is still sending a body
-    /// would never see why it was refused.
+    /// would never see why it was rejected.
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let Self { stream, lingering, .. } = self.get_mut();
         if lingering.is_none() {
             ready!(Pin::new(&mut *stream).poll_shutdown(context))?;
         }
-        let (latest, timer) = lingering
-            .get_or_insert_with(|| (Instant::now() + LINGER_MOST, Box::pin(sleep(LINGER_QUIET))));
+        let (deadline, timer) = lingering
+            .get_or_insert_with(|| (Instant::now() + LINGER_MAX, Box::pin(sleep(LINGER_IDLE))));
         let mut discarded = [0; 16 << 10];
-        while Instant::now() < *latest {
+        while Instant::now() < *deadline {
             let mut into = ReadBuf::new(&mut discarded);
             match Pin::new(&mut *stream).poll_read(context, &mut into) {
                 Poll::Pending => return timer.as_mut().poll(context).map(Ok),
                 Poll::Ready(Ok(())) if !into.filled().is_empty() => {
-                    timer.as_mut().reset(Instant::now() + LINGER_QUIET);
+                    timer.as_mut().reset(Instant::now() + LINGER_IDLE);
                 }
                 Poll::Ready(_) => break,
             }

@@ -1,36 +1,41 @@
 //! The service's certificate and key.
 
+use std::path::Path;
 use std::sync::Arc;
 
+use anyhow::{Context, Result, anyhow, ensure};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
-use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
+use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::config::Tls;
+use crate::util::read_file;
 
 #[allow(deprecated, reason = "it lacks post-quantum key exchange, but builds in seconds")]
-pub(crate) fn crypto() -> CryptoProvider {
+pub(crate) fn crypto_provider() -> CryptoProvider {
     ring::default_provider()
 }
 
-pub(crate) fn tls_acceptor(Tls { certificate, key }: &Tls) -> Result<TlsAcceptor, String> {
-    let read = |path: &std::path::Path| {
-        let bytes = crate::util::read_file(path, 1 << 20)?;
-        Ok::<_, String>(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
-    };
-    let chain: Result<Vec<_>, pem::Error> =
-        CertificateDer::pem_slice_iter(&read(certificate)?).collect();
-    let chain = chain.ok().filter(|chain| !chain.is_empty());
-    let chain =
-        chain.ok_or_else(|| format!("{} holds no PEM certificate", certificate.display()))?;
-    let secret = PrivateKeyDer::from_pem_slice(&read(key)?)
-        .map_err(|_| format!("{} holds no unencrypted PEM private key", key.display()))?;
-    let mut config = ServerConfig::builder_with_provider(crypto().into())
+pub(crate) fn acceptor(Tls { certificate, key }: &Tls) -> Result<TlsAcceptor> {
+    let no_certificate = || format!("{} has no PEM certificate", certificate.display());
+    let chain: Vec<_> = CertificateDer::pem_slice_iter(&read_pem(certificate)?)
+        .collect::<Result<_, _>>()
+        .with_context(no_certificate)?;
+    ensure!(!chain.is_empty(), no_certificate());
+    // The parser's error is dropped, since it may quote the key.
+    let secret = PrivateKeyDer::from_pem_slice(&read_pem(key)?)
+        .map_err(|_| anyhow!("{} has no unencrypted PEM private key", key.display()))?;
+    let mut config = ServerConfig::builder_with_provider(crypto_provider().into())
         .with_safe_default_protocol_versions()
         .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, secret))
-        .map_err(|error| format!("cannot use {certificate:?} with {key:?}: {error}"))?;
+        .with_context(|| format!("cannot use {certificate:?} with {key:?}"))?;
     config.alpn_protocols = vec![b"http/1.1".into()];
     Ok(Arc::new(config).into())
+}
+
+fn read_pem(path: &Path) -> Result<Vec<u8>> {
+    let bytes = read_file(path, 1 << 20)?;
+    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
 }

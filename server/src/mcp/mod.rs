@@ -1,12 +1,10 @@
-//! `oncevm mcp`: the executor as tools for a model, on standard input and output.
+//! The MCP server: the executor as tools for a model, on standard input and output.
 
-mod report;
+mod results;
+mod state;
 mod tools;
-mod workshop;
 
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use oncevm_executor::{Cancel, Executor};
 use rmcp::model::{
@@ -16,33 +14,22 @@ use rmcp::model::{
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 
-use self::workshop::Workshop;
-use crate::Failure;
+pub use self::state::Settings;
+use self::state::State;
+use crate::text::error_message;
 
-/// What the user allows the model.
-pub struct Settings {
-    /// The project to copy into each sandbox.
-    pub dir: Option<PathBuf>,
-    /// Whether the model may ask for packages.
-    pub allow_packages: bool,
-    /// How long a sandbox lasts.
-    pub lifetime: Duration,
-    /// The grants that every VM gets. The executor must define them.
-    pub grants: Vec<String>,
-}
-
-struct Server(Arc<Workshop>);
+struct Server(Arc<State>);
 
 /// Serves one client on standard input and output, until it disconnects.
-pub fn serve(executor: Executor, settings: Settings) -> Result<(), Failure> {
-    let workshop = Arc::new(Workshop::new(executor, settings)?);
+pub fn serve(executor: Executor, settings: Settings) -> anyhow::Result<()> {
+    let state = Arc::new(State::new(executor, settings)?);
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let served = runtime.block_on(async {
-        Server(workshop.clone()).serve(rmcp::transport::stdio()).await?.waiting().await?;
+        Server(state.clone()).serve(rmcp::transport::stdio()).await?.waiting().await?;
         Ok(())
     });
-    workshop.close();
+    state.close();
     runtime.shutdown_background();
     served
 }
@@ -69,18 +56,19 @@ impl ServerHandler for Server {
     ) -> Result<CallToolResponse, ErrorData> {
         let unknown = || ErrorData::invalid_params(format!("no tool {:?}", request.name), None);
         let tool = tools::find(&request.name).ok_or_else(unknown)?;
-        let internal = |error: Failure| ErrorData::internal_error(error.to_string(), None);
+        let internal =
+            |error: anyhow::Error| ErrorData::internal_error(error_message(&*error), None);
         let cancel = Cancel::new().map_err(|error| internal(error.into()))?;
-        let (workshop, stop) = (self.0.clone(), cancel.clone());
+        let (state, stop) = (self.0.clone(), cancel.clone());
         let work = tokio::task::spawn_blocking(move || {
-            // The model can often put such an error right, so it is a result.
-            tool(&workshop, request.arguments.unwrap_or_default().into(), &stop).unwrap_or_else(
-                |error| CallToolResult::error(vec![ContentBlock::text(error.to_string())]),
+            // The model can often correct such an error, so it is a result, not a protocol error.
+            tool(&state, request.arguments.unwrap_or_default().into(), &stop).unwrap_or_else(
+                |error| CallToolResult::error(vec![ContentBlock::text(error_message(&*error))]),
             )
         });
         let result = context.ct.run_until_cancelled(work).await;
         cancel.cancel();
-        let result = result.ok_or_else(|| internal("it was cancelled".into()))?;
+        let result = result.ok_or_else(|| internal(anyhow::anyhow!("the call was cancelled")))?;
         Ok(result.map_err(|panic| internal(panic.into()))?.into())
     }
 }

@@ -3,6 +3,7 @@
 use std::io::Read;
 use std::time::Duration;
 
+use anyhow::{bail, ensure};
 use oncevm_executor::{Attach, Cancel, Job, Mode, unstable};
 use rmcp::model::{CallToolResult, Tool, ToolAnnotations};
 use schemars::JsonSchema;
@@ -10,27 +11,28 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::report::{self, MAX_PICTURE_BYTES, MAX_TEXT_BYTES};
-use super::workshop::{Kept, Workshop, once_built};
-use crate::{Failure, set};
+use super::results::{self, MAX_IMAGE_BYTES, MAX_TEXT_BYTES};
+use super::state::{Entry, State, retry_until_built};
+use crate::util::set;
 
-type Outcome = Result<CallToolResult, Failure>;
-type Function = fn(&Workshop, Value, &Cancel) -> Outcome;
+type Outcome = anyhow::Result<CallToolResult>;
+type Handler = fn(&State, Value, &Cancel) -> Outcome;
 
-trait Call: DeserializeOwned + JsonSchema + 'static {
+/// A tool, as the type of its arguments.
+trait ToolCall: DeserializeOwned + JsonSchema + 'static {
     const NAME: &str;
     const DESCRIPTION: &str;
-    const ONLY_READS: bool = false;
+    const IS_READ_ONLY: bool = false;
 
-    fn carry_out(self, workshop: &Workshop, cancel: &Cancel) -> Outcome;
+    fn execute(self, state: &State, cancel: &Cancel) -> Outcome;
 }
 
-fn table() -> [(Tool, Function); 7] {
-    fn entry<T: Call>() -> (Tool, Function) {
+fn table() -> [(Tool, Handler); 7] {
+    fn entry<T: ToolCall>() -> (Tool, Handler) {
         let tool = Tool::new(T::NAME, T::DESCRIPTION, serde_json::Map::new());
-        let hints = ToolAnnotations::new().read_only(T::ONLY_READS);
-        (tool.with_input_schema::<T>().annotate(hints), |workshop, arguments, cancel| {
-            unstable::parse::<T>(arguments.to_string().as_bytes())?.carry_out(workshop, cancel)
+        let hints = ToolAnnotations::new().read_only(T::IS_READ_ONLY);
+        (tool.with_input_schema::<T>().annotate(hints), |state, arguments, cancel| {
+            unstable::parse::<T>(arguments.to_string().as_bytes())?.execute(state, cancel)
         })
     }
     [
@@ -52,11 +54,11 @@ pub(crate) fn descriptions(has_grants: bool) -> Vec<Tool> {
     table().map(describe).into()
 }
 
-pub(crate) fn find(name: &str) -> Option<Function> {
-    table().into_iter().find(|(tool, _)| tool.name == name).map(|(_, function)| function)
+pub(crate) fn find(name: &str) -> Option<Handler> {
+    table().into_iter().find(|(tool, _)| tool.name == name).map(|(_, handler)| handler)
 }
 
-fn limited(job: Job, timeout_seconds: Option<u32>) -> Job {
+fn with_limits(job: Job, timeout_seconds: Option<u32>) -> Job {
     let limit = timeout_seconds.map(|seconds| Duration::from_secs(seconds.into()));
     set(job, limit, Job::wall_time).output_bytes(MAX_TEXT_BYTES as u64)
 }
@@ -67,9 +69,9 @@ struct RunCode {
     /// The source.
     code: String,
     /// python (the default), python-data (with numpy, pandas and matplotlib), javascript, ruby, go
-    /// or bash. A sandbox has its own.
+    /// or bash. In a sandbox, the default is its language.
     language: Option<String>,
-    /// A name from start_sandbox. Without it, the code gets a fresh VM, and nothing is kept.
+    /// A name from start_sandbox. Without it, the code gets a fresh VM, and nothing is entry.
     sandbox: Option<String>,
     /// Third-party packages for a fresh VM, such as "scipy" or "lodash@4".
     packages: Option<Vec<String>>,
@@ -77,33 +79,33 @@ struct RunCode {
     timeout_seconds: Option<u32>,
 }
 
-impl Call for RunCode {
+impl ToolCall for RunCode {
     const NAME: &str = "run_code";
     const DESCRIPTION: &str = "Run code in an isolated VM, and get its output. Python, JavaScript \
         and Ruby run as in a notebook: the last expression is the result, matplotlib figures come \
         back as images, and calls in one sandbox share their variables, also after an error or a \
         timeout. Go and bash run as a script.";
 
-    fn carry_out(self, workshop: &Workshop, cancel: &Cancel) -> Outcome {
-        let kept = self.sandbox.map(|name| workshop.find(&name)).transpose()?;
-        let own = kept.as_ref().map(|it| it.sandbox.image_name());
+    fn execute(self, state: &State, cancel: &Cancel) -> Outcome {
+        let entry = self.sandbox.map(|name| state.find(&name)).transpose()?;
+        let sandbox_image = entry.as_ref().map(|it| it.sandbox.image_name());
         let image =
-            workshop.executor.image(own.or(self.language.as_deref()).unwrap_or("python"))?;
+            state.executor.image(sandbox_image.or(self.language.as_deref()).unwrap_or("python"))?;
         let mode = if image.runs_cells { Mode::Cell } else { Mode::Script };
-        let job = limited(
+        let job = with_limits(
             Job::new(self.language.unwrap_or(image.name), self.code).mode(mode),
             self.timeout_seconds,
         );
         let (packages, attach) =
             (self.packages.unwrap_or_default(), || Attach::new().result_as_text().cancel(cancel));
-        let run = match kept {
-            Some(kept) => kept.sandbox.run_attached(job.packages(packages), attach())?,
+        let run = match entry {
+            Some(entry) => entry.sandbox.run_attached(job.packages(packages), attach())?,
             None => {
-                let job = workshop.equip(job, packages)?;
-                once_built(cancel, || workshop.executor.run_attached(job.clone(), attach()))?
+                let job = state.complete_job(job, packages)?;
+                retry_until_built(cancel, || state.executor.run_attached(job.clone(), attach()))?
             }
         };
-        Ok(report::run(&run))
+        Ok(results::run(&run))
     }
 }
 
@@ -114,32 +116,30 @@ struct StartSandbox {
     language: Option<String>,
     /// Third-party packages, such as "scipy" or "lodash@4". None can be added later.
     packages: Option<Vec<String>>,
-    /// In place of those: a sandbox to copy, with its variables, files and processes.
+    /// A sandbox to copy, with its language, packages, variables, files and processes.
     copy_of: Option<String>,
 }
 
-impl Call for StartSandbox {
+impl ToolCall for StartSandbox {
     const NAME: &str = "start_sandbox";
     const DESCRIPTION: &str = "Start a VM that keeps its variables and files from call to call, \
         and get its name. Copy one to try something without risking its state.";
 
-    fn carry_out(self, workshop: &Workshop, cancel: &Cancel) -> Outcome {
-        let kept = match self {
+    fn execute(self, state: &State, cancel: &Cancel) -> Outcome {
+        let entry = match self {
             Self { copy_of: None, language, packages } => {
                 let image = language.as_deref().unwrap_or("python");
-                workshop.start(image, packages.unwrap_or_default(), cancel)?
+                state.start_sandbox(image, packages.unwrap_or_default(), cancel)?
             }
             Self { copy_of: Some(name), language: None, packages: None } => {
-                let original = workshop.find(&name)?;
-                Kept { sandbox: original.sandbox.fork()?, project: original.project.clone() }
+                let original = state.find(&name)?;
+                Entry { sandbox: original.sandbox.fork()?, project: original.project.clone() }
             }
-            _ => return Err("a copy has the original's language and packages; give neither".into()),
+            _ => bail!("a copy has the original's language and packages; give neither"),
         };
-        // Nobody would learn its name.
-        if cancel.is_cancelled() {
-            return Err("it was cancelled".into());
-        }
-        Ok(report::text(workshop.keep(kept)))
+        // The model would never learn the sandbox's name.
+        ensure!(!cancel.is_cancelled(), "the call was cancelled");
+        Ok(results::text(state.insert(entry)))
     }
 }
 
@@ -148,21 +148,21 @@ impl Call for StartSandbox {
 struct RunCommand {
     /// A name from start_sandbox.
     sandbox: String,
-    /// A command line for sh. What it starts with & goes on afterwards.
+    /// A command line for sh. Processes started with & keep running afterwards.
     command: String,
     /// At most 600. By default 30, or 600 on a host with software KVM.
     timeout_seconds: Option<u32>,
 }
 
-impl Call for RunCommand {
+impl ToolCall for RunCommand {
     const NAME: &str = "run_command";
     const DESCRIPTION: &str = "Run a shell command in a sandbox's /workspace, such as a test \
         suite, ls or grep, and get its output and exit code.";
 
-    fn carry_out(self, workshop: &Workshop, cancel: &Cancel) -> Outcome {
-        let job = limited(Job::exec(["sh", "-c", &self.command]), self.timeout_seconds);
-        let kept = workshop.find(&self.sandbox)?;
-        Ok(report::run(&kept.sandbox.run_attached(job, Attach::new().cancel(cancel))?))
+    fn execute(self, state: &State, cancel: &Cancel) -> Outcome {
+        let job = with_limits(Job::exec(["sh", "-c", &self.command]), self.timeout_seconds);
+        let entry = state.find(&self.sandbox)?;
+        Ok(results::run(&entry.sandbox.run_attached(job, Attach::new().cancel(cancel))?))
     }
 }
 
@@ -179,18 +179,19 @@ struct WriteFile {
     base64: Option<String>,
 }
 
-impl Call for WriteFile {
+impl ToolCall for WriteFile {
     const NAME: &str = "write_file";
-    const DESCRIPTION: &str = "Create or replace a file in a sandbox. Its folders are made too.";
+    const DESCRIPTION: &str =
+        "Create or replace a file in a sandbox. Missing directories are created.";
 
-    fn carry_out(self, workshop: &Workshop, _: &Cancel) -> Outcome {
+    fn execute(self, state: &State, _: &Cancel) -> Outcome {
         let bytes = match (self.text, self.base64) {
             (Some(text), None) => text.into_bytes(),
             (None, Some(encoded)) => unstable::decode_base64("base64", &encoded)?,
-            _ => return Err("give either text or base64".into()),
+            _ => bail!("give either text or base64"),
         };
-        workshop.find(&self.sandbox)?.sandbox.write_file(&self.path, &bytes[..])?;
-        Ok(report::text(format!("Wrote {} bytes.", bytes.len())))
+        state.find(&self.sandbox)?.sandbox.write_file(&self.path, &bytes[..])?;
+        Ok(results::text(format!("Wrote {} bytes.", bytes.len())))
     }
 }
 
@@ -203,19 +204,19 @@ struct ReadFile {
     path: String,
 }
 
-impl Call for ReadFile {
+impl ToolCall for ReadFile {
     const NAME: &str = "read_file";
-    const DESCRIPTION: &str = "Read a text file of a sandbox, look at a PNG, JPEG or GIF picture, \
-        or list a folder. Long text is cut: use run_command with sed or grep for the rest.";
-    const ONLY_READS: bool = true;
+    const DESCRIPTION: &str = "Read a text file of a sandbox, view a PNG, JPEG or GIF image, \
+        or list a directory. Long text is truncated: use run_command with sed or grep for more.";
+    const IS_READ_ONLY: bool = true;
 
-    fn carry_out(self, workshop: &Workshop, _: &Cancel) -> Outcome {
-        let (sandbox, mut bytes) = (&workshop.find(&self.sandbox)?.sandbox, Vec::new());
+    fn execute(self, state: &State, _: &Cancel) -> Outcome {
+        let (sandbox, mut bytes) = (&state.find(&self.sandbox)?.sandbox, Vec::new());
         match sandbox.read_file(&self.path) {
-            Ok(file) => file.take(MAX_PICTURE_BYTES as u64 + 1).read_to_end(&mut bytes)?,
-            Err(error) => return Ok(report::listing(&sandbox.list(&self.path).or(Err(error))?)),
+            Ok(file) => file.take(MAX_IMAGE_BYTES as u64 + 1).read_to_end(&mut bytes)?,
+            Err(error) => return Ok(results::listing(&sandbox.list(&self.path).or(Err(error))?)),
         };
-        Ok(report::file(&bytes))
+        Ok(results::file(&bytes))
     }
 }
 
@@ -226,16 +227,16 @@ struct Diff {
     sandbox: String,
 }
 
-impl Call for Diff {
+impl ToolCall for Diff {
     const NAME: &str = "diff";
     const DESCRIPTION: &str = "List the files that were added, modified or deleted since a \
         sandbox started. For the user's project, this also gives a patch for git apply.";
-    const ONLY_READS: bool = true;
+    const IS_READ_ONLY: bool = true;
 
-    fn carry_out(self, workshop: &Workshop, _: &Cancel) -> Outcome {
-        let Kept { sandbox, project } = &*workshop.find(&self.sandbox)?;
+    fn execute(self, state: &State, _: &Cancel) -> Outcome {
+        let Entry { sandbox, project } = &*state.find(&self.sandbox)?;
         let changes = sandbox.diff()?;
-        Ok(report::changes(&changes, project.as_ref().map(|it| it.patch(&changes))))
+        Ok(results::changes(&changes, project.as_ref().map(|it| it.patch(&changes))))
     }
 }
 
@@ -246,12 +247,12 @@ struct StopSandbox {
     sandbox: String,
 }
 
-impl Call for StopSandbox {
+impl ToolCall for StopSandbox {
     const NAME: &str = "stop_sandbox";
     const DESCRIPTION: &str = "Destroy a sandbox, with its variables and files.";
 
-    fn carry_out(self, workshop: &Workshop, _: &Cancel) -> Outcome {
-        workshop.find(&self.sandbox)?.sandbox.destroy();
-        Ok(report::text("Stopped."))
+    fn execute(self, state: &State, _: &Cancel) -> Outcome {
+        state.find(&self.sandbox)?.sandbox.destroy();
+        Ok(results::text("Stopped."))
     }
 }

@@ -1,26 +1,27 @@
-//! Cuts a stream of output into log records.
+//! Splits a stream of output into log records.
 
 /// A longer line is split, which keeps a full batch under what collectors accept.
-const LONGEST_RECORD: usize = 4 << 10;
-/// After this many, a record takes as many lines as fit, so that a flood makes few.
-const SINGLE_LINES: usize = 500;
+const MAX_RECORD_BYTES: usize = 4 << 10;
+/// After this many records, each takes as many lines as fit, so that heavy output makes few.
+const MAX_SINGLE_LINES: usize = 500;
 
 #[derive(Default)]
-pub(crate) struct Lines {
+pub(crate) struct LineSplitter {
     unfinished: String,
     records: usize,
 }
 
-impl Lines {
+impl LineSplitter {
     pub(crate) fn add(&mut self, text: &str, mut emit: impl FnMut(&str)) {
         self.unfinished += text;
         let mut rest = self.unfinished.as_str();
         loop {
-            let window = &rest[..rest.floor_char_boundary(LONGEST_RECORD)];
+            let window = &rest[..rest.floor_char_boundary(MAX_RECORD_BYTES)];
             let is_full = window.len() < rest.len();
-            let line_end = match self.records < SINGLE_LINES {
-                true => window.find('\n'),
-                false => window.rfind('\n').filter(|_| is_full),
+            let line_end = if self.records < MAX_SINGLE_LINES {
+                window.find('\n')
+            } else {
+                window.rfind('\n').filter(|_| is_full)
             };
             let (record, skipped) = match line_end {
                 Some(end) => (&window[..end], 1),
@@ -45,9 +46,11 @@ impl Lines {
 mod tests {
     use super::*;
 
-    fn records(pieces: &[&str]) -> Vec<String> {
-        let (mut lines, mut records) = (Lines::default(), Vec::new());
-        pieces.iter().for_each(|piece| lines.add(piece, |record| records.push(record.into())));
+    fn records(chunks: &[&str]) -> Vec<String> {
+        let (mut lines, mut records) = (LineSplitter::default(), Vec::new());
+        for chunk in chunks {
+            lines.add(chunk, |record| records.push(record.into()));
+        }
         lines.finish(|record| records.push(record.into()));
         records
     }
@@ -63,7 +66,7 @@ mod tests {
     #[test]
     fn a_flood_of_lines_makes_few_records_and_loses_nothing() {
         let flood = records(&["y\n"; 100_000]);
-        assert!(flood.len() < SINGLE_LINES + 50);
+        assert!(flood.len() < MAX_SINGLE_LINES + 50);
         assert_eq!(flood.join("\n") + "\n", "y\n".repeat(100_000));
     }
 }

@@ -2,15 +2,13 @@
 
 use std::time::Duration;
 
-use oncevm_executor::{Run, Usage};
+use oncevm_executor::{Run, Stats, Usage};
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-
-use crate::Service;
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -19,6 +17,13 @@ pub(crate) struct Metrics {
     refusals: Family<Labels, Counter>,
     dropped: Family<Labels, Counter>,
     stages: Family<Labels, Histogram, fn() -> Histogram>,
+}
+
+/// The HTTP side's current load.
+pub(crate) struct Load {
+    pub(crate) connections: usize,
+    pub(crate) requests: usize,
+    pub(crate) buffered_bytes: usize,
 }
 
 /// The stages that a run went through, in order, with their milliseconds.
@@ -58,27 +63,26 @@ impl Metrics {
             .clone()
     }
 
-    pub(crate) fn render(&self, service: &Service) -> String {
-        let (stats, buffered_bytes) = (service.executor.stats(), service.budgets.used());
+    pub(crate) fn render(&self, stats: &Stats, load: &Load) -> String {
         let mut registry = Registry::with_prefix("oncevm");
-        registry.register("runs", "Runs that took place", self.runs.clone());
-        registry.register("refusals", "Requests that got a problem", self.refusals.clone());
+        registry.register("runs", "Runs that had a VM", self.runs.clone());
+        registry.register("refusals", "Requests that got an error response", self.refusals.clone());
         registry.register("stage_seconds", "The time of each stage of a run", self.stages.clone());
         let help = "Spans and log records that did not reach the collector";
         registry.register("telemetry_dropped", help, self.dropped.clone());
         for (name, help, value) in [
-            ("connections", "Clients' open connections", service.connections.open() as u64),
-            ("requests", "Tenants' requests under way", service.connections.requests() as u64),
+            ("connections", "Clients' open connections", load.connections as u64),
+            ("requests", "Tenants' requests in progress", load.requests as u64),
             ("running", "Jobs that have a VM", stats.running as u64),
-            ("queued", "Jobs that wait for one", stats.queued as u64),
-            ("sandboxes", "Sandboxes that are alive", stats.sandboxes as u64),
+            ("queued", "Jobs that wait for a VM", stats.queued as u64),
+            ("sandboxes", "Running sandboxes", stats.sandboxes as u64),
             (
                 "guest_memory_bytes",
-                "Guest memory of sandboxes, and running and dying VMs",
+                "Guest memory of sandboxes and jobs, until it is freed",
                 stats.memory_mib << 20,
             ),
-            ("guest_memory_limit_bytes", "The bound on that", stats.max_memory_mib << 20),
-            ("buffered_bytes", "Request and response bodies in memory", buffered_bytes as u64),
+            ("guest_memory_limit_bytes", "The limit on guest memory", stats.max_memory_mib << 20),
+            ("buffered_bytes", "Request and response bodies in memory", load.buffered_bytes as u64),
             (
                 "resident_memory_bytes",
                 "The service's own memory, without workers",
@@ -94,7 +98,7 @@ impl Metrics {
             size.get_or_create(&labels).set(pool.size as i64);
         }
         registry.register("pool_waiting", "VMs that wait for a job", waiting);
-        registry.register("pool_size", "How many a pool is refilled to", size);
+        registry.register("pool_size", "The target size of a pool", size);
         let mut text = String::new();
         encode(&mut text, &registry).expect("writing to a string cannot fail");
         text

@@ -3,11 +3,12 @@
 mod grants;
 mod lines;
 mod metrics;
+mod open_spans;
 mod otlp;
 mod queue;
 mod trace;
 
-pub(crate) use grants::Adoption;
-pub(crate) use metrics::Metrics;
+pub(crate) use metrics::{Load, Metrics};
+pub(crate) use open_spans::ParentSpan;
 pub(crate) use otlp::Otlp;
-pub(crate) use trace::{Parent, RunTrace};
+pub(crate) use trace::{RunTrace, TraceContext};

@@ -1,9 +1,9 @@
-//! Keeps count of an exporter's queue, since the SDK drops records without saying so. Each tenant
+//! Tracks an exporter's queue, since the SDK drops records silently when it is full. Each tenant
 //! has a share of it, and every record that is lost is counted and logged.
 
 use std::collections::VecDeque;
 use std::fmt::Display;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use oncevm_executor::unstable::{Share, Shares};
@@ -15,12 +15,13 @@ use opentelemetry_sdk::logs::{self, LogBatch, LogExporter, LogProcessor, SdkLogR
 use opentelemetry_sdk::trace::{self, Span, SpanData, SpanExporter, SpanProcessor};
 use prometheus_client::metrics::counter::Counter;
 
-use super::Metrics;
+use super::metrics::Metrics;
 use crate::log::log;
+use crate::util::lock;
 
-/// The attribute that says whose a span or a log record is.
+/// The attribute that names the tenant of a span or a log record.
 pub(crate) const TENANT: &str = "oncevm.tenant";
-/// As the OpenTelemetry specification has it.
+/// The default in the OpenTelemetry specification.
 const DEFAULT_SIZE: usize = 2048;
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -42,7 +43,7 @@ struct Losses {
     last_logged: Mutex<Option<Instant>>,
 }
 
-/// A processor, which fills the queue, or an exporter, which empties it.
+/// Wraps a processor, which fills the queue, or an exporter, which empties it.
 #[derive(Debug)]
 struct Counted<T>(T, Arc<Queue>);
 
@@ -84,7 +85,7 @@ impl Queue {
     /// Returns whether there is room for a record.
     fn admit(&self, tenant: &str) -> bool {
         let Some(share) = self.shares.take(tenant) else {
-            self.overflows.add(1, "they come faster than the collector takes them");
+            self.overflows.add(1, "they are produced faster than the collector accepts them");
             return false;
         };
         lock(&self.held).push_back(share);
@@ -120,10 +121,6 @@ impl Losses {
         }
         self.count.inc_by(count as u64);
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<T: SpanProcessor> SpanProcessor for Counted<T> {

@@ -12,21 +12,23 @@ use opentelemetry::trace::{Span, SpanBuilder, SpanKind, Status, TraceContextExt}
 use opentelemetry::{Context, ContextGuard, KeyValue};
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 
-use super::lines::Lines;
+use super::lines::LineSplitter;
+use super::open_spans::ParentSpan;
+use super::otlp::Otlp;
 use super::queue::TENANT;
-use super::{Adoption, Otlp};
-use crate::call::Caller;
+use crate::caller::Caller;
+use crate::text::error_message;
 
-/// The W3C trace context that a request came with. One that is malformed counts as none.
-pub(crate) struct Parent(HashMap<String, String>);
+/// The W3C trace context of a request. A malformed one is ignored.
+pub(crate) struct TraceContext(HashMap<String, String>);
 
-impl Parent {
+impl TraceContext {
     pub(crate) fn from_headers(headers: &HeaderMap) -> Self {
         let copy = |name: &str| Some((name.into(), headers.get(name)?.to_str().ok()?.into()));
         Self(["traceparent", "tracestate"].into_iter().filter_map(copy).collect())
     }
 
-    /// While the result lasts, it is the parent of this thread's spans that have no other.
+    /// Makes it the default parent of this thread's spans, until the guard is dropped.
     pub(crate) fn enter(&self) -> ContextGuard {
         self.context().attach()
     }
@@ -42,15 +44,15 @@ pub(crate) struct RunTrace<'a> {
     tenant: Option<String>,
     /// The run's id, and when it got its VM.
     started: OnceLock<(String, SystemTime)>,
-    adoption: OnceLock<Adoption>,
-    outputs: Mutex<[Lines; 2]>,
+    parent_span: OnceLock<ParentSpan>,
+    outputs: Mutex<[LineSplitter; 2]>,
 }
 
 impl Otlp {
-    pub(crate) fn begin(
+    pub(crate) fn start_run(
         &self,
         route: &'static str,
-        parent: &Parent,
+        parent: &TraceContext,
         caller: &Caller,
     ) -> RunTrace<'_> {
         let parent = parent.context();
@@ -68,7 +70,7 @@ impl Otlp {
             context: parent.with_span(span),
             tenant: caller.tenant.clone(),
             started: OnceLock::new(),
-            adoption: OnceLock::new(),
+            parent_span: OnceLock::new(),
             outputs: Mutex::default(),
         }
     }
@@ -79,7 +81,7 @@ impl RunTrace<'_> {
         self.context.span().span_context().trace_id().to_string()
     }
 
-    /// As [`Parent::enter`].
+    /// Like [`TraceContext::enter`].
     pub(crate) fn enter(&self) -> ContextGuard {
         self.context.clone().attach()
     }
@@ -91,19 +93,20 @@ impl RunTrace<'_> {
     pub(crate) fn start(&self, job: &Admitted) {
         self.started.get_or_init(|| (job.id.into(), SystemTime::now()));
         let holder = job.sandbox.unwrap_or(job.id);
-        self.adoption.get_or_init(|| self.otlp.adopt(holder, job.grants, self.context.clone()));
-        let ours = [
+        self.parent_span
+            .get_or_init(|| self.otlp.spans.add_parent(holder, job.grants, self.context.clone()));
+        let attributes = [
             ("run.id", job.id),
             ("image.name", job.image_name),
             ("image.digest", job.image),
             ("mode", job.mode.name()),
         ];
-        let ours =
-            ours.map(|(name, value)| KeyValue::new(format!("oncevm.{name}"), value.to_owned()));
-        self.context.span().set_attributes(ours);
+        let attributes = attributes
+            .map(|(name, value)| KeyValue::new(format!("oncevm.{name}"), value.to_owned()));
+        self.context.span().set_attributes(attributes);
         let sandbox = job.sandbox.map(|id| KeyValue::new("oncevm.sandbox.id", id.to_owned()));
         self.context.span().set_attributes(sandbox);
-        // The SDK keeps the first 128 attributes, and the outcome is yet to come.
+        // The SDK keeps the first 128 attributes, so leave room for those of the outcome.
         let labels = job.labels.iter().take(100);
         self.context.span().set_attributes(
             labels
@@ -135,12 +138,12 @@ impl RunTrace<'_> {
                     span.set_status(Status::error(run.status.to_string()));
                 }
             }
-            Err(error) => span.set_status(Status::error(format!("{:.200}", error.to_string()))),
+            Err(error) => span.set_status(Status::error(format!("{:.200}", error_message(error)))),
         }
         span.end();
     }
 
-    /// The executor measured them, and they follow each other.
+    /// Adds consecutive child spans, with the durations that the executor measured.
     fn stages(&self, run: &Run) {
         let time = |ms: f64| Duration::from_secs_f64(ms / 1000.0);
         let usage = &run.usage;

@@ -1,4 +1,4 @@
-//! Tells the audit log and the trace of each use of a grant.
+//! Records each use of a grant in the audit log and the trace.
 
 use std::io;
 use std::sync::Arc;
@@ -6,10 +6,10 @@ use std::sync::Arc;
 use oncevm_executor::{Stage, Use};
 use serde_json::{Value, json};
 
-use super::audit::AuditLog;
-use super::telemetry::Otlp;
+use crate::audit::AuditLog;
+use crate::telemetry::Otlp;
 
-/// A use that the audit log cannot take is not made.
+/// If the audit record cannot be written, the use is refused.
 pub(crate) fn recorder(
     audit: Option<Arc<AuditLog>>,
     otlp: Option<Arc<Otlp>>,
@@ -19,25 +19,28 @@ pub(crate) fn recorder(
         if let Some(audit) = &audit {
             audit.grant_use(used, &details)?;
         }
-        otlp.iter().for_each(|otlp| otlp.grant_use(used, &details));
+        if let Some(otlp) = &otlp {
+            otlp.grant_use(used, &details);
+        }
         Ok(())
     }
 }
 
 fn details(used: &Use) -> Value {
     let Use { number, kind, grant, target, .. } = used;
-    let allowed = |reason: Option<&str>| {
+    let decision = |reason: Option<&str>| {
         json!({
             "number": number, "kind": kind, "grant": grant, "target": target,
             "allowed": reason.is_none(), "reason": reason,
         })
     };
     match used.stage {
-        Stage::Refused { reason, .. } => allowed(Some(reason)),
+        Stage::Refused { reason, .. } => decision(Some(reason)),
         Stage::Ended { sent, received, elapsed, address, status, problem, .. } => json!({
             "number": number, "sent_bytes": sent, "received_bytes": received,
-            "ms": elapsed.as_millis() as u64, "address": address, "status": status, "problem": problem,
+            "ms": elapsed.as_millis() as u64, "address": address, "status": status,
+            "problem": problem,
         }),
-        _ => allowed(None),
+        _ => decision(None),
     }
 }

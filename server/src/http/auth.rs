@@ -1,4 +1,4 @@
-//! Who may call: the holders of tokens or, without tokens, programs on this host.
+//! Authentication: bearer tokens or, if none are configured, only programs on this host.
 
 use std::net::IpAddr;
 use std::pin::Pin;
@@ -9,39 +9,41 @@ use axum::Extension;
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use hyper::body::{Frame, SizeHint};
 
-use super::Shared;
+use super::operation::{Auth, Operation};
 use super::problem::{Code, Problem};
-use crate::Service;
-use crate::call::Caller;
+use crate::caller::Caller;
+use crate::config::Config;
 use crate::connections::Peer;
+use crate::service::{Service, Shared};
 use crate::tokens::TokenHash;
 
-/// A page can send requests to loopback, or get its own name resolved to it. Its browser then sends
-/// `Origin`, or the page's name as `Host`.
-pub(crate) async fn refuse_web_pages(
+/// Protects a service without tokens from cross-site requests and DNS rebinding. A browser sends
+/// `Origin` with the former, and the page's name as `Host` with the latter.
+pub(super) async fn reject_browsers(
     State(service): Shared,
     request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    let headers = request.headers();
-    let refusal = if !service.config.tenants.is_empty() {
-        return Ok(next.run(request).await);
-    } else if headers.contains_key(header::ORIGIN) {
-        "a request with an Origin header needs a service with tokens"
-    } else if !headers.get_all(header::HOST).iter().all(|host| names_loopback(host.as_bytes())) {
-        "without tokens, the Host header must be localhost or a loopback address"
-    } else {
-        return Ok(next.run(request).await);
-    };
-    Err(Problem::new(Code::Forbidden, refusal))
+    if service.config.tenants.is_empty() {
+        let headers = request.headers();
+        if headers.contains_key(header::ORIGIN) {
+            let detail = "a request with an Origin header needs a service with tokens";
+            return Err(Problem::new(Code::Forbidden, detail));
+        }
+        if !headers.get_all(header::HOST).iter().all(|host| is_loopback(host.as_bytes())) {
+            let detail = "without tokens, the Host header must be localhost or a loopback address";
+            return Err(Problem::new(Code::Forbidden, detail));
+        }
+    }
+    Ok(next.run(request).await)
 }
 
-fn names_loopback(host: &[u8]) -> bool {
+fn is_loopback(host: &[u8]) -> bool {
     Authority::try_from(host).is_ok_and(|authority| {
         let name = authority.host().trim_matches(['[', ']']);
         name.eq_ignore_ascii_case("localhost")
@@ -49,9 +51,27 @@ fn names_loopback(host: &[u8]) -> bool {
     })
 }
 
-pub(crate) async fn identify(
+/// Checks the token that the route needs.
+pub(super) async fn authenticate(
     State(service): Shared,
+    Extension(operation): Extension<Arc<Operation>>,
     Extension(peer): Extension<Arc<Peer>>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    match operation.auth {
+        Auth::Tenant => return serve_tenant(&service, &operation, peer, request, next).await,
+        Auth::Metrics => check_metrics_token(&service.config, request.headers())?,
+        Auth::Public => {}
+    }
+    Ok(next.run(request).await)
+}
+
+/// Identifies the tenant, counts the request against its share, and adds the [`Caller`].
+async fn serve_tenant(
+    service: &Service,
+    operation: &Operation,
+    peer: Arc<Peer>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
@@ -59,7 +79,7 @@ pub(crate) async fn identify(
     let mut found = None;
     if !config.tenants.is_empty() {
         let given = bearer(request.headers())?;
-        // No early end, so the time does not tell which tenant it was.
+        // No early exit, so timing does not reveal which tenant matched.
         for (name, tenant) in &config.tenants {
             for hash in tenant.token_sha256.get_ref() {
                 found = hash.matches(&given).then_some((name, tenant)).or(found);
@@ -70,13 +90,12 @@ pub(crate) async fn identify(
     let tenant = found.map(|(name, _)| name.to_string());
     let share = peer.begin_request(tenant.as_deref().unwrap_or_default());
     let has_share = share.is_some();
-    // Deleting a sandbox ends the requests that wait for it, so that is never refused.
-    let mut response = if !has_share && !deletes_sandbox(&request) {
-        let detail = "the tenant has as many requests under way as it may";
+    let mut response = if !has_share && !operation.bypasses_limits {
+        let detail = "the tenant has as many requests in progress as its share allows";
         Problem::new(Code::Overloaded, detail).into_response()
     } else {
         request.extensions_mut().insert(Caller {
-            budget: service.budgets.of(&tenant),
+            budget: service.budgets.for_tenant(&tenant),
             tenant,
             peer: peer.address,
             request_bytes: config.ceilings(found.map(|(_, tenant)| tenant)).request_bytes,
@@ -84,7 +103,7 @@ pub(crate) async fn identify(
         });
         next.run(request).await
     };
-    // Endless deletions would otherwise keep the connection from being closed for another.
+    // Otherwise a stream of requests that bypass the limit could keep this connection forever.
     if !has_share {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
@@ -95,12 +114,7 @@ pub(crate) async fn identify(
     Ok(response.map(|body| Body::new(TrackedBody { body, peer })))
 }
 
-fn deletes_sandbox(request: &Request) -> bool {
-    let id = request.uri().path().strip_prefix("/v1/sandboxes/");
-    request.method() == Method::DELETE && id.is_some_and(|id| !id.contains('/'))
-}
-
-/// Tells its connection when the server is done with it.
+/// Tells the connection when hyper has taken the whole response body.
 struct TrackedBody {
     body: Body,
     peer: Arc<Peer>,
@@ -132,11 +146,12 @@ impl Drop for TrackedBody {
     }
 }
 
-pub(crate) fn check_metrics_token(service: &Service, headers: &HeaderMap) -> Result<(), Problem> {
-    match &service.config.metrics_token_sha256 {
+fn check_metrics_token(config: &Config, headers: &HeaderMap) -> Result<(), Problem> {
+    match &config.metrics_token_sha256 {
         Some(hash) if !hash.matches(&bearer(headers)?) => Err(unknown_token()),
-        None if service.config.tenants.values().any(|it| it.images.is_some()) => {
-            let detail = "they name images that a tenant may not see, so set metrics_token_sha256";
+        None if config.tenants.values().any(|it| it.images.is_some()) => {
+            let detail =
+                "metrics name images that are hidden from a tenant; set metrics_token_sha256";
             Err(Problem::new(Code::Unauthorized, detail))
         }
         _ => Ok(()),
@@ -154,5 +169,5 @@ fn bearer(headers: &HeaderMap) -> Result<TokenHash, Problem> {
 }
 
 fn unknown_token() -> Problem {
-    Problem::new(Code::Unauthorized, "the token is not known")
+    Problem::new(Code::Unauthorized, "the token is not valid")
 }

@@ -2,23 +2,27 @@
 
 use std::path::{Path, PathBuf};
 
+use anyhow::{Result, anyhow, bail};
 use oncevm_executor::unstable::as_utf8;
 use oncevm_executor::{Builder, Ceilings, Changes, Executor, Project};
 use oncevm_server::describe_change;
+use oncevm_server::read_file;
 
-use crate::progress::Bars;
+use crate::exit_code::INTERNAL_ERROR;
+use crate::output::notify;
+use crate::progress::ProgressBars;
+use crate::warnings;
 use crate::write_back;
-use crate::{Failure, OUR_FAILURE, read_file, tell, warnings};
 
 const MAX_REQUIREMENTS_BYTES: u64 = 16 << 20;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Files and packages")]
 pub(crate) struct Flags {
-    /// Copy this folder into /workspace, without .git and what Git ignores
+    /// Copy this directory into /workspace, without .git and what Git ignores
     #[arg(long, value_name = "PROJECT")]
     dir: Option<PathBuf>,
-    /// Copy ignored files too, in and back
+    /// Also copy ignored files, in both directions
     #[arg(long, requires = "dir")]
     no_ignore: bool,
     /// Report what changed, anywhere in the guest
@@ -47,57 +51,63 @@ impl Flags {
         self.patch.as_ref().is_some_and(|path| path == "-")
     }
 
-    /// Whoever types the command is the operator.
+    /// Packages are allowed, since the user of the command is the operator.
     pub(crate) fn executor(&self, mut ceilings: Ceilings) -> Builder {
         if self.dir.is_some() {
-            make_room_for_a_project(&mut ceilings);
+            raise_ceilings_for_project(&mut ceilings);
         }
-        let builder = Executor::builder().progress(Bars::default()).on_warning(warnings::show);
+        let builder =
+            Executor::builder().progress(ProgressBars::default()).on_warning(warnings::show);
         builder.allow_packages(true).ceilings(ceilings)
     }
 
-    pub(crate) fn project(&self) -> Result<Option<Project>, Failure> {
-        // Rather now than after the work.
+    pub(crate) fn project(&self) -> Result<Option<Project>> {
+        // Fail now, not after the run.
         if let Some(path) = &self.patch
             && (path.is_dir() || !Path::new(".").join(path).parent().is_some_and(Path::is_dir))
         {
-            return Err(format!("cannot write a patch to {}", path.display()).into());
+            bail!("cannot write a patch to {}", path.display());
         }
         let open = if self.no_ignore { Project::open_with_ignored } else { Project::open };
         Ok(self.dir.as_ref().map(open).transpose()?)
     }
 
-    pub(crate) fn requirements(&self) -> Result<Option<String>, Failure> {
+    pub(crate) fn requirements(&self) -> Result<Option<String>> {
         let Some(path) = &self.requirements else { return Ok(None) };
         let bytes = read_file(path, MAX_REQUIREMENTS_BYTES)?;
-        let text = as_utf8(&bytes).map_err(|problem| format!("{}: {problem}", path.display()))?;
-        // Only a comment can have other characters.
+        let text = as_utf8(&bytes).map_err(|problem| anyhow!("{}: {problem}", path.display()))?;
+        // Invalid UTF-8 can only be in a comment, so replacing it is harmless.
         Ok(Some(String::from_utf8_lossy(&text).into()))
     }
 
-    /// Lists the changes on standard error, if that was asked for.
-    pub(crate) fn list(&self, changes: &Changes) {
-        changes.list.iter().filter(|_| self.diff).map(describe_change).for_each(tell);
-        if self.diff && changes.is_truncated {
-            tell("the changes are cut short");
+    /// Lists the changes on standard error, if `--diff` was given.
+    pub(crate) fn print_changes(&self, changes: &Changes) {
+        if !self.diff {
+            return;
+        }
+        for change in &changes.list {
+            notify(describe_change(change));
+        }
+        if changes.is_truncated {
+            notify("the list of changes is truncated");
         }
     }
 
-    /// Writes the patch and applies the changes. Returns `code`, but never 0 if they were withheld.
-    pub(crate) fn deliver(
+    /// Handles `--patch` and `--apply`. Returns `code`, but never 0 if `--apply` was skipped.
+    pub(crate) fn write_back(
         &self,
         project: Option<&Project>,
         changes: &Changes,
         code: u8,
-    ) -> Result<u8, Failure> {
+    ) -> Result<u8> {
         if let Some(project) = project.filter(|_| self.patch.is_some() || self.apply) {
-            write_back::deliver(project, changes, self.patch.as_deref(), self.apply)?;
+            write_back::write_back(project, changes, self.patch.as_deref(), self.apply)?;
         }
-        Ok(if code == 0 && self.apply && changes.is_interrupted { OUR_FAILURE } else { code })
+        Ok(if code == 0 && self.apply && changes.is_interrupted { INTERNAL_ERROR } else { code })
     }
 }
 
-/// A project's changes are no use in part.
-pub(crate) fn make_room_for_a_project(ceilings: &mut Ceilings) {
+/// A project's changes can only be applied if they are complete.
+pub(crate) fn raise_ceilings_for_project(ceilings: &mut Ceilings) {
     (ceilings.changes, ceilings.changes_bytes) = (1_000_000, 1 << 30);
 }

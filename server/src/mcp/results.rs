@@ -1,34 +1,34 @@
-//! What a model is shown: text and pictures, short enough for its context.
+//! Tool results: text and images, short enough for a model's context.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use oncevm_executor::{Changes, DisplayData, Error, FileInfo, FileKind, Run, Status};
 use rmcp::model::{CallToolResult, ContentBlock};
 
-use crate::text::{PLAIN_TEXT, describe_change, undisplayed_result};
+use crate::text::{PLAIN_TEXT, describe_change, error_message, undisplayed_result};
 
-pub(crate) const MAX_TEXT_BYTES: usize = 32 << 10;
-pub(crate) const MAX_PICTURE_BYTES: usize = 4 << 20;
+pub(super) const MAX_TEXT_BYTES: usize = 32 << 10;
+pub(super) const MAX_IMAGE_BYTES: usize = 4 << 20;
 const MAX_DISPLAYS: usize = 20;
-/// A patch is of no use in part.
+/// A larger patch is omitted, since a truncated one is useless.
 const MAX_PATCH_BYTES: usize = 256 << 10;
-const CUT: &str = "\n[The rest is cut.]";
+const TRUNCATION_NOTE: &str = "\n[The rest is cut.]";
 
-/// A model's interface fails on a picture that is not what its type says, so the bytes decide.
-const PICTURES: [(&[u8], &str); 3] =
+/// Model APIs reject an image of the wrong media type, so the type is detected from the bytes.
+const IMAGE_SIGNATURES: [(&[u8], &str); 3] =
     [(b"\x89PNG\r\n\x1a\n", "image/png"), (b"\xff\xd8\xff", "image/jpeg"), (b"GIF8", "image/gif")];
 
-pub(crate) fn text(text: impl AsRef<str>) -> CallToolResult {
-    CallToolResult::success(vec![shortened(text.as_ref())])
+pub(super) fn text(text: impl AsRef<str>) -> CallToolResult {
+    CallToolResult::success(vec![truncated(text.as_ref())])
 }
 
-pub(crate) fn run(run: &Run) -> CallToolResult {
+pub(super) fn run(run: &Run) -> CallToolResult {
     let (mut blocks, mut printed) = (Vec::new(), 0);
     let mut print_up_to = |offset: usize, blocks: &mut Vec<_>| {
         let bytes = run.stdout_bytes();
-        let piece = &bytes[printed..offset.clamp(printed, bytes.len())];
-        printed += piece.len();
-        blocks.extend((!piece.is_empty()).then(|| shortened(&String::from_utf8_lossy(piece))));
+        let chunk = &bytes[printed..offset.clamp(printed, bytes.len())];
+        printed += chunk.len();
+        blocks.extend((!chunk.is_empty()).then(|| truncated(&String::from_utf8_lossy(chunk))));
     };
     let mut groups = run.displays.chunk_by(|first, second| first.group == second.group);
     for forms in groups.by_ref().take(MAX_DISPLAYS) {
@@ -37,15 +37,15 @@ pub(crate) fn run(run: &Run) -> CallToolResult {
     }
     print_up_to(usize::MAX, &mut blocks);
 
-    let lacks_displays = groups.next().is_some() || run.displays_truncated;
+    let omits_displays = groups.next().is_some() || run.displays_truncated;
     let notes = [
         run.stdout_truncated.then(|| "[The rest of the output is cut.]".into()),
-        lacks_displays.then(|| "[Later displays are left out.]".into()),
+        omits_displays.then(|| "[Later displays are omitted.]".into()),
         (!run.stderr.is_empty()).then(|| format!("stderr:\n{}", run.stderr)),
         undisplayed_result(run).map(|json| format!("Result: {json}")),
         failure(run),
     ];
-    blocks.extend(notes.iter().flatten().map(|note: &String| shortened(note)));
+    blocks.extend(notes.iter().flatten().map(|note: &String| truncated(note)));
     if blocks.is_empty() {
         blocks.push(ContentBlock::text("It succeeded, with no output."));
     }
@@ -73,26 +73,26 @@ fn display(forms: &[DisplayData]) -> ContentBlock {
         let plain = as_text(PLAIN_TEXT).filter(|it| !(it.starts_with('<') && it.ends_with('>')));
         as_text("text/markdown").or(plain).or_else(|| forms.iter().find_map(DisplayData::text))
     };
-    let unshown = || ContentBlock::text(format!("[A display of type {}.]", forms[0].mime));
+    let placeholder = || ContentBlock::text(format!("[A display of type {}.]", forms[0].mime));
     forms
         .iter()
-        .find_map(|it| picture(&it.bytes))
-        .or_else(|| text().map(shortened))
-        .unwrap_or_else(unshown)
+        .find_map(|it| image(&it.bytes))
+        .or_else(|| text().map(truncated))
+        .unwrap_or_else(placeholder)
 }
 
-pub(crate) fn file(bytes: &[u8]) -> CallToolResult {
+pub(super) fn file(bytes: &[u8]) -> CallToolResult {
     let start = &bytes[..bytes.len().min(MAX_TEXT_BYTES + 4)];
-    match picture(bytes) {
-        Some(picture) => CallToolResult::success(vec![picture]),
+    match image(bytes) {
+        Some(image) => CallToolResult::success(vec![image]),
         None if start.contains(&0) => {
-            text("[It is neither text nor a picture of at most 4 MiB. Read it with code.]")
+            text("[It is neither text nor an image of at most 4 MiB. Read it with code.]")
         }
         None => text(String::from_utf8_lossy(start)),
     }
 }
 
-pub(crate) fn listing(entries: &[FileInfo]) -> CallToolResult {
+pub(super) fn listing(entries: &[FileInfo]) -> CallToolResult {
     let line = |it: &FileInfo| {
         let name = it.path.file_name().unwrap_or_default().to_string_lossy();
         match (it.kind, &it.target) {
@@ -102,15 +102,15 @@ pub(crate) fn listing(entries: &[FileInfo]) -> CallToolResult {
         }
     };
     text(if entries.is_empty() {
-        "The folder is empty.".into()
+        "The directory is empty.".into()
     } else {
         String::from_iter(entries.iter().map(line))
     })
 }
 
-pub(crate) fn changes(changes: &Changes, patch: Option<Result<Vec<u8>, Error>>) -> CallToolResult {
+pub(super) fn changes(changes: &Changes, patch: Option<Result<Vec<u8>, Error>>) -> CallToolResult {
     let mut lines: Vec<String> = changes.list.iter().map(describe_change).collect();
-    lines.extend(changes.is_truncated.then(|| "[The changes are cut short.]".into()));
+    lines.extend(changes.is_truncated.then(|| "[The list of changes is truncated.]".into()));
     let mut result =
         text(if lines.is_empty() { "Nothing changed.".into() } else { lines.join("\n") });
     result.content.extend(patch.and_then(|patch| {
@@ -118,20 +118,24 @@ pub(crate) fn changes(changes: &Changes, patch: Option<Result<Vec<u8>, Error>>) 
             Ok(Ok(patch)) if patch.len() <= MAX_PATCH_BYTES => patch,
             Ok(Ok(_)) => "[There is no patch: it would be over 256 KiB.]".into(),
             Ok(Err(_)) => "[There is no patch: it would not be UTF-8.]".into(),
-            Err(error) => format!("[There is no patch: {error}]"),
+            Err(error) => format!("[There is no patch: {}]", error_message(&error)),
         };
         (!patch.is_empty()).then(|| ContentBlock::text(patch))
     }));
     result
 }
 
-fn picture(bytes: &[u8]) -> Option<ContentBlock> {
-    let (_, mime) = PICTURES.iter().find(|(start, _)| bytes.starts_with(start))?;
-    (bytes.len() <= MAX_PICTURE_BYTES)
+fn image(bytes: &[u8]) -> Option<ContentBlock> {
+    let (_, mime) = IMAGE_SIGNATURES.iter().find(|(start, _)| bytes.starts_with(start))?;
+    (bytes.len() <= MAX_IMAGE_BYTES)
         .then(|| ContentBlock::image(BASE64_STANDARD.encode(bytes), *mime))
 }
 
-fn shortened(text: &str) -> ContentBlock {
+fn truncated(text: &str) -> ContentBlock {
     let kept = &text[..text.floor_char_boundary(MAX_TEXT_BYTES)];
-    ContentBlock::text(if kept.len() < text.len() { format!("{kept}{CUT}") } else { kept.into() })
+    ContentBlock::text(if kept.len() < text.len() {
+        format!("{kept}{TRUNCATION_NOTE}")
+    } else {
+        kept.into()
+    })
 }

@@ -1,56 +1,33 @@
 //! One run for one caller, with its audit records, trace and metrics. It blocks its thread.
 
 use std::io;
-use std::net::SocketAddr;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 use std::time::Instant;
 
-use oncevm_executor::unstable::Share;
 use oncevm_executor::{Admitted, Attach, Cancel, Chunk, DisplayData, Error, Job, Run, Sandbox};
 
-use super::Service;
-use super::budget::Budget;
-use super::telemetry::{Parent, RunTrace};
+use crate::budget::BuffersFull;
+use crate::caller::Caller;
 use crate::log::log;
+use crate::service::Service;
+use crate::telemetry::{RunTrace, TraceContext};
 
-/// Whose a request is.
-#[derive(Clone)]
-pub(crate) struct Caller {
-    /// `None` if the service has no tokens.
-    pub(crate) tenant: Option<String>,
-    pub(crate) peer: SocketAddr,
-    pub(crate) request_bytes: u64,
-    pub(crate) budget: Arc<Budget>,
-    /// Work that outlasts its connection still counts as a request, which bounds the threads.
-    pub(crate) _share: Option<Arc<Share>>,
-}
-
-impl Caller {
-    /// As the executor knows it.
-    pub(crate) fn tenant_name(&self) -> &str {
-        self.tenant.as_deref().unwrap_or_default()
-    }
-}
-
-/// Stops a job that was queued before its tenant's buffers filled.
-#[derive(Debug, thiserror::Error)]
-#[error("the tenant's buffers are full")]
-pub(crate) struct Congested;
-
-/// What a streaming client hears before the response.
+/// What a streaming client is sent before the response.
 pub(crate) enum Progress<'a> {
     Start { id: &'a str },
     Output(Chunk<'a>),
     Display(&'a DisplayData),
 }
 
-pub(crate) struct Call {
+pub(crate) struct RunRequest {
     pub(crate) caller: Caller,
-    pub(crate) parent: Parent,
+    /// The route's path, which names the span.
+    pub(crate) route: &'static str,
+    pub(crate) parent: TraceContext,
     pub(crate) cancel: Cancel,
 }
 
-impl Call {
+impl RunRequest {
     pub(crate) fn run(
         &self,
         service: &Service,
@@ -59,16 +36,18 @@ impl Call {
         stream: Option<&(dyn Fn(Progress) + Sync)>,
     ) -> Result<Run, Error> {
         let began = Instant::now();
-        let route = if sandbox.is_some() { "/v1/sandboxes/{id}/runs" } else { "/v1/runs" };
-        let trace = service.otlp.as_ref().map(|otlp| otlp.begin(route, &self.parent, &self.caller));
+        let trace = service
+            .otlp
+            .as_ref()
+            .map(|otlp| otlp.start_run(self.route, &self.parent, &self.caller));
         let _entered = trace.as_ref().map(RunTrace::enter);
         let started = OnceLock::new();
         let on_start = |job: &Admitted| -> io::Result<()> {
-            if self.caller.budget.is_congested() {
-                return Err(io::Error::other(Congested));
+            if self.caller.budget.is_full() {
+                return Err(io::Error::other(BuffersFull));
             }
             if let Some(audit) = &service.audit {
-                audit.start(&self.caller, job, trace.as_ref().map(RunTrace::id))?;
+                audit.run_start(&self.caller, job, trace.as_ref().map(RunTrace::id))?;
             }
             started.get_or_init(|| (job.id.to_owned(), job.image_name.to_owned()));
             trace.iter().for_each(|trace| trace.start(job));
@@ -95,7 +74,7 @@ impl Call {
         if let Some((id, image)) = started.get() {
             // The run has happened, so its caller still gets the answer.
             if let Some(Err(error)) =
-                service.audit.as_ref().map(|it| it.end(&self.caller, id, outcome.as_ref().ok()))
+                service.audit.as_ref().map(|it| it.run_end(&self.caller, id, outcome.as_ref().ok()))
             {
                 log(format_args!("cannot record the end of run {id}: {error}"));
             }

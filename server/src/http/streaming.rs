@@ -1,4 +1,4 @@
-//! A response's body that a blocking thread produces, as fast as the client takes it.
+//! A streaming response body that a blocking thread produces, with backpressure.
 
 use std::io;
 use std::pin::Pin;
@@ -13,46 +13,46 @@ use tokio::task::spawn_blocking;
 
 use super::problem::Problem;
 
-/// Past these, a client that reads slowly slows the producer down.
-const PIECES_AHEAD: usize = 4;
+/// Beyond this, the producer waits for the client.
+const MAX_BUFFERED_CHUNKS: usize = 4;
 
-/// `guard` is dropped with the body. If `produce` fails after its first piece, the connection is
-/// broken off, so that the client cannot take a part for the whole.
+/// `guard` is dropped with the body. If `produce` fails after its first chunk, the connection is
+/// aborted, so that the client cannot mistake a partial body for a complete one.
 pub(crate) async fn stream(
     guard: impl Send + Unpin + 'static,
     produce: impl FnOnce(&Sink) -> Result<(), Error> + Send + 'static,
 ) -> Result<Body, Problem> {
-    let (sender, mut rest) = mpsc::channel(PIECES_AHEAD);
+    let (sender, mut rest) = mpsc::channel(MAX_BUFFERED_CHUNKS);
     spawn_blocking(move || {
         let sink = Sink(sender);
         let _ = sink.0.blocking_send(produce(&sink).map(|()| None));
     });
-    // The head waits for the first piece, so that a refusal still has its own status.
+    // Headers wait for the first chunk, so that an early error still gets its own status.
     match rest.recv().await.ok_or_else(Problem::panicked)?? {
         None => Ok(Body::empty()),
-        first => Ok(Body::new(Pieces { first, rest, _guard: guard })),
+        first => Ok(Body::new(StreamingBody { first, rest, _guard: guard })),
     }
 }
 
 /// `None` is the end.
-type Piece = Result<Option<Bytes>, Error>;
+type Chunk = Result<Option<Bytes>, Error>;
 
-pub(crate) struct Sink(Sender<Piece>);
+pub(crate) struct Sink(Sender<Chunk>);
 
 impl Sink {
-    /// It fails once the client has gone.
+    /// Fails once the client has disconnected.
     pub(crate) fn send(&self, bytes: Bytes) -> io::Result<()> {
         self.0.blocking_send(Ok(Some(bytes))).map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 }
 
-struct Pieces<G> {
+struct StreamingBody<G> {
     first: Option<Bytes>,
-    rest: Receiver<Piece>,
+    rest: Receiver<Chunk>,
     _guard: G,
 }
 
-impl<G: Unpin> HttpBody for Pieces<G> {
+impl<G: Unpin> HttpBody for StreamingBody<G> {
     type Data = Bytes;
     type Error = io::Error;
 
@@ -64,7 +64,7 @@ impl<G: Unpin> HttpBody for Pieces<G> {
             None => self.rest.poll_recv(context),
             first => Poll::Ready(Some(Ok(first))),
         };
-        next.map(|piece| match piece {
+        next.map(|chunk| match chunk {
             Some(Ok(bytes)) => bytes.map(Frame::data).map(Ok),
             _ => Some(Err(io::ErrorKind::UnexpectedEof.into())),
         })

@@ -1,0 +1,155 @@
+//! A sandbox's files. Contents are streamed, so only the guest's free space limits their size.
+
+use std::io::{self, BufWriter, Write};
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::extract::Request;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use oncevm_executor::{Changes, Error, FileInfo, Sandbox};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::extractor::SandboxAccess;
+use super::sandboxes::Done;
+use crate::budget::Budget;
+use crate::http::body::BodyReader;
+use crate::http::json::Json;
+use crate::http::operation::Parameter;
+use crate::http::problem::{Code, Problem};
+use crate::http::query::Query;
+use crate::http::socket::WriteTimeout;
+use crate::http::streaming::{self, Sink};
+
+pub(super) const FILE: Parameter =
+    Parameter::query("path", "Absolute, or relative to /workspace").required();
+pub(super) const DIRECTORY: Parameter = Parameter::query("path", "By default /workspace");
+pub(super) const MODE: Parameter = Parameter::query("mode", "In octal, such as 755");
+
+pub(super) const BYTES: &str = "application/octet-stream";
+pub(super) const TAR: &str = "application/x-tar";
+const CHUNK_BYTES: usize = 64 << 10;
+
+/// The entries of a directory, sorted by name.
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Entries {
+    entries: Vec<FileInfo>,
+}
+
+pub(super) async fn write(
+    access: SandboxAccess,
+    query: Query,
+    request: Request,
+) -> Result<Json<Done>, Problem> {
+    let mode = query.get(MODE).map(|text| u32::from_str_radix(&text, 8)).transpose();
+    let mode = mode.map_err(|_| Problem::invalid("mode", "it must be octal, such as 755"))?;
+    let (path, content) = (query.get(FILE).unwrap_or_default(), upload_body(&access, request)?);
+    let write = move |access: &SandboxAccess| {
+        match mode {
+            Some(mode) => access.sandbox().write_file_with_mode(path, content, mode)?,
+            None => access.sandbox().write_file(path, content)?,
+        }
+        Ok(Done {})
+    };
+    access.blocking(write).await
+}
+
+pub(super) async fn write_tar(
+    access: SandboxAccess,
+    query: Query,
+    request: Request,
+) -> Result<Json<Done>, Problem> {
+    let (path, tar) = (query.get(DIRECTORY).unwrap_or_default(), upload_body(&access, request)?);
+    access.blocking(|it| Ok(it.sandbox().write_tar(path, tar).map(|()| Done {})?)).await
+}
+
+pub(super) async fn read(
+    access: SandboxAccess,
+    query: Query,
+    Extension(timeout): Extension<WriteTimeout>,
+) -> Result<Response, Problem> {
+    let path = query.get(FILE).unwrap_or_default();
+    download(access, timeout, BYTES, move |sandbox, out| {
+        let copied = io::copy(&mut sandbox.read_file(path)?, out).and_then(|_| out.flush());
+        // An error that is not the executor's means that the client has disconnected.
+        copied.or_else(|error| error.downcast().map_or(Ok(()), Err))
+    })
+    .await
+}
+
+pub(super) async fn read_tar(
+    access: SandboxAccess,
+    query: Query,
+    Extension(timeout): Extension<WriteTimeout>,
+) -> Result<Response, Problem> {
+    let path = query.get(DIRECTORY).unwrap_or_default();
+    download(access, timeout, TAR, |sandbox, out| sandbox.read_tar(path, out)).await
+}
+
+pub(super) async fn remove(access: SandboxAccess, query: Query) -> Result<Json<Done>, Problem> {
+    let path = query.get(FILE).unwrap_or_default();
+    access.blocking(|it| Ok(it.sandbox().remove(path).map(|()| Done {})?)).await
+}
+
+pub(super) async fn list(access: SandboxAccess, query: Query) -> Result<Json<Entries>, Problem> {
+    let path = query.get(DIRECTORY).unwrap_or_default();
+    access.blocking_large(|it| Ok(Entries { entries: it.sandbox().list(path)? })).await
+}
+
+pub(super) async fn diff(access: SandboxAccess) -> Result<Json<Changes>, Problem> {
+    access.blocking_large(|it| Ok(it.sandbox().diff()?)).await
+}
+
+pub(super) async fn reset_diff(access: SandboxAccess) -> Result<Json<Done>, Problem> {
+    access.blocking(|it| Ok(it.sandbox().reset_diff().map(|()| Done {})?)).await
+}
+
+/// Rejects a partial or encoded body, which would be stored as if it were the whole content.
+fn upload_body(access: &SandboxAccess, request: Request) -> Result<BodyReader, Problem> {
+    let headers = request.headers();
+    if headers.contains_key(header::CONTENT_RANGE) {
+        return Err(Problem::invalid("Content-Range", "partial uploads are not supported"));
+    }
+    let mut encodings = headers.get_all(header::CONTENT_ENCODING).iter();
+    if encodings.any(|it| !it.as_bytes().eq_ignore_ascii_case(b"identity")) {
+        return Err(Problem::new(Code::UnsupportedMediaType, "Content-Encoding is not supported"));
+    }
+    Ok(BodyReader::new(request.into_body(), access.service.config.http.client_timeout()))
+}
+
+async fn download(
+    access: SandboxAccess,
+    timeout: WriteTimeout,
+    media_type: &'static str,
+    produce: impl FnOnce(&Sandbox, &mut dyn Write) -> Result<(), Error> + Send + 'static,
+) -> Result<Response, Problem> {
+    let body = streaming::stream((), move |sink| {
+        let writer = DownloadWriter { sink, budget: &access.caller.budget, timeout };
+        let mut out = BufWriter::with_capacity(CHUNK_BYTES, writer);
+        let outcome = produce(access.sandbox(), &mut out);
+        // Do not flush after a failure: a first chunk would commit the response to status 200.
+        drop(out.into_parts());
+        outcome
+    });
+    Ok(([(header::CONTENT_TYPE, media_type)], body.await?).into_response())
+}
+
+struct DownloadWriter<'a> {
+    sink: &'a Sink,
+    budget: &'a Arc<Budget>,
+    timeout: WriteTimeout,
+}
+
+impl Write for DownloadWriter<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.sink.send(self.budget.track(bytes.into()))?;
+        // A download may take any time, as long as the client keeps reading.
+        self.timeout.reset();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

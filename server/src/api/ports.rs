@@ -1,0 +1,196 @@
+//! A reverse proxy to a server in a sandbox. Its responses are untrusted.
+
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::thread;
+
+use axum::Extension;
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, Version, header};
+use axum::response::Response;
+use hyper::client::conn::http1;
+use hyper::upgrade::{self, OnUpgrade};
+use hyper_util::rt::TokioIo;
+use oncevm_executor::Port;
+use serde_json::json;
+use tokio::task::spawn_blocking;
+
+use super::extractor::SandboxAccess;
+use crate::http::problem::{Code, Problem};
+use crate::http::socket::WriteTimeout;
+use crate::sandboxes::MAX_CONNECTIONS;
+
+const BUFFER_BYTES: usize = 64 << 10;
+const MAX_RECORDED_PATH_CHARS: usize = 300;
+/// The segments of `/v1/sandboxes/ID/ports/PORT/`, which come before the guest's path.
+const PREFIX_SEGMENTS: usize = 6;
+
+const HOP_BY_HOP_HEADERS: [&str; 5] =
+    ["connection", "keep-alive", "te", "transfer-encoding", "upgrade"];
+const CREDENTIAL_HEADERS: [&str; 2] = ["authorization", "proxy-authorization"];
+/// A guest must not set these, since they apply to the service's whole origin.
+const ORIGIN_WIDE_HEADERS: [&str; 6] = [
+    "alt-svc",
+    "clear-site-data",
+    "nel",
+    "report-to",
+    "service-worker-allowed",
+    "strict-transport-security",
+];
+/// A page gets an origin of its own, so that its scripts cannot read the service's other routes.
+const SANDBOX_POLICY: &str = "sandbox allow-downloads allow-forms allow-modals allow-scripts";
+
+pub(super) async fn forward(
+    access: SandboxAccess,
+    Extension(timeout): Extension<WriteTimeout>,
+    mut request: Request,
+) -> Result<Response, Problem> {
+    let (number, target) = destination(request.uri())?;
+    let path: String = target.path().chars().take(MAX_RECORDED_PATH_CHARS).collect();
+    let method: String = request.method().as_str().chars().take(20).collect();
+    let details =
+        json!({"peer": access.caller.peer, "port": number, "method": method, "path": path});
+    let route = format!("/v1/sandboxes/{}/ports/{number}", access.sandbox().id());
+    let socket = spawn_blocking(move || connect(&access, number, details, timeout)).await??;
+
+    let client = upgrade::on(&mut request);
+    (*request.uri_mut(), *request.version_mut()) = (target, Version::HTTP_11);
+    let wants_upgrade = filter_headers(request.headers_mut(), &CREDENTIAL_HEADERS, true);
+    // Development servers reject any other Host.
+    let host = HeaderValue::try_from(format!("localhost:{number}")).map_err(bad_gateway)?;
+    request.headers_mut().insert(header::HOST, host);
+    let socket =
+        socket.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(socket));
+    let socket = TokioIo::new(socket.map_err(host_fault)?);
+    let handshake = http1::Builder::new().max_buf_size(BUFFER_BYTES).handshake(socket);
+    let (mut sender, connection) = handshake.await.map_err(bad_gateway)?;
+    tokio::spawn(connection.with_upgrades());
+    let mut response = sender.send_request(request).await.map_err(bad_gateway)?;
+
+    let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+    if is_upgrade && !wants_upgrade {
+        return Err(bad_gateway("it switched protocols without an upgrade request"));
+    } else if is_upgrade {
+        tokio::spawn(relay(client, upgrade::on(&mut response)));
+    }
+    *response.version_mut() = Version::HTTP_11;
+    let headers = response.headers_mut();
+    filter_headers(headers, &ORIGIN_WIDE_HEADERS, is_upgrade);
+    scope_cookies(headers, &route);
+    headers.append(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(SANDBOX_POLICY));
+    Ok(response.map(Body::new))
+}
+
+/// The port, and the rest of the path with the query, without decoding.
+fn destination(uri: &Uri) -> Result<(u16, Uri), Problem> {
+    let mut segments = uri.path().splitn(PREFIX_SEGMENTS + 1, '/').skip(PREFIX_SEGMENTS - 1);
+    let number = segments.next().and_then(|it| it.parse().ok()).filter(|number| *number > 0);
+    let number = number.ok_or_else(|| Problem::invalid("port", "it must be from 1 to 65535"))?;
+    let query = uri.query().map(|it| format!("?{it}")).unwrap_or_default();
+    let target = format!("/{}{query}", segments.next().unwrap_or_default()).parse();
+    Ok((number, target.map_err(|error| Problem::invalid("path", error))?))
+}
+
+/// Records the request, and returns a socket connected to the port.
+fn connect(
+    access: &SandboxAccess,
+    number: u16,
+    details: serde_json::Value,
+    timeout: WriteTimeout,
+) -> Result<UnixStream, Problem> {
+    let permit = access.entry.connections.clone().try_acquire_owned();
+    let permit = permit.map_err(|_| {
+        Problem::new(Code::Overloaded, format!("the sandbox has {MAX_CONNECTIONS} connections"))
+    })?;
+    let share =
+        access.service.port_connections.take(access.caller.tenant_name()).ok_or_else(|| {
+            Problem::new(Code::Overloaded, "the tenant has too many connections to ports")
+        })?;
+    let id = access.sandbox().id();
+    if let Some(otlp) = &access.service.otlp {
+        otlp.port(id, access.caller.tenant_name(), &details);
+    }
+    if let Some(audit) = &access.service.audit {
+        audit
+            .port(&access.caller, id, details)
+            .map_err(|error| Problem::audit_failure("the request to a port", &error))?;
+    }
+    let port = access.sandbox().connect(number)?;
+    let (proxy_end, port_end) = UnixStream::pair().map_err(host_fault)?;
+    let shared = Arc::new((port, port_end, (permit, share)));
+    let (for_upload, spawner) =
+        (shared.clone(), || thread::Builder::new().name("oncevm-port".into()));
+    let upload = move || {
+        let (port, socket, _) = &*for_upload;
+        let _ = io::copy(&mut { socket }, &mut { port });
+        port.abort();
+    };
+    let download = move || {
+        let (port, socket, _) = &*shared;
+        let _ = download(port, socket, &timeout);
+        let _ = socket.shutdown(Shutdown::Write);
+    };
+    spawner().spawn(upload).and_then(|_| spawner().spawn(download)).map_err(host_fault)?;
+    Ok(proxy_end)
+}
+
+fn download(mut port: &Port, mut socket: &UnixStream, timeout: &WriteTimeout) -> io::Result<()> {
+    let mut buffer = vec![0; BUFFER_BYTES];
+    while let count @ 1.. = port.read(&mut buffer)? {
+        socket.write_all(&buffer[..count])?;
+        // A response may take any time, as long as the client keeps reading.
+        timeout.reset();
+    }
+    Ok(())
+}
+
+/// Removes hop-by-hop and `unwanted` headers. Returns whether a WebSocket upgrade was kept.
+fn filter_headers(headers: &mut HeaderMap, unwanted: &[&str], may_upgrade: bool) -> bool {
+    let upgrade = headers.get(header::UPGRADE).filter(|_| may_upgrade).cloned();
+    let upgrade = upgrade.filter(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"));
+    // Transfer-Encoding takes precedence, and forwarding both would allow response smuggling.
+    if headers.contains_key(header::TRANSFER_ENCODING) {
+        headers.remove(header::CONTENT_LENGTH);
+    }
+    for name in HOP_BY_HOP_HEADERS.iter().chain(unwanted) {
+        headers.remove(*name);
+    }
+    let Some(protocol) = upgrade else { return false };
+    headers.insert(header::UPGRADE, protocol);
+    headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+    true
+}
+
+/// Limits cookies to `route`, so that one guest cannot set those of another. The last `Path` wins.
+fn scope_cookies(headers: &mut HeaderMap, route: &str) {
+    let cookies: Vec<_> = headers.get_all(header::SET_COOKIE).iter().cloned().collect();
+    headers.remove(header::SET_COOKIE);
+    for cookie in cookies {
+        let is_domain = |part: &&str| part.trim().to_ascii_lowercase().starts_with("domain");
+        let mut parts = cookie.to_str().unwrap_or_default().split(';');
+        let Some(pair) = parts.next().filter(|pair| !pair.is_empty()) else { continue };
+        let rest: String = parts.filter(|it| !is_domain(it)).flat_map(|it| [";", it]).collect();
+        if let Ok(scoped) = HeaderValue::try_from(format!("{pair}{rest}; Path={route}")) {
+            headers.append(header::SET_COOKIE, scoped);
+        }
+    }
+}
+
+async fn relay(client: OnUpgrade, server: OnUpgrade) {
+    if let (Ok(client), Ok(server)) = tokio::join!(client, server) {
+        let [mut client, mut server] = [client, server].map(TokioIo::new);
+        let _ = tokio::io::copy_bidirectional(&mut client, &mut server).await;
+    }
+}
+
+fn bad_gateway(cause: impl std::fmt::Display) -> Problem {
+    Problem::new(Code::BadGateway, format_args!("the sandbox's server gave no answer: {cause}"))
+}
+
+fn host_fault(cause: io::Error) -> Problem {
+    let cause = format!("cannot proxy a request to a sandbox: {cause}");
+    Problem::logged(Code::HostFault, cause, "the request was not forwarded")
+}

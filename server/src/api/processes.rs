@@ -1,0 +1,173 @@
+//! A sandbox's background processes.
+
+use std::io::Read;
+use std::time::Duration;
+
+use axum::extract::Request;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use oncevm_executor::{Admitted, Attach, Cancel, Job, OutputOffset, Process, ProcessOutput};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::extractor::SandboxAccess;
+use super::sandboxes::Done;
+use crate::http::body::{BodyReader, JsonBody, JsonBytes};
+use crate::http::json::Json;
+use crate::http::operation::Parameter;
+use crate::http::problem::{Code, Problem};
+use crate::http::query::Query;
+
+pub(super) const CLOSE: Parameter =
+    Parameter::query("close", "If true, standard input is closed after this write");
+const MAX_WAIT_MS: u64 = 60_000;
+
+/// A background process.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Process")]
+pub(super) struct Description {
+    /// Its id, in the sandbox and in copies of the sandbox.
+    id: u32,
+    args: Vec<String>,
+    /// Where a read without an offset starts.
+    offset: OutputOffset,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Processes {
+    processes: Vec<Description>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct OutputRequest {
+    /// How long to wait for new output, by default 0.
+    #[schemars(range(max = MAX_WAIT_MS))]
+    wait_ms: Option<u64>,
+    /// Where to start. By default, where the last read without an offset ended.
+    offset: Option<OutputOffset>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct SignalRequest {
+    /// The signal's number, such as 15.
+    #[schemars(range(min = 1, max = 64))]
+    signal: i32,
+}
+
+/// A process's output from an offset, and its exit status.
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Output {
+    stdout: String,
+    stderr: String,
+    /// The exact bytes, if they are not UTF-8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stdout_base64: Option<String>,
+    /// The exact bytes, if they are not UTF-8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stderr_base64: Option<String>,
+    /// Whether output was dropped between the requested offset and this output.
+    has_gap: bool,
+    /// The `offset` for the next read.
+    next_offset: OutputOffset,
+    /// Whether the process has ended and this is the last of its output.
+    has_ended: bool,
+    exit_code: Option<i32>,
+    signal: Option<i32>,
+}
+
+impl From<ProcessOutput> for Output {
+    fn from(output: ProcessOutput) -> Self {
+        let both = [&output.stdout, &output.stderr];
+        let [stdout, stderr] = both.map(|bytes| String::from_utf8_lossy(bytes).into());
+        let [stdout_base64, stderr_base64] =
+            both.map(|bytes| str::from_utf8(bytes).is_err().then(|| BASE64_STANDARD.encode(bytes)));
+        let ProcessOutput { has_gap, next_offset, exit_code, signal, .. } = output;
+        Self {
+            stdout,
+            stderr,
+            stdout_base64,
+            stderr_base64,
+            has_gap,
+            next_offset,
+            has_ended: output.has_ended(),
+            exit_code,
+            signal,
+        }
+    }
+}
+
+fn describe(process: &Process) -> Description {
+    Description { id: process.id(), args: process.args().into(), offset: process.offset() }
+}
+
+pub(super) async fn spawn(
+    access: SandboxAccess,
+    body: JsonBytes,
+) -> Result<Json<Description>, Problem> {
+    let spawn = move |access: &SandboxAccess| {
+        let JsonBytes { bytes, reservation: _reservation } = body;
+        let attach = Attach::new().on_start(|job: &Admitted| match &access.service.audit {
+            Some(audit) => audit.spawn(&access.caller, job),
+            None => Ok(()),
+        });
+        Ok(describe(&access.sandbox().spawn_attached(Job::from_json(&bytes)?, None, attach)?))
+    };
+    access.blocking(spawn).await
+}
+
+pub(super) async fn list(access: SandboxAccess) -> Json<Processes> {
+    let processes = access.sandbox().processes().iter().map(describe).collect();
+    Json::tracked(&Processes { processes }, &access.caller.budget)
+}
+
+pub(super) async fn remove(access: SandboxAccess) -> Result<Json<Done>, Problem> {
+    let id = access.process()?.id();
+    access.blocking(move |it| Ok(it.sandbox().remove_process(id).map(|()| Done {})?)).await
+}
+
+pub(super) async fn read(
+    access: SandboxAccess,
+    JsonBody(OutputRequest { wait_ms, offset }): JsonBody<OutputRequest>,
+) -> Result<Json<Output>, Problem> {
+    if wait_ms > Some(MAX_WAIT_MS) {
+        return Err(Problem::invalid("wait_ms", format!("it must be at most {MAX_WAIT_MS}")));
+    }
+    let (timeout, cancel) = (Duration::from_millis(wait_ms.unwrap_or_default()), Cancel::new()?);
+    let _guard = access.service.cancels.add(&cancel);
+    let read = move |access: &SandboxAccess| {
+        Ok(Output::from(access.process()?.read_cancellable(offset, timeout, Some(&cancel))?))
+    };
+    access.blocking(read).await
+}
+
+pub(super) async fn write(
+    access: SandboxAccess,
+    query: Query,
+    request: Request,
+) -> Result<Json<Done>, Problem> {
+    let close = query.get(CLOSE).map_or(Ok(false), |text| text.to_lowercase().parse());
+    let close = close.map_err(|_| Problem::invalid("close", "it must be true or false"))?;
+    let timeout = access.service.config.http.client_timeout();
+    let mut input = BodyReader::new(request.into_body(), timeout);
+    let write = move |access: &SandboxAccess| {
+        let (process, mut bytes) = (access.process()?, vec![0; 64 << 10]);
+        let invalid = |error| Problem::new(Code::InvalidRequest, error);
+        while let count @ 1.. = input.read(&mut bytes).map_err(invalid)? {
+            process.write(&bytes[..count])?;
+        }
+        if close {
+            process.close_stdin()?;
+        }
+        Ok(Done {})
+    };
+    access.blocking(write).await
+}
+
+pub(super) async fn kill(
+    access: SandboxAccess,
+    JsonBody(SignalRequest { signal }): JsonBody<SignalRequest>,
+) -> Result<Json<Done>, Problem> {
+    access.blocking(move |it| Ok(it.process()?.signal(signal).map(|()| Done {})?)).await
+}

@@ -1,0 +1,152 @@
+//! Route declarations, and the router that is built from them.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::handler::Handler;
+use axum::http::{HeaderValue, Method, StatusCode, header};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodRouter, any, on};
+use axum::{Extension, Router};
+use schemars::JsonSchema;
+use serde_json::Value;
+
+use super::auth;
+use super::json::JSON;
+use super::operation::{Auth, Content, Operation, Parameter, ResponseType, TypedHandler};
+use super::problem::{Code, Problem};
+use crate::service::{Service, Shared};
+
+/// A handler and its description.
+pub(crate) struct Route {
+    pub(crate) operation: Operation,
+    handler: MethodRouter<Arc<Service>>,
+}
+
+impl Route {
+    /// A route for tenants. Its response type is the handler's return type.
+    pub(crate) fn new<H, T: 'static, A>(method: Method, path: &'static str, handler: H) -> Self
+    where
+        H: Handler<T, Arc<Service>> + TypedHandler<A>,
+    {
+        let filter = method.clone().try_into().expect("routes use standard methods");
+        let mut route = Self::with_router(Some(method), path, on(filter, handler));
+        route.operation.responses = H::Response::contents();
+        route
+    }
+
+    /// A route for any method. `path` ends in a wildcard, which may also be empty.
+    pub(crate) fn proxy<T: 'static>(
+        path: &'static str,
+        handler: impl Handler<T, Arc<Service>>,
+    ) -> Self {
+        Self::with_router(None, path, any(handler))
+    }
+
+    fn with_router(
+        method: Option<Method>,
+        path: &'static str,
+        handler: MethodRouter<Arc<Service>>,
+    ) -> Self {
+        let operation = Operation {
+            method,
+            path,
+            id: "",
+            summary: "",
+            auth: Auth::Tenant,
+            bypasses_limits: false,
+            parameters: Vec::new(),
+            request: None,
+            responses: Vec::new(),
+        };
+        Self { operation, handler }
+    }
+
+    /// Sets the OpenAPI operation id and summary.
+    pub(crate) fn doc(mut self, id: &'static str, summary: &'static str) -> Self {
+        (self.operation.id, self.operation.summary) = (id, summary);
+        self
+    }
+
+    pub(crate) fn auth(mut self, auth: Auth) -> Self {
+        self.operation.auth = auth;
+        self
+    }
+
+    pub(crate) fn bypass_limits(mut self) -> Self {
+        self.operation.bypasses_limits = true;
+        self
+    }
+
+    pub(crate) fn parameter(mut self, parameter: Parameter) -> Self {
+        self.operation.parameters.push(parameter);
+        self
+    }
+
+    pub(crate) fn request(mut self, content: Content) -> Self {
+        self.operation.request = Some(content);
+        self
+    }
+
+    pub(crate) fn json_request<T: JsonSchema>(self, example: Value) -> Self {
+        self.request(Content { example: Some(example), ..Content::of::<T>(JSON) })
+    }
+
+    /// For a handler that returns an untyped response.
+    pub(crate) fn response(mut self, content: Content) -> Self {
+        self.operation.responses.push(content);
+        self
+    }
+}
+
+pub(crate) fn router(service: &Arc<Service>, routes: Vec<Route>) -> Router {
+    let mut router = Router::new();
+    for Route { operation, handler } in routes {
+        let path = operation.path;
+        let handler = handler
+            .layer::<_, std::convert::Infallible>(from_fn_with_state(
+                service.clone(),
+                auth::authenticate,
+            ))
+            .layer(Extension(Arc::new(operation)));
+        // An axum wildcard does not match an empty remainder.
+        if let Some((prefix, _)) = path.split_once("/{*") {
+            router = router.route(prefix, handler.clone());
+            router = router.route(&format!("{prefix}/"), handler.clone());
+        }
+        router = router.route(path, handler);
+    }
+    router
+        .fallback(async || {
+            Problem::new(Code::NotFound, "there is no such route; see /openapi.json")
+        })
+        .method_not_allowed_fallback(async || {
+            Problem::new(Code::MethodNotAllowed, "this route does not accept that method")
+        })
+        .layer(from_fn_with_state(service.clone(), auth::reject_browsers))
+        .layer(from_fn_with_state(service.clone(), finish_response))
+        .with_state(service.clone())
+}
+
+async fn finish_response(State(service): Shared, request: Request, next: Next) -> Response {
+    let mut response = tokio::select! {
+        response = next.run(request) => response,
+        () = service.cancels.given_up() => {
+            let detail = "the service stopped before it could serve this request";
+            Problem::new(Code::NotReady, detail).into_response()
+        }
+    };
+    if let Some(code) = response.extensions().get::<Code>() {
+        service.metrics.count_refusal(code.name());
+    }
+    // The rest of an oversized body is never read, so the connection cannot be reused.
+    let is_too_large = response.status() == StatusCode::PAYLOAD_TOO_LARGE;
+    let headers = response.headers_mut();
+    // A browser must never render a guest's output as a page.
+    headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    if is_too_large || service.is_draining() {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
+}

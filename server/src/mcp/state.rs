@@ -1,0 +1,161 @@
+//! The executor and the sandboxes of one client.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use oncevm_executor::{Cancel, Error, Executor, Job, Project, Sandbox, SandboxSpec};
+
+use crate::util::{lock, set};
+
+/// Many clients time out after a minute.
+const BUILD_TIMEOUT: Duration = Duration::from_secs(40);
+
+/// What the user allows the model.
+pub struct Settings {
+    /// The project to copy into each sandbox.
+    pub dir: Option<PathBuf>,
+    /// Whether the model may ask for packages.
+    pub allow_packages: bool,
+    /// How long a sandbox lasts.
+    pub lifetime: Duration,
+    /// The grants that every VM gets. The executor must define them.
+    pub grants: Vec<String>,
+}
+
+pub(super) struct State {
+    pub(super) executor: Executor,
+    settings: Settings,
+    sandboxes: Mutex<Sandboxes>,
+}
+
+#[derive(Default)]
+struct Sandboxes {
+    /// Names are short, since the model must repeat them.
+    by_name: BTreeMap<String, Arc<Entry>>,
+    last_number: u64,
+}
+
+pub(super) struct Entry {
+    pub(super) sandbox: Sandbox,
+    /// The project as it was when it was copied in.
+    pub(super) project: Option<Arc<Project>>,
+}
+
+impl State {
+    pub(super) fn new(executor: Executor, settings: Settings) -> Result<Self, Error> {
+        // Fail now, not at the first call.
+        if let Some(dir) = &settings.dir {
+            Project::open(dir)?;
+        }
+        Ok(Self { executor, settings, sandboxes: Mutex::default() })
+    }
+
+    pub(super) fn has_grants(&self) -> bool {
+        !self.settings.grants.is_empty()
+    }
+
+    pub(super) fn instructions(&self) -> String {
+        let Settings { dir, allow_packages, lifetime, .. } = &self.settings;
+        let images = self.executor.images().unwrap_or_default();
+        let images = images.iter().map(|it| format!("- {}: {}\n", it.name, it.description));
+        let network = match self.has_grants() {
+            true => "They reach only what the user has granted, through the proxy in HTTP_PROXY.",
+            false => "They have no network.",
+        };
+        let packages = match allow_packages {
+            true => "Name third-party packages in `packages`; do not install them yourself.",
+            false => "Third-party packages are turned off.",
+        };
+        let project = match dir {
+            Some(_) => "Each sandbox starts with a copy of the user's project there.",
+            None => "It starts empty.",
+        };
+        format!(
+            "Code runs in disposable Linux VMs, and cannot touch the user's machine. {network} \
+             {packages} The working directory is /workspace. {project} A sandbox lasts {}.\n\
+             Languages and images:\n{}",
+            humantime::format_duration(*lifetime),
+            images.collect::<String>(),
+        )
+    }
+
+    /// Adds the packages, and the grants that every VM gets.
+    pub(super) fn complete_job(&self, job: Job, packages: Vec<String>) -> Result<Job> {
+        Ok(job.packages(self.check_packages(packages)?).grants(&self.settings.grants))
+    }
+
+    pub(super) fn start_sandbox(
+        &self,
+        image: &str,
+        packages: Vec<String>,
+        cancel: &Cancel,
+    ) -> Result<Entry> {
+        let Settings { dir, lifetime, grants, .. } = &self.settings;
+        let project = dir.as_ref().map(Project::open).transpose()?.map(Arc::new);
+        let packages = self.check_packages(packages)?;
+        let start = || {
+            let spec = SandboxSpec::new(image).lifetime(*lifetime).idle_timeout(*lifetime);
+            let spec = spec.packages(&packages).grants(grants);
+            self.executor.sandbox(set(spec, project.as_deref(), SandboxSpec::project))
+        };
+        Ok(Entry { sandbox: retry_until_built(cancel, start)?, project })
+    }
+
+    /// Returns the sandbox's new name.
+    pub(super) fn insert(&self, entry: Entry) -> String {
+        let Sandboxes { by_name, last_number } = &mut *lock(&self.sandboxes);
+        by_name.retain(|_, it| it.sandbox.ending().is_none());
+        *last_number += 1;
+        let name = format!("{}-{last_number}", entry.sandbox.image_name());
+        by_name.insert(name.clone(), entry.into());
+        name
+    }
+
+    pub(super) fn find(&self, name: &str) -> Result<Arc<Entry>> {
+        let by_name = &lock(&self.sandboxes).by_name;
+        by_name.get(&name.trim().to_lowercase()).cloned().with_context(|| {
+            let running = by_name.iter().filter(|(_, it)| it.sandbox.ending().is_none());
+            let names: Vec<_> = running.map(|(name, _)| name).collect();
+            format!("there is no sandbox {name:?}; these are running: {names:?}")
+        })
+    }
+
+    pub(super) fn close(&self) {
+        let entries = std::mem::take(&mut lock(&self.sandboxes).by_name);
+        for entry in entries.values() {
+            entry.sandbox.destroy();
+        }
+    }
+
+    fn check_packages(&self, packages: Vec<String>) -> Result<Vec<String>> {
+        ensure!(
+            packages.is_empty() || self.settings.allow_packages,
+            "packages are off; the user can start oncevm mcp with --allow-packages"
+        );
+        Ok(packages)
+    }
+}
+
+/// Retries for a limited time while the image is being built.
+pub(super) fn retry_until_built<T>(
+    cancel: &Cancel,
+    attempt: impl Fn() -> Result<T, Error>,
+) -> Result<T> {
+    let started = Instant::now();
+    loop {
+        match attempt() {
+            Err(error @ Error::ImageNotReady { .. }) => {
+                if cancel.is_cancelled() || started.elapsed() > BUILD_TIMEOUT {
+                    bail!(
+                        "{error}, which takes a few minutes the first time. Nothing ran; call again"
+                    );
+                }
+                std::thread::sleep(Duration::from_millis(250));
+            }
+            outcome => return Ok(outcome?),
+        }
+    }
+}

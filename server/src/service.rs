@@ -1,0 +1,40 @@
+//! The state that all requests share.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use axum::extract::State;
+use oncevm_executor::Executor;
+use oncevm_executor::unstable::Shares;
+
+use crate::audit::AuditLog;
+use crate::budget::Budgets;
+use crate::cancels::Cancels;
+use crate::config::Config;
+use crate::connections::Connections;
+use crate::sandboxes::Registry;
+use crate::telemetry::{Metrics, Otlp};
+
+/// The extractor for the service.
+pub(crate) type Shared = State<Arc<Service>>;
+
+pub(crate) struct Service {
+    pub(crate) config: Config,
+    pub(crate) executor: Executor,
+    pub(crate) audit: Option<Arc<AuditLog>>,
+    pub(crate) otlp: Option<Arc<Otlp>>,
+    pub(crate) metrics: Metrics,
+    pub(crate) budgets: Budgets,
+    pub(crate) connections: Arc<Connections>,
+    pub(crate) port_connections: Arc<Shares>,
+    pub(crate) cancels: Cancels,
+    pub(crate) sandboxes: Registry,
+    pub(crate) is_warm: AtomicBool,
+    pub(crate) is_draining: AtomicBool,
+}
+
+impl Service {
+    pub(crate) fn is_draining(&self) -> bool {
+        self.is_draining.load(Ordering::SeqCst)
+    }
+}
