@@ -15,13 +15,13 @@ need_cargo_tool() {
     cargo install --debug --locked --root "$root" "$1@$2"
 }
 
-# Prints a folder with the llvm-cov and llvm-profdata of rustc's LLVM, since no other reads its data.
+# Prints a directory with llvm-cov and llvm-profdata. They must match rustc's version of LLVM.
 llvm_tools() {
-    local major rustup conda folder
+    local major rustup conda dir
     major=$(rustc -vV | sed -n 's/^LLVM version: \([0-9]*\).*/\1/p')
     rustup=$(rustc --print target-libdir)/../bin conda=$dev_cache/llvm-$major
-    for folder in "$rustup" "/usr/lib/llvm-$major/bin" "$conda/bin"; do
-        [[ ! -x $folder/llvm-cov ]] || { echo "$folder" && return; }
+    for dir in "$rustup" "/usr/lib/llvm-$major/bin" "$conda/bin"; do
+        [[ ! -x $dir/llvm-cov ]] || { echo "$dir" && return; }
     done
     say "installing the tools of LLVM $major (once)"
     if command -v micromamba >/dev/null; then

@@ -14,7 +14,7 @@ dev_cache=${ONCEVM_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/oncevm-dev}
 # Tests add, damage and remove images, so they never get the user's store.
 use_test_store() { export ONCEVM_HOME=${ONCEVM_TEST_HOME:-$dev_cache/store}; }
 
-# lock_cache NAME FILE sets $cache to a folder keyed by FILE's content, locked until we exit.
+# lock_cache NAME FILE sets $cache to a directory keyed by FILE's content, locked until we exit.
 lock_cache() {
     cache=$(realpath -m "$dev_cache/$1-$(sha256sum <"$2" | cut -c1-12)")
     mkdir -p "$cache"
@@ -22,16 +22,16 @@ lock_cache() {
     flock 9
 }
 
-# unpack_packages FOLDER PACKAGE... needs no root and installs nothing.
+# unpack_packages DIR PACKAGE... needs no root and installs nothing.
 unpack_packages() {
-    local folder=$1 log deb
+    local dir=$1 log deb
     shift
-    mkdir -p "$folder"
-    if ! log=$(cd "$folder" && apt-get download "$@" 2>&1); then
+    mkdir -p "$dir"
+    if ! log=$(cd "$dir" && apt-get download "$@" 2>&1); then
         die "$log"$'\n'"cannot download $*: 'apt-get update' may help"
     fi
-    for deb in "$folder"/*.deb; do
-        dpkg-deb -x "$deb" "$folder"
+    for deb in "$dir"/*.deb; do
+        dpkg-deb -x "$deb" "$dir"
         rm "$deb"
     done
 }

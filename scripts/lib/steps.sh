@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Runs steps to the end even if one fails, so that a single run shows every failure.
+# Runs every step even if one fails, so that a single run shows every failure.
 
 results=() failed=0
 

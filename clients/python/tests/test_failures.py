@@ -45,7 +45,7 @@ def server():
         server.shutdown()
 
 
-def test_what_is_retryable_is_tried_again(connect, server):
+def test_a_retryable_problem_is_retried(connect, server):
     server.answers = [problem(429, "overloaded", True), problem(500, "host_fault", True), NO_IMAGES]
     assert connect(server.url).images() == []
 
@@ -60,20 +60,20 @@ def test_what_is_retryable_is_tried_again(connect, server):
         (HANG_UP, oncevm.TransportError),
     ],
 )
-def test_nothing_else_is(connect, server, answer, error):
+def test_other_failures_are_not_retried(connect, server, answer, error):
     server.answers = [answer, NO_IMAGES]
     with pytest.raises(error):
         connect(server.url).images()
     assert server.answers == [NO_IMAGES]
 
 
-def test_a_wait_past_the_deadline_is_not_begun(connect, server):
+def test_no_retry_after_the_deadline(connect, server):
     server.answers, server.retry_after = [problem(503, "image_not_ready", True)], "86400"
     with pytest.raises(oncevm.Problem, match="image_not_ready"):
         connect(server.url).images()
 
 
-def test_an_upload_that_is_used_up_is_not_sent_again_empty(connect, server):
+def test_a_streamed_upload_is_not_retried(connect, server):
     server.answers = [SANDBOX, problem(429, "overloaded", True), SANDBOX]
     with pytest.raises(oncevm.Problem, match="overloaded"):
         connect(server.url).attach("it").write_file("file", iter([b"content"]))
@@ -95,7 +95,7 @@ def test_a_stream_without_a_response_raises_after_its_events(connect, server, en
             next(stream)
 
 
-def test_after_an_answer_is_lost_a_process_is_read_from_the_last_that_arrived(connect, server):
+def test_a_read_resumes_from_the_last_received_offset_after_a_lost_response(connect, server):
     def offset(stdout):
         return {"stdout": stdout, "stderr": 0}
 

@@ -1,4 +1,4 @@
-"""The same client for asyncio. Cancelling a task cancels its run."""
+"""The asyncio client. Cancelling a task cancels its run."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Generator, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -14,12 +14,12 @@ from ._requests import (
     SandboxOptions,
 )
 from ._responses import Changes, Entry, Event, Image, OutputOffset, ProcessOutput, Run
-from ._service import ClientOptions, Service, unless_gone
+from ._service import ClientOptions, Service, ignore_ended_sandbox
 from ._transport import AsyncTransport
 
 
 class AsyncClient:
-    """The service at `url`, by default `$ONCEVM_URL` or else http://127.0.0.1:7878."""
+    """A client of the service at `url`, by default `$ONCEVM_URL` or http://127.0.0.1:7878."""
 
     def __init__(self, url: str | None = None, **options: Unpack[ClientOptions]) -> None:
         self._transport = AsyncTransport(Service(url, **options))
@@ -31,7 +31,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        """Closes the connections. Sandboxes live on."""
+        """Closes the connections. Sandboxes keep running."""
         await self._transport.http.aclose()
 
     async def run(
@@ -43,26 +43,26 @@ class AsyncClient:
     def stream(
         self, language: str | None = None, code: str | None = None, **options: Unpack[RunOptions]
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
-        """The same as events, of which the last is the `Run`. Leaving early cancels it."""
+        """Runs code and yields events, ending with the `Run`. Leaving early cancels the run."""
         return self._transport.events(_routes.run(language=language, code=code, **options))
 
     async def images(self) -> list[Image]:
-        """The images that the service has, or can build."""
+        """Lists the images that the service has or can build."""
         return await self._transport.send(_routes.images())
 
     def sandbox(
         self, language: str | None = None, **options: Unpack[SandboxOptions]
-    ) -> "_Starting":
+    ) -> "_PendingSandbox":
         """Starts a VM for many commands. Await it, or use it in `async with`."""
-        return _Starting(self._transport, _routes.start_sandbox(language=language, **options))
+        return _PendingSandbox(self._transport, _routes.start_sandbox(language=language, **options))
 
     async def attach(self, sandbox_id: str) -> "AsyncSandbox":
-        """Finds a sandbox that is running."""
+        """Returns a running sandbox by its id."""
         call = _routes.SandboxRoutes(sandbox_id).describe()
         return AsyncSandbox(self._transport, await self._transport.send(call))
 
     async def sandboxes(self) -> list["AsyncSandbox"]:
-        """All of this tenant's."""
+        """Lists this tenant's sandboxes."""
         return [
             AsyncSandbox(self._transport, it)
             for it in await self._transport.send(_routes.sandboxes())
@@ -70,7 +70,7 @@ class AsyncClient:
 
 
 class AsyncSandbox:
-    """One VM for many commands. An `async with` block destroys it at its end."""
+    """One VM for many commands. An `async with` block destroys it on exit."""
 
     def __init__(self, transport: AsyncTransport, sandbox_id: str) -> None:
         self.id = sandbox_id
@@ -84,8 +84,8 @@ class AsyncSandbox:
         await self.destroy()
 
     async def destroy(self) -> None:
-        """Ends it, unless it has ended."""
-        with unless_gone():
+        """Destroys the sandbox. Does nothing if it has already ended."""
+        with ignore_ended_sandbox():
             await self._transport.send(self._routes.destroy())
 
     async def run(self, code: str, **options: Unpack[CodeOptions]) -> Run:
@@ -93,7 +93,7 @@ class AsyncSandbox:
         return await self._transport.send(self._routes.run(code=code, **options))
 
     async def cell(self, code: str, **options: Unpack[CellOptions]) -> Run:
-        """Runs a notebook's cell, which has the variables of those before it."""
+        """Runs a notebook cell, which sees the variables of earlier cells."""
         return await self._transport.send(self._routes.run(code=code, mode="cell", **options))
 
     async def exec(self, args: Sequence[str], **options: Unpack[CommandOptions]) -> Run:
@@ -107,43 +107,43 @@ class AsyncSandbox:
         return self._transport.events(self._routes.run(code=code, **options))
 
     async def read_file(self, path: str) -> bytes:
-        """A whole file. A relative path starts at /workspace."""
+        """Reads a whole file. A relative path starts at /workspace."""
         return await self._transport.send(self._routes.read_file(path))
 
     def download(self, path: str) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
-        """A file in pieces."""
+        """Streams a file in chunks."""
         return self._transport.chunks(self._routes.read_file(path))
 
     async def write_file(
         self, path: str, content: str | bytes | AsyncIterable[bytes], *, mode: int | None = None
     ) -> None:
-        """Writes a file, and makes its folders."""
+        """Writes a file, and any missing directories."""
         await self._transport.send(self._routes.write_file(path, content, mode))
 
     def download_tar(
         self, path: str = "/workspace"
     ) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
-        """All below a folder, as an uncompressed tar in pieces."""
+        """Streams a directory as an uncompressed tar."""
         return self._transport.chunks(self._routes.read_tar(path))
 
     async def write_tar(self, path: str, tar: bytes | AsyncIterable[bytes]) -> None:
-        """Unpacks an uncompressed tar into a folder."""
+        """Unpacks an uncompressed tar into a directory."""
         await self._transport.send(self._routes.write_tar(path, tar))
 
     async def entries(self, path: str = "/workspace") -> list[Entry]:
-        """What a folder holds."""
+        """Lists a directory."""
         return await self._transport.send(self._routes.entries(path))
 
     async def remove(self, path: str) -> None:
-        """Removes a file, or a folder with all that it holds."""
+        """Removes a file, or a directory recursively."""
         await self._transport.send(self._routes.remove(path))
 
     async def diff(self) -> Changes:
-        """What differs from the files that it started with."""
+        """Returns the changes since the start, or since `reset_diff`."""
         return await self._transport.send(self._routes.diff())
 
     async def reset_diff(self) -> None:
-        """Makes the present files the baseline."""
+        """Makes the current files the baseline."""
         await self._transport.send(self._routes.reset_diff())
 
     async def fork(self, count: int = 1) -> list["AsyncSandbox"]:
@@ -157,16 +157,16 @@ class AsyncSandbox:
         return AsyncProcess(self._transport, await self._transport.send(call))
 
     async def processes(self) -> list["AsyncProcess"]:
-        """Those that were spawned, here or before a fork."""
+        """Lists the background processes, including those inherited in a fork."""
         found = await self._transport.send(self._routes.processes())
         return [AsyncProcess(self._transport, it) for it in found]
 
     def port_url(self, port: int) -> str:
-        """Where a server on this port of the guest is reached, with the same token."""
+        """Returns the URL that proxies to this port of the guest. It needs the client's token."""
         return f"{self._transport.service.url}/{self._routes.port(port)}"
 
 
-class _Starting:
+class _PendingSandbox:
     def __init__(self, transport: AsyncTransport, call: _routes.Call[str]) -> None:
         self._transport = transport
         self._call = call
@@ -183,7 +183,7 @@ class _Starting:
 
 
 class AsyncProcess:
-    """A program in the background of a sandbox."""
+    """A background process in a sandbox."""
 
     def __init__(self, transport: AsyncTransport, routes: _routes.ProcessRoutes) -> None:
         self.id = routes.id
@@ -192,7 +192,7 @@ class AsyncProcess:
         self._routes = routes
 
     async def read(self, *, wait_ms: int = 0, offset: OutputOffset | None = None) -> ProcessOutput:
-        """Its new output, or that from `offset` on. It waits so long (at most a minute) for some.
+        """Returns new output, or the output from `offset`. Waits up to `wait_ms` (at most 60,000).
 
         A read that fails or is cancelled loses nothing: the next one starts at the same place.
         """
@@ -200,13 +200,13 @@ class AsyncProcess:
             return await self._transport.send(call)
 
     async def write(self, data: str | bytes, *, close: bool = False) -> None:
-        """Writes to its standard input, and with `close` then ends that."""
+        """Writes to its standard input, and then closes that if `close` is set."""
         await self._transport.send(self._routes.write(data, close))
 
     async def signal(self, number: int) -> None:
-        """Signals its process group. The number is Linux's."""
+        """Signals its process group. `number` is a Linux signal number."""
         await self._transport.send(self._routes.signal(number))
 
     async def remove(self) -> None:
-        """Kills and forgets it."""
+        """Kills the process and discards its output."""
         await self._transport.send(self._routes.remove())

@@ -1,4 +1,4 @@
-"""The client whose calls block. Any thread may use it."""
+"""The blocking client. It is thread-safe."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -14,12 +14,12 @@ from ._requests import (
     SandboxOptions,
 )
 from ._responses import Changes, Entry, Event, Image, OutputOffset, ProcessOutput, Run
-from ._service import ClientOptions, Service, unless_gone
+from ._service import ClientOptions, Service, ignore_ended_sandbox
 from ._transport import Transport
 
 
 class Client:
-    """The service at `url`, by default `$ONCEVM_URL` or else http://127.0.0.1:7878."""
+    """A client of the service at `url`, by default `$ONCEVM_URL` or http://127.0.0.1:7878."""
 
     def __init__(self, url: str | None = None, **options: Unpack[ClientOptions]) -> None:
         self._transport = Transport(Service(url, **options))
@@ -31,7 +31,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Closes the connections. Sandboxes live on."""
+        """Closes the connections. Sandboxes keep running."""
         self._transport.http.close()
 
     def run(
@@ -43,11 +43,11 @@ class Client:
     def stream(
         self, language: str | None = None, code: str | None = None, **options: Unpack[RunOptions]
     ) -> AbstractContextManager[Iterator[Event]]:
-        """The same as events, of which the last is the `Run`. Leaving early cancels it."""
+        """Runs code and yields events, ending with the `Run`. Leaving early cancels the run."""
         return self._transport.events(_routes.run(language=language, code=code, **options))
 
     def images(self) -> list[Image]:
-        """The images that the service has, or can build."""
+        """Lists the images that the service has or can build."""
         return self._transport.send(_routes.images())
 
     def sandbox(self, language: str | None = None, **options: Unpack[SandboxOptions]) -> "Sandbox":
@@ -56,17 +56,17 @@ class Client:
         return Sandbox(self._transport, self._transport.send(call))
 
     def attach(self, sandbox_id: str) -> "Sandbox":
-        """Finds a sandbox that is running."""
+        """Returns a running sandbox by its id."""
         call = _routes.SandboxRoutes(sandbox_id).describe()
         return Sandbox(self._transport, self._transport.send(call))
 
     def sandboxes(self) -> list["Sandbox"]:
-        """All of this tenant's."""
+        """Lists this tenant's sandboxes."""
         return [Sandbox(self._transport, it) for it in self._transport.send(_routes.sandboxes())]
 
 
 class Sandbox:
-    """One VM for many commands. A `with` block destroys it at its end."""
+    """One VM for many commands. A `with` block destroys it on exit."""
 
     def __init__(self, transport: Transport, sandbox_id: str) -> None:
         self.id = sandbox_id
@@ -80,8 +80,8 @@ class Sandbox:
         self.destroy()
 
     def destroy(self) -> None:
-        """Ends it, unless it has ended."""
-        with unless_gone():
+        """Destroys the sandbox. Does nothing if it has already ended."""
+        with ignore_ended_sandbox():
             self._transport.send(self._routes.destroy())
 
     def run(self, code: str, **options: Unpack[CodeOptions]) -> Run:
@@ -89,7 +89,7 @@ class Sandbox:
         return self._transport.send(self._routes.run(code=code, **options))
 
     def cell(self, code: str, **options: Unpack[CellOptions]) -> Run:
-        """Runs a notebook's cell, which has the variables of those before it."""
+        """Runs a notebook cell, which sees the variables of earlier cells."""
         return self._transport.send(self._routes.run(code=code, mode="cell", **options))
 
     def exec(self, args: Sequence[str], **options: Unpack[CommandOptions]) -> Run:
@@ -103,41 +103,41 @@ class Sandbox:
         return self._transport.events(self._routes.run(code=code, **options))
 
     def read_file(self, path: str) -> bytes:
-        """A whole file. A relative path starts at /workspace."""
+        """Reads a whole file. A relative path starts at /workspace."""
         return self._transport.send(self._routes.read_file(path))
 
     def download(self, path: str) -> AbstractContextManager[Iterator[bytes]]:
-        """A file in pieces."""
+        """Streams a file in chunks."""
         return self._transport.chunks(self._routes.read_file(path))
 
     def write_file(
         self, path: str, content: str | bytes | Iterable[bytes], *, mode: int | None = None
     ) -> None:
-        """Writes a file, and makes its folders. `content` may be a file that is open as binary."""
+        """Writes a file, and any missing directories. `content` may be a binary file object."""
         self._transport.send(self._routes.write_file(path, content, mode))
 
     def download_tar(self, path: str = "/workspace") -> AbstractContextManager[Iterator[bytes]]:
-        """All below a folder, as an uncompressed tar in pieces."""
+        """Streams a directory as an uncompressed tar."""
         return self._transport.chunks(self._routes.read_tar(path))
 
     def write_tar(self, path: str, tar: bytes | Iterable[bytes]) -> None:
-        """Unpacks an uncompressed tar into a folder."""
+        """Unpacks an uncompressed tar into a directory."""
         self._transport.send(self._routes.write_tar(path, tar))
 
     def entries(self, path: str = "/workspace") -> list[Entry]:
-        """What a folder holds."""
+        """Lists a directory."""
         return self._transport.send(self._routes.entries(path))
 
     def remove(self, path: str) -> None:
-        """Removes a file, or a folder with all that it holds."""
+        """Removes a file, or a directory recursively."""
         self._transport.send(self._routes.remove(path))
 
     def diff(self) -> Changes:
-        """What differs from the files that it started with."""
+        """Returns the changes since the start, or since `reset_diff`."""
         return self._transport.send(self._routes.diff())
 
     def reset_diff(self) -> None:
-        """Makes the present files the baseline."""
+        """Makes the current files the baseline."""
         self._transport.send(self._routes.reset_diff())
 
     def fork(self, count: int = 1) -> list["Sandbox"]:
@@ -151,17 +151,17 @@ class Sandbox:
         return Process(self._transport, self._transport.send(call))
 
     def processes(self) -> list["Process"]:
-        """Those that were spawned, here or before a fork."""
+        """Lists the background processes, including those inherited in a fork."""
         found = self._transport.send(self._routes.processes())
         return [Process(self._transport, it) for it in found]
 
     def port_url(self, port: int) -> str:
-        """Where a server on this port of the guest is reached, with the same token."""
+        """Returns the URL that proxies to this port of the guest. It needs the client's token."""
         return f"{self._transport.service.url}/{self._routes.port(port)}"
 
 
 class Process:
-    """A program in the background of a sandbox."""
+    """A background process in a sandbox."""
 
     def __init__(self, transport: Transport, routes: _routes.ProcessRoutes) -> None:
         self.id = routes.id
@@ -170,7 +170,7 @@ class Process:
         self._routes = routes
 
     def read(self, *, wait_ms: int = 0, offset: OutputOffset | None = None) -> ProcessOutput:
-        """Its new output, or that from `offset` on. It waits so long (at most a minute) for some.
+        """Returns new output, or the output from `offset`. Waits up to `wait_ms` (at most 60,000).
 
         A read that fails or is cancelled loses nothing: the next one starts at the same place.
         """
@@ -178,13 +178,13 @@ class Process:
             return self._transport.send(call)
 
     def write(self, data: str | bytes, *, close: bool = False) -> None:
-        """Writes to its standard input, and with `close` then ends that."""
+        """Writes to its standard input, and then closes that if `close` is set."""
         self._transport.send(self._routes.write(data, close))
 
     def signal(self, number: int) -> None:
-        """Signals its process group. The number is Linux's."""
+        """Signals its process group. `number` is a Linux signal number."""
         self._transport.send(self._routes.signal(number))
 
     def remove(self) -> None:
-        """Kills and forgets it."""
+        """Kills the process and discards its output."""
         self._transport.send(self._routes.remove())

@@ -1,17 +1,17 @@
-"""What the client raises. Code that fails raises nothing: see `Run.status`."""
+"""The client's exceptions. Code that fails raises none: see `Run.status`."""
 
 
 class Error(Exception):
-    """The base of the errors below."""
+    """The base class of the exceptions below."""
 
 
 class Problem(Error):
-    """The service refused the request, or its host failed."""
+    """The service rejected the request, or its host failed."""
 
     def __init__(
         self, code: str, detail: str, status: int, retryable: bool, field: str | None
     ) -> None:
-        # All of them, so that it can be pickled.
+        # Pass every argument, so that the exception can be pickled.
         super().__init__(code, detail, status, retryable, field)
         self.code = code
         self.detail = detail
@@ -24,4 +24,4 @@ class Problem(Error):
 
 
 class TransportError(Error):
-    """No whole answer came from the service, so the request may or may not have taken effect."""
+    """No complete response arrived, so the request may or may not have taken effect."""

@@ -1,4 +1,4 @@
-"""What a caller may ask for, and its form as JSON."""
+"""Request options, and their encoding as JSON."""
 
 import base64
 import json
@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 
 @dataclass(frozen=True)
 class File:
-    """A file with permission bits of its own, such as 0o755."""
+    """A file with explicit permission bits, such as 0o755."""
 
     content: str | bytes
     mode: int
@@ -66,14 +66,14 @@ class SandboxOptions(ProcessOptions, MachineOptions, total=False):
 
 
 def encode(fields: Mapping[str, Any]) -> bytes:
-    """A request's body. A name that is unknown here goes to the service, which judges it."""
+    """Encodes a request's body. Unknown fields are passed on for the service to validate."""
     # `inputs=None` is a value: it calls the function with null.
     body = {name: it for name, it in fields.items() if it is not None or name == "inputs"}
     if isinstance(body.get("stdin"), _BINARY):
         body["stdin_base64"] = base64.b64encode(body.pop("stdin")).decode()
     if isinstance(body.get("files"), Mapping):
         body["files"] = [_file(path, it) for path, it in body["files"].items()]
-    return json.dumps(body, allow_nan=False, ensure_ascii=False, default=_plain).encode()
+    return json.dumps(body, allow_nan=False, ensure_ascii=False, default=_to_json_type).encode()
 
 
 _BINARY = (bytes, bytearray, memoryview)
@@ -86,7 +86,7 @@ def _file(path: str, file: str | bytes | File) -> dict[str, Any]:
     return {"path": str(path), "mode": mode, "text": content}
 
 
-def _plain(value: object) -> object:
+def _to_json_type(value: object) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Sequence) and not isinstance(value, _BINARY):

@@ -1,4 +1,4 @@
-"""What the service answers. Fields and events that a later service adds are ignored."""
+"""Response types. Unknown fields and events are ignored."""
 
 import base64
 import dataclasses
@@ -22,7 +22,7 @@ class RunError:
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """What a run took."""
+    """The time and memory that a run used."""
 
     queue_ms: float
     restore_ms: float
@@ -62,7 +62,7 @@ class Changes:
 
 @dataclass(frozen=True, kw_only=True)
 class Display:
-    """One form of a plot or a table. The forms of one thing share a `group`, the richest first."""
+    """One format of a plot or a table. Formats of one object share a `group`, richest first."""
 
     mime: str
     text: str | None
@@ -83,7 +83,7 @@ class _Outputs:
 
 @dataclass(frozen=True, kw_only=True)
 class Run(_Outputs):
-    """How a run went. `has_result` tells a result of null from none."""
+    """The outcome of a run. `has_result` distinguishes a null result from no result."""
 
     id: str
     image: str
@@ -105,7 +105,7 @@ class Run(_Outputs):
 
 @dataclass(frozen=True, kw_only=True)
 class OutputOffset:
-    """A place in a process's two outputs, in bytes from their start."""
+    """A position in a process's stdout and stderr, in bytes from their start."""
 
     stdout: int = 0
     stderr: int = 0
@@ -113,7 +113,7 @@ class OutputOffset:
 
 @dataclass(frozen=True, kw_only=True)
 class ProcessOutput(_Outputs):
-    """What a process has done from some offset on. `has_gap` says that output was dropped."""
+    """A process's output from an offset. `has_gap` is true if some was dropped."""
 
     has_gap: bool
     next_offset: OutputOffset
@@ -143,7 +143,7 @@ class Start:
 
 @dataclass(frozen=True, kw_only=True)
 class Output:
-    """More of a program's output."""
+    """A chunk of a program's output."""
 
     stream: Literal["stdout", "stderr"]
     text: str
@@ -153,7 +153,7 @@ Event = Start | Output | Display | Run
 
 
 def build(kind: type[T], body: dict[str, Any], **given: Any) -> T:
-    """Takes each field that is not given from the body."""
+    """Builds a dataclass from `given`, and takes the other fields from `body`."""
     names = [it.name for it in dataclasses.fields(kind)]  # type: ignore[arg-type]
     return kind(**{name: given[name] if name in given else body[name] for name in names})
 
@@ -162,7 +162,7 @@ def run(body: dict[str, Any]) -> Run:
     return build(
         Run,
         body,
-        **_exact_outputs(body),
+        **_output_bytes(body),
         result=body.get("result"),
         has_result="result" in body,
         error=build(RunError, body["error"]) if body.get("error") else None,
@@ -174,19 +174,19 @@ def run(body: dict[str, Any]) -> Run:
 
 def process_output(body: dict[str, Any]) -> ProcessOutput:
     next_offset = build(OutputOffset, body["next_offset"])
-    return build(ProcessOutput, body, **_exact_outputs(body), next_offset=next_offset)
+    return build(ProcessOutput, body, **_output_bytes(body), next_offset=next_offset)
 
 
 def changes(body: dict[str, Any]) -> Changes:
     entries = [
-        build(Change, it, **_names(it), content=_exact(it, "text", "base64"))
+        build(Change, it, **_decoded_paths(it), content=_bytes_field(it, "text", "base64"))
         for it in body["changes"]
     ]
     return Changes(entries=entries, truncated=body["changes_truncated"])
 
 
 def entry(body: dict[str, Any]) -> Entry:
-    return build(Entry, body, **_names(body))
+    return build(Entry, body, **_decoded_paths(body))
 
 
 def problem(body: dict[str, Any]) -> Problem:
@@ -195,7 +195,7 @@ def problem(body: dict[str, Any]) -> Problem:
 
 
 class EventReader:
-    """Splits a stream at newlines alone: JSON text may hold Unicode's other line breaks."""
+    """Splits a stream at newlines only, since JSON may contain Unicode's other line breaks."""
 
     def __init__(self) -> None:
         self._line = bytearray()
@@ -228,21 +228,23 @@ class EventReader:
 
 
 def _display(body: dict[str, Any]) -> Display:
-    return build(Display, body, text=body.get("text"), content=_exact(body, "text", "base64"))
+    return build(Display, body, text=body.get("text"), content=_bytes_field(body, "text", "base64"))
 
 
-def _exact(body: dict[str, Any], text: str, encoded: str) -> bytes | None:
+def _bytes_field(body: dict[str, Any], text: str, encoded: str) -> bytes | None:
     if encoded in body:
         return base64.b64decode(body[encoded])
     return str(body[text]).encode() if text in body else None
 
 
-def _exact_outputs(body: dict[str, Any]) -> dict[str, bytes | None]:
-    return {f"{name}_bytes": _exact(body, name, f"{name}_base64") for name in ("stdout", "stderr")}
+def _output_bytes(body: dict[str, Any]) -> dict[str, bytes | None]:
+    return {
+        f"{name}_bytes": _bytes_field(body, name, f"{name}_base64") for name in ("stdout", "stderr")
+    }
 
 
-def _names(body: dict[str, Any]) -> dict[str, str | None]:
-    exact = {name: _exact(body, name, f"{name}_base64") for name in ("path", "target")}
+def _decoded_paths(body: dict[str, Any]) -> dict[str, str | None]:
+    exact = {name: _bytes_field(body, name, f"{name}_base64") for name in ("path", "target")}
     return {
         name: None if it is None else it.decode(errors="surrogateescape")
         for name, it in exact.items()

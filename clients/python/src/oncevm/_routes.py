@@ -1,4 +1,4 @@
-"""Each request as data, so that the blocking and the asynchronous client send the same."""
+"""Requests as data, shared by the blocking and the asyncio client."""
 
 import contextlib
 import json
@@ -30,8 +30,8 @@ class Call(Generic[T]):
     body: Body | None = None
 
     @property
-    def can_repeat(self) -> bool:
-        """A stream that was sent once is used up."""
+    def can_retry(self) -> bool:
+        """A streamed body can be sent only once."""
         return isinstance(self.body, str | bytes | None)
 
 
@@ -142,7 +142,7 @@ class ProcessRoutes:
 
     @contextlib.contextmanager
     def read(self, wait_ms: int, offset: OutputOffset | None) -> Iterator[Call[ProcessOutput]]:
-        """Send the call inside the block."""
+        """Yields the call to send, and tracks the offset by its outcome."""
         if offset is not None:
             yield self._read(wait_ms, offset)
             return
@@ -158,7 +158,7 @@ class ProcessRoutes:
         except Problem:
             raise
         except BaseException:
-            # The service may have sent an answer that never arrived, and would go on after it.
+            # If a response was lost, the service's offset is ahead of ours, so send ours.
             self._sends_offset = True
             raise
 

@@ -1,4 +1,4 @@
-"""How to reach the service, and what to make of an answer that is no success."""
+"""Connection settings, error handling and retries."""
 
 import contextlib
 import ipaddress
@@ -16,7 +16,7 @@ from ._errors import Problem, TransportError
 from ._routes import Call
 
 _CONNECT_SECONDS = 10.0
-_GONE = ("unknown_sandbox", "sandbox_ended")
+_ENDED_CODES = ("unknown_sandbox", "sandbox_ended")
 
 
 class ClientOptions(TypedDict, total=False):
@@ -45,31 +45,31 @@ class Service:
                 os.environ.get("ONCEVM_TOKEN", "") if token is None else token
             ),
             "timeout": httpx.Timeout(timeout_seconds, connect=_CONNECT_SECONDS),
-            # The service has the queue, and knows what it can take.
+            # No limit here: the service queues requests and rejects overload.
             "limits": httpx.Limits(max_connections=None, max_keepalive_connections=20),
             "verify": tls or True,
-            # A proxy's loopback is not ours, and it should not see the token.
+            # Bypass proxies for loopback: a proxy cannot reach it, and should not see the token.
             "trust_env": not _is_loopback(address.host),
         }
 
     @contextlib.contextmanager
-    def explaining_failures(self) -> Iterator[None]:
+    def translate_errors(self) -> Iterator[None]:
         try:
             yield
         except httpx.RequestError as error:
             cause = str(error) or type(error).__name__
-            raise TransportError(f"no whole answer from {self.url}: {cause}") from error
+            raise TransportError(f"no complete response from {self.url}: {cause}") from error
 
     @contextlib.contextmanager
     def parsing(self) -> Iterator[None]:
         try:
             yield
         except (ValueError, KeyError, TypeError) as error:
-            raise TransportError(f"{self.url} did not answer as oncevm does: {error!r}") from error
+            raise TransportError(f"{self.url} sent an invalid response: {error!r}") from error
 
 
-class Attempts:
-    """The tries at one call. Only a problem that says `retryable` earns another."""
+class Retries:
+    """The retry policy of one call. Only a `retryable` problem is retried."""
 
     def __init__(self, service: Service, call: Call[Any]) -> None:
         self._service = service
@@ -82,29 +82,29 @@ class Attempts:
             call.method, call.path, params=call.query, headers=call.headers, content=call.body
         )
 
-    def pause_after(self, refusal: httpx.Response) -> float:
-        """The seconds to wait before the next try. Raises if there is to be none."""
-        if not refusal.headers.get("Content-Type", "").startswith("application/problem+json"):
-            status = f"{refusal.status_code} {refusal.reason_phrase}"
-            raise TransportError(f"{self._service.url} answered {status}, and not as oncevm does")
+    def delay_after(self, response: httpx.Response) -> float:
+        """Returns the seconds to wait before a retry, or raises if the call is not retried."""
+        if not response.headers.get("Content-Type", "").startswith("application/problem+json"):
+            status = f"{response.status_code} {response.reason_phrase}"
+            raise TransportError(f"{self._service.url} sent {status} without problem details")
         with self._service.parsing():
-            problem = _responses.problem(refusal.json())
-        asked = refusal.headers.get("Retry-After", "")
-        # Clients that were refused together should not return together.
-        pause = (int(asked) if asked.isdecimal() else 1) * random.uniform(1, 1.25)
-        is_in_time = time.monotonic() + pause < self._deadline
-        if problem.retryable and self._call.can_repeat and is_in_time:
-            return pause
+            problem = _responses.problem(response.json())
+        retry_after = response.headers.get("Retry-After", "")
+        # Add jitter, so that clients that were rejected together do not retry together.
+        delay = (int(retry_after) if retry_after.isdecimal() else 1) * random.uniform(1, 1.25)
+        is_in_time = time.monotonic() + delay < self._deadline
+        if problem.retryable and self._call.can_retry and is_in_time:
+            return delay
         raise problem
 
 
 @contextlib.contextmanager
-def unless_gone() -> Iterator[None]:
-    """A sandbox that has ended needs no destroying."""
+def ignore_ended_sandbox() -> Iterator[None]:
+    """Suppresses the problems that say that a sandbox no longer exists."""
     try:
         yield
     except Problem as problem:
-        if problem.code not in _GONE:
+        if problem.code not in _ENDED_CODES:
             raise
 
 
@@ -117,7 +117,7 @@ def _address(url: str) -> httpx.URL:
 
 
 def _authorization(token: str) -> dict[str, str]:
-    # One that was read from a file may have a byte order mark and a line's end.
+    # A token that was read from a file may have a byte order mark and a newline.
     token = token.lstrip("\ufeff").strip()
     if not (token.isascii() and token.isprintable()):
         raise ValueError("the token must be one line of ASCII")

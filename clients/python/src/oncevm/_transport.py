@@ -1,4 +1,4 @@
-"""Sends calls: blocking, and with asyncio."""
+"""The blocking and the asyncio transport."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ import httpx
 from ._errors import Problem
 from ._responses import Event, EventReader, Run
 from ._routes import Call, as_events
-from ._service import Attempts, Service
+from ._service import Retries, Service
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class Transport:
     @contextlib.contextmanager
     def chunks(self, call: Call[Any]) -> Iterator[Iterator[bytes]]:
         def read() -> Iterator[bytes]:
-            with self.service.explaining_failures():
+            with self.service.translate_errors():
                 yield from response.iter_bytes()
 
         with contextlib.closing(self._open(call)) as response:
@@ -58,15 +58,15 @@ class Transport:
             yield read()
 
     def _open(self, call: Call[Any]) -> httpx.Response:
-        attempts = Attempts(self.service, call)
+        retries = Retries(self.service, call)
         while True:
-            with self.service.explaining_failures():
-                response = self.http.send(attempts.request(self.http), stream=True)
+            with self.service.translate_errors():
+                response = self.http.send(retries.request(self.http), stream=True)
                 if response.is_success:
                     return response
                 with contextlib.closing(response):
                     response.read()
-            time.sleep(attempts.pause_after(response))
+            time.sleep(retries.delay_after(response))
 
 
 class AsyncTransport:
@@ -83,7 +83,7 @@ class AsyncTransport:
     @contextlib.asynccontextmanager
     async def chunks(self, call: Call[Any]) -> AsyncIterator[AsyncIterator[bytes]]:
         async def read() -> AsyncIterator[bytes]:
-            with self.service.explaining_failures():
+            with self.service.translate_errors():
                 async for chunk in response.aiter_bytes():
                     yield chunk
 
@@ -104,12 +104,12 @@ class AsyncTransport:
             yield read()
 
     async def _open(self, call: Call[Any]) -> httpx.Response:
-        attempts = Attempts(self.service, call)
+        retries = Retries(self.service, call)
         while True:
-            with self.service.explaining_failures():
-                response = await self.http.send(attempts.request(self.http), stream=True)
+            with self.service.translate_errors():
+                response = await self.http.send(retries.request(self.http), stream=True)
                 if response.is_success:
                     return response
                 async with contextlib.aclosing(response):
                     await response.aread()
-            await asyncio.sleep(attempts.pause_after(response))
+            await asyncio.sleep(retries.delay_after(response))
