@@ -131,8 +131,7 @@ class Packages:
         self.preloaded.hide()
 
     def forget_backends(self) -> None:
-        """Resets the plotting backends that the warm-up loaded, so that a program imports them
-        again."""
+        """Resets the plotting backends, so that a program's first plot imports them again."""
         if plotting := self.preloaded.module("pandas.plotting._core"):
             plotting._backends.clear()
         if pyplot := self.preloaded.module("matplotlib.pyplot"):
@@ -167,8 +166,7 @@ class Packages:
                 entry.hooks.append(renew_generator(generator, self.preloaded.module("_random")))
 
     def has_used_numpy_random(self) -> bool:
-        """Whether numpy's global generator has changed since the last call. Tracing cannot see
-        that."""
+        """Whether numpy's global generator, which is untraced C, changed since the last call."""
         legacy = getattr(self.preloaded.module("numpy.random.mtrand"), "_rand", None)
         state = legacy and legacy.get_state()
         before, self.numpy_state = self.numpy_state, state and (state[1].tobytes(), *state[2:])
@@ -195,8 +193,7 @@ class Packages:
         return renew
 
     def are_usable(self) -> bool:
-        """False if the job would have to reload extensions, in which case a cold start is
-        better."""
+        """False if the job would have to reload extensions. A cold start is then better."""
         mask = self.needed_by_extensions & ~self.preloaded.unusable
         return not mask or self.preloaded.is_valid(mask)
 

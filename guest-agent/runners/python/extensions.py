@@ -39,8 +39,7 @@ class Extensions:
             ]
 
     def find_variables(self, conditions: Conditions) -> None:
-        """Calls of `getenv` cannot be traced, so any name in a file that links it counts as
-        read."""
+        """`getenv` cannot be traced, so any name in a file that links it counts as read."""
         mmap, pattern = self.preloaded.module("mmap"), self.preloaded.module("re").compile(VARIABLE)
         readers = {file: entry.bit for file, entry in self.entries.items()}
         for package, files in self.libraries.items():

@@ -374,8 +374,7 @@ def call(function: Callable[[], object]) -> object:
 
 
 def describes_machine(frame: FrameType | None) -> bool:
-    """Whether the frame is running `uname` or `ldconfig`, whose output is the same for every
-    job."""
+    """Whether the frame runs `uname` or `ldconfig`, whose output is the same for every job."""
     while frame and frame.f_code.co_name != "<module>":
         if frame.f_globals.get("__name__") in ("platform", "ctypes.util"):
             return True

@@ -29,8 +29,7 @@ IMPORT_INSTRUCTIONS = """
 
 
 class Entry:
-    """One module. Sets of modules are bit masks, so a job can test them without touching
-    entries."""
+    """One module. A set of modules is a bit mask, which a job can test without touching entries."""
 
     __slots__ = "name", "module", "bit", "names", "imports", "changes", "hooks"
 
@@ -113,8 +112,7 @@ class PreloadedModules:
         return entry
 
     def add_unknown_modules(self) -> None:
-        """Adds modules that were put into sys.modules directly, as `typing` does with
-        `typing.io`."""
+        """Adds modules that were put into sys.modules directly, such as `typing.io`."""
         unknown = sys.modules.keys() - self.entries.keys() - {"__main__", "usercustomize"}
         for name in [it for it in sys.modules if it in unknown] if unknown else ():
             entry = self.add_entry(name)

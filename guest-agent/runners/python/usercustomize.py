@@ -329,8 +329,7 @@ def compile_helper(name: str) -> CodeType:
 
 
 def run_helper(code: CodeType) -> dict[str, Any]:
-    """Returns the helper's globals. It is not a module, so a program cannot import it by
-    mistake."""
+    """Returns the helper's globals. It is not a module, so a program cannot import it."""
     names: dict[str, Any] = {"__name__": "oncevm"}
     exec(code, names)
     return names
