@@ -2,9 +2,6 @@
 //!
 //! This file holds one test, so that nothing else in the process opens descriptors or threads.
 
-#[path = "workers/processes.rs"]
-mod processes;
-
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
@@ -12,8 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs, process, thread};
 
 use oncevm_executor::{Error, Executor, Job, Run, Status};
-
-use crate::processes::{children, kill_child, workers};
+use oncevm_test_support::processes::{children, kill_child, workers};
 
 /// A run that takes longer has hung.
 const PATIENCE: Duration = Duration::from_secs(300);

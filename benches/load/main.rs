@@ -2,22 +2,15 @@
 //!
 //! `ONCEVM_BENCH_SECONDS=N` sets how long each level of load lasts.
 
-#[path = "../../tests/service/client.rs"]
-mod client;
-#[path = "../speed/samples.rs"]
-mod samples;
-#[path = "../../tests/service/server.rs"]
-mod server;
-
 use std::collections::BTreeMap;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use oncevm_executor::{Executor, Job};
-
-use crate::client::{Client, JSON};
-use crate::samples::{Samples, timed};
-use crate::server::{Server, eventually};
+use oncevm_test_support::client::{Client, JSON};
+use oncevm_test_support::samples::{Samples, timed};
+use oncevm_test_support::server::{Server, clean_command};
+use oncevm_test_support::{eventually, wait_until};
 
 const REQUEST: &[u8] = br#"{"language": "python", "code": "print(1+1)"}"#;
 const POOL: usize = 4;
@@ -28,7 +21,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let period = Duration::from_secs(seconds);
     println!("Host: {}", oncevm_vmm::Host::open()?.fingerprint());
     let executor = Executor::builder().warm("python", POOL).start()?;
-    let server = Server::start(CONFIG);
+    let server = Server::start(&mut clean_command(env!("CARGO_BIN_EXE_oncevm")), CONFIG);
     server.wait_until_ready();
 
     let mut samples = Samples::default();
@@ -68,7 +61,7 @@ fn against_the_library(
         let (run, ms) = timed(|| executor.run(Job::from_json(REQUEST).expect("it is valid")));
         assert_eq!(run.expect("it runs").stdout, "2\n");
         samples.add("library", ms);
-        eventually(|| (executor.waiting("python") == POOL).then_some(()));
+        wait_until(|| executor.waiting("python") == POOL);
     }
 }
 

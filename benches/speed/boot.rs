@@ -3,10 +3,10 @@
 use std::os::unix::net::UnixStream;
 
 use oncevm_protocol::ToHost;
+use oncevm_test_support::samples::{Samples, timed};
 use oncevm_vmm::Vm;
 
 use crate::firecracker::Firecracker;
-use crate::samples::{Samples, timed};
 use crate::{Bench, Outcome, python_recipe, repeat, wait_for};
 
 pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {

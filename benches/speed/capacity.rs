@@ -5,10 +5,10 @@ use std::time::Instant;
 use std::{fs, thread};
 
 use oncevm_executor::{Job, Progress};
+use oncevm_test_support::samples::Samples;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::requests::{ONE_PLUS_ONE, executor, request};
-use crate::samples::Samples;
 use crate::{Bench, Outcome, python_recipe};
 
 /// Two clients for each core ask again as soon as they have their answers. The clock stops when the

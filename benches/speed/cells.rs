@@ -1,11 +1,11 @@
 //! Cells, and pandas in `python-data` against a cold start in the same image.
 
 use oncevm_executor::{Executor, Job, Mode, SandboxSpec};
+use oncevm_test_support::samples::{Samples, timed};
 
 use crate::packages::settle;
 use crate::progress::Bars;
 use crate::requests::request;
-use crate::samples::{Samples, timed};
 use crate::{Bench, Outcome, repeat};
 
 const SUM: &str = "import pandas; print(pandas.DataFrame({'n': [1, 1]})['n'].sum())";

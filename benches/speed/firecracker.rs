@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use oncevm_executor::unstable::SnapshotSpec;
 use oncevm_protocol::{PORT, ToHost};
+use oncevm_test_support::samples::{Samples, timed};
 use oncevm_vmm::Host;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::samples::{Samples, timed};
 use crate::{Outcome, wait_for};
 
 pub(crate) struct Firecracker {

@@ -4,8 +4,8 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use oncevm_executor::{Error, Executor, Sandbox, SandboxSpec};
+use oncevm_test_support::samples::{Samples, timed};
 
-use crate::samples::{Samples, timed};
 use crate::{Bench, Outcome, python_recipe, repeat};
 
 /// For the host's kernel to free the last VM.

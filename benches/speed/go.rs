@@ -3,10 +3,10 @@
 use std::time::{Duration, SystemTime};
 
 use oncevm_executor::Job;
+use oncevm_test_support::samples::Samples;
 use serde_json::json;
 
 use crate::requests::{executor, fill_pool, succeed};
-use crate::samples::Samples;
 use crate::targets::HostKind;
 use crate::{Bench, Outcome, repeat, tell};
 

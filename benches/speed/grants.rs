@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use oncevm_executor::{Egress, Executor, Grant, Job};
+use oncevm_test_support::mock::{Mock, reply};
+use oncevm_test_support::samples::Samples;
 
-use crate::mock::{Mock, reply};
 use crate::requests::{ONE_PLUS_ONE, request, succeed};
-use crate::samples::Samples;
 use crate::{Bench, Outcome, python_recipe, repeat};
 
 const DOWNLOAD_BYTES: usize = 4 << 20;

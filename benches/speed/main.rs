@@ -8,17 +8,12 @@ mod firecracker;
 mod fork;
 mod go;
 mod grants;
-#[allow(dead_code, reason = "it is shared with the tests")]
-#[path = "../../grants/tests/gateway/server.rs"]
-mod mock;
 mod packages;
 mod plot;
-#[allow(dead_code, reason = "only the bars are needed here")]
 mod progress;
 mod report;
 mod requests;
 mod restore;
-mod samples;
 mod targets;
 
 use std::env;
@@ -31,10 +26,10 @@ use oncevm_executor::unstable::SnapshotSpec;
 use oncevm_executor::{Executor, Progress};
 use oncevm_image::{Recipe, Store};
 use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, ToHost};
+use oncevm_test_support::samples::Samples;
 use oncevm_vmm::{Backend, Host};
 
 use crate::progress::Bars;
-use crate::samples::Samples;
 use crate::targets::HostKind;
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;

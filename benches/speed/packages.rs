@@ -4,10 +4,10 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use oncevm_executor::{Executor, Job};
+use oncevm_test_support::samples::Samples;
 
 use crate::progress::Bars;
 use crate::requests::{ONE_PLUS_ONE, request, succeed};
-use crate::samples::Samples;
 use crate::{Bench, Outcome, repeat};
 
 /// The one that `scripts/real-packages` installs.

@@ -1,6 +1,6 @@
 //! Draws every timed row on one logarithmic axis: a dot at p50, and a line from there to p99.
 
-use crate::samples::{Row, Samples, rounded};
+use oncevm_test_support::samples::{Row, Samples, rounded};
 
 const LABELS_WIDTH: f64 = 380.0;
 const DECADE_WIDTH: f64 = 90.0;

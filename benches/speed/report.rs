@@ -4,9 +4,9 @@ use std::fs;
 use std::num::NonZero;
 use std::path::Path;
 
+use oncevm_test_support::samples::{Row, Samples, rounded};
 use serde_json::{Value, json};
 
-use crate::samples::{Row, Samples, rounded};
 use crate::targets::TARGETS;
 use crate::{Bench, Outcome, plot};
 

@@ -9,10 +9,10 @@ use std::time::Duration;
 use oncevm_executor::unstable::{SnapshotSpec, job_frames, pool_frames};
 use oncevm_executor::{Executor, Job, Run, Status};
 use oncevm_protocol::ToHost;
+use oncevm_test_support::samples::{Samples, timed};
 use serde_json::{Value, json};
 
 use crate::progress::Bars;
-use crate::samples::{Samples, timed};
 use crate::targets::HostKind;
 use crate::{Bench, Outcome, python_recipe, repeat, tell, wait_for};
 

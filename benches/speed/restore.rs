@@ -7,10 +7,10 @@ use std::time::Duration;
 use oncevm_executor::unstable::SnapshotSpec;
 use oncevm_executor::{Executor, Job, Progress};
 use oncevm_image::Recipe;
+use oncevm_test_support::samples::{Samples, timed};
 
 use crate::firecracker::Firecracker;
 use crate::requests::{self, ONE_PLUS_ONE};
-use crate::samples::{Samples, timed};
 use crate::{Bench, Outcome, python_recipe, repeat};
 
 /// Before every sample of every contender, for the host's kernel to free the last VM.

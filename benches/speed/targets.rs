@@ -1,8 +1,9 @@
 //! The figures that the project aims for, and how each follows from the samples.
 
+use oncevm_test_support::samples::Samples;
+
 use self::Figure::{Median, Ratio, Tail, TailRatio};
 use self::Goal::{AtLeast, AtMost};
-use crate::samples::Samples;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum HostKind {

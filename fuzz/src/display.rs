@@ -1,8 +1,7 @@
 //! Any bytes as a display's file: what is accepted has plain media types, and is all of the file.
 
 use oncevm_protocol::display::split_forms;
-
-use crate::model::Choices;
+use oncevm_test_driver::model::Choices;
 
 pub(crate) fn check(choices: &mut Choices<'_>) {
     let most = choices.below(5);

@@ -4,8 +4,7 @@ use std::io::{self, Read};
 
 use oncevm_protocol::session::Entry;
 use oncevm_protocol::{Decoder, Error, MAX_FRAME_TO_HOST, Settings, ToGuest, ToHost, encode};
-
-use crate::model::Choices;
+use oncevm_test_driver::model::Choices;
 
 /// How far beyond one frame the decoder may read.
 const READ_SIZE: usize = 16 << 10;

@@ -8,8 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use oncevm_grants::{Broker, Connection, Egress, Grant, Holder, Network, Secret, Upstream};
-
-use crate::model::Choices;
+use oncevm_test_driver::model::Choices;
 
 /// The input's own bytes are changed so that they cannot spell it.
 const SECRET: &str = "k~y~s/cr~t";

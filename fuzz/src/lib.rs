@@ -1,16 +1,4 @@
-//! What the targets do with their input. Those for the devices come from the devices' own tests.
-
-#[path = "../../devices/tests/guest/disk.rs"]
-mod disk;
-#[path = "../../devices/tests/guest/driver.rs"]
-mod driver;
-#[path = "../../devices/tests/guest/hosts.rs"]
-mod hosts;
-#[path = "../../devices/tests/guest/model/mod.rs"]
-mod model;
-#[expect(dead_code, reason = "some of it serves only the tests")]
-#[path = "../../devices/tests/guest/socket.rs"]
-mod socket;
+//! What the targets do with their input. Those for the devices are in `oncevm-test-driver`.
 
 mod display;
 mod frames;
@@ -19,7 +7,7 @@ mod gateway;
 mod machine;
 mod snapshot;
 
-use model::Choices;
+use oncevm_test_driver::model::{self, Choices};
 
 /// Lets the first byte choose one of `checks`, and gives it the rest.
 fn one_of(checks: &[fn(&mut Choices<'_>)], input: &[u8]) {

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use oncevm_devices::Block;
+use oncevm_test_driver::driver::Driver;
+use oncevm_test_driver::hosts::PatternDisk;
+use oncevm_test_driver::model::Choices;
+use oncevm_test_driver::model::saved::{edit, vsock_in_any_phase};
 use oncevm_vmm::fuzzing::reload;
-
-use crate::driver::Driver;
-use crate::hosts::PatternDisk;
-use crate::model::Choices;
-use crate::model::saved::{edit, vsock_in_any_phase};
 
 const DISK_BYTES: u64 = 128 << 10;
 

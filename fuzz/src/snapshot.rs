@@ -3,10 +3,9 @@
 use std::fs;
 
 use oncevm_snapshot::{Snapshot, receive, send};
+use oncevm_test_driver::model::Choices;
+use oncevm_test_driver::model::saved::edit;
 use vm_memory::{Bytes, GuestAddress};
-
-use crate::model::Choices;
-use crate::model::saved::edit;
 
 const PAGE: usize = 4096;
 

@@ -1,17 +1,5 @@
 //! The browser image. `make browser` runs these, since it takes long to build and to start.
 
-#[path = "../service/client.rs"]
-#[allow(dead_code, reason = "it is shared")]
-mod client;
-#[path = "../../grants/tests/gateway/server.rs"]
-#[allow(dead_code, reason = "it is shared")]
-mod mock;
-#[path = "../../executor/tests/runs/one_server.rs"]
-mod one_server;
-#[path = "../service/server.rs"]
-#[allow(dead_code, reason = "it is shared")]
-mod server;
-
 use std::fs;
 use std::io::Read;
 use std::net::{SocketAddr, TcpListener};
@@ -22,11 +10,10 @@ use std::time::Duration;
 
 use flate2::read::ZlibDecoder;
 use oncevm_executor::{Egress, Executor, Grant, Job, Status};
+use oncevm_test_support::mock::OneServer;
+use oncevm_test_support::mock::{Mock, reply};
+use oncevm_test_support::server::{Server, clean_command};
 use serde_json::{Value, json};
-
-use crate::mock::{Mock, reply};
-use crate::one_server::OneServer;
-use crate::server::Server;
 
 /// Red, until its script has heard from the server.
 const PAGE: &str = "<body bgcolor=red><h1>Before</h1><input><button onclick=ask()>Ask</button>
@@ -123,7 +110,8 @@ fn it_reaches_only_what_egress_grants_and_clones_draw_their_own_numbers() {
 
 #[test]
 fn playwright_attaches_through_the_service() {
-    let server = Server::start("pools.browser = 1");
+    let server =
+        Server::start(&mut clean_command(env!("CARGO_BIN_EXE_oncevm")), "pools.browser = 1");
     server.wait_until_ready();
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/browser/attach.js");
     let mut node = Command::new("node");

@@ -2,7 +2,8 @@ use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 
-use crate::mock::{Mock, reply};
+use oncevm_test_support::mock::{Mock, reply};
+
 use crate::support::*;
 
 const GET: &str = "import _socket, sys

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use oncevm_image::Store;
+use oncevm_test_support::tiny::ANSWER;
 
 use crate::site::*;
-use crate::tiny::ANSWER;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Damage {

@@ -8,10 +8,9 @@ use std::time::Duration;
 
 use oncevm_executor::{Error, Executor, Job, Quota, SandboxSpec};
 use oncevm_image::{Recipe, Silent, Store};
+use oncevm_test_support::registry::with_registries;
+use oncevm_test_support::tiny::{self, ANSWER};
 use tempfile::TempDir;
-
-use crate::registry::with_registries;
-use crate::tiny::{self, ANSWER};
 
 struct Host {
     executor: Executor,
@@ -23,7 +22,7 @@ struct Host {
 impl Host {
     /// The tenant `greedy` has `quota`, and `other` has the defaults.
     fn new(machine: &str, quota: Quota) -> Self {
-        let (_turn, folder) = (tiny::alone(), TempDir::new().unwrap());
+        let (_turn, folder) = (oncevm_test_support::exclusive(), TempDir::new().unwrap());
         let store = tiny::store(&folder.path().join("store"));
         let recipe = Recipe::from_file(tiny::recipe(folder.path(), "tiny", machine, b""));
         store.build(&recipe.unwrap(), &Silent).unwrap();

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs, thread};
 
 use oncevm_image::Store;
+use oncevm_test_support::wait_until;
 
 use crate::site::*;
 
@@ -31,15 +32,6 @@ fn time_of(work: impl FnOnce()) -> Duration {
     started.elapsed()
 }
 
-#[track_caller]
-fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let started = Instant::now();
-    while !holds() {
-        assert!(started.elapsed() < Duration::from_secs(600), "it never happened: {what}");
-        thread::sleep(Duration::from_millis(10));
-    }
-}
-
 fn living_in_session(leader: u32) -> usize {
     let all = fs::read_dir("/proc").unwrap().flatten();
     let is_member = |stat: &String| {
@@ -58,7 +50,7 @@ fn kill_after(delay: Duration, mut child: Child) -> bool {
     thread::sleep(delay);
     child.kill().unwrap();
     let status = child.wait().unwrap();
-    eventually("its processes end", || living_in_session(child.id()) == 0);
+    wait_until(|| living_in_session(child.id()) == 0);
     assert!(status.success() || status.signal() == Some(libc::SIGKILL), "{status}");
     !status.success()
 }
@@ -123,7 +115,7 @@ fn an_executor_that_is_killed_as_it_boots_saves_or_runs_leaves_nothing() {
     let start_saving = || {
         let _ = fs::remove_dir_all(&snapshots);
         let (stale, mut child) = (files(&site.path("store/tmp")), start(&site, RUN));
-        eventually("it saves", || {
+        wait_until(|| {
             let staged = files(&site.path("store/tmp"));
             staged.iter().any(|it| !stale.contains(it)) || child.try_wait().unwrap().is_some()
         });
@@ -132,7 +124,7 @@ fn an_executor_that_is_killed_as_it_boots_saves_or_runs_leaves_nothing() {
 
     let (started, mut first) = (Instant::now(), start_saving());
     let booting = started.elapsed();
-    let saving = time_of(|| eventually("it publishes", || !files(&snapshots).is_empty()));
+    let saving = time_of(|| wait_until(|| !files(&snapshots).is_empty()));
     assert!(first.wait().unwrap().success());
     for moment in moments(saving, 3) {
         kill_after(moment, start_saving());

@@ -8,8 +8,5 @@ mod disk_shares;
 mod full_disk;
 mod hostile;
 mod kills;
-#[path = "../../image/tests/registry/mod.rs"]
-mod registry;
 mod site;
 mod tenants;
-mod tiny;

@@ -6,9 +6,8 @@ use std::process::{Command, Output, Stdio};
 use std::sync::MutexGuard;
 
 use oncevm_image::{Recipe, Silent};
+use oncevm_test_support::tiny::{self, ANSWER};
 use tempfile::TempDir;
-
-use crate::tiny::{self, ANSWER};
 
 pub(crate) const IMPORT: &[&str] = &["image", "import", "tiny.tar"];
 pub(crate) const BUILD_DISK: &[&str] = &["image", "build", "--no-snapshot", "tiny.toml"];
@@ -26,7 +25,7 @@ pub(crate) struct Site {
 impl Site {
     /// The store is empty. `tiny.toml` is a recipe, and `tiny.tar` its image with a kernel.
     pub(crate) fn new(machine: &str) -> Self {
-        let _turn = tiny::alone();
+        let _turn = oncevm_test_support::exclusive();
         let site = Self { folder: TempDir::new().unwrap(), wrapper: Vec::new(), _turn };
         let recipe = Recipe::from_file(tiny::recipe(&site.path(""), "tiny", machine, b""));
         let origin = tiny::store(&site.path("origin"));
@@ -56,7 +55,7 @@ impl Site {
 
     #[track_caller]
     pub(crate) fn succeed(&self, arguments: &[&str]) {
-        tiny::succeed(&mut self.command(arguments));
+        oncevm_test_support::succeed(&mut self.command(arguments));
     }
 
     /// Runs the image. It gives the right answer, or none and this reason.

@@ -5,15 +5,16 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use oncevm_executor::{Builder, Executor, Job, Progress, Quota, SandboxSpec, Status};
 use oncevm_image::{Recipe, Silent, Store};
+use oncevm_test_support::registry::with_registries;
+use oncevm_test_support::tiny;
+use oncevm_test_support::wait_until;
 use tempfile::TempDir;
 
-use crate::registry::with_registries;
 use crate::site::{children, files};
-use crate::tiny;
 
 const AMPLE: Duration = Duration::from_secs(600);
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -73,20 +74,11 @@ fn number(executor: &Executor, tenant: &str) -> String {
     run.stdout
 }
 
-#[track_caller]
-fn eventually(mut holds: impl FnMut() -> bool) {
-    let started = Instant::now();
-    while !holds() {
-        assert!(started.elapsed() < AMPLE, "it never happened");
-        thread::sleep(Duration::from_millis(200));
-    }
-}
-
 /// One test, since each step would boot what the earlier ones have left in the store.
 #[test]
 #[ignore = "boots five times"]
 fn tenants_have_snapshots_of_their_own_that_are_bounded_and_renewed() {
-    let (_turn, directory) = (tiny::alone(), TempDir::new().unwrap());
+    let (_turn, directory) = (oncevm_test_support::exclusive(), TempDir::new().unwrap());
     let store = tiny::store(&directory.path().join("store"));
     let machine = "start = ['/guest', 'draw', '/tmp/drawn']";
     let recipe = Recipe::from_file(tiny::recipe(directory.path(), "tiny", machine, b""));
@@ -117,14 +109,14 @@ fn a_second_tenant_gets_its_own(setup: &Setup, common: &str) -> String {
     let [of_b, again] = thread::scope(|scope| {
         let closed = setup.boots.gate.lock();
         let jobs = [(); 2].map(|()| scope.spawn(|| number(&executor, "b")));
-        eventually(|| setup.boots() == 2);
+        wait_until(|| setup.boots() == 2);
         assert_eq!(number(&executor, "a"), common);
         drop(closed);
         jobs.map(|job| job.join().unwrap())
     });
     assert!(of_b != common && of_b == again);
 
-    eventually(|| executor.waiting("tiny") == 2);
+    wait_until(|| executor.waiting("tiny") == 2);
     assert_eq!([number(&executor, "a"), number(&executor, "b")], [common, &of_b]);
     let sandbox = executor.sandbox(SandboxSpec::new("tiny").tenant("b")).unwrap();
     assert_eq!(sandbox.run(show()).unwrap().stdout, of_b);
@@ -145,11 +137,11 @@ fn old_snapshots_serve_until_they_are_renewed(setup: &Setup, common: &str, of_b:
     let numbers = || ["a", "b"].map(|tenant| number(&executor, tenant));
     let closed = setup.boots.gate.lock();
     assert_eq!(numbers(), [common, of_b]);
-    eventually(|| setup.boots() == 4);
+    wait_until(|| setup.boots() == 4);
     assert_eq!(numbers(), [common, of_b]);
     drop(closed);
 
-    eventually(|| numbers().iter().all(|it| it != common && it != of_b));
+    wait_until(|| numbers().iter().all(|it| it != common && it != of_b));
     let renewed = numbers();
     assert_ne!(renewed[0], renewed[1]);
     drop(executor);
@@ -180,7 +172,7 @@ fn the_store_keeps_to_its_bound(setup: &Setup, common: &str) {
 #[ignore = "boots three times"]
 fn tenants_with_the_same_packages_have_snapshots_of_their_own() {
     with_registries(|_| {
-        let (_turn, directory) = (tiny::alone(), TempDir::new().unwrap());
+        let (_turn, directory) = (oncevm_test_support::exclusive(), TempDir::new().unwrap());
         let store = tiny::store(&directory.path().join("store"));
         let language = "[language]\nextensions = ['x']\ncommand = ['/guest']\n\
             packages = { ecosystem = 'npm', node = '20.19.2' }\n\

@@ -9,7 +9,7 @@ use crate::support::*;
 #[test]
 fn a_run_is_recorded_without_its_token_and_cannot_forge_a_record() {
     let (section, token) = tenant("acme");
-    let server = Server::start(&format!("audit.path = 'audit'\n{section}"));
+    let server = serve(&format!("audit.path = 'audit'\n{section}"));
     let forged = "\"}\n{\"format\":1,\"event\":\"end\"}\u{2028}\u{85}\r";
     let mut request = python("import sys; raise type(sys.argv[1], (Exception,), {})('private')");
     (request["args"], request["labels"]) = (json!([forged]), json!({forged: "label"}));
@@ -42,7 +42,7 @@ fn a_run_is_recorded_without_its_token_and_cannot_forge_a_record() {
 
 #[test]
 fn a_crash_leaves_the_start_and_the_code_can_be_left_out() {
-    let mut server = Server::start("[audit]\npath = 'audit'\nhash_only = true\nsync = true");
+    let mut server = serve("[audit]\npath = 'audit'\nhash_only = true\nsync = true");
     let mut client = server.submit(&[NDJSON], &python(SLEEP));
     client.answer().unwrap();
     server.process.kill().unwrap();
@@ -53,7 +53,7 @@ fn a_crash_leaves_the_start_and_the_code_can_be_left_out() {
 
 #[test]
 fn the_log_follows_a_rotation_and_no_run_goes_unrecorded() {
-    let server = Server::start("audit.path = 'audit'");
+    let server = serve("audit.path = 'audit'");
     let at = |name| server.folder.path().join(name);
     server.post(&[], &python("print(1)")).assert_prints("1\n");
     fs::rename(at("audit"), at("audit.1")).unwrap();
@@ -76,7 +76,7 @@ fn the_log_follows_a_rotation_and_no_run_goes_unrecorded() {
 #[test]
 fn a_tenant_can_have_a_share_of_its_own_and_escapes_do_not_inflate_a_record() {
     let (section, token) = tenant("acme");
-    let server = Server::start(&format!("audit.path = 'audit'\n{section}audit_mib = 1"));
+    let server = serve(&format!("audit.path = 'audit'\n{section}audit_mib = 1"));
     let mut request = python("print(1)");
     request["args"] = json!(["\u{1}".repeat(3000)]);
     server.post(&[&token], &request).assert_prints("1\n");

@@ -6,10 +6,10 @@ use crate::support::*;
 
 #[test]
 fn a_client_that_disconnects_cancels_its_run() {
-    let server = Server::start("executor.max_running = 3\naudit.path = 'audit'");
+    let server = serve("executor.max_running = 3\naudit.path = 'audit'");
     let headers = [&[][..], &[NDJSON], &["Connection: close"]];
     let mut running = headers.map(|headers| server.submit(headers, &python(SLEEP)));
-    eventually(|| (server.records("audit").len() == 3).then_some(()));
+    wait_until(|| server.records("audit").len() == 3);
     running[0].0.get_mut().write_all(b"\r\nGET").unwrap();
     let queued = server.submit(&[], &python(SLEEP));
     server.wait_for_metric("queued", 1);
@@ -22,7 +22,7 @@ fn a_client_that_disconnects_cancels_its_run() {
 
 #[test]
 fn a_client_that_sends_slowly_is_cut_off() {
-    let server = Server::start("http.client_timeout_ms = 1000");
+    let server = serve("http.client_timeout_ms = 1000");
     let (mut silent, mut in_head, mut in_body) =
         (server.connect(), server.connect(), server.connect());
     in_head.0.get_mut().write_all(b"POST /v1/runs HTTP/1.1\r\nHo").unwrap();
@@ -35,7 +35,7 @@ fn a_client_that_sends_slowly_is_cut_off() {
 
 #[test]
 fn a_client_that_does_not_read_loses_its_run() {
-    let server = Server::start("http.client_timeout_ms = 1000");
+    let server = serve("http.client_timeout_ms = 1000");
     // Each of these bytes takes six in JSON, which soon fills the socket.
     let mut flood = python("import os\nwhile True: os.write(1, bytes(60_000))");
     flood["limits"]["output_bytes"] = (16 << 20).into();
@@ -51,7 +51,7 @@ fn a_client_that_does_not_read_loses_its_run() {
 
 #[test]
 fn a_full_queue_or_full_buffers_answer_429() {
-    let server = Server::start("http.buffer_mib = 1\n[executor]\nmax_running = 1\nmax_queued = 1");
+    let server = serve("http.buffer_mib = 1\n[executor]\nmax_running = 1\nmax_queued = 1");
     let held = [(); 2].map(|()| server.submit(&[], &python(SLEEP)));
     server.wait_for_metric("queued", 1);
     server.post(&[], &python("")).assert_problem(429, "overloaded", "queue is full");
@@ -68,9 +68,8 @@ fn a_full_queue_or_full_buffers_answer_429() {
 #[test]
 fn idle_strangers_keep_no_tenant_out() {
     let (section, token) = tenant("acme");
-    let server = Server::start(&format!(
-        "http.max_connections = 4\nhttp.client_timeout_ms = 900_000\n{section}"
-    ));
+    let server =
+        serve(&format!("http.max_connections = 4\nhttp.client_timeout_ms = 900_000\n{section}"));
     let mut known = server.connect();
     assert_eq!(known.ask("GET /v1/images/py", &[&token], b"").unwrap().status, 200);
     let mut strangers = [(); 20].map(|()| server.connect());

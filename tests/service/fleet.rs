@@ -71,13 +71,13 @@ fn under_load(
         let _stop = StopOnDrop(&is_done);
         (0..CLIENTS).for_each(|index| drop(scope.spawn(move || client(index))));
         let answers = || statuses.lock().unwrap().len();
-        eventually(|| (answers() >= CLIENTS).then_some(()));
+        wait_until(|| answers() >= CLIENTS);
         let starts = |server: &Server| server.read("audit").matches("\"start\"").count();
         let before = starts(&servers[0]);
-        eventually(|| (starts(&servers[0]) > before).then_some(()));
+        wait_until(|| starts(&servers[0]) > before);
         disturb(&mut servers[0]);
         let so_far = answers();
-        eventually(|| (answers() >= so_far + 4 * CLIENTS).then_some(()));
+        wait_until(|| answers() >= so_far + 4 * CLIENTS);
     });
     statuses.into_inner().unwrap().into_iter().filter(|status| *status != 200).collect()
 }
@@ -87,7 +87,7 @@ fn a_drain_loses_nothing_and_a_kill_only_what_was_in_flight() {
     let (section, token) = tenant("platform");
     let config =
         format!("pools.python = 1\ndrain.delay_ms = 3000\naudit.path = 'audit'\n{section}");
-    let mut servers = [(); 3].map(|()| Server::start(&config));
+    let mut servers = [(); 3].map(|()| serve(&config));
     servers.iter().for_each(Server::wait_until_ready);
     let proxy = Proxy::start(&servers);
 
@@ -110,8 +110,8 @@ fn a_drain_loses_nothing_and_a_kill_only_what_was_in_flight() {
 #[test]
 #[ignore = "starts several VMs"]
 fn a_sandboxs_id_leads_to_its_executor() {
-    let servers = ["first", "second", "third"]
-        .map(|name| Server::start(&format!("executor.name = '{name}'")));
+    let servers =
+        ["first", "second", "third"].map(|name| serve(&format!("executor.name = '{name}'")));
     let proxy = Proxy::start(&servers);
     servers.iter().for_each(Server::wait_until_ready);
     for server in &servers {

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::mem::discriminant;
 
+use oncevm_test_support::mock::{Mock, reply};
 use serde_json::{Value, json};
 
-use crate::mock::{Mock, reply};
 use crate::sandboxes::Remote;
 use crate::support::*;
 
@@ -23,8 +23,7 @@ fn keeps_fields(old: &Value, new: &Value) -> bool {
 fn every_audit_event_has_the_fields_of_the_golden_log() {
     let (mock, (section, token)) = (Mock::start(|_, it| reply(it, "200 OK", "7")), tenant("acme"));
     let config = format!("audit.path = 'audit'\ngrants.ask.webhook = '{}'\n", mock.url());
-    let (server, headers) =
-        (Server::start(&format!("{config}{section}\ngrants = ['ask']")), [&*token]);
+    let (server, headers) = (serve(&format!("{config}{section}\ngrants = ['ask']")), [&*token]);
     let spec = json!({"language": "python", "grants": ["ask"], "labels": {"team": "a"}});
     let sandbox = Remote::start(&server, &headers, spec);
     let mut cell = python("import oncevm; oncevm.call('ask')");

@@ -2,11 +2,11 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use oncevm_test_support::mock::{Mock, reply};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::collector::Collector;
-use crate::mock::{Mock, reply};
 use crate::sandboxes::Remote;
 use crate::support::*;
 use crate::telemetry::{TRACEPARENT, attribute};
@@ -42,7 +42,7 @@ fn each_grant_and_use_is_audited_and_traced_and_another_tenants_is_refused() {
     );
     let mut command = oncevm();
     command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", collector.address));
-    let mut server = Server::start_with(&mut command, &config);
+    let mut server = Server::start(&mut command, &config);
     let names = ["api", "db.query", "web"];
     let code = format!(
         "{ASK}import oncevm; print(oncevm.call('db.query', [1]))
@@ -119,7 +119,7 @@ fn an_api_gets_its_key_and_no_memory_snapshot_log_or_error_has_it() {
         {section}grants = ['api']",
         mock.url()
     );
-    let server = Server::start_with(oncevm().env("API_KEY", &key), &config);
+    let server = Server::start(oncevm().env("API_KEY", &key), &config);
     let headers = [token.as_str()];
     let sandbox =
         Remote::start(&server, &headers, json!({"language": "python", "grants": ["api"]}));
@@ -155,7 +155,7 @@ fn an_upstream_must_have_a_certificate_that_the_host_trusts() {
         let mut command = oncevm();
         command.env("SSL_CERT_FILE", folder.path().join(trusted)).env_remove("SSL_CERT_DIR");
         let request = granted(&format!("{ASK}ask('GET /upstream/api')"), &["api"]);
-        let answer = Server::start_with(&mut command, &config).post(&[], &request);
+        let answer = Server::start(&mut command, &config).post(&[], &request);
         assert!(answer.body.contains(expected), "{answer:?}");
     }
     tls.wait().unwrap();

@@ -17,7 +17,7 @@ fn leave(mut client: Client) {
 #[test]
 #[ignore = "works on many files"]
 fn an_upload_that_is_not_whole_replaces_nothing() {
-    let server = Server::start("");
+    let server = serve("");
     let files = json!([{"path": "a", "text": "old"}]);
     let sandbox = Remote::start(&server, &[], json!({"image": "bash", "files": files}));
     let route = format!("PUT {}/file?path=a", sandbox.path);
@@ -31,9 +31,9 @@ fn an_upload_that_is_not_whole_replaces_nothing() {
         let mut client = server.connect();
         client.send(&route, &[framing], body.as_bytes()).unwrap();
         // Its temporary file comes, and then goes.
-        eventually(|| (names() == 2).then_some(()));
+        wait_until(|| names() == 2);
         leave(client);
-        eventually(|| (names() == 1).then_some(()));
+        wait_until(|| names() == 1);
     }
     for (header, status, code, detail) in [
         ("Content-Range: bytes 3-5/6", 400, "invalid_request", "Content-Range"),
@@ -51,7 +51,7 @@ fn an_upload_that_is_not_whole_replaces_nothing() {
 #[test]
 #[ignore = "starts processes"]
 fn polls_whose_clients_have_left_take_no_output_and_hold_nothing() {
-    let server = Server::start("");
+    let server = serve("");
     let sandbox = Remote::start(&server, &[], json!({"image": "bash"}));
     let cat = sandbox.json("POST", "/processes", json!({"args": ["cat"]}))["id"].take();
     let [input, output] = ["input", "output"].map(|it| format!("/processes/{cat}/{it}"));

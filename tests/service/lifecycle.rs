@@ -10,7 +10,7 @@ use crate::support::*;
 
 #[test]
 fn sigterm_lets_runs_finish_and_takes_no_more() {
-    let mut server = Server::start("pools.python = 3");
+    let mut server = serve("pools.python = 3");
     server.wait_until_ready();
     assert_eq!(server.metric("pool_waiting{image=\"python\"}"), 3.0);
     let _idle = server.connect();
@@ -24,10 +24,10 @@ fn sigterm_lets_runs_finish_and_takes_no_more() {
 
 #[test]
 fn a_draining_service_is_not_ready_and_a_second_signal_ends_it() {
-    let mut server = Server::start("drain.delay_ms = 600_000\naudit.path = 'audit'");
+    let mut server = serve("drain.delay_ms = 600_000\naudit.path = 'audit'");
     server.wait_until_ready();
     server.signal(Signal::TERM);
-    eventually(|| (server.get("/readyz").status == 503).then_some(()));
+    wait_until(|| server.get("/readyz").status == 503);
     let answer = server.post(&[], &python("print(1)"));
     answer.assert_prints("1\n");
     assert_eq!(answer.header("connection"), Some("close"));
@@ -41,7 +41,7 @@ fn a_draining_service_is_not_ready_and_a_second_signal_ends_it() {
 
 #[test]
 fn a_drain_that_times_out_answers_cancelled() {
-    let mut server = Server::start("drain.timeout_ms = 1\nexecutor.max_running = 2");
+    let mut server = serve("drain.timeout_ms = 1\nexecutor.max_running = 2");
     let mut streamed = server.submit(&[NDJSON], &python(SLEEP));
     assert_eq!(streamed.answer().unwrap().status, 200);
     let running_and_queued = [(); 2].map(|()| server.submit(&[], &python(SLEEP)));
@@ -61,7 +61,7 @@ fn a_drain_that_times_out_answers_a_job_that_waits_for_its_packages() {
     command.envs([("PIP_CONFIG_FILE", "/dev/null"), ("NO_PROXY", "*"), ("no_proxy", "*")]);
     command.env_remove("PIP_EXTRA_INDEX_URL");
     let config = "drain.timeout_ms = 1\nexecutor.allow_packages = true\npools.python = 1";
-    let server = Server::start_with(&mut command, config);
+    let server = Server::start(&mut command, config);
     server.wait_until_ready();
     let mut request = python("");
     request["packages"] = json!(["oncevm-never-served"]);
@@ -88,7 +88,7 @@ fn a_pool_of_no_image_is_an_error_with_its_line() {
 fn a_build_that_fails_is_reported_and_hangs_nobody() {
     let empty = tempfile::tempdir().unwrap();
     let server =
-        Server::start_with(oncevm().env("ONCEVM_HOME", empty.path()).env("PATH", empty.path()), "");
+        Server::start(oncevm().env("ONCEVM_HOME", empty.path()).env("PATH", empty.path()), "");
     assert_eq!(server.get("/v1/images/python").json()["digest"], json!(null));
     server.post(&[], &python("")).assert_problem(503, "image_not_ready", "being built");
     let failure = eventually(|| Some(server.post(&[], &python(""))).filter(|it| it.status != 503));
@@ -113,7 +113,7 @@ fn an_imported_image_is_retryable_until_it_is_ready() {
         bare().args(["image", "import", "--digest", &digest]).arg(&archive).output().unwrap();
     assert!(imported.status.success(), "{imported:?}");
 
-    let server = Server::start_with(&mut bare(), "pools.bash = 1");
+    let server = Server::start(&mut bare(), "pools.bash = 1");
     let request = json!({"language": "shell", "code": "echo 42"});
     server.post(&[], &request).assert_problem(503, "image_not_ready", "bash");
     server.get("/readyz").assert_problem(503, "not_ready", "not warm");

@@ -35,7 +35,7 @@ while True:
 #[ignore = "starts processes"]
 fn only_its_owner_reaches_a_sandboxs_port_and_the_guest_never_sees_the_token() {
     let [(ours, token), (theirs, their_token)] = ["acme", "other"].map(tenant);
-    let server = Server::start(&format!("audit.path = 'audit'\n{ours}\n{theirs}"));
+    let server = serve(&format!("audit.path = 'audit'\n{ours}\n{theirs}"));
     let headers = [token.as_str()];
     let sandbox = Remote::start(&server, &headers, json!({"language": "python"}));
     let id = &sandbox.json("POST", "/processes", json!({"args": ["python3", "-c", SERVER]}))["id"];

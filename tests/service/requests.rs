@@ -6,7 +6,7 @@ use crate::support::*;
 
 #[test]
 fn a_run_is_answered_whole_and_its_image_is_then_kept_warm() {
-    let server = Server::start("");
+    let server = serve("");
     let request = br#"{"language": "PY", "code": "def handler(n): return n + 1", "inputs": 18446744073709551616}"#;
     let answer = server.connect().ask(RUNS, &[JSON], request).unwrap();
     assert!(answer.body.contains(r#""result":18446744073709551617,"#), "{answer:?}");
@@ -25,7 +25,7 @@ fn a_run_is_answered_whole_and_its_image_is_then_kept_warm() {
 
 #[test]
 fn a_run_streams_its_events() {
-    let server = Server::start("");
+    let server = serve("");
     let mut client =
         server.submit(&[NDJSON], &python("import sys; print('☕' * 50_000); sys.exit('bad')"));
     assert_eq!(client.answer().unwrap().header("content-type"), Some("application/x-ndjson"));
@@ -45,7 +45,7 @@ fn a_run_streams_its_events() {
 
 #[test]
 fn a_bad_body_is_refused_by_field_or_limit() {
-    let server = Server::start("ceilings.request_bytes = 100_000");
+    let server = serve("ceilings.request_bytes = 100_000");
     let post = |headers: &[&str], body: &str| {
         server.connect().ask(RUNS, headers, body.as_bytes()).unwrap()
     };
@@ -88,7 +88,7 @@ fn a_bad_body_is_refused_by_field_or_limit() {
 
 #[test]
 fn a_body_may_have_a_byte_order_mark_or_a_charset() {
-    let server = Server::start("");
+    let server = serve("");
     let text = python("print('é')").to_string();
     for (charset, body) in [
         ("UTF-8", format!("\u{feff}{text}\r\n").into_bytes()),
@@ -103,7 +103,7 @@ fn a_body_may_have_a_byte_order_mark_or_a_charset() {
 
 #[test]
 fn images_and_the_api_describe_themselves() {
-    let server = Server::start("");
+    let server = serve("");
     let python = server.get("/v1/images/PY").json();
     assert_eq!((&python["name"], &python["ready"]), (&json!("python"), &json!(true)));
     assert!(server.get("/v1/images").json()["images"].as_array().unwrap().contains(&python));

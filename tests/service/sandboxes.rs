@@ -51,7 +51,7 @@ impl<'a> Remote<'a> {
 #[test]
 #[ignore = "starts processes, and saves a VM"]
 fn a_sandbox_takes_files_commands_processes_and_forks_and_all_is_audited() {
-    let server = Server::start("audit.path = 'audit'\nexecutor.name = 'first'");
+    let server = serve("audit.path = 'audit'\nexecutor.name = 'first'");
     let files = json!([{"path": "given", "text": "a"}]);
     let sandbox = Remote::start(&server, &[], json!({"language": "sh", "files": files}));
     assert!(sandbox.path.starts_with("/v1/sandboxes/first."));
@@ -118,8 +118,7 @@ fn a_sandbox_takes_files_commands_processes_and_forks_and_all_is_audited() {
 #[ignore = "starts processes"]
 fn a_sandbox_and_packages_are_one_tenants_alone() {
     let [(owner, own_token), (other, other_token)] = ["owner", "other"].map(tenant);
-    let server =
-        Server::start(&format!("{owner}max_sandboxes = 1\nallow_packages = true\n{other}"));
+    let server = serve(&format!("{owner}max_sandboxes = 1\nallow_packages = true\n{other}"));
     let [own, foreign] = [[own_token.as_str()], [other_token.as_str()]];
     let sandbox = Remote::start(&server, &own, json!({"image": "bash"}));
     let stranger = Remote { server: &server, headers: &foreign, path: sandbox.path.clone() };
@@ -149,8 +148,7 @@ fn a_sandbox_and_packages_are_one_tenants_alone() {
 #[test]
 fn more_copies_than_the_limit_is_final_and_more_than_the_burst_is_not_refused() {
     let (section, token) = tenant("acme");
-    let server =
-        Server::start(&format!("{section}max_sandboxes = 3\nruns_per_second = 0.0001\nburst = 2"));
+    let server = serve(&format!("{section}max_sandboxes = 3\nruns_per_second = 0.0001\nburst = 2"));
     let headers = [token.as_str()];
     let sandbox = Remote::start(&server, &headers, json!({"language": "python"}));
     let fork = |count: u32| sandbox.ask("POST", "/forks", &json!({"count": count}));
@@ -162,7 +160,7 @@ fn more_copies_than_the_limit_is_final_and_more_than_the_burst_is_not_refused() 
 
 #[test]
 fn a_sandbox_whose_client_has_left_is_destroyed() {
-    let server = Server::start("executor.max_running = 1\naudit.path = 'audit'");
+    let server = serve("executor.max_running = 1\naudit.path = 'audit'");
     let running = server.submit(&[], &python(SLEEP));
     server.wait_for_metric("running", 1);
     let mut creating = server.connect();

@@ -15,7 +15,7 @@ use crate::support::*;
 /// A server, and the headers of its two tenants. `each` is in the section of each.
 fn two_tenants(command: &mut Command, config: &str, each: &str) -> (Server, String, String) {
     let [(flood, as_flood), (other, as_other)] = ["flood", "other"].map(tenant);
-    let server = Server::start_with(command, &format!("{config}\n{flood}{each}\n{other}{each}"));
+    let server = Server::start(command, &format!("{config}\n{flood}{each}\n{other}{each}"));
     (server, as_flood, as_other)
 }
 
@@ -72,7 +72,7 @@ fn descriptors_do_not_run_out_under_600_clients() {
     clients[599].answer().unwrap().assert_problem(429, "overloaded", "");
     assert_served(&server, &other);
     assert_eq!(cell(&sandbox, "6 * 7"), 42);
-    eventually(|| (server.metric("refusals_total{code=\"overloaded\"}") >= 500.0).then_some(()));
+    wait_until(|| server.metric("refusals_total{code=\"overloaded\"}") >= 500.0);
     assert_eq!(server.metric("refusals_total{code=\"host_fault\"}"), 0.0);
     assert!(!server.read("stderr").contains("Too many open files"));
 }
@@ -134,7 +134,7 @@ fn unread_responses_leave_buffers_to_others() {
     let mut request = python("import sys; sys.stdout.buffer.write(bytes(3 << 20))");
     request["limits"]["output_bytes"] = (4 << 20).into();
     let _unread = server.submit(&[&flood], &request);
-    eventually(|| (server.metric("buffered_bytes") > 9e6).then_some(()));
+    wait_until(|| server.metric("buffered_bytes") > 9e6);
     server.wait_for_metric("requests", 1);
 
     server.post(&[&flood], &python("")).assert_problem(429, "overloaded", "buffers");

@@ -12,7 +12,7 @@ fn two_tenants_have_different_hash_seeds_and_addresses() {
     // This is refused as soon as the image is ready, and makes no tenant's snapshot.
     let mut probe = python("");
     probe["packages"] = ["none"].into_iter().collect();
-    eventually(|| (server.post(&[&as_first], &probe).status == 400).then_some(()));
+    wait_until(|| server.post(&[&as_first], &probe).status == 400);
 
     let ask = |token: &str| {
         let answer = server.post(&[token], &python("print(hash('a'), id(object()) >> 20)"));

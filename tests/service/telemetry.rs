@@ -30,7 +30,7 @@ fn trace(protocol: &str, request: &serde_json::Value) -> (Received, serde_json::
     command
         .env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
         .env("OTEL_EXPORTER_OTLP_HEADERS", "key=value");
-    let mut server = Server::start_with(&mut command, "");
+    let mut server = Server::start(&mut command, "");
     let response = server.post(&[TRACEPARENT], request).json();
     server.signal(Signal::TERM);
     assert!(server.process.wait().unwrap().success());
@@ -94,7 +94,7 @@ fn a_collector_that_never_answers_holds_no_run_up() {
             .env(format!("OTEL_{queue}_MAX_QUEUE_SIZE"), "2")
             .env(format!("OTEL_{queue}_SCHEDULE_DELAY"), "1");
     }
-    let mut server = Server::start_with(&mut command, "");
+    let mut server = Server::start(&mut command, "");
     let flood = || {
         server.post(&[], &python("print('y\\n' * 999)")).assert_prints(&("y\n".repeat(999) + "\n"))
     };
@@ -110,7 +110,7 @@ fn a_collector_that_is_down_shows_in_a_metric_and_in_the_log() {
     let (broken, mut command) = (TcpListener::bind("127.0.0.1:0").unwrap(), oncevm());
     command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", broken.local_addr().unwrap()));
     std::thread::spawn(move || broken.incoming().for_each(drop));
-    let server = Server::start_with(command.env("OTEL_BSP_SCHEDULE_DELAY", "100"), "");
+    let server = Server::start(command.env("OTEL_BSP_SCHEDULE_DELAY", "100"), "");
     server.post(&[], &python("print(1)")).assert_prints("1\n");
     for (signal, records) in [("logs", 1), ("traces", 4)] {
         let labels = format!("signal=\"{signal}\",reason=\"export_failed\"");

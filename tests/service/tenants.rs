@@ -9,7 +9,7 @@ use crate::support::*;
 #[test]
 fn a_token_is_needed_and_brings_its_tenants_ceilings_and_rate() {
     let ((small, as_small), (other, as_other)) = (tenant("small"), tenant("other"));
-    let server = Server::start(&format!(
+    let server = serve(&format!(
         "{other}\n{small}\nruns_per_second = 0.0001\nburst = 2\nceilings.code_bytes = 10"
     ));
     let request = python("print(1)");
@@ -38,7 +38,7 @@ fn a_token_is_needed_and_brings_its_tenants_ceilings_and_rate() {
 fn a_flood_starves_no_other_tenant() {
     let ((flood, as_flood), (other, as_other)) = (tenant("flood"), tenant("other"));
     let bounds = "executor.max_running = 2\nexecutor.max_queued = 4";
-    let server = Server::start(&format!("{bounds}\n{flood}\n{other}\nmax_running = 2"));
+    let server = serve(&format!("{bounds}\n{flood}\n{other}\nmax_running = 2"));
     let _flood = [(); 5].map(|()| server.submit(&[&as_flood], &python(SLEEP)));
     server.wait_for_metric("queued", 4);
     server.post(&[&as_flood], &python("")).assert_problem(429, "overloaded", "");
@@ -58,7 +58,7 @@ fn a_flood_starves_no_other_tenant() {
 fn a_tenant_gets_no_program_that_another_compiled() {
     let name = |prefix| format!("{prefix}{}", std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos());
     let ((first, as_first), (second, as_second)) = (tenant(&name("a")), tenant(&name("b")));
-    let server = Server::start(&format!("{first}\n{second}"));
+    let server = serve(&format!("{first}\n{second}"));
     let status = |token: &str, compile_ms: u32| {
         let limits = json!({"compile_ms": compile_ms});
         let request =
@@ -73,13 +73,13 @@ fn a_tenant_gets_no_program_that_another_compiled() {
 
 #[test]
 fn to_a_tenant_with_a_list_of_images_no_other_exists() {
-    let open = Server::start("");
+    let open = serve("");
     let [python_digest, bash_digest] = ["python", "bash"].map(|name| {
         open.get(&format!("/v1/images/{name}")).json()["digest"].as_str().unwrap().to_owned()
     });
     for (entry, shown) in [("PY", "python"), (&python_digest, &python_digest)] {
         let (section, token) = tenant("acme");
-        let server = Server::start(&format!("{section}images = ['{entry}']"));
+        let server = serve(&format!("{section}images = ['{entry}']"));
         let ask = |route: &str, body: &serde_json::Value| {
             server.connect().ask(route, &[JSON, &token], body.to_string().as_bytes()).unwrap()
         };
@@ -125,15 +125,14 @@ fn a_grant_with_a_secret_needs_tokens_and_a_tenants_images_must_exist() {
 #[test]
 fn metrics_can_have_a_token_of_their_own() {
     let (section, as_scraper) = tenant("unused");
-    let server =
-        Server::start(&format!("metrics_token_sha256 = '{}'", section.split('"').nth(1).unwrap()));
+    let server = serve(&format!("metrics_token_sha256 = '{}'", section.split('"').nth(1).unwrap()));
     server.get("/metrics").assert_problem(401, "unauthorized", "");
     assert_eq!(server.connect().ask("GET /metrics", &[&as_scraper], b"").unwrap().status, 200);
 }
 
 #[test]
 fn without_tokens_a_web_page_cannot_drive_the_service() {
-    let server = Server::start("");
+    let server = serve("");
     let request = python("print(1)");
     for header in [
         "Origin: https://page.example",
@@ -184,7 +183,7 @@ fn tls_is_served_with_the_configured_certificate() {
             .status
             .success()
     );
-    let server = Server::start(&format!("[tls]\ncertificate = {certificate:?}\nkey = {key:?}"));
+    let server = serve(&format!("[tls]\ncertificate = {certificate:?}\nkey = {key:?}"));
 
     let mut curl = Command::new("curl");
     curl.args([

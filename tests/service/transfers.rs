@@ -87,7 +87,7 @@ fn much_goes_in_and_out_in_bounded_memory() {
         Ok(image) => (image, 200, 10_000),
         Err(_) => ("bash".into(), 20, 500),
     };
-    let server = Server::start("executor.warm_on_use = 0\nceilings.lifetime_ms = 3_600_000");
+    let server = serve("executor.warm_on_use = 0\nceilings.lifetime_ms = 3_600_000");
     let sandbox = Remote::start(&server, &[], json!({"image": image, "lifetime_ms": 3_600_000}));
     round_trip(&sandbox, megabytes / 10, files / 10);
     let before = peak_kib(&server);

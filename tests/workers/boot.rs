@@ -3,12 +3,12 @@
 use std::process::{Command, Stdio};
 
 use oncevm_image::{Recipe, Silent};
+use oncevm_test_support::processes::{status, workers};
+use oncevm_test_support::tiny;
 use tempfile::TempDir;
 
 use crate::confinement::{assert_layers, descriptors};
-use crate::processes::{status, workers};
 use crate::support::*;
-use crate::tiny;
 
 /// The command that boots a tiny image in a store of its own.
 fn boot(folder: &TempDir, machine: &str) -> Command {
@@ -23,14 +23,14 @@ fn boot(folder: &TempDir, machine: &str) -> Command {
 
 #[test]
 fn an_image_boots_in_a_confined_worker() {
-    let (_alone, folder) = (alone(), TempDir::new().unwrap());
+    let (_alone, folder) = (exclusive(), TempDir::new().unwrap());
     // Its kernel waits for a day, so the boot lasts until it is killed.
     let endless = "kernel_arguments = 'rdinit=/none root=/dev/vda rootdelay=86400'";
     let mut command = boot(&folder, endless).stderr(Stdio::null()).spawn().unwrap();
     let id = command.id();
     let sealed = || workers(id).into_iter().find(|pid| is_sealed(*pid));
     let inspection = std::panic::catch_unwind(|| {
-        eventually(|| sealed().is_some());
+        wait_until(|| sealed().is_some());
         let worker = sealed().unwrap();
         assert_layers(worker, 64);
         // Neither /dev/kvm, nor the kernel's file, nor a snapshot.
@@ -40,12 +40,12 @@ fn an_image_boots_in_a_confined_worker() {
     });
     command.kill().and_then(|()| command.wait()).unwrap();
     let worker = inspection.unwrap();
-    eventually(|| has_ended(worker));
+    wait_until(|| has_ended(worker));
 }
 
 #[test]
 fn the_console_of_a_failed_boot_is_in_its_error() {
-    let (_alone, folder) = (alone(), TempDir::new().unwrap());
+    let (_alone, folder) = (exclusive(), TempDir::new().unwrap());
     let no_init = "kernel_arguments = 'rdinit=/none root=/dev/vda rootfstype=erofs init=/absent'";
     let output = boot(&folder, no_init).output().unwrap();
     let error = String::from_utf8_lossy(&output.stderr);

@@ -4,9 +4,9 @@ use std::fs;
 use std::path::Path;
 use std::process::{Command, Output};
 
+use oncevm_test_support::processes::{children, status};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
 
-use crate::processes::{children, status};
 use crate::support::*;
 
 fn assert_confined(pid: u32) {
@@ -51,7 +51,7 @@ pub(crate) fn descriptors(pid: u32, kinds: &[&str]) -> Vec<usize> {
 
 #[test]
 fn a_worker_has_nothing_but_its_vm() {
-    let _alone = alone();
+    let _alone = exclusive();
     // The shell leaks a descriptor to the executor, as an embedder might.
     let running = Running::start(Command::new("sh").args(["-c", "exec \"$@\" 7</", "sh", ONCEVM]));
     assert_confined(running.worker);
@@ -60,7 +60,7 @@ fn a_worker_has_nothing_but_its_vm() {
 
 #[test]
 fn an_ordinary_user_gets_the_same() {
-    let _alone = alone();
+    let _alone = exclusive();
     let mut command = Command::new("setpriv");
     if rustix::process::geteuid().is_root() {
         // The one capability stands in for the kvm group and a store of the user's own.
@@ -88,7 +88,7 @@ fn without(calls: &[i64], arguments: &[&str]) -> Output {
 
 #[test]
 fn no_guest_runs_where_a_required_layer_is_missing() {
-    let _alone = alone();
+    let _alone = exclusive();
     let run = ["run", "python", "-c", "print(42)"];
     let (namespaces, landlock) = (libc::SYS_unshare, libc::SYS_landlock_create_ruleset);
     for (calls, cause) in [
@@ -113,7 +113,7 @@ fn no_guest_runs_where_a_required_layer_is_missing() {
 
 #[test]
 fn a_named_worker_or_cgroup_must_be_usable() {
-    let _alone = alone();
+    let _alone = exclusive();
     let with = |name, path: &Path| {
         Command::new(ONCEVM)
             .args(["run", "python", "-c", "print(42)"])
@@ -137,7 +137,7 @@ fn a_named_worker_or_cgroup_must_be_usable() {
 #[test]
 #[ignore = "changes the cgroups of the machine"]
 fn in_the_rig_each_worker_has_a_cgroup_that_goes_with_it() {
-    let _alone = alone();
+    let _alone = exclusive();
     assert!(std::env::var_os("ONCEVM_RIG").is_some(), "this test is for the rig only");
     let delegated = Path::new("/sys/fs/cgroup/delegated");
     fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory +pids +cpu").unwrap();
@@ -154,7 +154,7 @@ fn in_the_rig_each_worker_has_a_cgroup_that_goes_with_it() {
     );
 
     running.command.kill().unwrap();
-    eventually(|| !own.exists());
+    wait_until(|| !own.exists());
     running.finish();
     fs::remove_dir(delegated).unwrap();
 }

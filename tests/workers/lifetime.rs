@@ -2,21 +2,22 @@
 
 use std::process::Command;
 
-use crate::processes::kill_child;
+use oncevm_test_support::processes::kill_child;
+
 use crate::support::*;
 
 #[test]
 fn workers_die_with_their_executor() {
-    let _alone = alone();
+    let _alone = exclusive();
     let mut running = Running::start(&mut Command::new(ONCEVM));
     running.command.kill().unwrap();
-    eventually(|| has_ended(running.worker) && has_ended(running.launcher));
+    wait_until(|| has_ended(running.worker) && has_ended(running.launcher));
     assert_eq!(running.finish().0, None);
 }
 
 #[test]
 fn a_run_whose_worker_is_killed_is_never_ok() {
-    let _alone = alone();
+    let _alone = exclusive();
     let running = Running::start(&mut Command::new(ONCEVM));
     assert!(kill_child(running.launcher, running.worker));
     assert_eq!(
@@ -27,9 +28,9 @@ fn a_run_whose_worker_is_killed_is_never_ok() {
 
 #[test]
 fn workers_die_with_their_launcher() {
-    let _alone = alone();
+    let _alone = exclusive();
     let running = Running::start(&mut Command::new(ONCEVM));
     assert!(kill_child(running.command.id(), running.launcher));
-    eventually(|| has_ended(running.worker));
+    wait_until(|| has_ended(running.worker));
     assert_eq!(running.finish().0, Some(125));
 }

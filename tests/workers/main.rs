@@ -4,7 +4,4 @@ mod boot;
 mod confinement;
 mod lifetime;
 mod pool;
-mod processes;
 mod support;
-#[path = "../faults/tiny.rs"]
-mod tiny;

@@ -4,8 +4,8 @@ use std::time::Duration;
 use std::{fs, process, thread};
 
 use oncevm_executor::{Admitted, Attach, Error, Executor, Job, Status};
+use oncevm_test_support::processes::{children, kill_child, status, workers};
 
-use crate::processes::{children, kill_child, status, workers};
 use crate::support::*;
 
 fn python(code: &str) -> Job {
@@ -22,13 +22,13 @@ fn cpu_nanoseconds(pid: u32) -> u64 {
 
 #[test]
 fn waiting_vms_use_no_cpu_serve_once_and_are_replaced() {
-    let _alone = alone();
+    let _alone = exclusive();
     let executor = Executor::builder().warm("python", 3).start().unwrap();
     let first = workers(process::id());
     assert_eq!((first.len(), executor.waiting("Python")), (3, 3));
     let used = || first.iter().copied().map(cpu_nanoseconds).sum::<u64>();
     // The last worker may still be on its way back to sleep.
-    eventually(|| {
+    wait_until(|| {
         let before = used();
         thread::sleep(Duration::from_secs(2));
         used() == before
@@ -43,7 +43,7 @@ fn waiting_vms_use_no_cpu_serve_once_and_are_replaced() {
         drawn.extend(run.stdout.split(' ').take(2).map(String::from));
     }
     assert_eq!(drawn.len(), 10);
-    eventually(|| executor.waiting("python") == 3 && workers(process::id()).len() == 3);
+    wait_until(|| executor.waiting("python") == 3 && workers(process::id()).len() == 3);
     assert!(workers(process::id()).iter().all(|pid| !first.contains(pid)));
 
     executor.keep_warm("python", 1).unwrap();
@@ -54,7 +54,7 @@ fn waiting_vms_use_no_cpu_serve_once_and_are_replaced() {
 
 #[test]
 fn a_waiting_vm_keeps_to_its_share_of_memory() {
-    let _alone = alone();
+    let _alone = exclusive();
     let private_kib = |share| {
         let executor = Executor::builder().waiting_memory_kib(share).warm("python", 1);
         let executor = executor.start().unwrap();
@@ -69,31 +69,31 @@ fn a_waiting_vm_keeps_to_its_share_of_memory() {
 
 #[test]
 fn a_pool_outlives_its_workers_and_its_launcher() {
-    let _alone = alone();
+    let _alone = exclusive();
     let executor = Executor::builder().warm("python", 2).start().unwrap();
     let launcher = children(process::id())[0];
     for kills_launcher in [false, true] {
-        eventually(|| executor.waiting("python") == 2 && children(launcher).len() == 2);
+        wait_until(|| executor.waiting("python") == 2 && children(launcher).len() == 2);
         let victims = children(launcher);
         match kills_launcher {
             true => assert!(kill_child(process::id(), launcher)),
             false => assert!(victims.iter().all(|pid| kill_child(launcher, *pid))),
         }
-        eventually(|| victims.iter().all(|pid| has_ended(*pid)));
+        wait_until(|| victims.iter().all(|pid| has_ended(*pid)));
         assert_eq!(executor.run(python("print(42)")).unwrap().stdout, "42\n");
     }
-    eventually(|| executor.waiting("python") == 2);
+    wait_until(|| executor.waiting("python") == 2);
 }
 
 #[test]
 fn a_job_just_after_its_launcher_was_killed_runs_or_is_refused() {
-    let _alone = alone();
+    let _alone = exclusive();
     let (warn, warnings) = mpsc::channel();
     let builder = Executor::builder().on_warning(move |text| _ = warn.send(text.to_owned()));
     let executor = builder.warm("python", 1).start().unwrap();
     // Returns once the VM that was taken last is gone, and the one in its place is waiting.
     let settle = || {
-        eventually(|| executor.waiting("python") == 1 && workers(process::id()).len() == 1);
+        wait_until(|| executor.waiting("python") == 1 && workers(process::id()).len() == 1);
         (children(process::id())[0], workers(process::id())[0])
     };
 
@@ -101,7 +101,7 @@ fn a_job_just_after_its_launcher_was_killed_runs_or_is_refused() {
     let (launcher, worker) = settle();
     let kill = |_: &Admitted| {
         assert!(kill_child(process::id(), launcher));
-        eventually(|| has_ended(worker));
+        wait_until(|| has_ended(worker));
         Ok(())
     };
     let refusal = executor.run_attached(python("print(42)"), Attach::new().on_start(kill));
@@ -123,7 +123,7 @@ fn a_job_just_after_its_launcher_was_killed_runs_or_is_refused() {
 
 #[test]
 fn a_pool_in_process_starts_no_process() {
-    let _alone = alone();
+    let _alone = exclusive();
     let executor = Executor::builder().in_process().warm("python", 1).start().unwrap();
     assert_eq!(executor.run(python("print(42)")).unwrap().stdout, "42\n");
     assert_eq!((children(process::id()), executor.confinement().unwrap()), (vec![], vec![]));
@@ -131,7 +131,7 @@ fn a_pool_in_process_starts_no_process() {
 
 #[test]
 fn past_its_bounds_the_executor_is_overloaded() {
-    let _alone = alone();
+    let _alone = exclusive();
     let by_count = Executor::builder().max_running(1).max_queued(0);
     let by_memory = Executor::builder().memory_mib(500).queue_timeout(Duration::from_millis(50));
     for (builder, reason) in [(by_count, "queue is full"), (by_memory, "waited too long")] {
@@ -151,13 +151,13 @@ fn past_its_bounds_the_executor_is_overloaded() {
             );
             assert_eq!(first.join().unwrap().unwrap().status, Status::Ok);
         });
-        eventually(|| executor.run(python("")).is_ok());
+        wait_until(|| executor.run(python("")).is_ok());
     }
 }
 
 #[test]
 fn a_bad_request_touches_no_vm() {
-    let _alone = alone();
+    let _alone = exclusive();
     let executor = Executor::builder().start().unwrap();
     for job in [python("").env("A=", ""), python("").language("ruby").image("python")] {
         assert!(matches!(executor.run(job), Err(Error::InvalidRequest { .. })));

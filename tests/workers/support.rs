@@ -1,21 +1,10 @@
 use std::io::Read;
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
 
-use crate::processes::{children, status, workers};
-// Each test counts this process's descendants, so they take turns.
-pub(crate) use crate::tiny::alone;
+use oncevm_test_support::processes::{children, status, workers};
+pub(crate) use oncevm_test_support::{exclusive, wait_until};
 
 pub(crate) const ONCEVM: &str = env!("CARGO_BIN_EXE_oncevm");
-
-#[track_caller]
-pub(crate) fn eventually(mut holds: impl FnMut() -> bool) {
-    let started = Instant::now();
-    while !holds() {
-        assert!(started.elapsed() < Duration::from_secs(120), "it never happened");
-        std::thread::sleep(Duration::from_millis(20));
-    }
-}
 
 /// Its first thread can be a zombie while another still holds its sockets open.
 pub(crate) fn has_ended(pid: u32) -> bool {

@@ -5,10 +5,9 @@ use std::io::{self, ErrorKind};
 use std::rc::Rc;
 
 use oncevm_devices::{Block, Disk};
-
-use crate::disk::*;
-use crate::driver::*;
-use crate::hosts::{DISK_SECTORS, PatternDisk, pattern};
+use oncevm_test_driver::disk::*;
+use oncevm_test_driver::driver::*;
+use oncevm_test_driver::hosts::{DISK_SECTORS, PatternDisk, pattern};
 
 const UNTOUCHED: u8 = 0xee;
 

@@ -1,10 +1,10 @@
 //! The transport's registers.
 
 use oncevm_devices::{Block, Fault, MMIO_WINDOW};
+use oncevm_test_driver::driver::*;
+use oncevm_test_driver::hosts::PatternDisk;
 
 use crate::block::{read, started};
-use crate::driver::*;
-use crate::hosts::PatternDisk;
 
 const RINGS: [u64; 3] = [0x1000, 0x2000, 0x3000];
 

@@ -4,12 +4,12 @@ use std::cell::OnceCell;
 use std::rc::Rc;
 
 use oncevm_devices::{Block, Fault, Mmio};
+use oncevm_test_driver::disk::{READ, header};
+use oncevm_test_driver::driver::*;
+use oncevm_test_driver::hosts::{PatternDisk, pattern};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::block::started;
-use crate::disk::{READ, header};
-use crate::driver::*;
-use crate::hosts::{PatternDisk, pattern};
 
 fn kick_with(buffers: &[Buffer]) -> Result<bool, Fault> {
     let mut driver = started();

@@ -1,12 +1,12 @@
 //! Save and restore.
 
 use oncevm_devices::{Block, Device, Fault, Mmio, Vsock};
+use oncevm_test_driver::driver::{Driver, INTERRUPT_STATUS, MEMORY_END, WRITE};
+use oncevm_test_driver::hosts::{PatternDisk, Pipe, pattern};
+use oncevm_test_driver::socket::*;
 use serde_json::{Value, json};
 
 use crate::block::{read, started};
-use crate::driver::{Driver, INTERRUPT_STATUS, MEMORY_END, WRITE};
-use crate::hosts::{PatternDisk, Pipe, pattern};
-use crate::socket::*;
 
 const CREDIT: &str = "/device/phase/Open/credit";
 

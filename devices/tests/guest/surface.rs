@@ -2,12 +2,12 @@
 
 use oncevm_devices::surface::{DEVICES, DeviceSurface, REGISTERS, TRANSPORT_FEATURES};
 use oncevm_devices::{Block, Device, Vsock};
+use oncevm_test_driver::disk::{UNSUPPORTED, header};
+use oncevm_test_driver::driver::*;
+use oncevm_test_driver::hosts::{PatternDisk, Pipe};
+use oncevm_test_driver::socket::*;
 
 use crate::block::{self, request};
-use crate::disk::{UNSUPPORTED, header};
-use crate::driver::*;
-use crate::hosts::{PatternDisk, Pipe};
-use crate::socket::*;
 
 fn described<D: Device>(driver: &Driver<D>) -> &'static DeviceSurface {
     DEVICES.iter().find(|surface| surface.id == driver.get(8)).unwrap()

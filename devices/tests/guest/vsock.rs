@@ -2,9 +2,9 @@
 
 use std::io::ErrorKind;
 
-use crate::driver::{CONFIG, HEAP, STATUS, WRITE};
-use crate::hosts::pattern;
-use crate::socket::*;
+use oncevm_test_driver::driver::{CONFIG, HEAP, STATUS, WRITE};
+use oncevm_test_driver::hosts::pattern;
+use oncevm_test_driver::socket::*;
 
 const SILENCE: [u16; 0] = [];
 

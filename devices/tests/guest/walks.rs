@@ -2,9 +2,9 @@
 
 use std::mem;
 
-use crate::hosts::pattern;
-use crate::model::{self, Choices};
-use crate::socket::*;
+use oncevm_test_driver::hosts::pattern;
+use oncevm_test_driver::model::{self, Choices};
+use oncevm_test_driver::socket::*;
 
 /// A linear congruential generator, of which only the high bits are used.
 struct Random(u64);

@@ -6,11 +6,11 @@ use std::net::SocketAddr;
 use oncevm_executor::{
     Builder, Egress, Executor, Grant, Job, Quota, SandboxSpec, Status, Upstream,
 };
+use oncevm_test_support::mock::OneServer;
+use oncevm_test_support::mock::{Mock, reply};
+use oncevm_test_support::registry::with_registries;
 use serde_json::json;
 
-use crate::mock::{Mock, reply};
-use crate::one_server::OneServer;
-use crate::registry::with_registries;
 use crate::support::*;
 
 fn with_functions() -> Builder {

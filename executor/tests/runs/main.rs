@@ -17,17 +17,11 @@ mod grants;
 mod late_output;
 mod limits;
 mod machine;
-#[path = "../../../grants/tests/gateway/server.rs"]
-#[allow(dead_code, reason = "it is shared")]
-mod mock;
-mod one_server;
 mod packages;
 mod process_output;
 mod python;
 mod random_changes;
 mod recipes;
-#[path = "../../../image/tests/registry/mod.rs"]
-mod registry;
 mod sandboxes;
 mod separate_source;
 mod snapshots;

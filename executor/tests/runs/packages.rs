@@ -3,8 +3,8 @@
 use std::sync::LazyLock;
 
 use oncevm_executor::{Executor, Job, SandboxSpec, Status};
+use oncevm_test_support::registry::with_registries;
 
-use crate::registry::with_registries;
 use crate::support::*;
 
 static ALLOWING: LazyLock<Executor> =

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use oncevm_executor::unstable::SnapshotSpec;
 use oncevm_executor::{Changes, Executor, Job, Run, Sandbox, SandboxSpec, Status};
-use oncevm_image::{Machine, Recipe, Silent, Store};
+use oncevm_image::{Machine, Recipe, Silent};
+pub(crate) use oncevm_test_support::default_store as store;
 use oncevm_vmm::Host;
 
 /// The limit for runs that are not about limits, on a host that may be very slow.
@@ -44,10 +45,6 @@ pub(crate) fn output(job: Job) -> String {
 #[track_caller]
 pub(crate) fn error_kind(run: &Run) -> &str {
     &run.error.as_ref().unwrap_or_else(|| panic!("no error in {run:?}")).kind
-}
-
-pub(crate) fn store() -> Store {
-    Store::open(Store::default_path().unwrap()).unwrap()
 }
 
 pub(crate) fn blueprint(image: &str) -> SnapshotSpec {

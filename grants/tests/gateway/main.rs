@@ -4,7 +4,5 @@ mod clients;
 mod egress;
 mod functions;
 mod requests;
-#[allow(dead_code, reason = "it is shared")]
-mod server;
 mod support;
 mod upstreams;

@@ -5,8 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use oncevm_grants::{Broker, Connection, Gateway, Grant, Holder, Network, Stage, Use};
-
-pub(crate) use crate::server::{Mock, reply};
+pub(crate) use oncevm_test_support::mock::{Mock, reply};
 
 /// What was resolved, dialled and recorded, in order.
 pub(crate) type Log = Arc<Mutex<Vec<String>>>;

@@ -10,8 +10,6 @@ mod layouts;
 mod mishaps;
 mod oci;
 mod prune;
-#[path = "../registry/mod.rs"]
-mod registry;
 mod roots;
 mod skopeo;
 mod snapshots;

@@ -15,12 +15,12 @@ fn processes_with(marker: &str) -> usize {
 fn kill_and_recover(site: &Site, body: &str, has_started: impl Fn() -> bool) {
     let marker = site.path("").display().to_string();
     let mut builder = site.start(&site.recipe_file("demo", body), "log");
-    wait_until("the build is under way", has_started);
+    wait_until(has_started);
     assert!(processes_with(&marker) > 0);
     builder.kill().unwrap();
     builder.wait().unwrap();
 
-    wait_until("its children are gone", || processes_with(&marker) == 0);
+    wait_until(|| processes_with(&marker) == 0);
     assert_eq!(["tmp", "images", "disks"].map(|dir| site.count(dir)), [1, 0, 0]);
     let _ = fs::remove_file(site.path("bin/hold"));
     site.build("demo", "");
@@ -74,12 +74,12 @@ fn of_two_builders_one_builds_and_the_other_waits_and_reuses() {
     let recipe = site.recipe_file("demo", "");
     fs::write(site.path("bin/hold"), "").unwrap();
     let first = site.start(&recipe, "first.log");
-    wait_until("the first downloads", || site.downloads() == 1);
+    wait_until(|| site.downloads() == 1);
     let second = site.start(&recipe, "second.log");
-    wait_until("the second waits", || site.read("second.log").contains("Waiting"));
+    wait_until(|| site.read("second.log").contains("Waiting"));
     // A different root goes ahead, and its sweep must spare the first's directory.
     let third = site.start(&site.recipe_file("other", "root.directories = ['/x']"), "third.log");
-    wait_until("the third downloads", || site.downloads() == 2);
+    wait_until(|| site.downloads() == 2);
     assert_eq!(site.count("tmp"), 2);
 
     fs::remove_file(site.path("bin/hold")).unwrap();

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use oncevm_image::{Changed, Error, Guests, Image, Packages, Recipe, Silent, Store, Task, Volume};
+use oncevm_test_support::registry::with_registries;
 
-use crate::registry::with_registries;
 use crate::support::{Site, succeed, text};
 use crate::volumes::fetch_text;
 

@@ -3,10 +3,10 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{env, fs};
 
 use oncevm_image::{Error, Image, Progress, Recipe, Silent, Store};
+pub(crate) use oncevm_test_support::{succeed, wait_until};
 use tempfile::TempDir;
 
 /// The test that a child process runs in order to reach [`act_as_builder_if_asked`].
@@ -147,13 +147,6 @@ pub(crate) fn names(dir: PathBuf) -> String {
     names.join(" ")
 }
 
-#[track_caller]
-pub(crate) fn succeed(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
-
 /// Runs a command that must fail, and returns its stderr.
 #[track_caller]
 pub(crate) fn failure(command: &mut Command) -> String {
@@ -161,13 +154,4 @@ pub(crate) fn failure(command: &mut Command) -> String {
     let message = String::from_utf8(output.stderr).unwrap();
     assert_eq!(output.status.code(), Some(1), "{message}");
     message
-}
-
-#[track_caller]
-pub(crate) fn wait_until(what: &str, condition: impl Fn() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !condition() {
-        assert!(Instant::now() < deadline, "timed out waiting until {what}");
-        thread::sleep(Duration::from_millis(10));
-    }
 }

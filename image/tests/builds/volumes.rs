@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use oncevm_image::{Changed, Error, Guests, Image, Lease, Packages, Silent, Task, Volume};
+use oncevm_test_support::registry::with_registries;
 use serde_json::json;
 
-use crate::registry::with_registries;
 use crate::support::{Site, succeed};
 
 const PYPI: &str = "{ ecosystem = 'pypi', python = '3.8.10', glibc = '2.36' }";

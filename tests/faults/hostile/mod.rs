@@ -12,10 +12,10 @@ use std::{fs, thread};
 use oncevm_executor::{Ceilings, Executor, Job, Run, Status};
 use oncevm_image::{Recipe, Silent};
 use oncevm_protocol::ToHost;
+use oncevm_test_support::tiny::{self, ANSWER};
 use tempfile::TempDir;
 
 use self::script::{Act, FOR_EVER, On, flood, send};
-use crate::tiny::{self, ANSWER};
 
 /// The limit for runs that must not reach it.
 const AMPLE: Duration = Duration::from_secs(300);
@@ -39,7 +39,7 @@ struct Arena {
 
 impl Arena {
     fn new() -> Self {
-        let (_turn, folder) = (tiny::alone(), TempDir::new().unwrap());
+        let (_turn, folder) = (oncevm_test_support::exclusive(), TempDir::new().unwrap());
         let store = tiny::store(&folder.path().join("store"));
         let script = script::encode([
             (On::Boot, send(ToHost::Booted)),

@@ -3,61 +3,61 @@
 use oncevm_devices::{Device, Fault, Mmio};
 use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemoryMmap};
 
-pub(crate) const DEVICE_FEATURES: u64 = 0x10;
-pub(crate) const DEVICE_FEATURES_SELECT: u64 = 0x14;
-pub(crate) const DRIVER_FEATURES: u64 = 0x20;
-pub(crate) const DRIVER_FEATURES_SELECT: u64 = 0x24;
-pub(crate) const QUEUE_SELECT: u64 = 0x30;
-pub(crate) const QUEUE_SIZE_MAX: u64 = 0x34;
-pub(crate) const QUEUE_SIZE: u64 = 0x38;
-pub(crate) const QUEUE_READY: u64 = 0x44;
-pub(crate) const QUEUE_NOTIFY: u64 = 0x50;
-pub(crate) const INTERRUPT_STATUS: u64 = 0x60;
-pub(crate) const INTERRUPT_ACK: u64 = 0x64;
-pub(crate) const STATUS: u64 = 0x70;
-pub(crate) const QUEUE_DESCRIPTORS: u64 = 0x80;
-pub(crate) const QUEUE_AVAILABLE: u64 = 0x90;
-pub(crate) const QUEUE_USED: u64 = 0xa0;
-pub(crate) const CONFIG: u64 = 0x100;
+pub const DEVICE_FEATURES: u64 = 0x10;
+pub const DEVICE_FEATURES_SELECT: u64 = 0x14;
+pub const DRIVER_FEATURES: u64 = 0x20;
+pub const DRIVER_FEATURES_SELECT: u64 = 0x24;
+pub const QUEUE_SELECT: u64 = 0x30;
+pub const QUEUE_SIZE_MAX: u64 = 0x34;
+pub const QUEUE_SIZE: u64 = 0x38;
+pub const QUEUE_READY: u64 = 0x44;
+pub const QUEUE_NOTIFY: u64 = 0x50;
+pub const INTERRUPT_STATUS: u64 = 0x60;
+pub const INTERRUPT_ACK: u64 = 0x64;
+pub const STATUS: u64 = 0x70;
+pub const QUEUE_DESCRIPTORS: u64 = 0x80;
+pub const QUEUE_AVAILABLE: u64 = 0x90;
+pub const QUEUE_USED: u64 = 0xa0;
+pub const CONFIG: u64 = 0x100;
 
-pub(crate) const VERSION_1: u64 = 1 << 32;
-pub(crate) const NEGOTIATED: u32 = 0xb;
-pub(crate) const RUNNING: u32 = 0xf;
+pub const VERSION_1: u64 = 1 << 32;
+pub const NEGOTIATED: u32 = 0xb;
+pub const RUNNING: u32 = 0xf;
 
-pub(crate) const NEXT: u16 = 1;
-pub(crate) const WRITE: u16 = 2;
-pub(crate) const INDIRECT: u16 = 4;
+pub const NEXT: u16 = 1;
+pub const WRITE: u16 = 2;
+pub const INDIRECT: u16 = 4;
 
-pub(crate) const MEMORY_END: u64 = 32 << 20;
+pub const MEMORY_END: u64 = 32 << 20;
 /// Where `allocate` starts. Rings lie below.
-pub(crate) const HEAP: u64 = 1 << 20;
+pub const HEAP: u64 = 1 << 20;
 const GAP: [u8; 7] = *b"\xfeguard\xfe";
 
 /// An address, a length and flags.
-pub(crate) type Buffer = (u64, u32, u16);
+pub type Buffer = (u64, u32, u16);
 
 #[derive(Clone, Copy)]
-pub(crate) struct Ring {
-    pub(crate) size: u16,
-    pub(crate) descriptors: u64,
-    pub(crate) available: u64,
-    pub(crate) used: u64,
+pub struct Ring {
+    pub size: u16,
+    pub descriptors: u64,
+    pub available: u64,
+    pub used: u64,
     next_descriptor: u16,
-    pub(crate) next_available: u16,
-    pub(crate) next_used: u16,
+    pub next_available: u16,
+    pub next_used: u16,
 }
 
-pub(crate) struct Driver<D: Device> {
-    pub(crate) mmio: Mmio<D>,
-    pub(crate) memory: GuestMemoryMmap,
-    pub(crate) rings: Vec<Ring>,
+pub struct Driver<D: Device> {
+    pub mmio: Mmio<D>,
+    pub memory: GuestMemoryMmap,
+    pub rings: Vec<Ring>,
     /// What `start` makes of each queue, if the device allows so much.
-    pub(crate) queue_size: u16,
+    pub queue_size: u16,
     heap: u64,
 }
 
 impl<D: Device> Driver<D> {
-    pub(crate) fn new(device: D) -> Self {
+    pub fn new(device: D) -> Self {
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), MEMORY_END as usize)]);
         Self {
             mmio: Mmio::new(device),
@@ -68,13 +68,13 @@ impl<D: Device> Driver<D> {
         }
     }
 
-    pub(crate) fn started(device: D) -> Self {
+    pub fn started(device: D) -> Self {
         let mut driver = Self::new(device);
         driver.start();
         driver
     }
 
-    pub(crate) fn start(&mut self) {
+    pub fn start(&mut self) {
         assert_eq!(self.negotiate(VERSION_1), NEGOTIATED);
         self.rings.clear();
         for index in 0.. {
@@ -102,7 +102,7 @@ impl<D: Device> Driver<D> {
     }
 
     /// Resets the device, asks for `features`, and returns the status that it granted.
-    pub(crate) fn negotiate(&mut self, features: u64) -> u32 {
+    pub fn negotiate(&mut self, features: u64) -> u32 {
         for status in [0, 1, 3] {
             self.set(STATUS, status).unwrap();
         }
@@ -114,7 +114,7 @@ impl<D: Device> Driver<D> {
         self.get(STATUS)
     }
 
-    pub(crate) fn enable_queue(&mut self, size: u32, addresses: [u64; 3]) -> Result<bool, Fault> {
+    pub fn enable_queue(&mut self, size: u32, addresses: [u64; 3]) -> Result<bool, Fault> {
         self.set(QUEUE_SIZE, size)?;
         let registers = [QUEUE_DESCRIPTORS, QUEUE_AVAILABLE, QUEUE_USED];
         for (register, address) in registers.into_iter().zip(addresses) {
@@ -124,26 +124,26 @@ impl<D: Device> Driver<D> {
         self.set(QUEUE_READY, 1)
     }
 
-    pub(crate) fn get(&self, register: u64) -> u32 {
+    pub fn get(&self, register: u64) -> u32 {
         let mut word = [0xaa; 4];
         self.mmio.read(register, &mut word);
         u32::from_le_bytes(word)
     }
 
-    pub(crate) fn set(&mut self, register: u64, value: u32) -> Result<bool, Fault> {
+    pub fn set(&mut self, register: u64, value: u32) -> Result<bool, Fault> {
         self.mmio.write(&self.memory, register, &value.to_le_bytes())
     }
 
-    pub(crate) fn kick(&mut self, queue: usize) -> Result<bool, Fault> {
+    pub fn kick(&mut self, queue: usize) -> Result<bool, Fault> {
         self.set(QUEUE_NOTIFY, queue as u32)
     }
 
-    pub(crate) fn poll(&mut self) -> Result<bool, Fault> {
+    pub fn poll(&mut self) -> Result<bool, Fault> {
         self.mmio.poll(&self.memory)
     }
 
     /// Moves the state onto `device`: through a snapshot's encoding, unless that would be slow.
-    pub(crate) fn migrate(&mut self, device: D) {
+    pub fn migrate(&mut self, device: D) {
         let (saved, mut room) = (self.mmio.save(), [0; 1024]);
         let bytes = postcard::to_slice(&saved, &mut room).ok();
         let state = bytes.as_deref().map_or(saved, |bytes| postcard::from_bytes(bytes).unwrap());
@@ -151,16 +151,16 @@ impl<D: Device> Driver<D> {
         assert_eq!(postcard::to_slice(&self.mmio.save(), &mut [0; 1024]).ok(), bytes);
     }
 
-    pub(crate) fn poke(&self, address: u64, value: impl ByteValued) {
+    pub fn poke(&self, address: u64, value: impl ByteValued) {
         self.memory.write_obj(value, GuestAddress(address)).unwrap();
     }
 
-    pub(crate) fn peek<T: ByteValued>(&self, address: u64) -> T {
+    pub fn peek<T: ByteValued>(&self, address: u64) -> T {
         self.memory.read_obj(GuestAddress(address)).unwrap()
     }
 
     /// Places `bytes` with a gap behind them, so that neighbours are never contiguous.
-    pub(crate) fn allocate(&mut self, bytes: &[u8], flags: u16) -> Buffer {
+    pub fn allocate(&mut self, bytes: &[u8], flags: u16) -> Buffer {
         let len = bytes.len() as u64;
         let with_gap = len + GAP.len() as u64;
         if self.heap + with_gap > MEMORY_END {
@@ -173,23 +173,23 @@ impl<D: Device> Driver<D> {
         (address, len as u32, flags)
     }
 
-    pub(crate) fn allocated(&self) -> u64 {
+    pub fn allocated(&self) -> u64 {
         self.heap - HEAP
     }
 
-    pub(crate) fn assert_no_overrun(&self, buffers: &[Buffer]) {
+    pub fn assert_no_overrun(&self, buffers: &[Buffer]) {
         for &(address, len, _) in buffers {
             assert_eq!(self.peek::<[u8; 7]>(address + u64::from(len)), GAP);
         }
     }
 
     /// Like `allocate`, but in one buffer more than there are `cuts`.
-    pub(crate) fn scatter(&mut self, bytes: &[u8], cuts: &[usize], flags: u16) -> Vec<Buffer> {
+    pub fn scatter(&mut self, bytes: &[u8], cuts: &[usize], flags: u16) -> Vec<Buffer> {
         let edges = [&[0], cuts, &[bytes.len()]].concat();
         edges.windows(2).map(|edge| self.allocate(&bytes[edge[0]..edge[1]], flags)).collect()
     }
 
-    pub(crate) fn gather(&self, buffers: &[Buffer]) -> Vec<u8> {
+    pub fn gather(&self, buffers: &[Buffer]) -> Vec<u8> {
         let read = |&(address, len, _): &Buffer| {
             let mut bytes = vec![0; len as usize];
             self.memory.read_slice(&mut bytes, GuestAddress(address)).unwrap();
@@ -198,7 +198,7 @@ impl<D: Device> Driver<D> {
         buffers.iter().map(read).collect::<Vec<_>>().concat()
     }
 
-    pub(crate) fn set_descriptor(&self, queue: usize, index: u16, buffer: Buffer, next: u16) {
+    pub fn set_descriptor(&self, queue: usize, index: u16, buffer: Buffer, next: u16) {
         let entry = self.rings[queue].descriptors + 16 * u64::from(index);
         self.poke(entry, buffer.0);
         self.poke(entry + 8, buffer.1);
@@ -206,7 +206,7 @@ impl<D: Device> Driver<D> {
         self.poke(entry + 14, next);
     }
 
-    pub(crate) fn publish(&mut self, queue: usize, head: u16) {
+    pub fn publish(&mut self, queue: usize, head: u16) {
         let Ring { available, next_available, size, .. } = self.rings[queue];
         self.poke(available + 4 + 2 * u64::from(next_available % size), head);
         self.poke(available + 2, next_available.wrapping_add(1));
@@ -214,7 +214,7 @@ impl<D: Device> Driver<D> {
     }
 
     /// Makes `buffers` available as one chain, without a kick, and returns its head.
-    pub(crate) fn offer(&mut self, queue: usize, buffers: &[Buffer]) -> u16 {
+    pub fn offer(&mut self, queue: usize, buffers: &[Buffer]) -> u16 {
         let Ring { next_descriptor: head, size, .. } = self.rings[queue];
         let mut index = head;
         for (position, &(address, len, flags)) in buffers.iter().enumerate() {
@@ -228,7 +228,7 @@ impl<D: Device> Driver<D> {
     }
 
     /// The head and written length of the next chain that the device has finished.
-    pub(crate) fn take_used(&mut self, queue: usize) -> Option<(u16, u32)> {
+    pub fn take_used(&mut self, queue: usize) -> Option<(u16, u32)> {
         let Ring { used, next_used, size, .. } = self.rings[queue];
         if self.peek::<u16>(used + 2) == next_used {
             return None;

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use oncevm_devices::{Disk, Stream};
 
 /// Bytes `start..start + len` of an endless sequence in which a misplaced run shows.
-pub(crate) fn pattern(start: usize, len: usize) -> Vec<u8> {
+pub fn pattern(start: usize, len: usize) -> Vec<u8> {
     // A prime, so that no power of two is a whole number of periods.
     const PERIOD: usize = 65_521;
     static CYCLE: LazyLock<Vec<u8>> =
@@ -22,12 +22,12 @@ pub(crate) fn pattern(start: usize, len: usize) -> Vec<u8> {
     bytes
 }
 
-pub(crate) const DISK_SECTORS: u64 = 4096;
+pub const DISK_SECTORS: u64 = 4096;
 
 /// A disk full of `pattern`, which calls a hook before each read.
-pub(crate) struct PatternDisk {
-    pub(crate) size: u64,
-    pub(crate) before_read: Box<dyn FnMut() -> io::Result<()>>,
+pub struct PatternDisk {
+    pub size: u64,
+    pub before_read: Box<dyn FnMut() -> io::Result<()>>,
 }
 
 impl Default for PatternDisk {
@@ -51,22 +51,22 @@ impl Disk for PatternDisk {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct PipeState {
-    pub(crate) to_guest: VecDeque<u8>,
-    pub(crate) from_guest: Vec<u8>,
+pub struct PipeState {
+    pub to_guest: VecDeque<u8>,
+    pub from_guest: Vec<u8>,
     /// How many more bytes `send` will take.
-    pub(crate) room: usize,
-    pub(crate) at_end: bool,
+    pub room: usize,
+    pub at_end: bool,
     /// What the next call fails with. `send` tells `WriteZero` by taking nothing.
-    pub(crate) error: Option<ErrorKind>,
-    pub(crate) closed: bool,
+    pub error: Option<ErrorKind>,
+    pub closed: bool,
     /// Set by `WouldBlock`: an edge-triggered watch promises an event only then.
-    pub(crate) send_armed: bool,
-    pub(crate) receive_armed: bool,
+    pub send_armed: bool,
+    pub receive_armed: bool,
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Pipe(pub(crate) Rc<RefCell<PipeState>>);
+pub struct Pipe(pub Rc<RefCell<PipeState>>);
 
 impl Stream for Pipe {
     fn send(&mut self, bytes: &[u8]) -> io::Result<usize> {

@@ -2,42 +2,42 @@
 
 use std::time::Instant;
 
-/// One measure. Its values are sorted.
-pub(crate) struct Row {
-    pub(crate) name: String,
-    pub(crate) unit: &'static str,
-    pub(crate) values: Vec<f64>,
+/// The sorted samples of one measurement.
+pub struct Row {
+    pub name: String,
+    pub unit: &'static str,
+    pub values: Vec<f64>,
 }
 
 #[derive(Default)]
-pub(crate) struct Samples(pub(crate) Vec<Row>);
+pub struct Samples(pub Vec<Row>);
 
 /// The result of `work`, and the milliseconds that it took.
-pub(crate) fn timed<T>(work: impl FnOnce() -> T) -> (T, f64) {
+pub fn timed<T>(work: impl FnOnce() -> T) -> (T, f64) {
     let started = Instant::now();
     let result = work();
     (result, started.elapsed().as_secs_f64() * 1000.0)
 }
 
-/// To three significant digits, or to a whole number.
-pub(crate) fn rounded(value: f64) -> String {
+/// Formats with three significant digits, or as a whole number.
+pub fn rounded(value: f64) -> String {
     let digits = [100.0, 10.0, 1.0].iter().take_while(|limit| value < **limit).count();
     format!("{value:.digits$}")
 }
 
 impl Row {
-    /// By nearest rank.
-    pub(crate) fn percentile(&self, rank: usize) -> f64 {
+    /// The nearest-rank percentile.
+    pub fn percentile(&self, rank: usize) -> f64 {
         self.values[(self.values.len() * rank).div_ceil(100) - 1]
     }
 }
 
 impl Samples {
-    pub(crate) fn add(&mut self, name: &str, milliseconds: f64) {
+    pub fn add(&mut self, name: &str, milliseconds: f64) {
         self.add_in("ms", name, milliseconds);
     }
 
-    pub(crate) fn add_in(&mut self, unit: &'static str, name: &str, value: f64) {
+    pub fn add_in(&mut self, unit: &'static str, name: &str, value: f64) {
         match self.0.iter_mut().find(|row| row.name == name) {
             Some(Row { values, .. }) => {
                 values.insert(values.partition_point(|it| *it < value), value);
@@ -46,11 +46,11 @@ impl Samples {
         }
     }
 
-    pub(crate) fn percentile(&self, name: &str, rank: usize) -> Option<f64> {
+    pub fn percentile(&self, name: &str, rank: usize) -> Option<f64> {
         self.0.iter().find(|row| row.name == name).map(|row| row.percentile(rank))
     }
 
-    pub(crate) fn print(&self) {
+    pub fn print(&self) {
         println!("\n{:<60} {:>8} {:>8} {:<7} {:>7}", "", "p50", "p99", "", "samples");
         for row @ Row { name, unit, values } in &self.0 {
             let [p50, p99] = [50, 99].map(|rank| rounded(row.percentile(rank)));

@@ -2,15 +2,15 @@
 //!
 //! The seeded tests feed them random bytes, and the targets in `fuzz/` feed them a fuzzer's.
 
-pub(crate) mod block;
+pub mod block;
 mod choices;
-pub(crate) mod garbage;
-pub(crate) mod registers;
-pub(crate) mod rings;
-pub(crate) mod saved;
-pub(crate) mod vsock;
+pub mod garbage;
+pub mod registers;
+pub mod rings;
+pub mod saved;
+pub mod vsock;
 
-pub(crate) use choices::Choices;
+pub use choices::Choices;
 
 /// A run ends after placing this many bytes, to stay quick and never reuse a live buffer.
 const MAX_ALLOCATED: u64 = 2 << 20;

@@ -7,7 +7,7 @@ use crate::driver::{Driver, HEAP, WRITE};
 use crate::hosts::Pipe;
 use crate::socket::*;
 
-pub(crate) fn check(choices: &mut Choices<'_>) {
+pub fn check(choices: &mut Choices<'_>) {
     if choices.one_in(4) {
         let mut driver = Driver::started(garbage::block());
         driver.offer(0, &[(HEAP, 1, WRITE)]);
@@ -19,7 +19,7 @@ pub(crate) fn check(choices: &mut Choices<'_>) {
     }
 }
 
-pub(crate) fn vsock_in_any_phase(choices: &mut Choices<'_>) -> Driver<Vsock<Pipe>> {
+pub fn vsock_in_any_phase(choices: &mut Choices<'_>) -> Driver<Vsock<Pipe>> {
     let mut socket = Socket::listening();
     socket.host().room = 0;
     let stray = Packet { to: (2, 2), ..socket.packet(REQUEST) };
@@ -29,7 +29,7 @@ pub(crate) fn vsock_in_any_phase(choices: &mut Choices<'_>) -> Driver<Vsock<Pipe
 }
 
 /// Changes a few places. Numbers go in as postcard's varints, so that what follows still parses.
-pub(crate) fn edit(bytes: &mut Vec<u8>, choices: &mut Choices<'_>) {
+pub fn edit(bytes: &mut Vec<u8>, choices: &mut Choices<'_>) {
     for _ in 0..choices.below(5) {
         let start = choices.below(bytes.len() + 1);
         let field = bytes[start..].iter().position(|&byte| byte < 0x80).map_or(0, |last| last + 1);

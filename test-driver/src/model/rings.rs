@@ -10,7 +10,7 @@ use crate::hosts::PatternDisk;
 
 type BlockDriver = Driver<Block<PatternDisk>>;
 
-pub(crate) fn check(choices: &mut Choices<'_>) {
+pub fn check(choices: &mut Choices<'_>) {
     let device = || Block::new(PatternDisk { size: 8192, ..PatternDisk::default() });
     let mut driver = Driver::new(device());
     driver.queue_size = 1 << choices.below(9);

@@ -1,5 +1,5 @@
 //! Registries on loopback. Clients take their settings from the environment, so a test that uses
-//! them runs again in a process of its own. The executor's tests share this file.
+//! them is rerun in a child process.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
@@ -7,11 +7,11 @@ use std::{env, fs, thread};
 
 use oncevm_image::Store;
 
-const SERVER: &str = include_str!("serve.py");
+const SERVER: &str = include_str!("registry.py");
 const ADDRESS_VARIABLE: &str = "ONCEVM_TEST_REGISTRY";
 
 /// Runs `test` with the registries' address, and checks that no package's code ran on the host.
-pub(crate) fn with_registries(test: impl FnOnce(&str)) {
+pub fn with_registries(test: impl FnOnce(&str)) {
     if let Ok(address) = env::var(ADDRESS_VARIABLE) {
         return test(&address);
     }
@@ -23,15 +23,15 @@ pub(crate) fn with_registries(test: impl FnOnce(&str)) {
     let address = BufReader::new(server.stdout.take().unwrap()).lines().next().unwrap().unwrap();
     fs::write(home.path().join(".gemrc"), format!(":sources: ['{address}/ruby/']")).unwrap();
 
-    let mut again = Command::new(env::current_exe().unwrap());
-    again.args(["--exact", thread::current().name().unwrap(), "--include-ignored", "--nocapture"]);
-    again.env_clear().envs(env::vars().filter(|it| it.0 == "PATH" || it.0.starts_with("ONCEVM_")));
-    again.env("HOME", home.path()).env("ONCEVM_HOME", Store::default_path().unwrap());
-    again.env("PIP_CONFIG_FILE", "/dev/null").env("PIP_INDEX_URL", format!("{address}/simple/"));
-    again.env("npm_config_globalconfig", "/dev/null");
-    again.env("npm_config_registry", format!("{address}/npm/"));
-    again.env("GOPROXY", format!("{address}/go,direct")).env("GOSUMDB", "off");
-    let output = again.env(ADDRESS_VARIABLE, &address).output().unwrap();
+    let mut rerun = Command::new(env::current_exe().unwrap());
+    rerun.args(["--exact", thread::current().name().unwrap(), "--include-ignored", "--nocapture"]);
+    rerun.env_clear().envs(env::vars().filter(|it| it.0 == "PATH" || it.0.starts_with("ONCEVM_")));
+    rerun.env("HOME", home.path()).env("ONCEVM_HOME", Store::default_path().unwrap());
+    rerun.env("PIP_CONFIG_FILE", "/dev/null").env("PIP_INDEX_URL", format!("{address}/simple/"));
+    rerun.env("npm_config_globalconfig", "/dev/null");
+    rerun.env("npm_config_registry", format!("{address}/npm/"));
+    rerun.env("GOPROXY", format!("{address}/go,direct")).env("GOSUMDB", "off");
+    let output = rerun.env(ADDRESS_VARIABLE, &address).output().unwrap();
     server.wait().unwrap();
 
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();

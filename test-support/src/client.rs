@@ -4,31 +4,49 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
-pub(crate) const JSON: &str = "Content-Type: application/json";
+use serde_json::{Value, json};
 
-pub(crate) struct Client(pub(crate) BufReader<TcpStream>);
+pub const JSON: &str = "Content-Type: application/json";
+
+pub const RUNS: &str = "POST /v1/runs";
+
+pub struct Client(pub BufReader<TcpStream>);
 
 #[derive(Debug)]
-pub(crate) struct Answer {
-    pub(crate) status: u16,
+pub struct Answer {
+    pub status: u16,
     head: String,
-    pub(crate) body: String,
+    pub body: String,
 }
 
 impl Answer {
-    pub(crate) fn header(&self, name: &str) -> Option<&str> {
+    pub fn header(&self, name: &str) -> Option<&str> {
         let mut fields = self.head.lines().filter_map(|line| line.split_once(": "));
         fields.find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
     }
 
     #[track_caller]
-    pub(crate) fn json(&self) -> serde_json::Value {
+    pub fn json(&self) -> Value {
         serde_json::from_str(&self.body).unwrap_or_else(|_| panic!("no JSON in {self:?}"))
+    }
+
+    #[track_caller]
+    pub fn assert_prints(&self, stdout: &str) {
+        assert_eq!((self.status, &self.json()["stdout"]), (200, &json!(stdout)), "{self:?}");
+    }
+
+    #[track_caller]
+    pub fn assert_problem(&self, status: u16, code: &str, detail: &str) {
+        let problem = self.json();
+        assert_eq!((self.status, &problem["code"]), (status, &json!(code)), "{self:?}");
+        assert!(problem["detail"].as_str().unwrap().contains(detail), "{self:?}");
+        assert_eq!(self.header("content-type"), Some("application/problem+json"));
+        assert_eq!(problem["retryable"], self.header("retry-after").is_some());
     }
 }
 
 impl Client {
-    pub(crate) fn connect(address: SocketAddr) -> io::Result<Self> {
+    pub fn connect(address: SocketAddr) -> io::Result<Self> {
         let stream = TcpStream::connect(address)?;
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(Duration::from_secs(600)))?;
@@ -36,7 +54,7 @@ impl Client {
     }
 
     /// `Host` and the body's framing are added unless `headers` has them.
-    pub(crate) fn send(&mut self, route: &str, headers: &[&str], body: &[u8]) -> io::Result<()> {
+    pub fn send(&mut self, route: &str, headers: &[&str], body: &[u8]) -> io::Result<()> {
         let has = |name| headers.iter().any(|header| header.starts_with(name));
         let length = format!("Content-Length: {}", body.len());
         let mut lines = headers.to_vec();
@@ -47,7 +65,7 @@ impl Client {
     }
 
     /// Leaves a chunked body unread.
-    pub(crate) fn answer(&mut self) -> io::Result<Answer> {
+    pub fn answer(&mut self) -> io::Result<Answer> {
         let mut head = String::new();
         while self.0.read_line(&mut head)? > "\r\n".len() {}
         let status = head.split(' ').nth(1).and_then(|code| code.parse().ok());
@@ -61,14 +79,23 @@ impl Client {
         Ok(answer)
     }
 
-    pub(crate) fn ask(&mut self, route: &str, headers: &[&str], body: &[u8]) -> io::Result<Answer> {
+    pub fn ask(&mut self, route: &str, headers: &[&str], body: &[u8]) -> io::Result<Answer> {
         self.send(route, headers, body)?;
         self.answer()
     }
 
-    pub(crate) fn text(&mut self, length: usize) -> io::Result<String> {
+    pub fn text(&mut self, length: usize) -> io::Result<String> {
         let mut bytes = vec![0; length];
         self.0.read_exact(&mut bytes)?;
         String::from_utf8(bytes).map_err(io::Error::other)
+    }
+
+    /// The service sends each event as one chunk.
+    pub fn event(&mut self) -> Option<Value> {
+        let mut size = String::new();
+        self.0.read_line(&mut size).unwrap();
+        let size = usize::from_str_radix(size.trim(), 16).unwrap();
+        let line = self.text(size + "\r\n".len()).unwrap();
+        (size > 0).then(|| serde_json::from_str(&line).unwrap())
     }
 }

@@ -41,7 +41,7 @@ struct Model {
     fwd_cnt: u32,
 }
 
-pub(crate) fn check(choices: &mut Choices<'_>) {
+pub fn check(choices: &mut Choices<'_>) {
     let (mut socket, mut model) = (Socket::listening(), Model::default());
     socket.host().room = choices.pick(&[1 << 30, 0]);
     while choices.remain() && socket.driver.allocated() < MAX_ALLOCATED {

@@ -8,34 +8,34 @@ use oncevm_devices::Vsock;
 use crate::driver::{Buffer, Driver, WRITE};
 use crate::hosts::{Pipe, PipeState};
 
-pub(crate) const RX: usize = 0;
-pub(crate) const TX: usize = 1;
-pub(crate) const HEADER: usize = 44;
-pub(crate) const WINDOW: usize = 256 << 10;
+pub const RX: usize = 0;
+pub const TX: usize = 1;
+pub const HEADER: usize = 44;
+pub const WINDOW: usize = 256 << 10;
 
-pub(crate) const REQUEST: u16 = 1;
-pub(crate) const RESPONSE: u16 = 2;
-pub(crate) const RESET: u16 = 3;
-pub(crate) const SHUTDOWN: u16 = 4;
-pub(crate) const DATA: u16 = 5;
-pub(crate) const CREDIT_UPDATE: u16 = 6;
-pub(crate) const CREDIT_REQUEST: u16 = 7;
+pub const REQUEST: u16 = 1;
+pub const RESPONSE: u16 = 2;
+pub const RESET: u16 = 3;
+pub const SHUTDOWN: u16 = 4;
+pub const DATA: u16 = 5;
+pub const CREDIT_UPDATE: u16 = 6;
+pub const CREDIT_REQUEST: u16 = 7;
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Packet {
-    pub(crate) from: (u64, u32),
-    pub(crate) to: (u64, u32),
-    pub(crate) len: u32,
-    pub(crate) socket_type: u16,
-    pub(crate) op: u16,
-    pub(crate) flags: u32,
-    pub(crate) buf_alloc: u32,
-    pub(crate) fwd_cnt: u32,
-    pub(crate) payload: Vec<u8>,
+pub struct Packet {
+    pub from: (u64, u32),
+    pub to: (u64, u32),
+    pub len: u32,
+    pub socket_type: u16,
+    pub op: u16,
+    pub flags: u32,
+    pub buf_alloc: u32,
+    pub fwd_cnt: u32,
+    pub payload: Vec<u8>,
 }
 
 impl Packet {
-    pub(crate) fn encode(&self) -> Vec<u8> {
+    pub fn encode(&self) -> Vec<u8> {
         let fields: [&[u8]; 11] = [
             &self.from.0.to_le_bytes(),
             &self.to.0.to_le_bytes(),
@@ -52,7 +52,7 @@ impl Packet {
         fields.concat()
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Self {
+    pub fn decode(bytes: &[u8]) -> Self {
         let field = |at: usize, len: usize| {
             bytes[at..at + len].iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
         };
@@ -71,18 +71,18 @@ impl Packet {
     }
 }
 
-pub(crate) struct Socket {
-    pub(crate) driver: Driver<Vsock<Pipe>>,
-    pub(crate) pipe: Pipe,
+pub struct Socket {
+    pub driver: Driver<Vsock<Pipe>>,
+    pub pipe: Pipe,
     /// The credit that the guest's packets carry.
-    pub(crate) buf_alloc: u32,
-    pub(crate) fwd_cnt: u32,
-    pub(crate) posted: VecDeque<Vec<Buffer>>,
+    pub buf_alloc: u32,
+    pub fwd_cnt: u32,
+    pub posted: VecDeque<Vec<Buffer>>,
 }
 
 impl Socket {
     /// A started device with no receive buffers, whose stream has endless room.
-    pub(crate) fn listening() -> Self {
+    pub fn listening() -> Self {
         let pipe = Pipe::default();
         pipe.0.borrow_mut().room = usize::MAX / 2;
         let driver = Driver::started(Vsock::new(pipe.clone()));
@@ -90,7 +90,7 @@ impl Socket {
     }
 
     /// An open connection, with no receive buffers left.
-    pub(crate) fn connected() -> Self {
+    pub fn connected() -> Self {
         let mut socket = Self::listening();
         socket.post(HEADER + 1, &[]);
         socket.send(&socket.packet(REQUEST));
@@ -98,19 +98,19 @@ impl Socket {
         socket
     }
 
-    pub(crate) fn host(&self) -> RefMut<'_, PipeState> {
+    pub fn host(&self) -> RefMut<'_, PipeState> {
         self.pipe.0.borrow_mut()
     }
 
     /// Saves and restores onto a new stream, which takes over what the old one held.
-    pub(crate) fn migrate(&mut self) {
+    pub fn migrate(&mut self) {
         let state = PipeState { closed: false, ..self.host().clone() };
         self.pipe = Pipe::default();
         *self.host() = state;
         self.driver.migrate(Vsock::new(self.pipe.clone()));
     }
 
-    pub(crate) fn packet(&self, op: u16) -> Packet {
+    pub fn packet(&self, op: u16) -> Packet {
         Packet {
             from: (3, 1234),
             to: (2, 1),
@@ -124,40 +124,40 @@ impl Socket {
         }
     }
 
-    pub(crate) fn data(&self, bytes: &[u8]) -> Packet {
+    pub fn data(&self, bytes: &[u8]) -> Packet {
         Packet { len: bytes.len() as u32, payload: bytes.to_vec(), ..self.packet(DATA) }
     }
 
-    pub(crate) fn send(&mut self, packet: &Packet) {
+    pub fn send(&mut self, packet: &Packet) {
         self.send_split(packet, &[]);
     }
 
-    pub(crate) fn send_split(&mut self, packet: &Packet, cuts: &[usize]) {
+    pub fn send_split(&mut self, packet: &Packet, cuts: &[usize]) {
         let buffers = self.driver.scatter(&packet.encode(), cuts, 0);
         self.send_buffers(&buffers);
     }
 
-    pub(crate) fn send_buffers(&mut self, buffers: &[Buffer]) {
+    pub fn send_buffers(&mut self, buffers: &[Buffer]) {
         let head = self.driver.offer(TX, buffers);
         self.driver.kick(TX).unwrap();
         assert_eq!(self.driver.take_used(TX), Some((head, 0)));
     }
 
     /// Posts one receive buffer, without a kick.
-    pub(crate) fn post(&mut self, len: usize, cuts: &[usize]) {
+    pub fn post(&mut self, len: usize, cuts: &[usize]) {
         let buffers = self.driver.scatter(&vec![0xee; len], cuts, WRITE);
         self.driver.offer(RX, &buffers);
         self.posted.push_back(buffers);
     }
 
-    pub(crate) fn take(&mut self) -> Option<Packet> {
+    pub fn take(&mut self) -> Option<Packet> {
         let (_, len) = self.driver.take_used(RX)?;
         let bytes = self.driver.gather(&self.posted.pop_front().unwrap());
         Some(Packet::decode(&bytes[..len as usize]))
     }
 
     /// Supplies buffers until the device has nothing more to say.
-    pub(crate) fn receive_all(&mut self) -> Vec<Packet> {
+    pub fn receive_all(&mut self) -> Vec<Packet> {
         let mut packets = Vec::new();
         loop {
             if self.posted.is_empty() {
@@ -169,11 +169,11 @@ impl Socket {
         }
     }
 
-    pub(crate) fn receive_ops(&mut self) -> Vec<u16> {
+    pub fn receive_ops(&mut self) -> Vec<u16> {
         self.receive_all().iter().map(|packet| packet.op).collect()
     }
 
-    pub(crate) fn receive_bytes(&mut self) -> Vec<u8> {
+    pub fn receive_bytes(&mut self) -> Vec<u8> {
         self.receive_all().into_iter().flat_map(|packet| packet.payload).collect()
     }
 }

@@ -1,35 +1,25 @@
-//! Starts the real command on a free port of loopback.
+//! Runs `oncevm serve` on a free loopback port.
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::process::{Child, Command};
-use std::time::{Duration, Instant};
 
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::client::{Answer, Client};
+use crate::client::{Answer, Client, JSON, RUNS};
+use crate::util::{eventually, wait_until};
 
-pub(crate) struct Server {
-    pub(crate) process: Child,
-    pub(crate) address: SocketAddr,
-    pub(crate) folder: TempDir,
+pub struct Server {
+    pub process: Child,
+    pub address: SocketAddr,
+    pub folder: TempDir,
 }
 
-#[track_caller]
-pub(crate) fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
-    let started = Instant::now();
-    loop {
-        if let Some(value) = attempt() {
-            return value;
-        }
-        assert!(started.elapsed() < Duration::from_secs(600), "it never happened");
-        std::thread::sleep(Duration::from_millis(20));
-    }
-}
-
-/// With none of the caller's telemetry or proxy settings.
-pub(crate) fn oncevm() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_oncevm"));
+/// A command for `program`, without the caller's telemetry or proxy settings.
+pub fn clean_command(program: &str) -> Command {
+    let mut command = Command::new(program);
     for (name, _) in std::env::vars() {
         if name.starts_with("OTEL_") || name.to_lowercase().ends_with("_proxy") {
             command.env_remove(name);
@@ -39,12 +29,8 @@ pub(crate) fn oncevm() -> Command {
 }
 
 impl Server {
-    pub(crate) fn start(config: &str) -> Self {
-        Self::start_with(&mut oncevm(), config)
-    }
-
-    /// Its tenants share their snapshots, which spares a boot for each.
-    pub(crate) fn start_with(command: &mut Command, config: &str) -> Self {
+    /// Starts `command`, which is `oncevm`. Its tenants share snapshots, to save a boot for each.
+    pub fn start(command: &mut Command, config: &str) -> Self {
         let config = match config.split_once("[executor]\n") {
             _ if !config.contains("[tenants") => config.into(),
             Some((before, after)) => format!("{before}[executor]\nshare_snapshots = true\n{after}"),
@@ -53,7 +39,7 @@ impl Server {
         Self::start_exactly(command, &config)
     }
 
-    pub(crate) fn start_exactly(command: &mut Command, config: &str) -> Self {
+    pub fn start_exactly(command: &mut Command, config: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let (file, log) = (folder.path().join("oncevm.toml"), folder.path().join("stderr"));
         fs::write(&file, config).unwrap();
@@ -70,29 +56,55 @@ impl Server {
         server
     }
 
-    /// A file beside the configuration.
-    pub(crate) fn read(&self, name: &str) -> String {
+    /// Reads a file in the configuration's directory.
+    pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.folder.path().join(name)).unwrap()
     }
 
-    pub(crate) fn connect(&self) -> Client {
+    pub fn connect(&self) -> Client {
         Client::connect(self.address).unwrap()
     }
 
-    pub(crate) fn get(&self, path: &str) -> Answer {
+    pub fn get(&self, path: &str) -> Answer {
         self.connect().ask(&format!("GET {path}"), &[], b"").unwrap()
     }
 
-    pub(crate) fn wait_until_ready(&self) {
-        eventually(|| (self.get("/readyz").status == 200).then_some(()));
+    pub fn wait_until_ready(&self) {
+        wait_until(|| self.get("/readyz").status == 200);
     }
 
-    /// Zero for a series that has not begun.
-    pub(crate) fn metric(&self, series: &str) -> f64 {
+    /// The value of a series, or zero if it does not exist yet.
+    pub fn metric(&self, series: &str) -> f64 {
         let (text, prefix) = (self.get("/metrics").body, format!("oncevm_{series} "));
         text.lines()
             .find_map(|line| line.strip_prefix(&prefix))
             .map_or(0.0, |it| it.parse().unwrap())
+    }
+
+    /// Sends a request, and leaves the answer unread.
+    pub fn submit(&self, headers: &[&str], request: &Value) -> Client {
+        let mut client = self.connect();
+        client.send(RUNS, &[&[JSON], headers].concat(), request.to_string().as_bytes()).unwrap();
+        client
+    }
+
+    pub fn post(&self, headers: &[&str], request: &Value) -> Answer {
+        self.submit(headers, request).answer().unwrap()
+    }
+
+    pub fn wait_for_metric(&self, series: &str, value: u32) {
+        wait_until(|| self.metric(series) == f64::from(value));
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.process), signal).unwrap();
+    }
+
+    /// The complete records of an audit log.
+    pub fn records(&self, name: &str) -> Vec<Value> {
+        let text = self.read(name);
+        let lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        lines.map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 }
 

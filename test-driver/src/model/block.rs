@@ -65,7 +65,7 @@ struct Request {
     stored: usize,
 }
 
-pub(crate) fn check(choices: &mut Choices<'_>) {
+pub fn check(choices: &mut Choices<'_>) {
     let mut disk = CheckedDisk {
         size: choices.near(&[1 << 20, 1 << 20, 4096, 1 << 41, u64::MAX]),
         is_writable: choices.one_in(2),

@@ -8,7 +8,7 @@ use crate::driver::*;
 use crate::hosts::{PatternDisk, Pipe, pattern};
 use crate::socket::{DATA, HEADER, Packet, REQUEST, WINDOW};
 
-pub(crate) fn check(choices: &mut Choices<'_>) {
+pub fn check(choices: &mut Choices<'_>) {
     if choices.one_in(2) {
         let room = choices.pick(&[0, 5, 1 << 30]);
         drive(&mut Driver::started(vsock(room)), || vsock(room), choices);
@@ -17,11 +17,11 @@ pub(crate) fn check(choices: &mut Choices<'_>) {
     }
 }
 
-pub(crate) fn block() -> Block<PatternDisk> {
+pub fn block() -> Block<PatternDisk> {
     Block::new(PatternDisk { size: 8192, ..PatternDisk::default() })
 }
 
-pub(crate) fn vsock(room: usize) -> Vsock<Pipe> {
+pub fn vsock(room: usize) -> Vsock<Pipe> {
     let pipe = Pipe::default();
     pipe.0.borrow_mut().room = room;
     pipe.0.borrow_mut().to_guest.extend(pattern(0, 1000));
@@ -29,11 +29,7 @@ pub(crate) fn vsock(room: usize) -> Vsock<Pipe> {
 }
 
 /// Whatever happens, the device can be restored, and uses no buffer unless it is running.
-pub(crate) fn drive<D: Device>(
-    driver: &mut Driver<D>,
-    device: impl Fn() -> D,
-    choices: &mut Choices<'_>,
-) {
+pub fn drive<D: Device>(driver: &mut Driver<D>, device: impl Fn() -> D, choices: &mut Choices<'_>) {
     while choices.remain() {
         let queue = choices.below(driver.rings.len());
         let Ring { descriptors, available, used, .. } = driver.rings[queue];

@@ -1,21 +1,24 @@
-//! An HTTP server on loopback. The executor's and the service's tests share this file.
+//! An HTTP server on loopback.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
-pub(crate) struct Mock {
-    pub(crate) address: SocketAddr,
+use oncevm_grants::Network;
+
+pub struct Mock {
+    pub address: SocketAddr,
     requests: Arc<Mutex<Vec<String>>>,
 }
 
 impl Mock {
-    /// `answer` gets each whole request, and writes to its connection.
-    pub(crate) fn start(answer: impl Fn(&str, &TcpStream) + Send + Sync + 'static) -> Self {
+    /// Calls `handler` with each complete request and its connection.
+    pub fn start(handler: impl Fn(&str, &TcpStream) + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mock = Self { address: listener.local_addr().unwrap(), requests: Arc::default() };
-        let shared = Arc::new((answer, mock.requests.clone()));
+        let shared = Arc::new((handler, mock.requests.clone()));
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
                 let shared = shared.clone();
@@ -29,17 +32,17 @@ impl Mock {
         mock
     }
 
-    pub(crate) fn url(&self) -> String {
+    pub fn url(&self) -> String {
         format!("http://{}", self.address)
     }
 
-    pub(crate) fn requests(&self) -> Vec<String> {
+    pub fn requests(&self) -> Vec<String> {
         self.requests.lock().unwrap().clone()
     }
 }
 
-/// `status` may go on with more headers.
-pub(crate) fn reply(mut stream: &TcpStream, status: &str, body: impl AsRef<[u8]>) {
+/// Writes a response. `status` may be followed by more header lines.
+pub fn reply(mut stream: &TcpStream, status: &str, body: impl AsRef<[u8]>) {
     let head = format!("HTTP/1.1 {status}\r\nContent-Length: {}\r\n\r\n", body.as_ref().len());
     let _ = stream.write_all(&[head.as_bytes(), body.as_ref()].concat());
 }
@@ -54,4 +57,17 @@ fn read_request(stream: &TcpStream) -> String {
         while !text.ends_with("\n0\r\n\r\n") && reader.read_line(&mut text).unwrap_or(0) > 0 {}
     }
     text
+}
+
+/// A network in which every name has a public address, and every connection reaches one server.
+pub struct OneServer(pub SocketAddr);
+
+impl Network for OneServer {
+    fn resolve(&self, _: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+        Ok(vec![([1, 1, 1, 1], port).into()])
+    }
+
+    fn connect(&self, _: SocketAddr, _: Duration) -> io::Result<TcpStream> {
+        TcpStream::connect(self.0)
+    }
 }

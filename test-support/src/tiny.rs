@@ -1,39 +1,28 @@
 //! An image that holds one small program, in a store that never builds a kernel.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{env, fs};
 
 use oncevm_image::Store;
 
+use crate::util::{default_store, succeed};
+
 /// What `/guest` prints as a job.
-pub(crate) const ANSWER: &str = "the one right answer\n";
-
-/// Tests take turns, since they measure this process's memory and time their kills.
-pub(crate) fn alone() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-#[track_caller]
-pub(crate) fn succeed(command: &mut Command) {
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{command:?}: {output:?}");
-}
+pub const ANSWER: &str = "the one right answer\n";
 
 /// A new store with a copy of the default store's kernel.
-pub(crate) fn store(path: &Path) -> Store {
-    let default = Store::open(Store::default_path().unwrap()).unwrap();
-    let kernel = default.cached_kernel_for_vcpus(1).unwrap().expect("run scripts/build-images");
+pub fn store(path: &Path) -> Store {
+    let kernel =
+        default_store().cached_kernel_for_vcpus(1).unwrap().expect("run scripts/build-images");
     let kernels = path.join("kernels");
     fs::create_dir_all(&kernels).unwrap();
     succeed(Command::new("cp").arg("-rp").arg(kernel.path().parent().unwrap()).arg(kernels));
     Store::open(path).unwrap()
 }
 
-/// Writes the recipe `name` and its root into `folder`. `machine` is more of that section.
-pub(crate) fn recipe(folder: &Path, name: &str, machine: &str, script: &[u8]) -> PathBuf {
+/// Writes the recipe `name` and its root into `folder`. `machine` is added to its `[machine]` section.
+pub fn recipe(folder: &Path, name: &str, machine: &str, script: &[u8]) -> PathBuf {
     let (root, recipe) = (folder.join(name), folder.join(format!("{name}.toml")));
     fs::create_dir(&root).unwrap();
     fs::copy(program(), root.join("guest")).unwrap();
@@ -48,14 +37,14 @@ pub(crate) fn recipe(folder: &Path, name: &str, machine: &str, script: &[u8]) ->
     recipe
 }
 
-/// It is kept, since compiling is slow in the rig.
+/// Compiles `guest.c`. The result is cached next to the tests, since compiling is slow in the rig.
 fn program() -> PathBuf {
     let hash = blake3::hash(include_bytes!("guest.c")).to_hex();
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
-    let path = folder.join(format!("faults-guest-{hash:.16}"));
+    let folder = env::current_exe().unwrap().with_file_name("");
+    let path = folder.join(format!("tiny-guest-{hash:.16}"));
     if !path.exists() {
-        let draft = tempfile::NamedTempFile::new_in(folder).unwrap().into_temp_path();
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/faults/guest.c");
+        let draft = tempfile::NamedTempFile::new_in(&folder).unwrap().into_temp_path();
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/src/guest.c");
         let flags = ["-static", "-s", "-O1", "-Wall", "-Werror", source, "-o"];
         succeed(Command::new("cc").args(flags).arg(&draft));
         draft.persist(&path).unwrap();

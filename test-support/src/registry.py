@@ -1,4 +1,4 @@
-"""serve.py CANARY: a PyPI, npm registry, gem source and Go proxy on loopback, until stdin ends.
+"""registry.py CANARY: a PyPI, npm registry, gem source and Go proxy on loopback, until stdin ends.
 
 It prints its address. Whatever in its packages can execute first tries to create the file CANARY.
 """

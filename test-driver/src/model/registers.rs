@@ -29,7 +29,7 @@ struct Model {
     queues: [Queue; 3],
 }
 
-pub(crate) fn check(choices: &mut Choices<'_>) {
+pub fn check(choices: &mut Choices<'_>) {
     if choices.one_in(2) {
         let model =
             Model { id: 19, offered: VERSION_1, max_sizes: &[64, 64, 8], ..Model::default() };
