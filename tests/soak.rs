@@ -12,13 +12,13 @@ use oncevm_executor::{Error, Executor, Job, Run, Status};
 use oncevm_test_support::processes::{children, kill_child, workers};
 
 /// A run that takes longer has hung.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// What the allocator may keep without its being a leak. One VM's private pages are more.
 const MEMORY_SLACK_KIB: usize = 2048;
 
 #[derive(Debug)]
-struct Held {
+struct Resources {
     descriptors: usize,
     threads: usize,
     mappings: usize,
@@ -33,13 +33,13 @@ fn field(name: &str) -> usize {
 
 /// The kernel counts a thread for a moment after it was joined, so this gives any above
 /// `idle_threads` time to go.
-fn held(idle_threads: usize) -> Held {
+fn resources(idle_threads: usize) -> Resources {
     let started = Instant::now();
     while field("Threads:") > idle_threads && started.elapsed() < Duration::from_secs(5) {
         thread::sleep(Duration::from_millis(10));
     }
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    Held {
+    Resources {
         descriptors: fs::read_dir("/proc/self/fd").unwrap().count(),
         threads: field("Threads:"),
         mappings: maps
@@ -59,7 +59,7 @@ fn cycle_in_process(count: usize) {
     for number in 0..count {
         let code = format!("import time; print({number} * 2, int(time.time()))");
         let before = now();
-        let run = executor.run(Job::new("python", code).wall_time(PATIENCE)).unwrap();
+        let run = executor.run(Job::new("python", code).wall_time(TIMEOUT)).unwrap();
         assert_eq!(run.status, Status::Ok, "cycle {number}: {run:?}");
         let (answer, time) = run.stdout.trim().split_once(' ').unwrap();
         assert_eq!(answer, (number * 2).to_string());
@@ -85,14 +85,14 @@ fn mixed_job(number: usize) -> (Job, Status, String) {
             _ => (Job::new("python", format!("print({number} * 2)")), Status::Ok),
         },
     };
-    (job.wall_time(PATIENCE), status, (number * 2).to_string())
+    (job.wall_time(TIMEOUT), status, (number * 2).to_string())
 }
 
 /// Runs jobs from three threads, and kills a worker for about every tenth: one that is starting,
 /// waiting, running or dying, as chance has it.
 fn mix_with_kills(count: usize) {
     let executor = Executor::builder().warm("python", 2).warm("ruby", 1).max_running(2);
-    let executor = executor.queue_timeout(PATIENCE).start().unwrap();
+    let executor = executor.queue_timeout(TIMEOUT).start().unwrap();
     let [next, kills, lost] = [0; 3].map(AtomicUsize::new);
     let client = || {
         while let number = next.fetch_add(1, SeqCst)
@@ -135,9 +135,9 @@ fn assert_leaks_nothing(count_variable: &str, work: fn(usize)) {
     }
     let idle_threads = field("Threads:");
     work(10);
-    let before = held(idle_threads);
+    let before = resources(idle_threads);
     work(count);
-    let after = held(idle_threads);
+    let after = resources(idle_threads);
     println!("{count_variable}={count}\nbefore: {before:?}\nafter:  {after:?}");
     assert_eq!((after.descriptors, after.threads), (before.descriptors, before.threads));
     assert_eq!((after.mappings, children(process::id())), (0, vec![]));

@@ -42,7 +42,7 @@ fn post(client: &mut Client) -> u16 {
     answer.status
 }
 
-/// In turns, each with its pool full.
+/// Alternates between HTTP and the library, each with a full pool.
 fn against_the_library(
     server: &Server,
     executor: &Executor,
@@ -65,7 +65,7 @@ fn against_the_library(
     }
 }
 
-/// Each client asks again as soon as it has its answer. Returns the runs per second.
+/// Each client sends its next request as soon as it has a response. Returns the runs per second.
 fn closed_loop(server: &Server, clients: usize, period: Duration, samples: &mut Samples) -> f64 {
     eprintln!("{clients} clients...");
     let started = Instant::now();
@@ -82,7 +82,9 @@ fn closed_loop(server: &Server, clients: usize, period: Duration, samples: &mut 
         let threads: Vec<_> = (0..clients).map(|_| scope.spawn(work)).collect();
         threads.into_iter().flat_map(|thread| thread.join().expect("no client fails")).collect()
     });
-    times.iter().for_each(|ms| samples.add(&format!("HTTP, {clients} clients"), *ms));
+    for ms in times.iter() {
+        samples.add(&format!("HTTP, {clients} clients"), *ms);
+    }
     times.len() as f64 / started.elapsed().as_secs_f64()
 }
 
@@ -102,7 +104,9 @@ fn overload(server: &Server, rate: f64, period: Duration) {
             }
         }
     });
-    answers.try_iter().for_each(|status| *statuses.entry(status).or_insert(0) += 1);
+    for status in answers.try_iter() {
+        *statuses.entry(status).or_insert(0) += 1;
+    }
     println!(
         "At ten times that, {rate:.0} a second for {period:?}, the statuses were {statuses:?}"
     );

@@ -145,7 +145,7 @@ fn a_snapshot_is_two_files_that_only_their_owner_can_read() {
 }
 
 #[test]
-fn the_memory_file_has_the_documented_seal() {
+fn the_memory_file_has_the_documented_stamp() {
     let dir = saved();
     let path = dir.path().join("memory");
     let seconds = 1 + u64::from(crc32fast::hash(&fs::read(&path).unwrap()) / 4);
@@ -154,7 +154,7 @@ fn the_memory_file_has_the_documented_seal() {
 }
 
 #[test]
-fn damage_under_an_unbroken_seal_is_found_only_by_verify() {
+fn damage_that_keeps_the_stamp_is_found_only_by_verify() {
     let dir = saved();
     let memory = for_writing(&dir.path().join("memory"));
     let seal = memory.metadata().unwrap().modified().unwrap();
@@ -166,7 +166,7 @@ fn damage_under_an_unbroken_seal_is_found_only_by_verify() {
 
 /// A reader can meet this pair if a directory is replaced between its two opens.
 #[test]
-fn the_sealed_memory_of_another_snapshot_is_refused() {
+fn the_stamped_memory_of_another_snapshot_is_refused() {
     let (dir, other) = (saved(), TempDir::new().unwrap());
     let changed = memory();
     changed.write_obj(7u32, MARK).unwrap();

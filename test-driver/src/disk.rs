@@ -1,4 +1,4 @@
-//! What a mock block driver says and hears.
+//! The request types and status codes of virtio-block.
 
 pub const READ: u32 = 0;
 pub const STORE: u32 = 1;

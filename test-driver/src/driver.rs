@@ -51,7 +51,7 @@ pub struct Driver<D: Device> {
     pub mmio: Mmio<D>,
     pub memory: GuestMemoryMmap,
     pub rings: Vec<Ring>,
-    /// What `start` makes of each queue, if the device allows so much.
+    /// The size that `start` gives each queue, up to the device's maximum.
     pub queue_size: u16,
     heap: u64,
 }
@@ -183,7 +183,7 @@ impl<D: Device> Driver<D> {
         }
     }
 
-    /// Like `allocate`, but in one buffer more than there are `cuts`.
+    /// Like `allocate`, but splits the bytes into separate buffers at `cuts`.
     pub fn scatter(&mut self, bytes: &[u8], cuts: &[usize], flags: u16) -> Vec<Buffer> {
         let edges = [&[0], cuts, &[bytes.len()]].concat();
         edges.windows(2).map(|edge| self.allocate(&bytes[edge[0]..edge[1]], flags)).collect()

@@ -1,4 +1,4 @@
-//! In-memory host sides for the devices.
+//! In-memory host backends for the devices.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 use oncevm_devices::{Disk, Stream};
 
-/// Bytes `start..start + len` of an endless sequence in which a misplaced run shows.
+/// Bytes `start..start + len` of an endless sequence, in which misplaced data is detectable.
 pub fn pattern(start: usize, len: usize) -> Vec<u8> {
     // A prime, so that no power of two is a whole number of periods.
     const PERIOD: usize = 65_521;
@@ -57,7 +57,7 @@ pub struct PipeState {
     /// How many more bytes `send` will take.
     pub room: usize,
     pub at_end: bool,
-    /// What the next call fails with. `send` tells `WriteZero` by taking nothing.
+    /// What the next call fails with. For `WriteZero`, `send` returns 0.
     pub error: Option<ErrorKind>,
     pub closed: bool,
     /// Set by `WouldBlock`: an edge-triggered watch promises an event only then.

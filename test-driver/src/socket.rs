@@ -156,7 +156,7 @@ impl Socket {
         Some(Packet::decode(&bytes[..len as usize]))
     }
 
-    /// Supplies buffers until the device has nothing more to say.
+    /// Supplies buffers until the device has no more packets.
     pub fn receive_all(&mut self) -> Vec<Packet> {
         let mut packets = Vec::new();
         loop {

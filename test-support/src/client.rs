@@ -13,13 +13,13 @@ pub const RUNS: &str = "POST /v1/runs";
 pub struct Client(pub BufReader<TcpStream>);
 
 #[derive(Debug)]
-pub struct Answer {
+pub struct Response {
     pub status: u16,
     head: String,
     pub body: String,
 }
 
-impl Answer {
+impl Response {
     pub fn header(&self, name: &str) -> Option<&str> {
         let mut fields = self.head.lines().filter_map(|line| line.split_once(": "));
         fields.find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
@@ -65,23 +65,23 @@ impl Client {
     }
 
     /// Leaves a chunked body unread.
-    pub fn answer(&mut self) -> io::Result<Answer> {
+    pub fn response(&mut self) -> io::Result<Response> {
         let mut head = String::new();
         while self.0.read_line(&mut head)? > "\r\n".len() {}
         let status = head.split(' ').nth(1).and_then(|code| code.parse().ok());
-        let mut answer = Answer {
+        let mut response = Response {
             status: status.ok_or(io::ErrorKind::UnexpectedEof)?,
             head,
             body: String::new(),
         };
-        answer.body =
-            self.text(answer.header("content-length").map_or(0, |it| it.parse().unwrap()))?;
-        Ok(answer)
+        response.body =
+            self.text(response.header("content-length").map_or(0, |it| it.parse().unwrap()))?;
+        Ok(response)
     }
 
-    pub fn ask(&mut self, route: &str, headers: &[&str], body: &[u8]) -> io::Result<Answer> {
+    pub fn ask(&mut self, route: &str, headers: &[&str], body: &[u8]) -> io::Result<Response> {
         self.send(route, headers, body)?;
-        self.answer()
+        self.response()
     }
 
     pub fn text(&mut self, length: usize) -> io::Result<String> {

@@ -8,13 +8,13 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::client::{Answer, Client, JSON, RUNS};
+use crate::client::{Client, JSON, RUNS, Response};
 use crate::util::{eventually, wait_until};
 
 pub struct Server {
     pub process: Child,
     pub address: SocketAddr,
-    pub folder: TempDir,
+    pub dir: TempDir,
 }
 
 /// A command for `program`, without the caller's telemetry or proxy settings.
@@ -40,12 +40,12 @@ impl Server {
     }
 
     pub fn start_exactly(command: &mut Command, config: &str) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let (file, log) = (folder.path().join("oncevm.toml"), folder.path().join("stderr"));
+        let dir = tempfile::tempdir().unwrap();
+        let (file, log) = (dir.path().join("oncevm.toml"), dir.path().join("stderr"));
         fs::write(&file, config).unwrap();
         command.args(["serve", "--listen", "127.0.0.1:0", "--config"]).arg(file);
         let process = command.stderr(File::create(log).unwrap()).spawn().unwrap();
-        let mut server = Self { process, address: ([127, 0, 0, 1], 0).into(), folder };
+        let mut server = Self { process, address: ([127, 0, 0, 1], 0).into(), dir };
         server.address = eventually(|| {
             let has_ended = server.process.try_wait().unwrap().is_some();
             let log = server.read("stderr");
@@ -58,14 +58,14 @@ impl Server {
 
     /// Reads a file in the configuration's directory.
     pub fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.folder.path().join(name)).unwrap()
+        fs::read_to_string(self.dir.path().join(name)).unwrap()
     }
 
     pub fn connect(&self) -> Client {
         Client::connect(self.address).unwrap()
     }
 
-    pub fn get(&self, path: &str) -> Answer {
+    pub fn get(&self, path: &str) -> Response {
         self.connect().ask(&format!("GET {path}"), &[], b"").unwrap()
     }
 
@@ -88,8 +88,8 @@ impl Server {
         client
     }
 
-    pub fn post(&self, headers: &[&str], request: &Value) -> Answer {
-        self.submit(headers, request).answer().unwrap()
+    pub fn post(&self, headers: &[&str], request: &Value) -> Response {
+        self.submit(headers, request).response().unwrap()
     }
 
     pub fn wait_for_metric(&self, series: &str, value: u32) {

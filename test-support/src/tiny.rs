@@ -21,9 +21,9 @@ pub fn store(path: &Path) -> Store {
     Store::open(path).unwrap()
 }
 
-/// Writes the recipe `name` and its root into `folder`. `machine` is added to its `[machine]` section.
-pub fn recipe(folder: &Path, name: &str, machine: &str, script: &[u8]) -> PathBuf {
-    let (root, recipe) = (folder.join(name), folder.join(format!("{name}.toml")));
+/// Writes the recipe `name` and its root into `dir`. `machine` is added to its `[machine]` section.
+pub fn recipe(dir: &Path, name: &str, machine: &str, script: &[u8]) -> PathBuf {
+    let (root, recipe) = (dir.join(name), dir.join(format!("{name}.toml")));
     fs::create_dir(&root).unwrap();
     fs::copy(program(), root.join("guest")).unwrap();
     fs::write(root.join("answer"), ANSWER).unwrap();
@@ -40,10 +40,10 @@ pub fn recipe(folder: &Path, name: &str, machine: &str, script: &[u8]) -> PathBu
 /// Compiles `guest.c`. The result is cached next to the tests, since compiling is slow in the rig.
 fn program() -> PathBuf {
     let hash = blake3::hash(include_bytes!("guest.c")).to_hex();
-    let folder = env::current_exe().unwrap().with_file_name("");
-    let path = folder.join(format!("tiny-guest-{hash:.16}"));
+    let dir = env::current_exe().unwrap().with_file_name("");
+    let path = dir.join(format!("tiny-guest-{hash:.16}"));
     if !path.exists() {
-        let draft = tempfile::NamedTempFile::new_in(&folder).unwrap().into_temp_path();
+        let draft = tempfile::NamedTempFile::new_in(&dir).unwrap().into_temp_path();
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/src/guest.c");
         let flags = ["-static", "-s", "-O1", "-Wall", "-Werror", source, "-o"];
         succeed(Command::new("cc").args(flags).arg(&draft));

@@ -14,11 +14,11 @@ Table()";
 
 #[test]
 fn displays_are_saved_and_named_and_no_file_is_replaced() {
-    let folder = tempfile::tempdir().unwrap();
-    let read = |name: &str| fs::read(folder.path().join(name)).unwrap();
-    fs::write(folder.path().join("display-1.png"), "older").unwrap();
+    let dir = tempfile::tempdir().unwrap();
+    let read = |name: &str| fs::read(dir.path().join(name)).unwrap();
+    fs::write(dir.path().join("display-1.png"), "older").unwrap();
     let words = ["run", "python", "-t", "10m", "--mode", "cell", "-c", CELL];
-    let run = call(&[&words[..], &["--displays", folder.path().to_str().unwrap()]].concat());
+    let run = call(&[&words[..], &["--displays", dir.path().to_str().unwrap()]].concat());
     run.assert(0, "first\na table\n");
     for (name, content) in [
         ("display-2.png", &b"\x89PNG"[..]),
@@ -29,7 +29,7 @@ fn displays_are_saved_and_named_and_no_file_is_replaced() {
     }
     assert_eq!(read("display-1.png"), b"older");
 
-    let run = finish(oncevm(&words).env("TMPDIR", folder.path()), "");
+    let run = finish(oncevm(&words).env("TMPDIR", dir.path()), "");
     let named = run.stderr.lines().find_map(|line| line.strip_prefix("oncevm: saved ")).unwrap();
     assert_eq!(fs::read(named).unwrap(), b"\x89PNG");
     call(&[&words[..], &["--displays", "/dev/null/a"]].concat()).assert_refused("cannot save");

@@ -18,14 +18,14 @@ fn flags_give_egress_and_a_configurations_grants() {
     let server = Mock::start(|request, stream| {
         reply(stream, "200 OK", if request.contains("X-Key: sesame") { "open" } else { "shut" });
     });
-    let (folder, url) = (tempfile::tempdir().unwrap(), server.url());
+    let (dir, url) = (tempfile::tempdir().unwrap(), server.url());
     let config = format!(
         "grants.api = {{upstream = '{url}', allow = ['GET /*'], headers = [{{name = 'X-Key', file = 'key'}}]}}"
     );
-    fs::write(folder.path().join("oncevm.toml"), config).unwrap();
-    fs::write(folder.path().join("key"), "sesame\r\n").unwrap();
+    fs::write(dir.path().join("oncevm.toml"), config).unwrap();
+    fs::write(dir.path().join("key"), "sesame\r\n").unwrap();
     let mut command = oncevm(&["run", "python", "-c", GET, "--config", "oncevm.toml", "-g", "api"]);
-    command.current_dir(&folder).args(["--egress", &server.address.to_string(), "--"]);
+    command.current_dir(&dir).args(["--egress", &server.address.to_string(), "--"]);
     let finished = finish(command.args([&url, "/upstream/api/", "http://other.test/"]), "");
     finished.assert(0, "shut\nopen\n{\"error\":\"no grant allows other.test:80\"}\n");
     assert!(finished.stderr.contains("refused: no grant allows other.test:80"), "{finished:?}");

@@ -50,8 +50,8 @@ fn images_are_listed_and_inspected() {
 
 #[test]
 fn an_exported_image_is_imported_only_if_every_digest_matches() {
-    let folder = tempfile::tempdir().unwrap();
-    let [file, store] = ["bash.tar", "store"].map(|name| folder.path().join(name));
+    let dir = tempfile::tempdir().unwrap();
+    let [file, store] = ["bash.tar", "store"].map(|name| dir.path().join(name));
     let file = file.to_str().unwrap();
     let digest = call(&["image", "export", "sh", file]).stdout.trim().to_uppercase();
     let elsewhere = |arguments: &[&str]| finish(oncevm(arguments).env("ONCEVM_HOME", &store), "");

@@ -1,4 +1,4 @@
-//! Images that start from a folder or a tar file, and pruning. Each test has a store of its own.
+//! Images that start from a directory or a tar file, and pruning. Each test has a store of its own.
 
 use std::fs;
 use std::process::Command;
@@ -16,16 +16,16 @@ for program in sh cat id ln rm truncate; do
     cp --parents -L "/bin/$program" $(ldd "/bin/$program" | grep -o '/[^ ]*') root
 done"#;
 
-struct Site(TempDir);
+struct Fixture(TempDir);
 
-impl Site {
-    fn new() -> Site {
-        let site = Site(TempDir::new().unwrap());
-        site.shell(MAKE_ROOT);
+impl Fixture {
+    fn new() -> Fixture {
+        let fixture = Fixture(TempDir::new().unwrap());
+        fixture.shell(MAKE_ROOT);
         // Building another would take minutes.
-        let usual = Store::open(Store::default_path().unwrap()).unwrap();
-        let kernel = usual.kernel_for_vcpus(1, &Silent).unwrap();
-        let kernels = site.0.path().join("store/kernels");
+        let default = Store::open(Store::default_path().unwrap()).unwrap();
+        let kernel = default.kernel_for_vcpus(1, &Silent).unwrap();
+        let kernels = fixture.0.path().join("store/kernels");
         fs::create_dir_all(&kernels).unwrap();
         let mut copy = Command::new("cp");
         assert!(
@@ -36,7 +36,7 @@ impl Site {
                 .unwrap()
                 .success()
         );
-        site
+        fixture
     }
 
     fn shell(&self, script: &str) {
@@ -62,46 +62,48 @@ impl Site {
 }
 
 #[test]
-fn an_image_from_a_folder_follows_it_and_can_be_exported() {
-    let site = Site::new();
+fn an_image_from_a_directory_follows_it_and_can_be_exported() {
+    let fixture = Fixture::new();
     let body = "root.from.folder = 'root'\nmachine.user = [0, 0]";
-    let first = site.build(body);
+    let first = fixture.build(body);
     assert!(first.stderr.contains("Packing the root disk...\n"), "{first:?}");
-    site.build(body).assert(0, &first.stdout);
-    site.shell("echo new > root/opt/old");
-    let second = site.build(body);
+    fixture.build(body).assert(0, &first.stdout);
+    fixture.shell("echo new > root/opt/old");
+    let second = fixture.build(body);
     assert!(second.code == 0 && second.stdout != first.stdout, "{second:?}");
-    site.call(&["image", "build", "--no-snapshot", "demo"]).assert(0, &second.stdout);
-    site.call(&["image", "build", "--no-snapshot", "--fresh", "demo"])
+    fixture.call(&["image", "build", "--no-snapshot", "demo"]).assert(0, &second.stdout);
+    fixture
+        .call(&["image", "build", "--no-snapshot", "--fresh", "demo"])
         .assert_refused("only from its recipe's file");
 
-    assert_eq!(site.call(&["image", "export", "demo", "demo.tar"]).code, 0);
-    site.shell("rm -r root");
-    site.call_in("other", &["image", "import", "demo.tar"]).assert(0, &second.stdout);
-    let imported = site.call_in("other", &["image", "inspect", "demo"]).json();
+    assert_eq!(fixture.call(&["image", "export", "demo", "demo.tar"]).code, 0);
+    fixture.shell("rm -r root");
+    fixture.call_in("other", &["image", "import", "demo.tar"]).assert(0, &second.stdout);
+    let imported = fixture.call_in("other", &["image", "inspect", "demo"]).json();
     assert_eq!(imported["recipe"]["env"]["HOME"], "/root");
 }
 
 #[test]
 fn prune_says_what_it_frees_and_keeps_this_releases_kernel() {
-    let site = Site::new();
-    site.shell(
+    let fixture = Fixture::new();
+    fixture.shell(
         "cd store/kernels && mkdir other && head -c 3M /dev/urandom > other/vmlinux && \
          sync other/vmlinux && touch -d '3 days ago' *",
     );
-    site.call(&["image", "prune"]).assert(0, "Freed 0 MiB\n");
+    fixture.call(&["image", "prune"]).assert(0, "Freed 0 MiB\n");
     let line = "kernel        3 MiB  kernels/other\n";
-    site.call(&["image", "prune", "--days", "2", "--dry-run"])
+    fixture
+        .call(&["image", "prune", "--days", "2", "--dry-run"])
         .assert(0, &format!("{line}Would free 3 MiB\n"));
-    site.call(&["image", "prune", "--days", "2"]).assert(0, &format!("{line}Freed 3 MiB\n"));
-    assert_eq!(fs::read_dir(site.0.path().join("store/kernels")).unwrap().count(), 1);
+    fixture.call(&["image", "prune", "--days", "2"]).assert(0, &format!("{line}Freed 3 MiB\n"));
+    assert_eq!(fs::read_dir(fixture.0.path().join("store/kernels")).unwrap().count(), 1);
 }
 
 #[test]
 #[ignore = "boots an image"]
 fn build_steps_run_as_root_of_a_vm_and_the_image_as_its_user() {
-    let site = Site::new();
-    site.shell(
+    let fixture = Fixture::new();
+    fixture.shell(
         "mkdir -m 700 own && tar -C root --owner=0 --group=0 -cf root.tar . && \
          tar --owner=501 -rf root.tar own",
     );
@@ -112,12 +114,16 @@ fn build_steps_run_as_root_of_a_vm_and_the_image_as_its_user() {
              [language]\nextensions = ['sh']\ncommand = ['sh', 'main.sh']"
         )
     };
-    site.build(&recipe("echo the last words; exit 3")).assert_refused("the last words");
-    site.build(&recipe("truncate -s 9G /opt/larger-than-the-disk")).assert_refused("left too much");
+    fixture.build(&recipe("echo the last words; exit 3")).assert_refused("the last words");
+    fixture
+        .build(&recipe("truncate -s 9G /opt/larger-than-the-disk"))
+        .assert_refused("left too much");
 
-    let built = site.build(&recipe("echo $WORD $(id -u) > /opt/made; ln -s made /opt/link; : > x"));
+    let built =
+        fixture.build(&recipe("echo $WORD $(id -u) > /opt/made; ln -s made /opt/link; : > x"));
     assert_eq!(built.code, 0, "{built:?}");
     let check = "cat /opt/link; echo /opt/* *; id -u; id -g; echo mine > /own/file; cat /own/file";
-    site.call(&["run", "demo", "-c", check])
+    fixture
+        .call(&["run", "demo", "-c", check])
         .assert(0, "hello 0\n/opt/link /opt/made main.sh\n501\n20\nmine\n");
 }

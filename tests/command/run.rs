@@ -47,8 +47,8 @@ fn mcp_warns_of_software_kvm_on_standard_error_alone() {
 
 #[test]
 fn a_file_saved_on_windows_runs() {
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("My Script.PY");
+    let dir = tempfile::tempdir().unwrap();
+    let file = dir.path().join("My Script.PY");
     std::fs::write(&file, "\u{feff}if True:\r\n    print('é')\r\n").unwrap();
     call(&["run", file.to_str().unwrap()]).assert(0, "é\n");
 }

@@ -9,28 +9,28 @@ use crate::support::*;
 const EDIT: &str = r"ls -A; echo more >> main.sh.txt; rm old; printf '\0' > new; touch a.log";
 
 fn project() -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
+    let dir = tempfile::tempdir().unwrap();
     for name in ["main.sh.txt", "main.sh", "old", "secret.log"] {
-        fs::write(folder.path().join(name), "ours\n").unwrap();
+        fs::write(dir.path().join(name), "ours\n").unwrap();
     }
-    fs::write(folder.path().join(".gitignore"), "*.log\n").unwrap();
-    git(folder.path(), &["init", "-q"], "");
-    folder
+    fs::write(dir.path().join(".gitignore"), "*.log\n").unwrap();
+    git(dir.path(), &["init", "-q"], "");
+    dir
 }
 
-fn git(folder: &Path, arguments: &[&str], input: &str) {
+fn git(dir: &Path, arguments: &[&str], input: &str) {
     let mut command = Command::new("git");
-    command.args(arguments).current_dir(folder).stdin(Stdio::piped());
+    command.args(arguments).current_dir(dir).stdin(Stdio::piped());
     finish(&mut command, input).assert(0, "");
 }
 
-fn within(folder: &TempDir, arguments: &[&str], input: &str) -> Finished {
-    finish(oncevm(arguments).current_dir(folder).env("TMPDIR", folder.path()), input)
+fn within(dir: &TempDir, arguments: &[&str], input: &str) -> Finished {
+    finish(oncevm(arguments).current_dir(dir).env("TMPDIR", dir.path()), input)
 }
 
 #[track_caller]
-fn assert_edited(folder: &TempDir) {
-    let read = |name| fs::read_to_string(folder.path().join(name)).ok();
+fn assert_edited(dir: &TempDir) {
+    let read = |name| fs::read_to_string(dir.path().join(name)).ok();
     let found = ["main.sh.txt", "main.sh", "new", "old", "a.log"].map(read);
     let expected = [Some("ours\nmore\n"), Some("ours\n"), Some("\0"), None, None];
     assert_eq!(found.each_ref().map(Option::as_deref), expected);
@@ -55,23 +55,22 @@ fn a_projects_changes_come_back_as_a_patch_or_in_place() {
 #[test]
 #[ignore = "starts processes"]
 fn changes_that_are_refused_are_kept_in_a_file() {
-    let folder = project();
+    let dir = project();
     let hook = "mkdir -p .git/hooks; touch .git/hooks/pre-commit; rm old";
     let finished =
-        within(&folder, &["run", "bash", "-t", "10m", "--dir", ".", "--apply", "-c", hook], "");
+        within(&dir, &["run", "bash", "-t", "10m", "--dir", ".", "--apply", "-c", hook], "");
     finished.assert_refused("it is in .git");
     let kept = finished.stderr.trim().rsplit(' ').next().unwrap();
     assert!(
-        fs::read_to_string(kept).unwrap().contains("pre-commit")
-            && folder.path().join("old").exists()
+        fs::read_to_string(kept).unwrap().contains("pre-commit") && dir.path().join("old").exists()
     );
 
     call(&["run", "bash", "-c", "", "--apply"]).assert_refused("--dir");
     call(&["run", "bash", "-c", "", "--dir", "/no/such"])
         .assert_refused("cannot open \"/no/such\"");
-    within(&folder, &["run", "bash", "-c", "", "--dir", ".", "--patch", "no/p"], "")
+    within(&dir, &["run", "bash", "-c", "", "--dir", ".", "--patch", "no/p"], "")
         .assert_refused("no/p");
-    within(&folder, &["run", "bash", "-t", "10m", "-f", "a/b=old", "-c", "cat a/b"], "")
+    within(&dir, &["run", "bash", "-t", "10m", "-f", "a/b=old", "-c", "cat a/b"], "")
         .assert(0, "ours\n");
 }
 
@@ -82,10 +81,10 @@ fn a_shell_has_a_real_terminal_or_reads_its_commands() {
     python.args(["-c", include_str!("terminal.py"), env!("CARGO_BIN_EXE_oncevm")]);
     finish(python.stdin(Stdio::piped()).stdout(Stdio::piped()), "").assert(0, "7\n");
 
-    let folder = project();
-    let finished = within(&folder, &["shell", "--dir", ".", "--apply"], &format!("{EDIT}; exit 3"));
+    let dir = project();
+    let finished = within(&dir, &["shell", "--dir", ".", "--apply"], &format!("{EDIT}; exit 3"));
     assert_eq!(finished.code, 3, "{finished:?}");
-    assert_edited(&folder);
+    assert_edited(&dir);
 }
 
 /// The file that the last line of standard error names.
@@ -97,11 +96,11 @@ fn kept_file(finished: &Finished) -> String {
 #[test]
 #[ignore = "starts processes"]
 fn a_killed_program_writes_nothing_back_and_its_changes_are_kept() {
-    let assert_withheld = |folder: &TempDir, finished: &Finished, code| {
+    let assert_withheld = |dir: &TempDir, finished: &Finished, code| {
         assert_eq!(finished.code, code, "{finished:?}");
-        assert_eq!(fs::read_to_string(folder.path().join("old")).unwrap(), "ours\n");
-        git(folder.path(), &["apply"], &kept_file(finished));
-        assert_eq!(fs::read_to_string(folder.path().join("old")).unwrap(), "");
+        assert_eq!(fs::read_to_string(dir.path().join("old")).unwrap(), "ours\n");
+        git(dir.path(), &["apply"], &kept_file(finished));
+        assert_eq!(fs::read_to_string(dir.path().join("old")).unwrap(), "");
     };
     let (run, script) = (["run", "bash", "--dir", ".", "--apply"], ": > old; kill -s KILL $$");
     let shell = ["shell", "--dir", ".", "--apply"];
@@ -112,44 +111,44 @@ fn a_killed_program_writes_nothing_back_and_its_changes_are_kept() {
         ([&ample[..], &json].concat(), 125),
         (shell.to_vec(), 137),
     ] {
-        let folder = project();
-        assert_withheld(&folder, &within(&folder, &arguments, script), code);
+        let dir = project();
+        assert_withheld(&dir, &within(&dir, &arguments, script), code);
     }
 
     // The program exits, and leaves a process that has yet to write the file.
     let script = "exec 3> old; sleep 1000 &";
     for arguments in [&[&ample[..], &["-c", script]].concat()[..], &shell] {
-        let folder = project();
-        assert_withheld(&folder, &within(&folder, arguments, script), 125);
+        let dir = project();
+        assert_withheld(&dir, &within(&dir, arguments, script), 125);
     }
 
     // With nobody to read its output, it is cancelled.
-    let (folder, (_, closed)) = (project(), std::io::pipe().unwrap());
+    let (dir, (_, closed)) = (project(), std::io::pipe().unwrap());
     let mut command = oncevm(&[&ample[..], &["-c", ": > old; while :; do echo on; done"]].concat());
-    command.current_dir(&folder).env("TMPDIR", folder.path()).stdout(closed);
-    assert_withheld(&folder, &finish(&mut command, ""), 141);
+    command.current_dir(&dir).env("TMPDIR", dir.path()).stdout(closed);
+    assert_withheld(&dir, &finish(&mut command, ""), 141);
 
     // The limit may also pass before the file is opened.
-    let folder = project();
+    let dir = project();
     let late = [&run[..], &["-t", "3s", "-c", ": > old; echo opened; sleep 1000"]].concat();
-    let finished = within(&folder, &late, "");
+    let finished = within(&dir, &late, "");
     assert_eq!(finished.code, 124, "{finished:?}");
-    assert_eq!(fs::read_to_string(folder.path().join("old")).unwrap(), "ours\n");
+    assert_eq!(fs::read_to_string(dir.path().join("old")).unwrap(), "ours\n");
     if finished.stdout == "opened\n" {
-        assert_withheld(&folder, &finished, 124);
+        assert_withheld(&dir, &finished, 124);
     }
 }
 
 #[test]
 #[ignore = "starts processes"]
 fn what_moves_to_an_ignored_name_is_written_back_or_kept() {
-    let folder = project();
+    let dir = project();
     let script = "mv old old.log; mv main.sh.txt edited.log; echo more >> edited.log";
-    fs::write(folder.path().join("old"), "only copy\n").unwrap();
+    fs::write(dir.path().join("old"), "only copy\n").unwrap();
     let finished =
-        within(&folder, &["run", "bash", "-t", "10m", "--dir", ".", "--apply", "-c", script], "");
+        within(&dir, &["run", "bash", "-t", "10m", "--dir", ".", "--apply", "-c", script], "");
     finished.assert(0, "");
-    assert_eq!(fs::read_to_string(folder.path().join("old.log")).unwrap(), "only copy\n");
+    assert_eq!(fs::read_to_string(dir.path().join("old.log")).unwrap(), "only copy\n");
     let kept = finished.stderr.lines().find_map(|line| line.split_once("They are in ")).unwrap().1;
     assert!(fs::read_to_string(kept).unwrap().contains(r#""ours\nmore\n""#));
 }
@@ -157,13 +156,14 @@ fn what_moves_to_an_ignored_name_is_written_back_or_kept() {
 #[test]
 #[ignore = "starts processes"]
 fn a_wildcard_moves_the_projects_main_file_and_never_the_source() {
-    let folder = project();
+    let dir = project();
     let script = "mkdir to; mv *.sh to; exec 3> new.txt 4>> old; echo more >&4; sleep 1000 &";
-    within(&folder, &["run", "bash", "-t", "10m", "--dir", ".", "--apply", "-c", script], "")
+    within(&dir, &["run", "bash", "-t", "10m", "--dir", ".", "--apply", "-c", script], "")
         .assert(0, "");
-    let moved = fs::read_dir(folder.path().join("to")).unwrap().map(|it| it.unwrap().file_name());
+    let moved = fs::read_dir(dir.path().join("to")).unwrap().map(|it| it.unwrap().file_name());
     assert_eq!(Vec::from_iter(moved), ["main.sh"]);
-    assert!(!folder.path().join("main.sh").exists());
-    // A process that is left with a new file, or one that it appends to, holds nothing back.
-    assert_eq!(fs::read_to_string(folder.path().join("old")).unwrap(), "ours\nmore\n");
+    assert!(!dir.path().join("main.sh").exists());
+    // A leftover process that has a new file open, or is appending to one, does not block the
+    // write-back.
+    assert_eq!(fs::read_to_string(dir.path().join("old")).unwrap(), "ours\nmore\n");
 }

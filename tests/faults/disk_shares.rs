@@ -15,21 +15,21 @@ use tempfile::TempDir;
 struct Host {
     executor: Executor,
     store: Store,
-    _folder: TempDir,
-    _turn: MutexGuard<'static, ()>,
+    _dir: TempDir,
+    _lock: MutexGuard<'static, ()>,
 }
 
 impl Host {
     /// The tenant `greedy` has `quota`, and `other` has the defaults.
     fn new(machine: &str, quota: Quota) -> Self {
-        let (_turn, folder) = (oncevm_test_support::exclusive(), TempDir::new().unwrap());
-        let store = tiny::store(&folder.path().join("store"));
-        let recipe = Recipe::from_file(tiny::recipe(folder.path(), "tiny", machine, b""));
+        let (_lock, dir) = (oncevm_test_support::exclusive(), TempDir::new().unwrap());
+        let store = tiny::store(&dir.path().join("store"));
+        let recipe = Recipe::from_file(tiny::recipe(dir.path(), "tiny", machine, b""));
         store.build(&recipe.unwrap(), &Silent).unwrap();
         let builder = Executor::builder().store(store.path()).allow_packages(true);
         let builder = builder.queue_timeout(Duration::from_secs(600)).share_snapshots(true);
         let executor = builder.tenant("greedy", quota).tenant("other", Quota::new()).start();
-        Self { executor: executor.unwrap(), store, _folder: folder, _turn }
+        Self { executor: executor.unwrap(), store, _dir: dir, _lock }
     }
 
     fn run(&self, tenant: &str, packages: &[&str]) -> Result<(), Error> {

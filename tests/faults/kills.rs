@@ -8,13 +8,13 @@ use std::{env, fs, thread};
 use oncevm_image::Store;
 use oncevm_test_support::wait_until;
 
-use crate::site::*;
+use crate::fixture::*;
 
-/// Commands lead a session, by which all that they start can be found.
-fn site() -> Site {
-    let mut site = Site::new("");
-    site.wrapper.push("setsid".into());
-    site
+/// Each command is a session leader, so that all its descendants can be found.
+fn fixture() -> Fixture {
+    let mut fixture = Fixture::new("");
+    fixture.wrapper.push("setsid".into());
+    fixture
 }
 
 /// One moment in each of `count` equal parts of `whole`.
@@ -41,11 +41,11 @@ fn living_in_session(leader: u32) -> usize {
     all.filter_map(|it| fs::read_to_string(it.path().join("stat")).ok()).filter(is_member).count()
 }
 
-fn start(site: &Site, arguments: &[&str]) -> Child {
-    site.command(arguments).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
+fn start(fixture: &Fixture, arguments: &[&str]) -> Child {
+    fixture.command(arguments).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
 }
 
-/// Returns whether it was still at work.
+/// Returns whether it was still running.
 fn kill_after(delay: Duration, mut child: Child) -> bool {
     thread::sleep(delay);
     child.kill().unwrap();
@@ -55,68 +55,77 @@ fn kill_after(delay: Duration, mut child: Child) -> bool {
     !status.success()
 }
 
-fn work(site: &Site) -> usize {
-    children(&site.path("store/tmp")).len()
+fn work(fixture: &Fixture) -> usize {
+    children(&fixture.path("store/tmp")).len()
 }
 
 #[test]
 fn a_killed_build_leaves_the_old_image_or_the_new() {
-    let site = site();
-    site.succeed(IMPORT);
-    let store = Store::open(site.path("store")).unwrap();
+    let fixture = fixture();
+    fixture.succeed(IMPORT);
+    let store = Store::open(fixture.path("store")).unwrap();
     let digest = || {
         let image = store.find("tiny").unwrap().unwrap();
         image.verify().unwrap();
         image.digest().to_owned()
     };
-    let whole = time_of(|| site.succeed(BUILD_DISK));
+    let whole = time_of(|| fixture.succeed(BUILD_DISK));
     let mut left_work = 0;
     for (round, moment) in moments(whole, 30).enumerate() {
         let old = digest();
-        fs::write(site.path("tiny/round"), round.to_string()).unwrap();
-        kill_after(moment, start(&site, BUILD_DISK));
+        fs::write(fixture.path("tiny/round"), round.to_string()).unwrap();
+        kill_after(moment, start(&fixture, BUILD_DISK));
         let meanwhile = digest();
-        left_work += work(&site);
+        left_work += work(&fixture);
 
-        site.succeed(BUILD_DISK);
+        fixture.succeed(BUILD_DISK);
         assert!(digest() != old && [old, digest()].contains(&meanwhile), "{moment:?}");
-        assert_eq!((work(&site), children(&site.path("store/disks")).len()), (0, 1), "{moment:?}");
+        assert_eq!(
+            (work(&fixture), children(&fixture.path("store/disks")).len()),
+            (0, 1),
+            "{moment:?}"
+        );
     }
     assert!(left_work > 0, "no kill came during the work");
 }
 
 #[test]
 fn a_killed_import_publishes_nothing_in_part() {
-    let site = site();
-    let store = Store::open(site.path("store")).unwrap().with_kernel_source(site.path("no-source"));
-    let whole = time_of(|| site.succeed(IMPORT));
+    let fixture = fixture();
+    let store =
+        Store::open(fixture.path("store")).unwrap().with_kernel_source(fixture.path("no-source"));
+    let whole = time_of(|| fixture.succeed(IMPORT));
     let (complete, mut left_work) = (files(store.path()), 0);
     for moment in moments(whole, 20) {
         fs::remove_dir_all(store.path()).unwrap();
-        kill_after(moment, start(&site, IMPORT));
+        kill_after(moment, start(&fixture, IMPORT));
         let kernel = store.cached_kernel_for_vcpus(1).unwrap();
-        assert_eq!(kernel.iter().len(), children(&site.path("store/kernels")).len());
-        kernel.iter().for_each(|kernel| kernel.verify().unwrap());
-        store.find("tiny").unwrap().iter().for_each(|image| image.verify().unwrap());
-        left_work += work(&site);
+        assert_eq!(kernel.iter().len(), children(&fixture.path("store/kernels")).len());
+        for kernel in kernel.iter() {
+            kernel.verify().unwrap();
+        }
+        for image in store.find("tiny").unwrap().iter() {
+            image.verify().unwrap();
+        }
+        left_work += work(&fixture);
 
-        site.succeed(IMPORT);
-        assert_eq!((work(&site), &files(store.path())), (0, &complete), "{moment:?}");
+        fixture.succeed(IMPORT);
+        assert_eq!((work(&fixture), &files(store.path())), (0, &complete), "{moment:?}");
     }
     assert!(left_work > 0, "no kill came during the work");
 }
 
 #[test]
 #[ignore = "boots five times"]
-fn an_executor_that_is_killed_as_it_boots_saves_or_runs_leaves_nothing() {
-    let site = site();
-    site.succeed(IMPORT);
-    let snapshots = site.path("store/snapshots");
+fn an_executor_killed_while_it_boots_saves_or_runs_leaves_nothing() {
+    let fixture = fixture();
+    fixture.succeed(IMPORT);
+    let snapshots = fixture.path("store/snapshots");
     let start_saving = || {
         let _ = fs::remove_dir_all(&snapshots);
-        let (stale, mut child) = (files(&site.path("store/tmp")), start(&site, RUN));
+        let (stale, mut child) = (files(&fixture.path("store/tmp")), start(&fixture, RUN));
         wait_until(|| {
-            let staged = files(&site.path("store/tmp"));
+            let staged = files(&fixture.path("store/tmp"));
             staged.iter().any(|it| !stale.contains(it)) || child.try_wait().unwrap().is_some()
         });
         child
@@ -128,24 +137,24 @@ fn an_executor_that_is_killed_as_it_boots_saves_or_runs_leaves_nothing() {
     assert!(first.wait().unwrap().success());
     for moment in moments(saving, 3) {
         kill_after(moment, start_saving());
-        assert!(matches!(files(&snapshots).len(), 0 | 2) && work(&site) <= 1, "{moment:?}");
+        assert!(matches!(files(&snapshots).len(), 0 | 2) && work(&fixture) <= 1, "{moment:?}");
     }
     fs::remove_dir_all(&snapshots).unwrap();
-    assert!(kill_after(booting / 4, start(&site, RUN)));
-    site.run().unwrap();
-    assert_eq!(work(&site), 0);
+    assert!(kill_after(booting / 4, start(&fixture, RUN)));
+    fixture.run().unwrap();
+    assert_eq!(work(&fixture), 0);
 
-    let (complete, whole) = (files(&site.path("store")), time_of(|| site.run().unwrap()));
-    let killed = moments(whole, 12).filter(|moment| kill_after(*moment, start(&site, RUN)));
+    let (complete, whole) = (files(&fixture.path("store")), time_of(|| fixture.run().unwrap()));
+    let killed = moments(whole, 12).filter(|moment| kill_after(*moment, start(&fixture, RUN)));
     assert!(killed.count() > 0);
 
     // What a kill leaves of a fork's checkpoint, and of a scratch disk that still had its name.
-    let store = Store::open(site.path("store")).unwrap();
-    let (living, named) = (store.temp_dir().unwrap(), site.path("store/scratch/named"));
+    let store = Store::open(fixture.path("store")).unwrap();
+    let (living, named) = (store.temp_dir().unwrap(), fixture.path("store/scratch/named"));
     fs::create_dir(living.path().with_extension("dead")).unwrap();
     store.unlinked_file(1).unwrap();
     fs::File::create(&named).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
-    site.run().unwrap();
-    assert_eq!(children(&site.path("store/tmp")), [living.path()]);
+    fixture.run().unwrap();
+    assert_eq!(children(&fixture.path("store/tmp")), [living.path()]);
     assert_eq!(files(store.path()), complete);
 }

@@ -1,12 +1,13 @@
-//! Hostile agents, kills, full disks, damaged files and tenants' snapshots, each with a store of its
-//! own and a tiny image.
+//! Hostile agents, kills, full disks, damaged files and tenants' snapshots, each with a store of
+//! its own and a tiny image.
 //!
-//! A test that is marked `ignore` boots, which is slow on software KVM. `make test` runs it in the rig.
+//! A test that is marked `ignore` boots, which is slow on software KVM. `make test` runs it in the
+//! rig.
 
 mod damage;
 mod disk_shares;
+mod fixture;
 mod full_disk;
 mod hostile;
 mod kills;
-mod site;
 mod tenants;

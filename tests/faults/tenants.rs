@@ -14,9 +14,9 @@ use oncevm_test_support::tiny;
 use oncevm_test_support::wait_until;
 use tempfile::TempDir;
 
-use crate::site::{children, files};
+use crate::fixture::{children, files};
 
-const AMPLE: Duration = Duration::from_secs(600);
+const LONG_TIMEOUT: Duration = Duration::from_secs(600);
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
 /// Counts boots. Each waits for `gate` before it begins.
@@ -64,7 +64,7 @@ impl Setup {
 }
 
 fn show() -> Job {
-    Job::exec(["/guest", "/tmp/drawn"]).wall_time(AMPLE)
+    Job::exec(["/guest", "/tmp/drawn"]).wall_time(LONG_TIMEOUT)
 }
 
 #[track_caller]
@@ -78,7 +78,7 @@ fn number(executor: &Executor, tenant: &str) -> String {
 #[test]
 #[ignore = "boots five times"]
 fn tenants_have_snapshots_of_their_own_that_are_bounded_and_renewed() {
-    let (_turn, directory) = (oncevm_test_support::exclusive(), TempDir::new().unwrap());
+    let (_lock, directory) = (oncevm_test_support::exclusive(), TempDir::new().unwrap());
     let store = tiny::store(&directory.path().join("store"));
     let machine = "start = ['/guest', 'draw', '/tmp/drawn']";
     let recipe = Recipe::from_file(tiny::recipe(directory.path(), "tiny", machine, b""));
@@ -172,7 +172,7 @@ fn the_store_keeps_to_its_bound(setup: &Setup, common: &str) {
 #[ignore = "boots three times"]
 fn tenants_with_the_same_packages_have_snapshots_of_their_own() {
     with_registries(|_| {
-        let (_turn, directory) = (oncevm_test_support::exclusive(), TempDir::new().unwrap());
+        let (_lock, directory) = (oncevm_test_support::exclusive(), TempDir::new().unwrap());
         let store = tiny::store(&directory.path().join("store"));
         let language = "[language]\nextensions = ['x']\ncommand = ['/guest']\n\
             packages = { ecosystem = 'npm', node = '20.19.2' }\n\

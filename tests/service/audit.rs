@@ -36,7 +36,7 @@ fn a_run_is_recorded_without_its_token_and_cannot_forge_a_record() {
     for absent in [token.rsplit(' ').next().unwrap(), "hidden", "\u{2028}", "\u{85}", "\r"] {
         assert!(!text.contains(absent), "{absent:?}");
     }
-    let mode = fs::metadata(server.folder.path().join("audit")).unwrap().permissions().mode();
+    let mode = fs::metadata(server.dir.path().join("audit")).unwrap().permissions().mode();
     assert_eq!(mode & 0o777, 0o600);
 }
 
@@ -44,7 +44,7 @@ fn a_run_is_recorded_without_its_token_and_cannot_forge_a_record() {
 fn a_crash_leaves_the_start_and_the_code_can_be_left_out() {
     let mut server = serve("[audit]\npath = 'audit'\nhash_only = true\nsync = true");
     let mut client = server.submit(&[NDJSON], &python(SLEEP));
-    client.answer().unwrap();
+    client.response().unwrap();
     server.process.kill().unwrap();
     let [start] = &server.records("audit")[..] else { panic!("{}", server.read("audit")) };
     assert_eq!(start["code_hash"], format!("blake3:{}", blake3::hash(SLEEP.as_bytes())));
@@ -54,7 +54,7 @@ fn a_crash_leaves_the_start_and_the_code_can_be_left_out() {
 #[test]
 fn the_log_follows_a_rotation_and_no_run_goes_unrecorded() {
     let server = serve("audit.path = 'audit'");
-    let at = |name| server.folder.path().join(name);
+    let at = |name| server.dir.path().join(name);
     server.post(&[], &python("print(1)")).assert_prints("1\n");
     fs::rename(at("audit"), at("audit.1")).unwrap();
     fs::write(at("audit"), "{\"half a record").unwrap();
@@ -93,6 +93,6 @@ fn a_tenant_can_have_a_share_of_its_own_and_escapes_do_not_inflate_a_record() {
     server.post(&[&token], &python(&" ".repeat(1000 << 10))).assert_prints("");
     let unready = eventually(|| Some(server.get("/readyz")).filter(|it| it.status != 200));
     unready.assert_problem(503, "not_ready", "audit log");
-    fs::remove_file(server.folder.path().join("audit")).unwrap();
+    fs::remove_file(server.dir.path().join("audit")).unwrap();
     server.wait_until_ready();
 }

@@ -1,4 +1,4 @@
-//! Clients that go away, dawdle or crowd.
+//! Clients that disconnect, are slow, or are too many.
 
 use std::io::{Read, Write};
 
@@ -27,7 +27,7 @@ fn a_client_that_sends_slowly_is_cut_off() {
         (server.connect(), server.connect(), server.connect());
     in_head.0.get_mut().write_all(b"POST /v1/runs HTTP/1.1\r\nHo").unwrap();
     in_body.send(RUNS, &[JSON, "Content-Length: 100"], b"{").unwrap();
-    in_body.answer().unwrap().assert_problem(408, "client_too_slow", "1000 ms");
+    in_body.response().unwrap().assert_problem(408, "client_too_slow", "1000 ms");
     for client in [&mut silent, &mut in_head] {
         assert_eq!(client.0.read(&mut [0]).unwrap(), 0);
     }
@@ -66,7 +66,7 @@ fn a_full_queue_or_full_buffers_answer_429() {
 }
 
 #[test]
-fn idle_strangers_keep_no_tenant_out() {
+fn idle_unauthenticated_connections_block_no_tenant() {
     let (section, token) = tenant("acme");
     let server =
         serve(&format!("http.max_connections = 4\nhttp.client_timeout_ms = 900_000\n{section}"));
@@ -74,7 +74,7 @@ fn idle_strangers_keep_no_tenant_out() {
     assert_eq!(known.ask("GET /v1/images/py", &[&token], b"").unwrap().status, 200);
     let mut strangers = [(); 20].map(|()| server.connect());
     server.post(&[&token], &python("print(1)")).assert_prints("1\n");
-    strangers[0].answer().unwrap().assert_problem(429, "overloaded", "connections");
+    strangers[0].response().unwrap().assert_problem(429, "overloaded", "connections");
     assert_eq!(strangers[0].0.read(&mut [0]).unwrap(), 0);
     assert_eq!(known.ask("GET /healthz", &[], b"").unwrap().status, 200);
 }

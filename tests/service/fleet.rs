@@ -69,7 +69,9 @@ fn under_load(
     };
     thread::scope(|scope| {
         let _stop = StopOnDrop(&is_done);
-        (0..CLIENTS).for_each(|index| drop(scope.spawn(move || client(index))));
+        for index in 0..CLIENTS {
+            drop(scope.spawn(move || client(index)));
+        }
         let answers = || statuses.lock().unwrap().len();
         wait_until(|| answers() >= CLIENTS);
         let starts = |server: &Server| server.read("audit").matches("\"start\"").count();
@@ -88,7 +90,9 @@ fn a_drain_loses_nothing_and_a_kill_only_what_was_in_flight() {
     let config =
         format!("pools.python = 1\ndrain.delay_ms = 3000\naudit.path = 'audit'\n{section}");
     let mut servers = [(); 3].map(|()| serve(&config));
-    servers.iter().for_each(Server::wait_until_ready);
+    for server in &servers {
+        server.wait_until_ready();
+    }
     let proxy = Proxy::start(&servers);
 
     let failures = under_load(&proxy, &mut servers, &token, |server| {
@@ -113,7 +117,9 @@ fn a_sandboxs_id_leads_to_its_executor() {
     let servers =
         ["first", "second", "third"].map(|name| serve(&format!("executor.name = '{name}'")));
     let proxy = Proxy::start(&servers);
-    servers.iter().for_each(Server::wait_until_ready);
+    for server in &servers {
+        server.wait_until_ready();
+    }
     for server in &servers {
         let sandbox =
             crate::sandboxes::Remote::start(server, &[], serde_json::json!({"image": "bash"}));

@@ -95,8 +95,8 @@ ask('CONNECT other.test:443')"
     );
 }
 
-fn is_in_a_file(text: &str, folder: &Path) -> bool {
-    let found = Command::new("grep").args(["-rlaF", text]).arg(folder).output().unwrap();
+fn is_in_a_file(text: &str, dir: &Path) -> bool {
+    let found = Command::new("grep").args(["-rlaF", text]).arg(dir).output().unwrap();
     !found.stdout.is_empty()
 }
 
@@ -135,25 +135,25 @@ web.urlopen(os.environ['API_URL'] + '/admin')";
     sandbox.json("POST", "/forks", Value::Null);
     let checkpoints = oncevm_image::Store::default_path().unwrap().join("tmp");
     assert!(is_in_a_file(&control, &checkpoints) && !is_in_a_file(&key, &checkpoints));
-    assert!(is_in_a_file("api GET /admin", server.folder.path()));
-    assert!(!is_in_a_file(&key, server.folder.path()));
+    assert!(is_in_a_file("api GET /admin", server.dir.path()));
+    assert!(!is_in_a_file(&key, server.dir.path()));
 }
 
 #[test]
 fn an_upstream_must_have_a_certificate_that_the_host_trusts() {
-    let folder = tempfile::tempdir().unwrap();
+    let dir = tempfile::tempdir().unwrap();
     let script = "openssl req -x509 -newkey ed25519 -nodes -keyout key -out cert -subj /CN=test \
         -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE 2>/dev/null
         exec timeout 900 openssl s_server -www -naccept 2 -accept 127.0.0.1:0 -key key -cert cert &>log";
-    let mut tls = Command::new("bash").args(["-ec", script]).current_dir(&folder).spawn().unwrap();
+    let mut tls = Command::new("bash").args(["-ec", script]).current_dir(&dir).spawn().unwrap();
     let address = eventually(|| {
-        let log = fs::read_to_string(folder.path().join("log")).ok()?;
+        let log = fs::read_to_string(dir.path().join("log")).ok()?;
         Some(log.split_once("ACCEPT ")?.1.split_once('\n')?.0.to_owned())
     });
     let config = format!("grants.api = {{ upstream = 'https://{address}', allow = ['GET /'] }}");
     for (trusted, expected) in [("cert", "HTTP/1.1 200"), ("key", "502 invalid peer certificate")] {
         let mut command = oncevm();
-        command.env("SSL_CERT_FILE", folder.path().join(trusted)).env_remove("SSL_CERT_DIR");
+        command.env("SSL_CERT_FILE", dir.path().join(trusted)).env_remove("SSL_CERT_DIR");
         let request = granted(&format!("{ASK}ask('GET /upstream/api')"), &["api"]);
         let answer = Server::start(&mut command, &config).post(&[], &request);
         assert!(answer.body.contains(expected), "{answer:?}");

@@ -64,7 +64,9 @@ fn polls_whose_clients_have_left_take_no_output_and_hold_nothing() {
         polls.push(client);
         (sandbox.ask("GET", "", &json!(null)).status == 429).then_some(())
     });
-    polls.into_iter().for_each(leave);
+    for poll in polls {
+        leave(poll);
+    }
     let served = |route: &str, body| {
         eventually(|| Some(sandbox.ask("POST", route, &body)).filter(|it| it.status != 429)).json()
     };

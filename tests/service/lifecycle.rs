@@ -17,7 +17,7 @@ fn sigterm_lets_runs_finish_and_takes_no_more() {
     let mut running = server.submit(&[], &python("import time; time.sleep(3); print('done')"));
     server.wait_for_metric("running", 1);
     server.signal(Signal::TERM);
-    running.answer().unwrap().assert_prints("done\n");
+    running.response().unwrap().assert_prints("done\n");
     assert!(server.process.wait().unwrap().success());
     assert!(TcpStream::connect(server.address).is_err());
 }
@@ -33,7 +33,7 @@ fn a_draining_service_is_not_ready_and_a_second_signal_ends_it() {
     assert_eq!(answer.header("connection"), Some("close"));
 
     let mut endless = server.submit(&[NDJSON], &python(SLEEP));
-    endless.answer().unwrap();
+    endless.response().unwrap();
     server.signal(Signal::TERM);
     assert!(server.process.wait().unwrap().success());
     assert_eq!(server.records("audit").last().unwrap()["status"], "cancelled");
@@ -43,12 +43,12 @@ fn a_draining_service_is_not_ready_and_a_second_signal_ends_it() {
 fn a_drain_that_times_out_answers_cancelled() {
     let mut server = serve("drain.timeout_ms = 1\nexecutor.max_running = 2");
     let mut streamed = server.submit(&[NDJSON], &python(SLEEP));
-    assert_eq!(streamed.answer().unwrap().status, 200);
+    assert_eq!(streamed.response().unwrap().status, 200);
     let running_and_queued = [(); 2].map(|()| server.submit(&[], &python(SLEEP)));
     server.wait_for_metric("queued", 1);
     server.signal(Signal::TERM);
     for mut client in running_and_queued {
-        assert_eq!(client.answer().unwrap().json()["status"], "cancelled");
+        assert_eq!(client.response().unwrap().json()["status"], "cancelled");
     }
     assert_eq!(std::iter::from_fn(|| streamed.event()).last().unwrap()["status"], "cancelled");
     assert!(server.process.wait().unwrap().success());
@@ -68,13 +68,13 @@ fn a_drain_that_times_out_answers_a_job_that_waits_for_its_packages() {
     let mut client = server.submit(&[], &request);
     let _download = deaf.accept().unwrap();
     server.signal(Signal::TERM);
-    client.answer().unwrap().assert_problem(503, "not_ready", "stopped");
+    client.response().unwrap().assert_problem(503, "not_ready", "stopped");
 }
 
 #[test]
-fn a_pool_of_no_image_is_an_error_with_its_line() {
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("oncevm.toml");
+fn a_pool_for_an_unknown_image_is_an_error_with_its_line() {
+    let dir = tempfile::tempdir().unwrap();
+    let file = dir.path().join("oncevm.toml");
     fs::write(&file, "listen = '127.0.0.1:0'\n[pools]\npyhton = 1").unwrap();
     let refused = oncevm().args(["serve", "--check", "--config"]).arg(file).output().unwrap();
     let text = String::from_utf8_lossy(&refused.stderr);
@@ -100,12 +100,12 @@ fn a_build_that_fails_is_reported_and_hangs_nobody() {
 #[test]
 #[ignore = "boots an image"]
 fn an_imported_image_is_retryable_until_it_is_ready() {
-    let folder = tempfile::tempdir().unwrap();
-    let archive = folder.path().join("bash.tar");
+    let dir = tempfile::tempdir().unwrap();
+    let archive = dir.path().join("bash.tar");
     let exported = oncevm().args(["image", "export", "sh"]).arg(&archive).output().unwrap();
     let bare = || {
         let mut command = oncevm();
-        command.env("ONCEVM_HOME", folder.path().join("store")).env("PATH", folder.path());
+        command.env("ONCEVM_HOME", dir.path().join("store")).env("PATH", dir.path());
         command
     };
     let digest = String::from_utf8(exported.stdout).unwrap();

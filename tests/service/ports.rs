@@ -76,7 +76,7 @@ fn only_its_owner_reaches_a_sandboxs_port_and_the_guest_never_sees_the_token() {
     for _ in 0..65 {
         let (mut client, answered) = (server.connect(), answered.clone());
         client.send(&unanswered, &headers, b"").unwrap();
-        thread::spawn(move || client.answer().map(|answer| answered.send(answer).is_ok()));
+        thread::spawn(move || client.response().map(|answer| answered.send(answer).is_ok()));
     }
     answers.recv().unwrap().assert_problem(429, "overloaded", "");
 

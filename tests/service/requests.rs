@@ -28,7 +28,7 @@ fn a_run_streams_its_events() {
     let server = serve("");
     let mut client =
         server.submit(&[NDJSON], &python("import sys; print('☕' * 50_000); sys.exit('bad')"));
-    assert_eq!(client.answer().unwrap().header("content-type"), Some("application/x-ndjson"));
+    assert_eq!(client.response().unwrap().header("content-type"), Some("application/x-ndjson"));
     let events: Vec<_> = std::iter::from_fn(|| client.event()).collect();
     let [start, .., response] = &events[..] else { panic!("{events:?}") };
     assert_eq!([&start["event"], &response["event"]], ["start", "response"]);

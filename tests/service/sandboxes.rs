@@ -23,7 +23,7 @@ impl<'a> Remote<'a> {
     }
 
     /// A string is sent as it is, and null as no body.
-    pub(crate) fn ask(&self, method: &str, route: &str, body: &Value) -> Answer {
+    pub(crate) fn ask(&self, method: &str, route: &str, body: &Value) -> Response {
         let text = if body.is_null() {
             String::new()
         } else {
@@ -42,7 +42,7 @@ impl<'a> Remote<'a> {
     }
 
     #[track_caller]
-    pub(crate) fn says(&self, script: &str) -> Value {
+    pub(crate) fn stdout_of(&self, script: &str) -> Value {
         let request = json!({"args": ["sh", "-ec", script], "limits": {"wall_ms": 600_000}});
         self.json("POST", "/runs", request)["stdout"].take()
     }
@@ -56,7 +56,7 @@ fn a_sandbox_takes_files_commands_processes_and_forks_and_all_is_audited() {
     let sandbox = Remote::start(&server, &[], json!({"language": "sh", "files": files}));
     assert!(sandbox.path.starts_with("/v1/sandboxes/first."));
     sandbox.json("PUT", "/file?path=my%20tool&mode=755", json!("#!/bin/sh\ncat given"));
-    assert_eq!(sandbox.says("./my*; rm given"), "a");
+    assert_eq!(sandbox.stdout_of("./my*; rm given"), "a");
     assert_eq!(
         sandbox.json("GET", "/entries", json!(null))["entries"][0]["path"],
         "/workspace/my tool"
@@ -103,7 +103,7 @@ fn a_sandbox_takes_files_commands_processes_and_forks_and_all_is_audited() {
     }
     sandbox.json("DELETE", "", json!(null));
     sandbox.ask("GET", "", &json!(null)).assert_problem(410, "sandbox_ended", "destroyed");
-    assert_eq!(copy.says("ls"), "my tool\n");
+    assert_eq!(copy.stdout_of("ls"), "my tool\n");
 
     let records = server.records("audit");
     let events: Vec<_> = records.iter().map(|it| it["event"].as_str().unwrap()).collect();
@@ -116,7 +116,7 @@ fn a_sandbox_takes_files_commands_processes_and_forks_and_all_is_audited() {
 
 #[test]
 #[ignore = "starts processes"]
-fn a_sandbox_and_packages_are_one_tenants_alone() {
+fn sandboxes_and_packages_are_private_to_their_tenant() {
     let [(owner, own_token), (other, other_token)] = ["owner", "other"].map(tenant);
     let server = serve(&format!("{owner}max_sandboxes = 1\nallow_packages = true\n{other}"));
     let [own, foreign] = [[own_token.as_str()], [other_token.as_str()]];
@@ -146,7 +146,7 @@ fn a_sandbox_and_packages_are_one_tenants_alone() {
 }
 
 #[test]
-fn more_copies_than_the_limit_is_final_and_more_than_the_burst_is_not_refused() {
+fn a_fork_count_over_the_limit_is_invalid_and_one_over_the_burst_is_allowed() {
     let (section, token) = tenant("acme");
     let server = serve(&format!("{section}max_sandboxes = 3\nruns_per_second = 0.0001\nburst = 2"));
     let headers = [token.as_str()];

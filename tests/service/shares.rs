@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::sandboxes::Remote;
 use crate::support::*;
 
-/// A server, and the headers of its two tenants. `each` is in the section of each.
+/// A server, and the headers of its two tenants. `each` is added to both tenants' sections.
 fn two_tenants(command: &mut Command, config: &str, each: &str) -> (Server, String, String) {
     let [(flood, as_flood), (other, as_other)] = ["flood", "other"].map(tenant);
     let server = Server::start(command, &format!("{config}\n{flood}{each}\n{other}{each}"));
@@ -69,7 +69,7 @@ fn descriptors_do_not_run_out_under_600_clients() {
     let sandbox = Remote::start(&server, &headers, spec);
 
     let mut clients = [(); 600].map(|()| server.submit(&[&flood], &python(SLEEP)));
-    clients[599].answer().unwrap().assert_problem(429, "overloaded", "");
+    clients[599].response().unwrap().assert_problem(429, "overloaded", "");
     assert_served(&server, &other);
     assert_eq!(cell(&sandbox, "6 * 7"), 42);
     wait_until(|| server.metric("refusals_total{code=\"overloaded\"}") >= 500.0);
@@ -129,7 +129,9 @@ fn requests_that_never_end_leave_connections_to_others() {
 fn unread_responses_leave_buffers_to_others() {
     let config = "http.buffer_mib = 1\nhttp.client_timeout_ms = 900_000";
     let (server, flood, other) = two_tenants(&mut oncevm(), config, "");
-    [&flood, &other].into_iter().for_each(|token| assert_served(&server, token));
+    for token in [&flood, &other] {
+        assert_served(&server, token);
+    }
     // Each of these bytes takes six in JSON, which is more than the sockets hold.
     let mut request = python("import sys; sys.stdout.buffer.write(bytes(3 << 20))");
     request["limits"]["output_bytes"] = (4 << 20).into();

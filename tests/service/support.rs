@@ -1,6 +1,6 @@
 use std::process::Command;
 
-pub(crate) use oncevm_test_support::client::{Answer, Client, JSON, RUNS};
+pub(crate) use oncevm_test_support::client::{Client, JSON, RUNS, Response};
 pub(crate) use oncevm_test_support::server::Server;
 use oncevm_test_support::server::clean_command;
 pub(crate) use oncevm_test_support::{eventually, wait_until};

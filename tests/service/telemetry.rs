@@ -100,7 +100,9 @@ fn a_collector_that_never_answers_holds_no_run_up() {
     };
     flood();
     let _stuck = deaf.accept().unwrap();
-    (0..3).for_each(|_| flood());
+    for _ in 0..3 {
+        flood();
+    }
     server.signal(Signal::TERM);
     assert!(server.process.wait().unwrap().success());
 }

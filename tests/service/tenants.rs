@@ -50,7 +50,7 @@ fn a_flood_starves_no_other_tenant() {
     let mut next = server.submit(&[&as_other], &python("print(2)"));
     server.wait_for_metric("refusals_total{code=\"overloaded\"}", 2);
     drop(own);
-    next.answer().unwrap().assert_prints("2\n");
+    next.response().unwrap().assert_prints("2\n");
 }
 
 #[test]
@@ -72,7 +72,7 @@ fn a_tenant_gets_no_program_that_another_compiled() {
 }
 
 #[test]
-fn to_a_tenant_with_a_list_of_images_no_other_exists() {
+fn a_tenant_sees_only_the_images_on_its_list() {
     let open = serve("");
     let [python_digest, bash_digest] = ["python", "bash"].map(|name| {
         open.get(&format!("/v1/images/{name}")).json()["digest"].as_str().unwrap().to_owned()
@@ -165,8 +165,8 @@ fn listening_beyond_loopback_needs_tokens() {
 
 #[test]
 fn tls_is_served_with_the_configured_certificate() {
-    let folder = tempfile::tempdir().unwrap();
-    let [certificate, key] = ["certificate", "key"].map(|name| folder.path().join(name));
+    let dir = tempfile::tempdir().unwrap();
+    let [certificate, key] = ["certificate", "key"].map(|name| dir.path().join(name));
     let mut openssl = Command::new("openssl");
     openssl.args(
         "req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"

@@ -25,7 +25,9 @@ fn curl<T>(
     command.arg(format!("http://{}{}{route}", sandbox.server.address, sandbox.path));
     let (mut child, started) =
         (command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap(), Instant::now());
-    upload.inspect(|write| write(&mut child.stdin.take().unwrap()));
+    if let Some(write) = upload {
+        write(&mut child.stdin.take().unwrap());
+    }
     let found = read(child.stdout.as_mut().unwrap());
     io::copy(child.stdout.as_mut().unwrap(), &mut io::sink()).unwrap();
     assert!(child.wait().unwrap().success());
@@ -82,7 +84,7 @@ fn round_trip(sandbox: &Remote, megabytes: u64, files: usize) {
 
 #[test]
 #[ignore = "moves many megabytes"]
-fn much_goes_in_and_out_in_bounded_memory() {
+fn large_transfers_use_bounded_memory() {
     let (image, megabytes, files) = match std::env::var("ONCEVM_LARGE_IMAGE") {
         Ok(image) => (image, 200, 10_000),
         Err(_) => ("bash".into(), 20, 500),
@@ -92,7 +94,7 @@ fn much_goes_in_and_out_in_bounded_memory() {
     round_trip(&sandbox, megabytes / 10, files / 10);
     let before = peak_kib(&server);
     round_trip(&sandbox, megabytes, files);
-    // The kernel's mark is approximate, and can fall a little.
+    // The kernel's high-water mark is approximate, and can fall a little.
     let growth = peak_kib(&server).saturating_sub(before);
     println!("the service's peak memory grew by {growth} KiB");
     assert!(growth < 8 << 10);

@@ -11,9 +11,9 @@ use crate::confinement::{assert_layers, descriptors};
 use crate::support::*;
 
 /// The command that boots a tiny image in a store of its own.
-fn boot(folder: &TempDir, machine: &str) -> Command {
-    let store = tiny::store(&folder.path().join("store"));
-    let recipe = Recipe::from_file(tiny::recipe(folder.path(), "tiny", machine, b""));
+fn boot(dir: &TempDir, machine: &str) -> Command {
+    let store = tiny::store(&dir.path().join("store"));
+    let recipe = Recipe::from_file(tiny::recipe(dir.path(), "tiny", machine, b""));
     store.build(&recipe.unwrap(), &Silent).unwrap();
     let mut command = Command::new(ONCEVM);
     command.args(["run", "--image", "tiny", "--mode", "command", "--", "/guest"]);
@@ -23,12 +23,12 @@ fn boot(folder: &TempDir, machine: &str) -> Command {
 
 #[test]
 fn an_image_boots_in_a_confined_worker() {
-    let (_alone, folder) = (exclusive(), TempDir::new().unwrap());
+    let (_alone, dir) = (exclusive(), TempDir::new().unwrap());
     // Its kernel waits for a day, so the boot lasts until it is killed.
     let endless = "kernel_arguments = 'rdinit=/none root=/dev/vda rootdelay=86400'";
-    let mut command = boot(&folder, endless).stderr(Stdio::null()).spawn().unwrap();
+    let mut command = boot(&dir, endless).stderr(Stdio::null()).spawn().unwrap();
     let id = command.id();
-    let sealed = || workers(id).into_iter().find(|pid| is_sealed(*pid));
+    let sealed = || workers(id).into_iter().find(|pid| is_confined(*pid));
     let inspection = std::panic::catch_unwind(|| {
         wait_until(|| sealed().is_some());
         let worker = sealed().unwrap();
@@ -45,17 +45,17 @@ fn an_image_boots_in_a_confined_worker() {
 
 #[test]
 fn the_console_of_a_failed_boot_is_in_its_error() {
-    let (_alone, folder) = (exclusive(), TempDir::new().unwrap());
+    let (_alone, dir) = (exclusive(), TempDir::new().unwrap());
     let no_init = "kernel_arguments = 'rdinit=/none root=/dev/vda rootfstype=erofs init=/absent'";
-    let output = boot(&folder, no_init).output().unwrap();
+    let output = boot(&dir, no_init).output().unwrap();
     let error = String::from_utf8_lossy(&output.stderr);
     assert_eq!(output.status.code(), Some(125), "{error}");
     assert!(error.contains("cannot make the snapshot of image tiny: the guest stopped"), "{error}");
     assert!(error.lines().any(|it| it.contains("kernel: ") && it.contains("/absent")), "{error}");
 }
 
-/// Whether its last layer is on. The tests may have a filter of their own, which it inherits.
-fn is_sealed(pid: u32) -> bool {
+/// Whether the worker's seccomp filter is installed. It may also inherit one from the tests.
+fn is_confined(pid: u32) -> bool {
     let filters = |pid| status(pid, "Seccomp_filters").and_then(|it| it.parse::<u32>().ok());
     filters(pid) > filters(std::process::id())
 }

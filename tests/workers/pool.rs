@@ -62,9 +62,9 @@ fn a_waiting_vm_keeps_to_its_share_of_memory() {
         assert_eq!(executor.run(python("print(42)")).unwrap().stdout, "42\n");
         anonymous.trim_end_matches(" kB").parse::<u64>().unwrap()
     };
-    let [none, some, usual] = [0, 1024, 2048].map(private_kib);
-    println!("private KiB with shares of 0, 1024 and 2048: {none}, {some} and {usual}");
-    assert!(none < some && some <= 1024 && some < usual && usual <= 2048);
+    let [none, some, default] = [0, 1024, 2048].map(private_kib);
+    println!("private KiB with shares of 0, 1024 and 2048: {none}, {some} and {default}");
+    assert!(none < some && some <= 1024 && some < default && default <= 2048);
 }
 
 #[test]
@@ -97,7 +97,7 @@ fn a_job_just_after_its_launcher_was_killed_runs_or_is_refused() {
         (children(process::id())[0], workers(process::id())[0])
     };
 
-    // The latest moment: the job has its VM, which has yet to die.
+    // The latest possible moment: the job has its VM, which is still alive.
     let (launcher, worker) = settle();
     let kill = |_: &Admitted| {
         assert!(kill_child(process::id(), launcher));

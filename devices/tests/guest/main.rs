@@ -1,4 +1,4 @@
-//! The devices as a guest meets them: every test goes through the real registers and rings.
+//! The devices as a guest sees them: every test goes through the real registers and rings.
 
 mod block;
 mod registers;

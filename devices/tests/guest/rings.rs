@@ -17,13 +17,14 @@ fn kick_with(buffers: &[Buffer]) -> Result<bool, Fault> {
     driver.kick(0)
 }
 
-/// A device with a 128 KiB read offered, which runs `meddle` as another vCPU would: in mid-request.
-fn racing(meddle: impl Fn(&GuestMemoryMmap, Ring) + 'static) -> Driver<Block<PatternDisk>> {
+/// A device with a 128 KiB read pending. It calls `interfere` in mid-request, as another vCPU
+/// could.
+fn racing(interfere: impl Fn(&GuestMemoryMmap, Ring) + 'static) -> Driver<Block<PatternDisk>> {
     let guest = Rc::new(OnceCell::new());
     let seen_by_disk = guest.clone();
     let before_read = Box::new(move || {
         let (memory, ring) = seen_by_disk.get().unwrap();
-        meddle(memory, *ring);
+        interfere(memory, *ring);
         Ok(())
     });
     let mut driver = Driver::started(Block::new(PatternDisk { before_read, ..Default::default() }));

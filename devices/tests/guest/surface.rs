@@ -1,4 +1,4 @@
-//! The published surface is the one that a guest finds.
+//! The published attack surface matches what the devices do.
 
 use oncevm_devices::surface::{DEVICES, DeviceSurface, REGISTERS, TRANSPORT_FEATURES};
 use oncevm_devices::{Block, Device, Vsock};

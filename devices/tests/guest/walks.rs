@@ -27,7 +27,7 @@ impl Random {
 
 const TRANSFER_BYTES: usize = 600_000;
 
-/// A lawful guest and an edge-triggered host, each sending `TRANSFER_BYTES` to the other. The
+/// A well-behaved guest and an edge-triggered host, each sending `TRANSFER_BYTES` to the other. The
 /// device is called only when one of them would really call it, so a missed wake-up is a stall.
 struct Transfer {
     socket: Socket,

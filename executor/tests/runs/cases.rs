@@ -15,7 +15,7 @@ macro_rules! in_language {
             use super::*;
 
             fn case(name: &str) -> Job {
-                // One test compiles it, and the others wait for that.
+                // One test compiles the program while the others wait.
                 static FIRST: std::sync::Once = std::sync::Once::new();
                 let job = job(stringify!($language), include_str!(concat!("../cases/", $file)));
                 FIRST.call_once(|| drop(output(job.clone().args(["complain"]))));
@@ -36,8 +36,8 @@ macro_rules! in_language {
 
             #[test]
             $(#[$mark])?
-            fn each_ending_has_its_status() {
-                super::each_ending_has_its_status(case);
+            fn each_kind_of_exit_has_its_status() {
+                super::each_kind_of_exit_has_its_status(case);
             }
 
             #[test]
@@ -61,7 +61,7 @@ macro_rules! in_language {
             #[test]
             #[ignore = "touches all of the guest's memory"]
             fn allocating_without_end_is_out_of_memory() {
-                assert_eq!(ending(Status::OutOfMemory, case("hog")).stdout, "early\n");
+                assert_eq!(run_expecting(Status::OutOfMemory, case("hog")).stdout, "early\n");
             }
         }
     };
@@ -74,11 +74,11 @@ in_language!(bash, "cases.sh", #[ignore = "starts cold"]);
 in_language!(go, "cases.go", #[ignore = "compiles"]);
 
 fn output_arrives_whole(case: Case) {
-    let both = ending(Status::Ok, case("alternate"));
+    let both = run_expecting(Status::Ok, case("alternate"));
     assert!(both.stdout == "o".repeat(1_000_000) && both.stderr == "e".repeat(1_000_000));
 
     for (count, is_cut) in [("100", false), ("101", true)] {
-        let run = ending(Status::Ok, case("write").args([count]).output_bytes(100));
+        let run = run_expecting(Status::Ok, case("write").args([count]).output_bytes(100));
         assert_eq!((run.stdout, run.stdout_truncated), ("x".repeat(100), is_cut));
     }
 
@@ -87,7 +87,7 @@ fn output_arrives_whole(case: Case) {
     let coffee = EXECUTOR.run_attached(case("coffee"), attach).unwrap();
     assert!(coffee.stdout == "☕".repeat(100_000) && heard == coffee.stdout);
 
-    let bytes = ending(Status::Ok, case("bytes"));
+    let bytes = run_expecting(Status::Ok, case("bytes"));
     assert_eq!(bytes.stdout_bytes(), b"a\xff\0b");
     assert_eq!(serde_json::to_value(&bytes).unwrap()["stdout_base64"], "Yf8AYg==");
 }
@@ -97,18 +97,19 @@ fn input_arrives_or_ends_at_once(case: Case) {
     assert_eq!(output(case("count").stdin("é☕")), "2\n");
 }
 
-fn each_ending_has_its_status(case: Case) {
-    assert_eq!(ending(Status::Ok, case("complain")).stderr, "warning\n");
-    let killed = ending(Status::Signaled, case("kill"));
+fn each_kind_of_exit_has_its_status(case: Case) {
+    assert_eq!(run_expecting(Status::Ok, case("complain")).stderr, "warning\n");
+    let killed = run_expecting(Status::Signaled, case("kill"));
     assert_eq!((killed.exit_code, killed.signal), (None, Some(15)));
-    let exited = ending(Status::Error, case("exit"));
+    let exited = run_expecting(Status::Error, case("exit"));
     assert_eq!((exited.exit_code, exited.signal), (Some(143), None));
 }
 
 fn a_timeout_keeps_what_was_printed(case: Case) {
     // A slow host may need longer to get as far as printing.
-    let attempt =
-        |seconds| ending(Status::Timeout, case("sleep").wall_time(Duration::from_secs(seconds)));
+    let attempt = |seconds| {
+        run_expecting(Status::Timeout, case("sleep").wall_time(Duration::from_secs(seconds)))
+    };
     let run = [3, 10, 60].into_iter().map(attempt).find(|run| !run.stdout.is_empty());
     assert_eq!(run.unwrap().stdout, "early\n");
 }
@@ -122,7 +123,7 @@ fn randomness_and_the_date_are_fresh(case: Case) {
 }
 
 fn the_system_is_an_ordinary_one(case: Case) {
-    let run = ending(Status::Ok, case("system").stdin("é\n"));
+    let run = run_expecting(Status::Ok, case("system").stdin("é\n"));
     assert_eq!((run.stdout.as_str(), run.stderr.as_str()), ("9\n", "é\n"));
     assert_eq!(output(case("background")), "hi\n");
 }
@@ -132,15 +133,15 @@ fn the_system_is_an_ordinary_one(case: Case) {
 fn ten_megabytes_go_through_cat_and_past_true() {
     let bytes: Vec<u8> = (0..10_000_000u32).map(|index| (index % 251) as u8).collect();
     let with_input = |code| job("bash", code).stdin(bytes.clone()).output_bytes(16 << 20);
-    assert!(ending(Status::Ok, with_input("cat")).stdout_bytes() == bytes);
+    assert!(run_expecting(Status::Ok, with_input("cat")).stdout_bytes() == bytes);
     assert_eq!(output(with_input("true")), "");
 }
 
 #[test]
 fn a_segmentation_fault_is_not_exit_code_139() {
-    let killed = ending(Status::Signaled, job("SH", "kill -SEGV $$"));
+    let killed = run_expecting(Status::Signaled, job("SH", "kill -SEGV $$"));
     assert_eq!((killed.exit_code, killed.signal), (None, Some(11)));
-    assert_eq!(ending(Status::Error, job("shell", "exit 139")).exit_code, Some(139));
+    assert_eq!(run_expecting(Status::Error, job("shell", "exit 139")).exit_code, Some(139));
 }
 
 #[test]

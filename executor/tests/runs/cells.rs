@@ -10,7 +10,7 @@ use crate::support::*;
 
 #[track_caller]
 fn cell(sandbox: &Sandbox, code: &str) -> Run {
-    sandbox.run(Job::cell(code).wall_time(AMPLE)).unwrap()
+    sandbox.run(Job::cell(code).wall_time(LONG_TIMEOUT)).unwrap()
 }
 
 #[track_caller]
@@ -24,7 +24,7 @@ fn value(sandbox: &Sandbox, code: &str) -> Value {
 fn interrupted(sandbox: &Sandbox, code: &str) -> Run {
     let cancel = Cancel::new().unwrap();
     let attach = Attach::new().cancel(&cancel).on_output(|_| cancel.cancel());
-    sandbox.run_attached(Job::cell(code).wall_time(AMPLE), attach).unwrap()
+    sandbox.run_attached(Job::cell(code).wall_time(LONG_TIMEOUT), attach).unwrap()
 }
 
 fn shown(run: &Run) -> Vec<(u32, &str, &str, u64)> {
@@ -32,8 +32,8 @@ fn shown(run: &Run) -> Vec<(u32, &str, &str, u64)> {
     all.map(|it| (it.group, &*it.mime, it.text().unwrap_or("bytes"), it.stdout_offset)).collect()
 }
 
-/// What each language's cells say.
-struct Phrases {
+/// The source of each test cell in one language.
+struct Snippets {
     language: &'static str,
     /// Sets `n` to 20.
     declare: &'static str,
@@ -48,8 +48,8 @@ struct Phrases {
     die: &'static str,
 }
 
-fn behaves_as_a_notebook(phrases: &Phrases) {
-    let Phrases { language, declare, fail, endless, odd, show, read_input, die } = phrases;
+fn behaves_as_a_notebook(snippets: &Snippets) {
+    let Snippets { language, declare, fail, endless, odd, show, read_input, die } = snippets;
     let alone = run(job(language, &format!("\u{feff}{declare}\r\nn * 2 + 2\r\n")).mode(Mode::Cell));
     assert_eq!((alone.status, &alone.result), (Status::Ok, &Some(json!(42))), "{alone:?}");
 
@@ -79,7 +79,7 @@ fn behaves_as_a_notebook(phrases: &Phrases) {
     let run = cell(&original, show);
     assert_eq!((&*run.stdout, shown(&run)), ("a\nb\n", vec![(0, "text/html", "<hr>", 2)]));
     for (given, read) in [("first\nleft over", "first"), ("second\n", "second")] {
-        let run = original.run(Job::cell(read_input).stdin(given).wall_time(AMPLE)).unwrap();
+        let run = original.run(Job::cell(read_input).stdin(given).wall_time(LONG_TIMEOUT)).unwrap();
         assert_eq!(run.result, Some(json!(read)), "{run:?}");
         assert!((1 << 20..512 << 20).contains(&run.usage.peak_memory_bytes), "{run:?}");
     }
@@ -91,7 +91,7 @@ fn behaves_as_a_notebook(phrases: &Phrases) {
     assert_eq!(cell(&copy, die).signal, Some(9));
 }
 
-const PYTHON: Phrases = Phrases {
+const PYTHON: Snippets = Snippets {
     language: "python",
     declare: "n = 20",
     fail: ("n += 1\n1 / 0", "ZeroDivisionError"),
@@ -105,7 +105,7 @@ const PYTHON: Phrases = Phrases {
     die: "import os; os.kill(os.getpid(), 9)",
 };
 
-const JAVASCRIPT: Phrases = Phrases {
+const JAVASCRIPT: Snippets = Snippets {
     language: "javascript",
     declare: "let n = await Promise.resolve(20)",
     fail: ("n += 1\nnull.length", "TypeError"),
@@ -119,7 +119,7 @@ const JAVASCRIPT: Phrases = Phrases {
     die: "process.kill(process.pid, 9)",
 };
 
-const RUBY: Phrases = Phrases {
+const RUBY: Snippets = Snippets {
     language: "ruby",
     declare: "n = 20",
     fail: ("n += 1\n1 / 0", "ZeroDivisionError"),
@@ -139,7 +139,7 @@ fn python_cells_keep_their_variables_through_errors_interrupts_and_a_fork() {
 fn a_cell_without_input_gets_none_that_an_earlier_one_left() {
     let (sandbox, read) = (sandbox("python"), "__import__('os').read(0, 1).decode()");
     for given in ["ab", "", "", "cd", ""] {
-        let run = sandbox.run(Job::cell(read).stdin(given).wall_time(AMPLE)).unwrap();
+        let run = sandbox.run(Job::cell(read).stdin(given).wall_time(LONG_TIMEOUT)).unwrap();
         assert_eq!(run.result, Some(json!(given.get(..1).unwrap_or(""))), "{run:?}");
     }
 }
@@ -151,7 +151,7 @@ fn a_cell_imports_a_projects_module_named_resource() {
 }
 
 #[test]
-fn javascript_cells_do_too() {
+fn javascript_cells_behave_as_a_notebook() {
     behaves_as_a_notebook(&JAVASCRIPT);
 }
 
@@ -162,14 +162,14 @@ fn being_ready_for_cells_does_not_load_nodes_domains() {
 }
 
 #[test]
-fn ruby_cells_do_too() {
+fn ruby_cells_behave_as_a_notebook() {
     behaves_as_a_notebook(&RUBY);
 }
 
 #[test]
 #[ignore = "starts interpreters cold"]
 fn after_an_interpreter_dies_the_next_cell_gets_a_new_one() {
-    for Phrases { language, declare, die, .. } in [PYTHON, JAVASCRIPT, RUBY] {
+    for Snippets { language, declare, die, .. } in [PYTHON, JAVASCRIPT, RUBY] {
         let sandbox = sandbox(language);
         value(&sandbox, declare);
         assert_eq!(cell(&sandbox, die).status, Status::Signaled);
@@ -186,7 +186,7 @@ fn scripts_and_commands_run_between_cells_and_the_environment_is_the_sandboxs() 
     let sandbox = EXECUTOR.sandbox(spec.file("main.py", "n = 7")).unwrap();
     assert_eq!(value(&sandbox, "import main, sys; sys.flags.hash_randomization"), 0);
     assert_eq!(sandbox.run(python("print(1)")).unwrap().stdout, "1\n");
-    says(&sandbox, "echo 'n = 6' >other.py");
+    stdout_of(&sandbox, "echo 'n = 6' >other.py");
     assert_eq!(value(&sandbox, "import other; main.n * other.n"), 42);
 }
 
@@ -251,7 +251,7 @@ fn displays_past_their_cap_are_dropped_and_the_cell_goes_on() {
 }
 
 #[test]
-fn what_a_cell_cannot_have_is_refused_by_name() {
+fn fields_that_a_cell_does_not_support_are_refused_by_name() {
     let refusal = |outcome: Result<Run, _>| {
         outcome.map_err(|it: oncevm_executor::Error| it.to_string()).unwrap_err()
     };
@@ -269,7 +269,7 @@ fn what_a_cell_cannot_have_is_refused_by_name() {
 fn python_data_has_its_libraries_imported_and_shows_frames_and_figures() {
     let sandbox = sandbox("python-data");
     assert_eq!(value(&sandbox, "import sys; 'numpy' in sys.modules"), false);
-    // The collector does not list what is from before the snapshot.
+    // `gc.get_objects` does not list objects from before the snapshot.
     let are_early = "import gc, matplotlib.pyplot, numpy, pandas
 ours = {id(it) for it in (numpy, pandas, matplotlib.pyplot)}
 print(ours.isdisjoint(map(id, gc.get_objects())))";
@@ -286,10 +286,8 @@ plt.plot([1, 2]); plt.show(); print('between'); plt.bar([1], [2]);";
     let pictures = |run: Run| {
         assert_eq!((run.status, &*run.stderr), (Status::Ok, ""));
         let pictures = run.displays.iter().filter(|it| it.mime == "image/png");
-        pictures
-            .inspect(|it| assert!(it.bytes.starts_with(b"\x89PNG")))
-            .map(|it| it.stdout_offset)
-            .collect::<Vec<_>>()
+        assert!(pictures.clone().all(|it| it.bytes.starts_with(b"\x89PNG")));
+        pictures.map(|it| it.stdout_offset).collect::<Vec<_>>()
     };
     assert_eq!(pictures(cell(&sandbox, plots)), [0, 8]);
     assert!(cell(&sandbox, "1").displays.is_empty());

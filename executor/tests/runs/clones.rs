@@ -14,7 +14,7 @@ use crate::support::*;
 fn clones_share_nothing_and_leave_the_snapshot_alone() {
     assert_eq!(output(python("print(6 * 7)")), "42\n");
     let checksums = || {
-        let files = fs::read_dir(blueprint("python").snapshot()).unwrap();
+        let files = fs::read_dir(snapshot_spec("python").snapshot()).unwrap();
         let hash = |path| {
             blake3::Hasher::new().update_reader(File::open(path).unwrap()).unwrap().finalize()
         };
@@ -62,18 +62,19 @@ fn clones_draw_different_random_numbers() {
 
 /// `make test` has the snapshot made beforehand, by the command.
 #[test]
-fn an_old_snapshot_knows_the_time_and_not_its_age() {
+fn an_old_snapshot_has_the_current_time_and_no_monotonic_jump() {
     let now = || SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs_f64();
     let uptime_at_start = || {
         let before = now();
-        let run = ending(Status::Ok, python("import time; print(time.time(), time.monotonic())"));
+        let run =
+            run_expecting(Status::Ok, python("import time; print(time.time(), time.monotonic())"));
         let after = now();
         let (time, uptime) = run.stdout.trim().split_once(' ').unwrap();
         let (time, uptime): (f64, f64) = (time.parse().unwrap(), uptime.parse().unwrap());
         assert!((before..=after).contains(&time), "{time} is not in {before}..{after}");
         (uptime, after - before)
     };
-    // A guest that sees the snapshot's age as a jump has every timer to catch up on.
+    // If the guest saw the snapshot's age as a clock jump, all its timers would fire at once.
     let (first, _) = uptime_at_start();
     thread::sleep(Duration::from_secs(5));
     let (second, took) = uptime_at_start();
@@ -83,7 +84,7 @@ fn an_old_snapshot_knows_the_time_and_not_its_age() {
 #[test]
 fn a_clone_can_copy_pages_before_it_writes_them() {
     let (_ours, guests) = std::os::unix::net::UnixStream::pair().unwrap();
-    let vm = blueprint("python").open().unwrap().restore(guests).unwrap();
+    let vm = snapshot_spec("python").open().unwrap().restore(guests).unwrap();
     let before = vm.written_pages().unwrap();
     vm.prefault(&[300, 301, 65_535, 70_000, u32::MAX]);
     let mut added = vm.written_pages().unwrap();

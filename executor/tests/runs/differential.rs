@@ -1,7 +1,7 @@
-//! A warm runner cannot be told from a cold interpreter.
+//! A warm runner must behave exactly like a cold interpreter.
 //!
-//! Each program in `corpus/` stands under a line `#### NAME`, which may go on with a variable to
-//! set, or with `bare` for a job without arguments, variables or input.
+//! Each program in `corpus/` follows a line `#### NAME`. That line may also have a variable to set,
+//! or `bare` for a job without arguments, variables or input.
 
 use std::sync::Mutex;
 use std::thread;
@@ -40,7 +40,7 @@ fn compare(language: &str, corpus: &str) {
             let (header, code) = program.split_once('\n').unwrap_or((program, ""));
             let warm = job(language, &format!("{code}\n"));
             let cold = warm.clone().mode(Mode::Command).args(&command);
-            let [warm, cold] = [warm, cold].map(|job| observe(furnish(job, header)));
+            let [warm, cold] = [warm, cold].map(|job| observe(configure(job, header)));
             if warm != cold {
                 *differences.lock().unwrap() +=
                     &format!("\n{header}\nwarm: {warm}\ncold: {cold}\n");
@@ -55,7 +55,7 @@ fn compare(language: &str, corpus: &str) {
     assert!(differences.is_empty(), "{differences}");
 }
 
-fn furnish(job: Job, header: &str) -> Job {
+fn configure(job: Job, header: &str) -> Job {
     let extra = header.split_once(' ').map_or("", |(_, extra)| extra);
     if extra == "bare" {
         return job;

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::support::*;
 
 fn changes(status: Status, job: Job) -> Changes {
-    ending(status, job.diff()).changes.unwrap()
+    run_expecting(status, job.diff()).changes.unwrap()
 }
 
 #[test]
@@ -21,7 +21,7 @@ fn every_kind_of_change_comes_back_and_nothing_else() {
         echo outside > /tmp/outside; echo a > $'odd\xff'; echo a > /dev/shm/not-a-file-of-the-root";
     let given = ["edited", "deleted", "mode", "untouched", "same", "folder/gone", "replaced"];
     let job = given.iter().fold(job("bash", script), |job, name| job.file(name, "old\n"));
-    let run = ending(Status::Ok, job.file("folder/kept", "kept\n").diff());
+    let run = run_expecting(Status::Ok, job.file("folder/kept", "kept\n").diff());
     let expected = [
         "Added File /tmp/outside",
         "Added File /workspace/added",
@@ -73,7 +73,7 @@ fn each_language_uses_its_files_and_leaves_no_trace_of_ours() {
     ] {
         let job =
             job(language, code).file(name, text).file("package.json", r#"{"type": "module"}"#);
-        let run = ending(Status::Ok, job.inputs(json!(21)).diff());
+        let run = run_expecting(Status::Ok, job.inputs(json!(21)).diff());
         let mut left = summary(&run.changes.unwrap());
         left.retain(|line| !line.contains("__pycache__"));
         assert_eq!((run.result, left), (Some(json!(42)), vec![]), "{language}");
@@ -82,17 +82,17 @@ fn each_language_uses_its_files_and_leaves_no_trace_of_ours() {
 
 #[test]
 #[ignore = "works on files"]
-fn a_job_with_files_has_its_input_errors_and_endings_as_any_other() {
+fn a_job_with_files_handles_input_errors_and_exits_like_any_other() {
     let with_file = |code: &str| python(code).file("a", "");
     let echo = with_file("import sys; print(len(sys.stdin.read()), 'x' * 200_000)");
-    let run = ending(Status::Ok, echo.stdin(vec![b'a'; 300_000]).output_bytes(100_000));
+    let run = run_expecting(Status::Ok, echo.stdin(vec![b'a'; 300_000]).output_bytes(100_000));
     assert!(
         run.stdout.starts_with("300000 xx") && run.stdout.len() == 100_000 && run.stdout_truncated
     );
-    assert_eq!(error_kind(&ending(Status::Error, with_file("1 / 0"))), "ZeroDivisionError");
-    assert_eq!(ending(Status::Signaled, with_file("import os; os.abort()")).signal, Some(6));
+    assert_eq!(error_kind(&run_expecting(Status::Error, with_file("1 / 0"))), "ZeroDivisionError");
+    assert_eq!(run_expecting(Status::Signaled, with_file("import os; os.abort()")).signal, Some(6));
     let command = Job::command("python", ["./tool"]).file_with_mode("tool", "#!/bin/sh\nls", 0o755);
-    assert_eq!(output(command.wall_time(AMPLE)), "tool\n");
+    assert_eq!(output(command.wall_time(LONG_TIMEOUT)), "tool\n");
 
     let cancel = Cancel::new().unwrap();
     let attach = Attach::new().cancel(&cancel).on_output(|_| cancel.cancel());

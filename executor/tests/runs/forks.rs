@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use oncevm_executor::{Executor, Job, SandboxSpec};
 
-use crate::sandboxes::hear;
+use crate::sandboxes::read_until;
 use crate::support::*;
 
 const COUNTER: &str = "count=0; while read step; do count=$((count + step)); echo $count; done";
@@ -14,37 +14,37 @@ fn copies_are_whole_and_independent(executor: &Executor) {
     let counter = original.spawn(shell(COUNTER)).unwrap();
     original.spawn(Job::exec(["sh", "-c", "while :; do echo busy; sleep 0.1; done"])).unwrap();
     counter.write(b"40\n").unwrap();
-    hear(&counter, "40\n");
-    says(&original, "echo before > file");
+    read_until(&counter, "40\n");
+    stdout_of(&original, "echo before > file");
     // It leaves a request waiting in the guest.
     counter.read(Default::default()).unwrap();
 
     let checkpoint = original.checkpoint().unwrap();
-    says(&original, "echo original > file");
+    stdout_of(&original, "echo original > file");
     let copies = [(); 2].map(|()| checkpoint.start().unwrap());
     drop(checkpoint);
     let mut randoms = HashSet::new();
     for (step, copy) in (1..).zip(&copies) {
         let mut random = [0; 16];
-        randoms.insert(says(copy, "head -c 16 /dev/urandom | base64"));
+        randoms.insert(stdout_of(copy, "head -c 16 /dev/urandom | base64"));
         std::io::Read::read_exact(
             &mut copy.read_file("/proc/sys/kernel/random/uuid").unwrap(),
             &mut random,
         )
         .unwrap();
         randoms.insert(format!("{random:?}"));
-        assert_eq!(says(copy, "cat file; echo copy > file"), "before\n");
+        assert_eq!(stdout_of(copy, "cat file; echo copy > file"), "before\n");
         let own = copy.process(counter.id()).unwrap();
         own.write(format!("{step}\n").as_bytes()).unwrap();
-        assert_eq!(hear(&own, "\n"), format!("{}\n", 40 + step));
+        assert_eq!(read_until(&own, "\n"), format!("{}\n", 40 + step));
         assert_eq!(summary(&copy.diff().unwrap()), ["Added File /workspace/file"]);
     }
     assert_eq!(randoms.len(), 4);
     counter.write(b"9\n").unwrap();
-    assert_eq!(hear(&counter, "\n"), "49\n");
-    assert_eq!(says(&original, "cat file"), "original\n");
+    assert_eq!(read_until(&counter, "\n"), "49\n");
+    assert_eq!(stdout_of(&original, "cat file"), "original\n");
     drop(original);
-    assert_eq!(says(&copies[0], "cat file"), "copy\n");
+    assert_eq!(stdout_of(&copies[0], "cat file"), "copy\n");
 }
 
 #[test]
@@ -66,26 +66,26 @@ fn a_fork_in_the_middle_of_a_job_disturbs_neither() {
     std::thread::scope(|scope| {
         let script = "touch on; until [ -e stop ]; do seq 1000; done >&2; echo done";
         let running = scope.spawn(|| original.run(job("bash", script)).unwrap());
-        says(&original, "until [ -e on ]; do sleep 0.1; done");
+        stdout_of(&original, "until [ -e on ]; do sleep 0.1; done");
         let copy = original.fork().unwrap();
-        assert_eq!(says(&copy, "touch stop; cat main.sh"), "theirs");
-        says(&original, "touch stop");
+        assert_eq!(stdout_of(&copy, "touch stop; cat main.sh"), "theirs");
+        stdout_of(&original, "touch stop");
         assert_eq!(running.join().unwrap().stdout, "done\n");
     });
 }
 
 #[test]
 #[ignore = "saves a VM"]
-fn a_copys_processes_hear_of_the_copy_after_the_kernel_is_reseeded() {
+fn a_copys_processes_are_signalled_after_the_kernel_is_reseeded() {
     let script = "trap 'read -r id < /proc/sys/kernel/random/uuid; echo $id' URG; echo ready
                   until [ -e stop ]; do :; done; echo stopped";
     let original = sandbox("bash");
     let busy = original.spawn(Job::exec(["sh", "-c", script])).unwrap();
-    hear(&busy, "ready\n");
+    read_until(&busy, "ready\n");
     let checkpoint = original.checkpoint().unwrap();
     let copies = [(); 2].map(|()| checkpoint.start().unwrap());
-    let drawn = copies.map(|copy| hear(&copy.process(busy.id()).unwrap(), "\n"));
+    let drawn = copies.map(|copy| read_until(&copy.process(busy.id()).unwrap(), "\n"));
     assert_ne!(drawn[0], drawn[1]);
     original.write_file("stop", &b""[..]).unwrap();
-    assert_eq!(hear(&busy, "\n"), "stopped\n");
+    assert_eq!(read_until(&busy, "\n"), "stopped\n");
 }

@@ -87,20 +87,22 @@ in_language!(ruby, RUBY);
 
 fn inputs_go_in_and_the_result_comes_out(samples: &Samples) {
     let inputs = json!({"z": [i64::MIN, u64::MAX, 0.1, null, true], "é☕\n": {"": "\0\"\\"}});
-    let run = ending(Status::Ok, job(samples.language, samples.identity).inputs(inputs.clone()));
+    let run =
+        run_expecting(Status::Ok, job(samples.language, samples.identity).inputs(inputs.clone()));
     assert_eq!((run.result, run.stdout.as_str()), (Some(inputs), ""));
 
-    let run = ending(Status::Ok, job(samples.language, samples.identity).mode(Mode::Function));
+    let run =
+        run_expecting(Status::Ok, job(samples.language, samples.identity).mode(Mode::Function));
     assert_eq!(run.result, Some(Value::Null));
 
     let twice = job(samples.language, samples.twice).entrypoint("twice").inputs(json!(21));
-    let run = ending(Status::Ok, twice);
+    let run = run_expecting(Status::Ok, twice);
     assert_eq!((run.result, run.stdout.as_str()), (Some(json!(42)), "hi\n"));
 }
 
 fn each_mistake_has_its_own_error(samples: &Samples) {
     for (code, kind) in samples.mistakes {
-        let run = ending(Status::Error, job(samples.language, code).inputs(json!(1)));
+        let run = run_expecting(Status::Error, job(samples.language, code).inputs(json!(1)));
         assert_eq!((error_kind(&run), &run.result), (*kind, &None), "{code}");
     }
 }
@@ -108,7 +110,7 @@ fn each_mistake_has_its_own_error(samples: &Samples) {
 fn a_traceback_has_the_users_line_and_no_frame_of_ours(samples: &Samples) {
     let [script, function] = samples.on_line_3.map(|code| job(samples.language, code));
     for job in [script, function.inputs(json!(1))] {
-        let run = ending(Status::Error, job);
+        let run = run_expecting(Status::Error, job);
         let error = run.error.unwrap();
         assert!(error.message.contains(" by "), "{error:?}");
         for text in [&error.traceback, &run.stderr] {
@@ -122,18 +124,18 @@ fn a_traceback_has_the_users_line_and_no_frame_of_ours(samples: &Samples) {
 #[ignore = "imports asyncio"]
 fn an_async_python_handler_is_awaited() {
     let code = "import asyncio\nasync def handler(n): return await asyncio.sleep(0, n + 1)";
-    assert_eq!(ending(Status::Ok, python(code).inputs(json!(1))).result, Some(json!(2)));
+    assert_eq!(run_expecting(Status::Ok, python(code).inputs(json!(1))).result, Some(json!(2)));
 }
 
 #[test]
 fn bash_reads_and_writes_files() {
     let function = |code| job("bash", code).inputs(json!({"n": 21}));
-    let run = ending(
+    let run = run_expecting(
         Status::Ok,
         function(r#"read -r x <"$ONCEVM_INPUTS"; echo "[$x]" >"$ONCEVM_RESULT""#),
     );
     assert_eq!(run.result, Some(json!([{"n": 21}])));
-    let not_json = ending(Status::Error, function(r#"echo '{' >"$ONCEVM_RESULT""#));
+    let not_json = run_expecting(Status::Error, function(r#"echo '{' >"$ONCEVM_RESULT""#));
     assert_eq!(error_kind(&not_json), "InvalidResult");
 }
 
@@ -151,6 +153,6 @@ fn a_result_past_its_ceiling_is_refused_and_big_integers_stay_exact() {
 
 #[test]
 fn a_command_gets_its_arguments_as_they_are() {
-    let job = Job::command("bash", ["printf", "[%s]", "a b", "$HOME;", ""]).wall_time(AMPLE);
+    let job = Job::command("bash", ["printf", "[%s]", "a b", "$HOME;", ""]).wall_time(LONG_TIMEOUT);
     assert_eq!(output(job), "[a b][$HOME;][]");
 }

@@ -1,10 +1,11 @@
-//! Random numbers in clones of a snapshot and copies of a sandbox. `python` has Python's cells.
+//! Random numbers in clones of a snapshot and copies of a sandbox. Python's cells are in
+//! `python.rs`.
 
 use std::collections::HashSet;
 
 use oncevm_executor::{Job, Sandbox, SandboxSpec, Status};
 
-use crate::sandboxes::hear;
+use crate::sandboxes::read_until;
 use crate::support::*;
 
 /// Each defines `draw`, which gives a line with a word from every generator.
@@ -37,7 +38,7 @@ fn assert_all_differ(lines: &[String]) {
 
 #[track_caller]
 fn print(sandbox: &Sandbox, code: &str) -> String {
-    let run = sandbox.run(Job::cell(code).wall_time(AMPLE)).unwrap();
+    let run = sandbox.run(Job::cell(code).wall_time(LONG_TIMEOUT)).unwrap();
     assert_eq!(run.status, Status::Ok, "{run:?}");
     run.stdout
 }
@@ -48,7 +49,7 @@ fn in_copies(original: &Sandbox, ask: impl Fn(&Sandbox) -> String) -> [String; 3
     [ask(&checkpoint.start().unwrap()), ask(&checkpoint.start().unwrap()), ask(original)]
 }
 
-/// Starts a program that answers each line with a line, and has it answer once before the copying.
+/// Starts a program that replies to each line, and gets one reply before the fork.
 fn answers_in_copies(image: &str, command: &[&str], source: &str) -> [String; 3] {
     let original = EXECUTOR.sandbox(SandboxSpec::new(image).file("program", source)).unwrap();
     let process = original.spawn(Job::exec(command.iter().copied().chain(["program"]))).unwrap();
@@ -57,10 +58,10 @@ fn answers_in_copies(image: &str, command: &[&str], source: &str) -> [String; 3]
         // Output from before the copying may be read again.
         let mark = format!("{}\n", sandbox.id());
         own.write(mark.as_bytes()).unwrap();
-        hear(&own, &mark).lines().last().unwrap().replace(mark.trim_end(), "")
+        read_until(&own, &mark).lines().last().unwrap().replace(mark.trim_end(), "")
     };
     process.write(b"first\n").unwrap();
-    hear(&process, "first\n");
+    read_until(&process, "first\n");
     in_copies(&original, ask)
 }
 

@@ -24,15 +24,15 @@ fn a_function_is_compiled_once_for_each_tenant() {
     // The cache outlives the test.
     let tenant = format!("{:?}", SystemTime::now());
     let call = |inputs| job("golang", HANDLER).tenant(&tenant).inputs(inputs);
-    let first = ending(Status::Ok, call(json!({"N": i64::MAX, "By": 1})));
+    let first = run_expecting(Status::Ok, call(json!({"N": i64::MAX, "By": 1})));
     assert!(first.result == Some(json!(i64::MAX)) && first.usage.compile_ms > 0.0);
     // The VM has one vCPU, so this holds unless the compiler's time is counted.
     assert!(first.usage.cpu_ms < first.usage.run_ms * 2.0 + 100.0, "{:?}", first.usage);
-    let second = ending(Status::Ok, call(json!({"n": 84, "by": 2})));
+    let second = run_expecting(Status::Ok, call(json!({"n": 84, "by": 2})));
     assert_eq!((second.result, second.usage.compile_ms), (Some(json!(42)), 0.0));
 
     let no_time = |job: oncevm_executor::Job| job.compile_time(Duration::from_millis(1));
-    let stranger = ending(Status::Timeout, no_time(call(json!({})).tenant("another")));
+    let stranger = run_expecting(Status::Timeout, no_time(call(json!({})).tenant("another")));
     assert_eq!(error_kind(&stranger), "CompileTimeLimit");
 
     for (inputs, kind) in [
@@ -40,9 +40,9 @@ fn a_function_is_compiled_once_for_each_tenant() {
         (json!({"by": -2}), "InvalidResult"),
         (json!("text"), "InvalidInputs"),
     ] {
-        assert_eq!(error_kind(&ending(Status::Error, no_time(call(inputs)))), kind);
+        assert_eq!(error_kind(&run_expecting(Status::Error, no_time(call(inputs)))), kind);
     }
-    let panic = ending(Status::Error, call(json!({"by": 0}))).error.unwrap();
+    let panic = run_expecting(Status::Error, call(json!({"by": 0}))).error.unwrap();
     assert_eq!((&*panic.kind, &*panic.message), ("panic", "runtime error: integer divide by zero"));
     let frames: Vec<_> = panic.traceback.lines().filter(|line| line.starts_with('\t')).collect();
     assert!(
@@ -54,8 +54,10 @@ fn a_function_is_compiled_once_for_each_tenant() {
 #[test]
 #[ignore = "compiles"]
 fn a_scripts_panic_names_its_line() {
-    let run =
-        ending(Status::Error, job("go", "package main\nvar n int\nfunc main() { print(1 / n) }"));
+    let run = run_expecting(
+        Status::Error,
+        job("go", "package main\nvar n int\nfunc main() { print(1 / n) }"),
+    );
     let error = run.error.unwrap();
     assert_eq!((run.exit_code, &*error.kind), (Some(2), "panic"));
     assert!(
@@ -77,7 +79,7 @@ fn a_compile_error_has_its_diagnostics() {
             "main.go:3:29: undefined: x",
         ),
     ] {
-        let run = ending(Status::CompileError, job("go", code).inputs(json!(1)));
+        let run = run_expecting(Status::CompileError, job("go", code).inputs(json!(1)));
         assert_eq!((error_kind(&run), run.exit_code), (kind, None));
         assert!(run.stderr.contains(diagnostic), "{}", run.stderr);
         assert_eq!(run.error.unwrap().traceback, run.stderr);

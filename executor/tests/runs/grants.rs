@@ -125,7 +125,7 @@ fn pip_installs_from_an_index_only_with_a_grant() {
         let script =
             "pip install -q -i http://index.test/simple/ --trusted-host index.test words==1.0
                       python3 -c 'import words; print(words.HELLO)'";
-        let job = Job::command("python", ["sh", "-ec", script]).wall_time(AMPLE);
+        let job = Job::command("python", ["sh", "-ec", script]).wall_time(LONG_TIMEOUT);
         assert_eq!(prints(&executor, job.clone().grants(["web"])), "hello 1.0\n");
         let without = executor.run(job).unwrap();
         assert!(without.status == Status::Error && without.stderr.contains("no network"));
@@ -148,7 +148,7 @@ while True:
     let refusal = sandbox.connect(80).unwrap_err().to_string();
     assert!(refusal.contains("nothing listens on port 80"), "{refusal}");
     let server = sandbox.spawn(Job::exec(["python3", "-c", serve])).unwrap();
-    assert_eq!(server.read(AMPLE).unwrap().stdout, b"\n");
+    assert_eq!(server.read(LONG_TIMEOUT).unwrap().stdout, b"\n");
     let ask = |sandbox: &oncevm_executor::Sandbox| {
         let (mut port, mut answer) = (sandbox.connect(8000).unwrap(), String::new());
         port.write_all(b"whoami").unwrap();

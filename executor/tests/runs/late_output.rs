@@ -13,7 +13,7 @@ fn only_cell(language: &str, code: &str) -> Job {
 
 /// Runs a cell that leaves work waiting for the file `go`, and waits until that has made `done`.
 fn work_between_cells(sandbox: &Sandbox, code: &str) {
-    let run = sandbox.run(Job::cell(code).wall_time(AMPLE)).unwrap();
+    let run = sandbox.run(Job::cell(code).wall_time(LONG_TIMEOUT)).unwrap();
     assert_eq!((run.status, &*run.stdout), (Status::Ok, ""), "{run:?}");
     sandbox.write_file("go", &b""[..]).unwrap();
     while !sandbox.list("").unwrap().iter().any(|entry| entry.path.ends_with("done")) {
@@ -36,11 +36,12 @@ fn a_javascript_run_waits_for_its_cells_timers_but_not_for_its_server() {
         require('node:net').createServer().listen(8000);
         main();
         42";
-    let run = ending(Status::Ok, only_cell("javascript", code));
+    let run = run_expecting(Status::Ok, only_cell("javascript", code));
     assert_eq!((&*run.stdout, &*run.stderr, displayed(&run)), ("late\n", "", vec!["shown"]));
     assert_eq!(run.result, Some(json!(42)));
 
-    let failed = ending(Status::Error, only_cell("javascript", "setTimeout(() => null.a, 500); 1"));
+    let failed =
+        run_expecting(Status::Error, only_cell("javascript", "setTimeout(() => null.a, 500); 1"));
     assert_eq!(error_kind(&failed), "TypeError");
 }
 
@@ -51,7 +52,7 @@ fn a_ruby_run_waits_for_its_cells_threads_and_runs_its_exit_hooks() {
         Thread.new { Queue.new.pop }
         Thread.new { sleep 0.2; puts 'late' }
         42";
-    let run = ending(Status::Ok, only_cell("ruby", code));
+    let run = run_expecting(Status::Ok, only_cell("ruby", code));
     assert_eq!((&*run.stdout, run.result), ("late\nhook\n", Some(json!(42))));
 }
 
@@ -64,7 +65,7 @@ fn a_run_ends_with_a_notice_if_its_cell_left_endless_work() {
     std::thread::scope(|scope| {
         for (language, code, cause) in endless {
             scope.spawn(move || {
-                let run = ending(Status::Ok, only_cell(language, code));
+                let run = run_expecting(Status::Ok, only_cell(language, code));
                 assert!(run.stderr.contains(cause) && run.result == Some(json!(42)), "{run:?}");
             });
         }
@@ -96,7 +97,7 @@ fn the_next_cell_gets_what_was_printed_and_displayed_before_it() {
     {
         let sandbox = sandbox(language);
         work_between_cells(&sandbox, code);
-        let run = sandbox.run(Job::cell(next).wall_time(AMPLE)).unwrap();
+        let run = sandbox.run(Job::cell(next).wall_time(LONG_TIMEOUT)).unwrap();
         assert_eq!((run.status, &*run.stdout), (Status::Ok, "between\nown\n"), "{run:?}");
         assert!(run.stderr.contains("failed between") && displayed(&run) == ["shown"], "{run:?}");
     }
@@ -113,7 +114,8 @@ fn a_flood_between_cells_leaves_the_next_cell_room() {
         end
         nil";
     work_between_cells(&sandbox, flood);
-    let run = sandbox.run(Job::cell("puts 'own'").output_bytes(200_000).wall_time(AMPLE)).unwrap();
+    let run =
+        sandbox.run(Job::cell("puts 'own'").output_bytes(200_000).wall_time(LONG_TIMEOUT)).unwrap();
     assert_eq!(run.status, Status::Ok, "{}", run.stderr);
     assert!(run.stdout.ends_with("xx\nown\n"));
     assert!(run.stderr.starts_with("oncevm: dropped "), "{}", run.stderr);
@@ -124,7 +126,7 @@ fn each_javascript_cell_has_its_own_process_stdin() {
     let sandbox = sandbox("javascript");
     let read = "await require('node:stream/consumers').text(process.stdin)";
     for given in ["first", "second", ""] {
-        let run = sandbox.run(Job::cell(read).stdin(given).wall_time(AMPLE)).unwrap();
+        let run = sandbox.run(Job::cell(read).stdin(given).wall_time(LONG_TIMEOUT)).unwrap();
         assert_eq!(run.result, Some(json!(given)), "{run:?}");
     }
 }

@@ -1,4 +1,4 @@
-//! Jobs that take all they can get, each beside a neighbour that must not notice.
+//! Jobs that exhaust a resource, each next to another job that must be unaffected.
 
 use std::sync::mpsc;
 use std::thread;
@@ -62,7 +62,7 @@ fn many_processes_that_allocate_are_out_of_memory() {
 #[ignore = "touches all of the guest's memory"]
 fn memory_that_fills_in_small_steps_runs_out_and_does_not_thrash() {
     let hog = python("held = []\nwhile True: held.append(b'x' * 3000)");
-    ending(Status::OutOfMemory, hog);
+    run_expecting(Status::OutOfMemory, hog);
 }
 
 #[test]

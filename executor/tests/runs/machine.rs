@@ -8,8 +8,8 @@ use oncevm_executor::{Error, Job, Status};
 
 use crate::support::*;
 
-/// Two vCPUs, and a kernel that panics when memory runs out, which a job can soon bring about.
-static ODD_MACHINE: LazyLock<&str> = LazyLock::new(|| {
+/// Two vCPUs, and a kernel that panics when memory runs out, which a job can easily cause.
+static SMP_PANIC_MACHINE: LazyLock<&str> = LazyLock::new(|| {
     python_variant("test-two-vcpus", |machine| {
         (machine.vcpus, machine.memory_mib) = (2, 80);
         machine.kernel_arguments = "sysctl.vm.panic_on_oom=2".into();
@@ -39,14 +39,14 @@ fn two_vcpus_survive_a_restore() {
                     os.sched_setaffinity(0, {cpu})\n    \
                     print(open('/proc/self/stat').read().split()[38], end=' ')\n\
                 print(os.cpu_count())";
-    assert_eq!(output(python(code).image(*ODD_MACHINE)), "1 0 1 2\n");
+    assert_eq!(output(python(code).image(*SMP_PANIC_MACHINE)), "1 0 1 2\n");
 }
 
 #[test]
 fn a_kernel_panic_is_a_crash() {
     let code = "import os\n\
                 os.posix_fallocate(os.open('/tmp/x', os.O_CREAT | os.O_WRONLY), 0, 100 << 20)";
-    let run = ending(Status::Crashed, python(code).image(*ODD_MACHINE));
+    let run = run_expecting(Status::Crashed, python(code).image(*SMP_PANIC_MACHINE));
     assert!(run.error.unwrap().message.contains("it reset the machine"));
 }
 
@@ -77,23 +77,23 @@ fn a_scratch_disk_is_private_capped_and_copied_by_a_fork() {
     let original = sandbox(*SCRATCH_MACHINE);
     let forget = "sync; echo 3 > /proc/sys/vm/drop_caches";
     let started = Instant::now();
-    let sum = says(&original, &format!("head -c 12M /dev/urandom > a; {forget}; md5sum a"));
+    let sum = stdout_of(&original, &format!("head -c 12M /dev/urandom > a; {forget}; md5sum a"));
     // Written and read, at 4 MiB a second.
     assert!(started.elapsed() > Duration::from_secs(5));
 
     let copy = original.fork().unwrap();
-    says(&original, &format!("dd if=/dev/zero of=a bs=1M count=1 conv=notrunc; {forget}"));
-    says(&copy, &format!("echo b > b; {forget}"));
+    stdout_of(&original, &format!("dd if=/dev/zero of=a bs=1M count=1 conv=notrunc; {forget}"));
+    stdout_of(&copy, &format!("echo b > b; {forget}"));
     let grandchild = copy.fork().unwrap();
     drop(copy);
-    assert_eq!(says(&grandchild, &format!("{forget}; md5sum a; cat b")), format!("{sum}b\n"));
-    assert_ne!(says(&original, "md5sum a"), sum);
+    assert_eq!(stdout_of(&grandchild, &format!("{forget}; md5sum a; cat b")), format!("{sum}b\n"));
+    assert_ne!(stdout_of(&original, "md5sum a"), sum);
 
     let full = original.write_file("endless", std::io::repeat(1)).unwrap_err();
     assert!(matches!(full, Error::Guest { kind: ErrorKind::StorageFull, .. }), "{full}");
     let fresh = python("print(__import__('os').listdir())").image(*SCRATCH_MACHINE);
     assert_eq!(output(fresh.clone()), "['main.py']\n");
-    let run = ending(Status::LimitExceeded, fresh.file("large", vec![1; 33 << 20]));
+    let run = run_expecting(Status::LimitExceeded, fresh.file("large", vec![1; 33 << 20]));
     assert_eq!(error_kind(&run), "FilesTooLarge");
 }
 
@@ -102,8 +102,8 @@ fn a_scratch_disk_is_private_capped_and_copied_by_a_fork() {
 fn deletions_from_the_image_show_in_a_diff() {
     let script = "rm /etc/hostname; cd /usr/share; mv base-files moved; rm -r moved/profile; mv moved base-files
                   rm -r /usr/lib/python3.11/wsgiref/__pycache__; mkdir /usr/lib/python3.11/wsgiref/__pycache__";
-    let job = Job::command(*SCRATCH_MACHINE, ["sh", "-ec", script]).wall_time(AMPLE).diff();
-    let lines = summary(&ending(Status::Ok, job).changes.unwrap());
+    let job = Job::command(*SCRATCH_MACHINE, ["sh", "-ec", script]).wall_time(LONG_TIMEOUT).diff();
+    let lines = summary(&run_expecting(Status::Ok, job).changes.unwrap());
     let (cached, others): (Vec<_>, Vec<_>) =
         lines.iter().partition(|it| it.contains("__pycache__/"));
     assert_eq!(
@@ -117,12 +117,12 @@ fn deletions_from_the_image_show_in_a_diff() {
 #[ignore = "touches all of the guest's memory"]
 fn running_out_of_memory_ends_a_command_and_leaves_its_sandbox_and_its_diff() {
     let hog = shell("echo a > a; exec dd if=/dev/zero of=/dev/null bs=66M count=1")
-        .wall_time(AMPLE)
+        .wall_time(LONG_TIMEOUT)
         .diff();
     let sandbox = sandbox(*SCRATCH_MACHINE);
     for run in [sandbox.run(hog.clone()).unwrap(), run(hog.image(*SCRATCH_MACHINE))] {
         assert_eq!(run.status, Status::OutOfMemory);
         assert_eq!(summary(&run.changes.unwrap()), ["Added File /workspace/a"]);
     }
-    assert_eq!(says(&sandbox, "cat a"), "a\n");
+    assert_eq!(stdout_of(&sandbox, "cat a"), "a\n");
 }

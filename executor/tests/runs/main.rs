@@ -7,7 +7,7 @@ mod cases;
 mod cells;
 mod clones;
 mod differential;
-mod endings;
+mod exits;
 mod files;
 mod forks;
 mod functions;

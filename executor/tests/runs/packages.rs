@@ -21,7 +21,7 @@ fn with<const N: usize>(packages: [&str; N]) -> impl Fn(Job) -> String {
 
 #[test]
 #[ignore = "installs packages in VMs"]
-fn python_packages_are_imported_ahead_unless_a_job_could_tell() {
+fn python_packages_are_preloaded_unless_that_is_observable() {
     with_registries(|_| {
         let output = with(["greeter", "noisy", "sourced", "observers"]);
         let early = "import os, sys
@@ -45,7 +45,7 @@ os.system('greet')";
         let sets = format!("import os; os.environ.update(GREETER_COLOUR='blue'); {show}");
         assert_eq!(output(python(&sets)), "blue hello 1.0\n");
 
-        // The collector does not list what is from before the snapshot.
+        // `gc.get_objects` does not list objects from before the snapshot.
         let ordinary = "import gc, os, sys
 os.environ['UNREAD'] = sys.argv[0]; sys.path.insert(0, '/tmp'); open('unread', 'w').close()
 import greeter, changes, reads_file, reads_module, stamped, drawn
@@ -71,7 +71,8 @@ print(*(it.SEEN for it in (reads_file, reads_cwd, reads_argv, reads_path, reads_
         let spec =
             SandboxSpec::new("python").packages(["greeter", "noisy", "sourced", "observers"]);
         let sandbox = ALLOWING.sandbox(spec).unwrap();
-        let cell = |code: &str| sandbox.run(Job::cell(code).wall_time(AMPLE)).unwrap().stdout;
+        let cell =
+            |code: &str| sandbox.run(Job::cell(code).wall_time(LONG_TIMEOUT)).unwrap().stdout;
         cell("import os; os.environ.update(GREETER_COLOUR='green')");
         assert_eq!(cell(show), "green hello 1.0\n");
     });
@@ -165,7 +166,10 @@ fn installing_inside_a_guest_fails_with_a_hint() {
         ("ruby", "gem install a"),
         ("go", "go get example.test/a"),
     ] {
-        let run = ending(Status::Error, Job::command(image, command.split(' ')).wall_time(AMPLE));
+        let run = run_expecting(
+            Status::Error,
+            Job::command(image, command.split(' ')).wall_time(LONG_TIMEOUT),
+        );
         assert!(run.stderr.contains("in the `packages` of the request"), "{}", run.stderr);
     }
 }

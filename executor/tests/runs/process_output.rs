@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use oncevm_executor::{Cancel, Error, Job, OutputOffset, Process, ProcessOutput};
 
-use crate::sandboxes::hear;
+use crate::sandboxes::read_until;
 use crate::support::*;
 
 /// All of its standard output from `offset` on, and the last read.
 fn read_to_end(process: &Process, mut offset: OutputOffset) -> (Vec<u8>, ProcessOutput) {
     let mut stdout = Vec::new();
     loop {
-        let output = process.read_at(offset, AMPLE).unwrap();
+        let output = process.read_at(offset, LONG_TIMEOUT).unwrap();
         assert!(!output.has_gap);
         stdout.extend(&output.stdout);
         offset = output.next_offset;
@@ -37,9 +37,9 @@ fn output_can_be_read_again_from_any_offset_in_the_sandbox_and_its_copies() {
 
     // It ends in the middle of a character.
     cat.write(b"one \xe2\x98").unwrap();
-    let first = cat.read_at(start, AMPLE).unwrap();
+    let first = cat.read_at(start, LONG_TIMEOUT).unwrap();
     assert_eq!((&*first.stdout, first.next_offset), (&b"one "[..], OutputOffset::new(4, 0)));
-    assert_eq!(hear(&cat, " "), "one ");
+    assert_eq!(read_until(&cat, " "), "one ");
     cat.write(b"\x95").unwrap();
     cat.close_stdin().unwrap();
     assert_eq!(read_to_end(&cat, first.next_offset).0, "☕".as_bytes());
@@ -48,8 +48,8 @@ fn output_can_be_read_again_from_any_offset_in_the_sandbox_and_its_copies() {
     for cat in [&cat, &copy.process(cat.id()).unwrap()] {
         let (stdout, last) = read_to_end(cat, start);
         assert_eq!((&*stdout, last.exit_code), ("one ☕".as_bytes(), Some(0)));
-        assert_eq!(hear(cat, "☕"), "☕");
-        let error = cat.read_at(OutputOffset::new(8, 0), AMPLE);
+        assert_eq!(read_until(cat, "☕"), "☕");
+        let error = cat.read_at(OutputOffset::new(8, 0), LONG_TIMEOUT);
         assert!(matches!(error, Err(Error::InvalidRequest { .. })), "{error:?}");
     }
 }
@@ -70,7 +70,7 @@ fn a_terminal_drops_nothing_and_old_output_that_was_read_makes_room() {
         assert_eq!(read_to_end(&process, start).0.len(), 1_000_000);
         process
     }));
-    assert!(read[0].read_at(start, AMPLE).unwrap().has_gap);
+    assert!(read[0].read_at(start, LONG_TIMEOUT).unwrap().has_gap);
     for process in [&unread, &read[8]] {
         assert_eq!(read_to_end(process, start).0.len(), 1_000_000);
     }

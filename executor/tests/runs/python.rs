@@ -32,12 +32,12 @@ fn threads_and_exit_hooks_finish_and_open_files_are_flushed() {
 
 #[test]
 fn an_empty_source_stays_empty() {
-    let size = Job::command("python", ["wc", "-c", "main.py"]).code("").wall_time(AMPLE);
+    let size = Job::command("python", ["wc", "-c", "main.py"]).code("").wall_time(LONG_TIMEOUT);
     assert_eq!(output(size), "0 main.py\n");
 }
 
 #[test]
-fn a_rehearsal_in_the_pool_leaves_no_trace() {
+fn a_warm_up_in_the_pool_leaves_no_trace() {
     let code = "import gc, sys\n\
                 print(sorted(sys.modules), sorted(globals()), sys.getprofile(), sys.exc_info())\n\
                 print(sorted(type(each).__name__ for each in gc.get_objects()))";
@@ -62,7 +62,7 @@ fn a_source_beside_the_users_main_runs_warm_under_its_own_name() {
         format!("{path} {path} {arguments} None\n{path} 7 True\n")
     );
     let function = beside_main("import main\ndef handler(n): return n * main.n").inputs(json!(6));
-    assert_eq!(ending(Status::Ok, function).result, Some(json!(42)));
+    assert_eq!(run_expecting(Status::Ok, function).result, Some(json!(42)));
 }
 
 #[test]
@@ -70,7 +70,7 @@ fn errors_and_warnings_quote_the_source_and_not_the_users_main() {
     for (code, kind, line) in
         [("1 is 1\n1 / 0", "ZeroDivisionError", "1 / 0"), ("\nn = = 1", "SyntaxError", "n = = 1")]
     {
-        let run = ending(Status::Error, beside_main(code));
+        let run = run_expecting(Status::Error, beside_main(code));
         assert_eq!(error_kind(&run), kind);
         for text in [&run.stderr, &run.error.as_ref().unwrap().traceback] {
             assert!(text.contains("\"/workspace/_oncevm_main.py\", line 2"), "{text}");
@@ -111,7 +111,7 @@ signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG]);";
 #[ignore = "saves a VM"]
 fn copies_draw_their_own_numbers_on_every_thread_unless_a_seed_was_chosen() {
     let value = |sandbox: &Sandbox, code: &str| {
-        let run = sandbox.run(Job::cell(code).wall_time(AMPLE)).unwrap();
+        let run = sandbox.run(Job::cell(code).wall_time(LONG_TIMEOUT)).unwrap();
         assert_eq!(run.status, Status::Ok, "{run:?}");
         run.result.unwrap_or_default()
     };
@@ -120,7 +120,8 @@ fn copies_draw_their_own_numbers_on_every_thread_unless_a_seed_was_chosen() {
     let checkpoint = original.checkpoint().unwrap();
     let mut drawn = HashSet::new();
     for copy in [(); 2].map(|()| checkpoint.start().unwrap()) {
-        let in_thread = says(&copy, "touch go; until [ -e drawn ]; do sleep 0.2; done; cat drawn");
+        let in_thread =
+            stdout_of(&copy, "touch go; until [ -e drawn ]; do sleep 0.2; done; cat drawn");
         drawn.extend(in_thread.split_whitespace().map(str::to_owned));
         drawn.insert(value(&copy, "own.gauss()").to_string());
         assert_eq!(value(&copy, "chosen.randrange(100), restored.randrange(100)"), json!([17, 17]));
@@ -149,10 +150,10 @@ def show():
     display('late', mime='text/plain'); open('shown', 'w').close()
 threading.Thread(target=show).start()";
     let sandbox = sandbox("python");
-    let cell = |code: &str| sandbox.run(Job::cell(code).wall_time(AMPLE)).unwrap();
+    let cell = |code: &str| sandbox.run(Job::cell(code).wall_time(LONG_TIMEOUT)).unwrap();
     assert!(cell(code).displays.is_empty());
     sandbox.write_file("go", &b""[..]).unwrap();
-    let deadline = Instant::now() + AMPLE;
+    let deadline = Instant::now() + LONG_TIMEOUT;
     while sandbox.read_file("shown").is_err() {
         assert!(Instant::now() < deadline);
         thread::sleep(Duration::from_millis(200));

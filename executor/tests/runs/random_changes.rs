@@ -1,4 +1,4 @@
-//! Whatever a guest does to a tree, its diff makes the same tree of the baseline.
+//! Applying a guest's diff to the baseline must reproduce the guest's tree, whatever it changed.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -34,19 +34,19 @@ fn applying_the_diff_to_the_baseline_gives_the_guests_tree() {
         let sandbox = EXECUTOR.sandbox(SandboxSpec::new("python").project(&project)).unwrap();
         let shuffle =
             Job::exec(["python3", "-c", include_str!("../cases/shuffle.py"), &seed.to_string()]);
-        let run = sandbox.run(shuffle.wall_time(AMPLE).diff()).unwrap();
+        let run = sandbox.run(shuffle.wall_time(LONG_TIMEOUT).diff()).unwrap();
         assert_eq!(run.status, Status::Ok, "{}", run.stderr);
         changed += project.apply(&run.changes.unwrap()).unwrap();
 
-        // The guest's own tar is a witness that shares no code with the diff.
-        says(&sandbox, "tar --hard-dereference -cf /tmp/tree.tar .");
+        // The guest's own tar is an independent check, which shares no code with the diff.
+        stdout_of(&sandbox, "tar --hard-dereference -cf /tmp/tree.tar .");
         let theirs = tempfile::tempdir().unwrap();
         tar::Archive::new(sandbox.read_file("/tmp/tree.tar").unwrap())
             .unpack(theirs.path())
             .unwrap();
-        let [applied, actual] = [&ours, &theirs].map(|folder| {
+        let [applied, actual] = [&ours, &theirs].map(|dir| {
             let mut tree = BTreeMap::new();
-            read_tree(folder.path(), "".as_ref(), &mut tree);
+            read_tree(dir.path(), "".as_ref(), &mut tree);
             tree
         });
         assert!(applied == actual, "seed {seed}: {:?} {:?}", applied.keys(), actual.keys());

@@ -17,7 +17,7 @@ fn the_manuals_perl_recipe_adds_a_language() {
     assert_eq!(output(job("PL", "print 6 * 7")), "42");
     assert_eq!(EXECUTOR.language_of("a.pl".as_ref(), b"").unwrap().unwrap(), "perl");
     let function = manual.split("```perl\n").nth(1).unwrap().split("```").next().unwrap();
-    let run = ending(Status::Ok, job("perl", function).inputs(json!({"n": 21})));
+    let run = run_expecting(Status::Ok, job("perl", function).inputs(json!({"n": 21})));
     assert_eq!(run.result, Some(json!(42)));
 }
 

@@ -12,20 +12,20 @@ use crate::support::*;
 
 /// Reads until the output ends with `text`.
 #[track_caller]
-pub(crate) fn hear(process: &Process, text: &str) -> String {
+pub(crate) fn read_until(process: &Process, text: &str) -> String {
     let mut heard = String::new();
     while !heard.ends_with(text) {
-        let output = process.read(AMPLE).unwrap();
+        let output = process.read(LONG_TIMEOUT).unwrap();
         assert!(!output.stdout.is_empty(), "{output:?} after {heard:?}");
         heard += str::from_utf8(&output.stdout).unwrap();
     }
     heard
 }
 
-fn wait_for_ending(sandbox: &Sandbox) -> &str {
-    let endings =
-        (0..6000).map(|_| sandbox.ending().ok_or_else(|| std::thread::sleep(AMPLE / 6000)));
-    endings.flatten().next().unwrap()
+fn wait_for_end_reason(sandbox: &Sandbox) -> &str {
+    let reasons =
+        (0..6000).map(|_| sandbox.ending().ok_or_else(|| std::thread::sleep(LONG_TIMEOUT / 6000)));
+    reasons.flatten().next().unwrap()
 }
 
 #[test]
@@ -35,7 +35,7 @@ fn files_and_commands_share_one_file_system_and_a_diff_can_be_taken_at_any_time(
     let sandbox = EXECUTOR.sandbox(spec).unwrap();
     assert_eq!(summary(&sandbox.diff().unwrap()), [""; 0]);
     sandbox.write_file_with_mode("bin/tool", &b"#!/bin/sh\necho $A > made"[..], 0o700).unwrap();
-    says(&sandbox, "bin/tool");
+    stdout_of(&sandbox, "bin/tool");
     assert_eq!(
         std::io::read_to_string(sandbox.read_file("/workspace/made").unwrap()).unwrap(),
         "a\n"
@@ -48,7 +48,7 @@ fn files_and_commands_share_one_file_system_and_a_diff_can_be_taken_at_any_time(
         "MissingResult"
     );
     assert_eq!(error_kind(&sandbox.run(python("1 / 0")).unwrap()), "ZeroDivisionError");
-    assert_eq!(says(&sandbox, "cat main.py"), "theirs");
+    assert_eq!(stdout_of(&sandbox, "cat main.py"), "theirs");
 
     sandbox.remove("old").unwrap();
     let listed: Vec<_> =
@@ -70,7 +70,7 @@ fn files_and_commands_share_one_file_system_and_a_diff_can_be_taken_at_any_time(
     ];
     assert_eq!(summary(&sandbox.diff().unwrap()), expected);
     sandbox.reset_diff().unwrap();
-    let run = sandbox.run(shell("rm made").wall_time(AMPLE).diff()).unwrap();
+    let run = sandbox.run(shell("rm made").wall_time(LONG_TIMEOUT).diff()).unwrap();
     assert_eq!(summary(&run.changes.unwrap()), ["Deleted File /workspace/made"]);
 }
 
@@ -78,7 +78,7 @@ fn files_and_commands_share_one_file_system_and_a_diff_can_be_taken_at_any_time(
 #[ignore = "starts processes"]
 fn what_is_not_a_file_is_an_error_and_the_sandbox_lives() {
     let sandbox = sandbox("bash");
-    says(&sandbox, "mkfifo fifo; ln -s /dev/zero link");
+    stdout_of(&sandbox, "mkfifo fifo; ln -s /dev/zero link");
     for (path, cause) in [
         ("/tmp", "is a directory"),
         ("fifo", "FIFO"),
@@ -105,7 +105,7 @@ fn what_is_not_a_file_is_an_error_and_the_sandbox_lives() {
         Err(Error::Guest { kind: ErrorKind::NotADirectory, .. })
     ));
     sandbox.read_file("/usr/bin/bash").unwrap().read_exact(&mut [0; 4]).unwrap();
-    assert_eq!(says(&sandbox, "echo alive"), "alive\n");
+    assert_eq!(stdout_of(&sandbox, "echo alive"), "alive\n");
 }
 
 #[test]
@@ -118,21 +118,21 @@ fn a_limit_ends_a_command_and_not_what_runs_in_the_background() {
     let late =
         sandbox.run(shell("sleep 999 & sleep 999").wall_time(Duration::from_secs(1))).unwrap();
     assert_eq!(late.status, Status::Timeout);
-    assert_eq!(says(&sandbox, "pgrep -a sleep | cut -d ' ' -f 3"), "1000\n");
+    assert_eq!(stdout_of(&sandbox, "pgrep -a sleep | cut -d ' ' -f 3"), "1000\n");
     assert_eq!(sandbox.run(Job::exec(["missing"])).unwrap().exit_code, Some(127));
 
     server.write("☕\n".as_bytes()).unwrap();
-    hear(&server, "got ☕\n");
+    read_until(&server, "got ☕\n");
     server.close_stdin().unwrap();
-    assert_eq!(server.read(AMPLE).unwrap().exit_code, Some(4));
+    assert_eq!(server.read(LONG_TIMEOUT).unwrap().exit_code, Some(4));
     sleeper.signal(15).unwrap();
-    assert_eq!(sleeper.read(AMPLE).unwrap().signal, Some(15));
+    assert_eq!(sleeper.read(LONG_TIMEOUT).unwrap().signal, Some(15));
     sandbox.remove_process(server.id()).unwrap();
     assert_eq!(Vec::from_iter(sandbox.processes().iter().map(Process::id)), [sleeper.id()]);
 
     let flood = sandbox.spawn(shell("head -c 3000000 /dev/zero; echo end; touch done")).unwrap();
-    says(&sandbox, "until [ -e done ]; do sleep 1; done");
-    let output = flood.read(AMPLE).unwrap();
+    stdout_of(&sandbox, "until [ -e done ]; do sleep 1; done");
+    let output = flood.read(LONG_TIMEOUT).unwrap();
     assert!(output.has_gap && output.stdout.len() == 1 << 20 && output.stdout.ends_with(b"end\n"));
 }
 
@@ -142,18 +142,18 @@ fn a_terminal_has_a_size_and_takes_an_interrupt() {
     let sandbox = sandbox("bash");
     let script = "stty size < /dev/tty; read line; stty size > size; exec cat size -";
     let process = sandbox.spawn_on_terminal(shell(script), [100, 30]).unwrap();
-    hear(&process, "30 100\r\n");
+    read_until(&process, "30 100\r\n");
     process.resize([90, 20]).unwrap();
     process.write(b"\r").unwrap();
-    hear(&process, "20 90\r\n");
+    read_until(&process, "20 90\r\n");
     process.write(b"\x03").unwrap();
-    let mut outputs = std::iter::repeat_with(|| process.read(AMPLE).unwrap());
+    let mut outputs = std::iter::repeat_with(|| process.read(LONG_TIMEOUT).unwrap());
     assert_eq!(outputs.find(|it| it.has_ended()).unwrap().signal, Some(2));
 }
 
 #[test]
 #[ignore = "starts processes"]
-fn a_sandbox_ends_when_idle_at_its_lifetime_or_on_demand_and_frees_its_seat() {
+fn a_sandbox_ends_when_idle_at_its_lifetime_or_on_demand_and_frees_its_quota() {
     let quota = Quota::new().max_sandboxes(1);
     let executor = Executor::builder()
         .share_snapshots(true)
@@ -163,11 +163,11 @@ fn a_sandbox_ends_when_idle_at_its_lifetime_or_on_demand_and_frees_its_seat() {
         .unwrap();
     let (spec, moment) = (SandboxSpec::new("bash"), Duration::from_secs(2));
     let start = |spec: SandboxSpec| executor.sandbox(spec).unwrap();
-    let sleep = |seconds: &str| Job::exec(["sleep", seconds]).wall_time(AMPLE);
+    let sleep = |seconds: &str| Job::exec(["sleep", seconds]).wall_time(LONG_TIMEOUT);
 
     let idle = start(spec.clone().idle_timeout(moment));
     assert_eq!(idle.run(sleep("3")).unwrap().status, Status::Ok);
-    assert_eq!(wait_for_ending(&idle), "it was idle for too long");
+    assert_eq!(wait_for_end_reason(&idle), "it was idle for too long");
     assert!(matches!(idle.list("."), Err(Error::SandboxEnded { .. })));
     drop(idle);
     let old = start(spec.clone().lifetime(moment)).run(sleep("1000")).unwrap();
@@ -179,16 +179,17 @@ fn a_sandbox_ends_when_idle_at_its_lifetime_or_on_demand_and_frees_its_seat() {
     let second = start(spec.clone());
     assert!(is_refused(spec.clone()) && executor.stats().sandboxes == 2);
     let attach = oncevm_executor::Attach::new().on_output(|_| second.destroy());
-    let cut = second.run_attached(shell("echo on; sleep 1000").wall_time(AMPLE), attach).unwrap();
+    let cut =
+        second.run_attached(shell("echo on; sleep 1000").wall_time(LONG_TIMEOUT), attach).unwrap();
     assert_eq!(cut.status, Status::Cancelled);
     drop((first, second));
     assert_eq!((executor.stats().sandboxes, executor.stats().memory_mib), (0, 0));
-    let error = executor.sandbox(spec.lifetime(AMPLE * 2)).unwrap_err().to_string();
+    let error = executor.sandbox(spec.lifetime(LONG_TIMEOUT * 2)).unwrap_err().to_string();
     assert!(error.starts_with("lifetime_ms: "), "{error}");
 }
 
 #[test]
-#[ignore = "lists a folder of the image"]
+#[ignore = "lists a directory of the image"]
 fn a_listing_past_the_ceilings_is_refused() {
     for (changes, changes_bytes) in [(5, 1 << 20), (10_000, 50)] {
         let mut ceilings = Ceilings::default();

@@ -17,10 +17,10 @@ fn javascript_runs_its_source_warm_beside_the_users_main_file() {
     assert_eq!(output(beside(script).args(["a"])), expected);
 
     let module = "import it from './main.js'; const handler = () => [it, import.meta.url];";
-    let run = ending(Status::Ok, beside(module).inputs(json!(0)));
+    let run = run_expecting(Status::Ok, beside(module).inputs(json!(0)));
     assert_eq!(run.result, Some(json!(["theirs", "file:///workspace/_oncevm_main.js"])));
 
-    let broken = ending(Status::Error, beside("\n(;"));
+    let broken = run_expecting(Status::Error, beside("\n(;"));
     assert!(broken.stderr.starts_with("/workspace/_oncevm_main.js:2"), "{broken:?}");
 }
 
@@ -36,7 +36,7 @@ data";
         "false\n_oncevm_main.rb _oncevm_main.rb /workspace/_oncevm_main.rb theirs a data\n";
     assert_eq!(output(beside(script).args(["a"])), expected);
 
-    let failed = ending(Status::Error, beside("def handler(n) = 1 / n").inputs(json!(0)));
+    let failed = run_expecting(Status::Error, beside("def handler(n) = 1 / n").inputs(json!(0)));
     assert_eq!(error_kind(&failed), "ZeroDivisionError");
     assert!(failed.stderr.starts_with("_oncevm_main.rb:1:in "), "{failed:?}");
 }

@@ -17,20 +17,20 @@ fn a_damaged_snapshot_is_made_again() {
     };
     assert_eq!(answer(), "42\n");
     let open = |name| {
-        let path = blueprint(image).snapshot().join(name);
+        let path = snapshot_spec(image).snapshot().join(name);
         fs::set_permissions(&path, Permissions::from_mode(0o600))?;
         File::options().write(true).open(path)
     };
 
     open("memory").unwrap().set_len(1 << 20).unwrap();
-    assert!(blueprint(image).open().is_err());
+    assert!(snapshot_spec(image).open().is_err());
     assert_eq!(answer(), "42\n");
 
     open("state").unwrap().write_all_at(b"damage", 100).unwrap();
-    assert!(blueprint(image).open().is_err());
+    assert!(snapshot_spec(image).open().is_err());
     assert_eq!(answer(), "42\n");
 
-    let snapshot = blueprint(image).snapshot().to_owned();
+    let snapshot = snapshot_spec(image).snapshot().to_owned();
     store().remove(image).unwrap();
     assert!(!fs::exists(snapshot).unwrap());
 }

@@ -7,13 +7,13 @@ use crate::support::*;
 #[test]
 #[ignore = "starts processes"]
 fn a_job_with_a_diff_edits_creates_and_moves_main_as_any_other_file() {
-    let changes = |job: Job| summary(&ending(Status::Ok, job.diff()).changes.unwrap());
+    let changes = |job: Job| summary(&run_expecting(Status::Ok, job.diff()).changes.unwrap());
     let with_main = |code| job("bash", code).file("main.sh", "theirs");
     assert_eq!(changes(with_main("echo more >> main.sh")), ["Modified File /workspace/main.sh"]);
     assert_eq!(changes(job("bash", "echo new > main.sh")), ["Added File /workspace/main.sh"]);
     assert_eq!(changes(job("bash", "echo >> $0")), [""; 0]);
 
-    let moved = ending(Status::Ok, with_main("mv main.sh moved; cat moved").diff());
+    let moved = run_expecting(Status::Ok, with_main("mv main.sh moved; cat moved").diff());
     assert_eq!(moved.stdout, "theirs");
     assert_eq!(
         summary(&moved.changes.unwrap()),
@@ -29,7 +29,7 @@ fn a_script_in_a_sandbox_neither_hides_nor_loses_main() {
     let run = sandbox.run(job("bash", script).diff()).unwrap();
     assert_eq!(run.stdout, "theirs");
     assert_eq!(summary(&run.changes.unwrap()), ["Modified File /workspace/main.sh"]);
-    assert_eq!(says(&sandbox, "ls -A; cat main.sh"), "main.sh\nedited");
+    assert_eq!(stdout_of(&sandbox, "ls -A; cat main.sh"), "main.sh\nedited");
     let refusal = sandbox.write_file("_oncevm_main.sh", &b""[..]).unwrap_err().to_string();
     assert!(refusal.contains("reserved"), "{refusal}");
 }

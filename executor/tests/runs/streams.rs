@@ -23,7 +23,7 @@ fn input_and_output_stream_while_the_program_runs() {
 #[test]
 fn bytes_that_are_not_text_come_back_exactly() {
     let echo = "import os; data = os.read(0, 9); os.write(1, data); os.write(2, data[::-1])";
-    let run = ending(Status::Ok, python(echo).stdin(*b"a\xff\0b"));
+    let run = run_expecting(Status::Ok, python(echo).stdin(*b"a\xff\0b"));
     assert_eq!((run.stdout_bytes(), run.stderr_bytes()), (&b"a\xff\0b"[..], &b"b\0\xffa"[..]));
     assert_eq!(serde_json::to_value(&run).unwrap()["stdout_base64"], "Yf8AYg==");
 }

@@ -8,15 +8,15 @@ use oncevm_image::{Machine, Recipe, Silent};
 pub(crate) use oncevm_test_support::default_store as store;
 use oncevm_vmm::Host;
 
-/// The limit for runs that are not about limits, on a host that may be very slow.
-pub(crate) const AMPLE: Duration = Duration::from_secs(600);
+/// The time limit for tests that are not about limits. The host may be very slow.
+pub(crate) const LONG_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(crate) static EXECUTOR: LazyLock<Executor> = LazyLock::new(|| {
     Executor::builder().share_snapshots(true).max_running(64).memory_mib(u64::MAX).start().unwrap()
 });
 
 pub(crate) fn job(language: &str, code: &str) -> Job {
-    Job::new(language, code).wall_time(AMPLE).compile_time(AMPLE)
+    Job::new(language, code).wall_time(LONG_TIMEOUT).compile_time(LONG_TIMEOUT)
 }
 
 pub(crate) fn python(code: &str) -> Job {
@@ -30,7 +30,7 @@ pub(crate) fn run(job: Job) -> Run {
 
 /// Runs a job that must end with this status.
 #[track_caller]
-pub(crate) fn ending(status: Status, job: Job) -> Run {
+pub(crate) fn run_expecting(status: Status, job: Job) -> Run {
     let run = run(job);
     assert_eq!(run.status, status, "{:.3000}", format!("{:?}", (&run.error, &run.stderr)));
     run
@@ -39,7 +39,7 @@ pub(crate) fn ending(status: Status, job: Job) -> Run {
 /// The standard output of a job that must succeed.
 #[track_caller]
 pub(crate) fn output(job: Job) -> String {
-    ending(Status::Ok, job).stdout
+    run_expecting(Status::Ok, job).stdout
 }
 
 #[track_caller]
@@ -47,18 +47,18 @@ pub(crate) fn error_kind(run: &Run) -> &str {
     &run.error.as_ref().unwrap_or_else(|| panic!("no error in {run:?}")).kind
 }
 
-pub(crate) fn blueprint(image: &str) -> SnapshotSpec {
+pub(crate) fn snapshot_spec(image: &str) -> SnapshotSpec {
     let image = store().find(image).unwrap().unwrap();
     SnapshotSpec::new(&Host::open().unwrap(), &store(), image, &Silent).unwrap()
 }
 
-/// Stores the Python image under another name and on another machine. It shares Python's disk.
+/// Stores the Python image under another name with other machine settings. It shares the root disk.
 pub(crate) fn python_variant(
     name: &'static str,
     change: impl FnOnce(&mut Machine),
 ) -> &'static str {
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("recipe.toml");
+    let dir = tempfile::tempdir().unwrap();
+    let file = dir.path().join("recipe.toml");
     fs::write(&file, format!("format = 1\nname = '{name}'\ndescription = 'For the tests'"))
         .unwrap();
     let (mut recipe, python) =
@@ -80,8 +80,8 @@ pub(crate) fn shell(script: &str) -> Job {
 
 /// The standard output of a shell script that must succeed in the sandbox.
 #[track_caller]
-pub(crate) fn says(sandbox: &Sandbox, script: &str) -> String {
-    let run = sandbox.run(shell(script).wall_time(AMPLE)).unwrap();
+pub(crate) fn stdout_of(sandbox: &Sandbox, script: &str) -> String {
+    let run = sandbox.run(shell(script).wall_time(LONG_TIMEOUT)).unwrap();
     assert_eq!(run.status, Status::Ok, "{run:?}");
     run.stdout
 }

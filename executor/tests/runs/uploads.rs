@@ -1,4 +1,4 @@
-//! An upload into a sandbox takes effect whole or not at all.
+//! An upload into a sandbox is atomic.
 
 use std::io::{self, ErrorKind, Read};
 
@@ -48,7 +48,7 @@ fn archive(entries: &[(&str, &str)]) -> Vec<u8> {
 
 #[test]
 #[ignore = "moves many megabytes"]
-fn a_file_that_breaks_off_or_finds_no_room_replaces_nothing() {
+fn an_upload_that_fails_or_runs_out_of_space_replaces_nothing() {
     let sandbox = start();
     for path in ["a", "new/deep/c"] {
         let error = sandbox.write_file(path, io::repeat(1).take(200_000).chain(Broken));
@@ -57,13 +57,14 @@ fn a_file_that_breaks_off_or_finds_no_room_replaces_nothing() {
     assert_unchanged(&sandbox);
 
     // This leaves about 4 MiB.
-    says(
+    stdout_of(
         &sandbox,
         "head -c $(($(stat -f -c '%a * %S' /tmp) - (4 << 20))) /dev/zero >/dev/shm/filler",
     );
     let error = sandbox.write_file("a", io::repeat(1));
     assert!(matches!(error, Err(Error::Guest { kind: ErrorKind::StorageFull, .. })), "{error:?}");
-    let job = shell("true").file("a", "new").file("large", vec![1; 5 << 20]).wall_time(AMPLE);
+    let job =
+        shell("true").file("a", "new").file("large", vec![1; 5 << 20]).wall_time(LONG_TIMEOUT);
     assert_eq!(error_kind(&sandbox.run(job).unwrap()), "FilesTooLarge");
     assert_unchanged(&sandbox);
     sandbox.write_file("a", io::repeat(1).take(2 << 20)).unwrap();
@@ -85,7 +86,7 @@ fn an_archive_that_is_cut_or_cannot_be_unpacked_changes_nothing() {
         let error = sandbox.write_tar("", &*archive(&[&entries[..], &[last]].concat()));
         assert!(matches!(error, Err(Error::Guest { .. })), "{error:?}");
     }
-    // The two names are of one path, which shows only after `a` has been replaced.
+    // The two names are the same path, but only after `a` has been replaced.
     let clash = archive(&[("a", "new"), ("z", "-> dir"), ("z/c", ""), ("dir/c/d", "")]);
     assert!(sandbox.write_tar("", &*clash).is_err());
     assert_unchanged(&sandbox);

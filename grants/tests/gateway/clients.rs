@@ -47,7 +47,9 @@ fn curl_git_and_npm_work_unchanged_and_say_why_they_were_refused() {
     let (vm, listener) = (Vm::with(grant, Some(&mock)), TcpListener::bind("127.0.0.1:0").unwrap());
     let port = listener.local_addr().unwrap().port().to_string();
     thread::spawn(move || {
-        listener.incoming().flatten().for_each(|stream| vm.gateway.serve(&Socket(stream)));
+        for stream in listener.incoming().flatten() {
+            vm.gateway.serve(&Socket(stream));
+        }
     });
     let home = tempfile::tempdir().unwrap();
     let npm = "npm whoami --no-update-notifier --registry http://a.test --//a.test/:_authToken=a";

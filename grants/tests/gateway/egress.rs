@@ -27,21 +27,21 @@ fn the_public_web_has_no_address_of_the_host_or_its_network_in_any_form() {
         let literal = if address.contains(':') { format!("[{address}]") } else { address.clone() };
         for host in [literal, format!("is-{}.test", address.replace(':', "_"))] {
             for line in [format!("CONNECT {host}:443"), format!("GET http://{host}/")] {
-                assert_answer(&vm.ask(&line, ""), 403, "has no public address");
+                assert_response(&vm.ask(&line, ""), 403, "has no public address");
             }
         }
     }
     assert!(!vm.events().iter().any(|event| event.starts_with("dial")));
     assert_eq!(dials(&vm, "172.32.0.1:443"), ["172.32.0.1:443"]);
     assert_eq!(dials(&vm, "[2606:4700::1]:80"), ["[2606:4700::1]:80"]);
-    assert_answer(&vm.ask("CONNECT a.test:22", ""), 403, "no grant allows a.test:22");
+    assert_response(&vm.ask("CONNECT a.test:22", ""), 403, "no grant allows a.test:22");
 }
 
 #[test]
 fn the_hosts_own_public_address_is_reached_only_by_a_rule_that_names_it() {
     let vm = Vm::with(to(&["*", "is-9.9.9.1.test:8443"]), None);
     for server in ["9.9.9.1:443", "[::ffff:9.9.9.1]:80", "is-9.9.9.1.test:443"] {
-        assert_answer(&vm.ask(&format!("CONNECT {server}"), ""), 403, "has no public address");
+        assert_response(&vm.ask(&format!("CONNECT {server}"), ""), 403, "has no public address");
     }
     assert_eq!(dials(&vm, "is-9.9.9.1.test:8443"), ["9.9.9.1:8443"]);
 }
@@ -50,7 +50,7 @@ fn the_hosts_own_public_address_is_reached_only_by_a_rule_that_names_it() {
 fn a_name_is_resolved_once_and_only_its_checked_addresses_are_dialled() {
     let (vm, name) =
         (Vm::with(to(&["*.test"]), None), "is-127.0.0.1-and-8.8.8.8-and-10.0.0.1.test");
-    assert_answer(&vm.ask(&format!("CONNECT {name}:443"), ""), 502, "cannot connect");
+    assert_response(&vm.ask(&format!("CONNECT {name}:443"), ""), 502, "cannot connect");
     let allowed = format!("allowed egress {name}:443");
     assert_eq!(vm.events()[..3], [&format!("resolve {name}"), &allowed, "dial 8.8.8.8:443"]);
 }
@@ -63,11 +63,11 @@ fn a_host_that_is_not_listed_is_not_even_resolved() {
     }
     let others = "exact.test:81 a.exact.test:80 exact.test.a:80 below.test:8443 abelow.test:8443";
     for server in others.split(' ').chain(["a.below.test:443", "1.1.1.1:80"]) {
-        assert_answer(&vm.ask(&format!("CONNECT {server}"), ""), 403, "no grant allows");
+        assert_response(&vm.ask(&format!("CONNECT {server}"), ""), 403, "no grant allows");
         assert_eq!(vm.events(), [format!("refused egress {server}")]);
     }
     for line in ["GET http://exact.test@a.test/", "GET http://a.test\\.exact.test/", "CONNECT a"] {
-        assert_answer(&vm.ask(line, ""), 400, "ask for an http:// URL");
+        assert_response(&vm.ask(line, ""), 400, "ask for an http:// URL");
     }
 }
 
@@ -88,7 +88,7 @@ fn a_request_and_a_tunnel_carry_their_bytes() {
     let vm = Vm::with(to(&["a.test"]), Some(&mock));
     let headers = "Host: b.test\r\nProxy-Authorization: x\r\nAccept: *";
     let request = format!("GET http://a.test/p?q HTTP/1.1\r\n{headers}\r\n\r\n");
-    assert_answer(&vm.send(&request), 200, "\r\n\r\npage");
+    assert_response(&vm.send(&request), 200, "\r\n\r\npage");
     let tunnelled = vm.send("CONNECT a.test:443 HTTP/1.1\r\n\r\nany bytes\r\n\r\n");
     assert!(
         tunnelled.contains("established\r\n\r\nHTTP/1.1 200 OK") && tunnelled.ends_with("page")
@@ -103,11 +103,11 @@ fn connections_and_bytes_are_capped() {
     let fetch = |vm: &Vm| vm.send("CONNECT a.test:443 HTTP/1.1\r\n\r\n\r\n");
     let vm = Vm::with(to(&["a.test"]).max_uses(1), Some(&mock));
     assert!(fetch(&vm).len() > 200_000);
-    assert_answer(&fetch(&vm), 429, "has had its 1 uses");
+    assert_response(&fetch(&vm), 429, "has had its 1 uses");
     let vm = Vm::with(to(&["a.test"]).max_bytes(100_000), Some(&mock));
     assert!(fetch(&vm).len() < 100_100);
     assert_eq!(vm.events().last().unwrap(), "failed: the grant it has had its 100000 bytes");
-    assert_answer(&fetch(&vm), 429, "has had its 100000 bytes");
+    assert_response(&fetch(&vm), 429, "has had its 100000 bytes");
 }
 
 #[test]
@@ -119,7 +119,7 @@ fn the_end_of_the_vm_ends_its_connections() {
     });
     let vm = Vm::with(to(&["a.test"]), Some(&mock));
     std::thread::scope(|scope| {
-        scope.spawn(|| assert_answer(&vm.ask("GET http://a.test/", ""), 502, "connection ended"));
+        scope.spawn(|| assert_response(&vm.ask("GET http://a.test/", ""), 502, "connection ended"));
         has_arrived.recv().unwrap();
         vm.gateway.close();
     });

@@ -1,4 +1,4 @@
-//! A gateway without a VM. Names and addresses lead only where a test's own network says.
+//! A gateway without a VM. A fake network decides where names and addresses lead.
 
 mod clients;
 mod egress;

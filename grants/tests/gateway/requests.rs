@@ -24,10 +24,10 @@ fn what_two_parsers_could_read_differently_is_refused() {
         &format!("{many}\r\n"),
         &format!("A: {long}\r\n\r\n"),
     ] {
-        assert_answer(&vm.send(&format!("POST /call/it HTTP/1.1\r\n{rest}")), 400, "");
+        assert_response(&vm.send(&format!("POST /call/it HTTP/1.1\r\n{rest}")), 400, "");
         assert!(matches!(&vm.events()[..], [event] if event.starts_with("refused")), "{rest:.80}");
     }
-    assert_answer(&vm.ask("GET /", ""), 404, "only /call/ and /upstream/");
+    assert_response(&vm.ask("GET /", ""), 404, "only /call/ and /upstream/");
 }
 
 #[test]

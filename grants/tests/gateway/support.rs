@@ -12,9 +12,9 @@ pub(crate) type Log = Arc<Mutex<Vec<String>>>;
 
 /// `is-ADDRESS.test` resolves to that address, with `_` for `:` and `-and-` between several. Any
 /// other name is public. Every connection goes to the mock.
-struct Fake(Log, Option<SocketAddr>);
+struct FakeNetwork(Log, Option<SocketAddr>);
 
-impl Network for Fake {
+impl Network for FakeNetwork {
     fn resolve(&self, host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
         self.0.lock().unwrap().push(format!("resolve {host}"));
         let listed = host.strip_prefix("is-").and_then(|it| it.strip_suffix(".test"));
@@ -53,7 +53,7 @@ impl Vm {
         let records = log.clone();
         let broker = Broker {
             grants: [("it".into(), grant.clone()), ("others".into(), grant)].into(),
-            network: Box::new(Fake(log.clone(), mock.map(|mock| mock.address))),
+            network: Box::new(FakeNetwork(log.clone(), mock.map(|mock| mock.address))),
             recorder: Box::new(move |used| {
                 records.lock().unwrap().push(describe(used));
                 if can_record { Ok(()) } else { Err(io::ErrorKind::StorageFull.into()) }
@@ -114,7 +114,7 @@ impl Connection for Program {
 }
 
 #[track_caller]
-pub(crate) fn assert_answer(answer: &str, status: u16, text: &str) {
+pub(crate) fn assert_response(answer: &str, status: u16, text: &str) {
     let is_right = answer.starts_with(&format!("HTTP/1.1 {status} ")) && answer.contains(text);
     assert!(is_right, "no {status} with {text:?} in {answer:.1000}");
 }

@@ -42,7 +42,7 @@ fn no_path_or_method_leads_beyond_what_is_allowed() {
                   ..\\admin %c0%ae%c0%ae/admin %ef%bc%8e%ef%bc%8e/admin ..%20/admin a%00 a%0d%0aX:y /a ..";
     for trick in tricks.split(' ') {
         let answer = vm.ask(&format!("GET /upstream/it/items/{trick}"), "");
-        assert_answer(&answer, 403, "could be read as another");
+        assert_response(&answer, 403, "could be read as another");
     }
     for line in [
         "DELETE /upstream/it/items/7",
@@ -52,9 +52,9 @@ fn no_path_or_method_leads_beyond_what_is_allowed() {
         "GET /upstream/it?/items/",
         "TRACE /upstream/it/echo",
     ] {
-        assert_answer(&vm.ask(line, ""), 403, "does not allow");
+        assert_response(&vm.ask(line, ""), 403, "does not allow");
     }
-    assert_answer(&vm.ask("GET /upstream/others/echo", ""), 403, "no upstream named others");
+    assert_response(&vm.ask("GET /upstream/others/echo", ""), 403, "no upstream named others");
     assert!(mock.requests().is_empty());
     assert!(vm.events().iter().all(|event| event.starts_with("refused upstream")));
 }
@@ -70,7 +70,7 @@ fn the_host_follows_no_redirect() {
         ["http://evil.test/v1/items/1", "//evil.test/v1/a", "/v1x/a", "http://api.test:81/v1/a"];
     let here = [("/v1/items/1", own), ("http://API.test/v1/items/1", own)];
     for (place, seen) in here.into_iter().chain(elsewhere.map(|it| (it, it))) {
-        assert_answer(
+        assert_response(
             &vm.ask("POST /upstream/it/echo", place),
             307,
             &format!("Location: {seen}\r\n"),
@@ -95,7 +95,7 @@ fn a_server_that_echoes_the_secret_does_not_reveal_it() {
         answer,
         format!("HTTP/1.1 401 {stars}\r\nX-Key: {stars}\r\nConnection: close\r\n\r\n{stars}")
     );
-    assert_answer(&vm.ask("POST /upstream/it/echo", "zip"), 502, "compressed its answer");
+    assert_response(&vm.ask("POST /upstream/it/echo", "zip"), 502, "compressed its answer");
     assert!(!vm.events().concat().contains(KEY));
 }
 
@@ -107,8 +107,8 @@ fn a_server_may_give_only_eight_interim_answers() {
         let _ = write!(stream, "{hints}HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok");
     });
     let vm = api(&mock);
-    assert_answer(&vm.ask("POST /upstream/it/echo", "8"), 200, "ok");
-    assert_answer(&vm.ask("POST /upstream/it/echo", "9"), 502, "no final answer");
+    assert_response(&vm.ask("POST /upstream/it/echo", "8"), 200, "ok");
+    assert_response(&vm.ask("POST /upstream/it/echo", "9"), 502, "no final answer");
 }
 
 #[test]
@@ -120,7 +120,7 @@ fn a_second_request_cannot_ride_in_a_body() {
     for size in [1, 7, 4096] {
         let answer = vm
             .send_in_pieces(&format!("{head}\r\n\r\n1;a=b\r\nx\r\n0\r\nA: b\r\n\r\n{rider}"), size);
-        assert_answer(&answer, 100, "HTTP/1.1 200 OK");
+        assert_response(&answer, 100, "HTTP/1.1 200 OK");
     }
     assert!(mock.requests().iter().all(|it| it.ends_with("close\r\n\r\n1\r\nx\r\n0\r\n\r\n")));
 }

@@ -1,4 +1,4 @@
-//! Kernel builds, against a source tree whose Makefile only pretends.
+//! Kernel builds, against a source tree with a fake Makefile.
 
 use std::sync::Mutex;
 
@@ -90,7 +90,7 @@ fn a_directory_is_patched_built_and_stripped_without_being_changed() {
 }
 
 #[test]
-fn a_kernel_from_a_tarball_outlives_the_tarball() {
+fn a_kernel_stays_valid_after_its_tarball_is_removed() {
     let fixture = Fixture::new();
     let tarball = fixture.dir.path().join("linux.tar.xz");
     let mut tar = process::command("tar", fixture.dir.path());

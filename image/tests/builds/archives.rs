@@ -1,4 +1,4 @@
-//! Roots from tar files, honest and hostile.
+//! Roots from tar files, valid and malicious.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -6,68 +6,68 @@ use std::process::Command;
 
 use tar::EntryType;
 
-use crate::support::{Site, mode, names, succeed, text};
+use crate::support::{Fixture, mode, names, succeed, text};
 use crate::tars::{Tar, gzip, zstd};
 
 const FROM_TAR: &str = "root.from.tar = 'root.tar'";
 
-fn site_with(bytes: &[u8]) -> Site {
-    let site = Site::new();
-    fs::write(site.path("root.tar"), bytes).unwrap();
-    site
+fn fixture_with(bytes: &[u8]) -> Fixture {
+    let fixture = Fixture::new();
+    fs::write(fixture.path("root.tar"), bytes).unwrap();
+    fixture
 }
 
 #[test]
 fn every_compression_gives_the_same_disk() {
     let long = format!("opt/{}", "n".repeat(200));
     let tar = Tar::default().dir("./", 0o700).file("./.wh.plain", "a").file(&long, "b").finish();
-    let site = site_with(&tar);
-    let image = site.build_here(FROM_TAR).unwrap();
-    let root = site.unpack(&image);
+    let fixture = fixture_with(&tar);
+    let image = fixture.build_here(FROM_TAR).unwrap();
+    let root = fixture.unpack(&image);
     assert_eq!([text(root.join(".wh.plain")), text(root.join(long))], ["a", "b"]);
 
     for bytes in [gzip(&tar), [gzip(&tar[..600]), gzip(&tar[600..])].concat(), zstd(&tar)] {
-        fs::write(site.path("root.tar"), bytes).unwrap();
-        assert_eq!(site.build_here(FROM_TAR).unwrap().digest(), image.digest());
+        fs::write(fixture.path("root.tar"), bytes).unwrap();
+        assert_eq!(fixture.build_here(FROM_TAR).unwrap().digest(), image.digest());
     }
-    fs::write(site.path("root.tar"), Tar::default().file("other", "").finish()).unwrap();
-    assert_ne!(site.build_here(FROM_TAR).unwrap().root_digest(), image.root_digest());
+    fs::write(fixture.path("root.tar"), Tar::default().file("other", "").finish()).unwrap();
+    assert_ne!(fixture.build_here(FROM_TAR).unwrap().root_digest(), image.root_digest());
 }
 
 #[test]
 fn what_gnu_tar_writes_is_understood() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     let pack = |options: &str| {
         let script = format!(
             "mkdir -p in && cd in && truncate -s 1M holes && echo end >> holes && \
              echo long > {} && tar {options} -cf ../root.tar .",
             "n".repeat(150)
         );
-        succeed(Command::new("sh").args(["-c", &script]).current_dir(site.path("")));
+        succeed(Command::new("sh").args(["-c", &script]).current_dir(fixture.path("")));
     };
     for options in ["--format=gnu --sparse --gzip", "--format=pax"] {
         pack(options);
-        let root = site.unpack(&site.build_here(FROM_TAR).unwrap());
+        let root = fixture.unpack(&fixture.build_here(FROM_TAR).unwrap());
         assert!(text(root.join("holes")) == "\0".repeat(1 << 20) + "end\n");
         assert_eq!(text(root.join("n".repeat(150))), "long\n");
     }
     pack("--format=pax --sparse");
-    site.assert_refused(FROM_TAR, "pack it without --sparse");
+    fixture.assert_refused(FROM_TAR, "pack it without --sparse");
 }
 
 #[test]
 fn links_never_lead_out_of_the_root() {
-    let site = Site::new();
-    fs::create_dir(site.path("outside")).unwrap();
-    fs::write(site.path("outside/secret"), "the host's").unwrap();
-    let outside = site.path("outside").display().to_string();
+    let fixture = Fixture::new();
+    fs::create_dir(fixture.path("outside")).unwrap();
+    fs::write(fixture.path("outside/secret"), "the host's").unwrap();
+    let outside = fixture.path("outside").display().to_string();
     let secret = format!("{outside}/secret");
     let links =
         || Tar::default().symlink("absolute", &outside).symlink("relative", "../../../../outside");
 
     for target in ["absolute/secret", "relative/secret", "../../../../outside/secret", &secret] {
-        fs::write(site.path("root.tar"), links().hard_link("stolen", target).finish()).unwrap();
-        site.assert_refused(FROM_TAR, "which is not a file in the archive");
+        fs::write(fixture.path("root.tar"), links().hard_link("stolen", target).finish()).unwrap();
+        fixture.assert_refused(FROM_TAR, "which is not a file in the archive");
     }
 
     let tar = links().file("absolute/one", "1").file("relative/two", "2");
@@ -75,14 +75,14 @@ fn links_never_lead_out_of_the_root() {
     let tar = tar.symlink("file", &secret).hard_link("twin", "file").file("file", "ours");
     // The build itself writes to these.
     let tar = tar.symlink("etc", &outside).symlink("var", &outside).symlink("run", &outside);
-    fs::write(site.path("root.tar"), tar.finish()).unwrap();
-    let root = site.unpack(&site.build_here(FROM_TAR).unwrap());
+    fs::write(fixture.path("root.tar"), tar.finish()).unwrap();
+    let root = fixture.unpack(&fixture.build_here(FROM_TAR).unwrap());
     assert_eq!(text(root.join("opt/three")), "3");
     assert_eq!([text(root.join("outside/two")), text(root.join("file"))], ["2", "ours"]);
     assert!(root.join("twin").is_symlink());
-    assert_eq!(names(site.path("outside")), "secret");
-    assert_eq!(site.read("outside/secret"), "the host's");
-    assert_eq!(site.path("outside/secret").metadata().unwrap().nlink(), 1);
+    assert_eq!(names(fixture.path("outside")), "secret");
+    assert_eq!(fixture.read("outside/secret"), "the host's");
+    assert_eq!(fixture.path("outside/secret").metadata().unwrap().nlink(), 1);
 }
 
 #[test]
@@ -96,8 +96,8 @@ fn devices_and_set_id_bits_are_left_out() {
         .entry(EntryType::Fifo, "opt/pipe", 0o666, "", "")
         .dir("opt/shut", 0o2000)
         .file("opt/shut/inside", "");
-    let site = site_with(&tar.finish());
-    let root = site.unpack(&site.build_here(FROM_TAR).unwrap());
+    let fixture = fixture_with(&tar.finish());
+    let root = fixture.unpack(&fixture.build_here(FROM_TAR).unwrap());
     assert_eq!(names(root.join("opt")), "shut su");
     assert_eq!([mode(root.join("opt/su")), mode(root.join("opt/shut"))], [0o755, 0o700]);
 }
@@ -115,7 +115,7 @@ fn a_bad_archive_is_refused_with_the_cause() {
     huge.set_path("huge").unwrap();
     huge.set_size(1 << 50);
     huge.set_cksum();
-    let site = Site::new();
+    let fixture = Fixture::new();
     for (bytes, cause) in [
         (tar().file("a/../../b", "").finish(), r#""a/../../b": its name has "..""#),
         (tar().file(&"n".repeat(2 << 20), "").finish(), "a header or the trailer is too large"),
@@ -133,11 +133,11 @@ fn a_bad_archive_is_refused_with_the_cause() {
         (b"words ".repeat(200), "not a tar file"),
         (Vec::new(), "holds no files"),
     ] {
-        fs::write(site.path("root.tar"), bytes).unwrap();
-        site.assert_refused(FROM_TAR, cause);
+        fs::write(fixture.path("root.tar"), bytes).unwrap();
+        fixture.assert_refused(FROM_TAR, cause);
     }
-    site.assert_refused("root.from.tar = 'absent'", "cannot find root.from at");
-    site.assert_refused("root.from.tar = 'bin'", "not a regular file");
-    site.assert_refused("root.from.folder = 'root.tar'", "not a directory");
-    assert_eq!(site.count("images"), 0);
+    fixture.assert_refused("root.from.tar = 'absent'", "cannot find root.from at");
+    fixture.assert_refused("root.from.tar = 'bin'", "not a regular file");
+    fixture.assert_refused("root.from.folder = 'root.tar'", "not a directory");
+    assert_eq!(fixture.count("images"), 0);
 }

@@ -5,10 +5,11 @@ use std::fs;
 use oncevm_image::{Error, Silent, Store};
 use serde_json::Value;
 
-use crate::support::{REBUILD_VARIABLE, Site, succeed};
+use crate::support::{Fixture, REBUILD_VARIABLE, succeed};
 
-fn manifest(site: &Site) -> Value {
-    serde_json::from_slice(&fs::read(site.store.path().join("images/demo.json")).unwrap()).unwrap()
+fn manifest(fixture: &Fixture) -> Value {
+    serde_json::from_slice(&fs::read(fixture.store.path().join("images/demo.json")).unwrap())
+        .unwrap()
 }
 
 /// Gives a manifest the digest of what it now holds.
@@ -23,38 +24,38 @@ fn sign(manifest: &mut Value) -> String {
 
 #[test]
 fn a_manifest_from_before_a_field_existed_still_matches_its_digest() {
-    let site = Site::new();
-    site.build("demo", "");
-    let mut older = manifest(&site);
+    let fixture = Fixture::new();
+    fixture.build("demo", "");
+    let mut older = manifest(&fixture);
     older.as_object_mut().unwrap().shift_remove("built_ms").unwrap();
     older["recipe"]["machine"].as_object_mut().unwrap().shift_remove("processes").unwrap();
     let hex = sign(&mut older);
-    fs::write(site.store.path().join("images/demo.json"), older.to_string()).unwrap();
-    assert!(site.store.find("demo").unwrap().unwrap().digest().ends_with(&hex));
+    fs::write(fixture.store.path().join("images/demo.json"), older.to_string()).unwrap();
+    assert!(fixture.store.find("demo").unwrap().unwrap().digest().ends_with(&hex));
 }
 
 #[test]
 fn only_a_change_to_root_builds_another_disk() {
-    let site = Site::new();
-    let first = site.build("demo", "");
-    assert_eq!(site.build("demo", "# a comment").digest(), first.digest());
+    let fixture = Fixture::new();
+    let first = fixture.build("demo", "");
+    assert_eq!(fixture.build("demo", "# a comment").digest(), first.digest());
 
-    let resized = site.build("demo", "machine.vcpus = 2");
-    assert_eq!((resized.root_disk(), site.downloads()), (first.root_disk(), 1));
+    let resized = fixture.build("demo", "machine.vcpus = 2");
+    assert_eq!((resized.root_disk(), fixture.downloads()), (first.root_disk(), 1));
     assert_ne!(resized.digest(), first.digest());
 
-    let extended = site.build("demo", "root.directories = ['/data']");
+    let extended = fixture.build("demo", "root.directories = ['/data']");
     assert_ne!(extended.root_digest(), first.root_digest());
-    assert_eq!((site.downloads(), site.count("disks")), (2, 1));
+    assert_eq!((fixture.downloads(), fixture.count("disks")), (2, 1));
 }
 
 #[test]
 fn the_digest_covers_the_runner() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     let body = "language = { extensions = ['x'], command = ['x'], runner.file = 'runner.x' }";
     let digests = ["one", "two"].map(|source| {
-        fs::write(site.path("runner.x"), source).unwrap();
-        let image = site.build("demo", body);
+        fs::write(fixture.path("runner.x"), source).unwrap();
+        let image = fixture.build("demo", body);
         assert_eq!(image.recipe().language.clone().unwrap().runner.unwrap().source, source);
         image.digest().to_owned()
     });
@@ -63,37 +64,37 @@ fn the_digest_covers_the_runner() {
 
 #[test]
 fn a_rebuild_takes_new_packages_and_leaves_other_images_alone() {
-    let site = Site::new();
-    let (old, sibling) = (site.build("demo", ""), site.build("sibling", ""));
+    let fixture = Fixture::new();
+    let (old, sibling) = (fixture.build("demo", ""), fixture.build("sibling", ""));
     let rebuild = || {
-        succeed(site.builder(&[], &site.recipe_file("demo", "")).env(REBUILD_VARIABLE, "1"));
-        site.store.find("demo").unwrap().unwrap()
+        succeed(fixture.builder(&[], &fixture.recipe_file("demo", "")).env(REBUILD_VARIABLE, "1"));
+        fixture.store.find("demo").unwrap().unwrap()
     };
     assert_eq!(rebuild().digest(), old.digest(), "the same packages give the same disk");
 
-    fs::write(site.path("bin/release"), "2").unwrap();
+    fs::write(fixture.path("bin/release"), "2").unwrap();
     let new = rebuild();
     assert_ne!(new.root_digest(), old.root_digest());
-    assert_eq!(site.build("sibling", "").digest(), sibling.digest());
-    assert_eq!(site.build("newcomer", "").root_digest(), new.root_digest());
+    assert_eq!(fixture.build("sibling", "").digest(), sibling.digest());
+    assert_eq!(fixture.build("newcomer", "").root_digest(), new.root_digest());
 }
 
 #[test]
 fn images_are_found_by_name_digest_or_prefix_in_any_case() {
-    let site = Site::new();
-    let image = site.build("demo", "");
+    let fixture = Fixture::new();
+    let image = fixture.build("demo", "");
     let hex = image.digest().strip_prefix("blake3:").unwrap();
     for query in
         ["DEMO", image.digest(), &image.digest().to_uppercase(), &image.digest()[..12], &hex[..4]]
     {
-        assert_eq!(site.store.find(query).unwrap().unwrap().name(), "demo", "{query}");
+        assert_eq!(fixture.store.find(query).unwrap().unwrap().name(), "demo", "{query}");
     }
     for query in ["", "dem", "blake3:", &hex[..3], "../images/demo", "a\0b", &"a".repeat(5000)] {
-        assert!(site.store.find(query).unwrap().is_none(), "{query}");
+        assert!(fixture.store.find(query).unwrap().is_none(), "{query}");
     }
 
-    let images = site.store.path().join("images");
-    let mut twin = manifest(&site);
+    let images = fixture.store.path().join("images");
+    let mut twin = manifest(&fixture);
     twin["recipe"]["name"] = "twin".into();
     for attempt in 0.. {
         twin["recipe"]["description"] = format!("{attempt}").into();
@@ -102,47 +103,49 @@ fn images_are_found_by_name_digest_or_prefix_in_any_case() {
         }
     }
     fs::write(images.join("twin.json"), twin.to_string()).unwrap();
-    let message = site.store.find(&hex[..4]).unwrap_err().to_string();
+    let message = fixture.store.find(&hex[..4]).unwrap_err().to_string();
     assert!(message.ends_with("several images: demo, twin"), "{message}");
 }
 
 #[test]
 fn removing_an_image_frees_its_snapshots_and_an_unshared_disk() {
-    let site = Site::new();
-    let (one, two) = (site.build("one", ""), site.build("two", ""));
-    let names: Vec<_> = site.store.list().unwrap().iter().map(|i| i.name().to_owned()).collect();
+    let fixture = Fixture::new();
+    let (one, two) = (fixture.build("one", ""), fixture.build("two", ""));
+    let names: Vec<_> = fixture.store.list().unwrap().iter().map(|i| i.name().to_owned()).collect();
     assert_eq!(names, ["one", "two"]);
-    let slots = [&one, &two].map(|image| site.store.snapshot(image, "key"));
-    slots.iter().for_each(|slot| slot.lock(&Silent).unwrap().publish().unwrap());
+    let slots = [&one, &two].map(|image| fixture.store.snapshot(image, "key"));
+    for slot in slots.iter() {
+        slot.lock(&Silent).unwrap().publish().unwrap();
+    }
 
-    site.store.remove("ONE").unwrap();
+    fixture.store.remove("ONE").unwrap();
     assert!(!slots[0].path().exists() && slots[1].path().exists() && two.root_disk().exists());
-    site.store.remove(two.digest()).unwrap();
-    assert_eq!(["images", "disks", "snapshots"].map(|dir| site.count(dir)), [0; 3]);
-    assert!(matches!(site.store.remove("two"), Err(Error::Lookup { .. })));
+    fixture.store.remove(two.digest()).unwrap();
+    assert_eq!(["images", "disks", "snapshots"].map(|dir| fixture.count(dir)), [0; 3]);
+    assert!(matches!(fixture.store.remove("two"), Err(Error::Lookup { .. })));
 }
 
 #[test]
 fn a_missing_or_short_disk_is_noticed_and_a_build_repairs_it() {
-    let site = Site::new();
-    let image = site.build("demo", "");
-    let problem = || site.store.find("demo").unwrap_err().to_string();
+    let fixture = Fixture::new();
+    let image = fixture.build("demo", "");
+    let problem = || fixture.store.find("demo").unwrap_err().to_string();
     fs::remove_file(image.root_disk()).unwrap();
     assert!(problem().contains("is missing"));
     fs::write(image.root_disk(), "short").unwrap();
     assert!(problem().contains("has 5 bytes instead of"));
-    assert!(site.store.list().unwrap().is_empty());
+    assert!(fixture.store.list().unwrap().is_empty());
 
-    site.build("demo", "");
+    fixture.build("demo", "");
     assert_eq!(image.root_disk().metadata().unwrap().len(), image.size_bytes());
 }
 
 #[test]
 fn an_unreadable_manifest_is_explained_and_its_disk_is_spared() {
-    let site = Site::new();
-    let image = site.build("demo", "");
-    site.build("other", "");
-    let manifest = site.store.path().join("images/demo.json");
+    let fixture = Fixture::new();
+    let image = fixture.build("demo", "");
+    fixture.build("other", "");
+    let manifest = fixture.store.path().join("images/demo.json");
     let outside = fs::read_to_string(&manifest).unwrap().replace("blake3:", "../");
     for (text, cause) in [
         ("{\"format\": 2}", "has format 2"),
@@ -150,24 +153,24 @@ fn an_unreadable_manifest_is_explained_and_its_disk_is_spared() {
         (&outside, "malformed digest"),
     ] {
         fs::write(&manifest, text).unwrap();
-        let message = site.store.find("demo").unwrap_err().to_string();
+        let message = fixture.store.find("demo").unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
     }
-    site.store.remove("other").unwrap();
+    fixture.store.remove("other").unwrap();
     assert!(image.root_disk().exists());
-    site.store.remove("demo").unwrap();
+    fixture.store.remove("demo").unwrap();
     assert!(!image.root_disk().exists());
 }
 
 #[test]
 fn the_default_store_follows_the_environment() {
-    let site = Site::new();
-    let recipe = site.recipe_file("demo", "");
-    let mut builder = site.builder(&[], &recipe);
-    builder.env("ONCEVM_HOME", "").env("HOME", site.path("home"));
-    succeed(builder.env("XDG_DATA_HOME", site.path("data")));
-    assert!(site.path("data/oncevm/images/demo.json").exists());
+    let fixture = Fixture::new();
+    let recipe = fixture.recipe_file("demo", "");
+    let mut builder = fixture.builder(&[], &recipe);
+    builder.env("ONCEVM_HOME", "").env("HOME", fixture.path("home"));
+    succeed(builder.env("XDG_DATA_HOME", fixture.path("data")));
+    assert!(fixture.path("data/oncevm/images/demo.json").exists());
     succeed(builder.env("XDG_DATA_HOME", "relative"));
-    assert!(site.path("home/.local/share/oncevm/images/demo.json").exists());
+    assert!(fixture.path("home/.local/share/oncevm/images/demo.json").exists());
     assert!(Store::open(&recipe).unwrap_err().to_string().ends_with("is not a directory"));
 }

@@ -4,12 +4,12 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use crate::support::{Site, failure, succeed};
+use crate::support::{Fixture, failure, succeed};
 
 #[test]
 fn entries_and_steps_shape_the_disk_whatever_the_umask() {
-    let site = Site::new();
-    let recipe = site.recipe_file(
+    let fixture = Fixture::new();
+    let recipe = fixture.recipe_file(
         "demo",
         r##"[root]
         directories = ["/opt/a/b"]
@@ -20,9 +20,9 @@ fn entries_and_steps_shape_the_disk_whatever_the_umask() {
             ["sh", "-c", "chmod 6755 /bin/cat; mkdir -p /opt/shut/in; chmod 0 /opt/shut"],
         ]"##,
     );
-    succeed(&mut site.builder(&["sh", "-c", "umask 077; exec \"$@\"", "sh"], &recipe));
-    let image = site.store.find("demo").unwrap().unwrap();
-    let root = site.unpack(&image);
+    succeed(&mut fixture.builder(&["sh", "-c", "umask 077; exec \"$@\"", "sh"], &recipe));
+    let image = fixture.store.find("demo").unwrap().unwrap();
+    let root = fixture.unpack(&image);
 
     let mode = |path| root.join(path).metadata().unwrap().permissions().mode() & 0o7777;
     assert_eq!(["", "opt/a/b", "usr/bin/hello", "usr/bin/cat"].map(mode), [0o755; 4]);
@@ -35,20 +35,20 @@ fn entries_and_steps_shape_the_disk_whatever_the_umask() {
     }
     let inode = succeed(Command::new("dump.erofs").arg("--path=/opt/out").arg(image.root_disk()));
     assert!(inode.contains("Uid: 0 ") && inode.contains("Gid: 0 "), "{inode}");
-    assert_eq!(site.count("tmp"), 0);
+    assert_eq!(fixture.count("tmp"), 0);
     succeed(Command::new("chmod").args(["-R", "u+w"]).arg(root));
 }
 
 #[test]
 fn a_step_has_no_network_privilege_host_files_or_host_environment() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     let script = format!(
         "test ! -e {} && (stat /proc/self/ns/net; cat /proc/self/status; env) > /seen; sleep 999 &",
-        site.path("bin").display()
+        fixture.path("bin").display()
     );
-    let recipe = site.recipe_file("demo", &format!("root.prepare = [['sh', '-c', {script:?}]]"));
-    succeed(site.builder(&[], &recipe).env("HOST_ONLY", "1"));
-    let root = site.unpack(&site.store.find("demo").unwrap().unwrap());
+    let recipe = fixture.recipe_file("demo", &format!("root.prepare = [['sh', '-c', {script:?}]]"));
+    succeed(fixture.builder(&[], &recipe).env("HOST_ONLY", "1"));
+    let root = fixture.unpack(&fixture.store.find("demo").unwrap().unwrap());
     let seen = fs::read_to_string(root.join("seen")).unwrap();
 
     let host_network = fs::read_link("/proc/self/ns/net").unwrap();
@@ -61,35 +61,37 @@ fn a_step_has_no_network_privilege_host_files_or_host_environment() {
 
 #[test]
 fn links_in_the_tree_never_lead_to_the_hosts_files() {
-    let site = Site::new();
-    let outside = site.path("outside");
+    let fixture = Fixture::new();
+    let outside = fixture.path("outside");
     fs::create_dir(&outside).unwrap();
     let links = format!("'/a' = {outside:?}, '/a/x' = 'x', '/b' = '../../../..', '/b/y' = 'y'");
-    let root = site.unpack(&site.build("demo", &format!("root.symlinks = {{ {links} }}")));
-    assert!(root.join("y").is_symlink() && !site.path("y").is_symlink());
+    let root = fixture.unpack(&fixture.build("demo", &format!("root.symlinks = {{ {links} }}")));
+    assert!(root.join("y").is_symlink() && !fixture.path("y").is_symlink());
     assert_eq!(fs::read_dir(&outside).unwrap().count(), 0);
 
-    let recipe = site.recipe_file("demo", "root.symlinks = { '/a' = 'a', '/a/b' = 'c' }");
-    assert!(failure(&mut site.builder(&[], &recipe)).contains("Too many levels of symbolic links"));
+    let recipe = fixture.recipe_file("demo", "root.symlinks = { '/a' = 'a', '/a/b' = 'c' }");
+    assert!(
+        failure(&mut fixture.builder(&[], &recipe)).contains("Too many levels of symbolic links")
+    );
 }
 
 #[test]
 fn a_failed_step_shows_the_end_of_its_output_and_keeps_the_old_image() {
-    let site = Site::new();
-    let old = site.build("demo", "");
+    let fixture = Fixture::new();
+    let old = fixture.build("demo", "");
     let script = "i=0; while [ $((i += 1)) -le 99 ]; do echo line $i.; done; exit 3";
-    let recipe = site.recipe_file("demo", &format!("root.prepare = [['sh', '-c', {script:?}]]"));
-    let message = failure(&mut site.builder(&[], &recipe));
+    let recipe = fixture.recipe_file("demo", &format!("root.prepare = [['sh', '-c', {script:?}]]"));
+    let message = failure(&mut fixture.builder(&[], &recipe));
     assert!(message.contains("in the image: exit status: 3"), "{message}");
     assert!(message.ends_with("line 99.\n") && !message.contains("line 1."), "{message}");
-    assert_eq!(site.store.find("demo").unwrap().unwrap().digest(), old.digest());
-    assert_eq!(site.count("tmp"), 0);
+    assert_eq!(fixture.store.find("demo").unwrap().unwrap().digest(), old.digest());
+    assert_eq!(fixture.count("tmp"), 0);
 }
 
 #[test]
 fn an_entry_does_not_replace_a_directory() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     let message =
-        failure(&mut site.builder(&[], &site.recipe_file("demo", "root.files.'/usr' = ''")));
+        failure(&mut fixture.builder(&[], &fixture.recipe_file("demo", "root.files.'/usr' = ''")));
     assert!(message.contains("cannot replace the image's /usr: Is a directory"), "{message}");
 }

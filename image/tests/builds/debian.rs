@@ -4,22 +4,22 @@ use std::fs;
 
 use oncevm_image::{Recipe, Silent};
 
-use crate::support::Site;
+use crate::support::Fixture;
 
 #[test]
-fn the_builtin_python_image_is_told_apart_from_a_users_and_heals() {
-    let site = Site::new();
+fn the_builtin_python_image_is_distinct_from_a_users_and_is_rebuilt_if_damaged() {
+    let fixture = Fixture::new();
     let builtin = Recipe::builtin("python").unwrap();
-    let find = || site.store.find("python").unwrap();
-    site.store.build(&builtin, &Silent).unwrap();
+    let find = || fixture.store.find("python").unwrap();
+    fixture.store.build(&builtin, &Silent).unwrap();
     assert!(find().is_some_and(|image| image.is_builtin() && image.recipe() == &builtin));
 
     let mut changed = builtin.clone();
     changed.machine.vcpus = 2;
-    site.store.build(&changed, &Silent).unwrap();
+    fixture.store.build(&changed, &Silent).unwrap();
     assert!(!find().unwrap().is_builtin());
 
-    let image = site.store.build(&builtin, &Silent).unwrap();
+    let image = fixture.store.build(&builtin, &Silent).unwrap();
     fs::remove_file(image.root_disk()).unwrap();
     assert!(find().is_none());
 }
@@ -29,15 +29,15 @@ fn the_python_root_is_a_complete_system() {
     let mut recipe = Recipe::builtin("python").unwrap();
     let check = ["python", "-B", "-c", include_str!("check_python.py")];
     recipe.root.prepare.push(check.map(String::from).into());
-    let site = Site::new();
-    let image = site.store.build(&recipe, &Silent).unwrap_or_else(|error| panic!("{error}"));
-    assert!(site.unpack(&image).join("etc/ld.so.cache").is_file());
+    let fixture = Fixture::new();
+    let image = fixture.store.build(&recipe, &Silent).unwrap_or_else(|error| panic!("{error}"));
+    assert!(fixture.unpack(&image).join("etc/ld.so.cache").is_file());
 }
 
 #[test]
 fn an_unknown_package_is_named() {
-    let site = Site::new();
-    let recipe = site.recipe("demo", "root.packages = ['no-such-package']");
-    let message = site.store.build(&recipe, &Silent).unwrap_err().to_string();
+    let fixture = Fixture::new();
+    let recipe = fixture.recipe("demo", "root.packages = ['no-such-package']");
+    let message = fixture.store.build(&recipe, &Silent).unwrap_err().to_string();
     assert!(message.contains("Unable to locate package no-such-package"), "{message}");
 }

@@ -6,31 +6,31 @@ use std::time::SystemTime;
 
 use oncevm_image::Silent;
 
-use crate::support::{Site, mode, names, text};
+use crate::support::{Fixture, mode, names, text};
 
 pub(crate) const FROM_DIR: &str = "root.from.folder = 'root'\n";
 
-pub(crate) fn site_with(files: &[(&str, &str)]) -> Site {
-    let site = Site::new();
+pub(crate) fn fixture_with(files: &[(&str, &str)]) -> Fixture {
+    let fixture = Fixture::new();
     for (name, text) in files {
-        let path = site.path("root").join(name);
+        let path = fixture.path("root").join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, text).unwrap();
     }
-    site
+    fixture
 }
 
 #[test]
 fn a_root_gets_what_a_guest_needs_and_keeps_its_own() {
-    let site = site_with(&[
+    let fixture = fixture_with(&[
         ("etc/passwd", "user:x:7:7::/:/bin/false"),
         ("etc/nsswitch.conf", "own"),
         ("home/user/.profile", "kept"),
         ("tmp/junk", ""),
     ]);
-    symlink("/nowhere", site.path("root/link")).unwrap();
+    symlink("/nowhere", fixture.path("root/link")).unwrap();
     let body = format!("{FROM_DIR}root.files.'/opt/added' = 'text'");
-    let root = site.unpack(&site.build_here(&body).unwrap());
+    let root = fixture.unpack(&fixture.build_here(&body).unwrap());
 
     assert_eq!(names(root.clone()), "dev etc home link opt proc root run sys tmp var workspace");
     assert_eq!(
@@ -43,21 +43,21 @@ fn a_root_gets_what_a_guest_needs_and_keeps_its_own() {
     let kept = ["etc/nsswitch.conf", "home/user/.profile", "opt/added"];
     assert_eq!(kept.map(|name| text(root.join(name))), ["own", "kept", "text"]);
     assert_eq!((names(root.join("tmp")), mode(root.join("tmp"))), (String::new(), 0o1777));
-    assert_eq!(names(site.path("root/etc")), "nsswitch.conf passwd");
+    assert_eq!(names(fixture.path("root/etc")), "nsswitch.conf passwd");
 }
 
 #[test]
 fn only_a_change_to_the_directory_builds_again() {
-    let site = site_with(&[("a", "1")]);
+    let fixture = fixture_with(&[("a", "1")]);
     let build = || {
-        let image = site.build_here(FROM_DIR).unwrap();
+        let image = fixture.build_here(FROM_DIR).unwrap();
         (image.digest().to_owned(), image.root_disk().metadata().unwrap().ino())
     };
-    let path = |name| site.path("root").join(name);
+    let path = |name| fixture.path("root").join(name);
     let mut last = build();
     File::open(path("a")).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
     assert_eq!(build(), last);
-    let elsewhere = site_with(&[("a", "1")]).build_here(FROM_DIR).unwrap();
+    let elsewhere = fixture_with(&[("a", "1")]).build_here(FROM_DIR).unwrap();
     assert_eq!(elsewhere.digest(), last.0);
 
     let changes: [&dyn Fn() -> std::io::Result<()>; 6] = [
@@ -77,10 +77,10 @@ fn only_a_change_to_the_directory_builds_again() {
 }
 
 #[test]
-fn what_cannot_be_built_from_says_why() {
-    let site = site_with(&[("a", "")]);
-    site.assert_refused("root.from.folder = '.'", "it holds the store");
-    let stored = site.build_here(FROM_DIR).unwrap();
-    let message = site.store.rebuild(stored.recipe(), &Silent).unwrap_err().to_string();
+fn an_unusable_base_is_refused_with_the_cause() {
+    let fixture = fixture_with(&[("a", "")]);
+    fixture.assert_refused("root.from.folder = '.'", "it holds the store");
+    let stored = fixture.build_here(FROM_DIR).unwrap();
+    let message = fixture.store.rebuild(stored.recipe(), &Silent).unwrap_err().to_string();
     assert!(message.contains("only from its recipe's file"), "{message}");
 }

@@ -6,8 +6,8 @@ mod catalog;
 mod contents;
 mod debian;
 mod dirs;
+mod failures;
 mod layouts;
-mod mishaps;
 mod oci;
 mod prune;
 mod roots;
@@ -18,19 +18,19 @@ mod support;
 mod tars;
 mod volumes;
 
-use support::Site;
+use support::Fixture;
 
-/// Also where child processes enter this binary.
+/// This is also the entry point of the child processes that other tests start.
 #[test]
 fn a_recipe_file_becomes_a_stored_image() {
     support::act_as_builder_if_asked();
-    let site = Site::new();
-    let image = site.build("demo", "[env]\nA = 'b'");
+    let fixture = Fixture::new();
+    let image = fixture.build("demo", "[env]\nA = 'b'");
 
-    assert_eq!(image.recipe(), &site.recipe("demo", "[env]\nA = 'b'"));
+    assert_eq!(image.recipe(), &fixture.recipe("demo", "[env]\nA = 'b'"));
     assert!(!image.is_builtin());
     let bytes = std::fs::read(image.root_disk()).unwrap();
     assert_eq!(image.root_digest(), format!("blake3:{}", blake3::hash(&bytes)));
     assert_eq!(image.size_bytes(), bytes.len() as u64);
-    assert_eq!(site.count("tmp"), 0);
+    assert_eq!(fixture.count("tmp"), 0);
 }

@@ -8,15 +8,15 @@ use serde_json::{Value, json};
 use tar::EntryType;
 
 use crate::layouts::{Layout, config, for_platform, sha256};
-use crate::support::{Site, mode, names, succeed, text};
+use crate::support::{Fixture, mode, names, succeed, text};
 use crate::tars::{Tar, gzip};
 
 const FROM_OCI: &str = "root.from.oci = 'layout'\n";
 
-fn site_and_layout() -> (Site, Layout) {
-    let site = Site::new();
-    let layout = Layout(site.path("layout"));
-    (site, layout)
+fn fixture_and_layout() -> (Fixture, Layout) {
+    let fixture = Fixture::new();
+    let layout = Layout(fixture.path("layout"));
+    (fixture, layout)
 }
 
 /// An image that holds `/which`.
@@ -25,8 +25,8 @@ fn marked(layout: &Layout, architecture: &str, mark: &str) -> Value {
     layout.image(&config(architecture, &layers, Value::Null), &layers)
 }
 
-fn mark(site: &Site, body: &str) -> String {
-    text(site.unpack(&site.build_here(body).unwrap()).join("which"))
+fn mark(fixture: &Fixture, body: &str) -> String {
+    text(fixture.unpack(&fixture.build_here(body).unwrap()).join("which"))
 }
 
 #[test]
@@ -59,9 +59,9 @@ fn layers_replace_and_hide_what_is_below_them() {
         .file("to-link/.wh.spared", "")
         .hard_link("links/third", "links/second")
         .file("links/first", "alone");
-    let (site, layout) = site_and_layout();
+    let (fixture, layout) = fixture_and_layout();
     layout.publish_one(&[lower.finish(), upper.finish()], Value::Null);
-    let root = site.unpack(&site.build_here(FROM_OCI).unwrap());
+    let root = fixture.unpack(&fixture.build_here(FROM_OCI).unwrap());
 
     let listed = ["a", "opaque", "opaque/sub", "target"].map(|name| names(root.join(name)));
     assert_eq!(listed, ["renewed to-directory to-file", "late sub", "early", "spared"]);
@@ -72,7 +72,7 @@ fn layers_replace_and_hide_what_is_below_them() {
 
     for name in ["a/.wh...", "a/.wh..", "a/.wh."] {
         layout.publish_one(&[Tar::default().file("a/b", "").file(name, "").finish()], Value::Null);
-        site.assert_refused(FROM_OCI, "a whiteout that names no file");
+        fixture.assert_refused(FROM_OCI, "a whiteout that names no file");
     }
 }
 
@@ -89,10 +89,10 @@ fn the_config_gives_variables_and_a_user_unless_the_recipe_does() {
         .owner(9, 9)
         .dir("private", 0o700)
         .finish()];
-    let (site, layout) = site_and_layout();
+    let (fixture, layout) = fixture_and_layout();
     let env = ["PATH=/opt/bin", "A=first", "A=b=c", "node.name=x"];
     layout.publish_one(&layers, json!({"User": "app", "Env": env}));
-    let image = site.build_here(FROM_OCI).unwrap();
+    let image = fixture.build_here(FROM_OCI).unwrap();
     assert_eq!(image.recipe().machine.user, Some([501, 20]));
     assert_eq!(
         json!(image.recipe().env),
@@ -101,16 +101,16 @@ fn the_config_gives_variables_and_a_user_unless_the_recipe_does() {
             "node.name": "x",
         })
     );
-    let root = site.unpack(&image);
+    let root = fixture.unpack(&image);
     let modes = ["srv/app", "srv/app/key", "logs", "private"].map(|it| mode(root.join(it)));
     assert_eq!(modes, [0o777, 0o444, 0o777, 0o700]);
-    assert_eq!(site.store.find("demo").unwrap().unwrap().recipe(), image.recipe());
+    assert_eq!(fixture.store.find("demo").unwrap().unwrap().recipe(), image.recipe());
 
     // These share the disk, and still inherit.
     let inode = image.root_disk().metadata().unwrap().ino();
-    let own = site.build_here(&format!("{FROM_OCI}env.A = 'own'")).unwrap();
+    let own = fixture.build_here(&format!("{FROM_OCI}env.A = 'own'")).unwrap();
     assert_eq!([&own.recipe().env["A"], &own.recipe().env["PATH"]], ["own", "/opt/bin"]);
-    assert_eq!(site.build_here(FROM_OCI).unwrap().digest(), image.digest());
+    assert_eq!(fixture.build_here(FROM_OCI).unwrap().digest(), image.digest());
     assert_eq!(own.root_disk().metadata().unwrap().ino(), inode);
 
     for (user, ids) in [
@@ -122,7 +122,7 @@ fn the_config_gives_variables_and_a_user_unless_the_recipe_does() {
         ("77:88", Some([77, 88])),
     ] {
         layout.publish_one(&layers, json!({"User": user, "Env": null}));
-        assert_eq!(site.build_here(FROM_OCI).unwrap().recipe().machine.user, ids, "{user}");
+        assert_eq!(fixture.build_here(FROM_OCI).unwrap().recipe().machine.user, ids, "{user}");
     }
     for (execution, cause) in [
         (json!({"Env": ["bare"]}), "not NAME=value"),
@@ -130,16 +130,16 @@ fn the_config_gives_variables_and_a_user_unless_the_recipe_does() {
         (json!({"User": "ghost"}), r#"/etc/passwd lacks "ghost""#),
     ] {
         layout.publish_one(&layers, execution);
-        site.assert_refused(FROM_OCI, cause);
+        fixture.assert_refused(FROM_OCI, cause);
     }
-    let image = site.build_here(&format!("{FROM_OCI}machine.user = [9, 9]")).unwrap();
+    let image = fixture.build_here(&format!("{FROM_OCI}machine.user = [9, 9]")).unwrap();
     assert_eq!(image.recipe().machine.user, Some([9, 9]));
-    assert_eq!(mode(site.unpack(&image).join("private")), 0o777);
+    assert_eq!(mode(fixture.unpack(&image).join("private")), 0o777);
 }
 
 #[test]
 fn the_image_for_this_platform_and_tag_is_chosen() {
-    let (site, layout) = site_and_layout();
+    let (fixture, layout) = fixture_and_layout();
     let arm = marked(&layout, "arm64", "arm");
     let nested = layout.index(&[
         json!({"mediaType": "text/plain", "digest": "md5:00", "size": 1}),
@@ -148,7 +148,7 @@ fn the_image_for_this_platform_and_tag_is_chosen() {
         for_platform(marked(&layout, "amd64", "plain"), "amd64", ""),
     ]);
     layout.publish(std::slice::from_ref(&nested));
-    assert_eq!(mark(&site, FROM_OCI), "plain");
+    assert_eq!(mark(&fixture, FROM_OCI), "plain");
 
     let tagged = |mut descriptor: Value, tag: &str| {
         descriptor["annotations"] = json!({"org.opencontainers.image.ref.name": tag});
@@ -157,68 +157,70 @@ fn the_image_for_this_platform_and_tag_is_chosen() {
     let two = marked(&layout, "amd64", "second");
     layout.publish(&[tagged(nested, "one"), tagged(two, "two"), tagged(arm, "arm")]);
     let with_tag = |tag| format!("{FROM_OCI}root.from.tag = '{tag}'");
-    assert_eq!(mark(&site, &with_tag("two")), "second");
-    site.assert_refused(FROM_OCI, r#"set root.from.tag to one of {"arm", "one", "two"}"#);
-    site.assert_refused(&with_tag("three"), r#"has the tag "three""#);
-    site.assert_refused(&with_tag("arm"), r#"no image for linux/amd64, only for {"linux/arm64"}"#);
+    assert_eq!(mark(&fixture, &with_tag("two")), "second");
+    fixture.assert_refused(FROM_OCI, r#"set root.from.tag to one of {"arm", "one", "two"}"#);
+    fixture.assert_refused(&with_tag("three"), r#"has the tag "three""#);
+    fixture
+        .assert_refused(&with_tag("arm"), r#"no image for linux/amd64, only for {"linux/arm64"}"#);
 
     let bomb = (0..20).fold(layout.index(&[]), |inner, _| layout.index(&[inner.clone(), inner]));
     layout.publish(&[bomb]);
-    site.assert_refused(FROM_OCI, "over 64 manifests");
+    fixture.assert_refused(FROM_OCI, "over 64 manifests");
 }
 
 #[test]
 fn every_blob_is_checked() {
-    let (site, layout) = site_and_layout();
+    let (fixture, layout) = fixture_and_layout();
     let layers = [Tar::default().file("a", "1").finish()];
     layout.publish_one(&layers, Value::Null);
     for blob in fs::read_dir(layout.0.join("blobs/sha256")).unwrap() {
         let path = blob.unwrap().path();
         let good = fs::read(&path).unwrap();
         fs::write(&path, [&[good[0] ^ 1], &good[1..]].concat()).unwrap();
-        site.assert_refused(FROM_OCI, "does not match the digest sha256:");
+        fixture.assert_refused(FROM_OCI, "does not match the digest sha256:");
         fs::write(&path, &good[1..]).unwrap();
-        site.assert_refused(FROM_OCI, "bytes instead of");
+        fixture.assert_refused(FROM_OCI, "bytes instead of");
         fs::remove_file(&path).unwrap();
-        fs::write(site.path("outside"), &good).unwrap();
-        symlink(site.path("outside"), &path).unwrap();
-        site.assert_refused(FROM_OCI, "is missing or is not a file");
-        fs::rename(site.path("outside"), path).unwrap();
+        fs::write(fixture.path("outside"), &good).unwrap();
+        symlink(fixture.path("outside"), &path).unwrap();
+        fixture.assert_refused(FROM_OCI, "is missing or is not a file");
+        fs::rename(fixture.path("outside"), path).unwrap();
     }
 
     let others = [Tar::default().file("a", "2").finish()];
     let mut image = layout.image(&config("amd64", &layers, Value::Null), &others);
     layout.publish(std::slice::from_ref(&image));
-    site.assert_refused(FROM_OCI, "layer 1: it does not match the digest");
+    fixture.assert_refused(FROM_OCI, "layer 1: it does not match the digest");
     layout.publish(&[layout.image(&config("amd64", &[], Value::Null), &others)]);
-    site.assert_refused(FROM_OCI, "does not describe its 1 layers");
+    fixture.assert_refused(FROM_OCI, "does not describe its 1 layers");
     image["digest"] = "sha256:../../../outside".into();
     layout.publish(&[image]);
-    site.assert_refused(FROM_OCI, "is not a SHA-256 or SHA-512 digest");
-    site.assert_refused("root.from.oci = 'bin'", "it has no index.json or manifest.json");
+    fixture.assert_refused(FROM_OCI, "is not a SHA-256 or SHA-512 digest");
+    fixture.assert_refused("root.from.oci = 'bin'", "it has no index.json or manifest.json");
 }
 
 #[test]
 fn archives_of_an_image_give_the_disk_that_its_layout_gives() {
-    let (site, layout) = site_and_layout();
+    let (fixture, layout) = fixture_and_layout();
     let repeated = Tar::default().file("a", "").file("b", "").finish();
     let layers = [repeated.clone(), repeated, Tar::default().file(".wh.a", "").finish()];
     layout.publish_one(&layers, json!({"Env": ["A=b"]}));
-    let expected = site.build_here(FROM_OCI).unwrap();
+    let expected = fixture.build_here(FROM_OCI).unwrap();
     let assert_same = |file: &str| {
-        let image = site.build_here(&format!("root.from.oci = '{file}'")).unwrap();
+        let image = fixture.build_here(&format!("root.from.oci = '{file}'")).unwrap();
         assert_eq!(image.root_digest(), expected.root_digest(), "{file}");
         assert_eq!(image.recipe().env["A"], "b");
     };
 
-    // These are another program's idea of the two formats.
+    // skopeo writes these, as an independent implementation of the two formats.
     for target in ["docker-archive:docker.tar:demo:latest", "oci-archive:oci.tar"] {
         let copy = ["--insecure-policy", "copy", "--quiet", "oci:layout", target];
-        succeed(Command::new("skopeo").args(copy).current_dir(site.path("")));
+        succeed(Command::new("skopeo").args(copy).current_dir(fixture.path("")));
     }
     assert_same("oci.tar");
     assert_same("docker.tar");
-    fs::write(site.path("docker.tgz"), gzip(&fs::read(site.path("docker.tar")).unwrap())).unwrap();
+    fs::write(fixture.path("docker.tgz"), gzip(&fs::read(fixture.path("docker.tar")).unwrap()))
+        .unwrap();
     assert_same("docker.tgz");
 
     // Docker itself stores a repeated layer as a link.
@@ -233,10 +235,10 @@ fn archives_of_an_image_give_the_disk_that_its_layout_gives() {
             .file(paths[2], str::from_utf8(&layers[2]).unwrap())
             .file(&name, config)
             .file("manifest.json", &manifest.to_string());
-        fs::write(site.path("saved.tar"), tar.finish()).unwrap();
+        fs::write(fixture.path("saved.tar"), tar.finish()).unwrap();
     };
     save(&config);
     assert_same("saved.tar");
     save(&config.replace("A=b", "A=c"));
-    site.assert_refused("root.from.oci = 'saved.tar'", "its config: it does not match");
+    fixture.assert_refused("root.from.oci = 'saved.tar'", "its config: it does not match");
 }

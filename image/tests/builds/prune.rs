@@ -1,4 +1,4 @@
-//! Pruning, and the leases that hold it and other removals back.
+//! Pruning, and the leases that block it and other removals.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -9,8 +9,8 @@ use std::time::{Duration, SystemTime};
 
 use oncevm_image::{Error, Image, Lease, Silent};
 
-use crate::dirs::{FROM_DIR, site_with};
-use crate::support::{Site, names, succeed};
+use crate::dirs::{FROM_DIR, fixture_with};
+use crate::support::{Fixture, names, succeed};
 
 const WEEK: Duration = Duration::from_secs(7 * 24 * 3600);
 
@@ -18,35 +18,35 @@ fn age(dir: &Path) {
     File::open(dir).unwrap().set_modified(SystemTime::now() - 2 * WEEK).unwrap();
 }
 
-fn snapshot(site: &Site, image: &Image, key: &str) -> PathBuf {
-    let slot = site.store.snapshot(image, key);
+fn snapshot(fixture: &Fixture, image: &Image, key: &str) -> PathBuf {
+    let slot = fixture.store.snapshot(image, key);
     slot.lock(&Silent).unwrap().publish().unwrap();
     slot.path().into()
 }
 
-fn dir(site: &Site, name: &str) -> PathBuf {
-    let dir = site.store.path().join(name);
+fn dir(fixture: &Fixture, name: &str) -> PathBuf {
+    let dir = fixture.store.path().join(name);
     fs::create_dir_all(&dir).unwrap();
     fs::write(dir.join("content"), [1; 8192]).unwrap();
     dir
 }
 
-/// Prunes, and checks that a dry run foretold it.
-fn prune(site: &Site) -> Vec<(&'static str, PathBuf)> {
-    let foretold = site.store.prunable(WEEK).unwrap();
+/// Prunes, and checks that a dry run predicted the same.
+fn prune(fixture: &Fixture) -> Vec<(&'static str, PathBuf)> {
+    let foretold = fixture.store.prunable(WEEK).unwrap();
     assert!(foretold.iter().all(|item| item.path.exists()));
-    assert_eq!(site.store.prune(WEEK).unwrap(), foretold);
+    assert_eq!(fixture.store.prune(WEEK).unwrap(), foretold);
     assert!(foretold.iter().all(|item| !item.path.exists()));
     foretold.into_iter().map(|item| (item.kind, item.path)).collect()
 }
 
 #[test]
-fn what_is_stale_or_abandoned_goes_and_the_rest_stays() {
-    let site = site_with(&[("a", "")]);
-    assert_eq!(prune(&site), []);
-    let image = site.build_here(FROM_DIR).unwrap();
-    let [stale, recent] = ["stale", "recent"].map(|key| snapshot(&site, &image, key));
-    let working = site.store.temp_dir().unwrap();
+fn only_stale_or_abandoned_entries_are_pruned() {
+    let fixture = fixture_with(&[("a", "")]);
+    assert_eq!(prune(&fixture), []);
+    let image = fixture.build_here(FROM_DIR).unwrap();
+    let [stale, recent] = ["stale", "recent"].map(|key| snapshot(&fixture, &image, key));
+    let working = fixture.store.temp_dir().unwrap();
     let [dead, orphan, volume, in_volume, kernel, _, _] = [
         "tmp/dead",
         "snapshots/orphan",
@@ -56,10 +56,10 @@ fn what_is_stale_or_abandoned_goes_and_the_rest_stays() {
         "kernels/recent",
         "volumes/bb/snapshots/recent",
     ]
-    .map(|name| dir(&site, name));
-    let disk = site.store.path().join("disks/orphan.erofs");
+    .map(|name| dir(&fixture, name));
+    let disk = fixture.store.path().join("disks/orphan.erofs");
     fs::write(&disk, "").unwrap();
-    let lookups = site.store.path().join("volumes/by-request");
+    let lookups = fixture.store.path().join("volumes/by-request");
     fs::create_dir(&lookups).unwrap();
     fs::write(lookups.join("one"), "aa").unwrap();
     fs::write(lookups.join("two"), "bb").unwrap();
@@ -68,7 +68,7 @@ fn what_is_stale_or_abandoned_goes_and_the_rest_stays() {
     }
     age(image.root_disk());
 
-    assert!(site.store.prunable(WEEK).unwrap()[0].size_bytes >= 8192);
+    assert!(fixture.store.prunable(WEEK).unwrap()[0].size_bytes >= 8192);
     let expected = [
         ("scratch", dead),
         ("snapshot", orphan),
@@ -78,21 +78,25 @@ fn what_is_stale_or_abandoned_goes_and_the_rest_stays() {
         ("snapshot", in_volume),
         ("kernel", kernel),
     ];
-    assert_eq!(prune(&site), expected);
+    assert_eq!(prune(&fixture), expected);
     assert_eq!(names(lookups), "two");
     assert!(recent.exists() && working.path().exists());
-    assert!(site.store.find("demo").unwrap().is_some());
-    assert_eq!((prune(&site), site.count("tmp")), (Vec::new(), 1));
+    assert!(fixture.store.find("demo").unwrap().is_some());
+    assert_eq!((prune(&fixture), fixture.count("tmp")), (Vec::new(), 1));
 }
 
 #[test]
 fn a_child_that_another_thread_starts_keeps_no_lock_of_a_dry_run() {
-    let site = Site::new();
-    age(&dir(&site, "tmp/dead"));
+    let fixture = Fixture::new();
+    age(&dir(&fixture, "tmp/dead"));
     thread::scope(|scope| {
-        let starter = scope.spawn(|| (0..300).for_each(|_| _ = succeed(&mut Command::new("true"))));
+        let starter = scope.spawn(|| {
+            for _ in 0..300 {
+                succeed(&mut Command::new("true"));
+            }
+        });
         loop {
-            assert_eq!(site.store.prunable(WEEK).unwrap().len(), 1);
+            assert_eq!(fixture.store.prunable(WEEK).unwrap().len(), 1);
             if starter.is_finished() {
                 break;
             }
@@ -102,63 +106,69 @@ fn a_child_that_another_thread_starts_keeps_no_lock_of_a_dry_run() {
 
 #[test]
 fn a_lease_keeps_its_directory_and_what_holds_it() {
-    let site = site_with(&[("a", "")]);
-    let slot = snapshot(&site, &site.build_here(FROM_DIR).unwrap(), "key");
+    let fixture = fixture_with(&[("a", "")]);
+    let slot = snapshot(&fixture, &fixture.build_here(FROM_DIR).unwrap(), "key");
     let [inner, outer, volume, kernel] =
         ["volumes/aa/snapshots/key", "volumes/aa", "volumes/bb", "kernels/old"]
-            .map(|name| dir(&site, name));
-    [&slot, &inner, &outer, &volume, &kernel].into_iter().for_each(|path| age(path));
+            .map(|name| dir(&fixture, name));
+    for path in [&slot, &inner, &outer, &volume, &kernel] {
+        age(path);
+    }
     let leases = [&slot, &inner, &volume, &kernel].map(|path| Lease::hold(path).unwrap());
     drop(Lease::hold(&slot).unwrap());
-    assert_eq!(prune(&site), []);
+    assert_eq!(prune(&fixture), []);
 
     drop(leases);
-    assert_eq!(prune(&site).len(), 4);
+    assert_eq!(prune(&fixture).len(), 4);
     let gone = Lease::hold(&slot).unwrap_err();
     assert!(matches!(gone, Error::Io { cause, .. } if cause.kind() == ErrorKind::NotFound));
 }
 
 #[test]
 fn replacing_or_removing_an_image_spares_what_is_being_served() {
-    let site = site_with(&[("a", "")]);
+    let fixture = fixture_with(&[("a", "")]);
     let build = |text: &str| {
-        fs::write(site.path("root/a"), text).unwrap();
-        site.build_here(FROM_DIR).unwrap()
+        fs::write(fixture.path("root/a"), text).unwrap();
+        fixture.build_here(FROM_DIR).unwrap()
     };
     let replaced = build("replaced");
-    let slot = snapshot(&site, &replaced, "key");
+    let slot = snapshot(&fixture, &replaced, "key");
     let on_snapshot = Lease::hold(&slot).unwrap();
     let unused = build("unused");
     let removed = build("removed");
     let on_disk = Lease::hold(removed.root_disk()).unwrap();
-    site.store.rebuild(&site.recipe("demo", FROM_DIR), &Silent).unwrap();
-    site.store.remove("demo").unwrap();
+    fixture.store.rebuild(&fixture.recipe("demo", FROM_DIR), &Silent).unwrap();
+    fixture.store.remove("demo").unwrap();
 
-    assert!(site.store.find("demo").unwrap().is_none());
-    assert_eq!(prune(&site), []);
+    assert!(fixture.store.find("demo").unwrap().is_none());
+    assert_eq!(prune(&fixture), []);
     assert!(slot.exists() && replaced.root_disk().exists() && removed.root_disk().exists());
     assert!(!unused.root_disk().exists());
     drop((on_snapshot, on_disk));
-    prune(&site);
-    assert_eq!(["disks", "snapshots"].map(|dir| site.count(dir)), [0; 2]);
+    prune(&fixture);
+    assert_eq!(["disks", "snapshots"].map(|dir| fixture.count(dir)), [0; 2]);
 }
 
 #[test]
 fn a_new_snapshot_does_not_displace_a_leased_one() {
-    let site = site_with(&[("a", "")]);
-    let image = site.build_here(FROM_DIR).unwrap();
-    let [leased, idle] = ["leased", "idle"].map(|key| snapshot(&site, &image, key));
+    let fixture = fixture_with(&[("a", "")]);
+    let image = fixture.build_here(FROM_DIR).unwrap();
+    let [leased, idle] = ["leased", "idle"].map(|key| snapshot(&fixture, &image, key));
     let _lease = Lease::hold(&leased).unwrap();
-    [&leased, &idle].into_iter().for_each(|path| age(path));
-    ["a", "b", "c"].into_iter().for_each(|key| _ = snapshot(&site, &image, key));
+    for path in [&leased, &idle] {
+        age(path);
+    }
+    for key in ["a", "b", "c"] {
+        snapshot(&fixture, &image, key);
+    }
     assert!(leased.exists() && !idle.exists());
 }
 
 #[test]
 fn a_manifest_of_a_newer_release_keeps_every_disk() {
-    let site = site_with(&[("a", "")]);
-    let image = site.build_here(FROM_DIR).unwrap();
-    snapshot(&site, &image, "key");
-    fs::write(site.store.path().join("images/demo.json"), r#"{"format": 99}"#).unwrap();
-    assert_eq!(prune(&site), []);
+    let fixture = fixture_with(&[("a", "")]);
+    let image = fixture.build_here(FROM_DIR).unwrap();
+    snapshot(&fixture, &image, "key");
+    fs::write(fixture.store.path().join("images/demo.json"), r#"{"format": 99}"#).unwrap();
+    assert_eq!(prune(&fixture), []);
 }

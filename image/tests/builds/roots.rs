@@ -9,13 +9,13 @@ use std::process::Command;
 use oncevm_image::{Changed, Error, Guests, Image, Packages, Recipe, Silent, Store, Task, Volume};
 use oncevm_test_support::registry::with_registries;
 
-use crate::support::{Site, succeed, text};
+use crate::support::{Fixture, succeed, text};
 use crate::volumes::fetch_text;
 
 type Apply<'a> = &'a mut dyn FnMut(&Path, Changed<'_>) -> io::Result<()>;
 
 struct Root {
-    site: Site,
+    fixture: Fixture,
     image: Image,
     path: PathBuf,
 }
@@ -23,9 +23,10 @@ struct Root {
 impl Root {
     /// The disk is that of the tests' store, which is built if it is missing.
     fn of(name: &str) -> Root {
-        let (store, site) = (Store::open(Store::default_path().unwrap()).unwrap(), Site::new());
+        let (store, fixture) =
+            (Store::open(Store::default_path().unwrap()).unwrap(), Fixture::new());
         let image = store.build(&Recipe::builtin(name).unwrap(), &Silent).unwrap();
-        Root { path: site.unpack(&image), image, site }
+        Root { path: fixture.unpack(&image), image, fixture }
     }
 
     fn command(&self) -> Command {
@@ -45,15 +46,15 @@ impl Root {
     fn install(&self, names: &[&str], file: &str) -> Result<Volume, String> {
         let names: Vec<_> = names.iter().map(|&name| name.to_owned()).collect();
         let packages = Packages::new(self.image.recipe(), &names, Some(file), None).unwrap();
-        let volume = self.site.store.volume(&self.image, &packages.unwrap(), self, &Silent);
+        let volume = self.fixture.store.volume(&self.image, &packages.unwrap(), self, &Silent);
         volume.map_err(|error| error.to_string())
     }
 
-    /// The directories of a Python volume's releases, without their endings, and where they are.
+    /// The directories of a Python volume's releases, without their suffixes, and where they are.
     #[track_caller]
     fn releases(&self, names: &[&str], file: &str) -> (String, PathBuf) {
         let volume = self.install(names, file).unwrap_or_else(|error| panic!("{error}"));
-        let library = self.site.unpack_disk(volume.disk()).join("lib/python3.11/site-packages");
+        let library = self.fixture.unpack_disk(volume.disk()).join("lib/python3.11/site-packages");
         let all = crate::support::names(library.clone());
         let releases = all.split(' ').filter_map(|name| name.strip_suffix(".dist-info"));
         (Vec::from_iter(releases).join(" "), library)
@@ -136,7 +137,7 @@ fn a_gem_that_was_asked_for_comes_before_a_newer_one_of_the_image() {
         let root = Root::of("ruby");
         let volume = root.install(&["ostruct:0.0.1", "words"], "").unwrap();
         assert_eq!(volume.env()["RUBYLIB"], "/opt/packages/gems/ostruct-0.0.1/lib");
-        root.put_packages(&root.site.unpack_disk(volume.disk()));
+        root.put_packages(&root.fixture.unpack_disk(volume.disk()));
         let mut ruby = root.command();
         ruby.args(volume.env().iter().map(|(name, value)| format!("{name}={value}")));
         ruby.args(["ruby", "-e", "require 'ostruct'; require 'words'; print ORIGIN, ' ', HELLO"]);

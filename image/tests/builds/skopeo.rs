@@ -7,7 +7,7 @@ use std::{fs, thread};
 use serde_json::{Value, json};
 
 use crate::layouts::{Layout, config, for_platform};
-use crate::support::{REBUILD_VARIABLE, Site, failure, succeed, text};
+use crate::support::{Fixture, REBUILD_VARIABLE, failure, succeed, text};
 use crate::tars::Tar;
 
 /// Serves the layout's blobs, and its first entry under the tag "1".
@@ -36,8 +36,8 @@ fn answer(mut client: &TcpStream, layout: &Layout) -> Option<()> {
 
 #[test]
 fn an_image_is_downloaded_once_with_the_users_own_settings() {
-    let site = Site::new();
-    let (layout, served) = (Layout(site.path("layout")), Layout(site.path("layout")));
+    let fixture = Fixture::new();
+    let (layout, served) = (Layout(fixture.path("layout")), Layout(fixture.path("layout")));
     let publish = |mark: &str| {
         let images = ["arm64", "amd64"].map(|architecture| {
             let layers = [Tar::default().file("which", &format!("{architecture} {mark}")).finish()];
@@ -50,19 +50,23 @@ fn an_image_is_downloaded_once_with_the_users_own_settings() {
     };
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let host = listener.local_addr().unwrap();
-    thread::spawn(move || listener.incoming().for_each(|it| _ = answer(&it.unwrap(), &served)));
-    let settings = site.path("home/.config/containers");
+    thread::spawn(move || {
+        for stream in listener.incoming() {
+            let _ = answer(&stream.unwrap(), &served);
+        }
+    });
+    let settings = fixture.path("home/.config/containers");
     fs::create_dir_all(&settings).unwrap();
     let plain_http = format!("[[registry]]\nlocation = '{host}'\ninsecure = true");
     fs::write(settings.join("registries.conf"), plain_http).unwrap();
     let builder = |version: &str| {
         let body = format!("root.from.registry = '{host}/team/app{version}'");
-        let mut builder = site.builder(&[], &site.recipe_file("demo", &body));
-        builder.env("HOME", site.path("home")).env_remove("CONTAINERS_REGISTRIES_CONF");
+        let mut builder = fixture.builder(&[], &fixture.recipe_file("demo", &body));
+        builder.env("HOME", fixture.path("home")).env_remove("CONTAINERS_REGISTRIES_CONF");
         builder
     };
-    let stored = || site.store.find("demo").unwrap().unwrap();
-    let which = || text(site.unpack(&stored()).join("which"));
+    let stored = || fixture.store.find("demo").unwrap().unwrap();
+    let which = || text(fixture.unpack(&stored()).join("which"));
 
     let first = publish("old");
     succeed(&mut builder(":1"));

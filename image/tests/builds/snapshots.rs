@@ -7,7 +7,7 @@ use std::{io, thread};
 
 use oncevm_image::{Progress, Silent, SnapshotSlot};
 
-use crate::support::Site;
+use crate::support::Fixture;
 
 fn fill(slot: &SnapshotSlot, text: &str) {
     let guard = slot.lock(&Silent).unwrap();
@@ -17,8 +17,8 @@ fn fill(slot: &SnapshotSlot, text: &str) {
 
 #[test]
 fn publishing_replaces_the_directory_but_not_the_bytes_of_an_open_file() {
-    let site = Site::new();
-    let slot = site.store.snapshot(&site.build("demo", ""), "any / text ..");
+    let fixture = Fixture::new();
+    let slot = fixture.store.snapshot(&fixture.build("demo", ""), "any / text ..");
     assert!(!slot.path().exists());
     fill(&slot, "old");
     let in_use = File::open(slot.path().join("memory")).unwrap();
@@ -32,7 +32,7 @@ fn publishing_replaces_the_directory_but_not_the_bytes_of_an_open_file() {
     fill(&slot, "new");
     assert_eq!(fs::read_to_string(slot.path().join("memory")).unwrap(), "new");
     assert_eq!(io::read_to_string(in_use).unwrap(), "old");
-    assert_eq!(site.count("tmp"), 0);
+    assert_eq!(fixture.count("tmp"), 0);
 }
 
 #[test]
@@ -46,8 +46,8 @@ fn a_second_builder_says_that_it_waits_and_then_finds_the_snapshot() {
         fn finish(&self) {}
     }
 
-    let site = Site::new();
-    let slot = site.store.snapshot(&site.build("demo", ""), "key");
+    let fixture = Fixture::new();
+    let slot = fixture.store.snapshot(&fixture.build("demo", ""), "key");
     let first = slot.lock(&Silent).unwrap();
     let (sender, steps) = channel();
     let second = thread::spawn(move || {
@@ -61,18 +61,20 @@ fn a_second_builder_says_that_it_waits_and_then_finds_the_snapshot() {
 
 #[test]
 fn only_snapshots_that_are_long_unused_and_not_among_the_last_three_are_dropped() {
-    let site = Site::new();
-    let image = site.build("demo", "");
-    let slots = ["a", "b", "c", "d", "e"].map(|key| site.store.snapshot(&image, key));
+    let fixture = Fixture::new();
+    let image = fixture.build("demo", "");
+    let slots = ["a", "b", "c", "d", "e"].map(|key| fixture.store.snapshot(&image, key));
     let present = || slots.each_ref().map(|slot| slot.path().exists());
-    slots.iter().for_each(|slot| fill(slot, ""));
+    for slot in slots.iter() {
+        fill(slot, "");
+    }
     assert_eq!(present(), [true; 5]);
 
     for (slot, days) in slots.iter().zip([9, 8, 7, 6, 5]) {
         let used = SystemTime::now() - Duration::from_secs(days * 24 * 3600);
         File::open(slot.path()).unwrap().set_modified(used).unwrap();
     }
-    site.store.snapshot(&image, "a");
-    fill(&site.store.snapshot(&image, "f"), "");
+    fixture.store.snapshot(&image, "a");
+    fill(&fixture.store.snapshot(&image, "f"), "");
     assert_eq!(present(), [true, false, false, false, true]);
 }

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use oncevm_image::{Changed, Error, Guests, Silent, Task};
 
-use crate::dirs::{FROM_DIR, site_with};
+use crate::dirs::{FROM_DIR, fixture_with};
 use crate::support::{mode, names, text};
 
 type Apply<'a> = &'a mut dyn FnMut(&Path, Changed<'_>) -> io::Result<()>;
@@ -25,47 +25,48 @@ fn fake(run: impl Fn(&Task<'_>, Apply<'_>) -> io::Result<()>) -> impl Guests {
 
 #[test]
 fn steps_see_the_root_so_far_and_their_changes_stay_inside_it() {
-    let site = site_with(&[("opt/old", "base")]);
-    fs::create_dir(site.path("outside")).unwrap();
+    let fixture = fixture_with(&[("opt/old", "base")]);
+    fs::create_dir(fixture.path("outside")).unwrap();
     let runs = Cell::new(0);
     let guests = fake(|task, apply| {
         runs.set(runs.get() + 1);
         assert_eq!(task.commands, [["make", "all"], ["make", "install"]]);
         assert!(task.image.recipe().env.contains_key("A"));
-        assert_eq!(names(site.unpack(task.image).join("opt")), "added old");
+        assert_eq!(names(fixture.unpack(task.image).join("opt")), "added old");
         apply("/opt/old".as_ref(), Changed::Deleted)?;
         apply("/opt/tool".as_ref(), Changed::File(0o4755, &mut &b"made"[..]))?;
         apply("/workspace/litter".as_ref(), Changed::Directory(0o755))?;
-        apply("/out".as_ref(), Changed::Symlink(&site.path("outside")))?;
+        apply("/out".as_ref(), Changed::Symlink(&fixture.path("outside")))?;
         apply("/out/escaped".as_ref(), Changed::Directory(0o755))
     });
     let recipe = |rest: &str| {
         let steps = "root.steps = [['make', 'all'], ['make', 'install']]";
-        site.recipe("demo", &format!("{FROM_DIR}{steps}\nroot.files.'/opt/added' = ''\n{rest}"))
+        fixture.recipe("demo", &format!("{FROM_DIR}{steps}\nroot.files.'/opt/added' = ''\n{rest}"))
     };
-    let build = |rest| site.store.build_with(&recipe(rest), &Silent, &guests).unwrap();
+    let build = |rest| fixture.store.build_with(&recipe(rest), &Silent, &guests).unwrap();
 
-    let root = site.unpack(&build("env.A = '1'"));
+    let root = fixture.unpack(&build("env.A = '1'"));
     assert_eq!(names(root.join("opt")), "added tool");
     assert_eq!((text(root.join("opt/tool")), mode(root.join("opt/tool"))), ("made".into(), 0o755));
-    assert_eq!([names(root.join("workspace")), names(site.path("outside"))], ["", ""]);
+    assert_eq!([names(root.join("workspace")), names(fixture.path("outside"))], ["", ""]);
 
     build("env.A = '1'\nmachine.memory_mib = 512");
     assert_eq!(runs.get(), 1);
     build("env.A = '2'");
     assert_eq!(runs.get(), 2);
-    site.store.rebuild_with(&recipe("env.A = '2'"), &Silent, &guests).unwrap();
-    assert_eq!((runs.get(), site.count("tmp")), (3, 0));
+    fixture.store.rebuild_with(&recipe("env.A = '2'"), &Silent, &guests).unwrap();
+    assert_eq!((runs.get(), fixture.count("tmp")), (3, 0));
 }
 
 #[test]
 fn a_failed_step_or_a_build_without_guests_stores_nothing() {
-    let site = site_with(&[("a", "")]);
+    let fixture = fixture_with(&[("a", "")]);
     let body = format!("{FROM_DIR}root.steps = [['false']]");
-    site.assert_refused(&body, "root.steps need a VM");
+    fixture.assert_refused(&body, "root.steps need a VM");
     let guests = fake(|_, _| Err(io::Error::other("exit status 1")));
-    let error = site.store.build_with(&site.recipe("demo", &body), &Silent, &guests).unwrap_err();
+    let error =
+        fixture.store.build_with(&fixture.recipe("demo", &body), &Silent, &guests).unwrap_err();
     assert_eq!(error.to_string(), "cannot run a step: exit status 1");
-    assert_eq!(["tmp", "images", "disks"].map(|dir| site.count(dir)), [0; 3]);
-    site.store.build_with(&site.recipe("demo", FROM_DIR), &Silent, &guests).unwrap();
+    assert_eq!(["tmp", "images", "disks"].map(|dir| fixture.count(dir)), [0; 3]);
+    fixture.store.build_with(&fixture.recipe("demo", FROM_DIR), &Silent, &guests).unwrap();
 }

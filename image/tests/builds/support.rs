@@ -36,20 +36,20 @@ pub(crate) fn act_as_builder_if_asked() {
     std::process::exit(build().map_err(|error| eprintln!("{error}")).map_or(1, |_| 0));
 }
 
-pub(crate) struct Site {
+pub(crate) struct Fixture {
     dir: TempDir,
     pub(crate) store: Store,
 }
 
-impl Site {
-    pub(crate) fn new() -> Site {
+impl Fixture {
+    pub(crate) fn new() -> Fixture {
         let dir = TempDir::new().unwrap();
-        let site = Site { store: Store::open(dir.path().join("a store")).unwrap(), dir };
-        fs::create_dir(site.path("bin")).unwrap();
+        let fixture = Fixture { store: Store::open(dir.path().join("a store")).unwrap(), dir };
+        fs::create_dir(fixture.path("bin")).unwrap();
         let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/builds/fake-mmdebstrap.sh");
-        succeed(Command::new("install").arg(script).arg(site.path("bin/mmdebstrap")));
-        fs::write(site.path("bin/release"), "1").unwrap();
-        site
+        succeed(Command::new("install").arg(script).arg(fixture.path("bin/mmdebstrap")));
+        fs::write(fixture.path("bin/release"), "1").unwrap();
+        fixture
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
@@ -67,7 +67,7 @@ impl Site {
         Recipe::from_file(self.recipe_file(name, body)).unwrap()
     }
 
-    /// A process that builds `recipe`, started through the words of `wrapper`.
+    /// A process that builds `recipe`. `wrapper` is a command prefix.
     pub(crate) fn builder(&self, wrapper: &[&str], recipe: &Path) -> Command {
         let path = format!("{}:{}", self.path("bin").display(), env::var("PATH").unwrap());
         let mut command = Command::new("/usr/bin/env");

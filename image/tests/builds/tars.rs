@@ -1,4 +1,4 @@
-//! Writes tar files, including ones that no honest tool would.
+//! Writes tar files, including malformed and malicious ones.
 
 use std::io::Write;
 
@@ -48,8 +48,12 @@ impl Tar {
         }
         let mut header = Header::new_gnu();
         let fields = header.as_old_mut();
-        fields.name.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte);
-        fields.linkname.iter_mut().zip(target.bytes()).for_each(|(to, byte)| *to = byte);
+        for (to, byte) in fields.name.iter_mut().zip(name.bytes()) {
+            *to = byte;
+        }
+        for (to, byte) in fields.linkname.iter_mut().zip(target.bytes()) {
+            *to = byte;
+        }
         header.set_entry_type(kind);
         header.set_mode(mode);
         header.set_uid(self.owner[0]);

@@ -12,7 +12,7 @@ use oncevm_image::{Changed, Error, Guests, Image, Lease, Packages, Silent, Task,
 use oncevm_test_support::registry::with_registries;
 use serde_json::json;
 
-use crate::support::{Site, succeed};
+use crate::support::{Fixture, succeed};
 
 const PYPI: &str = "{ ecosystem = 'pypi', python = '3.8.10', glibc = '2.36' }";
 const NPM: &str = "{ ecosystem = 'npm', node = '20.19.2' }";
@@ -21,18 +21,18 @@ const GO: &str = "{ ecosystem = 'go', go = '1.24.4' }";
 const LIBRARY: &str = "lib/python3.8/site-packages";
 
 type Apply<'a> = &'a mut dyn FnMut(&Path, Changed<'_>) -> io::Result<()>;
-type Act = Box<dyn Fn(Apply) -> io::Result<()>>;
+type GuestAction = Box<dyn Fn(Apply) -> io::Result<()>>;
 
-struct Bench {
-    site: Site,
+struct VolumeFixture {
+    fixture: Fixture,
     image: Image,
     /// What every guest does.
-    act: Act,
+    act: GuestAction,
     /// For each VM, the arguments after its script, and the files that it was given.
     tasks: RefCell<Vec<(Vec<String>, Vec<String>)>>,
 }
 
-impl Guests for Bench {
+impl Guests for VolumeFixture {
     fn run(&self, task: &Task<'_>, apply: Apply) -> Result<(), Error> {
         assert_eq!(task.image.root_disk(), self.image.root_disk());
         let (dir, place) = task.input.unwrap();
@@ -43,12 +43,12 @@ impl Guests for Bench {
     }
 }
 
-impl Bench {
-    fn new(ecosystem: &str) -> Bench {
-        let site = Site::new();
+impl VolumeFixture {
+    fn new(ecosystem: &str) -> VolumeFixture {
+        let fixture = Fixture::new();
         let language = format!("[language]\nextensions=['x']\ncommand=['x']\npackages={ecosystem}");
-        let image = site.build("demo", &language);
-        Bench { site, image, act: Box::new(|_| Ok(())), tasks: RefCell::default() }
+        let image = fixture.build("demo", &language);
+        VolumeFixture { fixture, image, act: Box::new(|_| Ok(())), tasks: RefCell::default() }
     }
 
     fn request(&self, names: &[&str], file: &str) -> Packages {
@@ -57,7 +57,7 @@ impl Bench {
     }
 
     fn resolve(&self, names: &[&str], file: &str) -> Result<Volume, Error> {
-        self.site.store.volume(&self.image, &self.request(names, file), self, &Silent)
+        self.fixture.store.volume(&self.image, &self.request(names, file), self, &Silent)
     }
 
     #[track_caller]
@@ -66,11 +66,11 @@ impl Bench {
         let message = error.to_string();
         assert!(matches!(error, Error::Packages { .. }) && message.contains(cause), "{message}");
         assert!(!message.contains("://"), "{message}");
-        assert_eq!(self.site.count("tmp"), 0);
+        assert_eq!(self.fixture.count("tmp"), 0);
     }
 
     fn unpack(&self, volume: &Volume) -> PathBuf {
-        let target = self.site.path(volume.digest());
+        let target = self.fixture.path(volume.digest());
         let extract = format!("--extract={}", target.display());
         succeed(Command::new("fsck.erofs").args([&extract, "--preserve-perms"]).arg(volume.disk()));
         target
@@ -111,11 +111,11 @@ fn write_file(apply: Apply, path: &str, mut content: impl Read) -> io::Result<()
 #[test]
 fn wheels_are_chosen_for_the_guest_and_resolved_once() {
     with_registries(|_| {
-        let bench = Bench::new(PYPI);
-        let (store, same) = (&bench.site.store, bench.request(&["native"], "GREETER"));
-        assert!(store.cached_volume(&bench.image, &same).unwrap().is_none());
-        let volume = bench.resolve(&["greeter", "native"], "").unwrap();
-        let root = bench.unpack(&volume);
+        let fixture = VolumeFixture::new(PYPI);
+        let (store, same) = (&fixture.fixture.store, fixture.request(&["native"], "GREETER"));
+        assert!(store.cached_volume(&fixture.image, &same).unwrap().is_none());
+        let volume = fixture.resolve(&["greeter", "native"], "").unwrap();
+        let root = fixture.unpack(&volume);
         let library = root.join(LIBRARY);
         assert_eq!(read(&library, "words.py"), "HELLO = 'hello 1.0'");
         assert_eq!(read(&library, "native.txt"), "2.0");
@@ -124,23 +124,26 @@ fn wheels_are_chosen_for_the_guest_and_resolved_once() {
         assert_eq!(volume.env()["PATH"], "/opt/packages/bin:/usr/local/bin:/usr/bin:/bin");
         // The marker that asks for `legacy` holds for the guest's Python and not for the host's.
         let compiled = ["greeter/__init__.py", "legacy.py", "words.py"];
-        assert_eq!(bench.last_task().1, compiled.map(|file| format!("{LIBRARY}/{file}")));
+        assert_eq!(fixture.last_task().1, compiled.map(|file| format!("{LIBRARY}/{file}")));
 
-        let again = store.volume(&bench.image, &same, &bench, &Silent).unwrap();
-        assert_eq!((again.disk(), bench.tasks.borrow().len()), (volume.disk(), 1));
-        assert_eq!(bench.resolve(&["greeter==1.0", "native<3"], "").unwrap().disk(), volume.disk());
+        let again = store.volume(&fixture.image, &same, &fixture, &Silent).unwrap();
+        assert_eq!((again.disk(), fixture.tasks.borrow().len()), (volume.disk(), 1));
+        assert_eq!(
+            fixture.resolve(&["greeter==1.0", "native<3"], "").unwrap().disk(),
+            volume.disk()
+        );
         fs::remove_file(volume.disk()).unwrap();
-        assert!(store.cached_volume(&bench.image, &same).unwrap().is_none());
+        assert!(store.cached_volume(&fixture.image, &same).unwrap().is_none());
     });
 }
 
 #[test]
 fn a_damaged_volume_counts_as_absent_and_is_made_again() {
     with_registries(|_| {
-        let bench = Bench::new(PYPI);
-        let (store, request) = (&bench.site.store, bench.request(&["words"], ""));
-        let volume = bench.resolve(&["words"], "").unwrap();
-        let is_cached = || store.cached_volume(&bench.image, &request).unwrap().is_some();
+        let fixture = VolumeFixture::new(PYPI);
+        let (store, request) = (&fixture.fixture.store, fixture.request(&["words"], ""));
+        let volume = fixture.resolve(&["words"], "").unwrap();
+        let is_cached = || store.cached_volume(&fixture.image, &request).unwrap().is_some();
         let lookups = store.path().join("volumes/by-request");
         let lookup = lookups.join(files_in(&lookups).remove(0));
         for path in [&lookup, &volume.dir().join("manifest.json"), volume.disk()] {
@@ -155,18 +158,18 @@ fn a_damaged_volume_counts_as_absent_and_is_made_again() {
                 fs::write(path, damaged).unwrap();
             }
             assert!(!is_cached(), "{path:?}");
-            assert_eq!(bench.resolve(&["words"], "").unwrap().digest(), volume.digest());
+            assert_eq!(fixture.resolve(&["words"], "").unwrap().digest(), volume.digest());
             assert!(is_cached() && fs::read(path).unwrap() == intact, "{path:?}");
         }
     });
 }
 
 #[test]
-fn a_volume_goes_with_its_last_owner_unless_it_is_leased() {
+fn a_volume_is_removed_with_its_last_owner_unless_it_is_leased() {
     with_registries(|_| {
-        let bench = Bench::new(PYPI);
-        let store = &bench.site.store;
-        let [common, own] = ["words", "legacy"].map(|name| bench.resolve(&[name], "").unwrap());
+        let fixture = VolumeFixture::new(PYPI);
+        let store = &fixture.fixture.store;
+        let [common, own] = ["words", "legacy"].map(|name| fixture.resolve(&[name], "").unwrap());
         for (volume, owner) in [(&own, "a"), (&common, "a"), (&common, "b"), (&own, "a")] {
             volume.record_owner(owner).unwrap();
         }
@@ -187,34 +190,34 @@ fn a_volume_goes_with_its_last_owner_unless_it_is_leased() {
         drop(lease);
         assert!(give_up(1) && common.disk().exists() && !own.dir().exists());
         assert_eq!(["a", "b"].map(|owner| store.volumes_of(owner).unwrap().len()), [0, 1]);
-        assert_eq!(bench.site.count("volumes/by-request"), 1);
+        assert_eq!(fixture.fixture.count("volumes/by-request"), 1);
     });
 }
 
 #[test]
 fn pip_builds_nothing_and_writes_nowhere_else_on_the_host() {
     with_registries(|_| {
-        let bench = Bench::new(PYPI);
-        bench.assert_refused(&["absent"], "", "No matching distribution found for absent");
-        bench.assert_refused(&["linked"], "", "depends on sourced by a path or URL");
+        let fixture = VolumeFixture::new(PYPI);
+        fixture.assert_refused(&["absent"], "", "No matching distribution found for absent");
+        fixture.assert_refused(&["linked"], "", "depends on sourced by a path or URL");
         // Its script is named for the canary. Some pips shorten the name, and others must fail.
-        if let Err(error) = bench.resolve(&["escaping"], "") {
+        if let Err(error) = fixture.resolve(&["escaping"], "") {
             assert!(error.to_string().contains("outside"), "{error}");
         }
         let wrong = format!("--hash=sha256:{}", "0".repeat(64));
-        bench.assert_refused(&[], &format!("words==1.0 {wrong}"), "Expected sha256 0000");
-        bench.assert_refused(&[], &format!("sourced==1.0 {wrong}"), "Expected sha256 0000");
-        assert!(bench.tasks.borrow().is_empty());
+        fixture.assert_refused(&[], &format!("words==1.0 {wrong}"), "Expected sha256 0000");
+        fixture.assert_refused(&[], &format!("sourced==1.0 {wrong}"), "Expected sha256 0000");
+        assert!(fixture.tasks.borrow().is_empty());
     });
 }
 
 #[test]
 fn a_source_distribution_is_built_in_a_guest() {
     with_registries(|_| {
-        let mut bench = Bench::new(PYPI);
-        bench.act = Box::new(|_| Err(io::Error::other("gcc: not found")));
-        bench.assert_refused(&["sourced"], "", "building sourced from source failed in a VM");
-        let (arguments, files) = bench.last_task();
+        let mut fixture = VolumeFixture::new(PYPI);
+        fixture.act = Box::new(|_| Err(io::Error::other("gcc: not found")));
+        fixture.assert_refused(&["sourced"], "", "building sourced from source failed in a VM");
+        let (arguments, files) = fixture.last_task();
         assert_eq!(arguments, ["backend"]);
         assert!(
             ["source/setup.py", "tools/backend.py"].iter().all(|it| files.contains(&(*it).into()))
@@ -225,51 +228,51 @@ fn a_source_distribution_is_built_in_a_guest() {
 #[test]
 fn a_guest_changes_only_the_volume() {
     with_registries(|_| {
-        let mut bench = Bench::new(PYPI);
-        let outside = bench.site.path("bin");
+        let mut fixture = VolumeFixture::new(PYPI);
+        let outside = fixture.fixture.path("bin");
         let target = outside.clone();
-        bench.act = Box::new(move |apply| {
+        fixture.act = Box::new(move |apply| {
             write_file(apply, "/etc/passwd", io::empty())?;
             write_file(apply, "/opt/handover/made", &b"text"[..])?;
             apply("/opt/handover/link".as_ref(), Changed::Symlink(&target))?;
             write_file(apply, "/opt/handover/link/planted", io::empty())
         });
-        let root = bench.unpack(&bench.resolve(&["words"], "").unwrap());
+        let root = fixture.unpack(&fixture.resolve(&["words"], "").unwrap());
         assert_eq!(root.join("made").metadata().unwrap().permissions().mode() & 0o7777, 0o644);
         assert!(!root.join("etc").exists() && !outside.join("planted").exists());
 
         let deep = format!("/opt/handover{}", "/a".repeat(200));
-        bench.act = Box::new(move |apply| write_file(apply, &deep, io::empty()));
-        bench.assert_refused(&["legacy"], "", "directories deep");
+        fixture.act = Box::new(move |apply| write_file(apply, &deep, io::empty()));
+        fixture.assert_refused(&["legacy"], "", "directories deep");
     });
 }
 
 #[test]
 fn npm_packages_are_unpacked_on_the_host_and_their_scripts_left_to_a_guest() {
     with_registries(|_| {
-        let bench = Bench::new(NPM);
+        let fixture = VolumeFixture::new(NPM);
         let volume =
-            bench.resolve(&["greeter@^1"], r#"{"devDependencies": {"noisy": "1"}}"#).unwrap();
-        let modules = bench.unpack(&volume).join("node_modules");
+            fixture.resolve(&["greeter@^1"], r#"{"devDependencies": {"noisy": "1"}}"#).unwrap();
+        let modules = fixture.unpack(&volume).join("node_modules");
         assert!(read(&modules, "@local/words/index.js").contains("1.1.0"));
         assert!(modules.join(".bin/greet").is_file() && modules.join("noisy").is_dir());
         assert!(!modules.join(".package-lock.json").exists());
         assert_eq!(volume.imports(), ["greeter"]);
         assert_eq!(volume.links(), [("/node_modules".into(), "/opt/packages/node_modules".into())]);
-        assert!(bench.tasks.borrow().is_empty());
+        assert!(fixture.tasks.borrow().is_empty());
 
-        bench.resolve(&["scripted"], "").unwrap();
-        assert_eq!(bench.last_task().0, ["/opt/packages/node_modules/scripted"]);
-        bench.assert_refused(&["absent"], "", "404");
-        bench.assert_refused(&["cloning"], "", "only a registry's");
-        bench.assert_refused(&["linked"], "", "only a registry's");
+        fixture.resolve(&["scripted"], "").unwrap();
+        assert_eq!(fixture.last_task().0, ["/opt/packages/node_modules/scripted"]);
+        fixture.assert_refused(&["absent"], "", "404");
+        fixture.assert_refused(&["cloning"], "", "only a registry's");
+        fixture.assert_refused(&["linked"], "", "only a registry's");
     });
 }
 
 #[test]
 fn an_npm_lock_fixes_versions_and_hashes_but_not_the_registry() {
     with_registries(|registry| {
-        let bench = Bench::new(NPM);
+        let fixture = VolumeFixture::new(NPM);
         let lock = |release: &str| {
             let words = json!({
                 "version": "1.0.0",
@@ -279,20 +282,20 @@ fn an_npm_lock_fixes_versions_and_hashes_but_not_the_registry() {
             let root = json!({"name": "app", "dependencies": {"@local/words": "^1"}});
             json!({"lockfileVersion": 3, "packages": {"": root, "node_modules/@local/words": words}})
         };
-        let root = bench.unpack(&bench.resolve(&[], &lock("1.0.0").to_string()).unwrap());
+        let root = fixture.unpack(&fixture.resolve(&[], &lock("1.0.0").to_string()).unwrap());
         assert!(read(&root, "node_modules/@local/words/index.js").contains("1.0.0"));
-        bench.assert_refused(&[], &lock("1.1.0").to_string(), "EINTEGRITY");
+        fixture.assert_refused(&[], &lock("1.1.0").to_string(), "EINTEGRITY");
     });
 }
 
 #[test]
 fn an_npm_lock_holds_whatever_overrides_and_options_made_it() {
     with_registries(|_| {
-        let bench = Bench::new(NPM);
+        let fixture = VolumeFixture::new(NPM);
         let installed = |names: &[&str], packages: serde_json::Value| {
             let lock = json!({"lockfileVersion": 3, "packages": packages}).to_string();
-            let volume = bench.resolve(names, &lock).unwrap();
-            let root = bench.site.unpack_disk(volume.disk());
+            let volume = fixture.resolve(names, &lock).unwrap();
+            let root = fixture.fixture.unpack_disk(volume.disk());
             let describe = |file: &String| {
                 let dir = file.strip_suffix("/package.json")?.replace("node_modules/", "");
                 let package: serde_json::Value = serde_json::from_str(&read(&root, file)).unwrap();
@@ -334,8 +337,8 @@ fn an_npm_lock_holds_whatever_overrides_and_options_made_it() {
 #[test]
 fn npm_chooses_for_the_guests_node_though_it_is_newer_than_the_hosts() {
     with_registries(|_| {
-        let bench = Bench::new("{ ecosystem = 'npm', node = '95.0.0' }");
-        let root = bench.unpack(&bench.resolve(&["picky@<4"], "").unwrap());
+        let fixture = VolumeFixture::new("{ ecosystem = 'npm', node = '95.0.0' }");
+        let root = fixture.unpack(&fixture.resolve(&["picky@<4"], "").unwrap());
         assert_eq!(read(&root, "node_modules/picky/index.js"), "2.0.0");
     });
 }
@@ -343,48 +346,52 @@ fn npm_chooses_for_the_guests_node_though_it_is_newer_than_the_hosts() {
 #[test]
 fn gems_are_chosen_for_the_guest_and_reach_it_unopened() {
     with_registries(|_| {
-        let mut bench = Bench::new(GEMS);
+        let mut fixture = VolumeFixture::new(GEMS);
         let main_file = "/opt/handover/gems/greeter-1.0/lib/greeter.rb";
-        bench.act = Box::new(move |apply| write_file(apply, main_file, io::empty()));
-        let releases = |bench: &Bench| -> Vec<String> {
-            let files = bench.last_task().1;
+        fixture.act = Box::new(move |apply| write_file(apply, main_file, io::empty()));
+        let releases = |fixture: &VolumeFixture| -> Vec<String> {
+            let files = fixture.last_task().1;
             files.iter().map(|file| file.split_once('-').unwrap().1.to_owned()).collect()
         };
-        assert_eq!(bench.resolve(&["greeter"], "").unwrap().imports(), ["greeter"]);
-        assert_eq!(releases(&bench), ["words-2.0.gem", "greeter-1.0.gem"]);
-        bench.resolve(&["native"], "").unwrap();
-        assert_eq!(releases(&bench), ["native-1.0-x86_64-linux.gem"]);
-        bench.resolve(&["early:1.0.pre", "words"], "").unwrap();
-        assert!(releases(&bench).contains(&"words-2.0.gem".into()), "{:?}", releases(&bench));
-        bench.resolve(&["greeter", "words:2.1.pre"], "").unwrap();
-        assert_eq!(releases(&bench), ["words-2.1.pre.gem", "greeter-1.0.gem"]);
+        assert_eq!(fixture.resolve(&["greeter"], "").unwrap().imports(), ["greeter"]);
+        assert_eq!(releases(&fixture), ["words-2.0.gem", "greeter-1.0.gem"]);
+        fixture.resolve(&["native"], "").unwrap();
+        assert_eq!(releases(&fixture), ["native-1.0-x86_64-linux.gem"]);
+        fixture.resolve(&["early:1.0.pre", "words"], "").unwrap();
+        assert!(releases(&fixture).contains(&"words-2.0.gem".into()), "{:?}", releases(&fixture));
+        fixture.resolve(&["greeter", "words:2.1.pre"], "").unwrap();
+        assert_eq!(releases(&fixture), ["words-2.1.pre.gem", "greeter-1.0.gem"]);
 
         let lock = "GEM\n  specs:\n    words (1.0)\n";
-        bench.resolve(&[], lock).unwrap();
-        assert_eq!(releases(&bench), ["words-1.0.gem"]);
-        bench.assert_refused(&[], &format!("{lock}CHECKSUMS\n  words (1.0) sha256=00"), "checksum");
-        bench.assert_refused(&["absent"], "", "absent");
-        bench.assert_refused(&["words:3.0"], "", "words");
+        fixture.resolve(&[], lock).unwrap();
+        assert_eq!(releases(&fixture), ["words-1.0.gem"]);
+        fixture.assert_refused(
+            &[],
+            &format!("{lock}CHECKSUMS\n  words (1.0) sha256=00"),
+            "checksum",
+        );
+        fixture.assert_refused(&["absent"], "", "absent");
+        fixture.assert_refused(&["words:3.0"], "", "words");
     });
 }
 
 #[test]
 fn go_modules_come_from_the_proxy_alone() {
     with_registries(|_| {
-        let bench = Bench::new(GO);
-        let root = bench.unpack(&bench.resolve(&["example.test/greeter"], "").unwrap());
+        let fixture = VolumeFixture::new(GO);
+        let root = fixture.unpack(&fixture.resolve(&["example.test/greeter"], "").unwrap());
         assert!(root.join("mod/example.test/words@v1.0.0/words.go").is_file());
-        assert_eq!(bench.last_task().0[2..], ["1.24.4", "example.test/greeter/..."]);
+        assert_eq!(fixture.last_task().0[2..], ["1.24.4", "example.test/greeter/..."]);
         assert!(!files_in(&root).iter().any(|file| file.ends_with(".zip")));
 
         let file = "module app\ngo 1.24.4\nrequire example.test/greeter v1.0.0\n\
                     require example.test/words v1.1.0 // indirect";
-        let root = bench.unpack(&bench.resolve(&[], file).unwrap());
+        let root = fixture.unpack(&fixture.resolve(&[], file).unwrap());
         assert!(root.join("mod/example.test/words@v1.1.0/words.go").is_file());
 
         // Only a file for the guest's release of Go imports it.
-        let root = bench.unpack(&bench.resolve(&["example.test/recent"], "").unwrap());
+        let root = fixture.unpack(&fixture.resolve(&["example.test/recent"], "").unwrap());
         assert!(root.join("mod/example.test/words@v1.0.0/words.go").is_file());
-        bench.assert_refused(&["example.test/absent"], "", "404");
+        fixture.assert_refused(&["example.test/absent"], "", "404");
     });
 }

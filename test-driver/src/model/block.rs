@@ -1,4 +1,4 @@
-//! Any block requests, against what each must return and store.
+//! Checks arbitrary block requests against a model of what each must return and store.
 
 use std::cell::RefCell;
 use std::io::{self, ErrorKind};
@@ -14,7 +14,7 @@ use crate::hosts::pattern;
 const SEGMENT: usize = 256 << 10;
 const UNTOUCHED: u8 = 0xee;
 
-/// It reads as `pattern` and counts what is written, which must be the pattern one byte on.
+/// Reads return `pattern`. Writes are counted, and must be the pattern shifted by one byte.
 #[derive(Clone)]
 struct CheckedDisk {
     size: u64,
@@ -54,7 +54,7 @@ impl Disk for CheckedDisk {
     }
 }
 
-/// A request that is on offer, and what must come of it.
+/// A pending request, and its expected result.
 struct Request {
     head: u16,
     out: Vec<Buffer>,

@@ -33,9 +33,9 @@ impl<'a> Choices<'a> {
         options[self.below(options.len())]
     }
 
-    /// Mostly `usual`, or else one of the others.
-    pub fn mostly<T: Copy>(&mut self, usual: T, others: &[T]) -> T {
-        if self.one_in(24) { self.pick(others) } else { usual }
+    /// Mostly `default`, or else one of the others.
+    pub fn mostly<T: Copy>(&mut self, default: T, others: &[T]) -> T {
+        if self.one_in(24) { self.pick(others) } else { default }
     }
 
     /// One of `edges`, a neighbour of one, or any number.

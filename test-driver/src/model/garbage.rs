@@ -1,4 +1,4 @@
-//! A guest that follows no rule, and may aim its buffers at its own rings.
+//! A guest that writes arbitrary data, and may point its buffers at its own rings.
 
 use oncevm_devices::{Block, Device, Vsock};
 

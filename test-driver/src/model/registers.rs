@@ -1,4 +1,4 @@
-//! Any access to any register, against the specification's state machine.
+//! Checks arbitrary register accesses against the specification's state machine.
 
 use oncevm_devices::{Block, Device, Vsock};
 

@@ -1,4 +1,4 @@
-//! Any descriptors and indices, against a second walk of the ring.
+//! Checks arbitrary descriptors and indices against an independent walk of the ring.
 
 use std::mem;
 

@@ -1,4 +1,4 @@
-//! Saved state with any edits: it is refused, or else it is kept whole and is safe to run.
+//! Arbitrarily edited saved state must be refused, or else be restored exactly and be safe to run.
 
 use oncevm_devices::{Device, Mmio, Vsock};
 
@@ -23,8 +23,10 @@ pub fn vsock_in_any_phase(choices: &mut Choices<'_>) -> Driver<Vsock<Pipe>> {
     let mut socket = Socket::listening();
     socket.host().room = 0;
     let stray = Packet { to: (2, 2), ..socket.packet(REQUEST) };
-    let life = [stray, socket.packet(REQUEST), socket.data(b"backlog"), socket.packet(0)];
-    life[..choices.below(5)].iter().for_each(|packet| socket.send(packet));
+    let lifecycle = [stray, socket.packet(REQUEST), socket.data(b"backlog"), socket.packet(0)];
+    for packet in lifecycle[..choices.below(5)].iter() {
+        socket.send(packet);
+    }
     socket.driver
 }
 

@@ -1,4 +1,4 @@
-//! Any packets, buffers and host, against what the connection must and must not do.
+//! Checks arbitrary packets, buffers and host behaviour against a model of the connection.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
@@ -36,7 +36,7 @@ struct Model {
     /// Bytes from the host, and how many of them the guest has had.
     host_wrote: usize,
     delivered: usize,
-    /// The guest's credit, as the device last heard it.
+    /// The guest's credit, as the device last received it.
     buf_alloc: u32,
     fwd_cnt: u32,
 }
@@ -56,7 +56,7 @@ pub fn check(choices: &mut Choices<'_>) {
             }
             12 => socket.host().room = size(choices),
             13 => socket.migrate(),
-            14 => model.upset(&mut socket, choices),
+            14 => model.inject_rare_event(&mut socket, choices),
             _ => socket.host().error = Some(ErrorKind::Interrupted),
         }
         socket.driver.kick(TX).unwrap();
@@ -87,7 +87,7 @@ fn post(socket: &mut Socket, choices: &mut Choices<'_>) {
 }
 
 impl Model {
-    /// Offers a packet that is mostly lawful, and returns its head.
+    /// Offers a packet that is usually valid, and returns its head.
     fn offer(&mut self, socket: &mut Socket, choices: &mut Choices<'_>) -> u16 {
         let op = match self.phase {
             Phase::Listening => REQUEST,
@@ -106,7 +106,7 @@ impl Model {
         let mut packet = Packet { op, ..socket.data(&pattern(self.accepted, len)) };
         packet.flags = choices.below(8) as u32;
         if choices.one_in(8) {
-            bend(&mut packet, self.delivered as u64, choices);
+            corrupt_field(&mut packet, self.delivered as u64, choices);
         }
 
         let mut bytes = packet.encode();
@@ -117,12 +117,12 @@ impl Model {
             buffers.push(socket.driver.allocate(&[0], WRITE));
         }
         if bytes.len() >= HEADER && packet.from.0 == 3 {
-            self.hear(&packet, is_read_only);
+            self.observe(&packet, is_read_only);
         }
         socket.driver.offer(TX, &buffers)
     }
 
-    fn hear(&mut self, packet: &Packet, is_read_only: bool) {
+    fn observe(&mut self, packet: &Packet, is_read_only: bool) {
         let route = (packet.from, packet.to, packet.socket_type);
         let is_sane =
             is_read_only && (self.delivered as u32).wrapping_sub(packet.fwd_cnt) < 1 << 31;
@@ -163,8 +163,8 @@ impl Model {
         }
     }
 
-    /// Something that happens to few connections.
-    fn upset(&mut self, socket: &mut Socket, choices: &mut Choices<'_>) {
+    /// Injects a rare event.
+    fn inject_rare_event(&mut self, socket: &mut Socket, choices: &mut Choices<'_>) {
         let passed_on = socket.host().from_guest.len();
         match choices.below(12) {
             0 => socket.host().at_end = true,
@@ -184,12 +184,14 @@ impl Model {
                 self.owed_resets.clear();
                 self.accepted = passed_on;
             }
-            3 => (0..70).for_each(|port| {
-                let stray = Packet { from: (3, port), ..socket.packet(0) };
-                self.hear(&stray, true);
-                socket.send(&stray);
-                self.take_packets(socket);
-            }),
+            3 => {
+                for port in 0..70 {
+                    let stray = Packet { from: (3, port), ..socket.packet(0) };
+                    self.observe(&stray, true);
+                    socket.send(&stray);
+                    self.take_packets(socket);
+                }
+            }
             _ => {}
         }
     }
@@ -260,7 +262,7 @@ impl Model {
 }
 
 /// Gives one field of a header any value.
-fn bend(packet: &mut Packet, delivered: u64, choices: &mut Choices<'_>) {
+fn corrupt_field(packet: &mut Packet, delivered: u64, choices: &mut Choices<'_>) {
     match choices.below(8) {
         0 => packet.from.0 = choices.near(&[2, 1 << 32 | 3]),
         1 => packet.from.1 = choices.near(&[99]) as u32,

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::thread;
 
 use crate::code::TALLY;
-use crate::harness::{A_WHILE, Guest, PATIENCE, wait_until_no_cpu_is_used};
+use crate::harness::{Guest, QUIET_PERIOD, TIMEOUT, wait_until_no_cpu_is_used};
 
 #[test]
 fn bytes_sent_before_the_guest_connects_arrive_in_order() {
@@ -20,9 +20,9 @@ fn bytes_sent_to_a_paused_guest_wait_for_it() {
     guest.add(1);
     guest.wait_for_halt();
     guest.channel.write_all(&[2]).unwrap();
-    guest.channel.set_read_timeout(Some(A_WHILE)).unwrap();
+    guest.channel.set_read_timeout(Some(QUIET_PERIOD)).unwrap();
     assert_eq!(guest.channel.read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
-    guest.channel.set_read_timeout(Some(PATIENCE)).unwrap();
+    guest.channel.set_read_timeout(Some(TIMEOUT)).unwrap();
     assert_eq!(guest.resumed().read_sum(), 3);
 }
 
@@ -34,17 +34,19 @@ fn a_channel_that_the_host_closed_keeps_no_thread_busy() {
     let Guest { vm, channel } = guest;
     drop(channel);
     wait_until_no_cpu_is_used(&vm);
-    assert_eq!(vm.wait(A_WHILE), None);
+    assert_eq!(vm.wait(QUIET_PERIOD), None);
 }
 
 /// The channel's thread and the vCPU's raise the same line, and the guest waits for each edge.
 #[test]
-fn no_interrupt_is_lost_in_a_long_conversation() {
+fn no_interrupt_is_lost_in_a_long_exchange() {
     thread::scope(|scope| {
         for _ in 0..4 {
             scope.spawn(|| {
                 let mut guest = Guest::run(&TALLY);
-                (1..=500).for_each(|turn| assert_eq!(guest.add(1), turn));
+                for turn in 1..=500 {
+                    assert_eq!(guest.add(1), turn);
+                }
             });
         }
     });

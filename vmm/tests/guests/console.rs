@@ -1,7 +1,7 @@
 //! The UART, and the addresses at which there is no device.
 
 use crate::code::{PRINT_INITRAMFS, PROBE_NOTHING, TICK};
-use crate::harness::{A_WHILE, Guest};
+use crate::harness::{Guest, QUIET_PERIOD};
 
 fn console_after(bytes: &[u8]) -> String {
     Guest::run_with(&PRINT_INITRAMFS, |config| config.initramfs(bytes.into())).wait_for_halt()
@@ -26,7 +26,7 @@ fn a_clone_has_no_console_unless_it_is_asked_for() {
     let saved = original.save();
     let silent = Guest::run_clone(&saved.open([]).unwrap());
     Guest::run_clone(&saved.template()).wait_for_console(|text| text.len() > 2);
-    assert_eq!(silent.vm.wait(A_WHILE), None);
+    assert_eq!(silent.vm.wait(QUIET_PERIOD), None);
     assert_eq!(silent.vm.console(), "");
 }
 

@@ -3,7 +3,7 @@
 use oncevm_vmm::Stop;
 
 use crate::code::{JUMP_TO_A_DEVICE, PRINT_FEATURES, READ_MSR};
-use crate::harness::{Guest, PATIENCE};
+use crate::harness::{Guest, TIMEOUT};
 
 fn reading(msr: u32) -> Guest {
     Guest::run_with(&READ_MSR, |config| config.initramfs(msr.to_le_bytes().into()))
@@ -16,14 +16,14 @@ fn in_the_rig_an_msr_outside_the_list_is_a_fault() {
     // KVM has each: a memory type range, machine checks, steal time, and AMD's host save area.
     for msr in [0x2ff, 0x179, 0x4b56_4d03, 0xc001_0117] {
         // The guest has no table to handle the fault with.
-        assert_eq!(reading(msr).vm.wait(PATIENCE), Some(Stop::Reset), "MSR {msr:#x}");
+        assert_eq!(reading(msr).vm.wait(TIMEOUT), Some(Stop::Reset), "MSR {msr:#x}");
     }
 }
 
 #[test]
 #[ignore = "asks KVM itself for what it must refuse"]
 fn in_the_rig_an_exit_that_is_not_served_ends_the_vm() {
-    assert_eq!(Guest::run(&JUMP_TO_A_DEVICE).vm.wait(PATIENCE), Some(Stop::Unrunnable));
+    assert_eq!(Guest::run(&JUMP_TO_A_DEVICE).vm.wait(TIMEOUT), Some(Stop::Unrunnable));
 }
 
 #[test]

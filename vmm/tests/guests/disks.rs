@@ -8,7 +8,7 @@ use oncevm_vmm::Stop;
 use crate::code::{
     LOOP_A_CHAIN, OVERRUN_THE_RING, READ_DISK, READ_DISK_IN_CLONE, READ_PAST_MEMORY,
 };
-use crate::harness::{Guest, PATIENCE, lettered_disk};
+use crate::harness::{Guest, TIMEOUT, lettered_disk};
 
 fn third_sector_of_four() -> String {
     format!("00000004\n00000000\n{}", "c".repeat(512))
@@ -50,7 +50,7 @@ fn a_broken_ring_ends_the_vm() {
         (&OVERRUN_THE_RING, Fault::AvailableIndex),
     ] {
         let mut guest = Guest::run_with(entry, |config| config.disk(lettered_disk(4)));
-        assert_eq!(guest.vm.wait(PATIENCE), Some(Stop::Device(fault)));
+        assert_eq!(guest.vm.wait(TIMEOUT), Some(Stop::Device(fault)));
         assert_eq!(guest.channel.read(&mut [0]).unwrap(), 0);
         assert_eq!(guest.vm.console(), "");
     }

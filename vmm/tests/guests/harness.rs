@@ -13,9 +13,9 @@ use tempfile::{NamedTempFile, TempDir};
 use crate::code::Entry;
 
 /// Only a test that is failing waits this long.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a test watches for something that must not happen.
-pub(crate) const A_WHILE: Duration = Duration::from_millis(200);
+pub(crate) const QUIET_PERIOD: Duration = Duration::from_millis(200);
 
 pub(crate) fn host() -> Host {
     Host::open().expect("these tests need KVM, which scripts/rig provides on any host")
@@ -59,7 +59,7 @@ impl Guest {
 
     fn connect(make: impl FnOnce(UnixStream) -> Result<Vm, Error>) -> Result<Self, Error> {
         let (channel, guests) = UnixStream::pair().unwrap();
-        channel.set_read_timeout(Some(PATIENCE)).unwrap();
+        channel.set_read_timeout(Some(TIMEOUT)).unwrap();
         Ok(Self { vm: make(guests)?, channel })
     }
 
@@ -121,7 +121,9 @@ impl Saved {
 /// A disk whose first sector is all `a`, the second all `b`, and so on.
 pub(crate) fn lettered_disk(sectors: u8) -> File {
     let mut file = tempfile::tempfile().unwrap();
-    (0..sectors).for_each(|sector| file.write_all(&[b'a' + sector; 512]).unwrap());
+    for sector in 0..sectors {
+        file.write_all(&[b'a' + sector; 512]).unwrap();
+    }
     file
 }
 
@@ -129,7 +131,7 @@ pub(crate) fn lettered_disk(sectors: u8) -> File {
 pub(crate) fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     let started = Instant::now();
     while !condition() {
-        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(started.elapsed() < TIMEOUT, "gave up waiting until {what}");
         sleep(Duration::from_millis(5));
     }
 }
@@ -140,12 +142,12 @@ pub(crate) fn assert_refused<T: std::fmt::Debug>(result: Result<T, Error>, words
     assert!(message.contains(words), "{message:?} does not say {words:?}");
 }
 
-/// Not at once: a thread that has left the guest needs a moment to fall asleep.
+/// Polls, because a thread that has left the guest takes a moment to go to sleep.
 #[track_caller]
 pub(crate) fn wait_until_no_cpu_is_used(vm: &Vm) {
     eventually("the VM uses no CPU", || {
         let before = vm.cpu_time();
-        sleep(A_WHILE);
+        sleep(QUIET_PERIOD);
         vm.cpu_time() == before
     });
 }

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use crate::code::{TALLY, TRIPLE_FAULT};
-use crate::harness::{Guest, PATIENCE, eventually};
+use crate::harness::{Guest, TIMEOUT, eventually};
 
 const ALONE: &str = "ONCEVM_TEST_ALONE";
 
@@ -38,7 +38,7 @@ fn make_and_drop_vms() {
         counted.vm.counters().unwrap();
         counted.vm.stop();
     }
-    Guest::run(&TRIPLE_FAULT).vm.wait(PATIENCE).unwrap();
+    Guest::run(&TRIPLE_FAULT).vm.wait(TIMEOUT).unwrap();
     Guest::boot(b"not a kernel", |config| config).unwrap_err();
     drop((original, template));
 

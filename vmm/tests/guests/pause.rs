@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use crate::code::{COUNT, COUNT_ON_SECOND_VCPU, SPIN};
 use crate::counting::last_count;
-use crate::harness::{A_WHILE, Guest, eventually, wait_until_no_cpu_is_used};
+use crate::harness::{Guest, QUIET_PERIOD, eventually, wait_until_no_cpu_is_used};
 
-fn assert_at_rest(guest: &Guest) {
+fn assert_paused(guest: &Guest) {
     let printed = guest.vm.console();
     wait_until_no_cpu_is_used(&guest.vm);
     assert_eq!(guest.vm.console(), printed);
@@ -21,14 +21,14 @@ fn pause_often(mut guest: Guest) {
         guest.wait_for_console(|text| text != printed);
     }
     guest.vm.pause().unwrap();
-    assert_at_rest(&guest);
+    assert_paused(&guest);
     last_count(&guest.vm.console());
 }
 
 #[test]
 fn a_new_vm_is_paused() {
     let guest = Guest::boot(&COUNT.elf(0), |config| config).unwrap();
-    assert_at_rest(&guest);
+    assert_paused(&guest);
     assert_eq!(guest.vm.console(), "");
 }
 
@@ -47,10 +47,10 @@ fn a_spinning_guest_uses_cpu_only_while_it_runs() {
     let mut guest = Guest::run(&SPIN);
     guest.wait_for_console(|text| text == ".");
     assert!(!guest.vm.pause_when_idle(Duration::ZERO).unwrap());
-    assert_at_rest(&guest);
+    assert_paused(&guest);
     let used = guest.vm.cpu_time();
     guest.vm.resume().unwrap();
-    eventually("it uses CPU again", || guest.vm.cpu_time() > used + A_WHILE / 10);
+    eventually("it uses CPU again", || guest.vm.cpu_time() > used + QUIET_PERIOD / 10);
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn no_pause_is_missed_however_soon_it_follows_a_resume() {
         guest.vm.pause().unwrap();
     }
     guest.vm.pause().unwrap();
-    assert_at_rest(&guest);
+    assert_paused(&guest);
 }
 
 #[test]

@@ -5,10 +5,10 @@ use std::io::Read;
 use oncevm_vmm::{Backend, Error, Stop};
 
 use crate::code::{FAULT_BESIDE_A_BUSY_VCPU, HALT, SPIN, TRIPLE_FAULT};
-use crate::harness::{A_WHILE, Guest, PATIENCE, host, wait_until_no_cpu_is_used};
+use crate::harness::{Guest, QUIET_PERIOD, TIMEOUT, host, wait_until_no_cpu_is_used};
 
 fn assert_stopped(guest: &mut Guest, reason: &Stop) {
-    assert_eq!(guest.vm.wait(PATIENCE).as_ref(), Some(reason));
+    assert_eq!(guest.vm.wait(TIMEOUT).as_ref(), Some(reason));
     assert_eq!(guest.channel.read(&mut [0]).unwrap(), 0, "the channel is still open");
     let dir = tempfile::tempdir().unwrap();
     for result in [guest.vm.resume(), guest.vm.pause(), guest.vm.save(dir.path())] {
@@ -20,7 +20,7 @@ fn assert_stopped(guest: &mut Guest, reason: &Stop) {
 fn a_spinning_guest_runs_until_it_is_stopped() {
     let mut guest = Guest::run(&SPIN);
     guest.wait_for_console(|text| text == ".");
-    assert_eq!(guest.vm.wait(A_WHILE), None);
+    assert_eq!(guest.vm.wait(QUIET_PERIOD), None);
     guest.vm.stop();
     assert_stopped(&mut guest, &Stop::Requested);
 }
@@ -30,7 +30,7 @@ fn a_halted_guest_waits_until_it_is_stopped() {
     let mut guest = Guest::run(&HALT);
     guest.wait_for_halt();
     guest.vm.resume().unwrap();
-    assert_eq!(guest.vm.wait(A_WHILE), None);
+    assert_eq!(guest.vm.wait(QUIET_PERIOD), None);
     guest.vm.stop();
     assert_stopped(&mut guest, &Stop::Requested);
 }
@@ -54,7 +54,7 @@ fn dropping_ends_a_spinning_guest_and_a_vcpu_that_was_never_started() {
 #[test]
 fn a_triple_fault_is_reported_and_remains_the_reason() {
     let mut guest = Guest::run(&TRIPLE_FAULT);
-    let reason = guest.vm.wait(PATIENCE).unwrap();
+    let reason = guest.vm.wait(TIMEOUT).unwrap();
     match host().backend() {
         Backend::Software => assert!(matches!(reason, Stop::Reset | Stop::Unrunnable), "{reason}"),
         _ => assert_eq!(reason, Stop::Reset),
@@ -66,6 +66,6 @@ fn a_triple_fault_is_reported_and_remains_the_reason() {
 #[test]
 fn a_fault_on_one_vcpu_ends_the_others() {
     let guest = Guest::run_with(&FAULT_BESIDE_A_BUSY_VCPU, |config| config.vcpus(2));
-    assert!(matches!(guest.vm.wait(PATIENCE), Some(Stop::Reset | Stop::Unrunnable)));
+    assert!(matches!(guest.vm.wait(TIMEOUT), Some(Stop::Reset | Stop::Unrunnable)));
     wait_until_no_cpu_is_used(&guest.vm);
 }

@@ -1,9 +1,9 @@
-//! Builds that are killed, run out of space, race each other, or meet an unfit host.
+//! Builds that are killed, run out of space, race each other, or run on an unsuitable host.
 
 use std::fs;
 use std::time::{Duration, SystemTime};
 
-use crate::support::{Site, failure, wait_until};
+use crate::support::{Fixture, failure, wait_until};
 
 /// How many processes have `marker` in their command line.
 fn processes_with(marker: &str) -> usize {
@@ -12,90 +12,91 @@ fn processes_with(marker: &str) -> usize {
     commands.filter(|command| String::from_utf8_lossy(command).contains(marker)).count()
 }
 
-fn kill_and_recover(site: &Site, body: &str, has_started: impl Fn() -> bool) {
-    let marker = site.path("").display().to_string();
-    let mut builder = site.start(&site.recipe_file("demo", body), "log");
+fn kill_and_recover(fixture: &Fixture, body: &str, has_started: impl Fn() -> bool) {
+    let marker = fixture.path("").display().to_string();
+    let mut builder = fixture.start(&fixture.recipe_file("demo", body), "log");
     wait_until(has_started);
     assert!(processes_with(&marker) > 0);
     builder.kill().unwrap();
     builder.wait().unwrap();
 
     wait_until(|| processes_with(&marker) == 0);
-    assert_eq!(["tmp", "images", "disks"].map(|dir| site.count(dir)), [1, 0, 0]);
-    let _ = fs::remove_file(site.path("bin/hold"));
-    site.build("demo", "");
-    assert_eq!(site.count("tmp"), 0);
+    assert_eq!(["tmp", "images", "disks"].map(|dir| fixture.count(dir)), [1, 0, 0]);
+    let _ = fs::remove_file(fixture.path("bin/hold"));
+    fixture.build("demo", "");
+    assert_eq!(fixture.count("tmp"), 0);
 }
 
 #[test]
 fn sigkill_during_the_download_leaves_no_process_and_the_next_build_sweeps() {
-    let site = Site::new();
-    fs::write(site.path("bin/hold"), "").unwrap();
-    kill_and_recover(&site, "", || site.downloads() == 1);
+    let fixture = Fixture::new();
+    fs::write(fixture.path("bin/hold"), "").unwrap();
+    kill_and_recover(&fixture, "", || fixture.downloads() == 1);
 }
 
 #[test]
 fn sigkill_during_a_step_leaves_no_process_and_the_next_build_sweeps() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     let script = "mkdir -p /shut/in; chmod 0 /shut; (echo > /started; sleep 999; :) & wait";
-    let body = format!("root.prepare = [['sh', '-c', {script:?}, {:?}]]", site.path("marker"));
-    kill_and_recover(&site, &body, || {
-        let work = fs::read_dir(site.store.path().join("tmp")).into_iter().flatten();
+    let body = format!("root.prepare = [['sh', '-c', {script:?}, {:?}]]", fixture.path("marker"));
+    kill_and_recover(&fixture, &body, || {
+        let work = fs::read_dir(fixture.store.path().join("tmp")).into_iter().flatten();
         work.flatten().any(|work| work.path().join("root/started").exists())
     });
 }
 
 #[test]
-fn a_build_with_nothing_to_do_clears_up_after_one_that_died_as_it_published() {
-    let site = Site::new();
-    site.build("demo", "");
-    let dead = site.store.temp_dir().unwrap().path().to_owned();
+fn a_no_op_build_cleans_up_after_one_that_died_while_publishing() {
+    let fixture = Fixture::new();
+    fixture.build("demo", "");
+    let dead = fixture.store.temp_dir().unwrap().path().to_owned();
     fs::create_dir(dead).unwrap();
-    fs::write(site.store.path().join("disks/replaced.erofs"), "").unwrap();
-    site.build("demo", "");
-    assert_eq!((site.count("tmp"), site.count("disks"), site.downloads()), (0, 1, 1));
+    fs::write(fixture.store.path().join("disks/replaced.erofs"), "").unwrap();
+    fixture.build("demo", "");
+    assert_eq!((fixture.count("tmp"), fixture.count("disks"), fixture.downloads()), (0, 1, 1));
 }
 
 #[test]
 fn work_from_another_boot_is_swept_only_once_it_is_old() {
-    let site = Site::new();
-    let [recent, old] = ["recent", "old"].map(|name| site.store.path().join("tmp").join(name));
+    let fixture = Fixture::new();
+    let [recent, old] = ["recent", "old"].map(|name| fixture.store.path().join("tmp").join(name));
     fs::create_dir_all(&recent).unwrap();
     fs::create_dir_all(&old).unwrap();
     let yesterday = SystemTime::now() - Duration::from_secs(24 * 3600);
     fs::File::open(&old).unwrap().set_modified(yesterday).unwrap();
-    site.build("demo", "");
+    fixture.build("demo", "");
     assert!(recent.exists() && !old.exists());
 }
 
 #[test]
 fn of_two_builders_one_builds_and_the_other_waits_and_reuses() {
-    let site = Site::new();
-    let recipe = site.recipe_file("demo", "");
-    fs::write(site.path("bin/hold"), "").unwrap();
-    let first = site.start(&recipe, "first.log");
-    wait_until(|| site.downloads() == 1);
-    let second = site.start(&recipe, "second.log");
-    wait_until(|| site.read("second.log").contains("Waiting"));
+    let fixture = Fixture::new();
+    let recipe = fixture.recipe_file("demo", "");
+    fs::write(fixture.path("bin/hold"), "").unwrap();
+    let first = fixture.start(&recipe, "first.log");
+    wait_until(|| fixture.downloads() == 1);
+    let second = fixture.start(&recipe, "second.log");
+    wait_until(|| fixture.read("second.log").contains("Waiting"));
     // A different root goes ahead, and its sweep must spare the first's directory.
-    let third = site.start(&site.recipe_file("other", "root.directories = ['/x']"), "third.log");
-    wait_until(|| site.downloads() == 2);
-    assert_eq!(site.count("tmp"), 2);
+    let third =
+        fixture.start(&fixture.recipe_file("other", "root.directories = ['/x']"), "third.log");
+    wait_until(|| fixture.downloads() == 2);
+    assert_eq!(fixture.count("tmp"), 2);
 
-    fs::remove_file(site.path("bin/hold")).unwrap();
+    fs::remove_file(fixture.path("bin/hold")).unwrap();
     for mut builder in [first, second, third] {
         assert!(builder.wait().unwrap().success());
     }
-    assert_eq!(site.read("second.log"), "Waiting for another build of this root disk\n");
-    assert_eq!((site.downloads(), site.store.list().unwrap().len()), (2, 2));
+    assert_eq!(fixture.read("second.log"), "Waiting for another build of this root disk\n");
+    assert_eq!((fixture.downloads(), fixture.store.list().unwrap().len()), (2, 2));
 }
 
 #[test]
 fn a_full_disk_is_named_and_nothing_is_published() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     let body = "root.prepare = [['sh', '-c', 'cat /bin/s* > /big']]";
-    let disk_bytes = site.build("demo", body).size_bytes();
-    let recipe = site.recipe_file("demo", body);
+    let disk_bytes = fixture.build("demo", body).size_bytes();
+    let recipe = fixture.recipe_file("demo", body);
 
     let mut stages = Vec::new();
     // A build needs room for the tree and for the disk, which is about as large.
@@ -107,7 +108,7 @@ fn a_full_disk_is_named_and_nothing_is_published() {
             disk_bytes * percent / 100
         );
         let wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", &script, "sh"];
-        let message = failure(&mut site.builder(&wrapper, &recipe));
+        let message = failure(&mut fixture.builder(&wrapper, &recipe));
         assert!(message.contains("no space left on the disk; free some"), "{percent}%: {message}");
         assert!(!message.contains("left: "), "{percent}%: {message}");
         stages.push(message);
@@ -119,20 +120,20 @@ fn a_full_disk_is_named_and_nothing_is_published() {
 
 #[test]
 fn a_host_without_user_namespaces_is_told_so_before_any_download() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     // This limit belongs to the new namespace, not to the host.
     let script = "echo 0 > /proc/sys/user/max_user_namespaces && exec \"$@\"";
     let wrapper = ["unshare", "--map-root-user", "sh", "-c", script, "sh"];
-    let message = failure(&mut site.builder(&wrapper, &site.recipe_file("demo", "")));
+    let message = failure(&mut fixture.builder(&wrapper, &fixture.recipe_file("demo", "")));
     assert!(message.contains("needs unprivileged user namespaces"), "{message}");
-    assert_eq!(site.downloads(), 0);
+    assert_eq!(fixture.downloads(), 0);
 }
 
 #[test]
 fn a_missing_tool_is_named_with_the_command_that_installs_it() {
-    let site = Site::new();
-    let mut builder = site.builder(&[], &site.recipe_file("demo", ""));
-    let message = failure(builder.env("PATH", site.path("empty")));
+    let fixture = Fixture::new();
+    let mut builder = fixture.builder(&[], &fixture.recipe_file("demo", ""));
+    let message = failure(builder.env("PATH", fixture.path("empty")));
     assert!(message.starts_with("the build needs mmdebstrap"), "{message}");
     assert!(message.contains("sudo apt-get install ") && message.contains(" mmdebstrap "));
 }

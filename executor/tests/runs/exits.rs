@@ -8,7 +8,10 @@ use crate::support::*;
 
 #[test]
 fn a_loop_without_end_is_stopped_at_its_limit() {
-    let run = ending(Status::Timeout, python("while True: pass").wall_time(Duration::from_secs(1)));
+    let run = run_expecting(
+        Status::Timeout,
+        python("while True: pass").wall_time(Duration::from_secs(1)),
+    );
     assert_eq!(error_kind(&run), "WallTimeLimit");
     assert!(run.usage.run_ms >= 1000.0);
     assert_eq!(serde_json::to_value(&run).unwrap()["usage"].get("peak_memory_bytes"), None);
@@ -18,7 +21,10 @@ fn a_loop_without_end_is_stopped_at_its_limit() {
 fn cpu_time_counts_work_and_not_sleep() {
     let limited = |code| python(code).cpu_time(Duration::from_secs(3));
     assert_eq!(output(limited("import time; time.sleep(4); print('rested')")), "rested\n");
-    assert_eq!(error_kind(&ending(Status::Timeout, limited("while True: pass"))), "CpuTimeLimit");
+    assert_eq!(
+        error_kind(&run_expecting(Status::Timeout, limited("while True: pass"))),
+        "CpuTimeLimit"
+    );
 }
 
 #[test]
@@ -36,15 +42,18 @@ fn a_run_is_cancelled_from_another_thread() {
 
 #[test]
 fn a_command_that_does_not_exist_ends_as_in_a_shell() {
-    let run = ending(Status::Error, Job::command("python", ["no-such-program"]).wall_time(AMPLE));
+    let run = run_expecting(
+        Status::Error,
+        Job::command("python", ["no-such-program"]).wall_time(LONG_TIMEOUT),
+    );
     assert_eq!(run.exit_code, Some(127));
     assert!(run.stderr.contains("cannot run no-such-program"), "{}", run.stderr);
 }
 
 #[test]
-fn an_ending_that_the_runner_announces_has_code_output_and_memory() {
+fn an_exit_that_the_runner_reports_has_code_output_and_memory() {
     let code = "const kept = Buffer.alloc(1 << 20, 1); console.log(kept[9]); process.exit(259)";
-    let run = ending(Status::Error, job("javascript", code));
+    let run = run_expecting(Status::Error, job("javascript", code));
     assert_eq!((run.exit_code, run.stdout.as_str()), (Some(3), "1\n"));
     assert!((1 << 20..512 << 20).contains(&run.usage.peak_memory_bytes), "{:?}", run.usage);
 }

@@ -15,28 +15,28 @@ pub(crate) const BUILD_ALL: &[&str] = &["image", "build", "tiny.toml"];
 pub(crate) const RUN: &[&str] =
     &["run", "--image", "tiny", "--mode", "command", "-t", "10m", "--", "/guest"];
 
-pub(crate) struct Site {
-    folder: TempDir,
-    /// The words that each command starts with.
+pub(crate) struct Fixture {
+    dir: TempDir,
+    /// A prefix for each command.
     pub(crate) wrapper: Vec<String>,
-    _turn: MutexGuard<'static, ()>,
+    _lock: MutexGuard<'static, ()>,
 }
 
-impl Site {
+impl Fixture {
     /// The store is empty. `tiny.toml` is a recipe, and `tiny.tar` its image with a kernel.
     pub(crate) fn new(machine: &str) -> Self {
-        let _turn = oncevm_test_support::exclusive();
-        let site = Self { folder: TempDir::new().unwrap(), wrapper: Vec::new(), _turn };
-        let recipe = Recipe::from_file(tiny::recipe(&site.path(""), "tiny", machine, b""));
-        let origin = tiny::store(&site.path("origin"));
+        let _lock = oncevm_test_support::exclusive();
+        let fixture = Self { dir: TempDir::new().unwrap(), wrapper: Vec::new(), _lock };
+        let recipe = Recipe::from_file(tiny::recipe(&fixture.path(""), "tiny", machine, b""));
+        let origin = tiny::store(&fixture.path("origin"));
         let image = origin.build(&recipe.unwrap(), &Silent).unwrap();
-        origin.export(&image, &site.path("tiny.tar"), &Silent).unwrap();
-        fs::create_dir(site.path("store")).unwrap();
-        site
+        origin.export(&image, &fixture.path("tiny.tar"), &Silent).unwrap();
+        fs::create_dir(fixture.path("store")).unwrap();
+        fixture
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
+        self.dir.path().join(name)
     }
 
     pub(crate) fn command(&self, arguments: &[&str]) -> Command {
@@ -58,7 +58,7 @@ impl Site {
         oncevm_test_support::succeed(&mut self.command(arguments));
     }
 
-    /// Runs the image. It gives the right answer, or none and this reason.
+    /// Runs the image. It must print the right answer, or else print nothing and return an error.
     #[track_caller]
     pub(crate) fn run(&self) -> Result<(), String> {
         let output = self.call(RUN);
@@ -70,15 +70,15 @@ impl Site {
     }
 }
 
-/// What a folder holds, sorted. One that is missing holds nothing.
-pub(crate) fn children(folder: &Path) -> Vec<PathBuf> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+/// What a directory holds, sorted. One that is missing holds nothing.
+pub(crate) fn children(dir: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
     paths.sort();
     paths
 }
 
-/// Every file below a folder, apart from locks.
+/// Every file below a directory, apart from locks.
 pub(crate) fn files(path: &Path) -> Vec<PathBuf> {
     if path.ends_with("locks") || path.extension().is_some_and(|it| it == "lock") {
         Vec::new()
