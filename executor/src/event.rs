@@ -1,13 +1,14 @@
 //! One-shot signals between threads, which can be polled together with other descriptors.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use crate::error::{Context, Error};
+use crate::lock;
 
 /// A flag that is set once, backed by an eventfd.
 #[derive(Debug)]
@@ -40,45 +41,71 @@ impl Event {
 
     /// Returns when one of `events` is set, or after `timeout`.
     pub(crate) fn wait_for_any(events: &[&Self], timeout: Duration) {
-        let started = Instant::now();
-        let mut fds: Vec<_> = events.iter().map(|it| PollFd::new(&it.fd, PollFlags::IN)).collect();
-        while let Some(left) = timeout.checked_sub(started.elapsed())
-            && !events.iter().any(|it| it.is_set())
-        {
-            let _ = poll(&mut fds, Timespec::try_from(left).ok().as_ref());
-        }
+        poll_readable(events.iter().map(|event| event.fd()), timeout);
     }
 
-    /// Returns when this event is set, when `cancel` fires, or after `timeout`.
-    pub(crate) fn wait(&self, timeout: Duration, cancel: Option<&Cancel>) {
-        match cancel {
-            Some(cancel) => Self::wait_for_any(&[self, cancel.event()], timeout),
-            None => Self::wait_for_any(&[self], timeout),
+    /// Returns when this event is set, or after `timeout`.
+    pub(crate) fn wait(&self, timeout: Duration) {
+        if !self.is_set() {
+            Self::wait_for_any(&[self], timeout);
+        }
+    }
+}
+
+/// Returns when one of `fds` is readable, or after `timeout`.
+pub(crate) fn poll_readable<'a>(fds: impl Iterator<Item = BorrowedFd<'a>>, timeout: Duration) {
+    let started = Instant::now();
+    let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+    while let Some(left) = timeout.checked_sub(started.elapsed()) {
+        if let Ok(1..) = poll(&mut fds, Timespec::try_from(left).ok().as_ref()) {
+            return;
         }
     }
 }
 
 /// Cancels the runs that it is attached to, from any thread. Clones share their state.
 #[derive(Clone, Debug)]
-pub struct Cancel(Arc<Event>);
+pub struct Cancel(Arc<CancelState>);
+
+#[derive(Debug)]
+struct CancelState {
+    event: Event,
+    children: Mutex<Vec<Weak<CancelState>>>,
+}
 
 impl Cancel {
     /// Fails only if the process is out of file descriptors.
     pub fn new() -> Result<Self, Error> {
-        Ok(Self(Arc::new(Event::new()?)))
+        Ok(Self(Arc::new(CancelState { event: Event::new()?, children: Mutex::default() })))
     }
 
     /// Cancels the runs in progress, and any that it is attached to later.
     pub fn cancel(&self) {
-        self.0.set();
+        self.0.event.set();
+        for child in lock(&self.0.children).drain(..).filter_map(|child| child.upgrade()) {
+            Self(child).cancel();
+        }
     }
 
     /// Whether [`Self::cancel`] has been called.
     pub fn is_cancelled(&self) -> bool {
-        self.0.is_set()
+        self.0.event.is_set()
+    }
+
+    /// A `Cancel` that fires with this one, and that can also be fired alone.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn child(&self) -> Result<Self, Error> {
+        let child = Self::new()?;
+        let mut children = lock(&self.0.children);
+        children.retain(|child| child.strong_count() > 0);
+        children.push(Arc::downgrade(&child.0));
+        if self.is_cancelled() {
+            child.cancel();
+        }
+        Ok(child)
     }
 
     pub(crate) fn event(&self) -> &Event {
-        &self.0
+        &self.0.event
     }
 }

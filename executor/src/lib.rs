@@ -13,9 +13,12 @@
 //!
 //! [`Executor::run`] fails only if the request is refused or the host fails. Whatever the code or
 //! its guest does is reported in the [`Run`].
+//!
+//! The methods block. The feature `tokio` adds `_async` versions of them, and `stream`.
 
 mod admission;
-mod builder;
+#[cfg(feature = "tokio")]
+mod asynchronous;
 mod ceilings;
 mod error;
 mod event;
@@ -29,6 +32,7 @@ mod project;
 mod random;
 mod result;
 mod sandbox;
+mod scheduler;
 mod shared;
 mod stats;
 mod surface;
@@ -36,11 +40,13 @@ mod text;
 mod vm;
 
 pub use admission::quota::Quota;
-pub use builder::Builder;
+#[cfg(feature = "tokio")]
+pub use asynchronous::{AsyncPort, RunEvent, RunStream};
 pub use ceilings::Ceilings;
 pub use error::Error;
 pub use event::Cancel;
 pub use executor::Executor;
+pub use executor::builder::Builder;
 pub use images::catalog::ImageInfo;
 pub use job::attach::{Admitted, Attach};
 pub use job::{Job, Mode};
@@ -65,7 +71,7 @@ pub mod unstable {
     pub use oncevm_grants::Broker;
 
     pub use crate::admission::shares::{Share, Shares};
-    pub use crate::builder::SOFTWARE_KVM_WARNING;
+    pub use crate::executor::builder::SOFTWARE_KVM_WARNING;
     pub use crate::images::golden::SnapshotSpec;
     pub use crate::job::{Request, decode_base64, parse};
     pub use crate::pool::{job_frames, pool_frames};

@@ -16,4 +16,6 @@ pub(crate) struct Shared {
     pub(crate) context: BuildContext,
     /// The prefix of sandbox ids.
     pub(crate) name: Option<String>,
+    #[cfg(feature = "tokio")]
+    pub(crate) task_context: Option<crate::scheduler::on_tokio::ContextHook>,
 }

@@ -18,6 +18,7 @@ use self::queue::{Allowance, Bounds, Memory, Queue, Slot};
 use self::quota::{Account, Quota};
 use self::sandbox_quota::SandboxQuota;
 use self::volume_shares::VolumeShares;
+use crate::scheduler::Scheduler;
 use crate::{Cancel, Ceilings, Error};
 
 /// Every limit that an executor puts on its tenants.
@@ -100,8 +101,9 @@ impl Admission {
     }
 
     /// Waits in the queue. Returns `None` if `cancel` fires first.
-    pub(crate) fn enter(
+    pub(crate) async fn enter(
         &self,
+        scheduler: &Scheduler,
         tenant: &str,
         memory_mib: u64,
         scratch_mib: Option<u32>,
@@ -114,7 +116,7 @@ impl Admission {
         };
         allowance.running =
             allowance.running.min(self.disk_shares.max_scratch_disks(tenant, scratch_mib));
-        let entered = self.queue.enter((tenant, allowance), memory_mib, cancel);
+        let entered = self.queue.enter(scheduler, (tenant, allowance), memory_mib, cancel).await;
         self.refund_on_error(tenant, entered)
     }
 }

@@ -8,9 +8,8 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use crate::event::Event;
+use crate::scheduler::Scheduler;
 use crate::{Cancel, Error, Stats};
-
-const QUEUE_IS_FULL: &str = "its queue is full";
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Bounds {
@@ -65,6 +64,13 @@ struct Waiter {
     event: Event,
 }
 
+/// A place in the queue. Dropping it gives up the place, or the slot that it was granted.
+struct Ticket<'a> {
+    queue: &'a Arc<Queue>,
+    tenant: &'a str,
+    waiter: Option<Arc<Waiter>>,
+}
+
 /// The right to run, until the reply.
 pub(crate) struct Slot(Arc<Queue>, String);
 
@@ -76,60 +82,62 @@ impl Queue {
         Arc::new(Self { bounds, state: Mutex::default() })
     }
 
-    /// Waits for a turn. `None` if the job is cancelled first.
-    pub(crate) fn enter(
+    /// Waits for a slot and memory. Returns `None` if `cancel` fires first.
+    pub(crate) async fn enter(
         self: &Arc<Self>,
+        scheduler: &Scheduler,
         (tenant, allowance): (&str, Allowance),
         memory_mib: u64,
         cancel: Option<&Cancel>,
     ) -> Result<Option<(Slot, Memory)>, Error> {
         if memory_mib > self.bounds.memory_mib {
-            let most = self.bounds.memory_mib;
-            let problem = format!("it has {memory_mib} MiB of memory, and all VMs together {most}");
+            let max = self.bounds.memory_mib;
+            let problem = format!("it has {memory_mib} MiB of memory, and all VMs together {max}");
             return Err(Error::invalid("image", problem));
         }
         let is_cancelled = || cancel.is_some_and(Cancel::is_cancelled);
         if is_cancelled() {
             return Ok(None);
         }
-        let granted = || {
-            Some((
-                Slot(self.clone(), tenant.into()),
-                Memory(self.clone(), tenant.into(), memory_mib),
-            ))
+        let Some(waiter) = self.admit_or_enqueue(tenant, allowance, memory_mib)? else {
+            return Ok(Some(self.permit(tenant, memory_mib)));
         };
+        let mut ticket = Ticket { queue: self, tenant, waiter: Some(waiter.clone()) };
+        scheduler.wait(waiter.event.fd(), self.bounds.timeout, cancel).await?;
+        match ticket.leave() {
+            Ok(permit) => Ok(Some(permit)),
+            Err(_) if is_cancelled() => Ok(None),
+            Err(reason) => Err(Error::Overloaded { reason }),
+        }
+    }
+
+    /// Returns `None` if the job is admitted at once.
+    fn admit_or_enqueue(
+        &self,
+        tenant: &str,
+        allowance: Allowance,
+        memory_mib: u64,
+    ) -> Result<Option<Arc<Waiter>>, Error> {
         let mut state = self.state();
         if state.tenant(tenant).may_run(memory_mib, allowance)
             && state.queued == 0
             && state.has_room(&self.bounds, memory_mib)
         {
             state.charge(tenant, memory_mib);
-            return Ok(granted());
+            return Ok(None);
         }
-        let waiter = Arc::new(Waiter {
-            memory_mib,
-            allowance,
-            is_admitted: OnceLock::new(),
-            event: Event::new()?,
-        });
+        let event = Event::new()?;
+        let waiter =
+            Arc::new(Waiter { memory_mib, allowance, is_admitted: OnceLock::new(), event });
         state.tenant(tenant).queue.push_back(waiter.clone());
         state.queued += 1;
         state.settle(&self.bounds, tenant);
-        drop(state);
+        Ok(Some(waiter))
+    }
 
-        waiter.event.wait(self.bounds.timeout, cancel);
-        let mut state = self.state();
-        let reason = match waiter.is_admitted.get() {
-            Some(true) => return Ok(granted()),
-            Some(false) => QUEUE_IS_FULL,
-            None => {
-                state.tenant(tenant).queue.retain(|other| !Arc::ptr_eq(other, &waiter));
-                state.queued -= 1;
-                state.settle(&self.bounds, tenant);
-                "the job waited too long for its turn"
-            }
-        };
-        if is_cancelled() { Ok(None) } else { Err(Error::Overloaded { reason }) }
+    /// The guards for what has been charged to the tenant.
+    fn permit(self: &Arc<Self>, tenant: &str, memory_mib: u64) -> (Slot, Memory) {
+        (Slot(self.clone(), tenant.into()), Memory(self.clone(), tenant.into(), memory_mib))
     }
 
     /// What leaves a quarter of the slots and of the memory to other tenants.
@@ -223,6 +231,30 @@ impl Waiter {
     }
 }
 
+impl Ticket<'_> {
+    /// Leaves the queue. An error says why the job was not admitted.
+    fn leave(&mut self) -> Result<(Slot, Memory), &'static str> {
+        let waiter = self.waiter.take().ok_or("the job has left the queue")?;
+        let mut state = self.queue.state();
+        match waiter.is_admitted.get() {
+            Some(true) => Ok(self.queue.permit(self.tenant, waiter.memory_mib)),
+            Some(false) => Err("its queue is full"),
+            None => {
+                state.tenant(self.tenant).queue.retain(|other| !Arc::ptr_eq(other, &waiter));
+                state.queued -= 1;
+                state.settle(&self.queue.bounds, self.tenant);
+                Err("the job waited too long for its turn")
+            }
+        }
+    }
+}
+
+impl Drop for Ticket<'_> {
+    fn drop(&mut self) {
+        let _ = self.leave();
+    }
+}
+
 impl Drop for Slot {
     fn drop(&mut self) {
         let mut state = self.0.state();
@@ -238,6 +270,27 @@ impl Drop for Memory {
         state.memory_mib -= self.2;
         state.tenant(&self.1).memory_mib -= self.2;
         state.settle(&self.0.bounds, "");
+    }
+}
+
+/// A first-come, first-served lock that a task can wait for without a thread.
+pub(crate) struct Lock(Arc<Queue>);
+
+impl Lock {
+    pub(crate) fn new() -> Self {
+        let bounds =
+            Bounds { running: 1, memory_mib: 0, queued: usize::MAX, timeout: Duration::MAX };
+        Self(Queue::new(bounds))
+    }
+
+    /// Returns `None` if `cancel` fires first.
+    pub(crate) async fn acquire(
+        &self,
+        scheduler: &Scheduler,
+        cancel: Option<&Cancel>,
+    ) -> Result<Option<Slot>, Error> {
+        let permit = self.0.enter(scheduler, ("", Allowance::UNLIMITED), 0, cancel).await?;
+        Ok(permit.map(|(slot, _)| slot))
     }
 }
 

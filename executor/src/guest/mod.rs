@@ -34,7 +34,7 @@ pub(crate) use self::tunnel::Tunnel;
 pub(crate) use self::writing::{Upload, Writer};
 use crate::error::{Context, Error};
 use crate::event::Event;
-use crate::{Cancel, lock};
+use crate::lock;
 
 pub(crate) const DESTROYED: &str = "it was destroyed";
 
@@ -236,15 +236,9 @@ impl Pending {
         self.tag
     }
 
-    /// Returns whether it is ready, which it need not be once `cancel` has fired.
-    pub(crate) fn wait_or_cancel(&self, timeout: Duration, cancel: Option<&Cancel>) -> bool {
-        self.slot.event.wait(timeout, cancel);
-        self.is_ready()
-    }
-
     /// Returns whether it is ready.
     pub(crate) fn wait(&self, timeout: Duration) -> bool {
-        self.slot.event.wait(timeout, None);
+        self.slot.event.wait(timeout);
         self.is_ready()
     }
 

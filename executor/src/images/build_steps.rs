@@ -19,6 +19,7 @@ use crate::guest::{Entries, Scope, Session, SessionVenue, Upload, Writer, frames
 use crate::images::golden::BuildContext;
 use crate::images::setup;
 use crate::result::output::Capture;
+use crate::scheduler::{Scheduler, block_on};
 use crate::text::printable;
 use crate::vm::VmFactory;
 
@@ -63,11 +64,9 @@ impl BuildVms<'_> {
         let scratch_mib = self.working_space_mib().min(SCRATCH_MIB.into()) as u32;
         let guest = spec.boot_for_building(isolation, scratch_mib, place.path())?;
         let room = u64::from(guest.scratch_mib.unwrap_or_default()) << 20;
-        let _permit = self.admission.queue.enter(
-            ("", Allowance::UNLIMITED),
-            guest.memory_mib.into(),
-            None,
-        )?;
+        let (queue, anyone) = (&self.admission.queue, ("", Allowance::UNLIMITED));
+        let _permit =
+            block_on(queue.enter(&Scheduler::Thread, anyone, guest.memory_mib.into(), None))?;
         let instance = VmFactory::open(guest, host, store, isolation)?.restore()?;
         let mut frames = instance.seed_frame()?;
         frames::open_session(false, false, &mut frames);

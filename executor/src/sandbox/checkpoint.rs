@@ -8,10 +8,15 @@ use oncevm_protocol::ToGuest;
 use oncevm_protocol::session::{NO_REPLY, Request};
 use oncevm_worker::Guest;
 
+use super::activity::Active;
 use super::processes::InheritedProcess;
-use super::{Process, Sandbox, SharedSettings};
+use super::{Process, Reserved, Sandbox, SharedSettings};
 use crate::admission::disk_shares::Reservation;
+use crate::admission::queue::Slot;
 use crate::guest::{self, GRACE, frames};
+use crate::images::golden::BuildContext;
+use crate::scheduler::{Scheduler, block_on};
+use crate::shared::Shared;
 use crate::vm::VmFactory;
 use crate::{Error, lock, random};
 
@@ -27,28 +32,49 @@ pub struct Checkpoint {
 
 pub(super) struct Saved {
     factory: VmFactory,
-    _place: TempDir,
+    _directory: TempDir,
     settings: Arc<SharedSettings>,
     next_number: u32,
     processes: Vec<InheritedProcess>,
 }
 
+/// What a checkpoint must have before the sandbox is paused.
+pub(crate) struct CheckpointPermit {
+    disk: Option<Reservation>,
+    dialogue: Option<Slot>,
+    _active: Active,
+}
+
 impl Sandbox {
     /// Saves the running sandbox, which is paused meanwhile. It first waits for a cell to end.
     pub fn checkpoint(&self) -> Result<Checkpoint, Error> {
-        let (_active, shared) = (self.activity.begin()?, self.shared());
-        let machine = &self.settings.pool.factory.guest;
-        let max_mib = u64::from(machine.memory_mib) + u64::from(machine.scratch_mib.unwrap_or(0));
-        let mut disk =
-            shared.admission.disk_shares.reserve(&self.settings.tenant, "a checkpoint", max_mib)?;
-        shared.admission.spend(&self.settings.tenant)?;
-        let place = shared.context.store.temp_dir()?;
-        let guest = Guest { snapshot: place.path().into(), ..machine.clone() };
-        let dialogue = lock(&self.dialogue);
+        self.save(block_on(self.wait_to_save(&Scheduler::Thread))?)
+    }
+
+    pub(crate) async fn wait_to_save(
+        &self,
+        scheduler: &Scheduler,
+    ) -> Result<CheckpointPermit, Error> {
+        let _active = self.activity.begin()?;
+        let (admission, tenant) = (&self.shared().admission, &self.settings.tenant);
+        let scratch_mib = self.settings.pool.factory.guest.scratch_mib.unwrap_or(0);
+        let max_mib = self.memory_mib() + u64::from(scratch_mib);
+        let disk = admission.disk_shares.reserve(tenant, "a checkpoint", max_mib)?;
+        admission.spend(tenant)?;
+        let dialogue = self.dialogue.acquire(scheduler, None).await?;
+        Ok(CheckpointPermit { disk, dialogue, _active })
+    }
+
+    pub(crate) fn save(&self, permit: CheckpointPermit) -> Result<Checkpoint, Error> {
+        let CheckpointPermit { mut disk, dialogue, _active } = permit;
+        let BuildContext { host, store, isolation, .. } = &self.shared().context;
+        let directory = store.temp_dir()?;
+        let machine = self.settings.pool.factory.guest.clone();
+        let guest = Guest { snapshot: directory.path().into(), ..machine };
         let processes = lock(&self.processes);
         let (running, saved, resumed) = self.session.frozen(|| {
             let running = processes.values().map(Process::inherited).collect();
-            (running, self.instance.save(&guest, place.path()), self.instance.resume())
+            (running, self.instance.save(&guest, directory.path()), self.instance.resume())
         })?;
         let next_number = self.session.number();
         drop((processes, dialogue));
@@ -58,16 +84,11 @@ impl Sandbox {
             return self.session.call(Request::Sync).and(Err(error));
         }
         if let Some(disk) = &mut disk {
-            disk.shrink_to(place.size_bytes().div_ceil(1 << 20));
+            disk.shrink_to(directory.size_bytes().div_ceil(1 << 20));
         }
         let saved = Arc::new(Saved {
-            factory: VmFactory::open(
-                guest,
-                &shared.context.host,
-                &shared.context.store,
-                &shared.context.isolation,
-            )?,
-            _place: place,
+            factory: VmFactory::open(guest, host, store, isolation)?,
+            _directory: directory,
             settings: self.settings.clone(),
             next_number,
             processes: running,
@@ -101,12 +122,12 @@ impl Sandbox {
         let checkpoint = self.checkpoint()?;
         Ok((0..count).map(move |_| {
             shared.admission.spend_ahead(tenant);
-            checkpoint.start_copy()
+            block_on(checkpoint.start_copy(&Scheduler::Thread))
         }))
     }
 
     /// Fails if so many copies could not start now, which spares saving the sandbox.
-    fn check_room(&self, count: usize) -> Result<(), Error> {
+    pub(crate) fn check_room(&self, count: usize) -> Result<(), Error> {
         let take =
             |_| self.shared().admission.sandboxes.take(&self.settings.tenant, self.memory_mib());
         (0..count).map(take).collect::<Result<Vec<_>, _>>().map(drop)
@@ -120,23 +141,31 @@ impl Sandbox {
 impl Checkpoint {
     /// Starts an independent copy, with an id, a lifetime and entropy of its own.
     pub fn start(&self) -> Result<Sandbox, Error> {
-        self.saved.settings.shared.admission.spend(&self.saved.settings.tenant)?;
-        self.start_copy()
+        block_on(self.start_on(&Scheduler::Thread))
     }
 
-    /// The caller has counted it against the tenant's rate.
-    fn start_copy(&self) -> Result<Sandbox, Error> {
+    pub(crate) async fn start_on(&self, scheduler: &Scheduler) -> Result<Sandbox, Error> {
+        self.shared().admission.spend(&self.saved.settings.tenant)?;
+        self.start_copy(scheduler).await
+    }
+
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.saved.settings.shared
+    }
+
+    /// The caller has counted the copy against the tenant's rate limit.
+    async fn start_copy(&self, scheduler: &Scheduler) -> Result<Sandbox, Error> {
+        let (checkpoint, reserved) = (self.clone(), self.saved.settings.reserve(scheduler).await?);
+        scheduler.blocking(move || checkpoint.restore(reserved)).await
+    }
+
+    fn restore(&self, reserved: Reserved) -> Result<Sandbox, Error> {
         let Saved { factory, settings, next_number, processes, .. } = &*self.saved;
-        let restore = || {
-            let mut frames = Vec::new();
-            frames::push(&mut frames, &ToGuest::Seed(random::entropy()?));
-            frames.extend(guest::frame(
-                NO_REPLY,
-                Request::Thaw { now: frames::now(), is_copy: true },
-            ));
-            factory.restore_with(&frames)
-        };
-        let mut sandbox = Sandbox::start(settings, *next_number, restore, |_| Ok(Vec::new()))?;
+        let mut frames = Vec::new();
+        frames::push(&mut frames, &ToGuest::Seed(random::entropy()?));
+        frames.extend(guest::frame(NO_REPLY, Request::Thaw { now: frames::now(), is_copy: true }));
+        let instance = factory.restore_with(&frames)?;
+        let mut sandbox = Sandbox::start(settings, reserved, instance, *next_number, &[])?;
         sandbox.session.hold_until_end(self.disk.clone());
         let _active = sandbox.activity.begin()?;
         let adopted =

@@ -6,14 +6,34 @@ use std::time::Instant;
 use oncevm_image::Recipe;
 use oncevm_protocol::session::Request;
 
+use super::activity::Active;
 use super::{Sandbox, TOO_OLD};
+use crate::admission::queue::Slot;
 use crate::guest::{DESTROYED, Scope, SessionVenue};
 use crate::job::Limits;
 use crate::job::execute::Execution;
 use crate::job::plan::Plan;
 use crate::job::source::{is_source, separate_path};
 use crate::result::run::milliseconds;
-use crate::{Attach, Changes, Error, Job, Mode, Run, RunError, Status, lock, random};
+use crate::scheduler::{Scheduler, block_on};
+use crate::{Attach, Cancel, Changes, Error, Job, Mode, Run, RunError, Status, random};
+
+/// A job that has passed a sandbox's checks.
+pub(crate) struct SandboxJob {
+    job: Job,
+    limits: Limits,
+    plan: Plan,
+    run: Run,
+    /// Its slot in the executor's queue, and the sandbox's locks that it holds.
+    slots: Vec<Slot>,
+    _active: Active,
+}
+
+impl SandboxJob {
+    pub(crate) fn cancelled(self) -> Run {
+        Run { status: Status::Cancelled, ..self.run }
+    }
+}
 
 impl Sandbox {
     /// Runs a job and waits for its end. One with arguments and no code is a command.
@@ -25,25 +45,50 @@ impl Sandbox {
     }
 
     /// The same with live input, live output or a way to cancel it.
-    pub fn run_attached(&self, job: Job, mut attach: Attach<'_>) -> Result<Run, Error> {
-        let _active = self.activity.begin()?;
-        let (job, limits, plan) = self.admit(job, &attach)?;
-        let _turn = job.code.as_ref().map(|_| lock(&self.script));
-        let _dialogue = plan.dialogue.map(|_| lock(&self.dialogue));
-        let (execution, mut run) =
-            (self.execution(&job, limits), Run::new(random::new_id()?, self.image()));
-        let asked = Instant::now();
-        // The sandbox has its memory already.
-        let slot = self.shared().admission.enter(
-            &self.settings.tenant,
-            0,
-            None,
-            attach.cancel.as_ref(),
-        )?;
-        run.usage.queue_ms = milliseconds(asked.elapsed());
-        if slot.is_none() {
-            return Ok(Run { status: Status::Cancelled, ..run });
+    pub fn run_attached(&self, job: Job, attach: Attach<'_>) -> Result<Run, Error> {
+        let mut job = self.prepare(job, !attach.discards_output)?;
+        if block_on(self.wait_for_turn(&mut job, &Scheduler::Thread, attach.cancel.as_ref()))? {
+            self.execute(job, attach)
+        } else {
+            Ok(job.cancelled())
         }
+    }
+
+    pub(crate) fn prepare(&self, job: Job, keeps_output: bool) -> Result<SandboxJob, Error> {
+        let _active = self.activity.begin()?;
+        let (job, limits, plan) = self.admit(job, keeps_output)?;
+        let run = Run::new(random::new_id()?, self.image());
+        Ok(SandboxJob { job, limits, plan, run, slots: Vec::new(), _active })
+    }
+
+    /// Waits for the sandbox's earlier code, and then in the executor's queue. Returns false if
+    /// `cancel` fires first.
+    pub(crate) async fn wait_for_turn(
+        &self,
+        job: &mut SandboxJob,
+        scheduler: &Scheduler,
+        cancel: Option<&Cancel>,
+    ) -> Result<bool, Error> {
+        let script = job.job.code.is_some().then_some(&self.script);
+        let dialogue = job.plan.dialogue.is_some().then_some(&self.dialogue);
+        for lock in [script, dialogue] {
+            let Some(lock) = lock else { continue };
+            let Some(slot) = lock.acquire(scheduler, cancel).await? else { return Ok(false) };
+            job.slots.push(slot);
+        }
+        let (admission, started) = (&self.shared().admission, Instant::now());
+        // The sandbox has its memory already.
+        let permit = admission.enter(scheduler, &self.settings.tenant, 0, None, cancel).await?;
+        job.run.usage.queue_ms = milliseconds(started.elapsed());
+        let Some((slot, _)) = permit else { return Ok(false) };
+        // It is released first, so that the sandbox's next job finds it free.
+        job.slots.insert(0, slot);
+        Ok(true)
+    }
+
+    pub(crate) fn execute(&self, job: SandboxJob, mut attach: Attach<'_>) -> Result<Run, Error> {
+        let SandboxJob { job, limits, plan, mut run, slots: _slots, _active } = job;
+        let execution = self.execution(&job, limits);
         execution.announce(&mut attach, &run)?;
 
         let mut venue = SessionVenue::new(&self.session, Scope::Sandbox);
@@ -79,7 +124,7 @@ impl Sandbox {
     pub(super) fn admit(
         &self,
         mut job: Job,
-        attach: &Attach,
+        keeps_output: bool,
     ) -> Result<(Job, Limits, Plan), Error> {
         let (settings, pool) = (&self.settings, &self.settings.pool);
         let recipe = pool.image.recipe();
@@ -104,8 +149,7 @@ impl Sandbox {
         job.image = Some(recipe.name.clone());
         job.env = settings.env.clone().into_iter().chain(job.env).collect();
         job.labels = settings.labels.clone().into_iter().chain(job.labels).collect();
-        let limits =
-            self.ceilings().admit(&job, !attach.discards_output, self.shared().services.backend)?;
+        let limits = self.ceilings().admit(&job, keeps_output, self.shared().services.backend)?;
         let plan = Plan::new(&job, recipe, pool.volume.as_ref(), false)?;
         self.shared().admission.spend(&settings.tenant)?;
         Ok((job, limits, plan))

@@ -12,7 +12,8 @@ use super::activity::Active;
 use crate::guest::{Entries, Listed, Reader, Session, refused};
 use crate::job::source::{check_not_reserved, is_source};
 use crate::result::changes::Names;
-use crate::{Changes, Error, FileKind, lock};
+use crate::scheduler::{Scheduler, block_on};
+use crate::{Changes, Error, FileKind};
 
 /// Something in a folder of a sandbox.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -124,7 +125,8 @@ impl Sandbox {
 
     /// Makes its files as they are now the baseline of later diffs. It waits for code that runs.
     pub fn reset_diff(&self) -> Result<(), Error> {
-        let (_active, _turn) = (self.activity.begin()?, lock(&self.script));
+        let _active = self.activity.begin()?;
+        let _script = block_on(self.script.acquire(&Scheduler::Thread, None))?;
         self.session.call(Request::Rebase).map(drop)
     }
 }

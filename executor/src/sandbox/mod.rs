@@ -7,7 +7,7 @@ mod commands;
 mod files;
 mod port;
 mod process_output;
-mod processes;
+pub(crate) mod processes;
 mod spec;
 
 use std::collections::BTreeMap;
@@ -25,13 +25,18 @@ pub use self::port::Port;
 pub use self::process_output::{OutputOffset, ProcessOutput};
 pub use self::processes::Process;
 pub use self::spec::{SandboxRequest, SandboxSpec};
+use crate::admission::disk_shares::Reservation;
+use crate::admission::queue::{Lock, Memory};
+use crate::admission::sandbox_quota::SandboxPermit;
+use crate::admission::volume_shares::VolumeUse;
 use crate::guest::{DESTROYED, Deadline, Owner, Session, frames};
 use crate::job::grants::{self, Access};
 use crate::job::plan;
 use crate::pool::Pool;
+use crate::scheduler::Scheduler;
 use crate::shared::Shared;
 use crate::vm::Instance;
-use crate::{Ceilings, Error, random};
+use crate::{Ceilings, Error, Job, random};
 
 const TOO_OLD: &str = "it reached its lifetime";
 
@@ -62,9 +67,9 @@ pub struct Sandbox {
     id: String,
     started: Instant,
     /// Held while code runs, since its source, inputs and result each have one place.
-    script: Mutex<()>,
+    script: Lock,
     /// Held while a runner may wait for its caller, which a copy of the sandbox would lack.
-    dialogue: Mutex<()>,
+    dialogue: Lock,
 }
 
 /// What a sandbox and its copies have in common.
@@ -80,9 +85,16 @@ struct SharedSettings {
     idle: Duration,
 }
 
-impl Sandbox {
-    pub(crate) fn create(shared: &Arc<Shared>, mut spec: SandboxSpec) -> Result<Self, Error> {
-        let Shared { admission, provider, services, .. } = &**shared;
+/// The quota and memory that a sandbox holds, reserved before its VM is restored.
+struct Reserved {
+    shares: (SandboxPermit, Option<Reservation>, Option<VolumeUse>),
+    memory: Option<Memory>,
+}
+
+impl SharedSettings {
+    /// Checks the spec. Blocks while its image, packages or snapshot are built.
+    fn new(shared: Arc<Shared>, spec: &mut SandboxSpec) -> Result<Self, Error> {
+        let Shared { admission, provider, services, .. } = &*shared;
         let (job, ceilings) = (&spec.job, admission.ceilings(&spec.job.tenant));
         ceilings.check_contents(job)?;
         let (lifetime, idle) = spec.times(ceilings)?;
@@ -93,9 +105,9 @@ impl Sandbox {
         let job = &spec.job;
         let packages = provider.installer.requested(job, base.image.recipe())?;
         admission.spend(&job.tenant)?;
-        let settings = Arc::new(SharedSettings {
+        Ok(Self {
             pool: provider.tenant_pool(&base, packages.as_ref(), &job.tenant)?,
-            shared: shared.clone(),
+            shared,
             tenant: job.tenant.clone(),
             env: job.env.clone(),
             labels: job.labels.clone(),
@@ -103,18 +115,51 @@ impl Sandbox {
             grants: job.grants.clone(),
             lifetime,
             idle,
-        });
-        let open = |instance: &Instance| {
-            let mut frames = instance.seed_frame()?;
-            let (recipe, volume) = (settings.pool.image.recipe(), settings.pool.volume.as_ref());
-            frames::open_session(plan::suits_cells(job, recipe, volume), false, &mut frames);
-            if !settings.grants.is_empty() {
-                Access::listen(&mut frames);
-            }
-            Ok(frames)
-        };
-        let sandbox =
-            Sandbox::start(&settings, 0, || provider.pools.take(&settings.pool, true), open)?;
+        })
+    }
+
+    /// Waits in the queue for memory.
+    async fn reserve(&self, scheduler: &Scheduler) -> Result<Reserved, Error> {
+        let (admission, tenant) = (&self.shared.admission, &self.tenant);
+        let machine = &self.pool.factory.guest;
+        let memory_mib = machine.memory_mib.into();
+        let shares = (
+            admission.refund_on_error(tenant, admission.sandboxes.take(tenant, memory_mib))?,
+            admission.reserve_scratch_disk(tenant, machine.scratch_mib)?,
+            admission.volume_shares.begin_use(tenant, self.pool.volume.as_ref()),
+        );
+        // A sandbox keeps its memory, but does not count as a running job.
+        let permit = admission.enter(scheduler, tenant, memory_mib, None, None).await?;
+        Ok(Reserved { shares, memory: permit.map(|(_, memory)| memory) })
+    }
+}
+
+impl Sandbox {
+    pub(crate) async fn create(
+        scheduler: &Scheduler,
+        shared: Arc<Shared>,
+        mut spec: SandboxSpec,
+    ) -> Result<Self, Error> {
+        let prepare = move || Ok((SharedSettings::new(shared, &mut spec)?, spec.job));
+        let (settings, job) = scheduler.blocking(prepare).await?;
+        let reserved = settings.reserve(scheduler).await?;
+        scheduler.blocking(move || Self::start_new(&Arc::new(settings), reserved, &job)).await
+    }
+
+    fn start_new(
+        settings: &Arc<SharedSettings>,
+        reserved: Reserved,
+        job: &Job,
+    ) -> Result<Self, Error> {
+        let pool = &settings.pool;
+        let instance = settings.shared.provider.pools.take(pool, true)?;
+        let mut frames = instance.seed_frame()?;
+        let keeps_runner = plan::suits_cells(job, pool.image.recipe(), pool.volume.as_ref());
+        frames::open_session(keeps_runner, false, &mut frames);
+        if !settings.grants.is_empty() {
+            Access::listen(&mut frames);
+        }
+        let sandbox = Self::start(settings, reserved, instance, 0, &frames)?;
         let _active = sandbox.activity.begin()?;
         if !job.files.is_empty() {
             job.send_files(&sandbox.session).map_err(|error| match error {
@@ -126,23 +171,15 @@ impl Sandbox {
         Ok(sandbox)
     }
 
+    /// Starts the session with a restored VM, and sends it `first_frames`.
     fn start(
         settings: &Arc<SharedSettings>,
+        Reserved { shares, memory }: Reserved,
+        instance: Instance,
         first_number: u32,
-        restore: impl FnOnce() -> Result<Instance, Error>,
-        first_frames: impl FnOnce(&Instance) -> Result<Vec<u8>, Error>,
+        first_frames: &[u8],
     ) -> Result<Self, Error> {
-        let (shared, tenant) = (&*settings.shared, &settings.tenant);
-        let memory_mib = settings.pool.factory.guest.memory_mib.into();
-        let admission = &shared.admission;
-        let permit =
-            admission.refund_on_error(tenant, admission.sandboxes.take(tenant, memory_mib))?;
-        let disk =
-            admission.reserve_scratch_disk(tenant, settings.pool.factory.guest.scratch_mib)?;
-        let volume = admission.volume_shares.begin_use(tenant, settings.pool.volume.as_ref());
-        // A sandbox keeps its memory, but does not count as a running job.
-        let memory = admission.enter(tenant, memory_mib, None, None)?.map(|(_, memory)| memory);
-        let instance = Arc::new(restore()?);
+        let (shared, tenant, instance) = (&*settings.shared, &settings.tenant, Arc::new(instance));
         let name = shared.name.as_ref().map(|name| format!("{name}.")).unwrap_or_default();
         let id = name + &random::new_id()?;
         let access = shared
@@ -151,8 +188,8 @@ impl Sandbox {
             .access(tenant, &settings.grants, |it| it.sandbox = Some(id.clone()));
         let gateway = access.as_ref().map(Access::gateway);
         let session = Session::start(instance.clone(), first_number, (memory, access))?;
-        session.hold_until_end((permit, disk, volume));
-        session.send_frames(&first_frames(&instance)?)?;
+        session.hold_until_end(shares);
+        session.send_frames(first_frames)?;
         gateway.map(|gateway| grants::serve(&session, gateway)).transpose()?;
         Ok(Self {
             activity: Activity::new(&session, settings.idle),
@@ -164,8 +201,8 @@ impl Sandbox {
             settings: settings.clone(),
             id,
             started: Instant::now(),
-            script: Mutex::default(),
-            dialogue: Mutex::default(),
+            script: Lock::new(),
+            dialogue: Lock::new(),
         })
     }
 
@@ -214,7 +251,7 @@ impl Sandbox {
         self.session.end(DESTROYED);
     }
 
-    fn shared(&self) -> &Shared {
+    pub(crate) fn shared(&self) -> &Shared {
         &self.settings.shared
     }
 

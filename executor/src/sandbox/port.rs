@@ -16,7 +16,7 @@ use crate::{Error, lock};
 ///
 /// As with a `TcpStream`, one thread can read through a reference while another writes.
 pub struct Port {
-    tunnel: Tunnel,
+    pub(crate) tunnel: Tunnel,
     unread: Mutex<VecDeque<u8>>,
     _active: Active,
 }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::guest::{Answer, Session};
 use crate::result::output::whole_characters;
+use crate::scheduler::Scheduler;
 use crate::{Cancel, Error};
 
 /// A read ends when it has this much of an output.
@@ -69,7 +70,8 @@ pub(super) struct ReadState {
 }
 
 /// Asks the guest until it has no more, and waits only while there is nothing to return.
-pub(super) fn fetch(
+pub(super) async fn fetch(
+    scheduler: &Scheduler,
     session: &Arc<Session>,
     process: u32,
     from: OutputOffset,
@@ -82,11 +84,24 @@ pub(super) fn fetch(
     for _ in 0..MAX_READ / MAX_PROGRESS {
         let left = timeout.saturating_sub(started.elapsed());
         let waits = !has_text(&bytes) && !left.is_zero();
-        let pending = session.ask(Request::ReadOutput { process, offsets, waits })?;
-        if waits && !pending.wait_or_cancel(left, cancel) {
-            session.tell(Request::StopWaiting(process, pending.tag()))?;
+        let (asking, request) = (session.clone(), Request::ReadOutput { process, offsets, waits });
+        let stopping = scheduler.clone();
+        let (pending, stop_waiting) = scheduler
+            .blocking(move || {
+                let pending = asking.ask(request)?;
+                let request = Request::StopWaiting(process, pending.tag());
+                // The guest must also stop waiting if this future is dropped.
+                Ok((pending, waits.then(|| stopping.defer(move || _ = asking.tell(request)))))
+            })
+            .await?;
+        if let Some(stop_waiting) = stop_waiting {
+            scheduler.wait(pending.event(), left, cancel).await?;
+            if pending.is_ready() {
+                stop_waiting.dismiss();
+            }
         }
-        if !pending.wait_or_cancel(Duration::MAX, cancel) {
+        scheduler.wait(pending.event(), Duration::MAX, cancel).await?;
+        if !pending.is_ready() {
             break;
         }
         let (outputs, dropped, ending) = match pending.answer() {

@@ -13,6 +13,7 @@ use super::Sandbox;
 use super::activity::Activity;
 use super::process_output::{OutputOffset, ProcessOutput, ReadState, fetch};
 use crate::guest::refused;
+use crate::scheduler::{Scheduler, block_on};
 use crate::{Attach, Cancel, Error, Job, Mode, Run, lock, random};
 
 const MAX_PROCESSES: usize = 256;
@@ -69,7 +70,7 @@ impl Sandbox {
                 "a background process takes only args, env, files and labels",
             ));
         }
-        let (job, limits, mut plan) = self.admit(job.mode(Mode::Command), &attach)?;
+        let (job, limits, mut plan) = self.admit(job.mode(Mode::Command), true)?;
         let program = plan.step(&limits).program;
         self.execution(&job, limits)
             .announce(&mut attach, &Run::new(random::new_id()?, self.image()))?;
@@ -183,6 +184,17 @@ impl Process {
         timeout: Duration,
         cancel: Option<&Cancel>,
     ) -> Result<ProcessOutput, Error> {
+        block_on(self.read_on(&Scheduler::Thread, offset, timeout, cancel))
+    }
+
+    /// The shared offset moves only as this returns, so a dropped future loses no output.
+    pub(crate) async fn read_on(
+        &self,
+        scheduler: &Scheduler,
+        offset: Option<OutputOffset>,
+        timeout: Duration,
+        cancel: Option<&Cancel>,
+    ) -> Result<ProcessOutput, Error> {
         let (_active, started) = (self.0.activity.begin()?, Instant::now());
         let session = &self.0.activity.session;
         loop {
@@ -193,7 +205,7 @@ impl Process {
                 Some((exit, next_offset)) if next_offset == from => {
                     (ProcessOutput { next_offset, ..ProcessOutput::default() }, Some(exit))
                 }
-                _ => fetch(session, self.id(), from, left, cancel)?,
+                _ => fetch(scheduler, session, self.id(), from, left, cancel).await?,
             };
             let mut state = lock(&self.0.reading);
             if cancel.is_some_and(Cancel::is_cancelled) {
@@ -217,39 +229,74 @@ impl Process {
         }
     }
 
-    /// Writes to its standard input. It fails if the process takes none for 30 seconds.
+    /// Writes to its standard input. It fails if the process reads nothing for 30 seconds.
     pub fn write(&self, bytes: &[u8]) -> Result<(), Error> {
-        bytes.chunks(MAX_CHUNK).try_for_each(|chunk| self.request(Request::Input(self.0.id, chunk)))
+        block_on(self.write_on(&Scheduler::Thread, bytes))
     }
 
-    /// Ends its standard input. On a terminal, this is Ctrl-D.
+    /// Closes its standard input. On a terminal, this is Ctrl-D.
     pub fn close_stdin(&self) -> Result<(), Error> {
-        self.request(Request::EndInput(self.0.id))
+        block_on(self.control(&Scheduler::Thread, Control::CloseStdin))
     }
 
     /// Sends a signal to its process group.
     pub fn signal(&self, signal: i32) -> Result<(), Error> {
-        let number = u8::try_from(signal).ok().filter(|number| (1..=64).contains(number));
-        let number = number.ok_or_else(|| Error::invalid("signal", "it must be from 1 to 64"))?;
-        self.request(Request::Signal(self.0.id, number))
+        block_on(self.control(&Scheduler::Thread, Control::signal(signal)?))
     }
 
-    /// Gives its terminal so many columns and rows.
+    /// Sets its terminal's size, as columns and rows.
     pub fn resize(&self, size: [u16; 2]) -> Result<(), Error> {
-        self.request(Request::Resize(self.0.id, size))
+        block_on(self.control(&Scheduler::Thread, Control::Resize(size)))
     }
 
-    /// For a process that has ended, nothing is left to do.
-    fn request(&self, request: Request) -> Result<(), Error> {
+    pub(crate) async fn write_on(&self, scheduler: &Scheduler, bytes: &[u8]) -> Result<(), Error> {
+        for chunk in bytes.chunks(MAX_CHUNK) {
+            self.control(scheduler, Control::Input(chunk.into())).await?;
+        }
+        Ok(())
+    }
+
+    /// It succeeds, with no effect, if the process has ended.
+    pub(crate) async fn control(
+        &self,
+        scheduler: &Scheduler,
+        control: Control,
+    ) -> Result<(), Error> {
         let _active = self.0.activity.begin()?;
-        let is_input = matches!(request, Request::Input(..));
-        let pending = self.0.activity.session.ask(request)?;
-        if is_input && !pending.wait(INPUT_TIMEOUT) {
+        let timeout = if let Control::Input(_) = control { INPUT_TIMEOUT } else { Duration::MAX };
+        let (session, id) = (self.0.activity.session.clone(), self.0.id);
+        let pending = scheduler.blocking(move || session.ask(control.request(id))).await?;
+        scheduler.wait(pending.event(), timeout, None).await?;
+        if !pending.is_ready() {
             return Err(refused(ErrorKind::WouldBlock, "the process does not read its input"));
         }
         match pending.answer() {
             Err(Error::Guest { kind: ErrorKind::NotFound, .. }) => Ok(()),
             outcome => outcome.map(drop),
+        }
+    }
+}
+
+/// A request to a process that owns its data, so that another thread can send it.
+pub(crate) enum Control {
+    Input(Vec<u8>),
+    CloseStdin,
+    Signal(u8),
+    Resize([u16; 2]),
+}
+
+impl Control {
+    pub(crate) fn signal(signal: i32) -> Result<Self, Error> {
+        let number = u8::try_from(signal).ok().filter(|number| (1..=64).contains(number));
+        number.map(Self::Signal).ok_or_else(|| Error::invalid("signal", "it must be from 1 to 64"))
+    }
+
+    fn request(&self, process: u32) -> Request<'_> {
+        match self {
+            Self::Input(bytes) => Request::Input(process, bytes),
+            Self::CloseStdin => Request::EndInput(process),
+            Self::Signal(number) => Request::Signal(process, *number),
+            Self::Resize(size) => Request::Resize(process, *size),
         }
     }
 }

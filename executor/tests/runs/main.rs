@@ -3,6 +3,8 @@
 //! A test that is marked `ignore` gives the guest's kernel too much work for software KVM.
 //! `make test` runs it in the rig.
 
+#[cfg(feature = "tokio")]
+mod asynchronous;
 mod cases;
 mod cells;
 mod clones;

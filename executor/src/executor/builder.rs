@@ -24,6 +24,8 @@ use crate::images::program_cache::ProgramCache;
 use crate::job::execute::Services;
 use crate::job::grants::Grants;
 use crate::pool::{PoolFactory, PoolProvider, Pools, Reaper, SnapshotPolicy, TenantPools};
+#[cfg(feature = "tokio")]
+use crate::scheduler::on_tokio::ContextHook;
 use crate::shared::Shared;
 use crate::vm::confinement::Isolation;
 use crate::{Ceilings, Error, Executor, Grant, Network, Quota, Use};
@@ -55,6 +57,8 @@ pub struct Builder {
     in_process: bool,
     worker: Option<PathBuf>,
     cgroup: Option<PathBuf>,
+    #[cfg(feature = "tokio")]
+    task_context: Option<ContextHook>,
 }
 
 impl Executor {
@@ -97,6 +101,8 @@ impl Builder {
             in_process: false,
             worker: path_in("ONCEVM_WORKER"),
             cgroup: path_in("ONCEVM_CGROUP"),
+            #[cfg(feature = "tokio")]
+            task_context: None,
         }
     }
 
@@ -279,6 +285,22 @@ impl Builder {
         Self { in_process: true, ..self }
     }
 
+    /// Carries a task's thread-local context, such as its tracing span, to the threads on which
+    /// the async methods call hooks and listeners. `capture` runs in the task. `enter` runs on the
+    /// other thread, and what it returns is dropped when the work there is done.
+    #[cfg(feature = "tokio")]
+    pub fn propagate_context<C: Send + 'static, G: 'static>(
+        self,
+        capture: fn() -> C,
+        enter: fn(C) -> G,
+    ) -> Self {
+        let hook: ContextHook = Arc::new(move || {
+            let context = capture();
+            Box::new(move || Box::new(enter(context)))
+        });
+        Self { task_context: Some(hook), ..self }
+    }
+
     /// Opens KVM and the store, and returns when the pools that [`Self::warm`] asked for are full.
     pub fn start(mut self) -> Result<Executor, Error> {
         if self.bounds.running == 0 {
@@ -348,9 +370,16 @@ impl Builder {
             self.builds_in_background.then(Builds::default),
             self.allows_packages,
         );
-        let (reaper, name) = (Reaper::start()?, self.name);
-        let executor =
-            Executor(Arc::new(Shared { reaper, provider, admission, services, context, name }));
+        let executor = Executor(Arc::new(Shared {
+            reaper: Reaper::start()?,
+            provider,
+            admission,
+            services,
+            context,
+            name: self.name,
+            #[cfg(feature = "tokio")]
+            task_context: self.task_context,
+        }));
         for (name, count) in &self.warm {
             executor.keep_warm(name, *count)?;
         }

@@ -1,23 +1,20 @@
 //! The executor's public methods.
 
+pub(crate) mod builder;
+pub(crate) mod prepared;
+
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
 use std::{fmt, io};
 
 use oncevm_image::{Changed, Guests, Task};
 
-use crate::guest::watchdog::Guest;
+use self::prepared::PreparedJob;
 use crate::images::build_steps::BuildVms;
 use crate::images::catalog;
-use crate::job::execute::Execution;
-use crate::job::plan::Plan;
-use crate::job::single_use;
-use crate::result::run::milliseconds;
+use crate::scheduler::{Scheduler, block_on};
 use crate::shared::Shared;
-use crate::{
-    Attach, Error, ImageInfo, Job, Layer, Run, Sandbox, SandboxSpec, Stats, Status, random,
-};
+use crate::{Attach, Error, ImageInfo, Job, Layer, Run, Sandbox, SandboxSpec, Stats};
 
 /// Runs jobs, each in a VM of its own. Clones share everything, and any thread may use one.
 ///
@@ -43,64 +40,17 @@ impl Executor {
     /// assert_eq!(run.status, Status::Cancelled);
     /// # Ok::<(), oncevm_executor::Error>(())
     /// ```
-    pub fn run_attached(&self, mut job: Job, attach: Attach<'_>) -> Result<Run, Error> {
-        let Shared { admission, provider, services, reaper, .. } = &*self.0;
-        let ceilings = admission.ceilings(&job.tenant);
-        let limits = ceilings.admit(&job, !attach.discards_output, services.backend)?;
-        let base = provider.base_pool(&job)?;
-        let (recipe, quota) = (base.image.recipe(), admission.quota(&job.tenant));
-        services.grants.admit(&mut job, quota, recipe)?;
-        let packages = provider.installer.requested(&job, recipe)?;
-        let mut plan = Plan::new(&job, recipe, None, true)?;
-        admission.spend(&job.tenant)?;
-        let pool = provider.tenant_pool(&base, packages.as_ref(), &job.tenant)?;
-        if pool.volume.is_some() {
-            plan = Plan::new(&job, recipe, pool.volume.as_ref(), true)?;
+    pub fn run_attached(&self, job: Job, attach: Attach<'_>) -> Result<Run, Error> {
+        let mut job = PreparedJob::new(&self.0, job, !attach.discards_output)?;
+        match block_on(job.wait(&Scheduler::Thread, attach.cancel.as_ref()))? {
+            Some(permit) => job.execute(permit, attach),
+            None => Ok(job.cancelled()),
         }
-        let mut run = Run::new(random::new_id()?, pool.image.digest());
-
-        let asked = Instant::now();
-        let memory_mib = recipe.machine.memory_mib.into();
-        let _volume = admission.volume_shares.begin_use(&job.tenant, pool.volume.as_ref());
-        let scratch_mib = recipe.machine.scratch_mib;
-        let turn = admission.enter(&job.tenant, memory_mib, scratch_mib, attach.cancel.as_ref())?;
-        run.usage.queue_ms = milliseconds(asked.elapsed());
-        let Some((slot, memory)) = turn else {
-            return Ok(Run { status: Status::Cancelled, ..run });
-        };
-
-        let disk = admission.reserve_scratch_disk(&job.tenant, scratch_mib)?;
-        let admitted = Instant::now();
-        // A job with no effects outside its VM can still be refused after it ran, if its launcher
-        // turns out to have been killed. So it need not wait for that check first.
-        let has_effects = !job.grants.is_empty() || attach.is_live();
-        let instance = Arc::new(provider.pools.take(&pool, has_effects)?);
-        run.usage.restore_ms = milliseconds(admitted.elapsed());
-
-        let execution = Execution {
-            services,
-            image: &pool.image,
-            volume: pool.volume.as_ref(),
-            instance: &instance,
-            job: &job,
-            limits,
-            sandbox: None,
-        };
-        let finished = single_use::execute(&execution, &instance, ceilings, plan, attach, &mut run);
-        let is_lost = !has_effects && run.status == Status::Crashed;
-        let finished = if is_lost { finished.and(instance.check_launcher()) } else { finished };
-        // Stop what the program left running now. Its memory is freed later.
-        instance.kill();
-        reaper.dispose(instance, memory);
-        // In this order, since the job that gets the slot may need the disk.
-        drop((disk, slot));
-        provider.pools.report_if_short(&pool);
-        finished.map(|()| run)
     }
 
     /// Starts a sandbox, and returns once it has its files.
     pub fn sandbox(&self, spec: SandboxSpec) -> Result<Sandbox, Error> {
-        Sandbox::create(&self.0, spec)
+        block_on(Sandbox::create(&Scheduler::Thread, self.0.clone(), spec))
     }
 
     /// Builds whatever the image or language of this name still lacks, verifies its snapshot, and

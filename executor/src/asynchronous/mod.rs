@@ -1,0 +1,106 @@
+//! The async API, for tokio. Only work that can make progress goes to a blocking thread: waits in
+//! a queue, and for a guest's output, hold none.
+
+mod io;
+mod sandbox;
+mod stream;
+
+use std::sync::Arc;
+
+pub use self::io::AsyncPort;
+pub use self::stream::{RunEvent, RunStream};
+use crate::executor::prepared::PreparedJob;
+use crate::scheduler::Scheduler;
+use crate::scheduler::on_tokio::Runtime;
+use crate::shared::Shared;
+use crate::{Attach, Cancel, Error, Executor, Job, Run, Sandbox, SandboxSpec};
+
+/// These methods need a tokio runtime with its I/O and time drivers enabled.
+impl Executor {
+    /// Like [`Self::run`]. A queued job holds no thread, and dropping the future cancels the job.
+    ///
+    /// ```
+    /// use oncevm_executor::{Error, Executor, Job};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Error> {
+    /// let executor = Executor::builder().start()?;
+    /// let run = executor.run_async(Job::new("python", "print(6 * 7)")).await?;
+    /// assert_eq!(run.stdout, "42\n");
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn run_async(&self, job: Job) -> Result<Run, Error> {
+        self.run_attached_async(job, Attach::new()).await
+    }
+
+    /// Like [`Self::run_attached`]. The hook and the listeners run on a thread that may block.
+    pub async fn run_attached_async(
+        &self,
+        job: Job,
+        mut attach: Attach<'static>,
+    ) -> Result<Run, Error> {
+        let (scheduler, cancel) = (scheduler(&self.0), CancelOnDrop::attach_to(&mut attach)?);
+        let (shared, keeps_output) = (self.0.clone(), !attach.discards_output);
+        let mut job =
+            scheduler.blocking(move || PreparedJob::new(&shared, job, keeps_output)).await?;
+        match job.wait(&scheduler, Some(&cancel.0)).await? {
+            Some(permit) => scheduler.blocking(move || job.execute(permit, attach)).await,
+            None => Ok(job.cancelled()),
+        }
+    }
+
+    /// Runs a job, and yields its output and displays as they come, and then the [`Run`].
+    ///
+    /// ```
+    /// use oncevm_executor::{Attach, Error, Executor, Job, RunEvent};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Error> {
+    /// let executor = Executor::builder().start()?;
+    /// let mut events = executor.stream(Job::new("python", "print('hello')"), Attach::new());
+    /// while let Some(event) = events.next().await {
+    ///     match event? {
+    ///         RunEvent::Output { text, .. } => print!("{text}"),
+    ///         RunEvent::Finished(run) => println!("{}", run.status),
+    ///         _ => {}
+    ///     }
+    /// }
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn stream(&self, job: Job, attach: Attach<'static>) -> RunStream {
+        let executor = self.clone();
+        RunStream::new(
+            attach,
+            |attach| async move { executor.run_attached_async(job, attach).await },
+        )
+    }
+
+    /// Like [`Self::sandbox`]. A sandbox's async methods need it in an `Arc`.
+    pub async fn sandbox_async(&self, spec: SandboxSpec) -> Result<Arc<Sandbox>, Error> {
+        Sandbox::create(&scheduler(&self.0), self.0.clone(), spec).await.map(Arc::new)
+    }
+}
+
+fn scheduler(shared: &Shared) -> Scheduler {
+    Scheduler::Tokio(Runtime::current(shared.task_context.clone()))
+}
+
+/// Cancels one run when its future is dropped.
+struct CancelOnDrop(Cancel);
+
+impl CancelOnDrop {
+    /// The caller's own `Cancel` still works. It may be attached to other runs, so it is not fired.
+    fn attach_to(attach: &mut Attach) -> Result<Self, Error> {
+        let cancel = attach.cancel.as_ref().map_or_else(Cancel::new, Cancel::child)?;
+        attach.cancel = Some(cancel.clone());
+        Ok(Self(cancel))
+    }
+}
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
+}

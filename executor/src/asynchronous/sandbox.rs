@@ -1,0 +1,205 @@
+//! The async methods of sandboxes, checkpoints and processes.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::AsyncRead;
+
+use super::io::{AsyncPort, ChunkReader, blocking_reader};
+use super::stream::RunStream;
+use super::{CancelOnDrop, scheduler};
+use crate::sandbox::processes::Control;
+use crate::scheduler::Scheduler;
+use crate::scheduler::on_tokio::Runtime;
+use crate::{
+    Attach, Changes, Checkpoint, Error, FileInfo, Job, OutputOffset, Process, ProcessOutput, Run,
+    Sandbox,
+};
+
+/// These methods need a tokio runtime with its I/O and time drivers enabled.
+impl Sandbox {
+    /// Like [`Self::run`]. A job that waits for its turn holds no thread. Dropping the future kills
+    /// the program, or interrupts the cell, and the sandbox lives on.
+    pub async fn run_async(self: &Arc<Self>, job: Job) -> Result<Run, Error> {
+        self.run_attached_async(job, Attach::new()).await
+    }
+
+    /// Like [`Self::run_attached`]. The hook and the listeners run on a thread that may block.
+    pub async fn run_attached_async(
+        self: &Arc<Self>,
+        job: Job,
+        mut attach: Attach<'static>,
+    ) -> Result<Run, Error> {
+        let (cancel, keeps_output) =
+            (CancelOnDrop::attach_to(&mut attach)?, !attach.discards_output);
+        let mut job = self.blocking(move |sandbox| sandbox.prepare(job, keeps_output)).await?;
+        if self.wait_for_turn(&mut job, &scheduler(self.shared()), Some(&cancel.0)).await? {
+            self.blocking(move |sandbox| sandbox.execute(job, attach)).await
+        } else {
+            Ok(job.cancelled())
+        }
+    }
+
+    /// Like [`crate::Executor::stream`], in this sandbox.
+    pub fn stream(self: &Arc<Self>, job: Job, attach: Attach<'static>) -> RunStream {
+        let sandbox = self.clone();
+        RunStream::new(
+            attach,
+            |attach| async move { sandbox.run_attached_async(job, attach).await },
+        )
+    }
+
+    /// Like [`Self::write_file`]. If the future is dropped before `content` has ended, an old file
+    /// is unchanged. It holds a thread until then.
+    pub async fn write_file_async(
+        self: &Arc<Self>,
+        path: impl AsRef<Path>,
+        content: impl AsyncRead + Unpin,
+    ) -> Result<(), Error> {
+        let (path, (reader, feed)) = (path.as_ref().to_owned(), blocking_reader(content));
+        tokio::select! {
+            outcome = self.blocking(move |sandbox| sandbox.write_file(path, reader)) => outcome,
+            never = feed => match never {},
+        }
+    }
+
+    /// Like [`Self::read_file`]. The guest decides how long the file is.
+    pub async fn read_file_async<P: AsRef<Path>>(
+        self: &Arc<Self>,
+        path: P,
+    ) -> Result<impl AsyncRead + Send + Unpin + use<P>, Error> {
+        let (path, scheduler) = (path.as_ref().to_owned(), scheduler(self.shared()));
+        self.blocking(move |sandbox| Ok(ChunkReader::blocking(scheduler, sandbox.read_file(path)?)))
+            .await
+    }
+
+    /// Like [`Self::list`].
+    pub async fn list_async(
+        self: &Arc<Self>,
+        directory: impl AsRef<Path>,
+    ) -> Result<Vec<FileInfo>, Error> {
+        let directory = directory.as_ref().to_owned();
+        self.blocking(move |sandbox| sandbox.list(directory)).await
+    }
+
+    /// Like [`Self::remove`].
+    pub async fn remove_async(self: &Arc<Self>, path: impl AsRef<Path>) -> Result<(), Error> {
+        let path = path.as_ref().to_owned();
+        self.blocking(move |sandbox| sandbox.remove(path)).await
+    }
+
+    /// Like [`Self::diff`].
+    pub async fn diff_async(self: &Arc<Self>) -> Result<Changes, Error> {
+        self.blocking(Self::diff).await
+    }
+
+    /// Like [`Self::checkpoint`]. It holds no thread while it waits for a cell to end.
+    pub async fn checkpoint_async(self: &Arc<Self>) -> Result<Checkpoint, Error> {
+        let permit = self.wait_to_save(&scheduler(self.shared())).await?;
+        self.blocking(move |sandbox| sandbox.save(permit)).await
+    }
+
+    /// Like [`Self::fork`].
+    pub async fn fork_async(self: &Arc<Self>) -> Result<Arc<Self>, Error> {
+        self.check_room(1)?;
+        self.checkpoint_async().await?.start_async().await
+    }
+
+    /// Like [`Self::spawn`]. If the future is dropped, the process is removed.
+    pub async fn spawn_async(self: &Arc<Self>, job: Job) -> Result<Process, Error> {
+        self.spawn_with(move |sandbox| sandbox.spawn(job)).await
+    }
+
+    /// Like [`Self::spawn_on_terminal`]. If the future is dropped, the process is removed.
+    pub async fn spawn_on_terminal_async(
+        self: &Arc<Self>,
+        job: Job,
+        size: [u16; 2],
+    ) -> Result<Process, Error> {
+        self.spawn_with(move |sandbox| sandbox.spawn_on_terminal(job, size)).await
+    }
+
+    /// Like [`Self::remove_process`].
+    pub async fn remove_process_async(self: &Arc<Self>, id: u32) -> Result<(), Error> {
+        self.blocking(move |sandbox| sandbox.remove_process(id)).await
+    }
+
+    /// Like [`Self::connect`].
+    pub async fn connect_async(self: &Arc<Self>, port: u16) -> Result<AsyncPort, Error> {
+        let scheduler = scheduler(self.shared());
+        self.blocking(move |sandbox| Ok(AsyncPort::new(scheduler, sandbox.connect(port)?))).await
+    }
+
+    async fn spawn_with(
+        self: &Arc<Self>,
+        spawn: impl FnOnce(&Self) -> Result<Process, Error> + Send + 'static,
+    ) -> Result<Process, Error> {
+        let (scheduler, owner) = (scheduler(self.shared()), self.clone());
+        let spawn = move |sandbox: &Self| {
+            let process = spawn(sandbox)?;
+            let id = process.id();
+            Ok((process, scheduler.defer(move || _ = owner.remove_process(id))))
+        };
+        let (process, removal) = self.blocking(spawn).await?;
+        removal.dismiss();
+        Ok(process)
+    }
+
+    async fn blocking<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let sandbox = self.clone();
+        scheduler(self.shared()).blocking(move || work(&sandbox)).await
+    }
+}
+
+impl Checkpoint {
+    /// Like [`Self::start`]. It holds no thread while it waits in the queue.
+    pub async fn start_async(&self) -> Result<Arc<Sandbox>, Error> {
+        self.start_on(&scheduler(self.shared())).await.map(Arc::new)
+    }
+}
+
+/// These methods hold no thread while they wait for the process.
+impl Process {
+    /// Like [`Self::read`]. If the future is dropped, no output is lost.
+    pub async fn read_async(&self, timeout: Duration) -> Result<ProcessOutput, Error> {
+        self.read_on(&process_scheduler(), None, timeout, None).await
+    }
+
+    /// Like [`Self::read_at`].
+    pub async fn read_at_async(
+        &self,
+        offset: OutputOffset,
+        timeout: Duration,
+    ) -> Result<ProcessOutput, Error> {
+        self.read_on(&process_scheduler(), Some(offset), timeout, None).await
+    }
+
+    /// Like [`Self::write`]. If the future is dropped, a part of `bytes` may have been written.
+    pub async fn write_async(&self, bytes: &[u8]) -> Result<(), Error> {
+        self.write_on(&process_scheduler(), bytes).await
+    }
+
+    /// Like [`Self::close_stdin`].
+    pub async fn close_stdin_async(&self) -> Result<(), Error> {
+        self.control(&process_scheduler(), Control::CloseStdin).await
+    }
+
+    /// Like [`Self::signal`].
+    pub async fn signal_async(&self, signal: i32) -> Result<(), Error> {
+        self.control(&process_scheduler(), Control::signal(signal)?).await
+    }
+
+    /// Like [`Self::resize`].
+    pub async fn resize_async(&self, size: [u16; 2]) -> Result<(), Error> {
+        self.control(&process_scheduler(), Control::Resize(size)).await
+    }
+}
+
+/// A process's methods call no hooks, so they need none of the task's context.
+fn process_scheduler() -> Scheduler {
+    Scheduler::Tokio(Runtime::current(None))
+}

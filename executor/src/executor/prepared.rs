@@ -1,0 +1,104 @@
+//! The three stages of a run in a fresh VM: prepare, wait in the queue, and execute.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::admission::queue::{Memory, Slot};
+use crate::admission::volume_shares::VolumeUse;
+use crate::guest::watchdog::Guest;
+use crate::job::execute::Execution;
+use crate::job::plan::Plan;
+use crate::job::{Limits, single_use};
+use crate::pool::Pool;
+use crate::result::run::milliseconds;
+use crate::scheduler::Scheduler;
+use crate::shared::Shared;
+use crate::{Attach, Cancel, Error, Job, Run, Status, random};
+
+/// A job that has passed its checks, and whose snapshot exists.
+pub(crate) struct PreparedJob {
+    job: Job,
+    limits: Limits,
+    plan: Plan,
+    run: Run,
+    _volume: Option<VolumeUse>,
+    pool: Arc<Pool>,
+    shared: Arc<Shared>,
+}
+
+impl PreparedJob {
+    /// Blocks while the job's image, packages or snapshot are built.
+    pub(crate) fn new(
+        shared: &Arc<Shared>,
+        mut job: Job,
+        keeps_output: bool,
+    ) -> Result<Self, Error> {
+        let Shared { admission, provider, services, .. } = &**shared;
+        let limits = admission.ceilings(&job.tenant).admit(&job, keeps_output, services.backend)?;
+        let base = provider.base_pool(&job)?;
+        let (recipe, quota) = (base.image.recipe(), admission.quota(&job.tenant));
+        services.grants.admit(&mut job, quota, recipe)?;
+        let packages = provider.installer.requested(&job, recipe)?;
+        let mut plan = Plan::new(&job, recipe, None, true)?;
+        admission.spend(&job.tenant)?;
+        let pool = provider.tenant_pool(&base, packages.as_ref(), &job.tenant)?;
+        if pool.volume.is_some() {
+            plan = Plan::new(&job, recipe, pool.volume.as_ref(), true)?;
+        }
+        let run = Run::new(random::new_id()?, pool.image.digest());
+        let _volume = admission.volume_shares.begin_use(&job.tenant, pool.volume.as_ref());
+        Ok(Self { job, limits, plan, run, _volume, pool, shared: shared.clone() })
+    }
+
+    /// Waits in the queue. Returns `None` if `cancel` fires first.
+    pub(crate) async fn wait(
+        &mut self,
+        scheduler: &Scheduler,
+        cancel: Option<&Cancel>,
+    ) -> Result<Option<(Slot, Memory)>, Error> {
+        let (admission, tenant) = (&self.shared.admission, &self.job.tenant);
+        let (machine, started) = (&self.pool.factory.guest, Instant::now());
+        let (memory_mib, scratch_mib) = (machine.memory_mib.into(), machine.scratch_mib);
+        let permit = admission.enter(scheduler, tenant, memory_mib, scratch_mib, cancel).await?;
+        self.run.usage.queue_ms = milliseconds(started.elapsed());
+        Ok(permit)
+    }
+
+    pub(crate) fn cancelled(self) -> Run {
+        Run { status: Status::Cancelled, ..self.run }
+    }
+
+    pub(crate) fn execute(self, permit: (Slot, Memory), attach: Attach) -> Result<Run, Error> {
+        let Self { ref job, limits, plan, mut run, ref pool, .. } = self;
+        let Shared { admission, provider, services, reaper, .. } = &*self.shared;
+        let (slot, memory) = permit;
+        let disk = admission.reserve_scratch_disk(&job.tenant, pool.factory.guest.scratch_mib)?;
+        let started = Instant::now();
+        // A job with no effects outside its VM can still be refused after it ran, if its launcher
+        // turns out to have been killed. So it need not wait for that check first.
+        let has_effects = !job.grants.is_empty() || attach.is_live();
+        let instance = Arc::new(provider.pools.take(pool, has_effects)?);
+        run.usage.restore_ms = milliseconds(started.elapsed());
+
+        let execution = Execution {
+            services,
+            image: &pool.image,
+            volume: pool.volume.as_ref(),
+            instance: &instance,
+            job,
+            limits,
+            sandbox: None,
+        };
+        let ceilings = admission.ceilings(&job.tenant);
+        let finished = single_use::execute(&execution, &instance, ceilings, plan, attach, &mut run);
+        let is_lost = !has_effects && run.status == Status::Crashed;
+        let finished = if is_lost { finished.and(instance.check_launcher()) } else { finished };
+        // Stop what the program left running now. Its memory is freed later.
+        instance.kill();
+        reaper.dispose(instance, memory);
+        // In this order, since the job that gets the slot may need the disk.
+        drop((disk, slot));
+        provider.pools.report_if_short(pool);
+        finished.map(|()| run)
+    }
+}
