@@ -1,16 +1,16 @@
 #!/bin/sh
-# guest_go.sh FOLDER GO-VERSION PATTERN...
-# Compiles the packages of the module cache in FOLDER, and lists them there for the compiler.
+# guest_go.sh DIR GO-VERSION PATTERN...
+# Compiles the packages of the module cache in DIR, and lists them there for the compiler.
 set -euf
-folder=$1
-export GOMODCACHE="$folder/mod" GOFLAGS=-mod=mod GOPROXY=off GOSUMDB=off
-cd "$folder/module"
+directory=$1
+export GOMODCACHE="$directory/mod" GOFLAGS=-mod=mod GOPROXY=off GOSUMDB=off
+cd "$directory/module"
 go mod edit -go="$2"
 shift 2
 
 go list -e -f '{{if and (ne .Name "main") .GoFiles}}{{.ImportPath}}{{end}}' -- "$@" >/tmp/all
 grep -Ev '/internal(/|$)' /tmp/all >/tmp/public || true
-# One that cannot be compiled, as for want of cgo, is passed over: a program may not need it.
+# A package that does not compile, for example without cgo, is skipped: a program may not need it.
 entry='{{if and .Export (not .Standard)}}{{.ImportPath}} {{.Export}}{{end}}'
 xargs -r go list -e -export -deps -f "$entry" -- </tmp/public >/tmp/compiled
 
@@ -25,10 +25,10 @@ for pattern; do
     fi
 done
 
-mkdir "$folder/compiled"
+mkdir "$directory/compiled"
 count=0
 sort -u /tmp/compiled | while read -r path archive; do
     count=$((count + 1))
-    mv "$archive" "$folder/compiled/$count.a"
-    echo "packagefile $path=$folder/compiled/$count.a"
-done >"$folder/importcfg"
+    mv "$archive" "$directory/compiled/$count.a"
+    echo "packagefile $path=$directory/compiled/$count.a"
+done >"$directory/importcfg"

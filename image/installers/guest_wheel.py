@@ -1,4 +1,4 @@
-"""guest_wheel.py BACKEND [BACKEND-FOLDER...]: builds the wheel of a source distribution.
+"""guest_wheel.py BACKEND [BACKEND-DIR...]: builds the wheel of a source distribution.
 
 If the backend asks for tools that are not among those `given`, it lists them in `needs` instead.
 """

@@ -1,9 +1,9 @@
 # frozen_string_literal: true
 
-# host_gems.rb REQUEST FOLDER
+# host_gems.rb REQUEST DIR
 #
-# Resolves gems for the guest's Ruby, and fetches them unopened. `gem fetch` leaves dependencies
-# out, and `gem install` chooses for the host's Ruby and runs a gem's code.
+# Resolves gems for the guest's Ruby, and fetches them without unpacking. `gem fetch` leaves
+# dependencies out, and `gem install` chooses for the host's Ruby and runs a gem's code.
 
 require "digest"
 require "json"
@@ -11,7 +11,7 @@ require "rubygems/remote_fetcher"
 require "rubygems/resolver"
 
 REQUEST = JSON.parse(File.read(ARGV.fetch(0)))
-FOLDER = ARGV.fetch(1)
+DIR = ARGV.fetch(1)
 WANTED = REQUEST["wanted"]["gems"].map { |name, versions| Gem::Dependency.new(name, versions) }
 PLATFORMS = %w[ruby x86_64-linux x86_64-linux-gnu].freeze
 
@@ -20,7 +20,7 @@ class GuestSet < Gem::Resolver::Set
   def initialize
     super
     @sources = Gem::Resolver::BestSet.new
-    # Sources that it picks later would not hear of `prerelease=`.
+    # `prerelease=` would not reach sources that are picked later.
     @sources.pick_sets
   end
 
@@ -63,7 +63,7 @@ def fetch(release, index)
     abort "#{name} does not match its checksum in the lock"
   end
   # The number keeps each gem after those that it depends on.
-  File.binwrite(File.join(FOLDER, "#{index.to_s.rjust(5, "0")}-#{name}.gem"), bytes)
+  File.binwrite(File.join(DIR, "#{index.to_s.rjust(5, "0")}-#{name}.gem"), bytes)
 end
 
 Gem.configuration

@@ -1,5 +1,5 @@
 // Loaded before the host's npm. Even with --ignore-scripts, some releases run the `prepare` script
-// of a dependency that is a repository or a folder, so npm may start no program at all.
+// of a dependency that is a repository or a directory, so npm may start no program at all.
 
 'use strict';
 
@@ -9,7 +9,9 @@ const children = require('node:child_process');
 const script = require('node:fs').realpathSync(process.argv[1] ?? '.');
 if (script.endsWith('/npm-cli.js')) {
   const refuse = () => {
-    throw new Error("a package depends on a repository or a folder; only a registry's can be used");
+    throw new Error(
+      "a package depends on a repository or a directory; only a registry's can be used",
+    );
   };
   Object.assign(children.ChildProcess.prototype, { spawn: refuse });
   Object.assign(children, { spawnSync: refuse, execSync: refuse, execFileSync: refuse });

@@ -1,4 +1,4 @@
-"""host_pip.py WORK PYTHON-VERSION SOURCE-FOLDER PIP-ARGUMENT...
+"""host_pip.py WORK PYTHON-VERSION SOURCE-DIR PIP-ARGUMENT...
 
 Runs the host's pip for a guest. pip's own options cannot make it consider source distributions
 without building them, nor judge markers by another Python than the one that runs it.
@@ -26,7 +26,7 @@ def confine(work: str) -> None:
             writes = arguments[2] & (os.O_WRONLY | os.O_RDWR) and not arguments[2] & os.O_APPEND
             path = os.path.realpath(os.fsdecode(arguments[0])) if writes else os.devnull
             if path != os.devnull and not path.startswith(work + os.sep):
-                raise PermissionError("a package has a file outside its own folder")
+                raise PermissionError("a package has a file outside its own directory")
 
     sys.dont_write_bytecode = True
     sys.addaudithook(check)
@@ -57,15 +57,15 @@ def refuse_urls() -> None:
     kind.__init__ = checked
 
 
-def stop_before_building(folder: str) -> None:
+def stop_before_building(directory: str) -> None:
     """Ends pip at the first source distribution that it wants, once that is verified and unpacked.
 
-    It becomes `source` in the folder, and `origin` there has its project's name and its file's.
+    It becomes `source` in the directory, and `origin` there has the project and file names.
     """
 
     def take(self: Any, *_: Any, **__: Any) -> None:
-        os.rename(self.req.unpacked_source_directory, os.path.join(folder, "source"))
-        with open(os.path.join(folder, "origin"), "w", encoding="utf-8") as origin:
+        os.rename(self.req.unpacked_source_directory, os.path.join(directory, "source"))
+        with open(os.path.join(directory, "origin"), "w", encoding="utf-8") as origin:
             origin.write(f"{self.req.name} {self.req.link.filename}")
         os._exit(0)
 
@@ -77,14 +77,14 @@ def stop_before_building(folder: str) -> None:
 
 
 def main() -> None:
-    work, version, source_folder = sys.argv[1:4]
+    work, version, source_directory = sys.argv[1:4]
     del sys.argv[1:4]
     confine(work)
     # pip's modules can only be loaded in the order that its commands load them.
     importlib.import_module("pip._internal.commands.install")
     judge_markers_for(version)
     refuse_urls()
-    stop_before_building(source_folder)
+    stop_before_building(source_directory)
     # It goes into scripts and their hashes, which must not depend on the host.
     sys.executable = "/python"
     runpy.run_module("pip", run_name="__main__")

@@ -141,10 +141,10 @@ BACKEND = """
 import glob, os, shutil
 def get_requires_for_build_wheel(*_):
     return open("needs").read().split()
-def build_wheel(folder, *_):
+def build_wheel(directory, *_):
     for name in get_requires_for_build_wheel():
         __import__(name)
-    shutil.copy(*glob.glob("*.whl"), folder)
+    shutil.copy(*glob.glob("*.whl"), directory)
 """
 wheel("backend", "1.0", {"backend.py": PYTHON_CANARY + BACKEND})
 

@@ -1,4 +1,4 @@
-"""compare.py FOLDER MODULE...: fails if a test ended one way on the host and another in a guest."""
+"""compare.py DIR MODULE...: fails if a test ended one way on the host and another in a guest."""
 
 import sys
 from collections import Counter
@@ -13,9 +13,9 @@ def outcomes(path):
     return dict(line.rsplit(" ", 1) for line in path.read_text().splitlines())
 
 
-folder, totals = Path(sys.argv[1]), Counter()
+directory, totals = Path(sys.argv[1]), Counter()
 for module in sys.argv[2:]:
-    host, guest = (outcomes(folder / f"{module}.{side}.txt") for side in ("host", "guest"))
+    host, guest = (outcomes(directory / f"{module}.{side}.txt") for side in ("host", "guest"))
     assert host, f"{module} has no tests"
     for name in sorted(host.keys() | guest.keys()):
         if host.get(name) == guest.get(name):

@@ -5,12 +5,12 @@ for root; do :; done
 control=$(dirname "$0")
 
 echo called >> "$control/calls"
-# Wait in a grandchild that carries the folder's name, so that a test can look for survivors.
+# Wait in a grandchild that carries the directory's name, so that a test can look for survivors.
 sh -c 'while [ -e "$0/hold" ]; do sleep 0.02; done' "$control"
 
-for folder in bin sbin lib lib64; do
-    mkdir -p "$root/usr/$folder"
-    ln -s "usr/$folder" "$root/$folder"
+for directory in bin sbin lib lib64; do
+    mkdir -p "$root/usr/$directory"
+    ln -s "usr/$directory" "$root/$directory"
 done
 for program in sh env cat chmod id ln mkdir sleep stat; do
     cp "/bin/$program" "$root/usr/bin/"
