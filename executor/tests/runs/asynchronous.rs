@@ -19,14 +19,14 @@ const ENDLESS: &str = "print('started', flush=True)\nwhile True: pass";
 fn on_runtime(blocking_threads: usize, test: impl Future<Output = ()>) {
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_all().max_blocking_threads(blocking_threads).build().unwrap();
-    let outcome = runtime.block_on(async { tokio::time::timeout(AMPLE, test).await });
+    let outcome = runtime.block_on(async { tokio::time::timeout(LONG_TIMEOUT, test).await });
     // A stuck thread must not keep the failure from being reported.
     runtime.shutdown_background();
     outcome.expect("the test is stuck");
 }
 
 fn builder() -> Builder {
-    Executor::builder().share_snapshots(true).memory_mib(u64::MAX).queue_timeout(AMPLE)
+    Executor::builder().share_snapshots(true).memory_mib(u64::MAX).queue_timeout(LONG_TIMEOUT)
 }
 
 async fn until(condition: impl Fn() -> bool) {
@@ -171,10 +171,10 @@ fn idle_polls_hold_no_thread_and_lose_no_output_when_dropped() {
             polls.shutdown().await;
         }
         assert!(cat.read_async(Duration::from_millis(1)).await.unwrap().stdout.is_empty());
-        let (output, written) = tokio::join!(cat.read_async(AMPLE), cat.write_async(b"a"));
+        let (output, written) = tokio::join!(cat.read_async(LONG_TIMEOUT), cat.write_async(b"a"));
         assert_eq!((output.unwrap().stdout, written.unwrap()), (b"a".into(), ()));
         cat.signal_async(15).await.unwrap();
-        assert_eq!(cat.read_async(AMPLE).await.unwrap().signal, Some(15));
+        assert_eq!(cat.read_async(LONG_TIMEOUT).await.unwrap().signal, Some(15));
     });
 }
 
