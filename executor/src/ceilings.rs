@@ -1,6 +1,7 @@
 //! The operator's upper bounds on what a request may ask for.
 
-/// The most that a job may ask for. Change the fields of [`Ceilings::default`].
+/// The upper bounds on what a job may ask for. Start from [`Ceilings::default`], whose values are
+/// given here.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Ceilings {
@@ -8,19 +9,19 @@ pub struct Ceilings {
     pub code_bytes: u64,
     /// The size of source, inputs, standard input and files together: 64 MiB.
     pub request_bytes: u64,
-    /// Each of the wall, CPU and compile times: ten minutes.
+    /// The wall, CPU and compile time limits: ten minutes each.
     pub time_ms: u64,
-    /// What is kept of each output: 16 MiB.
+    /// The bytes kept of each output stream: 16 MiB.
     pub output_bytes: u64,
-    /// The size of a result as JSON, and that of a run's displays together: 16 MiB each.
+    /// The size of a result as JSON, and the total size of a run's displays: 16 MiB each.
     pub result_bytes: u64,
     /// The number of a request's files: 10,000.
     pub files: u64,
     /// The number of changes in a diff: 50,000.
     pub changes: u64,
-    /// The content of a diff's files together: 64 MiB.
+    /// The total size of the files in a diff: 64 MiB.
     pub changes_bytes: u64,
-    /// The life of a sandbox: ten minutes.
+    /// A sandbox's lifetime: ten minutes.
     pub lifetime_ms: u64,
 }
 

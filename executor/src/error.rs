@@ -1,3 +1,6 @@
+//! The crate's error type.
+
+use std::error::Error as _;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -5,7 +8,9 @@ use std::sync::Arc;
 /// Receives problems that the operator should know of and that no call returns.
 pub(crate) type WarningHook = Arc<dyn Fn(&str) + Send + Sync>;
 
-/// Why no run took place, or why something could not be done with a sandbox or a project.
+/// Why a job could not be run, or why an operation on a sandbox or a project failed.
+///
+/// The message includes the cause, which `source` also returns if it is another error.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -18,27 +23,27 @@ pub enum Error {
         /// What is wrong with it.
         problem: String,
     },
-    /// No image or language goes by that name.
+    /// No image or language has that name.
     #[error("there is no image or language named {name:?}; there are {}", known.join(", "))]
     #[non_exhaustive]
     UnknownImage {
-        /// What was asked for.
+        /// The requested name.
         name: String,
-        /// The names that there are.
+        /// The available names.
         known: Vec<String>,
     },
-    /// The executor has no room for the job now. Nothing ran, so it is safe to try again.
+    /// The executor has no capacity for the job now. Nothing ran, so it is safe to retry.
     #[error("the executor is overloaded: {reason}")]
     #[non_exhaustive]
     Overloaded {
-        /// Which bound was met.
+        /// Which limit was reached.
         reason: &'static str,
     },
-    /// The tenant has used up its rate.
+    /// The tenant has exceeded its rate limit.
     #[error("the tenant's rate allows its next job in {} ms", retry_after.as_millis() + 1)]
     #[non_exhaustive]
     RateLimited {
-        /// When one more job will be accepted.
+        /// How long until its next job is accepted.
         retry_after: std::time::Duration,
     },
     /// The image is being built in the background. See [`crate::Builder::build_in_background`].
@@ -48,7 +53,7 @@ pub enum Error {
         /// The image's name.
         image: String,
     },
-    /// That build has failed. A job that comes a minute later starts it again.
+    /// A background build failed. A job that comes at least a minute later restarts it.
     #[error("image {image} could not be built: {problem}")]
     #[non_exhaustive]
     BuildFailed {
@@ -58,12 +63,14 @@ pub enum Error {
         problem: String,
     },
     /// A VM's worker cannot be started or confined, or its launcher was killed. The job has had no
-    /// effect, so it is safe to try again.
+    /// effect, so it is safe to retry.
     #[error("{problem}")]
     #[non_exhaustive]
     Worker {
         /// What happened.
         problem: String,
+        /// The underlying error, if it occurred in this process.
+        source: Option<Box<dyn std::error::Error + Send + Sync>>,
     },
     /// The kernel or an image cannot be built or read.
     #[error(transparent)]
@@ -78,50 +85,52 @@ pub enum Error {
     Boot {
         /// The image's name.
         image: String,
-        /// What happened, with the end of what the guest said.
+        /// What happened, followed by the guest's last output.
         problem: String,
     },
-    /// The sandbox's VM is gone.
+    /// The sandbox has ended, and its VM is gone.
     #[error("the sandbox has ended: {reason}")]
     #[non_exhaustive]
     SandboxEnded {
-        /// Why.
+        /// Why it ended.
         reason: String,
     },
-    /// Something could not be done with a sandbox's files or processes. The sandbox lives on.
+    /// An operation on a sandbox's files or processes failed. The sandbox is still usable.
     #[error("{problem}")]
     #[non_exhaustive]
     Guest {
         /// The kind of failure, such as `NotFound`.
         kind: io::ErrorKind,
-        /// The guest's own words, without control characters.
+        /// The guest's message, without control characters.
         problem: String,
     },
-    /// A file or a stream that the caller gave cannot be read or written.
+    /// A host file, or a stream that the caller passed, cannot be read or written.
     #[error("cannot {operation} {path:?}: {cause}")]
     #[non_exhaustive]
     File {
-        /// What was being done.
+        /// The operation that failed.
         operation: &'static str,
         /// The file.
         path: PathBuf,
-        /// The system's answer.
+        /// The underlying error.
+        #[source]
         cause: io::Error,
     },
-    /// Changes cannot be made a patch or applied. Nothing was written.
+    /// Changes cannot be applied or turned into a patch. Nothing was written.
     #[error("{problem}")]
     #[non_exhaustive]
     Changes {
         /// Which change, and why.
         problem: String,
     },
-    /// The operating system refused an operation.
+    /// A system call failed.
     #[error("cannot {operation}: {cause}")]
     #[non_exhaustive]
     Os {
-        /// What was being done.
+        /// The operation that failed.
         operation: &'static str,
-        /// The system's answer.
+        /// The underlying error.
+        #[source]
         cause: io::Error,
     },
 }
@@ -129,7 +138,9 @@ pub enum Error {
 #[doc(hidden)]
 impl From<oncevm_worker::Error> for Error {
     fn from(error: oncevm_worker::Error) -> Self {
-        Self::Worker { problem: crate::text::printable(&error.to_string()) }
+        // A worker's own message has no source, and is untrusted, so only its printable form is kept.
+        let problem = crate::text::printable(&error.to_string());
+        Self::Worker { problem, source: error.source().is_some().then(|| error.into()) }
     }
 }
 
@@ -147,7 +158,7 @@ impl Error {
     }
 }
 
-/// Names the operation that a system error came from.
+/// Turns an I/O error into [`Error::Os`], naming the operation that failed.
 pub(crate) trait Context<T> {
     fn context(self, operation: &'static str) -> Result<T, Error>;
 }
@@ -155,5 +166,20 @@ pub(crate) trait Context<T> {
 impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     fn context(self, operation: &'static str) -> Result<T, Error> {
         self.map_err(|cause| Error::Os { operation, cause: cause.into() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_io_error_is_named_once_and_is_the_source() {
+        let cause = || io::Error::other("no room");
+        let os = Err::<(), _>(cause()).context("write").unwrap_err();
+        for error in [os, Error::host_file("write", "a".as_ref(), cause())] {
+            assert_eq!(error.to_string().matches("no room").count(), 1);
+            assert!(error.source().is_some_and(|it| it.is::<io::Error>()));
+        }
     }
 }

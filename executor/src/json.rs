@@ -1,4 +1,4 @@
-//! JSON text that others wrote: its depth is bounded before it is parsed.
+//! Parses untrusted JSON, checking its depth first.
 
 use serde::Deserialize;
 
@@ -15,7 +15,7 @@ fn with_quoting(text: &[u8]) -> impl Iterator<Item = (u8, bool)> {
     })
 }
 
-/// Outside strings.
+/// Counts the commas outside strings.
 pub(crate) fn commas(text: &[u8]) -> usize {
     with_quoting(text).filter(|byte| *byte == (b',', false)).count()
 }
@@ -35,7 +35,7 @@ pub(crate) fn check_depth(text: &[u8]) -> Result<(), String> {
     Ok(())
 }
 
-/// An error is the path of the field at fault, which may be empty, and the problem.
+/// An error holds the path of the field at fault, which may be empty, and the problem.
 pub(crate) fn parse<'a, T: Deserialize<'a>>(text: &'a [u8]) -> Result<T, (String, String)> {
     check_depth(text).map_err(|problem| (String::new(), problem))?;
     let mut parser = serde_json::Deserializer::from_slice(text);
@@ -48,7 +48,7 @@ pub(crate) fn parse<'a, T: Deserialize<'a>>(text: &'a [u8]) -> Result<T, (String
     Ok(value)
 }
 
-/// Valid JSON on one line, with every number still as it was written.
+/// Removes the whitespace from valid JSON, and leaves numbers as they were written.
 pub(crate) fn compact(text: &[u8]) -> Vec<u8> {
     let kept = with_quoting(text).filter(|(byte, quoted)| *quoted || !byte.is_ascii_whitespace());
     kept.map(|(byte, _)| byte).collect()

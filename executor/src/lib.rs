@@ -65,7 +65,7 @@ pub use sandbox::{
 pub use stats::{PoolStats, Stats};
 pub use vm::confinement::Layer;
 
-/// What the project's own service and benchmarks need. It may change in any release.
+/// Internals for oncevm's own command, service and benchmarks. They may change in any release.
 #[doc(hidden)]
 pub mod unstable {
     pub use oncevm_grants::Broker;
@@ -81,13 +81,13 @@ pub mod unstable {
     pub use crate::surface::{Entry, Section, sections as surface};
     pub use crate::text::as_utf8;
 
-    /// Whether any pool lacks a VM, those with packages included.
+    /// Whether any pool is below its size, including pools with packages.
     pub fn is_refilling(executor: &crate::Executor) -> bool {
-        executor.0.provider.pools.is_any_short()
+        executor.0.provider.pools.any_needs_refill()
     }
 }
 
-/// No panic leaves what these locks guard half changed.
+/// Ignores poisoning: no panic can leave the data behind these locks inconsistent.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -1,4 +1,4 @@
-//! Seeds and ids, from the host's generator.
+//! Seeds and ids from the host's random number generator.
 
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -6,13 +6,13 @@ use crate::error::{Context, Error};
 
 pub(crate) fn entropy() -> Result<[u8; 32], Error> {
     let mut bytes = [0; 32];
-    // The kernel fills a request of up to 256 bytes whole.
+    // The kernel always fills a request of up to 256 bytes completely.
     rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
         .context("get entropy")?;
     Ok(bytes)
 }
 
-/// Random, and so unique.
+/// A random 128-bit id, in hex.
 pub(crate) fn new_id() -> Result<String, Error> {
     Ok(hex(&entropy()?[..16]))
 }

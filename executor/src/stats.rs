@@ -1,4 +1,4 @@
-//! What an executor has and is doing, for dashboards and listings.
+//! An executor's load, for dashboards.
 
 /// An executor's load at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -10,11 +10,11 @@ pub struct Stats {
     pub queued: usize,
     /// Sandboxes that are alive.
     pub sandboxes: usize,
-    /// The guest memory of running and dying VMs, and of sandboxes.
+    /// The guest memory of sandboxes, and of VMs that are running or being torn down.
     pub memory_mib: u64,
-    /// The bound on that.
+    /// The limit on `memory_mib`.
     pub max_memory_mib: u64,
-    /// One for each image in use, by name.
+    /// One entry for each image in use, sorted by name.
     pub pools: Vec<PoolStats>,
 }
 
@@ -26,6 +26,6 @@ pub struct PoolStats {
     pub image: String,
     /// VMs that wait for a job.
     pub waiting: usize,
-    /// How many it is refilled to.
+    /// The number that it is refilled to.
     pub size: usize,
 }

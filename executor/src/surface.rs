@@ -6,7 +6,7 @@ use oncevm_protocol::{MAX_FRAME_TO_HOST, ToHost};
 pub use oncevm_vmm::surface::{Entry, Section};
 use serde::de::{self, Deserialize, Deserializer, Visitor};
 
-/// From the CPU to the executor.
+/// Lists the sections in order, from the CPU to the executor.
 pub fn sections() -> Vec<Section> {
     let named = |names: &'static [&'static str]| names.iter().map(|name| (*name, ""));
     let mut sections = oncevm_vmm::surface::sections();
@@ -34,7 +34,7 @@ pub fn sections() -> Vec<Section> {
         Section::new(
             "gateway_limits",
             "Beside those of each grant.",
-            LIMITS.map(|(name, most)| (name, format!("at most {most}"))),
+            LIMITS.map(|(name, max)| (name, format!("at most {max}"))),
         ),
         Section::new(
             "closed_networks",
@@ -45,11 +45,11 @@ pub fn sections() -> Vec<Section> {
     sections
 }
 
-/// The names that the decoder of an enum accepts.
+/// The variant names that an enum's `Deserialize` accepts.
 fn variants<T: Deserialize<'static>>() -> &'static [&'static str] {
-    struct Asker<'a>(&'a mut &'static [&'static str]);
+    struct VariantRecorder<'a>(&'a mut &'static [&'static str]);
 
-    impl<'de> Deserializer<'de> for Asker<'_> {
+    impl<'de> Deserializer<'de> for VariantRecorder<'_> {
         type Error = de::value::Error;
 
         fn deserialize_enum<V: Visitor<'de>>(
@@ -73,6 +73,6 @@ fn variants<T: Deserialize<'static>>() -> &'static [&'static str] {
     }
 
     let mut names: &[&str] = &[];
-    let _ = T::deserialize(Asker(&mut names));
+    let _ = T::deserialize(VariantRecorder(&mut names));
     names
 }

@@ -1,8 +1,10 @@
 //! One stored image, and its manifest.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use crate::blob::Blob;
 use crate::manifest;
@@ -38,7 +40,22 @@ pub(crate) struct ImageManifest {
 /// The recipe as it was written, without the defaults of fields that are newer than it.
 #[derive(Deserialize)]
 struct AsWritten {
-    recipe: serde_json::Value,
+    recipe: Box<RawValue>,
+}
+
+impl AsWritten {
+    /// The recipe's compact JSON. It does not go through a `Value`, whose order of keys depends on
+    /// a feature of serde_json.
+    fn read(path: &Path) -> Option<Box<RawValue>> {
+        let Self { recipe } = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+        let (mut json, mut is_quoted, mut is_escaped) = (recipe.get().to_owned(), false, false);
+        json.retain(|character| {
+            is_quoted ^= character == '"' && !is_escaped;
+            is_escaped = character == '\\' && !is_escaped;
+            is_quoted || !character.is_ascii_whitespace()
+        });
+        RawValue::from_string(json).ok()
+    }
 }
 
 impl ImageManifest {
@@ -69,10 +86,8 @@ impl ImageManifest {
     /// Whether the digest matches the disk and the recipe. `path` is where the manifest was read
     /// from.
     fn is_intact(&self, path: &Path) -> bool {
-        let is_intact_as_written = || {
-            let written = manifest::read::<AsWritten>(path).ok().flatten();
-            written.is_some_and(|it| self.disk.digest_with(&it.recipe) == self.digest)
-        };
+        let is_intact_as_written =
+            || AsWritten::read(path).is_some_and(|it| self.disk.digest_with(&it) == self.digest);
         self.disk.digest_with(&self.recipe) == self.digest || is_intact_as_written()
     }
 }
@@ -190,5 +205,19 @@ impl Image {
     /// The length of the root disk, a multiple of 4096.
     pub fn size_bytes(&self) -> u64 {
         self.manifest.disk.size_bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_recipe_as_written_keeps_its_order_of_keys_and_its_strings() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, r#"{"format": 1, "recipe": { "z": "a \" b \\", "a": [ 1, "c d" ] }}"#)
+            .unwrap();
+        let recipe = AsWritten::read(file.path()).unwrap();
+        assert_eq!(recipe.get(), r#"{"z":"a \" b \\","a":[1,"c d"]}"#);
     }
 }

@@ -117,7 +117,7 @@ fn build_steps_run_as_root_of_a_vm_and_the_image_as_its_user() {
     fixture.build(&recipe("echo the last words; exit 3")).assert_refused("the last words");
     fixture
         .build(&recipe("truncate -s 9G /opt/larger-than-the-disk"))
-        .assert_refused("left too much");
+        .assert_refused("changes are too large");
 
     let built =
         fixture.build(&recipe("echo $WORD $(id -u) > /opt/made; ln -s made /opt/link; : > x"));

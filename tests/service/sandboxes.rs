@@ -130,7 +130,7 @@ fn sandboxes_and_packages_are_private_to_their_tenant() {
     assert_eq!([own, foreign].map(|it| listed(&it)["sandboxes"].as_array().unwrap().len()), [1, 0]);
     let request = json!({"image": "bash"}).to_string();
     let second = server.connect().ask("POST /v1/sandboxes", &[JSON, own[0]], request.as_bytes());
-    second.unwrap().assert_problem(429, "overloaded", "as many sandboxes");
+    second.unwrap().assert_problem(429, "overloaded", "limit on sandboxes");
 
     let request = json!({"language": "python", "code": "", "packages": ["--index-url=x"]});
     let answer = |headers: &[&str]| {
@@ -154,7 +154,7 @@ fn a_fork_count_over_the_limit_is_invalid_and_one_over_the_burst_is_allowed() {
     let fork = |count: u32| sandbox.ask("POST", "/forks", &json!({"count": count}));
     fork(3).assert_problem(400, "invalid_request", "the limit is 3");
     assert_eq!(fork(2).json()["sandboxes"].as_array().unwrap().len(), 2);
-    fork(1).assert_problem(429, "overloaded", "as many sandboxes");
+    fork(1).assert_problem(429, "overloaded", "limit on sandboxes");
     server.post(&headers, &python("")).assert_problem(429, "rate_limited", "");
 }
 

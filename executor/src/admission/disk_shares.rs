@@ -7,25 +7,25 @@ use std::sync::{Arc, Mutex};
 use crate::admission::quota::Account;
 use crate::{Error, lock};
 
-/// Less would not hold a build's tools.
+/// The minimum that holds a build's tools.
 const MIN_INSTALLATION_MIB: u64 = 256;
 
 pub(crate) struct DiskShares {
-    /// In MiB, for the tenants that were given a share.
-    given_mib: HashMap<String, u64>,
-    /// For each of the others, if there are several tenants. Together they get twice this.
+    /// The shares of tenants that set `disk_mib`.
+    configured_mib: HashMap<String, u64>,
+    /// The share of every other tenant, if there are several. Together they get twice this.
     default_mib: Option<u64>,
     taken_mib: Mutex<HashMap<String, u64>>,
 }
 
-/// A part of a tenant's share, until it is dropped.
+/// Holds a part of a tenant's share until it is dropped.
 pub(crate) struct Reservation {
     shares: Arc<DiskShares>,
     tenant: String,
     mib: u64,
 }
 
-/// What is free on the file system of `path`. One that does not say has no end.
+/// The free space on the file system of `path`. It counts as unlimited if no size is reported.
 pub(crate) fn free_mib(path: &Path) -> u64 {
     let known = rustix::fs::statvfs(path).ok().filter(|it| it.f_blocks > 0);
     known.map_or(u64::MAX, |it| it.f_bavail.saturating_mul(it.f_frsize) >> 20)
@@ -33,20 +33,20 @@ pub(crate) fn free_mib(path: &Path) -> u64 {
 
 impl DiskShares {
     pub(crate) fn new(tenants: &HashMap<String, Account>, free_mib: u64) -> Arc<Self> {
-        let given = |(name, it): (&String, &Account)| Some((name.clone(), it.quota.disk_mib?));
+        let configured = |(name, it): (&String, &Account)| Some((name.clone(), it.quota.disk_mib?));
         Arc::new(Self {
-            given_mib: tenants.iter().filter_map(given).collect(),
+            configured_mib: tenants.iter().filter_map(configured).collect(),
             default_mib: (tenants.len() > 1).then_some(free_mib / 4),
             taken_mib: Mutex::default(),
         })
     }
 
     fn share_mib(&self, tenant: &str) -> Option<u64> {
-        self.given_mib.get(tenant).copied().or(self.default_mib)
+        self.configured_mib.get(tenant).copied().or(self.default_mib)
     }
 
-    /// For the working files of one installation of packages, and again for its VM's disk. A tenant
-    /// has two installations at once, which then take no more than a default share.
+    /// The limit on one package installation's working files, and also on its VM's disk. A tenant
+    /// runs at most two installations, so together they fit in a default share.
     pub(crate) fn installation_mib(&self) -> u64 {
         self.default_mib.map_or(u64::MAX, |share| (share / 4).max(MIN_INSTALLATION_MIB))
     }
@@ -54,7 +54,7 @@ impl DiskShares {
     /// How many scratch disks of this size the tenant's share holds.
     pub(crate) fn max_scratch_disks(&self, tenant: &str, scratch_mib: Option<u32>) -> usize {
         let count = scratch_mib.and_then(|mib| self.share_mib(tenant)?.checked_div(mib.into()));
-        // One that can never fit must get its turn, in order to be told so.
+        // A disk that can never fit must still leave the queue, so that its job gets an error.
         count.and_then(|count| count.max(1).try_into().ok()).unwrap_or(usize::MAX)
     }
 
@@ -67,7 +67,7 @@ impl DiskShares {
         scratch_mib.map_or(Ok(None), |mib| self.reserve(tenant, "its scratch disk", mib.into()))
     }
 
-    /// `None` if the tenant has no bound.
+    /// Returns `None` if the tenant has no limit.
     pub(crate) fn reserve(
         self: &Arc<Self>,
         tenant: &str,
@@ -81,7 +81,7 @@ impl DiskShares {
             return Err(Error::invalid("image", problem));
         }
         let mut taken = lock(&self.taken_mib);
-        let has_default = |name: &str| !self.given_mib.contains_key(name);
+        let has_default = |name: &str| !self.configured_mib.contains_key(name);
         let by_default: u64 = taken.iter().filter(|it| has_default(it.0)).map(|it| it.1).sum();
         let reason = if taken.get(tenant).map_or(mib, |own| own + mib) > share {
             "the tenant's checkpoints and scratch disks fill its share of the disk"
@@ -96,7 +96,7 @@ impl DiskShares {
 }
 
 impl Reservation {
-    /// Gives back what is beyond `mib`.
+    /// Releases everything above `mib`.
     pub(crate) fn shrink_to(&mut self, mib: u64) {
         let freed = self.mib.saturating_sub(mib);
         self.mib -= freed;
@@ -152,7 +152,7 @@ mod tests {
     }
 
     #[test]
-    fn a_single_tenant_has_no_bound() {
+    fn a_single_tenant_has_no_limit() {
         let shares = shares([("a", Quota::new())]);
         assert!(shares.reserve("a", "it", u64::MAX).unwrap().is_none());
         assert_eq!(shares.max_scratch_disks("a", Some(1000)), usize::MAX);

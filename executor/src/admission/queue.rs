@@ -1,7 +1,8 @@
-//! Who runs next: bounds on running jobs and their memory, and a bounded queue that is fair.
+//! Limits running jobs and their memory, and queues the rest fairly.
 //!
 //! A free slot goes to the tenant with the fewest running jobs, and among equals to the one that
-//! has waited longest since its last. In a full queue, the tenant that holds most of it gives way.
+//! was served longest ago. When the queue is full, the tenant with the most queued jobs loses its
+//! newest.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
@@ -19,11 +20,11 @@ pub(crate) struct Bounds {
     pub(crate) timeout: Duration,
 }
 
-/// The most that one tenant may have at once.
+/// One tenant's limits.
 #[derive(Clone, Copy)]
 pub(crate) struct Allowance {
     pub(crate) running: usize,
-    /// With its sandboxes. One VM always fits, however large.
+    /// Includes its sandboxes. A single VM is allowed whatever its size.
     pub(crate) memory_mib: u64,
 }
 
@@ -41,9 +42,9 @@ struct State {
     running: usize,
     memory_mib: u64,
     queued: usize,
-    /// Counts up, to order the tenants.
+    /// A logical clock for `last_served`.
     clock: u64,
-    /// Those that have a VM, or a job running or waiting.
+    /// Only tenants that have a VM, or a running or queued job.
     tenants: HashMap<String, Tenant>,
 }
 
@@ -57,9 +58,9 @@ struct Tenant {
 
 struct Waiter {
     memory_mib: u64,
-    /// It depends on the job's image.
+    /// Kept for each job, since it depends on the job's image.
     allowance: Allowance,
-    /// Set as it leaves the queue.
+    /// Set when the job is admitted or evicted.
     is_admitted: OnceLock<bool>,
     event: Event,
 }
@@ -71,10 +72,10 @@ struct Ticket<'a> {
     waiter: Option<Arc<Waiter>>,
 }
 
-/// The right to run, until the reply.
+/// Counts a job as running until it is dropped.
 pub(crate) struct Slot(Arc<Queue>, String);
 
-/// A VM's memory, until it is torn down.
+/// Counts a VM's memory as used until it is dropped.
 pub(crate) struct Memory(Arc<Queue>, String, u64);
 
 impl Queue {
@@ -92,7 +93,8 @@ impl Queue {
     ) -> Result<Option<(Slot, Memory)>, Error> {
         if memory_mib > self.bounds.memory_mib {
             let max = self.bounds.memory_mib;
-            let problem = format!("it has {memory_mib} MiB of memory, and all VMs together {max}");
+            let problem =
+                format!("it needs {memory_mib} MiB of memory, but all VMs together get {max}");
             return Err(Error::invalid("image", problem));
         }
         let is_cancelled = || cancel.is_some_and(Cancel::is_cancelled);
@@ -131,7 +133,7 @@ impl Queue {
             Arc::new(Waiter { memory_mib, allowance, is_admitted: OnceLock::new(), event });
         state.tenant(tenant).queue.push_back(waiter.clone());
         state.queued += 1;
-        state.settle(&self.bounds, tenant);
+        state.dispatch(&self.bounds, tenant);
         Ok(Some(waiter))
     }
 
@@ -140,7 +142,7 @@ impl Queue {
         (Slot(self.clone(), tenant.into()), Memory(self.clone(), tenant.into(), memory_mib))
     }
 
-    /// What leaves a quarter of the slots and of the memory to other tenants.
+    /// Leaves a quarter of the slots and of the memory to other tenants.
     pub(crate) fn default_allowance(&self) -> Allowance {
         let Bounds { running, memory_mib, .. } = self.bounds;
         Allowance {
@@ -168,8 +170,8 @@ impl Queue {
 impl State {
     fn tenant(&mut self, name: &str) -> &mut Tenant {
         self.clock += 1;
-        let newcomer = || Tenant { last_served: self.clock, ..Tenant::default() };
-        self.tenants.entry(name.into()).or_insert_with(newcomer)
+        let new_tenant = || Tenant { last_served: self.clock, ..Tenant::default() };
+        self.tenants.entry(name.into()).or_insert_with(new_tenant)
     }
 
     fn has_room(&self, bounds: &Bounds, memory_mib: u64) -> bool {
@@ -185,21 +187,26 @@ impl State {
         tenant.memory_mib += memory_mib;
     }
 
-    /// Admits whoever fits, and refuses whoever the queue cannot hold. `newest` loses a tie.
-    fn settle(&mut self, bounds: &Bounds, newest: &str) {
-        // The next in line is never passed over, or small VMs could starve a large one.
+    /// Admits the jobs that fit, and evicts one if the queue is over its limit. Among equally long
+    /// queues, the tenant `newest` is evicted from.
+    fn dispatch(&mut self, bounds: &Bounds, newest: &str) {
+        // The next in line is never skipped, or small VMs could starve a large one.
         while let Some((name, memory_mib)) = self.next_in_line()
             && self.has_room(bounds, memory_mib)
         {
             self.charge(&name, memory_mib);
-            self.tenant(&name).queue.pop_front().inspect(|waiter| waiter.tell(true));
+            if let Some(waiter) = self.tenant(&name).queue.pop_front() {
+                waiter.wake(true);
+            }
             self.queued -= 1;
         }
         if self.queued > bounds.queued {
             let tenants = self.tenants.iter_mut();
             let longest =
                 tenants.max_by_key(|(name, tenant)| (tenant.queue.len(), *name == newest));
-            longest.and_then(|(_, it)| it.queue.pop_back()).inspect(|waiter| waiter.tell(false));
+            if let Some(waiter) = longest.and_then(|(_, it)| it.queue.pop_back()) {
+                waiter.wake(false);
+            }
             self.queued -= 1;
         }
         self.tenants.retain(|_, it| it.running > 0 || it.memory_mib > 0 || !it.queue.is_empty());
@@ -225,7 +232,7 @@ impl Tenant {
 }
 
 impl Waiter {
-    fn tell(&self, is_admitted: bool) {
+    fn wake(&self, is_admitted: bool) {
         self.is_admitted.get_or_init(|| is_admitted);
         self.event.set();
     }
@@ -242,7 +249,7 @@ impl Ticket<'_> {
             None => {
                 state.tenant(self.tenant).queue.retain(|other| !Arc::ptr_eq(other, &waiter));
                 state.queued -= 1;
-                state.settle(&self.queue.bounds, self.tenant);
+                state.dispatch(&self.queue.bounds, self.tenant);
                 Err("the job waited too long for its turn")
             }
         }
@@ -260,7 +267,7 @@ impl Drop for Slot {
         let mut state = self.0.state();
         state.running -= 1;
         state.tenant(&self.1).running -= 1;
-        state.settle(&self.0.bounds, "");
+        state.dispatch(&self.0.bounds, "");
     }
 }
 
@@ -269,7 +276,7 @@ impl Drop for Memory {
         let mut state = self.0.state();
         state.memory_mib -= self.2;
         state.tenant(&self.1).memory_mib -= self.2;
-        state.settle(&self.0.bounds, "");
+        state.dispatch(&self.0.bounds, "");
     }
 }
 

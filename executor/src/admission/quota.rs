@@ -1,4 +1,4 @@
-//! What each tenant may ask for, and how often.
+//! Each tenant's limits, and its rate limiter.
 
 use std::num::NonZero;
 use std::sync::Mutex;
@@ -23,70 +23,72 @@ pub struct Quota {
 }
 
 impl Quota {
-    /// The executor's ceilings, and no limit of its own.
+    /// A quota with the executor's ceilings and no limits of its own.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Takes the place of the executor's ceilings.
+    /// Overrides the executor's ceilings.
     pub fn ceilings(self, ceilings: Ceilings) -> Self {
         Self { ceilings: Some(ceilings), ..self }
     }
 
-    /// The most of its jobs that run at once. Others wait in the queue. Where several tenants
-    /// have a quota, the default leaves a quarter of the executor to the others.
+    /// Limits how many of the tenant's jobs run at once. Others wait in the queue. If several
+    /// tenants have a quota, the default leaves a quarter of the executor to the others.
     pub fn max_running(self, count: NonZero<usize>) -> Self {
         Self { max_running: Some(count), ..self }
     }
 
-    /// The most sandboxes that it has at once. Where several tenants have a quota, the default is
-    /// half of what the executor allows.
+    /// Limits how many sandboxes the tenant has at once. If several tenants have a quota, the
+    /// default is half of the executor's limit.
     pub fn max_sandboxes(self, count: usize) -> Self {
         Self { max_sandboxes: Some(count), ..self }
     }
 
-    /// The most of the store's disk that its checkpoints and scratch disks take. More are
-    /// [`Error::Overloaded`]. Where several tenants have a quota, the default is a quarter of what
-    /// was free when the executor started.
+    /// Limits the disk space of the tenant's checkpoints and scratch disks. Requests over the limit
+    /// fail with [`Error::Overloaded`]. If several tenants have a quota, the default is a quarter
+    /// of the space that was free when the executor started.
     pub fn disk_mib(self, mib: u64) -> Self {
         Self { disk_mib: Some(mib), ..self }
     }
 
-    /// The most of the store's disk that its package volumes keep. A new one replaces those that it
-    /// used longest ago. Where several tenants have a quota, the default is an equal part of a
-    /// quarter of what was free when the executor started.
+    /// Limits the disk space of the tenant's package volumes. A new volume evicts the least
+    /// recently used. If several tenants have a quota, by default they share equally a quarter of
+    /// the space that was free when the executor started.
     pub fn volumes_mib(self, mib: u64) -> Self {
         Self { volumes_mib: Some(mib), ..self }
     }
 
-    /// The most of [`crate::Builder::program_cache_mib`] that its compiled programs take. By default
-    /// it is whatever the others leave, and in a full cache the tenant with most loses its oldest.
+    /// Limits the tenant's part of [`crate::Builder::program_cache_mib`]. By default it may use
+    /// whatever the others leave, and a full cache evicts from the tenant that uses the most.
     pub fn program_cache_mib(self, mib: u64) -> Self {
         Self { program_cache_mib: Some(mib), ..self }
     }
 
-    /// Takes the place of [`crate::Builder::allow_packages`].
+    /// Overrides [`crate::Builder::allow_packages`].
     pub fn allow_packages(self, is_allowed: bool) -> Self {
         Self { allows_packages: Some(is_allowed), ..self }
     }
 
-    /// Adds [grants](crate::Builder::grant) that its jobs may ask for. By default it has none.
+    /// Adds [grants](crate::Builder::grant) that the tenant's jobs may ask for. By default it has
+    /// none.
     pub fn grants(mut self, names: impl IntoIterator<Item: AsRef<str>>) -> Self {
         self.grants.extend(names.into_iter().map(|name| name.as_ref().to_ascii_lowercase()));
         self
     }
 
-    /// The only images that its jobs and sandboxes may name. By default they may name any.
+    /// Restricts the tenant's jobs and sandboxes to these images. By default they may use any.
     ///
-    /// A name or an alias allows every version of that image, and a digest only its own. Any other
-    /// image is [`Error::UnknownImage`], as is an entry that means none when the executor starts.
+    /// A name or an alias allows every version of that image, and a digest only that version. Any
+    /// other image is [`Error::UnknownImage`]. An entry that matches no image fails
+    /// [`crate::Builder::start`] with the same error.
     pub fn images(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
         self.images.get_or_insert_default().extend(names.into_iter().map(Into::into));
         self
     }
 
-    /// One job or sandbox for each `interval`, of which `burst` can be saved up. More are
-    /// [`Error::RateLimited`].
+    /// Allows one job or sandbox per `interval`, with bursts of up to `burst`. Requests over the
+    /// limit fail with [`Error::RateLimited`].
     pub fn rate(self, interval: Duration, burst: NonZero<u32>) -> Self {
         Self { rate: Some((interval, burst)), ..self }
     }
@@ -94,7 +96,7 @@ impl Quota {
 
 pub(crate) struct Account {
     pub(crate) quota: Quota,
-    /// At that moment, it needed this long to save up its whole burst again.
+    /// A token bucket: a time, and how long the bucket then needed to refill completely.
     debt: Mutex<(Instant, Duration)>,
 }
 
@@ -103,13 +105,13 @@ impl Account {
         Self { quota, debt: Mutex::new((Instant::now(), Duration::ZERO)) }
     }
 
-    /// For a job that was refused after all.
+    /// Gives back the token of a job that was refused later.
     pub(crate) fn refund(&self) {
         let mut debt = crate::lock(&self.debt);
         debt.1 = debt.1.saturating_sub(self.quota.rate.map_or(Duration::ZERO, |rate| rate.0));
     }
 
-    /// Counts one even past the burst, which later jobs then wait for.
+    /// Takes a token even if the bucket is empty. Later jobs wait longer for it.
     pub(crate) fn spend_ahead(&self, now: Instant) {
         let Some((interval, _)) = self.quota.rate else { return };
         let mut debt = crate::lock(&self.debt);
@@ -135,7 +137,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_burst_is_allowed_and_saved_up_again_but_no_further() {
+    fn the_bucket_refills_up_to_the_burst() {
         let account =
             Account::new(Quota::new().rate(Duration::from_secs(10), 3.try_into().unwrap()));
         let start = Instant::now();

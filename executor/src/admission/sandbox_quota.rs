@@ -81,9 +81,9 @@ impl SandboxQuota {
         };
         let own = taken.get(tenant).copied().unwrap_or_default();
         let reason = if !fits(own, share) {
-            "the tenant has as many sandboxes as it may"
+            "the tenant has reached its limit on sandboxes"
         } else if !fits(all, self.total) {
-            "it has as many sandboxes as it may"
+            "it has reached its limit on sandboxes"
         } else {
             taken.insert(tenant.into(), Amount { count: own.count + 1, mib: own.mib + memory_mib });
             return Ok(SandboxPermit { quota: self.clone(), tenant: tenant.into(), memory_mib });

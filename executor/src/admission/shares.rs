@@ -1,12 +1,12 @@
-//! A fixed number of something, of which no tenant can take all.
+//! A counted resource that no single tenant can exhaust.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use crate::lock;
 
-/// Where it is shared, a tenant can have half of what the others leave. So however many tenants
-/// take all that they can, the next still finds some, until it is down to the last one.
+/// With several tenants, each may take half of what the others leave, rounded up. So a new tenant
+/// finds some left until the last unit is taken.
 #[derive(Debug)]
 pub struct Shares {
     total: usize,
@@ -20,7 +20,7 @@ struct Taken {
     by_tenant: HashMap<String, usize>,
 }
 
-/// One of them, until it is dropped.
+/// Holds one unit until it is dropped.
 #[derive(Debug)]
 pub struct Share {
     shares: Arc<Shares>,
@@ -28,12 +28,12 @@ pub struct Share {
 }
 
 impl Shares {
-    /// With fewer than two `tenants`, one can have all.
+    /// With fewer than two `tenants`, one tenant may take all.
     pub fn new(total: usize, tenants: usize) -> Arc<Self> {
         Arc::new(Self { total, is_shared: tenants > 1, taken: Mutex::default() })
     }
 
-    /// `None` if the tenant has as many as it may.
+    /// Returns `None` if the tenant is at its limit.
     pub fn take(self: &Arc<Self>, tenant: &str) -> Option<Share> {
         let mut taken = lock(&self.taken);
         let own = taken.by_tenant.get(tenant).copied().unwrap_or(0);
@@ -46,7 +46,7 @@ impl Shares {
         Some(Share { shares: self.clone(), tenant: tenant.into() })
     }
 
-    /// How many all tenants have together.
+    /// How many units are in use.
     pub fn taken(&self) -> usize {
         lock(&self.taken).all
     }

@@ -1,4 +1,4 @@
-//! Each tenant's share of the store's disk for package volumes. Its old ones make room for its new.
+//! Each tenant's share of the store's disk for package volumes. New volumes evict old ones.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -9,23 +9,23 @@ use oncevm_image::{Lease, Store, Volume};
 use crate::admission::quota::Account;
 use crate::{Error, lock};
 
-/// What one of very many tenants still gets, if the disk is large: a full volume and its snapshot.
+/// The default share's floor on a large disk: room for a full volume and its snapshot.
 const MIN_DEFAULT_MIB: u64 = 2048;
 
-/// A tenant, and a volume's folder.
+/// A tenant, and a volume's directory.
 type Key = (String, PathBuf);
 
 pub(crate) struct VolumeShares {
     store: Store,
-    /// In MiB, for the tenants that were given a share.
-    given_mib: HashMap<String, u64>,
-    /// For each of the others, if there are several tenants.
+    /// The shares of tenants that set `volumes_mib`.
+    configured_mib: HashMap<String, u64>,
+    /// The share of every other tenant, if there are several.
     default_mib: Option<u64>,
-    /// How many jobs and sandboxes have each.
+    /// How many jobs and sandboxes are using each volume.
     in_use: Mutex<HashMap<Key, usize>>,
 }
 
-/// Keeps a volume from being replaced, until it is dropped.
+/// Protects a volume from eviction until it is dropped.
 pub(crate) struct VolumeUse {
     shares: Arc<VolumeShares>,
     key: Key,
@@ -37,11 +37,12 @@ impl VolumeShares {
         tenants: &HashMap<String, Account>,
         free_mib: u64,
     ) -> Arc<Self> {
-        let given = |(name, it): (&String, &Account)| Some((name.clone(), it.quota.volumes_mib?));
+        let configured =
+            |(name, it): (&String, &Account)| Some((name.clone(), it.quota.volumes_mib?));
         let equal_part = || free_mib / 4 / tenants.len() as u64;
         Arc::new(Self {
             store: store.clone(),
-            given_mib: tenants.iter().filter_map(given).collect(),
+            configured_mib: tenants.iter().filter_map(configured).collect(),
             default_mib: (tenants.len() > 1)
                 .then(|| equal_part().max(MIN_DEFAULT_MIB.min(free_mib / 8))),
             in_use: Mutex::default(),
@@ -49,14 +50,14 @@ impl VolumeShares {
     }
 
     fn share_bytes(&self, tenant: &str) -> Option<u64> {
-        Some(self.given_mib.get(tenant).copied().or(self.default_mib)?.saturating_mul(1 << 20))
+        Some(self.configured_mib.get(tenant).copied().or(self.default_mib)?.saturating_mul(1 << 20))
     }
 
-    fn is_in_use(&self, tenant: &str, folder: &Path) -> bool {
-        lock(&self.in_use).contains_key(&(tenant.into(), folder.into()))
+    fn is_in_use(&self, tenant: &str, directory: &Path) -> bool {
+        lock(&self.in_use).contains_key(&(tenant.into(), directory.into()))
     }
 
-    /// Fails if a new volume could replace none of the tenant's.
+    /// Fails if the volumes in use already exceed the tenant's share.
     pub(crate) fn check_room(&self, tenant: &str) -> Result<(), Error> {
         let Some(share) = self.share_bytes(tenant) else { return Ok(()) };
         let owned = self.store.volumes_of(tenant)?;
@@ -68,23 +69,23 @@ impl VolumeShares {
         Ok(())
     }
 
-    /// Makes it one of the tenant's, and the one that it used last. `None` if it has no bound.
+    /// Records the volume as the tenant's most recently used. Returns `None` if it has no limit.
     pub(crate) fn begin_use(
         self: &Arc<Self>,
         tenant: &str,
         volume: Option<&Volume>,
     ) -> Option<VolumeUse> {
         let volume = volume.filter(|_| self.share_bytes(tenant).is_some())?;
-        // A read-only store still serves.
+        // This fails on a read-only store, which is still usable.
         let _ = volume.record_owner(tenant);
         let key = (tenant.to_owned(), volume.dir().to_owned());
         *lock(&self.in_use).entry(key.clone()).or_default() += 1;
         Some(VolumeUse { shares: self.clone(), key })
     }
 
-    /// Counts a volume that was just found or made while `prepare` makes its snapshot. Then, even
-    /// if that failed, gives up the tenant's oldest until the rest fit its share. `release` must
-    /// let go of the idle pools of a volume's folder, which have leases on it.
+    /// Holds a volume while `prepare` makes its snapshot. Then, even if that failed, evicts the
+    /// tenant's oldest volumes until the rest fit its share. `release` must close the idle pools of
+    /// the volume in a directory, since they hold leases on it.
     pub(crate) fn admit<T>(
         self: &Arc<Self>,
         tenant: &str,
@@ -104,7 +105,7 @@ impl VolumeShares {
             if !old.is_shared {
                 release(&old.dir);
             }
-            // One that cannot go now stays the tenant's, and goes at a later installation.
+            // A volume that cannot be removed now is tried again at the next installation.
             if self.store.release_volume(old, tenant).unwrap_or(false) {
                 total -= old.size_bytes;
             }

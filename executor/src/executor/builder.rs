@@ -30,7 +30,7 @@ use crate::shared::Shared;
 use crate::vm::confinement::Isolation;
 use crate::{Ceilings, Error, Executor, Grant, Network, Quota, Use};
 
-/// The warning that the first executor of a process gives on such a host.
+/// The warning that a process's first executor gives on a host with software KVM.
 pub const SOFTWARE_KVM_WARNING: &str =
     "this host has software KVM, which is not hardware isolation; run no hostile code on it";
 
@@ -106,23 +106,25 @@ impl Builder {
         }
     }
 
-    /// The store's folder. By default `$ONCEVM_HOME`, or `oncevm` in the XDG data folder.
+    /// Sets the store's directory: by default `$ONCEVM_HOME`, or `oncevm` in the XDG data
+    /// directory.
     pub fn store(self, path: impl Into<PathBuf>) -> Self {
         Self { store: Some(path.into()), ..self }
     }
 
-    /// Hears of builds: a missing kernel, image or snapshot is made when it is first needed.
+    /// Receives the progress of builds. A missing kernel, image or snapshot is built when it is
+    /// first needed.
     pub fn progress(self, progress: impl Progress + 'static) -> Self {
         Self { progress: Arc::new(progress), ..self }
     }
 
-    /// Hears what an operator should know and no call returns, such as that this host's KVM is not
-    /// hardware isolation. By default each warning is a line on standard error.
+    /// Receives warnings for the operator that no call returns, such as that this host's KVM is not
+    /// hardware isolation. By default each is printed to standard error.
     pub fn on_warning(self, hook: impl Fn(&str) + Send + Sync + 'static) -> Self {
         Self { warn: Arc::new(hook), ..self }
     }
 
-    /// The most that a job may ask for.
+    /// Sets the upper bounds on what a job may ask for.
     pub fn ceilings(self, ceilings: Ceilings) -> Self {
         Self { ceilings, ..self }
     }
@@ -133,97 +135,100 @@ impl Builder {
         self
     }
 
-    /// Keeps `count` VMs of every other image warm too, from its first job on. By default none.
+    /// Keeps `count` VMs of every other image warm too, from its first job on. The default is 0.
     pub fn warm_on_use(self, count: usize) -> Self {
         Self { warm_on_use: count, ..self }
     }
 
-    /// The private memory that a waiting VM may take, worker included, to spare its job page faults.
-    /// By default 2,048 KiB, or 8,192 with packages. With 0 it does nothing ahead, and takes
-    /// about 400.
+    /// Limits the private memory of a waiting VM and its worker. Pages are copied ahead of the job,
+    /// up to this limit, to save it page faults. The default is 2,048 KiB, or 8,192 with packages.
+    /// With 0 nothing is copied, and a VM takes about 400 KiB.
     pub fn waiting_memory_kib(self, kib: u64) -> Self {
         Self { waiting_memory_kib: Some(kib), ..self }
     }
 
-    /// A job whose image or snapshot is missing starts the build and is refused as
+    /// Makes a job whose image or snapshot is missing start the build and fail with
     /// [`Error::ImageNotReady`], instead of waiting for it.
     pub fn build_in_background(self) -> Self {
         Self { builds_in_background: true, ..self }
     }
 
-    /// Gives the jobs of a [tenant](crate::Job::tenant) their own ceilings, concurrency or rate.
+    /// Gives a [tenant](crate::Job::tenant) its own limits and permissions.
     pub fn tenant(mut self, name: impl Into<String>, quota: Quota) -> Self {
         self.tenants.insert(name.into(), Account::new(quota));
         self
     }
 
-    /// Whether all [tenants](crate::Job::tenant) run from the same snapshots. Each can then learn
-    /// the addresses and hash seeds of the others' jobs.
+    /// Lets all [tenants](crate::Job::tenant) run from the same snapshots. Each can then learn the
+    /// memory addresses and hash seeds of the others' jobs.
     ///
-    /// By default each has its own, and its first job on an image waits for that to boot. An
-    /// executor with one tenant boots nothing for it.
+    /// By default each tenant has its own snapshot of an image, and its first job waits for that to
+    /// boot. An executor with only one tenant needs no extra boot.
     pub fn share_snapshots(mut self, is_shared: bool) -> Self {
         self.snapshots.is_shared = is_shared;
         self
     }
 
-    /// The most snapshots that the store keeps for tenants, by default 64. Past it, the tenant that
-    /// has the most loses the one that it used longest ago.
+    /// Limits how many tenant snapshots the store keeps, by default 64. Over the limit, the tenant
+    /// with the most snapshots loses its least recently used.
     pub fn max_tenant_snapshots(mut self, count: usize) -> Self {
         self.snapshots.max_count = count;
         self
     }
 
-    /// The age at which a tenant's snapshot is made again in the background, by default a day. The
-    /// old one serves meanwhile. An executor with one tenant renews nothing.
+    /// Sets the age at which a tenant's snapshot is rebuilt in the background, by default a day.
+    /// The old one is used meanwhile. An executor with one tenant renews nothing.
     pub fn renew_snapshots_after(mut self, age: Duration) -> Self {
         self.snapshots.max_age = age;
         self
     }
 
-    /// The most jobs that run at once: by default four for each CPU. Others wait in the queue.
+    /// Limits how many jobs run at once, by default four per CPU. Others wait in the queue.
     pub fn max_running(mut self, count: usize) -> Self {
         self.bounds.running = count;
         self
     }
 
-    /// The most guest memory that running and dying VMs may have between them: by default three
-    /// quarters of the host's, or of this process's cgroup's. A job that does not fit waits.
+    /// Limits the total guest memory of VMs that are running or being torn down. The default is
+    /// three quarters of the host's memory, or of this process's cgroup limit. A job that does not
+    /// fit waits.
     pub fn memory_mib(mut self, mib: u64) -> Self {
         self.bounds.memory_mib = mib;
         self
     }
 
-    /// The most jobs that wait, by default 256. One more is [`Error::Overloaded`].
+    /// Limits the queue's length, by default 256. Further jobs fail with [`Error::Overloaded`].
     pub fn max_queued(mut self, count: usize) -> Self {
         self.bounds.queued = count;
         self
     }
 
-    /// How long a job may wait before it is [`Error::Overloaded`], by default a minute.
+    /// Sets how long a job may be queued before it fails with [`Error::Overloaded`], by default a
+    /// minute.
     pub fn queue_timeout(mut self, limit: Duration) -> Self {
         self.bounds.timeout = limit;
         self
     }
 
-    /// The room in the store for compiled programs, by default 512 MiB. With 0, none is kept or used.
+    /// Sets the size of the cache of compiled programs, by default 512 MiB. 0 turns it off.
     pub fn program_cache_mib(self, mib: u64) -> Self {
         Self { program_cache_mib: mib, ..self }
     }
 
-    /// Whether jobs may have [packages](crate::Job::packages) downloaded and stored. By default not.
+    /// Lets jobs have [packages](crate::Job::packages) downloaded and stored. It is off by default.
     pub fn allow_packages(self, is_allowed: bool) -> Self {
         Self { allows_packages: is_allowed, ..self }
     }
 
-    /// Defines a grant, which a job gets only if it [asks for it](crate::Job::grants) by name, in any
-    /// letter case. A job that names a tenant can have only those of its [quota](Quota::grants).
+    /// Defines a grant. A job gets it only if it [asks for it](crate::Job::grants) by name, in any
+    /// letter case. A job that names a tenant can have only the grants in that tenant's
+    /// [quota](Quota::grants).
     pub fn grant(mut self, name: impl AsRef<str>, grant: Grant) -> Self {
         self.broker.grants.insert(name.as_ref().to_ascii_lowercase(), grant);
         self
     }
 
-    /// Hears of each use of a grant, allowed or refused. If `hook` fails, the use is not made.
+    /// Calls `hook` for each use of a grant, allowed or refused. If it fails, the use is refused.
     pub fn on_use(
         mut self,
         hook: impl Fn(&Use<'_>) -> io::Result<()> + Send + Sync + 'static,
@@ -232,14 +237,15 @@ impl Builder {
         self
     }
 
-    /// The most connections that guests have to their grants, beyond the first of each VM. By
-    /// default 1,024, of which one tenant of several gets half of what the others leave. More wait.
+    /// Limits guests' connections to their grants, not counting each VM's first. The default is
+    /// 1,024. One tenant of several gets at most half of what the others leave. Further connections
+    /// wait.
     pub fn max_grant_connections(self, count: usize) -> Self {
         Self { max_grant_connections: count, ..self }
     }
 
-    /// The most running jobs, sandboxes, tenants' snapshots and grant connections, for the
-    /// project's own service.
+    /// The limits on running jobs, sandboxes, tenant snapshots and grant connections. The service
+    /// budgets its file descriptors with them.
     #[doc(hidden)]
     pub fn counts(&self) -> [usize; 4] {
         [
@@ -250,37 +256,38 @@ impl Builder {
         ]
     }
 
-    /// Resolves names and connects for every grant, in place of the system.
+    /// Replaces the system's name resolution and connections for every grant.
     pub fn network(mut self, network: impl Network + 'static) -> Self {
         self.broker.network = Box::new(network);
         self
     }
 
-    /// The most sandboxes at once, by default 64. Between them they also get no more than half of
-    /// [`Self::memory_mib`]. One more is [`Error::Overloaded`].
+    /// Limits the number of sandboxes, by default 64. Together they also get at most half of
+    /// [`Self::memory_mib`]. Further sandboxes fail with [`Error::Overloaded`].
     pub fn max_sandboxes(self, count: usize) -> Self {
         Self { max_sandboxes: count, ..self }
     }
 
-    /// Begins each sandbox's id with this name and a dot, for a load balancer to route by.
+    /// Prefixes each sandbox's id with this name and a dot, so that a load balancer can route by
+    /// it.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
     }
 
-    /// Starts workers from this `oncevm-worker` program, not from the copy inside the library.
-    /// By default `$ONCEVM_WORKER`, if that is set.
+    /// Starts workers from this `oncevm-worker` program instead of the copy embedded in the
+    /// library. The default is `$ONCEVM_WORKER`, if that is set.
     pub fn worker(self, path: impl Into<PathBuf>) -> Self {
         Self { worker: Some(path.into()), ..self }
     }
 
-    /// Gives each worker a cgroup of its own in this delegated cgroup v2 folder. If that cannot be
-    /// done, no job runs. By default `$ONCEVM_CGROUP`, if that is set.
+    /// Gives each worker its own cgroup in this delegated cgroup v2 directory. If that fails, no
+    /// job runs. The default is `$ONCEVM_CGROUP`, if that is set.
     pub fn cgroup(self, path: impl Into<PathBuf>) -> Self {
         Self { cgroup: Some(path.into()), ..self }
     }
 
-    /// Runs VMs on threads of this process, **unconfined**: a guest that broke out of a device
-    /// would have all that this process has.
+    /// Runs VMs on threads of this process, **unconfined**: a guest that escaped through a device
+    /// would have all of this process's access.
     pub fn in_process(self) -> Self {
         Self { in_process: true, ..self }
     }
@@ -301,7 +308,7 @@ impl Builder {
         Self { task_context: Some(hook), ..self }
     }
 
-    /// Opens KVM and the store, and returns when the pools that [`Self::warm`] asked for are full.
+    /// Opens KVM and the store, and returns once the pools requested with [`Self::warm`] are full.
     pub fn start(mut self) -> Result<Executor, Error> {
         if self.bounds.running == 0 {
             return Err(Error::invalid("max_running", "it must be at least 1"));
@@ -330,7 +337,8 @@ impl Builder {
             WARNED.call_once(|| (self.warn)(SOFTWARE_KVM_WARNING));
         }
         let store = Store::open(self.store.map_or_else(Store::default_path, Ok)?)?;
-        // A killed executor may have left whole snapshots. A read-only store still serves.
+        // Remove what a killed executor left. This fails on a read-only store, which is still
+        // usable.
         let _ = store.sweep();
         for list in self.tenants.values_mut().filter_map(|it| it.quota.images.as_mut()) {
             allowlist::resolve(list, &store)?;
@@ -406,8 +414,8 @@ fn available_memory_mib() -> u64 {
     let host = rustix::system::sysinfo();
     let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let own = own.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
-    let limit = |folder: &std::path::Path| {
-        let file = PathBuf::from("/sys/fs/cgroup").join(folder).join("memory.max");
+    let limit = |directory: &std::path::Path| {
+        let file = PathBuf::from("/sys/fs/cgroup").join(directory).join("memory.max");
         fs::read_to_string(file).ok()?.trim().parse().ok()
     };
     let limits = std::path::Path::new(own).ancestors().filter_map(limit);

@@ -16,14 +16,14 @@ use crate::scheduler::{Scheduler, block_on};
 use crate::shared::Shared;
 use crate::{Attach, Error, ImageInfo, Job, Layer, Run, Sandbox, SandboxSpec, Stats};
 
-/// Runs jobs, each in a VM of its own. Clones share everything, and any thread may use one.
+/// Runs jobs, each in its own VM. Clones share their state, and any thread may use one.
 ///
 /// Dropping the last clone, and the last [`crate::Sandbox`], destroys every VM and worker.
 #[derive(Clone)]
 pub struct Executor(pub(crate) Arc<Shared>);
 
 impl Executor {
-    /// Runs a job and waits for its end.
+    /// Runs a job and waits for it to end.
     pub fn run(&self, job: Job) -> Result<Run, Error> {
         self.run_attached(job, Attach::new())
     }

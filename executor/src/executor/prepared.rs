@@ -98,7 +98,7 @@ impl PreparedJob {
         reaper.dispose(instance, memory);
         // In this order, since the job that gets the slot may need the disk.
         drop((disk, slot));
-        provider.pools.report_if_short(pool);
+        provider.pools.request_refill(pool);
         finished.map(|()| run)
     }
 }

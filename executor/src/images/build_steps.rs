@@ -1,4 +1,4 @@
-//! Lends VMs to the image crate, for steps that must not run on the host.
+//! Runs the image crate's build steps in VMs, since they must not run on the host.
 
 use std::collections::VecDeque;
 use std::io;
@@ -23,11 +23,11 @@ use crate::scheduler::{Scheduler, block_on};
 use crate::text::printable;
 use crate::vm::VmFactory;
 
-/// For all of a task.
+/// The time limit for a whole task.
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
 const MAX_CHANGES: usize = 2_000_000;
 const SCRATCH_MIB: u32 = 8192;
-const KEPT_OUTPUT: usize = 4 << 10;
+const OUTPUT_TAIL_BYTES: usize = 4 << 10;
 
 type Apply<'a> = &'a mut dyn FnMut(&Path, Changed<'_>) -> io::Result<()>;
 type Failure = Box<dyn std::error::Error>;
@@ -41,12 +41,10 @@ pub(crate) struct BuildVms<'a> {
 impl Guests for BuildVms<'_> {
     fn run(&self, task: &Task<'_>, apply: Apply<'_>) -> Result<(), oncevm_image::Error> {
         self.execute(task, apply).map_err(|failure| {
+            let detail = failure.to_string();
             match failure.downcast::<Error>().map(|it| *it) {
                 Ok(Error::Image(error)) => error,
-                other => oncevm_image::Error::Build {
-                    action: "run a step in a VM".into(),
-                    detail: other.map_or_else(|it| it.to_string(), |it| it.to_string()),
-                },
+                _ => oncevm_image::Error::Build { action: "run a step in a VM".into(), detail },
             }
         })
     }
@@ -59,10 +57,10 @@ impl Guests for BuildVms<'_> {
 impl BuildVms<'_> {
     fn execute(&self, task: &Task, apply: Apply) -> Result<(), Failure> {
         let BuildContext { host, store, isolation, .. } = self.context;
-        let place = store.temp_dir().map_err(Error::Image)?;
+        let work_dir = store.temp_dir().map_err(Error::Image)?;
         let spec = self.context.snapshot_spec(task.image.clone())?;
         let scratch_mib = self.working_space_mib().min(SCRATCH_MIB.into()) as u32;
-        let guest = spec.boot_for_building(isolation, scratch_mib, place.path())?;
+        let guest = spec.boot_for_building(isolation, scratch_mib, work_dir.path())?;
         let room = u64::from(guest.scratch_mib.unwrap_or_default()) << 20;
         let (queue, anyone) = (&self.admission.queue, ("", Allowance::UNLIMITED));
         let _permit =
@@ -74,9 +72,9 @@ impl BuildVms<'_> {
         let _limit = session.deadline(TIME_LIMIT, "the steps took more than an hour");
         session.send_frames(&frames)?;
 
-        if let Some((folder, path)) = task.input {
+        if let Some((directory, path)) = task.input {
             let mut writer = session.writer();
-            copy_in(&mut writer, folder, path.as_ref()).and_then(|()| writer.commit())?;
+            copy_in(&mut writer, directory, path.as_ref()).and_then(|()| writer.commit())?;
         }
         session.call(Request::Rebase)?;
         task.commands.iter().try_for_each(|command| run_command(&session, task, command))?;
@@ -101,10 +99,11 @@ fn run_command(session: &Arc<Session>, task: &Task, command: &[String]) -> Resul
     let recipe = task.image.recipe();
     let mut env = setup::environment(recipe, None);
     let path = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-    let of_root = [("HOME", "/root"), ("USER", "root"), ("LOGNAME", "root"), ("PATH", path)];
-    let of_root =
-        of_root.into_iter().filter(|(name, _)| *name != "PATH" || !recipe.env.contains_key("PATH"));
-    env.extend(of_root.map(|(name, value)| (name.into(), value.into())).chain(task.env.clone()));
+    let root_env = [("HOME", "/root"), ("USER", "root"), ("LOGNAME", "root"), ("PATH", path)];
+    let root_env = root_env
+        .into_iter()
+        .filter(|(name, _)| *name != "PATH" || !recipe.env.contains_key("PATH"));
+    env.extend(root_env.map(|(name, value)| (name.into(), value.into())).chain(task.env.clone()));
     let program = Some(setup::program(command, &[], env));
     let step = Step { program, output_bytes: u64::MAX, wall: TIME_LIMIT, ..Step::default() };
 
@@ -112,7 +111,7 @@ fn run_command(session: &Arc<Session>, task: &Task, command: &[String]) -> Resul
     let mut inbox = Inbox::new(|stream| Capture::new(stream, u64::MAX, false), None);
     inbox.listener = Some(Box::new(|chunk| {
         tail.extend(chunk.bytes);
-        tail.drain(..tail.len().saturating_sub(KEPT_OUTPUT));
+        tail.drain(..tail.len().saturating_sub(OUTPUT_TAIL_BYTES));
     }));
     let end = SessionVenue::new(session, Scope::Sandbox).run(step, &mut inbox)?;
     drop(inbox);
@@ -121,15 +120,15 @@ fn run_command(session: &Arc<Session>, task: &Task, command: &[String]) -> Resul
         End::Exit(Exit { ending: Ending::Code(code), .. }) => format!("exited with code {code}"),
         End::Exit(Exit { ending: Ending::Signal(number), .. }) => format!("got signal {number}"),
         End::Exit(_) => "ran out of memory".into(),
-        End::Broken(problem) | End::Unprepared(_, problem) => format!("was cut short: {problem}"),
-        _ => "was cut short".into(),
+        End::Broken(problem) | End::Unprepared(_, problem) => format!("was stopped: {problem}"),
+        _ => "was stopped".into(),
     };
     let tail = String::from_utf8_lossy(tail.make_contiguous());
     let lines: String = tail.lines().map(|line| format!("\n  {}", printable(line))).collect();
     Err(format!("{:.200} {ending}{lines}", format!("{command:?}")).into())
 }
 
-/// The guest had a disk of `room` bytes, so it gets no more of the host's.
+/// Copies out at most `room` bytes, which is the size of the guest's disk.
 fn copy_out(session: &Arc<Session>, mut room: u64, apply: Apply) -> Result<(), Failure> {
     let mut entries = Entries::open(session, Source::Diff(room))?;
     for _ in 0..MAX_CHANGES {
@@ -149,6 +148,6 @@ fn copy_out(session: &Arc<Session>, mut room: u64, apply: Apply) -> Result<(), F
     }
     match entries.is_whole() {
         true => Ok(()),
-        false => Err("it left too much, or a file that cannot be read".into()),
+        false => Err("its changes are too large, or include a file that cannot be read".into()),
     }
 }

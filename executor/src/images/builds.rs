@@ -1,4 +1,4 @@
-//! Builds that go on in the background while their jobs are refused.
+//! Builds that run in the background while their jobs are refused.
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -9,19 +9,19 @@ use std::time::{Duration, Instant};
 use crate::error::{Context, Error};
 
 /// How long a failure is reported before a job may start the build again.
-const REST: Duration = Duration::from_secs(60);
+const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 enum Build {
     Running,
     Failed(Instant, String),
 }
 
-/// By the image's name.
+/// The running and failed builds, by image name.
 #[derive(Clone, Default)]
 pub(crate) struct Builds(Arc<Mutex<HashMap<String, Build>>>);
 
 impl Builds {
-    /// Starts `build` unless it is under way or has just failed, and returns the refusal to give.
+    /// Starts `build` unless it is running or has just failed. Returns the error for the job.
     pub(crate) fn request(
         &self,
         image: &str,
@@ -30,7 +30,7 @@ impl Builds {
         let mut builds = crate::lock(&self.0);
         match builds.get(image) {
             Some(Build::Running) => {}
-            Some(Build::Failed(at, problem)) if at.elapsed() < REST => {
+            Some(Build::Failed(at, problem)) if at.elapsed() < RETRY_AFTER => {
                 return Error::BuildFailed { image: image.into(), problem: problem.clone() };
             }
             _ => {

@@ -1,4 +1,4 @@
-//! Finds the image that a name, an alias, a digest or a source file means.
+//! Resolves a name, an alias, a digest or a source file to an image.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -8,14 +8,14 @@ use oncevm_image::{Image, Language, Progress, Recipe, Store};
 use crate::Error;
 use crate::images::setup::runner_of;
 
-/// An image that jobs can name.
+/// An image that jobs can use.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct ImageInfo {
-    /// Its name.
+    /// The image's name.
     pub name: String,
-    /// One line about it.
+    /// A one-line description.
     pub description: String,
     /// Other names for its language.
     pub aliases: Vec<String>,
@@ -23,11 +23,11 @@ pub struct ImageInfo {
     pub digest: Option<String>,
     /// Whether a job can start without waiting for a build.
     pub ready: bool,
-    /// Whether it takes mode `cell`.
+    /// Whether it supports mode `cell`.
     pub runs_cells: bool,
-    /// Each VM's memory.
+    /// The memory of each VM.
     pub memory_mib: u32,
-    /// Each VM's processors.
+    /// The number of processors in each VM.
     pub vcpus: u8,
 }
 
@@ -93,14 +93,15 @@ pub(crate) fn names(store: &Store) -> Result<BTreeSet<String>, Error> {
     Ok(recipes(store)?.into_iter().map(|recipe| recipe.name).collect())
 }
 
-/// Whether an image runs the language of this name: it says so, or its source files are the same.
+/// Whether an image runs the named language: it has that name or alias, or uses the same file
+/// extension as the built-in image of that name.
 pub(crate) fn runs_language(recipe: &Recipe, name: &str) -> bool {
     let extension = |recipe: &Recipe| recipe.language.as_ref().map(|it| it.extensions[0].clone());
     recipe.answers_to(name)
         || Recipe::builtin(name).is_some_and(|builtin| extension(&builtin) == extension(recipe))
 }
 
-/// The extension decides, and failing that the shebang. Built-in languages come first.
+/// Goes by the extension, and then by the shebang. Built-in languages take precedence.
 pub(crate) fn language_of(
     store: &Store,
     path: &Path,
@@ -125,13 +126,13 @@ pub(crate) fn language_of(
 fn recipes(store: &Store) -> Result<Vec<Recipe>, Error> {
     let stored = store.list()?.into_iter().map(|image| image.recipe().clone());
     let mut builtins = Recipe::builtins();
-    // The browser runs Python too, but is no language of its own.
+    // The browser image also runs Python, so images without interpreters of their own go last.
     builtins
         .sort_by_key(|recipe| recipe.language.as_ref().is_none_or(|it| it.interpreters.is_empty()));
     Ok(builtins.into_iter().chain(stored).collect())
 }
 
-/// The program that a first line such as `#!/usr/bin/env -S python3 -u` names.
+/// The interpreter named by a shebang such as `#!/usr/bin/env -S python3 -u`.
 fn interpreter(source: &[u8]) -> Option<&str> {
     let line = str::from_utf8(source.split(|byte| *byte == b'\n').next()?).ok()?;
     let words = line.trim_start_matches('\u{feff}').strip_prefix("#!")?.split_whitespace();
@@ -147,8 +148,8 @@ mod tests {
 
     #[test]
     fn a_file_is_known_by_its_extension_or_its_shebang() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path()).unwrap();
+        let directory = tempfile::tempdir().unwrap();
+        let store = Store::open(directory.path()).unwrap();
         let language = |path: &str, source: &str| {
             language_of(&store, path.as_ref(), source.as_bytes()).unwrap().unwrap_or_default()
         };

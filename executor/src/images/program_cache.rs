@@ -1,7 +1,7 @@
 //! Compiled programs, kept in the store for the tenant that compiled them.
 //!
-//! A guest made these bytes, so they are never parsed or run on the host, and no file is executable.
-//! It is a cache: an entry that cannot be read or written only costs a compilation.
+//! A guest produced these bytes, so the host never parses or runs them, and the files are not
+//! executable. Errors are ignored: a missing entry only costs a compilation.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -31,28 +31,28 @@ pub(crate) fn key(
     hasher.finalize()
 }
 
-/// Each file is a checksum and then the program. Its name is the tenant's prefix, `-` and the key.
+/// Each file holds a checksum and then the program, and is named `TENANT_PREFIX-KEY`.
 pub(crate) struct ProgramCache {
-    folder: PathBuf,
-    room: u64,
-    /// For the tenants that were given a share, by their prefix.
+    directory: PathBuf,
+    max_bytes: u64,
+    /// The limits of tenants that set `program_cache_mib`, by their prefix.
     shares: HashMap<String, u64>,
 }
 
-/// A file, with its time of use first, to sort by.
-type Stored = (SystemTime, u64, PathBuf);
+/// A file's time of last use, size and path. It sorts by time.
+type Entry = (SystemTime, u64, PathBuf);
 
 impl ProgramCache {
-    pub(crate) fn new(store: &Path, room: u64, tenants: &HashMap<String, Account>) -> Self {
+    pub(crate) fn new(store: &Path, max_bytes: u64, tenants: &HashMap<String, Account>) -> Self {
         let share = |(name, account): (&String, &Account)| {
             Some((prefix(name), account.quota.program_cache_mib?.saturating_mul(1 << 20)))
         };
         let shares = tenants.iter().filter_map(share).collect();
-        Self { folder: store.join("programs"), room, shares }
+        Self { directory: store.join("programs"), max_bytes, shares }
     }
 
     fn share(&self, prefix: &str) -> u64 {
-        self.shares.get(prefix).map_or(self.room, |own| self.room.min(*own))
+        self.shares.get(prefix).map_or(self.max_bytes, |own| self.max_bytes.min(*own))
     }
 
     pub(crate) fn get(&self, tenant: &str, key: &Hash) -> Option<Vec<u8>> {
@@ -72,19 +72,20 @@ impl ProgramCache {
     }
 
     fn write(&self, tenant: &str, key: &Hash, program: &[u8]) -> io::Result<()> {
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
-        let mut draft = tempfile::NamedTempFile::new_in(&self.folder)?;
-        draft.write_all(checksum(key, program).as_bytes())?;
-        draft.write_all(program)?;
-        draft.as_file().set_modified(SystemTime::now())?;
-        draft.persist(self.path(tenant, key))?;
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.directory)?;
+        let mut temporary = tempfile::NamedTempFile::new_in(&self.directory)?;
+        temporary.write_all(checksum(key, program).as_bytes())?;
+        temporary.write_all(program)?;
+        temporary.as_file().set_modified(SystemTime::now())?;
+        temporary.persist(self.path(tenant, key))?;
         Ok(())
     }
 
-    /// A tenant loses what it used longest ago: past its own share, or if it has most in a full cache.
+    /// Evicts the least recently used files of each tenant that is over its share. Then, while the
+    /// cache is over its limit, evicts those of the tenant that uses the most.
     fn evict(&self) -> io::Result<()> {
-        let mut tenants: HashMap<String, (u64, Vec<Stored>)> = HashMap::new();
-        for entry in fs::read_dir(&self.folder)?.flatten() {
+        let mut tenants: HashMap<String, (u64, Vec<Entry>)> = HashMap::new();
+        for entry in fs::read_dir(&self.directory)?.flatten() {
             let Ok(metadata) = entry.metadata() else { continue };
             let name = entry.file_name().to_string_lossy().into_owned();
             let (used, files) =
@@ -99,7 +100,7 @@ impl ProgramCache {
             }
         }
         let mut total: u64 = tenants.values().map(|own| own.0).sum();
-        while total > self.room
+        while total > self.max_bytes
             && let Some(largest) = tenants.values_mut().max_by_key(|own| own.0)
         {
             total -= remove_oldest(largest);
@@ -108,7 +109,7 @@ impl ProgramCache {
     }
 
     fn path(&self, tenant: &str, key: &Hash) -> PathBuf {
-        self.folder.join(format!("{}-{key}", prefix(tenant)))
+        self.directory.join(format!("{}-{key}", prefix(tenant)))
     }
 }
 
@@ -116,8 +117,8 @@ fn prefix(tenant: &str) -> String {
     format!("{:.16}", blake3::hash(tenant.as_bytes()).to_hex())
 }
 
-/// Takes a tenant's bytes and its files, newest first. Returns the bytes that it frees.
-fn remove_oldest((used, files): &mut (u64, Vec<Stored>)) -> u64 {
+/// Takes a tenant's total size and its files, newest first. Returns the number of bytes freed.
+fn remove_oldest((used, files): &mut (u64, Vec<Entry>)) -> u64 {
     let Some((_, length, path)) = files.pop() else { return 0 };
     let _ = fs::remove_file(path);
     *used -= length;
@@ -149,7 +150,7 @@ mod tests {
     }
 
     #[test]
-    fn the_least_recently_used_goes_and_damage_is_a_miss() {
+    fn the_least_recently_used_is_evicted_and_damage_is_a_miss() {
         let store = tempfile::tempdir().unwrap();
         let programs = ProgramCache::new(store.path(), 2500, &HashMap::new());
         let [first, second, third] = [1, 2, 3].map(|number| blake3::hash(&[number]));
@@ -178,7 +179,9 @@ mod tests {
         let (keys, program) =
             (Vec::from_iter((0..12).map(|it| blake3::hash(&[it]))), vec![0; 400 << 10]);
         for (tenant, count) in [("quiet", 3), ("small", 12), ("greedy", 12)] {
-            keys[..count].iter().for_each(|key| programs.put(tenant, key, &program));
+            for key in &keys[..count] {
+                programs.put(tenant, key, &program);
+            }
         }
         let kept = |tenant| keys.iter().filter(|key| programs.get(tenant, key).is_some()).count();
         assert_eq!(["quiet", "small", "greedy"].map(kept), [3, 2, 5]);

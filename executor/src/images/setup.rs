@@ -7,7 +7,7 @@ use oncevm_protocol::{Program, Settings, paths};
 
 pub(crate) type Environment = BTreeMap<String, String>;
 
-/// What the agent sets up before the snapshot. With a volume the runner starts later.
+/// What the agent sets up before the snapshot. With a volume, the runner is started later.
 pub(crate) fn settings(recipe: &Recipe, volume: Option<&Volume>) -> Settings {
     let files = runner_of(recipe).into_iter().flat_map(Runner::files);
     Settings {
@@ -49,26 +49,26 @@ pub(crate) fn environment(recipe: &Recipe, volume: Option<&Volume>) -> Environme
         ("ONCEVM_RESULT", paths::RESULT),
     ];
     let standard = standard.map(|(name, value)| (name.to_owned(), value.to_owned()));
-    let of_volume = volume.into_iter().flat_map(|volume| volume.env().clone());
-    standard.into_iter().chain(recipe.env.clone()).chain(of_volume).collect()
+    let volume_env = volume.into_iter().flat_map(|volume| volume.env().clone());
+    standard.into_iter().chain(recipe.env.clone()).chain(volume_env).collect()
 }
 
 pub(crate) fn program(command: &[String], args: &[String], environment: Environment) -> Program {
     Program { arguments: [command, args].concat(), environment: environment.into_iter().collect() }
 }
 
-/// A recipe's value that ends in a separator goes in front of the job's own.
-pub(crate) fn merge_variable(env: &mut Environment, name: &str, ours: &str) {
-    let value = match (ours.strip_suffix([':', ' ']), env.get(name)) {
-        (Some(_), Some(theirs)) if !theirs.is_empty() => format!("{ours}{theirs}"),
-        (alone, _) => alone.unwrap_or(ours).to_owned(),
+/// Sets a recipe's variable. A value that ends in a separator is prepended to the existing one.
+pub(crate) fn merge_variable(env: &mut Environment, name: &str, value_in_recipe: &str) {
+    let value = match (value_in_recipe.strip_suffix([':', ' ']), env.get(name)) {
+        (Some(_), Some(existing)) if !existing.is_empty() => format!("{value_in_recipe}{existing}"),
+        (alone, _) => alone.unwrap_or(value_in_recipe).to_owned(),
     };
     env.insert(name.into(), value);
 }
 
 pub(crate) fn runner_env(runner: &Runner, mut env: Environment, start: &str) -> Environment {
-    for (name, ours) in &runner.env {
-        merge_variable(&mut env, name, ours);
+    for (name, value_in_recipe) in &runner.env {
+        merge_variable(&mut env, name, value_in_recipe);
     }
     env.insert("ONCEVM_RUNNER".into(), start.into());
     env

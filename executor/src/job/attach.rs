@@ -1,4 +1,4 @@
-//! Ways to take part in a run while it goes on.
+//! Hooks, listeners and cancellation for a run in progress.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -23,7 +23,7 @@ pub struct Admitted<'a> {
     pub image_name: &'a str,
     /// The digest of the volume that holds its packages.
     pub volume: Option<&'a str>,
-    /// The packages that it names.
+    /// The packages that it asked for.
     pub packages: &'a [String],
     /// The names of its grants, or of its sandbox's.
     pub grants: &'a [String],
@@ -43,9 +43,9 @@ pub struct Admitted<'a> {
     pub wall_time: Duration,
     /// The limit on CPU time.
     pub cpu_time: Option<Duration>,
-    /// The limit on compiling.
+    /// The limit on compile time.
     pub compile_time: Duration,
-    /// The cap on each output.
+    /// The limit on each output stream.
     pub output_bytes: u64,
 }
 
@@ -63,38 +63,40 @@ pub struct Attach<'a> {
 }
 
 impl<'a> Attach<'a> {
-    /// Nothing is attached yet.
+    /// Starts with nothing attached.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Whether the caller gives the program input, or hears from it, while it runs.
+    /// Whether the caller exchanges input or output with the program while it runs.
     pub(crate) fn is_live(&self) -> bool {
         self.stdin.is_some() || self.listener.is_some() || self.on_display.is_some()
     }
 
-    /// Forwards what can be read from `source` as it comes, after the job's own standard input.
-    /// The run does not wait for its end.
+    /// Forwards `source` to the program as data arrives, after the job's own standard input. The
+    /// run does not wait for its end-of-file.
     pub fn stdin(self, source: &'a impl AsFd) -> Self {
         Self { stdin: Some(source.as_fd()), ..self }
     }
 
-    /// Hears output as it arrives. A slow listener slows the program, whose limits still hold.
+    /// Calls `listener` with output as it arrives. A slow listener slows the program, whose limits
+    /// still apply.
     pub fn on_output(self, listener: impl FnMut(Chunk<'_>) + Send + 'a) -> Self {
         Self { listener: Some(Box::new(listener)), ..self }
     }
 
-    /// Hears of each thing that the program shows, in all its forms, and in order with the output.
+    /// Calls `listener` with each display, in all its formats, in order with the output.
     pub fn on_display(self, listener: impl FnMut(&[DisplayData]) + Send + 'a) -> Self {
         Self { on_display: Some(Box::new(listener)), ..self }
     }
 
-    /// Hears of the run before the guest gets any of it. If `hook` fails, the job does not run.
+    /// Calls `hook` before the job is sent to the guest. If it fails, the job does not run.
     pub fn on_start(self, hook: impl FnOnce(&Admitted<'_>) -> io::Result<()> + Send + 'a) -> Self {
         Self { on_start: Some(Box::new(hook)), ..self }
     }
 
-    /// Leaves output out of the [`crate::Run`]. It is then capped only if the job says so.
+    /// Leaves output out of the [`crate::Run`]. Output is then limited only if the job sets a
+    /// limit.
     pub fn discard_output(self) -> Self {
         Self { discards_output: true, ..self }
     }
@@ -111,7 +113,8 @@ impl<'a> Attach<'a> {
         Self { cancel: Some(cancel.clone()), ..self }
     }
 
-    /// For the project's own command. Cancelling then kills only the program, as a limit does.
+    /// Makes cancelling kill only the program, as a limit does, so that the command still gets a
+    /// diff.
     #[doc(hidden)]
     pub fn diff_after_cancel(self, is_wanted: bool) -> Self {
         Self { diffs_after_cancel: is_wanted, ..self }

@@ -1,4 +1,4 @@
-//! The files that a job brings.
+//! A job's input files.
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
@@ -13,13 +13,13 @@ use crate::{Error, Project};
 const MAX_NAME_BYTES: usize = 255;
 
 impl Job {
-    /// Puts a file at `path`, which is relative to `/workspace`. Its folders are made as needed.
+    /// Adds a file at `path`, which is relative to `/workspace`. Parent directories are created.
     pub fn file(mut self, path: impl Into<PathBuf>, content: impl AsRef<[u8]>) -> Self {
         self.files.push((path.into(), Upload::Bytes(content.as_ref().into(), None)));
         self
     }
 
-    /// The same with these permission bits, such as `0o755`.
+    /// Like [`Self::file`], with permission bits such as `0o755`.
     pub fn file_with_mode(
         mut self,
         path: impl Into<PathBuf>,
@@ -33,13 +33,13 @@ impl Job {
     /// Copies a project's files into `/workspace`. They are read as they are sent, and only the
     /// image's writable space limits them.
     pub fn project(mut self, project: &Project) -> Self {
-        // First, so that a file given by itself takes the place of the project's.
+        // The project goes first, so that a file added separately overrides the project's.
         self.files.splice(..0, project.uploads());
         self
     }
 
-    /// Those that are held in memory.
-    pub(super) fn given_files(&self) -> impl Iterator<Item = (&Path, &[u8], Option<u32>)> {
+    /// The files that are held in memory, and not read from the host.
+    pub(super) fn inline_files(&self) -> impl Iterator<Item = (&Path, &[u8], Option<u32>)> {
         self.files.iter().filter_map(|(path, upload)| match upload {
             Upload::Bytes(bytes, mode) => Some((&**path, &**bytes, *mode)),
             Upload::Host(_) => None,
@@ -51,16 +51,16 @@ impl Job {
             Err(Error::invalid("files", format!("{:.300} {problem}", format!("{path:?}"))))
         };
         let mut seen = BTreeSet::new();
-        for (path, _, mode) in self.given_files() {
+        for (path, _, mode) in self.inline_files() {
             let is_plain = |part: Component| match part {
                 Component::Normal(name) => name.len() <= MAX_NAME_BYTES,
                 other => other == Component::CurDir,
             };
-            let whole = match Session::locate(path) {
-                Ok(whole) => whole,
+            let absolute = match Session::locate(path) {
+                Ok(absolute) => absolute,
                 Err(error) => return refuse(path, &format!("is unusable: {error}")),
             };
-            let inside = whole.strip_prefix(paths::WORKSPACE).ok();
+            let inside = absolute.strip_prefix(paths::WORKSPACE).ok();
             let inside =
                 inside.filter(|it| it.file_name().is_some() && it.components().all(is_plain));
             if inside.is_none() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
@@ -70,29 +70,32 @@ impl Job {
                 );
             } else if mode.is_some_and(|mode| mode > 0o777) {
                 return refuse(path, "has a mode above 0o777; in JSON, write 493 or \"755\"");
-            } else if !seen.insert(whole) {
+            } else if !seen.insert(absolute) {
                 return refuse(path, "is given twice");
             }
         }
         let mut pairs = seen.iter().zip(seen.iter().skip(1));
         match pairs.find(|(first, second)| second.starts_with(first)) {
-            Some((path, _)) => refuse(path, "is both a file and a folder"),
+            Some((path, _)) => refuse(path, "is both a file and a directory"),
             None => Ok(()),
         }
     }
 
-    /// What the job puts at this name in the workspace.
+    /// The file that the job puts at this path in the workspace.
     pub(super) fn file_at(&self, name: impl AsRef<Path>) -> Option<&Upload> {
-        let whole = in_workspace(name.as_ref());
-        self.files.iter().rfind(|(path, _)| in_workspace(path) == whole).map(|(_, upload)| upload)
+        let absolute = in_workspace(name.as_ref());
+        self.files
+            .iter()
+            .rfind(|(path, _)| in_workspace(path) == absolute)
+            .map(|(_, upload)| upload)
     }
 
-    /// For a new guest, which has nothing to lose if they do not all arrive.
+    /// For a new guest, where a partial upload does no harm.
     pub(crate) fn send_files(&self, session: &Arc<Session>) -> Result<(), Error> {
         if self.files.is_empty() { Ok(()) } else { self.write_files(session.writer()) }
     }
 
-    /// For a sandbox in use, which gets all of them or none.
+    /// For a sandbox in use: either all files are written, or none.
     pub(crate) fn send_files_staged(&self, session: &Arc<Session>) -> Result<(), Error> {
         if self.files.is_empty() { Ok(()) } else { self.write_files(session.staged_writer()) }
     }
@@ -117,7 +120,7 @@ mod tests {
     }
 
     #[test]
-    fn files_are_taken_as_people_write_them() {
+    fn common_forms_of_paths_and_modes_are_accepted() {
         for files in [
             r#"{"path": "./a//b", "text": "", "mode": "0755"}, {"path": "a/c", "base64": "YQ"}"#,
             r#"{"path": "/workspace/a", "text": "", "mode": 493}, {"path": "a.b", "text": ""}"#,
@@ -139,7 +142,7 @@ mod tests {
             (named(&"a/".repeat(3000)), "longer than 4,095"),
             (named("a\\u0000"), "NUL"),
             ([named("a"), named("./a")].join(","), "given twice"),
-            ([named("a/b"), named("a.b"), named("a")].join(","), "both a file and a folder"),
+            ([named("a/b"), named("a.b"), named("a")].join(","), "both a file and a directory"),
             (r#"{"path": "a"}"#.into(), "files[0].text: give either"),
             (r#"{"path": "a", "base64": "!"}"#.into(), "files[0].base64"),
             (r#"{"path": "a", "text": "", "mode": 755}"#.into(), "write 493"),

@@ -1,4 +1,4 @@
-//! Checks a job before any VM is touched. Nothing is clamped: what is too much is refused.
+//! Checks a job before it gets a VM. A value over its ceiling is refused, never clamped.
 
 use std::time::Duration;
 
@@ -7,14 +7,14 @@ use oncevm_vmm::Backend;
 use super::{Job, Mode};
 use crate::{Ceilings, Error, json};
 
-/// Linux takes no longer argument or variable, and a quarter of the stack for all of them.
+/// Linux's limit on one argument or variable. All of them together may use a quarter of the stack.
 const MAX_STRING_BYTES: usize = (128 << 10) - 1;
 const MAX_STRINGS_BYTES: usize = 1 << 20;
 const MAX_LABELS_BYTES: usize = 16 << 10;
-/// Default time limits are this much longer where the guest's kernel is emulated.
+/// Default time limits are multiplied by this where the guest's kernel is emulated.
 const SOFTWARE_KVM_FACTOR: u64 = 20;
 
-/// The limits of a job that was accepted.
+/// The effective limits of an accepted job.
 #[derive(Clone, Debug)]
 pub(crate) struct Limits {
     pub(crate) wall: Duration,
@@ -25,7 +25,8 @@ pub(crate) struct Limits {
 }
 
 impl Ceilings {
-    /// Output that is not kept costs no memory, so by default it has no cap.
+    /// Checks a job and resolves its limits. Output that is not kept uses no memory, so by default
+    /// it is unlimited.
     pub(crate) fn admit(
         &self,
         job: &Job,
@@ -34,7 +35,7 @@ impl Ceilings {
     ) -> Result<Limits, Error> {
         check_mode(job)?;
         self.check_contents(job)?;
-        let time = |field, asked| check_time(field, asked, self.time_ms);
+        let time = |field, requested| check_time(field, requested, self.time_ms);
         let factor = if backend == Backend::Software { SOFTWARE_KVM_FACTOR } else { 1 };
         let default_time = |ms: u64| Duration::from_millis((ms * factor).min(self.time_ms));
         Ok(Limits {
@@ -43,7 +44,7 @@ impl Ceilings {
             compile: time("limits.compile_ms", job.limits.compile_ms)?
                 .unwrap_or(default_time(120_000)),
             output_bytes: match job.limits.output_bytes {
-                Some(bytes) => at_most("limits.output_bytes", bytes, self.output_bytes, "bytes")?,
+                Some(bytes) => check_max("limits.output_bytes", bytes, self.output_bytes, "bytes")?,
                 None if keeps_output => self.output_bytes.min(1 << 20),
                 None => u64::MAX,
             },
@@ -51,35 +52,35 @@ impl Ceilings {
         })
     }
 
-    /// All but what to run, and for how long.
+    /// Checks the sizes, strings and files of a request, but not its mode or its time limits.
     pub(crate) fn check_contents(&self, job: &Job) -> Result<(), Error> {
         check_strings(job)?;
         let size = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len) as u64;
         let (code, inputs) = (size(job.code.as_deref()), job.inputs.as_deref().map(str::as_bytes));
-        at_most("code", code, self.code_bytes, "bytes")?;
+        check_max("code", code, self.code_bytes, "bytes")?;
         let total = code + size(inputs) + size(job.stdin.as_deref());
-        let total = job.given_files().fold(total, |sum, (_, bytes, _)| sum + bytes.len() as u64);
-        at_most("request", total, self.request_bytes, "bytes")?;
-        at_most("files", job.given_files().count() as u64, self.files, "files")?;
+        let total = job.inline_files().fold(total, |sum, (_, bytes, _)| sum + bytes.len() as u64);
+        check_max("request", total, self.request_bytes, "bytes")?;
+        check_max("files", job.inline_files().count() as u64, self.files, "files")?;
         job.check_files()?;
         inputs.map_or(Ok(()), json::check_depth).map_err(|why| Error::invalid("inputs", why))
     }
 }
 
-/// A time that was asked for, in milliseconds.
+/// Checks a requested time, in milliseconds, against its ceiling.
 pub(crate) fn check_time(
     field: &str,
-    asked: Option<u64>,
+    requested: Option<u64>,
     ceiling: u64,
 ) -> Result<Option<Duration>, Error> {
-    match asked {
+    match requested {
         Some(0) => Err(Error::invalid(field, "it must be at least 1")),
-        Some(ms) => at_most(field, ms, ceiling, "ms").map(Duration::from_millis).map(Some),
+        Some(ms) => check_max(field, ms, ceiling, "ms").map(Duration::from_millis).map(Some),
         None => Ok(None),
     }
 }
 
-fn at_most(field: &str, value: u64, ceiling: u64, unit: &str) -> Result<u64, Error> {
+fn check_max(field: &str, value: u64, ceiling: u64, unit: &str) -> Result<u64, Error> {
     if value > ceiling {
         return Err(Error::invalid(
             field,
@@ -129,12 +130,12 @@ fn check_strings(job: &Job) -> Result<(), Error> {
             return Err(Error::invalid(field, "a process cannot be given a NUL character"));
         }
         let length = first.len() + second.len() + 1;
-        at_most(field, length as u64, MAX_STRING_BYTES as u64, "bytes in one entry")?;
+        check_max(field, length as u64, MAX_STRING_BYTES as u64, "bytes in one entry")?;
         total += length + size_of::<usize>();
-        at_most(field, total as u64, MAX_STRINGS_BYTES as u64, "bytes of args and env")?;
+        check_max(field, total as u64, MAX_STRINGS_BYTES as u64, "bytes of args and env")?;
     }
     let labels: usize = job.labels.iter().map(|(name, value)| name.len() + value.len()).sum();
-    at_most("labels", labels as u64, MAX_LABELS_BYTES as u64, "bytes").map(drop)
+    check_max("labels", labels as u64, MAX_LABELS_BYTES as u64, "bytes").map(drop)
 }
 
 #[cfg(test)]

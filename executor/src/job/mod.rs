@@ -1,4 +1,4 @@
-//! What to run.
+//! Jobs: what to run, how a request is checked, and how it is executed in a VM.
 
 pub(crate) mod attach;
 pub(crate) mod execute;
@@ -20,7 +20,7 @@ use oncevm_image::Recipe;
 use serde::Deserialize;
 
 pub(crate) use limits::{Limits, check_time};
-pub(crate) use request::{FileJson, few};
+pub(crate) use request::{FileJson, bounded};
 pub use request::{Request, decode_base64, parse};
 
 use crate::Error;
@@ -31,19 +31,20 @@ use crate::images::catalog::runs_language;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Mode {
-    /// As the interpreter would run the file.
+    /// Runs the source as the interpreter would run a file.
     Script,
-    /// The same, and then the entrypoint is called with the inputs. What it returns is the result.
+    /// Runs it as a script, and then calls the entrypoint with the inputs. The return value is the
+    /// result.
     Function,
-    /// The arguments are a program to run, with its own arguments.
+    /// Runs the program that the arguments name.
     Command,
-    /// As a notebook would run it: the last expression is the result, and it may show
+    /// Runs the source as a notebook would: the last expression is the result, and it may show
     /// [displays](crate::Run::displays). The cells of a sandbox share their variables.
     Cell,
 }
 
 impl Mode {
-    /// As a request has it.
+    /// The mode's name in a request.
     pub fn name(self) -> &'static str {
         match self {
             Self::Script => "script",
@@ -70,21 +71,21 @@ impl FromStr for Mode {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "Limits"))]
 #[serde(deny_unknown_fields)]
-pub(crate) struct AskedLimits {
+pub(crate) struct RequestedLimits {
     /// Time from the program's start, by default 30,000, or 600,000 on software KVM.
     #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
     wall_ms: Option<u64>,
     /// Host CPU time of the whole VM.
     #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
     cpu_ms: Option<u64>,
-    /// Time for a compiler, by default 120,000, or 600,000 on software KVM.
+    /// Compile time, by default 120,000, or 600,000 on software KVM.
     #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
     compile_ms: Option<u64>,
-    /// What is kept of each output, by default 1 MiB.
+    /// The bytes kept of each output stream, by default 1 MiB.
     output_bytes: Option<u64>,
 }
 
-/// One request: code, what it is given, and its limits. It is checked when it is run.
+/// A request to run code, with its inputs and limits. It is checked when it is run.
 #[derive(Clone, Debug, Default)]
 pub struct Job {
     pub(crate) language: Option<String>,
@@ -92,18 +93,18 @@ pub struct Job {
     pub(crate) mode: Option<Mode>,
     pub(crate) code: Option<Vec<u8>>,
     pub(crate) entrypoint: Option<String>,
-    /// JSON text, so that no number is rounded on its way in.
+    /// JSON text, so that no number is rounded.
     pub(crate) inputs: Option<String>,
     pub(crate) stdin: Option<Vec<u8>>,
     pub(crate) args: Vec<String>,
     pub(crate) env: BTreeMap<String, String>,
-    /// By path in the workspace, as it was given.
+    /// Each with its path as the caller gave it.
     pub(crate) files: Vec<(PathBuf, Upload)>,
     pub(crate) packages: Vec<String>,
     pub(crate) requirements: Option<String>,
     pub(crate) diff: bool,
     pub(crate) grants: Vec<String>,
-    pub(crate) limits: AskedLimits,
+    pub(crate) limits: RequestedLimits,
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) tenant: String,
 }
@@ -119,48 +120,49 @@ impl Job {
         Self::default().image(image).mode(Mode::Command).args(args)
     }
 
-    /// Runs a program in a [`crate::Sandbox`], which needs no image to be named.
+    /// Runs a program in a [`crate::Sandbox`], using the sandbox's image.
     pub fn exec(args: impl IntoIterator<Item: Into<String>>) -> Self {
         Self::default().mode(Mode::Command).args(args)
     }
 
-    /// Runs a cell in a [`crate::Sandbox`], which needs no language to be named.
+    /// Runs a cell in a [`crate::Sandbox`], using the sandbox's language.
     pub fn cell(code: impl AsRef<[u8]>) -> Self {
         Self::default().mode(Mode::Cell).code(code)
     }
 
-    /// The language, which also chooses the image unless [`Self::image`] does.
+    /// Sets the language, which also chooses the image unless [`Self::image`] does.
     pub fn language(self, name: impl Into<String>) -> Self {
         Self { language: Some(name.into()), ..self }
     }
 
-    /// An image's name or digest.
+    /// Chooses an image by name or digest.
     pub fn image(self, name_or_digest: impl Into<String>) -> Self {
         Self { image: Some(name_or_digest.into()), ..self }
     }
 
-    /// By default [`Mode::Function`] if there are inputs, and [`Mode::Script`] if not.
+    /// Sets the mode: by default [`Mode::Function`] if there are inputs, and [`Mode::Script`] if
+    /// not.
     pub fn mode(self, mode: Mode) -> Self {
         Self { mode: Some(mode), ..self }
     }
 
-    /// The source, which is saved unchanged as `main.EXT` in the working directory. With a diff,
-    /// in a sandbox, or beside another `main.EXT`, it is saved as `_oncevm_main.EXT`.
+    /// Sets the source, which is saved unchanged as `main.EXT` in the working directory. With a
+    /// diff, in a sandbox, or beside another `main.EXT`, it is saved as `_oncevm_main.EXT`.
     pub fn code(self, code: impl AsRef<[u8]>) -> Self {
         Self { code: Some(code.as_ref().to_vec()), ..self }
     }
 
-    /// The function to call, by default `handler`.
+    /// Names the function to call, by default `handler`.
     pub fn entrypoint(self, name: impl Into<String>) -> Self {
         Self { entrypoint: Some(name.into()), ..self }
     }
 
-    /// The function's argument.
+    /// Sets the function's argument.
     pub fn inputs(self, inputs: serde_json::Value) -> Self {
         Self { inputs: Some(inputs.to_string()), ..self }
     }
 
-    /// The standard input. Without any, reading gives end-of-file at once.
+    /// Sets the standard input. Without it, the program reads end-of-file at once.
     pub fn stdin(self, bytes: impl Into<Vec<u8>>) -> Self {
         Self { stdin: Some(bytes.into()), ..self }
     }
@@ -183,7 +185,7 @@ impl Job {
         self
     }
 
-    /// The text of a requirements or lock file, whose packages the job gets too.
+    /// Adds the packages of a requirements or lock file, given as its text.
     pub fn requirements(self, text: impl Into<String>) -> Self {
         Self { requirements: Some(text.into()), ..self }
     }
@@ -193,20 +195,22 @@ impl Job {
         Self { diff: true, ..self }
     }
 
-    /// Asks for [grants](crate::Builder::grant) by name. Without any, the guest reaches nothing.
+    /// Asks for [grants](crate::Builder::grant) by name. Without any, the guest has no outside
+    /// access.
     pub fn grants(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
         self.grants.extend(names.into_iter().map(Into::into));
         self
     }
 
-    /// Attaches a label, which means nothing to the run itself.
+    /// Attaches a label. Labels are passed to hooks, and do not affect the run.
     pub fn label(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.labels.insert(name.into(), value.into());
         self
     }
 
-    /// Whose job it is. Tenants share no compiled program and no [snapshot](crate::Builder::share_snapshots),
-    /// and take turns in the queue. Jobs that name none count as one tenant.
+    /// Sets the job's tenant. Tenants share no compiled programs and no
+    /// [snapshots](crate::Builder::share_snapshots), and the queue is fair between them. Jobs
+    /// without a tenant count as one.
     pub fn tenant(self, name: impl Into<String>) -> Self {
         Self { tenant: name.into(), ..self }
     }
@@ -230,7 +234,8 @@ impl Job {
         self
     }
 
-    /// Keeps this many bytes of each output, by default 1 MiB. The program goes on past it.
+    /// Keeps this many bytes of each output stream, by default 1 MiB. The program keeps running
+    /// past the limit.
     pub fn output_bytes(mut self, limit: u64) -> Self {
         self.limits.output_bytes = Some(limit);
         self
@@ -258,12 +263,12 @@ impl Job {
         (self.effective_mode() == Mode::Function).then_some(name)
     }
 
-    /// What a function is given.
+    /// The function's argument as JSON, in mode `function`.
     pub(crate) fn inputs_text(&self) -> Option<&str> {
         self.called_function().map(|_| self.inputs.as_deref().unwrap_or("null"))
     }
 
-    /// What is saved as a file. A cell is not.
+    /// The code, if it is saved as a file. A cell's is not.
     pub(crate) fn main_source(&self) -> Option<&[u8]> {
         self.code.as_deref().filter(|_| self.effective_mode() != Mode::Cell)
     }

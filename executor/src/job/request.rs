@@ -9,12 +9,12 @@ use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::{AskedLimits, Job};
+use super::{Job, RequestedLimits};
 use crate::guest::Upload;
 use crate::text::as_utf8;
 use crate::{Error, json};
 
-/// More than can fit in the usual ceilings of `args`, `env`, `labels` or `files`.
+/// More entries than the default ceilings allow in `args`, `env`, `labels` or `files`.
 const MAX_ENTRIES: usize = 120_000;
 
 /// A field that is `null` counts as absent, except `inputs`, where `null` is a value.
@@ -40,30 +40,30 @@ pub struct Request {
     inputs: Option<Box<RawValue>>,
     /// Standard input.
     stdin: Option<String>,
-    /// Standard input that is not text.
+    /// Standard input in base64, for data that is not text.
     stdin_base64: Option<String>,
     /// The program's arguments. In mode `command`, the program comes first.
-    #[serde(default, deserialize_with = "few")]
+    #[serde(default, deserialize_with = "bounded")]
     args: Option<Vec<String>>,
     /// Environment variables.
-    #[serde(default, deserialize_with = "few")]
+    #[serde(default, deserialize_with = "bounded")]
     env: Option<BTreeMap<String, String>>,
     /// Files for the workspace.
-    #[serde(default, deserialize_with = "few")]
+    #[serde(default, deserialize_with = "bounded")]
     files: Option<Vec<FileJson>>,
     /// Dependencies, in the language's own notation.
-    #[serde(default, deserialize_with = "few")]
+    #[serde(default, deserialize_with = "bounded")]
     packages: Option<Vec<String>>,
     /// The text of a requirements or lock file.
     requirements: Option<String>,
     /// Whether to report `changes`.
     diff: Option<bool>,
     /// Names of capabilities that the operator has configured for this tenant.
-    #[serde(default, deserialize_with = "few")]
+    #[serde(default, deserialize_with = "bounded")]
     grants: Option<Vec<String>>,
-    limits: Option<AskedLimits>,
+    limits: Option<RequestedLimits>,
     /// Copied to the audit record and the trace.
-    #[serde(default, deserialize_with = "few")]
+    #[serde(default, deserialize_with = "bounded")]
     labels: Option<BTreeMap<String, String>>,
 }
 
@@ -109,8 +109,11 @@ impl FileJson {
     }
 }
 
-/// Counts before it builds, since many short strings take far more memory than their JSON.
-pub(crate) fn few<'de, D: Deserializer<'de>, T: Deserialize<'de>>(field: D) -> Result<T, D::Error> {
+/// Deserializes a list or a map after checking its length, since many short strings take far more
+/// memory than their JSON.
+pub(crate) fn bounded<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    field: D,
+) -> Result<T, D::Error> {
     let text = <&RawValue>::deserialize(field)?.get().as_bytes();
     if json::commas(text) >= MAX_ENTRIES {
         return Err(D::Error::custom(format_args!("it has more than {MAX_ENTRIES} entries")));
@@ -161,7 +164,7 @@ impl Job {
         }
     }
 
-    /// The function's argument as JSON text, which reaches the guest with every digit intact.
+    /// Sets the function's argument from JSON text, so that numbers reach the guest exactly.
     pub fn inputs_json(self, text: &[u8]) -> Result<Self, Error> {
         let text = as_utf8(text).map_err(|problem| Error::invalid("inputs", problem))?;
         let raw: &RawValue =
@@ -169,7 +172,7 @@ impl Job {
         Ok(Self { inputs: Some(raw.get().to_owned()), ..self })
     }
 
-    /// The standard input in base64, which may be wrapped over lines or lack its padding.
+    /// Sets the standard input from base64, which may be wrapped over lines or lack its padding.
     pub fn stdin_base64(self, text: &str) -> Result<Self, Error> {
         Ok(self.stdin(decode_base64("stdin_base64", text)?))
     }
@@ -186,7 +189,7 @@ pub fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<T, Error> {
     })
 }
 
-/// It may be wrapped over lines, or lack its padding.
+/// Decodes base64 that may be wrapped over lines or lack its padding. An error names `field`.
 pub fn decode_base64(field: &str, text: &str) -> Result<Vec<u8>, Error> {
     let unwrapped: String = text.split_ascii_whitespace().collect();
     let decoded = BASE64_STANDARD_NO_PAD.decode(unwrapped.trim_end_matches('='));

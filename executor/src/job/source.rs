@@ -1,4 +1,4 @@
-//! Where a job's source is saved. It never takes the place of one of the user's files.
+//! Chooses where a job's source is saved, so that it never overwrites one of the user's files.
 
 use std::fs::File;
 use std::io::Read;
@@ -12,7 +12,7 @@ use crate::guest::Upload;
 use crate::images::setup::main_name;
 use crate::{Change, ChangeKind, Error};
 
-/// In the workspace, so that the source's relative imports find the user's files.
+/// The reserved file name. It is in the workspace, so that relative imports find the user's files.
 const SEPARATE_STEM: &str = "_oncevm_main";
 
 /// The file that holds a job's source.
@@ -24,7 +24,7 @@ pub(crate) struct Source {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum SourceKind {
-    /// `main.EXT`, in a VM from which no file comes back.
+    /// `main.EXT`, in a VM whose files are not read back.
     Main,
     /// `main.EXT`, which is one of the job's files and has the same content.
     UsersFile,
@@ -55,7 +55,7 @@ impl Source {
         Path::new(paths::WORKSPACE).join(self.name())
     }
 
-    /// Puts the source's name wherever `command` has the word `main.EXT`.
+    /// Replaces the word `main.EXT` in `command` with the source's name.
     pub(crate) fn substitute(&self, command: &[String]) -> Vec<String> {
         let is_separator = |c: char| !c.is_alphanumeric() && !"_./-".contains(c);
         let replace = |piece: &str| {
@@ -70,7 +70,8 @@ impl Source {
         command.iter().map(|it| it.split_inclusive(is_separator).map(replace).collect()).collect()
     }
 
-    /// A command that finds `main.EXT` by itself would run the user's file in place of the source.
+    /// Refuses a recipe whose command does not name `main.EXT`, since it would run the user's file
+    /// instead of the source.
     pub(crate) fn check_is_named(&self, job: &Job, recipe: &Recipe) -> Result<(), Error> {
         let Some(language) = &recipe.language else { return Ok(()) };
         let (field, command) = match (&language.compile, &language.runner) {
@@ -98,7 +99,8 @@ pub(crate) fn separate_path(recipe: &Recipe) -> Option<PathBuf> {
     main_name(recipe).map(|name| Path::new(paths::WORKSPACE).join(separate_name(&name)))
 }
 
-/// Whether a change is to the reserved path, or is `code` that a wildcard has moved or copied.
+/// Whether a change is to the reserved path, or is a copy of `code` that a wildcard moved or
+/// copied.
 pub(crate) fn is_source(change: &Change, recipe: &Recipe, code: Option<&[u8]>) -> bool {
     let name = change.path.file_name().unwrap_or_default().to_string_lossy();
     name.contains(SEPARATE_STEM)
@@ -107,7 +109,7 @@ pub(crate) fn is_source(change: &Change, recipe: &Recipe, code: Option<&[u8]>) -
                 && code.is_some_and(|code| change.content.as_deref() == Some(code))))
 }
 
-/// Refuses the absolute path that a job's source may take.
+/// Fails if the absolute `path` is the one reserved for a job's source.
 pub(crate) fn check_not_reserved(field: &str, path: &Path, recipe: &Recipe) -> Result<(), Error> {
     if separate_path(recipe).as_deref() == Some(path) {
         return Err(Error::invalid(field, format!("{path:?} is reserved for a job's source")));
@@ -148,7 +150,7 @@ mod tests {
     }
 
     #[test]
-    fn the_source_is_main_only_where_that_can_hide_nothing() {
+    fn the_source_is_named_main_only_if_that_hides_no_user_file() {
         let job = || Job::new("python", "code");
         for (job, is_in_sandbox, name) in [
             (job(), false, "main.py"),

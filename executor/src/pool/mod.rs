@@ -1,4 +1,4 @@
-//! VMs before and after their one job: restored ahead of demand, and torn down behind it.
+//! Pools of VMs that are restored ahead of demand, and the teardown of used VMs.
 
 mod packages;
 mod provider;
@@ -31,7 +31,7 @@ use crate::{Error, lock};
 /// The limit on open pools with packages. Each holds a launcher and its waiting VMs.
 const MAX_WITH_VOLUMES: usize = 16;
 
-/// The VMs of one snapshot: of an image, perhaps with a volume, and perhaps for one tenant.
+/// The waiting VMs of one snapshot, which belongs to an image and perhaps to a volume and a tenant.
 pub(crate) struct Pool {
     pub(crate) image: Image,
     pub(crate) volume: Option<Volume>,
@@ -42,7 +42,7 @@ pub(crate) struct Pool {
     waiting_memory_kib: u64,
     working_set: OnceLock<WorkingSet>,
     size: AtomicUsize,
-    is_reported: AtomicBool,
+    is_refilling: AtomicBool,
 }
 
 /// Makes pools from snapshots.
@@ -73,7 +73,7 @@ impl PoolFactory {
             volume: spec.volume,
             idle: Mutex::default(),
             size: AtomicUsize::new(0),
-            is_reported: AtomicBool::new(false),
+            is_refilling: AtomicBool::new(false),
         }
     }
 
@@ -92,13 +92,13 @@ impl Pool {
         lock(&self.idle).len()
     }
 
-    /// A running VM that no job has touched. It leaves the pool for good.
+    /// Returns a running, unused VM. If none is waiting, it restores one.
     fn take(&self, checks_launcher: bool) -> Result<Instance, Error> {
         loop {
             let Some(instance) = lock(&self.idle).pop_front() else {
                 return self.factory.restore();
             };
-            // One whose worker or launcher was killed as it waited is dropped.
+            // Skip a VM whose worker or launcher was killed while it waited.
             if instance.resume().is_ok() && (!checks_launcher || instance.check_launcher().is_ok())
             {
                 return Ok(instance);
@@ -115,7 +115,8 @@ impl Pool {
         self.trim();
     }
 
-    /// Adds what it lacks now. Not until it is full, which under load it may never be.
+    /// Adds the VMs that are missing now. It does not loop until the pool is full, which under load
+    /// might never happen.
     fn fill(&self) -> Result<(), Error> {
         (self.waiting()..self.size()).try_for_each(|_| self.add_one())
     }
@@ -131,16 +132,16 @@ impl Pool {
 }
 
 impl Refill for Pool {
-    fn is_reported(&self) -> &AtomicBool {
-        &self.is_reported
+    fn is_refilling(&self) -> &AtomicBool {
+        &self.is_refilling
     }
 
-    fn is_short(&self) -> bool {
+    fn needs_refill(&self) -> bool {
         self.waiting() < self.size()
     }
 
     fn add_one(&self) -> Result<(), Error> {
-        // First, so that no guest runs on a host that cannot confine one.
+        // Restore first, so that profiling runs no guest on a host that cannot confine one.
         let instance = self.factory.restore()?;
         let recipe = self.image.recipe();
         let find = || WorkingSet::within(self.waiting_memory_kib, &self.factory, recipe);

@@ -1,4 +1,4 @@
-//! Tears used VMs down after the reply, on a thread of its own.
+//! Tears down used VMs on a background thread, so that callers get their answer first.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, SyncSender};
@@ -9,16 +9,16 @@ use crate::error::{Context, Error};
 use crate::vm::Instance;
 
 /// With this many VMs waiting to be freed, a run frees its own before it returns.
-const MAX_DYING: usize = 8;
+const MAX_QUEUED: usize = 8;
 
-/// In the order in which they are dropped.
-type Dying = (Arc<Instance>, Memory);
+/// The VM is dropped before its memory is released.
+type UsedVm = (Arc<Instance>, Memory);
 
-pub(crate) struct Reaper(Option<(SyncSender<Dying>, JoinHandle<()>)>);
+pub(crate) struct Reaper(Option<(SyncSender<UsedVm>, JoinHandle<()>)>);
 
 impl Reaper {
     pub(crate) fn start() -> Result<Self, Error> {
-        let (sender, receiver) = mpsc::sync_channel(MAX_DYING);
+        let (sender, receiver) = mpsc::sync_channel(MAX_QUEUED);
         let builder = thread::Builder::new().name("oncevm-reaper".into());
         let thread =
             builder.spawn(move || receiver.iter().for_each(drop)).context("start a thread")?;
@@ -28,7 +28,7 @@ impl Reaper {
     /// The memory counts as taken until the VM is gone.
     pub(crate) fn dispose(&self, instance: Arc<Instance>, memory: Memory) {
         if let Some((sender, _)) = &self.0 {
-            // One that does not fit comes back in the error, and is dropped here.
+            // If the channel is full, the VM comes back in the error and is dropped here.
             let _ = sender.try_send((instance, memory));
         }
     }

@@ -1,5 +1,5 @@
-//! Refills pools in the background. Each has a thread for as long as it is short, so a VM that
-//! stays silent as it joins one holds up no other.
+//! Refills pools in the background. Each pool gets its own thread while it is below its size, so an
+//! unresponsive VM delays no other pool.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use crate::error::{Context, Error};
 
-const GRACE: Duration = Duration::from_millis(250);
+const REFILL_DELAY: Duration = Duration::from_millis(250);
 
 pub(super) trait Refill: Send + Sync + 'static {
-    /// Set from the report that it is short until its thread ends.
-    fn is_reported(&self) -> &AtomicBool;
+    /// Set from when a refill is requested until its thread ends.
+    fn is_refilling(&self) -> &AtomicBool;
 
-    fn is_short(&self) -> bool;
+    fn needs_refill(&self) -> bool;
 
     fn add_one(&self) -> Result<(), Error>;
 }
@@ -30,11 +30,11 @@ impl<P: Refill> Refiller<P> {
         Ok(Self(Some((sender, thread))))
     }
 
-    pub(super) fn report_if_short(&self, pool: &Arc<P>) {
+    pub(super) fn request_refill(&self, pool: &Arc<P>) {
         if let Some((sender, _)) = &self.0
-            && pool.is_short()
+            && pool.needs_refill()
         {
-            let is_new = !pool.is_reported().swap(true, Ordering::SeqCst);
+            let is_new = !pool.is_refilling().swap(true, Ordering::SeqCst);
             let _ = sender.send(if is_new { Arc::downgrade(pool) } else { Weak::new() });
         }
     }
@@ -56,8 +56,8 @@ fn named_thread() -> thread::Builder {
 fn dispatch<P: Refill>(reports: &Receiver<Weak<P>>) {
     thread::scope(|scope| {
         for first in reports.iter().filter(|report| report.strong_count() > 0) {
-            // A restore would slow a short job down. Its end, or another job, cuts the wait short.
-            let second = reports.recv_timeout(GRACE).ok().filter(|it| it.strong_count() > 0);
+            // A restore would slow down a short job, so wait until that ends or another starts.
+            let second = reports.recv_timeout(REFILL_DELAY).ok().filter(|it| it.strong_count() > 0);
             for pool in [first].into_iter().chain(second) {
                 let own = pool.clone();
                 if named_thread().spawn_scoped(scope, move || refill(&own)).is_err() {
@@ -68,13 +68,14 @@ fn dispatch<P: Refill>(reports: &Receiver<Weak<P>>) {
     });
 }
 
-/// It holds the pool for one VM at a time, so that one which is forgotten is not filled.
+/// Holds the pool for only one VM at a time, so that refilling stops when the pool is dropped.
 fn refill<P: Refill>(pool: &Weak<P>) {
     while let Some(pool) = pool.upgrade() {
-        // After a failure the next job reports the pool again, and meets the error if it lasts.
-        let went_well = !pool.is_short() || pool.add_one().is_ok();
-        pool.is_reported().store(false, Ordering::SeqCst);
-        if !went_well || !pool.is_short() || pool.is_reported().swap(true, Ordering::SeqCst) {
+        // After a failure, the next job requests a refill again. If the error persists, that job
+        // gets it.
+        let succeeded = !pool.needs_refill() || pool.add_one().is_ok();
+        pool.is_refilling().store(false, Ordering::SeqCst);
+        if !succeeded || !pool.needs_refill() || pool.is_refilling().swap(true, Ordering::SeqCst) {
             return;
         }
     }
@@ -87,21 +88,21 @@ mod tests {
 
     use super::*;
 
-    /// Each VM announces itself, and joins once `gate` is free.
+    /// Each new VM is announced on `joining`, and is added once `gate` is free.
     struct Fake {
         missing: AtomicUsize,
-        is_reported: AtomicBool,
+        is_refilling: AtomicBool,
         gate: Mutex<()>,
         joining: Sender<&'static str>,
         name: &'static str,
     }
 
     impl Refill for Fake {
-        fn is_reported(&self) -> &AtomicBool {
-            &self.is_reported
+        fn is_refilling(&self) -> &AtomicBool {
+            &self.is_refilling
         }
 
-        fn is_short(&self) -> bool {
+        fn needs_refill(&self) -> bool {
             self.missing.load(Ordering::SeqCst) > 0
         }
 
@@ -114,24 +115,24 @@ mod tests {
     }
 
     #[test]
-    fn a_silent_vm_holds_up_only_its_own_pool() {
+    fn an_unresponsive_vm_delays_only_its_own_pool() {
         let (joining, events) = mpsc::channel();
         let [silent, other] = ["silent", "other"].map(|name| {
-            let (is_reported, gate, joining) = (false.into(), Mutex::default(), joining.clone());
-            Arc::new(Fake { missing: 3.into(), is_reported, gate, joining, name })
+            let (is_refilling, gate, joining) = (false.into(), Mutex::default(), joining.clone());
+            Arc::new(Fake { missing: 3.into(), is_refilling, gate, joining, name })
         });
         let next = || events.recv_timeout(Duration::from_secs(600)).unwrap();
         let refiller = Refiller::start().unwrap();
         let closed = silent.gate.lock();
-        refiller.report_if_short(&silent);
+        refiller.request_refill(&silent);
         assert_eq!(next(), "silent");
-        refiller.report_if_short(&silent);
-        refiller.report_if_short(&other);
+        refiller.request_refill(&silent);
+        refiller.request_refill(&other);
         assert_eq!([next(), next(), next()], ["other"; 3]);
 
         drop(closed);
         drop(refiller);
         assert_eq!(Vec::from_iter(events.try_iter()), ["silent"; 2]);
-        assert!(!silent.is_short() && !other.is_short());
+        assert!(!silent.needs_refill() && !other.needs_refill());
     }
 }

@@ -13,41 +13,41 @@ use crate::vm::Instance;
 use crate::{Error, PoolStats, lock};
 
 pub(crate) struct Pools {
-    // Fields drop in order: no pool is being refilled when the pools go.
+    // Fields drop in order: refilling stops before the pools are dropped.
     refiller: Refiller<Pool>,
     pub(crate) tenants: TenantPools,
-    known: Mutex<Known>,
+    state: Mutex<State>,
     default_size: usize,
 }
 
 #[derive(Default)]
-struct Known {
+struct State {
     /// By each name, alias or digest that was asked for, in lower case.
     pools: HashMap<String, Arc<Pool>>,
-    /// By the image's own name, so that a size outlasts a rebuilt image.
+    /// By the image's name, so that a size survives a rebuild of the image.
     sizes: HashMap<String, usize>,
-    /// The one that was used last comes first.
+    /// Most recently used first.
     with_volumes: VecDeque<(Packages, Arc<Pool>)>,
 }
 
 impl Pools {
     pub(crate) fn start(default_size: usize, tenants: TenantPools) -> Result<Self, Error> {
-        Ok(Self { refiller: Refiller::start()?, tenants, known: Mutex::default(), default_size })
+        Ok(Self { refiller: Refiller::start()?, tenants, state: Mutex::default(), default_size })
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<Arc<Pool>> {
-        lock(&self.known).pools.get(&name.to_lowercase()).cloned()
+        lock(&self.state).pools.get(&name.to_lowercase()).cloned()
     }
 
     pub(crate) fn stats(&self) -> Vec<PoolStats> {
-        let known = lock(&self.known);
-        let own_names = known.pools.iter().filter(|(name, pool)| *name == pool.image.name());
+        let state = lock(&self.state);
+        let own_names = state.pools.iter().filter(|(name, pool)| *name == pool.image.name());
         let mut stats: Vec<_> = own_names.map(|(_, pool)| self.describe(pool)).collect();
         stats.sort_by(|a, b| a.image.cmp(&b.image));
         stats
     }
 
-    /// An image's pool, with those that its tenants have.
+    /// Adds up an image's common pool and its tenants' pools.
     pub(crate) fn describe(&self, base: &Pool) -> PoolStats {
         let others = self.tenants.pools_of(base);
         let all = || others.iter().map(Arc::as_ref).chain([base]);
@@ -58,31 +58,32 @@ impl Pools {
         }
     }
 
-    pub(crate) fn is_any_short(&self) -> bool {
-        let is_short = |pool: &Arc<Pool>| pool.is_short();
-        self.tenants.own_pools().iter().any(is_short) || lock(&self.known).all().any(is_short)
+    pub(crate) fn any_needs_refill(&self) -> bool {
+        let needs_refill = |pool: &Arc<Pool>| pool.needs_refill();
+        self.tenants.own_pools().iter().any(needs_refill)
+            || lock(&self.state).all().any(needs_refill)
     }
 
-    /// If the image has a pool already, that one is kept, even if the store now has another version.
-    /// Only a digest can ask for that version, and it gets no waiting VMs.
+    /// If the image already has a pool, that one is kept, even if the store now has another
+    /// version. The other version is reachable only by digest, and gets no waiting VMs.
     pub(crate) fn add(&self, name: &str, pool: Pool) -> Arc<Pool> {
-        let mut known = lock(&self.known);
-        let current = known.pools.get(pool.image.name());
+        let mut state = lock(&self.state);
+        let current = state.pools.get(pool.image.name());
         let is_digest = !pool.image.recipe().answers_to(name);
-        let same = known.pools.values().find(|it| it.image.digest() == pool.image.digest());
+        let same = state.pools.values().find(|it| it.image.digest() == pool.image.digest());
         let pool = current.filter(|_| !is_digest).or(same).cloned().unwrap_or_else(|| {
-            let size = known.sizes.get(pool.image.name()).copied().unwrap_or(self.default_size);
+            let size = state.sizes.get(pool.image.name()).copied().unwrap_or(self.default_size);
             pool.size.store(if current.is_none() { size } else { 0 }, Ordering::SeqCst);
             Arc::new(pool)
         });
         for name in [&name.to_lowercase(), pool.image.name()] {
-            known.pools.entry(name.into()).or_insert_with(|| pool.clone());
+            state.pools.entry(name.into()).or_insert_with(|| pool.clone());
         }
-        self.report_if_short(&pool);
+        self.request_refill(&pool);
         pool
     }
 
-    /// `base` is the pool of the image alone, and `owner` what [`TenantPools::owner`] gave.
+    /// `base` is the image's pool without packages, and `owner` comes from [`TenantPools::owner`].
     pub(crate) fn find_with(
         &self,
         base: &Pool,
@@ -91,7 +92,7 @@ impl Pools {
     ) -> Option<Arc<Pool>> {
         match owner {
             Some(tenant) => self.tenants.find(tenant, base, Some(packages)),
-            None => lock(&self.known).touch(base, packages),
+            None => lock(&self.state).touch(base, packages),
         }
     }
 
@@ -105,16 +106,16 @@ impl Pools {
         if let Some(tenant) = owner {
             return self.tenants.add(tenant, Some(packages), pool);
         }
-        let mut known = lock(&self.known);
-        if let Some(other) = known.touch(&pool, packages) {
+        let mut state = lock(&self.state);
+        if let Some(other) = state.touch(&pool, packages) {
             return other;
         }
         let pool = Arc::new(pool);
-        known.with_volumes.push_front((packages.clone(), pool.clone()));
-        let kept = known.with_volumes.len().min(MAX_WITH_VOLUMES);
-        let stale = known.with_volumes.split_off(kept);
-        drop(known);
-        // A sandbox may keep the pool itself.
+        state.with_volumes.push_front((packages.clone(), pool.clone()));
+        let kept = state.with_volumes.len().min(MAX_WITH_VOLUMES);
+        let stale = state.with_volumes.split_off(kept);
+        drop(state);
+        // Empty them explicitly, since a sandbox may keep a pool alive.
         for (_, old) in stale {
             old.resize(0);
         }
@@ -127,58 +128,58 @@ impl Pools {
     }
 
     pub(crate) fn keep_warm(&self, pool: &Pool, size: usize) -> Result<(), Error> {
-        lock(&self.known).sizes.insert(pool.image.name().into(), size);
+        lock(&self.state).sizes.insert(pool.image.name().into(), size);
         pool.resize(size);
         pool.fill()
     }
 
-    /// With `checks_launcher` it waits for the launcher's answer, and so never gives a VM whose
+    /// With `checks_launcher`, it waits for the launcher to answer, so it never returns a VM whose
     /// launcher was killed before the call.
     pub(crate) fn take(&self, pool: &Arc<Pool>, checks_launcher: bool) -> Result<Instance, Error> {
-        // One worker may have been killed as it started.
+        // Retry once, since a worker may have been killed as it started.
         let taken = pool.take(checks_launcher).or_else(|_| pool.take(checks_launcher));
         match taken {
-            Ok(_) => self.report_if_short(pool),
-            // Its snapshot may have been damaged or removed. The next job opens it anew.
+            Ok(_) => self.request_refill(pool),
+            // The snapshot may have been damaged or removed, so make the next job reopen it.
             Err(_) => self.forget(|_, other| std::ptr::eq(other, &**pool)),
         }
         taken
     }
 
-    pub(crate) fn forget_volume(&self, folder: &Path) {
-        self.forget(|_, pool| pool.volume.as_ref().is_some_and(|it| it.dir() == folder));
+    pub(crate) fn forget_volume(&self, directory: &Path) {
+        self.forget(|_, pool| pool.volume.as_ref().is_some_and(|it| it.dir() == directory));
     }
 
     fn forget(&self, is_stale: impl Fn(&str, &Pool) -> bool) {
-        let mut known = lock(&self.known);
+        let mut state = lock(&self.state);
         let mut stale: Vec<_> =
-            known.pools.extract_if(|k, it| is_stale(k, it)).map(|it| it.1).collect();
-        known.with_volumes.retain(|(_, pool)| {
+            state.pools.extract_if(|k, it| is_stale(k, it)).map(|it| it.1).collect();
+        state.with_volumes.retain(|(_, pool)| {
             stale.extend(is_stale("", pool).then(|| pool.clone()));
             !is_stale("", pool)
         });
-        drop(known);
-        // Tearing VMs down takes a while, so not under the lock.
+        drop(state);
+        // Tearing down VMs is slow, so do it outside the lock.
         drop(stale);
         self.tenants.forget(|pool| is_stale("", pool));
     }
 
-    /// Call it as a job begins, and as it ends.
-    pub(crate) fn report_if_short(&self, pool: &Arc<Pool>) {
-        self.refiller.report_if_short(pool);
+    /// Requests a refill if the pool needs one. Call it when a job starts, and when it ends.
+    pub(crate) fn request_refill(&self, pool: &Arc<Pool>) {
+        self.refiller.request_refill(pool);
     }
 }
 
-impl Known {
+impl State {
     fn all(&self) -> impl Iterator<Item = &Arc<Pool>> {
         self.pools.values().chain(self.with_volumes.iter().map(|it| &it.1))
     }
 
     fn touch(&mut self, base: &Pool, packages: &Packages) -> Option<Arc<Pool>> {
-        let is_it = |(own, pool): &(Packages, Arc<Pool>)| {
+        let matches = |(own, pool): &(Packages, Arc<Pool>)| {
             own == packages && pool.image.digest() == base.image.digest()
         };
-        let found = self.with_volumes.remove(self.with_volumes.iter().position(is_it)?)?;
+        let found = self.with_volumes.remove(self.with_volumes.iter().position(matches)?)?;
         self.with_volumes.push_front(found.clone());
         Some(found.1)
     }
@@ -186,7 +187,9 @@ impl Known {
 
 impl Drop for Pools {
     fn drop(&mut self) {
-        let (known, of_tenants) = (lock(&self.known), self.tenants.own_pools());
-        known.all().chain(&of_tenants).for_each(|pool| pool.size.store(0, Ordering::SeqCst));
+        let (state, tenant_pools) = (lock(&self.state), self.tenants.own_pools());
+        for pool in state.all().chain(&tenant_pools) {
+            pool.size.store(0, Ordering::SeqCst);
+        }
     }
 }

@@ -10,11 +10,11 @@ use crate::{Change, ChangeKind, Changes, Error, FileKind};
 const SET_ID_BITS: u32 = 0o6000;
 
 impl Project {
-    /// Makes the changes in the folder, and returns how many there were.
+    /// Applies the changes to the directory, and returns how many there were.
     ///
-    /// It writes nothing if one of them is in `.git`, is set-ID, lies behind a link, makes a link
-    /// lead out of the folder, or is to a file that has changed here since [`Self::open`].
-    /// If one cannot be written, the others are undone.
+    /// It writes nothing if any change is in `.git`, is set-ID, goes through a link, makes a link
+    /// point outside the directory, or is to a file that has changed on the host since
+    /// [`Self::open`]. If one cannot be written, the others are undone.
     ///
     /// It refuses changes that [were interrupted](Changes::is_interrupted).
     pub fn apply(&self, changes: &Changes) -> Result<usize, Error> {
@@ -25,7 +25,7 @@ impl Project {
         let selected = self.select(changes)?;
         selected
             .iter()
-            .try_for_each(|(path, change)| self.check_harmless(path, change, &selected))?;
+            .try_for_each(|(path, change)| self.check_allowed(path, change, &selected))?;
         self.check_links(&selected)?;
         let failed =
             |path: &Path, cause| Error::host_file("write back", &self.root.join(path), cause);
@@ -36,8 +36,8 @@ impl Project {
         for (path, change) in written {
             transaction.stage(path, change).map_err(|cause| failed(path, cause))?;
         }
-        // Writing takes time, in which a file may have been edited.
-        self.check_places(&selected)?;
+        // Check again, since a file may have been edited while the new content was written.
+        self.check_paths(&selected)?;
         for (path, _) in deleted.into_iter().rev() {
             transaction
                 .delete(path, self.was_directory(path))
@@ -52,7 +52,7 @@ impl Project {
         Ok(selected.len())
     }
 
-    fn check_harmless(
+    fn check_allowed(
         &self,
         path: &Path,
         change: &Change,
@@ -63,22 +63,25 @@ impl Project {
             Err(refusal(path, "it is in .git"))
         } else if stays && change.kind == FileKind::File && change.mode & SET_ID_BITS != 0 {
             Err(refusal(path, "it is set-user-ID or set-group-ID"))
-        } else if stays && change.kind != FileKind::Directory && self.holds_more(path, all) {
-            Err(refusal(path, "it replaces a folder that holds files which were not copied"))
+        } else if stays && change.kind != FileKind::Directory && self.has_uncopied_files(path, all)
+        {
+            Err(refusal(path, "it replaces a directory that holds files which were not copied"))
         } else {
             Ok(())
         }
     }
 
-    fn holds_more(&self, folder: &Path, all: &BTreeMap<&Path, &Change>) -> bool {
-        let children =
-            self.was_directory(folder).then(|| self.root.join(folder).read_dir().ok()).flatten();
+    fn has_uncopied_files(&self, directory: &Path, all: &BTreeMap<&Path, &Change>) -> bool {
+        let children = self
+            .was_directory(directory)
+            .then(|| self.root.join(directory).read_dir().ok())
+            .flatten();
         let mut paths =
-            children.into_iter().flatten().flatten().map(|it| folder.join(it.file_name()));
-        paths.any(|path| !all.contains_key(&*path) || self.holds_more(&path, all))
+            children.into_iter().flatten().flatten().map(|it| directory.join(it.file_name()));
+        paths.any(|path| !all.contains_key(&*path) || self.has_uncopied_files(&path, all))
     }
 
     fn was_directory(&self, path: &Path) -> bool {
-        self.entries.get(path) == Some(&Stamp::Folder)
+        self.entries.get(path) == Some(&Stamp::Directory)
     }
 }

@@ -1,20 +1,21 @@
-//! What `git apply` makes of a file in the work tree before it compares it with a patch.
+//! The conversions that `git apply` makes to a work tree's file before comparing it with a patch.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use super::git::{Attributes, Repository};
 use crate::Error;
+use crate::random::hex;
 
 const LFS_VERSION: &str = "version https://git-lfs.github.com/spec/v1\n";
-/// Git LFS takes no larger file for a pointer.
+/// Git LFS never treats a larger file as a pointer.
 const MAX_POINTER_BYTES: usize = 1024;
 
 /// A repository's conversions for some of its paths. Outside a repository there are none.
 #[derive(Default)]
 pub(super) struct Conversions {
     attributes: HashMap<PathBuf, Attributes>,
-    /// Whether each filter that they name is configured. Git passes over one that is not.
+    /// Whether each named filter is configured. Git ignores one that is not.
     filters: HashMap<String, bool>,
     has_autocrlf: bool,
     pub(super) uses_sha256: bool,
@@ -42,7 +43,7 @@ impl Conversions {
         })
     }
 
-    /// The content after its filter. An error names a conversion that only Git can make.
+    /// Applies the path's clean filter. An error names a conversion that only Git can make.
     pub(super) fn clean(&self, path: &Path, bytes: Vec<u8>) -> Result<Vec<u8>, String> {
         let filter =
             self.attribute(path, "filter").filter(|it| self.filters.get(*it) == Some(&true));
@@ -60,12 +61,12 @@ impl Conversions {
         }
     }
 
-    /// Git would convert a new file's content once more as it wrote it.
+    /// Fails if Git would convert a new file's content again as it wrote it.
     pub(super) fn check_new(&self, path: &Path) -> Result<(), String> {
         self.clean(path, Vec::new()).map(drop)
     }
 
-    /// The content with LF for CRLF, if Git takes it for text whose line endings it converts.
+    /// Converts CRLF to LF. Returns `None` if Git would not convert this file's line endings.
     pub(super) fn normalize(&self, path: &Path, bytes: &[u8]) -> Option<Vec<u8>> {
         let is_known = |it: &&str| ["set", "unset", "input", "auto"].contains(it);
         let mut text = ["text", "crlf"].into_iter().filter_map(|name| self.attribute(path, name));
@@ -88,13 +89,7 @@ pub(super) fn sha256(parts: &[&[u8]]) -> String {
     for part in parts {
         context.update(part);
     }
-    context
-        .finish()
-        .as_ref()
-        .iter()
-        .flat_map(|byte| [byte >> 4, byte & 15])
-        .filter_map(|digit| char::from_digit(digit.into(), 16))
-        .collect()
+    hex(context.finish().as_ref())
 }
 
 fn lfs_pointer(bytes: Vec<u8>) -> Vec<u8> {
@@ -109,7 +104,7 @@ fn without_crlf(bytes: &[u8]) -> impl Iterator<Item = u8> {
     (0..bytes.len()).filter(|at| !bytes[*at..].starts_with(b"\r\n")).map(|at| bytes[at])
 }
 
-/// Git's guess: no NUL, no lone CR, and at most one control character to 128 others.
+/// Git's heuristic: no NUL, no lone CR, and at most one control character per 128 others.
 fn looks_like_text(bytes: &[u8]) -> bool {
     let (mut printable, mut controls) = (0usize, 0);
     // DOS ended text with Ctrl-Z.

@@ -17,7 +17,7 @@ use crate::Error;
 const REPOSITORY_VARIABLES: [&str; 4] =
     ["GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY", "GIT_PREFIX"];
 
-/// The attributes of one path that are set, unset or have a value, as `git check-attr` words it.
+/// One path's attributes, with values as `git check-attr` prints them.
 pub(super) type Attributes = HashMap<String, String>;
 
 #[derive(Debug)]
@@ -29,9 +29,9 @@ impl Repository {
     /// The repository whose work tree is exactly this directory.
     pub(super) fn at(directory: &Path) -> Option<Self> {
         let own = git_directory(directory);
-        let is_whole = own.join("HEAD").exists()
+        let is_complete = own.join("HEAD").exists()
             && ["objects", "refs"].iter().all(|it| common_directory(&own).join(it).is_dir());
-        is_whole.then(|| Self { work_tree: directory.into() })
+        is_complete.then(|| Self { work_tree: directory.into() })
     }
 
     /// The absolute paths in its index, submodules included.
@@ -40,7 +40,7 @@ impl Repository {
         Ok(fields(&listed).map(|name| self.work_tree.join(OsStr::from_bytes(name))).collect())
     }
 
-    /// The user's own list of ignored names, which need not exist.
+    /// The path of the user's global ignore file, which need not exist.
     pub(super) fn excludes_file(&self) -> Result<Option<PathBuf>, Error> {
         if let Some(path) = self.config("--type=path", "core.excludesFile")? {
             return Ok(Some(self.work_tree.join(OsStr::from_bytes(&path))));
@@ -56,14 +56,14 @@ impl Repository {
         Ok(value.map(|it| String::from_utf8_lossy(&it).into()))
     }
 
-    /// `paths` are relative to the work tree. One with no attributes is left out.
+    /// `paths` are relative to the work tree. Paths without attributes are left out.
     pub(super) fn attributes(
         &self,
         paths: impl Iterator<Item = PathBuf>,
     ) -> Result<HashMap<PathBuf, Attributes>, Error> {
         let names: Vec<u8> =
             paths.flat_map(|path| [path.as_os_str().as_bytes(), b"\0"].concat()).collect();
-        // With a pipe, both sides could wait to write.
+        // Use a file, since with a pipe both sides could block on writing.
         let input = tempfile::tempfile().and_then(|mut file| {
             file.write_all(&names)?;
             file.rewind().map(|()| file)
@@ -92,7 +92,7 @@ impl Repository {
 
     fn output(&self, arguments: &[&str], input: Stdio) -> Result<Output, Error> {
         let mut command = Command::new("git");
-        // Naming the repository also lets one of another user's be read.
+        // Naming the repository explicitly also lets Git read one that another user owns.
         command.arg("-C").arg(&self.work_tree).args(["--git-dir=.git", "--work-tree=."]);
         // Reading the index can start a monitor, a hook, or the transport of a partial clone.
         command.args(["--no-pager", "-c", "core.fsmonitor=", "-c", "core.hooksPath=/dev/null"]);
@@ -110,8 +110,8 @@ impl Repository {
         if output.status.success() {
             return Ok(output.stdout);
         }
-        let words = String::from_utf8_lossy(&output.stderr);
-        Err(self.failure(io::Error::other(format!("git said {:?}", words.trim()))))
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        Err(self.failure(io::Error::other(format!("git said {:?}", stderr.trim()))))
     }
 
     fn failure(&self, cause: io::Error) -> Error {
@@ -119,18 +119,18 @@ impl Repository {
     }
 }
 
-/// The repository's own list of ignored names, which need not exist.
+/// The path of the repository's `info/exclude`, which need not exist.
 pub(super) fn exclude_file(work_tree: &Path) -> PathBuf {
     let own = git_directory(work_tree);
     common_directory(&own).join("info/exclude")
 }
 
-/// A linked work tree or a submodule has a file in place of `.git`, which says where that is.
-/// What the work trees of a repository share.
+/// The directory that all work trees of a repository share.
 fn common_directory(own: &Path) -> PathBuf {
     follow(own, "commondir", "").unwrap_or_else(|| own.into())
 }
 
+/// In a linked work tree or a submodule, `.git` is a file that points to the directory.
 fn git_directory(work_tree: &Path) -> PathBuf {
     follow(work_tree, ".git", "gitdir:").unwrap_or_else(|| work_tree.join(".git"))
 }
@@ -140,7 +140,7 @@ fn follow(base: &Path, name: &str, prefix: &str) -> Option<PathBuf> {
     Some(base.join(fs::read_to_string(path).ok()?.strip_prefix(prefix)?.trim()))
 }
 
-/// Each ends with a NUL.
+/// Splits NUL-terminated fields.
 fn fields(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     bytes.split_inclusive(|byte| *byte == 0).filter_map(|field| field.strip_suffix(b"\0"))
 }

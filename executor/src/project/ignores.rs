@@ -18,7 +18,8 @@ pub(super) struct Ignores {
     is_enabled: bool,
     /// By directory.
     rules: HashMap<PathBuf, Gitignore>,
-    /// The work trees, and whether each ignores case. No rule from above reaches into one.
+    /// The work trees, and whether each ignores case. Rules from outside a work tree do not apply
+    /// in it.
     repositories: HashMap<PathBuf, bool>,
     tracked: BTreeSet<PathBuf>,
     /// Ignored directories that are listed for the tracked files in them.
@@ -33,7 +34,7 @@ impl Ignores {
         outer.into_iter().rev().try_for_each(|it| ignores.read_rules(it)).map(|()| ignores)
     }
 
-    /// Call it for each directory that is listed, after those above it.
+    /// Call it for each directory that is listed, after its parents.
     pub(super) fn enter(&mut self, directory: &Path, is_root: bool) -> Result<(), Error> {
         if !self.is_enabled {
             return Ok(());
@@ -45,7 +46,8 @@ impl Ignores {
         self.read_rules(directory)
     }
 
-    /// Whether a path is ignored. Its last `count` names are not among the entered directories.
+    /// Whether a path is ignored. Its last `count` components have not been passed to
+    /// [`Self::enter`].
     pub(super) fn ignores(&self, path: &Path, count: usize, is_directory: bool) -> bool {
         let mut from_here =
             self.tracked.range::<Path, _>((Bound::Included(path), Bound::Unbounded));
@@ -63,7 +65,7 @@ impl Ignores {
             files.extend(repository.excludes_file()?);
         }
         files.push(exclude_file(directory));
-        // Git follows no link here either.
+        // Like Git, do not follow a symbolic link here.
         files.extend(Some(directory.join(".gitignore")).filter(|it| !it.is_symlink()));
 
         let unusable = |cause| {
@@ -76,7 +78,7 @@ impl Ignores {
             let bytes = fs::read(path).map_err(|cause| Error::host_file("read", path, cause))?;
             let text = as_utf8(&bytes).unwrap_or((&bytes).into());
             for pattern in String::from_utf8_lossy(&text).lines().filter_map(translate) {
-                // A line that is no pattern matches nothing.
+                // An invalid pattern matches nothing.
                 let _ = builder.add_line(None, &pattern);
             }
         }

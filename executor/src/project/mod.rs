@@ -1,4 +1,4 @@
-//! A folder of the host that a guest works on a copy of.
+//! A host directory that is copied into a guest, and to which the guest's changes can be applied.
 
 mod apply;
 mod conversion;
@@ -24,30 +24,30 @@ use crate::{Change, ChangeKind, Changes, Error, FileKind};
 
 const MAX_DEPTH: usize = 128;
 
-/// The files of a folder, as they were when it was opened. Give it to a job or a sandbox, and then
+/// The files of a directory, as they were when it was opened. Give it to a job or a sandbox, and then
 /// turn their [`Changes`] into a patch, or write them back.
 #[derive(Debug)]
 pub struct Project {
-    /// Absolute, with no link in it.
+    /// Absolute, with all links resolved.
     root: PathBuf,
     /// The directory that holds `.git`, or else the root.
     top: PathBuf,
-    /// By path below the root.
+    /// By path relative to the root.
     entries: BTreeMap<PathBuf, Stamp>,
     ignores: Ignores,
 }
 
-/// Enough to notice that something has been changed.
+/// The metadata that shows whether a file has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stamp {
-    Folder,
+    Directory,
     Other { inode: u64, mode: u32, size: u64, modified: (i64, i64) },
 }
 
 impl Stamp {
     fn of(metadata: &Metadata) -> Self {
         if metadata.is_dir() {
-            return Self::Folder;
+            return Self::Directory;
         }
         let modified = (metadata.mtime(), metadata.mtime_nsec());
         Self::Other { inode: metadata.ino(), mode: metadata.mode(), size: metadata.len(), modified }
@@ -55,31 +55,31 @@ impl Stamp {
 }
 
 impl Project {
-    /// Lists the folder, without `.git` and without what Git would ignore. No link is followed.
+    /// Lists the directory, without `.git` and without what Git would ignore. No link is followed.
     ///
-    /// In a repository it needs `git`, and lets that run none of the repository's programs.
-    pub fn open(folder: impl AsRef<Path>) -> Result<Self, Error> {
-        Self::list(folder.as_ref(), true)
+    /// In a repository it needs `git`, which is prevented from running the repository's programs.
+    pub fn open(directory: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::list(directory.as_ref(), true)
     }
 
-    /// The same, but only `.git` is left out.
-    pub fn open_with_ignored(folder: impl AsRef<Path>) -> Result<Self, Error> {
-        Self::list(folder.as_ref(), false)
+    /// Like [`Self::open`], but leaves out only `.git`.
+    pub fn open_with_ignored(directory: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::list(directory.as_ref(), false)
     }
 
-    fn list(folder: &Path, honours_ignores: bool) -> Result<Self, Error> {
+    fn list(directory: &Path, honours_ignores: bool) -> Result<Self, Error> {
         let root =
-            folder.canonicalize().map_err(|cause| Error::host_file("open", folder, cause))?;
+            directory.canonicalize().map_err(|cause| Error::host_file("open", directory, cause))?;
         let top = root.ancestors().find(|it| it.join(".git").exists()).unwrap_or(&root).to_owned();
         let ignores =
             if honours_ignores { Ignores::above(&root, &top)? } else { Ignores::default() };
         let mut project = Self { root, top, entries: BTreeMap::new(), ignores };
-        let mut folders = vec![PathBuf::new()];
-        while let Some(folder) = folders.pop() {
-            let whole = project.root.join(&folder);
-            let unreadable = |cause| Error::host_file("list", &whole, cause);
-            project.ignores.enter(&whole, whole == project.root)?;
-            for entry in whole.read_dir().map_err(unreadable)? {
+        let mut directories = vec![PathBuf::new()];
+        while let Some(directory) = directories.pop() {
+            let absolute = project.root.join(&directory);
+            let unreadable = |cause| Error::host_file("list", &absolute, cause);
+            project.ignores.enter(&absolute, absolute == project.root)?;
+            for entry in absolute.read_dir().map_err(unreadable)? {
                 let entry = entry.map_err(unreadable)?;
                 let metadata = entry.metadata().map_err(unreadable)?;
                 let is_ordinary = metadata.is_dir() || metadata.is_file() || metadata.is_symlink();
@@ -87,8 +87,8 @@ impl Project {
                     && !is_git(&entry.file_name())
                     && !project.ignores.ignores(&entry.path(), 1, metadata.is_dir())
                 {
-                    let path = folder.join(entry.file_name());
-                    folders.extend(metadata.is_dir().then(|| path.clone()));
+                    let path = directory.join(entry.file_name());
+                    directories.extend(metadata.is_dir().then(|| path.clone()));
                     project.entries.insert(path, Stamp::of(&metadata));
                 }
             }
@@ -100,8 +100,8 @@ impl Project {
         self.entries.keys().map(|path| (path.clone(), Upload::Host(self.root.join(path))))
     }
 
-    /// The changes in `/workspace` that [`Self::patch`] and [`Self::apply`] pass over. They are those
-    /// to ignored paths, except for a file of the project's that was moved to one.
+    /// The changes in `/workspace` that [`Self::patch`] and [`Self::apply`] skip: those to ignored
+    /// paths, except where one of the project's files was moved to an ignored path.
     pub fn left_out<'a>(&self, changes: &'a Changes) -> Vec<&'a Change> {
         let moved = self.moved_to_ignored(changes);
         let is_left_out = |change: &&Change| {
@@ -114,7 +114,7 @@ impl Project {
     /// Whether a change is outside `/workspace`, or to a path that the project ignores.
     pub fn leaves_out(&self, change: &Change) -> bool {
         let Some(path) = below_workspace(change) else { return true };
-        // Such a path is refused anyway, and would take long to match.
+        // A deeper path is refused anyway, and would be slow to match.
         path.iter().count() <= MAX_DEPTH && {
             let is_new =
                 |path: &&Path| path.file_name().is_some() && !self.entries.contains_key(*path);
@@ -123,17 +123,17 @@ impl Project {
         }
     }
 
-    /// The changes that concern the project, each checked against what the folder holds now.
+    /// The changes that concern the project, each checked against what the directory holds now.
     fn select<'a>(&self, changes: &'a Changes) -> Result<BTreeMap<&'a Path, &'a Change>, Error> {
         if changes.is_truncated && !changes.lacks_only_content {
-            let problem = "the changes are cut short, so a part of them would be missing".into();
+            let problem = "the changes are truncated, so some would be missing".into();
             return Err(Error::Changes { problem });
         }
         let mut selected = BTreeMap::new();
         let moved = self.moved_to_ignored(changes).into_values();
         for change in changes.list.iter().filter(|change| !self.leaves_out(change)).chain(moved) {
             let path = below_workspace(change).unwrap_or(&change.path);
-            let is_whole = match (change.change, change.kind) {
+            let is_complete = match (change.change, change.kind) {
                 (_, FileKind::Other) => {
                     return Err(refusal(path, "it is a device, a FIFO or a socket"));
                 }
@@ -145,48 +145,53 @@ impl Project {
                     .is_some_and(|it| (1..4096).contains(&it.as_os_str().len())),
             };
             let is_name = |part| matches!(part, Component::Normal(name) if name.len() <= 255);
-            if !is_whole {
+            if !is_complete {
                 return Err(refusal(path, "the diff lacks its content"));
             } else if !path.components().all(is_name) || path.iter().count() > MAX_DEPTH {
-                return Err(refusal(path, "it has .., a name over 255 bytes, or over 128 folders"));
+                return Err(refusal(
+                    path,
+                    "it has .., a name over 255 bytes, or over 128 directories",
+                ));
             }
-            // The deletion of what was given by itself, and is not the project's, means nothing here.
+            // Skip the deletion of a file that the job added separately and the project does not
+            // have.
             if change.change != ChangeKind::Deleted || self.entries.contains_key(path) {
                 selected.insert(path, change);
             }
         }
-        self.check_places(&selected).map(|()| selected)
+        self.check_paths(&selected).map(|()| selected)
     }
 
-    fn check_places(&self, all: &BTreeMap<&Path, &Change>) -> Result<(), Error> {
-        all.iter().try_for_each(|(path, change)| self.check_place(path, change, all))
+    fn check_paths(&self, all: &BTreeMap<&Path, &Change>) -> Result<(), Error> {
+        all.iter().try_for_each(|(path, change)| self.check_path(path, change, all))
     }
 
-    fn check_place(
+    fn check_path(
         &self,
         path: &Path,
         change: &Change,
         all: &BTreeMap<&Path, &Change>,
     ) -> Result<(), Error> {
         let mut was_reachable = true;
-        for folder in path.ancestors().skip(1).filter(|it| it.file_name().is_some()) {
-            let was_folder = self.entries.get(folder) == Some(&Stamp::Folder);
-            let will_be_folder =
-                all.get(folder).map_or(was_folder || !self.entries.contains_key(folder), |it| {
+        for directory in path.ancestors().skip(1).filter(|it| it.file_name().is_some()) {
+            let was_directory = self.entries.get(directory) == Some(&Stamp::Directory);
+            let will_be_directory = all
+                .get(directory)
+                .map_or(was_directory || !self.entries.contains_key(directory), |it| {
                     it.kind == FileKind::Directory && it.change != ChangeKind::Deleted
                 });
-            let now = self.root.join(folder).symlink_metadata().ok();
-            let is_in_the_way =
-                now.is_some_and(|it| !it.is_dir()) && (was_folder || !all.contains_key(folder));
-            if is_in_the_way || (!will_be_folder && change.change != ChangeKind::Deleted) {
+            let now = self.root.join(directory).symlink_metadata().ok();
+            let is_in_the_way = now.is_some_and(|it| !it.is_dir())
+                && (was_directory || !all.contains_key(directory));
+            if is_in_the_way || (!will_be_directory && change.change != ChangeKind::Deleted) {
                 return Err(refusal(path, "it lies behind a link or a file"));
             }
-            was_reachable &= was_folder || !self.entries.contains_key(folder);
+            was_reachable &= was_directory || !self.entries.contains_key(directory);
         }
         let now = was_reachable.then(|| self.root.join(path).symlink_metadata().ok()).flatten();
         match (self.entries.get(path), now.as_ref().map(Stamp::of)) {
             (then, now) if then == now.as_ref() => Ok(()),
-            (None, Some(Stamp::Folder)) if change.kind == FileKind::Directory => Ok(()),
+            (None, Some(Stamp::Directory)) if change.kind == FileKind::Directory => Ok(()),
             (None, _) if self.leaves_out(change) => {
                 Err(refusal(path, "it would replace an ignored file, which was not copied"))
             }

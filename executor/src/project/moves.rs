@@ -1,4 +1,4 @@
-//! Finds the files that a guest moved to an ignored name, where their only copy now is.
+//! Finds files that a guest moved to an ignored path. Skipping those would lose their only copy.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
@@ -8,8 +8,8 @@ use super::{Project, Stamp, below_workspace};
 use crate::{Change, ChangeKind, Changes, FileKind};
 
 impl Project {
-    /// The ignored files that have the content of a deleted one, which no other change has,
-    /// and those that went to the same directory with them.
+    /// Returns the ignored files whose content is that of a deleted file and of no unignored
+    /// change, and the files that moved to the same directory with them.
     pub(super) fn moved_to_ignored<'a>(
         &self,
         changes: &'a Changes,
@@ -22,7 +22,7 @@ impl Project {
         if deleted.is_empty() {
             return moved;
         }
-        // For each content, a file that is not ignored if there is one, or else the first.
+        // Maps each content to its first ignored file, or to `None` if an unignored file has it.
         let (mut by_content, mut unknown_by_size) = (HashMap::new(), HashMap::new());
         for (path, change) in written {
             let is_ignored = self.leaves_out(change);
@@ -39,7 +39,8 @@ impl Project {
         let mut origins = HashMap::new();
         for (path, _) in deleted {
             let Some(Stamp::Other { size, .. }) = self.entries.get(path) else { continue };
-            // It may be the copy, and is then refused for its lack of content.
+            // A file of the same size whose content is missing may be the copy. It is refused
+            // later.
             moved.extend(unknown_by_size.get(size).copied());
             if has_ignored
                 && let Some(content) = self.read_regular(path, *size)
@@ -58,7 +59,7 @@ impl Project {
         moved
     }
 
-    /// Links, empty files and duplicates cannot be told by their content, so this goes by name.
+    /// Matches by name, since links, empty files and duplicates cannot be identified by content.
     fn moved_along<'a>(
         &self,
         changes: &'a Changes,
@@ -78,11 +79,11 @@ impl Project {
         written
     }
 
-    /// The guest chose the path, so it may have `..`, lead through a link, or be of a huge file.
+    /// The guest chose the path, so it may contain `..`, go through a link, or name a huge file.
     fn read_regular(&self, path: &Path, size: u64) -> Option<Vec<u8>> {
-        let whole = self.root.join(path);
-        let is_plain = whole.canonicalize().is_ok_and(|real| real == whole)
-            && whole.metadata().is_ok_and(|it| it.is_file() && it.len() == size);
-        is_plain.then(|| fs::read(whole).ok()).flatten()
+        let absolute = self.root.join(path);
+        let is_plain = absolute.canonicalize().is_ok_and(|real| real == absolute)
+            && absolute.metadata().is_ok_and(|it| it.is_file() && it.len() == size);
+        is_plain.then(|| fs::read(absolute).ok()).flatten()
     }
 }

@@ -12,8 +12,8 @@ use super::{Project, Stamp, is_git, refusal};
 use crate::{Change, ChangeKind, Changes, Error, FileKind};
 
 const CONTEXT_LINES: usize = 3;
-/// Past it hunks are still right, but no longer as short as they could be.
-const TIMEOUT: Duration = Duration::from_secs(5);
+/// After this time, hunks are still correct but may not be minimal.
+const DIFF_TIMEOUT: Duration = Duration::from_secs(5);
 /// Comparing lines can take many times their size in memory.
 const MAX_TEXT_BYTES: usize = 8 << 20;
 const LINK: u32 = 0o120_000;
@@ -47,21 +47,21 @@ impl Blob {
 impl Project {
     /// The changes as a patch for `git apply`, with paths from the top of the project's repository.
     ///
-    /// Git has no notion of an empty folder, of any mode but "executable", or of a path in `.git`,
-    /// so those are left out. It fails for a file that has changed here since [`Self::open`], and
-    /// for one that Git converts in a way that a patch cannot allow for, such as with a filter.
+    /// Git cannot represent an empty directory, any mode but "executable", or a path in `.git`, so
+    /// those are left out. It fails for a file that has changed on the host since [`Self::open`],
+    /// and for one that Git converts in a way that a patch cannot express, such as with a filter.
     pub fn patch(&self, changes: &Changes) -> Result<Vec<u8>, Error> {
         let prefix = self.root.strip_prefix(&self.top).unwrap_or("".as_ref());
         let mut selected = self.select(changes)?;
         selected.retain(|path, _| !path.iter().any(is_git));
         let conversions = Conversions::read(&self.top, selected.keys().map(|it| prefix.join(it)))?;
-        let (mut out, deadline) = (Vec::new(), Instant::now() + TIMEOUT);
+        let (mut out, deadline) = (Vec::new(), Instant::now() + DIFF_TIMEOUT);
         for (path, change) in selected {
             let (mut old, new, name) = (self.before(path)?, Blob::after(change), prefix.join(path));
             if old == new {
                 continue;
             }
-            let unfit = |attribute: String| {
+            let unsupported = |attribute: String| {
                 let problem = format!(
                     "git apply would refuse or spoil a patch of it, because of its attribute \
                      {attribute}; write the changes back instead"
@@ -73,11 +73,11 @@ impl Project {
                 && (changes_kind || new.as_ref().is_none_or(|new| new.bytes != old.bytes))
             {
                 let cleaned = conversions.clean(&name, std::mem::take(&mut old.bytes));
-                old.bytes = cleaned.map_err(unfit)?;
+                old.bytes = cleaned.map_err(unsupported)?;
             } else if new.as_ref().is_some_and(|it| it.mode != LINK)
                 && (old.is_none() || changes_kind)
             {
-                conversions.check_new(&name).map_err(unfit)?;
+                conversions.check_new(&name).map_err(unsupported)?;
             }
             let mut section =
                 |old, new| write_section(&mut out, &name, [old, new], &conversions, deadline);
@@ -122,7 +122,7 @@ fn write_section(
         (mode, _) => same_mode = format!(" {:o}", mode.unwrap_or_default()),
     }
     let [before, after] = [old, new].map(|blob| blob.map_or(&[][..], |it| &it.bytes));
-    // A reviewer reads this, perhaps on a terminal, so an escape character makes a file binary.
+    // A patch may be read on a terminal, so a file with an escape character counts as binary.
     let is_text = [before, after].iter().all(|bytes| {
         bytes.len() <= MAX_TEXT_BYTES && !bytes.contains(&0) && !bytes.contains(&0x1b)
     });
@@ -185,7 +185,7 @@ fn write_hunks(out: &mut Vec<u8>, before: &[u8], after: &[u8], deadline: Instant
     }
 }
 
-/// The whole content, compressed, in lines of base 85 that each begin with their length.
+/// Writes the compressed content as lines of base 85, each prefixed with its length.
 fn write_literal(out: &mut Vec<u8>, bytes: &[u8]) {
     out.extend(format!("literal {}\n", bytes.len()).bytes());
     for line in miniz_oxide::deflate::compress_to_vec_zlib(bytes, 6).chunks(52) {
@@ -211,7 +211,7 @@ fn object_id(bytes: Option<&[u8]>, uses_sha256: bool) -> String {
     hasher.digest().to_string()
 }
 
-/// In C's notation, if it has anything but printable ASCII.
+/// Quotes a path as a C string if it has anything but printable ASCII.
 fn quoted(path: &Path) -> String {
     let escape = |byte: &u8| match *byte {
         b'"' | b'\\' => format!("\\{}", char::from(*byte)),

@@ -8,7 +8,7 @@ pub(super) fn translate(line: &str) -> Option<String> {
     while let Some(character) = rest.next() {
         match character {
             '\\' => pattern.extend(['\\', rest.next()?]),
-            // Git has no alternatives.
+            // Git has no brace expansion.
             '{' | '}' => pattern.extend(['\\', character]),
             '[' => pattern += &class(&mut rest)?,
             _ => pattern.push(character),
@@ -17,7 +17,8 @@ pub(super) fn translate(line: &str) -> Option<String> {
     Some(pattern)
 }
 
-/// Reads a class after its `[`. The crate knows neither escapes nor names such as `[:digit:]` there.
+/// Translates a character class, starting after its `[`. The crate supports neither escapes nor
+/// names such as `[:digit:]` in one.
 fn class(rest: &mut Chars) -> Option<String> {
     let is_negated = rest.as_str().starts_with(['!', '^']);
     if is_negated {
@@ -49,13 +50,14 @@ fn class(rest: &mut Chars) -> Option<String> {
         is_first = false;
     }
     let has = |it: &char| members.iter().any(|(start, end)| (start..=end).contains(&it));
-    // These mean something else in some places, so each has its own. No name holds a slash.
+    // `]`, `-`, `!` and `^` are special in some positions, so each is placed separately. No name
+    // contains a slash.
     let plain = ('\x01'..='\x7f').filter(|it| has(it) && !"]-!^/".contains(*it));
     let mut text: String = [']'].into_iter().filter(has).chain(plain).collect();
     for (start, end) in members.iter().filter(|(_, end)| !end.is_ascii()) {
         text.extend([(*start).max('\u{80}'), '-', *end]);
     }
-    // A NUL is in no name, and keeps these from the first place.
+    // A NUL matches no name, and keeps the next characters out of the first position.
     text.push('\0');
     text.extend(['!', '^', '-'].into_iter().filter(has));
     Some(format!("[{}{text}]", if is_negated { "!" } else { "" }))

@@ -1,4 +1,4 @@
-//! Changes as a hostile guest could make them up, against real folders and the real Git.
+//! Changes that a hostile guest could send, tested against real directories and Git.
 
 use std::fs;
 use std::io::Write;
@@ -12,17 +12,17 @@ use super::*;
 mod repositories;
 mod write_back;
 
-fn folder(files: &[(&str, &[u8])]) -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
+fn directory(files: &[(&str, &[u8])]) -> TempDir {
+    let directory = tempfile::tempdir().unwrap();
     for (name, bytes) in files {
-        let path = folder.path().join(name);
+        let path = directory.path().join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         match bytes.strip_prefix(b"-> ") {
             Some(target) => symlink(str::from_utf8(target).unwrap(), path).unwrap(),
             None => fs::write(path, bytes).unwrap(),
         }
     }
-    folder
+    directory
 }
 
 fn change(path: &str, kind: FileKind) -> Change {
@@ -58,9 +58,9 @@ fn contents(root: &Path) -> BTreeMap<PathBuf, (bool, Vec<u8>)> {
     project.entries.keys().filter_map(read).collect()
 }
 
-fn git(folder: &Path, arguments: &[&str], input: &[u8]) -> String {
+fn git(directory: &Path, arguments: &[&str], input: &[u8]) -> String {
     let mut command = Command::new("git");
-    command.args(arguments).current_dir(folder).env("GIT_CONFIG_GLOBAL", "/dev/null");
+    command.args(arguments).current_dir(directory).env("GIT_CONFIG_GLOBAL", "/dev/null");
     let mut child =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().expect("install git");
     child.stdin.take().unwrap().write_all(input).unwrap();
@@ -71,7 +71,7 @@ fn git(folder: &Path, arguments: &[&str], input: &[u8]) -> String {
 
 #[test]
 fn ignore_files_count_as_in_git_however_they_were_saved() {
-    let top = folder(&[
+    let top = directory(&[
         (".git/info/exclude", b"private\n"),
         (".gitignore", b"\xef\xbb\xbf*.log\r\nbuild/\r\n[\r\n"),
         ("app/.gitignore", b"!keep.log\n/here\n"),
@@ -96,7 +96,7 @@ fn ignore_files_count_as_in_git_however_they_were_saved() {
 }
 
 #[test]
-fn git_makes_of_the_patch_what_apply_makes_of_the_changes() {
+fn git_apply_of_the_patch_gives_the_same_files_as_apply() {
     let long: String = (0..100).map(|line| format!("line {}\n", line % 40)).collect();
     let edited = long.replacen("line 0\n", "", 1).replace("line 20\n", "a\nb\nc\n") + "end";
     let noise: Vec<u8> = (0..5000u32).map(|it| (it * it % 251) as u8).collect();
@@ -112,10 +112,10 @@ fn git_makes_of_the_patch_what_apply_makes_of_the_changes() {
         ("to link", b"a\n"),
         ("to file", b"-> long"),
         ("retargeted", b"-> long"),
-        ("to folder", b"a\n"),
-        ("link to folder", b"-> kept"),
+        ("to directory", b"a\n"),
+        ("link to directory", b"-> kept"),
         ("kept/a", b"kept\n"),
-        ("was folder/deep/a", b"a\n"),
+        ("was directory/deep/a", b"a\n"),
     ];
     let changes = changes([
         file("long", edited.as_bytes()),
@@ -129,17 +129,17 @@ fn git_makes_of_the_patch_what_apply_makes_of_the_changes() {
         link("to link", "long"),
         file("to file", b"a\n"),
         link("retargeted", "./kept/a"),
-        change("to folder", FileKind::Directory),
-        link("to folder/up", "../long"),
-        change("link to folder", FileKind::Directory),
-        file("link to folder/a", b"new\n"),
-        file("was folder", b"\x1b[2J"),
-        deleted("was folder/deep", FileKind::Directory),
-        deleted("was folder/deep/a", FileKind::File),
+        change("to directory", FileKind::Directory),
+        link("to directory/up", "../long"),
+        change("link to directory", FileKind::Directory),
+        file("link to directory/a", b"new\n"),
+        file("was directory", b"\x1b[2J"),
+        deleted("was directory/deep", FileKind::Directory),
+        deleted("was directory/deep/a", FileKind::File),
         file("new/empty", b""),
         file("-\"é\"\t\\\n name", b"--- a\n\xff\n"),
     ]);
-    let [patched, applied] = [(); 2].map(|()| folder(before));
+    let [patched, applied] = [(); 2].map(|()| directory(before));
     git(patched.path(), &["init", "-q"], b"");
     let patch = Project::open(patched.path()).unwrap().patch(&changes).unwrap();
     git(patched.path(), &["apply", "--whitespace=nowarn"], &patch);
@@ -155,7 +155,7 @@ fn git_makes_of_the_patch_what_apply_makes_of_the_changes() {
 
 #[test]
 fn one_harmful_change_keeps_all_from_being_written() {
-    let outside = folder(&[("secret", b"old")]);
+    let outside = directory(&[("secret", b"old")]);
     let out = format!("-> {}", outside.path().display());
     for (list, cause) in [
         (vec![file("../escape", b"")], "has .."),
@@ -168,7 +168,7 @@ fn one_harmful_change_keeps_all_from_being_written() {
         (vec![link("a", "."), link("b", "a/..")], "lead out"),
         (vec![link("a", ".git/config")], "into .git"),
         (vec![link("src/a", "../out/secret")], "lead out"),
-        (vec![file(&"a/".repeat(2000), b"")], "over 128 folders"),
+        (vec![file(&"a/".repeat(2000), b"")], "over 128 directories"),
         (vec![file(&"a".repeat(256), b"")], "over 255 bytes"),
         (vec![Change { mode: 0o4755, ..file("a", b"") }], "set-user-ID"),
         (vec![Change { mode: 0o2755, ..file("a", b"") }], "set-user-ID"),
@@ -178,7 +178,7 @@ fn one_harmful_change_keeps_all_from_being_written() {
         (vec![file("edited", b"theirs")], "has changed here"),
         (vec![file("appeared", b"theirs")], "has changed here"),
     ] {
-        let root = folder(&[
+        let root = directory(&[
             (".gitignore", b"*.o"),
             ("src/code", b""),
             ("src/a.o", b""),
@@ -186,9 +186,9 @@ fn one_harmful_change_keeps_all_from_being_written() {
             ("out", out.as_bytes()),
         ]);
         let project = Project::open(root.path()).unwrap();
-        ["edited", "appeared"]
-            .iter()
-            .for_each(|it| fs::write(root.path().join(it), "ours").unwrap());
+        for it in ["edited", "appeared"] {
+            fs::write(root.path().join(it), "ours").unwrap();
+        }
         let before = contents(root.path());
         let error =
             project.apply(&changes([vec![file("0 fine", b"")], list].concat())).unwrap_err();
@@ -199,7 +199,7 @@ fn one_harmful_change_keeps_all_from_being_written() {
 }
 
 fn apply_to_links(list: &[Change]) -> Result<usize, Error> {
-    let root = folder(&[
+    let root = directory(&[
         (".git/config", b""),
         ("deep/out", b"-> /"),
         ("deep/git", b"-> ../.git"),
@@ -243,8 +243,8 @@ fn links_that_lead_out_only_together_are_refused() {
 }
 
 #[test]
-fn what_the_guest_never_saw_is_not_deleted_and_a_cut_diff_is_refused() {
-    let root = folder(&[(".gitignore", b".env"), ("src/a", b""), ("src/.env", b"secret")]);
+fn what_the_guest_never_saw_is_not_deleted_and_a_truncated_diff_is_refused() {
+    let root = directory(&[(".gitignore", b".env"), ("src/a", b""), ("src/.env", b"secret")]);
     let project = Project::open(root.path()).unwrap();
     let all = ["src/a", "src/.env"].map(|path| deleted(path, FileKind::File));
     let all = changes([&all[..], &[deleted("src", FileKind::Directory)]].concat());

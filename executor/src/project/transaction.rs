@@ -22,7 +22,7 @@ pub(super) struct Transaction {
     root: OwnedFd,
     umask: u32,
     is_superuser: bool,
-    /// The temporary path beside each destination. A new directory is there with all that it holds.
+    /// The temporary path beside each destination. A new directory is staged with all its content.
     staged: BTreeMap<PathBuf, PathBuf>,
     /// What to delete once every rename has succeeded, and whether each is a directory.
     obsolete: Vec<(PathBuf, bool)>,
@@ -48,15 +48,16 @@ impl Transaction {
         })
     }
 
-    /// Writes what will be at `path`. Call it for a directory before what that holds.
+    /// Writes the new content of `path` under a temporary name. Stage a directory before its
+    /// content.
     pub(super) fn stage(&mut self, path: &Path, change: &Change) -> io::Result<()> {
         let parents: Vec<_> =
             path.ancestors().skip(1).filter(|it| it.file_name().is_some()).collect();
         for parent in parents.into_iter().rev() {
-            self.provide_directory(parent)?;
+            self.ensure_directory(parent)?;
         }
         if change.kind == FileKind::Directory {
-            let place = self.provide_directory(path)?;
+            let place = self.ensure_directory(path)?;
             let directory = self.open(&place)?;
             let old = at::fstat(&directory)?.st_mode & 0o7777;
             // Its owner must be able to fill it, and to remove it.
@@ -91,13 +92,13 @@ impl Transaction {
         self.staged.keys().cloned().collect()
     }
 
-    /// Call it for what a directory holds before the directory, and before [`Self::put_in_place`].
+    /// Delete a directory's content before the directory, and all before [`Self::put_in_place`].
     pub(super) fn delete(&mut self, path: &Path, is_directory: bool) -> io::Result<()> {
         let place = if is_directory { path.into() } else { temporary_beside(path)? };
         if !is_directory {
             self.rename(path, &place)?;
         }
-        // A directory that is replaced takes it along to its own temporary name.
+        // If a parent directory is replaced, this path moves with it to its temporary name.
         self.obsolete.push((self.locate(&place), is_directory));
         Ok(())
     }
@@ -122,7 +123,8 @@ impl Transaction {
         Ok(())
     }
 
-    /// Keeps the changes, and deletes what they replaced. An error has the first that is left.
+    /// Keeps the changes, and deletes what they replaced. An error names the first path left
+    /// behind.
     pub(super) fn commit(mut self) -> Result<(), (PathBuf, io::Error)> {
         self.steps.clear();
         // Sorted, a directory comes before what it holds.
@@ -130,7 +132,7 @@ impl Transaction {
         let mut outcome = Ok(());
         for (path, is_directory) in self.obsolete.iter().rev() {
             match self.unlink(path, *is_directory) {
-                // What the guest never saw stays, with its directory.
+                // A directory that holds files which the guest never saw is kept.
                 Ok(()) | Err(Errno::NOTEMPTY) => {}
                 Err(error) => outcome = outcome.and(Err((path.clone(), error.into()))),
             }
@@ -138,8 +140,8 @@ impl Transaction {
         outcome
     }
 
-    /// Returns where the directory is until the commit. It is made if there is none.
-    fn provide_directory(&mut self, path: &Path) -> io::Result<PathBuf> {
+    /// Returns the directory's path until the commit, creating it if necessary.
+    fn ensure_directory(&mut self, path: &Path) -> io::Result<PathBuf> {
         let place = self.locate(path);
         if self.stat(&place)?.is_some_and(|it| is_directory(&it)) {
             return Ok(place);
@@ -152,7 +154,7 @@ impl Transaction {
         Ok(place)
     }
 
-    /// Chooses where to make what will be at `path`, and says what it will replace.
+    /// Chooses where to stage `path`, and returns that with the metadata of what it will replace.
     fn reserve(&mut self, path: &Path) -> io::Result<(PathBuf, Option<Stat>)> {
         let place = self.locate(path);
         if place != path {
@@ -171,12 +173,13 @@ impl Transaction {
         path.ancestors().find_map(below).unwrap_or_else(|| path.into())
     }
 
-    /// It may keep the access that it had, but gains none that the umask withholds.
+    /// A file may keep the permissions that it had, but gains none that the umask withholds.
     fn mode(&self, change: &Change, old: u32) -> u32 {
         change.mode & 0o777 & (old | !self.umask)
     }
 
-    /// A replacement gets the old owner. What the superuser adds gets its directory's.
+    /// A replacement keeps the old owner. A new file that the superuser writes gets its directory's
+    /// owner.
     fn set_owner(&self, parent: &OwnedFd, name: &OsStr, old: Option<&Stat>) -> io::Result<()> {
         let wanted = match old {
             Some(old) => *old,
@@ -203,13 +206,13 @@ impl Transaction {
         Ok(())
     }
 
-    /// Both are in one directory.
+    /// Both paths must be in the same directory.
     fn rename_unrecorded(&self, from: &Path, to: &Path) -> Result<(), Errno> {
         let (parent, name) = self.open_parent(from)?;
         at::renameat(&parent, name, &parent, to.file_name().unwrap_or_default())
     }
 
-    /// Both are in one directory.
+    /// Both paths must be in the same directory.
     fn exchange(&self, first: &Path, second: &Path) -> Result<(), Errno> {
         let ((parent, name), other) = (self.open_parent(first)?, second.file_name());
         at::renameat_with(&parent, name, &parent, other.unwrap_or_default(), RenameFlags::EXCHANGE)
@@ -252,7 +255,8 @@ impl Transaction {
 impl Drop for Transaction {
     fn drop(&mut self) {
         for step in self.steps.iter().rev() {
-            // After a rename that cannot be undone, a temporary name may hold the user's content.
+            // Stop if a rename cannot be undone, since a temporary name may hold the user's
+            // content.
             if self.undo(step).is_err() && matches!(step, Step::Renamed { .. } | Step::Exchanged(_))
             {
                 break;
@@ -269,7 +273,7 @@ fn temporary_beside(path: &Path) -> io::Result<PathBuf> {
     Ok(path.with_file_name(format!(".oncevm-{}", random::new_id().map_err(io::Error::other)?)))
 }
 
-/// The system call cannot read it without changing it, which other threads would notice.
+/// Reads `/proc`, since `umask(2)` cannot read the mask without changing it for other threads too.
 fn umask() -> u32 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let text = status.lines().find_map(|line| line.strip_prefix("Umask:"));

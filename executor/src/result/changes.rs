@@ -1,4 +1,4 @@
-//! What a program did to the file system.
+//! The changes that a program made to the file system.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -8,21 +8,21 @@ use base64::prelude::BASE64_STANDARD;
 use oncevm_protocol::session as wire;
 use serde::{Serialize, Serializer};
 
-/// The difference between a guest's files and how it was given them. The guest reports it.
+/// The difference between a guest's files and those that it started with, as the guest reports it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Changes {
-    /// Sorted by path. A folder that was added or deleted is followed by all that it held.
+    /// Sorted by path. A directory that was added or deleted is followed by its content.
     #[serde(rename = "changes")]
     pub list: Vec<Change>,
     /// Whether a change, or a file's content, is missing.
     #[serde(rename = "changes_truncated")]
     pub is_truncated: bool,
-    /// Whether a process was killed when it may have been in the middle of a file.
+    /// Whether a process was killed while it may have been writing a file.
     #[serde(skip)]
     pub is_interrupted: bool,
-    /// Whether all that is missing is the content of files that are listed.
+    /// Whether every change is listed, and only some files' content is missing.
     #[serde(skip)]
     pub(crate) lacks_only_content: bool,
 }
@@ -53,15 +53,15 @@ pub struct Change {
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub enum ChangeKind {
-    /// Nothing was there.
+    /// The path did not exist before.
     Added,
-    /// It has another kind, mode, content or target.
+    /// Its kind, mode, content or target has changed.
     Modified,
-    /// Nothing is there now.
+    /// The path no longer exists.
     Deleted,
 }
 
-/// What is at a path.
+/// The type of a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -69,7 +69,7 @@ pub enum ChangeKind {
 pub enum FileKind {
     /// A regular file.
     File,
-    /// A folder.
+    /// A directory.
     Directory,
     /// A symbolic link.
     Symlink,
@@ -116,7 +116,7 @@ struct ChangeJson<'a> {
     /// A file's content, if it is UTF-8 and has no NUL.
     #[serde(skip_serializing_if = "Option::is_none")]
     text: Option<&'a str>,
-    /// Any other content.
+    /// The content in base64, if it is not text.
     #[serde(skip_serializing_if = "Option::is_none")]
     base64: Option<String>,
 }

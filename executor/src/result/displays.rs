@@ -1,4 +1,4 @@
-//! The plots and tables that a program shows. A guest's account of them is checked and capped.
+//! The plots and tables that a program shows. What the guest sends is checked and limited.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -7,9 +7,9 @@ use serde::Serialize;
 
 const MAX_DISPLAYS: usize = 1000;
 
-/// One form of something that a program showed, such as a figure as PNG or a table as HTML.
+/// One format of a display, such as a figure as PNG or a table as HTML.
 ///
-/// The guest chose all of it, so HTML and SVG may hold scripts.
+/// The guest controls the content, so HTML and SVG may contain scripts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DisplayData {
@@ -17,14 +17,14 @@ pub struct DisplayData {
     pub mime: String,
     /// Its content.
     pub bytes: Vec<u8>,
-    /// The forms of one thing share this number, which counts from 0. The richest comes first.
+    /// The formats of one display share this number, which counts from 0. The richest comes first.
     pub group: u32,
     /// How many bytes of standard output came before it.
     pub stdout_offset: u64,
 }
 
 impl DisplayData {
-    /// The content, if its type is one of text and it is UTF-8.
+    /// The content, if it has a text media type and is UTF-8.
     pub fn text(&self) -> Option<&str> {
         let endings = ["/json", "+json", "/xml", "+xml", "/javascript"];
         let is_text =
@@ -33,17 +33,17 @@ impl DisplayData {
     }
 }
 
-/// A plot or a table, in one form.
+/// One format of a plot or a table.
 #[derive(Serialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "Display"))]
 pub struct DisplayJson<'a> {
     mime: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     text: Option<&'a str>,
-    /// Content that is not text.
+    /// The content in base64, if it is not text.
     #[serde(skip_serializing_if = "Option::is_none")]
     base64: Option<String>,
-    /// The forms of one thing share this number. The richest comes first.
+    /// The formats of one display share this number. The richest comes first.
     group: u32,
     /// How many bytes of standard output came before it.
     stdout_offset: u64,
@@ -60,7 +60,7 @@ impl<'a> From<&'a DisplayData> for DisplayJson<'a> {
 
 pub(crate) type DisplayListener<'a> = Box<dyn FnMut(&[DisplayData]) + Send + 'a>;
 
-/// What one run has shown. Once something is missing, all that follows is dropped unread.
+/// Collects one run's displays. After one is dropped, all later ones are dropped unread.
 #[derive(Default)]
 pub(crate) struct DisplayBuffer<'a> {
     pub(crate) list: Vec<DisplayData>,
@@ -85,7 +85,9 @@ impl DisplayBuffer<'_> {
             group,
             stdout_offset,
         }));
-        self.listener.iter_mut().for_each(|hear| hear(&self.list[first..]));
+        if let Some(listener) = &mut self.listener {
+            listener(&self.list[first..]);
+        }
     }
 }
 
@@ -95,12 +97,14 @@ mod tests {
 
     fn after(files: &[&[u8]], room: u64) -> DisplayBuffer<'static> {
         let mut displays = DisplayBuffer { room, ..DisplayBuffer::default() };
-        files.iter().for_each(|file| displays.accept(file, 7));
+        for file in files {
+            displays.accept(file, 7);
+        }
         displays
     }
 
     #[test]
-    fn forms_of_one_thing_share_a_group_and_only_text_is_text() {
+    fn formats_of_one_display_share_a_group_and_only_text_is_text() {
         let displays = after(&[b"Text/HTML 2\n<\ntext/plain 1\n\xff", b"image/png 1\na"], 100);
         let json: Vec<DisplayJson> = displays.list.iter().map(Into::into).collect();
         let expected = serde_json::json!([

@@ -1,4 +1,4 @@
-//! A program's two outputs: capped, streamed and kept.
+//! Captures, limits and streams a program's standard output and standard error.
 
 use std::mem;
 
@@ -28,7 +28,7 @@ pub(crate) type Listener<'a> = Box<dyn FnMut(Chunk<'_>) + Send + 'a>;
 pub(crate) struct Capture {
     pub(crate) stream: Stream,
     room: u64,
-    /// How many bytes have fitted.
+    /// The number of bytes accepted so far.
     pub(crate) length: u64,
     kept: Option<Vec<u8>>,
     /// The start of a character whose end has not arrived.
@@ -59,10 +59,10 @@ impl Capture {
         }
     }
 
-    /// The text, and the bytes too if they are not UTF-8.
+    /// Returns the text, and also the bytes if they are not UTF-8.
     pub(crate) fn finish(self) -> (String, Option<Vec<u8>>) {
         let mut bytes = self.kept.unwrap_or_default();
-        // Text stays text when the cap falls inside a character.
+        // Drop a character that the limit cut in two, so that valid text stays valid.
         let whole = whole_characters(&bytes);
         if self.truncated && str::from_utf8(&bytes[..whole]).is_ok() {
             bytes.truncate(whole);
@@ -76,7 +76,7 @@ impl Capture {
     }
 }
 
-/// The length of `bytes` without a character that has begun at their end and may yet be completed.
+/// The length of `bytes` without an incomplete UTF-8 character at their end.
 pub(crate) fn whole_characters(bytes: &[u8]) -> usize {
     let is_unfinished = |start: &usize| {
         str::from_utf8(&bytes[*start..])
@@ -93,12 +93,14 @@ mod tests {
     fn no_split_breaks_a_character() {
         let text = "aé☕😀".repeat(3);
         for size in 1..8 {
-            let mut heard = String::new();
-            let mut listener: Option<Listener> = Some(Box::new(|chunk| heard += chunk.text));
+            let mut streamed = String::new();
+            let mut listener: Option<Listener> = Some(Box::new(|chunk| streamed += chunk.text));
             let mut capture = Capture::new(Stream::Stdout, 100, true);
-            text.as_bytes().chunks(size).for_each(|piece| capture.accept(piece, &mut listener));
+            for piece in text.as_bytes().chunks(size) {
+                capture.accept(piece, &mut listener);
+            }
             drop(listener);
-            assert_eq!((&heard, capture.finish()), (&text, (text.clone(), None)));
+            assert_eq!((&streamed, capture.finish()), (&text, (text.clone(), None)));
         }
     }
 

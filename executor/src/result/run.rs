@@ -1,4 +1,4 @@
-//! What came of a job.
+//! The outcome of a job.
 
 use std::fmt;
 use std::time::Duration;
@@ -23,24 +23,24 @@ pub enum Status {
     Ok,
     /// An uncaught exception, another exit code, or a function without a usable result.
     Error,
-    /// The compiler refused the source.
+    /// The source did not compile.
     CompileError,
     /// A signal killed the program.
     Signaled,
-    /// It passed its wall, CPU or compile time.
+    /// It exceeded its wall, CPU or compile time limit.
     Timeout,
     /// The guest ran out of memory.
     OutOfMemory,
     /// Its files, its result or its compiled program were too large.
     LimitExceeded,
-    /// The guest broke: its kernel panicked, or it broke a device or the protocol.
+    /// The guest's kernel panicked, or the guest misused a device or violated the protocol.
     Crashed,
     /// It was cancelled.
     Cancelled,
 }
 
 impl fmt::Display for Status {
-    /// As a response has it.
+    /// Writes the name that a response uses.
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(formatter)
     }
@@ -67,20 +67,20 @@ impl RunError {
     }
 }
 
-/// What a run took. The host measures the times; the guest reports the memory.
+/// The resources that a run used. The host measures the times; the guest reports the memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct Usage {
-    /// Waiting for a turn.
+    /// Time spent in the queue.
     pub queue_ms: f64,
-    /// Getting a VM.
+    /// Time spent getting a VM.
     pub restore_ms: f64,
-    /// Compiling.
+    /// Time spent compiling.
     pub compile_ms: f64,
-    /// From sending the job to its end.
+    /// Time from sending the job to its end.
     pub run_ms: f64,
-    /// Host CPU time that the VM used while the program ran. Compiling is not in it.
+    /// Host CPU time that the VM used while the program ran, without compiling.
     pub cpu_ms: f64,
     /// The largest resident set of the program, or of a child that it waited for. If that is not
     /// known, as after a timeout, it is absent in JSON and zero in Rust.
@@ -96,7 +96,7 @@ fn is_zero(number: &u64) -> bool {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Run {
-    /// Random, and so unique.
+    /// A unique, random id.
     pub id: String,
     /// The digest of the image that it ran on.
     pub image: String,
@@ -109,32 +109,32 @@ pub struct Run {
     /// What a function returned, or a cell's last expression. An integer beyond 64 bits is exact
     /// only in [`Self::result_json`].
     pub result: Option<Value>,
-    /// What went wrong, where more is known than the status says.
+    /// Details of what went wrong, if there are any.
     pub error: Option<RunError>,
     /// Standard output, with U+FFFD for bytes that are not UTF-8. See [`Self::stdout_bytes`].
     pub stdout: String,
-    /// Standard error, likewise.
+    /// Standard error, with U+FFFD for bytes that are not UTF-8. See [`Self::stderr_bytes`].
     pub stderr: String,
-    /// Whether standard output went past its cap.
+    /// Whether standard output exceeded its limit.
     pub stdout_truncated: bool,
-    /// Whether standard error did.
+    /// Whether standard error exceeded its limit.
     pub stderr_truncated: bool,
     /// The plots and tables that it showed, in order.
     pub displays: Vec<DisplayData>,
-    /// Whether later ones are missing, since they went past their cap.
+    /// Whether later displays were dropped because they exceeded their limit.
     pub displays_truncated: bool,
     /// What it changed, if the job asked for a diff.
     pub changes: Option<Changes>,
-    /// What it took.
+    /// The time and memory that it used.
     pub usage: Usage,
     pub(crate) exact: Exact,
 }
 
-/// What the public fields can only come close to.
+/// The exact data, where the public fields are lossy.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Exact {
     pub(crate) result: Option<Box<RawValue>>,
-    /// Only for an output that is not UTF-8.
+    /// Set only for an output that is not UTF-8.
     pub(crate) outputs: [Option<Vec<u8>>; 2],
 }
 
@@ -149,7 +149,7 @@ impl Run {
         !matches!(self.status, Ok | Error | CompileError | LimitExceeded)
     }
 
-    /// A run that has not ended yet. Until it is judged, it is not `Ok`.
+    /// A run that has not ended yet. Its status is `Crashed` until its outcome is set.
     pub(crate) fn new(id: String, image: &str) -> Self {
         Self {
             id,
@@ -197,7 +197,7 @@ impl Run {
     }
 }
 
-/// How a run went.
+/// The outcome of a run.
 #[derive(Serialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "Run"))]
 pub struct Response<'a> {

@@ -1,7 +1,7 @@
 //! Builds a [`Value`] from a guest's JSON, in bounded memory.
 //!
-//! `Value`'s own parser takes one special key to mean "parse this string as JSON too", with which a
-//! guest could nest past any limit and overflow our stack.
+//! `Value`'s own parser treats one special key as "parse this string as JSON too". A guest could
+//! use that to nest past any limit and overflow our stack.
 
 use std::cell::Cell;
 use std::fmt;
@@ -9,7 +9,7 @@ use std::fmt;
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-/// Two bytes of JSON can take a hundred as a `Value`.
+/// Two bytes of JSON can take a hundred bytes as a `Value`.
 pub(crate) const MAX_VALUES: usize = 1_000_000;
 
 pub(crate) enum Refusal {

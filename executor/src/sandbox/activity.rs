@@ -1,4 +1,4 @@
-//! Ends a sandbox that nobody uses. What its guest does by itself does not count.
+//! A sandbox's idle timer. Only calls from the host reset it, and not the guest's own activity.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -11,11 +11,11 @@ const IDLE: &str = "it was idle for too long";
 pub(super) struct Activity {
     pub(super) session: Arc<Session>,
     timeout: Duration,
-    /// The calls that are under way, and the deadline while there are none.
+    /// The number of calls in progress, and the idle deadline while there are none.
     state: Mutex<(usize, Option<Deadline>)>,
 }
 
-/// A call that is under way.
+/// Marks a call as in progress until it is dropped.
 pub(super) struct Active(Arc<Activity>);
 
 impl Activity {

@@ -1,4 +1,4 @@
-//! Whole trees in and out of a sandbox, as tar streams. The guest neither makes nor reads one.
+//! Copies directory trees in and out of a sandbox as tar streams. Only the host handles the format.
 
 use std::cell::Cell;
 use std::io::{self, ErrorKind, Read, Write};
@@ -21,8 +21,8 @@ const MAX_METADATA_BYTES: u64 = 1 << 20;
 /// The stream that the tar crate reads. It fails once the session has ended.
 struct Input<'a, R> {
     stream: R,
-    /// How much more may be read.
-    ration: &'a Cell<u64>,
+    /// How many more bytes may be read.
+    budget: &'a Cell<u64>,
     session: &'a Session,
 }
 
@@ -30,33 +30,33 @@ impl<R: Read> Read for Input<'_, R> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         self.session.check().map_err(|error| io::Error::new(ErrorKind::BrokenPipe, error))?;
         let count = self.stream.read(into)?;
-        // The crate stops at the end-of-archive marker, but would take the stream's end for one.
+        // The crate stops at the end-of-archive marker, but would also accept a truncated stream.
         if count == 0 && !into.is_empty() {
             return Err(io::Error::other("it is cut short, before its end-of-archive marker"));
         }
-        let left = self.ration.get().checked_sub(count as u64);
+        let left = self.budget.get().checked_sub(count as u64);
         let too_large = || io::Error::other("an entry's header is larger than 1 MiB");
-        self.ration.set(left.ok_or_else(too_large)?);
+        self.budget.set(left.ok_or_else(too_large)?);
         Ok(count)
     }
 }
 
 impl Sandbox {
-    /// Unpacks an uncompressed tar stream of files, folders and symbolic links into `folder`.
+    /// Unpacks an uncompressed tar stream of files, directories and symbolic links into `directory`.
     ///
-    /// After an error, such as a stream that is cut short, the folder is as it was.
-    pub fn write_tar(&self, folder: impl AsRef<Path>, tar: impl Read) -> Result<(), Error> {
+    /// After an error, such as a truncated stream, the directory is unchanged.
+    pub fn write_tar(&self, directory: impl AsRef<Path>, tar: impl Read) -> Result<(), Error> {
         let _active = self.activity.begin()?;
-        let (mut writer, ration) = (self.session.staged_writer(), Cell::new(MAX_METADATA_BYTES));
+        let (mut writer, budget) = (self.session.staged_writer(), Cell::new(MAX_METADATA_BYTES));
         let malformed = |cause: io::Error| match cause.kind() {
             ErrorKind::Other => Error::invalid(
                 "archive",
-                format!("it is not a whole, uncompressed tar file: {cause}"),
+                format!("it is not a complete, uncompressed tar file: {cause}"),
             ),
-            _ => Error::host_file("read the archive for", folder.as_ref(), cause),
+            _ => Error::host_file("read the archive for", directory.as_ref(), cause),
         };
-        writer.entry(folder.as_ref(), Kind::Directory, None, "".as_ref())?;
-        let input = Input { stream: tar, ration: &ration, session: &self.session };
+        writer.entry(directory.as_ref(), Kind::Directory, None, "".as_ref())?;
+        let input = Input { stream: tar, budget: &budget, session: &self.session };
         for entry in tar::Archive::new(input).entries().map_err(malformed)? {
             let mut entry = entry.map_err(malformed)?;
             let name = entry.path().map_err(malformed)?.into_owned();
@@ -67,12 +67,12 @@ impl Sandbox {
                 return Err(refuse("has .. in its path"));
             }
             let names = name.components().filter(|part| matches!(part, Component::Normal(_)));
-            let path = folder.as_ref().components().chain(names).collect::<PathBuf>();
+            let path = directory.as_ref().components().chain(names).collect::<PathBuf>();
             check_not_reserved("archive", &Session::locate(&path)?, self.recipe())?;
             let mode = Some(entry.header().mode().map_err(malformed)?);
             match entry.header().entry_type() {
                 EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                    ration.set(u64::MAX);
+                    budget.set(u64::MAX);
                     writer.file(&path, mode, &mut entry)?;
                 }
                 EntryType::Directory => writer.entry(&path, Kind::Directory, mode, "".as_ref())?,
@@ -84,29 +84,30 @@ impl Sandbox {
                 EntryType::Link => {
                     return Err(refuse("is a hard link; use tar --hard-dereference"));
                 }
-                _ => return Err(refuse("is not a file, a folder or a symbolic link")),
+                _ => return Err(refuse("is not a file, a directory or a symbolic link")),
             }
-            ration.set(MAX_METADATA_BYTES);
+            budget.set(MAX_METADATA_BYTES);
         }
         writer.commit()
     }
 
-    /// Writes all below `folder` as a tar stream, without FIFOs, sockets, devices and set-ID bits.
-    /// The guest chooses its links, so unpack it with a tool that does not follow them.
-    pub fn read_tar(&self, folder: impl AsRef<Path>, mut out: impl Write) -> Result<(), Error> {
+    /// Writes the content of `directory` as a tar stream, without FIFOs, sockets, devices and
+    /// set-ID bits. The guest controls the links, so unpack it with a tool that does not follow
+    /// them.
+    pub fn read_tar(&self, directory: impl AsRef<Path>, mut out: impl Write) -> Result<(), Error> {
         let _active = self.activity.begin()?;
-        let folder: PathBuf = Session::locate(folder.as_ref())?.components().collect();
+        let directory: PathBuf = Session::locate(directory.as_ref())?.components().collect();
         let mut entries =
-            Entries::open(&self.session, Source::Tree(folder.as_os_str().as_bytes()))?;
+            Entries::open(&self.session, Source::Tree(directory.as_os_str().as_bytes()))?;
         let failed = |cause: io::Error| {
             cause
                 .downcast()
-                .unwrap_or_else(|cause| Error::host_file("write the archive of", &folder, cause))
+                .unwrap_or_else(|cause| Error::host_file("write the archive of", &directory, cause))
         };
-        // Dropping it after an error would mark the part that was written as a whole archive.
+        // Dropping the builder after an error would end the partial archive as if it were complete.
         let mut tar = ManuallyDrop::new(tar::Builder::new(&mut out));
         while let Some(listed) = entries.next()? {
-            let name = listed.path.strip_prefix(&folder).map_err(|_| entries.malformed())?;
+            let name = listed.path.strip_prefix(&directory).map_err(|_| entries.malformed())?;
             let mut header = Header::new_gnu();
             header.set_mode(listed.mode & 0o777);
             header.set_size(if listed.has_content { listed.size } else { 0 });
@@ -126,7 +127,7 @@ impl Sandbox {
             .map_err(failed)?;
         }
         if !entries.is_whole() {
-            let problem = format!("something in {} cannot be read", folder.display());
+            let problem = format!("something in {} cannot be read", directory.display());
             return Err(refused(ErrorKind::PermissionDenied, problem));
         }
         tar.finish().and_then(|()| tar.get_mut().flush()).map_err(failed)

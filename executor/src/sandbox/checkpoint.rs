@@ -20,13 +20,14 @@ use crate::shared::Shared;
 use crate::vm::VmFactory;
 use crate::{Error, lock, random};
 
-/// A sandbox as it was at one moment: memory, processes, files and scratch disk.
+/// A saved sandbox: its memory, processes, files and scratch disk.
 ///
-/// It is on the store's disk until it and every sandbox that was started from it are dropped.
+/// It stays on the store's disk until it and every sandbox started from it are dropped.
 #[derive(Clone)]
 pub struct Checkpoint {
     saved: Arc<Saved>,
-    /// Apart from the files, so that a copy gives it back as it ends, and not when it is dropped.
+    /// Separate from `saved`, so that a copy releases it when it ends and not only when it is
+    /// dropped.
     disk: Option<Arc<Reservation>>,
 }
 
@@ -79,8 +80,8 @@ impl Sandbox {
         let next_number = self.session.number();
         drop((processes, dialogue));
         if let Err(error) = saved.and(resumed) {
-            // After a full disk it goes on. After a worker's failure it may never answer again.
-            let _limit = self.session.deadline(GRACE, "it did not go on after a failed fork");
+            // The sandbox survives a full disk, but after a worker's failure it may never answer.
+            let _limit = self.session.deadline(GRACE, "it did not resume after a failed fork");
             return self.session.call(Request::Sync).and(Err(error));
         }
         if let Some(disk) = &mut disk {
@@ -102,9 +103,10 @@ impl Sandbox {
         self.checkpoint()?.start()
     }
 
-    /// For the project's own service: each item is a copy, which starts as it is asked for.
+    /// Returns an iterator that starts `count` copies, one per item, for the service.
     ///
-    /// The tenant's rate can refuse only the whole, or a count above its burst would never pass.
+    /// The rate limit is checked once for all of them, or a count above the burst could never
+    /// succeed.
     #[doc(hidden)]
     pub fn forks(
         &self,
@@ -126,7 +128,7 @@ impl Sandbox {
         }))
     }
 
-    /// Fails if so many copies could not start now, which spares saving the sandbox.
+    /// Fails if `count` copies could not start now, so that the sandbox is not saved in vain.
     pub(crate) fn check_room(&self, count: usize) -> Result<(), Error> {
         let take =
             |_| self.shared().admission.sandboxes.take(&self.settings.tenant, self.memory_mib());
@@ -139,7 +141,7 @@ impl Sandbox {
 }
 
 impl Checkpoint {
-    /// Starts an independent copy, with an id, a lifetime and entropy of its own.
+    /// Starts an independent copy, with its own id, lifetime and entropy.
     pub fn start(&self) -> Result<Sandbox, Error> {
         block_on(self.start_on(&Scheduler::Thread))
     }

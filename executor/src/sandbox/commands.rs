@@ -36,15 +36,16 @@ impl SandboxJob {
 }
 
 impl Sandbox {
-    /// Runs a job and waits for its end. One with arguments and no code is a command.
+    /// Runs a job and waits for it to end. A job with arguments and no code is a command.
     ///
-    /// A limit kills the program's process group, and the sandbox lives on. Commands run side by
-    /// side, while jobs with code take turns. A [cell](Job::cell) is interrupted instead.
+    /// Commands run concurrently, and jobs with code one at a time. At a limit the program's
+    /// process group is killed, or a [cell](Job::cell) is interrupted, and the sandbox stays
+    /// usable.
     pub fn run(&self, job: Job) -> Result<Run, Error> {
         self.run_attached(job, Attach::new())
     }
 
-    /// The same with live input, live output or a way to cancel it.
+    /// Like [`Self::run`], with live input, live output or a way to cancel the job.
     pub fn run_attached(&self, job: Job, attach: Attach<'_>) -> Result<Run, Error> {
         let mut job = self.prepare(job, !attach.discards_output)?;
         if block_on(self.wait_for_turn(&mut job, &Scheduler::Thread, attach.cancel.as_ref()))? {
@@ -120,7 +121,7 @@ impl Sandbox {
         Ok(run)
     }
 
-    /// Makes the job this sandbox's, and checks it.
+    /// Adds the sandbox's settings to the job, and checks it.
     pub(super) fn admit(
         &self,
         mut job: Job,
@@ -130,7 +131,7 @@ impl Sandbox {
         let recipe = pool.image.recipe();
         job.check_language(recipe)?;
         if job.image.as_ref().is_some_and(|it| !recipe.answers_to(it) && it != self.image()) {
-            return Err(Error::invalid("image", format!("the sandbox's is {}", recipe.name)));
+            return Err(Error::invalid("image", format!("the sandbox's image is {}", recipe.name)));
         }
         if let Some(field) = job.package_field() {
             return Err(Error::invalid(field, "a sandbox gets its packages as it starts"));

@@ -1,4 +1,4 @@
-//! A sandbox's files. A relative path starts at `/workspace`, and the guest's user does the work.
+//! A sandbox's files. Paths are relative to `/workspace`, and are accessed as the guest's user.
 
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
@@ -15,13 +15,13 @@ use crate::result::changes::Names;
 use crate::scheduler::{Scheduler, block_on};
 use crate::{Changes, Error, FileKind};
 
-/// Something in a folder of a sandbox.
+/// An entry in a sandbox's directory.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FileInfo {
-    /// The folder that was listed, and its name.
+    /// The listed directory's path, joined with the entry's name.
     pub path: PathBuf,
-    /// What it is. A link is not followed.
+    /// Its type. A link is not followed.
     pub kind: FileKind,
     /// Its permission bits.
     pub mode: u32,
@@ -43,14 +43,15 @@ impl Read for FileReader {
 }
 
 impl Sandbox {
-    /// Writes a file, and makes its folders. A relative path starts at `/workspace`.
+    /// Writes a file, and creates its parent directories. A relative path starts at `/workspace`.
     ///
-    /// An old file is replaced only once the new one is whole, so after an error it is unchanged.
+    /// An old file is replaced only once the new one is complete, so after an error it is
+    /// unchanged.
     pub fn write_file(&self, path: impl AsRef<Path>, content: impl Read) -> Result<(), Error> {
         self.write(path.as_ref(), content, None)
     }
 
-    /// The same with these permission bits, such as `0o755`.
+    /// Like [`Self::write_file`], with permission bits such as `0o755`.
     pub fn write_file_with_mode(
         &self,
         path: impl AsRef<Path>,
@@ -77,12 +78,12 @@ impl Sandbox {
         Ok(FileReader { reader, _active })
     }
 
-    /// What a folder holds, by name. It is refused past the ceilings of a diff.
-    pub fn list(&self, folder: impl AsRef<Path>) -> Result<Vec<FileInfo>, Error> {
+    /// Lists a directory, sorted by name. It fails if the listing exceeds the ceilings of a diff.
+    pub fn list(&self, directory: impl AsRef<Path>) -> Result<Vec<FileInfo>, Error> {
         let _active = self.activity.begin()?;
-        let folder: PathBuf = Session::locate(folder.as_ref())?.components().collect();
+        let directory: PathBuf = Session::locate(directory.as_ref())?.components().collect();
         let mut entries =
-            Entries::open(&self.session, Source::Folder(folder.as_os_str().as_bytes()))?;
+            Entries::open(&self.session, Source::Folder(directory.as_os_str().as_bytes()))?;
         let (mut list, mut bytes) = (Vec::new(), 0);
         while let Some(Listed { path, kind, mode, size, target, .. }) = entries.next()? {
             bytes += [&path]
@@ -92,14 +93,14 @@ impl Sandbox {
                 .sum::<u64>();
             if list.len() as u64 >= self.ceilings().changes || bytes > self.ceilings().changes_bytes
             {
-                return Err(refused(ErrorKind::InvalidData, "the folder holds too much to list"));
+                return Err(refused(ErrorKind::InvalidData, "the directory is too large to list"));
             }
             list.push(FileInfo { path, kind: FileKind::of(kind), mode, size, target });
         }
         Ok(list)
     }
 
-    /// Removes a file, a link, or a folder with all that it holds.
+    /// Removes a file, a link, or a directory with all its content.
     pub fn remove(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let _active = self.activity.begin()?;
         if path.as_ref().file_name().is_none() {
@@ -109,7 +110,7 @@ impl Sandbox {
         self.session.call(Request::Remove(path.as_os_str().as_bytes())).map(drop)
     }
 
-    /// What differs from the files that it started with. Its processes go on meanwhile.
+    /// Returns the changes to the files that the sandbox started with. Its processes keep running.
     pub fn diff(&self) -> Result<Changes, Error> {
         let _active = self.activity.begin()?;
         let changes = Changes::receive(&self.session, self.ceilings())?;
@@ -123,7 +124,7 @@ impl Sandbox {
         Ok(changes.without(|it| is_source(it, self.recipe(), None)))
     }
 
-    /// Makes its files as they are now the baseline of later diffs. It waits for code that runs.
+    /// Makes the current files the baseline of later diffs. It first waits for running code to end.
     pub fn reset_diff(&self) -> Result<(), Error> {
         let _active = self.activity.begin()?;
         let _script = block_on(self.script.acquire(&Scheduler::Thread, None))?;
@@ -131,7 +132,7 @@ impl Sandbox {
     }
 }
 
-/// Something in a folder.
+/// An entry in a directory.
 #[derive(Serialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 struct FileInfoJson {

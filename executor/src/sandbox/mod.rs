@@ -1,4 +1,4 @@
-//! One VM for one tenant, for many commands.
+//! Sandboxes: VMs that run many commands for one tenant.
 
 mod activity;
 mod archive;
@@ -56,7 +56,7 @@ const TOO_OLD: &str = "it reached its lifetime";
 /// # Ok::<(), oncevm_executor::Error>(())
 /// ```
 pub struct Sandbox {
-    // Fields drop in order: the VM goes before what it was made from.
+    // Fields drop in order: the VM goes before its checkpoint and its pool.
     session: Owner,
     activity: Arc<Activity>,
     processes: Mutex<BTreeMap<u32, Process>>,
@@ -66,9 +66,9 @@ pub struct Sandbox {
     settings: Arc<SharedSettings>,
     id: String,
     started: Instant,
-    /// Held while code runs, since its source, inputs and result each have one place.
+    /// Held while code runs, since its source, inputs and result use fixed paths in the guest.
     script: Lock,
-    /// Held while a runner may wait for its caller, which a copy of the sandbox would lack.
+    /// Held while a runner may be waiting for the host, which would never answer it in a copy.
     dialogue: Lock,
 }
 
@@ -206,7 +206,7 @@ impl Sandbox {
         })
     }
 
-    /// Random, after the [executor's name](crate::Builder::name) if it has one.
+    /// Its random id, prefixed with the [executor's name](crate::Builder::name) if there is one.
     pub fn id(&self) -> &str {
         &self.id
     }
@@ -241,12 +241,12 @@ impl Sandbox {
         self.settings.lifetime.saturating_sub(self.started.elapsed())
     }
 
-    /// Why it is gone, once it is. Asking does not count as using it.
+    /// Why the sandbox ended, if it has. Calling this does not reset the idle timer.
     pub fn ending(&self) -> Option<&str> {
         self.session.ending()
     }
 
-    /// Destroys the VM now, though other threads still use it.
+    /// Destroys the VM now, even if other threads are still using it.
     pub fn destroy(&self) {
         self.session.end(DESTROYED);
     }

@@ -12,7 +12,7 @@ use super::activity::Active;
 use crate::guest::{Tunnel, refused};
 use crate::{Error, lock};
 
-/// A TCP connection to a server in a [`Sandbox`], which is not idle while this lasts.
+/// A TCP connection to a server in a [`Sandbox`], which is not idle while this exists.
 ///
 /// As with a `TcpStream`, one thread can read through a reference while another writes.
 pub struct Port {
@@ -22,7 +22,8 @@ pub struct Port {
 }
 
 impl Sandbox {
-    /// Connects to a port on its loopback. That needs no grant, and gives the guest no way out.
+    /// Connects to a port on the guest's loopback. This needs no grant, and gives the guest no
+    /// outside access.
     pub fn connect(&self, port: u16) -> Result<Port, Error> {
         let _active = self.activity.begin()?;
         let tunnel = Tunnel::connect(&self.session, port).map_err(|error| match error {
@@ -34,12 +35,12 @@ impl Sandbox {
 }
 
 impl Port {
-    /// Lets the server read an end-of-file, after all that was written.
+    /// Shuts down writing, so that the server reads an end-of-file after all that was written.
     pub fn end_writing(&self) {
         self.tunnel.end_sending();
     }
 
-    /// Makes every read and write fail, also one that waits.
+    /// Makes every read and write fail, including those that are blocked.
     pub fn abort(&self) {
         self.tunnel.abort();
     }

@@ -1,4 +1,4 @@
-//! Reads a background process's output. The guest keeps it, so a read that is given up loses none.
+//! Reads a background process's output. The guest keeps it, so an abandoned read loses nothing.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -13,10 +13,10 @@ use crate::result::output::whole_characters;
 use crate::scheduler::Scheduler;
 use crate::{Cancel, Error};
 
-/// A read ends when it has this much of an output.
+/// One read returns at most this much of each stream.
 const MAX_READ: usize = 1 << 20;
 
-/// A place in a process's two outputs. The default is their start.
+/// A position in a process's two output streams. The default is their start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
@@ -29,13 +29,13 @@ pub struct OutputOffset {
 }
 
 impl OutputOffset {
-    /// The place after so many bytes of each output.
+    /// The position after this many bytes of each stream.
     pub fn new(stdout: u64, stderr: u64) -> Self {
         Self { stdout, stderr }
     }
 }
 
-/// What a [`Process`] has done from some offset on.
+/// The output of a [`Process`] from some offset on, and its exit status if it has ended.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ProcessOutput {
@@ -45,31 +45,31 @@ pub struct ProcessOutput {
     pub stderr: Vec<u8>,
     /// Whether output between the offset and this was dropped. The last 1 MiB of each is kept.
     pub has_gap: bool,
-    /// Where the output after this starts.
+    /// The offset for the next read.
     pub next_offset: OutputOffset,
     /// Its exit code, once it has exited and no output follows this.
     pub exit_code: Option<i32>,
-    /// The signal that killed it, likewise.
+    /// The signal that killed it, once no output follows this.
     pub signal: Option<i32>,
 }
 
 impl ProcessOutput {
-    /// Whether this is the last.
+    /// Whether the process has ended and no output follows this.
     pub fn has_ended(&self) -> bool {
         self.exit_code.is_some() || self.signal.is_some()
     }
 }
 
-/// What reads have found out about a process.
+/// What earlier reads have recorded about a process.
 #[derive(Clone, Copy, Default)]
 pub(super) struct ReadState {
     /// Where a read without an offset starts.
     pub(super) offset: OutputOffset,
-    /// How it ended, and where its outputs do.
+    /// How it ended, and the final offset of its output.
     pub(super) end: Option<(Exit, OutputOffset)>,
 }
 
-/// Asks the guest until it has no more, and waits only while there is nothing to return.
+/// Fetches the output that the guest has. It waits only while there is nothing to return.
 pub(super) async fn fetch(
     scheduler: &Scheduler,
     session: &Arc<Session>,
@@ -112,7 +112,7 @@ pub(super) async fn fetch(
             }
             Err(error) => return Err(error),
         };
-        // A gap is always at the start of what a read returns, so this one is the next read's.
+        // A gap must be at the start of a read's output, so leave this one for the next read.
         if (0..2).any(|index| dropped[index] > 0 && whole_characters(&bytes[index]) > 0) {
             break;
         }

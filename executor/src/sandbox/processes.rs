@@ -19,18 +19,18 @@ use crate::{Attach, Cancel, Error, Job, Mode, Run, lock, random};
 const MAX_PROCESSES: usize = 256;
 const INPUT_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A process in a [`Sandbox`]. Clones are the same process, which dropping them does not end.
+/// A handle to a process in a [`Sandbox`]. Dropping it does not end the process.
 #[derive(Clone)]
-pub struct Process(Arc<Tracked>);
+pub struct Process(Arc<ProcessState>);
 
-struct Tracked {
+struct ProcessState {
     id: u32,
     args: Vec<String>,
     activity: Arc<Activity>,
     reading: Mutex<ReadState>,
 }
 
-/// What the host knows of a process, for a copy of its sandbox.
+/// The host's state of a process, which a copy of the sandbox inherits.
 #[derive(Clone)]
 pub(super) struct InheritedProcess {
     id: u32,
@@ -44,12 +44,13 @@ impl Sandbox {
         self.spawn_attached(job, None, Attach::new())
     }
 
-    /// The same on a terminal of so many columns and rows. It waits for its output to be read.
+    /// Like [`Self::spawn`], on a terminal whose size is given as columns and rows. No output is
+    /// dropped: the process blocks until it is read.
     pub fn spawn_on_terminal(&self, job: Job, size: [u16; 2]) -> Result<Process, Error> {
         self.spawn_attached(job, Some(size), Attach::new())
     }
 
-    /// For the project's own service. Of `attach`, only the hook counts.
+    /// Spawns with an `on_start` hook, for the service. The rest of `attach` is ignored.
     #[doc(hidden)]
     pub fn spawn_attached(
         &self,
@@ -58,13 +59,13 @@ impl Sandbox {
         mut attach: Attach<'_>,
     ) -> Result<Process, Error> {
         let _active = self.activity.begin()?;
-        let unsuited = [
+        let unsupported = [
             ("code", job.code.is_some() || job.mode.is_some_and(|mode| mode != Mode::Command)),
             ("stdin", job.stdin.is_some()),
             ("limits", job.limits != Default::default()),
             ("diff", job.diff),
         ];
-        if let Some((field, _)) = unsuited.into_iter().find(|(_, is_given)| *is_given) {
+        if let Some((field, _)) = unsupported.into_iter().find(|(_, is_given)| *is_given) {
             return Err(Error::invalid(
                 field,
                 "a background process takes only args, env, files and labels",
@@ -107,12 +108,13 @@ impl Sandbox {
         Ok(process)
     }
 
-    /// Those that were spawned and not removed, oldest first. A copy has the original's.
+    /// Lists the processes that were spawned and not removed, oldest first. A copy inherits the
+    /// original's.
     pub fn processes(&self) -> Vec<Process> {
         lock(&self.processes).values().cloned().collect()
     }
 
-    /// The one with this id.
+    /// Looks up a process by its id.
     pub fn process(&self, id: u32) -> Result<Process, Error> {
         let missing = || refused(ErrorKind::NotFound, "there is no such process");
         self.session.check()?;
@@ -132,10 +134,15 @@ impl Process {
         InheritedProcess { id, args, reading }: InheritedProcess,
         activity: &Arc<Activity>,
     ) -> Self {
-        Self(Arc::new(Tracked { id, args, activity: activity.clone(), reading: reading.into() }))
+        Self(Arc::new(ProcessState {
+            id,
+            args,
+            activity: activity.clone(),
+            reading: reading.into(),
+        }))
     }
 
-    /// Call it while the session is frozen, so that the guest has all that has been read.
+    /// Call it while the session is frozen, so that the offset matches the saved guest.
     pub(super) fn inherited(&self) -> InheritedProcess {
         InheritedProcess {
             id: self.0.id,
@@ -154,19 +161,19 @@ impl Process {
         &self.0.args
     }
 
-    /// Whether a read has seen its end.
+    /// Whether a read has seen the process end.
     pub fn has_ended(&self) -> bool {
         lock(&self.0.reading).end.is_some()
     }
 
-    /// Returns the output that no earlier `read` has returned. If there is none, it waits for some,
-    /// for the process's end, or for `timeout`.
+    /// Returns the output that no earlier `read` has returned. If there is none, it waits until
+    /// there is some, the process ends, or `timeout` passes.
     pub fn read(&self, timeout: Duration) -> Result<ProcessOutput, Error> {
         self.read_cancellable(None, timeout, None)
     }
 
-    /// The same from `offset` on, however often that has been read. It does not affect
-    /// [`Self::read`].
+    /// Like [`Self::read`], but from `offset`, even if that output was read before. It does not
+    /// affect where [`Self::read`] starts.
     pub fn read_at(&self, offset: OutputOffset, timeout: Duration) -> Result<ProcessOutput, Error> {
         self.read_cancellable(Some(offset), timeout, None)
     }

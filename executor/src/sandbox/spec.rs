@@ -1,4 +1,4 @@
-//! What a sandbox is to be.
+//! The settings of a new sandbox.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use crate::job::{FileJson, check_time, few, milliseconds, parse};
+use crate::job::{FileJson, bounded, check_time, milliseconds, parse};
 use crate::{Ceilings, Error, Job, Project};
 
 const DEFAULT_LIFETIME_MS: u64 = 600_000;
@@ -16,7 +16,7 @@ const DEFAULT_IDLE: Duration = Duration::from_secs(300);
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct SandboxSpec {
-    /// Only what the methods below set.
+    /// Only the fields that the methods below set are used.
     pub(super) job: Job,
     lifetime_ms: Option<u64>,
     idle_ms: Option<u64>,
@@ -32,23 +32,23 @@ pub struct SandboxRequest {
     /// An image's name or digest.
     image: Option<String>,
     /// Files for the workspace, which are the baseline of its diff.
-    #[serde(default, deserialize_with = "few")]
+    #[serde(default, deserialize_with = "bounded")]
     files: Option<Vec<FileJson>>,
     /// Dependencies, in the language's own notation.
-    #[serde(default, deserialize_with = "few")]
+    #[serde(default, deserialize_with = "bounded")]
     packages: Option<Vec<String>>,
     /// The text of a requirements or lock file.
     requirements: Option<String>,
     /// Names of capabilities that the operator has configured for this tenant.
-    #[serde(default, deserialize_with = "few")]
+    #[serde(default, deserialize_with = "bounded")]
     grants: Option<Vec<String>>,
-    /// Variables for every program.
-    #[serde(default, deserialize_with = "few")]
+    /// Environment variables for every program.
+    #[serde(default, deserialize_with = "bounded")]
     env: Option<BTreeMap<String, String>>,
     /// Copied to the audit records and traces of the sandbox and its runs.
-    #[serde(default, deserialize_with = "few")]
+    #[serde(default, deserialize_with = "bounded")]
     labels: Option<BTreeMap<String, String>>,
-    /// When it is destroyed at the latest, by default after 600,000.
+    /// Its maximum lifetime, by default 600,000.
     #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
     lifetime_ms: Option<u64>,
     /// How long it lasts without a request, by default 300,000.
@@ -79,32 +79,32 @@ impl SandboxSpec {
         Ok(Self { job, lifetime_ms: request.lifetime_ms, idle_ms: request.idle_ms })
     }
 
-    /// As [`Job::file`]. The files that a sandbox starts with are the baseline of its diff.
+    /// Like [`Job::file`]. The files that a sandbox starts with are the baseline of its diff.
     pub fn file(self, path: impl Into<PathBuf>, content: impl AsRef<[u8]>) -> Self {
         Self { job: self.job.file(path, content), ..self }
     }
 
-    /// As [`Job::project`].
+    /// Like [`Job::project`].
     pub fn project(self, project: &Project) -> Self {
         Self { job: self.job.project(project), ..self }
     }
 
-    /// As [`Job::packages`].
+    /// Like [`Job::packages`].
     pub fn packages(self, packages: impl IntoIterator<Item: Into<String>>) -> Self {
         Self { job: self.job.packages(packages), ..self }
     }
 
-    /// As [`Job::requirements`].
+    /// Like [`Job::requirements`].
     pub fn requirements(self, text: impl Into<String>) -> Self {
         Self { job: self.job.requirements(text), ..self }
     }
 
-    /// As [`Job::grants`], for all its programs. Each copy has them too, with limits of its own.
+    /// Like [`Job::grants`], for all its programs. Each copy has them too, with its own limits.
     pub fn grants(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
         Self { job: self.job.grants(names), ..self }
     }
 
-    /// Sets a variable for every program.
+    /// Sets an environment variable for every program.
     pub fn env(self, name: impl Into<String>, value: impl Into<String>) -> Self {
         Self { job: self.job.env(name, value), ..self }
     }
@@ -114,26 +114,26 @@ impl SandboxSpec {
         Self { job: self.job.label(name, value), ..self }
     }
 
-    /// Whose it is. Its jobs and its copies are that tenant's too.
+    /// Sets the tenant of the sandbox, and so of its jobs and its copies.
     pub fn tenant(self, name: impl Into<String>) -> Self {
         Self { job: self.job.tenant(name), ..self }
     }
 
-    /// When it is destroyed at the latest, by default after ten minutes.
+    /// Sets its maximum lifetime, by default ten minutes.
     pub fn lifetime(self, limit: Duration) -> Self {
         Self { lifetime_ms: Some(milliseconds(limit)), ..self }
     }
 
-    /// How long it lasts while none of its methods is called, by default five minutes.
+    /// Sets how long it lasts while none of its methods is called, by default five minutes.
     pub fn idle_timeout(self, limit: Duration) -> Self {
         Self { idle_ms: Some(milliseconds(limit)), ..self }
     }
 
     /// The lifetime and the idle timeout.
     pub(super) fn times(&self, ceilings: &Ceilings) -> Result<(Duration, Duration), Error> {
-        let usual = Duration::from_millis(DEFAULT_LIFETIME_MS.min(ceilings.lifetime_ms));
+        let default = Duration::from_millis(DEFAULT_LIFETIME_MS.min(ceilings.lifetime_ms));
         Ok((
-            check_time("lifetime_ms", self.lifetime_ms, ceilings.lifetime_ms)?.unwrap_or(usual),
+            check_time("lifetime_ms", self.lifetime_ms, ceilings.lifetime_ms)?.unwrap_or(default),
             check_time("idle_ms", self.idle_ms, ceilings.lifetime_ms)?.unwrap_or(DEFAULT_IDLE),
         ))
     }

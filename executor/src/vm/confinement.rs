@@ -1,4 +1,4 @@
-//! Where VMs live: each in a confined worker, or in this process.
+//! Whether VMs run in confined worker processes, or in this process.
 
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -16,7 +16,7 @@ const WORKER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/oncevm-worker"))
 pub struct Layer {
     /// `namespaces`, `cgroup`, `user`, `capabilities`, `landlock`, `limits` or `seccomp`.
     pub name: &'static str,
-    /// Why it is not in force on this host. `None` if it is.
+    /// Why it is missing on this host, or `None` if it is in force.
     pub lack: Option<String>,
 }
 
@@ -26,7 +26,7 @@ pub(crate) enum Isolation {
     Workers(Arc<Workers>),
 }
 
-/// How launchers are started.
+/// The settings for starting launchers.
 pub(crate) struct Workers {
     program: Program,
     cgroup: Option<PathBuf>,
@@ -43,7 +43,7 @@ impl Isolation {
         Ok(Self::Workers(Arc::new(Workers { program, cgroup, warn })))
     }
 
-    /// Starts a worker that has no guest, and asks it.
+    /// Starts a worker without a guest, and asks it for its layers.
     pub(crate) fn layers(&self) -> Result<Vec<Layer>, Error> {
         let Self::Workers(workers) = self else { return Ok(Vec::new()) };
         let launcher = workers.launch(None, None, false)?;
@@ -54,7 +54,7 @@ impl Isolation {
 }
 
 impl Workers {
-    /// Its workers restore `guest`, unless there is a `boot`.
+    /// Starts a launcher. Its workers restore `guest`, or boot it if `boot` is given.
     pub(crate) fn launch(
         &self,
         guest: Option<&Guest>,

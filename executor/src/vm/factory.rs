@@ -50,7 +50,7 @@ impl VmFactory {
         }
     }
 
-    /// One whose VMs can tell which pages they have written.
+    /// A factory whose VMs can report which pages they have written.
     pub(crate) fn counting_pages(&self) -> Self {
         Self {
             guest: self.guest.clone(),
@@ -63,7 +63,7 @@ impl VmFactory {
         }
     }
 
-    /// Returns when a restore has only its own work to do.
+    /// Opens the snapshot and starts its launcher, so that the first restore need not.
     pub(crate) fn open(
         guest: Guest,
         host: &Host,
@@ -81,15 +81,15 @@ impl VmFactory {
         self.restore_with(&[])
     }
 
-    /// `frames`, which must be few, reach the guest before it has run.
+    /// Writes `frames` to the channel before the guest runs. They must fit in the socket's buffer.
     pub(crate) fn restore_with(&self, frames: &[u8]) -> Result<Instance, Error> {
         self.check_room()?;
         let scratch = self.scratch_file()?;
         Instance::new(self.guest.vcpus, frames, |channel| self.machine(channel, scratch))
     }
 
-    /// On a tmpfs, touching a hole of the snapshot takes a page. If there is none, KVM tries again
-    /// for ever, and the job would be blamed for its timeout.
+    /// On a tmpfs, touching a hole in the snapshot allocates a page. If the tmpfs is full, KVM
+    /// retries forever, and the job would wrongly be reported as timed out.
     fn check_room(&self) -> Result<(), Error> {
         let is_full = |it: StatFs| it.f_blocks > 0 && it.f_bavail == 0;
         if self.is_on_tmpfs && statfs(self.store.path()).is_ok_and(is_full) {

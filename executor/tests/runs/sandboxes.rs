@@ -196,7 +196,7 @@ fn a_listing_past_the_ceilings_is_refused() {
         (ceilings.changes, ceilings.changes_bytes) = (changes, changes_bytes);
         let executor = Executor::builder().ceilings(ceilings).start().unwrap();
         let sandbox = executor.sandbox(SandboxSpec::new("python")).unwrap();
-        assert!(sandbox.list("/etc").unwrap_err().to_string().contains("too much to list"));
+        assert!(sandbox.list("/etc").unwrap_err().to_string().contains("too large to list"));
         assert!(sandbox.list("/workspace").unwrap().is_empty());
     }
 }

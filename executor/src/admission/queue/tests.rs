@@ -39,7 +39,7 @@ fn arrive<'a, T: Send + 'a>(
 }
 
 #[test]
-fn tenants_take_turns_and_the_flood_gives_way_in_a_full_queue() {
+fn tenants_take_turns_and_a_full_queue_evicts_from_the_longest() {
     let queue = queue(1, 100, 4);
     let served = Mutex::new(String::new());
     let refused = thread::scope(|scope| {
@@ -104,7 +104,7 @@ fn waiting_too_long_is_overload() {
 }
 
 #[test]
-fn a_tenant_at_its_own_limit_holds_nobody_up() {
+fn a_tenant_at_its_own_limit_does_not_block_others() {
     let queue = queue(9, 100, 1);
     let first = queue.enter_blocking(("a", slots(1)), 1, None).unwrap();
     thread::scope(|scope| {

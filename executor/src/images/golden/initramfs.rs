@@ -23,7 +23,8 @@ pub(super) fn archive(agent: &[u8], settings: &[u8]) -> Vec<u8> {
     ];
     let mut archive = Vec::new();
     for (inode, (name, mode, (major, minor), data)) in (1..).zip(entries) {
-        // After the mode: owner, group, links and time. After the size: the device that holds it.
+        // After the mode come uid, gid, link count and mtime. After the size comes the containing
+        // device.
         let fields = [inode, mode, 0, 0, 1, 0, data.len(), 0, 0, major, minor, name.len() + 1, 0];
         let header: String = fields.iter().map(|field| format!("{field:08x}")).collect();
         for part in [format!("070701{header}{name}\0").as_bytes(), data] {

@@ -1,4 +1,4 @@
-//! An image's golden snapshot: a cache that is made, or made again, whenever it does not open.
+//! An image's golden snapshot. It is a cache, which is rebuilt whenever it does not open.
 
 mod boot;
 mod initramfs;
@@ -23,9 +23,8 @@ use crate::vm::{open_disks, open_template};
 
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/oncevm-guest-agent"));
 
-/// The UART is slow, so it carries only what explains a failure. Making the kernel's own pages
-/// read-only takes time, and splits the large pages that map them. New memory comes 16 pages to a
-/// fault.
+/// `quiet`: the UART is slow, so it carries only errors. `rodata=off`: making the kernel's pages
+/// read-only takes time and splits its large pages. `thp_anon`: each fault maps 16 pages.
 const KERNEL_ARGUMENTS: &str = "quiet rodata=off thp_anon=64K:always;2M:madvise";
 const DEFAULT_SCRATCH_MIB_PER_SECOND: NonZero<u32> = NonZero::new(200).unwrap();
 const BUILD_MEMORY_MIB: u32 = 512;
@@ -53,7 +52,7 @@ pub struct SnapshotSpec {
     /// The guest kernel.
     pub kernel: PathBuf,
     pub(crate) volume: Option<Volume>,
-    /// The machine, and where its snapshot is.
+    /// The machine's configuration, and the path of its snapshot.
     pub(crate) guest: Guest,
     stored_kernel: Kernel,
     host: Host,
@@ -62,7 +61,7 @@ pub struct SnapshotSpec {
     pub(crate) slot: SnapshotSlot,
     key: String,
     tenant: Option<String>,
-    /// A boot gives up once this is set.
+    /// Setting this aborts a boot.
     is_cancelled: Arc<AtomicBool>,
 }
 
@@ -110,7 +109,7 @@ impl SnapshotSpec {
         })
     }
 
-    /// With the volume mounted, and its packages imported.
+    /// Mounts the volume and imports its packages.
     pub(crate) fn with_volume(mut self, volume: Volume) -> Self {
         self.settings = setup::settings(self.image.recipe(), Some(&volume));
         self.slot = self.store.volume_snapshot(&volume, &self.key);
@@ -119,7 +118,8 @@ impl SnapshotSpec {
         Self { volume: Some(volume), ..self }
     }
 
-    /// With a tenant, the snapshot is one of its own. Call it after [`Self::with_volume`].
+    /// Selects the tenant's own snapshot, if there is a tenant. Call it after
+    /// [`Self::with_volume`].
     pub(crate) fn for_tenant(mut self, tenant: Option<&str>) -> Self {
         if let Some(tenant) = tenant {
             self.slot = self.slot.for_tenant(tenant);
@@ -133,13 +133,13 @@ impl SnapshotSpec {
         Self { is_cancelled, ..self }
     }
 
-    /// Makes, in `folder`, a snapshot for build steps: root, much room, and nothing of the image's
-    /// own running.
+    /// Makes a snapshot for build steps in `directory`. Its user is root, it has a scratch disk,
+    /// and it starts none of the image's programs.
     pub(crate) fn boot_for_building(
         mut self,
         isolation: &Isolation,
         scratch_mib: u32,
-        folder: &Path,
+        directory: &Path,
     ) -> Result<Guest, Error> {
         let Settings { processes, writable_mib, .. } = self.settings;
         self.settings = Settings {
@@ -157,36 +157,36 @@ impl SnapshotSpec {
         self.guest.memory_mib = self.guest.memory_mib.max(BUILD_MEMORY_MIB);
         self.guest.scratch_mib = self.guest.scratch_mib.max(Some(scratch_mib));
         self.stored_kernel.verify()?;
-        boot::to_snapshot(&self, isolation, None, folder)?;
-        Ok(Guest { snapshot: folder.into(), ..self.guest })
+        boot::to_snapshot(&self, isolation, None, directory)?;
+        Ok(Guest { snapshot: directory.into(), ..self.guest })
     }
 
-    /// The agent and its settings.
+    /// The initramfs, which holds the agent and its settings.
     pub fn initramfs(&self) -> Vec<u8> {
         initramfs::archive(AGENT, &encode(&self.settings))
     }
 
-    /// The kernel parameters beyond the host's own.
+    /// The kernel parameters, without those that depend on the host.
     pub fn kernel_arguments(&self) -> String {
         format!("{KERNEL_ARGUMENTS} {}", self.image.recipe().machine.kernel_arguments)
     }
 
-    /// The folder of the snapshot, once there is one.
+    /// The snapshot's directory, which may not exist yet.
     pub fn snapshot(&self) -> &Path {
         self.slot.path()
     }
 
-    /// Opens the snapshot that is there.
+    /// Opens the snapshot without building it.
     pub fn open(&self) -> Result<Template, Error> {
         open_template(&self.host, &self.guest)
     }
 
-    /// Keeps all that it is served from out of a prune.
+    /// Protects the snapshot and the files that it depends on from being pruned.
     pub(crate) fn leases(&self) -> Vec<Lease> {
         let volume = self.volume.as_ref().map(Volume::dir);
         let parts =
             [Some(self.snapshot()), Some(self.image.root_disk()), self.kernel.parent(), volume];
-        // A file system without locks still serves.
+        // A file system without locks gives no leases, and is still usable.
         parts.into_iter().flatten().flat_map(Lease::hold).collect()
     }
 
@@ -204,7 +204,7 @@ impl SnapshotSpec {
         })
     }
 
-    /// What a boot's scratch disk begins with, and the file that takes its writes.
+    /// The initial content of a boot's scratch disk, and the file that receives its writes.
     fn scratch_files(&self) -> Result<Option<(File, File)>, Error> {
         let Some(mib) = self.guest.scratch_mib else { return Ok(None) };
         Ok(Some((oncevm_image::blank_disk(mib)?, self.store.unlinked_file(mib)?)))
@@ -215,7 +215,7 @@ impl SnapshotSpec {
         rate.unwrap_or(DEFAULT_SCRATCH_MIB_PER_SECOND)
     }
 
-    /// With `verify`, the kernel, the disks and the snapshot's memory are read in full too.
+    /// With `verify`, the kernel, the disks and the snapshot's memory are also checked in full.
     pub(crate) fn open_or_build(
         &self,
         verify: bool,
@@ -235,7 +235,8 @@ impl SnapshotSpec {
             let guard = self.slot.lock(&*context.progress)?;
             // Another process may have made it while we waited.
             open().or_else(|problem| {
-                // A snapshot would keep what it read of a damaged file, even after a repair.
+                // A snapshot made from a damaged file would stay damaged after the file is
+                // repaired.
                 if !verify {
                     self.verify_sources()?;
                 }
@@ -250,7 +251,7 @@ impl SnapshotSpec {
         })
     }
 
-    /// Replaces the snapshot, unless it is younger than `max_age`: another process may have done so.
+    /// Replaces the snapshot, unless it is younger than `max_age` because another process just did.
     pub(crate) fn renew(
         &self,
         max_age: Duration,

@@ -1,4 +1,4 @@
-//! The order in which tenants boot their snapshots: a few at once, one each, and in turn.
+//! A fair queue for booting tenants' snapshots: a few at once, and at most one per tenant.
 
 use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, PoisonError};
@@ -6,7 +6,7 @@ use std::sync::{Condvar, Mutex, PoisonError};
 use crate::{Error, lock};
 
 const MAX_BOOTS: usize = 4;
-/// Jobs of one tenant.
+/// The limit on one tenant's jobs that wait for a boot.
 const MAX_WAITING: usize = 256;
 
 #[derive(Default)]
@@ -26,7 +26,7 @@ struct State {
 struct Turn<'a>(&'a BootQueue, &'a str);
 
 impl BootQueue {
-    /// Calls `boot` in the tenant's turn, unless `find` has the result first, from another job.
+    /// Calls `boot` in the tenant's turn, unless `find` first returns what another job booted.
     pub(super) fn run<T>(
         &self,
         tenant: &str,
@@ -73,7 +73,7 @@ impl Drop for Turn<'_> {
         let Self(queue, tenant) = self;
         let mut state = lock(&queue.state);
         state.booting.retain(|other| other != tenant);
-        // Its other jobs go to the back.
+        // Move the tenant's other jobs to the back.
         state.waiting.make_contiguous().sort_by_key(|(_, other)| other == tenant);
         queue.changed.notify_all();
     }
@@ -89,7 +89,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_tenant_boots_once_for_all_its_jobs_and_holds_up_no_other() {
+    fn a_tenant_boots_once_for_all_its_jobs_and_delays_no_other() {
         let (queue, gate, boots) = (BootQueue::default(), Mutex::new(()), AtomicUsize::new(0));
         let find = || (boots.load(Ordering::SeqCst) > 0).then_some(());
         let boot = || {

@@ -1,4 +1,4 @@
-//! The tenants' open pools, and the bound on their snapshots in the store.
+//! The tenants' open pools, and the limit on their snapshots in the store.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::path::Path;
@@ -11,7 +11,7 @@ use super::SnapshotPolicy;
 use crate::lock;
 use crate::pool::{MAX_WITH_VOLUMES, Pool, PoolFactory};
 
-/// How many requests for packages are remembered that led to one volume.
+/// How many different package requests are remembered for one volume.
 const MAX_REQUESTS: usize = 16;
 
 pub(super) struct Cache {
@@ -24,20 +24,20 @@ pub(super) struct Cache {
 
 #[derive(Default)]
 pub(super) struct State {
-    /// By tenant. None has an empty list.
+    /// By tenant. No list is empty.
     pub(super) entries: HashMap<String, Vec<Entry>>,
-    /// The tenants of which a snapshot is being renewed.
+    /// The tenants that have a renewal in progress.
     pub(super) renewing: HashSet<String>,
 }
 
 pub(super) struct Entry {
     pub(super) pool: Arc<Pool>,
-    /// Whether that is the image's common pool.
+    /// Whether `pool` is the image's common pool.
     pub(super) is_borrowed: bool,
-    /// `None` is never.
+    /// `None` means never.
     pub(super) renew_at: Option<SystemTime>,
     used_at: SystemTime,
-    /// Those that led to its volume, the latest first.
+    /// The package requests that resolved to its volume, latest first.
     requests: VecDeque<Packages>,
 }
 
@@ -66,7 +66,7 @@ impl Cache {
         self.insert(tenant, None, self.entry(base.clone(), true))
     }
 
-    /// Returns the pool to use, which is another if one for that snapshot came first.
+    /// Returns the pool to use. If the snapshot already has a pool, it is that one.
     pub(super) fn add(&self, tenant: &str, packages: Option<&Packages>, pool: Pool) -> Arc<Pool> {
         let pool = self.insert(tenant, packages, self.entry(Arc::new(pool), false));
         self.make_room(pool.slot.path());
@@ -85,10 +85,12 @@ impl Cache {
             stale.extend(entries.extract_if(.., |entry| is_stale(&entry.pool)));
             !entries.is_empty()
         });
-        stale.into_iter().for_each(Entry::close);
+        for entry in stale {
+            entry.close();
+        }
     }
 
-    /// Brings the store within its bound. A snapshot that a VM still uses goes the next time.
+    /// Removes tenant snapshots over the limit. One that a VM still uses is left for the next call.
     pub(super) fn make_room(&self, newest: &Path) {
         let uses: HashMap<_, _> = (lock(&self.state).entries.values().flatten())
             .map(|entry| (entry.pool.slot.path().to_owned(), entry.used_at))
@@ -104,7 +106,7 @@ impl Cache {
             slots.iter().try_for_each(|slot| slot.remove_unless_leased())
         });
         if let Err(error) = removed {
-            (self.factory.warn)(&format!("cannot keep the tenants' snapshots in bounds: {error}"));
+            (self.factory.warn)(&format!("cannot remove surplus tenant snapshots: {error}"));
         }
     }
 
@@ -121,14 +123,14 @@ impl Cache {
     fn insert(&self, tenant: &str, packages: Option<&Packages>, new: Entry) -> Arc<Pool> {
         let mut state = lock(&self.state);
         let entries = state.entries.entry(tenant.into()).or_default();
-        let same = entries.iter().position(|entry| entry.is_like(&new));
+        let same = entries.iter().position(|entry| entry.has_same_snapshot(&new));
         let mut entry = same.map_or(new, |index| entries.remove(index));
         if let Some(packages) = packages.filter(|it| !entry.requests.contains(it)) {
             entry.requests.push_front(packages.clone());
             entry.requests.truncate(MAX_REQUESTS);
         }
         let pool = entry.pool.clone();
-        // The snapshot of a pool that is closed stays in the store.
+        // Closing a pool leaves its snapshot in the store.
         let with_volumes = || entries.iter().enumerate().filter(|it| it.1.pool.volume.is_some());
         let is_full = pool.volume.is_some() && with_volumes().count() >= MAX_WITH_VOLUMES;
         let oldest = with_volumes().min_by_key(|it| it.1.used_at).map(|it| it.0);
@@ -144,13 +146,13 @@ impl Cache {
 }
 
 impl Entry {
-    fn is_like(&self, other: &Self) -> bool {
+    fn has_same_snapshot(&self, other: &Self) -> bool {
         let [ours, theirs] = [self, other]
             .map(|it| (it.pool.image.digest(), it.pool.volume.as_ref().map(|it| it.digest())));
         ours == theirs
     }
 
-    /// Tearing VMs down takes a while, so not under the lock. A sandbox may keep the pool itself.
+    /// Empties the pool, which a sandbox may keep alive. This is slow, so call it outside the lock.
     fn close(self) {
         if !self.is_borrowed {
             self.pool.resize(0);

@@ -27,7 +27,7 @@ pub(crate) struct TenantPools {
     renewer: OnceLock<Renewer>,
     cache: Arc<Cache>,
     boots: BootQueue,
-    /// The tenant of the first job, which alone may use the images' common snapshots.
+    /// The tenant of the first job. Only it may use the images' common snapshots.
     first: OnceLock<String>,
     /// The tenants that have a quota, if there are several.
     declared: Vec<String>,
@@ -41,7 +41,7 @@ impl TenantPools {
     ) -> Self {
         let first = OnceLock::new();
         if declared.len() > 1 && !policy.is_shared {
-            // Whichever came first would otherwise share with the operator's own jobs.
+            // Reserve the common snapshots for jobs without a tenant, which are the operator's own.
             first.get_or_init(String::new);
             declared.sort();
         } else {
@@ -59,7 +59,7 @@ impl TenantPools {
         Self { renewer: OnceLock::new(), cache, boots: BootQueue::default(), first, declared }
     }
 
-    /// `None` if this tenant's jobs use the common snapshots and their pools.
+    /// The tenant that owns the snapshots for these jobs, or `None` if they use the common ones.
     pub(crate) fn owner<'a>(&self, tenant: &'a str) -> Option<&'a str> {
         if self.cache.policy.is_shared {
             return None;
@@ -71,7 +71,8 @@ impl TenantPools {
         Some(tenant)
     }
 
-    /// The tenant's pool for the image of `base`, without packages. It waits for any boot.
+    /// The tenant's pool for the image of `base`, without packages. Blocks while its snapshot
+    /// boots.
     pub(crate) fn pool(&self, tenant: &str, base: &Arc<Pool>) -> Result<Arc<Pool>, Error> {
         let Some(tenant) = self.owner(tenant) else { return Ok(base.clone()) };
         let find = || self.find(tenant, base, None);
@@ -93,7 +94,7 @@ impl TenantPools {
         self.boots.run(tenant, find, || factory.open_or_build(spec, false).map(add))
     }
 
-    /// Whether the tenant may run from this common snapshot, which is then its alone.
+    /// Whether the tenant may use this common snapshot. If so, it is reserved for that tenant.
     pub(crate) fn may_borrow(&self, tenant: &str, common: &SnapshotSlot) -> bool {
         self.first.get().is_some_and(|first| first == tenant) && common.reserve_for(tenant)
     }
@@ -111,8 +112,8 @@ impl TenantPools {
         self.cache.add(tenant, packages, pool)
     }
 
-    /// Gives the tenants' pools the size of `base`, and fills them. Declared tenants that may use
-    /// the image get theirs now, as far as the cache has room.
+    /// Resizes the tenants' pools to match `base`, and fills them. Declared tenants that may use
+    /// the image get their pools now, while the cache has room.
     pub(crate) fn keep_warm(
         &self,
         base: &Arc<Pool>,
@@ -129,12 +130,12 @@ impl TenantPools {
         })
     }
 
-    /// All but the common pools that a tenant uses.
+    /// The tenants' own pools, without the common pools that they borrow.
     pub(super) fn own_pools(&self) -> Vec<Arc<Pool>> {
         self.cache.own_pools()
     }
 
-    /// Those for the image of `base`, without packages.
+    /// The tenants' own pools for the image of `base`, without packages.
     pub(super) fn pools_of(&self, base: &Pool) -> Vec<Arc<Pool>> {
         let mut pools = self.own_pools();
         pools.retain(|it| it.volume.is_none() && it.image.digest() == base.image.digest());

@@ -1,4 +1,4 @@
-//! Replaces each tenant's snapshot once it has reached its age. The old one serves until then.
+//! Replaces each tenant's snapshot when it reaches the maximum age. The old one is used meanwhile.
 
 use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,10 +11,10 @@ use crate::pool::Pool;
 use crate::pool::refill::Refill;
 use crate::{Error, lock};
 
-/// A tenant has one at most, so its packages cannot hold up the renewals of the others.
+/// A tenant uses at most one, so its slow packages cannot delay the others' renewals.
 const THREADS: usize = 2;
 const RETRY_AFTER: Duration = Duration::from_secs(600);
-/// The wall clock may jump.
+/// Wake up this often, since the wall clock may jump.
 const MAX_SLEEP: Duration = Duration::from_secs(600);
 
 /// Dropping it cancels any renewal, and waits for the threads.
@@ -51,7 +51,7 @@ impl Renewer {
 impl Drop for Renewer {
     fn drop(&mut self) {
         let Renewals { cache, is_closed } = &self.renewals;
-        // Under the lock, so that no thread is between its check and its wait.
+        // Take the lock, so that no thread misses this between its check and its wait.
         let state = lock(&cache.state);
         is_closed.store(true, Ordering::SeqCst);
         drop(state);
@@ -85,7 +85,8 @@ impl Renewals {
         self.is_closed.load(Ordering::SeqCst)
     }
 
-    /// Waits for the snapshot that has been due the longest. `None` once the executor is dropped.
+    /// Waits for a snapshot to be due, and returns the most overdue. Returns `None` once the
+    /// executor is dropped.
     fn next_due(&self) -> Option<(String, Arc<Pool>)> {
         let mut guard = lock(&self.cache.state);
         while !self.is_closed() {
@@ -97,7 +98,7 @@ impl Renewals {
                 .min_by_key(|(time, ..)| *time);
             let sleep = match next {
                 Some((time, tenant, entry)) if time <= now => {
-                    // It stands unless the renewal succeeds.
+                    // A successful renewal replaces this time.
                     entry.renew_at = Some(now + RETRY_AFTER);
                     state.renewing.insert(tenant.clone());
                     return Some((tenant.clone(), entry.pool.clone()));
@@ -117,12 +118,12 @@ impl Renewals {
         let template = spec.renew(policy.max_age, &factory.context)?;
         let new = factory.pool(spec, template);
         new.resize(old.size());
-        // If a VM fails to join, the next job has the pool refilled.
-        while new.is_short() && !self.is_closed() && new.add_one().is_ok() {}
+        // If adding a VM fails, the next job requests a refill.
+        while new.needs_refill() && !self.is_closed() && new.add_one().is_ok() {}
         Ok(new)
     }
 
-    /// The old pool may have been closed meanwhile. Only the new snapshot then remains.
+    /// If the old pool was closed meanwhile, the new pool is dropped and only its snapshot remains.
     fn replace(&self, tenant: &str, old: &Arc<Pool>, new: Pool) {
         let (renew_at, new) = (self.cache.renewal_time(&new), Arc::new(new));
         let mut state = lock(&self.cache.state);

@@ -1,10 +1,10 @@
-//! What is copied and what a patch holds, judged by the real Git.
+//! Compares what is copied, and what a patch holds, with what Git does.
 
 use std::collections::BTreeSet;
 
 use super::*;
 
-/// Its own settings take the place of those of whoever runs the tests.
+/// Overrides the Git settings of whoever runs the tests.
 fn init(root: &Path, options: &[&str]) {
     git(root, &[&["init", "-q"], options].concat(), b"");
     for (key, value) in [("core.excludesFile", "/dev/null"), ("core.autocrlf", "false")] {
@@ -18,7 +18,7 @@ fn set(root: &Path, key: &str, value: &str) {
 
 fn copied(root: &Path) -> BTreeSet<String> {
     let entries = Project::open(root).unwrap().entries;
-    let files = entries.into_iter().filter(|(_, stamp)| *stamp != Stamp::Folder);
+    let files = entries.into_iter().filter(|(_, stamp)| *stamp != Stamp::Directory);
     files.map(|(path, _)| path.to_str().unwrap().into()).collect()
 }
 
@@ -31,7 +31,7 @@ fn seen_by_git(root: &Path) -> BTreeSet<String> {
 fn each_pattern_leaves_out_what_it_does_in_git() {
     let names =
         "a.js|a.map|a.{js,map}|{|}|a,b|[|]|[a|a|b|z|A|1|-|!|^|\\|a b|a |Icon|Icon\r|d/a|d/e/a|é";
-    let root = folder(&Vec::from_iter(names.split('|').map(|name| (name, &b""[..]))));
+    let root = directory(&Vec::from_iter(names.split('|').map(|name| (name, &b""[..]))));
     init(root.path(), &[]);
     let patterns = "*.{js,map}|{|}|\\{|a,b|[|[a|[]]|[!]]|[a-z]|[z-a]|[!a-b]|[^a]|[a-]|[-a]|[\\!]|[\\^!]\
         |[\\]a]|[\\\\]|[[:digit:][:upper:]]|[[:punct:]]|[![:alpha:]]|[[:no:]]|[[:a]|[a-c-z]|[{]|a\\ |a  \
@@ -44,7 +44,7 @@ fn each_pattern_leaves_out_what_it_does_in_git() {
 
 #[test]
 fn a_tracked_file_is_copied_and_changed_whatever_the_ignore_files_say() {
-    let root = folder(&[
+    let root = directory(&[
         (".gitignore", b"*.log\nbuild/\n"),
         ("mine", b"*.SWP\n"),
         ("a.swp", b""),
@@ -73,7 +73,7 @@ fn a_tracked_file_is_copied_and_changed_whatever_the_ignore_files_say() {
 
 #[test]
 fn a_repository_inside_another_has_only_its_own_rules() {
-    let root = folder(&[
+    let root = directory(&[
         (".gitignore", b"*.log\n"),
         ("inner/.gitignore", b"*.o\n"),
         ("inner/a.log", b""),
@@ -90,7 +90,7 @@ fn a_repository_inside_another_has_only_its_own_rules() {
 
 #[test]
 fn a_repository_runs_no_program_and_a_broken_one_is_named() {
-    let top = folder(&[(".gitattributes", b"* filter=mine diff=mine\n"), ("a", b"old")]);
+    let top = directory(&[(".gitattributes", b"* filter=mine diff=mine\n"), ("a", b"old")]);
     let root = top.path();
     init(root, &[]);
     git(root, &["add", "."], b"");
@@ -132,7 +132,7 @@ fn a_patch_applies_however_git_converts_line_endings() {
         ("", "true", "sha1"),
         ("", "input", "sha1"),
     ] {
-        let root = folder(&[(".gitattributes", attributes.as_bytes())]);
+        let root = directory(&[(".gitattributes", attributes.as_bytes())]);
         init(root.path(), &["--object-format", format]);
         set(root.path(), "core.autocrlf", autocrlf);
         for start in ["plain", "\x1b[1m", "\x1b\r", "\x1b\x01", "\0"] {
@@ -148,7 +148,7 @@ fn a_patch_of_a_git_lfs_file_applies() {
     let clean = r#"cat > .git/in; printf 'version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize %s\n' \
         $(sha256sum < .git/in | cut -c-64) $(wc -c < .git/in)"#;
     let root =
-        folder(&[(".gitattributes", b"* filter=lfs -text\n"), (".git/clean", clean.as_bytes())]);
+        directory(&[(".gitattributes", b"* filter=lfs -text\n"), (".git/clean", clean.as_bytes())]);
     init(root.path(), &[]);
     for (key, command) in [("clean", "sh .git/clean"), ("smudge", "cat")] {
         set(root.path(), &format!("filter.lfs.{key}"), command);
@@ -162,7 +162,7 @@ fn a_conversion_that_would_spoil_a_patch_is_named() {
     for attribute in ["ident", "working-tree-encoding=UTF-16"] {
         let line = format!("a {attribute}\nb filter=unknown\n");
         let root =
-            folder(&[(".gitattributes", line.as_bytes()), ("a", b"$Id: 1 $"), ("b", b"old")]);
+            directory(&[(".gitattributes", line.as_bytes()), ("a", b"$Id: 1 $"), ("b", b"old")]);
         init(root.path(), &[]);
         let project = Project::open(root.path()).unwrap();
         let error = project.patch(&changes([file("a", b"new")])).unwrap_err().to_string();
@@ -173,7 +173,7 @@ fn a_conversion_that_would_spoil_a_patch_is_named() {
 
 #[test]
 fn a_new_file_that_git_would_encode_again_is_named() {
-    let root = folder(&[(".gitattributes", b"*.ps1 text working-tree-encoding=UTF-16LE\n")]);
+    let root = directory(&[(".gitattributes", b"*.ps1 text working-tree-encoding=UTF-16LE\n")]);
     init(root.path(), &[]);
     let patch = Project::open(root.path()).unwrap().patch(&changes([file("a.ps1", b"h\0i\0")]));
     assert!(patch.unwrap_err().to_string().contains("working-tree-encoding=UTF-16LE"));
@@ -181,7 +181,7 @@ fn a_new_file_that_git_would_encode_again_is_named() {
 
 #[test]
 fn a_dot_git_that_is_no_repository_leaves_its_directory_an_ordinary_one() {
-    let root = folder(&[("fixture/.git/HEAD", b"ref: refs/heads/main\n"), ("fixture/a", b"")]);
+    let root = directory(&[("fixture/.git/HEAD", b"ref: refs/heads/main\n"), ("fixture/a", b"")]);
     init(root.path(), &[]);
     assert!(Project::open(root.path()).unwrap().entries.contains_key(Path::new("fixture/a")));
 }

@@ -1,11 +1,11 @@
-//! Writing back loses nothing: no content, and no owner.
+//! Writing back loses no content and no ownership.
 
 use std::os::unix::fs::lchown;
 
 use super::super::transaction::Transaction;
 use super::*;
 
-/// Directories too.
+/// Lists files and directories.
 fn paths(root: &Path) -> Vec<PathBuf> {
     Project::open_with_ignored(root).unwrap().entries.into_keys().collect()
 }
@@ -29,7 +29,7 @@ fn of_every_kind() -> Vec<Change> {
 
 #[test]
 fn a_change_that_cannot_be_written_leaves_the_project_as_it_was() {
-    let root = folder(BEFORE);
+    let root = directory(BEFORE);
     let before = (paths(root.path()), contents(root.path()));
     // It passes every check, comes last, and is refused by the system.
     let list = [of_every_kind(), vec![link("z", "a\0b")]].concat();
@@ -45,7 +45,7 @@ fn a_change_that_cannot_be_written_leaves_the_project_as_it_was() {
 
 #[test]
 fn renames_that_were_made_before_a_failure_are_undone() {
-    let root = folder(BEFORE);
+    let root = directory(BEFORE);
     let before = (paths(root.path()), contents(root.path()));
     let mut transaction = Transaction::begin(root.path()).unwrap();
     for change in of_every_kind().iter().filter(|it| it.change != ChangeKind::Deleted) {
@@ -64,11 +64,11 @@ fn renames_that_were_made_before_a_failure_are_undone() {
 
 #[test]
 fn owners_stay_and_what_is_new_belongs_to_the_owner_of_its_directory() {
-    let root = folder(BEFORE);
+    let root = directory(BEFORE);
     let owner = |path: &str| {
         root.path().join(path).symlink_metadata().map(|it| (it.uid(), it.gid())).unwrap()
     };
-    // For anyone but the superuser these fail, and all stays that user's.
+    // These fail except for the superuser, and everything then belongs to the current user.
     let _ = lchown(root.path(), Some(1234), Some(2345));
     let _ = lchown(root.path().join("edited"), Some(3456), Some(4567));
     let (of_root, of_edited) = (owner(""), owner("edited"));
@@ -92,7 +92,7 @@ fn a_file_that_is_moved_to_an_ignored_name_goes_there() {
         file("notes.bak", b"only copy\n"),
         deleted("plan", FileKind::File),
     ]);
-    let [patched, applied] = [(); 2].map(|()| folder(before));
+    let [patched, applied] = [(); 2].map(|()| directory(before));
     git(patched.path(), &["apply"], &Project::open(patched.path()).unwrap().patch(&all).unwrap());
     let project = Project::open(applied.path()).unwrap();
     assert_eq!(project.left_out(&all), [&all.list[1]]);
@@ -118,7 +118,7 @@ fn a_link_that_was_not_copied_cannot_be_led_out_either() {
         (".git/hooks/pre-commit", "-> ../../next/../secret"),
         ("out already", "-> next/../../secret"),
     ] {
-        let root = folder(&[(".gitignore", b"ignored\nbuild/\n"), (name, target.as_bytes())]);
+        let root = directory(&[(".gitignore", b"ignored\nbuild/\n"), (name, target.as_bytes())]);
         let project = Project::open(root.path()).unwrap();
         let error = project.apply(&changes([link("next", ".")])).unwrap_err().to_string();
         assert!(error.contains(name) && error.contains("lead out"), "{error}");
@@ -130,7 +130,7 @@ fn a_link_that_was_not_copied_cannot_be_led_out_either() {
 fn a_directory_that_is_moved_to_an_ignored_name_keeps_its_empty_files_and_duplicates() {
     let files: [(&str, &[u8]); 3] =
         [("pkg/a", b"same"), ("pkg/b", b"same"), ("pkg/sub/empty", b"")];
-    let root = folder(&[&files[..], &[(".gitignore", b"build/\n")]].concat());
+    let root = directory(&[&files[..], &[(".gitignore", b"build/\n")]].concat());
     let added = files.map(|(path, content)| file(&format!("build/{path}"), content));
     let removed = files.map(|(path, _)| deleted(path, FileKind::File));
     Project::open(root.path()).unwrap().apply(&changes([added, removed].concat())).unwrap();
