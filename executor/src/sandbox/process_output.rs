@@ -35,7 +35,7 @@ impl OutputOffset {
     }
 }
 
-/// The output of a [`Process`] from some offset on, and its exit status if it has ended.
+/// A [`crate::Process`]'s output from some offset on, and its exit status if it has ended.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ProcessOutput {
