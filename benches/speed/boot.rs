@@ -2,7 +2,7 @@
 
 use std::os::unix::net::UnixStream;
 
-use oncevm_protocol::ToHost;
+use oncevm_protocol::BOOTED;
 use oncevm_test_support::samples::{Samples, timed};
 use oncevm_vmm::Vm;
 
@@ -10,17 +10,17 @@ use crate::firecracker::Firecracker;
 use crate::{Bench, Outcome, python_recipe, repeat, wait_for};
 
 pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
-    let blueprint = bench.blueprint(&python_recipe())?;
-    let config = blueprint.boot_config()?;
+    let snapshot = bench.snapshot_spec(&python_recipe())?;
+    let config = snapshot.boot_config()?;
     let peer = bench.firecracker.as_ref();
-    let peer = peer.map(|binary| Firecracker::new(binary, &bench.host, &blueprint)).transpose()?;
+    let peer = peer.map(|binary| Firecracker::new(binary, &bench.host, &snapshot)).transpose()?;
     bench.in_turns("Booting", bench.samples / 40, |turn| {
         repeat(turn, || {
             let (channel, guests) = UnixStream::pair()?;
             let (vm, elapsed) = timed(|| -> Outcome<_> {
                 let mut vm = Vm::boot(&bench.host, &config, guests)?;
                 vm.resume()?;
-                wait_for(&channel, |message| *message == ToHost::Booted).map(|()| vm)
+                wait_for(&channel, BOOTED).map(|()| vm)
             });
             drop(vm?);
             samples.add("cold boot to init", elapsed);

@@ -14,7 +14,7 @@ use crate::{Bench, Outcome, python_recipe};
 /// Two clients for each core ask again as soon as they have their answers. The clock stops when the
 /// last VM is gone, so refilling and teardown are both paid for.
 pub(crate) fn throughput(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
-    bench.blueprint(&python_recipe())?;
+    bench.snapshot_spec(&python_recipe())?;
     let clients = 2 * thread::available_parallelism().map_or(1, NonZero::get);
     let job = Job::new("python", ONE_PLUS_ONE);
     for (name, pool) in [("sustained Python runs", clients), ("sustained Python runs, no pool", 0)]
@@ -39,7 +39,7 @@ pub(crate) fn throughput(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
 }
 
 pub(crate) fn memory(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
-    bench.blueprint(&python_recipe())?;
+    bench.snapshot_spec(&python_recipe())?;
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
     let (executor, count) = (executor()?, bench.waiting_vms);

@@ -9,7 +9,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use oncevm_executor::unstable::SnapshotSpec;
-use oncevm_protocol::{PORT, ToHost};
+use oncevm_protocol::{BOOTED, PORT, READY, Tag};
 use oncevm_test_support::samples::{Samples, timed};
 use oncevm_vmm::Host;
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ use crate::{Outcome, wait_for};
 
 pub(crate) struct Firecracker {
     binary: PathBuf,
-    folder: TempDir,
+    directory: TempDir,
     /// The store may be on a file system that cannot hold any.
     sockets: TempDir,
     /// The calls that describe the machine.
@@ -28,20 +28,20 @@ pub(crate) struct Firecracker {
 }
 
 impl Firecracker {
-    pub(crate) fn new(binary: &Path, host: &Host, blueprint: &SnapshotSpec) -> Outcome<Self> {
+    pub(crate) fn new(binary: &Path, host: &Host, snapshot: &SnapshotSpec) -> Outcome<Self> {
         // Beside our own snapshot, so that both are on the same file system.
-        let folder = TempDir::new_in(oncevm_image::Store::default_path()?)?;
-        let at = |name: &str| folder.path().join(name);
-        fs::write(at("initramfs"), blueprint.initramfs())?;
+        let directory = TempDir::new_in(oncevm_image::Store::default_path()?)?;
+        let at = |name: &str| directory.path().join(name);
+        fs::write(at("initramfs"), snapshot.initramfs())?;
         let sockets = TempDir::new()?;
         let agent = UnixListener::bind(sockets.path().join(format!("vsock_{PORT}")))?;
         agent.set_nonblocking(true)?;
-        let machine = &blueprint.image.recipe().machine;
-        let arguments = format!("{} {}", host.kernel_arguments(), blueprint.kernel_arguments());
+        let machine = &snapshot.image.recipe().machine;
+        let arguments = format!("{} {}", host.kernel_arguments(), snapshot.kernel_arguments());
         let configuration = vec![
             (
                 "PUT /boot-source",
-                json!({"kernel_image_path": blueprint.kernel, "initrd_path": at("initramfs"),
+                json!({"kernel_image_path": snapshot.kernel, "initrd_path": at("initramfs"),
                        "boot_args": arguments}),
             ),
             (
@@ -50,16 +50,16 @@ impl Firecracker {
             ),
             (
                 "PUT /drives/root",
-                json!({"drive_id": "root", "path_on_host": blueprint.image.root_disk(),
+                json!({"drive_id": "root", "path_on_host": snapshot.image.root_disk(),
                        "is_root_device": false, "is_read_only": true}),
             ),
             ("PUT /vsock", json!({"guest_cid": 3, "uds_path": sockets.path().join("vsock")})),
         ];
-        Ok(Self { binary: binary.into(), folder, sockets, configuration, agent })
+        Ok(Self { binary: binary.into(), directory, sockets, configuration, agent })
     }
 
-    /// Also gives the milliseconds from the order to start until the agent has sent `last`.
-    fn boot_until(&self, last: ToHost) -> Outcome<(Process, f64)> {
+    /// Also gives the milliseconds from the order to start until the agent has answered `last`.
+    fn boot_until(&self, last: Tag) -> Outcome<(Process, f64)> {
         let mut process = Process::start(&self.binary, self.sockets.path())?;
         for (route, body) in &self.configuration {
             process.call(route, body.clone())?;
@@ -68,19 +68,19 @@ impl Firecracker {
             process.call("PUT /actions", json!({"action_type": "InstanceStart"}))?;
             let (connection, _) =
                 process.retry(Duration::from_secs(600), || self.agent.accept())?;
-            wait_for(process.connection.insert(connection), |message| *message == last)
+            wait_for(process.connection.insert(connection), last)
         });
         booted.map(|()| (process, elapsed))
     }
 
     pub(crate) fn boot_to_init(&self) -> Outcome<f64> {
-        Ok(self.boot_until(ToHost::Booted)?.1)
+        Ok(self.boot_until(BOOTED)?.1)
     }
 
     /// Boots to the same warm Python as ours, and takes a full snapshot.
     pub(crate) fn snapshot(self) -> Outcome<Self> {
-        let at = |name: &str| self.folder.path().join(name);
-        let (mut process, _) = self.boot_until(ToHost::Ready)?;
+        let at = |name: &str| self.directory.path().join(name);
+        let (mut process, _) = self.boot_until(READY)?;
         sleep(Duration::from_millis(250));
         process.call("PATCH /vm", json!({"state": "Paused"}))?;
         process.call(
@@ -91,7 +91,7 @@ impl Firecracker {
     }
 
     pub(crate) fn restore(&self, size: &str, samples: &mut Samples) -> Outcome<()> {
-        let at = |name: &str| self.folder.path().join(name);
+        let at = |name: &str| self.directory.path().join(name);
         let load = json!({
             "snapshot_path": at("state"),
             "mem_backend": {"backend_type": "File", "backend_path": at("memory")},
@@ -116,9 +116,9 @@ struct Process {
 }
 
 impl Process {
-    fn start(binary: &Path, folder: &Path) -> Outcome<Self> {
-        let socket = folder.join("api");
-        for stale in [&socket, &folder.join("vsock")] {
+    fn start(binary: &Path, directory: &Path) -> Outcome<Self> {
+        let socket = directory.join("api");
+        for stale in [&socket, &directory.join("vsock")] {
             let _ = fs::remove_file(stale);
         }
         let mut command = Command::new(binary);

@@ -12,7 +12,7 @@ use crate::{Bench, Outcome, python_recipe, repeat};
 const REST: Duration = Duration::from_millis(50);
 
 pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
-    bench.blueprint(&python_recipe())?;
+    bench.snapshot_spec(&python_recipe())?;
     let executor = Executor::builder().start()?;
     let fresh = || executor.sandbox(SandboxSpec::new("python"));
     let original = fresh()?;
@@ -25,7 +25,7 @@ pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
         let (sandbox, starting) = timed(start);
         let (listed, listing) = timed(|| sandbox.and_then(|it| it.list(".").map(|_| it)));
         samples.add(&format!("start {name}"), starting);
-        samples.add(&format!("start {name}, and list a folder in it"), starting + listing);
+        samples.add(&format!("start {name}, and list a directory in it"), starting + listing);
         Ok(listed.map(drop)?)
     };
     bench.in_turns("Forking", bench.samples, |turn| {

@@ -14,7 +14,7 @@ const DOWNLOAD_BYTES: usize = 4 << 20;
 const PROGRAM: &str = include_str!("programs/grants.py");
 
 pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
-    bench.blueprint(&python_recipe())?;
+    bench.snapshot_spec(&python_recipe())?;
     let server = Mock::start(|_, stream| reply(stream, "200 OK", vec![0; DOWNLOAD_BYTES]));
     let executor = Executor::builder()
         .grant("echo", Grant::function(|call| Ok(call.arguments.clone())))

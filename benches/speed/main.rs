@@ -25,7 +25,7 @@ use std::time::Duration;
 use oncevm_executor::unstable::SnapshotSpec;
 use oncevm_executor::{Executor, Progress};
 use oncevm_image::{Recipe, Store};
-use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, ToHost};
+use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, Reply, Tag};
 use oncevm_test_support::samples::Samples;
 use oncevm_vmm::{Backend, Host};
 
@@ -35,13 +35,14 @@ use crate::targets::HostKind;
 type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 type Part = fn(&Bench, &mut Samples) -> Outcome<()>;
 
-const PARTS: [(&str, Part); 12] = [
+const PARTS: [(&str, Part); 13] = [
     ("restore", restore::measure),
     ("python", requests::python),
     ("languages", requests::other_languages),
     ("work", requests::real_work),
     ("packages", packages::measure),
-    ("cells", cells::measure),
+    ("cells", cells::later_cells),
+    ("pandas", cells::pandas),
     ("grants", grants::measure),
     ("go", go::measure),
     ("throughput", capacity::throughput),
@@ -79,8 +80,9 @@ fn main() -> Outcome<()> {
             measure(&bench, &mut samples)?;
         }
     }
-    let folder = env::var_os("ONCEVM_BENCH_OUTPUT").unwrap_or(env!("CARGO_TARGET_TMPDIR").into());
-    report::publish(&bench, &samples, folder.as_ref())
+    let directory =
+        env::var_os("ONCEVM_BENCH_OUTPUT").unwrap_or(env!("CARGO_TARGET_TMPDIR").into());
+    report::publish(&bench, &samples, directory.as_ref())
 }
 
 impl Bench {
@@ -91,8 +93,8 @@ impl Bench {
             Backend::Software => HostKind::Software,
             _ => HostKind::Hardware,
         };
-        let number = |name: &str, usual: usize, in_the_rig: usize| match env::var(name) {
-            Err(_) => Ok(if kind == HostKind::Rig { in_the_rig } else { usual }),
+        let number = |name: &str, default: usize, in_the_rig: usize| match env::var(name) {
+            Err(_) => Ok(if kind == HostKind::Rig { in_the_rig } else { default }),
             Ok(text) => (text.parse().ok().filter(|number| *number > 0))
                 .ok_or_else(|| format!("{name} must be a number above 0, not {text:?}")),
         };
@@ -108,7 +110,7 @@ impl Bench {
     }
 
     /// Builds whatever the image lacks.
-    fn blueprint(&self, recipe: &Recipe) -> Outcome<SnapshotSpec> {
+    fn snapshot_spec(&self, recipe: &Recipe) -> Outcome<SnapshotSpec> {
         let store = Store::open(Store::default_path()?)?;
         let image = store.build(recipe, &self.bars)?;
         Executor::builder().progress(Bars::default()).start()?.prepare(image.name())?;
@@ -143,12 +145,12 @@ fn repeat(times: usize, mut sample: impl FnMut() -> Outcome<()>) -> Outcome<()> 
     (0..times).try_for_each(|_| sample())
 }
 
-fn wait_for(channel: &UnixStream, is_it: impl Fn(&ToHost) -> bool) -> Outcome<()> {
+fn wait_for(channel: &UnixStream, tag: Tag) -> Outcome<()> {
     channel.set_read_timeout(Some(Duration::from_secs(600)))?;
     let mut decoder = Decoder::new(MAX_FRAME_TO_HOST);
     while decoder.fill(channel)? > 0 {
         while let Some(message) = decoder.message()? {
-            if is_it(&message) {
+            if (tag, Reply::Done) == message {
                 return Ok(());
             }
         }

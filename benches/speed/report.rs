@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::targets::TARGETS;
 use crate::{Bench, Outcome, plot};
 
-pub(crate) fn publish(bench: &Bench, samples: &Samples, folder: &Path) -> Outcome<()> {
+pub(crate) fn publish(bench: &Bench, samples: &Samples, directory: &Path) -> Outcome<()> {
     let (kind, cores) =
         (bench.kind.name(), std::thread::available_parallelism().map(NonZero::get)?);
     let host = format!("{kind}, {cores} cores: {}", bench.host.fingerprint());
@@ -38,10 +38,10 @@ pub(crate) fn publish(bench: &Bench, samples: &Samples, folder: &Path) -> Outcom
         "targets": targets,
         "measures": measures,
     });
-    fs::create_dir_all(folder)?;
+    fs::create_dir_all(directory)?;
     println!();
     for (extension, text) in [("json", format!("{all:#}\n")), ("svg", plot::svg(&host, samples))] {
-        let path = folder.join(format!("{kind}.{extension}"));
+        let path = directory.join(format!("{kind}.{extension}"));
         fs::write(&path, text)?;
         println!("Wrote {}", path.display());
     }

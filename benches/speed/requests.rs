@@ -6,17 +6,17 @@ use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
 
-use oncevm_executor::unstable::{SnapshotSpec, job_frames, pool_frames};
+use oncevm_executor::unstable::{SnapshotSpec, prepare_for_pool, run_on_channel};
 use oncevm_executor::{Executor, Job, Run, Status};
-use oncevm_protocol::ToHost;
 use oncevm_test_support::samples::{Samples, timed};
 use serde_json::{Value, json};
 
 use crate::progress::Bars;
 use crate::targets::HostKind;
-use crate::{Bench, Outcome, python_recipe, repeat, tell, wait_for};
+use crate::{Bench, Outcome, python_recipe, repeat, tell};
 
 pub(crate) const ONE_PLUS_ONE: &str = "print(1+1)";
+pub(crate) const WITH_DIFF: &str = "Python with one small file and a diff";
 /// Where the distribution puts it. `PATH` may lead to a wrapper that takes longer to start.
 const PYTHON: &str = "/usr/bin/python3";
 
@@ -25,14 +25,18 @@ const NO_STORE_BYPASS: &str =
     "import ctypes\nassert ctypes.CDLL(None).prctl(53, 0, 4, 0, 0) == 0\n";
 
 pub(crate) fn python(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
-    let blueprint = bench.blueprint(&python_recipe())?;
+    let snapshot = bench.snapshot_spec(&python_recipe())?;
     let (pooled, unpooled) = (executor()?, executor()?);
     let job = Job::new("python", ONE_PLUS_ONE);
+    let with_diff = job.clone().file("data.txt", "1,1\n").diff();
     bench.in_turns("Running Python", bench.samples, |turn| {
         repeat(turn, || from_pool(&pooled, "python", &job).map(|ms| samples.add("Python", ms)))?;
         repeat(turn, || request(&unpooled, &job).map(|ms| samples.add("Python, no pool", ms)))?;
         repeat(turn, || bare(PYTHON, "-c", ONE_PLUS_ONE).map(|ms| samples.add("bare Python", ms)))?;
-        count_events(&blueprint, &job, samples)
+        repeat(turn, || {
+            from_pool(&pooled, "python", &with_diff).map(|ms| samples.add(WITH_DIFF, ms))
+        })?;
+        count_events(&snapshot, samples)
     })?;
     let cold = Job::command("python", ["python3", "-c", ONE_PLUS_ONE]);
     bench.in_turns("Starting Python cold", bench.samples / 50, |turn| {
@@ -42,21 +46,22 @@ pub(crate) fn python(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
 }
 
 /// Takes a VM in this process through the life of a pooled one.
-fn count_events(blueprint: &SnapshotSpec, job: &Job, samples: &mut Samples) -> Outcome<()> {
-    let (mut channel, guests) = UnixStream::pair()?;
-    let mut vm = blueprint.open()?.restore(guests)?;
+fn count_events(snapshot: &SnapshotSpec, samples: &mut Samples) -> Outcome<()> {
+    let (channel, guests) = UnixStream::pair()?;
+    channel.set_nonblocking(true)?;
+    let mut vm = snapshot.open()?.restore(guests)?;
     let counters = vm.counters()?;
     let count =
         || ["insn_emulation", "pf_taken"].map(|name| counters.get(name).unwrap_or(0) as f64);
-    let recipe = blueprint.image.recipe();
+    let recipe = snapshot.image.recipe();
     vm.resume()?;
-    channel.write_all(&pool_frames(recipe, true)?)?;
-    wait_for(&channel, |message| *message == ToHost::Ready)?;
+    prepare_for_pool(&channel, true)?;
     vm.pause_when_idle(Duration::from_secs(1))?;
     let before = count();
-    channel.write_all(&job_frames(job, recipe)?)?;
     vm.resume()?;
-    wait_for(&channel, |message| matches!(message, ToHost::Exit(_)))?;
+    if !run_on_channel(&channel, recipe, ONE_PLUS_ONE)? {
+        return Err("the counted run did not end".into());
+    }
     let after = count();
     samples.add_in("", "instructions that KVM emulated in a Python run", after[0] - before[0]);
     samples.add_in("", "the same before it, while the VM joined the pool", before[0]);

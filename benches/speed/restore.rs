@@ -23,10 +23,10 @@ pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
     large.language.iter_mut().for_each(|language| language.aliases.clear());
 
     for (size, recipe) in [("256 MiB", python_recipe()), ("2 GiB", large)] {
-        let blueprint = bench.blueprint(&recipe)?;
+        let snapshot = bench.snapshot_spec(&recipe)?;
         let peer = bench.firecracker.as_ref().map(|binary| {
             bench.bars.step(&format!("Booting the guest of {size} in Firecracker"), None);
-            Firecracker::new(binary, &bench.host, &blueprint)?.snapshot()
+            Firecracker::new(binary, &bench.host, &snapshot)?.snapshot()
         });
         let peer = peer.transpose()?;
         let (unpooled, pooled) = (Executor::builder().start()?, Executor::builder().start()?);
@@ -38,7 +38,7 @@ pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
             })
         };
         bench.in_turns(&format!("Restoring {size}"), bench.samples, |turn| {
-            rested(turn, &mut || in_process(&blueprint, size, samples))?;
+            rested(turn, &mut || in_process(&snapshot, size, samples))?;
             if let Some(peer) = &peer {
                 rested(turn, &mut || peer.restore(size, samples))?;
             }
@@ -60,8 +60,8 @@ pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
 
 /// From an open snapshot until KVM's counters show that the vCPU has taken the guest up: it has run
 /// an instruction, or waits in the guest's `hlt` for an interrupt.
-fn in_process(blueprint: &SnapshotSpec, size: &str, samples: &mut Samples) -> Outcome<()> {
-    let (template, elapsed) = timed(|| blueprint.open());
+fn in_process(snapshot: &SnapshotSpec, size: &str, samples: &mut Samples) -> Outcome<()> {
+    let (template, elapsed) = timed(|| snapshot.open());
     let template = template?;
     samples.add(&format!("open the snapshot, once for all its VMs, {size}"), elapsed);
     let (kept, elapsed) = timed(|| -> Outcome<_> {

@@ -4,6 +4,7 @@ use oncevm_test_support::samples::Samples;
 
 use self::Figure::{Median, Ratio, Tail, TailRatio};
 use self::Goal::{AtLeast, AtMost};
+use crate::requests::WITH_DIFF;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum HostKind {
@@ -140,6 +141,26 @@ pub(crate) const TARGETS: &[Target] = &[
         Ratio("python-data: a sum, cold", "python-data: a sum"),
         AtLeast(20.0),
     ),
+    on_software_kvm(
+        "A later cell of a sandbox, times Python from a pool",
+        Ratio("a later cell of a sandbox, python", "Python"),
+        AtMost(0.5),
+    ),
+    on_software_kvm(
+        "A run with one small file and a diff, times one without",
+        Ratio(WITH_DIFF, "Python"),
+        AtMost(3.0),
+    ),
+    on_software_kvm(
+        "A run with an unused grant, times one without",
+        Ratio("Python with an unused grant, no pool", "Python with no grant, no pool"),
+        AtMost(1.1),
+    ),
+    on_software_kvm(
+        "A host call's round trip, times Python from a pool",
+        Ratio("a host call's round trip", "Python"),
+        AtMost(0.7),
+    ),
     everywhere("Python's p99, times its p50", Tail("Python"), AtMost(2.0)),
     everywhere(
         "Cold boot to init, times Firecracker's",
@@ -174,8 +195,8 @@ impl Target {
 impl Goal {
     pub(crate) fn is_met_by(self, value: f64) -> bool {
         match self {
-            AtLeast(least) => value >= least,
-            AtMost(most) => value <= most,
+            AtLeast(min) => value >= min,
+            AtMost(max) => value <= max,
         }
     }
 }
@@ -183,8 +204,8 @@ impl Goal {
 impl std::fmt::Display for Goal {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            AtLeast(least) => write!(formatter, "at least {least}"),
-            AtMost(most) => write!(formatter, "at most {most}"),
+            AtLeast(min) => write!(formatter, "at least {min}"),
+            AtMost(max) => write!(formatter, "at most {max}"),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! One-shot signals between threads, which can be polled together with other descriptors.
+//! Signals between threads, which can be polled together with other descriptors.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,7 +10,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use crate::error::{Context, Error};
 use crate::lock;
 
-/// A flag that is set once, backed by an eventfd.
+/// A flag that is backed by an eventfd.
 #[derive(Debug)]
 pub(crate) struct Event {
     is_set: AtomicBool,
@@ -25,30 +25,24 @@ impl Event {
 
     pub(crate) fn set(&self) {
         if !self.is_set.swap(true, Ordering::SeqCst) {
-            // The first write to an eventfd cannot fail.
+            // The counter is far from its limit, so this cannot fail.
             let _ = rustix::io::write(&self.fd, &1u64.to_ne_bytes());
         }
+    }
+
+    /// A `set` at the same time may be lost, so look at what it signals afterwards.
+    pub(crate) fn clear(&self) {
+        let _ = rustix::io::read(&self.fd, &mut [0; 8]);
+        self.is_set.store(false, Ordering::SeqCst);
     }
 
     pub(crate) fn is_set(&self) -> bool {
         self.is_set.load(Ordering::SeqCst)
     }
 
-    /// Readable once the event is set.
+    /// Readable while the event is set.
     pub(crate) fn fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
-    }
-
-    /// Returns when one of `events` is set, or after `timeout`.
-    pub(crate) fn wait_for_any(events: &[&Self], timeout: Duration) {
-        poll_readable(events.iter().map(|event| event.fd()), timeout);
-    }
-
-    /// Returns when this event is set, or after `timeout`.
-    pub(crate) fn wait(&self, timeout: Duration) {
-        if !self.is_set() {
-            Self::wait_for_any(&[self], timeout);
-        }
     }
 }
 

@@ -23,6 +23,8 @@ mod ceilings;
 mod error;
 mod event;
 mod executor;
+#[cfg(any(test, fuzzing))]
+mod fuzzing;
 mod guest;
 mod images;
 mod job;
@@ -72,14 +74,17 @@ pub mod unstable {
 
     pub use crate::admission::shares::{Share, Shares};
     pub use crate::executor::builder::SOFTWARE_KVM_WARNING;
+    #[cfg(any(test, fuzzing))]
+    pub use crate::fuzzing::check_replies;
     pub use crate::images::golden::SnapshotSpec;
     pub use crate::job::{Request, decode_base64, parse};
-    pub use crate::pool::{job_frames, pool_frames};
+    pub use crate::pool::run_on_channel;
     pub use crate::result::displays::DisplayJson;
     pub use crate::result::run::Response;
     pub use crate::sandbox::SandboxRequest;
     pub use crate::surface::{Entry, Section, sections as surface};
     pub use crate::text::as_utf8;
+    pub use crate::vm::prepare_for_pool;
 
     /// Whether any pool is below its size, including pools with packages.
     pub fn is_refilling(executor: &crate::Executor) -> bool {

@@ -1,8 +1,7 @@
 //! Everything that a guest can reach, for `oncevm surface`.
 
 use oncevm_grants::{CLOSED_NETWORKS, LIMITS, PORT, ROUTES};
-use oncevm_protocol::session::Reply;
-use oncevm_protocol::{MAX_FRAME_TO_HOST, ToHost};
+use oncevm_protocol::{Channel, MAX_FRAME_TO_HOST, Reply};
 pub use oncevm_vmm::surface::{Entry, Section};
 use serde::de::{self, Deserialize, Deserializer, Visitor};
 
@@ -17,15 +16,11 @@ pub fn sections() -> Vec<Section> {
             oncevm_worker::system_calls(),
         ),
         Section::new(
-            "agent_messages",
-            format!("One in each frame of at most {MAX_FRAME_TO_HOST} bytes. Any other, or one out of turn, ends the VM."),
-            named(variants::<ToHost>()),
-        ),
-        Section::new(
             "agent_replies",
-            "In a session, one for each request of the host.",
+            format!("One in each frame of at most {MAX_FRAME_TO_HOST} bytes. Any other, or one that was not asked for, ends the VM."),
             named(variants::<Reply>()),
         ),
+        Section::new("agent_channels", "What the bytes of a Data reply can be.", named(variants::<Channel>())),
         Section::new(
             "gateway_requests",
             format!("Only with grants: one on each connection to port {PORT} of the guest's loopback."),

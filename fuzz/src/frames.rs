@@ -2,8 +2,7 @@
 
 use std::io::{self, Read};
 
-use oncevm_protocol::session::Entry;
-use oncevm_protocol::{Decoder, Error, MAX_FRAME_TO_HOST, Settings, ToGuest, ToHost, encode};
+use oncevm_protocol::{Decoder, Entry, Error, MAX_FRAME_TO_HOST, Settings, ToGuest, ToHost, encode};
 use oncevm_test_driver::model::Choices;
 
 /// How far beyond one frame the decoder may read.

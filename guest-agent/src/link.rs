@@ -1,68 +1,124 @@
-//! The connection to the host. Frames are queued, so that several leave in one write.
+//! The connection to the host. Replies are queued, so that several leave in one write.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
+use std::mem;
 
-use oncevm_protocol::{MAX_CHUNK, PORT, ToHost};
+use oncevm_protocol::{MAX_CHUNK, NO_REPLY, PORT, Reply, Tag};
+use rustix::net::{RecvFlags, recv};
 
-use crate::sys::{self, Attempt};
+use crate::error::{Context, errno_of};
+use crate::events::{self, EventSet, Watched};
+use crate::sys;
 
 /// Far less than the connection's window, so the host never waits for it.
-const MOST_LEFT_UNREAD: usize = 8 << 10;
+const MAX_PEEKED: usize = 8 << 10;
 /// Copying this many bytes once more costs less than a system call.
-const MOST_PEEKED_AGAIN: usize = 256;
+const MAX_PEEKED_AGAIN: usize = 256;
 
 pub(crate) struct Link {
-    pub(crate) socket: File,
+    socket: Watched,
     queued: Vec<u8>,
     /// Bytes that were received but are still in the socket.
     peeked: usize,
+    /// Whether the last read was long, so that the next probably is.
+    is_bulk: bool,
 }
 
 impl Link {
     pub(crate) fn connect() -> io::Result<Self> {
-        let socket = sys::connect_to_host(PORT).to("connect to the host")?;
-        Ok(Self { socket, queued: Vec::with_capacity(2 * MAX_CHUNK + 1024), peeked: 0 })
+        let socket = Watched::input(sys::connect_to_host(PORT).context("connect to the host")?)?;
+        let queued = Vec::with_capacity(2 * MAX_CHUNK + 1024);
+        Ok(Self { socket, queued, peeked: 0, is_bulk: false })
     }
 
-    pub(crate) fn queue(&mut self, message: &ToHost) -> io::Result<()> {
-        oncevm_protocol::encode(message, &mut self.queued).map_err(io::Error::other)?;
-        if self.queued.len() >= MAX_CHUNK { self.flush() } else { Ok(()) }
+    /// Does nothing for [`NO_REPLY`].
+    pub(crate) fn reply(&mut self, tag: Tag, reply: Reply) {
+        if tag != NO_REPLY {
+            self.queue(tag, reply);
+        }
     }
 
-    pub(crate) fn flush(&mut self) -> io::Result<()> {
-        self.socket.write_all(&self.queued).to("write to the host")?;
+    pub(crate) fn fail(&mut self, tag: Tag, error: &io::Error) {
+        self.reply(tag, Reply::Failed(errno_of(error), &error.to_string()));
+    }
+
+    pub(crate) fn queue(&mut self, tag: Tag, reply: Reply) {
+        oncevm_protocol::encode(&(tag, reply), &mut self.queued).expect("replies are bounded");
+        if self.queued.len() >= MAX_CHUNK {
+            self.flush();
+        }
+    }
+
+    /// A write fails only if the host is gone, which the next read shows.
+    pub(crate) fn flush(&mut self) {
+        let _ = self.socket.file.write_all(&self.queued);
         self.queued.clear();
-        Ok(())
     }
 
-    /// Takes out of the socket what has been peeked at.
-    pub(crate) fn settle(&mut self) -> io::Result<()> {
-        self.socket.read_exact(&mut [0; MOST_LEFT_UNREAD][..std::mem::take(&mut self.peeked)])
+    pub(crate) fn is_readable(&self) -> bool {
+        self.socket.is_readable()
     }
 
-    /// Whether the last read took all that had arrived, so that waiting for more is safe.
-    pub(crate) fn is_caught_up(&self) -> bool {
-        self.peeked > 0
+    fn receive(&self, into: &mut [u8], flags: RecvFlags) -> io::Result<usize> {
+        Ok(recv(&self.socket.file, into, flags | RecvFlags::DONTWAIT)?.0)
+    }
+
+    fn discard_peeked(&mut self, scratch: &mut [u8]) -> io::Result<()> {
+        self.socket.file.read_exact(&mut scratch[..mem::take(&mut self.peeked)])
     }
 }
 
 /// Emptying the socket makes Linux send a credit update, which costs as much as a tenth of a run.
-/// So short messages are only peeked at, and are taken out when a later one comes.
+/// So short messages are only peeked at, and are removed when a later one has come.
 impl Read for Link {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        if self.peeked > MOST_PEEKED_AGAIN {
-            self.settle()?;
+        self.socket.wait_for(EventSet::IN)?;
+        if !self.is_bulk {
+            if self.peeked > MAX_PEEKED_AGAIN {
+                self.discard_peeked(into)?;
+            }
+            let (old, count) =
+                (self.peeked, self.receive(&mut into[..MAX_PEEKED], RecvFlags::PEEK)?);
+            if old > 0 && count == old {
+                return Err(ErrorKind::WouldBlock.into());
+            } else if count < MAX_PEEKED {
+                self.peeked = count;
+                into.copy_within(old..count, 0);
+                return Ok(count - old);
+            }
+            self.discard_peeked(into)?;
         }
-        let (old, count) = (self.peeked, sys::peek(&self.socket, into)?);
-        if old > 0 && count == old {
-            return Err(io::ErrorKind::WouldBlock.into());
+        let count = self.receive(into, RecvFlags::empty())?;
+        self.is_bulk = count >= MAX_PEEKED;
+        if count == into.len() {
+            self.socket.assume_readable();
+            events::run_again();
         }
-        self.peeked = count;
-        if count >= MOST_LEFT_UNREAD {
-            self.socket.read_exact(&mut into[..std::mem::take(&mut self.peeked)])?;
-        }
-        into.copy_within(old..count, 0);
-        Ok(count - old)
+        Ok(count)
+    }
+}
+
+/// The replies to one request, and the credit that the host has given for them.
+pub(crate) struct Stream {
+    pub(crate) tag: Tag,
+    credit: i64,
+}
+
+impl Stream {
+    pub(crate) fn new(tag: Tag, window: u32) -> Self {
+        Self { tag, credit: window.into() }
+    }
+
+    pub(crate) fn has_credit(&self) -> bool {
+        self.credit > 0
+    }
+
+    pub(crate) fn add_credit(&mut self, credit: u32) {
+        self.credit += i64::from(credit);
+    }
+
+    pub(crate) fn send(&mut self, link: &mut Link, reply: Reply) {
+        self.credit -= i64::from(reply.cost().unwrap_or(0));
+        link.reply(self.tag, reply);
     }
 }

@@ -1,30 +1,33 @@
 //! PID 1 of a oncevm guest.
 //!
 //! It sets the system up, starts the language's runner and reports that it is ready; the snapshot
-//! is taken there. In each clone it then runs one job, or serves a session. It is a convenience to
-//! the host and no defence: the host trusts nothing that it says.
+//! is taken there. In each clone it then serves the host's requests. It is a convenience to the
+//! host and no defence: the host trusts nothing that it says.
 //!
-//! A system call or page fault after the snapshot is paid for by every run, so what can be done
-//! before it, is.
+//! Every run pays for a system call or page fault after the snapshot, so the agent does as much as
+//! it can before it.
 
-mod baseline;
+mod agent;
+mod clock;
+mod error;
+mod events;
+mod files;
 mod freezer;
-mod job_files;
 mod link;
-mod process;
-mod server;
-mod session;
+mod sockets;
+mod supervisor;
 mod sys;
 mod system;
-mod warmth;
+mod warm_up;
 
 use std::fs::{self, File};
 use std::io;
 
-use oncevm_protocol::{Decoder, MAX_FRAME_TO_GUEST, Settings, ToHost, paths};
+use oncevm_protocol::{BOOTED, Decoder, MAX_FRAME_TO_GUEST, NO_REPLY, Reply, Settings, paths};
 
+use crate::agent::Agent;
+use crate::error::Context;
 use crate::link::Link;
-use crate::sys::Attempt;
 
 fn main() {
     if std::process::id() != 1 {
@@ -37,17 +40,19 @@ fn main() {
         Err(error) => return drop(fs::write("/dev/kmsg", format!("<2>agent: {error}\n"))),
     };
     if let Err(error) = serve(&mut link) {
-        let _ = link.queue(&ToHost::Failure(&error.to_string())).and_then(|()| link.flush());
+        link.queue(NO_REPLY, Reply::Failed(0, &error.to_string()));
+        link.flush();
         // The message is still in the kernel's queue.
         std::thread::sleep(std::time::Duration::from_secs(5));
     }
 }
 
 fn serve(link: &mut Link) -> io::Result<()> {
-    link.queue(&ToHost::Booted).and_then(|()| link.flush())?;
-    let settings = read_settings().to("read the settings")?;
+    link.reply(BOOTED, Reply::Done);
+    link.flush();
+    let settings = read_settings().context("read the settings")?;
     system::set_up(&settings)?;
-    server::Server::prepare(link, &settings)?.run()
+    Agent::start(link, &settings)
 }
 
 fn read_settings() -> io::Result<Settings> {

@@ -1,23 +1,29 @@
 //! Turns the bare kernel into the system that a program sees.
 
+use std::ffi::CString;
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, chown, chroot, symlink};
 use std::path::Path;
 
-use libc::{MS_BIND, MS_MOVE, MS_NOATIME, MS_NODEV, MS_NOSUID, MS_RDONLY};
 use oncevm_protocol::{Settings, paths};
+use rustix::mount::MountFlags;
+use rustix::process::{Resource, Rlimit, fchdir, setrlimit};
 
-use crate::freezer;
-use crate::sys::{self, Attempt, mount};
+use crate::error::Context;
+use crate::{clock, sys};
 
 /// The root's two layers, relative to our working directory, which is outside it.
 pub(crate) const LOWER: &str = "image";
 pub(crate) const UPPER: &str = "writable/upper";
 
-/// 2024-01-02, in nanoseconds. OpenSSL reseeds a generator that is hours old before it uses it, so
-/// one that a runner made before the snapshot never gives two clones the same bytes.
-const BOOT_TIME: u64 = 1_704_153_600 * 1_000_000_000;
+/// The root of the cgroups, likewise.
+pub(crate) const CGROUPS: &str = "cgroup";
+
+const NO_SUID: MountFlags = MountFlags::NOSUID;
+const PLAIN: MountFlags = NO_SUID.union(MountFlags::NODEV);
+const NO_ATIME: MountFlags = PLAIN.union(MountFlags::NOATIME);
+const READ_ONLY: MountFlags = PLAIN.union(MountFlags::RDONLY);
 
 const SYSCTLS: [(&str, &str); 8] = [
     // Housekeeping timers would otherwise fall due in the middle of runs.
@@ -35,77 +41,76 @@ const SYSCTLS: [(&str, &str); 8] = [
 ];
 
 pub(crate) fn set_up(settings: &Settings) -> io::Result<()> {
-    reset_time()?;
-    freezer::set_up().to("set up the freezer")?;
+    clock::set(clock::BOOT)?;
+    mount_on("cgroup2", CGROUPS, MountFlags::empty(), "")?;
     enter_root(settings)?;
     for (name, value) in SYSCTLS {
         match fs::write(format!("/proc/sys/{name}"), value) {
             // The kernel for one vCPU has no per-CPU statistics to gather.
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            result => result.to(format_args!("set {name}"))?,
+            result => result.context(format_args!("set {name}"))?,
         }
     }
-    sys::allow_processes(settings.processes).to("raise the limit on processes")?;
-    sys::bring_loopback_up().to("bring the loopback interface up")?;
-    link_standard_streams().to("fill /dev")?;
+    // The kernel's own limit shrinks with memory. Children inherit this one, and cannot raise it.
+    let count = Some(settings.processes.into());
+    setrlimit(Resource::Nproc, Rlimit { current: count, maximum: count })
+        .context("raise the limit on processes")?;
+    sys::bring_loopback_up().context("bring the loopback interface up")?;
+    link_standard_streams().context("fill /dev")?;
 
-    mount_on("tmpfs", "/run/oncevm", MS_NOSUID | MS_NODEV | MS_NOATIME, "mode=0755,size=50%")?;
+    mount_on("tmpfs", "/run/oncevm", NO_ATIME, "mode=0755,size=50%")?;
     let [user, group] = settings.user;
-    for folder in [paths::WORKSPACE, paths::HOME, paths::JOB] {
-        make_folder(folder, 0o755)?;
-        chown(folder, Some(user), Some(group)).to(format_args!("give {folder} to the user"))?;
+    for directory in [paths::WORKSPACE, paths::HOME, paths::JOB] {
+        make_directory(directory, 0o755)?;
+        chown(directory, Some(user), Some(group))
+            .context(format_args!("give {directory} to the user"))?;
     }
-    make_folder("/tmp", 0o1777)?;
+    make_directory("/tmp", 0o1777)?;
     if let Some(links) = &settings.volume_links {
         fs::create_dir_all(paths::PACKAGES)?;
-        mount("/dev/vdb", paths::PACKAGES, "erofs", MS_RDONLY | MS_NOSUID | MS_NODEV, "")?;
+        mount("/dev/vdb", paths::PACKAGES, "erofs", READ_ONLY, "")?;
         for (path, target) in links {
             Path::new(path).parent().map(fs::create_dir_all).transpose()?;
             // The image may have a link of its own there.
             let _ = fs::remove_file(path);
-            symlink(target, path).to(format_args!("link {path}"))?;
+            symlink(target, path).context(format_args!("link {path}"))?;
         }
     }
-    make_folder(paths::RUNNER, 0o755)?;
+    make_directory(paths::RUNNER, 0o755)?;
     for (name, text) in &settings.runner_files {
-        fs::write(Path::new(paths::RUNNER).join(name), text).to("write the runner")?;
+        fs::write(Path::new(paths::RUNNER).join(name), text).context("write the runner")?;
     }
     Ok(())
 }
 
-pub(crate) fn reset_time() -> io::Result<()> {
-    sys::set_time(BOOT_TIME).to("set the time")
-}
-
 /// The root is the read-only disk under a tmpfs or a scratch disk, whose size caps what is written.
 fn enter_root(settings: &Settings) -> io::Result<()> {
-    let plain = MS_NOSUID | MS_NODEV;
-    mount_on("devtmpfs", "/dev", MS_NOSUID, "")?;
-    make_folder("/image", 0o755)?;
-    mount("/dev/vda", "/image", "erofs", MS_RDONLY | plain, "")?;
-    mount_on("tmpfs", "/writable", plain, &format!("size={}m", settings.writable_mib))?;
-    make_folder("/writable/shm", 0o1777)?;
-    make_folder("/dev/shm", 0o755)?;
-    mount("/writable/shm", "/dev/shm", "", MS_BIND, "")?;
+    mount_on("devtmpfs", "/dev", NO_SUID, "")?;
+    make_directory("/image", 0o755)?;
+    mount("/dev/vda", "/image", "erofs", READ_ONLY, "")?;
+    mount_on("tmpfs", "/writable", PLAIN, &format!("size={}m", settings.writable_mib))?;
+    make_directory("/writable/shm", 0o1777)?;
+    make_directory("/dev/shm", 0o755)?;
+    rustix::mount::mount_bind("/writable/shm", "/dev/shm").context("mount /dev/shm")?;
     if settings.has_scratch_disk {
         let disk = if settings.volume_links.is_some() { "/dev/vdc" } else { "/dev/vdb" };
-        mount(disk, "/writable", "ext4", plain | MS_NOATIME, "noinit_itable,nobarrier")?;
+        mount(disk, "/writable", "ext4", NO_ATIME, "noinit_itable,nobarrier")?;
     }
-    make_folder("/writable/upper", 0o755)?;
-    make_folder("/writable/work", 0o700)?;
+    make_directory("/writable/upper", 0o755)?;
+    make_directory("/writable/work", 0o700)?;
     let layers = "lowerdir=/image,upperdir=/writable/upper,workdir=/writable/work";
-    mount_on("overlay", "/new", plain | MS_NOATIME, &format!("{layers},redirect_dir=on,xino=on"))?;
+    mount_on("overlay", "/new", NO_ATIME, &format!("{layers},redirect_dir=on,xino=on"))?;
 
-    mount_on("proc", "/new/proc", plain, "")?;
-    mount_on("devpts", "/dev/pts", MS_NOSUID, "mode=0620,ptmxmode=0666")?;
+    mount_on("proc", "/new/proc", PLAIN, "")?;
+    mount_on("devpts", "/dev/pts", NO_SUID, "mode=0620,ptmxmode=0666")?;
     fs::create_dir_all("/new/dev")?;
-    mount("/dev", "/new/dev", "", MS_MOVE, "")?;
+    rustix::mount::mount_move("/dev", "/new/dev").context("move /dev")?;
 
     let outside = fs::File::open("/")?;
     std::env::set_current_dir("/new")?;
-    mount(".", "/", "", MS_MOVE, "")?;
-    chroot(".").to("enter the root")?;
-    sys::enter_folder(&outside)
+    rustix::mount::mount_move(".", "/").context("move the root")?;
+    chroot(".").context("enter the root")?;
+    Ok(fchdir(outside)?)
 }
 
 fn link_standard_streams() -> io::Result<()> {
@@ -116,13 +121,24 @@ fn link_standard_streams() -> io::Result<()> {
     Ok(())
 }
 
-fn mount_on(kind: &str, target: &str, flags: libc::c_ulong, options: &str) -> io::Result<()> {
-    fs::create_dir_all(target).to(format_args!("make {target}"))?;
+fn mount_on(kind: &str, target: &str, flags: MountFlags, options: &str) -> io::Result<()> {
+    fs::create_dir_all(target).context(format_args!("make {target}"))?;
     mount(kind, target, kind, flags, options)
 }
 
-fn make_folder(path: &str, mode: u32) -> io::Result<()> {
+fn mount(
+    source: &str,
+    target: &str,
+    kind: &str,
+    flags: MountFlags,
+    options: &str,
+) -> io::Result<()> {
+    rustix::mount::mount(source, target, kind, flags, &*CString::new(options)?)
+        .context(format_args!("mount {source} on {target}"))
+}
+
+fn make_directory(path: &str, mode: u32) -> io::Result<()> {
     fs::create_dir_all(path)
         .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
-        .to(format_args!("make {path}"))
+        .context(format_args!("make {path}"))
 }

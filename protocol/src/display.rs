@@ -1,12 +1,12 @@
-//! The file in which a runner hands over a display. For each form it has a line `MIME LENGTH`, and
+//! The file in which a runner passes a display. For each form it has a line `MIME LENGTH`, and
 //! then so many bytes.
 
-const LONGEST_MIME: usize = 100;
+const MAX_MIME_LENGTH: usize = 100;
 
-/// Each form's media type and content, or `None` unless the file is from one to `most` whole forms.
-pub fn split_forms(mut file: &[u8], most: usize) -> Option<Vec<(&str, &[u8])>> {
+/// Each form's media type and content, or `None` unless the file is from one to `max` whole forms.
+pub fn split_forms(mut file: &[u8], max: usize) -> Option<Vec<(&str, &[u8])>> {
     let mut forms = Vec::new();
-    while forms.len() < most {
+    while forms.len() < max {
         let mut parts = file.splitn(2, |byte| *byte == b'\n');
         let (line, rest) = (parts.next()?, parts.next()?);
         let (mime, length) = str::from_utf8(line).ok()?.split_once(' ')?;
@@ -25,7 +25,7 @@ fn is_mime(text: &str) -> bool {
         name.starts_with(|c: char| c.is_ascii_alphanumeric())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "+-._".contains(c))
     };
-    text.len() <= LONGEST_MIME
+    text.len() <= MAX_MIME_LENGTH
         && text.split_once('/').is_some_and(|(kind, subtype)| is_name(kind) && is_name(subtype))
 }
 
@@ -43,7 +43,7 @@ mod tests {
     }
 
     #[test]
-    fn a_false_length_or_an_odd_media_type_spoils_the_file() {
+    fn a_false_length_or_an_odd_media_type_invalidates_the_file() {
         let long = format!("a/{} 0\n", "b".repeat(99));
         for file in [
             "",

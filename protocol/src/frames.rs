@@ -3,7 +3,7 @@ use std::io::{self, Read};
 use serde::{Deserialize, Serialize};
 
 const HEADER: usize = size_of::<u32>();
-/// The least room that a read is given.
+/// The minimum size of a read.
 const READ_SIZE: usize = 16 << 10;
 
 /// Why a frame cannot be made or understood. It never holds the peer's bytes.
@@ -83,7 +83,7 @@ impl Decoder {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{MAX_CHUNK, MAX_FRAME_TO_HOST, Stream, ToHost};
+    use crate::{Channel, MAX_CHUNK, MAX_FRAME_TO_HOST, Reply, ToHost};
 
     fn decoder_with(bytes: &[u8]) -> Decoder {
         let mut decoder = Decoder::new(MAX_FRAME_TO_HOST);
@@ -94,7 +94,8 @@ mod tests {
     #[test]
     fn messages_survive_any_split_in_bounded_memory() {
         let big = vec![7; MAX_CHUNK];
-        let sent = [ToHost::Ready, ToHost::Output(Stream::Stderr, &big), ToHost::Failure("é")];
+        let sent =
+            [(1, Reply::Done), (2, Reply::Data(Channel::Stderr, &big)), (0, Reply::Failed(5, "é"))];
         let mut bytes = Vec::new();
         sent.iter().cycle().take(30).for_each(|message| encode(message, &mut bytes).unwrap());
         for size in [1, 3, 4, 5, 4096, 100_000] {
@@ -124,7 +125,7 @@ mod tests {
     fn a_frame_must_hold_exactly_one_message() {
         let empty = &b"\0\0\0\0"[..];
         let (unknown, trailing, overrun) =
-            (b"\x01\0\0\0\x7f", b"\x02\0\0\0\0\0", b"\x03\0\0\0\x01\0\x09");
+            (b"\x02\0\0\0\x01\x7f", b"\x03\0\0\0\x01\0\0", b"\x04\0\0\0\x01\x04\0\x09");
         for frame in [empty, unknown, trailing, overrun] {
             assert_eq!(decoder_with(frame).message::<ToHost>(), Err(Error::Malformed));
         }

@@ -1,7 +1,12 @@
-//! What the host and the guest agent say to each other over the VM's one vsock connection.
+//! The protocol between the host and the guest agent, over the VM's one vsock connection.
 //!
 //! A frame is a 32-bit little-endian length and then one message in postcard's encoding. Both ends
 //! always come from the same build, so the format has no version: a new agent gets a new snapshot.
+//!
+//! The host sends [`Request`]s, which may overlap, and the agent sends nothing but [`Reply`]s to
+//! them. Each request gets exactly one final reply. Before that, a request with a
+//! [window](Request::window) gets a stream of replies, as far as the host has given credit. So the
+//! host's buffers are bounded, and a slow reader of one stream delays no other.
 //!
 //! This crate is a part of oncevm. What `oncevm-executor` or `oncevm-vmm` does not export may change
 //! in any release.
@@ -19,16 +24,40 @@
 )]
 
 pub mod display;
+mod files;
 mod frames;
-mod messages;
 pub mod paths;
-pub mod session;
+mod reply;
+mod request;
+mod settings;
 
+pub use files::{Change, Entry, Kind, Source};
 pub use frames::{Decoder, Error, encode};
-pub use messages::{Ending, Exit, JobFile, Program, Settings, Start, Stream, ToGuest, ToHost};
+pub use reply::{Channel, Ending, Exit, Reply};
+pub use request::{Request, ResultFile, Run, RunnerMode};
+pub use settings::{Program, Settings};
 
-/// The most data that one message carries. Longer data goes in several.
+/// Pairs replies with their request. It also names the process, reader or connection that the
+/// request made.
+pub type Tag = u32;
+/// The content of a frame from the host.
+pub type ToGuest<'a> = (Tag, Request<'a>);
+/// The content of a frame from the agent.
+pub type ToHost<'a> = (Tag, Reply<'a>);
+
+/// A request with this tag gets no reply. A [`Reply::Failed`] with it means that the agent has stopped.
+pub const NO_REPLY: Tag = 0;
+/// The agent answers this tag unasked when the kernel has booted.
+pub const BOOTED: Tag = 1;
+/// The agent answers this tag unasked when it is ready for the snapshot, as it would a
+/// [`Request::StartRunner`].
+pub const READY: Tag = 2;
+
+/// The maximum data in one message. Longer data goes in several.
 pub const MAX_CHUNK: usize = 64 << 10;
+
+/// The maximum of each output in one [`Reply::Progress`].
+pub const MAX_PROGRESS: usize = MAX_CHUNK / 2;
 
 /// The longest frame that the host accepts from a guest.
 pub const MAX_FRAME_TO_HOST: usize = MAX_CHUNK + 64;
@@ -36,8 +65,11 @@ pub const MAX_FRAME_TO_HOST: usize = MAX_CHUNK + 64;
 /// The longest frame that the agent accepts. Only arguments and environment come near it.
 pub const MAX_FRAME_TO_GUEST: usize = 16 << 20;
 
-/// The most of an error report that is sent.
+/// The maximum of an error report that is sent.
 pub const MAX_ERROR_BYTES: u64 = 256 << 10;
+
+/// The longest [`Run::cell`]. A write of this size to a pipe is atomic.
+pub const MAX_INLINE_CELL: usize = 4000;
 
 /// The vsock port on the host that the agent connects to.
 pub const PORT: u32 = 1;

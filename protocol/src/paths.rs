@@ -6,9 +6,9 @@ pub const SETTINGS: &str = "/settings";
 pub const WORKSPACE: &str = "/workspace";
 /// The user's home.
 pub const HOME: &str = "/home/user";
-/// The folder that holds the language's runner.
+/// The directory that holds the language's runner.
 pub const RUNNER: &str = "/run/oncevm/runner";
-/// The folder of the files below, which the user owns.
+/// The directory of the files below, which the user owns.
 pub const JOB: &str = "/run/oncevm/job";
 /// A function's inputs as JSON, or a cell's source.
 pub const INPUTS: &str = "/run/oncevm/job/inputs";
@@ -20,12 +20,15 @@ pub const ERROR: &str = "/run/oncevm/job/error";
 pub const PROGRAM: &str = "/run/oncevm/job/program";
 /// What a runner has to show: for each form of it, a line `MIME LENGTH` and so many bytes.
 pub const DISPLAY: &str = "/run/oncevm/job/display";
-/// A FIFO for a runner's lines: `display`, or the exit code of a cell.
+/// A FIFO for a runner's lines: `display`, or a cell's exit code, peak memory and short result.
 pub const NOTES: &str = "/run/oncevm/job/notes";
-/// A FIFO that gets a byte when the host has taken a display.
+/// A FIFO that gets a byte when a display has been sent.
 pub const SEEN: &str = "/run/oncevm/job/seen";
-/// A FIFO that gets a byte for each cell but a runner's first.
+/// A FIFO that gets a byte, or `=` and a short source, for each cell but a runner's first.
 pub const NEXT_CELL: &str = "/run/oncevm/job/next";
+/// An abstract Unix socket for short calls of host functions. Each write is one HTTP request, and
+/// the connection stays open for the next.
+pub const CALLS: &str = "oncevm-calls";
 /// The output of the image's start command, and of what that left running.
 pub const START_LOG: &str = "/run/oncevm/start.log";
 /// Where a dependency volume is mounted.

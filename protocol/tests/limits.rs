@@ -1,6 +1,5 @@
-//! The limits, and that the largest lawful messages are within them.
+//! The limits, and that the largest valid messages are within them.
 
-use oncevm_protocol::session::{MAX_PROGRESS, Reply, Tag};
 use oncevm_protocol::*;
 
 #[test]
@@ -8,6 +7,15 @@ fn the_limits_change_only_on_purpose() {
     assert_eq!([MAX_CHUNK, MAX_PROGRESS], [65_536, 32_768]);
     assert_eq!([MAX_FRAME_TO_HOST, MAX_FRAME_TO_GUEST], [65_600, 16_777_216]);
     assert_eq!(MAX_ERROR_BYTES, 262_144);
+    let requests = [Request::Read(Source::Diff(0)), Request::Accept, Request::Sync];
+    assert_eq!(requests.map(|request| request.window()), [262_144, 65_536, 0]);
+}
+
+#[test]
+fn every_reply_but_the_last_uses_credit_even_if_it_is_empty() {
+    let data = |bytes| Reply::Data(Channel::Stdout, bytes);
+    let replies = [data(b"abc"), data(b""), Reply::EndOfDisplay, Reply::Done];
+    assert_eq!(replies.map(|reply| reply.cost()), [Some(131), Some(128), Some(128), None]);
 }
 
 #[test]
@@ -15,13 +23,8 @@ fn the_agents_largest_messages_fit_a_frame() {
     let (chunk, half) = (&[0xff; MAX_CHUNK], &[0xff; MAX_PROGRESS]);
     let exit = Some(Exit { ending: Ending::Signal(u8::MAX), peak_memory_bytes: u64::MAX });
     for message in [
-        ToHost::Output(Stream::Stderr, chunk),
-        ToHost::File(JobFile::Program, chunk),
-        ToHost::Reply(Tag::MAX, Reply::Bytes(chunk, Some(true))),
-        ToHost::Reply(
-            Tag::MAX,
-            Reply::Progress { stdout: half, stderr: half, dropped: [u64::MAX; 2], exit },
-        ),
+        (Tag::MAX, Reply::Data(Channel::Stderr, chunk)),
+        (Tag::MAX, Reply::Progress { stdout: half, stderr: half, dropped: [u64::MAX; 2], exit }),
     ] {
         let mut decoder = holding(&message, MAX_FRAME_TO_HOST);
         assert!(decoder.message() == Ok(Some(message)));
@@ -30,7 +33,7 @@ fn the_agents_largest_messages_fit_a_frame() {
 
 #[test]
 fn a_frame_may_be_as_long_as_the_limit_and_no_longer() {
-    let message = || ToHost::Failure("four");
+    let message = || (0, Reply::Failed(0, "ab"));
     assert_eq!(holding(&message(), 6).message(), Ok(Some(message())));
     assert_eq!(holding(&message(), 5).message::<ToHost>(), Err(Error::TooLong(6)));
 }

@@ -23,12 +23,14 @@ enum { SEND, REPLY, HANG_UP, REBOOT, DIE, SPIN };
 
 /* `length` bytes follow. */
 struct __attribute__((packed)) rule {
-    uint8_t message, request, action;
+    uint8_t request, action;
     uint32_t times, length;
 };
 
 static uint8_t script[1 << 16], frame[1 << 18], out[1 << 17];
-static size_t script_length;
+/* The latest tag that was not zero. */
+static uint8_t tag[5];
+static size_t script_length, tag_length;
 static int host;
 
 static void put(const void *bytes, size_t length) {
@@ -49,28 +51,27 @@ static void repeat(const uint8_t *bytes, size_t length, uint32_t times) {
     put(out, times * length);
 }
 
-/* The rule has a reply's body with a tag of one byte, which gives way to the request's. */
-static void reply(const uint8_t *body, size_t length, size_t tag_length) {
-    uint32_t total = length - 1 + tag_length;
-    memcpy(out, &total, 4);
-    out[4] = body[0];
-    memcpy(out + 5, frame + 1, tag_length);
-    memcpy(out + 5 + tag_length, body + 2, length - 2);
-    put(out, 4 + total);
+static void reply(const uint8_t *body, size_t length, uint32_t times) {
+    static uint8_t whole[1 << 16];
+    uint32_t total = tag_length + length;
+    memcpy(whole, &total, 4);
+    memcpy(whole + 4, tag, tag_length);
+    memcpy(whole + 4 + tag_length, body, length);
+    repeat(whole, 4 + total, times);
 }
 
 /* Returns whether any rule applied. */
-static int obey(uint8_t message, uint8_t request, size_t tag_length) {
+static int obey(uint8_t request) {
     int applied = 0;
     for (size_t at = 0; at < script_length;) {
         const struct rule *rule = (const void *)(script + at);
         const uint8_t *bytes = (const void *)(rule + 1);
         at += sizeof *rule + rule->length;
-        if (rule->message != message || rule->request != request) continue;
+        if (rule->request != request) continue;
         applied = 1;
         switch (rule->action) {
         case SEND: repeat(bytes, rule->length, rule->times); break;
-        case REPLY: if (frame[1]) reply(bytes, rule->length, tag_length); break;
+        case REPLY: reply(bytes, rule->length, rule->times); break;
         case HANG_UP: close(host); pause(); break;
         case REBOOT: reboot(RB_AUTOBOOT); break;
         case DIE: exit(0);
@@ -87,7 +88,7 @@ static void act_as_agent(void) {
     script_length = read(open("/script", O_RDONLY), script, sizeof script);
     host = socket(AF_VSOCK, SOCK_STREAM, 0);
     if (connect(host, (const void *)&address, sizeof address)) exit(1);
-    obey(AT_START, ANY, 0);
+    obey(AT_START);
     for (;;) {
         uint32_t length;
         get(&length, 4);
@@ -97,10 +98,11 @@ static void act_as_agent(void) {
         if (text)
             for (text += 7, script_length = 0; *text != ';'; text += 2)
                 script[script_length++] = digit(text[0]) << 4 | digit(text[1]);
-        /* In a request, the message's kind is followed by a tag and by the request's kind. */
-        size_t tag_length = 1;
-        while (frame[tag_length] & 0x80) tag_length++;
-        if (!obey(frame[0], frame[tag_length + 1], tag_length)) obey(frame[0], ANY, tag_length);
+        /* A varint tag is followed by the request's kind. */
+        size_t kind_at = 1;
+        while (frame[kind_at - 1] & 0x80) kind_at++;
+        if (frame[0]) memcpy(tag, frame, tag_length = kind_at);
+        if (!obey(frame[kind_at]) && frame[0]) obey(ANY);
     }
 }
 

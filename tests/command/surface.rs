@@ -19,7 +19,7 @@ fn it_lists_registers_messages_and_at_most_20_system_calls() {
         ("mmio_registers", "QueueNotify"),
         ("virtio_block", "VIRTIO_BLK_T_IN"),
         ("virtio_vsock", "VIRTIO_VSOCK_OP_RW"),
-        ("agent_messages", "Exit"),
+        ("agent_replies", "Exit"),
         ("system_calls", "ioctl"),
     ] {
         assert!(names(section).contains(&name.into()) && text.contains(name), "{name}");
@@ -30,7 +30,7 @@ fn it_lists_registers_messages_and_at_most_20_system_calls() {
 #[test]
 fn the_audit_page_names_each_exit_and_message() {
     let page = include_str!("../../docs/audit.md");
-    for name in ["kvm_exits", "agent_messages", "agent_replies"].into_iter().flat_map(names) {
+    for name in ["kvm_exits", "agent_replies", "agent_channels"].into_iter().flat_map(names) {
         assert!(page.contains(&format!("`{name}`")), "docs/audit.md lacks {name}");
     }
 }

@@ -8,6 +8,7 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 use std::{fmt, future};
 
+use oncevm_grants::Connection;
 use oncevm_protocol::MAX_CHUNK;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::sync::mpsc;
@@ -153,10 +154,10 @@ impl AsyncPort {
 }
 
 async fn receive(scheduler: Scheduler, port: Arc<Port>) -> io::Result<Vec<u8>> {
-    let asking = port.clone();
-    let pending = blocking_io(&scheduler, move || asking.tunnel.start_receive()).await?;
-    scheduler.wait(pending.event(), Duration::MAX, None).await.map_err(io::Error::other)?;
-    port.tunnel.finish_receive(pending)
+    if let Some(stream) = port.tunnel.incoming() {
+        scheduler.wait_for(stream, Duration::MAX, None).await.map_err(io::Error::other)?;
+    }
+    port.tunnel.receive()
 }
 
 impl AsyncRead for AsyncPort {

@@ -4,12 +4,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use oncevm_protocol::Request;
 use tokio::io::AsyncRead;
 
 use super::io::{AsyncPort, ChunkReader, blocking_reader};
 use super::stream::RunStream;
 use super::{CancelOnDrop, scheduler};
-use crate::sandbox::processes::Control;
 use crate::scheduler::Scheduler;
 use crate::scheduler::on_tokio::Runtime;
 use crate::{
@@ -185,17 +185,17 @@ impl Process {
 
     /// Like [`Self::close_stdin`].
     pub async fn close_stdin_async(&self) -> Result<(), Error> {
-        self.control(&process_scheduler(), Control::CloseStdin).await
+        self.control(&process_scheduler(), Request::EndInput(self.id())).await
     }
 
     /// Like [`Self::signal`].
     pub async fn signal_async(&self, signal: i32) -> Result<(), Error> {
-        self.control(&process_scheduler(), Control::signal(signal)?).await
+        self.control(&process_scheduler(), self.signal_request(signal)?).await
     }
 
     /// Like [`Self::resize`].
     pub async fn resize_async(&self, size: [u16; 2]) -> Result<(), Error> {
-        self.control(&process_scheduler(), Control::Resize(size)).await
+        self.control(&process_scheduler(), Request::Resize(self.id(), size)).await
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use crate::admission::queue::{Memory, Slot};
 use crate::admission::volume_shares::VolumeUse;
-use crate::guest::watchdog::Guest;
+use crate::guest::Peer;
 use crate::job::execute::Execution;
 use crate::job::plan::Plan;
 use crate::job::{Limits, single_use};

@@ -5,10 +5,24 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
-use oncevm_protocol::session::{self as wire, Request, Source};
+use oncevm_protocol::{self as wire, MAX_CHUNK, Request, Source};
 
-use super::{Answer, Entries, Listed, Session};
+use super::reading::{Entries, Listed, Reader};
+use super::session::{Pending, Session};
 use crate::{Ceilings, Change, ChangeKind, Changes, Error, FileKind};
+
+impl Session {
+    /// Returns when all of the user's processes are gone.
+    pub(crate) fn kill_all(self: &Arc<Self>) -> Result<(), Error> {
+        unfinished_paths(self.ask(Request::KillAll)?).map(drop)
+    }
+}
+
+fn unfinished_paths(killing: Pending) -> Result<Vec<u8>, Error> {
+    let (session, mut paths) = (killing.session.clone(), Vec::new());
+    let read = Reader::new(killing).take(MAX_CHUNK as u64).read_to_end(&mut paths);
+    read.map(|_| paths).map_err(|error| error.downcast().unwrap_or_else(|_| session.out_of_turn()))
+}
 
 impl Changes {
     /// Kills every process first, so that none changes a file while it is read.
@@ -16,12 +30,10 @@ impl Changes {
         session: &Arc<Session>,
         ceilings: &Ceilings,
     ) -> Result<Self, Error> {
-        let unfinished = match session.call(Request::KillAll)? {
-            Answer::Bytes(paths, _) => paths,
-            _ => Vec::new(),
-        };
-        let unfinished: HashSet<_> = unfinished.split(|byte| *byte == 0).collect();
+        let killing = session.ask_later(Request::KillAll)?;
         let mut changes = Self::receive(session, ceilings)?;
+        let unfinished = unfinished_paths(killing)?;
+        let unfinished: HashSet<_> = unfinished.split(|byte| *byte == 0).collect();
         // A new file replaces nothing, and is usually a server's log.
         changes.is_interrupted = changes.list.iter().any(|it| {
             it.change == ChangeKind::Modified && unfinished.contains(it.path.as_os_str().as_bytes())
@@ -53,7 +65,9 @@ impl Changes {
             let mut content = has_content.then(Vec::new);
             let read = content.as_mut().map(|bytes| entries.read_to_end(bytes)).transpose();
             read.map_err(|error| entries.explain(error))?;
-            content.iter_mut().for_each(Vec::shrink_to_fit);
+            if let Some(bytes) = &mut content {
+                bytes.shrink_to_fit();
+            }
             let kind = FileKind::of(kind);
             is_truncated |= kind == FileKind::File && change != ChangeKind::Deleted && !has_content;
             list.push(Change { path, change, kind, mode, size, content, target });

@@ -1,36 +1,101 @@
-//! Runs a job's programs in a session, where a limit ends the VM only if nothing more is wanted of it.
+//! Runs one program in a guest: its files and input in, and its output, displays and result out.
 
-use std::io::Read;
+use std::io::ErrorKind;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use oncevm_protocol::session::{Request, Source, Spawn};
-use oncevm_protocol::{Ending, Exit, JobFile, MAX_ERROR_BYTES, paths};
+use oncevm_protocol::{
+    Channel, Ending, Exit, MAX_CHUNK, MAX_ERROR_BYTES, Request, ResultFile, Run, RunnerMode, Tag,
+};
+use rustix::io::Errno;
 
-use super::running::{Running, TOO_SLOW};
-use super::{Deadline, GRACE, Reader, Scope, Session};
-use crate::Error;
-use crate::guest::conversation::{End, Inbox};
-use crate::guest::venue::{Role, Step, Venue};
-use crate::guest::watchdog::Watchdog;
+use super::session::{Deadline, Pending, Session};
+use super::streams::Answer;
+use super::watchdog::{self, GRACE, StopReason, TOO_SLOW, Watchdog};
+use super::writing::Writer;
+use crate::result::displays::DisplayBuffer;
+use crate::result::output::{Capture, Listener, Stream};
+use crate::{Cancel, Error};
 
-pub(crate) struct SessionVenue<'a> {
+/// Whose VM it is, which decides what a limit ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scope {
+    /// The VM is this job's alone. Without a diff, a limit ends the VM.
+    Job {
+        wants_diff: bool,
+    },
+    Sandbox,
+}
+
+/// One program to run.
+#[derive(Default)]
+pub(crate) struct Step<'a> {
+    /// What follows from the scope, the input and the inbox is filled in when it is sent.
+    pub(crate) run: Run<'a>,
+    pub(crate) stdin: &'a [u8],
+    /// The session must have a thread for this, and for a listener that may block.
+    pub(crate) live_stdin: Option<BorrowedFd<'a>>,
+    pub(crate) wall: Duration,
+    pub(crate) cpu: Option<Duration>,
+    pub(crate) cancel: Option<&'a Cancel>,
+}
+
+/// How a step ended.
+#[derive(Debug)]
+pub(crate) enum End {
+    Exit(Exit),
+    Stopped(StopReason),
+    /// The same for a sandbox's cell that ignored SIGINT.
+    InterpreterKilled(StopReason),
+    /// The result or the error report was longer than its limit.
+    TooLarge,
+    /// The guest died, or broke the protocol.
+    Broken(String),
+    /// The guest could not store the job's files, so nothing was started.
+    Unprepared(ErrorKind, String),
+}
+
+/// What a program has sent.
+pub(crate) struct Inbox<'a> {
+    pub(crate) outputs: [Capture; 2],
+    pub(crate) listener: Option<Listener<'a>>,
+    pub(crate) displays: DisplayBuffer<'a>,
+    /// The file to ask for, and its limit.
+    pub(crate) expected: Option<(ResultFile, u64)>,
+    pub(crate) result: Vec<u8>,
+    pub(crate) error_report: Vec<u8>,
+    /// The part of a display that has arrived.
+    display: Vec<u8>,
+}
+
+impl Inbox<'_> {
+    pub(crate) fn new(
+        capture: impl Fn(Stream) -> Capture,
+        expected: Option<(ResultFile, u64)>,
+    ) -> Self {
+        let (listener, displays, result, error_report, display) = Default::default();
+        let outputs = [Stream::Stdout, Stream::Stderr].map(capture);
+        Self { outputs, listener, displays, expected, result, error_report, display }
+    }
+}
+
+/// Runs a job's programs, one after another. Their files travel in the same write as the request.
+pub(crate) struct ProgramRunner<'a> {
     session: &'a Arc<Session>,
     scope: Scope,
-    /// The first failure to store a file.
+    /// The files that the next program needs, and the first failure to store one.
+    writer: Option<Writer<'a>>,
     failure: Option<Error>,
+    /// Whether the guest has so many new files that a new baseline takes time.
+    has_many_files: bool,
     /// It bounds the work that no program's limit covers.
     deadline: Option<Deadline>,
 }
 
-impl<'a> SessionVenue<'a> {
+impl<'a> ProgramRunner<'a> {
     pub(crate) fn new(session: &'a Arc<Session>, scope: Scope) -> Self {
-        Self { session, scope, failure: None, deadline: None }
-    }
-
-    /// Does `work` unless something has failed. The next program's ending reports a failure.
-    pub(crate) fn prepare(&mut self, work: impl FnOnce(&Arc<Session>) -> Result<(), Error>) {
-        self.failure = self.failure.take().or_else(|| work(self.session).err());
+        Self { session, scope, writer: None, failure: None, has_many_files: false, deadline: None }
     }
 
     /// The session ends after `time`, unless a program has started by then.
@@ -38,97 +103,215 @@ impl<'a> SessionVenue<'a> {
         self.deadline = Some(self.session.deadline(time, reason));
     }
 
-    fn execute(&mut self, mut step: Step, inbox: &mut Inbox) -> Result<End, Error> {
-        if self.scope == (Scope::Job { wants_diff: true }) && step.role != Role::Compiler {
-            self.prepare(|session| session.call(Request::Rebase).map(drop));
-        }
-        self.failure.take().map_or(Ok(()), Err)?;
-        self.deadline = None;
-        let number = self.session.number();
-        let running = Running::new(self.session, number, self.scope, step.dialogue);
-        let watchdog = Watchdog::start(&running, step.wall, step.cpu, step.cancel);
-        let spawn = Spawn {
-            program: step.program.take(),
-            description: step.description,
-            has_stdin: step.has_stdin(),
-            terminal: None,
-            output_bytes: Some(step.output_bytes),
-            is_job: step.role != Role::Command,
-            is_alone: self.scope != Scope::Sandbox,
-            dialogue: step.dialogue,
-        };
-        let reports_errors = spawn.is_job;
-        // Even sending may block, if the guest does not read.
-        let exit = watchdog.guard(|| {
-            // Both at once, so that the guest is woken only once.
-            let spawned = self.session.ask(Request::Spawn(number, spawn))?;
-            let poll = self.session.ask(Request::Poll(number))?;
-            spawned.answer()?;
-            // The kill may have overtaken the request, and found nothing. Interrupts repeat anyway.
-            if watchdog.stop_reason().is_some() && !running.is_shared_cell() {
-                self.session.tell(running.kill_request())?;
-            }
-            running.relay(poll, &step, &watchdog, inbox)
-        })?;
-        let stop_reason = watchdog.stop_reason();
-        // A sandbox has its lifetime, and its other callers may hold this one up.
-        if self.scope != Scope::Sandbox {
-            self.allow(GRACE, TOO_SLOW);
-        }
-        let _ = self.session.tell(Request::Forget(number));
-        let has_died = matches!(exit, Ok(Exit { ending: Ending::Signal(_), .. }));
-        match stop_reason {
-            Some(stop_reason) if has_died && running.is_shared_cell() => {
-                Ok(End::InterpreterKilled(stop_reason))
-            }
-            Some(stop_reason) => Ok(End::Stopped(stop_reason)),
-            None => self.collect(exit?, reports_errors, inbox),
+    /// Makes the files that are put next take effect together or not at all.
+    pub(crate) fn stage(&mut self) {
+        self.writer = Some(self.session.staged_writer());
+    }
+
+    /// Does nothing after a failure, which the next program's end reports.
+    pub(crate) fn put(&mut self, work: impl FnOnce(&mut Writer) -> Result<(), Error>) {
+        if self.failure.is_none() {
+            self.failure = work(self.writer.get_or_insert_with(|| self.session.writer())).err();
         }
     }
 
-    fn collect(&self, exit: Exit, reports_errors: bool, inbox: &mut Inbox) -> Result<End, Error> {
-        let ((file, limit), into) = match (exit.ending, inbox.expected) {
-            (Ending::Code(0), Some(expected)) => (expected, &mut inbox.collected),
-            (Ending::Code(1..) | Ending::Signal(_), _) if reports_errors => {
-                ((JobFile::Error, MAX_ERROR_BYTES), &mut inbox.error_report)
-            }
-            _ => return Ok(End::Exit(exit)),
-        };
-        let source = Source::File(path_of(file).as_bytes());
-        // A file that is missing or unreadable counts as empty.
-        if let Ok(reader) = Reader::open(self.session, source) {
-            let room = limit.saturating_add((file != JobFile::Error).into());
-            let _ = reader.take(room).read_to_end(into).inspect_err(|_| into.clear());
+    /// Waits until the files are stored, if that is long enough to matter to a program's time limit.
+    pub(crate) fn commit_if_large(&mut self) {
+        if let Some(writer) = self.writer.take_if(|it| self.failure.is_none() && !it.is_small()) {
+            (self.failure, self.has_many_files) = (writer.commit().err(), true);
         }
-        self.session.check()?;
-        Ok(if into.len() as u64 > limit { End::TooLarge } else { End::Exit(exit) })
-    }
-}
-
-fn path_of(file: JobFile) -> &'static str {
-    match file {
-        JobFile::Main => unreachable!("the source is saved before a session's first program"),
-        JobFile::Inputs => paths::INPUTS,
-        JobFile::Result => paths::RESULT,
-        JobFile::Error => paths::ERROR,
-        JobFile::Program => paths::PROGRAM,
-    }
-}
-
-impl Venue for SessionVenue<'_> {
-    fn store(&mut self, file: JobFile, bytes: &[u8]) {
-        let mode = (file == JobFile::Program).then_some(0o755);
-        self.prepare(|session| {
-            let mut writer = session.writer();
-            writer.file(path_of(file).as_ref(), mode, bytes).and_then(|()| writer.commit())
-        });
     }
 
-    fn run(&mut self, step: Step, inbox: &mut Inbox) -> Result<End, Error> {
-        match self.execute(step, inbox) {
+    pub(crate) fn run(&mut self, step: Step, inbox: &mut Inbox) -> Result<End, Error> {
+        match self.try_run(step, inbox) {
             Err(Error::SandboxEnded { reason }) => Ok(End::Broken(reason)),
             Err(Error::Guest { kind, problem }) => Ok(End::Unprepared(kind, problem)),
             outcome => outcome,
         }
+    }
+
+    fn try_run(&mut self, step: Step, inbox: &mut Inbox) -> Result<End, Error> {
+        let (Step { mut run, stdin, live_stdin, wall, cpu, cancel }, session) =
+            (step, self.session);
+        let mut writer = self.writer.take();
+        self.failure.take().map_or(Ok(()), Err)?;
+        if run.rebases && self.has_many_files {
+            writer.take().map(Writer::commit).transpose()?;
+            session.call(Request::Rebase)?;
+            run.rebases = false;
+        }
+        // The byte past a limit shows that there was more.
+        run.result = inbox.expected.map(|(file, limit)| (file, limit.saturating_add(1)));
+        run.display_bytes = inbox.displays.room.saturating_add(1);
+        run.has_stdin = !stdin.is_empty() || live_stdin.is_some();
+        (run.commits, run.is_alone) = (writer.is_some(), self.scope != Scope::Sandbox);
+
+        let escalation = match (self.scope, run.runner_mode) {
+            (Scope::Job { wants_diff: false }, _) => watchdog::KILL_VM,
+            (Scope::Sandbox, Some(RunnerMode::Cell)) => watchdog::INTERRUPT,
+            _ => watchdog::KILL,
+        };
+        let (cpu, cancel) = (cpu.map(|limit| (limit, session.peer.cpu_time())), cancel.cloned());
+        let watchdog =
+            Watchdog { started: Instant::now(), wall, cpu, cancel, escalation, stopped: None };
+        let input = Input { given: stdin, live: live_stdin, is_open: run.has_stdin, unread: None };
+        let mut relay = Relay {
+            has_displays: run.runner_mode.is_some(),
+            stream: session.ask_with_limits(Request::Run(run), watchdog)?,
+            inbox,
+            exit: None,
+            stop_reason: None,
+        };
+        if let Some(writer) = writer {
+            writer.mark_committed();
+        }
+        (self.deadline, self.has_many_files) = (None, true);
+
+        let outcome = relay.run(input, self.scope);
+        relay.inbox.displays.is_truncated |= !relay.inbox.display.is_empty();
+        // A sandbox has its lifetime, and its other callers may delay this one.
+        if self.scope != Scope::Sandbox {
+            self.allow(GRACE, TOO_SLOW);
+        }
+        match (outcome, relay.stop_reason) {
+            (Ok(End::Exit(Exit { ending: Ending::Signal(_), .. })), Some(reason))
+                if escalation == watchdog::INTERRUPT =>
+            {
+                Ok(End::InterpreterKilled(reason))
+            }
+            // All of it had been sent before the VM was killed.
+            (Ok(end), _) if escalation == watchdog::KILL_VM => Ok(end),
+            (_, Some(reason)) => Ok(End::Stopped(reason)),
+            (outcome, None) => outcome,
+        }
+    }
+}
+
+/// A program that is running.
+struct Relay<'a, 'b> {
+    stream: Pending,
+    inbox: &'a mut Inbox<'b>,
+    has_displays: bool,
+    exit: Option<Exit>,
+    stop_reason: Option<StopReason>,
+}
+
+impl Relay<'_, '_> {
+    fn run(&mut self, mut input: Input, scope: Scope) -> Result<End, Error> {
+        let (session, id) = (self.stream.session.clone(), self.stream.tag());
+        input.send_given(&session, id)?;
+        session.flush();
+        let mut grace = GRACE;
+        loop {
+            // An exit stops the watchdog. From then on the guest's time counts, but not the listener's.
+            let is_bounded =
+                self.exit.is_some() && (scope != Scope::Sandbox || self.stop_reason.is_some());
+            let started = Instant::now();
+            if !self.stream.is_ready() || input.waits_for().is_some() {
+                let timeout = match self.stream.is_ready() {
+                    true => Duration::ZERO,
+                    false if is_bounded => grace,
+                    false => Duration::MAX,
+                };
+                let fds =
+                    Vec::from_iter([self.stream.event()].into_iter().chain(input.waits_for()));
+                let is_input_ready = session.wait(&fds, timeout);
+                // If the session has ended, the stream says why.
+                let _ = input.advance(&session, id, is_input_ready);
+            }
+            let answer = self.stream.is_ready().then(|| self.stream.next()).transpose()?;
+            if is_bounded {
+                grace = grace.saturating_sub(started.elapsed());
+            }
+            if grace.is_zero() {
+                session.end(TOO_SLOW);
+            }
+            if let Some(end) = answer.map(|answer| self.accept(answer)).transpose()?.flatten() {
+                return Ok(end);
+            }
+        }
+    }
+
+    fn accept(&mut self, answer: Answer) -> Result<Option<End>, Error> {
+        let Inbox { outputs, listener, displays, expected, result, error_report, display } =
+            &mut *self.inbox;
+        let append = |file: &mut Vec<u8>, bytes: Vec<u8>, limit: u64| {
+            let fits = (file.len() + bytes.len()) as u64 <= limit;
+            if fits {
+                file.extend(bytes);
+            }
+            fits
+        };
+        match (answer, self.exit, *expected) {
+            (Answer::Stopped(reason), ..) => self.stop_reason = Some(reason),
+            (Answer::Data(Channel::Stdout, bytes), ..) => outputs[0].accept(&bytes, listener),
+            (Answer::Data(Channel::Stderr, bytes), ..) => outputs[1].accept(&bytes, listener),
+            (Answer::Data(Channel::Display, bytes), ..) if self.has_displays => {
+                displays.is_truncated =
+                    displays.is_truncated || !append(display, bytes, displays.room);
+            }
+            (Answer::EndOfDisplay, ..) if self.has_displays => {
+                let file = std::mem::take(display);
+                if !displays.is_truncated {
+                    displays.accept(&file, outputs[0].length);
+                }
+            }
+            (Answer::Exit(exit), None, _) => self.exit = Some(exit),
+            (Answer::Data(Channel::Result, bytes), Some(_), Some((_, limit))) => {
+                return Ok((!append(result, bytes, limit)).then_some(End::TooLarge));
+            }
+            (Answer::Data(Channel::Error, bytes), Some(_), _) => {
+                return Ok((!append(error_report, bytes, MAX_ERROR_BYTES)).then_some(End::TooLarge));
+            }
+            (Answer::Done, Some(exit), _) => return Ok(Some(End::Exit(exit))),
+            _ => return Err(self.stream.session.out_of_turn()),
+        }
+        Ok(None)
+    }
+}
+
+/// A program's standard input, of which one chunk is under way at a time.
+struct Input<'a> {
+    given: &'a [u8],
+    live: Option<BorrowedFd<'a>>,
+    is_open: bool,
+    unread: Option<Pending>,
+}
+
+impl Input<'_> {
+    fn waits_for(&self) -> Option<BorrowedFd<'_>> {
+        self.unread.as_ref().map(Pending::event).or(self.live)
+    }
+
+    /// Queues the next chunk of the job's own input, or its end.
+    fn send_given(&mut self, session: &Arc<Session>, id: Tag) -> Result<(), Error> {
+        let chunk = self.given.split_off(..self.given.len().min(MAX_CHUNK)).unwrap_or_default();
+        if self.given.is_empty() && self.live.is_none() && std::mem::take(&mut self.is_open) {
+            session.queue(Request::Input(id, chunk));
+            session.queue(Request::EndInput(id));
+        } else if !chunk.is_empty() {
+            self.unread = Some(session.ask_later(Request::Input(id, chunk))?);
+        }
+        Ok(())
+    }
+
+    /// `is_ready` is about [`Self::waits_for`].
+    fn advance(&mut self, session: &Arc<Session>, id: Tag, is_ready: bool) -> Result<(), Error> {
+        match (&self.unread, self.live) {
+            (Some(unread), _) if unread.is_ready() => self.unread = None,
+            (None, Some(file)) if is_ready => {
+                let mut chunk = vec![0; MAX_CHUNK];
+                match rustix::io::read(file, &mut chunk[..]) {
+                    Ok(count @ 1..) => {
+                        self.unread = Some(session.ask(Request::Input(id, &chunk[..count]))?);
+                        return Ok(());
+                    }
+                    Err(Errno::INTR | Errno::AGAIN) => return Ok(()),
+                    _ => self.live = None,
+                }
+            }
+            _ => return Ok(()),
+        }
+        self.send_given(session, id).map(|()| session.flush())
     }
 }

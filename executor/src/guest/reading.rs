@@ -6,48 +6,53 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use oncevm_protocol::Decoder;
-use oncevm_protocol::session::{Change, Entry, Kind, Request, Source};
+use oncevm_protocol::{Change, Channel, Decoder, Entry, Kind, Request, Source};
 
+use super::session::{Pending, Session};
+use super::streams::{Answer, refused};
 use super::writing::MAX_PATH_BYTES;
-use super::{Answer, Pending, Session};
 use crate::Error;
 
 const MAX_ENTRY_BYTES: u32 = 2 * MAX_PATH_BYTES as u32 + 64;
 
-/// The bytes of a [`Source`]. An error's inner value is an [`Error`].
+/// The bytes of a stream. An error's inner value is an [`Error`].
 pub(crate) struct Reader {
-    session: Arc<Session>,
-    number: u32,
+    stream: Pending,
     chunk: io::Cursor<Vec<u8>>,
-    /// The next chunk is asked for before this one is used.
-    next: Option<Pending>,
-    /// Once the last chunk is here: whether nothing was left out.
+    /// At the end: whether nothing was left out.
     end: Option<bool>,
+    /// A failure is final too, and is repeated.
+    failure: Option<io::ErrorKind>,
 }
 
 impl Reader {
     pub(crate) fn open(session: &Arc<Session>, source: Source) -> Result<Self, Error> {
-        let number = session.number();
-        let next = Some(session.ask(Request::Read(number, source))?);
-        let chunk = io::Cursor::default();
-        let mut reader = Self { session: session.clone(), number, chunk, next, end: None };
+        let mut reader = Self::new(session.ask(Request::Read(source))?);
         reader.advance().map(|()| reader)
     }
 
-    fn advance(&mut self) -> Result<(), Error> {
-        let pending = self.next.take().map_or_else(|| self.ask_for_more(), Ok)?;
-        let (bytes, end) = match pending.answer()? {
-            Answer::Bytes(bytes, end) if end.is_some() || !bytes.is_empty() => (bytes, end),
-            _ => return Err(self.session.broken("a reply out of turn")),
-        };
-        (self.chunk, self.end) = (io::Cursor::new(bytes), end);
-        self.next = end.is_none().then(|| self.ask_for_more()).transpose()?;
-        Ok(())
+    pub(super) fn new(stream: Pending) -> Self {
+        Self { stream, chunk: io::Cursor::default(), end: None, failure: None }
     }
 
-    fn ask_for_more(&self) -> Result<Pending, Error> {
-        self.session.ask(Request::Next(self.number))
+    fn advance(&mut self) -> Result<(), Error> {
+        if let Some(kind) = self.failure {
+            return Err(refused(kind, "an earlier read has failed"));
+        }
+        match self.stream.next() {
+            Ok(Answer::Data(Channel::Bytes, bytes)) if !bytes.is_empty() => {
+                self.chunk = io::Cursor::new(bytes);
+            }
+            Ok(Answer::Done) => self.end = Some(true),
+            Ok(Answer::Incomplete) => self.end = Some(false),
+            Ok(_) => return Err(self.stream.session.out_of_turn()),
+            Err(Error::Guest { kind, problem }) => {
+                self.failure = Some(kind);
+                return Err(Error::Guest { kind, problem });
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
     }
 }
 
@@ -60,17 +65,9 @@ impl Read for Reader {
     }
 }
 
-impl Drop for Reader {
-    fn drop(&mut self) {
-        if self.end.is_none() {
-            let _ = self.session.tell(Request::Close(self.number));
-        }
-    }
-}
-
 /// An entry that has been checked.
 pub(crate) struct Listed {
-    /// Absolute, with no `.` or `..` after the folder that was asked for.
+    /// Absolute, with no `.` or `..` after the directory that was asked for.
     pub(crate) path: PathBuf,
     pub(crate) kind: Kind,
     pub(crate) mode: u32,
@@ -80,7 +77,7 @@ pub(crate) struct Listed {
     pub(crate) change: Option<Change>,
 }
 
-/// The entries of a folder, a tree or a diff, in order. Reading gives the last one's content.
+/// The entries of a directory, a tree or a diff, in order. Reading gives the last one's content.
 pub(crate) struct Entries {
     reader: io::Take<Reader>,
     root: PathBuf,
@@ -91,7 +88,7 @@ pub(crate) struct Entries {
 impl Entries {
     pub(crate) fn open(session: &Arc<Session>, source: Source) -> Result<Self, Error> {
         let root: PathBuf = match source {
-            Source::Folder(path) | Source::Tree(path) => OsStr::from_bytes(path).into(),
+            Source::Directory(path) | Source::Tree(path) => OsStr::from_bytes(path).into(),
             _ => "/".into(),
         };
         let reader = Reader::open(session, source)?.take(0);
@@ -122,7 +119,7 @@ impl Entries {
     }
 
     pub(crate) fn malformed(&self) -> Error {
-        self.reader.get_ref().session.broken("a malformed list of files")
+        self.reader.get_ref().stream.session.broken("a malformed list of files")
     }
 
     fn frame(&mut self) -> io::Result<Vec<u8>> {
@@ -143,14 +140,14 @@ impl Entries {
             path.strip_prefix(root.strip_suffix(b"/").unwrap_or(root))?.strip_prefix(b"/")?;
         let is_name = |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !name.contains(&0);
         let [path, target] = [path, target].map(|bytes| Path::new(OsStr::from_bytes(bytes)));
-        let is_sound = below.split(|byte| *byte == b'/').all(is_name)
+        let is_valid = below.split(|byte| *byte == b'/').all(is_name)
             && *path > *self.last
             && !target.as_os_str().as_bytes().contains(&0)
             && (!has_content || kind == Kind::File);
         let target =
             (kind == Kind::Symlink && change != Some(Change::Deleted)).then(|| target.into());
         let (path, mode) = (path.into(), mode? & 0o7777);
-        is_sound.then_some(Listed { path, kind, mode, size, target, has_content, change })
+        is_valid.then_some(Listed { path, kind, mode, size, target, has_content, change })
     }
 }
 

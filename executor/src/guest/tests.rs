@@ -1,66 +1,131 @@
-//! An agent that lies or stays silent, played by a thread.
+//! An agent that lies, floods or stays silent, played by a thread.
 
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
-use oncevm_protocol::session::{Change, Entry, Kind, Reply, Source};
-use oncevm_protocol::{Decoder, Ending, Exit, MAX_FRAME_TO_GUEST, ToHost};
+use oncevm_protocol::{
+    Change, Channel, Decoder, Ending, Entry, Exit, Kind, MAX_ERROR_BYTES, MAX_FRAME_TO_GUEST,
+    NO_REPLY, Reply, Request, ResultFile, Source, Tag,
+};
 
 use super::*;
-use crate::guest::conversation::{End, Inbox};
-use crate::guest::venue::{Step, Venue};
 use crate::result::output::Capture;
-use crate::{Ceilings, Changes};
+use crate::{Ceilings, Changes, Error};
 
-impl Peer for UnixStream {
-    fn channel(&self) -> &UnixStream {
-        self
-    }
+const SUCCESS: Reply = Reply::Exit(Exit { ending: Ending::Code(0), peak_memory_bytes: 0 });
 
-    fn cause_of_death(&self) -> String {
-        "it hung up".into()
-    }
-}
-
-/// Each request is answered with what `reply` makes of its tag.
-fn session(mut reply: impl FnMut(Tag) -> Vec<u8> + Send + 'static) -> Owner {
-    session_with(move |tag, _| if tag == NO_REPLY { Vec::new() } else { reply(tag) })
-}
-
-fn session_with(mut react: impl FnMut(Tag, Request) -> Vec<u8> + Send + 'static) -> Owner {
-    let (ours, mut theirs) = UnixStream::pair().unwrap();
+/// A session without a thread, and the agent's end of its channel.
+fn pair() -> (Arc<Session>, UnixStream) {
+    let (ours, theirs) = UnixStream::pair().unwrap();
     ours.set_nonblocking(true).unwrap();
+    (Session::new(Arc::new(ours), 0), theirs)
+}
+
+fn session(mut react: impl FnMut(Tag, Request) -> Vec<u8> + Send + 'static) -> Owner {
+    let (session, mut theirs) = pair();
     thread::spawn(move || {
         let mut decoder = Decoder::new(MAX_FRAME_TO_GUEST);
         while decoder.fill(&theirs).is_ok_and(|count| count > 0) {
-            while let Some(ToGuest::Request(tag, request)) = decoder.message().unwrap() {
+            while let Some((tag, request)) = decoder.message().unwrap() {
                 let _ = theirs.write_all(&react(tag, request));
             }
         }
     });
-    Session::start(Arc::new(ours), 0, ()).unwrap()
+    session.start_thread(()).unwrap()
 }
 
-fn encoded(message: &impl serde::Serialize) -> Vec<u8> {
+fn frames<'a>(tag: Tag, replies: impl IntoIterator<Item = Reply<'a>>) -> Vec<u8> {
     let mut bytes = Vec::new();
-    frames::push(&mut bytes, message);
+    for reply in replies {
+        encode(&(tag, reply), &mut bytes);
+    }
     bytes
 }
 
 fn entry(path: &str, kind: Kind, size: u64) -> Vec<u8> {
-    let (path, mode, change) = (path.as_bytes(), Some(0o644), Some(Change::Added));
-    encoded(&Entry { path, kind, mode, target: b"", size, has_content: size > 0, change })
+    let (mode, change, mut bytes) = (Some(0o644), Some(Change::Added), Vec::new());
+    let file = Entry::file(path.as_bytes(), size);
+    encode(&Entry { kind, mode, has_content: size > 0, change, ..file }, &mut bytes);
+    bytes
 }
 
 fn diff_of(bytes: Vec<u8>) -> Result<Changes, Error> {
     let session =
-        session(move |tag| encoded(&ToHost::Reply(tag, Reply::Bytes(&bytes, Some(true)))));
+        session(move |tag, _| frames(tag, [Reply::Data(Channel::Bytes, &bytes), Reply::Done]));
     Changes::receive(&session, &Ceilings::default())
+}
+
+/// The agent reads the request, sends `first`, and then `repeated` for as long as it can.
+fn run_against_flood(first: &[Reply], repeated: &[Reply], wall: Duration) -> (End, Inbox<'static>) {
+    let (session, mut theirs) = pair();
+    let tag = session.number() + 1;
+    let [first, repeated] = [first, repeated].map(|replies| {
+        let mut bytes = Vec::new();
+        replies.iter().for_each(|reply| encode(&(tag, reply), &mut bytes));
+        bytes
+    });
+    thread::spawn(move || {
+        let _ = theirs.read_exact(&mut [0]).and_then(|()| theirs.write_all(&first));
+        while !repeated.is_empty() && theirs.write_all(&repeated).is_ok() {}
+        let _ = io::copy(&mut theirs, &mut io::sink());
+    });
+    let mut inbox =
+        Inbox::new(|stream| Capture::new(stream, 10, true), Some((ResultFile::Value, 10)));
+    let step = Step { wall, ..Step::default() };
+    let end = ProgramRunner::new(&session, Scope::Job { wants_diff: false }).run(step, &mut inbox);
+    session.end(DESTROYED);
+    (end.unwrap(), inbox)
+}
+
+#[test]
+fn silence_and_floods_end_at_the_time_limit_within_the_cap() {
+    let output = |bytes| [Reply::Data(Channel::Stdout, bytes)];
+    for (first, repeated) in [(&[][..], &[][..]), (&[SUCCESS], &[]), (&[], &output(&[1; 9999]))] {
+        let (end, inbox) = run_against_flood(first, repeated, Duration::from_millis(100));
+        assert!(matches!(end, End::Stopped(StopReason::WallTime(_))), "{end:?}");
+        assert!(inbox.outputs.map(|output| output.finish().0.len()) <= [10, 0]);
+    }
+}
+
+#[test]
+fn files_are_capped_by_the_host() {
+    for channel in [Channel::Result, Channel::Error] {
+        let flood = [Reply::Data(channel, &[1; 700])];
+        let (end, inbox) = run_against_flood(&[SUCCESS], &flood, Duration::MAX);
+        assert!(matches!(end, End::TooLarge), "{end:?}");
+        assert!(inbox.result.len() <= 10 && inbox.error_report.len() as u64 <= MAX_ERROR_BYTES);
+    }
+}
+
+#[test]
+fn a_reply_that_does_not_fit_the_program_is_a_crash() {
+    for replies in
+        [&[Reply::Done][..], &[SUCCESS, SUCCESS], &[Reply::EndOfDisplay], &[Reply::Connected]]
+    {
+        let (end, _) = run_against_flood(replies, &[], Duration::MAX);
+        assert!(matches!(end, End::Broken(text) if text.contains("out of turn")), "{replies:?}");
+    }
+}
+
+#[test]
+fn a_guest_that_sends_beyond_its_credit_is_stopped() {
+    for bytes in [&[][..], &[0; 9999]] {
+        let session = session(move |tag, request| match request {
+            Request::Read(_) => frames(tag, (0..3000).map(|_| Reply::Data(Channel::Bytes, bytes))),
+            _ => frames(tag, [Reply::Done]),
+        });
+        let _unread = session.ask(Request::Read(Source::Diff(0))).unwrap();
+        let error = session.call(Request::Sync).unwrap_err().to_string();
+        assert!(error.contains("more than it was asked for"), "{error}");
+    }
 }
 
 #[test]
 fn silence_ends_at_the_deadline_and_frees_every_caller() {
-    let session = session(|_| Vec::new());
+    let session = session(|_, _| Vec::new());
     let waiting = session.ask(Request::Sync).unwrap();
     let _deadline = session.deadline(Duration::from_millis(20), "too late");
     for outcome in [waiting.answer(), session.call(Request::Sync)] {
@@ -69,53 +134,85 @@ fn silence_ends_at_the_deadline_and_frees_every_caller() {
 }
 
 #[test]
-fn a_guest_that_does_not_read_holds_up_an_upload_only_until_the_deadline() {
-    let (ours, _theirs) = UnixStream::pair().unwrap();
-    ours.set_nonblocking(true).unwrap();
-    let session = Session::start(Arc::new(ours), 0, ()).unwrap();
+fn a_guest_that_does_not_read_delays_an_upload_only_until_the_deadline() {
+    let (session, _theirs) = pair();
     let _deadline = session.deadline(Duration::from_millis(20), "too late");
     let outcome = session.writer().file("a".as_ref(), None, io::repeat(0));
     assert!(matches!(outcome, Err(Error::SandboxEnded { .. })));
 }
 
 #[test]
-fn a_reply_that_nobody_asked_for_ends_the_session() {
-    let replies: [fn(Tag) -> Vec<u8>; 3] = [
-        |tag| encoded(&ToHost::Reply(tag + 1, Reply::Done)),
-        |_| encoded(&ToHost::Ready),
-        |_| vec![0xff; 4],
+fn a_reply_to_a_request_that_is_not_yet_written_ends_the_session() {
+    let (session, mut theirs) = pair();
+    let pending = session.ask(Request::PutData(&vec![0; 8 << 20])).unwrap();
+    theirs.write_all(&frames(pending.tag(), [Reply::Done])).unwrap();
+    assert!(pending.answer().unwrap_err().to_string().contains("out of turn"));
+}
+
+#[test]
+fn a_reply_that_nobody_asked_for_ends_the_session_with_a_printable_reason() {
+    let replies: [fn(Tag, Request) -> Vec<u8>; 4] = [
+        |tag, _| frames(tag + 1, [Reply::Done]),
+        |tag, _| frames(tag, [Reply::Connected]),
+        |_, _| frames(NO_REPLY, [Reply::Failed(0, "\x1b[2J\nforged")]),
+        |_, _| vec![0xff; 4],
     ];
     for reply in replies {
-        let outcome = session(reply).call(Request::Sync);
-        assert!(matches!(outcome, Err(Error::SandboxEnded { reason }) if reason.contains("guest")));
+        let error = session(reply).call(Request::Sync).unwrap_err().to_string();
+        assert!(error.contains("the guest") && !error.contains(char::is_control), "{error}");
     }
 }
 
 #[test]
-fn a_kill_that_came_before_its_program_had_started_is_repeated() {
-    let (mut waiting, mut kills, mut answered) = (Vec::new(), 0, 0);
-    // The start is answered only after one kill, and the poll after another.
-    let session = session_with(move |tag, request| {
-        match request {
-            Request::Signal(..) => kills += 1,
-            _ => waiting.push(tag),
+fn a_simple_job_is_one_write() {
+    let (ours, theirs) = rustix::net::socketpair(
+        rustix::net::AddressFamily::UNIX,
+        // It keeps the boundaries of writes.
+        rustix::net::SocketType::SEQPACKET,
+        rustix::net::SocketFlags::CLOEXEC,
+        None,
+    )
+    .unwrap();
+    let (session, theirs) =
+        (Session::new(Arc::new(UnixStream::from(ours)), 0), UnixStream::from(theirs));
+    let agent = thread::spawn(move || {
+        let (mut decoder, mut names) = (Decoder::new(MAX_FRAME_TO_GUEST), Vec::new());
+        decoder.fill(&theirs).unwrap();
+        while let Some((tag, request)) = decoder.message::<(Tag, Request)>().unwrap() {
+            names.push(format!("{request:?}").split('(').next().unwrap().to_owned());
+            if tag != NO_REPLY {
+                (&theirs).write_all(&frames(tag, [SUCCESS, Reply::Done])).unwrap();
+            }
         }
-        let exit = Some(Exit { ending: Ending::Signal(9), peak_memory_bytes: 0 });
-        let ending = Reply::Progress { stdout: &[], stderr: &[], dropped: [0; 2], exit };
-        let replies = waiting.iter().zip([Reply::Done, ending]).take(kills).skip(answered);
-        let frames = Vec::from_iter(replies.map(|(tag, it)| encoded(&ToHost::Reply(*tag, it))));
-        answered += frames.len();
-        frames.concat()
+        names
     });
-    let step = Step { wall: Duration::ZERO, ..Step::default() };
+    let mut runner = ProgramRunner::new(&session, Scope::Job { wants_diff: true });
+    runner.put(|writer| writer.bytes("a".as_ref(), None, b"a"));
+    runner.commit_if_large();
+    let step = Step { stdin: b"input", wall: Duration::MAX, ..Step::default() };
+    let end = runner.run(step, &mut Inbox::new(|stream| Capture::new(stream, 0, false), None));
+    assert!(matches!(end, Ok(End::Exit(_))), "{end:?}");
+    assert_eq!(agent.join().unwrap(), ["Put", "PutData", "Run", "Input", "EndInput"]);
+}
+
+#[test]
+fn a_limit_in_a_sandbox_kills_only_the_program() {
+    let killed = Reply::Exit(Exit { ending: Ending::Signal(9), peak_memory_bytes: 0 });
+    let mut killed = Some(killed);
+    let session = session(move |_, request| match request {
+        Request::Signal(program, 9) => {
+            frames(program, killed.take().into_iter().chain([Reply::Done]))
+        }
+        _ => Vec::new(),
+    });
     let mut inbox = Inbox::new(|stream| Capture::new(stream, 0, false), None);
-    let end = SessionVenue::new(&session, Scope::Sandbox).run(step, &mut inbox);
+    let end = ProgramRunner::new(&session, Scope::Sandbox).run(Step::default(), &mut inbox);
     assert!(matches!(end, Ok(End::Stopped(_))) && session.check().is_ok());
 }
 
 #[test]
 fn a_file_that_never_advances_is_an_error() {
-    let session = session(|tag| encoded(&ToHost::Reply(tag, Reply::Bytes(&[], None))));
+    let session = session(|tag, _| frames(tag, [Reply::Data(Channel::Bytes, &[])]));
     assert!(Reader::open(&session, Source::File(b"/a")).is_err());
 }
 
@@ -142,13 +239,16 @@ fn a_diff_holds_only_plain_absolute_paths_each_once() {
 }
 
 #[test]
-fn an_endless_diff_is_cut_at_the_ceilings() {
+fn a_long_diff_is_cut_at_the_ceilings() {
     let ceilings = Ceilings { changes: 50, changes_bytes: 10_000, ..Ceilings::default() };
     for size in [0, 1000, u64::MAX] {
-        let session = session(move |tag| {
-            let mut bytes = entry(&format!("/{tag:09}"), Kind::File, size);
-            io::repeat(7).take(size.min(1000)).read_to_end(&mut bytes).unwrap();
-            encoded(&ToHost::Reply(tag, Reply::Bytes(&bytes, None)))
+        let file = move |n| {
+            [entry(&format!("/{n:09}"), Kind::File, size), vec![7; size.min(1000) as usize]]
+        };
+        let files = Vec::from_iter((0..100).map(|n| file(n).concat()));
+        let session = session(move |tag, _| match tag {
+            NO_REPLY => Vec::new(),
+            _ => frames(tag, files.iter().map(|it| Reply::Data(Channel::Bytes, it))),
         });
         let Changes { list, is_truncated, .. } = Changes::receive(&session, &ceilings).unwrap();
         let bytes: usize = list.iter().flat_map(|it| it.content.as_ref().map(Vec::len)).sum();

@@ -7,46 +7,48 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, MutexGuard};
 
-use oncevm_protocol::session::{Entry, Kind, NO_REPLY, Request};
-use oncevm_protocol::{MAX_CHUNK, ToGuest, paths};
+use oncevm_protocol::{Entry, Kind, MAX_CHUNK, Request, paths};
 use rustix::fs::OFlags;
 
-use super::{Session, refused};
-use crate::guest::frames;
+use super::session::{Pending, Session};
+use super::streams::refused;
 use crate::{Error, lock};
 
-/// After this many bytes the guest is asked how it is going, so that a full disk ends an upload.
-const CHECK_EVERY: usize = 4 << 20;
+/// After this many bytes the guest is asked how it is going, and the answer to the question before
+/// is awaited. That bounds what is queued, and lets a full disk end an upload.
+const CHECK_EVERY: usize = 256 << 10;
+/// A source and a few files take the guest so little time that a program need not wait for them.
+const MAX_SMALL_ENTRIES: usize = 5;
 pub(crate) const MAX_PATH_BYTES: usize = 4095;
 
 /// One of a job's files.
 #[derive(Clone, Debug)]
 pub(crate) enum Upload {
     Bytes(Arc<[u8]>, Option<u32>),
-    /// A file, link or folder of the host, which is read as it is sent.
+    /// A file, link or directory of the host, which is read as it is sent.
     Host(PathBuf),
 }
 
 /// A series of files. No other is written until it is dropped.
 pub(crate) struct Writer<'a> {
     session: &'a Arc<Session>,
-    frames: Vec<u8>,
-    buffer: Vec<u8>,
+    entries: usize,
     unchecked: usize,
+    last_check: Option<Pending>,
     is_open: bool,
     _turn: MutexGuard<'a, ()>,
 }
 
 impl Session {
     pub(crate) fn writer(self: &Arc<Self>) -> Writer<'_> {
-        let (frames, buffer, _turn) = (Vec::new(), vec![0; MAX_CHUNK], lock(&self.writing));
-        Writer { session: self, frames, buffer, unchecked: 0, is_open: false, _turn }
+        let _turn = lock(&self.writing);
+        Writer { session: self, entries: 0, unchecked: 0, last_check: None, is_open: true, _turn }
     }
 
     /// A writer whose files replace nothing until its commit, and are removed if there is none.
     pub(crate) fn staged_writer(self: &Arc<Self>) -> Writer<'_> {
-        let mut writer = self.writer();
-        frames::push(&mut writer.frames, &ToGuest::Request(NO_REPLY, Request::Stage));
+        let writer = self.writer();
+        self.queue(Request::Stage);
         writer
     }
 }
@@ -60,13 +62,22 @@ impl Writer<'_> {
         mode: Option<u32>,
         target: &Path,
     ) -> Result<(), Error> {
-        let path = Session::locate(path)?;
-        let [path, target] = [&*path, target].map(|path| path.as_os_str().as_bytes());
-        let mode = mode.map(|mode| mode & 0o777);
-        let entry = Entry { path, kind, mode, target, size: 0, has_content: false, change: None };
-        self.is_open = true;
-        frames::push(&mut self.frames, &ToGuest::Request(NO_REPLY, Request::Put(entry)));
-        self.flush_if_full()
+        self.put(
+            path,
+            Entry { kind, mode, target: target.as_os_str().as_bytes(), ..Entry::file(&[], 0) },
+        )
+    }
+
+    pub(crate) fn bytes(
+        &mut self,
+        path: &Path,
+        mode: Option<u32>,
+        bytes: &[u8],
+    ) -> Result<(), Error> {
+        self.put(path, Entry { mode, ..Entry::file(&[], bytes.len() as u64) })?;
+        bytes
+            .chunks(MAX_CHUNK)
+            .try_for_each(|chunk| self.queue(Request::PutData(chunk), chunk.len()))
     }
 
     pub(crate) fn file(
@@ -75,23 +86,21 @@ impl Writer<'_> {
         mode: Option<u32>,
         mut content: impl Read,
     ) -> Result<(), Error> {
-        self.entry(path, Kind::File, mode, "".as_ref())?;
+        self.put(path, Entry { mode, ..Entry::file(&[], 0) })?;
+        let mut buffer = vec![0; MAX_CHUNK];
         loop {
-            self.session.check()?;
-            let data = match content.read(&mut self.buffer) {
+            match content.read(&mut buffer) {
                 Ok(0) => return Ok(()),
-                Ok(count) => Request::PutData(&self.buffer[..count]),
-                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                Ok(count) => self.queue(Request::PutData(&buffer[..count]), count)?,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(cause) => return Err(Error::host_file("read the content of", path, cause)),
-            };
-            frames::push(&mut self.frames, &ToGuest::Request(NO_REPLY, data));
-            self.flush_if_full()?;
+            }
         }
     }
 
     pub(crate) fn upload(&mut self, path: &Path, upload: &Upload) -> Result<(), Error> {
         let source = match upload {
-            Upload::Bytes(bytes, mode) => return self.file(path, *mode, &**bytes),
+            Upload::Bytes(bytes, mode) => return self.bytes(path, *mode, bytes),
             Upload::Host(source) => source,
         };
         let unreadable = |cause: io::Error| Error::host_file("read", source, cause);
@@ -110,22 +119,40 @@ impl Writer<'_> {
     }
 
     /// Returns the guest's first failure.
-    pub(crate) fn commit(mut self) -> Result<(), Error> {
-        self.session.send_frames(&std::mem::take(&mut self.frames))?;
+    pub(crate) fn commit(self) -> Result<(), Error> {
         let committed = self.session.ask(Request::Commit)?;
-        self.is_open = false;
+        self.mark_committed();
         committed.answer().map(drop)
     }
 
-    fn flush_if_full(&mut self) -> Result<(), Error> {
-        if self.frames.len() >= MAX_CHUNK {
-            self.unchecked += self.frames.len();
-            self.session.send_frames(&self.frames)?;
-            self.frames.clear();
-        }
+    /// Call it when a request that commits has been queued.
+    pub(super) fn mark_committed(mut self) {
+        self.is_open = false;
+    }
+
+    pub(super) fn is_small(&self) -> bool {
+        self.entries <= MAX_SMALL_ENTRIES
+            && self.last_check.is_none()
+            && self.unchecked <= MAX_CHUNK
+    }
+
+    fn put(&mut self, path: &Path, entry: Entry) -> Result<(), Error> {
+        let path = Session::locate(path)?;
+        let (path, mode) = (path.as_os_str().as_bytes(), entry.mode.map(|mode| mode & 0o777));
+        let length = path.len() + entry.target.len();
+        self.entries += 1;
+        self.queue(Request::Put(Entry { path, mode, ..entry }), length)
+    }
+
+    fn queue(&mut self, request: Request, length: usize) -> Result<(), Error> {
+        self.session.check()?;
+        self.session.queue(request);
+        // With about what the frame adds.
+        self.unchecked += length + 16;
         if self.unchecked >= CHECK_EVERY {
             self.unchecked = 0;
-            self.session.call(Request::Check)?;
+            let earlier = self.last_check.replace(self.session.ask(Request::Check)?);
+            earlier.map(Pending::answer).transpose()?;
         }
         Ok(())
     }

@@ -7,15 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use oncevm_image::{Changed, Guests, Task};
-use oncevm_protocol::session::{Change, Kind, Request, Source};
-use oncevm_protocol::{Ending, Exit};
+use oncevm_protocol::{Change, Ending, Exit, Kind, Request, Run, Source};
 
 use crate::Error;
 use crate::admission::Admission;
 use crate::admission::queue::Allowance;
-use crate::guest::conversation::{End, Inbox};
-use crate::guest::venue::{Step, Venue};
-use crate::guest::{Entries, Scope, Session, SessionVenue, Upload, Writer, frames};
+use crate::guest::{End, Entries, Inbox, ProgramRunner, Scope, Session, Step, Upload, Writer};
 use crate::images::golden::BuildContext;
 use crate::images::setup;
 use crate::result::output::Capture;
@@ -65,12 +62,11 @@ impl BuildVms<'_> {
         let (queue, anyone) = (&self.admission.queue, ("", Allowance::UNLIMITED));
         let _permit =
             block_on(queue.enter(&Scheduler::Thread, anyone, guest.memory_mib.into(), None))?;
-        let instance = VmFactory::open(guest, host, store, isolation)?.restore()?;
-        let mut frames = instance.seed_frame()?;
-        frames::open_session(false, false, &mut frames);
-        let session = Session::start(Arc::new(instance), 0, ())?;
+        let instance = Arc::new(VmFactory::open(guest, host, store, isolation)?.restore()?);
+        let session = Session::new(instance.clone(), 0).start_thread(())?;
         let _limit = session.deadline(TIME_LIMIT, "the steps took more than an hour");
-        session.send_frames(&frames)?;
+        instance.queue_first_requests(&session)?;
+        session.queue(Request::OpenSandbox { keeps_runner: false });
 
         if let Some((directory, path)) = task.input {
             let mut writer = session.writer();
@@ -78,7 +74,7 @@ impl BuildVms<'_> {
         }
         session.call(Request::Rebase)?;
         task.commands.iter().try_for_each(|command| run_command(&session, task, command))?;
-        session.call(Request::KillAll)?;
+        session.kill_all()?;
         copy_out(&session, room, apply)
     }
 }
@@ -105,7 +101,8 @@ fn run_command(session: &Arc<Session>, task: &Task, command: &[String]) -> Resul
         .filter(|(name, _)| *name != "PATH" || !recipe.env.contains_key("PATH"));
     env.extend(root_env.map(|(name, value)| (name.into(), value.into())).chain(task.env.clone()));
     let program = Some(setup::program(command, &[], env));
-    let step = Step { program, output_bytes: u64::MAX, wall: TIME_LIMIT, ..Step::default() };
+    let run = Run { program, output_bytes: u64::MAX, ..Run::default() };
+    let step = Step { run, wall: TIME_LIMIT, ..Step::default() };
 
     let mut tail = VecDeque::new();
     let mut inbox = Inbox::new(|stream| Capture::new(stream, u64::MAX, false), None);
@@ -113,7 +110,7 @@ fn run_command(session: &Arc<Session>, task: &Task, command: &[String]) -> Resul
         tail.extend(chunk.bytes);
         tail.drain(..tail.len().saturating_sub(OUTPUT_TAIL_BYTES));
     }));
-    let end = SessionVenue::new(session, Scope::Sandbox).run(step, &mut inbox)?;
+    let end = ProgramRunner::new(session, Scope::Sandbox).run(step, &mut inbox)?;
     drop(inbox);
     let ending = match end {
         End::Exit(Exit { ending: Ending::Code(0), .. }) => return Ok(()),

@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 use oncevm_image::{Machine, Recipe, Runner, Volume};
 use oncevm_protocol::{Program, Settings, paths};
 
+/// In the workspace, so that the source's relative imports find the user's files.
+pub(crate) const SEPARATE_STEM: &str = "_oncevm_main";
+
 pub(crate) type Environment = BTreeMap<String, String>;
 
 /// What the agent sets up before the snapshot. With a volume, the runner is started later.
@@ -13,7 +16,7 @@ pub(crate) fn settings(recipe: &Recipe, volume: Option<&Volume>) -> Settings {
     Settings {
         writable_mib: recipe.machine.writable_mib,
         processes: recipe.machine.processes,
-        main_file: main_name(recipe),
+        source_names: main_name(recipe).map(|name| [name.clone(), separate_name(&name)]),
         runner_files: files.map(|(name, source)| (name.into(), source.into())).collect(),
         start: recipe
             .machine
@@ -76,4 +79,9 @@ pub(crate) fn runner_env(runner: &Runner, mut env: Environment, start: &str) -> 
 
 pub(crate) fn main_name(recipe: &Recipe) -> Option<String> {
     recipe.language.as_ref().map(|language| format!("main.{}", language.extensions[0]))
+}
+
+/// The name of a source that must leave `main.EXT` to the user.
+pub(crate) fn separate_name(main_name: &str) -> String {
+    main_name.replacen("main", SEPARATE_STEM, 1)
 }

@@ -4,19 +4,17 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use oncevm_image::{Image, Progress, Volume};
-use oncevm_protocol::{Ending, Exit, JobFile};
+use oncevm_protocol::{self as wire, Ending, Exit, MAX_INLINE_CELL, ResultFile, paths};
 use oncevm_vmm::Backend;
 
 use crate::error::Context;
-use crate::guest::Session;
-use crate::guest::conversation::{End, Inbox};
-use crate::guest::venue::{Role, Step, Venue};
-use crate::guest::watchdog::Guest;
+use crate::guest::{End, Inbox, Peer, ProgramRunner, Step};
 use crate::images::program_cache::{self, MAX_PROGRAM_BYTES, ProgramCache};
+use crate::job::Limits;
 use crate::job::grants::Grants;
+use crate::job::outcome::{self, ResultForm};
 use crate::job::plan::Plan;
-use crate::job::source::{Source, SourceKind};
-use crate::job::{Limits, outcome};
+use crate::job::source::Source;
 use crate::result::output::Capture;
 use crate::result::run::milliseconds;
 use crate::vm::Instance;
@@ -70,37 +68,22 @@ impl Execution<'_> {
         hook(&admitted).context("record the start of the run")
     }
 
-    /// The source must be in place. Returns whether the program was started.
+    /// The source must have been put. Returns whether the program was started.
     pub(crate) fn execute(
         &self,
-        venue: &mut dyn Venue,
+        runner: &mut ProgramRunner,
         plan: Plan,
         mut attach: Attach,
         run: &mut Run,
     ) -> Result<bool, Error> {
-        Ok(self.provide_program(venue, &plan, &mut attach, run)?
-            && self.run_program(venue, plan, attach, run)?)
-    }
-
-    /// Saves the source in a session, if it has a name of its own.
-    pub(crate) fn send_separate_source(
-        &self,
-        plan: &Plan,
-        session: &Arc<Session>,
-    ) -> Result<(), Error> {
-        let (Some(source @ Source { kind: SourceKind::Separate, .. }), Some(code)) =
-            (&plan.source, self.job.main_source())
-        else {
-            return Ok(());
-        };
-        let mut writer = session.writer();
-        writer.file(&source.path(), None, code).and_then(|()| writer.commit())
+        Ok(self.provide_program(runner, &plan, &mut attach, run)?
+            && self.run_program(runner, plan, attach, run)?)
     }
 
     /// Returns whether there is anything to run. If not, `run` says why.
     fn provide_program(
         &self,
-        venue: &mut dyn Venue,
+        runner: &mut ProgramRunner,
         plan: &Plan,
         attach: &mut Attach,
         run: &mut Run,
@@ -116,39 +99,44 @@ impl Execution<'_> {
         if let Some(program) =
             key.and_then(|key| self.services.programs.get(&self.job.tenant, &key))
         {
-            venue.store(JobFile::Program, &program);
+            runner.put(|writer| writer.bytes(paths::PROGRAM.as_ref(), Some(0o755), &program));
             return Ok(true);
         }
         let mut inbox = Inbox::new(
             |stream| Capture::new(stream, MAX_DIAGNOSTICS_BYTES, true),
-            Some((JobFile::Program, MAX_PROGRAM_BYTES)),
+            Some((ResultFile::Program, MAX_PROGRAM_BYTES)),
         );
         let is_slow = self.services.backend == Backend::Software;
         if is_slow {
             self.services.progress.step(SLOW_HOST, None);
         }
         let step = Step {
-            program: Some(compiler),
-            role: Role::Compiler,
-            output_bytes: MAX_DIAGNOSTICS_BYTES,
+            run: wire::Run {
+                program: Some(compiler),
+                is_job: true,
+                output_bytes: MAX_DIAGNOSTICS_BYTES,
+                ..wire::Run::default()
+            },
             wall: self.limits.compile,
             cancel: attach.cancel.as_ref(),
             ..Step::default()
         };
         let started = Instant::now();
-        let end = venue.run(step, &mut inbox);
+        let end = runner.run(step, &mut inbox);
         run.usage.compile_ms = milliseconds(started.elapsed());
         if is_slow {
             self.services.progress.finish();
         }
         let end = end?;
         if matches!(end, End::Exit(Exit { ending: Ending::Code(0), .. }))
-            && !inbox.collected.is_empty()
+            && !inbox.result.is_empty()
         {
-            key.inspect(|key| self.services.programs.put(&self.job.tenant, key, &inbox.collected));
+            if let Some(key) = &key {
+                self.services.programs.put(&self.job.tenant, key, &inbox.result);
+            }
             return Ok(true);
         }
-        let diagnostics = outcome::judge_compiler(run, end, inbox, self.instance);
+        let diagnostics = outcome::judge_compiler(run, end, inbox);
         let mut stderr = self.capture(Stream::Stderr, attach);
         stderr.accept(diagnostics.as_bytes(), &mut attach.listener);
         run.set_output(stderr);
@@ -157,7 +145,7 @@ impl Execution<'_> {
 
     fn run_program(
         &self,
-        venue: &mut dyn Venue,
+        runner: &mut ProgramRunner,
         mut plan: Plan,
         attach: Attach,
         run: &mut Run,
@@ -167,25 +155,29 @@ impl Execution<'_> {
         let is_cell = job.effective_mode() == Mode::Cell;
         let given =
             if is_cell { job.code.as_deref() } else { job.inputs_text().map(str::as_bytes) };
-        given.inspect(|bytes| venue.store(JobFile::Inputs, bytes));
-        let expected = given.map(|_| (JobFile::Result, limits.result_bytes));
+        let cell = given.filter(|source| is_cell && source.len() <= MAX_INLINE_CELL);
+        if let (Some(bytes), None) = (given, cell) {
+            runner.put(|writer| writer.bytes(paths::INPUTS.as_ref(), None, bytes));
+        }
+        let expected = given.map(|_| (ResultFile::Value, limits.result_bytes));
         let mut inbox = Inbox::new(|stream| self.capture(stream, &attach), expected);
-        (inbox.listener, inbox.is_optional) = (attach.listener, is_cell);
+        inbox.listener = attach.listener;
         (inbox.displays.listener, inbox.displays.room) = (attach.on_display, limits.result_bytes);
-        inbox.keeps_result_as_text = attach.keeps_result_as_text;
 
-        let step = Step {
-            role: if job.effective_mode() == Mode::Command { Role::Command } else { Role::Code },
+        let mut step = Step {
             stdin: job.stdin.as_deref().unwrap_or_default(),
             live_stdin: attach.stdin,
             cancel: attach.cancel.as_ref(),
             ..plan.step(limits)
         };
-        let end = venue.run(step, &mut inbox)?;
+        (step.run.cell, step.run.is_job) = (cell, job.effective_mode() != Mode::Command);
+        step.run.rebases = job.diff && self.sandbox.is_none();
+        let end = runner.run(step, &mut inbox)?;
         run.usage.run_ms = milliseconds(started.elapsed());
         run.usage.cpu_ms = milliseconds(instance.cpu_time().saturating_sub(cpu_before));
         let has_run = !matches!(end, End::Unprepared(..));
-        outcome::judge(run, end, inbox, instance);
+        let result = ResultForm { is_optional: is_cell, is_text: attach.keeps_result_as_text };
+        outcome::judge(run, end, inbox, result);
         Ok(has_run)
     }
 

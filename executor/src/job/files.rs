@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
 
 use oncevm_protocol::paths;
 
@@ -90,19 +89,8 @@ impl Job {
             .map(|(_, upload)| upload)
     }
 
-    /// For a new guest, where a partial upload does no harm.
-    pub(crate) fn send_files(&self, session: &Arc<Session>) -> Result<(), Error> {
-        if self.files.is_empty() { Ok(()) } else { self.write_files(session.writer()) }
-    }
-
-    /// For a sandbox in use: either all files are written, or none.
-    pub(crate) fn send_files_staged(&self, session: &Arc<Session>) -> Result<(), Error> {
-        if self.files.is_empty() { Ok(()) } else { self.write_files(session.staged_writer()) }
-    }
-
-    fn write_files(&self, mut writer: Writer) -> Result<(), Error> {
-        self.files.iter().try_for_each(|(path, upload)| writer.upload(path, upload))?;
-        writer.commit()
+    pub(crate) fn put_files(&self, writer: &mut Writer) -> Result<(), Error> {
+        self.files.iter().try_for_each(|(path, upload)| writer.upload(path, upload))
     }
 }
 

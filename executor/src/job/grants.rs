@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use oncevm_grants::{Broker, Gateway, Holder, MAX_CONNECTIONS, PORT};
 use oncevm_image::Recipe;
-use oncevm_protocol::ToGuest;
-use oncevm_protocol::session::{NO_REPLY, Request};
+use oncevm_protocol::Request;
 
 use crate::admission::shares::Shares;
 use crate::error::{Context, Error};
-use crate::guest::{Session, Tunnel, frames};
+use crate::guest::{Acceptor, Session};
 use crate::{Job, Quota};
 
 /// How often a connection that waits for its tenant's share asks again.
@@ -42,14 +41,16 @@ impl Grants {
         quota: Option<&Quota>,
         recipe: &Recipe,
     ) -> Result<(), Error> {
-        job.grants.iter_mut().for_each(|name| name.make_ascii_lowercase());
+        for name in &mut job.grants {
+            name.make_ascii_lowercase();
+        }
         job.grants.sort();
         job.grants.dedup();
         let mut has_egress = false;
         for name in &job.grants {
             let is_own = quota.map_or(job.tenant.is_empty(), |it| it.grants.contains(name));
             let name_only: String = name.chars().take(64).collect();
-            // Whether another tenant has one of that name is not told.
+            // The message must not reveal whether another tenant has one of that name.
             let problem = match self.broker.grants.get(name).filter(|_| is_own) {
                 None if job.tenant.is_empty() => format!("there is none named {name_only:?}"),
                 None => format!("this tenant has none named {name_only:?}"),
@@ -94,11 +95,6 @@ impl Grants {
 }
 
 impl Access {
-    /// Makes the gateway reachable. A copy of a sandbox has inherited that.
-    pub(crate) fn listen(frames: &mut Vec<u8>) {
-        frames::push(frames, &ToGuest::Request(NO_REPLY, Request::Listen(PORT)));
-    }
-
     pub(crate) fn gateway(&self) -> Endpoint {
         self.0.clone()
     }
@@ -110,14 +106,23 @@ impl Drop for Access {
     }
 }
 
-/// Serves the guest's connections until the session ends. It must be open.
+/// Makes the gateway reachable, with the session's next flush. A copy of a sandbox has inherited that.
+pub(crate) fn listen(session: &Session) {
+    session.queue(Request::Listen(PORT));
+}
+
+/// Serves the guest's connections from the session's next flush to its end. It must have a thread.
 pub(crate) fn serve(session: &Arc<Session>, endpoint: Endpoint) -> Result<(), Error> {
     let Endpoint { gateway, connections, tenant } = endpoint;
     let spawner = || thread::Builder::new().name("oncevm-gateway".into());
-    let session = session.clone();
+    // If the session has ended, whoever uses it next finds out why.
+    let mut acceptor = match Acceptor::new(session) {
+        Err(Error::SandboxEnded { .. }) => return Ok(()),
+        acceptor => acceptor?,
+    };
     let accept = move || {
         let (mut open, (done, finished)) = (0, mpsc::channel());
-        while let Ok(tunnel) = Tunnel::accept(&session) {
+        while let Ok(tunnel) = acceptor.accept() {
             // A VM's only connection takes no share, so that every VM can make progress.
             let mut share = None;
             open -= finished.try_iter().count();
@@ -127,10 +132,10 @@ pub(crate) fn serve(session: &Arc<Session>, endpoint: Endpoint) -> Result<(), Er
                     open -= 1;
                 }
             }
-            let (gateway, turn) = (gateway.clone(), Turn(done.clone()));
-            // Without a thread, the connection is dropped and its turn is over.
+            let (gateway, guard) = (gateway.clone(), Finished(done.clone()));
+            // Without a thread, the connection is dropped.
             let _ = spawner().spawn(move || {
-                let _held = (share, turn);
+                let _held = (share, guard);
                 gateway.serve(&{ tunnel });
             });
             open = open + 1 - finished.try_iter().count();
@@ -143,9 +148,9 @@ pub(crate) fn serve(session: &Arc<Session>, endpoint: Endpoint) -> Result<(), Er
 }
 
 /// Says when a connection is over, even after a panic.
-struct Turn(mpsc::Sender<()>);
+struct Finished(mpsc::Sender<()>);
 
-impl Drop for Turn {
+impl Drop for Finished {
     fn drop(&mut self) {
         let _ = self.0.send(());
     }

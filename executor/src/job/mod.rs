@@ -5,7 +5,7 @@ pub(crate) mod execute;
 mod files;
 pub(crate) mod grants;
 mod limits;
-mod outcome;
+pub(crate) mod outcome;
 pub(crate) mod plan;
 mod request;
 pub(crate) mod single_use;

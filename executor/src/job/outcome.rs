@@ -1,4 +1,4 @@
-//! Decides a run's status, result and error from how its conversation ended.
+//! Decides a run's status, result and error from how its program ended.
 
 use std::io::ErrorKind;
 
@@ -6,24 +6,29 @@ use oncevm_protocol::{Ending, Exit};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::guest::Peer;
-use crate::guest::conversation::{End, Inbox};
-use crate::guest::watchdog::StopReason;
+use crate::guest::{End, Inbox, StopReason};
 use crate::images::program_cache::MAX_PROGRAM_BYTES;
 use crate::json;
 use crate::result::output::Capture;
 use crate::result::run::{Run, RunError, Status};
 use crate::result::value::{self, MAX_VALUES, Refusal};
-use crate::vm::Instance;
 
 type Outcome = (Status, Option<RunError>);
 
-fn ours(status: Status, kind: &str, message: String) -> Outcome {
+#[derive(Clone, Copy, Default)]
+pub(crate) struct ResultForm {
+    /// Whether a program may succeed without one.
+    pub(crate) is_optional: bool,
+    /// Whether it is only kept as JSON text.
+    pub(crate) is_text: bool,
+}
+
+fn failure(status: Status, kind: &str, message: String) -> Outcome {
     (status, Some(RunError::new(kind, message)))
 }
 
 /// For a compiler that gave no program. Returns what it printed.
-pub(crate) fn judge_compiler(run: &mut Run, end: End, inbox: Inbox, instance: &Instance) -> String {
+pub(crate) fn judge_compiler(run: &mut Run, end: End, inbox: Inbox) -> String {
     let diagnostics = inbox.outputs.map(|output| output.finish().0).concat();
     (run.status, run.error) = match end {
         End::Exit(Exit { ending: Ending::Code(_) | Ending::Signal(_), .. }) => {
@@ -37,24 +42,27 @@ pub(crate) fn judge_compiler(run: &mut Run, end: End, inbox: Inbox, instance: &I
         End::Stopped(StopReason::WallTime(limit)) => {
             let message =
                 format!("compiling passed its time limit of {} ms (compile_ms)", limit.as_millis());
-            ours(Status::Timeout, "CompileTimeLimit", message)
+            failure(Status::Timeout, "CompileTimeLimit", message)
         }
         End::TooLarge => {
             let message = format!("the program is larger than {MAX_PROGRAM_BYTES} bytes");
-            ours(Status::LimitExceeded, "ProgramTooLarge", message)
+            failure(Status::LimitExceeded, "ProgramTooLarge", message)
         }
         end => {
-            judge(run, end, Inbox::new(|stream| Capture::new(stream, 0, false), None), instance);
+            let nothing = Inbox::new(|stream| Capture::new(stream, 0, false), None);
+            judge(run, end, nothing, ResultForm::default());
             return diagnostics;
         }
     };
     diagnostics
 }
 
-pub(crate) fn judge(run: &mut Run, end: End, inbox: Inbox, instance: &Instance) {
-    let Inbox { outputs, expected, collected, error_report, keeps_result_as_text, .. } = inbox;
-    outputs.into_iter().for_each(|output| run.set_output(output));
-    (run.displays, run.displays_truncated) = (inbox.displays.list, inbox.displays.is_truncated);
+pub(crate) fn judge(run: &mut Run, end: End, inbox: Inbox, form: ResultForm) {
+    let Inbox { outputs, expected, result, error_report, displays, .. } = inbox;
+    for output in outputs {
+        run.set_output(output);
+    }
+    (run.displays, run.displays_truncated) = (displays.list, displays.is_truncated);
     let reported = || read_report(&error_report);
     if let End::Exit(exit) = &end {
         run.usage.peak_memory_bytes = exit.peak_memory_bytes;
@@ -65,8 +73,8 @@ pub(crate) fn judge(run: &mut Run, end: End, inbox: Inbox, instance: &Instance) 
             match (code, expected) {
                 (1.., _) => (Status::Error, reported()),
                 (0, None) => (Status::Ok, None),
-                (0, Some(_)) if inbox.is_optional && collected.is_empty() => (Status::Ok, None),
-                (0, Some(_)) => match read_result(&collected, !keeps_result_as_text) {
+                (0, Some(_)) if form.is_optional && result.is_empty() => (Status::Ok, None),
+                (0, Some(_)) => match read_result(&result, !form.is_text) {
                     Ok((value, exact)) => {
                         (run.result, run.exact.result) = (value, Some(exact));
                         (Status::Ok, None)
@@ -80,26 +88,25 @@ pub(crate) fn judge(run: &mut Run, end: End, inbox: Inbox, instance: &Instance) 
             (Status::Signaled, reported())
         }
         End::Exit(Exit { ending: Ending::OutOfMemory, .. }) => {
-            ours(Status::OutOfMemory, "OutOfMemory", "the guest ran out of memory".into())
+            failure(Status::OutOfMemory, "OutOfMemory", "the guest ran out of memory".into())
         }
         End::Stopped(stop_reason) => stopped(stop_reason),
         End::InterpreterKilled(stop_reason) => {
             let message =
-                "the interpreter did not outlive its interrupt, so its variables are lost";
-            ours(stopped(stop_reason).0, "InterpreterKilled", message.into())
+                "the interpreter ignored SIGINT and was killed, so its variables are lost";
+            failure(stopped(stop_reason).0, "InterpreterKilled", message.into())
         }
         End::TooLarge => {
             let limit = expected.map_or(0, |(_, limit)| limit);
             let message = format!("the result is larger than the limit of {limit} bytes");
-            ours(Status::LimitExceeded, "ResultTooLarge", message)
+            failure(Status::LimitExceeded, "ResultTooLarge", message)
         }
-        End::HungUp => ours(Status::Crashed, "GuestCrash", instance.cause_of_death()),
         End::Unprepared(ErrorKind::StorageFull, problem) => {
             let message = format!("the files do not fit in the image's writable space: {problem}");
-            ours(Status::LimitExceeded, "FilesTooLarge", message)
+            failure(Status::LimitExceeded, "FilesTooLarge", message)
         }
-        End::Unprepared(_, problem) => ours(Status::Error, "FileError", problem),
-        End::Broken(message) => ours(Status::Crashed, "GuestCrash", message),
+        End::Unprepared(_, problem) => failure(Status::Error, "FileError", problem),
+        End::Broken(message) => failure(Status::Crashed, "GuestCrash", message),
     };
 }
 
@@ -108,12 +115,12 @@ fn stopped(stop_reason: StopReason) -> Outcome {
         StopReason::WallTime(limit) => {
             let message =
                 format!("the run passed its time limit of {} ms (wall_ms)", limit.as_millis());
-            ours(Status::Timeout, "WallTimeLimit", message)
+            failure(Status::Timeout, "WallTimeLimit", message)
         }
         StopReason::CpuTime(limit) => {
             let message =
                 format!("the run passed its CPU limit of {} ms (cpu_ms)", limit.as_millis());
-            ours(Status::Timeout, "CpuTimeLimit", message)
+            failure(Status::Timeout, "CpuTimeLimit", message)
         }
         StopReason::Cancelled => (Status::Cancelled, None),
     }
@@ -132,16 +139,16 @@ fn read_report(report: &[u8]) -> Option<RunError> {
 fn read_result(text: &[u8], as_value: bool) -> Result<(Option<Value>, Box<RawValue>), Outcome> {
     if text.trim_ascii().is_empty() {
         let message = "the program exited without giving a result".into();
-        return Err(ours(Status::Error, "MissingResult", message));
+        return Err(failure(Status::Error, "MissingResult", message));
     }
     let invalid = |problem| {
-        ours(Status::Error, "InvalidResult", format!("the result is not JSON: {problem}"))
+        failure(Status::Error, "InvalidResult", format!("the result is not JSON: {problem}"))
     };
     let value = value::parse(text, as_value).map_err(|refusal| match refusal {
         Refusal::Malformed(problem) => invalid(problem),
         Refusal::TooMany => {
             let message = format!("the result holds more than {MAX_VALUES} values");
-            ours(Status::LimitExceeded, "ResultTooLarge", message)
+            failure(Status::LimitExceeded, "ResultTooLarge", message)
         }
     })?;
     let exact = json::parse(&json::compact(text)).map_err(|(_, problem)| invalid(problem))?;

@@ -1,11 +1,10 @@
 //! Turns a job and its image's recipe into what the agent is told. No language is known here.
 
 use oncevm_image::{Language, Recipe, Runner, Volume};
-use oncevm_protocol::session::Dialogue;
-use oncevm_protocol::{Program, paths};
+use oncevm_protocol::{Program, Run, RunnerMode, paths};
 
 use crate::Error;
-use crate::guest::venue::Step;
+use crate::guest::{ProgramRunner, Step};
 use crate::images::setup::{
     Environment, environment, merge_variable, program, runner_env, runner_of,
 };
@@ -22,14 +21,14 @@ fn add_sandbox_env(recipe: &Recipe, env: &mut Environment) {
 }
 
 /// Whether the job sets a variable that the interpreter reads only as it starts.
-fn needs_cold_start(runner: &Runner, job: &Job, usual: &Environment) -> bool {
+fn needs_cold_start(runner: &Runner, job: &Job, default: &Environment) -> bool {
     let is_read_at_start = |name: &str| {
         runner.cold_env.iter().any(|pattern| match pattern.strip_suffix('*') {
             Some(prefix) => name.starts_with(prefix),
             None => name == pattern,
         })
     };
-    job.env.iter().any(|(name, value)| is_read_at_start(name) && usual.get(name) != Some(value))
+    job.env.iter().any(|(name, value)| is_read_at_start(name) && default.get(name) != Some(value))
 }
 
 /// Whether the warm runner can take the cells of a sandbox that `job` describes.
@@ -39,15 +38,15 @@ pub(crate) fn suits_cells(job: &Job, recipe: &Recipe, volume: Option<&Volume>) -
     })
 }
 
-fn dialogue(mode: Mode, recipe: &Recipe) -> Result<Option<Dialogue>, Error> {
+fn runner_mode(mode: Mode, recipe: &Recipe) -> Result<Option<RunnerMode>, Error> {
     match (mode, runner_of(recipe)) {
-        (Mode::Cell, Some(Runner { cells: Some(_), .. })) => Ok(Some(Dialogue::Cell)),
+        (Mode::Cell, Some(Runner { cells: Some(_), .. })) => Ok(Some(RunnerMode::Cell)),
         (Mode::Cell, _) => {
             let problem = "runs no cells; python, python-data, javascript and ruby do";
             Err(Error::invalid("mode", format!("image {} {problem}", recipe.name)))
         }
         (Mode::Command, _) => Ok(None),
-        (_, runner) => Ok(runner.filter(|it| it.displays).map(|_| Dialogue::Displays)),
+        (_, runner) => Ok(runner.filter(|it| it.displays).map(|_| RunnerMode::Displays)),
     }
 }
 
@@ -56,7 +55,7 @@ pub(crate) struct Plan {
     compiler: Option<Program>,
     program: Option<Program>,
     description: Option<String>,
-    pub(crate) dialogue: Option<Dialogue>,
+    pub(crate) runner_mode: Option<RunnerMode>,
     pub(crate) source: Option<Source>,
 }
 
@@ -77,9 +76,9 @@ impl Plan {
             None => command.to_vec(),
         };
         let mode = job.effective_mode();
-        let dialogue = dialogue(mode, recipe)?;
-        let usual = environment(recipe, volume);
-        let mut env: Environment = usual.clone().into_iter().chain(job.env.clone()).collect();
+        let runner_mode = runner_mode(mode, recipe)?;
+        let default = environment(recipe, volume);
+        let mut env: Environment = default.clone().into_iter().chain(job.env.clone()).collect();
         if !is_warm {
             add_sandbox_env(recipe, &mut env);
         }
@@ -89,7 +88,7 @@ impl Plan {
         };
         let compile = recipe.language.as_ref().and_then(|language| language.compile.as_ref());
         let compiler = compile.filter(|_| mode != Mode::Command).map(|command| {
-            let mut env = with_entrypoint(usual.clone());
+            let mut env = with_entrypoint(default.clone());
             env.insert("ONCEVM_PROGRAM".into(), paths::PROGRAM.into());
             program(&with_source(command), &[], env)
         });
@@ -106,17 +105,17 @@ impl Plan {
             }
             (Some(Language { runner: Some(runner), .. }), _) => {
                 let cold = !is_warm
-                    || needs_cold_start(runner, job, &usual)
+                    || needs_cold_start(runner, job, &default)
                     || (separate.is_some() && !runner.takes_source);
                 let mut description = serde_json::json!({
                     "seed": hex(&entropy()?),
                     "args": job.args,
-                    "env": (!job.env.is_empty() || env != usual).then_some(&env),
+                    "env": (!job.env.is_empty() || env != default).then_some(&env),
                     "entrypoint": job.called_function(),
                     "has_files": !job.files.is_empty() || !is_warm,
                 });
-                if let Some(dialogue) = dialogue {
-                    description["dialogue"] = serde_json::json!(dialogue);
+                if let Some(runner_mode) = runner_mode {
+                    description["dialogue"] = serde_json::json!(runner_mode);
                 }
                 if let Some(source) = separate {
                     description["source"] = source.name().into();
@@ -131,7 +130,7 @@ impl Plan {
                 (program, Some(format!("{description}\n")))
             }
         };
-        Ok(Self { compiler, program, description, dialogue, source })
+        Ok(Self { compiler, program, description, runner_mode, source })
     }
 
     /// What has to make the program first, if anything.
@@ -139,14 +138,25 @@ impl Plan {
         self.compiler.clone()
     }
 
+    /// It must come before the job's files, and is sent even if it is one of them: a warm runner has
+    /// its file open already.
+    pub(crate) fn put_source(&self, job: &Job, runner: &mut ProgramRunner) {
+        if let (Some(source), Some(code)) = (&self.source, job.main_source()) {
+            runner.put(|writer| writer.bytes(&source.path(), None, code));
+        }
+    }
+
     /// Without input or a way to cancel it.
     pub(crate) fn step(&mut self, limits: &Limits) -> Step<'_> {
         Step {
-            program: self.program.take(),
-            description: self.description.as_deref(),
-            dialogue: self.dialogue,
-            // The byte past the limit shows that there was more.
-            output_bytes: limits.output_bytes.saturating_add(1),
+            run: Run {
+                program: self.program.take(),
+                description: self.description.as_deref(),
+                runner_mode: self.runner_mode,
+                // The byte past the limit shows that there was more.
+                output_bytes: limits.output_bytes.saturating_add(1),
+                ..Run::default()
+            },
             wall: limits.wall,
             cpu: limits.cpu,
             ..Step::default()

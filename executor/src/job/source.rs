@@ -9,11 +9,8 @@ use oncevm_protocol::paths;
 
 use super::{Job, Mode};
 use crate::guest::Upload;
-use crate::images::setup::main_name;
+use crate::images::setup::{SEPARATE_STEM, main_name, separate_name};
 use crate::{Change, ChangeKind, Error};
-
-/// The reserved file name. It is in the workspace, so that relative imports find the user's files.
-const SEPARATE_STEM: &str = "_oncevm_main";
 
 /// The file that holds a job's source.
 #[derive(Clone, Debug)]
@@ -122,10 +119,6 @@ impl Job {
         let given = separate_path(recipe).filter(|it| self.file_at(it).is_some());
         given.map_or(Ok(()), |path| check_not_reserved("files", &path, recipe))
     }
-}
-
-fn separate_name(main_name: &str) -> String {
-    main_name.replacen("main", SEPARATE_STEM, 1)
 }
 
 fn has_content(upload: &Upload, content: &[u8]) -> bool {

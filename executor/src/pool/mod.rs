@@ -21,7 +21,7 @@ use refill::Refill;
 pub(crate) use registry::Pools;
 pub(crate) use tenants::{SnapshotPolicy, TenantPools};
 use working_set::WorkingSet;
-pub use working_set::{job_frames, pool_frames};
+pub use working_set::run_on_channel;
 
 use crate::error::WarningHook;
 use crate::images::golden::{BuildContext, SnapshotSpec};
@@ -145,8 +145,8 @@ impl Refill for Pool {
         let instance = self.factory.restore()?;
         let recipe = self.image.recipe();
         let find = || WorkingSet::within(self.waiting_memory_kib, &self.factory, recipe);
-        let WorkingSet { rehearse, pages } = self.working_set.get_or_init(find);
-        let instance = instance.prepare_and_pause(pages, &pool_frames(recipe, *rehearse)?)?;
+        let WorkingSet { warms_up, pages } = self.working_set.get_or_init(find);
+        let instance = instance.prepare_and_pause(pages, *warms_up)?;
         lock(&self.idle).push_back(instance);
         self.trim();
         Ok(())

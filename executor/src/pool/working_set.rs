@@ -1,18 +1,18 @@
 //! Finds out what a waiting VM can do for its job ahead of time, within its share of memory.
 
 use std::collections::BTreeSet;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use oncevm_image::Recipe;
-use oncevm_protocol::{JobFile, ToGuest};
 use oncevm_vmm::Backend;
 use oncevm_worker::MAX_PAGES;
 
-use crate::guest::frames::{file_frames, push};
+use crate::guest::{End, Inbox, Peer, ProgramRunner, Scope, Step, set_time};
 use crate::images::setup::runner_of;
 use crate::job::plan::Plan;
-use crate::random::entropy;
-use crate::vm::{SETTLING_LIMIT, VmFactory};
+use crate::result::output::Capture;
+use crate::vm::{SETTLING_LIMIT, VmFactory, borrow_channel, prepare_for_pool};
 use crate::{Ceilings, Error, Job};
 
 const PAGE_KIB: u64 = 4;
@@ -28,7 +28,7 @@ const TIMEOUT: Duration = Duration::from_secs(15);
 #[derive(Default)]
 pub(super) struct WorkingSet {
     /// Whether the runner goes through a job's code, which has KVM map the pages that it reads too.
-    pub(super) rehearse: bool,
+    pub(super) warms_up: bool,
     /// The pages to take private copies of, in order.
     pub(super) pages: Vec<u32>,
 }
@@ -41,8 +41,8 @@ impl WorkingSet {
             return Self::default();
         };
         let factory = &factory.counting_pages();
-        let attempt = |rehearse| {
-            let (waiting, in_all) = written_pages(factory, recipe, rehearse)?;
+        let attempt = |warms_up| {
+            let (waiting, in_all) = written_pages(factory, recipe, warms_up)?;
             let spare = match room.checked_sub(waiting.len())? {
                 few @ ..ABSORBING_PAGES => few.checked_sub(STRAY_PAGES)?,
                 many => many,
@@ -50,7 +50,7 @@ impl WorkingSet {
             let mut pages: Vec<u32> = in_all.difference(&waiting).take(spare).copied().collect();
             pages.extend(waiting);
             pages.sort_unstable();
-            Some(Self { rehearse, pages })
+            Some(Self { warms_up, pages })
         };
         runner
             .rehearses
@@ -61,40 +61,35 @@ impl WorkingSet {
     }
 }
 
-/// What a clone is sent before it waits in a pool.
-pub fn pool_frames(recipe: &Recipe, may_rehearse: bool) -> Result<Vec<u8>, Error> {
-    let rehearse = may_rehearse && runner_of(recipe).is_some_and(|runner| runner.rehearses);
-    let mut frames = Vec::new();
-    push(&mut frames, &ToGuest::Seed(entropy()?));
-    push(&mut frames, &ToGuest::Prepare { rehearse });
-    Ok(frames)
-}
-
-/// What a clone from a pool is sent to run `job` without standard input.
-pub fn job_frames(job: &Job, recipe: &Recipe) -> Result<Vec<u8>, Error> {
-    let (mut frames, limits) =
-        (Vec::new(), Ceilings::default().admit(job, true, Backend::Hardware)?);
-    file_frames(JobFile::Main, job.code.as_deref().unwrap_or_default(), &mut frames);
-    job.inputs_text().inspect(|text| file_frames(JobFile::Inputs, text.as_bytes(), &mut frames));
-    let expected = job.inputs_text().map(|_| (JobFile::Result, limits.result_bytes));
-    Plan::new(job, recipe, None, true)?.step(&limits).start_frame(expected, &mut frames);
-    Ok(frames)
+/// Runs `code` on the warm runner of a clone from a pool, and drops its output. Returns whether it exited.
+pub fn run_on_channel(channel: &UnixStream, recipe: &Recipe, code: &str) -> Result<bool, Error> {
+    let (job, session) = (Job::new(&recipe.name, code), borrow_channel(channel)?);
+    let limits = Ceilings::default().admit(&job, true, Backend::Hardware)?;
+    let mut plan = Plan::new(&job, recipe, None, true)?;
+    let mut runner = ProgramRunner::new(&session, Scope::Job { wants_diff: false });
+    session.queue(set_time());
+    plan.put_source(&job, &mut runner);
+    let mut inbox = Inbox::new(|stream| Capture::new(stream, 0, false), None);
+    Ok(matches!(
+        runner.run(Step { wall: TIMEOUT, ..plan.step(&limits) }, &mut inbox)?,
+        End::Exit(_)
+    ))
 }
 
 /// What a VM has written when it waits, and after its runner has had an empty program.
 fn written_pages(
     factory: &VmFactory,
     recipe: &Recipe,
-    rehearse: bool,
+    warms_up: bool,
 ) -> Option<(BTreeSet<u32>, BTreeSet<u32>)> {
     let instance = factory.restore().ok()?;
-    let exchange = |frames: Vec<u8>, settling| {
-        instance.resume().ok()?;
-        instance.exchange(&frames, TIMEOUT).ok()?;
+    let written = |settling| {
         instance.pause_when_idle(settling).ok()?;
         Some(instance.written_pages().ok()?.into_iter().collect())
     };
-    let waiting = exchange(pool_frames(recipe, rehearse).ok()?, SETTLING_LIMIT)?;
-    let job = job_frames(&Job::new(&recipe.name, "\n"), recipe).ok()?;
-    Some((waiting, exchange(job, Duration::ZERO)?))
+    prepare_for_pool(instance.channel(), warms_up).ok()?;
+    let waiting = written(SETTLING_LIMIT)?;
+    instance.resume().ok()?;
+    run_on_channel(instance.channel(), recipe, "\n").ok().filter(|has_exited| *has_exited)?;
+    Some((waiting, written(Duration::ZERO)?))
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use oncevm_protocol::session as wire;
+use oncevm_protocol as wire;
 use serde::{Serialize, Serializer};
 
 /// The difference between a guest's files and those that it started with, as the guest reports it.

@@ -5,14 +5,14 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
-use std::time::Duration;
+use std::time::SystemTime;
 
-use oncevm_protocol::session::{Kind, Source};
+use oncevm_protocol::{Kind, Source};
 use tar::{EntryType, Header};
 
 use super::Sandbox;
 use crate::Error;
-use crate::guest::{Entries, Session, frames, refused};
+use crate::guest::{Entries, Session, refused};
 use crate::job::source::check_not_reserved;
 
 /// The tar crate holds an entry's long name and attributes in memory.
@@ -111,7 +111,7 @@ impl Sandbox {
             let mut header = Header::new_gnu();
             header.set_mode(listed.mode & 0o777);
             header.set_size(if listed.has_content { listed.size } else { 0 });
-            header.set_mtime(Duration::from_nanos(frames::now()).as_secs());
+            header.set_mtime(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
             header.set_uid(0);
             header.set_gid(0);
             header.set_entry_type(match listed.kind {

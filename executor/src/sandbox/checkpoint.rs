@@ -4,8 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use oncevm_image::TempDir;
-use oncevm_protocol::ToGuest;
-use oncevm_protocol::session::{NO_REPLY, Request};
+use oncevm_protocol::{NO_REPLY, Request};
 use oncevm_worker::Guest;
 
 use super::activity::Active;
@@ -13,7 +12,7 @@ use super::processes::InheritedProcess;
 use super::{Process, Reserved, Sandbox, SharedSettings};
 use crate::admission::disk_shares::Reservation;
 use crate::admission::queue::Slot;
-use crate::guest::{self, GRACE, frames};
+use crate::guest::{GRACE, encode, set_time};
 use crate::images::golden::BuildContext;
 use crate::scheduler::{Scheduler, block_on};
 use crate::shared::Shared;
@@ -164,10 +163,14 @@ impl Checkpoint {
     fn restore(&self, reserved: Reserved) -> Result<Sandbox, Error> {
         let Saved { factory, settings, next_number, processes, .. } = &*self.saved;
         let mut frames = Vec::new();
-        frames::push(&mut frames, &ToGuest::Seed(random::entropy()?));
-        frames.extend(guest::frame(NO_REPLY, Request::Thaw { now: frames::now(), is_copy: true }));
+        for request in
+            [Request::Seed(random::entropy()?), set_time(), Request::Thaw { is_copy: true }]
+        {
+            encode(&(NO_REPLY, request), &mut frames);
+        }
         let instance = factory.restore_with(&frames)?;
-        let mut sandbox = Sandbox::start(settings, reserved, instance, *next_number, &[])?;
+        let mut sandbox =
+            Sandbox::start(settings, reserved, instance, *next_number, |_, _| Ok(()))?;
         sandbox.session.hold_until_end(self.disk.clone());
         let _active = sandbox.activity.begin()?;
         let adopted =

@@ -4,16 +4,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Instant;
 
 use oncevm_image::Recipe;
-use oncevm_protocol::session::Request;
+use oncevm_protocol::Request;
 
 use super::activity::Active;
 use super::{Sandbox, TOO_OLD};
 use crate::admission::queue::Slot;
-use crate::guest::{DESTROYED, Scope, SessionVenue};
+use crate::guest::{DESTROYED, ProgramRunner, Scope};
 use crate::job::Limits;
 use crate::job::execute::Execution;
 use crate::job::plan::Plan;
-use crate::job::source::{is_source, separate_path};
+use crate::job::source::{SourceKind, is_source, separate_path};
 use crate::result::run::milliseconds;
 use crate::scheduler::{Scheduler, block_on};
 use crate::{Attach, Cancel, Changes, Error, Job, Mode, Run, RunError, Status, random};
@@ -71,7 +71,7 @@ impl Sandbox {
         cancel: Option<&Cancel>,
     ) -> Result<bool, Error> {
         let script = job.job.code.is_some().then_some(&self.script);
-        let dialogue = job.plan.dialogue.is_some().then_some(&self.dialogue);
+        let dialogue = job.plan.runner_mode.is_some().then_some(&self.dialogue);
         for lock in [script, dialogue] {
             let Some(lock) = lock else { continue };
             let Some(slot) = lock.acquire(scheduler, cancel).await? else { return Ok(false) };
@@ -92,13 +92,18 @@ impl Sandbox {
         let execution = self.execution(&job, limits);
         execution.announce(&mut attach, &run)?;
 
-        let mut venue = SessionVenue::new(&self.session, Scope::Sandbox);
-        venue.prepare(|session| {
-            job.send_files_staged(session)?;
-            execution.send_separate_source(&plan, session)
-        });
+        let mut runner = ProgramRunner::new(&self.session, Scope::Sandbox);
+        if !job.files.is_empty() {
+            runner.stage();
+            runner.put(|writer| job.put_files(writer));
+            runner.commit_if_large();
+        }
+        if plan.source.as_ref().is_some_and(|source| source.kind == SourceKind::Separate) {
+            plan.put_source(&job, &mut runner);
+        }
         let has_source = plan.source.is_some();
-        let finished = execution.execute(&mut venue, plan, attach, &mut run);
+        let finished = execution.execute(&mut runner, plan, attach, &mut run);
+        drop(runner);
         if has_source {
             self.remove_source();
         }

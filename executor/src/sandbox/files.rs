@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use oncevm_protocol::session::{Request, Source};
+use oncevm_protocol::{Request, Source};
 use serde::{Serialize, Serializer};
 
 use super::Sandbox;
@@ -83,7 +83,7 @@ impl Sandbox {
         let _active = self.activity.begin()?;
         let directory: PathBuf = Session::locate(directory.as_ref())?.components().collect();
         let mut entries =
-            Entries::open(&self.session, Source::Folder(directory.as_os_str().as_bytes()))?;
+            Entries::open(&self.session, Source::Directory(directory.as_os_str().as_bytes()))?;
         let (mut list, mut bytes) = (Vec::new(), 0);
         while let Some(Listed { path, kind, mode, size, target, .. }) = entries.next()? {
             bytes += [&path]

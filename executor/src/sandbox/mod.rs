@@ -6,8 +6,8 @@ mod checkpoint;
 mod commands;
 mod files;
 mod port;
-mod process_output;
-pub(crate) mod processes;
+pub(crate) mod process_output;
+mod processes;
 mod spec;
 
 use std::collections::BTreeMap;
@@ -15,7 +15,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use oncevm_protocol::session::Request;
+use oncevm_protocol::Request;
 
 use self::activity::Activity;
 pub use self::checkpoint::Checkpoint;
@@ -29,7 +29,7 @@ use crate::admission::disk_shares::Reservation;
 use crate::admission::queue::{Lock, Memory};
 use crate::admission::sandbox_quota::SandboxPermit;
 use crate::admission::volume_shares::VolumeUse;
-use crate::guest::{DESTROYED, Deadline, Owner, Session, frames};
+use crate::guest::{DESTROYED, Deadline, Owner, Session};
 use crate::job::grants::{self, Access};
 use crate::job::plan;
 use crate::pool::Pool;
@@ -153,31 +153,36 @@ impl Sandbox {
     ) -> Result<Self, Error> {
         let pool = &settings.pool;
         let instance = settings.shared.provider.pools.take(pool, true)?;
-        let mut frames = instance.seed_frame()?;
         let keeps_runner = plan::suits_cells(job, pool.image.recipe(), pool.volume.as_ref());
-        frames::open_session(keeps_runner, false, &mut frames);
-        if !settings.grants.is_empty() {
-            Access::listen(&mut frames);
-        }
-        let sandbox = Self::start(settings, reserved, instance, 0, &frames)?;
+        let sandbox = Self::start(settings, reserved, instance, 0, |instance, session| {
+            instance.queue_first_requests(session)?;
+            session.queue(Request::OpenSandbox { keeps_runner });
+            if !settings.grants.is_empty() {
+                grants::listen(session);
+            }
+            Ok(())
+        })?;
         let _active = sandbox.activity.begin()?;
         if !job.files.is_empty() {
-            job.send_files(&sandbox.session).map_err(|error| match error {
-                Error::Guest { problem, .. } => Error::invalid("files", problem),
-                other => other,
-            })?;
+            let mut writer = sandbox.session.writer();
+            job.put_files(&mut writer).and_then(|()| writer.commit()).map_err(
+                |error| match error {
+                    Error::Guest { problem, .. } => Error::invalid("files", problem),
+                    other => other,
+                },
+            )?;
             sandbox.session.call(Request::Rebase)?;
         }
         Ok(sandbox)
     }
 
-    /// Starts the session with a restored VM, and sends it `first_frames`.
+    /// Starts the session with a restored VM, and sends it what `queue_first` queues.
     fn start(
         settings: &Arc<SharedSettings>,
         Reserved { shares, memory }: Reserved,
         instance: Instance,
         first_number: u32,
-        first_frames: &[u8],
+        queue_first: impl FnOnce(&Instance, &Session) -> Result<(), Error>,
     ) -> Result<Self, Error> {
         let (shared, tenant, instance) = (&*settings.shared, &settings.tenant, Arc::new(instance));
         let name = shared.name.as_ref().map(|name| format!("{name}.")).unwrap_or_default();
@@ -187,10 +192,12 @@ impl Sandbox {
             .grants
             .access(tenant, &settings.grants, |it| it.sandbox = Some(id.clone()));
         let gateway = access.as_ref().map(Access::gateway);
-        let session = Session::start(instance.clone(), first_number, (memory, access))?;
+        let session =
+            Session::new(instance.clone(), first_number).start_thread((memory, access))?;
         session.hold_until_end(shares);
-        session.send_frames(first_frames)?;
+        queue_first(&instance, &session)?;
         gateway.map(|gateway| grants::serve(&session, gateway)).transpose()?;
+        session.flush();
         Ok(Self {
             activity: Activity::new(&session, settings.idle),
             _lifetime: session.deadline(settings.lifetime, TOO_OLD),

@@ -4,8 +4,7 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use oncevm_protocol::Exit;
-use oncevm_protocol::session::{MAX_PROGRESS, Request};
+use oncevm_protocol::{Exit, MAX_PROGRESS, Request};
 use serde::{Deserialize, Serialize};
 
 use crate::guest::{Answer, Session};
@@ -70,7 +69,7 @@ pub(super) struct ReadState {
 }
 
 /// Fetches the output that the guest has. It waits only while there is nothing to return.
-pub(super) async fn fetch(
+pub(crate) async fn fetch(
     scheduler: &Scheduler,
     session: &Arc<Session>,
     process: u32,
@@ -84,29 +83,16 @@ pub(super) async fn fetch(
     for _ in 0..MAX_READ / MAX_PROGRESS {
         let left = timeout.saturating_sub(started.elapsed());
         let waits = !has_text(&bytes) && !left.is_zero();
-        let (asking, request) = (session.clone(), Request::ReadOutput { process, offsets, waits });
-        let stopping = scheduler.clone();
-        let (pending, stop_waiting) = scheduler
-            .blocking(move || {
-                let pending = asking.ask(request)?;
-                let request = Request::StopWaiting(process, pending.tag());
-                // The guest must also stop waiting if this future is dropped.
-                Ok((pending, waits.then(|| stopping.defer(move || _ = asking.tell(request)))))
-            })
-            .await?;
-        if let Some(stop_waiting) = stop_waiting {
-            scheduler.wait(pending.event(), left, cancel).await?;
-            if pending.is_ready() {
-                stop_waiting.dismiss();
-            }
+        let pending = session.ask(Request::ReadOutput { process, offsets, waits })?;
+        if waits && !scheduler.wait_for(&pending, left, cancel).await? {
+            session.tell(Request::Close(pending.tag()))?;
         }
-        scheduler.wait(pending.event(), Duration::MAX, cancel).await?;
-        if !pending.is_ready() {
+        if !scheduler.wait_for(&pending, Duration::MAX, cancel).await? {
             break;
         }
         let (outputs, dropped, ending) = match pending.answer() {
             Ok(Answer::Progress { outputs, dropped, exit }) => (outputs, dropped, exit),
-            Ok(_) => return Err(session.broken("a reply out of turn")),
+            Ok(_) => return Err(session.out_of_turn()),
             Err(Error::Guest { kind: ErrorKind::InvalidInput, problem }) => {
                 return Err(Error::invalid("offset", problem));
             }

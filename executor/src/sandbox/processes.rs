@@ -5,8 +5,7 @@ use std::io::ErrorKind;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use oncevm_protocol::session::{Request, Spawn};
-use oncevm_protocol::{Ending, MAX_CHUNK};
+use oncevm_protocol::{Ending, MAX_CHUNK, Request};
 use rustix::process::Signal;
 
 use super::Sandbox;
@@ -72,10 +71,13 @@ impl Sandbox {
             ));
         }
         let (job, limits, mut plan) = self.admit(job.mode(Mode::Command), true)?;
-        let program = plan.step(&limits).program;
+        let program = plan.step(&limits).run.program.expect("a command has a program");
         self.execution(&job, limits)
             .announce(&mut attach, &Run::new(random::new_id()?, self.image()))?;
-        job.send_files_staged(&self.session)?;
+        if !job.files.is_empty() {
+            let mut writer = self.session.staged_writer();
+            job.put_files(&mut writer).and_then(|()| writer.commit())?;
+        }
 
         let mut processes = lock(&self.processes);
         if processes.len() >= MAX_PROCESSES {
@@ -83,27 +85,13 @@ impl Sandbox {
             let full = || refused(ErrorKind::QuotaExceeded, "there are 256 processes; remove some");
             let id = ended.ok_or_else(full)?.id();
             processes.remove(&id);
-            self.session.tell(Request::Forget(id))?;
+            self.session.tell(Request::Close(id))?;
         }
-        let spawn = Spawn {
-            program,
-            description: None,
-            has_stdin: true,
-            terminal,
-            output_bytes: terminal.map(|_| u64::MAX),
-            is_job: false,
-            is_alone: false,
-            dialogue: None,
-        };
-        let process = Process::new(
-            InheritedProcess {
-                id: self.session.number(),
-                args: job.args,
-                reading: ReadState::default(),
-            },
-            &self.activity,
-        );
-        self.session.call(Request::Spawn(process.id(), spawn))?;
+        let spawned = self.session.ask(Request::Spawn(program, terminal))?;
+        let known =
+            InheritedProcess { id: spawned.tag(), args: job.args, reading: ReadState::default() };
+        spawned.answer()?;
+        let process = Process::new(known, &self.activity);
         processes.insert(process.id(), process.clone());
         Ok(process)
     }
@@ -125,7 +113,7 @@ impl Sandbox {
     pub fn remove_process(&self, id: u32) -> Result<(), Error> {
         self.process(id)?.signal(Signal::KILL.as_raw())?;
         lock(&self.processes).remove(&id);
-        self.session.tell(Request::Forget(id))
+        self.session.tell(Request::Close(id))
     }
 }
 
@@ -243,22 +231,28 @@ impl Process {
 
     /// Closes its standard input. On a terminal, this is Ctrl-D.
     pub fn close_stdin(&self) -> Result<(), Error> {
-        block_on(self.control(&Scheduler::Thread, Control::CloseStdin))
+        block_on(self.control(&Scheduler::Thread, Request::EndInput(self.id())))
     }
 
     /// Sends a signal to its process group.
     pub fn signal(&self, signal: i32) -> Result<(), Error> {
-        block_on(self.control(&Scheduler::Thread, Control::signal(signal)?))
+        block_on(self.control(&Scheduler::Thread, self.signal_request(signal)?))
     }
 
     /// Sets its terminal's size, as columns and rows.
     pub fn resize(&self, size: [u16; 2]) -> Result<(), Error> {
-        block_on(self.control(&Scheduler::Thread, Control::Resize(size)))
+        block_on(self.control(&Scheduler::Thread, Request::Resize(self.id(), size)))
+    }
+
+    pub(crate) fn signal_request(&self, signal: i32) -> Result<Request<'static>, Error> {
+        let number = u8::try_from(signal).ok().filter(|number| (1..=64).contains(number));
+        let number = number.ok_or_else(|| Error::invalid("signal", "it must be from 1 to 64"))?;
+        Ok(Request::Signal(self.id(), number))
     }
 
     pub(crate) async fn write_on(&self, scheduler: &Scheduler, bytes: &[u8]) -> Result<(), Error> {
         for chunk in bytes.chunks(MAX_CHUNK) {
-            self.control(scheduler, Control::Input(chunk.into())).await?;
+            self.control(scheduler, Request::Input(self.id(), chunk)).await?;
         }
         Ok(())
     }
@@ -267,43 +261,17 @@ impl Process {
     pub(crate) async fn control(
         &self,
         scheduler: &Scheduler,
-        control: Control,
+        request: Request<'_>,
     ) -> Result<(), Error> {
         let _active = self.0.activity.begin()?;
-        let timeout = if let Control::Input(_) = control { INPUT_TIMEOUT } else { Duration::MAX };
-        let (session, id) = (self.0.activity.session.clone(), self.0.id);
-        let pending = scheduler.blocking(move || session.ask(control.request(id))).await?;
-        scheduler.wait(pending.event(), timeout, None).await?;
-        if !pending.is_ready() {
+        let timeout = if let Request::Input(..) = request { INPUT_TIMEOUT } else { Duration::MAX };
+        let pending = self.0.activity.session.ask(request)?;
+        if !scheduler.wait_for(&pending, timeout, None).await? {
             return Err(refused(ErrorKind::WouldBlock, "the process does not read its input"));
         }
         match pending.answer() {
             Err(Error::Guest { kind: ErrorKind::NotFound, .. }) => Ok(()),
             outcome => outcome.map(drop),
-        }
-    }
-}
-
-/// A request to a process that owns its data, so that another thread can send it.
-pub(crate) enum Control {
-    Input(Vec<u8>),
-    CloseStdin,
-    Signal(u8),
-    Resize([u16; 2]),
-}
-
-impl Control {
-    pub(crate) fn signal(signal: i32) -> Result<Self, Error> {
-        let number = u8::try_from(signal).ok().filter(|number| (1..=64).contains(number));
-        number.map(Self::Signal).ok_or_else(|| Error::invalid("signal", "it must be from 1 to 64"))
-    }
-
-    fn request(&self, process: u32) -> Request<'_> {
-        match self {
-            Self::Input(bytes) => Request::Input(process, bytes),
-            Self::CloseStdin => Request::EndInput(process),
-            Self::Signal(number) => Request::Signal(process, *number),
-            Self::Resize(size) => Request::Resize(process, *size),
         }
     }
 }

@@ -7,6 +7,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use crate::event::poll_readable;
+use crate::guest::Pending;
 use crate::{Cancel, Error};
 
 #[cfg(feature = "tokio")]
@@ -56,6 +57,21 @@ impl Scheduler {
             Self::Tokio(_) => on_tokio::wait(fd, timeout, cancel).await?,
         }
         Ok(())
+    }
+
+    /// The same for a guest's answer. Returns whether it has come.
+    pub(crate) async fn wait_for(
+        &self,
+        pending: &Pending,
+        timeout: Duration,
+        cancel: Option<&Cancel>,
+    ) -> Result<bool, Error> {
+        match (self, cancel) {
+            // The session may have no thread of its own.
+            (Self::Thread, None) => _ = pending.wait(timeout),
+            _ => self.wait(pending.event(), timeout, cancel).await?,
+        }
+        Ok(pending.is_ready())
     }
 
     /// Returns a guard that runs `cleanup`, which may block, when it is dropped.

@@ -1,19 +1,18 @@
 //! One VM, which serves one run or one sandbox, or is booted to be saved.
 
-use std::io::{self, ErrorKind, Write};
+use std::io::Write;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, ToGuest, ToHost};
+use oncevm_protocol::Request;
 use oncevm_vmm::{Template, Vm};
 use oncevm_worker::Worker;
 
 use crate::error::{Context, Error};
-use crate::guest::watchdog::Guest;
-use crate::guest::{Peer, frames};
+use crate::guest::{HUNG_UP, Peer, Session, set_time};
 use crate::text::printable;
 use crate::{lock, random};
 
@@ -51,24 +50,35 @@ impl Instance {
         Ok(Self { channel, is_seeded: false, vcpus, machine, cpu_time: Mutex::default() })
     }
 
-    /// Takes the copying of `pages`, and what `frames` ask for, off the job's path.
-    pub(crate) fn prepare_and_pause(self, pages: &[u32], frames: &[u8]) -> Result<Self, Error> {
+    /// Takes the copying of `pages`, the seeding and any warm-up off the job's path.
+    pub(crate) fn prepare_and_pause(self, pages: &[u32], warms_up: bool) -> Result<Self, Error> {
         match &self.machine {
             Machine::InProcess(vm) => lock(vm).prefault(pages),
             Machine::Worker(worker) => worker.prefault(pages)?,
         }
-        self.exchange(frames, SEEDING_LIMIT).context("give a waiting VM its entropy")?;
+        prepare_for_pool(&self.channel, warms_up).map_err(|error| match error {
+            Error::SandboxEnded { reason } => Error::Os {
+                operation: "give a waiting VM its entropy",
+                cause: std::io::Error::other(self.explain(reason)),
+            },
+            other => other,
+        })?;
         self.pause_when_idle(SETTLING_LIMIT)?;
         Ok(Self { is_seeded: true, ..self })
     }
 
-    /// What must go before anything else: fresh entropy, unless it has had that.
-    pub(crate) fn seed_frame(&self) -> Result<Vec<u8>, Error> {
-        let mut frame = Vec::new();
+    /// Queues what must come before anything else: fresh entropy, unless it has had that, and the time.
+    pub(crate) fn queue_first_requests(&self, session: &Session) -> Result<(), Error> {
         if !self.is_seeded {
-            frames::push(&mut frame, &ToGuest::Seed(random::entropy()?));
+            session.queue(Request::Seed(random::entropy()?));
         }
-        Ok(frame)
+        session.queue(set_time());
+        Ok(())
+    }
+
+    /// Why a session on the bare channel has ended.
+    pub(crate) fn explain(&self, reason: String) -> String {
+        if reason == HUNG_UP { self.cause_of_death() } else { reason }
     }
 
     /// Says whether it had become idle.
@@ -112,27 +122,6 @@ impl Instance {
         }?)
     }
 
-    /// Sends a few frames, and waits until the guest is ready or its program has ended.
-    pub(crate) fn exchange(&self, frames: &[u8], timeout: Duration) -> io::Result<()> {
-        (&self.channel).write_all(frames)?;
-        self.channel.set_nonblocking(false)?;
-        let (started, mut decoder) = (Instant::now(), Decoder::new(MAX_FRAME_TO_HOST));
-        loop {
-            let left = timeout.checked_sub(started.elapsed()).ok_or(ErrorKind::TimedOut)?;
-            self.channel.set_read_timeout(Some(left))?;
-            match decoder.fill(&self.channel) {
-                Ok(0) => return Err(io::Error::other(self.cause_of_death())),
-                Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error),
-                _ => {}
-            }
-            match decoder.message().map_err(io::Error::other)? {
-                Some(ToHost::Ready | ToHost::Exit(_)) => return self.channel.set_nonblocking(true),
-                Some(_) => return Err(io::Error::other("the guest sent a message out of turn")),
-                None => {}
-            }
-        }
-    }
-
     /// Only a hint: a worker may say what it likes.
     pub(crate) fn written_pages(&self) -> Result<Vec<u32>, Error> {
         match &self.machine {
@@ -149,6 +138,19 @@ impl Instance {
     }
 }
 
+/// A session that leaves the VM alive, whatever happens to it. `channel` must not block.
+pub(crate) fn borrow_channel(channel: &UnixStream) -> Result<Arc<Session>, Error> {
+    Ok(Session::new(Arc::new(channel.try_clone().context("copy a socket")?), 0))
+}
+
+/// Gives a clone its entropy, and has it do what it can before its job comes.
+pub fn prepare_for_pool(channel: &UnixStream, warms_up: bool) -> Result<(), Error> {
+    let session = borrow_channel(channel)?;
+    let _limit = session.deadline(SEEDING_LIMIT, "it did not answer within a minute");
+    session.queue(Request::Seed(random::entropy()?));
+    session.call(Request::Prepare { warms_up }).map(drop)
+}
+
 impl Peer for Instance {
     fn channel(&self) -> &UnixStream {
         &self.channel
@@ -162,11 +164,9 @@ impl Peer for Instance {
             }
             Machine::Worker(worker) => worker.cause_of_death().as_deref().map(printable),
         };
-        cause.unwrap_or_else(|| "the guest's agent closed its connection".into())
+        cause.unwrap_or_else(|| HUNG_UP.into())
     }
-}
 
-impl Guest for Instance {
     fn vcpus(&self) -> u8 {
         self.vcpus
     }

@@ -14,6 +14,8 @@ const JOB = '/run/oncevm/job';
 const INTERRUPT_POLL_MS = 200;
 const MAX_INTERVAL_WAIT_MS = 10_000;
 const MAX_QUEUED_DISPLAYS = 100;
+// A write of up to 4,096 bytes to a FIFO is atomic.
+const MAX_INLINE_BYTES = 4000;
 const { stringify } = JSON;
 const { resourceUsage } = process;
 
@@ -151,8 +153,12 @@ class Cells {
     }
     const { Socket } = this.tools.builtin('net');
     renewStdinForEachCell(Socket, () => this.count);
-    const runNext = () =>
-      this.run((exitCode) => writeSync(this.notes, `${exitCode} ${resourceUsage().maxRSS}\n`));
+    const end = (/** @type {number} */ exitCode, /** @type {string=} */ result) => {
+      const inline = result === undefined ? '' : ` =${result}`;
+      writeSync(this.notes, `${exitCode} ${resourceUsage().maxRSS}${inline}\n`);
+    };
+    const runNext = (message = Buffer.alloc(0)) =>
+      this.run(end, MAX_INLINE_BYTES, message[0] === 0x3d ? `${message.subarray(1)}` : undefined);
     new Socket({ fd: openSync(`${JOB}/next`, 'r'), writable: false }).on('data', runNext);
     runNext();
   }
@@ -199,9 +205,14 @@ class Cells {
     writeFileSync(`${JOB}/error`, this.tools.describe(thrown));
   }
 
-  /** @param {(exitCode: number) => void} onEnd */
-  async run(onEnd) {
+  /**
+   * @param {(exitCode: number, result?: string) => void} onEnd
+   * @param {number} maxInline a longer result goes to its file, and not to `onEnd`
+   * @param {string} [source] without it, the cell is in its file
+   */
+  async run(onEnd, maxInline = 0, source = undefined) {
     let exitCode = 0;
+    let result;
     // The watchdog stops a script that is running, but only notes a signal while one waits.
     const poll = setInterval(() => {
       if (this.contextify.watchdogHasPendingSigint()) this.abort?.('The cell was interrupted');
@@ -210,21 +221,23 @@ class Cells {
       const outcome = await new Promise((resolve, reject) => {
         this.abort = reject;
         for (const display of this.queued.splice(0)) this.send(display);
-        this.evaluate(readFileSync(`${JOB}/inputs`, 'utf8')).then(resolve, reject);
+        this.evaluate(source ?? readFileSync(`${JOB}/inputs`, 'utf8')).then(resolve, reject);
       });
       // A rejection that nothing handles is noticed only after the microtasks.
       await new Promise((resolve, reject) => {
         this.abort = reject;
         setImmediate(resolve);
       });
-      this.deliver(outcome);
+      const text = this.encode(outcome);
+      if (Buffer.byteLength(text) <= maxInline) result = text;
+      else writeFileSync(`${JOB}/result`, text);
     } catch (thrown) {
       exitCode = 1;
       this.reportError(thrown);
     }
     clearInterval(poll);
     this.abort = null;
-    onEnd(exitCode);
+    onEnd(exitCode, result);
   }
 
   /** @param {string} source */
@@ -264,13 +277,13 @@ class Cells {
     return makeContextifyScript(script, filename, 0, 0, ...uncached, Symbol(filename), load);
   }
 
-  /** @param {unknown} value */
-  deliver(value) {
-    if (value === undefined) return;
+  /** The result's JSON, which is empty if there is none. @param {unknown} value */
+  encode(value) {
+    if (value === undefined) return '';
     const encoded = this.asJson(value);
     const text = encoded ? '' : inspect(value);
     if (!encoded) this.show('text/plain', text);
-    writeFileSync(`${JOB}/result`, encoded ?? stringify(text));
+    return encoded ?? stringify(text);
   }
 
   /** @param {unknown} value */

@@ -28,6 +28,8 @@ RESULT = "/run/oncevm/job/result"
 NEXT_CELL = "/run/oncevm/job/next"
 OUR_FILES = "/run/oncevm/runner/"
 IS_COROUTINE = 0x80
+# A write of up to 4,096 bytes to a FIFO is atomic.
+MAX_INLINE_BYTES = 4000
 
 # A project may well have a module of this name.
 del sys.modules["resource"]
@@ -47,6 +49,8 @@ class Cells:
         self.scope = vars(sys.modules["__main__"])
         self.workspace = os.getcwd()
         self.count = 0
+        # The result, or None if it is in its file.
+        self.result: bytes | None = None
         self.event_loop: Any = None
         self.last_cell: dict[str, Any] | None = None
 
@@ -59,32 +63,38 @@ class Cells:
         vars(builtins)["display"] = self.displays.display
         pid, next_cell = os.getpid(), os.open(NEXT_CELL, os.O_RDONLY)
         self.preloaded.has_started = True
+        source = None
         while True:
-            exit_code = self.run()
+            exit_code = self.run(source)
             self.preloaded.has_code_run = True
             if os.getpid() != pid:
                 os._exit(exit_code)
             if last_cell:
                 self.preloaded.module("atexit")._run_exitfuncs()
                 last_cell["flush_files"](self.preloaded.module("gc").get_objects())
-            self.displays.end_cell(exit_code, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-            os.read(next_cell, 1)
+            peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            self.displays.end_cell(exit_code, peak_kib, None if exit_code else self.result)
+            message = os.read(next_cell, 4096)
+            source = message[1:] if message.startswith(b"=") else None
             self.displays.begin_cell()
-            # The old one may hold the last cell's input, and the folder's listing may be stale.
-            if sys.stdin is sys.__stdin__:
+            # The old one may hold the last cell's input. A cell comes inline only if neither has any.
+            if sys.stdin is sys.__stdin__ and (source is None or not is_open(sys.stdin)):
                 self.preloaded.patch(sys, "stdin", open(0, closefd=False))
                 vars(sys)["__stdin__"] = sys.stdin
+            # The directory's listing may be stale.
             sys.path_importer_cache.pop(self.workspace, None)
 
-    def run(self) -> int:
-        """Returns the exit code."""
+    def run(self, source: bytes | None) -> int:
+        """Without `source`, it is in its file. Returns the exit code."""
         self.count += 1
+        self.result = b""
         try:
             try:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
-                with open(SOURCE, "rb", buffering=0) as source:
-                    text = source.read()
-                self.deliver(self.evaluate(text.removeprefix(b"\xef\xbb\xbf")))
+                if source is None:
+                    with open(SOURCE, "rb", buffering=0) as file:
+                        source = file.read()
+                self.deliver(self.evaluate(source.removeprefix(b"\xef\xbb\xbf")))
                 if self.last_cell:
                     self.last_cell["wait_for_work"](self.event_loop)
             finally:
@@ -133,7 +143,11 @@ class Cells:
         encoded = as_json(value)
         text = None if encoded else repr(value)
         self.displays.show_result(value, text)
-        self.write(RESULT, encoded or json.dumps(text, ensure_ascii=False))
+        encoded = encoded or json.dumps(text, ensure_ascii=False)
+        self.result = encoded[: MAX_INLINE_BYTES + 1].encode(errors="replace")
+        if len(self.result) > MAX_INLINE_BYTES:
+            self.result = None
+            self.write(RESULT, encoded)
 
     def fail(self, error: BaseException) -> int:
         trace = error.__traceback__
@@ -165,6 +179,13 @@ def as_json(value: object) -> str | None:
         return None
     # The host refuses an integer beyond the range of a double.
     return None if len(text) > 308 and re.search(r"(?:^|[\[,:])-?\d{309}", text) else text
+
+
+def is_open(file: Any) -> bool:
+    try:
+        return not file.closed
+    except (AttributeError, ValueError):
+        return False
 
 
 def exit_code_of(request: SystemExit) -> int:

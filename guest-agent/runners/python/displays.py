@@ -77,11 +77,12 @@ class Displays:
             self.is_open = True
             self.send_queued()
 
-    def end_cell(self, exit_code: int, peak_kib: int) -> None:
+    def end_cell(self, exit_code: int, peak_kib: int, result: bytes | None) -> None:
+        inline = b"" if result is None else b" =" + result
         with self.lock:
             self.is_open = False
             flush_outputs()
-            os.write(self.notes, b"%d %d\n" % (exit_code, peak_kib))
+            os.write(self.notes, b"%d %d%s\n" % (exit_code, peak_kib, inline))
 
 
 def rich_forms(value: Any) -> dict[str, Any]:

@@ -10,18 +10,23 @@ module OncevmRunner
     MAX_THREAD_WAIT_SECONDS = 10
     THREAD_NOTICE = "oncevm: the run ended with a thread still running; join it in the cell\n"
     MAX_QUEUED_DISPLAYS = 100
+    # A write of up to 4,096 bytes to a FIFO is atomic.
+    MAX_INLINE_BYTES = 4000
 
-    def serve(runner)
+    def serve(runner, native)
       prepare(runner)
       pid = Process.pid
+      @max_inline = MAX_INLINE_BYTES
+      source = nil
       loop do
-        exit_code = run
+        exit_code = run(source)
         exit!(exit_code) unless Process.pid == pid
         @lock.synchronize do
           @is_open = false
-          notify(exit_code)
+          notify("#{exit_code} #{native.peak_kib}#{" =#{@result}" if @result && exit_code.zero?}")
         end
-        @next_cell.sysread(1)
+        message = @next_cell.sysread(4096).force_encoding(Encoding::UTF_8)
+        source = message.getbyte(0) == "=".ord ? message.byteslice(1..).delete_prefix("\uFEFF") : nil
       end
     end
 
@@ -54,7 +59,7 @@ module OncevmRunner
       @seen = File.open("#{JOB}/seen", "rb")
       @next_cell = File.open("#{JOB}/next", "rb")
       @lock = Mutex.new
-      @count = 0
+      @count = @max_inline = 0
       @queued = []
       MAIN.define_singleton_method(:display) { |data, mime = "text/plain"| Cells.show(data, mime) }
     end
@@ -88,11 +93,12 @@ module OncevmRunner
 
     def now = Process.clock_gettime(Process::CLOCK_MONOTONIC)
 
-    # Returns the exit code.
-    def run
+    # Without `source`, the cell is in its file. Returns the exit code.
+    def run(source = nil)
+      @result = ""
       interruptible do
         @lock.synchronize { send_displays }
-        source = File.read(INPUTS, mode: "rb:BOM|UTF-8")
+        source ||= File.read(INPUTS, mode: "rb:BOM|UTF-8")
         deliver(TOPLEVEL_BINDING.eval(source, "<cell #{@count += 1}>", 1))
         yield if block_given?
       end
@@ -121,7 +127,9 @@ module OncevmRunner
         text = @runner.as_text(value.inspect)
         show(text, "text/plain")
       end
-      @runner.write(RESULT, encoded || Encoder.encode(text))
+      encoded ||= Encoder.encode(text)
+      @result = encoded.bytesize <= @max_inline ? encoded : nil
+      @runner.write(RESULT, encoded) unless @result
     end
 
     def as_json(value)

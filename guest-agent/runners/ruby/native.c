@@ -5,6 +5,8 @@ void *dlopen(const char *name, int flags);
 void *dlsym(void *library, const char *name);
 int dlclose(void *library);
 void *signal(int number, void (*handler)(int));
+int getrusage(int who, long usage[18]);
+VALUE rb_int2inum(long number);
 VALUE rb_define_module(const char *name);
 void rb_define_singleton_method(VALUE owner, const char *name, void *body, int arity);
 VALUE rb_block_proc(void);
@@ -73,9 +75,17 @@ static VALUE replace_frozen(VALUE self, VALUE string, VALUE text) {
     return self;
 }
 
+/* The largest resident set so far. It follows the two times in `struct rusage`. */
+static VALUE peak_kib(VALUE self) {
+    long usage[18] = {0};
+    getrusage(0, usage);
+    return rb_int2inum(usage[4]);
+}
+
 void Init_native(void) {
     VALUE module = rb_define_module("OncevmNative");
     rb_define_singleton_method(module, "on_copy", on_copy, 0);
+    rb_define_singleton_method(module, "peak_kib", peak_kib, 0);
     rb_define_singleton_method(module, "set_script_name", set_script_name, 1);
     rb_define_singleton_method(module, "replace_frozen", replace_frozen, 2);
 }

@@ -136,7 +136,7 @@ module OncevmRunner
 
     def serve_cells
       load_helper("cells") unless @warm
-      Cells.serve(self) if @job["in_sandbox"]
+      Cells.serve(self, @native) if @job["in_sandbox"]
       # The run ends with this cell, so exit hooks run and open files are flushed.
       exit(@cell_status = Cells.run_alone(self))
     end

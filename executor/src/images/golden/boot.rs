@@ -1,30 +1,29 @@
 //! Boots an image, waits until its runner is warm and the guest is idle, and saves it.
 
-use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, Program, ToGuest, ToHost};
+use oncevm_protocol::{BOOTED, Program, READY, Request};
 use oncevm_vmm::{Backend, Vm};
 use oncevm_worker::{Boot, BootFiles};
 
 use super::SnapshotSpec;
-use crate::error::{Context, Error};
-use crate::guest::{Peer, frames};
+use crate::guest::{Answer, HUNG_UP, Peer, Pending};
 use crate::text::printable;
 use crate::vm::confinement::Isolation;
-use crate::vm::{Instance, Machine};
+use crate::vm::{Instance, Machine, borrow_channel};
+use crate::{Error, random};
 
 const BOOT_LIMIT: Duration = Duration::from_secs(20 * 60);
-/// There, `python-data` alone can take most of the usual limit.
+/// There, `python-data` alone can take most of the default limit.
 const BOOT_LIMIT_ON_SOFTWARE_KVM: Duration = Duration::from_secs(60 * 60);
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 /// Well within the time that a worker has to answer.
 const IDLE_STEP: Duration = Duration::from_secs(15);
-/// For a guest that has hung up to finish its last words on the console.
+/// For a guest that has hung up to finish writing to the console.
 const STOP_LIMIT: Duration = Duration::from_secs(10);
 /// Long enough for the guest's kernel to finish the work that it deferred during boot.
 const SETTLING: Duration = Duration::from_millis(250);
@@ -38,28 +37,25 @@ pub(super) fn to_snapshot(
     folder: &Path,
 ) -> Result<(), Error> {
     let instance = Instance::new(spec.guest.vcpus, &[], |channel| boot(spec, isolation, channel))?;
-    let mut channel = instance.channel();
-    channel.set_nonblocking(false).context("make the channel blocking")?;
-    let get_ready = |may_stay_busy| {
+    let session = borrow_channel(instance.channel())?;
+    let get_ready = |request: Pending, may_stay_busy| {
         let mut output = Vec::new();
-        let cause_of_death = || {
+        let ready = wait_until_ready(&request, boot_limit(spec), &spec.is_cancelled, &mut output);
+        if session.ending() == Some(HUNG_UP) {
             instance.wait_for_stop(STOP_LIMIT);
-            instance.cause_of_death()
-        };
-        let (limit, is_cancelled) = (boot_limit(spec), &spec.is_cancelled);
-        wait_until_ready(instance.channel(), limit, is_cancelled, cause_of_death, &mut output)
+        }
+        ready
+            .map_err(|problem| instance.explain(problem))
             .and_then(|()| pause(&instance, may_stay_busy))
             .map_err(|problem| failure(spec, problem, &output, &instance.console()))
     };
-    get_ready(false)?;
+    let _booted = session.expect(BOOTED)?;
+    get_ready(session.expect(READY)?, false)?;
     if let Some(runner) = late_runner {
-        let mut frames = instance.seed_frame()?;
-        frames::push(&mut frames, &ToGuest::WarmUp(runner));
         instance.resume()?;
-        channel.set_write_timeout(Some(IDLE_LIMIT)).context("set a socket's timeout")?;
-        channel.write_all(&frames).context("start the runner")?;
-        // A package may have left a thread that never rests.
-        get_ready(true)?;
+        session.queue(Request::Seed(random::entropy()?));
+        // A package may have left a thread that never sleeps.
+        get_ready(session.ask(Request::StartRunner(runner))?, true)?;
     }
     instance.save(&spec.guest, folder)
 }
@@ -99,33 +95,27 @@ fn failure(spec: &SnapshotSpec, mut problem: String, output: &[u8], console: &st
 }
 
 fn wait_until_ready(
-    channel: &UnixStream,
+    request: &Pending,
     limit: Duration,
     is_cancelled: &AtomicBool,
-    cause_of_death: impl FnOnce() -> String,
     output: &mut Vec<u8>,
 ) -> Result<(), String> {
-    channel.set_read_timeout(Some(Duration::from_secs(1))).map_err(|error| error.to_string())?;
     let started = Instant::now();
-    let mut decoder = Decoder::new(MAX_FRAME_TO_HOST);
     while started.elapsed() < limit {
         if is_cancelled.load(Ordering::SeqCst) {
             return Err("it was cancelled".into());
+        } else if !request.wait(Duration::from_secs(1)) {
+            continue;
         }
-        if !frames::is_open(decoder.fill(channel)) {
-            return Err(cause_of_death());
-        }
-        while let Some(message) = decoder.message().map_err(|error| error.to_string())? {
-            match message {
-                ToHost::Booted => {}
-                ToHost::Ready if output.is_empty() => return Ok(()),
-                ToHost::Ready => return Err("its runner wrote output before it had a job".into()),
-                ToHost::Output(_, bytes) => {
-                    output.extend(bytes.iter().take(MAX_OUTPUT - output.len()))
-                }
-                ToHost::Failure(text) => return Err(printable(text)),
-                _ => return Err("the guest sent a message out of turn".into()),
+        match request.next() {
+            Ok(Answer::Done) if output.is_empty() => return Ok(()),
+            Ok(Answer::Done) => return Err("its runner wrote output before it had a job".into()),
+            Ok(Answer::Data(_, bytes)) => {
+                output.extend(bytes.iter().take(MAX_OUTPUT - output.len()))
             }
+            Ok(_) => return Err("the guest sent a reply out of turn".into()),
+            Err(Error::SandboxEnded { reason }) => return Err(reason),
+            Err(error) => return Err(error.to_string()),
         }
     }
     Err(format!("it was not ready after {} minutes", limit.as_secs() / 60))
@@ -146,19 +136,20 @@ fn pause(instance: &Instance, may_stay_busy: bool) -> Result<(), String> {
 
 #[cfg(test)]
 mod tests {
-    use oncevm_protocol::Stream;
+    use std::io::Write;
+
+    use oncevm_protocol::{Channel, NO_REPLY, Reply};
 
     use super::*;
 
     #[test]
-    fn a_guest_that_is_being_made_ready_is_not_believed() {
-        let flood = ToHost::Output(Stream::Stdout, &[b'x'; MAX_OUTPUT - 1]);
-        let reply = ToHost::Reply(0, oncevm_protocol::session::Reply::Done);
+    fn a_booting_guest_is_not_trusted() {
+        let flood = (READY, Reply::Data(Channel::Stderr, &[b'x'; MAX_OUTPUT - 1]));
         for (last, cause) in [
-            (ToHost::Ready, "wrote output"),
-            (ToHost::Failure("\x1b[2J"), "[2J"),
-            (reply, "out of turn"),
-            (ToHost::Booted, "it hung up"),
+            ((READY, Reply::Done), "wrote output"),
+            ((NO_REPLY, Reply::Failed(0, "\x1b[2J")), "[2J"),
+            ((READY + 1, Reply::Done), "out of turn"),
+            ((READY, Reply::Data(Channel::Stderr, b"")), HUNG_UP),
         ] {
             let (ours, mut guest) = UnixStream::pair().unwrap();
             let (mut frames, mut output) = (Vec::new(), Vec::new());
@@ -167,14 +158,9 @@ mod tests {
             }
             guest.write_all(&frames).unwrap();
             drop(guest);
-            let problem = wait_until_ready(
-                &ours,
-                BOOT_LIMIT,
-                &false.into(),
-                || "it hung up".into(),
-                &mut output,
-            )
-            .unwrap_err();
+            let ready = borrow_channel(&ours).unwrap().expect(READY).unwrap();
+            let problem =
+                wait_until_ready(&ready, BOOT_LIMIT, &false.into(), &mut output).unwrap_err();
             assert!(problem.contains(cause) && !problem.contains(char::is_control), "{problem}");
             assert_eq!(output.len(), MAX_OUTPUT);
         }

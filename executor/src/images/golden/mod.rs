@@ -16,7 +16,6 @@ use oncevm_vmm::{BootConfig, Host, Template};
 use oncevm_worker::Guest;
 
 use crate::error::Error;
-use crate::guest::frames;
 use crate::images::setup;
 use crate::vm::confinement::Isolation;
 use crate::vm::{open_disks, open_template};
@@ -145,7 +144,7 @@ impl SnapshotSpec {
         self.settings = Settings {
             writable_mib,
             processes,
-            main_file: None,
+            source_names: None,
             runner_files: Vec::new(),
             start: None,
             runner: None,
@@ -301,6 +300,6 @@ impl SnapshotSpec {
 
 fn encode(settings: &Settings) -> Vec<u8> {
     let mut bytes = Vec::new();
-    frames::push(&mut bytes, settings);
+    crate::guest::encode(settings, &mut bytes);
     bytes
 }

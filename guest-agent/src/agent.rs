@@ -1,0 +1,271 @@
+//! The agent's main loop, which hands each of the host's requests to the part that serves it.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+use oncevm_protocol::{
+    Channel, Decoder, MAX_CHUNK, MAX_FRAME_TO_GUEST, Program, READY, Reply, Request, Run, Settings,
+    Tag, ToGuest,
+};
+
+use crate::error::Context;
+use crate::files::{self, Files, access};
+use crate::link::{Link, Stream};
+use crate::sockets::Sockets;
+use crate::supervisor::{self, Supervisor};
+use crate::{clock, events, freezer, sys, warm_up};
+
+pub(crate) struct Agent<'a> {
+    link: &'a mut Link,
+    settings: &'a Settings,
+    random: File,
+    files: Files,
+    supervisor: Supervisor<'a>,
+    sockets: Sockets,
+    frozen: Option<Frozen>,
+    /// Scratch space for every read.
+    buffer: Vec<u8>,
+}
+
+/// What the user's processes wait for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Frozen {
+    UntilSeed,
+    /// Meanwhile the agent sends nothing.
+    UntilThaw,
+}
+
+/// Whether a request has been served, or will get its reply from the part that took it.
+enum Handled {
+    Done,
+    Pending,
+}
+
+impl<'a> Agent<'a> {
+    /// Prepares the snapshot, and then serves requests. It returns only if it fails.
+    pub(crate) fn start(link: &'a mut Link, settings: &'a Settings) -> io::Result<()> {
+        let mut decoder = Decoder::new(MAX_FRAME_TO_GUEST);
+        decoder.reserve(2 * MAX_CHUNK);
+        sys::run_in_batches()?;
+        freezer::set_up().context("set up the freezer")?;
+        let random = File::open("/dev/urandom").context("open /dev/urandom")?;
+        for path in &settings.cached {
+            warm_up::cache(path.as_ref())?;
+        }
+        access::set_up(settings.user)?;
+        let mut agent = Self {
+            link,
+            settings,
+            random,
+            files: Files::new(settings)?,
+            supervisor: Supervisor::new(settings)?,
+            sockets: Sockets::new()?,
+            frozen: None,
+            buffer: vec![0; MAX_CHUNK],
+        };
+        if let Some(program) = &settings.start {
+            supervisor::run_to_end(program, settings).context("run machine.start")?;
+        }
+        agent.prepare_snapshot(READY, settings.runner.as_ref())?;
+        agent.run(decoder)
+    }
+
+    fn prepare_snapshot(&mut self, tag: Tag, runner: Option<&Program>) -> io::Result<()> {
+        access::as_root()?;
+        if let Some(runner) = runner {
+            let started = self.supervisor.start_runner(runner, tag, self.link, &mut self.buffer);
+            started.context("warm the runner up")?;
+        } else {
+            warm_up::populate_own_memory()?;
+        }
+        // A runner sleeps until its job comes, but what `machine.start` left may wake at any time.
+        if self.settings.start.is_some() {
+            freezer::freeze()?;
+            self.frozen = Some(Frozen::UntilSeed);
+        }
+        self.files.prepare_snapshot()?;
+        warm_up::prioritize_kernel_workers()?;
+        access::as_user()?;
+        self.link.reply(tag, Reply::Done);
+        Ok(())
+    }
+
+    fn run(mut self, mut decoder: Decoder) -> io::Result<()> {
+        loop {
+            if self.link.is_readable() {
+                match decoder.fill(&mut *self.link) {
+                    Ok(0) => return Err(io::Error::other("the host hung up")),
+                    Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
+                    _ => {}
+                }
+            }
+            while let Some(message) = decoder.message().map_err(io::Error::other)? {
+                self.serve(message)?;
+            }
+            if self.frozen != Some(Frozen::UntilThaw) {
+                self.supervisor.advance(self.link, &mut self.buffer)?;
+                self.files.advance(self.link, &mut self.buffer);
+                self.sockets.advance(self.link, &mut self.buffer);
+            }
+            self.link.flush();
+            self.supervisor.clean_up();
+            events::wait()?;
+        }
+    }
+
+    fn serve(&mut self, (tag, request): ToGuest) -> io::Result<()> {
+        // No program may run after one of these has failed.
+        let is_essential = matches!(
+            request,
+            Request::Seed(_)
+                | Request::SetTime(_)
+                | Request::OpenSandbox { .. }
+                | Request::Thaw { .. }
+                | Request::Listen(_)
+        );
+        match self.handle(tag, request) {
+            Ok(Handled::Done) => self.link.reply(tag, Reply::Done),
+            Ok(Handled::Pending) => {}
+            Err(error) if is_essential => return Err(error),
+            Err(error) => self.link.fail(tag, &error),
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, tag: Tag, request: Request) -> io::Result<Handled> {
+        let Self { link, files, supervisor, sockets, buffer, .. } = self;
+        let mut stream = Stream::new(tag, request.window());
+        let done = |outcome: io::Result<()>| outcome.map(|()| Handled::Done);
+        let pending = |outcome: io::Result<()>| outcome.map(|()| Handled::Pending);
+        match request {
+            Request::Seed(entropy) => done(self.seed(entropy)),
+            Request::SetTime(nanoseconds) => done(clock::set(Duration::from_nanos(nanoseconds))),
+            Request::Prepare { warms_up } => {
+                // The kernel mixes the time into its entropy pool, which is slow after a reseed.
+                clock::set(clock::SNAPSHOT)?;
+                if warms_up {
+                    supervisor.warm_up_runner();
+                }
+                Ok(Handled::Done)
+            }
+            Request::StartRunner(runner) => {
+                clock::set(clock::BOOT)?;
+                files.preopened.empty_source()?;
+                pending(self.prepare_snapshot(tag, Some(&runner)))
+            }
+            Request::OpenSandbox { keeps_runner } => {
+                if !keeps_runner {
+                    supervisor.kill_idle_runner();
+                }
+                warm_up::release_address_space();
+                done(files.preopened.discard())
+            }
+            Request::Sync => Ok(Handled::Done),
+            Request::Credit(id, credit) => {
+                let found = supervisor.stream(id).or(files.stream(id)).or(sockets.stream(id));
+                if let Some(stream) = found {
+                    stream.add_credit(credit);
+                }
+                Ok(Handled::Done)
+            }
+            Request::Close(id) => {
+                supervisor.close(id, link);
+                files.close(id, link);
+                sockets.close(id, link);
+                Ok(Handled::Done)
+            }
+
+            Request::Stage => done(files.restart_series(true)),
+            Request::Abort => done(files.restart_series(false)),
+            Request::Put(entry) => done(files.put(&entry)),
+            Request::PutData(bytes) => {
+                files.writer.append(bytes);
+                Ok(Handled::Done)
+            }
+            Request::Check => done(files.writer.check()),
+            Request::Commit => done(files.commit()),
+            Request::Remove(path) => done(files::remove(path)),
+            Request::Rebase => done(files.rebase()),
+            Request::Read(source) => pending(files.read(stream, &source)),
+
+            Request::Run(run) => pending(self.run_program(stream, &run)),
+            Request::Spawn(program, terminal) => {
+                supervisor.spawn(tag, &program, terminal, link);
+                Ok(Handled::Done)
+            }
+            Request::ReadOutput { process, offsets, waits } => {
+                let output = supervisor.background(process)?;
+                output.read(tag, offsets)?;
+                if !waits {
+                    output.stop_waiting(tag, link);
+                }
+                Ok(Handled::Pending)
+            }
+            Request::Input(id, bytes) => {
+                pending(supervisor.task(id).map(|it| it.write(tag, bytes)))
+            }
+            Request::EndInput(id) => done(supervisor.task(id).map(|it| it.end_input())),
+            Request::Signal(id, signal) => done(supervisor.task(id).map(|it| it.signal(signal))),
+            Request::Resize(id, size) => done(supervisor.task(id)?.resize(size)),
+            Request::KillAll => {
+                access::as_root()?;
+                let unfinished = supervisor.kill_all(link, buffer)?;
+                if !unfinished.is_empty() {
+                    stream.send(link, Reply::Data(Channel::Bytes, &unfinished));
+                }
+                Ok(Handled::Done)
+            }
+
+            Request::Freeze => {
+                access::as_root()?;
+                freezer::freeze()?;
+                self.frozen = Some(Frozen::UntilThaw);
+                Ok(Handled::Done)
+            }
+            Request::Thaw { is_copy } => done(self.thaw(is_copy)),
+
+            Request::Listen(port) => done(sockets.listen(port).context("listen for grants")),
+            Request::Accept => {
+                sockets.accept(stream);
+                Ok(Handled::Pending)
+            }
+            Request::Connect(port) => pending(sockets.connect(stream, port, link)),
+            Request::Send(id, bytes) => pending(sockets.send(id, tag, bytes)),
+            Request::EndSending(id) => done(sockets.end_sending(id)),
+        }
+    }
+
+    fn seed(&mut self, entropy: [u8; 32]) -> io::Result<()> {
+        sys::reseed(&self.random, entropy).context("reseed the kernel's generator")?;
+        if self.frozen == Some(Frozen::UntilSeed) { self.thaw(false) } else { Ok(()) }
+    }
+
+    fn thaw(&mut self, is_copy: bool) -> io::Result<()> {
+        if is_copy {
+            self.files.drop_requests()?;
+            self.supervisor.drop_requests();
+            self.sockets.drop_requests();
+        }
+        self.frozen = None;
+        access::as_root()?;
+        if is_copy {
+            freezer::announce_copy()?;
+        }
+        freezer::thaw()
+    }
+
+    fn run_program(&mut self, stream: Stream, run: &Run) -> io::Result<()> {
+        if run.commits {
+            self.files.commit()?;
+        }
+        if let Some(source) = run.cell.filter(|_| !self.supervisor.takes_inline_cell(run)) {
+            self.files.write_inputs(source)?;
+        }
+        self.files.preopened.finish(run.program.is_some())?;
+        if run.rebases {
+            self.files.rebase()?;
+        }
+        self.supervisor.run(stream, run, self.link, &mut self.buffer)
+    }
+}

@@ -1,0 +1,223 @@
+//! What has changed in the file system since a moment in the past.
+//!
+//! The baseline is the image, with a record of where the files differed from it at that moment.
+//! The overlay's upper layer says where to look. Files found there are compared by content, since
+//! their times do not move when they are written through a mapping. A directory's `ctime` moves with
+//! every change to its entries or its mode, so one that still has its old `ctime` is not listed again.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::fs;
+use std::hash::{DefaultHasher, Hasher};
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use oncevm_protocol::{Kind, paths};
+use rustix::fs::lgetxattr;
+
+use super::node::{Node, if_exists, open_file};
+use crate::system::{LOWER, UPPER};
+
+/// Other file systems are mounted here.
+const NOT_COMPARED: [&str; 4] = ["/dev", "/proc", "/run/oncevm", paths::PACKAGES];
+
+pub(super) struct Difference {
+    pub(super) path: PathBuf,
+    pub(super) before: Option<Node>,
+    pub(super) now: Option<Node>,
+}
+
+pub(super) struct Baseline {
+    /// By directory and name: a node with the hash of its content, or `None` if it had been deleted.
+    records: BTreeMap<PathBuf, BTreeMap<OsString, Option<(Node, u64)>>>,
+    listings: BTreeMap<PathBuf, Listing>,
+    /// The reserved path of a job's source.
+    ignored: Option<PathBuf>,
+}
+
+/// A directory of the upper layer, as the baseline found it.
+#[derive(Clone)]
+struct Listing {
+    /// Its inode and `ctime`.
+    version: (u64, Duration),
+    /// The state of its parent, and its own.
+    states: [State; 2],
+    names: BTreeSet<OsString>,
+}
+
+/// What a directory means for the paths in it. A link in its place must not be followed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct State {
+    is_in_image: bool,
+    exists: bool,
+    /// Whether the upper layer no longer says all that may differ.
+    is_replaced: bool,
+}
+
+impl Baseline {
+    pub(super) fn new(ignored: Option<PathBuf>) -> Self {
+        Self { records: BTreeMap::new(), listings: BTreeMap::new(), ignored }
+    }
+
+    /// No change from now on may get an earlier `ctime` than `now`.
+    pub(super) fn rebase(&mut self, now: Duration) -> io::Result<()> {
+        let mut walk = Walk { listings: Some(BTreeMap::new()), ..Walk::below("/".as_ref()) };
+        let mut records = Vec::new();
+        while let Some(difference) = walk.next(self) {
+            let Difference { path, now, .. } = difference?;
+            let record = now.map(|node| hash(&path, node).map(|hash| (node, hash)));
+            records.push((record.transpose()?, path));
+        }
+        for (record, path) in records {
+            if let (Some(directory), Some(name)) = (path.parent(), path.file_name()) {
+                self.records.entry(directory.into()).or_default().insert(name.into(), record);
+            }
+        }
+        self.listings = walk.listings.unwrap_or_default();
+        // One that changed in this tick of the clock could change again unnoticed.
+        self.listings.retain(|_, listing| listing.version.1 < now);
+        Ok(())
+    }
+
+    /// For a file of ours that is about to be replaced or removed.
+    pub(super) fn forget(&mut self, path: &Path) {
+        let names = path.parent().and_then(|directory| self.records.get_mut(directory));
+        if let (Some(names), Some(name)) = (names, path.file_name()) {
+            names.remove(name);
+        }
+    }
+
+    fn record(&self, path: &Path) -> Option<Option<(Node, u64)>> {
+        self.records.get(path.parent()?)?.get(path.file_name()?).copied()
+    }
+}
+
+/// Gives the differences in order, a directory before what it holds.
+pub(super) struct Walk {
+    /// The last comes next. Each has the state of its parent.
+    left: Vec<(PathBuf, State)>,
+    /// Kept only for a new baseline.
+    listings: Option<BTreeMap<PathBuf, Listing>>,
+}
+
+impl Walk {
+    /// `directory` is the root, or directly in it.
+    pub(super) fn below(directory: &Path) -> Self {
+        let root = State { is_in_image: true, exists: true, is_replaced: false };
+        Self { left: vec![(directory.into(), root)], listings: None }
+    }
+
+    /// It can go on after an error, without what lies below that path.
+    pub(super) fn next(&mut self, baseline: &Baseline) -> Option<io::Result<Difference>> {
+        loop {
+            let (path, parent) = self.left.pop()?;
+            if let Some(outcome) = self.compare(path, parent, baseline).transpose() {
+                return Some(outcome);
+            }
+        }
+    }
+
+    fn compare(
+        &mut self,
+        path: PathBuf,
+        parent: State,
+        baseline: &Baseline,
+    ) -> io::Result<Option<Difference>> {
+        let [lower, upper] = [LOWER, UPPER].map(|layer| {
+            PathBuf::from_iter([layer.as_ref(), path.strip_prefix("/").unwrap_or(&path)])
+        });
+        let old = baseline.listings.get(&path).filter(|old| old.states[0] == parent);
+        // Before the rest is read, so that a change in between makes it outdated.
+        let is_wanted = parent.exists && (old.is_some() || self.listings.is_some());
+        let version = is_wanted.then(|| version_of(&upper)).flatten();
+        if let Some(old) = old.filter(|old| Some(old.version) == version) {
+            self.enter(&path, old.states[1], &old.names, baseline);
+            if let Some(listings) = &mut self.listings {
+                listings.insert(path, old.clone());
+            }
+            return Ok(None);
+        }
+
+        let is_directory = |node: Option<Node>| node.is_some_and(|it| it.kind == Kind::Directory);
+        let record = baseline.record(&path);
+        let now = if parent.exists { Node::at(&path)? } else { None };
+        let recorded = record.map(|record| record.map(|(node, _)| node));
+        let needs_image = recorded.is_none_or(is_directory) || is_directory(now);
+        let in_image = if parent.is_in_image && needs_image { Node::at(&lower)? } else { None };
+        let (before, is_in_image) = (recorded.unwrap_or(in_image), is_directory(in_image));
+
+        let (existed, exists) = (is_directory(before), is_directory(now));
+        if existed || exists {
+            let is_replaced =
+                parent.is_replaced || existed != exists || !is_in_image || replaces_lower(&upper);
+            let recorded = baseline.records.get(&path).into_iter().flat_map(BTreeMap::keys);
+            let mut names: BTreeSet<OsString> = recorded.cloned().collect();
+            for (directory, is_listed) in [
+                (&upper, !is_replaced),
+                (&lower, is_replaced && is_in_image),
+                (&path, is_replaced && exists),
+            ] {
+                if is_listed && let Some(entries) = if_exists(fs::read_dir(directory))? {
+                    names.extend(entries.flatten().map(|entry| entry.file_name()));
+                }
+            }
+            let state = State { is_in_image, exists, is_replaced };
+            self.enter(&path, state, &names, baseline);
+            if let (Some(listings), Some(version), true) = (&mut self.listings, version, exists) {
+                listings.insert(path.clone(), Listing { version, states: [parent, state], names });
+            }
+        }
+
+        let is_same = before == now
+            && match (now, record.flatten()) {
+                (None, _) => true,
+                (Some(node), Some((_, old))) => hash(&path, node)? == old,
+                (Some(node), None) => hash(&path, node)? == hash(&lower, node)?,
+            };
+        Ok((!is_same && path.parent().is_some()).then_some(Difference { path, before, now }))
+    }
+
+    fn enter(
+        &mut self,
+        path: &Path,
+        state: State,
+        names: &BTreeSet<OsString>,
+        baseline: &Baseline,
+    ) {
+        let ignored = || NOT_COMPARED.iter().map(Path::new).chain(baseline.ignored.as_deref());
+        let paths = names.iter().rev().map(|name| path.join(name));
+        let paths = paths.filter(|path| ignored().all(|other| other != path));
+        self.left.extend(paths.map(|path| (path, state)));
+    }
+}
+
+fn version_of(upper: &Path) -> Option<(u64, Duration)> {
+    let metadata = upper.symlink_metadata().ok().filter(|it| it.is_dir())?;
+    let changed = Duration::new(metadata.ctime().try_into().ok()?, metadata.ctime_nsec() as u32);
+    Some((metadata.ino(), changed))
+}
+
+/// Whether a directory of the upper layer hides the lower one of its name, or shows another.
+fn replaces_lower(upper: &Path) -> bool {
+    let has = |name| lgetxattr(upper, name, &mut [0u8; 0]).is_ok();
+    has("trusted.overlay.opaque") || has("trusted.overlay.redirect")
+}
+
+fn hash(path: &Path, node: Node) -> io::Result<u64> {
+    let mut hasher = DefaultHasher::new();
+    match node.kind {
+        Kind::Symlink => hasher.write(fs::read_link(path)?.as_os_str().as_bytes()),
+        Kind::File if node.size > 0 => {
+            let mut buffer = vec![0; node.size.min(64 << 10) as usize];
+            let mut file = open_file(path)?.take(node.size);
+            while let count @ 1.. = file.read(&mut buffer)? {
+                hasher.write(&buffer[..count]);
+            }
+        }
+        _ => {}
+    }
+    Ok(hasher.finish())
+}

@@ -1,0 +1,87 @@
+//! The files for a job's source and inputs. They are created and opened before the snapshot, which
+//! leaves a run only the write.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use oncevm_protocol::{Entry, Kind, paths};
+use rustix::fs::{FallocateFlags, fallocate};
+
+use crate::error::Context;
+
+pub(crate) struct Preopened {
+    /// `main.EXT`, which a warm runner may have open, with its path and the reserved one.
+    source: Option<(File, [PathBuf; 2])>,
+    inputs: Option<File>,
+    /// Files that have been written. Closing them takes time, so a plain job leaves them open.
+    written: Vec<Rc<File>>,
+}
+
+impl Preopened {
+    pub(super) fn create(source_paths: Option<[PathBuf; 2]>) -> io::Result<Self> {
+        let source = source_paths.map(|paths| create(&paths[0]).map(|file| (file, paths)));
+        let inputs = Some(create(paths::INPUTS.as_ref())?);
+        Ok(Self { source: source.transpose()?, inputs, written: Vec::new() })
+    }
+
+    /// Writing over a byte spares the kernel clearing the rest of its page. Returns the path.
+    pub(super) fn fill_source(&self) -> io::Result<Option<&Path>> {
+        let Some((file, [path, _])) = &self.source else { return Ok(None) };
+        file.write_all_at(b"\n", 0).map(|()| Some(&**path))
+    }
+
+    /// A runner expects an empty file as it starts.
+    pub(crate) fn empty_source(&self) -> io::Result<()> {
+        self.source.as_ref().map_or(Ok(()), |(file, _)| file.set_len(0))
+    }
+
+    /// The open file for `path`, if there is one. A source must be the first thing that is put.
+    pub(super) fn take(&mut self, path: &Path, entry: &Entry) -> io::Result<Option<Rc<File>>> {
+        let is_at =
+            |other: &Path| entry.kind == Kind::File && entry.mode.is_none() && path == other;
+        let file = match self.source.take_if(|(_, paths)| paths.iter().any(|it| is_at(it))) {
+            Some((file, [main, _])) => {
+                if entry.size == 0 {
+                    file.set_len(0)?;
+                }
+                if main != path {
+                    return fs::rename(main, path).map(|()| Some(file.into()));
+                }
+                Some(file)
+            }
+            None => self.inputs.take_if(|_| is_at(paths::INPUTS.as_ref())),
+        };
+        let file = file.map(Rc::new);
+        self.finish(file.is_none())?;
+        self.written.extend(file.clone());
+        Ok(file)
+    }
+
+    /// Removes the source file if it was not used. A file that is open for writing cannot be
+    /// executed, so pass `closes` unless only the warm runner will read it.
+    pub(crate) fn finish(&mut self, closes: bool) -> io::Result<()> {
+        if closes {
+            self.written.clear();
+        }
+        self.source.take().map_or(Ok(()), |(_, [main, _])| fs::remove_file(main))
+    }
+
+    /// In a sandbox, a program may replace either file.
+    pub(crate) fn discard(&mut self) -> io::Result<()> {
+        self.inputs = None;
+        self.finish(true)
+    }
+}
+
+/// An empty file that has been through a first write, and has its first page.
+fn create(path: &Path) -> io::Result<File> {
+    let file = File::options().write(true).create(true).truncate(true).mode(0o644).open(path);
+    let file = file.context(format_args!("create {}", path.display()))?;
+    file.write_all_at(&[0], 0)?;
+    file.set_len(0)?;
+    fallocate(&file, FallocateFlags::KEEP_SIZE, 0, 1)?;
+    Ok(file)
+}

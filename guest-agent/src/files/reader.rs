@@ -1,0 +1,175 @@
+//! Turns a file, a directory, a tree or a diff into the bytes that the host reads.
+
+use std::cell::Cell;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read};
+use std::iter;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use oncevm_protocol::{Change, Entry, Kind, Source, paths};
+
+use super::access;
+use super::baseline::{Baseline, Difference, Walk};
+use super::node::{Node, open_file, require_regular};
+use crate::error::Context;
+
+pub(super) struct Reader {
+    entries: Entries,
+    /// What comes before the next entry.
+    rest: Box<dyn Read>,
+    /// How much more content may be sent.
+    room: u64,
+    /// How much of that a diff keeps for the workspace, once that is known.
+    reserved: Option<u64>,
+    is_complete: Rc<Cell<bool>>,
+}
+
+enum Entries {
+    /// The last comes next.
+    Paths {
+        left: Vec<PathBuf>,
+        is_tree: bool,
+    },
+    Differences(Walk),
+}
+
+impl Reader {
+    pub(super) fn open(source: &Source) -> io::Result<Self> {
+        if !matches!(source, Source::Diff(_)) {
+            access::as_user()?;
+        }
+        let mut rest: Box<dyn Read> = Box::new(io::empty());
+        let (entries, room) = match *source {
+            Source::File(path) => {
+                let path = Path::new(OsStr::from_bytes(path));
+                rest =
+                    Box::new(open_regular(path).context(format_args!("read {}", path.display()))?);
+                (Entries::Paths { left: Vec::new(), is_tree: false }, 0)
+            }
+            Source::Directory(path) | Source::Tree(path) => {
+                let is_tree = matches!(source, Source::Tree(_));
+                let left = children_reversed(OsStr::from_bytes(path).as_ref())?;
+                (Entries::Paths { left, is_tree }, if is_tree { u64::MAX } else { 0 })
+            }
+            Source::Diff(room) => (Entries::Differences(Walk::below("/".as_ref())), room),
+        };
+        Ok(Self { entries, rest, room, reserved: None, is_complete: Rc::new(Cell::new(true)) })
+    }
+
+    fn is_diff(&self) -> bool {
+        matches!(self.entries, Entries::Differences(_))
+    }
+
+    /// Whether nothing has had to be left out.
+    pub(super) fn is_complete(&self) -> bool {
+        self.is_complete.get()
+    }
+
+    /// It leaves room in `buffer` only at the end.
+    pub(super) fn fill(&mut self, baseline: &Baseline, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.is_diff() { access::as_root() } else { access::as_user() }?;
+        let mut filled = 0;
+        while filled < buffer.len() {
+            match self.rest.read(&mut buffer[filled..])? {
+                0 => match self.next_entry(baseline) {
+                    Some(Ok(next)) => self.rest = next,
+                    Some(Err(_)) => self.is_complete.set(false),
+                    None => break,
+                },
+                count => filled += count,
+            }
+        }
+        Ok(filled)
+    }
+
+    fn next_entry(&mut self, baseline: &Baseline) -> Option<io::Result<Box<dyn Read>>> {
+        let found = match &mut self.entries {
+            Entries::Differences(walk) => walk.next(baseline)?.and_then(|difference| {
+                let Difference { path, before, now } = difference;
+                match (before, now) {
+                    (None, Some(node)) => Ok((path, node, Some(Change::Added))),
+                    (Some(_), Some(node)) => Ok((path, node, Some(Change::Modified))),
+                    (Some(node), None) => Ok((path, node, Some(Change::Deleted))),
+                    (None, None) => Err(ErrorKind::NotFound.into()),
+                }
+            }),
+            Entries::Paths { left, is_tree } => {
+                let path = left.pop()?;
+                path.symlink_metadata().and_then(|metadata| {
+                    if *is_tree && metadata.is_dir() {
+                        left.extend(children_reversed(&path)?);
+                    }
+                    Ok((path, Node::of(&metadata), None))
+                })
+            }
+        };
+        Some(found.and_then(|(path, node, change)| self.encode(&path, node, change, baseline)))
+    }
+
+    fn encode(
+        &mut self,
+        path: &Path,
+        node: Node,
+        change: Option<Change>,
+        baseline: &Baseline,
+    ) -> io::Result<Box<dyn Read>> {
+        let Node { kind, mode, size } = node;
+        let exists = change != Some(Change::Deleted);
+        let target = (exists && kind == Kind::Symlink).then(|| fs::read_link(path)).transpose()?;
+        let has_content =
+            exists && kind == Kind::File && size <= self.room_for(path, size, baseline);
+        let file = (has_content && size > 0).then(|| open_file(path)).transpose()?;
+        let (path, mode) = (path.as_os_str().as_bytes(), Some(mode));
+        let target = target.as_ref().map_or(&[][..], |target| target.as_os_str().as_bytes());
+        let mut frame = Vec::new();
+        let entry = Entry { path, kind, mode, target, size, has_content, change };
+        oncevm_protocol::encode(&entry, &mut frame).map_err(io::Error::other)?;
+        let frame = io::Cursor::new(frame);
+        let Some(file) = file else { return Ok(Box::new(frame)) };
+        self.room -= size;
+        Ok(Box::new(frame.chain(file.chain(Padding(self.is_complete.clone())).take(size))))
+    }
+
+    /// What comes before the workspace in a diff must not take the room that it needs.
+    fn room_for(&mut self, path: &Path, size: u64, baseline: &Baseline) -> u64 {
+        if !self.is_diff() || path >= Path::new(paths::WORKSPACE) || size == 0 {
+            return self.room;
+        }
+        let reserved = *self.reserved.get_or_insert_with(|| {
+            let mut walk = Walk::below(paths::WORKSPACE.as_ref());
+            let sizes =
+                iter::from_fn(|| walk.next(baseline)).flatten().flat_map(|it| Some(it.now?.size));
+            sizes.fold(0, |sum, size| if size <= self.room - sum { sum + size } else { sum })
+        });
+        self.room.saturating_sub(reserved)
+    }
+}
+
+/// A process that still runs may shorten a file, and the host counts on its size.
+struct Padding(Rc<Cell<bool>>);
+
+impl Read for Padding {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.0.set(false);
+        io::repeat(0).read(into)
+    }
+}
+
+fn children_reversed(directory: &Path) -> io::Result<Vec<PathBuf>> {
+    let list =
+        || fs::read_dir(directory)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>();
+    let mut paths: Vec<PathBuf> = list().context(format_args!("list {}", directory.display()))?;
+    paths.sort_unstable_by(|first, second| second.cmp(first));
+    Ok(paths)
+}
+
+fn open_regular(path: &Path) -> io::Result<File> {
+    // Before it is opened too, since opening a FIFO or a device has effects.
+    require_regular(&path.metadata()?)?;
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    require_regular(&file.metadata()?).map(|()| file)
+}

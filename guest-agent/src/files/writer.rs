@@ -1,0 +1,125 @@
+//! Makes the files that the host sends.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use oncevm_protocol::{Entry, Kind};
+
+use super::node::require_regular;
+use super::preopened::Preopened;
+use super::staging::Staging;
+use crate::error::Context;
+
+#[derive(Default)]
+pub(crate) struct Writer {
+    current: Option<(PathBuf, Rc<File>)>,
+    /// Set last, since a mode may forbid filling its directory.
+    directory_modes: Vec<(PathBuf, u32)>,
+    /// The first. Nothing is made after it.
+    failure: Option<io::Error>,
+    /// Without it, files are written in place.
+    staging: Option<Staging>,
+}
+
+impl Writer {
+    pub(super) fn staged() -> Self {
+        Self { staging: Some(Staging::default()), ..Self::default() }
+    }
+
+    pub(super) fn put(&mut self, entry: &Entry, preopened: &mut Preopened) {
+        let path = Path::new(OsStr::from_bytes(entry.path));
+        self.current = None;
+        if self.failure.is_none() {
+            let made = self.make(path, entry, preopened).or_else(|error| match path.parent() {
+                Some(parent) if error.kind() == ErrorKind::NotFound => {
+                    self.create_directories(parent).and_then(|()| self.make(path, entry, preopened))
+                }
+                _ => Err(error),
+            });
+            self.failure = made.context(format_args!("write {}", path.display())).err();
+        }
+    }
+
+    fn make(&mut self, path: &Path, entry: &Entry, preopened: &mut Preopened) -> io::Result<()> {
+        if let Some(file) = preopened.take(path, entry)? {
+            self.current = Some((path.into(), file));
+            return Ok(());
+        }
+        let target = Path::new(OsStr::from_bytes(entry.target));
+        match (entry.kind, &mut self.staging) {
+            (Kind::Directory, _) => {
+                self.create_directories(path)?;
+                if self.staging.is_some() && entry.mode.is_some() {
+                    // If the mode cannot be set, that must show before anything is replaced.
+                    fs::set_permissions(path, path.metadata()?.permissions())?;
+                }
+                self.directory_modes.extend(entry.mode.map(|mode| (path.into(), mode)));
+            }
+            (Kind::Symlink, Some(staging)) => staging.create_link(path, target)?,
+            (Kind::Symlink, None) => {
+                let _ = fs::remove_file(path);
+                symlink(target, path)?;
+            }
+            (Kind::File | Kind::Other, staging) => {
+                let (file, old_mode) = match staging {
+                    Some(staging) => staging.create_file(path)?,
+                    None => (open_in_place(path)?, None),
+                };
+                let metadata = file.metadata()?;
+                require_regular(&metadata)?;
+                let mode = entry.mode.or(old_mode);
+                if let Some(mode) = mode.filter(|it| *it != metadata.permissions().mode() & 0o7777)
+                {
+                    file.set_permissions(Permissions::from_mode(mode))?;
+                }
+                self.current = Some((path.into(), file.into()));
+            }
+        }
+        Ok(())
+    }
+
+    fn create_directories(&mut self, path: &Path) -> io::Result<()> {
+        match &mut self.staging {
+            Some(staging) => staging.create_directories(path),
+            None => fs::create_dir_all(path),
+        }
+    }
+
+    pub(crate) fn append(&mut self, bytes: &[u8]) {
+        if let Some((path, file)) = &self.current
+            && let Err(error) =
+                file.as_ref().write_all(bytes).context(format_args!("write {}", path.display()))
+        {
+            (self.current, self.failure) = (None, Some(error));
+        }
+    }
+
+    pub(crate) fn check(&self) -> io::Result<()> {
+        self.failure.as_ref().map_or(Ok(()), |it| Err(io::Error::new(it.kind(), it.to_string())))
+    }
+
+    pub(super) fn commit(self) -> io::Result<()> {
+        self.check()?;
+        // A file that is open for writing cannot be executed.
+        drop(self.current);
+        self.staging.map_or(Ok(()), Staging::commit)?;
+        self.directory_modes.iter().rev().try_for_each(|(path, mode)| {
+            fs::set_permissions(path, Permissions::from_mode(*mode))
+                .context(format_args!("set the mode of {}", path.display()))
+        })
+    }
+}
+
+fn open_in_place(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    options.write(true).create(true).truncate(true).custom_flags(libc::O_NONBLOCK);
+    options.open(path).or_else(|error| {
+        // Opening a FIFO or a socket fails with a message that does not say so.
+        path.metadata().map_or(Ok(()), |it| require_regular(&it)).and(Err(error))
+    })
+}

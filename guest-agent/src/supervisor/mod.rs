@@ -1,0 +1,428 @@
+//! The process supervisor: it starts every program, follows its runner's notes, and reaps it.
+
+mod background;
+mod backlog;
+mod fifos;
+mod foreground;
+mod open_files;
+mod process;
+mod ring;
+mod task;
+mod terminal;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read};
+use std::mem;
+
+use oncevm_protocol::{
+    Channel, Ending, Exit, Program, Reply, Run, RunnerMode, Settings, Tag, paths,
+};
+use rustix::fs::{OFlags, fcntl_setfl};
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, WaitOptions, kill_process, kill_process_group, setrlimit,
+    waitpid,
+};
+
+use self::background::Background;
+use self::backlog::Backlog;
+use self::fifos::{Fifos, Note};
+use self::foreground::Foreground;
+use self::process::Process;
+pub(crate) use self::process::run_to_end;
+use self::task::{Output, Task};
+use crate::error::Context;
+use crate::events::{self, EventSet, Watched};
+use crate::link::{Link, Stream};
+use crate::{freezer, sys, warm_up};
+
+/// The agent holds six descriptors for each process, and one for each connection.
+const OPEN_FILES: u64 = 1 << 16;
+/// Of all that ended processes wrote and the host has read, so much can be read again.
+const MAX_REREADABLE: usize = 8 << 20;
+/// Of each output of a runner that should have printed nothing.
+const MAX_STRAY_OUTPUT: u64 = 8 << 10;
+/// With less free memory than this, a diff needs what the dead runner had.
+const MIN_FREE_BYTES: u64 = 16 << 20;
+const OUT_OF_MEMORY: Exit = Exit { ending: Ending::OutOfMemory, peak_memory_bytes: 0 };
+
+pub(crate) struct Supervisor<'a> {
+    settings: &'a Settings,
+    tasks: BTreeMap<Tag, Task>,
+    /// It waits for its first job, or for another cell.
+    idle_runner: Option<Process>,
+    backlog: Backlog,
+    /// It has announced its exit, and may not be gone yet.
+    exiting_runner: Option<Pid>,
+    fifos: Fifos,
+    /// Whether an earlier program may have left a result or error report, or bytes in the FIFOs.
+    has_leftovers: bool,
+    /// Whether the idle runner sent its last result inline, and so takes the next cell that way.
+    is_runner_inline: bool,
+    child_signals: Watched,
+    kernel_log: Watched,
+    oom_kills: u64,
+    /// Processes whose pipes are yet to be closed, and a child that is yet to be reaped. That is
+    /// slow enough to come after the reply.
+    ended: Vec<Process>,
+    zombie: Option<Pid>,
+    /// Outputs of processes that have ended. What they left running must not die of writing there.
+    orphaned_outputs: Vec<Watched>,
+}
+
+impl<'a> Supervisor<'a> {
+    pub(crate) fn new(settings: &'a Settings) -> io::Result<Self> {
+        setrlimit(
+            Resource::Nofile,
+            Rlimit { current: Some(OPEN_FILES), maximum: Some(OPEN_FILES) },
+        )?;
+        let child_signals = Watched::input(sys::child_signals()?)?;
+        // The first signal that is ever queued makes the kernel set up memory for more.
+        kill_process(Pid::INIT, Signal::CHILD)?;
+        Ok(Self {
+            settings,
+            tasks: BTreeMap::new(),
+            idle_runner: None,
+            backlog: Backlog::default(),
+            exiting_runner: None,
+            fifos: Fifos::create()?,
+            has_leftovers: false,
+            is_runner_inline: false,
+            child_signals,
+            kernel_log: Watched::input(File::open("/dev/kmsg").context("open the kernel's log")?)?,
+            oom_kills: 0,
+            ended: Vec::new(),
+            zombie: None,
+            orphaned_outputs: Vec::new(),
+        })
+    }
+
+    /// Returns when it is warm.
+    pub(crate) fn start_runner(
+        &mut self,
+        program: &Program,
+        tag: Tag,
+        link: &mut Link,
+        buffer: &mut [u8],
+    ) -> io::Result<()> {
+        let mut runner = Process::start(program, true, None, self.settings)
+            .context(format_args!("start {:?}", program.arguments))?;
+        let ready = runner.ready.take().filter(|mut pipe: &File| pipe.read_exact(&mut [0]).is_ok());
+        // Output from before the job would show up in every run, so the host refuses it.
+        let mut output = Backlog::default();
+        runner.drain_outputs(false, buffer, |index, bytes| output.push(index, bytes));
+        for bytes in output.into_outputs(4 * MAX_STRAY_OUTPUT).iter().filter(|it| !it.is_empty()) {
+            link.reply(tag, Reply::Data(Channel::Stderr, bytes));
+        }
+        let mut ready = ready.ok_or_else(|| io::Error::other("it exited"))?;
+        let has_imports = program.environment.iter().any(|(name, _)| name == "ONCEVM_IMPORT");
+        warm_up::prepare(runner.pid, has_imports)?;
+        fcntl_setfl(&ready, OFlags::NONBLOCK | OFlags::NOATIME)?;
+        if ready.read_to_end(&mut Vec::new()).is_err_and(|it| it.kind() == ErrorKind::WouldBlock) {
+            runner.announcements = Some(Watched::input(ready)?);
+        }
+        self.idle_runner = Some(runner);
+        Ok(())
+    }
+
+    pub(crate) fn warm_up_runner(&mut self) {
+        if let Some(runner) = &mut self.idle_runner {
+            runner.tell_runner("\n");
+        }
+    }
+
+    pub(crate) fn kill_idle_runner(&mut self) {
+        if let Some(runner) = self.idle_runner.take() {
+            let _ = kill_process(runner.pid, Signal::KILL);
+            let _ = waitpid(Some(runner.pid), WaitOptions::empty());
+        }
+    }
+
+    /// If not, a cell's source must be in its file.
+    pub(crate) fn takes_inline_cell(&self, run: &Run) -> bool {
+        let is_unchanged = |runner: &Process| !runner.had_cell_input && !run.has_stdin;
+        self.is_runner_inline && self.idle_runner.as_ref().is_some_and(is_unchanged)
+    }
+
+    pub(crate) fn run(
+        &mut self,
+        stream: Stream,
+        run: &Run,
+        link: &mut Link,
+        buffer: &mut [u8],
+    ) -> io::Result<()> {
+        if mem::replace(&mut self.has_leftovers, true) && run.is_job {
+            let _ = [paths::RESULT, paths::ERROR].map(fs::remove_file);
+            if run.runner_mode.is_some() {
+                self.fifos.clear(buffer);
+            }
+        }
+        let (id, is_cell) = (stream.tag, run.runner_mode == Some(RunnerMode::Cell));
+        let inline_cell = run.cell.filter(|_| self.takes_inline_cell(run));
+        let mut task = Task::new(Output::Foreground(Foreground::new(stream, run)), self.oom_kills);
+        task.ends_input = !run.has_stdin;
+        if run.is_alone && run.program.is_some() {
+            self.kill_idle_runner();
+        }
+        if is_cell || run.program.is_none() {
+            let backlog = mem::take(&mut self.backlog).into_outputs(run.output_bytes);
+            for (index, bytes) in backlog.iter().enumerate() {
+                task.output.push(index, bytes);
+            }
+            task.process = self.idle_runner.take();
+        }
+        if task.process.is_none() {
+            let program =
+                run.program.as_ref().ok_or_else(|| io::Error::other("no runner is warm"))?;
+            task.start(program, run.description.is_some(), None, self.settings, link);
+        }
+
+        let is_later_cell = is_cell && task.process.as_ref().is_some_and(|it| it.job.is_none());
+        if let Some(process) = task.process.as_mut().filter(|_| is_cell) {
+            let had_input = mem::replace(&mut process.had_cell_input, run.has_stdin);
+            if is_later_cell && (had_input || run.has_stdin) {
+                // Without /proc the cell has no input, but its variables are still there.
+                let _ = process.renew_input(buffer);
+            }
+        }
+        task.write_input(link);
+        match (&mut task.process, run.description) {
+            _ if is_later_cell => self.fifos.start_cell(inline_cell),
+            (Some(process), Some(line)) => process.tell_runner(line),
+            _ => {}
+        }
+        self.tasks.insert(id, task);
+        Ok(())
+    }
+
+    pub(crate) fn spawn(
+        &mut self,
+        id: Tag,
+        program: &Program,
+        terminal: Option<[u16; 2]>,
+        link: &mut Link,
+    ) {
+        let output = Background { is_terminal: terminal.is_some(), ..Background::default() };
+        let mut task = Task::new(Output::Background(output), self.oom_kills);
+        task.start(program, false, terminal, self.settings, link);
+        self.tasks.insert(id, task);
+        self.has_leftovers = true;
+
+        let ended = self.tasks.values_mut().rev().filter_map(Task::background);
+        let mut total = 0;
+        for output in ended.filter(|it| it.exit.is_some()).flat_map(|it| &mut it.outputs) {
+            total += output.acknowledged_len();
+            if total > MAX_REREADABLE {
+                output.free_acknowledged();
+            }
+        }
+    }
+
+    pub(crate) fn task(&mut self, id: Tag) -> io::Result<&mut Task> {
+        self.tasks.get_mut(&id).ok_or_else(no_such_process)
+    }
+
+    pub(crate) fn background(&mut self, id: Tag) -> io::Result<&mut Background> {
+        self.task(id)?.background().ok_or_else(no_such_process)
+    }
+
+    pub(crate) fn stream(&mut self, id: Tag) -> Option<&mut Stream> {
+        Some(&mut self.tasks.get_mut(&id)?.foreground()?.stream)
+    }
+
+    pub(crate) fn close(&mut self, id: Tag, link: &mut Link) {
+        for output in self.tasks.values_mut().filter_map(Task::background) {
+            output.stop_waiting(id, link);
+        }
+        let Some(Task { process, output, mut inputs, .. }) = self.tasks.remove(&id) else { return };
+        self.ended.extend(process);
+        match output {
+            Output::Foreground(_) => inputs.push(id),
+            Output::Background(output) => inputs.extend(output.reads.iter().map(|(tag, _)| tag)),
+        }
+        for tag in inputs {
+            link.fail(tag, &no_such_process());
+        }
+    }
+
+    /// In a copy, a command that the original's caller waits for goes on in the background.
+    pub(crate) fn drop_requests(&mut self) {
+        for task in self.tasks.values_mut() {
+            task.inputs.clear();
+            match task.background() {
+                Some(output) => output.reads.clear(),
+                None => task.output = Output::Background(Background::default()),
+            }
+        }
+    }
+
+    /// Returns the paths that the processes were writing.
+    pub(crate) fn kill_all(&mut self, link: &mut Link, buffer: &mut [u8]) -> io::Result<Vec<u8>> {
+        let mut unfinished = Vec::new();
+        if sys::ended_child(false).is_ok() {
+            // Group 1 stands for every process but ours.
+            let _ = kill_process_group(Pid::INIT, Signal::STOP);
+            // These have run their code to its end, and may only have left a file open.
+            let finished = [self.exiting_runner, self.idle_runner.as_ref().map(|it| it.pid)];
+            let all = freezer::members("procs")?.into_iter();
+            unfinished =
+                open_files::being_written(all.filter(|pid| !finished.contains(&Some(*pid))));
+            let _ = kill_process_group(Pid::INIT, Signal::KILL);
+            while let Ok(Some((pid, exit))) = sys::ended_child(true) {
+                self.handle_exit(pid, exit, link, buffer)?;
+                let _ = waitpid(Some(pid), WaitOptions::empty());
+            }
+        }
+        if rustix::system::sysinfo().freeram < MIN_FREE_BYTES {
+            warm_up::release_address_space();
+        }
+        Ok(unfinished)
+    }
+
+    /// Acts on every event of the processes.
+    pub(crate) fn advance(&mut self, link: &mut Link, buffer: &mut [u8]) -> io::Result<()> {
+        // Any kill is logged, so the counters need reading only after the log has grown.
+        if self.kernel_log.is_readable() {
+            self.kernel_log.wait_for(EventSet::IN)?;
+            self.count_oom_kills(link, buffer)?;
+        }
+        self.read_notes(link, buffer);
+        self.reap(link, buffer)?;
+        self.tasks.retain(|_, task| !task.advance(link, &self.fifos, buffer));
+        if let Some(runner) = &mut self.idle_runner {
+            runner.read_outputs(buffer, |index, bytes| self.backlog.push(index, bytes));
+        }
+        self.orphaned_outputs.retain_mut(|output| output.discard_input(buffer));
+        Ok(())
+    }
+
+    /// Call it when the replies have been written.
+    pub(crate) fn clean_up(&mut self) {
+        if self.zombie.is_none() && self.ended.is_empty() {
+            return;
+        }
+        // A thread of the kernel sends them, and goes first.
+        std::thread::yield_now();
+        self.orphaned_outputs.extend(self.ended.drain(..).flat_map(|process| process.outputs));
+        if let Some(pid) = self.zombie.take() {
+            let _ = waitpid(Some(pid), WaitOptions::empty());
+        }
+        events::run_again();
+    }
+
+    fn read_notes(&mut self, link: &mut Link, buffer: &mut [u8]) {
+        for Task { process: slot, output, .. } in self.tasks.values_mut() {
+            let (Some(process), Output::Foreground(output)) = (&mut *slot, output) else {
+                continue;
+            };
+            if output.may_announce
+                && let Some(exit) = process.announced_exit()
+            {
+                process.drain_outputs(true, buffer, |index, bytes| output.push(index, bytes));
+                output.finish(exit, None, link);
+                self.exiting_runner = Some(process.pid);
+                self.ended.extend(slot.take());
+                continue;
+            }
+            let Some(mode) = output.runner_mode else { continue };
+            let Some((note, is_only)) = self.fifos.read_note(buffer) else { continue };
+            process.drain_outputs(is_only, buffer, |index, bytes| output.push(index, bytes));
+            match note {
+                Note::Display => output.push_display(),
+                Note::CellEnded { code, peak_kib, result } if mode == RunnerMode::Cell => {
+                    self.is_runner_inline = result.is_some();
+                    self.has_leftovers = result.is_none() || output.has_displayed || !is_only;
+                    let peak_memory_bytes =
+                        peak_kib.unwrap_or_else(|| process.peak_kib()).saturating_mul(1024);
+                    output.finish(
+                        Exit { ending: Ending::Code(code), peak_memory_bytes },
+                        result,
+                        link,
+                    );
+                    // A runner that has run a cell takes no other kind of job.
+                    (process.stdin, process.job) = (None, None);
+                    self.idle_runner = slot.take();
+                }
+                Note::CellEnded { .. } => {}
+            }
+        }
+    }
+
+    /// Orphans are our children too, and count against the process limit until they are reaped.
+    fn reap(&mut self, link: &mut Link, buffer: &mut [u8]) -> io::Result<()> {
+        let mut is_signal_taken = false;
+        while self.child_signals.is_readable() || is_signal_taken {
+            match sys::ended_child(false).unwrap_or(None) {
+                Some((pid, exit)) if self.handle_exit(pid, exit, link, buffer)? => {
+                    self.zombie = Some(pid);
+                    self.child_signals.assume_readable();
+                    break;
+                }
+                Some((pid, _)) => _ = waitpid(Some(pid), WaitOptions::empty()),
+                None if is_signal_taken => break,
+                // Taken last, which spares the reply a call. It may stand for a child that has ended
+                // since, so look once more.
+                None => (_, is_signal_taken) = (self.child_signals.read(buffer), true),
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether it was a task's process.
+    fn handle_exit(
+        &mut self,
+        pid: Pid,
+        mut exit: Exit,
+        link: &mut Link,
+        buffer: &mut [u8],
+    ) -> io::Result<bool> {
+        if let Some(mut runner) = self.idle_runner.take_if(|runner| runner.pid == pid) {
+            runner.drain_outputs(false, buffer, |index, bytes| self.backlog.push(index, bytes));
+            self.ended.push(runner);
+        }
+        let is_killed = exit.ending == Ending::Signal(Signal::KILL.as_raw() as u8);
+        let has_pid = |task: &Task| task.process.as_ref().is_some_and(|it| it.pid == pid);
+        let Some((&id, _)) = self.tasks.iter().find(|(_, task)| has_pid(task)) else {
+            return Ok(false);
+        };
+        if is_killed {
+            self.oom_kills = oom_kills()?;
+            if self.tasks[&id].oom_kills < self.oom_kills {
+                exit.ending = Ending::OutOfMemory;
+            }
+        }
+        self.finish(id, exit, link, buffer);
+        Ok(true)
+    }
+
+    fn count_oom_kills(&mut self, link: &mut Link, buffer: &mut [u8]) -> io::Result<()> {
+        self.oom_kills = oom_kills()?;
+        let is_hit = |task: &Task| {
+            let is_alone = matches!(&task.output, Output::Foreground(output) if output.is_alone);
+            is_alone && task.oom_kills < self.oom_kills
+        };
+        if let Some((&id, _)) = self.tasks.iter().find(|(_, task)| is_hit(task)) {
+            self.finish(id, OUT_OF_MEMORY, link, buffer);
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, id: Tag, exit: Exit, link: &mut Link, buffer: &mut [u8]) {
+        let Some(task) = self.tasks.get_mut(&id) else { return };
+        let Some(mut process) = task.process.take() else { return };
+        process.drain_outputs(false, buffer, |index, bytes| task.output.push(index, bytes));
+        task.output.finish(exit, None, link);
+        self.ended.push(process);
+    }
+}
+
+fn no_such_process() -> io::Error {
+    io::Error::new(ErrorKind::NotFound, "there is no such process")
+}
+
+/// How many processes the kernel has killed for lack of memory.
+fn oom_kills() -> io::Result<u64> {
+    let counters = fs::read_to_string("/proc/vmstat")?;
+    let count = counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok());
+    count.ok_or_else(|| ErrorKind::InvalidData.into())
+}

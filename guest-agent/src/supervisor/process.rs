@@ -1,0 +1,187 @@
+//! Starts a program, and holds our ends of its pipes or its terminal.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use oncevm_protocol::{Ending, Exit, Program, Settings, paths};
+use rustix::fs::{Mode, OFlags, fcntl_setfl, open};
+use rustix::process::{Pid, Rlimit};
+
+use super::terminal;
+use crate::events::Watched;
+use crate::sys;
+
+/// A user can grow a pipe to this. What comes after it is from a process that goes on writing.
+const MAX_PIPE: usize = 1 << 20;
+/// The kernel's default, which is less than the agent allows itself.
+const OPEN_FILES: Rlimit = Rlimit { current: Some(1024), maximum: Some(4096) };
+
+pub(super) struct Process {
+    pub(super) pid: Pid,
+    pub(super) stdin: Option<Watched>,
+    /// Standard output and standard error, or the one terminal.
+    pub(super) outputs: Vec<Watched>,
+    /// The other end of a runner's descriptor 3, from which it reads its job. `None` after a cell.
+    pub(super) job: Option<File>,
+    /// The other end of a runner's descriptor 4, to which it writes a byte when it is warm.
+    pub(super) ready: Option<File>,
+    /// The same, if a warm runner has kept it open to announce its exit.
+    pub(super) announcements: Option<Watched>,
+    /// Whether its latest cell was given input, some of which may be left in the pipe.
+    pub(super) had_cell_input: bool,
+    /// While these are open nothing hangs up or breaks, so the exit is the only ending to handle.
+    far_ends: [OwnedFd; 3],
+}
+
+impl Process {
+    pub(super) fn start(
+        program: &Program,
+        is_runner: bool,
+        terminal: Option<[u16; 2]>,
+        settings: &Settings,
+    ) -> io::Result<Self> {
+        let mut command = command(program, settings)?;
+        let (stdin, outputs, far_ends) = match terminal {
+            Some(size) => {
+                let (ours, theirs) = terminal::open(size)?;
+                let (stdin, mut output) = (Watched::new(ours.try_clone()?), Watched::input(ours)?);
+                output.is_terminal = true;
+                (stdin, vec![output], [theirs.try_clone()?, theirs.try_clone()?, theirs])
+            }
+            None => {
+                let ((input, stdin), (stdout, output), (stderr, errors)) =
+                    (pipe()?, pipe()?, pipe()?);
+                for ours in [&stdin, &stdout, &stderr] {
+                    fcntl_setfl(ours, OFlags::NONBLOCK | OFlags::NOATIME)?;
+                }
+                let outputs = vec![Watched::input(stdout)?, Watched::input(stderr)?];
+                (Watched::new(stdin), outputs, [input, output, errors])
+            }
+        };
+        let [input, output, errors] = &far_ends;
+        command.stdin(input.try_clone()?).stdout(output.try_clone()?).stderr(errors.try_clone()?);
+
+        let pipes = if is_runner { Some((pipe()?, pipe()?)) } else { None };
+        if let Some((job, _)) = &pipes {
+            fcntl_setfl(&job.0, OFlags::NOATIME)?;
+        }
+        let passed = pipes.as_ref().map(|(job, ready)| [job.0.as_raw_fd(), ready.1.as_raw_fd()]);
+        sys::configure_child(&mut command, OPEN_FILES, passed, terminal.is_some());
+        let pid = Pid::from_child(&command.spawn()?);
+        let (job, ready) = pipes.map(|(job, ready)| (job.1.into(), ready.0.into())).unzip();
+        let (stdin, announcements) = (Some(stdin), None);
+        Ok(Self { pid, stdin, outputs, job, ready, announcements, had_cell_input: false, far_ends })
+    }
+
+    /// A runner that has died shows as an exit, so this cannot fail.
+    pub(super) fn tell_runner(&mut self, line: &str) {
+        if let Some(job) = &mut self.job {
+            let _ = job.write_all(line.as_bytes());
+        }
+    }
+
+    /// Reads each output once, if it has anything, and passes on its index and the bytes.
+    pub(super) fn read_outputs(&mut self, buffer: &mut [u8], mut take: impl FnMut(usize, &[u8])) {
+        for (index, output) in self.outputs.iter_mut().enumerate() {
+            if let Ok(count @ 1..) = output.read(buffer) {
+                take(index, &buffer[..count]);
+            }
+        }
+    }
+
+    /// The same for all that it has written. If it wrote nothing after the event loop last waited,
+    /// pass `is_current` to skip the outputs that were not readable then.
+    pub(super) fn drain_outputs(
+        &mut self,
+        is_current: bool,
+        buffer: &mut [u8],
+        mut take: impl FnMut(usize, &[u8]),
+    ) {
+        for (index, output) in self.outputs.iter_mut().enumerate() {
+            if !is_current {
+                output.assume_readable();
+            }
+            let mut total = 0;
+            while total < MAX_PIPE
+                && let Ok(count @ 1..) = output.read(buffer)
+            {
+                take(index, &buffer[..count]);
+                total += count;
+            }
+        }
+    }
+
+    /// Gives a runner that has had its EOF an input again, without what it had left unread.
+    pub(super) fn renew_input(&mut self, buffer: &mut [u8]) -> io::Result<()> {
+        let path = format!("/proc/self/fd/{}", self.far_ends[0].as_raw_fd());
+        let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let mut pipe = File::from(open(path, flags, Mode::empty())?);
+        for _ in 0..MAX_PIPE / buffer.len() {
+            if pipe.read(buffer).is_err() {
+                break;
+            }
+        }
+        self.stdin = Some(Watched::new(pipe));
+        Ok(())
+    }
+
+    /// Its largest resident set so far, or zero. The process itself can learn that far sooner.
+    pub(super) fn peak_kib(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid));
+        let kib = |line: &str| line.strip_prefix("VmHWM:")?.strip_suffix("kB")?.trim().parse().ok();
+        status.ok().and_then(|text| text.lines().find_map(kib)).unwrap_or(0)
+    }
+
+    /// Reads a runner's line of exit code and peak KiB. A process with many threads and descriptors
+    /// takes longer to exit than a short job to run.
+    pub(super) fn announced_exit(&mut self) -> Option<Exit> {
+        let mut line = [0; 32];
+        let count = self.announcements.as_mut()?.read(&mut line).ok()?;
+        let line = str::from_utf8(&line[..count]).ok()?.strip_suffix('\n')?;
+        let (code, peak_kib) = line.split_once(' ')?;
+        let peak_memory_bytes = peak_kib.parse::<u64>().ok()?.checked_mul(1024)?;
+        Some(Exit { ending: Ending::Code(code.parse().ok()?), peak_memory_bytes })
+    }
+}
+
+fn command(program: &Program, settings: &Settings) -> io::Result<Command> {
+    let (name, arguments) = program.arguments.split_first().ok_or(ErrorKind::NotFound)?;
+    let mut command = Command::new(name);
+    command.args(arguments).env_clear().envs(program.environment.iter().cloned());
+    command.current_dir(paths::WORKSPACE).uid(settings.user[0]).gid(settings.user[1]);
+    Ok(command)
+}
+
+/// Its output goes to a file, since what it leaves running may keep writing.
+pub(crate) fn run_to_end(program: &Program, settings: &Settings) -> io::Result<()> {
+    let (mut command, log) = (command(program, settings)?, File::create(paths::START_LOG)?);
+    command.stdin(File::open("/dev/null")?).stdout(log.try_clone()?).stderr(log);
+    sys::configure_child(&mut command, OPEN_FILES, None, false);
+    let status = command.status()?;
+    if status.success() {
+        return Ok(());
+    }
+    let log = std::fs::read(paths::START_LOG)?;
+    let tail = String::from_utf8_lossy(&log[log.len().saturating_sub(1500)..]);
+    Err(io::Error::other(format!("{status}: {tail}")))
+}
+
+/// What a shell says of a command that cannot be run, and its exit.
+pub(super) fn start_failure(program: &Program, error: &io::Error) -> (String, Exit) {
+    let name: String = program.arguments.iter().take(1).flat_map(|n| n.chars()).take(255).collect();
+    let code = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
+    let exit = Exit { ending: Ending::Code(code), peak_memory_bytes: 0 };
+    (format!("oncevm: cannot run {name}: {error}\n"), exit)
+}
+
+/// Like all that we create, it belongs to the user, who can therefore open `/dev/stdout`.
+fn pipe() -> io::Result<(OwnedFd, OwnedFd)> {
+    let (mut reader, mut writer) = io::pipe()?;
+    // A pipe keeps the page of its first write for the next.
+    writer.write_all(&[0])?;
+    reader.read_exact(&mut [0])?;
+    Ok((reader.into(), writer.into()))
+}

@@ -1,0 +1,74 @@
+use serde::{Deserialize, Serialize};
+
+/// What to read: a file's bytes, or else frames of [`Entry`], each followed by its content.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Source<'a> {
+    /// A regular file.
+    File(#[serde(with = "serde_bytes")] &'a [u8]),
+    /// A directory's entries, without content.
+    Directory(#[serde(with = "serde_bytes")] &'a [u8]),
+    /// Everything below a directory.
+    Tree(#[serde(with = "serde_bytes")] &'a [u8]),
+    /// What differs from the baseline, with content up to this many bytes in all.
+    Diff(u64),
+}
+
+/// A file, directory or link.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry<'a> {
+    /// Absolute.
+    #[serde(with = "serde_bytes")]
+    pub path: &'a [u8],
+    /// For what was deleted, what it was.
+    pub kind: Kind,
+    /// The permission bits. In a `Put`, `None` is the default, or those of the file it replaces.
+    pub mode: Option<u32>,
+    /// A link's target.
+    #[serde(with = "serde_bytes")]
+    pub target: &'a [u8],
+    /// A file's length. In a `Put`, zero if it is not known.
+    pub size: u64,
+    /// Whether `size` bytes follow.
+    pub has_content: bool,
+    /// In a diff, what happened to it.
+    pub change: Option<Change>,
+}
+
+impl<'a> Entry<'a> {
+    /// A regular file to put, with the default mode.
+    pub fn file(path: &'a [u8], size: u64) -> Self {
+        Self {
+            path,
+            kind: Kind::File,
+            mode: None,
+            target: &[],
+            size,
+            has_content: false,
+            change: None,
+        }
+    }
+}
+
+/// What is at a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    /// A regular file.
+    File,
+    /// A directory.
+    Directory,
+    /// A symbolic link.
+    Symlink,
+    /// A FIFO, socket or device. Only [`Source::Directory`] lists these.
+    Other,
+}
+
+/// What happened to a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Change {
+    /// The baseline has nothing there.
+    Added,
+    /// It has another kind, mode, content or target.
+    Modified,
+    /// Nothing is there now.
+    Deleted,
+}

@@ -1,0 +1,163 @@
+use serde::{Deserialize, Serialize};
+
+use crate::{Entry, Program, Source, Tag};
+
+/// What the host asks for. Unless it says otherwise, the only reply is `Done` or `Failed`.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Request<'a> {
+    /// Reseeds the kernel's generator. It is the first request to every clone.
+    Seed([u8; 32]),
+    /// Sets the clock, in nanoseconds since 1970.
+    SetTime(u64),
+    /// The clone is about to wait in a pool, so it does now what would otherwise delay its job.
+    Prepare {
+        /// Whether the runner runs through a job's code.
+        warms_up: bool,
+    },
+    /// Starts a runner that the settings left out. Anything that it prints is streamed.
+    StartRunner(Program),
+    /// Frees what was kept ready for a single job.
+    OpenSandbox {
+        /// Whether the warm runner stays, for cells.
+        keeps_runner: bool,
+    },
+    /// Does nothing. Its reply shows that earlier requests have been handled.
+    Sync,
+    /// Lets the stream with this tag send so much more, as [`crate::Reply::cost`] counts.
+    Credit(Tag, u32),
+    /// Drops a process, reader or connection, and answers its requests that are still open. A
+    /// connection first gets what was sent to it. A process is not killed. For a `ReadOutput` that
+    /// waits, it brings the reply now.
+    Close(Tag),
+
+    /// Begins a series of `Put`s that is undone unless it is committed.
+    Stage,
+    /// Makes a file, directory or link as the user, with its parents. A failure shows at `Check`.
+    Put(#[serde(borrow)] Entry<'a>),
+    /// Appends to the file that was put last.
+    PutData(#[serde(with = "serde_bytes")] &'a [u8]),
+    /// Fails if a `Put` of this series has.
+    Check,
+    /// Ends a series of `Put`s, and fails as `Check` does.
+    Commit,
+    /// Ends a series of `Put`s that the host cannot finish.
+    Abort,
+    /// Removes a file, a link, or a directory with all that it holds.
+    Remove(#[serde(with = "serde_bytes")] &'a [u8]),
+    /// Makes the files as they are now the baseline of a diff.
+    Rebase,
+    /// Streams `Data`, and ends with `Done` or `Incomplete`.
+    Read(#[serde(borrow)] Source<'a>),
+
+    /// Runs a program, and streams its output, displays, exit and result.
+    Run(#[serde(borrow)] Run<'a>),
+    /// Starts a process in the background, on a terminal if it has columns and rows. The agent keeps
+    /// the end of its output.
+    Spawn(Program, Option<[u16; 2]>),
+    /// The reply is `Progress`, with output of a background process that can be read again.
+    ReadOutput {
+        /// The process.
+        process: Tag,
+        /// Where to start in each output.
+        offsets: [u64; 2],
+        /// Whether the reply waits until there is output or an exit.
+        waits: bool,
+    },
+    /// More standard input. The reply comes when the process has taken it.
+    Input(Tag, #[serde(with = "serde_bytes")] &'a [u8]),
+    /// Ends its standard input.
+    EndInput(Tag),
+    /// Signals its process group.
+    Signal(Tag, u8),
+    /// Gives its terminal these columns and rows.
+    Resize(Tag, [u16; 2]),
+    /// Kills all of the user's processes. Streams the paths that they were writing, each followed by
+    /// a NUL, and ends when they are gone.
+    KillAll,
+
+    /// After its reply no process runs and nothing is sent until `Thaw`. So a snapshot splits no
+    /// frame, and a copy draws no random number before its seed has come.
+    Freeze,
+    /// Lets the processes run again.
+    Thaw {
+        /// If so, the open requests were the original's, and are dropped. Every thread gets
+        /// `SIGURG`, at which a runner renews its generators.
+        is_copy: bool,
+    },
+
+    /// Listens on this port of the guest's loopback, and on [`crate::paths::CALLS`].
+    Listen(u16),
+    /// Waits for a connection there to send something. Streams what it sends, and ends at its EOF.
+    Accept,
+    /// Connects to this port of the guest's loopback. Streams `Connected`, and then as `Accept` does.
+    Connect(u16),
+    /// The reply comes when the connection has taken all of these bytes.
+    Send(Tag, #[serde(with = "serde_bytes")] &'a [u8]),
+    /// Lets the other end read an EOF, after all that was sent.
+    EndSending(Tag),
+}
+
+impl Request<'_> {
+    /// The first credit of a stream of output or of files.
+    pub const WINDOW: u32 = 256 << 10;
+    /// The first credit of a connection, of which a VM can have many.
+    pub const CONNECTION_WINDOW: u32 = 64 << 10;
+
+    /// The credit that its stream of replies starts with. Zero if it has only a final reply.
+    pub fn window(&self) -> u32 {
+        match self {
+            Self::StartRunner(_) | Self::Read(_) | Self::Run(_) | Self::KillAll => Self::WINDOW,
+            Self::Accept | Self::Connect(_) => Self::CONNECTION_WINDOW,
+            _ => 0,
+        }
+    }
+}
+
+/// How to run a program. One that cannot be started ends at once, as in a shell.
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run<'a> {
+    /// Whether to `Commit` first. If that fails, nothing is started.
+    pub commits: bool,
+    /// Whether to `Rebase` first, likewise.
+    pub rebases: bool,
+    /// `None` hands the job to the warm runner.
+    pub program: Option<Program>,
+    /// For a runner: the job, which it reads from descriptor 3.
+    pub description: Option<&'a str>,
+    /// For a runner: what it may report while it has this job.
+    pub runner_mode: Option<RunnerMode>,
+    /// A short cell's source. A longer one is put in [`crate::paths::INPUTS`].
+    #[serde(borrow, with = "serde_bytes")]
+    pub cell: Option<&'a [u8]>,
+    /// Whether `Input` follows. If not, standard input ends at once.
+    pub has_stdin: bool,
+    /// The agent drops what each output has beyond this many bytes.
+    pub output_bytes: u64,
+    /// The same for all displays together.
+    pub display_bytes: u64,
+    /// A file to send if the program succeeds, and the maximum bytes to send of it.
+    pub result: Option<(ResultFile, u64)>,
+    /// Whether it may leave a result or an error report. The last job's are then removed first.
+    pub is_job: bool,
+    /// Whether the VM is its own, so that it ends when any process is killed for lack of memory.
+    pub is_alone: bool,
+}
+
+/// What a runner reports through [`crate::paths::NOTES`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RunnerMode {
+    /// That it has a display.
+    Displays,
+    /// That too, and that the cell has ended. It then waits for the next cell, which it runs in
+    /// place of that request's `program`.
+    Cell,
+}
+
+/// The file that a successful program leaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ResultFile {
+    /// [`crate::paths::RESULT`]
+    Value,
+    /// [`crate::paths::PROGRAM`]
+    Program,
+}
