@@ -28,6 +28,11 @@ pub(crate) fn of_reader(reader: impl Read) -> io::Result<(String, u64)> {
     Ok((format!("{PREFIX}{}", hasher.finalize()), hasher.count()))
 }
 
+/// A file name that stands for any text.
+pub(crate) fn file_name(text: &str) -> String {
+    hex(&of_parts([text.as_bytes()])).to_owned()
+}
+
 /// A digest without its algorithm, as used in file names.
 pub(crate) fn hex(digest: &str) -> &str {
     digest.strip_prefix(PREFIX).unwrap_or(digest)

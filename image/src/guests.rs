@@ -1,6 +1,5 @@
 //! The interface through which builds use VMs. This crate boots none itself.
 
-use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::path::Path;
 
@@ -32,8 +31,6 @@ pub struct Task<'a> {
     pub input: Option<(&'a Path, &'a str)>,
     /// Run in order as root, in `/workspace`.
     pub commands: &'a [Vec<String>],
-    /// Variables to add to the image's environment.
-    pub env: &'a BTreeMap<String, String>,
 }
 
 /// The new state of a normalized absolute path. The guest controls all of it.

@@ -1,5 +1,6 @@
 //! One stored image, and its manifest.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -37,58 +38,43 @@ pub(crate) struct ImageManifest {
     pub(crate) built_ms: Option<u64>,
 }
 
-/// The recipe as it was written, without the defaults of fields that are newer than it.
-#[derive(Deserialize)]
-struct AsWritten {
-    recipe: Box<RawValue>,
-}
-
-impl AsWritten {
-    /// The recipe's compact JSON. It does not go through a `Value`, whose order of keys depends on
-    /// a feature of serde_json.
-    fn read(path: &Path) -> Option<Box<RawValue>> {
-        let Self { recipe } = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
-        let (mut json, mut is_quoted, mut is_escaped) = (recipe.get().to_owned(), false, false);
-        json.retain(|character| {
-            is_quoted ^= character == '"' && !is_escaped;
-            is_escaped = character == '\\' && !is_escaped;
-            is_quoted || !character.is_ascii_whitespace()
-        });
-        RawValue::from_string(json).ok()
-    }
+/// A manifest's recipe as compact JSON, without the defaults of fields that are newer than it. It
+/// does not go through a `Value`, whose order of keys depends on a feature of serde_json.
+fn recipe_as_written(path: &Path) -> Option<Box<RawValue>> {
+    let fields: BTreeMap<String, Box<RawValue>> =
+        serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+    let recipe = fields.get("recipe")?;
+    let (mut json, mut is_quoted, mut is_escaped) = (recipe.get().to_owned(), false, false);
+    json.retain(|character| {
+        is_quoted ^= character == '"' && !is_escaped;
+        is_escaped = character == '\\' && !is_escaped;
+        is_quoted || !character.is_ascii_whitespace()
+    });
+    RawValue::from_string(json).ok()
 }
 
 impl ImageManifest {
-    fn new(recipe: &Recipe, root_key: &str, disk: Blob, inherited: Inherited) -> Self {
-        let recipe = inherited.apply_to(recipe);
-        ImageManifest {
-            digest: disk.digest_with(&recipe),
-            // Once a caller changes a built-in recipe, it is the caller's own.
-            builtin: recipe.builtin && Recipe::builtin(&recipe.name).as_ref() == Some(&recipe),
-            root_key: root_key.into(),
-            disk,
-            recipe,
-            inherited,
-            built_ms: None,
-        }
-    }
-
     /// The path of the disk, in the store at `store`.
     pub(crate) fn disk_path(&self, store: &Path) -> PathBuf {
         store.join(DISKS).join(format!("{}.erofs", digest::hex(&self.disk.digest)))
     }
 
-    /// The manifest without its store-specific fields.
-    pub(crate) fn for_export(&self) -> Self {
-        Self { built_ms: None, ..self.clone() }
+    fn check_recipe(&self) -> Result<(), String> {
+        self.recipe.check().map_err(|problem| format!("holds an invalid recipe ({problem})"))
     }
 
-    /// Whether the digest matches the disk and the recipe. `path` is where the manifest was read
-    /// from.
-    fn is_intact(&self, path: &Path) -> bool {
-        let is_intact_as_written =
-            || AsWritten::read(path).is_some_and(|it| self.disk.digest_with(&it) == self.digest);
-        self.disk.digest_with(&self.recipe) == self.digest || is_intact_as_written()
+    /// Digests are used in paths, and callers rely on the recipe. `path` is the manifest's file.
+    fn check(&self, path: &Path) -> Result<(), String> {
+        self.check_recipe()?;
+        if path.file_stem() != Some(self.recipe.name.as_ref()) {
+            return Err(format!("describes another image, {}", self.recipe.name));
+        }
+        if !digest::is_well_formed(&self.digest) || !digest::is_well_formed(&self.disk.digest) {
+            return Err("holds a malformed digest".into());
+        }
+        let is_intact = self.disk.digest_with(&self.recipe) == self.digest
+            || recipe_as_written(path).is_some_and(|it| self.disk.digest_with(&it) == self.digest);
+        if is_intact { Ok(()) } else { Err("does not match its digest".into()) }
     }
 }
 
@@ -100,21 +86,29 @@ impl Image {
         disk: Blob,
         inherited: Inherited,
     ) -> Image {
-        Self::from_manifest(store, ImageManifest::new(recipe, root_key, disk, inherited))
+        let recipe = inherited.apply_to(recipe);
+        let manifest = ImageManifest {
+            digest: disk.digest_with(&recipe),
+            // Once a caller changes a built-in recipe, it is the caller's own.
+            builtin: recipe.builtin && Recipe::builtin(&recipe.name).as_ref() == Some(&recipe),
+            root_key: root_key.into(),
+            disk,
+            recipe,
+            inherited,
+            built_ms: None,
+        };
+        Self::from_manifest(store, manifest)
     }
 
     /// An image that a build boots and never publishes.
     pub(crate) fn unlisted(recipe: &Recipe, disk: &Path) -> Result<Image, Error> {
-        let manifest = ImageManifest::new(recipe, "", Blob::hash(disk)?, Inherited::default());
-        Ok(Image { manifest, root_disk: disk.into() })
+        let image = Image::new(Path::new(""), recipe, "", Blob::hash(disk)?, Inherited::default());
+        Ok(Image { root_disk: disk.into(), ..image })
     }
 
     /// Checks a manifest that another store wrote.
     pub(crate) fn from_archive(store: &Path, manifest: ImageManifest) -> Result<Image, String> {
-        manifest
-            .recipe
-            .check()
-            .map_err(|problem| format!("holds an invalid recipe ({problem})"))?;
+        manifest.check_recipe()?;
         // Not marked as built in, or another release would replace it with its own.
         let recipe = Recipe { builtin: false, ..manifest.recipe };
         // A distinct key keeps local recipes with the same `[root]` section from reusing the disk.
@@ -129,37 +123,13 @@ impl Image {
     /// Reads a manifest, without looking at the disk that it names.
     pub(crate) fn read(store: &Path, path: &Path) -> Result<Option<Image>, Error> {
         let Some(manifest) = manifest::read::<ImageManifest>(path)? else { return Ok(None) };
-        // Digests are used in paths, and callers rely on the recipe being valid.
-        let problem = match manifest.recipe.check() {
-            Err(problem) => format!("holds an invalid recipe ({problem})"),
-            Ok(()) if path.file_stem() != Some(manifest.recipe.name.as_ref()) => {
-                format!("describes another image, {}", manifest.recipe.name)
-            }
-            Ok(())
-                if !digest::is_well_formed(&manifest.digest)
-                    || !digest::is_well_formed(&manifest.disk.digest) =>
-            {
-                "holds a malformed digest".into()
-            }
-            Ok(()) if !manifest.is_intact(path) => "does not match its digest".into(),
-            Ok(()) => return Ok(Some(Self::from_manifest(store, manifest))),
-        };
-        Err(Error::Damaged { path: path.into(), problem })
+        manifest.check(path).map_err(|problem| Error::Damaged { path: path.into(), problem })?;
+        Ok(Some(Self::from_manifest(store, manifest)))
     }
 
     fn from_manifest(store: &Path, mut manifest: ImageManifest) -> Image {
         manifest.recipe.builtin = manifest.builtin;
         Image { root_disk: manifest.disk_path(store), manifest }
-    }
-
-    /// An image that has no disk.
-    #[cfg(test)]
-    pub(crate) fn unbuilt(recipe: Recipe) -> Image {
-        let disk = Blob { digest: String::new(), size_bytes: 0 };
-        let (digest, builtin, root_key, inherited, built_ms) = Default::default();
-        let manifest =
-            ImageManifest { digest, builtin, root_key, disk, recipe, inherited, built_ms };
-        Image { manifest, root_disk: PathBuf::new() }
     }
 
     pub(crate) fn check_disk(&self) -> Result<(), Error> {
@@ -217,7 +187,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, r#"{"format": 1, "recipe": { "z": "a \" b \\", "a": [ 1, "c d" ] }}"#)
             .unwrap();
-        let recipe = AsWritten::read(file.path()).unwrap();
+        let recipe = recipe_as_written(file.path()).unwrap();
         assert_eq!(recipe.get(), r#"{"z":"a \" b \\","a":[1,"c d"]}"#);
     }
 }

@@ -37,31 +37,6 @@ fn every_builtin_answers_to_its_own_name_and_aliases() {
 }
 
 #[test]
-fn variables_for_sandboxes_are_checked() {
-    assert_eq!(load(format!("{HEAD}sandbox_env.A = 'a'")).unwrap().sandbox_env["A"], "a");
-    assert_refused(format!("{HEAD}sandbox_env.'A=B' = 'a'"), "sandbox_env");
-}
-
-#[test]
-fn a_name_is_enough() {
-    let recipe = load(HEAD).unwrap();
-    let machine = &recipe.machine;
-    assert_eq!(
-        (machine.memory_mib, machine.vcpus, machine.writable_mib, machine.processes),
-        (256, 1, 128, 256)
-    );
-    assert_eq!((recipe.root.suite.as_str(), recipe.language), ("bookworm", None));
-}
-
-#[test]
-fn a_runner_is_read_beside_its_recipe_and_inherits_the_command() {
-    let text = format!("{HEAD}{LANGUAGE}[language.runner]\nfile = \"runners/warm.pl\"\n");
-    let runner = load(text).unwrap().language.unwrap().runner.unwrap();
-    assert_eq!(Vec::from_iter(runner.files()), [("warm.pl", "# warm\n")]);
-    assert_eq!(runner.command, ["perl", "main.pl"]);
-}
-
-#[test]
 fn a_byte_order_mark_and_crlf_change_nothing() {
     let text = format!("{HEAD}[root.files]\n\"/bin/hi\" = '''\n#!/bin/sh\necho hi\n'''\n");
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
@@ -108,6 +83,7 @@ fn bad_values_are_refused_by_field() {
         ("machine.writable_mib = 0", "machine.writable_mib: "),
         ("machine.processes = 0", "machine.processes: "),
         ("env.'A=B' = 'c'", "env: "),
+        ("sandbox_env.'A=B' = 'a'", "sandbox_env: "),
         ("env.A = \"\\u0000\"", "free of NUL"),
         ("language = { extensions = [], command = ['x'] }", "language.extensions is empty"),
         ("language = { extensions = ['.x'], command = ['x'] }", "language.extensions: "),
@@ -157,7 +133,7 @@ fn a_base_is_one_path_or_one_plain_reference() {
 
 /// An image's digest covers this text, so a new field must not show until a recipe sets it.
 #[test]
-fn a_recipe_of_the_first_release_keeps_its_stored_form() {
+fn a_minimal_recipe_keeps_its_defaults_and_its_stored_form() {
     let recipe = load(format!("{HEAD}{LANGUAGE}runner.file = 'runners/warm.pl'")).unwrap();
     let stored = concat!(
         r#"{"format":1,"name":"demo","description":"","root":{"suite":"bookworm","packages":[],"#,
@@ -169,6 +145,11 @@ fn a_recipe_of_the_first_release_keeps_its_stored_form() {
     );
     assert_eq!(serde_json::to_string(&recipe).unwrap(), stored);
     assert_eq!(serde_json::from_str::<Recipe>(stored).unwrap(), recipe);
+    let runner = recipe.language.unwrap().runner.unwrap();
+    assert_eq!(Vec::from_iter(runner.files()), [("warm.pl", "# warm\n")]);
+
+    let recipe = load(format!("{HEAD}sandbox_env.A = 'a'")).unwrap();
+    assert_eq!((&*recipe.sandbox_env["A"], recipe.language), ("a", None));
 }
 
 #[test]

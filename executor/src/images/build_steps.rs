@@ -99,7 +99,7 @@ fn run_command(session: &Arc<Session>, task: &Task, command: &[String]) -> Resul
     let root_env = root_env
         .into_iter()
         .filter(|(name, _)| *name != "PATH" || !recipe.env.contains_key("PATH"));
-    env.extend(root_env.map(|(name, value)| (name.into(), value.into())).chain(task.env.clone()));
+    env.extend(root_env.map(|(name, value)| (name.into(), value.into())));
     let program = Some(setup::program(command, &[], env));
     let run = Run { program, output_bytes: u64::MAX, ..Run::default() };
     let step = Step { run, wall: TIME_LIMIT, ..Step::default() };

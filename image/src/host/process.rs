@@ -78,10 +78,15 @@ fn is_nearly_full(dir: &Path) -> bool {
 pub(crate) fn spawn_watched(
     command: &mut Command,
 ) -> io::Result<(Watchdog, Child, io::PipeReader)> {
-    let watchdog = Watchdog::start()?;
+    // A stopped group gets SIGHUP when we die, which must not end the watchdog first.
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-c", "trap '' HUP INT TERM; read -r line; kill -s KILL 0"]).env_clear();
+    shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+    let watchdog = Watchdog(shell.process_group(0).spawn()?);
+
     let (reader, writer) = io::pipe()?;
     command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
-    let spawned = command.process_group(watchdog.group()).spawn();
+    let spawned = command.process_group(watchdog.0.id().cast_signed()).spawn();
     // The command holds copies of the pipe's writing end, which would keep it open for ever.
     command.stdout(Stdio::null()).stderr(Stdio::null());
     Ok((watchdog, spawned?, reader))
@@ -101,25 +106,6 @@ fn supervise(command: &mut Command, mut on_line: impl FnMut(&str)) -> io::Result
 /// A process group leader that kills its group on drop, or when its stdin closes because this
 /// process has died. `PR_SET_PDEATHSIG` would reach `make` but not its compilers.
 pub(crate) struct Watchdog(Child);
-
-impl Watchdog {
-    fn start() -> io::Result<Self> {
-        // A stopped group gets SIGHUP when we die, which must not end the watchdog first.
-        Command::new("/bin/sh")
-            .args(["-c", "trap '' HUP INT TERM; read -r line; kill -s KILL 0"])
-            .env_clear()
-            .process_group(0)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .map(Self)
-    }
-
-    fn group(&self) -> i32 {
-        self.0.id().cast_signed()
-    }
-}
 
 impl Drop for Watchdog {
     fn drop(&mut self) {

@@ -7,28 +7,20 @@ use std::path::Path;
 
 use crate::{Error, MissingTool};
 
-/// Programs and files, each with its Debian package.
-const ROOT_DISK_TOOLS: &[(&str, &str)] = &[
+/// A program or a file, and the Debian package that has it.
+pub(crate) type Tool = (&'static str, &'static str);
+
+pub(crate) const MKFS: Tool = ("mkfs.erofs", "erofs-utils");
+pub(crate) const FOR_DEBIAN_ROOT: &[Tool] = &[
     ("mmdebstrap", "mmdebstrap"),
-    ("mkfs.erofs", "erofs-utils"),
+    MKFS,
     ("unshare", "util-linux"),
     ("mount", "mount"),
     ("/usr/share/keyrings/debian-archive-keyring.gpg", "debian-archive-keyring"),
 ];
 
-pub(crate) fn missing_for_root_disk() -> Vec<MissingTool> {
-    missing(ROOT_DISK_TOOLS)
-}
-
-pub(crate) fn missing_for_foreign_root() -> Vec<MissingTool> {
-    missing(&[("mkfs.erofs", "erofs-utils")])
-}
-
-pub(crate) fn missing_for_registry() -> Vec<MissingTool> {
-    missing(&[("skopeo", "skopeo")])
-}
-
-pub(crate) fn require(missing: Vec<MissingTool>) -> Result<(), Error> {
+pub(crate) fn require(tools: &[Tool]) -> Result<(), Error> {
+    let missing = missing(tools);
     if missing.is_empty() { Ok(()) } else { Err(Error::MissingTools(missing)) }
 }
 
@@ -39,7 +31,7 @@ pub(crate) fn search_path() -> OsString {
     path
 }
 
-pub(crate) fn missing(tools: &[(&'static str, &'static str)]) -> Vec<MissingTool> {
+pub(crate) fn missing(tools: &[Tool]) -> Vec<MissingTool> {
     let absent = tools.iter().filter(|(name, _)| !is_installed(name));
     absent.map(|&(name, debian_package)| MissingTool { name, debian_package }).collect()
 }

@@ -4,7 +4,6 @@ mod config;
 mod source;
 #[cfg(test)]
 mod tests;
-mod toolchain;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -13,7 +12,6 @@ use std::{fs, thread};
 
 pub(crate) use source::Source;
 
-use self::toolchain::missing_for_kernel;
 use crate::error::{Context, Error, MissingTool};
 use crate::host::{process, tools};
 use crate::progress::Steps;
@@ -85,7 +83,7 @@ impl<'a> Plan<'a> {
 
     /// Builds in the directory `work`, and writes the stripped kernel to `output`.
     pub(crate) fn build(&self, work: &Path, output: &Path, steps: &Steps) -> Result<(), Error> {
-        tools::require(missing_for_kernel(self.source))?;
+        tools::require(&self.source.tools())?;
         check_work_path(work)?;
         steps.begin("Unpacking the kernel's source", None);
         let tree = self.source.unpack(work)?;
@@ -168,7 +166,7 @@ fn make(tree: &Path) -> Command {
 pub fn missing_tools() -> Vec<MissingTool> {
     let source = Source::from_env();
     match Plan::builtin(&source, 1).packaged() {
-        Some(_) => tools::missing_for_root_disk(),
-        None => [missing_for_kernel(&source), tools::missing_for_root_disk()].concat(),
+        Some(_) => tools::missing(tools::FOR_DEBIAN_ROOT),
+        None => tools::missing(&[&source.tools(), tools::FOR_DEBIAN_ROOT].concat()),
     }
 }

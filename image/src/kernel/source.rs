@@ -4,9 +4,24 @@ use std::path::{self, Path, PathBuf};
 use std::{env, fs};
 
 use crate::error::{Context, Error};
+use crate::host::tools::Tool;
 use crate::host::{files, process};
 
 const VERSION: &str = "6.12";
+const DEBIAN_TARBALL: &str = "/usr/src/linux-source-6.12.tar.xz";
+
+const TOOLCHAIN: &[Tool] = &[
+    ("make", "make"),
+    ("gcc", "gcc"),
+    ("strip", "binutils"),
+    ("flex", "flex"),
+    ("bison", "bison"),
+    ("bc", "bc"),
+    ("patch", "patch"),
+    ("tar", "tar"),
+    ("xz", "xz-utils"),
+    ("/usr/include/gelf.h", "libelf-dev"),
+];
 
 /// Over half of the source, mostly for hardware that no microVM has. Kconfig files must all stay.
 const EXCLUDED: &[&str] = &[
@@ -33,8 +48,6 @@ pub(crate) enum Source {
 }
 
 impl Source {
-    pub(crate) const DEBIAN_TARBALL: &str = "/usr/src/linux-source-6.12.tar.xz";
-
     pub(crate) fn from_env() -> Source {
         let named = env::var_os("ONCEVM_KERNEL_SOURCE").filter(|path| !path.is_empty());
         named.map_or(Source::Debian, |path| Source::named(path.as_ref()))
@@ -48,8 +61,16 @@ impl Source {
 
     pub(super) fn path(&self) -> &Path {
         match self {
-            Source::Debian => Path::new(Self::DEBIAN_TARBALL),
+            Source::Debian => Path::new(DEBIAN_TARBALL),
             Source::Named(path) => path,
+        }
+    }
+
+    /// What the host needs in order to build from this source.
+    pub(super) fn tools(&self) -> Vec<Tool> {
+        match self {
+            Source::Debian => [TOOLCHAIN, &[(DEBIAN_TARBALL, "linux-source-6.12")]].concat(),
+            Source::Named(_) => TOOLCHAIN.to_vec(),
         }
     }
 
@@ -94,12 +115,11 @@ impl Source {
         let (Some(major), Some(minor)) = (variable("VERSION"), variable("PATCHLEVEL")) else {
             return Err(self.unusable("it has no Linux Makefile at its top".into()));
         };
-        match format!("{major}.{minor}") {
-            version if version == VERSION => Ok(()),
-            version => {
-                Err(self.unusable(format!("it is Linux {version}, but oncevm needs {VERSION}")))
-            }
+        let version = format!("{major}.{minor}");
+        if version == VERSION {
+            return Ok(());
         }
+        Err(self.unusable(format!("it is Linux {version}, but oncevm needs {VERSION}")))
     }
 
     fn unusable(&self, problem: String) -> Error {

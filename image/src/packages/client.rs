@@ -10,7 +10,7 @@ use super::staging::{COPIES, DOWNLOAD_TIMEOUT, Size, Staging};
 use crate::Error;
 use crate::error::Context;
 use crate::host::process::{self, DISK_FULL_MESSAGES};
-use crate::host::tools;
+use crate::host::tools::{self, Tool};
 
 const KEPT_LINES: usize = 20;
 const MAX_LINE_BYTES: u64 = 600;
@@ -36,9 +36,6 @@ const NETWORK_MESSAGES: [&str; 16] = [
     "x509:",
 ];
 
-/// A program, and the Debian package that has it.
-pub(super) type Tool = (&'static str, &'static str);
-
 /// The last lines of a client's output.
 pub(super) struct Outcome {
     pub(super) succeeded: bool,
@@ -48,8 +45,7 @@ pub(super) struct Outcome {
 impl Staging<'_> {
     /// Unlike a build's programs, a client inherits our environment, which has its settings.
     pub(super) fn client(&self, tool: Tool) -> Result<Command, Error> {
-        let needed = [tool, ("mkfs.erofs", "erofs-utils")];
-        tools::require(tools::missing(&needed))?;
+        tools::require(&[tool, tools::MKFS])?;
         let mut command = process::with_default_umask(tool.0);
         command.current_dir(self.dir("client")?).env("TMPDIR", self.dir("tmp")?);
         command.env("PATH", tools::search_path()).env("LC_ALL", "C.UTF-8").env("NO_COLOR", "1");
@@ -64,7 +60,9 @@ impl Staging<'_> {
 
     /// Runs a client that may fail. Only an exceeded limit or a host problem is an error.
     pub(super) fn try_client(&self, name: &str, command: &mut Command) -> Result<Outcome, Error> {
-        let outcome = self.timed(|deadline| self.supervise(command, deadline))?;
+        let deadline = Instant::now() + self.time_left.get();
+        let outcome = self.supervise(command, deadline)?;
+        self.time_left.set(deadline.saturating_duration_since(Instant::now()));
         let mentions = |messages: &[&str]| {
             outcome.lines.iter().any(|line| messages.iter().any(|it| line.contains(it)))
         };
@@ -111,9 +109,8 @@ impl Staging<'_> {
                     Some(status) => break status,
                     None if now > deadline => {
                         let minutes = DOWNLOAD_TIMEOUT.as_secs() / 60;
-                        break Err(
-                            self.request_error(format!("downloading took over {minutes} minutes"))
-                        );
+                        let problem = format!("downloading took over {minutes} minutes");
+                        break Err(self.request_error(problem));
                     }
                     None if now < next_size_check => thread::sleep(POLL_INTERVAL),
                     None if Size::of(&self.work).exceeds(limit) => break Err(self.too_large()),

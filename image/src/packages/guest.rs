@@ -1,6 +1,5 @@
 //! Installation steps that execute package code, and therefore run in a VM.
 
-use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::path::Path;
 
@@ -13,54 +12,49 @@ const MAX_DEPTH: usize = 100;
 /// A guest reports no changes under [`MOUNT_POINT`], so files are copied in and out through here.
 const TRANSFER_DIR: &str = "/opt/handover";
 
-pub(super) struct Step<'a> {
-    /// Such as "Building docopt".
-    pub(super) label: &'a str,
-    /// The host directory that the guest sees at [`MOUNT_POINT`].
-    pub(super) input: &'a Path,
-    pub(super) command: Vec<String>,
-    /// Receives the guest's changes below the subdirectory `kept`. Other changes are dropped.
-    pub(super) output: &'a Tree,
-    pub(super) kept: &'a str,
-}
-
 /// A command of `words` and then `arguments`.
 pub(super) fn command(words: &[&str], arguments: impl IntoIterator<Item = String>) -> Vec<String> {
     words.iter().map(|&word| word.to_owned()).chain(arguments).collect()
 }
 
 impl Staging<'_> {
-    pub(super) fn run_in_guest(&self, step: Step<'_>) -> Result<(), Error> {
-        self.steps.begin(step.label, None);
-        self.check_size(Size::of(step.input))?;
+    /// Runs `step` in a VM that has the host's `input` at [`MOUNT_POINT`], and applies its changes
+    /// there to the volume. `label` is a phrase such as "Installing the gems".
+    pub(super) fn run_in_guest(
+        &self,
+        label: &str,
+        input: &Path,
+        step: Vec<String>,
+    ) -> Result<(), Error> {
+        self.run_in_guest_keeping(label, input, step, "", &self.volume)
+    }
+
+    /// Like [`Self::run_in_guest`], but keeps only the subdirectory `kept`, in `output`.
+    pub(super) fn run_in_guest_keeping(
+        &self,
+        label: &str,
+        input: &Path,
+        step: Vec<String>,
+        kept: &str,
+        output: &Tree,
+    ) -> Result<(), Error> {
+        self.steps.begin(label, None);
+        self.check_size(Size::of(input))?;
         // An error may start by quoting the command, which is only noise to the requester.
-        let quoted = format!("{:.200} ", format!("{:?}", step.command));
-        let task = Task {
-            image: self.image,
-            input: Some((step.input, TRANSFER_DIR)),
-            commands: &[
-                command(&["mv", "-T", TRANSFER_DIR, MOUNT_POINT], []),
-                step.command,
-                command(&["mv", "-T", MOUNT_POINT, TRANSFER_DIR], []),
-            ],
-            env: &BTreeMap::new(),
-        };
-        let (kept, mut total) = (Path::new(TRANSFER_DIR).join(step.kept), Size::default());
-        let outcome = self.guests.run(&task, &mut |path, change| match path.strip_prefix(&kept) {
-            Ok(inside) => apply_within_limit(
-                step.output,
-                &Path::new("/").join(inside),
-                change,
-                &mut total,
-                self.limit,
-            ),
-            Err(_) => Ok(()),
+        let quoted = format!("{:.200} ", format!("{step:?}"));
+        let mv = |from, to| command(&["mv", "-T", from, to], []);
+        let commands = &[mv(TRANSFER_DIR, MOUNT_POINT), step, mv(MOUNT_POINT, TRANSFER_DIR)];
+        let task = Task { image: self.image, input: Some((input, TRANSFER_DIR)), commands };
+        let (kept, mut total) = (Path::new(TRANSFER_DIR).join(kept), Size::default());
+        let outcome = self.guests.run(&task, &mut |path, change| {
+            let Ok(inside) = path.strip_prefix(&kept) else { return Ok(()) };
+            apply_within_limit(output, &Path::new("/").join(inside), change, &mut total, self.limit)
         });
         self.check_size(total)?;
         outcome.map_err(|error| match error {
             Error::Build { detail, .. } => self.request_error(format!(
                 "{} failed in a VM, which has no network and only the tools of image {}: {}",
-                step.label.to_lowercase(),
+                label.to_lowercase(),
                 self.image.name(),
                 detail.strip_prefix(&quoted).unwrap_or(&detail)
             )),

@@ -95,10 +95,8 @@ impl Packages {
             Some(Ecosystem::Go { .. }) => read(names, file, &[])?.map(Wanted::Go),
             None if names.is_empty() && file.is_none() => None,
             None => {
-                return Err(request_error(field)(format!(
-                    "image {} takes no packages",
-                    recipe.name
-                )));
+                let problem = format!("image {} takes no packages", recipe.name);
+                return Err(request_error(field)(problem));
             }
         };
         Ok(wanted.map(|wanted| {
@@ -129,10 +127,9 @@ fn read<R: Request>(
     let mut request = R::default();
     file.map_or(Ok(()), |text| request.add_file(text)).map_err(request_error("requirements"))?;
     for (field, specs) in [("packages", names), ("code", inline)] {
-        specs
-            .iter()
-            .try_for_each(|spec| request.add_name(spec.trim()))
-            .map_err(request_error(field))?;
+        for spec in specs {
+            request.add_name(spec.trim()).map_err(request_error(field))?;
+        }
     }
     Ok((request != R::default()).then_some(request))
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -33,7 +33,7 @@ pub(super) struct Staging<'a> {
     pub(super) volume: Tree,
     pub(super) limit: Size,
     /// What is left of [`DOWNLOAD_TIMEOUT`].
-    time_left: std::cell::Cell<Duration>,
+    pub(super) time_left: std::cell::Cell<Duration>,
     field: &'static str,
 }
 
@@ -48,19 +48,11 @@ impl<'a> Staging<'a> {
         // Clients report real paths, and start in other directories.
         let work = work.canonicalize().context("resolve", work)?;
         let volume = Tree::new(work.join("volume"));
+        fs::create_dir_all(volume.path()).context("create", volume.path())?;
         let max_bytes = guests.working_space_mib().saturating_mul(1 << 20) / COPIES;
-        let staging = Staging {
-            image,
-            guests,
-            steps,
-            work,
-            volume,
-            limit: Size { bytes: MAX_VOLUME.bytes.min(max_bytes), ..MAX_VOLUME },
-            time_left: DOWNLOAD_TIMEOUT.into(),
-            field,
-        };
-        staging.dir("volume")?;
-        Ok(staging)
+        let limit = Size { bytes: MAX_VOLUME.bytes.min(max_bytes), ..MAX_VOLUME };
+        let time_left = DOWNLOAD_TIMEOUT.into();
+        Ok(Staging { image, guests, steps, work, volume, limit, time_left, field })
     }
 
     pub(super) fn request_error(&self, problem: String) -> Error {
@@ -79,14 +71,6 @@ impl<'a> Staging<'a> {
         let path = self.dir("client")?.join(name);
         fs::write(&path, text).context("write", &path)?;
         Ok(path)
-    }
-
-    /// Calls `download` with its deadline, and deducts the time that it took.
-    pub(super) fn timed<T>(&self, download: impl FnOnce(Instant) -> T) -> T {
-        let deadline = Instant::now() + self.time_left.get();
-        let outcome = download(deadline);
-        self.time_left.set(deadline.saturating_duration_since(Instant::now()));
-        outcome
     }
 
     /// `variables`, and a `PATH` that begins with the volume's directory `programs`.

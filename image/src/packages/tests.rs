@@ -108,12 +108,8 @@ fn python_requirements_have_one_spelling() {
     assert_eq!(accepted("python", &[], &saved(&locked)), in_line);
     assert_ne!(accepted("python", &["a==1"], ""), in_line);
 
-    assert_refused(
-        "python",
-        &[],
-        "a\n-i https://a.test",
-        "requirements: line 2: the option \"-i\"",
-    );
+    let with_index = "a\n-i https://a.test";
+    assert_refused("python", &[], with_index, "requirements: line 2: the option \"-i\"");
     let only = |value: &str| accepted("python", &["a"], &format!("--only-binary{value}"));
     assert_eq!(only(" x,:none:,B_c, d"), only("=d,b-c"));
     assert_ne!(only("=:all:"), only("=:none:"));
@@ -189,12 +185,8 @@ fn a_gemfile_lock_pins_every_gem() {
                      b (1-java)\n    b (2)\n    b (3-x64-mingw)\nDEPENDENCIES\n  a\n  b";
     assert_eq!(accepted("ruby", &[], platforms), accepted("ruby", &["a:2", "b:2"], ""));
     assert_eq!(accepted("ruby", &["a:~>1, <1.5"], ""), accepted("ruby", &["a < 1.5", "a~> 1"], ""));
-    assert_refused(
-        "ruby",
-        &[],
-        "GIT\n  remote: https://a.test/b",
-        "line 2: \"https://a.test/b\" is",
-    );
+    let from_git = "GIT\n  remote: https://a.test/b";
+    assert_refused("ruby", &[], from_git, "line 2: \"https://a.test/b\" is");
     assert_refused("ruby", &[], "source 'https://a.test'\ngem 'a'", "A Gemfile is a program");
     assert_refused("ruby", &[], "GEM\n  specs:\n    ../a (1)", "line 3");
 }
@@ -245,7 +237,8 @@ impl Guests for Flood {
 #[test]
 fn clients_and_guests_are_stopped_at_their_bounds() {
     let work = tempfile::tempdir().unwrap();
-    let (image, steps) = (Image::unbuilt(Recipe::builtin("python").unwrap()), Steps::new(&Silent));
+    let image = Image::unlisted(&Recipe::builtin("python").unwrap(), "/dev/null".as_ref()).unwrap();
+    let steps = Steps::new(&Silent);
     let staging = Staging::new(&image, &Flood, work.path(), &steps, "packages").unwrap();
     let run = |script: &str, time: Duration| {
         let mut command = Command::new("sh");
@@ -256,7 +249,6 @@ fn clients_and_guests_are_stopped_at_their_bounds() {
     let hoard = "head -c 4000000 /dev/zero >big; sleep 600";
     assert!(run(hoard, Duration::from_secs(60)).contains("larger than a volume's 1 MiB"));
 
-    let (input, output) = (staging.volume.path(), &staging.volume);
-    let step = guest::Step { label: "", input, command: Vec::new(), output, kept: "" };
-    assert!(staging.run_in_guest(step).unwrap_err().to_string().contains("larger than a volume's"));
+    let error = staging.run_in_guest("", staging.volume.path(), Vec::new()).unwrap_err();
+    assert!(error.to_string().contains("larger than a volume's"));
 }

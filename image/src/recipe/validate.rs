@@ -103,12 +103,8 @@ fn check_language(language: &Language) -> Checked {
     }
     for program in &language.interpreters {
         let is_program = is_word(&program.to_ascii_lowercase(), "+-_.");
-        require(
-            is_program,
-            "language.interpreters",
-            program,
-            "a program's name, with no directory",
-        )?;
+        let rule = "a program's name, with no directory";
+        require(is_program, "language.interpreters", program, rule)?;
     }
     check_command("language.command", &language.command)?;
     if let Some(command) = &language.compile {

@@ -74,14 +74,7 @@ pub(super) fn as_ordinary_user(program: &str, work: &Path) -> Command {
 
 fn in_namespaces(work: &Path) -> Command {
     let mut unshare = process::command("unshare", work);
-    unshare.args([
-        "--map-root-user",
-        "--mount",
-        "--net",
-        "--ipc",
-        "--uts",
-        "--pid",
-        "--kill-child",
-    ]);
+    unshare.args(["--map-root-user", "--kill-child"]);
+    unshare.args(["--mount", "--net", "--ipc", "--uts", "--pid"]);
     unshare
 }

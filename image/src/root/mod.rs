@@ -57,7 +57,7 @@ impl<'a> Plan<'a> {
         let tree = Tree::new(work.join("root"));
         let mut inherited = Inherited::default();
         if let Some(source) = &self.source {
-            tools::require(tools::missing_for_foreign_root())?;
+            tools::require(&[tools::MKFS])?;
             inherited = source.unpack(machine.user, &tree, work, steps)?;
             add_recipe_entries(root, &tree)?;
         } else {
@@ -87,7 +87,7 @@ fn json(value: &impl serde::Serialize) -> Vec<u8> {
 }
 
 fn assemble_debian(root: &Root, tree: &Tree, work: &Path, steps: &Steps) -> Result<(), Error> {
-    tools::require(tools::missing_for_root_disk())?;
+    tools::require(tools::FOR_DEBIAN_ROOT)?;
     jail::check_host(work)?;
 
     debian::unpack(root, tree, work, steps)?;

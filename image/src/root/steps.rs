@@ -1,6 +1,5 @@
 //! Runs `root.steps` in a VM that boots the unfinished root, and applies their changes to the tree.
 
-use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -30,8 +29,7 @@ pub(super) fn run(
     let mut unfinished = Recipe { language: None, ..recipe.clone() };
     unfinished.machine.cached.clear();
     let image = Image::unlisted(&unfinished, &disk)?;
-    let env = BTreeMap::new();
-    let task = Task { image: &image, input: None, commands: &recipe.root.steps, env: &env };
+    let task = Task { image: &image, input: None, commands: &recipe.root.steps };
     guests.run(&task, &mut |path, change| {
         let is_dropped = EMPTY_DIRS.iter().any(|(dir, _)| path.starts_with(dir));
         if is_dropped { Ok(()) } else { tree.apply(path, change) }

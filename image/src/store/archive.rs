@@ -10,7 +10,6 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::Store;
-use super::temp::TempDir;
 use crate::blob::Blob;
 use crate::error::Context;
 use crate::host::files;
@@ -47,11 +46,13 @@ impl Store {
         steps.begin(&format!("Exporting {}", image.name()), None);
         image.verify()?;
         kernel.verify()?;
-        let contents = Contents {
-            image: image.manifest.for_export(),
+        let mut contents = Contents {
+            image: image.manifest.clone(),
             kernel: kernel.blob.clone(),
             kernel_settings: Plan::builtin(&self.kernel_source, vcpus).settings_key(),
         };
+        // The build time is this store's own.
+        contents.image.built_ms = None;
         let json = manifest::encode(&contents);
 
         let dir = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref());
@@ -108,7 +109,7 @@ impl Store {
         let contents: Contents = manifest::decode(&json).map_err(in_manifest)?;
         let image = Image::from_archive(&self.path, contents.image).map_err(in_manifest)?;
 
-        let temp = TempDir::new(self)?;
+        let temp = self.temp_dir()?;
         let staged_kernel = temp.create_dir("kernel")?;
         let disk = temp.path().join(DISK);
         for (name, blob, target) in [

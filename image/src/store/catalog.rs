@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::lease::RemovalLock;
+use super::lease::is_leased;
 use super::lock::Lock;
 use super::temp::TempDir;
 use super::{IMAGES, Store};
@@ -134,13 +134,13 @@ impl Store {
         let mut image = Image::new(&self.path, recipe, root_key, disk, inherited);
         image.manifest.built_ms = existing.manifest.built_ms;
         if image.recipe() != existing.recipe() {
-            self.register(&image, None, &TempDir::new(self)?)?;
+            self.register(&image, None, &self.temp_dir()?)?;
         }
         Ok(Some(image))
     }
 
     fn add_with_new_disk(&self, plan: &Plan, steps: &Steps) -> Result<Image, Error> {
-        let temp = TempDir::new(self)?;
+        let temp = self.temp_dir()?;
         let (disk, inherited) = plan.build(temp.path(), steps)?;
         steps.begin("Storing the root disk", None);
         let blob = Blob::hash_and_stamp(&disk)?;
@@ -168,7 +168,7 @@ impl Store {
         if let Some(disk) = disk {
             let stored = image.root_disk();
             // A lease is on the file, not on its name, so an equal copy must not take its place.
-            if !RemovalLock::is_leased(stored)? || image.verify().is_err() {
+            if !is_leased(stored)? || image.verify().is_err() {
                 temp.publish(disk, stored)?;
             }
         }
@@ -196,21 +196,17 @@ impl Store {
         match matches.map(Image::name).collect::<Vec<_>>()[..] {
             [] => Ok(None),
             [name] => Ok(Some(self.manifest_path(name))),
-            ref names => Err(Error::Lookup {
-                problem: format!(
-                    "{prefix} matches the digests of several images: {}",
-                    names.join(", ")
-                ),
-            }),
+            ref names => {
+                let names = names.join(", ");
+                let problem = format!("{prefix} matches the digests of several images: {names}");
+                Err(Error::Lookup { problem })
+            }
         }
     }
 
     pub(super) fn readable_images(&self) -> Result<Vec<Image>, Error> {
-        let paths = self.manifest_paths()?;
-        paths
-            .iter()
-            .filter_map(|path| damaged_as_none(Image::read(&self.path, path)).transpose())
-            .collect()
+        let read = |path: &PathBuf| damaged_as_none(Image::read(&self.path, path)).transpose();
+        self.manifest_paths()?.iter().filter_map(read).collect()
     }
 
     pub(super) fn manifest_paths(&self) -> Result<Vec<PathBuf>, Error> {

@@ -67,9 +67,9 @@ impl Store {
         let _lock = self.lock_kernels(&steps)?;
         let other = if vcpus == 1 { SMP_VCPUS } else { 1 };
         if self.cached_kernel_for_vcpus(other)?.is_some() {
-            self.build_kernel(&Plan::builtin(&self.kernel_source, other), &steps)?;
+            self.make_kernel(&Plan::builtin(&self.kernel_source, other), None, &steps)?;
         }
-        self.build_kernel(&Plan::builtin(&self.kernel_source, vcpus), &steps)
+        self.make_kernel(&Plan::builtin(&self.kernel_source, vcpus), None, &steps)
     }
 
     pub(crate) fn kernel_for(&self, plan: &Plan, progress: &dyn Progress) -> Result<Kernel, Error> {
@@ -79,13 +79,7 @@ impl Store {
         }
         let steps = Steps::new(progress);
         let _lock = self.lock_kernels(&steps)?;
-        let make = || match plan.packaged() {
-            Some(packaged) => self.make_kernel(plan, |_, vmlinux| {
-                fs::copy(&packaged, vmlinux).context("copy", &packaged).map(drop)
-            }),
-            None => self.build_kernel(plan, &steps),
-        };
-        load(&dir)?.map_or_else(make, Ok)
+        load(&dir)?.map_or_else(|| self.make_kernel(plan, plan.packaged(), &steps), Ok)
     }
 
     /// One lock for all kernels: a build uses every core, so two at once gain nothing.
@@ -93,20 +87,20 @@ impl Store {
         Lock::for_building(&self.lock_path(KERNELS), "the guest kernel", steps)
     }
 
-    fn build_kernel(&self, plan: &Plan, steps: &Steps) -> Result<Kernel, Error> {
-        self.make_kernel(plan, |work, vmlinux| plan.build(work, vmlinux, steps))
-    }
-
-    /// `write` gets a directory to work in, and the file to write.
+    /// Builds the kernel, unless there is a `prebuilt` one to copy.
     fn make_kernel(
         &self,
         plan: &Plan,
-        write: impl FnOnce(&Path, &Path) -> Result<(), Error>,
+        prebuilt: Option<PathBuf>,
+        steps: &Steps,
     ) -> Result<Kernel, Error> {
-        let temp = TempDir::new(self)?;
+        let temp = self.temp_dir()?;
         let staged = temp.create_dir("staged")?;
         let vmlinux = staged.join(VMLINUX);
-        write(temp.path(), &vmlinux)?;
+        match prebuilt {
+            Some(path) => fs::copy(&path, &vmlinux).map(drop).context("copy", &path)?,
+            None => plan.build(temp.path(), &vmlinux, steps)?,
+        }
         files::set_mode(&vmlinux, 0o444)?;
         self.publish_kernel(plan, &staged, &temp)
     }

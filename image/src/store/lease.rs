@@ -1,16 +1,20 @@
 //! Leases: a shared `flock` marks a part of the store as in use.
 
 use std::fs::{File, TryLockError};
-use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use rustix::fs::FlockOperation;
+
+use super::lock::Lock;
 use crate::error::{Context, Error};
 use crate::host::files;
 
 /// Keeps a part of the store from being pruned, until it is dropped or its process ends.
 #[derive(Debug)]
-pub struct Lease(File);
+pub struct Lease {
+    _lock: Lock,
+}
 
 impl Lease {
     /// Leases a snapshot's, a volume's or a kernel's directory, or a root disk. Any number of
@@ -18,63 +22,39 @@ impl Lease {
     /// `NotFound`.
     pub fn hold(dir: &Path) -> Result<Lease, Error> {
         loop {
-            let lease = Lease(File::open(dir).context("lease", dir)?);
-            match lease.0.lock_shared() {
-                Err(cause) if cause.kind() == ErrorKind::Interrupted => continue,
-                locked => locked.context("lease", dir)?,
-            }
+            let file = File::open(dir).context("lease", dir)?;
+            let held = file.metadata().context("lease", dir)?;
+            let _lock = Lock::wait(file, FlockOperation::LockShared).context("lease", dir)?;
             // It may have been removed or replaced while we waited for the lock.
-            let held = lease.0.metadata().context("lease", dir)?;
             let named = dir.metadata().context("lease", dir)?;
             if (held.dev(), held.ino()) == (named.dev(), named.ino()) {
-                return Ok(lease);
+                return Ok(Lease { _lock });
             }
         }
     }
 }
 
-impl Drop for Lease {
-    fn drop(&mut self) {
-        // Closing is not enough while a child that another thread forked has a copy.
-        let _ = self.0.unlock();
-    }
+/// Locks that block new leases on a file, or on a directory and its subdirectories. `None` if there
+/// is a lease. The caller holds the catalog's lock, so no other such lock is mistaken for one.
+pub(super) fn lock_for_removal(path: &Path) -> Result<Option<Vec<Lock>>, Error> {
+    let mut locks = Vec::new();
+    files::walk(path, &mut |inner, metadata| {
+        if metadata.is_dir() || inner == path && metadata.is_file() {
+            locks.push(lock_exclusively(inner)?);
+        }
+        Ok(())
+    })?;
+    Ok(locks.into_iter().collect())
 }
 
-/// Allows a file or directory to be removed, and blocks new leases on it and its subdirectories.
-pub(super) struct RemovalLock {
-    path: PathBuf,
-    /// Exclusive, unlike those of a real lease.
-    _locks: Vec<Lease>,
+/// Whether `path` itself is leased, whatever is in it.
+pub(super) fn is_leased(path: &Path) -> Result<bool, Error> {
+    Ok(path.exists() && lock_exclusively(path)?.is_none())
 }
 
-impl RemovalLock {
-    /// The caller holds the catalog's lock, so no other removal lock is mistaken for a lease.
-    pub(super) fn unless_leased(path: &Path) -> Result<Option<RemovalLock>, Error> {
-        let (mut locks, mut is_leased) = (Vec::new(), false);
-        files::walk(path, &mut |inner, metadata| {
-            if metadata.is_dir() || inner == path && metadata.is_file() {
-                let lock = lock_exclusively(inner)?;
-                is_leased |= lock.is_none();
-                locks.extend(lock);
-            }
-            Ok(())
-        })?;
-        Ok((!is_leased).then(|| RemovalLock { path: path.into(), _locks: locks }))
-    }
-
-    /// Whether `path` itself is leased, whatever is in it.
-    pub(super) fn is_leased(path: &Path) -> Result<bool, Error> {
-        Ok(path.exists() && lock_exclusively(path)?.is_none())
-    }
-
-    pub(super) fn path(&self) -> &Path {
-        &self.path
-    }
-}
-
-fn lock_exclusively(path: &Path) -> Result<Option<Lease>, Error> {
+fn lock_exclusively(path: &Path) -> Result<Option<Lock>, Error> {
     let file = File::open(path).context("open", path)?;
     // NFS always refuses this lock on a read-only file, so only `WouldBlock` counts as leased.
     let is_held = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
-    Ok((!is_held).then(|| Lease(file)))
+    Ok((!is_held).then(|| Lock(file)))
 }

@@ -1,8 +1,10 @@
 //! Inter-process locks. They use `flock`, so they are released when their holder dies.
 
 use std::fs::{File, TryLockError};
-use std::io::ErrorKind;
 use std::path::Path;
+
+use rustix::fs::{FlockOperation, flock};
+use rustix::io::retry_on_intr;
 
 use super::create_parent;
 use crate::error::{Context, Error};
@@ -10,7 +12,7 @@ use crate::progress::Steps;
 
 /// Held until dropped.
 #[derive(Debug)]
-pub(super) struct Lock(File);
+pub(super) struct Lock(pub(super) File);
 
 impl Lock {
     /// Takes a lock that is only ever held for a moment.
@@ -28,6 +30,11 @@ impl Lock {
         file.try_lock().map(|()| Lock(file))
     }
 
+    /// Waits for a lock on an open file or directory.
+    pub(super) fn wait(file: File, kind: FlockOperation) -> rustix::io::Result<Lock> {
+        retry_on_intr(|| flock(&file, kind)).map(|()| Lock(file))
+    }
+
     fn acquire(path: &Path, on_wait: impl FnOnce()) -> Result<Lock, Error> {
         create_parent(path)?;
         let file = File::options().create(true).append(true).open(path).context("open", path)?;
@@ -36,12 +43,7 @@ impl Lock {
             Err(TryLockError::WouldBlock) => on_wait(),
             Err(TryLockError::Error(cause)) => return Err(cause).context("lock", path),
         }
-        loop {
-            match file.lock() {
-                Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
-                locked => return locked.map(|()| Lock(file)).context("lock", path),
-            }
-        }
+        Lock::wait(file, FlockOperation::LockExclusive).context("lock", path)
     }
 }
 

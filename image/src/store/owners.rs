@@ -7,7 +7,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::lease::RemovalLock;
+use super::lease::lock_for_removal;
 use super::snapshots::last_use;
 use super::tenant_snapshots::other_tenants_usage;
 use super::volumes::{BY_REQUEST, VOLUMES};
@@ -70,13 +70,13 @@ impl Store {
         if !dir.exists() {
             return Ok(true);
         }
-        // While this lock is held, no other owner can be added.
-        let removal = RemovalLock::unless_leased(dir)?;
+        // While these locks are held, no other owner can be added.
+        let locks = lock_for_removal(dir)?;
         if has_other_owner(dir, owner) {
             return files::remove(&marker(dir, owner)).map(|()| true);
         }
-        let Some(removal) = removal else { return Ok(false) };
-        temp::remove_atomically(self, removal.path())?;
+        let Some(_locks) = locks else { return Ok(false) };
+        temp::remove_atomically(self, dir)?;
         for lookup in files::children(&self.path.join(VOLUMES).join(BY_REQUEST))? {
             if fs::read_to_string(&lookup).is_ok_and(|hex| dir.ends_with(hex.trim())) {
                 files::remove(&lookup)?;
@@ -87,7 +87,7 @@ impl Store {
 }
 
 fn marker(volume: &Path, owner: &str) -> PathBuf {
-    volume.join(OWNERS).join(digest::hex(&digest::of_parts([owner.as_bytes()])))
+    volume.join(OWNERS).join(digest::file_name(owner))
 }
 
 fn has_other_owner(volume: &Path, owner: &str) -> bool {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::lease::RemovalLock;
+use super::lease::{is_leased, lock_for_removal};
 use super::snapshots::{is_older, last_use, lock_path};
 use super::temp::{self, TempDir};
 use super::volumes::{BY_REQUEST, VOLUMES};
@@ -54,7 +54,7 @@ impl Pruning<'_> {
         }
 
         let _lock = store.lock_catalog()?;
-        store.unreferenced(&mut |kind, removal| self.prune_entry(kind, &removal))?;
+        store.unreferenced(&mut |kind, path| self.prune_entry(kind, path))?;
         for dir in subdirs(&store.path.join(SNAPSHOTS))? {
             self.snapshots_in(&dir)?;
         }
@@ -85,7 +85,7 @@ impl Pruning<'_> {
 
     fn snapshots_in(&mut self, dir: &Path) -> Result<(), Error> {
         // Skip a directory that a dry run has already counted, or that is leased as a whole.
-        if self.pruned.iter().any(|it| it.path == dir) || RemovalLock::is_leased(dir)? {
+        if self.pruned.iter().any(|it| it.path == dir) || is_leased(dir)? {
             return Ok(());
         }
         for snapshot in subdirs(dir)? {
@@ -98,16 +98,16 @@ impl Pruning<'_> {
 
     fn prune_if_stale(&mut self, kind: &'static str, dir: &Path) -> Result<bool, Error> {
         if last_use(dir).is_some_and(|used| is_older(used, self.unused_for))
-            && let Some(removal) = RemovalLock::unless_leased(dir)?
+            && let Some(_locks) = lock_for_removal(dir)?
         {
-            return self.prune_entry(kind, &removal).map(|()| true);
+            return self.prune_entry(kind, dir).map(|()| true);
         }
         Ok(false)
     }
 
-    fn prune_entry(&mut self, kind: &'static str, removal: &RemovalLock) -> Result<(), Error> {
-        self.record(kind, removal.path());
-        if self.dry_run { Ok(()) } else { temp::remove_atomically(self.store, removal.path()) }
+    fn prune_entry(&mut self, kind: &'static str, path: &Path) -> Result<(), Error> {
+        self.record(kind, path);
+        if self.dry_run { Ok(()) } else { temp::remove_atomically(self.store, path) }
     }
 
     fn remove(&self, path: &Path) -> Result<(), Error> {

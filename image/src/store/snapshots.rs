@@ -5,9 +5,9 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::lease::RemovalLock;
+use super::lease::lock_for_removal;
 use super::lock::Lock;
-use super::temp::TempDir;
+use super::temp::{self, TempDir};
 use super::{SNAPSHOTS, Store};
 use crate::host::files;
 use crate::progress::Steps;
@@ -44,8 +44,7 @@ impl Store {
     }
 
     pub(super) fn slot_in(&self, dir: &Path, key: &str) -> SnapshotSlot {
-        let name = digest::of_parts([key.as_bytes()]);
-        let path = dir.join(digest::hex(&name));
+        let path = dir.join(digest::file_name(key));
         record_use(&path);
         SnapshotSlot { store: self.clone(), path }
     }
@@ -68,11 +67,17 @@ impl SnapshotSlot {
         all.filter(|it| it.is_file()).filter_map(|it| it.modified().ok()).max()
     }
 
+    /// Removes the snapshot, unless it has a [`Lease`](crate::Lease) on it.
+    pub fn remove_unless_leased(&self) -> Result<(), Error> {
+        let _lock = self.store.lock_catalog()?;
+        remove_unless_leased(&self.store, &self.path)
+    }
+
     /// Waits for other builders of this slot. One may have filled it, so look again afterwards.
     pub fn lock(&self, progress: &dyn Progress) -> Result<SlotGuard, Error> {
         let lock =
             Lock::for_building(&lock_path(&self.path), "this snapshot", &Steps::new(progress))?;
-        let temp = TempDir::new(&self.store)?;
+        let temp = self.store.temp_dir()?;
         let staging = temp.create_dir("staged")?;
         Ok(SlotGuard { slot: self.clone(), staging, temp, _lock: lock })
     }
@@ -105,16 +110,23 @@ impl SlotGuard {
             .collect();
         snapshots.sort_by_key(|(used, _)| Reverse(*used));
         for (used, path) in snapshots.iter().skip(ALWAYS_KEPT) {
-            if is_older(*used, KEPT_UNUSED_FOR)
-                && *path != self.slot.path
-                && let Some(_lock) = RemovalLock::unless_leased(path)?
-            {
-                self.temp.discard(path)?;
-                files::remove(&lock_path(path))?;
+            if is_older(*used, KEPT_UNUSED_FOR) && *path != self.slot.path {
+                remove_unless_leased(&self.slot.store, path)?;
             }
         }
         Ok(())
     }
+}
+
+/// The caller holds the catalog's lock.
+fn remove_unless_leased(store: &Store, snapshot: &Path) -> Result<(), Error> {
+    if snapshot.exists()
+        && let Some(_locks) = lock_for_removal(snapshot)?
+    {
+        temp::remove_atomically(store, snapshot)?;
+        files::remove(&lock_path(snapshot))?;
+    }
+    Ok(())
 }
 
 /// Records that a directory was used, unless that was recorded a short while ago.

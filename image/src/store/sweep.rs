@@ -1,4 +1,4 @@
-//! Temporary files and directories in the store, and the removal of abandoned ones.
+//! Unlinked files in the store, and the removal of what dead processes left.
 
 use std::fs::{self, File};
 use std::time::Duration;
@@ -15,11 +15,6 @@ const UNLINKED: &str = "scratch";
 const MAX_LINKED_AGE: Duration = Duration::from_secs(60);
 
 impl Store {
-    /// Creates an empty temporary directory.
-    pub fn temp_dir(&self) -> Result<TempDir, Error> {
-        TempDir::new(self)
-    }
-
     /// Creates an unlinked sparse file of zeros on the store's file system.
     pub fn unlinked_file(&self, mib: u32) -> Result<File, Error> {
         let dir = self.path.join(UNLINKED);

@@ -25,15 +25,15 @@ pub struct TempDir {
     _lock: Lock,
 }
 
-impl TempDir {
-    /// Sweeps what dead builds left, then makes a new directory.
-    pub(super) fn new(store: &Store) -> Result<TempDir, Error> {
-        let tmp = store.path.join(TMP);
+impl Store {
+    /// Sweeps what dead builds left, then creates an empty temporary directory.
+    pub fn temp_dir(&self) -> Result<TempDir, Error> {
+        let tmp = self.path.join(TMP);
         fs::create_dir_all(&tmp).context("create", &tmp)?;
-        Self::sweep(store)?;
+        TempDir::sweep(self)?;
 
         // No sweep may see the directory after it is created but before it is locked.
-        let _lock = Lock::blocking(&store.lock_path(TMP))?;
+        let _lock = Lock::blocking(&self.lock_path(TMP))?;
         let dir = tempfile::Builder::new().prefix(&boot_prefix()).tempdir_in(&tmp);
         let path = dir.context("create a directory in", &tmp)?.keep();
         files::set_mode(&path, 0o700)?;
@@ -41,7 +41,9 @@ impl TempDir {
         let lock = Lock::try_new(dir).map_err(io::Error::from).context("lock", &path)?;
         Ok(TempDir { path, _lock: lock })
     }
+}
 
+impl TempDir {
     /// Returns whether there was anything to remove.
     pub(super) fn sweep(store: &Store) -> Result<bool, Error> {
         let abandoned = Self::abandoned(store)?;
@@ -91,29 +93,18 @@ impl TempDir {
     pub(super) fn publish(&self, staged: &Path, target: &Path) -> Result<(), Error> {
         files::sync_tree(staged)?;
         let parent = create_parent(target)?;
+        let is_occupied = [ErrorKind::DirectoryNotEmpty, ErrorKind::AlreadyExists];
         match fs::rename(staged, target) {
-            Err(cause)
-                if matches!(
-                    cause.kind(),
-                    ErrorKind::DirectoryNotEmpty | ErrorKind::AlreadyExists
-                ) =>
-            {
+            Err(cause) if is_occupied.contains(&cause.kind()) => {
                 // Network file systems cannot exchange. There the target is absent for a moment.
                 if renameat_with(CWD, staged, CWD, target, RenameFlags::EXCHANGE).is_err() {
-                    self.discard(target)?;
+                    fs::rename(target, self.path.join("replaced")).context("remove", target)?;
                     fs::rename(staged, target).context("publish", target)?;
                 }
             }
             renamed => renamed.context("publish", target)?,
         }
         files::sync(parent)
-    }
-
-    /// Removes a published directory atomically, so that no reader sees it half deleted.
-    pub(super) fn discard(&self, dir: &Path) -> Result<(), Error> {
-        let discarded = self.path.join("discarded");
-        fs::rename(dir, &discarded).context("remove", dir)?;
-        files::remove(&discarded)
     }
 }
 
@@ -124,8 +115,8 @@ impl Drop for TempDir {
     }
 }
 
-/// Like [`TempDir::discard`], but needs no free space. The caller has locked `path`, which keeps
-/// sweeps away from it, and holds the catalog's lock.
+/// Removes `path` so that no reader sees it half deleted, even on a full disk. The caller has
+/// locked it, which keeps sweeps away, and holds the catalog's lock.
 pub(super) fn remove_atomically(store: &Store, path: &Path) -> Result<(), Error> {
     let aside = store.path.join(TMP).join(format!("{}pruned", boot_prefix()));
     files::remove(if fs::rename(path, &aside).is_ok() { &aside } else { path })

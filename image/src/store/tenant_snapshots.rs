@@ -9,12 +9,12 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::lease::RemovalLock;
-use super::snapshots::{TENANT_PREFIX, last_use, lock_path, record_use, tenant_of};
+use super::snapshots::{TENANT_PREFIX, last_use, record_use, tenant_of};
 use super::volumes::VOLUMES;
-use super::{SNAPSHOTS, Store, temp};
+use super::{SNAPSHOTS, Store};
+use crate::digest::file_name;
 use crate::host::files;
-use crate::{Error, SnapshotSlot, digest};
+use crate::{Error, SnapshotSlot};
 
 /// A symlink in a shared snapshot, whose target names the only tenant that has used it.
 const RESERVATION: &str = "reserved";
@@ -38,18 +38,6 @@ impl SnapshotSlot {
             matches!(refusal, Some(ErrorKind::ReadOnlyFilesystem | ErrorKind::PermissionDenied)),
             |holder| holder == Path::new(&name),
         )
-    }
-
-    /// Removes the snapshot, unless it has a [`Lease`](crate::Lease) on it.
-    pub fn remove_unless_leased(&self) -> Result<(), Error> {
-        let _lock = self.store.lock_catalog()?;
-        if self.path.exists()
-            && let Some(removal) = RemovalLock::unless_leased(&self.path)?
-        {
-            temp::remove_atomically(&self.store, removal.path())?;
-            files::remove(&lock_path(&self.path))?;
-        }
-        Ok(())
     }
 }
 
@@ -83,10 +71,6 @@ pub(super) fn other_tenants_usage(volume: &Path, tenant: &str) -> u64 {
     let (own, all) = (file_name(tenant), files::children(&volume.join(SNAPSHOTS)));
     let others = all.iter().flatten().filter(|path| tenant_of(path).is_some_and(|it| it != own));
     others.map(|path| files::disk_usage(path)).sum()
-}
-
-fn file_name(tenant: &str) -> String {
-    digest::hex(&digest::of_parts([tenant.as_bytes()])).to_owned()
 }
 
 fn choose_surplus(mut all: Vec<(SystemTime, PathBuf)>, max: usize, newest: &Path) -> Vec<PathBuf> {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::lease::RemovalLock;
+use super::lease::lock_for_removal;
 use super::{SNAPSHOTS, Store};
 use crate::host::files;
 use crate::image::{DISKS, Image, ImageManifest};
@@ -15,7 +15,7 @@ const LAST_MANIFEST: &str = "image.json";
 impl Store {
     /// Frees what [`Self::unreferenced`] finds. The caller holds the catalog's lock.
     pub(super) fn remove_unused(&self) -> Result<(), Error> {
-        self.unreferenced(&mut |_, removal| files::remove(removal.path()))
+        self.unreferenced(&mut |_, path| files::remove(path))
     }
 
     /// Called before a manifest is removed or replaced.
@@ -27,11 +27,11 @@ impl Store {
         }
     }
 
-    /// Calls `found` with the kind and lock of each disk and snapshot directory that no image or
-    /// lease needs. The caller holds the catalog's lock.
+    /// Calls `found` with the kind and path of each disk and snapshot directory that no image or
+    /// lease needs, while that is locked. The caller holds the catalog's lock.
     pub(super) fn unreferenced(
         &self,
-        found: &mut dyn FnMut(&'static str, RemovalLock) -> Result<(), Error>,
+        found: &mut dyn FnMut(&'static str, &Path) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let images = self.readable_images()?;
         // An unreadable manifest, perhaps a newer version's, may refer to any of them.
@@ -47,8 +47,8 @@ impl Store {
             if used.contains(&dir) {
                 continue;
             }
-            match RemovalLock::unless_leased(&dir)? {
-                Some(removal) => found("snapshot", removal)?,
+            match lock_for_removal(&dir)? {
+                Some(_locks) => found("snapshot", &dir)?,
                 None => match manifest::read::<ImageManifest>(&dir.join(LAST_MANIFEST)) {
                     Ok(Some(last)) => used.push(last.disk_path(&self.path)),
                     _ => may_need_any_disk = true,
@@ -58,9 +58,9 @@ impl Store {
         for disk in files::children(&self.path.join(DISKS))? {
             if !may_need_any_disk
                 && !used.contains(&disk)
-                && let Some(removal) = RemovalLock::unless_leased(&disk)?
+                && let Some(_locks) = lock_for_removal(&disk)?
             {
-                found("disk", removal)?;
+                found("disk", &disk)?;
             }
         }
         Ok(())

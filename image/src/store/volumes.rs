@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 
 use super::lock::Lock;
 use super::snapshots::record_use;
-use super::temp::TempDir;
 use super::{SNAPSHOTS, Store};
 use crate::blob::Blob;
 use crate::error::Context;
@@ -78,7 +77,7 @@ impl Store {
             return Ok(volume);
         }
 
-        let temp = TempDir::new(self)?;
+        let temp = self.temp_dir()?;
         let (work, staged) = (temp.create_dir("work")?, temp.create_dir("staged")?);
         let disk = staged.join(DISK);
         let usage = packages::build(packages, image, guests, &work, &disk, &steps)?;
@@ -88,35 +87,25 @@ impl Store {
         let disk = Blob::hash_and_stamp(&disk)?;
         let digest = disk.digest_with(&usage);
         let volume = self.volume_from(image, VolumeManifest { digest, disk, usage });
-        self.publish_volume(image, volume, &key, &staged, &temp)
+
+        let (hex, lookup) = (digest::hex(volume.digest()), temp.path().join("lookup"));
+        manifest::write(&staged.join(MANIFEST), &volume.manifest)?;
+        fs::write(&lookup, hex).context("write", &lookup)?;
+        // Publishing flushes too, but by then others wait for the lock.
+        files::sync_tree(&staged)?;
+        let _lock = self.lock_catalog()?;
+        // Another request may have led to the same content, whose snapshots are worth keeping.
+        if self.read_volume(image, hex)?.is_none() {
+            temp.publish(&staged, &volume.dir)?;
+        }
+        temp.publish(&lookup, &self.lookup_path(&key))?;
+        Ok(volume)
     }
 
     /// The slot under `key` for a snapshot of the volume's image that has the volume mounted.
     pub fn volume_snapshot(&self, volume: &Volume, key: &str) -> SnapshotSlot {
         // Two images may resolve to the same volume.
         self.slot_in(&volume.dir.join(SNAPSHOTS), &format!("{} {key}", volume.image_digest))
-    }
-
-    fn publish_volume(
-        &self,
-        image: &Image,
-        volume: Volume,
-        key: &str,
-        staged: &Path,
-        temp: &TempDir,
-    ) -> Result<Volume, Error> {
-        let (hex, lookup) = (digest::hex(volume.digest()), temp.path().join("lookup"));
-        manifest::write(&staged.join(MANIFEST), &volume.manifest)?;
-        fs::write(&lookup, hex).context("write", &lookup)?;
-        // Publishing flushes too, but by then others wait for the lock.
-        files::sync_tree(staged)?;
-        let _lock = self.lock_catalog()?;
-        // Another request may have led to the same content, whose snapshots are worth keeping.
-        if self.read_volume(image, hex)?.is_none() {
-            temp.publish(staged, &volume.dir)?;
-        }
-        temp.publish(&lookup, &self.lookup_path(key))?;
-        Ok(volume)
     }
 
     /// A damaged volume counts as absent, since it can be resolved again.

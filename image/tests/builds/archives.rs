@@ -1,6 +1,5 @@
 //! Roots from tar files, valid and malicious.
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
@@ -11,27 +10,22 @@ use crate::tars::{Tar, gzip, zstd};
 
 const FROM_TAR: &str = "root.from.tar = 'root.tar'";
 
-fn fixture_with(bytes: &[u8]) -> Fixture {
-    let fixture = Fixture::new();
-    fs::write(fixture.path("root.tar"), bytes).unwrap();
-    fixture
-}
-
 #[test]
 fn every_compression_gives_the_same_disk() {
     let long = format!("opt/{}", "n".repeat(200));
     let tar = Tar::default().dir("./", 0o700).file("./.wh.plain", "a").file(&long, "b").finish();
-    let fixture = fixture_with(&tar);
-    let image = fixture.build_here(FROM_TAR).unwrap();
+    let fixture = Fixture::new();
+    fixture.write("root.tar", &tar);
+    let image = fixture.build_here(FROM_TAR);
     let root = fixture.unpack(&image);
     assert_eq!([text(root.join(".wh.plain")), text(root.join(long))], ["a", "b"]);
 
     for bytes in [gzip(&tar), [gzip(&tar[..600]), gzip(&tar[600..])].concat(), zstd(&tar)] {
-        fs::write(fixture.path("root.tar"), bytes).unwrap();
-        assert_eq!(fixture.build_here(FROM_TAR).unwrap().digest(), image.digest());
+        fixture.write("root.tar", bytes);
+        assert_eq!(fixture.build_here(FROM_TAR).digest(), image.digest());
     }
-    fs::write(fixture.path("root.tar"), Tar::default().file("other", "").finish()).unwrap();
-    assert_ne!(fixture.build_here(FROM_TAR).unwrap().root_digest(), image.root_digest());
+    fixture.write("root.tar", Tar::default().file("other", "").finish());
+    assert_ne!(fixture.build_here(FROM_TAR).root_digest(), image.root_digest());
 }
 
 #[test]
@@ -47,7 +41,7 @@ fn what_gnu_tar_writes_is_understood() {
     };
     for options in ["--format=gnu --sparse --gzip", "--format=pax"] {
         pack(options);
-        let root = fixture.unpack(&fixture.build_here(FROM_TAR).unwrap());
+        let root = fixture.unpack(&fixture.build_here(FROM_TAR));
         assert!(text(root.join("holes")) == "\0".repeat(1 << 20) + "end\n");
         assert_eq!(text(root.join("n".repeat(150))), "long\n");
     }
@@ -58,15 +52,13 @@ fn what_gnu_tar_writes_is_understood() {
 #[test]
 fn links_never_lead_out_of_the_root() {
     let fixture = Fixture::new();
-    fs::create_dir(fixture.path("outside")).unwrap();
-    fs::write(fixture.path("outside/secret"), "the host's").unwrap();
+    let secret = fixture.write("outside/secret", "the host's").display().to_string();
     let outside = fixture.path("outside").display().to_string();
-    let secret = format!("{outside}/secret");
     let links =
         || Tar::default().symlink("absolute", &outside).symlink("relative", "../../../../outside");
 
     for target in ["absolute/secret", "relative/secret", "../../../../outside/secret", &secret] {
-        fs::write(fixture.path("root.tar"), links().hard_link("stolen", target).finish()).unwrap();
+        fixture.write("root.tar", links().hard_link("stolen", target).finish());
         fixture.assert_refused(FROM_TAR, "which is not a file in the archive");
     }
 
@@ -75,8 +67,8 @@ fn links_never_lead_out_of_the_root() {
     let tar = tar.symlink("file", &secret).hard_link("twin", "file").file("file", "ours");
     // The build itself writes to these.
     let tar = tar.symlink("etc", &outside).symlink("var", &outside).symlink("run", &outside);
-    fs::write(fixture.path("root.tar"), tar.finish()).unwrap();
-    let root = fixture.unpack(&fixture.build_here(FROM_TAR).unwrap());
+    fixture.write("root.tar", tar.finish());
+    let root = fixture.unpack(&fixture.build_here(FROM_TAR));
     assert_eq!(text(root.join("opt/three")), "3");
     assert_eq!([text(root.join("outside/two")), text(root.join("file"))], ["2", "ours"]);
     assert!(root.join("twin").is_symlink());
@@ -96,8 +88,9 @@ fn devices_and_set_id_bits_are_left_out() {
         .entry(EntryType::Fifo, "opt/pipe", 0o666, "", "")
         .dir("opt/shut", 0o2000)
         .file("opt/shut/inside", "");
-    let fixture = fixture_with(&tar.finish());
-    let root = fixture.unpack(&fixture.build_here(FROM_TAR).unwrap());
+    let fixture = Fixture::new();
+    fixture.write("root.tar", tar.finish());
+    let root = fixture.unpack(&fixture.build_here(FROM_TAR));
     assert_eq!(names(root.join("opt")), "shut su");
     assert_eq!([mode(root.join("opt/su")), mode(root.join("opt/shut"))], [0o755, 0o700]);
 }
@@ -133,7 +126,7 @@ fn a_bad_archive_is_refused_with_the_cause() {
         (b"words ".repeat(200), "not a tar file"),
         (Vec::new(), "holds no files"),
     ] {
-        fs::write(fixture.path("root.tar"), bytes).unwrap();
+        fixture.write("root.tar", bytes);
         fixture.assert_refused(FROM_TAR, cause);
     }
     fixture.assert_refused("root.from.tar = 'absent'", "cannot find root.from at");

@@ -5,11 +5,10 @@ use std::fs;
 use oncevm_image::{Error, Silent, Store};
 use serde_json::Value;
 
-use crate::support::{Fixture, REBUILD_VARIABLE, succeed};
+use crate::support::{Fixture, REBUILD_VARIABLE, succeed, text};
 
 fn manifest(fixture: &Fixture) -> Value {
-    serde_json::from_slice(&fs::read(fixture.store.path().join("images/demo.json")).unwrap())
-        .unwrap()
+    serde_json::from_str(&text(fixture.store.path().join("images/demo.json"))).unwrap()
 }
 
 /// Gives a manifest the digest of what it now holds.
@@ -27,11 +26,11 @@ fn a_manifest_from_before_a_field_existed_still_matches_its_digest() {
     let fixture = Fixture::new();
     fixture.build("demo", "");
     let mut older = manifest(&fixture);
-    older.as_object_mut().unwrap().shift_remove("built_ms").unwrap();
-    older["recipe"]["machine"].as_object_mut().unwrap().shift_remove("processes").unwrap();
+    older.as_object_mut().unwrap().remove("built_ms").unwrap();
+    older["recipe"]["machine"].as_object_mut().unwrap().remove("processes").unwrap();
     let hex = sign(&mut older);
     fs::write(fixture.store.path().join("images/demo.json"), older.to_string()).unwrap();
-    assert!(fixture.store.find("demo").unwrap().unwrap().digest().ends_with(&hex));
+    assert!(fixture.image("demo").digest().ends_with(&hex));
 }
 
 #[test]
@@ -54,7 +53,7 @@ fn the_digest_covers_the_runner() {
     let fixture = Fixture::new();
     let body = "language = { extensions = ['x'], command = ['x'], runner.file = 'runner.x' }";
     let digests = ["one", "two"].map(|source| {
-        fs::write(fixture.path("runner.x"), source).unwrap();
+        fixture.write("runner.x", source);
         let image = fixture.build("demo", body);
         assert_eq!(image.recipe().language.clone().unwrap().runner.unwrap().source, source);
         image.digest().to_owned()
@@ -67,12 +66,12 @@ fn a_rebuild_takes_new_packages_and_leaves_other_images_alone() {
     let fixture = Fixture::new();
     let (old, sibling) = (fixture.build("demo", ""), fixture.build("sibling", ""));
     let rebuild = || {
-        succeed(fixture.builder(&[], &fixture.recipe_file("demo", "")).env(REBUILD_VARIABLE, "1"));
-        fixture.store.find("demo").unwrap().unwrap()
+        succeed(fixture.builder(&[], "demo", "").env(REBUILD_VARIABLE, "1"));
+        fixture.image("demo")
     };
     assert_eq!(rebuild().digest(), old.digest(), "the same packages give the same disk");
 
-    fs::write(fixture.path("bin/release"), "2").unwrap();
+    fixture.write("bin/release", "2");
     let new = rebuild();
     assert_ne!(new.root_digest(), old.root_digest());
     assert_eq!(fixture.build("sibling", "").digest(), sibling.digest());
@@ -165,12 +164,12 @@ fn an_unreadable_manifest_is_explained_and_its_disk_is_spared() {
 #[test]
 fn the_default_store_follows_the_environment() {
     let fixture = Fixture::new();
-    let recipe = fixture.recipe_file("demo", "");
-    let mut builder = fixture.builder(&[], &recipe);
+    let mut builder = fixture.builder(&[], "demo", "");
     builder.env("ONCEVM_HOME", "").env("HOME", fixture.path("home"));
     succeed(builder.env("XDG_DATA_HOME", fixture.path("data")));
     assert!(fixture.path("data/oncevm/images/demo.json").exists());
     succeed(builder.env("XDG_DATA_HOME", "relative"));
     assert!(fixture.path("home/.local/share/oncevm/images/demo.json").exists());
-    assert!(Store::open(&recipe).unwrap_err().to_string().ends_with("is not a directory"));
+    let error = Store::open(fixture.path("demo.toml")).unwrap_err();
+    assert!(error.to_string().ends_with("is not a directory"));
 }

@@ -1,35 +1,31 @@
 //! What a recipe's `[root]` section puts on the disk, and what its steps can reach.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use crate::support::{Fixture, failure, succeed};
+use crate::support::{Fixture, failure, mode, succeed, text};
 
 #[test]
 fn entries_and_steps_shape_the_disk_whatever_the_umask() {
     let fixture = Fixture::new();
-    let recipe = fixture.recipe_file(
-        "demo",
-        r##"[root]
+    let body = r##"[root]
         directories = ["/opt/a/b"]
         files = { "/bin/hello" = "#!/bin/sh\necho hello", "/etc/hosts" = "mine" }
         symlinks = { "/usr/bin/hi" = "hello" }
         prepare = [
             ["sh", "-c", "hi > /opt/out; stat -c %Y /etc/hosts >> /opt/out; echo > /tmp/litter"],
             ["sh", "-c", "chmod 6755 /bin/cat; mkdir -p /opt/shut/in; chmod 0 /opt/shut"],
-        ]"##,
-    );
-    succeed(&mut fixture.builder(&["sh", "-c", "umask 077; exec \"$@\"", "sh"], &recipe));
-    let image = fixture.store.find("demo").unwrap().unwrap();
+        ]"##;
+    succeed(&mut fixture.builder(&["sh", "-c", "umask 077; exec \"$@\"", "sh"], "demo", body));
+    let image = fixture.image("demo");
     let root = fixture.unpack(&image);
 
-    let mode = |path| root.join(path).metadata().unwrap().permissions().mode() & 0o7777;
+    let mode = |path| mode(root.join(path));
     assert_eq!(["", "opt/a/b", "usr/bin/hello", "usr/bin/cat"].map(mode), [0o755; 4]);
     assert_eq!(["etc/hosts", "opt/out", "tmp"].map(mode), [0o644, 0o644, 0o1777]);
-    assert_eq!(fs::read_to_string(root.join("etc/hosts")).unwrap(), "mine");
+    assert_eq!(text(root.join("etc/hosts")), "mine");
     let packed_time = succeed(Command::new("stat").args(["-c", "%Y"]).arg(root.join("etc/hosts")));
-    assert_eq!(fs::read_to_string(root.join("opt/out")).unwrap(), format!("hello\n{packed_time}"));
+    assert_eq!(text(root.join("opt/out")), format!("hello\n{packed_time}"));
     for dir in ["workspace", "home/user", "tmp", "var/tmp", "run", "proc", "sys", "dev"] {
         assert_eq!(fs::read_dir(root.join(dir)).unwrap().count(), 0, "{dir}");
     }
@@ -46,10 +42,10 @@ fn a_step_has_no_network_privilege_host_files_or_host_environment() {
         "test ! -e {} && (stat /proc/self/ns/net; cat /proc/self/status; env) > /seen; sleep 999 &",
         fixture.path("bin").display()
     );
-    let recipe = fixture.recipe_file("demo", &format!("root.prepare = [['sh', '-c', {script:?}]]"));
-    succeed(fixture.builder(&[], &recipe).env("HOST_ONLY", "1"));
-    let root = fixture.unpack(&fixture.store.find("demo").unwrap().unwrap());
-    let seen = fs::read_to_string(root.join("seen")).unwrap();
+    let body = format!("root.prepare = [['sh', '-c', {script:?}]]");
+    succeed(fixture.builder(&[], "demo", &body).env("HOST_ONLY", "1"));
+    let root = fixture.unpack(&fixture.image("demo"));
+    let seen = text(root.join("seen"));
 
     let host_network = fs::read_link("/proc/self/ns/net").unwrap();
     assert!(seen.contains("net:[") && !seen.contains(host_network.to_str().unwrap()), "{seen}");
@@ -68,11 +64,6 @@ fn links_in_the_tree_never_lead_to_the_hosts_files() {
     let root = fixture.unpack(&fixture.build("demo", &format!("root.symlinks = {{ {links} }}")));
     assert!(root.join("y").is_symlink() && !fixture.path("y").is_symlink());
     assert_eq!(fs::read_dir(&outside).unwrap().count(), 0);
-
-    let recipe = fixture.recipe_file("demo", "root.symlinks = { '/a' = 'a', '/a/b' = 'c' }");
-    assert!(
-        failure(&mut fixture.builder(&[], &recipe)).contains("Too many levels of symbolic links")
-    );
 }
 
 #[test]
@@ -80,18 +71,21 @@ fn a_failed_step_shows_the_end_of_its_output_and_keeps_the_old_image() {
     let fixture = Fixture::new();
     let old = fixture.build("demo", "");
     let script = "i=0; while [ $((i += 1)) -le 99 ]; do echo line $i.; done; exit 3";
-    let recipe = fixture.recipe_file("demo", &format!("root.prepare = [['sh', '-c', {script:?}]]"));
-    let message = failure(&mut fixture.builder(&[], &recipe));
+    let body = format!("root.prepare = [['sh', '-c', {script:?}]]");
+    let message = failure(&mut fixture.builder(&[], "demo", &body));
     assert!(message.contains("in the image: exit status: 3"), "{message}");
     assert!(message.ends_with("line 99.\n") && !message.contains("line 1."), "{message}");
-    assert_eq!(fixture.store.find("demo").unwrap().unwrap().digest(), old.digest());
+    assert_eq!(fixture.image("demo").digest(), old.digest());
     assert_eq!(fixture.count("tmp"), 0);
 }
 
 #[test]
-fn an_entry_does_not_replace_a_directory() {
-    let fixture = Fixture::new();
-    let message =
-        failure(&mut fixture.builder(&[], &fixture.recipe_file("demo", "root.files.'/usr' = ''")));
-    assert!(message.contains("cannot replace the image's /usr: Is a directory"), "{message}");
+fn an_entry_cannot_replace_a_directory_or_follow_a_loop() {
+    for (body, cause) in [
+        ("root.files.'/usr' = ''", "cannot replace the image's /usr: Is a directory"),
+        ("root.symlinks = { '/a' = 'a', '/a/b' = 'c' }", "Too many levels of symbolic links"),
+    ] {
+        let message = failure(&mut Fixture::new().builder(&[], "demo", body));
+        assert!(message.contains(cause), "{message}");
+    }
 }

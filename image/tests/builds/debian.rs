@@ -36,8 +36,6 @@ fn the_python_root_is_a_complete_system() {
 
 #[test]
 fn an_unknown_package_is_named() {
-    let fixture = Fixture::new();
-    let recipe = fixture.recipe("demo", "root.packages = ['no-such-package']");
-    let message = fixture.store.build(&recipe, &Silent).unwrap_err().to_string();
-    assert!(message.contains("Unable to locate package no-such-package"), "{message}");
+    let body = "root.packages = ['no-such-package']";
+    Fixture::new().assert_refused(body, "Unable to locate package no-such-package");
 }

@@ -6,31 +6,18 @@ use std::time::SystemTime;
 
 use oncevm_image::Silent;
 
-use crate::support::{Fixture, mode, names, text};
-
-pub(crate) const FROM_DIR: &str = "root.from.folder = 'root'\n";
-
-pub(crate) fn fixture_with(files: &[(&str, &str)]) -> Fixture {
-    let fixture = Fixture::new();
-    for (name, text) in files {
-        let path = fixture.path("root").join(name);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, text).unwrap();
-    }
-    fixture
-}
+use crate::support::{FROM_DIR, Fixture, mode, names, text};
 
 #[test]
 fn a_root_gets_what_a_guest_needs_and_keeps_its_own() {
-    let fixture = fixture_with(&[
-        ("etc/passwd", "user:x:7:7::/:/bin/false"),
-        ("etc/nsswitch.conf", "own"),
-        ("home/user/.profile", "kept"),
-        ("tmp/junk", ""),
-    ]);
+    let fixture = Fixture::new();
+    fixture.write("root/etc/passwd", "user:x:7:7::/:/bin/false");
+    fixture.write("root/etc/nsswitch.conf", "own");
+    fixture.write("root/home/user/.profile", "kept");
+    fixture.write("root/tmp/junk", "");
     symlink("/nowhere", fixture.path("root/link")).unwrap();
     let body = format!("{FROM_DIR}root.files.'/opt/added' = 'text'");
-    let root = fixture.unpack(&fixture.build_here(&body).unwrap());
+    let root = fixture.unpack(&fixture.build_here(&body));
 
     assert_eq!(names(root.clone()), "dev etc home link opt proc root run sys tmp var workspace");
     assert_eq!(
@@ -48,16 +35,16 @@ fn a_root_gets_what_a_guest_needs_and_keeps_its_own() {
 
 #[test]
 fn only_a_change_to_the_directory_builds_again() {
-    let fixture = fixture_with(&[("a", "1")]);
+    let fixture = Fixture::with_dir();
     let build = || {
-        let image = fixture.build_here(FROM_DIR).unwrap();
+        let image = fixture.build_here(FROM_DIR);
         (image.digest().to_owned(), image.root_disk().metadata().unwrap().ino())
     };
     let path = |name| fixture.path("root").join(name);
     let mut last = build();
     File::open(path("a")).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
     assert_eq!(build(), last);
-    let elsewhere = fixture_with(&[("a", "1")]).build_here(FROM_DIR).unwrap();
+    let elsewhere = Fixture::with_dir().build_here(FROM_DIR);
     assert_eq!(elsewhere.digest(), last.0);
 
     let changes: [&dyn Fn() -> std::io::Result<()>; 6] = [
@@ -78,9 +65,9 @@ fn only_a_change_to_the_directory_builds_again() {
 
 #[test]
 fn an_unusable_base_is_refused_with_the_cause() {
-    let fixture = fixture_with(&[("a", "")]);
+    let fixture = Fixture::with_dir();
     fixture.assert_refused("root.from.folder = '.'", "it holds the store");
-    let stored = fixture.build_here(FROM_DIR).unwrap();
+    let stored = fixture.build_here(FROM_DIR);
     let message = fixture.store.rebuild(stored.recipe(), &Silent).unwrap_err().to_string();
     assert!(message.contains("only from its recipe's file"), "{message}");
 }

@@ -1,9 +1,8 @@
 //! Builds that are killed, run out of space, race each other, or run on an unsuitable host.
 
 use std::fs;
-use std::time::{Duration, SystemTime};
 
-use crate::support::{Fixture, failure, wait_until};
+use crate::support::{Fixture, age, failure, wait_until};
 
 /// How many processes have `marker` in their command line.
 fn processes_with(marker: &str) -> usize {
@@ -14,7 +13,7 @@ fn processes_with(marker: &str) -> usize {
 
 fn kill_and_recover(fixture: &Fixture, body: &str, has_started: impl Fn() -> bool) {
     let marker = fixture.path("").display().to_string();
-    let mut builder = fixture.start(&fixture.recipe_file("demo", body), "log");
+    let mut builder = fixture.start("demo", body, "log");
     wait_until(has_started);
     assert!(processes_with(&marker) > 0);
     builder.kill().unwrap();
@@ -30,7 +29,7 @@ fn kill_and_recover(fixture: &Fixture, body: &str, has_started: impl Fn() -> boo
 #[test]
 fn sigkill_during_the_download_leaves_no_process_and_the_next_build_sweeps() {
     let fixture = Fixture::new();
-    fs::write(fixture.path("bin/hold"), "").unwrap();
+    fixture.write("bin/hold", "");
     kill_and_recover(&fixture, "", || fixture.downloads() == 1);
 }
 
@@ -62,8 +61,7 @@ fn work_from_another_boot_is_swept_only_once_it_is_old() {
     let [recent, old] = ["recent", "old"].map(|name| fixture.store.path().join("tmp").join(name));
     fs::create_dir_all(&recent).unwrap();
     fs::create_dir_all(&old).unwrap();
-    let yesterday = SystemTime::now() - Duration::from_secs(24 * 3600);
-    fs::File::open(&old).unwrap().set_modified(yesterday).unwrap();
+    age(&old, 1);
     fixture.build("demo", "");
     assert!(recent.exists() && !old.exists());
 }
@@ -71,15 +69,13 @@ fn work_from_another_boot_is_swept_only_once_it_is_old() {
 #[test]
 fn of_two_builders_one_builds_and_the_other_waits_and_reuses() {
     let fixture = Fixture::new();
-    let recipe = fixture.recipe_file("demo", "");
-    fs::write(fixture.path("bin/hold"), "").unwrap();
-    let first = fixture.start(&recipe, "first.log");
+    fixture.write("bin/hold", "");
+    let first = fixture.start("demo", "", "first.log");
     wait_until(|| fixture.downloads() == 1);
-    let second = fixture.start(&recipe, "second.log");
+    let second = fixture.start("demo", "", "second.log");
     wait_until(|| fixture.read("second.log").contains("Waiting"));
     // A different root goes ahead, and its sweep must spare the first's directory.
-    let third =
-        fixture.start(&fixture.recipe_file("other", "root.directories = ['/x']"), "third.log");
+    let third = fixture.start("other", "root.directories = ['/x']", "third.log");
     wait_until(|| fixture.downloads() == 2);
     assert_eq!(fixture.count("tmp"), 2);
 
@@ -96,7 +92,6 @@ fn a_full_disk_is_named_and_nothing_is_published() {
     let fixture = Fixture::new();
     let body = "root.prepare = [['sh', '-c', 'cat /bin/s* > /big']]";
     let disk_bytes = fixture.build("demo", body).size_bytes();
-    let recipe = fixture.recipe_file("demo", body);
 
     let mut stages = Vec::new();
     // A build needs room for the tree and for the disk, which is about as large.
@@ -108,7 +103,7 @@ fn a_full_disk_is_named_and_nothing_is_published() {
             disk_bytes * percent / 100
         );
         let wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", &script, "sh"];
-        let message = failure(&mut fixture.builder(&wrapper, &recipe));
+        let message = failure(&mut fixture.builder(&wrapper, "demo", body));
         assert!(message.contains("no space left on the disk; free some"), "{percent}%: {message}");
         assert!(!message.contains("left: "), "{percent}%: {message}");
         stages.push(message);
@@ -124,7 +119,7 @@ fn a_host_without_user_namespaces_is_told_so_before_any_download() {
     // This limit belongs to the new namespace, not to the host.
     let script = "echo 0 > /proc/sys/user/max_user_namespaces && exec \"$@\"";
     let wrapper = ["unshare", "--map-root-user", "sh", "-c", script, "sh"];
-    let message = failure(&mut fixture.builder(&wrapper, &fixture.recipe_file("demo", "")));
+    let message = failure(&mut fixture.builder(&wrapper, "demo", ""));
     assert!(message.contains("needs unprivileged user namespaces"), "{message}");
     assert_eq!(fixture.downloads(), 0);
 }
@@ -132,7 +127,7 @@ fn a_host_without_user_namespaces_is_told_so_before_any_download() {
 #[test]
 fn a_missing_tool_is_named_with_the_command_that_installs_it() {
     let fixture = Fixture::new();
-    let mut builder = fixture.builder(&[], &fixture.recipe_file("demo", ""));
+    let mut builder = fixture.builder(&[], "demo", "");
     let message = failure(builder.env("PATH", fixture.path("empty")));
     assert!(message.starts_with("the build needs mmdebstrap"), "{message}");
     assert!(message.contains("sudo apt-get install ") && message.contains(" mmdebstrap "));

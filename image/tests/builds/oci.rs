@@ -26,7 +26,7 @@ fn marked(layout: &Layout, architecture: &str, mark: &str) -> Value {
 }
 
 fn mark(fixture: &Fixture, body: &str) -> String {
-    text(fixture.unpack(&fixture.build_here(body).unwrap()).join("which"))
+    text(fixture.unpack(&fixture.build_here(body)).join("which"))
 }
 
 #[test]
@@ -61,7 +61,7 @@ fn layers_replace_and_hide_what_is_below_them() {
         .file("links/first", "alone");
     let (fixture, layout) = fixture_and_layout();
     layout.publish_one(&[lower.finish(), upper.finish()], Value::Null);
-    let root = fixture.unpack(&fixture.build_here(FROM_OCI).unwrap());
+    let root = fixture.unpack(&fixture.build_here(FROM_OCI));
 
     let listed = ["a", "opaque", "opaque/sub", "target"].map(|name| names(root.join(name)));
     assert_eq!(listed, ["renewed to-directory to-file", "late sub", "early", "spared"]);
@@ -92,7 +92,7 @@ fn the_config_gives_variables_and_a_user_unless_the_recipe_does() {
     let (fixture, layout) = fixture_and_layout();
     let env = ["PATH=/opt/bin", "A=first", "A=b=c", "node.name=x"];
     layout.publish_one(&layers, json!({"User": "app", "Env": env}));
-    let image = fixture.build_here(FROM_OCI).unwrap();
+    let image = fixture.build_here(FROM_OCI);
     assert_eq!(image.recipe().machine.user, Some([501, 20]));
     assert_eq!(
         json!(image.recipe().env),
@@ -104,13 +104,13 @@ fn the_config_gives_variables_and_a_user_unless_the_recipe_does() {
     let root = fixture.unpack(&image);
     let modes = ["srv/app", "srv/app/key", "logs", "private"].map(|it| mode(root.join(it)));
     assert_eq!(modes, [0o777, 0o444, 0o777, 0o700]);
-    assert_eq!(fixture.store.find("demo").unwrap().unwrap().recipe(), image.recipe());
+    assert_eq!(fixture.image("demo").recipe(), image.recipe());
 
     // These share the disk, and still inherit.
     let inode = image.root_disk().metadata().unwrap().ino();
-    let own = fixture.build_here(&format!("{FROM_OCI}env.A = 'own'")).unwrap();
+    let own = fixture.build_here(&format!("{FROM_OCI}env.A = 'own'"));
     assert_eq!([&own.recipe().env["A"], &own.recipe().env["PATH"]], ["own", "/opt/bin"]);
-    assert_eq!(fixture.build_here(FROM_OCI).unwrap().digest(), image.digest());
+    assert_eq!(fixture.build_here(FROM_OCI).digest(), image.digest());
     assert_eq!(own.root_disk().metadata().unwrap().ino(), inode);
 
     for (user, ids) in [
@@ -122,7 +122,7 @@ fn the_config_gives_variables_and_a_user_unless_the_recipe_does() {
         ("77:88", Some([77, 88])),
     ] {
         layout.publish_one(&layers, json!({"User": user, "Env": null}));
-        assert_eq!(fixture.build_here(FROM_OCI).unwrap().recipe().machine.user, ids, "{user}");
+        assert_eq!(fixture.build_here(FROM_OCI).recipe().machine.user, ids, "{user}");
     }
     for (execution, cause) in [
         (json!({"Env": ["bare"]}), "not NAME=value"),
@@ -132,7 +132,7 @@ fn the_config_gives_variables_and_a_user_unless_the_recipe_does() {
         layout.publish_one(&layers, execution);
         fixture.assert_refused(FROM_OCI, cause);
     }
-    let image = fixture.build_here(&format!("{FROM_OCI}machine.user = [9, 9]")).unwrap();
+    let image = fixture.build_here(&format!("{FROM_OCI}machine.user = [9, 9]"));
     assert_eq!(image.recipe().machine.user, Some([9, 9]));
     assert_eq!(mode(fixture.unpack(&image).join("private")), 0o777);
 }
@@ -181,7 +181,7 @@ fn every_blob_is_checked() {
         fs::write(&path, &good[1..]).unwrap();
         fixture.assert_refused(FROM_OCI, "bytes instead of");
         fs::remove_file(&path).unwrap();
-        fs::write(fixture.path("outside"), &good).unwrap();
+        fixture.write("outside", &good);
         symlink(fixture.path("outside"), &path).unwrap();
         fixture.assert_refused(FROM_OCI, "is missing or is not a file");
         fs::rename(fixture.path("outside"), path).unwrap();
@@ -205,9 +205,9 @@ fn archives_of_an_image_give_the_disk_that_its_layout_gives() {
     let repeated = Tar::default().file("a", "").file("b", "").finish();
     let layers = [repeated.clone(), repeated, Tar::default().file(".wh.a", "").finish()];
     layout.publish_one(&layers, json!({"Env": ["A=b"]}));
-    let expected = fixture.build_here(FROM_OCI).unwrap();
+    let expected = fixture.build_here(FROM_OCI);
     let assert_same = |file: &str| {
-        let image = fixture.build_here(&format!("root.from.oci = '{file}'")).unwrap();
+        let image = fixture.build_here(&format!("root.from.oci = '{file}'"));
         assert_eq!(image.root_digest(), expected.root_digest(), "{file}");
         assert_eq!(image.recipe().env["A"], "b");
     };
@@ -219,8 +219,7 @@ fn archives_of_an_image_give_the_disk_that_its_layout_gives() {
     }
     assert_same("oci.tar");
     assert_same("docker.tar");
-    fs::write(fixture.path("docker.tgz"), gzip(&fs::read(fixture.path("docker.tar")).unwrap()))
-        .unwrap();
+    fixture.write("docker.tgz", gzip(&fs::read(fixture.path("docker.tar")).unwrap()));
     assert_same("docker.tgz");
 
     // Docker itself stores a repeated layer as a link.
@@ -235,7 +234,7 @@ fn archives_of_an_image_give_the_disk_that_its_layout_gives() {
             .file(paths[2], str::from_utf8(&layers[2]).unwrap())
             .file(&name, config)
             .file("manifest.json", &manifest.to_string());
-        fs::write(fixture.path("saved.tar"), tar.finish()).unwrap();
+        fixture.write("saved.tar", tar.finish());
     };
     save(&config);
     assert_same("saved.tar");

@@ -1,22 +1,17 @@
 //! Pruning, and the leases that block it and other removals.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::thread;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use oncevm_image::{Error, Image, Lease, Silent};
 
-use crate::dirs::{FROM_DIR, fixture_with};
-use crate::support::{Fixture, names, succeed};
+use crate::support::{FROM_DIR, Fixture, age, names, succeed};
 
 const WEEK: Duration = Duration::from_secs(7 * 24 * 3600);
-
-fn age(dir: &Path) {
-    File::open(dir).unwrap().set_modified(SystemTime::now() - 2 * WEEK).unwrap();
-}
 
 fn snapshot(fixture: &Fixture, image: &Image, key: &str) -> PathBuf {
     let slot = fixture.store.snapshot(image, key);
@@ -42,9 +37,9 @@ fn prune(fixture: &Fixture) -> Vec<(&'static str, PathBuf)> {
 
 #[test]
 fn only_stale_or_abandoned_entries_are_pruned() {
-    let fixture = fixture_with(&[("a", "")]);
+    let fixture = Fixture::with_dir();
     assert_eq!(prune(&fixture), []);
-    let image = fixture.build_here(FROM_DIR).unwrap();
+    let image = fixture.build_here(FROM_DIR);
     let [stale, recent] = ["stale", "recent"].map(|key| snapshot(&fixture, &image, key));
     let working = fixture.store.temp_dir().unwrap();
     let [dead, orphan, volume, in_volume, kernel, _, _] = [
@@ -64,9 +59,9 @@ fn only_stale_or_abandoned_entries_are_pruned() {
     fs::write(lookups.join("one"), "aa").unwrap();
     fs::write(lookups.join("two"), "bb").unwrap();
     for old in [&stale, &dead, &volume, &in_volume, &kernel, &lookups, working.path()] {
-        age(old);
+        age(old, 14);
     }
-    age(image.root_disk());
+    age(image.root_disk(), 14);
 
     assert!(fixture.store.prunable(WEEK).unwrap()[0].size_bytes >= 8192);
     let expected = [
@@ -88,7 +83,7 @@ fn only_stale_or_abandoned_entries_are_pruned() {
 #[test]
 fn a_child_that_another_thread_starts_keeps_no_lock_of_a_dry_run() {
     let fixture = Fixture::new();
-    age(&dir(&fixture, "tmp/dead"));
+    age(&dir(&fixture, "tmp/dead"), 14);
     thread::scope(|scope| {
         let starter = scope.spawn(|| {
             for _ in 0..300 {
@@ -106,13 +101,13 @@ fn a_child_that_another_thread_starts_keeps_no_lock_of_a_dry_run() {
 
 #[test]
 fn a_lease_keeps_its_directory_and_what_holds_it() {
-    let fixture = fixture_with(&[("a", "")]);
-    let slot = snapshot(&fixture, &fixture.build_here(FROM_DIR).unwrap(), "key");
+    let fixture = Fixture::with_dir();
+    let slot = snapshot(&fixture, &fixture.build_here(FROM_DIR), "key");
     let [inner, outer, volume, kernel] =
         ["volumes/aa/snapshots/key", "volumes/aa", "volumes/bb", "kernels/old"]
             .map(|name| dir(&fixture, name));
     for path in [&slot, &inner, &outer, &volume, &kernel] {
-        age(path);
+        age(path, 14);
     }
     let leases = [&slot, &inner, &volume, &kernel].map(|path| Lease::hold(path).unwrap());
     drop(Lease::hold(&slot).unwrap());
@@ -126,10 +121,10 @@ fn a_lease_keeps_its_directory_and_what_holds_it() {
 
 #[test]
 fn replacing_or_removing_an_image_spares_what_is_being_served() {
-    let fixture = fixture_with(&[("a", "")]);
+    let fixture = Fixture::with_dir();
     let build = |text: &str| {
-        fs::write(fixture.path("root/a"), text).unwrap();
-        fixture.build_here(FROM_DIR).unwrap()
+        fixture.write("root/a", text);
+        fixture.build_here(FROM_DIR)
     };
     let replaced = build("replaced");
     let slot = snapshot(&fixture, &replaced, "key");
@@ -151,12 +146,12 @@ fn replacing_or_removing_an_image_spares_what_is_being_served() {
 
 #[test]
 fn a_new_snapshot_does_not_displace_a_leased_one() {
-    let fixture = fixture_with(&[("a", "")]);
-    let image = fixture.build_here(FROM_DIR).unwrap();
+    let fixture = Fixture::with_dir();
+    let image = fixture.build_here(FROM_DIR);
     let [leased, idle] = ["leased", "idle"].map(|key| snapshot(&fixture, &image, key));
     let _lease = Lease::hold(&leased).unwrap();
     for path in [&leased, &idle] {
-        age(path);
+        age(path, 14);
     }
     for key in ["a", "b", "c"] {
         snapshot(&fixture, &image, key);
@@ -166,8 +161,8 @@ fn a_new_snapshot_does_not_displace_a_leased_one() {
 
 #[test]
 fn a_manifest_of_a_newer_release_keeps_every_disk() {
-    let fixture = fixture_with(&[("a", "")]);
-    let image = fixture.build_here(FROM_DIR).unwrap();
+    let fixture = Fixture::with_dir();
+    let image = fixture.build_here(FROM_DIR);
     snapshot(&fixture, &image, "key");
     fs::write(fixture.store.path().join("images/demo.json"), r#"{"format": 99}"#).unwrap();
     assert_eq!(prune(&fixture), []);

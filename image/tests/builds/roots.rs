@@ -6,13 +6,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use oncevm_image::{Changed, Error, Guests, Image, Packages, Recipe, Silent, Store, Task, Volume};
+use oncevm_image::{Changed, Image, Recipe, Silent, Task, Volume};
+use oncevm_test_support::default_store;
 use oncevm_test_support::registry::with_registries;
 
-use crate::support::{Fixture, succeed, text};
+use crate::support::{Apply, Fixture, fake, request, succeed, text};
 use crate::volumes::fetch_text;
-
-type Apply<'a> = &'a mut dyn FnMut(&Path, Changed<'_>) -> io::Result<()>;
 
 struct Root {
     fixture: Fixture,
@@ -23,9 +22,8 @@ struct Root {
 impl Root {
     /// The disk is that of the tests' store, which is built if it is missing.
     fn of(name: &str) -> Root {
-        let (store, fixture) =
-            (Store::open(Store::default_path().unwrap()).unwrap(), Fixture::new());
-        let image = store.build(&Recipe::builtin(name).unwrap(), &Silent).unwrap();
+        let fixture = Fixture::new();
+        let image = default_store().build(&Recipe::builtin(name).unwrap(), &Silent).unwrap();
         Root { path: fixture.unpack(&image), image, fixture }
     }
 
@@ -44,9 +42,13 @@ impl Root {
     }
 
     fn install(&self, names: &[&str], file: &str) -> Result<Volume, String> {
-        let names: Vec<_> = names.iter().map(|&name| name.to_owned()).collect();
-        let packages = Packages::new(self.image.recipe(), &names, Some(file), None).unwrap();
-        let volume = self.fixture.store.volume(&self.image, &packages.unwrap(), self, &Silent);
+        let guests = fake(|task, apply| self.run(task, apply));
+        let volume = self.fixture.store.volume(
+            &self.image,
+            &request(&self.image, names, file),
+            &guests,
+            &Silent,
+        );
         volume.map_err(|error| error.to_string())
     }
 
@@ -59,16 +61,13 @@ impl Root {
         let releases = all.split(' ').filter_map(|name| name.strip_suffix(".dist-info"));
         (Vec::from_iter(releases).join(" "), library)
     }
-}
 
-impl Guests for Root {
-    fn run(&self, task: &Task<'_>, apply: Apply) -> Result<(), Error> {
+    fn run(&self, task: &Task<'_>, apply: Apply) -> io::Result<()> {
         let (input, place) = task.input.unwrap();
         let packages = self.put_packages(input);
         let output = self.command().args(&task.commands[1]).output().unwrap();
         if !output.status.success() {
-            let detail = String::from_utf8_lossy(&output.stderr).into_owned();
-            return Err(Error::Build { action: "run".into(), detail });
+            return Err(io::Error::other(String::from_utf8_lossy(&output.stderr)));
         }
         report(&packages, place.as_ref(), apply).unwrap();
         Ok(())

@@ -55,17 +55,15 @@ fn an_image_is_downloaded_once_with_the_users_own_settings() {
             let _ = answer(&stream.unwrap(), &served);
         }
     });
-    let settings = fixture.path("home/.config/containers");
-    fs::create_dir_all(&settings).unwrap();
     let plain_http = format!("[[registry]]\nlocation = '{host}'\ninsecure = true");
-    fs::write(settings.join("registries.conf"), plain_http).unwrap();
+    fixture.write("home/.config/containers/registries.conf", plain_http);
     let builder = |version: &str| {
         let body = format!("root.from.registry = '{host}/team/app{version}'");
-        let mut builder = fixture.builder(&[], &fixture.recipe_file("demo", &body));
+        let mut builder = fixture.builder(&[], "demo", &body);
         builder.env("HOME", fixture.path("home")).env_remove("CONTAINERS_REGISTRIES_CONF");
         builder
     };
-    let stored = || fixture.store.find("demo").unwrap().unwrap();
+    let stored = || fixture.image("demo");
     let which = || text(fixture.unpack(&stored()).join("which"));
 
     let first = publish("old");

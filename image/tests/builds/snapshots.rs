@@ -1,13 +1,12 @@
 //! Snapshot slots.
 
 use std::fs::{self, File};
-use std::sync::mpsc::{Sender, channel};
-use std::time::{Duration, SystemTime};
+use std::sync::mpsc::channel;
 use std::{io, thread};
 
-use oncevm_image::{Progress, Silent, SnapshotSlot};
+use oncevm_image::{Silent, SnapshotSlot};
 
-use crate::support::Fixture;
+use crate::support::{Fixture, OnStep, age};
 
 fn fill(slot: &SnapshotSlot, text: &str) {
     let guard = slot.lock(&Silent).unwrap();
@@ -37,21 +36,13 @@ fn publishing_replaces_the_directory_but_not_the_bytes_of_an_open_file() {
 
 #[test]
 fn a_second_builder_says_that_it_waits_and_then_finds_the_snapshot() {
-    struct SendSteps(Sender<String>);
-    impl Progress for SendSteps {
-        fn step(&self, label: &str, _total: Option<u64>) {
-            self.0.send(label.into()).unwrap();
-        }
-        fn advance(&self, _done: u64) {}
-        fn finish(&self) {}
-    }
-
     let fixture = Fixture::new();
     let slot = fixture.store.snapshot(&fixture.build("demo", ""), "key");
     let first = slot.lock(&Silent).unwrap();
     let (sender, steps) = channel();
     let second = thread::spawn(move || {
-        let _guard = slot.lock(&SendSteps(sender)).unwrap();
+        let _guard =
+            slot.lock(&OnStep(|label: &str| sender.send(label.to_owned()).unwrap())).unwrap();
         slot.path().exists()
     });
     assert_eq!(steps.recv().unwrap(), "Waiting for another build of this snapshot");
@@ -71,8 +62,7 @@ fn only_snapshots_that_are_long_unused_and_not_among_the_last_three_are_dropped(
     assert_eq!(present(), [true; 5]);
 
     for (slot, days) in slots.iter().zip([9, 8, 7, 6, 5]) {
-        let used = SystemTime::now() - Duration::from_secs(days * 24 * 3600);
-        File::open(slot.path()).unwrap().set_modified(used).unwrap();
+        age(slot.path(), days);
     }
     fixture.store.snapshot(&image, "a");
     fill(&fixture.store.snapshot(&image, "f"), "");

@@ -1,31 +1,16 @@
 //! `root.steps`, with a stand-in for the VM.
 
 use std::cell::Cell;
-use std::path::Path;
 use std::{fs, io};
 
-use oncevm_image::{Changed, Error, Guests, Silent, Task};
+use oncevm_image::{Changed, Silent};
 
-use crate::dirs::{FROM_DIR, fixture_with};
-use crate::support::{mode, names, text};
-
-type Apply<'a> = &'a mut dyn FnMut(&Path, Changed<'_>) -> io::Result<()>;
-
-struct Fake<F>(F);
-
-impl<F: Fn(&Task<'_>, Apply<'_>) -> io::Result<()>> Guests for Fake<F> {
-    fn run(&self, task: &Task<'_>, apply: Apply<'_>) -> Result<(), Error> {
-        self.0(task, apply).map_err(|cause| Error::Io { action: "run a step".into(), cause })
-    }
-}
-
-fn fake(run: impl Fn(&Task<'_>, Apply<'_>) -> io::Result<()>) -> impl Guests {
-    Fake(run)
-}
+use crate::support::{FROM_DIR, Fixture, fake, mode, names, text};
 
 #[test]
 fn steps_see_the_root_so_far_and_their_changes_stay_inside_it() {
-    let fixture = fixture_with(&[("opt/old", "base")]);
+    let fixture = Fixture::new();
+    fixture.write("root/opt/old", "base");
     fs::create_dir(fixture.path("outside")).unwrap();
     let runs = Cell::new(0);
     let guests = fake(|task, apply| {
@@ -60,7 +45,7 @@ fn steps_see_the_root_so_far_and_their_changes_stay_inside_it() {
 
 #[test]
 fn a_failed_step_or_a_build_without_guests_stores_nothing() {
-    let fixture = fixture_with(&[("a", "")]);
+    let fixture = Fixture::with_dir();
     let body = format!("{FROM_DIR}root.steps = [['false']]");
     fixture.assert_refused(&body, "root.steps need a VM");
     let guests = fake(|_, _| Err(io::Error::other("exit status 1")));

@@ -3,9 +3,12 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::{env, fs};
+use std::time::{Duration, SystemTime};
+use std::{env, fs, io};
 
-use oncevm_image::{Error, Image, Progress, Recipe, Silent, Store};
+use oncevm_image::{
+    Changed, Error, Guests, Image, Packages, Progress, Recipe, Silent, Store, Task,
+};
 pub(crate) use oncevm_test_support::{succeed, wait_until};
 use tempfile::TempDir;
 
@@ -14,11 +17,31 @@ const ENTRY_TEST: &str = "a_recipe_file_becomes_a_stored_image";
 const RECIPE_VARIABLE: &str = "ONCEVM_TEST_RECIPE";
 pub(crate) const REBUILD_VARIABLE: &str = "ONCEVM_TEST_REBUILD";
 
-struct PrintSteps;
+pub(crate) const FROM_DIR: &str = "root.from.folder = 'root'\n";
 
-impl Progress for PrintSteps {
+pub(crate) type Apply<'a> = &'a mut dyn FnMut(&Path, Changed<'_>) -> io::Result<()>;
+
+/// A stand-in for a VM.
+pub(crate) fn fake(run: impl Fn(&Task<'_>, Apply<'_>) -> io::Result<()>) -> impl Guests {
+    struct Fake<F>(F);
+    impl<F: Fn(&Task<'_>, Apply<'_>) -> io::Result<()>> Guests for Fake<F> {
+        fn run(&self, task: &Task<'_>, apply: Apply<'_>) -> Result<(), Error> {
+            let failed = |cause: io::Error| Error::Build {
+                action: "run a step".into(),
+                detail: cause.to_string(),
+            };
+            self.0(task, apply).map_err(failed)
+        }
+    }
+    Fake(run)
+}
+
+/// Passes the label of each step to a closure.
+pub(crate) struct OnStep<F>(pub(crate) F);
+
+impl<F: Fn(&str) + Send + Sync> Progress for OnStep<F> {
     fn step(&self, label: &str, _total: Option<u64>) {
-        eprintln!("{label}");
+        self.0(label);
     }
     fn advance(&self, _done: u64) {}
     fn finish(&self) {}
@@ -28,10 +51,10 @@ impl Progress for PrintSteps {
 pub(crate) fn act_as_builder_if_asked() {
     let Some(path) = env::var_os(RECIPE_VARIABLE) else { return };
     let build = || -> Result<Image, Error> {
-        let store = Store::open(Store::default_path()?)?;
+        let (store, recipe) = (Store::open(Store::default_path()?)?, Recipe::from_file(path)?);
         let build =
             if env::var_os(REBUILD_VARIABLE).is_some() { Store::rebuild } else { Store::build };
-        build(&store, &Recipe::from_file(path)?, &PrintSteps)
+        build(&store, &recipe, &OnStep(|it: &str| eprintln!("{it}")))
     };
     std::process::exit(build().map_err(|error| eprintln!("{error}")).map_or(1, |_| 0));
 }
@@ -45,10 +68,9 @@ impl Fixture {
     pub(crate) fn new() -> Fixture {
         let dir = TempDir::new().unwrap();
         let fixture = Fixture { store: Store::open(dir.path().join("a store")).unwrap(), dir };
-        fs::create_dir(fixture.path("bin")).unwrap();
+        fixture.write("bin/release", "1");
         let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/builds/fake-mmdebstrap.sh");
         succeed(Command::new("install").arg(script).arg(fixture.path("bin/mmdebstrap")));
-        fs::write(fixture.path("bin/release"), "1").unwrap();
         fixture
     }
 
@@ -56,48 +78,67 @@ impl Fixture {
         self.dir.path().join(name)
     }
 
-    /// Writes a recipe file; `body` is what follows the name.
-    pub(crate) fn recipe_file(&self, name: &str, body: &str) -> PathBuf {
-        let path = self.path(&format!("{name}.toml"));
-        fs::write(&path, format!("format = 1\nname = {name:?}\n{body}")).unwrap();
+    /// A fixture with a root for [`FROM_DIR`], which holds the empty file `a`.
+    pub(crate) fn with_dir() -> Fixture {
+        let fixture = Fixture::new();
+        fixture.write("root/a", "");
+        fixture
+    }
+
+    /// Writes a file, with its parents, and returns its path.
+    pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, content).unwrap();
         path
+    }
+
+    /// Writes a recipe file; `body` is what follows the name.
+    fn recipe_file(&self, name: &str, body: &str) -> PathBuf {
+        self.write(&format!("{name}.toml"), format!("format = 1\nname = {name:?}\n{body}"))
     }
 
     pub(crate) fn recipe(&self, name: &str, body: &str) -> Recipe {
         Recipe::from_file(self.recipe_file(name, body)).unwrap()
     }
 
-    /// A process that builds `recipe`. `wrapper` is a command prefix.
-    pub(crate) fn builder(&self, wrapper: &[&str], recipe: &Path) -> Command {
+    /// A process that builds a recipe. `wrapper` is a command prefix.
+    pub(crate) fn builder(&self, wrapper: &[&str], name: &str, body: &str) -> Command {
         let path = format!("{}:{}", self.path("bin").display(), env::var("PATH").unwrap());
         let mut command = Command::new("/usr/bin/env");
         command.args(wrapper).arg(env::current_exe().unwrap());
         command.args(["--exact", ENTRY_TEST, "--nocapture"]).stdout(Stdio::null());
-        command.env(RECIPE_VARIABLE, recipe).env("ONCEVM_HOME", self.store.path());
-        command.env("PATH", path);
+        command.env(RECIPE_VARIABLE, self.recipe_file(name, body));
+        command.env("ONCEVM_HOME", self.store.path()).env("PATH", path);
         command
     }
 
     /// Starts a build whose messages go to the file `log`.
-    pub(crate) fn start(&self, recipe: &Path, log: &str) -> Child {
+    pub(crate) fn start(&self, name: &str, body: &str, log: &str) -> Child {
         let log = fs::File::create(self.path(log)).unwrap();
-        self.builder(&[], recipe).stderr(log).spawn().unwrap()
+        self.builder(&[], name, body).stderr(log).spawn().unwrap()
     }
 
     pub(crate) fn build(&self, name: &str, body: &str) -> Image {
-        succeed(&mut self.builder(&[], &self.recipe_file(name, body)));
+        succeed(&mut self.builder(&[], name, body));
+        self.image(name)
+    }
+
+    #[track_caller]
+    pub(crate) fn image(&self, name: &str) -> Image {
         self.store.find(name).unwrap().unwrap()
     }
 
     /// Builds in this process, which suits a recipe that needs no mmdebstrap.
-    pub(crate) fn build_here(&self, body: &str) -> Result<Image, String> {
-        self.store.build(&self.recipe("demo", body), &Silent).map_err(|error| error.to_string())
+    pub(crate) fn build_here(&self, body: &str) -> Image {
+        self.store.build(&self.recipe("demo", body), &Silent).unwrap()
     }
 
     /// Checks that a build fails for `cause`, and leaves nothing behind.
     #[track_caller]
     pub(crate) fn assert_refused(&self, body: &str, cause: &str) {
-        let message = self.build_here(body).unwrap_err();
+        let message =
+            self.store.build(&self.recipe("demo", body), &Silent).unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
         assert_eq!(self.count("tmp"), 0);
     }
@@ -126,6 +167,17 @@ impl Fixture {
         succeed(Command::new("fsck.erofs").args([&extract, "--preserve-perms"]).arg(disk));
         target
     }
+}
+
+pub(crate) fn request(image: &Image, names: &[&str], file: &str) -> Packages {
+    let names: Vec<_> = names.iter().map(|&name| name.to_owned()).collect();
+    Packages::new(image.recipe(), &names, Some(file), None).unwrap().unwrap()
+}
+
+/// Makes it look as if `path` was last used so many days ago.
+pub(crate) fn age(path: &Path, days: u64) {
+    let used = SystemTime::now() - Duration::from_secs(days * 24 * 3600);
+    fs::File::open(path).unwrap().set_modified(used).unwrap();
 }
 
 #[track_caller]

@@ -4,15 +4,14 @@ use std::cell::RefCell;
 use std::fs;
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use oncevm_image::{Changed, Error, Guests, Image, Lease, Packages, Silent, Task, Volume};
+use oncevm_image::{Changed, Error, Image, Lease, Silent, Volume};
 use oncevm_test_support::registry::with_registries;
 use serde_json::json;
 
-use crate::support::{Fixture, succeed};
+use crate::support::{Apply, Fixture, fake, mode, request, succeed};
 
 const PYPI: &str = "{ ecosystem = 'pypi', python = '3.8.10', glibc = '2.36' }";
 const NPM: &str = "{ ecosystem = 'npm', node = '20.19.2' }";
@@ -20,49 +19,53 @@ const GEMS: &str = "{ ecosystem = 'gems', ruby = '3.3.8', provided = { racc = '1
 const GO: &str = "{ ecosystem = 'go', go = '1.24.4' }";
 const LIBRARY: &str = "lib/python3.8/site-packages";
 
-type Apply<'a> = &'a mut dyn FnMut(&Path, Changed<'_>) -> io::Result<()>;
 type GuestAction = Box<dyn Fn(Apply) -> io::Result<()>>;
 
 struct VolumeFixture {
     fixture: Fixture,
     image: Image,
+    registry: String,
     /// What every guest does.
     act: GuestAction,
     /// For each VM, the arguments after its script, and the files that it was given.
     tasks: RefCell<Vec<(Vec<String>, Vec<String>)>>,
 }
 
-impl Guests for VolumeFixture {
-    fn run(&self, task: &Task<'_>, apply: Apply) -> Result<(), Error> {
-        assert_eq!(task.image.root_disk(), self.image.root_disk());
-        let (dir, place) = task.input.unwrap();
-        assert_eq!(place, "/opt/handover");
-        self.tasks.borrow_mut().push((task.commands[1][3..].to_vec(), files_in(dir)));
-        (self.act)(apply)
-            .map_err(|it| Error::Build { action: "run".into(), detail: it.to_string() })
-    }
+/// Runs `test` with the registries, and with an image for `ecosystem`.
+fn with_image(ecosystem: &str, test: impl FnOnce(VolumeFixture)) {
+    with_registries(|registry| {
+        let (fixture, registry) = (Fixture::new(), registry.into());
+        let language = format!("[language]\nextensions=['x']\ncommand=['x']\npackages={ecosystem}");
+        let (image, act) = (fixture.build("demo", &language), Box::new(|_: Apply| Ok(())));
+        test(VolumeFixture { fixture, image, registry, act, tasks: RefCell::default() });
+    });
 }
 
 impl VolumeFixture {
-    fn new(ecosystem: &str) -> VolumeFixture {
-        let fixture = Fixture::new();
-        let language = format!("[language]\nextensions=['x']\ncommand=['x']\npackages={ecosystem}");
-        let image = fixture.build("demo", &language);
-        VolumeFixture { fixture, image, act: Box::new(|_| Ok(())), tasks: RefCell::default() }
+    fn try_resolve(&self, names: &[&str], file: &str) -> Result<Volume, Error> {
+        let guests = fake(|task, apply| {
+            assert_eq!(task.image.root_disk(), self.image.root_disk());
+            let (dir, place) = task.input.unwrap();
+            assert_eq!(place, "/opt/handover");
+            self.tasks.borrow_mut().push((task.commands[1][3..].to_vec(), files_in(dir)));
+            (self.act)(apply)
+        });
+        self.fixture.store.volume(&self.image, &request(&self.image, names, file), &guests, &Silent)
     }
 
-    fn request(&self, names: &[&str], file: &str) -> Packages {
-        let names: Vec<_> = names.iter().map(|&name| name.to_owned()).collect();
-        Packages::new(self.image.recipe(), &names, Some(file), None).unwrap().unwrap()
+    #[track_caller]
+    fn resolve(&self, names: &[&str], file: &str) -> Volume {
+        self.try_resolve(names, file).unwrap()
     }
 
-    fn resolve(&self, names: &[&str], file: &str) -> Result<Volume, Error> {
-        self.fixture.store.volume(&self.image, &self.request(names, file), self, &Silent)
+    fn is_cached(&self, names: &[&str], file: &str) -> bool {
+        let packages = request(&self.image, names, file);
+        self.fixture.store.cached_volume(&self.image, &packages).unwrap().is_some()
     }
 
     #[track_caller]
     fn assert_refused(&self, names: &[&str], file: &str, cause: &str) {
-        let error = self.resolve(names, file).unwrap_err();
+        let error = self.try_resolve(names, file).unwrap_err();
         let message = error.to_string();
         assert!(matches!(error, Error::Packages { .. }) && message.contains(cause), "{message}");
         assert!(!message.contains("://"), "{message}");
@@ -70,10 +73,7 @@ impl VolumeFixture {
     }
 
     fn unpack(&self, volume: &Volume) -> PathBuf {
-        let target = self.fixture.path(volume.digest());
-        let extract = format!("--extract={}", target.display());
-        succeed(Command::new("fsck.erofs").args([&extract, "--preserve-perms"]).arg(volume.disk()));
-        target
+        self.fixture.unpack_disk(volume.disk())
     }
 
     fn last_task(&self) -> (Vec<String>, Vec<String>) {
@@ -92,16 +92,10 @@ fn read(dir: &Path, name: &str) -> String {
     fs::read_to_string(dir.join(name)).unwrap()
 }
 
-fn fetch(registry: &str, path: &str) -> Vec<u8> {
+pub(crate) fn fetch_text(registry: &str, path: &str) -> String {
     let mut server = TcpStream::connect(registry.trim_start_matches("http://")).unwrap();
     write!(server, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
-    let mut reply = Vec::new();
-    server.read_to_end(&mut reply).unwrap();
-    reply.split_off(reply.windows(4).position(|it| it == b"\r\n\r\n").unwrap() + 4)
-}
-
-pub(crate) fn fetch_text(registry: &str, path: &str) -> String {
-    String::from_utf8(fetch(registry, path)).unwrap().trim().into()
+    io::read_to_string(server).unwrap().split_once("\r\n\r\n").unwrap().1.trim().into()
 }
 
 fn write_file(apply: Apply, path: &str, mut content: impl Read) -> io::Result<()> {
@@ -110,11 +104,9 @@ fn write_file(apply: Apply, path: &str, mut content: impl Read) -> io::Result<()
 
 #[test]
 fn wheels_are_chosen_for_the_guest_and_resolved_once() {
-    with_registries(|_| {
-        let fixture = VolumeFixture::new(PYPI);
-        let (store, same) = (&fixture.fixture.store, fixture.request(&["native"], "GREETER"));
-        assert!(store.cached_volume(&fixture.image, &same).unwrap().is_none());
-        let volume = fixture.resolve(&["greeter", "native"], "").unwrap();
+    with_image(PYPI, |fixture| {
+        assert!(!fixture.is_cached(&["native"], "GREETER"));
+        let volume = fixture.resolve(&["greeter", "native"], "");
         let root = fixture.unpack(&volume);
         let library = root.join(LIBRARY);
         assert_eq!(read(&library, "words.py"), "HELLO = 'hello 1.0'");
@@ -126,25 +118,20 @@ fn wheels_are_chosen_for_the_guest_and_resolved_once() {
         let compiled = ["greeter/__init__.py", "legacy.py", "words.py"];
         assert_eq!(fixture.last_task().1, compiled.map(|file| format!("{LIBRARY}/{file}")));
 
-        let again = store.volume(&fixture.image, &same, &fixture, &Silent).unwrap();
+        let again = fixture.resolve(&["native"], "GREETER");
         assert_eq!((again.disk(), fixture.tasks.borrow().len()), (volume.disk(), 1));
-        assert_eq!(
-            fixture.resolve(&["greeter==1.0", "native<3"], "").unwrap().disk(),
-            volume.disk()
-        );
+        assert_eq!(fixture.resolve(&["greeter==1.0", "native<3"], "").disk(), volume.disk());
         fs::remove_file(volume.disk()).unwrap();
-        assert!(store.cached_volume(&fixture.image, &same).unwrap().is_none());
+        assert!(!fixture.is_cached(&["native"], "GREETER"));
     });
 }
 
 #[test]
 fn a_damaged_volume_counts_as_absent_and_is_made_again() {
-    with_registries(|_| {
-        let fixture = VolumeFixture::new(PYPI);
-        let (store, request) = (&fixture.fixture.store, fixture.request(&["words"], ""));
-        let volume = fixture.resolve(&["words"], "").unwrap();
-        let is_cached = || store.cached_volume(&fixture.image, &request).unwrap().is_some();
-        let lookups = store.path().join("volumes/by-request");
+    with_image(PYPI, |fixture| {
+        let volume = fixture.resolve(&["words"], "");
+        let is_cached = || fixture.is_cached(&["words"], "");
+        let lookups = fixture.fixture.store.path().join("volumes/by-request");
         let lookup = lookups.join(files_in(&lookups).remove(0));
         for path in [&lookup, &volume.dir().join("manifest.json"), volume.disk()] {
             let intact = fs::read(path).unwrap();
@@ -158,7 +145,7 @@ fn a_damaged_volume_counts_as_absent_and_is_made_again() {
                 fs::write(path, damaged).unwrap();
             }
             assert!(!is_cached(), "{path:?}");
-            assert_eq!(fixture.resolve(&["words"], "").unwrap().digest(), volume.digest());
+            assert_eq!(fixture.resolve(&["words"], "").digest(), volume.digest());
             assert!(is_cached() && fs::read(path).unwrap() == intact, "{path:?}");
         }
     });
@@ -166,10 +153,9 @@ fn a_damaged_volume_counts_as_absent_and_is_made_again() {
 
 #[test]
 fn a_volume_is_removed_with_its_last_owner_unless_it_is_leased() {
-    with_registries(|_| {
-        let fixture = VolumeFixture::new(PYPI);
+    with_image(PYPI, |fixture| {
         let store = &fixture.fixture.store;
-        let [common, own] = ["words", "legacy"].map(|name| fixture.resolve(&[name], "").unwrap());
+        let [common, own] = ["words", "legacy"].map(|name| fixture.resolve(&[name], ""));
         for (volume, owner) in [(&own, "a"), (&common, "a"), (&common, "b"), (&own, "a")] {
             volume.record_owner(owner).unwrap();
         }
@@ -196,12 +182,11 @@ fn a_volume_is_removed_with_its_last_owner_unless_it_is_leased() {
 
 #[test]
 fn pip_builds_nothing_and_writes_nowhere_else_on_the_host() {
-    with_registries(|_| {
-        let fixture = VolumeFixture::new(PYPI);
+    with_image(PYPI, |fixture| {
         fixture.assert_refused(&["absent"], "", "No matching distribution found for absent");
         fixture.assert_refused(&["linked"], "", "depends on sourced by a path or URL");
         // Its script is named for the canary. Some pips shorten the name, and others must fail.
-        if let Err(error) = fixture.resolve(&["escaping"], "") {
+        if let Err(error) = fixture.try_resolve(&["escaping"], "") {
             assert!(error.to_string().contains("outside"), "{error}");
         }
         let wrong = format!("--hash=sha256:{}", "0".repeat(64));
@@ -213,8 +198,7 @@ fn pip_builds_nothing_and_writes_nowhere_else_on_the_host() {
 
 #[test]
 fn a_source_distribution_is_built_in_a_guest() {
-    with_registries(|_| {
-        let mut fixture = VolumeFixture::new(PYPI);
+    with_image(PYPI, |mut fixture| {
         fixture.act = Box::new(|_| Err(io::Error::other("gcc: not found")));
         fixture.assert_refused(&["sourced"], "", "building sourced from source failed in a VM");
         let (arguments, files) = fixture.last_task();
@@ -227,8 +211,7 @@ fn a_source_distribution_is_built_in_a_guest() {
 
 #[test]
 fn a_guest_changes_only_the_volume() {
-    with_registries(|_| {
-        let mut fixture = VolumeFixture::new(PYPI);
+    with_image(PYPI, |mut fixture| {
         let outside = fixture.fixture.path("bin");
         let target = outside.clone();
         fixture.act = Box::new(move |apply| {
@@ -237,8 +220,8 @@ fn a_guest_changes_only_the_volume() {
             apply("/opt/handover/link".as_ref(), Changed::Symlink(&target))?;
             write_file(apply, "/opt/handover/link/planted", io::empty())
         });
-        let root = fixture.unpack(&fixture.resolve(&["words"], "").unwrap());
-        assert_eq!(root.join("made").metadata().unwrap().permissions().mode() & 0o7777, 0o644);
+        let root = fixture.unpack(&fixture.resolve(&["words"], ""));
+        assert_eq!(mode(root.join("made")), 0o644);
         assert!(!root.join("etc").exists() && !outside.join("planted").exists());
 
         let deep = format!("/opt/handover{}", "/a".repeat(200));
@@ -249,10 +232,8 @@ fn a_guest_changes_only_the_volume() {
 
 #[test]
 fn npm_packages_are_unpacked_on_the_host_and_their_scripts_left_to_a_guest() {
-    with_registries(|_| {
-        let fixture = VolumeFixture::new(NPM);
-        let volume =
-            fixture.resolve(&["greeter@^1"], r#"{"devDependencies": {"noisy": "1"}}"#).unwrap();
+    with_image(NPM, |fixture| {
+        let volume = fixture.resolve(&["greeter@^1"], r#"{"devDependencies": {"noisy": "1"}}"#);
         let modules = fixture.unpack(&volume).join("node_modules");
         assert!(read(&modules, "@local/words/index.js").contains("1.1.0"));
         assert!(modules.join(".bin/greet").is_file() && modules.join("noisy").is_dir());
@@ -261,7 +242,7 @@ fn npm_packages_are_unpacked_on_the_host_and_their_scripts_left_to_a_guest() {
         assert_eq!(volume.links(), [("/node_modules".into(), "/opt/packages/node_modules".into())]);
         assert!(fixture.tasks.borrow().is_empty());
 
-        fixture.resolve(&["scripted"], "").unwrap();
+        fixture.resolve(&["scripted"], "");
         assert_eq!(fixture.last_task().0, ["/opt/packages/node_modules/scripted"]);
         fixture.assert_refused(&["absent"], "", "404");
         fixture.assert_refused(&["cloning"], "", "only a registry's");
@@ -271,8 +252,8 @@ fn npm_packages_are_unpacked_on_the_host_and_their_scripts_left_to_a_guest() {
 
 #[test]
 fn an_npm_lock_fixes_versions_and_hashes_but_not_the_registry() {
-    with_registries(|registry| {
-        let fixture = VolumeFixture::new(NPM);
+    with_image(NPM, |fixture| {
+        let registry = &fixture.registry;
         let lock = |release: &str| {
             let words = json!({
                 "version": "1.0.0",
@@ -282,7 +263,7 @@ fn an_npm_lock_fixes_versions_and_hashes_but_not_the_registry() {
             let root = json!({"name": "app", "dependencies": {"@local/words": "^1"}});
             json!({"lockfileVersion": 3, "packages": {"": root, "node_modules/@local/words": words}})
         };
-        let root = fixture.unpack(&fixture.resolve(&[], &lock("1.0.0").to_string()).unwrap());
+        let root = fixture.unpack(&fixture.resolve(&[], &lock("1.0.0").to_string()));
         assert!(read(&root, "node_modules/@local/words/index.js").contains("1.0.0"));
         fixture.assert_refused(&[], &lock("1.1.0").to_string(), "EINTEGRITY");
     });
@@ -290,12 +271,10 @@ fn an_npm_lock_fixes_versions_and_hashes_but_not_the_registry() {
 
 #[test]
 fn an_npm_lock_holds_whatever_overrides_and_options_made_it() {
-    with_registries(|_| {
-        let fixture = VolumeFixture::new(NPM);
+    with_image(NPM, |fixture| {
         let installed = |names: &[&str], packages: serde_json::Value| {
             let lock = json!({"lockfileVersion": 3, "packages": packages}).to_string();
-            let volume = fixture.resolve(names, &lock).unwrap();
-            let root = fixture.fixture.unpack_disk(volume.disk());
+            let root = fixture.unpack(&fixture.resolve(names, &lock));
             let describe = |file: &String| {
                 let dir = file.strip_suffix("/package.json")?.replace("node_modules/", "");
                 let package: serde_json::Value = serde_json::from_str(&read(&root, file)).unwrap();
@@ -336,40 +315,35 @@ fn an_npm_lock_holds_whatever_overrides_and_options_made_it() {
 
 #[test]
 fn npm_chooses_for_the_guests_node_though_it_is_newer_than_the_hosts() {
-    with_registries(|_| {
-        let fixture = VolumeFixture::new("{ ecosystem = 'npm', node = '95.0.0' }");
-        let root = fixture.unpack(&fixture.resolve(&["picky@<4"], "").unwrap());
+    with_image("{ ecosystem = 'npm', node = '95.0.0' }", |fixture| {
+        let root = fixture.unpack(&fixture.resolve(&["picky@<4"], ""));
         assert_eq!(read(&root, "node_modules/picky/index.js"), "2.0.0");
     });
 }
 
 #[test]
 fn gems_are_chosen_for_the_guest_and_reach_it_unopened() {
-    with_registries(|_| {
-        let mut fixture = VolumeFixture::new(GEMS);
+    with_image(GEMS, |mut fixture| {
         let main_file = "/opt/handover/gems/greeter-1.0/lib/greeter.rb";
         fixture.act = Box::new(move |apply| write_file(apply, main_file, io::empty()));
         let releases = |fixture: &VolumeFixture| -> Vec<String> {
             let files = fixture.last_task().1;
             files.iter().map(|file| file.split_once('-').unwrap().1.to_owned()).collect()
         };
-        assert_eq!(fixture.resolve(&["greeter"], "").unwrap().imports(), ["greeter"]);
+        assert_eq!(fixture.resolve(&["greeter"], "").imports(), ["greeter"]);
         assert_eq!(releases(&fixture), ["words-2.0.gem", "greeter-1.0.gem"]);
-        fixture.resolve(&["native"], "").unwrap();
+        fixture.resolve(&["native"], "");
         assert_eq!(releases(&fixture), ["native-1.0-x86_64-linux.gem"]);
-        fixture.resolve(&["early:1.0.pre", "words"], "").unwrap();
+        fixture.resolve(&["early:1.0.pre", "words"], "");
         assert!(releases(&fixture).contains(&"words-2.0.gem".into()), "{:?}", releases(&fixture));
-        fixture.resolve(&["greeter", "words:2.1.pre"], "").unwrap();
+        fixture.resolve(&["greeter", "words:2.1.pre"], "");
         assert_eq!(releases(&fixture), ["words-2.1.pre.gem", "greeter-1.0.gem"]);
 
         let lock = "GEM\n  specs:\n    words (1.0)\n";
-        fixture.resolve(&[], lock).unwrap();
+        fixture.resolve(&[], lock);
         assert_eq!(releases(&fixture), ["words-1.0.gem"]);
-        fixture.assert_refused(
-            &[],
-            &format!("{lock}CHECKSUMS\n  words (1.0) sha256=00"),
-            "checksum",
-        );
+        let wrong = format!("{lock}CHECKSUMS\n  words (1.0) sha256=00");
+        fixture.assert_refused(&[], &wrong, "checksum");
         fixture.assert_refused(&["absent"], "", "absent");
         fixture.assert_refused(&["words:3.0"], "", "words");
     });
@@ -377,20 +351,19 @@ fn gems_are_chosen_for_the_guest_and_reach_it_unopened() {
 
 #[test]
 fn go_modules_come_from_the_proxy_alone() {
-    with_registries(|_| {
-        let fixture = VolumeFixture::new(GO);
-        let root = fixture.unpack(&fixture.resolve(&["example.test/greeter"], "").unwrap());
+    with_image(GO, |fixture| {
+        let root = fixture.unpack(&fixture.resolve(&["example.test/greeter"], ""));
         assert!(root.join("mod/example.test/words@v1.0.0/words.go").is_file());
         assert_eq!(fixture.last_task().0[2..], ["1.24.4", "example.test/greeter/..."]);
         assert!(!files_in(&root).iter().any(|file| file.ends_with(".zip")));
 
         let file = "module app\ngo 1.24.4\nrequire example.test/greeter v1.0.0\n\
                     require example.test/words v1.1.0 // indirect";
-        let root = fixture.unpack(&fixture.resolve(&[], file).unwrap());
+        let root = fixture.unpack(&fixture.resolve(&[], file));
         assert!(root.join("mod/example.test/words@v1.1.0/words.go").is_file());
 
         // Only a file for the guest's release of Go imports it.
-        let root = fixture.unpack(&fixture.resolve(&["example.test/recent"], "").unwrap());
+        let root = fixture.unpack(&fixture.resolve(&["example.test/recent"], ""));
         assert!(root.join("mod/example.test/words@v1.0.0/words.go").is_file());
         fixture.assert_refused(&["example.test/absent"], "", "404");
     });

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 pub(super) use request::Wanted;
 use serde_json::json;
 
-use super::guest::{Step, command};
+use super::guest::command;
 use super::staging::{MOUNT_POINT, Staging, Usage, name_of, read_text};
 use super::syntax::is_made_of;
 use crate::Error;
@@ -31,13 +31,8 @@ pub(super) fn install(
     staging.download("RubyGems", &mut fetch)?;
 
     if !files::children(&archives)?.is_empty() {
-        staging.run_in_guest(Step {
-            label: "Installing the gems",
-            input: &input,
-            command: command(&["ruby", "-e", INSTALLER, MOUNT_POINT], []),
-            output: &staging.volume,
-            kept: "",
-        })?;
+        let step = command(&["ruby", "-e", INSTALLER, MOUNT_POINT], []);
+        staging.run_in_guest("Installing the gems", &input, step)?;
     }
     let mut imports = Vec::new();
     for name in &wanted.direct {

@@ -7,7 +7,7 @@ use std::process::Command;
 
 pub(super) use request::Wanted;
 
-use super::guest::{Step, command};
+use super::guest::command;
 use super::staging::{MOUNT_POINT, Staging, Usage, name_of};
 use crate::Error;
 use crate::error::Context;
@@ -44,13 +44,8 @@ pub(super) fn install(wanted: &Wanted, version: &str, staging: &Staging) -> Resu
         }
     }
     if !patterns.is_empty() {
-        staging.run_in_guest(Step {
-            label: "Compiling the modules",
-            input: staging.volume.path(),
-            command: command(&["sh", "-c", COMPILER, "sh", MOUNT_POINT, version], patterns),
-            output: &staging.volume,
-            kept: "",
-        })?;
+        let step = command(&["sh", "-c", COMPILER, "sh", MOUNT_POINT, version], patterns);
+        staging.run_in_guest("Compiling the modules", staging.volume.path(), step)?;
     }
     // The host has asked the checksum database, which a guest cannot reach.
     let env = [("GOMODCACHE", format!("{MOUNT_POINT}/mod")), ("GOSUMDB", "off".into())];

@@ -9,7 +9,7 @@ use std::path::Path;
 pub(super) use manifest::Wanted;
 use serde_json::{Value, json};
 
-use super::guest::{Step, command};
+use super::guest::command;
 use super::staging::{MOUNT_POINT, Staging, Usage, read_text};
 use crate::Error;
 use crate::error::Context;
@@ -107,13 +107,8 @@ fn run_scripts(packages: &BTreeMap<String, Package>, staging: &Staging) -> Resul
     if scripted.is_empty() {
         return Ok(());
     }
-    staging.run_in_guest(Step {
-        label: "Running install scripts",
-        input: staging.volume.path(),
-        command: command(&["node", "-e", SCRIPT_RUNNER], scripted),
-        output: &staging.volume,
-        kept: "",
-    })
+    let step = command(&["node", "-e", SCRIPT_RUNNER], scripted);
+    staging.run_in_guest("Running install scripts", staging.volume.path(), step)
 }
 
 /// The packages' directories in dependency order, apart from cycles.

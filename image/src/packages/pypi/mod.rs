@@ -13,7 +13,7 @@ use std::path::Path;
 pub(super) use inline::inline_dependencies;
 pub(super) use requirement::Wanted;
 
-use super::guest::{Step, command};
+use super::guest::command;
 use super::staging::{MOUNT_POINT, Staging, Usage, name_of, read_text};
 use super::syntax::is_name;
 use crate::Error;
@@ -46,11 +46,8 @@ pub(super) fn install(
     move_scripts(&library.join("bin"), &staging.volume.path().join("bin"))?;
     let imports = top_modules(wanted, &library)?;
     compile(staging)?;
-    Ok(Usage {
-        env: staging.env("bin", &[("PYTHONUSERBASE", MOUNT_POINT)]),
-        links: Vec::new(),
-        imports,
-    })
+    let env = staging.env("bin", &[("PYTHONUSERBASE", MOUNT_POINT)]);
+    Ok(Usage { env, links: Vec::new(), imports })
 }
 
 fn move_scripts(from: &Path, to: &Path) -> Result<(), Error> {
@@ -106,11 +103,6 @@ fn compile(staging: &Staging) -> Result<(), Error> {
     if count == 0 {
         return Ok(());
     }
-    staging.run_in_guest(Step {
-        label: "Compiling the packages",
-        input: &sources,
-        command: command(&["python3", "-c", COMPILER, MOUNT_POINT], []),
-        output: &staging.volume,
-        kept: "",
-    })
+    let step = command(&["python3", "-c", COMPILER, MOUNT_POINT], []);
+    staging.run_in_guest("Compiling the packages", &sources, step)
 }

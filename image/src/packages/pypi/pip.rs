@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::requirement::Requirement;
-use crate::host::{files, tools};
-use crate::packages::client::{Outcome, Tool};
+use crate::host::files;
+use crate::host::tools::Tool;
+use crate::packages::client::Outcome;
 use crate::packages::staging::Staging;
 use crate::recipe::version_numbers;
 use crate::{Error, MissingTool};
@@ -39,23 +40,20 @@ impl Pip<'_> {
         let staging = self.staging;
         let lines: String = wanted.iter().map(|requirement| format!("{requirement}\n")).collect();
         let mut pip = staging.client(PYTHON)?;
-        pip.arg(staging.write("host_pip.py", DRIVER)?)
-            .arg(&staging.work)
-            .arg(self.python)
-            .arg(source);
+        pip.arg(staging.write("host_pip.py", DRIVER)?);
+        pip.arg(&staging.work).arg(self.python).arg(source);
         pip.args(OPTIONS.split_whitespace()).args(self.options);
         pip.args(["--python-version", self.python]);
         pip.args(platforms(self.glibc).iter().map(|tag| format!("--platform={tag}_x86_64")));
         pip.arg("--requirement").arg(staging.write("requirements.txt", &lines)?);
-        pip.arg("--find-links")
-            .arg(staging.write("built.html", links)?)
-            .arg("--target")
-            .arg(target);
+        pip.arg("--find-links").arg(staging.write("built.html", links)?);
+        pip.arg("--target").arg(target);
         pip.env("PIP_REQUIRE_VIRTUALENV", "0").env("PIP_ROOT_USER_ACTION", "ignore");
 
         let outcome = staging.try_client("pip", &mut pip)?;
         if outcome.lines.last().is_some_and(|line| line.ends_with("No module named 'pip'")) {
-            tools::require(vec![MissingTool { name: "pip", debian_package: PYTHON.1 }])?;
+            let pip = MissingTool { name: "pip", debian_package: PYTHON.1 };
+            return Err(Error::MissingTools(vec![pip]));
         }
         // A pip that stopped at a source has left its downloads there.
         files::remove(&staging.dir("tmp")?)?;

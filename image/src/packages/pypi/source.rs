@@ -10,7 +10,7 @@ use super::requirement::{Requirement, normalize};
 use crate::Error;
 use crate::error::Context;
 use crate::host::files;
-use crate::packages::guest::{Step, command};
+use crate::packages::guest::command;
 use crate::packages::staging::{Staging, name_of, read_text};
 use crate::packages::syntax::{is_name, quoted};
 use crate::root::tree::Tree;
@@ -120,14 +120,9 @@ impl Source {
 
         files::remove(&staging.dir(BUILT)?)?;
         let (output, backend) = (Tree::new(staging.dir(BUILT)?), &system.build_backend);
-        let outcome = staging.run_in_guest(Step {
-            label: &format!("Building {name} from source"),
-            input: &self.dir,
-            command: command(&["python3", "-c", BUILDER, backend], system.backend_path.clone()),
-            output: &output,
-            kept: BUILT,
-        });
-        match outcome {
+        let step = command(&["python3", "-c", BUILDER, backend], system.backend_path.clone());
+        let label = format!("Building {name} from source");
+        match staging.run_in_guest_keeping(&label, &self.dir, step, BUILT, &output) {
             Err(Error::Packages { problem, .. }) => Err(self.request_error(staging, &problem)),
             other => other.map(|()| output.path().into()),
         }
