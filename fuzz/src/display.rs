@@ -4,7 +4,7 @@ use oncevm_protocol::display::split_forms;
 use oncevm_test_driver::model::Choices;
 
 pub(crate) fn check(choices: &mut Choices<'_>) {
-    let most = choices.below(5);
+    let max = choices.below(5);
     let mut file = Vec::new();
     while choices.remain() {
         let len = choices.below(128);
@@ -14,8 +14,8 @@ pub(crate) fn check(choices: &mut Choices<'_>) {
         }
         file.extend(piece);
     }
-    let Some(forms) = split_forms(&file, most) else { return };
-    assert!((1..=most).contains(&forms.len()));
+    let Some(forms) = split_forms(&file, max) else { return };
+    assert!((1..=max).contains(&forms.len()));
     let mut rest = &file[..];
     for (mime, content) in forms {
         assert!(mime.len() <= 100 && mime.matches('/').count() == 1 && !mime.starts_with('.'));

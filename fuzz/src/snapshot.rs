@@ -20,13 +20,13 @@ pub(crate) fn check_state_file(choices: &mut Choices<'_>) {
     {
         *checksum = crc32fast::hash(body).to_le_bytes();
     }
-    let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("state"), &state).unwrap();
-    fs::write(folder.path().join("memory"), memory).unwrap();
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("state"), &state).unwrap();
+    fs::write(dir.path().join("memory"), memory).unwrap();
 
     let machine = state.get(32..state.len().saturating_sub(4));
     let expected = machine.filter(|machine| state == state_file(&memory, machine));
-    assert_eq!(Snapshot::open(folder.path()).as_ref().map(Snapshot::machine).ok(), expected);
+    assert_eq!(Snapshot::open(dir.path()).as_ref().map(Snapshot::machine).ok(), expected);
 }
 
 fn state_file(memory: &[u8], machine: &[u8]) -> Vec<u8> {
@@ -48,19 +48,19 @@ pub(crate) fn check_stream(choices: &mut Choices<'_>) {
     let sizes = [memory_size, disk_size.unwrap_or(0)];
     let stream = records(sizes, choices);
 
-    let folder = tempfile::tempdir().unwrap();
+    let dir = tempfile::tempdir().unwrap();
     let disk_size = disk_size.map(|size| size as u64);
-    let outcome = receive(&stream[..], folder.path(), memory_size as u64, disk_size);
+    let outcome = receive(&stream[..], dir.path(), memory_size as u64, disk_size);
     let files =
-        ["memory", "disk"].map(|name| fs::read(folder.path().join(name)).unwrap_or_default());
+        ["memory", "disk"].map(|name| fs::read(dir.path().join(name)).unwrap_or_default());
     assert_eq!(files.each_ref().map(Vec::len), sizes);
     let Some((expected, machine)) = replay(&stream, sizes) else {
-        return assert!(outcome.is_err() && Snapshot::open(folder.path()).is_err());
+        return assert!(outcome.is_err() && Snapshot::open(dir.path()).is_err());
     };
     outcome.unwrap();
     assert!(files == expected);
-    assert!(fs::read(folder.path().join("state")).unwrap() == state_file(&files[0], machine));
-    let snapshot = Snapshot::open(folder.path()).unwrap();
+    assert!(fs::read(dir.path().join("state")).unwrap() == state_file(&files[0], machine));
+    let snapshot = Snapshot::open(dir.path()).unwrap();
     assert_eq!(snapshot.open_disk().is_ok(), disk_size.is_some());
 
     if choices.one_in(4) {
@@ -94,7 +94,7 @@ fn records(sizes: [usize; 2], choices: &mut Choices<'_>) -> Vec<u8> {
     stream
 }
 
-/// The memory, the disk and the machine that a stream describes, if it is lawful.
+/// The memory, the disk and the machine that a stream describes, if it is valid.
 fn replay(mut stream: &[u8], sizes: [usize; 2]) -> Option<([Vec<u8>; 2], &[u8])> {
     let (mut files, mut ends) = (sizes.map(|size| vec![0; size]), [0; 2]);
     loop {

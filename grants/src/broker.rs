@@ -41,7 +41,7 @@ impl Broker {
             Kind::Upstream(server) if server.url.path.contains('?') => "its URL has a query",
             _ => return Ok(()),
         };
-        Err(GrantError::new(problem.into()))
+        Err(GrantError::new(problem))
     }
 
     /// The variables that programs with these grants get.

@@ -13,8 +13,8 @@ pub struct GrantError {
 }
 
 impl GrantError {
-    pub(crate) fn new(message: String) -> Self {
-        Self { message, source: None }
+    pub(crate) fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), source: None }
     }
 
     pub(crate) fn file(path: &Path, cause: io::Error) -> Self {

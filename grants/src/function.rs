@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::error::Error;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use serde_json::Value;
 
@@ -26,16 +26,4 @@ pub(crate) enum Function {
     /// A closure, and the number of unfinished calls per tenant.
     Closure(Box<Closure>, Mutex<HashMap<String, usize>>),
     Webhook(Upstream),
-}
-
-impl Function {
-    pub(crate) fn closure(
-        closure: impl Fn(&Call) -> Result<Value, Box<dyn Error + Send + Sync>> + Send + Sync + 'static,
-    ) -> Arc<Self> {
-        Arc::new(Self::Closure(Box::new(closure), Mutex::default()))
-    }
-
-    pub(crate) fn webhook(server: Upstream) -> Arc<Self> {
-        Arc::new(Self::Webhook(server))
-    }
 }

@@ -36,12 +36,13 @@ impl Grant {
     pub fn function(
         function: impl Fn(&Call) -> Result<Value, Box<dyn Error + Send + Sync>> + Send + Sync + 'static,
     ) -> Self {
-        Self::new(Kind::Function(Function::closure(function)), 30)
+        let function = Function::Closure(Box::new(function), Default::default());
+        Self::new(Kind::Function(function.into()), 30)
     }
 
     /// A function that is served by a `POST` to the server's URL, with the server's headers.
     pub fn webhook(server: Upstream) -> Self {
-        Self::new(Kind::Function(Function::webhook(server)), 30)
+        Self::new(Kind::Function(Function::Webhook(server).into()), 30)
     }
 
     /// Requests to one server, with a credential that the guest never has.

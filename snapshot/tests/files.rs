@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use oncevm_snapshot::Snapshot;
 use tempfile::TempDir;
@@ -46,21 +46,23 @@ fn clones_see_the_saved_memory_and_not_each_other() {
 }
 
 #[test]
-fn zero_pages_take_no_space() {
-    let metadata = fs::metadata(saved().path().join("memory")).unwrap();
-    assert_eq!(metadata.len(), SIZE as u64);
-    assert!(metadata.blocks() * 512 <= 256 << 10);
-}
-
-#[test]
-fn the_state_file_has_the_documented_layout() {
+fn the_files_have_the_documented_layout_modes_holes_and_stamp() {
     let dir = saved();
-    let memory = fs::read(dir.path().join("memory")).unwrap();
+    let [state, memory] = ["state", "memory"].map(|name| dir.path().join(name));
+    assert_eq!(fs::read_dir(&dir).unwrap().count(), 2);
+    assert_eq!([&state, &memory].map(|it| it.metadata().unwrap().mode() & 0o777), [0o400; 2]);
+
+    let checksum = crc32fast::hash(&fs::read(&memory).unwrap());
     let mut expected = b"ONCEVMSS\x01\0\0\0".to_vec();
-    expected.extend(crc32fast::hash(&memory).to_le_bytes());
+    expected.extend(checksum.to_le_bytes());
     expected.extend(b"\0\0\x80\0\0\0\0\0\x07\0\0\0\0\0\0\0machine");
     expected.extend(crc32fast::hash(&expected).to_le_bytes());
-    assert_eq!(fs::read(dir.path().join("state")).unwrap(), expected);
+    assert_eq!(fs::read(state).unwrap(), expected);
+
+    let metadata = memory.metadata().unwrap();
+    assert_eq!(metadata.len(), SIZE as u64);
+    assert!(metadata.blocks() * 512 <= 256 << 10);
+    assert_eq!((metadata.mtime(), metadata.mtime_nsec()), (1 + i64::from(checksum / 4), 0));
 }
 
 #[test]
@@ -93,7 +95,7 @@ fn a_write_after_opening_is_refused_and_a_touch_is_not() {
     let dir = saved();
     let snapshot = Snapshot::open(dir.path()).unwrap();
     let memory = for_writing(&dir.path().join("memory"));
-    memory.set_modified(std::time::SystemTime::now()).unwrap();
+    memory.set_modified(SystemTime::now()).unwrap();
     assert!(snapshot.map().is_ok());
     memory.write_all_at(b"damage", 5).unwrap();
     assert!(snapshot.map().unwrap_err().to_string().contains("checksum"));
@@ -134,32 +136,12 @@ fn every_pattern_of_zero_pages_reads_back() {
 }
 
 #[test]
-fn a_snapshot_is_two_files_that_only_their_owner_can_read() {
-    let dir = saved();
-    let describe = |entry: fs::DirEntry| {
-        format!("{} {:o}", entry.file_name().display(), entry.metadata().unwrap().mode() & 0o777)
-    };
-    let mut files: Vec<_> = fs::read_dir(&dir).unwrap().flatten().map(describe).collect();
-    files.sort();
-    assert_eq!(files, ["memory 400", "state 400"]);
-}
-
-#[test]
-fn the_memory_file_has_the_documented_stamp() {
-    let dir = saved();
-    let path = dir.path().join("memory");
-    let seconds = 1 + u64::from(crc32fast::hash(&fs::read(&path).unwrap()) / 4);
-    let modified = fs::metadata(path).unwrap().modified().unwrap();
-    assert_eq!(modified, SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
-}
-
-#[test]
 fn damage_that_keeps_the_stamp_is_found_only_by_verify() {
     let dir = saved();
     let memory = for_writing(&dir.path().join("memory"));
-    let seal = memory.metadata().unwrap().modified().unwrap();
+    let stamp = memory.metadata().unwrap().modified().unwrap();
     memory.write_all_at(&[1], 5 << 20).unwrap();
-    memory.set_modified(seal).unwrap();
+    memory.set_modified(stamp).unwrap();
     let snapshot = Snapshot::open(dir.path()).unwrap();
     assert!(snapshot.verify().unwrap_err().to_string().contains("its checksum does not match"));
 }
@@ -186,6 +168,7 @@ fn a_foreign_newer_or_longer_state_file_is_refused() {
         ([&good[..8], &[2], &good[9..]].concat(), "format version 2, and this build reads 1"),
         ([&good[..24], &[0xff; 8], &good[32..]].concat(), "it is truncated"),
         ([&good[..], &[0]].concat(), "its checksum does not match"),
+        ([&good[..32], b"M", &good[33..]].concat(), "its checksum does not match"),
     ] {
         fs::write(&path, bytes).unwrap();
         assert!(refusal(&dir).contains(reason), "{}", refusal(&dir));

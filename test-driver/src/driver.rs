@@ -36,7 +36,7 @@ const GAP: [u8; 7] = *b"\xfeguard\xfe";
 /// An address, a length and flags.
 pub type Buffer = (u64, u32, u16);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Ring {
     pub size: u16,
     pub descriptors: u64,
@@ -59,13 +59,8 @@ pub struct Driver<D: Device> {
 impl<D: Device> Driver<D> {
     pub fn new(device: D) -> Self {
         let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), MEMORY_END as usize)]);
-        Self {
-            mmio: Mmio::new(device),
-            memory: memory.unwrap(),
-            rings: Vec::new(),
-            queue_size: u16::MAX,
-            heap: HEAP,
-        }
+        let (mmio, memory) = (Mmio::new(device), memory.unwrap());
+        Self { mmio, memory, rings: Vec::new(), queue_size: u16::MAX, heap: HEAP }
     }
 
     pub fn started(device: D) -> Self {
@@ -83,19 +78,12 @@ impl<D: Device> Driver<D> {
             if size == 0 {
                 break;
             }
-            let base = 0x10000 * (u64::from(index) + 1);
-            let ring = Ring {
-                size,
-                descriptors: base,
-                available: base + 0x4000,
-                used: base + 0x8000,
-                next_descriptor: 0,
-                next_available: 0,
-                next_used: 0,
-            };
-            self.poke(ring.available, 0u32);
-            self.poke(ring.used, 0u32);
-            self.enable_queue(size.into(), [ring.descriptors, ring.available, ring.used]).unwrap();
+            let descriptors = 0x10000 * (u64::from(index) + 1);
+            let (available, used) = (descriptors + 0x4000, descriptors + 0x8000);
+            let ring = Ring { size, descriptors, available, used, ..Ring::default() };
+            self.poke(available, 0u32);
+            self.poke(used, 0u32);
+            self.enable_queue(size.into(), [descriptors, available, used]).unwrap();
             self.rings.push(ring);
         }
         self.set(STATUS, RUNNING).unwrap();

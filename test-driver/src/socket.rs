@@ -21,7 +21,7 @@ pub const DATA: u16 = 5;
 pub const CREDIT_UPDATE: u16 = 6;
 pub const CREDIT_REQUEST: u16 = 7;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Packet {
     pub from: (u64, u32),
     pub to: (u64, u32),
@@ -35,6 +35,12 @@ pub struct Packet {
 }
 
 impl Packet {
+    /// A packet with no payload, on the route of the guest's connection.
+    pub fn new(op: u16) -> Self {
+        let buf_alloc = WINDOW as u32;
+        Self { from: (3, 1234), to: (2, 1), socket_type: 1, op, buf_alloc, ..Self::default() }
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let fields: [&[u8]; 11] = [
             &self.from.0.to_le_bytes(),
@@ -111,17 +117,7 @@ impl Socket {
     }
 
     pub fn packet(&self, op: u16) -> Packet {
-        Packet {
-            from: (3, 1234),
-            to: (2, 1),
-            len: 0,
-            socket_type: 1,
-            op,
-            flags: 0,
-            buf_alloc: self.buf_alloc,
-            fwd_cnt: self.fwd_cnt,
-            payload: Vec::new(),
-        }
+        Packet { buf_alloc: self.buf_alloc, fwd_cnt: self.fwd_cnt, ..Packet::new(op) }
     }
 
     pub fn data(&self, bytes: &[u8]) -> Packet {

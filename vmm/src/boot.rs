@@ -138,7 +138,7 @@ impl Vm {
 
         let (machine, vcpus) = host.create_machine(memory, config.vcpus.into())?;
         for (id, vcpu) in (0..).zip(&vcpus) {
-            x86::cpuid::install(vcpu, host.cpuid(), id)?;
+            x86::cpuid::install(vcpu, &host.info.cpuid, id)?;
         }
         x86::long_mode::enter(&vcpus[0], &machine.memory, entry)?;
         let devices = Devices::new(channel, disks)?;

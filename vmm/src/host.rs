@@ -2,7 +2,7 @@ use std::fs;
 use std::sync::Arc;
 
 use kvm_bindings::{CpuId, KVM_API_VERSION, KVM_CAP_PMU_CAPABILITY};
-use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
+use kvm_ioctls::{Cap, Kvm, VcpuFd};
 use vm_memory::GuestMemoryMmap;
 use zerocopy::IntoBytes;
 
@@ -35,14 +35,14 @@ pub enum Backend {
 #[derive(Clone, Debug)]
 pub struct Host {
     kvm: Arc<Kvm>,
-    info: Arc<HostInfo>,
+    pub(crate) info: Arc<HostInfo>,
 }
 
 /// The host's properties, kept apart from the descriptor so that a VM does not hold it open.
 #[derive(Debug)]
 pub(crate) struct HostInfo {
     backend: Backend,
-    cpuid: CpuId,
+    pub(crate) cpuid: CpuId,
     pub(crate) msrs: Vec<u32>,
     pub(crate) fingerprint: String,
     /// Whether KVM would emulate performance counters, and can be told not to.
@@ -105,30 +105,19 @@ impl Host {
         }
     }
 
-    pub(crate) fn cpuid(&self) -> &CpuId {
-        &self.info.cpuid
-    }
-
-    pub(crate) fn info(&self) -> &Arc<HostInfo> {
-        &self.info
-    }
-
     /// The vCPUs must not run after the machine is dropped.
     pub(crate) fn create_machine(
         &self,
         memory: GuestMemoryMmap,
         vcpus: usize,
     ) -> Result<(Machine, Vec<VcpuFd>), Error> {
-        Machine::new(self.create_vm()?, memory, vcpus, self.info.has_pmu)
-    }
-
-    fn create_vm(&self) -> Result<VmFd, Error> {
-        loop {
+        let vm = loop {
             match self.kvm.create_vm() {
                 Err(error) if error.errno() == libc::EINTR => {}
-                result => return result.context("create a VM"),
+                result => break result.context("create a VM")?,
             }
-        }
+        };
+        Machine::new(vm, memory, vcpus, self.info.has_pmu)
     }
 }
 

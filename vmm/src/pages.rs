@@ -34,15 +34,10 @@ pub(crate) fn copy(memory: &GuestMemoryMmap, pages: &[u32]) {
     for run in pages.chunk_by(|page, next| page.checked_add(1) == Some(*next)) {
         let first = run[0] as usize;
         if first + run.len() <= count {
+            let (address, length) = (start.wrapping_add(first * PAGE).cast(), run.len() * PAGE);
             // SAFETY: the range is inside the mapping, and this advice changes no byte of it.
             // Linux before 5.14 refuses it, and the guest then takes its faults as usual.
-            unsafe {
-                libc::madvise(
-                    start.add(first * PAGE).cast(),
-                    run.len() * PAGE,
-                    libc::MADV_POPULATE_WRITE,
-                )
-            };
+            unsafe { libc::madvise(address, length, libc::MADV_POPULATE_WRITE) };
         }
     }
 }

@@ -28,7 +28,7 @@ impl SavedVm {
 
     pub(crate) fn decode(bytes: &[u8], host: &Host) -> Result<Self, String> {
         let malformed = |error| format!("its machine state cannot be read: {error}");
-        let ((version, made_on), sleep): ((u32, &str), _) =
+        let ((version, made_on), rest): ((u32, &str), _) =
             postcard::take_from_bytes(bytes).map_err(malformed)?;
         if version != MACHINE_VERSION {
             return Err(format!("it has machine version {version}, not {MACHINE_VERSION}"));
@@ -36,7 +36,7 @@ impl SavedVm {
         if made_on != host.fingerprint() {
             return Err(format!("it was made on {made_on:?}, not {:?}", host.fingerprint()));
         }
-        let saved: Self = postcard::from_bytes(sleep).map_err(malformed)?;
+        let saved: Self = postcard::from_bytes(rest).map_err(malformed)?;
         if !(1..=layout::MAX_VCPUS).contains(&saved.vcpus.len()) {
             return Err(format!("it has {} vCPUs", saved.vcpus.len()));
         }

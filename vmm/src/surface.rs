@@ -46,10 +46,8 @@ impl Section {
 pub fn sections() -> Vec<Section> {
     let hidden = HIDDEN.iter().map(|(name, _)| (*name, ""));
     let msrs = MSRS.iter().map(|(index, name, access)| {
-        (
-            *name,
-            format!("{index:#x}, {}", if *access == Access::Read { "read" } else { "read, write" }),
-        )
+        let access = if *access == Access::Read { "read" } else { "read, write" };
+        (*name, format!("{index:#x}, {access}"))
     });
     let mut sections = vec![
         Section::new("hidden_cpu_features", "Left out of the guest's CPUID.", hidden),
@@ -67,7 +65,7 @@ pub fn sections() -> Vec<Section> {
 }
 
 fn addresses() -> Section {
-    let ports = console::PORTS;
+    let (first, last) = (console::PORTS.start, console::PORTS.end - 1);
     let windows = format!(
         "{MMIO_START:#x}: {MMIO_WINDOW} bytes each, for vsock and up to {MAX_DISKS} disks, on interrupt lines from {FIRST_IRQ}"
     );
@@ -80,14 +78,7 @@ fn addresses() -> Section {
             ("IOAPIC", format!("{IOAPIC:#x}, in KVM")),
             ("local APIC", format!("{LOCAL_APIC:#x}, in KVM")),
             ("PICs", "ports 0x20, 0x21, 0xa0, 0xa1, 0x4d0 and 0x4d1, in KVM".into()),
-            (
-                "UART",
-                format!(
-                    "ports {:#x} to {:#x}, only while an image boots",
-                    ports.start,
-                    ports.end - 1
-                ),
-            ),
+            ("UART", format!("ports {first:#x} to {last:#x}, only while an image boots")),
         ],
     )
 }
@@ -103,12 +94,10 @@ fn device(device: &DeviceSurface) -> Section {
     let operations = device.operations.iter().map(|it| (it, "operation"));
     let limits = device.limits.iter().map(|it| (it, "at most"));
     let all = features.chain(operations).chain(limits);
+    let DeviceSurface { name, id, queue_sizes, .. } = device;
     Section::new(
-        &device.name.replace('-', "_"),
-        format!(
-            "Device {}, with queues of {:?}. Any other operation is refused.",
-            device.id, device.queue_sizes
-        ),
+        &name.replace('-', "_"),
+        format!("Device {id}, with queues of {queue_sizes:?}. Any other operation is refused."),
         all.map(|(named, kind)| (named.name, format!("{kind} {}", named.value))),
     )
 }

@@ -85,7 +85,7 @@ impl Template {
         }
         let (machine, vcpus) = self.host.create_machine(self.snapshot.map()?, saved.vcpus.len())?;
         for (id, (vcpu, state)) in (0..).zip(vcpus.iter().zip(&saved.vcpus)) {
-            x86::cpuid::install(vcpu, self.host.cpuid(), id)?;
+            x86::cpuid::install(vcpu, &self.host.info.cpuid, id)?;
             state.load(vcpu, &machine)?;
         }
         machine.set_interrupt_chips(&saved.interrupt_chips)?;

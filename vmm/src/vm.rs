@@ -38,19 +38,10 @@ impl Vm {
     ) -> Result<Self, Error> {
         vcpus.iter().try_for_each(kick::arm).context("set a vCPU's signal mask")?;
         let vcpus = vcpus.into_iter().map(Mutex::new).collect();
-        let mut vm = Self {
-            host: host.info().clone(),
-            shared: Arc::new(Shared {
-                control: Control::default(),
-                targets: kick::Targets::default(),
-                vcpus,
-                devices,
-                machine,
-            }),
-            vcpu_threads: Vec::new(),
-            running: false,
-            paused_clock,
-        };
+        let (control, targets) = (Control::default(), kick::Targets::default());
+        let shared = Arc::new(Shared { control, targets, vcpus, devices, machine });
+        let host = host.info.clone();
+        let mut vm = Self { host, shared, vcpu_threads: Vec::new(), running: false, paused_clock };
         for index in 0..vm.shared.vcpus.len() {
             let shared = vm.shared.clone();
             let builder = thread::Builder::new().name("oncevm-vcpu".into()).stack_size(STACK_SIZE);

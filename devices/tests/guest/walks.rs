@@ -133,42 +133,24 @@ fn both_directions_arrive_intact_in_any_interleaving() {
     }
 }
 
-/// Runs `model` on as many random inputs as `seeds`. A failure's output ends with its seed.
-fn explore(seeds: u64, model: fn(&mut Choices<'_>)) {
-    for seed in 0..seeds {
-        println!("seed {seed}");
-        let mut random = Random(seed);
-        let bytes: Vec<u8> = (0..600).map(|_| random.below(256) as u8).collect();
-        model(&mut Choices::new(&bytes));
+/// A failure's output ends with its model and seed.
+#[test]
+fn the_devices_follow_their_models_on_random_input() {
+    type Check = fn(&mut Choices<'_>);
+    let models: [(&str, Check, u64); _] = [
+        ("registers", model::registers::check, 100),
+        ("rings", model::rings::check, 60),
+        ("block", model::block::check, 60),
+        ("vsock", model::vsock::check, 80),
+        ("garbage", model::garbage::check, 60),
+        ("saved", model::saved::check, 100),
+    ];
+    for (name, check, seeds) in models {
+        for seed in 0..seeds {
+            println!("{name}, seed {seed}");
+            let mut random = Random(seed);
+            let bytes: Vec<u8> = (0..600).map(|_| random.below(256) as u8).collect();
+            check(&mut Choices::new(&bytes));
+        }
     }
-}
-
-#[test]
-fn registers_follow_their_model() {
-    explore(100, model::registers::check);
-}
-
-#[test]
-fn rings_follow_their_model() {
-    explore(60, model::rings::check);
-}
-
-#[test]
-fn block_follows_its_model() {
-    explore(60, model::block::check);
-}
-
-#[test]
-fn vsock_follows_its_model() {
-    explore(80, model::vsock::check);
-}
-
-#[test]
-fn devices_survive_garbage() {
-    explore(60, model::garbage::check);
-}
-
-#[test]
-fn devices_survive_any_saved_state_that_they_accept() {
-    explore(100, model::saved::check);
 }

@@ -65,11 +65,8 @@ impl Url {
         let is_plain = path.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'#');
         let authority = Authority::parse(authority, Some(if is_https { 443 } else { 80 }))?;
         let path = if path.starts_with('?') { format!("/{path}") } else { path.into() };
-        (is_plain && (is_https || scheme.eq_ignore_ascii_case("http"))).then_some(Self {
-            is_https,
-            authority,
-            path,
-        })
+        let is_http = is_https || scheme.eq_ignore_ascii_case("http");
+        (is_plain && is_http).then_some(Self { is_https, authority, path })
     }
 
     /// The value of its `Host` header.

@@ -45,25 +45,22 @@ pub(crate) fn serve(
         Kind::Upstream(server) => Some(server),
         _ => None,
     })?;
-    attempt.execute(
-        account,
-        || server.check(&method, path),
-        |ticket, ()| {
-            client.send_continue(&request)?;
-            let ((mut response, body), redactor) =
-                server.send(ticket, &target, &mut request, &mut *client)?;
-            // A cookie can be as good as the credential.
-            response.headers.remove(|name| name == "set-cookie");
-            for (name, value) in &mut response.headers.0 {
-                if name.eq_ignore_ascii_case("location")
-                    && let Some(path) = server.below_base(value)
-                {
-                    *value = (upstream_url(&account.name) + &path).into();
-                }
+    let check = || server.check(&method, path);
+    attempt.execute(account, check, |ticket, ()| {
+        client.send_continue(&request)?;
+        let ((mut response, body), redactor) =
+            server.send(ticket, &target, &mut request, &mut *client)?;
+        // A cookie can be as good as the credential.
+        response.headers.remove(|name| name == "set-cookie");
+        for (name, value) in &mut response.headers.0 {
+            if name.eq_ignore_ascii_case("location")
+                && let Some(path) = server.below_base(value)
+            {
+                *value = (upstream_url(&account.name) + &path).into();
             }
-            Ok(http::relay_response(&request, (response, body), redactor, client)?)
-        },
-    )
+        }
+        Ok(http::relay_response(&request, (response, body), redactor, client)?)
+    })
 }
 
 impl Upstream {
@@ -75,13 +72,10 @@ impl Upstream {
         request: &mut Request,
         body: impl BufRead,
     ) -> Result<(Reply<'a>, Redactor), Failure> {
-        request.headers.remove(|name| {
-            DROPPED_HEADERS.iter().any(|start| name.starts_with(start))
-                || self
-                    .headers
-                    .iter()
-                    .any(|ours| ours.0.replace('_', "-").eq_ignore_ascii_case(name))
-        });
+        request.headers.remove(|name| DROPPED_HEADERS.iter().any(|start| name.starts_with(start)));
+        for (ours, _) in &self.headers {
+            request.headers.remove(|name| ours.replace('_', "-").eq_ignore_ascii_case(name));
+        }
         request.headers.add("Accept-Encoding", "identity");
         let mut redactor = Redactor::default();
         for (name, secret) in &self.headers {
@@ -93,20 +87,15 @@ impl Upstream {
         let base = if path.is_empty() { &self.url.path } else { self.base_path() };
         let url = Url { path: format!("{base}{path}"), ..self.url.clone() };
         let addresses = network::resolve(&*ticket.gateway.broker.network, &url.authority)?;
-        let response = http::send_request(ticket.open(&url, &addresses)?, &url, request, body)?;
-        ticket.status.get_or_init(|| response.0.status);
-        if response
-            .0
-            .headers
-            .values("content-encoding")
-            .any(|it| !it.eq_ignore_ascii_case(b"identity"))
-        {
-            return Err(Failure::new(
-                502,
-                "the server compressed its answer, which hides what it holds",
-            ));
+        let socket = ticket.open(&url, &addresses)?;
+        let (response, body) = http::send_request(socket, &url, request, body)?;
+        ticket.status.get_or_init(|| response.status);
+        let is_encoded = |coding: &[u8]| !coding.eq_ignore_ascii_case(b"identity");
+        if response.headers.values("content-encoding").any(is_encoded) {
+            let reason = "the server compressed its answer, which hides what it holds";
+            return Err(Failure::new(502, reason));
         }
-        Ok((response, redactor))
+        Ok(((response, body), redactor))
     }
 
     fn base_path(&self) -> &str {

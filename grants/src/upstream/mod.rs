@@ -21,7 +21,7 @@ impl Upstream {
     pub fn new(url: &str) -> Result<Self, GrantError> {
         // It is not quoted, since it may hold a password.
         let problem = "the URL must be http:// or https://, with no user, password or fragment";
-        let url = Url::parse(url.trim()).ok_or_else(|| GrantError::new(problem.into()))?;
+        let url = Url::parse(url.trim()).ok_or_else(|| GrantError::new(problem))?;
         Ok(Self { url, rules: Vec::new(), url_env: None, headers: Vec::new() })
     }
 
@@ -31,11 +31,8 @@ impl Upstream {
         let is_path =
             fixed.starts_with('/') && !fixed.contains(['*', '?', ' ']) && path::is_plain(fixed);
         if !(is_path && (is_token(method) || method == "*")) {
-            let example = "a method and a path such as GET /items/*";
-            return Err(GrantError::new(format!(
-                "{:?} is not {example}",
-                format!("{method} {path}")
-            )));
+            let (rule, example) = (format!("{method} {path}"), "such as GET /items/*");
+            return Err(GrantError::new(format!("{rule:?} is not a method and a path {example}")));
         }
         self.rules.push((method.to_ascii_uppercase(), path.into()));
         Ok(self)
@@ -44,9 +41,7 @@ impl Upstream {
     /// Sends this header with every request, in place of any that the guest has set.
     pub fn header(mut self, name: &str, mut secret: Secret) -> Result<Self, GrantError> {
         if !is_token(name) || secret.prefix.contains(char::is_control) {
-            return Err(GrantError::new(
-                "a header's name or prefix has an invalid character".into(),
-            ));
+            return Err(GrantError::new("a header's name or prefix has an invalid character"));
         }
         if secret.prefix.ends_with(|last: char| last.is_ascii_alphanumeric()) {
             secret.prefix.push(' ');

@@ -18,11 +18,8 @@ fn a_closure_knows_its_caller_and_its_failures_are_answers() {
         _ => Ok(json!([call.name, call.holder.tenant, call.holder.run, call.arguments])),
     });
     let vm = Vm::with(grant, None);
-    assert_response(
-        &vm.ask("POST /call/IT", "{\"a\": 1}"),
-        200,
-        r#"["it","acme","run-1",{"a":1}]"#,
-    );
+    let answer = vm.ask("POST /call/IT", r#"{"a": 1}"#);
+    assert_response(&answer, 200, r#"["it","acme","run-1",{"a":1}]"#);
     assert_eq!(vm.events(), ["allowed function IT", "ended"]);
     assert_response(&vm.ask(CALL, "\"fail\""), 500, "500 no??rows\r\n");
     let panicked = vm.ask(CALL, "\"panic\"");
@@ -87,7 +84,7 @@ fn calls_under_way_are_limited_for_a_vm_and_for_a_closure() {
 
 #[test]
 fn a_use_that_cannot_be_recorded_is_not_made() {
-    let vm = Vm::recording(Grant::function(|_| Ok(Value::Null)), None, false);
+    let vm = Vm::of("acme", Grant::function(|_| Ok(Value::Null)), None, false);
     assert_response(&vm.ask(CALL, ""), 503, "cannot record");
     assert_eq!(vm.events(), ["allowed function it"]);
 }

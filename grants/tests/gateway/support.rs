@@ -40,11 +40,7 @@ pub(crate) struct Vm {
 
 impl Vm {
     pub(crate) fn with(grant: Grant, mock: Option<&Mock>) -> Self {
-        Self::recording(grant, mock, true)
-    }
-
-    pub(crate) fn recording(grant: Grant, mock: Option<&Mock>, can_record: bool) -> Self {
-        Self::of("acme", grant, mock, can_record)
+        Self::of("acme", grant, mock, true)
     }
 
     pub(crate) fn of(tenant: &str, grant: Grant, mock: Option<&Mock>, can_record: bool) -> Self {

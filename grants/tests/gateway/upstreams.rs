@@ -70,11 +70,8 @@ fn the_host_follows_no_redirect() {
         ["http://evil.test/v1/items/1", "//evil.test/v1/a", "/v1x/a", "http://api.test:81/v1/a"];
     let here = [("/v1/items/1", own), ("http://API.test/v1/items/1", own)];
     for (place, seen) in here.into_iter().chain(elsewhere.map(|it| (it, it))) {
-        assert_response(
-            &vm.ask("POST /upstream/it/echo", place),
-            307,
-            &format!("Location: {seen}\r\n"),
-        );
+        let answer = vm.ask("POST /upstream/it/echo", place);
+        assert_response(&answer, 307, &format!("Location: {seen}\r\n"));
     }
     assert_eq!(mock.requests().len(), 6);
 }

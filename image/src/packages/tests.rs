@@ -35,36 +35,13 @@ fn inline(code: &str) -> Result<Option<Packages>, Error> {
 #[test]
 fn no_name_is_a_flag_a_path_or_a_url() {
     let long = "a".repeat(300);
-    let names = [
-        "",
-        "-e",
-        "--index-url=x",
-        "-r x",
-        ".",
-        "..",
-        "../a",
-        "./a",
-        "/a",
-        "~/a",
-        "a\\b",
-        "file:a",
-        "https://a.test/b",
-        "git+ssh://a.test/b",
-        "a@file:b",
-        "a@../b",
-        "a @ https://a.test",
-        "a\n--pre",
-        "a\0",
-        "$HOME",
-        "a;b`c`",
-        "ä",
-        "@a/../b",
-        "a.test/../b",
-        "a.test/b@-x",
-        &long,
-    ];
+    let flags = ["-e", "--index-url=x", "-r x", "a\n--pre", "a.test/b@-x"];
+    let paths = [".", "..", "../a", "./a", "/a", "~/a", "a\\b", "a@../b", "@a/../b", "a.test/../b"];
+    let urls =
+        ["file:a", "https://a.test/b", "git+ssh://a.test/b", "a@file:b", "a @ https://a.test"];
+    let malformed = ["", "a\0", "$HOME", "a;b`c`", "ä", &long];
     for language in ["python", "javascript", "ruby", "go"] {
-        for name in names {
+        for name in [&flags[..], &paths, &urls, &malformed].concat() {
             assert_refused(language, &[name], "", "packages: ");
         }
     }

@@ -6,7 +6,7 @@ use super::Choices;
 use crate::disk::{READ, header};
 use crate::driver::*;
 use crate::hosts::{PatternDisk, Pipe, pattern};
-use crate::socket::{DATA, HEADER, Packet, REQUEST, WINDOW};
+use crate::socket::{DATA, HEADER, Packet, REQUEST};
 
 pub fn check(choices: &mut Choices<'_>) {
     if choices.one_in(2) {
@@ -65,16 +65,6 @@ pub fn drive<D: Device>(driver: &mut Driver<D>, device: impl Fn() -> D, choices:
 }
 
 fn packet(choices: &mut Choices<'_>) -> Vec<u8> {
-    let packet = Packet {
-        from: (3, 1234),
-        to: (2, 1),
-        len: 7,
-        socket_type: 1,
-        op: choices.pick(&[DATA, DATA, DATA, REQUEST]),
-        flags: 0,
-        buf_alloc: WINDOW as u32,
-        fwd_cnt: 0,
-        payload: b"payload".to_vec(),
-    };
-    packet.encode()
+    let op = choices.pick(&[DATA, DATA, DATA, REQUEST]);
+    Packet { len: 7, payload: b"payload".to_vec(), ..Packet::new(op) }.encode()
 }

@@ -56,9 +56,9 @@ fn drive<D: Device>(device: impl Fn() -> D, mut model: Model, choices: &mut Choi
             _ => some_writes(choices),
         };
         for (offset, value) in writes {
-            let is_lawful = model.write(offset, value);
-            assert_eq!(driver.set(offset, value).ok(), is_lawful.then_some(false), "{offset:#x}");
-            if !is_lawful {
+            let is_allowed = model.write(offset, value);
+            assert_eq!(driver.set(offset, value).ok(), is_allowed.then_some(false), "{offset:#x}");
+            if !is_allowed {
                 model.write(STATUS, 0);
                 driver.set(STATUS, 0).unwrap();
             }

@@ -4,15 +4,14 @@ use std::mem;
 
 use oncevm_devices::Block;
 
-use super::Choices;
+use super::{Choices, garbage};
 use crate::driver::*;
 use crate::hosts::PatternDisk;
 
 type BlockDriver = Driver<Block<PatternDisk>>;
 
 pub fn check(choices: &mut Choices<'_>) {
-    let device = || Block::new(PatternDisk { size: 8192, ..PatternDisk::default() });
-    let mut driver = Driver::new(device());
+    let mut driver = Driver::new(garbage::block());
     driver.queue_size = 1 << choices.below(9);
     driver.start();
     while choices.remain() {
@@ -40,7 +39,7 @@ pub fn check(choices: &mut Choices<'_>) {
                 let all_memory = (HEAP, (MEMORY_END - HEAP) as u32, choices.pick(&[0, WRITE]));
                 driver.offer(0, &vec![all_memory; 1 + choices.below(size.into())]);
             }
-            10 => driver.migrate(device()),
+            10 => driver.migrate(garbage::block()),
             _ => kick(&mut driver),
         }
     }

@@ -1,24 +1,16 @@
-//! A snapshot that is damaged, or does not fit, is an error that names the cause.
+//! A snapshot that is damaged, or does not fit, is an error that names the cause. The snapshot
+//! crate tests each kind of damage to the files.
 
-use std::fs::{self, File, Permissions};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 
 use oncevm_snapshot::Snapshot;
 
-use crate::code::{HALT, SPIN};
+use crate::code::HALT;
 use crate::harness::{Guest, Saved, assert_refused, host, lettered_disk};
 
 fn saved() -> Saved {
     Guest::run(&HALT).save()
-}
-
-fn for_writing(saved: &Saved, file: &str) -> File {
-    fs::set_permissions(saved.path(file), Permissions::from_mode(0o600)).unwrap();
-    File::options().write(true).open(saved.path(file)).unwrap()
-}
-
-fn flip(saved: &Saved, file: &str, at: usize) {
-    for_writing(saved, file).write_all_at(&[!saved.read(file)[at]], at as u64).unwrap();
 }
 
 /// A snapshot whose checksums are right, around a changed machine state.
@@ -41,40 +33,13 @@ fn a_missing_file_is_named() {
 }
 
 #[test]
-fn a_file_that_is_cut_short_is_refused() {
-    for (file, words) in [("state", "it is truncated"), ("memory", "it has 4096 bytes instead of")]
-    {
-        let saved = saved();
-        for_writing(&saved, file).set_len(4096).unwrap();
-        assert_refused(saved.open([]), &format!("{file} is unusable: {words}"));
-    }
-}
-
-#[test]
 fn memory_that_is_cut_after_opening_is_an_error_and_not_sigbus() {
     let saved = saved();
     let template = saved.template();
-    for_writing(&saved, "memory").set_len(0).unwrap();
+    fs::set_permissions(saved.path("memory"), Permissions::from_mode(0o600)).unwrap();
+    fs::write(saved.path("memory"), "").unwrap();
     assert_refused(Guest::restore(&template), "it has 0 bytes instead of 2097152");
     assert_refused(template.verify(), "it has 0 bytes instead of 2097152");
-}
-
-#[test]
-fn a_changed_byte_is_refused() {
-    for file in ["state", "memory"] {
-        let saved = saved();
-        flip(&saved, file, 4000);
-        assert_refused(saved.open([]), &format!("{file} is unusable: its checksum does not match"));
-    }
-}
-
-#[test]
-fn the_memory_of_another_snapshot_is_refused() {
-    let mut other = Guest::run(&SPIN);
-    other.wait_for_console(|text| text == ".");
-    let (saved, other) = (saved(), other.save());
-    fs::rename(other.path("memory"), saved.path("memory")).unwrap();
-    assert_refused(saved.open([]), "memory is unusable: its checksum does not match");
 }
 
 #[test]

@@ -43,42 +43,24 @@ fn a_size_out_of_range_is_refused_with_the_range() {
 }
 
 #[test]
-fn a_missing_kernel_is_named() {
-    let dir = tempfile::tempdir().unwrap();
-    let missing = BootConfig::new(dir.path().join("vmlinux"));
-    assert_refused(boot(|_| missing), "vmlinux: No such file");
-}
-
-#[test]
-fn a_kernel_that_is_not_a_whole_elf_file_is_refused() {
+fn a_kernel_that_is_missing_malformed_or_too_large_is_refused() {
+    assert_refused(boot(|_| BootConfig::new("/no/such/vmlinux")), "vmlinux: No such file");
     let elf = HALT.elf(0);
     for kernel in [&[][..], &[b'x'; 4096], &elf[..100], &elf[..elf.len() - 1]] {
         assert_refused(Guest::boot(kernel, |config| config), "it must be an ELF file");
     }
-}
-
-#[test]
-fn a_kernel_whose_zeroed_data_does_not_fit_is_refused() {
+    // Only its zeroed data does not fit.
     assert_refused(Guest::boot(&HALT.elf(1 << 20), |config| config), "it needs 3 MiB of memory");
 }
 
 #[test]
-fn an_initramfs_that_does_not_fit_is_refused() {
+fn an_unusable_initramfs_command_line_or_disk_is_refused() {
     for size in [1 << 20, 3 << 20] {
         assert_refused(boot(|config| config.initramfs(vec![1; size])), "do not fit in memory");
     }
-}
-
-#[test]
-fn arguments_that_would_be_cut_are_refused() {
     for arguments in ["x".repeat(2048), "one\0two".into()] {
         assert_refused(boot(|config| config.arguments(arguments)), "too long or holds a NUL");
     }
-}
-
-#[test]
-fn a_disk_that_is_not_a_regular_file_is_refused() {
-    let dir = tempfile::tempdir().unwrap();
-    let disk = File::open(dir.path()).unwrap();
-    assert_refused(boot(|config| config.disk(disk)), "not a regular file");
+    let dir = File::open(env!("CARGO_MANIFEST_DIR")).unwrap();
+    assert_refused(boot(|config| config.disk(dir)), "not a regular file");
 }

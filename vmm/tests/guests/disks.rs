@@ -15,15 +15,10 @@ fn third_sector_of_four() -> String {
 }
 
 #[test]
-fn a_guest_reads_a_sector() {
-    let mut guest = Guest::run_with(&READ_DISK, |config| config.disk(lettered_disk(4)));
-    assert_eq!(guest.wait_for_halt(), third_sector_of_four());
-}
-
-#[test]
-fn a_read_past_the_end_is_an_error_for_the_guest_alone() {
-    let mut guest = Guest::run_with(&READ_DISK, |config| config.disk(lettered_disk(2)));
-    assert_eq!(guest.wait_for_halt(), "00000002\n00000001\n");
+fn a_guest_reads_a_sector_or_gets_an_error_past_the_end() {
+    let read = |sectors| Guest::run_with(&READ_DISK, |config| config.disk(lettered_disk(sectors)));
+    assert_eq!(read(4).wait_for_halt(), third_sector_of_four());
+    assert_eq!(read(2).wait_for_halt(), "00000002\n00000001\n");
 }
 
 #[test]

@@ -26,8 +26,8 @@ fn pattern(seed: usize) -> Vec<u8> {
 
 /// The guest writes `new` to its scratch disk, and answers with what was there.
 fn swap(vm: &Vm, mut channel: &UnixStream, new: &[u8]) -> Vec<u8> {
-    let (mut old, patience) = (vec![0; SIZE], Some(Duration::from_secs(600)));
-    channel.set_read_timeout(patience).and(channel.set_write_timeout(patience)).unwrap();
+    let (mut old, timeout) = (vec![0; SIZE], Some(Duration::from_secs(600)));
+    channel.set_read_timeout(timeout).and(channel.set_write_timeout(timeout)).unwrap();
     let done = channel.write_all(new).and_then(|()| channel.read_exact(&mut old));
     done.unwrap_or_else(|error| panic!("{error}, after:\n{}", vm.console()));
     old
