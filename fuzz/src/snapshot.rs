@@ -51,8 +51,7 @@ pub(crate) fn check_stream(choices: &mut Choices<'_>) {
     let dir = tempfile::tempdir().unwrap();
     let disk_size = disk_size.map(|size| size as u64);
     let outcome = receive(&stream[..], dir.path(), memory_size as u64, disk_size);
-    let files =
-        ["memory", "disk"].map(|name| fs::read(dir.path().join(name)).unwrap_or_default());
+    let files = ["memory", "disk"].map(|name| fs::read(dir.path().join(name)).unwrap_or_default());
     assert_eq!(files.each_ref().map(Vec::len), sizes);
     let Some((expected, machine)) = replay(&stream, sizes) else {
         return assert!(outcome.is_err() && Snapshot::open(dir.path()).is_err());

@@ -92,9 +92,9 @@ fn a_use_that_cannot_be_recorded_is_not_made() {
 #[test]
 fn a_webhook_is_told_the_tenant_and_the_run() {
     let mock = Mock::start(|request, mut stream| match request {
-        _ if request.ends_with("1}") => reply(stream, "200 OK", r#"{"key": "hook-key"}"#),
-        _ if request.ends_with("2}") => reply(stream, "422 No", r#"{"error": "no such table"}"#),
-        _ if request.ends_with("3}") => reply(stream, "302 Found\r\nLocation: /b", "private"),
+        _ if request.contains("\":1") => reply(stream, "200 OK", r#"{"key": "hook-key"}"#),
+        _ if request.contains("\":2") => reply(stream, "422 No", r#"{"error": "no such table"}"#),
+        _ if request.contains("\":3") => reply(stream, "302 Found\r\nLocation: /b", "private"),
         _ => {
             let _ = stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n");
             while stream.write_all(b" ").is_ok() {
