@@ -21,10 +21,10 @@ const PER_WAITING_VM: usize = 3;
 const PER_RUNNING_JOB: usize = 12;
 /// The same, and its checkpoint.
 const PER_SANDBOX: usize = 16;
-/// The socket twice, and two eventfds for its request.
-const PER_CONNECTION: usize = 4;
-/// A socket pair, and the three eventfds of a tunnel.
-const PER_PORT_CONNECTION: usize = 5;
+/// The socket twice, and three eventfds for its request.
+const PER_CONNECTION: usize = 5;
+/// The eventfds of a tunnel and of its pending requests.
+const PER_PORT_CONNECTION: usize = 4;
 /// A tunnel, a server's socket twice, and a resolver's or a secret's file.
 const PER_GRANT_CONNECTION: usize = 6;
 
@@ -173,7 +173,7 @@ mod tests {
             let it =
                 within(limit, "executor.max_sandboxes = 5\ngrants.web.egress = ['a']").unwrap();
             let counts = [it.running, it.grant_connections, it.port_connections, it.connections];
-            let used = counts.iter().zip([18, 6, 5, 4]).map(|(count, each)| count * each);
+            let used = counts.iter().zip([18, 6, 4, 5]).map(|(count, each)| count * each);
             assert!(used.sum::<usize>() + 5 * 22 + FIXED <= limit, "{it:?}");
             assert!(it.sandboxes == 5 && counts.iter().all(|count| *count >= 2), "{it:?}");
             assert!(it.warning.unwrap().contains("connections"));

@@ -15,7 +15,7 @@ use crate::util::lock;
 
 /// Concurrent requests to one sandbox.
 pub(crate) const MAX_REQUESTS: usize = 32;
-/// Connections to one sandbox's ports. Each has two threads.
+/// Connections to one sandbox's ports.
 pub(crate) const MAX_CONNECTIONS: usize = 64;
 /// How many ended sandboxes are remembered, so that their tenants can learn why they ended.
 const MAX_ENDED: usize = 4096;
@@ -36,7 +36,7 @@ struct State {
 }
 
 pub(crate) struct Entry {
-    pub(crate) sandbox: Sandbox,
+    pub(crate) sandbox: Arc<Sandbox>,
     /// The id of the sandbox that it was forked from.
     pub(crate) parent: Option<String>,
     pub(crate) requests: Arc<Semaphore>,
@@ -80,11 +80,27 @@ impl Registry {
         lock(&self.state).running.values().filter(is_listed).cloned().collect()
     }
 
-    /// If the audit record cannot be written, the sandbox is destroyed.
-    pub(crate) fn insert(
+    /// Registers all of `sandboxes`. If an audit record cannot be written, it destroys them all.
+    pub(crate) fn insert_all(
         &self,
         caller: &Caller,
-        sandbox: Sandbox,
+        sandboxes: &[Arc<Sandbox>],
+        parent: Option<&str>,
+    ) -> io::Result<Vec<Arc<Entry>>> {
+        let entries: io::Result<_> =
+            sandboxes.iter().map(|it| self.insert(caller, it.clone(), parent)).collect();
+        if entries.is_err() {
+            for sandbox in sandboxes {
+                sandbox.destroy();
+            }
+        }
+        entries
+    }
+
+    fn insert(
+        &self,
+        caller: &Caller,
+        sandbox: Arc<Sandbox>,
         parent: Option<&str>,
     ) -> io::Result<Arc<Entry>> {
         if let Some(audit) = &self.audit {

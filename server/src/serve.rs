@@ -3,18 +3,20 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, bail};
 use oncevm_executor::unstable::Shares;
 use oncevm_executor::{Builder, Executor};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{oneshot, watch};
+use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use crate::audit::AuditLog;
 use crate::budget::Budgets;
-use crate::cancels::{Cancels, SHUTDOWN_GRACE};
 use crate::capacity::{Capacity, raise_descriptor_limit};
 use crate::config::Config;
 use crate::connections::Connections;
@@ -23,11 +25,11 @@ use crate::http::{listener, tls};
 use crate::log::log;
 use crate::progress::ProgressLines;
 use crate::sandboxes::Registry;
-use crate::service::Service;
+use crate::service::{SHUTDOWN_GRACE, Service};
 use crate::telemetry::{Metrics, Otlp};
 use crate::text::error_message;
 use crate::util::set;
-use crate::{api, grant_uses};
+use crate::{api, grant_uses, task_context};
 
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -74,10 +76,10 @@ pub fn serve(config: Config, options: &Options) -> Result<()> {
     if let Some(warning) = &capacity.warning {
         log(format_args!("warning: {warning}"));
     }
-    let builder = capacity.apply_to(builder);
+    let builder = task_context::propagate(capacity.apply_to(builder));
 
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    // A request blocks a thread. The tenants' shares bound those, and none must wait for another.
+    // Running jobs and transfers block threads. The tenants' shares limit those, not the runtime.
     runtime.max_blocking_threads(capacity.connections.saturating_add(1 << 16));
     let runtime = runtime.enable_all().build()?;
     let (metrics, tenants) = (Metrics::new(), config.tenants.len());
@@ -93,7 +95,8 @@ pub fn serve(config: Config, options: &Options) -> Result<()> {
         metrics,
         connections: Connections::new(capacity.connections, tenants),
         port_connections: Shares::new(capacity.port_connections, tenants),
-        cancels: Cancels::default(),
+        runs: TaskTracker::new(),
+        shutdown: CancellationToken::new(),
         budgets: Budgets::new(&config),
         sandboxes: Registry::new(audit.clone(), otlp.clone()),
         is_warm: AtomicBool::new(false),
@@ -105,7 +108,10 @@ pub fn serve(config: Config, options: &Options) -> Result<()> {
     });
     let outcome = runtime.block_on(run(&service, address, tls));
     service.sandboxes.destroy_all();
-    runtime.shutdown_timeout(SHUTDOWN_GRACE);
+    let deadline = Instant::now() + SHUTDOWN_GRACE;
+    service.runs.close();
+    let _ = runtime.block_on(async { timeout(SHUTDOWN_GRACE, service.runs.wait()).await });
+    runtime.shutdown_timeout(deadline.saturating_duration_since(Instant::now()));
     if let Some(otlp) = &service.otlp {
         otlp.flush();
     }
@@ -135,10 +141,10 @@ async fn run(service: &Arc<Service>, address: SocketAddr, tls: Option<TlsAccepto
     service.is_draining.store(true, Ordering::SeqCst);
     let drained = async {
         // A load balancer needs this long to see that the service is not ready.
-        tokio::time::sleep(Duration::from_millis(service.config.drain.delay_ms)).await;
+        sleep(Duration::from_millis(service.config.drain.delay_ms)).await;
         let _ = close.send(true);
         let limit = Duration::from_millis(service.config.drain.timeout_ms);
-        tokio::time::timeout(limit, &mut connections).await
+        timeout(limit, &mut connections).await
     };
     let is_drained = tokio::select! {
         outcome = drained => outcome.is_ok(),
@@ -147,12 +153,12 @@ async fn run(service: &Arc<Service>, address: SocketAddr, tls: Option<TlsAccepto
     if !is_drained {
         log("cancelling the remaining runs");
         close.send_replace(true);
-        service.cancels.cancel_all();
+        service.shutdown.cancel();
         // This also ends the other requests to sandboxes.
         let service = service.clone();
         tokio::task::spawn_blocking(move || service.sandboxes.destroy_all());
         tokio::select! {
-            _ = tokio::time::timeout(SHUTDOWN_GRACE, connections) => {}
+            _ = timeout(SHUTDOWN_GRACE, connections) => {}
             () = stop_signal(&mut stop) => {}
         }
     }
@@ -186,7 +192,7 @@ async fn stop_signal([first, second]: &mut [Signal; 2]) {
 /// Removes sandboxes that have ended, and checks that the audit log is writable.
 async fn maintain(service: Arc<Service>) {
     loop {
-        tokio::time::sleep(MAINTENANCE_INTERVAL).await;
+        sleep(MAINTENANCE_INTERVAL).await;
         let service = service.clone();
         let _ = tokio::task::spawn_blocking(move || {
             service.sandboxes.remove_ended();

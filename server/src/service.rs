@@ -2,18 +2,23 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use axum::extract::State;
 use oncevm_executor::Executor;
 use oncevm_executor::unstable::Shares;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use crate::audit::AuditLog;
 use crate::budget::Budgets;
-use crate::cancels::Cancels;
 use crate::config::Config;
 use crate::connections::Connections;
 use crate::sandboxes::Registry;
 use crate::telemetry::{Metrics, Otlp};
+
+/// How long cancelled runs get to send their responses, and then to write their audit records.
+pub(crate) const SHUTDOWN_GRACE: Duration = Duration::from_secs(10);
 
 /// The extractor for the service.
 pub(crate) type Shared = State<Arc<Service>>;
@@ -27,7 +32,10 @@ pub(crate) struct Service {
     pub(crate) budgets: Budgets,
     pub(crate) connections: Arc<Connections>,
     pub(crate) port_connections: Arc<Shares>,
-    pub(crate) cancels: Cancels,
+    /// The tasks of runs. One outlives its request, to record its end.
+    pub(crate) runs: TaskTracker,
+    /// Cancelled when a drain times out.
+    pub(crate) shutdown: CancellationToken,
     pub(crate) sandboxes: Registry,
     pub(crate) is_warm: AtomicBool,
     pub(crate) is_draining: AtomicBool,

@@ -80,7 +80,7 @@ fn scratch_disks_stop_at_the_share_and_jobs_wait_for_theirs() {
     assert_over_share(host.executor.sandbox(spec("greedy")));
     assert_over_share(host.run("greedy", &[]));
     host.run("other", &[]).unwrap();
-    assert!(sandbox.forks(1).err().unwrap().to_string().contains("the limit is 1 such"));
+    assert!(sandbox.check_forks(1).unwrap_err().to_string().contains("the limit is 1 such"));
     let never = sandbox.checkpoint().unwrap_err().to_string();
     assert!(never.contains("80 MiB, and the tenant's disk_mib is 16"), "{never}");
 

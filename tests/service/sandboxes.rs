@@ -159,18 +159,19 @@ fn a_fork_count_over_the_limit_is_invalid_and_one_over_the_burst_is_allowed() {
 }
 
 #[test]
-fn a_sandbox_whose_client_has_left_is_destroyed() {
+fn a_client_that_disconnects_cancels_its_queued_sandbox_and_its_run_is_recorded() {
     let server = serve("executor.max_running = 1\naudit.path = 'audit'");
     let running = server.submit(&[], &python(SLEEP));
-    server.wait_for_metric("running", 1);
+    eventually(|| server.read("audit").ends_with('\n').then_some(()));
     let mut creating = server.connect();
     creating.send("POST /v1/sandboxes", &[JSON], br#"{"language": "python"}"#).unwrap();
     server.wait_for_metric("queued", 1);
     drop(creating);
-    // The run's, and the one that asks.
-    server.wait_for_metric("connections", 2);
+    server.wait_for_metric("queued", 0);
     drop(running);
-    let ending = || server.records("audit").into_iter().find(|it| it["event"] == "sandbox_end");
-    assert_eq!(eventually(ending)["reason"], "it was destroyed");
+    server.wait_for_metric("requests", 0);
+    let [start, end] = &server.records("audit")[..] else { panic!("{}", server.read("audit")) };
+    assert_eq!([&start["event"], &end["status"]], ["start", "cancelled"]);
+    assert!(end["usage"]["restore_ms"].is_number(), "{end}");
     server.wait_for_metric("sandboxes", 0);
 }

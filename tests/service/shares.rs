@@ -261,3 +261,17 @@ fn output_for_a_slow_collector_leaves_its_queue_room_for_others() {
     assert_eq!(dropped(), 16.0);
     assert!(server.read("stderr").contains("OTLP logs are being dropped"));
 }
+
+#[test]
+fn queued_jobs_hold_no_threads() {
+    let server = serve("executor.max_running = 1");
+    let threads = || fs::read_dir(format!("/proc/{}/task", server.process.id())).unwrap().count();
+    let mut clients = vec![server.submit(&[], &python(SLEEP))];
+    server.wait_for_metric("running", 1);
+    let before = threads();
+    for queued in 1..=32 {
+        clients.push(server.submit(&[], &python(SLEEP)));
+        server.wait_for_metric("queued", queued);
+    }
+    assert!(threads() < before + 16, "{before} threads became {}", threads());
+}

@@ -106,6 +106,18 @@ impl Sandbox {
         self.checkpoint_async().await?.start_async().await
     }
 
+    /// For the project's own service: starts all `count` copies, or none. The rate limit can refuse
+    /// only the whole call, or a count above the tenant's burst would never pass.
+    #[doc(hidden)]
+    pub async fn forks_async(self: &Arc<Self>, count: usize) -> Result<Vec<Arc<Self>>, Error> {
+        self.check_forks(count)?;
+        let (checkpoint, mut copies) = (self.checkpoint_async().await?, Vec::new());
+        for _ in 0..count {
+            copies.push(Arc::new(checkpoint.start_over_rate(&scheduler(self.shared())).await?));
+        }
+        Ok(copies)
+    }
+
     /// Like [`Self::spawn`]. If the future is dropped, the process is removed.
     pub async fn spawn_async(self: &Arc<Self>, job: Job) -> Result<Process, Error> {
         self.spawn_with(move |sandbox| sandbox.spawn(job)).await
@@ -166,7 +178,7 @@ impl Checkpoint {
 impl Process {
     /// Like [`Self::read`]. If the future is dropped, no output is lost.
     pub async fn read_async(&self, timeout: Duration) -> Result<ProcessOutput, Error> {
-        self.read_on(&process_scheduler(), None, timeout, None).await
+        self.read_on(&self.scheduler(), None, timeout, None).await
     }
 
     /// Like [`Self::read_at`].
@@ -175,31 +187,30 @@ impl Process {
         offset: OutputOffset,
         timeout: Duration,
     ) -> Result<ProcessOutput, Error> {
-        self.read_on(&process_scheduler(), Some(offset), timeout, None).await
+        self.read_on(&self.scheduler(), Some(offset), timeout, None).await
     }
 
     /// Like [`Self::write`]. If the future is dropped, a part of `bytes` may have been written.
     pub async fn write_async(&self, bytes: &[u8]) -> Result<(), Error> {
-        self.write_on(&process_scheduler(), bytes).await
+        self.write_on(&self.scheduler(), bytes).await
     }
 
     /// Like [`Self::close_stdin`].
     pub async fn close_stdin_async(&self) -> Result<(), Error> {
-        self.control(&process_scheduler(), Request::EndInput(self.id())).await
+        self.control(&self.scheduler(), Request::EndInput(self.id())).await
     }
 
     /// Like [`Self::signal`].
     pub async fn signal_async(&self, signal: i32) -> Result<(), Error> {
-        self.control(&process_scheduler(), self.signal_request(signal)?).await
+        self.control(&self.scheduler(), self.signal_request(signal)?).await
     }
 
     /// Like [`Self::resize`].
     pub async fn resize_async(&self, size: [u16; 2]) -> Result<(), Error> {
-        self.control(&process_scheduler(), Request::Resize(self.id(), size)).await
+        self.control(&self.scheduler(), Request::Resize(self.id(), size)).await
     }
-}
 
-/// A process's methods call no hooks, so they need none of the task's context.
-fn process_scheduler() -> Scheduler {
-    Scheduler::Tokio(Runtime::current(None))
+    fn scheduler(&self) -> Scheduler {
+        Scheduler::Tokio(Runtime::current(self.0.task_context.clone()))
+    }
 }

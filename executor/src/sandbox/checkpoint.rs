@@ -102,15 +102,9 @@ impl Sandbox {
         self.checkpoint()?.start()
     }
 
-    /// Returns an iterator that starts `count` copies, one per item, for the service.
-    ///
-    /// The rate limit is checked once for all of them, or a count above the burst could never
-    /// succeed.
+    /// Fails if `count` copies could never exist beside this sandbox, or could not start now.
     #[doc(hidden)]
-    pub fn forks(
-        &self,
-        count: usize,
-    ) -> Result<impl Iterator<Item = Result<Sandbox, Error>>, Error> {
+    pub fn check_forks(&self, count: usize) -> Result<(), Error> {
         let (shared, tenant) = (self.shared(), &self.settings.tenant);
         let scratch_mib = self.settings.pool.factory.guest.scratch_mib;
         let limit = (shared.admission.sandboxes.limit(tenant, self.memory_mib()))
@@ -119,12 +113,7 @@ impl Sandbox {
             let problem = format!("the limit is {limit} such sandboxes at once, with the original");
             return Err(Error::invalid("count", problem));
         }
-        self.check_room(count)?;
-        let checkpoint = self.checkpoint()?;
-        Ok((0..count).map(move |_| {
-            shared.admission.spend_ahead(tenant);
-            block_on(checkpoint.start_copy(&Scheduler::Thread))
-        }))
+        self.check_room(count)
     }
 
     /// Fails if `count` copies could not start now, so that the sandbox is not saved in vain.
@@ -147,6 +136,13 @@ impl Checkpoint {
 
     pub(crate) async fn start_on(&self, scheduler: &Scheduler) -> Result<Sandbox, Error> {
         self.shared().admission.spend(&self.saved.settings.tenant)?;
+        self.start_copy(scheduler).await
+    }
+
+    /// Like `start_on`, but the rate limit counts the copy and cannot refuse it.
+    #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
+    pub(crate) async fn start_over_rate(&self, scheduler: &Scheduler) -> Result<Sandbox, Error> {
+        self.shared().admission.spend_ahead(&self.saved.settings.tenant);
         self.start_copy(scheduler).await
     }
 
@@ -173,8 +169,7 @@ impl Checkpoint {
             Sandbox::start(settings, reserved, instance, *next_number, |_, _| Ok(()))?;
         sandbox.session.hold_until_end(self.disk.clone());
         let _active = sandbox.activity.begin()?;
-        let adopted =
-            processes.iter().map(|inherited| Process::new(inherited.clone(), &sandbox.activity));
+        let adopted = processes.iter().map(|inherited| Process::new(inherited.clone(), &sandbox));
         lock(&sandbox.processes).extend(adopted.map(|process| (process.id(), process)));
         sandbox.checkpoint = Some(self.saved.clone());
         // The original may have been running a job.

@@ -20,13 +20,15 @@ const INPUT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A handle to a process in a [`Sandbox`]. Dropping it does not end the process.
 #[derive(Clone)]
-pub struct Process(Arc<ProcessState>);
+pub struct Process(pub(crate) Arc<ProcessState>);
 
-struct ProcessState {
+pub(crate) struct ProcessState {
     id: u32,
     args: Vec<String>,
     activity: Arc<Activity>,
     reading: Mutex<ReadState>,
+    #[cfg(feature = "tokio")]
+    pub(crate) task_context: Option<crate::scheduler::on_tokio::ContextHook>,
 }
 
 /// The host's state of a process, which a copy of the sandbox inherits.
@@ -91,7 +93,7 @@ impl Sandbox {
         let known =
             InheritedProcess { id: spawned.tag(), args: job.args, reading: ReadState::default() };
         spawned.answer()?;
-        let process = Process::new(known, &self.activity);
+        let process = Process::new(known, self);
         processes.insert(process.id(), process.clone());
         Ok(process)
     }
@@ -120,13 +122,15 @@ impl Sandbox {
 impl Process {
     pub(super) fn new(
         InheritedProcess { id, args, reading }: InheritedProcess,
-        activity: &Arc<Activity>,
+        sandbox: &Sandbox,
     ) -> Self {
         Self(Arc::new(ProcessState {
             id,
             args,
-            activity: activity.clone(),
+            activity: sandbox.activity.clone(),
             reading: reading.into(),
+            #[cfg(feature = "tokio")]
+            task_context: sandbox.shared().task_context.clone(),
         }))
     }
 

@@ -57,7 +57,7 @@ impl FromRequestParts<Arc<Service>> for SandboxAccess {
 }
 
 impl SandboxAccess {
-    pub(super) fn sandbox(&self) -> &Sandbox {
+    pub(super) fn sandbox(&self) -> &Arc<Sandbox> {
         &self.entry.sandbox
     }
 
@@ -67,7 +67,8 @@ impl SandboxAccess {
         Ok(self.sandbox().process(id.unwrap_or_default())?)
     }
 
-    /// Runs `work` on a blocking thread, and serializes its result.
+    /// Runs `work` on a blocking thread, and serializes its result. The request counts against the
+    /// limits of its tenant and sandbox until `work` ends, even if the client disconnects.
     pub(super) async fn blocking<T: Serialize + 'static>(
         self,
         work: impl FnOnce(&Self) -> Result<T, Problem> + Send + 'static,

@@ -7,9 +7,12 @@ use axum::Extension;
 use axum::extract::Request;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
 use oncevm_executor::{Changes, Error, FileInfo, Sandbox};
 use schemars::JsonSchema;
 use serde::Serialize;
+use tokio::sync::mpsc::Sender;
+use tokio::task::spawn_blocking;
 
 use super::extractor::SandboxAccess;
 use super::sandboxes::Done;
@@ -20,7 +23,7 @@ use crate::http::operation::Parameter;
 use crate::http::problem::{Code, Problem};
 use crate::http::query::Query;
 use crate::http::socket::WriteTimeout;
-use crate::http::streaming::{self, Sink};
+use crate::http::streaming;
 
 pub(super) const FILE: Parameter =
     Parameter::query("path", "Absolute, or relative to /workspace").required();
@@ -124,26 +127,29 @@ async fn download(
     media_type: &'static str,
     produce: impl FnOnce(&Sandbox, &mut dyn Write) -> Result<(), Error> + Send + 'static,
 ) -> Result<Response, Problem> {
-    let body = streaming::stream((), move |sink| {
-        let writer = DownloadWriter { sink, budget: &access.caller.budget, timeout };
+    let (sender, chunks) = streaming::channel();
+    let producer = spawn_blocking(move || {
+        let writer = DownloadWriter { sender, budget: &access.caller.budget, timeout };
         let mut out = BufWriter::with_capacity(CHUNK_BYTES, writer);
         let outcome = produce(access.sandbox(), &mut out);
         // Do not flush after a failure: a first chunk would commit the response to status 200.
         drop(out.into_parts());
         outcome
     });
-    Ok(([(header::CONTENT_TYPE, media_type)], body.await?).into_response())
+    let body = streaming::body(chunks, async { Ok(producer.await??) }).await?;
+    Ok(([(header::CONTENT_TYPE, media_type)], body).into_response())
 }
 
 struct DownloadWriter<'a> {
-    sink: &'a Sink,
+    sender: Sender<Bytes>,
     budget: &'a Arc<Budget>,
     timeout: WriteTimeout,
 }
 
 impl Write for DownloadWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.sink.send(self.budget.track(bytes.into()))?;
+        let chunk = self.budget.track(bytes.into());
+        self.sender.blocking_send(chunk).map_err(|_| io::ErrorKind::BrokenPipe)?;
         // A download may take any time, as long as the client keeps reading.
         self.timeout.reset();
         Ok(bytes.len())

@@ -1,11 +1,5 @@
 //! A reverse proxy to a server in a sandbox. Its responses are untrusted.
 
-use std::io::{self, Read, Write};
-use std::net::Shutdown;
-use std::os::unix::net::UnixStream;
-use std::sync::Arc;
-use std::thread;
-
 use axum::Extension;
 use axum::body::Body;
 use axum::extract::Request;
@@ -14,9 +8,10 @@ use axum::response::Response;
 use hyper::client::conn::http1;
 use hyper::upgrade::{self, OnUpgrade};
 use hyper_util::rt::TokioIo;
-use oncevm_executor::Port;
 use serde_json::json;
-use tokio::task::spawn_blocking;
+use tokio::io::{self, AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::task::block_in_place;
+use tokio_util::io::InspectReader;
 
 use super::extractor::SandboxAccess;
 use crate::http::problem::{Code, Problem};
@@ -54,7 +49,7 @@ pub(super) async fn forward(
     let details =
         json!({"peer": access.caller.peer, "port": number, "method": method, "path": path});
     let route = format!("/v1/sandboxes/{}/ports/{number}", access.sandbox().id());
-    let socket = spawn_blocking(move || connect(&access, number, details, timeout)).await??;
+    let port = connect(access, number, details, timeout).await?;
 
     let client = upgrade::on(&mut request);
     (*request.uri_mut(), *request.version_mut()) = (target, Version::HTTP_11);
@@ -62,10 +57,7 @@ pub(super) async fn forward(
     // Development servers reject any other Host.
     let host = HeaderValue::try_from(format!("localhost:{number}")).map_err(bad_gateway)?;
     request.headers_mut().insert(header::HOST, host);
-    let socket =
-        socket.set_nonblocking(true).and_then(|()| tokio::net::UnixStream::from_std(socket));
-    let socket = TokioIo::new(socket.map_err(host_fault)?);
-    let handshake = http1::Builder::new().max_buf_size(BUFFER_BYTES).handshake(socket);
+    let handshake = http1::Builder::new().max_buf_size(BUFFER_BYTES).handshake(TokioIo::new(port));
     let (mut sender, connection) = handshake.await.map_err(bad_gateway)?;
     tokio::spawn(connection.with_upgrades());
     let mut response = sender.send_request(request).await.map_err(bad_gateway)?;
@@ -94,13 +86,13 @@ fn destination(uri: &Uri) -> Result<(u16, Uri), Problem> {
     Ok((number, target.map_err(|error| Problem::invalid("path", error))?))
 }
 
-/// Records the request, and returns a socket connected to the port.
-fn connect(
-    access: &SandboxAccess,
+/// Records the request, and connects to the port.
+async fn connect(
+    access: SandboxAccess,
     number: u16,
     details: serde_json::Value,
     timeout: WriteTimeout,
-) -> Result<UnixStream, Problem> {
+) -> Result<impl AsyncRead + AsyncWrite + Unpin, Problem> {
     let permit = access.entry.connections.clone().try_acquire_owned();
     let permit = permit.map_err(|_| {
         Problem::new(Code::Overloaded, format!("the sandbox has {MAX_CONNECTIONS} connections"))
@@ -114,37 +106,16 @@ fn connect(
         otlp.port(id, access.caller.tenant_name(), &details);
     }
     if let Some(audit) = &access.service.audit {
-        audit
-            .port(&access.caller, id, details)
+        block_in_place(|| audit.port(&access.caller, id, details))
             .map_err(|error| Problem::audit_failure("the request to a port", &error))?;
     }
-    let port = access.sandbox().connect(number)?;
-    let (proxy_end, port_end) = UnixStream::pair().map_err(host_fault)?;
-    let shared = Arc::new((port, port_end, (permit, share)));
-    let (for_upload, spawner) =
-        (shared.clone(), || thread::Builder::new().name("oncevm-port".into()));
-    let upload = move || {
-        let (port, socket, _) = &*for_upload;
-        let _ = io::copy(&mut { socket }, &mut { port });
-        port.abort();
-    };
-    let download = move || {
-        let (port, socket, _) = &*shared;
-        let _ = download(port, socket, &timeout);
-        let _ = socket.shutdown(Shutdown::Write);
-    };
-    spawner().spawn(upload).and_then(|_| spawner().spawn(download)).map_err(host_fault)?;
-    Ok(proxy_end)
-}
-
-fn download(mut port: &Port, mut socket: &UnixStream, timeout: &WriteTimeout) -> io::Result<()> {
-    let mut buffer = vec![0; BUFFER_BYTES];
-    while let count @ 1.. = port.read(&mut buffer)? {
-        socket.write_all(&buffer[..count])?;
+    let port = access.sandbox().connect_async(number).await?;
+    Ok(InspectReader::new(port, move |_| {
+        // The connection counts against the limits until the port is dropped.
+        let _guards = (&permit, &share);
         // A response may take any time, as long as the client keeps reading.
         timeout.reset();
-    }
-    Ok(())
+    }))
 }
 
 /// Removes hop-by-hop and `unwanted` headers. Returns whether a WebSocket upgrade was kept.
@@ -179,18 +150,18 @@ fn scope_cookies(headers: &mut HeaderMap, route: &str) {
     }
 }
 
+/// Ends when either side closes. A guest could otherwise keep a half-closed connection forever.
 async fn relay(client: OnUpgrade, server: OnUpgrade) {
-    if let (Ok(client), Ok(server)) = tokio::join!(client, server) {
-        let [mut client, mut server] = [client, server].map(TokioIo::new);
-        let _ = tokio::io::copy_bidirectional(&mut client, &mut server).await;
+    let (Ok(client), Ok(server)) = tokio::join!(client, server) else { return };
+    let (mut from_client, mut to_client) = io::split(TokioIo::new(client));
+    let (mut from_server, mut to_server) = io::split(TokioIo::new(server));
+    tokio::select! {
+        _ = io::copy(&mut from_client, &mut to_server) => {}
+        _ = io::copy(&mut from_server, &mut to_client) => {}
     }
+    let _ = to_client.shutdown().await;
 }
 
 fn bad_gateway(cause: impl std::fmt::Display) -> Problem {
     Problem::new(Code::BadGateway, format_args!("the sandbox's server gave no answer: {cause}"))
-}
-
-fn host_fault(cause: io::Error) -> Problem {
-    let cause = format!("cannot proxy a request to a sandbox: {cause}");
-    Problem::logged(Code::HostFault, cause, "the request was not forwarded")
 }

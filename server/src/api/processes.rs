@@ -1,12 +1,11 @@
 //! A sandbox's background processes.
 
-use std::io::Read;
 use std::time::Duration;
 
 use axum::extract::Request;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use oncevm_executor::{Admitted, Attach, Cancel, Job, OutputOffset, Process, ProcessOutput};
+use oncevm_executor::{Admitted, Attach, Job, OutputOffset, Process, ProcessOutput};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -106,13 +105,14 @@ pub(super) async fn spawn(
     access: SandboxAccess,
     body: JsonBytes,
 ) -> Result<Json<Description>, Problem> {
+    let (job, reservation) = body.parse(Job::from_json)?;
     let spawn = move |access: &SandboxAccess| {
-        let JsonBytes { bytes, reservation: _reservation } = body;
+        let _reservation = reservation;
         let attach = Attach::new().on_start(|job: &Admitted| match &access.service.audit {
             Some(audit) => audit.spawn(&access.caller, job),
             None => Ok(()),
         });
-        Ok(describe(&access.sandbox().spawn_attached(Job::from_json(&bytes)?, None, attach)?))
+        Ok(describe(&access.sandbox().spawn_attached(job, None, attach)?))
     };
     access.blocking(spawn).await
 }
@@ -134,12 +134,13 @@ pub(super) async fn read(
     if wait_ms > Some(MAX_WAIT_MS) {
         return Err(Problem::invalid("wait_ms", format!("it must be at most {MAX_WAIT_MS}")));
     }
-    let (timeout, cancel) = (Duration::from_millis(wait_ms.unwrap_or_default()), Cancel::new()?);
-    let _guard = access.service.cancels.add(&cancel);
-    let read = move |access: &SandboxAccess| {
-        Ok(Output::from(access.process()?.read_cancellable(offset, timeout, Some(&cancel))?))
+    let (process, timeout) =
+        (access.process()?, Duration::from_millis(wait_ms.unwrap_or_default()));
+    let output = match offset {
+        Some(offset) => process.read_at_async(offset, timeout).await?,
+        None => process.read_async(timeout).await?,
     };
-    access.blocking(read).await
+    Ok(Json::tracked(&output.into(), &access.caller.budget))
 }
 
 pub(super) async fn write(
@@ -151,23 +152,21 @@ pub(super) async fn write(
     let close = close.map_err(|_| Problem::invalid("close", "it must be true or false"))?;
     let timeout = access.service.config.http.client_timeout();
     let mut input = BodyReader::new(request.into_body(), timeout);
-    let write = move |access: &SandboxAccess| {
-        let (process, mut bytes) = (access.process()?, vec![0; 64 << 10]);
-        let invalid = |error| Problem::new(Code::InvalidRequest, error);
-        while let count @ 1.. = input.read(&mut bytes).map_err(invalid)? {
-            process.write(&bytes[..count])?;
-        }
-        if close {
-            process.close_stdin()?;
-        }
-        Ok(Done {})
-    };
-    access.blocking(write).await
+    let process = access.process()?;
+    let invalid = |error| Problem::new(Code::InvalidRequest, error);
+    while let Some(chunk) = input.next_chunk().await.map_err(invalid)? {
+        process.write_async(&chunk).await?;
+    }
+    if close {
+        process.close_stdin_async().await?;
+    }
+    Ok(Json::new(&Done {}))
 }
 
 pub(super) async fn kill(
     access: SandboxAccess,
     JsonBody(SignalRequest { signal }): JsonBody<SignalRequest>,
 ) -> Result<Json<Done>, Problem> {
-    access.blocking(move |it| Ok(it.process()?.signal(signal).map(|()| Done {})?)).await
+    access.process()?.signal_async(signal).await?;
+    Ok(Json::new(&Done {}))
 }

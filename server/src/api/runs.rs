@@ -6,21 +6,24 @@ use axum::Extension;
 use axum::extract::{FromRequest, Request, State};
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
-use oncevm_executor::{Cancel, Job, Stream, unstable};
+use bytes::Bytes;
+use oncevm_executor::{Job, Stream, unstable};
 use schemars::JsonSchema;
 use serde::Serialize;
-use tokio::task::spawn_blocking;
+use tokio::sync::mpsc::Sender;
+use tokio::task::block_in_place;
 
 use super::extractor::SandboxAccess;
+use crate::budget::Budget;
 use crate::caller::Caller;
 use crate::http::body::JsonBytes;
-use crate::http::json::{JSON, Json, json_line};
+use crate::http::json::{JSON, json_line};
 use crate::http::operation::{Content, Operation, ResponseType};
 use crate::http::problem::Problem;
 use crate::http::streaming;
-use crate::runs::{Progress, RunRequest};
+use crate::runs::{Listener, Progress, RecordedRun};
 use crate::service::{Service, Shared};
-use crate::telemetry::TraceContext;
+use crate::telemetry::trace_context;
 
 const NDJSON: &str = "application/x-ndjson";
 
@@ -86,50 +89,60 @@ async fn run(
     request: Request,
 ) -> Result<Response, Problem> {
     let is_streamed = accepts_ndjson(request.headers());
-    let parent = TraceContext::from_headers(request.headers());
-    let JsonBytes { bytes, reservation } = JsonBytes::from_request(request, &service).await?;
-    let call = RunRequest { caller, route, parent, cancel: Cancel::new()? };
-    let guard = service.cancels.add(&call.cancel);
-    // The job replaces the bytes, under the same reservation.
-    let parse = move || Job::from_json(&{ bytes });
+    let parent = trace_context(request.headers());
+    let (job, reservation) =
+        JsonBytes::from_request(request, &service).await?.parse(Job::from_json)?;
+    let budget = caller.budget.clone();
+    // Without streaming, the only line is the response.
+    let (sender, mut lines) = streaming::channel();
+    let listener = is_streamed.then(|| event_listener(sender.clone(), budget.clone()));
+    let run = RecordedRun::new(service.clone(), caller, route, &parent, listener);
 
-    if !is_streamed {
-        let whole = spawn_blocking(move || {
-            let _reservation = reservation;
-            let sandbox = access.as_ref().map(SandboxAccess::sandbox);
-            call.run(&service, sandbox, parse()?, None)
-                .map(|run| Json::tracked(&run, &call.caller.budget))
-        });
-        return Ok(whole.await??.into_response());
-    }
-
-    let events = streaming::stream(guard, move |sink| {
-        let _reservation = reservation;
-        let has_started = std::sync::OnceLock::new();
-        // If the client is gone, the run is being cancelled.
-        let send = |event: Event| _ = sink.send(call.caller.budget.track(json_line(&event)));
-        let relay = |progress: Progress| match progress {
-            Progress::Start { id } => *has_started.get_or_init(|| send(Event::Start { id })),
-            Progress::Display(display) => send(Event::Display(display.into())),
-            Progress::Output(chunk) if chunk.text.is_empty() => {}
-            Progress::Output(chunk) => send(match chunk.stream {
-                Stream::Stdout => Event::Stdout { text: chunk.text },
-                Stream::Stderr => Event::Stderr { text: chunk.text },
-            }),
+    let cancelled = service.shutdown.child_token();
+    // hyper drops the handler's future, or the response's body, when the client disconnects.
+    let cancel_on_drop = cancelled.clone().drop_guard();
+    let task = service.runs.spawn(async move {
+        let sandbox = access.as_ref().map(SandboxAccess::sandbox);
+        let last_line = match run.execute(sandbox, job, cancelled).await {
+            // Output may be large, so serializing it counts as blocking.
+            Ok(run) if is_streamed => block_in_place(|| json_line(&Event::Response((&run).into()))),
+            Ok(run) => block_in_place(|| json_line(&run)),
+            Err(error) if is_streamed && run.has_started() => {
+                json_line(&Event::Problem(error.into()))
+            }
+            Err(error) => return Err(Problem::from(error)),
         };
-        match call.run(
-            &service,
-            access.as_ref().map(SandboxAccess::sandbox),
-            parse()?,
-            Some(&relay),
-        ) {
-            Ok(run) => send(Event::Response((&run).into())),
-            Err(error) if has_started.get().is_some() => send(Event::Problem(error.into())),
-            Err(error) => return Err(error),
-        }
+        drop((run, access, reservation));
+        let _ = sender.send(budget.track(last_line)).await;
         Ok(())
     });
-    Ok(([(header::CONTENT_TYPE, NDJSON)], events.await?).into_response())
+    let outcome = async move {
+        let _cancel_on_drop = cancel_on_drop;
+        task.await?
+    };
+    if is_streamed {
+        let body = streaming::body(lines, outcome).await?;
+        return Ok(([(header::CONTENT_TYPE, NDJSON)], body).into_response());
+    }
+    outcome.await?;
+    let body = lines.try_recv().map_err(|_| Problem::panicked())?;
+    Ok(([(header::CONTENT_TYPE, JSON)], body).into_response())
+}
+
+fn event_listener(sender: Sender<Bytes>, budget: Arc<Budget>) -> Listener {
+    Box::new(move |progress| {
+        let event = match progress {
+            Progress::Start { id } => Event::Start { id },
+            Progress::Display(display) => Event::Display(display.into()),
+            Progress::Output(chunk) if chunk.text.is_empty() => return,
+            Progress::Output(chunk) => match chunk.stream {
+                Stream::Stdout => Event::Stdout { text: chunk.text },
+                Stream::Stderr => Event::Stderr { text: chunk.text },
+            },
+        };
+        // If the client has disconnected, the run is being cancelled.
+        let _ = sender.blocking_send(budget.track(json_line(&event)));
+    })
 }
 
 fn accepts_ndjson(headers: &HeaderMap) -> bool {

@@ -7,10 +7,11 @@ use axum::Extension;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use oncevm_executor::{Sandbox, SandboxSpec};
+use opentelemetry::Context;
+use opentelemetry::context::FutureExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tokio::sync::oneshot;
-use tokio::task::spawn_blocking;
+use tokio::task::block_in_place;
 
 use super::extractor::SandboxAccess;
 use crate::caller::Caller;
@@ -19,7 +20,8 @@ use crate::http::json::Json;
 use crate::http::problem::{Code, Problem};
 use crate::sandboxes::Entry;
 use crate::service::{Service, Shared};
-use crate::telemetry::TraceContext;
+use crate::task_context::with_guard;
+use crate::telemetry::trace_context;
 
 const MAX_COPIES: u32 = 256;
 
@@ -76,15 +78,14 @@ pub(super) async fn create(
     State(service): Shared,
     Extension(caller): Extension<Caller>,
     headers: HeaderMap,
-    JsonBytes { bytes, reservation }: JsonBytes,
+    body: JsonBytes,
 ) -> Result<Json<Description>, Problem> {
     reject_if_draining(&service)?;
-    let start = move || {
-        let _guards = (reservation, TraceContext::from_headers(&headers).enter());
-        let spec = SandboxSpec::from_json(&{ bytes })?.tenant(caller.tenant_name());
-        NewSandboxes::register(&service, &caller, vec![service.executor.sandbox(spec)?], None)
-    };
-    Ok(Json::new(&spawn_blocking(start).await??.commit()[0]))
+    let (spec, reservation) = body.parse(SandboxSpec::from_json)?;
+    let context = trace_context(&headers);
+    let start = service.executor.sandbox_async(spec.tenant(caller.tenant_name()));
+    let sandbox = with_guard(reservation, start).with_context(context.clone()).await?;
+    Ok(Json::new(&register(&service, &caller, context, &[sandbox], None)?[0]))
 }
 
 pub(super) async fn fork(
@@ -97,16 +98,10 @@ pub(super) async fn fork(
     if !(1..=MAX_COPIES).contains(&count) {
         return Err(Problem::invalid("count", format!("it must be from 1 to {MAX_COPIES}")));
     }
-    // hyper drops this future, and so the receiver, when the client disconnects.
-    let (client, _receiver) = oneshot::channel::<()>();
-    let fork = move || {
-        let _entered = TraceContext::from_headers(&headers).enter();
-        let copies = access.sandbox().forks(count as usize)?.take_while(|_| !client.is_closed());
-        // If one fails to start, the others are dropped, which destroys them.
-        let copies = copies.collect::<Result<_, _>>()?;
-        NewSandboxes::register(&access.service, &access.caller, copies, Some(access.sandbox().id()))
-    };
-    Ok(Json::new(&Sandboxes { sandboxes: spawn_blocking(fork).await??.commit() }))
+    let copies = access.sandbox().forks_async(count as usize).await?;
+    let (context, parent) = (trace_context(&headers), Some(access.sandbox().id()));
+    let sandboxes = register(&access.service, &access.caller, context, &copies, parent)?;
+    Ok(Json::new(&Sandboxes { sandboxes }))
 }
 
 pub(super) async fn list(
@@ -130,36 +125,18 @@ pub(super) async fn destroy(access: SandboxAccess) -> Result<Json<Done>, Problem
     access.blocking(destroy).await
 }
 
-/// Sandboxes whose ids the client has not been told. Dropping this without `commit` destroys them.
-struct NewSandboxes(Vec<Arc<Entry>>);
-
-impl NewSandboxes {
-    fn register(
-        service: &Service,
-        caller: &Caller,
-        sandboxes: Vec<Sandbox>,
-        parent: Option<&str>,
-    ) -> Result<Self, Problem> {
-        let mut registered = Self(Vec::new());
-        for sandbox in sandboxes {
-            let entry = (service.sandboxes.insert(caller, sandbox, parent))
-                .map_err(|error| Problem::audit_failure("the start of a sandbox", &error))?;
-            registered.0.push(entry);
-        }
-        Ok(registered)
-    }
-
-    fn commit(mut self) -> Vec<Description> {
-        std::mem::take(&mut self.0).iter().map(Description::of).collect()
-    }
-}
-
-impl Drop for NewSandboxes {
-    fn drop(&mut self) {
-        for entry in &self.0 {
-            entry.sandbox.destroy();
-        }
-    }
+/// This does not yield, so a client that disconnects earlier leaves no sandbox behind.
+fn register(
+    service: &Service,
+    caller: &Caller,
+    context: Context,
+    sandboxes: &[Arc<Sandbox>],
+    parent: Option<&str>,
+) -> Result<Vec<Description>, Problem> {
+    let _entered = context.attach();
+    let entries = block_in_place(|| service.sandboxes.insert_all(caller, sandboxes, parent))
+        .map_err(|error| Problem::audit_failure("the start of a sandbox", &error))?;
+    Ok(entries.iter().map(Description::of).collect())
 }
 
 fn reject_if_draining(service: &Service) -> Result<(), Problem> {

@@ -20,6 +20,7 @@ use crate::caller::Caller;
 use crate::config::Config;
 use crate::connections::Peer;
 use crate::service::{Service, Shared};
+use crate::task_context::with_guard;
 use crate::tokens::TokenHash;
 
 /// Protects a service without tokens from cross-site requests and DNS rebinding. A browser sends
@@ -99,9 +100,9 @@ async fn serve_tenant(
             tenant,
             peer: peer.address,
             request_bytes: config.ceilings(found.map(|(_, tenant)| tenant)).request_bytes,
-            _share: share,
+            _share: share.clone(),
         });
-        next.run(request).await
+        with_guard(share, next.run(request)).await
     };
     // Otherwise a stream of requests that bypass the limit could keep this connection forever.
     if !has_share {

@@ -9,9 +9,10 @@ use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderMap, header};
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use oncevm_executor::unstable;
+use oncevm_executor::{Error, unstable};
 use serde::de::DeserializeOwned;
 use tokio::runtime::Handle;
+use tokio::task::block_in_place;
 
 use super::json::JSON;
 use super::problem::{Code, Problem};
@@ -19,11 +20,26 @@ use crate::budget::Reservation;
 use crate::caller::Caller;
 use crate::service::Service;
 
+/// Parsing more than this would hold up the runtime's other tasks.
+const MAX_INLINE_BYTES: usize = 64 << 10;
+
 /// An unparsed JSON body, in UTF-8 or with a byte order mark.
 pub(crate) struct JsonBytes {
-    pub(crate) bytes: Vec<u8>,
-    /// Keep it for as long as the bytes, or what is parsed from them.
-    pub(crate) reservation: Reservation,
+    bytes: Vec<u8>,
+    reservation: Reservation,
+}
+
+impl JsonBytes {
+    /// The value replaces the bytes in memory, so keep the reservation for as long as the value.
+    pub(crate) fn parse<T>(
+        self,
+        parse: fn(&[u8]) -> Result<T, Error>,
+    ) -> Result<(T, Reservation), Error> {
+        let parse = || parse(&self.bytes);
+        let value =
+            if self.bytes.len() > MAX_INLINE_BYTES { block_in_place(parse) } else { parse() };
+        Ok((value?, self.reservation))
+    }
 }
 
 /// A small, parsed JSON body. No body counts as an empty object.
@@ -46,7 +62,7 @@ impl<T: DeserializeOwned> FromRequest<Arc<Service>> for JsonBody<T> {
         if request.body().is_end_stream() {
             return Ok(Self(unstable::parse(b"{}")?));
         }
-        Ok(Self(unstable::parse(&JsonBytes::from_request(request, service).await?.bytes)?))
+        Ok(Self(JsonBytes::from_request(request, service).await?.parse(unstable::parse)?.0))
     }
 }
 
@@ -88,7 +104,7 @@ async fn read_json(
     Ok(JsonBytes { bytes: normalize_encoding(bytes, &charset), reservation })
 }
 
-/// A body of any length and type, for a blocking thread to read as it arrives.
+/// A body of any length and type. Its `Read` is for blocking threads.
 pub(crate) struct BodyReader {
     body: Body,
     chunk: Bytes,
@@ -100,15 +116,19 @@ impl BodyReader {
     pub(crate) fn new(body: Body, timeout: Duration) -> Self {
         Self { body, chunk: Bytes::new(), timeout }
     }
+
+    pub(crate) async fn next_chunk(&mut self) -> io::Result<Option<Bytes>> {
+        let frame = tokio::time::timeout(self.timeout, self.body.frame()).await?.transpose();
+        let broken = |_| io::Error::new(ErrorKind::UnexpectedEof, "the body is truncated");
+        Ok(frame.map_err(broken)?.map(|frame| frame.into_data().unwrap_or_default()))
+    }
 }
 
 impl Read for BodyReader {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         while self.chunk.is_empty() {
-            let next = async { tokio::time::timeout(self.timeout, self.body.frame()).await };
-            let Some(frame) = Handle::current().block_on(next)? else { break };
-            let broken = |_| io::Error::new(ErrorKind::UnexpectedEof, "the body is truncated");
-            self.chunk = frame.map_err(broken)?.into_data().unwrap_or_default();
+            let Some(chunk) = Handle::current().block_on(self.next_chunk())? else { break };
+            self.chunk = chunk;
         }
         (&*self.chunk.split_to(into.len().min(self.chunk.len()))).read(into)
     }

@@ -27,12 +27,12 @@ impl<S: Sync> FromRequestParts<S> for Query {
                 return Err(Problem::invalid(&name, "the parameter is given twice"));
             }
         }
-        match declared()
-            .find(|it| it.is_required && values.get(it.name).is_none_or(String::is_empty))
-        {
-            Some(missing) => Err(Problem::invalid(missing.name, "the query parameter is required")),
-            None => Ok(Self(values)),
+        for Parameter { name, .. } in declared().filter(|it| it.is_required) {
+            if values.get(*name).is_none_or(String::is_empty) {
+                return Err(Problem::invalid(name, format!("it is required; add ?{name}=VALUE")));
+            }
         }
+        Ok(Self(values))
     }
 }
 

@@ -16,7 +16,7 @@ use super::auth;
 use super::json::JSON;
 use super::operation::{Auth, Content, Operation, Parameter, ResponseType, TypedHandler};
 use super::problem::{Code, Problem};
-use crate::service::{Service, Shared};
+use crate::service::{SHUTDOWN_GRACE, Service, Shared};
 
 /// A handler and its description.
 pub(crate) struct Route {
@@ -130,9 +130,14 @@ pub(crate) fn router(service: &Arc<Service>, routes: Vec<Route>) -> Router {
 }
 
 async fn finish_response(State(service): Shared, request: Request, next: Next) -> Response {
+    // A job that waits for a boot or for packages does not notice that it was cancelled.
+    let abandoned = async {
+        service.shutdown.cancelled().await;
+        tokio::time::sleep(SHUTDOWN_GRACE / 2).await;
+    };
     let mut response = tokio::select! {
         response = next.run(request) => response,
-        () = service.cancels.given_up() => {
+        () = abandoned => {
             let detail = "the service stopped before it could serve this request";
             Problem::new(Code::NotReady, detail).into_response()
         }

@@ -6,7 +6,7 @@ mod tools;
 
 use std::sync::Arc;
 
-use oncevm_executor::{Cancel, Executor};
+use oncevm_executor::Executor;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation,
     ListToolsResult, PaginatedRequestParams, ServerCapabilities, ServerConfig,
@@ -24,7 +24,9 @@ struct Server(Arc<State>);
 pub fn serve(executor: Executor, settings: Settings) -> anyhow::Result<()> {
     let state = Arc::new(State::new(executor, settings)?);
 
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    // Tools call `block_in_place`, which needs this kind of runtime.
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let served = runtime.block_on(async {
         Server(state.clone()).serve(rmcp::transport::stdio()).await?.waiting().await?;
         Ok(())
@@ -56,19 +58,14 @@ impl ServerHandler for Server {
     ) -> Result<CallToolResponse, ErrorData> {
         let unknown = || ErrorData::invalid_params(format!("no tool {:?}", request.name), None);
         let tool = tools::find(&request.name).ok_or_else(unknown)?;
-        let internal =
-            |error: anyhow::Error| ErrorData::internal_error(error_message(&*error), None);
-        let cancel = Cancel::new().map_err(|error| internal(error.into()))?;
-        let (state, stop) = (self.0.clone(), cancel.clone());
-        let work = tokio::task::spawn_blocking(move || {
-            // The model can often correct such an error, so it is a result, not a protocol error.
-            tool(&state, request.arguments.unwrap_or_default().into(), &stop).unwrap_or_else(
-                |error| CallToolResult::error(vec![ContentBlock::text(error_message(&*error))]),
-            )
-        });
-        let result = context.ct.run_until_cancelled(work).await;
-        cancel.cancel();
-        let result = result.ok_or_else(|| internal(anyhow::anyhow!("the call was cancelled")))?;
-        Ok(result.map_err(|panic| internal(panic.into()))?.into())
+        let call = tool(&self.0, request.arguments.unwrap_or_default().into());
+        let result = context.ct.run_until_cancelled(call).await;
+        let result =
+            result.ok_or_else(|| ErrorData::internal_error("the call was cancelled", None))?;
+        // The model can often correct such an error, so it is a result, not a protocol error.
+        let failure = |error: anyhow::Error| {
+            CallToolResult::error(vec![ContentBlock::text(error_message(&*error))])
+        };
+        Ok(result.unwrap_or_else(failure).into())
     }
 }

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use oncevm_executor::{Cancel, Error, Executor, Job, Project, Sandbox, SandboxSpec};
+use oncevm_executor::{Error, Executor, Job, Project, Sandbox, SandboxSpec};
+use tokio::task::block_in_place;
 
 use crate::util::{lock, set};
 
@@ -39,7 +40,7 @@ struct Sandboxes {
 }
 
 pub(super) struct Entry {
-    pub(super) sandbox: Sandbox,
+    pub(super) sandbox: Arc<Sandbox>,
     /// The project as it was when it was copied in.
     pub(super) project: Option<Arc<Project>>,
 }
@@ -87,21 +88,16 @@ impl State {
         Ok(job.packages(self.check_packages(packages)?).grants(&self.settings.grants))
     }
 
-    pub(super) fn start_sandbox(
-        &self,
-        image: &str,
-        packages: Vec<String>,
-        cancel: &Cancel,
-    ) -> Result<Entry> {
+    pub(super) async fn start_sandbox(&self, image: &str, packages: Vec<String>) -> Result<Entry> {
         let Settings { dir, lifetime, grants, .. } = &self.settings;
-        let project = dir.as_ref().map(Project::open).transpose()?.map(Arc::new);
+        let project = block_in_place(|| dir.as_ref().map(Project::open)).transpose()?.map(Arc::new);
         let packages = self.check_packages(packages)?;
         let start = || {
             let spec = SandboxSpec::new(image).lifetime(*lifetime).idle_timeout(*lifetime);
             let spec = spec.packages(&packages).grants(grants);
-            self.executor.sandbox(set(spec, project.as_deref(), SandboxSpec::project))
+            self.executor.sandbox_async(set(spec, project.as_deref(), SandboxSpec::project))
         };
-        Ok(Entry { sandbox: retry_until_built(cancel, start)?, project })
+        Ok(Entry { sandbox: retry_until_built(start).await?, project })
     }
 
     /// Returns the sandbox's new name.
@@ -140,20 +136,19 @@ impl State {
 }
 
 /// Retries for a limited time while the image is being built.
-pub(super) fn retry_until_built<T>(
-    cancel: &Cancel,
-    attempt: impl Fn() -> Result<T, Error>,
+pub(super) async fn retry_until_built<T, F: Future<Output = Result<T, Error>>>(
+    attempt: impl Fn() -> F,
 ) -> Result<T> {
     let started = Instant::now();
     loop {
-        match attempt() {
+        match attempt().await {
             Err(error @ Error::ImageNotReady { .. }) => {
-                if cancel.is_cancelled() || started.elapsed() > BUILD_TIMEOUT {
+                if started.elapsed() > BUILD_TIMEOUT {
                     bail!(
                         "{error}, which takes a few minutes the first time. Nothing ran; call again"
                     );
                 }
-                std::thread::sleep(Duration::from_millis(250));
+                tokio::time::sleep(Duration::from_millis(250)).await;
             }
             outcome => return Ok(outcome?),
         }

@@ -1,38 +1,42 @@
 //! The tools. A model reads the doc comments of their arguments.
 
-use std::io::Read;
+use std::pin::Pin;
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
-use oncevm_executor::{Attach, Cancel, Job, Mode, unstable};
+use anyhow::bail;
+use oncevm_executor::{Attach, Job, Mode, unstable};
 use rmcp::model::{CallToolResult, Tool, ToolAnnotations};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::io::AsyncReadExt;
+use tokio::task::block_in_place;
 
 use super::results::{self, MAX_IMAGE_BYTES, MAX_TEXT_BYTES};
 use super::state::{Entry, State, retry_until_built};
 use crate::util::set;
 
 type Outcome = anyhow::Result<CallToolResult>;
-type Handler = fn(&State, Value, &Cancel) -> Outcome;
+type Handler = fn(&State, Value) -> Pin<Box<dyn Future<Output = Outcome> + Send + '_>>;
 
 /// A tool, as the type of its arguments.
-trait ToolCall: DeserializeOwned + JsonSchema + 'static {
+trait ToolCall: DeserializeOwned + JsonSchema + Send + 'static {
     const NAME: &str;
     const DESCRIPTION: &str;
     const IS_READ_ONLY: bool = false;
 
-    fn execute(self, state: &State, cancel: &Cancel) -> Outcome;
+    /// Dropping the future cancels the call.
+    fn execute(self, state: &State) -> impl Future<Output = Outcome> + Send;
 }
 
 fn table() -> [(Tool, Handler); 7] {
     fn entry<T: ToolCall>() -> (Tool, Handler) {
         let tool = Tool::new(T::NAME, T::DESCRIPTION, serde_json::Map::new());
         let hints = ToolAnnotations::new().read_only(T::IS_READ_ONLY);
-        (tool.with_input_schema::<T>().annotate(hints), |state, arguments, cancel| {
-            unstable::parse::<T>(arguments.to_string().as_bytes())?.execute(state, cancel)
+        (tool.with_input_schema::<T>().annotate(hints), |state, arguments| {
+            let call = unstable::parse::<T>(arguments.to_string().as_bytes());
+            Box::pin(async move { call?.execute(state).await })
         })
     }
     [
@@ -86,7 +90,7 @@ impl ToolCall for RunCode {
         back as images, and calls in one sandbox share their variables, also after an error or a \
         timeout. Go and bash run as a script.";
 
-    fn execute(self, state: &State, cancel: &Cancel) -> Outcome {
+    async fn execute(self, state: &State) -> Outcome {
         let entry = self.sandbox.map(|name| state.find(&name)).transpose()?;
         let sandbox_image = entry.as_ref().map(|it| it.sandbox.image_name());
         let image =
@@ -97,12 +101,15 @@ impl ToolCall for RunCode {
             self.timeout_seconds,
         );
         let (packages, attach) =
-            (self.packages.unwrap_or_default(), || Attach::new().result_as_text().cancel(cancel));
+            (self.packages.unwrap_or_default(), || Attach::new().result_as_text());
         let run = match entry {
-            Some(entry) => entry.sandbox.run_attached(job.packages(packages), attach())?,
+            Some(entry) => {
+                entry.sandbox.run_attached_async(job.packages(packages), attach()).await?
+            }
             None => {
                 let job = state.complete_job(job, packages)?;
-                retry_until_built(cancel, || state.executor.run_attached(job.clone(), attach()))?
+                retry_until_built(|| state.executor.run_attached_async(job.clone(), attach()))
+                    .await?
             }
         };
         Ok(results::run(&run))
@@ -125,20 +132,21 @@ impl ToolCall for StartSandbox {
     const DESCRIPTION: &str = "Start a VM that keeps its variables and files from call to call, \
         and get its name. Copy one to try something without risking its state.";
 
-    fn execute(self, state: &State, cancel: &Cancel) -> Outcome {
+    async fn execute(self, state: &State) -> Outcome {
         let entry = match self {
             Self { copy_of: None, language, packages } => {
                 let image = language.as_deref().unwrap_or("python");
-                state.start_sandbox(image, packages.unwrap_or_default(), cancel)?
+                state.start_sandbox(image, packages.unwrap_or_default()).await?
             }
             Self { copy_of: Some(name), language: None, packages: None } => {
                 let original = state.find(&name)?;
-                Entry { sandbox: original.sandbox.fork()?, project: original.project.clone() }
+                Entry {
+                    sandbox: original.sandbox.fork_async().await?,
+                    project: original.project.clone(),
+                }
             }
             _ => bail!("a copy has the original's language and packages; give neither"),
         };
-        // The model would never learn the sandbox's name.
-        ensure!(!cancel.is_cancelled(), "the call was cancelled");
         Ok(results::text(state.insert(entry)))
     }
 }
@@ -159,10 +167,10 @@ impl ToolCall for RunCommand {
     const DESCRIPTION: &str = "Run a shell command in a sandbox's /workspace, such as a test \
         suite, ls or grep, and get its output and exit code.";
 
-    fn execute(self, state: &State, cancel: &Cancel) -> Outcome {
+    async fn execute(self, state: &State) -> Outcome {
         let job = with_limits(Job::exec(["sh", "-c", &self.command]), self.timeout_seconds);
         let entry = state.find(&self.sandbox)?;
-        Ok(results::run(&entry.sandbox.run_attached(job, Attach::new().cancel(cancel))?))
+        Ok(results::run(&entry.sandbox.run_async(job).await?))
     }
 }
 
@@ -184,13 +192,13 @@ impl ToolCall for WriteFile {
     const DESCRIPTION: &str =
         "Create or replace a file in a sandbox. Missing directories are created.";
 
-    fn execute(self, state: &State, _: &Cancel) -> Outcome {
+    async fn execute(self, state: &State) -> Outcome {
         let bytes = match (self.text, self.base64) {
             (Some(text), None) => text.into_bytes(),
             (None, Some(encoded)) => unstable::decode_base64("base64", &encoded)?,
             _ => bail!("give either text or base64"),
         };
-        state.find(&self.sandbox)?.sandbox.write_file(&self.path, &bytes[..])?;
+        state.find(&self.sandbox)?.sandbox.write_file_async(&self.path, &bytes[..]).await?;
         Ok(results::text(format!("Wrote {} bytes.", bytes.len())))
     }
 }
@@ -210,11 +218,13 @@ impl ToolCall for ReadFile {
         or list a directory. Long text is truncated: use run_command with sed or grep for more.";
     const IS_READ_ONLY: bool = true;
 
-    fn execute(self, state: &State, _: &Cancel) -> Outcome {
+    async fn execute(self, state: &State) -> Outcome {
         let (sandbox, mut bytes) = (&state.find(&self.sandbox)?.sandbox, Vec::new());
-        match sandbox.read_file(&self.path) {
-            Ok(file) => file.take(MAX_IMAGE_BYTES as u64 + 1).read_to_end(&mut bytes)?,
-            Err(error) => return Ok(results::listing(&sandbox.list(&self.path).or(Err(error))?)),
+        match sandbox.read_file_async(&self.path).await {
+            Ok(file) => file.take(MAX_IMAGE_BYTES as u64 + 1).read_to_end(&mut bytes).await?,
+            Err(error) => {
+                return Ok(results::listing(&sandbox.list_async(&self.path).await.or(Err(error))?));
+            }
         };
         Ok(results::file(&bytes))
     }
@@ -233,10 +243,13 @@ impl ToolCall for Diff {
         sandbox started. For the user's project, this also gives a patch for git apply.";
     const IS_READ_ONLY: bool = true;
 
-    fn execute(self, state: &State, _: &Cancel) -> Outcome {
+    async fn execute(self, state: &State) -> Outcome {
         let Entry { sandbox, project } = &*state.find(&self.sandbox)?;
-        let changes = sandbox.diff()?;
-        Ok(results::changes(&changes, project.as_ref().map(|it| it.patch(&changes))))
+        let changes = sandbox.diff_async().await?;
+        Ok(results::changes(
+            &changes,
+            project.as_ref().map(|it| block_in_place(|| it.patch(&changes))),
+        ))
     }
 }
 
@@ -251,7 +264,7 @@ impl ToolCall for StopSandbox {
     const NAME: &str = "stop_sandbox";
     const DESCRIPTION: &str = "Destroy a sandbox, with its variables and files.";
 
-    fn execute(self, state: &State, _: &Cancel) -> Outcome {
+    async fn execute(self, state: &State) -> Outcome {
         state.find(&self.sandbox)?.sandbox.destroy();
         Ok(results::text("Stopped."))
     }

@@ -11,4 +11,4 @@ mod trace;
 pub(crate) use metrics::{Load, Metrics};
 pub(crate) use open_spans::ParentSpan;
 pub(crate) use otlp::Otlp;
-pub(crate) use trace::{RunTrace, TraceContext};
+pub(crate) use trace::{RunTrace, trace_context};

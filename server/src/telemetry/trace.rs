@@ -1,7 +1,7 @@
 //! A run's span, the spans of its stages, and its output as log records.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use axum::http::HeaderMap;
@@ -9,7 +9,7 @@ use oncevm_executor::{Admitted, Chunk, Error, Run, Stream};
 use opentelemetry::logs::{LogRecord, Logger, Severity};
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{Span, SpanBuilder, SpanKind, Status, TraceContextExt};
-use opentelemetry::{Context, ContextGuard, KeyValue};
+use opentelemetry::{Context, KeyValue};
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 
 use super::lines::LineSplitter;
@@ -18,29 +18,19 @@ use super::otlp::Otlp;
 use super::queue::TENANT;
 use crate::caller::Caller;
 use crate::text::error_message;
+use crate::util::lock;
 
 /// The W3C trace context of a request. A malformed one is ignored.
-pub(crate) struct TraceContext(HashMap<String, String>);
-
-impl TraceContext {
-    pub(crate) fn from_headers(headers: &HeaderMap) -> Self {
-        let copy = |name: &str| Some((name.into(), headers.get(name)?.to_str().ok()?.into()));
-        Self(["traceparent", "tracestate"].into_iter().filter_map(copy).collect())
-    }
-
-    /// Makes it the default parent of this thread's spans, until the guard is dropped.
-    pub(crate) fn enter(&self) -> ContextGuard {
-        self.context().attach()
-    }
-
-    fn context(&self) -> Context {
-        TraceContextPropagator::new().extract_with_context(&Context::new(), &self.0)
-    }
+pub(crate) fn trace_context(headers: &HeaderMap) -> Context {
+    let copy = |name: &str| Some((name.into(), headers.get(name)?.to_str().ok()?.into()));
+    let fields: HashMap<String, String> =
+        ["traceparent", "tracestate"].into_iter().filter_map(copy).collect();
+    TraceContextPropagator::new().extract_with_context(&Context::new(), &fields)
 }
 
-pub(crate) struct RunTrace<'a> {
-    otlp: &'a Otlp,
-    context: Context,
+pub(crate) struct RunTrace {
+    otlp: Arc<Otlp>,
+    pub(crate) context: Context,
     tenant: Option<String>,
     /// The run's id, and when it got its VM.
     started: OnceLock<(String, SystemTime)>,
@@ -50,12 +40,11 @@ pub(crate) struct RunTrace<'a> {
 
 impl Otlp {
     pub(crate) fn start_run(
-        &self,
+        self: &Arc<Self>,
         route: &'static str,
-        parent: &TraceContext,
+        parent: &Context,
         caller: &Caller,
-    ) -> RunTrace<'_> {
-        let parent = parent.context();
+    ) -> RunTrace {
         let tenant = caller.tenant.clone().map(|name| KeyValue::new(TENANT, name));
         let span = SpanBuilder::from_name(format!("POST {route}"))
             .with_kind(SpanKind::Server)
@@ -64,9 +53,9 @@ impl Otlp {
                 KeyValue::new("http.route", route),
                 KeyValue::new("client.address", caller.peer.ip().to_string()),
             ]))
-            .start_with_context(&self.tracer, &parent);
+            .start_with_context(&self.tracer, parent);
         RunTrace {
-            otlp: self,
+            otlp: self.clone(),
             context: parent.with_span(span),
             tenant: caller.tenant.clone(),
             started: OnceLock::new(),
@@ -76,14 +65,9 @@ impl Otlp {
     }
 }
 
-impl RunTrace<'_> {
+impl RunTrace {
     pub(crate) fn id(&self) -> String {
         self.context.span().span_context().trace_id().to_string()
-    }
-
-    /// Like [`TraceContext::enter`].
-    pub(crate) fn enter(&self) -> ContextGuard {
-        self.context.clone().attach()
     }
 
     pub(crate) fn wants_output(&self) -> bool {
@@ -115,13 +99,12 @@ impl RunTrace<'_> {
     }
 
     pub(crate) fn output(&self, chunk: Chunk) {
-        let mut outputs = self.outputs.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut outputs = lock(&self.outputs);
         outputs[chunk.stream as usize].add(chunk.text, |line| self.log(chunk.stream, line));
     }
 
-    pub(crate) fn end(mut self, outcome: &Result<Run, Error>) {
-        let outputs =
-            std::mem::take(self.outputs.get_mut().unwrap_or_else(PoisonError::into_inner));
+    pub(crate) fn end(&self, outcome: &Result<Run, Error>) {
+        let outputs = std::mem::take(&mut *lock(&self.outputs));
         for (lines, stream) in outputs.into_iter().zip([Stream::Stdout, Stream::Stderr]) {
             lines.finish(|line| self.log(stream, line));
         }
