@@ -105,7 +105,7 @@ fn list(session: &Arc<Session>) -> Result<(), Error> {
 
 fn read_output(session: &Arc<Session>) -> Result<(), Error> {
     let from = OutputOffset::new(7, u64::MAX - 1);
-    let (output, _) = block_on(fetch(&Scheduler::Thread, session, 1, from, Duration::MAX, None))?;
+    let (output, _) = block_on(fetch(&Scheduler::Thread, session, 1, from, Duration::MAX))?;
     assert!(output.next_offset.stdout - from.stdout >= output.stdout.len() as u64);
     Ok(())
 }

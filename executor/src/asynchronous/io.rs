@@ -13,7 +13,8 @@ use oncevm_protocol::MAX_CHUNK;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::sync::mpsc;
 
-use crate::scheduler::{Deferred, Scheduler};
+use crate::scheduler::Scheduler;
+use crate::scheduler::on_tokio::Deferred;
 use crate::{Port, lock};
 
 type IoFuture<T> = Pin<Box<dyn Future<Output = io::Result<T>> + Send>>;
@@ -42,7 +43,7 @@ impl ChunkReader {
         fetch: fn(&Scheduler, Arc<S>) -> IoFuture<Vec<u8>>,
     ) -> Self {
         let last = source.clone();
-        let _close = scheduler.defer(move || drop(last));
+        let _close = Deferred::new(move || drop(last));
         let fetch = Box::new(move || fetch(&scheduler, source.clone()));
         Self { chunk: Cursor::default(), fetching: None, fetch, _close }
     }

@@ -11,7 +11,7 @@ use super::io::{AsyncPort, ChunkReader, blocking_reader};
 use super::stream::RunStream;
 use super::{CancelOnDrop, scheduler};
 use crate::scheduler::Scheduler;
-use crate::scheduler::on_tokio::Runtime;
+use crate::scheduler::on_tokio::{Deferred, Runtime};
 use crate::{
     Attach, Changes, Checkpoint, Error, FileInfo, Job, OutputOffset, Process, ProcessOutput, Run,
     Sandbox,
@@ -147,11 +147,11 @@ impl Sandbox {
         self: &Arc<Self>,
         spawn: impl FnOnce(&Self) -> Result<Process, Error> + Send + 'static,
     ) -> Result<Process, Error> {
-        let (scheduler, owner) = (scheduler(self.shared()), self.clone());
+        let owner = self.clone();
         let spawn = move |sandbox: &Self| {
             let process = spawn(sandbox)?;
             let id = process.id();
-            Ok((process, scheduler.defer(move || _ = owner.remove_process(id))))
+            Ok((process, Deferred::new(move || _ = owner.remove_process(id))))
         };
         let (process, removal) = self.blocking(spawn).await?;
         removal.dismiss();
@@ -178,7 +178,7 @@ impl Checkpoint {
 impl Process {
     /// Like [`Self::read`]. If the future is dropped, no output is lost.
     pub async fn read_async(&self, timeout: Duration) -> Result<ProcessOutput, Error> {
-        self.read_on(&self.scheduler(), None, timeout, None).await
+        self.read_on(&self.scheduler(), None, timeout).await
     }
 
     /// Like [`Self::read_at`].
@@ -187,7 +187,7 @@ impl Process {
         offset: OutputOffset,
         timeout: Duration,
     ) -> Result<ProcessOutput, Error> {
-        self.read_on(&self.scheduler(), Some(offset), timeout, None).await
+        self.read_on(&self.scheduler(), Some(offset), timeout).await
     }
 
     /// Like [`Self::write`]. If the future is dropped, a part of `bytes` may have been written.

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use oncevm_protocol::{Exit, MAX_PROGRESS, Request};
 use serde::{Deserialize, Serialize};
 
+use crate::Error;
 use crate::guest::{Answer, Session};
 use crate::result::output::whole_characters;
 use crate::scheduler::Scheduler;
-use crate::{Cancel, Error};
 
 /// One read returns at most this much of each stream.
 const MAX_READ: usize = 1 << 20;
@@ -75,7 +75,6 @@ pub(crate) async fn fetch(
     process: u32,
     from: OutputOffset,
     timeout: Duration,
-    cancel: Option<&Cancel>,
 ) -> Result<(ProcessOutput, Option<Exit>), Error> {
     let (mut offsets, started) = ([from.stdout, from.stderr], Instant::now());
     let (mut bytes, mut has_gap, mut exit) = ([Vec::new(), Vec::new()], false, None);
@@ -84,12 +83,10 @@ pub(crate) async fn fetch(
         let left = timeout.saturating_sub(started.elapsed());
         let waits = !has_text(&bytes) && !left.is_zero();
         let pending = session.ask(Request::ReadOutput { process, offsets, waits })?;
-        if waits && !scheduler.wait_for(&pending, left, cancel).await? {
+        if waits && !scheduler.wait_for(&pending, left, None).await? {
             session.tell(Request::Close(pending.tag()))?;
         }
-        if !scheduler.wait_for(&pending, Duration::MAX, cancel).await? {
-            break;
-        }
+        scheduler.wait_for(&pending, Duration::MAX, None).await?;
         let (outputs, dropped, ending) = match pending.answer() {
             Ok(Answer::Progress { outputs, dropped, exit }) => (outputs, dropped, exit),
             Ok(_) => return Err(session.out_of_turn()),

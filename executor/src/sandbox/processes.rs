@@ -13,7 +13,7 @@ use super::activity::Activity;
 use super::process_output::{OutputOffset, ProcessOutput, ReadState, fetch};
 use crate::guest::refused;
 use crate::scheduler::{Scheduler, block_on};
-use crate::{Attach, Cancel, Error, Job, Mode, Run, lock, random};
+use crate::{Attach, Error, Job, Mode, Run, lock, random};
 
 const MAX_PROCESSES: usize = 256;
 const INPUT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -161,29 +161,18 @@ impl Process {
     /// Returns the output that no earlier `read` has returned. If there is none, it waits until
     /// there is some, the process ends, or `timeout` passes.
     pub fn read(&self, timeout: Duration) -> Result<ProcessOutput, Error> {
-        self.read_cancellable(None, timeout, None)
+        block_on(self.read_on(&Scheduler::Thread, None, timeout))
     }
 
     /// Like [`Self::read`], but from `offset`, even if that output was read before. It does not
     /// affect where [`Self::read`] starts.
     pub fn read_at(&self, offset: OutputOffset, timeout: Duration) -> Result<ProcessOutput, Error> {
-        self.read_cancellable(Some(offset), timeout, None)
+        block_on(self.read_on(&Scheduler::Thread, Some(offset), timeout))
     }
 
     /// Where the next [`Self::read`] starts.
     pub fn offset(&self) -> OutputOffset {
         lock(&self.0.reading).offset
-    }
-
-    /// For the project's own service. Once `cancel` has fired it returns no output.
-    #[doc(hidden)]
-    pub fn read_cancellable(
-        &self,
-        offset: Option<OutputOffset>,
-        timeout: Duration,
-        cancel: Option<&Cancel>,
-    ) -> Result<ProcessOutput, Error> {
-        block_on(self.read_on(&Scheduler::Thread, offset, timeout, cancel))
     }
 
     /// The shared offset moves only as this returns, so a dropped future loses no output.
@@ -192,7 +181,6 @@ impl Process {
         scheduler: &Scheduler,
         offset: Option<OutputOffset>,
         timeout: Duration,
-        cancel: Option<&Cancel>,
     ) -> Result<ProcessOutput, Error> {
         let (_active, started) = (self.0.activity.begin()?, Instant::now());
         let session = &self.0.activity.session;
@@ -204,12 +192,9 @@ impl Process {
                 Some((exit, next_offset)) if next_offset == from => {
                     (ProcessOutput { next_offset, ..ProcessOutput::default() }, Some(exit))
                 }
-                _ => fetch(scheduler, session, self.id(), from, left, cancel).await?,
+                _ => fetch(scheduler, session, self.id(), from, left).await?,
             };
             let mut state = lock(&self.0.reading);
-            if cancel.is_some_and(Cancel::is_cancelled) {
-                return Ok(ProcessOutput { next_offset: from, ..ProcessOutput::default() });
-            }
             if offset.is_none() {
                 if state.offset != from {
                     // Another read has returned this output meanwhile.

@@ -73,33 +73,4 @@ impl Scheduler {
         }
         Ok(pending.is_ready())
     }
-
-    /// Returns a guard that runs `cleanup`, which may block, when it is dropped.
-    pub(crate) fn defer(&self, cleanup: impl FnOnce() + Send + Sync + 'static) -> Deferred {
-        Deferred { scheduler: self.clone(), cleanup: Some(Box::new(cleanup)) }
-    }
-}
-
-/// See [`Scheduler::defer`].
-pub(crate) struct Deferred {
-    scheduler: Scheduler,
-    cleanup: Option<Box<dyn FnOnce() + Send + Sync>>,
-}
-
-impl Deferred {
-    /// Drops the guard without running its cleanup.
-    pub(crate) fn dismiss(mut self) {
-        self.cleanup = None;
-    }
-}
-
-impl Drop for Deferred {
-    fn drop(&mut self) {
-        let Some(cleanup) = self.cleanup.take() else { return };
-        match &self.scheduler {
-            Scheduler::Thread => cleanup(),
-            #[cfg(feature = "tokio")]
-            Scheduler::Tokio(runtime) => runtime.detach(cleanup),
-        }
-    }
 }

@@ -47,15 +47,37 @@ impl Runtime {
             Err(error) => Err(error).context("run a task on the tokio runtime"),
         }
     }
-
-    pub(super) fn detach(&self, work: impl FnOnce() + Send + 'static) {
-        self.handle.spawn_blocking(work);
-    }
 }
 
 impl Drop for AbortOnDrop {
     fn drop(&mut self) {
         self.0.abort();
+    }
+}
+
+/// When dropped, runs a cleanup that may block on one of the runtime's blocking threads.
+pub(crate) struct Deferred {
+    handle: Handle,
+    cleanup: Option<Box<dyn FnOnce() + Send + Sync>>,
+}
+
+impl Deferred {
+    /// Panics outside a tokio runtime.
+    pub(crate) fn new(cleanup: impl FnOnce() + Send + Sync + 'static) -> Self {
+        Self { handle: Handle::current(), cleanup: Some(Box::new(cleanup)) }
+    }
+
+    /// Drops the guard without running its cleanup.
+    pub(crate) fn dismiss(mut self) {
+        self.cleanup = None;
+    }
+}
+
+impl Drop for Deferred {
+    fn drop(&mut self) {
+        if let Some(cleanup) = self.cleanup.take() {
+            self.handle.spawn_blocking(cleanup);
+        }
     }
 }
 

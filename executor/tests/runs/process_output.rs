@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use oncevm_executor::{Cancel, Error, Job, OutputOffset, Process, ProcessOutput};
+use oncevm_executor::{Error, Job, OutputOffset, Process, ProcessOutput};
 
 use crate::sandboxes::read_until;
 use crate::support::*;
@@ -26,18 +26,14 @@ fn read_to_end(process: &Process, mut offset: OutputOffset) -> (Vec<u8>, Process
 fn output_can_be_read_again_from_any_offset_in_the_sandbox_and_its_copies() {
     let (sandbox, start) = (sandbox("bash"), OutputOffset::default());
     let cat = sandbox.spawn(Job::exec(["cat"])).unwrap();
-    let cancel = Cancel::new().unwrap();
-    std::thread::scope(|scope| {
-        let left = scope.spawn(|| cat.read_cancellable(None, Duration::MAX, Some(&cancel)));
-        // A read that waits does not hold up another.
+    let first = std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| cat.read_at(start, LONG_TIMEOUT));
+        // A read that waits does not block another.
         assert_eq!(cat.read(Duration::from_millis(100)).unwrap(), ProcessOutput::default());
-        cancel.cancel();
-        assert_eq!(left.join().unwrap().unwrap(), ProcessOutput::default());
+        // It ends in the middle of a character.
+        cat.write(b"one \xe2\x98").unwrap();
+        waiting.join().unwrap().unwrap()
     });
-
-    // It ends in the middle of a character.
-    cat.write(b"one \xe2\x98").unwrap();
-    let first = cat.read_at(start, LONG_TIMEOUT).unwrap();
     assert_eq!((&*first.stdout, first.next_offset), (&b"one "[..], OutputOffset::new(4, 0)));
     assert_eq!(read_until(&cat, " "), "one ");
     cat.write(b"\x95").unwrap();
