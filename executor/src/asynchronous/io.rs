@@ -156,7 +156,7 @@ impl AsyncPort {
 
 async fn receive(scheduler: Scheduler, port: Arc<Port>) -> io::Result<Vec<u8>> {
     if let Some(stream) = port.tunnel.incoming() {
-        scheduler.wait_for(stream, Duration::MAX, None).await.map_err(io::Error::other)?;
+        scheduler.wait_for(stream, Duration::MAX).await.map_err(io::Error::other)?;
     }
     port.tunnel.receive()
 }

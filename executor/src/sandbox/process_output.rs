@@ -83,10 +83,10 @@ pub(crate) async fn fetch(
         let left = timeout.saturating_sub(started.elapsed());
         let waits = !has_text(&bytes) && !left.is_zero();
         let pending = session.ask(Request::ReadOutput { process, offsets, waits })?;
-        if waits && !scheduler.wait_for(&pending, left, None).await? {
+        if waits && !scheduler.wait_for(&pending, left).await? {
             session.tell(Request::Close(pending.tag()))?;
         }
-        scheduler.wait_for(&pending, Duration::MAX, None).await?;
+        scheduler.wait_for(&pending, Duration::MAX).await?;
         let (outputs, dropped, ending) = match pending.answer() {
             Ok(Answer::Progress { outputs, dropped, exit }) => (outputs, dropped, exit),
             Ok(_) => return Err(session.out_of_turn()),

@@ -255,7 +255,7 @@ impl Process {
         let _active = self.0.activity.begin()?;
         let timeout = if let Request::Input(..) = request { INPUT_TIMEOUT } else { Duration::MAX };
         let pending = self.0.activity.session.ask(request)?;
-        if !scheduler.wait_for(&pending, timeout, None).await? {
+        if !scheduler.wait_for(&pending, timeout).await? {
             return Err(refused(ErrorKind::WouldBlock, "the process does not read its input"));
         }
         match pending.answer() {

@@ -59,17 +59,17 @@ impl Scheduler {
         Ok(())
     }
 
-    /// The same for a guest's answer. Returns whether it has come.
+    /// Waits up to `timeout` for a guest's answer, and returns whether it has come.
     pub(crate) async fn wait_for(
         &self,
         pending: &Pending,
         timeout: Duration,
-        cancel: Option<&Cancel>,
     ) -> Result<bool, Error> {
-        match (self, cancel) {
+        match self {
             // The session may have no thread of its own.
-            (Self::Thread, None) => _ = pending.wait(timeout),
-            _ => self.wait(pending.event(), timeout, cancel).await?,
+            Self::Thread => _ = pending.wait(timeout),
+            #[cfg(feature = "tokio")]
+            Self::Tokio(_) => on_tokio::wait(pending.event(), timeout, None).await?,
         }
         Ok(pending.is_ready())
     }
