@@ -72,11 +72,13 @@ fn run(session: &Arc<Session>, variant: usize, cancel: &Cancel) -> Result<(), Er
     runner.commit_if_large();
     let stdin = if has(3) { &large[..] } else { b"" };
     let mut step = Step { stdin, wall: Duration::MAX, cancel: Some(cancel), ..Step::default() };
-    (step.run.runner_mode, step.run.rebases) = (has(4).then_some(RunnerMode::Cell), has(5));
+    step.run.runner_mode = has(4).then_some(RunnerMode::Cell);
+    (step.diff_bytes, step.run.cell) = (has(5).then_some(LIMIT), has(7).then_some(b"1"));
     let expected = (!has(6)).then_some((ResultFile::Value, LIMIT));
     let mut inbox = Inbox::new(|stream| Capture::new(stream, LIMIT, true), expected);
     inbox.displays.room = LIMIT;
     let end = runner.run(step, &mut inbox)?;
+    runner.diff.take().map(|entries| Changes::read(entries, &Ceilings::default())).transpose()?;
     assert!(
         inbox.result.len() as u64 <= LIMIT && inbox.outputs.iter().all(|it| it.length <= LIMIT)
     );
@@ -164,7 +166,7 @@ impl Agent {
                     Request::Run(_) => &[0, 5, 5, 6, 7, 8, 9, 10, 11, 11],
                     Request::Read(_) => &[0, 2, 12, 12, 12, 12, 13],
                     Request::ReadOutput { .. } => &[3],
-                    Request::Accept | Request::KillAll => &[0, 13, 13, 14],
+                    Request::Accept => &[0, 13, 13, 14],
                     Request::Connect(_) => &[0, 4, 13, 13],
                     _ => &[0],
                 };
@@ -250,6 +252,7 @@ impl Agent {
             mode: self.pick(&[Some(0o644), Some(u32::MAX), Some(0), None]),
             target: self.pick(&PATHS).as_bytes(),
             size: self.pick(&[0, 4, 4, u64::MAX]),
+            is_unfinished: self.below(2) == 1,
             has_content: self.below(2) == 1,
             change: self.pick(&[
                 Some(Change::Added),

@@ -2,7 +2,9 @@
 
 use std::io::{self, Read};
 
-use oncevm_protocol::{Decoder, Entry, Error, MAX_FRAME_TO_HOST, Settings, ToGuest, ToHost, encode};
+use oncevm_protocol::{
+    Decoder, Entry, Error, MAX_FRAME_TO_HOST, Settings, ToGuest, ToHost, encode,
+};
 use oncevm_test_driver::model::Choices;
 
 /// How far beyond one frame the decoder may read.

@@ -5,12 +5,12 @@ use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use oncevm_protocol::{
-    Channel, Decoder, MAX_CHUNK, MAX_FRAME_TO_GUEST, Program, READY, Reply, Request, Run, Settings,
-    Tag, ToGuest,
+    Decoder, MAX_CHUNK, MAX_FRAME_TO_GUEST, Program, READY, Reply, Request, Run, Settings, Tag,
+    ToGuest,
 };
 
 use crate::error::Context;
-use crate::files::{self, Files, access};
+use crate::files::{Files, access};
 use crate::link::{Link, Stream};
 use crate::sockets::Sockets;
 use crate::supervisor::{self, Supervisor};
@@ -105,6 +105,11 @@ impl<'a> Agent<'a> {
             }
             if self.frozen != Some(Frozen::UntilThaw) {
                 self.supervisor.advance(self.link, &mut self.buffer)?;
+                if self.files.awaits_kill(|id| self.supervisor.task(id).is_ok()) {
+                    let unfinished = self.supervisor.kill_all(self.link, &mut self.buffer)?;
+                    self.files.start_final_diff(unfinished);
+                    events::run_again();
+                }
                 self.files.advance(self.link, &mut self.buffer);
                 self.sockets.advance(self.link, &mut self.buffer);
             }
@@ -134,8 +139,8 @@ impl<'a> Agent<'a> {
     }
 
     fn handle(&mut self, tag: Tag, request: Request) -> io::Result<Handled> {
-        let Self { link, files, supervisor, sockets, buffer, .. } = self;
-        let mut stream = Stream::new(tag, request.window());
+        let Self { link, files, supervisor, sockets, .. } = self;
+        let stream = Stream::new(tag, request.window());
         let done = |outcome: io::Result<()>| outcome.map(|()| Handled::Done);
         let pending = |outcome: io::Result<()>| outcome.map(|()| Handled::Pending);
         match request {
@@ -180,17 +185,18 @@ impl<'a> Agent<'a> {
             Request::Abort => done(files.restart_series(false)),
             Request::Put(entry) => done(files.put(&entry)),
             Request::PutData(bytes) => {
-                files.writer.append(bytes);
+                files.append(bytes);
                 Ok(Handled::Done)
             }
             Request::Check => done(files.writer.check()),
             Request::Commit => done(files.commit()),
-            Request::Remove(path) => done(files::remove(path)),
+            Request::Remove(path) => done(files.remove(path)),
             Request::Rebase => done(files.rebase()),
             Request::Read(source) => pending(files.read(stream, &source)),
 
             Request::Run(run) => pending(self.run_program(stream, &run)),
             Request::Spawn(program, terminal) => {
+                files.forget_new_files();
                 supervisor.spawn(tag, &program, terminal, link);
                 Ok(Handled::Done)
             }
@@ -208,14 +214,6 @@ impl<'a> Agent<'a> {
             Request::EndInput(id) => done(supervisor.task(id).map(|it| it.end_input())),
             Request::Signal(id, signal) => done(supervisor.task(id).map(|it| it.signal(signal))),
             Request::Resize(id, size) => done(supervisor.task(id)?.resize(size)),
-            Request::KillAll => {
-                access::as_root()?;
-                let unfinished = supervisor.kill_all(link, buffer)?;
-                if !unfinished.is_empty() {
-                    stream.send(link, Reply::Data(Channel::Bytes, &unfinished));
-                }
-                Ok(Handled::Done)
-            }
 
             Request::Freeze => {
                 access::as_root()?;
@@ -256,7 +254,9 @@ impl<'a> Agent<'a> {
     }
 
     fn run_program(&mut self, stream: Stream, run: &Run) -> io::Result<()> {
-        if run.commits {
+        if run.cell.is_some() && run.description.is_none() && !self.supervisor.has_cell_runner() {
+            return Err(ErrorKind::NotFound.into());
+        } else if run.commits {
             self.files.commit()?;
         }
         if let Some(source) = run.cell.filter(|_| !self.supervisor.takes_inline_cell(run)) {
@@ -266,6 +266,7 @@ impl<'a> Agent<'a> {
         if run.rebases {
             self.files.rebase()?;
         }
+        self.files.forget_new_files();
         self.supervisor.run(stream, run, self.link, &mut self.buffer)
     }
 }

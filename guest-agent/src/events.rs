@@ -13,6 +13,7 @@ pub(crate) use event_manager::EventSet;
 use event_manager::{
     EventManager, EventOps, Events, MutEventSubscriber, SubscriberId, SubscriberOps,
 };
+use oncevm_protocol::MAX_CHUNK;
 
 const CLOSED: EventSet = EventSet::HANG_UP.union(EventSet::READ_HANG_UP).union(EventSet::ERROR);
 
@@ -118,17 +119,20 @@ impl Watched {
         self.read(scratch).map_or_else(|it| it.kind() == ErrorKind::WouldBlock, |count| count > 0)
     }
 
-    /// Removes from `bytes` what it could write.
+    /// Removes from `bytes` what it could write, in packets of at most a chunk.
     pub(crate) fn write(&mut self, bytes: &mut Vec<u8>) -> io::Result<()> {
-        if bytes.is_empty() || !self.ready.get().contains(EventSet::OUT) {
-            return Ok(());
+        while !bytes.is_empty() && self.ready.get().contains(EventSet::OUT) {
+            let length = bytes.len().min(MAX_CHUNK);
+            let count = match self.file.write(&bytes[..length]) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
+                written => written?,
+            };
+            bytes.drain(..count);
+            if count < length {
+                self.wait_for(EventSet::OUT)?;
+            }
         }
-        match self.file.write(bytes) {
-            Ok(count) => drop(bytes.drain(..count)),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            Err(error) => return Err(error),
-        }
-        if bytes.is_empty() { Ok(()) } else { self.wait_for(EventSet::OUT) }
+        Ok(())
     }
 }
 

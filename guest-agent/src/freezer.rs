@@ -2,7 +2,7 @@
 //! before the kernel has been reseeded. Unlike SIGSTOP, a cgroup's freezer is not seen by parents.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, BufRead};
 use std::os::unix::fs::FileExt;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -42,17 +42,35 @@ pub(crate) fn thaw() -> io::Result<()> {
 /// Tells frozen processes that they are copies. A process without a handler ignores SIGURG. Each
 /// thread gets it, so that none runs on before a handler has.
 pub(crate) fn announce_copy() -> io::Result<()> {
-    for thread in members("threads")? {
+    for thread in Members::open("threads")?.list()? {
         sys::signal_thread(thread, libc::SIGURG);
     }
     Ok(())
 }
 
-/// The IDs of the user's `procs` or `threads`.
-pub(crate) fn members(kind: &str) -> io::Result<Vec<Pid>> {
-    let all = fs::read_to_string(format!("{GROUP}/cgroup.{kind}"))?;
-    let all = all.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?));
-    Ok(all.filter(|pid| !pid.is_init()).collect())
+/// The user's `procs` or `threads` that are alive.
+pub(crate) struct Members(File);
+
+impl Members {
+    pub(crate) fn open(kind: &str) -> io::Result<Self> {
+        let members = Self(File::open(format!("{GROUP}/cgroup.{kind}"))?);
+        // The first read makes the kernel set up a buffer.
+        members.list().map(|_| members)
+    }
+
+    pub(crate) fn list(&self) -> io::Result<Vec<Pid>> {
+        let (mut text, mut page) = (Vec::new(), [0; 4096]);
+        loop {
+            let count = self.0.read_at(&mut page, text.len() as u64)?;
+            text.extend(&page[..count]);
+            // The kernel fills a read but for the last line.
+            if count < page.len() / 2 {
+                break;
+            }
+        }
+        let all = text.lines().filter_map(|line| Pid::from_raw(line.ok()?.parse().ok()?));
+        Ok(all.filter(|pid| !pid.is_init()).collect())
+    }
 }
 
 fn join(group: &str) -> io::Result<()> {

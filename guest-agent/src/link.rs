@@ -13,7 +13,7 @@ use crate::sys;
 /// Far less than the connection's window, so the host never waits for it.
 const MAX_PEEKED: usize = 8 << 10;
 /// Copying this many bytes once more costs less than a system call.
-const MAX_PEEKED_AGAIN: usize = 256;
+const MAX_PEEKED_AGAIN: usize = 512;
 
 pub(crate) struct Link {
     socket: Watched,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV4, TcpStream};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV4, TcpListener, TcpStream};
 use std::time::Duration;
 
 use oncevm_protocol::{Channel, Reply, Tag, paths};
@@ -48,11 +48,13 @@ struct Connection {
 
 impl Sockets {
     pub(crate) fn new() -> io::Result<Self> {
+        // The first `bind` makes the kernel set up memory for more.
+        TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         let tcp = socket_with(AddressFamily::INET, SocketType::STREAM, FLAGS, None)?;
         sockopt::set_socket_reuseaddr(&tcp, true)?;
         // Accepted connections inherit it.
         sockopt::set_tcp_nodelay(&tcp, true)?;
-        let calls = socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
+        let calls = socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
         bind(&calls, &SocketAddrUnix::new_abstract_name(paths::CALLS.as_bytes())?)?;
         Ok(Self {
             listeners: [Watched::input(tcp)?, Watched::input(calls)?],

@@ -59,6 +59,8 @@ pub(crate) fn set_up(settings: &Settings) -> io::Result<()> {
     link_standard_streams().context("fill /dev")?;
 
     mount_on("tmpfs", "/run/oncevm", NO_ATIME, "mode=0755,size=50%")?;
+    // If the image's is empty, a new one spares every lookup in it the lower layer.
+    let _ = fs::remove_dir(paths::WORKSPACE);
     let [user, group] = settings.user;
     for directory in [paths::WORKSPACE, paths::HOME, paths::JOB] {
         make_directory(directory, 0o755)?;

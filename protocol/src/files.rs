@@ -1,5 +1,7 @@
 use serde::{Deserialize, Serialize};
 
+use crate::Tag;
+
 /// What to read: a file's bytes, or else frames of [`Entry`], each followed by its content.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source<'a> {
@@ -11,6 +13,9 @@ pub enum Source<'a> {
     Tree(#[serde(with = "serde_bytes")] &'a [u8]),
     /// What differs from the baseline, with content up to this many bytes in all.
     Diff(u64),
+    /// The same after all of the user's processes have been killed. If it names a program, it first
+    /// waits for that one's end.
+    FinalDiff(u64, Option<Tag>),
 }
 
 /// A file, directory or link.
@@ -32,6 +37,8 @@ pub struct Entry<'a> {
     pub has_content: bool,
     /// In a diff, what happened to it.
     pub change: Option<Change>,
+    /// In a final diff, whether a process was killed while it was writing this.
+    pub is_unfinished: bool,
 }
 
 impl<'a> Entry<'a> {
@@ -45,6 +52,7 @@ impl<'a> Entry<'a> {
             size,
             has_content: false,
             change: None,
+            is_unfinished: false,
         }
     }
 }

@@ -26,7 +26,7 @@ pub const NOTES: &str = "/run/oncevm/job/notes";
 pub const SEEN: &str = "/run/oncevm/job/seen";
 /// A FIFO that gets a byte, or `=` and a short source, for each cell but a runner's first.
 pub const NEXT_CELL: &str = "/run/oncevm/job/next";
-/// An abstract Unix socket for short calls of host functions. Each write is one HTTP request, and
+/// An abstract Unix socket for short calls of host functions. Each packet is one HTTP request, and
 /// the connection stays open for the next.
 pub const CALLS: &str = "oncevm-calls";
 /// The output of the image's start command, and of what that left running.

@@ -71,9 +71,6 @@ pub enum Request<'a> {
     Signal(Tag, u8),
     /// Gives its terminal these columns and rows.
     Resize(Tag, [u16; 2]),
-    /// Kills all of the user's processes. Streams the paths that they were writing, each followed by
-    /// a NUL, and ends when they are gone.
-    KillAll,
 
     /// After its reply no process runs and nothing is sent until `Thaw`. So a snapshot splits no
     /// frame, and a copy draws no random number before its seed has come.
@@ -106,7 +103,7 @@ impl Request<'_> {
     /// The credit that its stream of replies starts with. Zero if it has only a final reply.
     pub fn window(&self) -> u32 {
         match self {
-            Self::StartRunner(_) | Self::Read(_) | Self::Run(_) | Self::KillAll => Self::WINDOW,
+            Self::StartRunner(_) | Self::Read(_) | Self::Run(_) => Self::WINDOW,
             Self::Accept | Self::Connect(_) => Self::CONNECTION_WINDOW,
             _ => 0,
         }
@@ -122,7 +119,8 @@ pub struct Run<'a> {
     pub rebases: bool,
     /// `None` hands the job to the warm runner.
     pub program: Option<Program>,
-    /// For a runner: the job, which it reads from descriptor 3.
+    /// For a runner: the job, which it reads from descriptor 3. A cell may leave this and `program`
+    /// out. It then fails with `ENOENT` unless the runner of an earlier cell is still there.
     pub description: Option<&'a str>,
     /// For a runner: what it may report while it has this job.
     pub runner_mode: Option<RunnerMode>,

@@ -80,6 +80,7 @@ impl PreparedJob {
         let instance = Arc::new(provider.pools.take(pool, has_effects)?);
         run.usage.restore_ms = milliseconds(started.elapsed());
 
+        let ceilings = admission.ceilings(&job.tenant);
         let execution = Execution {
             services,
             image: &pool.image,
@@ -88,8 +89,8 @@ impl PreparedJob {
             job,
             limits,
             sandbox: None,
+            diff_bytes: job.diff.then_some(ceilings.changes_bytes),
         };
-        let ceilings = admission.ceilings(&job.tenant);
         let finished = single_use::execute(&execution, &instance, ceilings, plan, attach, &mut run);
         let is_lost = !has_effects && run.status == Status::Crashed;
         let finished = if is_lost { finished.and(instance.check_launcher()) } else { finished };

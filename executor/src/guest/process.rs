@@ -6,10 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use oncevm_protocol::{
-    Channel, Ending, Exit, MAX_CHUNK, MAX_ERROR_BYTES, Request, ResultFile, Run, RunnerMode, Tag,
+    Channel, Ending, Exit, MAX_CHUNK, MAX_ERROR_BYTES, Request, ResultFile, Run, RunnerMode,
+    Source, Tag,
 };
 use rustix::io::Errno;
 
+use super::reading::Entries;
 use super::session::{Deadline, Pending, Session};
 use super::streams::Answer;
 use super::watchdog::{self, GRACE, StopReason, TOO_SLOW, Watchdog};
@@ -39,6 +41,8 @@ pub(crate) struct Step<'a> {
     pub(crate) wall: Duration,
     pub(crate) cpu: Option<Duration>,
     pub(crate) cancel: Option<&'a Cancel>,
+    /// Asks for [`ProgramRunner::diff`], with this many bytes of content at most.
+    pub(crate) diff_bytes: Option<u64>,
 }
 
 /// How a step ended.
@@ -91,11 +95,14 @@ pub(crate) struct ProgramRunner<'a> {
     has_many_files: bool,
     /// It bounds the work that no program's limit covers.
     deadline: Option<Deadline>,
+    /// What the last program has changed. The guest kills all processes, and sends it right after the exit.
+    pub(crate) diff: Option<Entries>,
 }
 
 impl<'a> ProgramRunner<'a> {
     pub(crate) fn new(session: &'a Arc<Session>, scope: Scope) -> Self {
-        Self { session, scope, writer: None, failure: None, has_many_files: false, deadline: None }
+        let (writer, failure, has_many_files, deadline, diff) = Default::default();
+        Self { session, scope, writer, failure, has_many_files, deadline, diff }
     }
 
     /// The session ends after `time`, unless a program has started by then.
@@ -123,18 +130,35 @@ impl<'a> ProgramRunner<'a> {
     }
 
     pub(crate) fn run(&mut self, step: Step, inbox: &mut Inbox) -> Result<End, Error> {
-        match self.try_run(step, inbox) {
+        let outcome = match self.as_later_cell(&step).map(|short| self.try_run(short, inbox)) {
+            None | Some(Err(Error::Guest { kind: ErrorKind::NotFound, .. })) => {
+                self.try_run(step, inbox)
+            }
+            Some(outcome) => outcome,
+        };
+        match outcome {
             Err(Error::SandboxEnded { reason }) => Ok(End::Broken(reason)),
             Err(Error::Guest { kind, problem }) => Ok(End::Unprepared(kind, problem)),
             outcome => outcome,
         }
     }
 
+    /// A sandbox's interpreter is usually running, so a short cell is first sent without what starts one.
+    fn as_later_cell<'b>(&self, step: &Step<'b>) -> Option<Step<'b>> {
+        let is_bare = self.writer.is_none() && self.failure.is_none() && step.stdin.is_empty();
+        (self.scope == Scope::Sandbox
+            && step.run.cell.is_some()
+            && is_bare
+            && step.live_stdin.is_none())
+        .then_some(Step { run: Run { program: None, description: None, ..step.run }, ..*step })
+    }
+
     fn try_run(&mut self, step: Step, inbox: &mut Inbox) -> Result<End, Error> {
-        let (Step { mut run, stdin, live_stdin, wall, cpu, cancel }, session) =
+        let (Step { mut run, stdin, live_stdin, wall, cpu, cancel, diff_bytes }, session) =
             (step, self.session);
         let mut writer = self.writer.take();
         self.failure.take().map_or(Ok(()), Err)?;
+        run.rebases = diff_bytes.is_some();
         if run.rebases && self.has_many_files {
             writer.take().map(Writer::commit).transpose()?;
             session.call(Request::Rebase)?;
@@ -166,6 +190,10 @@ impl<'a> ProgramRunner<'a> {
             writer.mark_committed();
         }
         (self.deadline, self.has_many_files) = (None, true);
+        if let Some(bytes) = diff_bytes {
+            let source = Source::FinalDiff(bytes, Some(relay.stream.tag()));
+            self.diff = Some(Entries::of_diff(session.ask_later(Request::Read(source))?));
+        }
 
         let outcome = relay.run(input, self.scope);
         relay.inbox.displays.is_truncated |= !relay.inbox.display.is_empty();

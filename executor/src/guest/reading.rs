@@ -31,7 +31,7 @@ impl Reader {
         reader.advance().map(|()| reader)
     }
 
-    pub(super) fn new(stream: Pending) -> Self {
+    fn new(stream: Pending) -> Self {
         Self { stream, chunk: io::Cursor::default(), end: None, failure: None }
     }
 
@@ -75,6 +75,7 @@ pub(crate) struct Listed {
     pub(crate) target: Option<PathBuf>,
     pub(crate) has_content: bool,
     pub(crate) change: Option<Change>,
+    pub(crate) is_unfinished: bool,
 }
 
 /// The entries of a directory, a tree or a diff, in order. Reading gives the last one's content.
@@ -93,6 +94,16 @@ impl Entries {
         };
         let reader = Reader::open(session, source)?.take(0);
         Ok(Self { reader, last: root.clone(), root, has_ended: false })
+    }
+
+    /// For a diff that has been asked for, and may come later.
+    pub(super) fn of_diff(stream: Pending) -> Self {
+        Self {
+            reader: Reader::new(stream).take(0),
+            last: "/".into(),
+            root: "/".into(),
+            has_ended: false,
+        }
     }
 
     pub(crate) fn next(&mut self) -> Result<Option<Listed>, Error> {
@@ -133,7 +144,7 @@ impl Entries {
     fn check(&self, frame: &[u8]) -> Option<Listed> {
         let mut decoder = Decoder::new(MAX_ENTRY_BYTES as usize);
         decoder.fill(frame).ok()?;
-        let Entry { path, kind, mode, target, size, has_content, change } =
+        let Entry { path, kind, mode, target, size, has_content, change, is_unfinished } =
             decoder.message().ok()??;
         let root = self.root.as_os_str().as_bytes();
         let below =
@@ -147,7 +158,16 @@ impl Entries {
         let target =
             (kind == Kind::Symlink && change != Some(Change::Deleted)).then(|| target.into());
         let (path, mode) = (path.into(), mode? & 0o7777);
-        is_valid.then_some(Listed { path, kind, mode, size, target, has_content, change })
+        is_valid.then_some(Listed {
+            path,
+            kind,
+            mode,
+            size,
+            target,
+            has_content,
+            change,
+            is_unfinished,
+        })
     }
 }
 

@@ -180,7 +180,7 @@ fn a_simple_job_is_one_write() {
         decoder.fill(&theirs).unwrap();
         while let Some((tag, request)) = decoder.message::<(Tag, Request)>().unwrap() {
             names.push(format!("{request:?}").split('(').next().unwrap().to_owned());
-            if tag != NO_REPLY {
+            if let Request::Run(_) = request {
                 (&theirs).write_all(&frames(tag, [SUCCESS, Reply::Done])).unwrap();
             }
         }
@@ -189,10 +189,11 @@ fn a_simple_job_is_one_write() {
     let mut runner = ProgramRunner::new(&session, Scope::Job { wants_diff: true });
     runner.put(|writer| writer.bytes("a".as_ref(), None, b"a"));
     runner.commit_if_large();
-    let step = Step { stdin: b"input", wall: Duration::MAX, ..Step::default() };
+    let step =
+        Step { stdin: b"input", diff_bytes: Some(0), wall: Duration::MAX, ..Step::default() };
     let end = runner.run(step, &mut Inbox::new(|stream| Capture::new(stream, 0, false), None));
     assert!(matches!(end, Ok(End::Exit(_))), "{end:?}");
-    assert_eq!(agent.join().unwrap(), ["Put", "PutData", "Run", "Input", "EndInput"]);
+    assert_eq!(agent.join().unwrap(), ["Put", "PutData", "Run", "Read", "Input", "EndInput"]);
 }
 
 #[test]

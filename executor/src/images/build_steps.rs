@@ -74,7 +74,6 @@ impl BuildVms<'_> {
         }
         session.call(Request::Rebase)?;
         task.commands.iter().try_for_each(|command| run_command(&session, task, command))?;
-        session.kill_all()?;
         copy_out(&session, room, apply)
     }
 }
@@ -127,7 +126,7 @@ fn run_command(session: &Arc<Session>, task: &Task, command: &[String]) -> Resul
 
 /// Copies out at most `room` bytes, which is the size of the guest's disk.
 fn copy_out(session: &Arc<Session>, mut room: u64, apply: Apply) -> Result<(), Failure> {
-    let mut entries = Entries::open(session, Source::Diff(room))?;
+    let mut entries = Entries::open(session, Source::FinalDiff(room, None))?;
     for _ in 0..MAX_CHANGES {
         let Some(listed) = entries.next()? else { break };
         let change = match (listed.change, listed.kind, &listed.target) {

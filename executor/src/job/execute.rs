@@ -40,6 +40,8 @@ pub(crate) struct Execution<'a> {
     pub(crate) limits: Limits,
     /// The id of the sandbox that it runs in.
     pub(crate) sandbox: Option<&'a str>,
+    /// For a job with a diff and a VM of its own, the ceiling on the diff's content.
+    pub(crate) diff_bytes: Option<u64>,
 }
 
 impl Execution<'_> {
@@ -171,7 +173,7 @@ impl Execution<'_> {
             ..plan.step(limits)
         };
         (step.run.cell, step.run.is_job) = (cell, job.effective_mode() != Mode::Command);
-        step.run.rebases = job.diff && self.sandbox.is_none();
+        step.diff_bytes = self.diff_bytes;
         let end = runner.run(step, &mut inbox)?;
         run.usage.run_ms = milliseconds(started.elapsed());
         run.usage.cpu_ms = milliseconds(instance.cpu_time().saturating_sub(cpu_before));

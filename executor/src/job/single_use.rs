@@ -50,9 +50,10 @@ pub(crate) fn execute(
     }
     let has_run = execution.execute(&mut runner, plan, attach, run)?;
     if job.diff {
-        let changes = match has_run {
-            true => Changes::receive_final(&session, ceilings).unwrap_or(Changes::UNKNOWN),
-            false => Changes::default(),
+        let changes = match runner.diff.take().filter(|_| has_run) {
+            Some(entries) => Changes::read(entries, ceilings).unwrap_or(Changes::UNKNOWN),
+            None if has_run => Changes::UNKNOWN,
+            None => Changes::default(),
         };
         let mut changes = changes.without(|it| is_source(it, recipe, job.main_source()));
         changes.is_interrupted |= run.was_killed();

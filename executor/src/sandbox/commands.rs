@@ -170,6 +170,7 @@ impl Sandbox {
             job,
             limits,
             sandbox: Some(&self.id),
+            diff_bytes: None,
         }
     }
 

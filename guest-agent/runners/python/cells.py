@@ -61,18 +61,21 @@ class Cells:
             self.scope.pop(name, None)
         sys.path[0] = self.workspace
         vars(builtins)["display"] = self.displays.display
-        pid, next_cell = os.getpid(), os.open(NEXT_CELL, os.O_RDONLY)
+        next_cell = os.open(NEXT_CELL, os.O_RDONLY)
+        # This costs a cell less than asking for its process ID.
+        forks: list[bool] = []
+        os.register_at_fork(after_in_child=lambda: forks.append(True))
         self.preloaded.has_started = True
         source = None
         while True:
             exit_code = self.run(source)
             self.preloaded.has_code_run = True
-            if os.getpid() != pid:
+            if forks:
                 os._exit(exit_code)
             if last_cell:
                 self.preloaded.module("atexit")._run_exitfuncs()
                 last_cell["flush_files"](self.preloaded.module("gc").get_objects())
-            peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            peak_kib = resource.getrusage(resource.RUSAGE_THREAD).ru_maxrss
             self.displays.end_cell(exit_code, peak_kib, None if exit_code else self.result)
             message = os.read(next_cell, 4096)
             source = message[1:] if message.startswith(b"=") else None

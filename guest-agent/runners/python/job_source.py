@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 warnings: Any = sys.modules["_warnings"]
 imp: Any = sys.modules["_imp"]
+SHORT_BYTES = 16_384
 IGNORE_ALL = ("ignore", None, Warning, None, 0)
 
 
@@ -32,10 +33,10 @@ class JobSource:
     def replace(self, name: str) -> bool:
         """Returns False if only a cold interpreter can report the file's error correctly."""
         self.path = f"{os.path.dirname(self.old_path)}/{name}"
-        fd = os.open(self.path, os.O_RDONLY)
-        source = os.pread(fd, os.fstat(fd).st_size, 0)
-        os.dup2(fd, self.fd, inheritable=False)
-        os.close(fd)
+        # The agent has renamed the file that is open.
+        source = os.pread(self.fd, SHORT_BYTES, 0)
+        if len(source) == SHORT_BYTES:
+            source += os.pread(self.fd, os.fstat(self.fd).st_size, SHORT_BYTES)
         vars(sys.modules["__main__"])["__file__"] = self.path
         sys.path_importer_cache.pop(self.old_path, None)
         # `compile` and the interpreter's reader of files differ on these.

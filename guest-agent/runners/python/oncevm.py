@@ -50,7 +50,8 @@ def _exchange(request: bytes, port: str) -> tuple[bytes, bytearray]:
     gateway = _take_idle() if is_short else None
     try:
         if not gateway:
-            gateway = _socket.socket(_socket.AF_UNIX if is_short else _socket.AF_INET)
+            unix = _socket.AF_UNIX, _socket.SOCK_SEQPACKET
+            gateway = _socket.socket(*unix) if is_short else _socket.socket()
             gateway.settimeout(None)
             gateway.connect(_CALLS if is_short else ("127.0.0.1", int(port)))
         gateway.sendall(request)

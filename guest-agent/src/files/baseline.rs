@@ -6,19 +6,18 @@
 //! every change to its entries or its mode, so one that still has its old `ctime` is not listed again.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
-use std::fs;
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use oncevm_protocol::{Kind, paths};
-use rustix::fs::lgetxattr;
+use oncevm_protocol::{Entry, Kind, paths};
+use rustix::fs::{AtFlags, FileType, lgetxattr, statat};
 
-use super::node::{Node, if_exists, open_file};
+use super::node::{DEFAULT_MODE, Node, if_exists, open_file};
 use crate::system::{LOWER, UPPER};
 
 /// Other file systems are mounted here.
@@ -34,8 +33,33 @@ pub(super) struct Baseline {
     /// By directory and name: a node with the hash of its content, or `None` if it had been deleted.
     records: BTreeMap<PathBuf, BTreeMap<OsString, Option<(Node, u64)>>>,
     listings: BTreeMap<PathBuf, Listing>,
-    /// The reserved path of a job's source.
-    ignored: Option<PathBuf>,
+    /// The two paths of a job's source. The second, the reserved one, is never compared.
+    source_paths: Option<[PathBuf; 2]>,
+    upper: File,
+}
+
+/// A file that the agent has made directly in the workspace.
+pub(super) struct NewFile {
+    pub(super) path: PathBuf,
+    node: Node,
+    hasher: DefaultHasher,
+}
+
+impl NewFile {
+    pub(super) fn in_workspace(entry: &Entry) -> Option<Self> {
+        let path = Path::new(OsStr::from_bytes(entry.path));
+        let node = Node { kind: Kind::File, mode: entry.mode.unwrap_or(DEFAULT_MODE), size: 0 };
+        (path.parent() == Some(paths::WORKSPACE.as_ref())).then(|| Self {
+            path: path.into(),
+            node,
+            hasher: DefaultHasher::new(),
+        })
+    }
+
+    pub(super) fn append(&mut self, bytes: &[u8]) {
+        self.node.size += bytes.len() as u64;
+        self.hasher.write(bytes);
+    }
 }
 
 /// A directory of the upper layer, as the baseline found it.
@@ -58,8 +82,9 @@ struct State {
 }
 
 impl Baseline {
-    pub(super) fn new(ignored: Option<PathBuf>) -> Self {
-        Self { records: BTreeMap::new(), listings: BTreeMap::new(), ignored }
+    pub(super) fn new(source_paths: Option<[PathBuf; 2]>) -> io::Result<Self> {
+        let (records, listings) = Default::default();
+        Ok(Self { records, listings, source_paths, upper: File::open(UPPER)? })
     }
 
     /// No change from now on may get an earlier `ctime` than `now`.
@@ -72,9 +97,7 @@ impl Baseline {
             records.push((record.transpose()?, path));
         }
         for (record, path) in records {
-            if let (Some(directory), Some(name)) = (path.parent(), path.file_name()) {
-                self.records.entry(directory.into()).or_default().insert(name.into(), record);
-            }
+            self.set_record(&path, record);
         }
         self.listings = walk.listings.unwrap_or_default();
         // One that changed in this tick of the clock could change again unnoticed.
@@ -82,12 +105,44 @@ impl Baseline {
         Ok(())
     }
 
-    /// For a file of ours that is about to be replaced or removed.
-    pub(super) fn forget(&mut self, path: &Path) {
-        let names = path.parent().and_then(|directory| self.records.get_mut(directory));
-        if let (Some(names), Some(name)) = (names, path.file_name()) {
-            names.remove(name);
+    /// The same if `main.EXT` is gone, and these files are all else that has changed. Returns whether
+    /// that was enough to go by.
+    pub(super) fn add_to_workspace(&mut self, files: Vec<NewFile>, now: Duration) -> bool {
+        let workspace = Path::new(paths::WORKSPACE);
+        let version = self.version_of(workspace).filter(|it| it.1 < now);
+        let Some((version, mut listing)) = version.zip(self.listings.remove(workspace)) else {
+            return false;
+        };
+        if let Some(main) = self.source_paths.as_ref().and_then(|[main, _]| main.file_name()) {
+            listing.names.remove(main);
         }
+        for NewFile { path, node, hasher } in files {
+            self.set_record(&path, Some((node, hasher.finish())));
+            listing.names.extend(path.file_name().map(OsString::from));
+        }
+        self.listings.insert(workspace.into(), Listing { version, ..listing });
+        true
+    }
+
+    /// The empty `main.EXT` of the snapshot is no file of the user's.
+    pub(super) fn forget_source(&mut self) {
+        if let Some([main, _]) = self.source_paths.clone() {
+            self.set_record(&main, None);
+        }
+    }
+
+    fn set_record(&mut self, path: &Path, record: Option<(Node, u64)>) {
+        if let (Some(directory), Some(name)) = (path.parent(), path.file_name()) {
+            self.records.entry(directory.into()).or_default().insert(name.into(), record);
+        }
+    }
+
+    /// The inode and `ctime` of a directory in the upper layer.
+    fn version_of(&self, path: &Path) -> Option<(u64, Duration)> {
+        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
+        let stat = statat(&self.upper, path.strip_prefix("/").ok()?, flags).ok()?;
+        let changed = Duration::new(stat.st_ctime.try_into().ok()?, stat.st_ctime_nsec as u32);
+        FileType::from_raw_mode(stat.st_mode).is_dir().then_some((stat.st_ino, changed))
     }
 
     fn record(&self, path: &Path) -> Option<Option<(Node, u64)>> {
@@ -132,7 +187,7 @@ impl Walk {
         let old = baseline.listings.get(&path).filter(|old| old.states[0] == parent);
         // Before the rest is read, so that a change in between makes it outdated.
         let is_wanted = parent.exists && (old.is_some() || self.listings.is_some());
-        let version = is_wanted.then(|| version_of(&upper)).flatten();
+        let version = is_wanted.then(|| baseline.version_of(&path)).flatten();
         if let Some(old) = old.filter(|old| Some(old.version) == version) {
             self.enter(&path, old.states[1], &old.names, baseline);
             if let Some(listings) = &mut self.listings {
@@ -187,17 +242,12 @@ impl Walk {
         names: &BTreeSet<OsString>,
         baseline: &Baseline,
     ) {
-        let ignored = || NOT_COMPARED.iter().map(Path::new).chain(baseline.ignored.as_deref());
+        let reserved = baseline.source_paths.as_ref().map(|[_, reserved]| &**reserved);
+        let ignored = || NOT_COMPARED.iter().map(Path::new).chain(reserved);
         let paths = names.iter().rev().map(|name| path.join(name));
         let paths = paths.filter(|path| ignored().all(|other| other != path));
         self.left.extend(paths.map(|path| (path, state)));
     }
-}
-
-fn version_of(upper: &Path) -> Option<(u64, Duration)> {
-    let metadata = upper.symlink_metadata().ok().filter(|it| it.is_dir())?;
-    let changed = Duration::new(metadata.ctime().try_into().ok()?, metadata.ctime_nsec() as u32);
-    Some((metadata.ino(), changed))
 }
 
 /// Whether a directory of the upper layer hides the lower one of its name, or shows another.

@@ -10,15 +10,15 @@ mod writer;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io, mem};
 
 use oncevm_protocol::{Channel, Entry, Reply, Settings, Source, Tag, paths};
 
-use self::baseline::Baseline;
+use self::baseline::{Baseline, NewFile};
 use self::preopened::Preopened;
 use self::reader::Reader;
-use self::writer::Writer;
+use self::writer::{Made, Writer};
 use crate::error::Context;
 use crate::link::{Link, Stream};
 use crate::{clock, events};
@@ -28,6 +28,11 @@ pub(crate) struct Files {
     pub(crate) writer: Writer,
     baseline: Baseline,
     readers: Vec<(Stream, Reader)>,
+    /// Final diffs that have not begun, each with the program that it waits for.
+    final_diffs: Vec<(Stream, Reader, Option<Tag>)>,
+    /// What has been put, while it is all that has changed since the snapshot. A baseline can then be
+    /// made without looking at any file.
+    new_files: Option<Vec<NewFile>>,
 }
 
 impl Files {
@@ -35,20 +40,22 @@ impl Files {
         let in_workspace = |name: &String| Path::new(paths::WORKSPACE).join(name);
         let source_paths = settings.source_names.as_ref().map(|it| it.each_ref().map(in_workspace));
         Ok(Self {
-            baseline: Baseline::new(source_paths.as_ref().map(|[_, reserved]| reserved.clone())),
+            baseline: Baseline::new(source_paths.clone())?,
             preopened: Preopened::create(source_paths)?,
             writer: Writer::default(),
             readers: Vec::new(),
+            final_diffs: Vec::new(),
+            new_files: settings.start.is_none().then(Vec::new),
         })
     }
 
     pub(crate) fn prepare_snapshot(&mut self) -> io::Result<()> {
+        // It maps the pages of the clock.
+        clock::tick()?;
         clock::set(clock::SNAPSHOT)?;
         self.baseline.rebase(clock::SNAPSHOT)?;
-        if let Some(path) = self.preopened.fill_source()? {
-            self.baseline.forget(path);
-        }
-        Ok(())
+        self.baseline.forget_source();
+        self.preopened.fill_source()
     }
 
     /// Undoes the last series of puts, if it was staged and not committed.
@@ -59,7 +66,27 @@ impl Files {
     }
 
     pub(crate) fn put(&mut self, entry: &Entry) -> io::Result<()> {
-        access::as_user().map(|()| self.writer.put(entry, &mut self.preopened))
+        access::as_user()?;
+        let made = self.writer.put(entry, &mut self.preopened);
+        match (made, &mut self.new_files, NewFile::in_workspace(entry)) {
+            (Made::Uncompared, ..) => {}
+            (Made::NewFile, Some(files), Some(file)) => files.push(file),
+            _ => self.forget_new_files(),
+        }
+        Ok(())
+    }
+
+    pub(crate) fn append(&mut self, bytes: &[u8]) {
+        let path = self.writer.append(bytes);
+        let last = self.new_files.as_mut().and_then(|files| files.last_mut());
+        if let Some(file) = last.filter(|file| Some(&*file.path) == path) {
+            file.append(bytes);
+        }
+    }
+
+    /// Call it before anything but a put changes files.
+    pub(crate) fn forget_new_files(&mut self) {
+        self.new_files = None;
     }
 
     pub(crate) fn commit(&mut self) -> io::Result<()> {
@@ -77,13 +104,32 @@ impl Files {
 
     pub(crate) fn rebase(&mut self) -> io::Result<()> {
         self.preopened.finish(false)?;
+        let now = clock::tick()?;
+        if self.new_files.take().is_some_and(|files| self.baseline.add_to_workspace(files, now)) {
+            return Ok(());
+        }
         access::as_root()?;
-        self.baseline.rebase(clock::tick()?)
+        self.baseline.rebase(now)
     }
 
     pub(crate) fn read(&mut self, stream: Stream, source: &Source) -> io::Result<()> {
-        self.readers.push((stream, Reader::open(source)?));
+        let reader = Reader::open(source)?;
+        match source {
+            Source::FinalDiff(_, after) => self.final_diffs.push((stream, reader, *after)),
+            _ => self.readers.push((stream, reader)),
+        }
         Ok(())
+    }
+
+    /// Whether a final diff can begin once all processes are killed.
+    pub(crate) fn awaits_kill(&self, is_running: impl FnOnce(Tag) -> bool) -> bool {
+        self.final_diffs.first().is_some_and(|(.., after)| !after.is_some_and(is_running))
+    }
+
+    pub(crate) fn start_final_diff(&mut self, unfinished: Vec<PathBuf>) {
+        let (stream, mut reader, _) = self.final_diffs.remove(0);
+        reader.unfinished = unfinished;
+        self.readers.push((stream, reader));
     }
 
     pub(crate) fn stream(&mut self, id: Tag) -> Option<&mut Stream> {
@@ -91,13 +137,15 @@ impl Files {
     }
 
     pub(crate) fn close(&mut self, id: Tag, link: &mut Link) {
-        if self.readers.extract_if(.., |(stream, _)| stream.tag == id).count() > 0 {
+        let waiting = self.final_diffs.extract_if(.., |(stream, ..)| stream.tag == id).count();
+        if waiting + self.readers.extract_if(.., |(stream, _)| stream.tag == id).count() > 0 {
             link.reply(id, Reply::Done);
         }
     }
 
     pub(crate) fn drop_requests(&mut self) -> io::Result<()> {
         self.readers.clear();
+        self.final_diffs.clear();
         self.restart_series(false)
     }
 
@@ -125,14 +173,15 @@ impl Files {
             count == buffer.len()
         });
     }
-}
 
-pub(crate) fn remove(path: &[u8]) -> io::Result<()> {
-    access::as_user()?;
-    let path = Path::new(OsStr::from_bytes(path));
-    let removed = match fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::IsADirectory => fs::remove_dir_all(path),
-        removed => removed,
-    };
-    removed.context(format_args!("remove {}", path.display()))
+    pub(crate) fn remove(&mut self, path: &[u8]) -> io::Result<()> {
+        self.forget_new_files();
+        access::as_user()?;
+        let path = Path::new(OsStr::from_bytes(path));
+        let removed = match fs::remove_file(path) {
+            Err(error) if error.kind() == io::ErrorKind::IsADirectory => fs::remove_dir_all(path),
+            removed => removed,
+        };
+        removed.context(format_args!("remove {}", path.display()))
+    }
 }

@@ -7,6 +7,8 @@ use std::path::Path;
 
 use oncevm_protocol::Kind;
 
+pub(super) const DEFAULT_MODE: u32 = 0o644;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Node {
     pub(super) kind: Kind,

@@ -10,6 +10,7 @@ use std::rc::Rc;
 use oncevm_protocol::{Entry, Kind, paths};
 use rustix::fs::{FallocateFlags, fallocate};
 
+use super::node::DEFAULT_MODE;
 use crate::error::Context;
 
 pub(crate) struct Preopened {
@@ -18,19 +19,24 @@ pub(crate) struct Preopened {
     inputs: Option<File>,
     /// Files that have been written. Closing them takes time, so a plain job leaves them open.
     written: Vec<Rc<File>>,
+    /// The same for a source under the reserved name, which only a new process could execute.
+    renamed: Option<Rc<File>>,
 }
 
 impl Preopened {
     pub(super) fn create(source_paths: Option<[PathBuf; 2]>) -> io::Result<Self> {
+        if let Some([_, reserved]) = &source_paths {
+            // The kernel then knows that this name is free, and has memory for new files at hand.
+            let _ = File::create_new(reserved).and_then(|_| fs::remove_file(reserved));
+        }
         let source = source_paths.map(|paths| create(&paths[0]).map(|file| (file, paths)));
         let inputs = Some(create(paths::INPUTS.as_ref())?);
-        Ok(Self { source: source.transpose()?, inputs, written: Vec::new() })
+        Ok(Self { source: source.transpose()?, inputs, written: Vec::new(), renamed: None })
     }
 
-    /// Writing over a byte spares the kernel clearing the rest of its page. Returns the path.
-    pub(super) fn fill_source(&self) -> io::Result<Option<&Path>> {
-        let Some((file, [path, _])) = &self.source else { return Ok(None) };
-        file.write_all_at(b"\n", 0).map(|()| Some(&**path))
+    /// Writing over a byte spares the kernel clearing the rest of its page.
+    pub(super) fn fill_source(&self) -> io::Result<()> {
+        self.source.as_ref().map_or(Ok(()), |(file, _)| file.write_all_at(b"\n", 0))
     }
 
     /// A runner expects an empty file as it starts.
@@ -48,23 +54,35 @@ impl Preopened {
                     file.set_len(0)?;
                 }
                 if main != path {
-                    return fs::rename(main, path).map(|()| Some(file.into()));
+                    // So a runner that has the file open finds the source in it, under either name.
+                    fs::rename(main, path)?;
+                    let file = Rc::new(file);
+                    self.renamed = Some(file.clone());
+                    return Ok(Some(file));
                 }
                 Some(file)
             }
             None => self.inputs.take_if(|_| is_at(paths::INPUTS.as_ref())),
         };
         let file = file.map(Rc::new);
-        self.finish(file.is_none())?;
+        if file.is_none() {
+            self.written.clear();
+        }
+        self.finish(false)?;
         self.written.extend(file.clone());
         Ok(file)
+    }
+
+    /// Whether a source has been put as `main.EXT`.
+    pub(super) fn holds_main(&self) -> bool {
+        self.renamed.is_none() && !self.written.is_empty()
     }
 
     /// Removes the source file if it was not used. A file that is open for writing cannot be
     /// executed, so pass `closes` unless only the warm runner will read it.
     pub(crate) fn finish(&mut self, closes: bool) -> io::Result<()> {
         if closes {
-            self.written.clear();
+            (self.written, self.renamed) = Default::default();
         }
         self.source.take().map_or(Ok(()), |(_, [main, _])| fs::remove_file(main))
     }
@@ -78,7 +96,8 @@ impl Preopened {
 
 /// An empty file that has been through a first write, and has its first page.
 fn create(path: &Path) -> io::Result<File> {
-    let file = File::options().write(true).create(true).truncate(true).mode(0o644).open(path);
+    let file =
+        File::options().write(true).create(true).truncate(true).mode(DEFAULT_MODE).open(path);
     let file = file.context(format_args!("create {}", path.display()))?;
     file.write_all_at(&[0], 0)?;
     file.set_len(0)?;

@@ -26,6 +26,8 @@ pub(super) struct Reader {
     /// How much of that a diff keeps for the workspace, once that is known.
     reserved: Option<u64>,
     is_complete: Rc<Cell<bool>>,
+    /// For a final diff: the files that killed processes were writing.
+    pub(super) unfinished: Vec<PathBuf>,
 }
 
 enum Entries {
@@ -39,7 +41,7 @@ enum Entries {
 
 impl Reader {
     pub(super) fn open(source: &Source) -> io::Result<Self> {
-        if !matches!(source, Source::Diff(_)) {
+        if !matches!(source, Source::Diff(_) | Source::FinalDiff(..)) {
             access::as_user()?;
         }
         let mut rest: Box<dyn Read> = Box::new(io::empty());
@@ -55,9 +57,12 @@ impl Reader {
                 let left = children_reversed(OsStr::from_bytes(path).as_ref())?;
                 (Entries::Paths { left, is_tree }, if is_tree { u64::MAX } else { 0 })
             }
-            Source::Diff(room) => (Entries::Differences(Walk::below("/".as_ref())), room),
+            Source::Diff(room) | Source::FinalDiff(room, _) => {
+                (Entries::Differences(Walk::below("/".as_ref())), room)
+            }
         };
-        Ok(Self { entries, rest, room, reserved: None, is_complete: Rc::new(Cell::new(true)) })
+        let (is_complete, unfinished) = (Rc::new(Cell::new(true)), Vec::new());
+        Ok(Self { entries, rest, room, reserved: None, is_complete, unfinished })
     }
 
     fn is_diff(&self) -> bool {
@@ -123,10 +128,11 @@ impl Reader {
         let has_content =
             exists && kind == Kind::File && size <= self.room_for(path, size, baseline);
         let file = (has_content && size > 0).then(|| open_file(path)).transpose()?;
+        let is_unfinished = self.unfinished.iter().any(|it| it == path);
         let (path, mode) = (path.as_os_str().as_bytes(), Some(mode));
         let target = target.as_ref().map_or(&[][..], |target| target.as_os_str().as_bytes());
         let mut frame = Vec::new();
-        let entry = Entry { path, kind, mode, target, size, has_content, change };
+        let entry = Entry { path, kind, mode, target, size, has_content, change, is_unfinished };
         oncevm_protocol::encode(&entry, &mut frame).map_err(io::Error::other)?;
         let frame = io::Cursor::new(frame);
         let Some(file) = file else { return Ok(Box::new(frame)) };

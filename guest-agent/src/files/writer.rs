@@ -10,10 +10,12 @@ use std::rc::Rc;
 
 use oncevm_protocol::{Entry, Kind};
 
-use super::node::require_regular;
+use super::node::{DEFAULT_MODE, require_regular};
 use super::preopened::Preopened;
 use super::staging::Staging;
 use crate::error::Context;
+
+const UMASK: u32 = 0o022;
 
 #[derive(Default)]
 pub(crate) struct Writer {
@@ -26,29 +28,51 @@ pub(crate) struct Writer {
     staging: Option<Staging>,
 }
 
+/// What a put has done.
+pub(super) enum Made {
+    /// A regular file, where there was nothing.
+    NewFile,
+    /// A file that no diff shows.
+    Uncompared,
+    Other,
+}
+
 impl Writer {
     pub(super) fn staged() -> Self {
         Self { staging: Some(Staging::default()), ..Self::default() }
     }
 
-    pub(super) fn put(&mut self, entry: &Entry, preopened: &mut Preopened) {
+    pub(super) fn put(&mut self, entry: &Entry, preopened: &mut Preopened) -> Made {
         let path = Path::new(OsStr::from_bytes(entry.path));
         self.current = None;
-        if self.failure.is_none() {
-            let made = self.make(path, entry, preopened).or_else(|error| match path.parent() {
-                Some(parent) if error.kind() == ErrorKind::NotFound => {
-                    self.create_directories(parent).and_then(|()| self.make(path, entry, preopened))
-                }
-                _ => Err(error),
-            });
-            self.failure = made.context(format_args!("write {}", path.display())).err();
+        if self.failure.is_some() {
+            return Made::Other;
         }
+        let made = self.make(path, entry, preopened).or_else(|error| match path.parent() {
+            Some(parent) if error.kind() == ErrorKind::NotFound => {
+                self.create_directories(parent)?;
+                self.make(path, entry, preopened).map(|_| Made::Other)
+            }
+            _ => Err(error),
+        });
+        made.context(format_args!("write {}", path.display())).unwrap_or_else(|error| {
+            self.failure = Some(error);
+            Made::Other
+        })
     }
 
-    fn make(&mut self, path: &Path, entry: &Entry, preopened: &mut Preopened) -> io::Result<()> {
+    fn make(&mut self, path: &Path, entry: &Entry, preopened: &mut Preopened) -> io::Result<Made> {
         if let Some(file) = preopened.take(path, entry)? {
             self.current = Some((path.into(), file));
-            return Ok(());
+            return Ok(if preopened.holds_main() { Made::Other } else { Made::Uncompared });
+        } else if (entry.kind, self.staging.is_some()) == (Kind::File, false)
+            && entry.mode.is_none_or(|mode| mode & UMASK == 0)
+        {
+            let mode = entry.mode.unwrap_or(DEFAULT_MODE);
+            if let Ok(file) = File::options().write(true).create_new(true).mode(mode).open(path) {
+                self.current = Some((path.into(), file.into()));
+                return Ok(Made::NewFile);
+            }
         }
         let target = Path::new(OsStr::from_bytes(entry.target));
         match (entry.kind, &mut self.staging) {
@@ -80,7 +104,7 @@ impl Writer {
                 self.current = Some((path.into(), file.into()));
             }
         }
-        Ok(())
+        Ok(Made::Other)
     }
 
     fn create_directories(&mut self, path: &Path) -> io::Result<()> {
@@ -90,13 +114,15 @@ impl Writer {
         }
     }
 
-    pub(crate) fn append(&mut self, bytes: &[u8]) {
+    /// Returns the path that they were written to.
+    pub(super) fn append(&mut self, bytes: &[u8]) -> Option<&Path> {
         if let Some((path, file)) = &self.current
             && let Err(error) =
                 file.as_ref().write_all(bytes).context(format_args!("write {}", path.display()))
         {
             (self.current, self.failure) = (None, Some(error));
         }
+        self.current.as_ref().map(|(path, _)| &**path)
     }
 
     pub(crate) fn check(&self) -> io::Result<()> {

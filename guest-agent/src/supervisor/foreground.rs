@@ -41,7 +41,7 @@ impl Foreground {
             stream,
             runner_mode: run.runner_mode,
             is_alone: run.is_alone,
-            may_announce: run.program.is_none(),
+            may_announce: run.program.is_none() && run.is_alone,
             has_displayed: false,
             queue: VecDeque::new(),
             output_room: [run.output_bytes; 2],

@@ -14,6 +14,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::mem;
+use std::path::PathBuf;
 
 use oncevm_protocol::{
     Channel, Ending, Exit, Program, Reply, Run, RunnerMode, Settings, Tag, paths,
@@ -33,8 +34,10 @@ pub(crate) use self::process::run_to_end;
 use self::task::{Output, Task};
 use crate::error::Context;
 use crate::events::{self, EventSet, Watched};
+use crate::files::access;
+use crate::freezer::Members;
 use crate::link::{Link, Stream};
-use crate::{freezer, sys, warm_up};
+use crate::{sys, warm_up};
 
 /// The agent holds six descriptors for each process, and one for each connection.
 const OPEN_FILES: u64 = 1 << 16;
@@ -61,6 +64,7 @@ pub(crate) struct Supervisor<'a> {
     is_runner_inline: bool,
     child_signals: Watched,
     kernel_log: Watched,
+    members: Members,
     oom_kills: u64,
     /// Processes whose pipes are yet to be closed, and a child that is yet to be reaped. That is
     /// slow enough to come after the reply.
@@ -90,6 +94,7 @@ impl<'a> Supervisor<'a> {
             is_runner_inline: false,
             child_signals,
             kernel_log: Watched::input(File::open("/dev/kmsg").context("open the kernel's log")?)?,
+            members: Members::open("procs")?,
             oom_kills: 0,
             ended: Vec::new(),
             zombie: None,
@@ -136,6 +141,10 @@ impl<'a> Supervisor<'a> {
             let _ = kill_process(runner.pid, Signal::KILL);
             let _ = waitpid(Some(runner.pid), WaitOptions::empty());
         }
+    }
+
+    pub(crate) fn has_cell_runner(&self) -> bool {
+        self.idle_runner.as_ref().is_some_and(|runner| runner.job.is_none())
     }
 
     /// If not, a cell's source must be in its file.
@@ -256,15 +265,20 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// Returns the paths that the processes were writing.
-    pub(crate) fn kill_all(&mut self, link: &mut Link, buffer: &mut [u8]) -> io::Result<Vec<u8>> {
+    /// Returns when all are gone, with the paths that they were writing.
+    pub(crate) fn kill_all(
+        &mut self,
+        link: &mut Link,
+        buffer: &mut [u8],
+    ) -> io::Result<Vec<PathBuf>> {
         let mut unfinished = Vec::new();
-        if sys::ended_child(false).is_ok() {
+        if !self.members.list()?.is_empty() {
+            access::as_root()?;
             // Group 1 stands for every process but ours.
             let _ = kill_process_group(Pid::INIT, Signal::STOP);
             // These have run their code to its end, and may only have left a file open.
             let finished = [self.exiting_runner, self.idle_runner.as_ref().map(|it| it.pid)];
-            let all = freezer::members("procs")?.into_iter();
+            let all = self.members.list()?.into_iter();
             unfinished =
                 open_files::being_written(all.filter(|pid| !finished.contains(&Some(*pid))));
             let _ = kill_process_group(Pid::INIT, Signal::KILL);
@@ -272,6 +286,7 @@ impl<'a> Supervisor<'a> {
                 self.handle_exit(pid, exit, link, buffer)?;
                 let _ = waitpid(Some(pid), WaitOptions::empty());
             }
+            self.zombie = None;
         }
         if rustix::system::sysinfo().freeram < MIN_FREE_BYTES {
             warm_up::release_address_space();
@@ -301,8 +316,6 @@ impl<'a> Supervisor<'a> {
         if self.zombie.is_none() && self.ended.is_empty() {
             return;
         }
-        // A thread of the kernel sends them, and goes first.
-        std::thread::yield_now();
         self.orphaned_outputs.extend(self.ended.drain(..).flat_map(|process| process.outputs));
         if let Some(pid) = self.zombie.take() {
             let _ = waitpid(Some(pid), WaitOptions::empty());

@@ -1,24 +1,21 @@
 //! The files that processes are in the middle of writing.
 
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use oncevm_protocol::{MAX_CHUNK, paths};
+use oncevm_protocol::paths;
 use rustix::process::Pid;
 
-/// Those in the workspace, each followed by a NUL, as far as they fit in a reply.
-pub(super) fn being_written(processes: impl Iterator<Item = Pid>) -> Vec<u8> {
+/// Only those in the workspace.
+pub(super) fn being_written(processes: impl Iterator<Item = Pid>) -> Vec<PathBuf> {
     let mut names = Vec::new();
     for process in processes.map(|pid| PathBuf::from(format!("/proc/{pid}"))) {
         for descriptor in fs::read_dir(process.join("fd")).into_iter().flatten().flatten() {
             if let Ok(file) = fs::read_link(descriptor.path())
                 && file.starts_with(paths::WORKSPACE)
                 && is_rewriting(&process.join("fdinfo").join(descriptor.file_name()))
-                && names.len() + file.as_os_str().len() < MAX_CHUNK
             {
-                names.extend(file.as_os_str().as_bytes());
-                names.push(0);
+                names.push(file);
             }
         }
     }
