@@ -12,16 +12,18 @@ use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::Duration;
 
 use oncevm_protocol::{Entry, Kind, paths};
-use rustix::fs::{AtFlags, FileType, lgetxattr, statat};
+use rustix::fs::{FileType, fstat, lgetxattr, lstat};
 
 use super::node::{DEFAULT_MODE, Node, if_exists, open_file};
 use crate::system::{LOWER, UPPER};
 
 /// Other file systems are mounted here.
 const NOT_COMPARED: [&str; 4] = ["/dev", "/proc", "/run/oncevm", paths::PACKAGES];
+const MAX_OPEN_DIRECTORIES: usize = 32;
 
 pub(super) struct Difference {
     pub(super) path: PathBuf,
@@ -35,7 +37,6 @@ pub(super) struct Baseline {
     listings: BTreeMap<PathBuf, Listing>,
     /// The two paths of a job's source. The second, the reserved one, is never compared.
     source_paths: Option<[PathBuf; 2]>,
-    upper: File,
 }
 
 /// A file that the agent has made directly in the workspace.
@@ -67,6 +68,8 @@ impl NewFile {
 struct Listing {
     /// Its inode and `ctime`.
     version: (u64, Duration),
+    /// A few are kept open, which halves the cost of checking them.
+    file: Option<Rc<File>>,
     /// The state of its parent, and its own.
     states: [State; 2],
     names: BTreeSet<OsString>,
@@ -82,9 +85,8 @@ struct State {
 }
 
 impl Baseline {
-    pub(super) fn new(source_paths: Option<[PathBuf; 2]>) -> io::Result<Self> {
-        let (records, listings) = Default::default();
-        Ok(Self { records, listings, source_paths, upper: File::open(UPPER)? })
+    pub(super) fn new(source_paths: Option<[PathBuf; 2]>) -> Self {
+        Self { records: BTreeMap::new(), listings: BTreeMap::new(), source_paths }
     }
 
     /// No change from now on may get an earlier `ctime` than `now`.
@@ -109,10 +111,9 @@ impl Baseline {
     /// that was enough to go by.
     pub(super) fn add_to_workspace(&mut self, files: Vec<NewFile>, now: Duration) -> bool {
         let workspace = Path::new(paths::WORKSPACE);
-        let version = self.version_of(workspace).filter(|it| it.1 < now);
-        let Some((version, mut listing)) = version.zip(self.listings.remove(workspace)) else {
-            return false;
-        };
+        let Some(mut listing) = self.listings.remove(workspace) else { return false };
+        let version = version_of(&in_layer(UPPER, workspace), Some(&listing));
+        let Some(version) = version.filter(|it| it.1 < now) else { return false };
         if let Some(main) = self.source_paths.as_ref().and_then(|[main, _]| main.file_name()) {
             listing.names.remove(main);
         }
@@ -124,8 +125,12 @@ impl Baseline {
         true
     }
 
-    /// The empty `main.EXT` of the snapshot is no file of the user's.
-    pub(super) fn forget_source(&mut self) {
+    /// Call it after the rebase that comes before the snapshot.
+    pub(super) fn prepare_snapshot(&mut self) {
+        for (path, listing) in self.listings.iter_mut().take(MAX_OPEN_DIRECTORIES) {
+            listing.file = File::open(in_layer(UPPER, path)).ok().map(Rc::new);
+        }
+        // The empty `main.EXT` is no file of the user's.
         if let Some([main, _]) = self.source_paths.clone() {
             self.set_record(&main, None);
         }
@@ -135,14 +140,6 @@ impl Baseline {
         if let (Some(directory), Some(name)) = (path.parent(), path.file_name()) {
             self.records.entry(directory.into()).or_default().insert(name.into(), record);
         }
-    }
-
-    /// The inode and `ctime` of a directory in the upper layer.
-    fn version_of(&self, path: &Path) -> Option<(u64, Duration)> {
-        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
-        let stat = statat(&self.upper, path.strip_prefix("/").ok()?, flags).ok()?;
-        let changed = Duration::new(stat.st_ctime.try_into().ok()?, stat.st_ctime_nsec as u32);
-        FileType::from_raw_mode(stat.st_mode).is_dir().then_some((stat.st_ino, changed))
     }
 
     fn record(&self, path: &Path) -> Option<Option<(Node, u64)>> {
@@ -181,14 +178,19 @@ impl Walk {
         parent: State,
         baseline: &Baseline,
     ) -> io::Result<Option<Difference>> {
-        let [lower, upper] = [LOWER, UPPER].map(|layer| {
-            PathBuf::from_iter([layer.as_ref(), path.strip_prefix("/").unwrap_or(&path)])
-        });
+        let [lower, upper] = [LOWER, UPPER].map(|layer| in_layer(layer, &path));
+        let record = baseline.record(&path);
+        // The upper layer is far cheaper to read than the overlay, and has most files with a record.
+        if let Some(Some((node @ Node { kind: Kind::File, .. }, old))) = record
+            && parent.exists
+            && let Ok(file) = open_file(&upper)
+            && Node::of(&file.metadata()?) == node
+            && hash_file(file, node.size)? == old
+        {
+            return Ok(None);
+        }
         let old = baseline.listings.get(&path).filter(|old| old.states[0] == parent);
-        // Before the rest is read, so that a change in between makes it outdated.
-        let is_wanted = parent.exists && (old.is_some() || self.listings.is_some());
-        let version = is_wanted.then(|| baseline.version_of(&path)).flatten();
-        if let Some(old) = old.filter(|old| Some(old.version) == version) {
+        if let Some(old) = old.filter(|old| Some(old.version) == version_of(&upper, Some(old))) {
             self.enter(&path, old.states[1], &old.names, baseline);
             if let Some(listings) = &mut self.listings {
                 listings.insert(path, old.clone());
@@ -196,8 +198,9 @@ impl Walk {
             return Ok(None);
         }
 
+        // Before the rest is read, so that a change in between makes it outdated.
+        let version = self.listings.as_ref().and_then(|_| version_of(&upper, None));
         let is_directory = |node: Option<Node>| node.is_some_and(|it| it.kind == Kind::Directory);
-        let record = baseline.record(&path);
         let now = if parent.exists { Node::at(&path)? } else { None };
         let recorded = record.map(|record| record.map(|(node, _)| node));
         let needs_image = recorded.is_none_or(is_directory) || is_directory(now);
@@ -222,7 +225,8 @@ impl Walk {
             let state = State { is_in_image, exists, is_replaced };
             self.enter(&path, state, &names, baseline);
             if let (Some(listings), Some(version), true) = (&mut self.listings, version, exists) {
-                listings.insert(path.clone(), Listing { version, states: [parent, state], names });
+                let listing = Listing { version, file: None, states: [parent, state], names };
+                listings.insert(path.clone(), listing);
             }
         }
 
@@ -250,6 +254,18 @@ impl Walk {
     }
 }
 
+fn in_layer(layer: &str, path: &Path) -> PathBuf {
+    Path::new(layer).join(path.strip_prefix("/").unwrap_or(path))
+}
+
+/// The inode and `ctime` of a directory in the upper layer. Moving or removing one changes its `ctime`.
+fn version_of(upper: &Path, listing: Option<&Listing>) -> Option<(u64, Duration)> {
+    let file = listing.and_then(|listing| listing.file.as_ref());
+    let stat = file.map_or_else(|| lstat(upper), fstat).ok()?;
+    let changed = Duration::new(stat.st_ctime.try_into().ok()?, stat.st_ctime_nsec as u32);
+    FileType::from_raw_mode(stat.st_mode).is_dir().then_some((stat.st_ino, changed))
+}
+
 /// Whether a directory of the upper layer hides the lower one of its name, or shows another.
 fn replaces_lower(upper: &Path) -> bool {
     let has = |name| lgetxattr(upper, name, &mut [0u8; 0]).is_ok();
@@ -260,14 +276,17 @@ fn hash(path: &Path, node: Node) -> io::Result<u64> {
     let mut hasher = DefaultHasher::new();
     match node.kind {
         Kind::Symlink => hasher.write(fs::read_link(path)?.as_os_str().as_bytes()),
-        Kind::File if node.size > 0 => {
-            let mut buffer = vec![0; node.size.min(64 << 10) as usize];
-            let mut file = open_file(path)?.take(node.size);
-            while let count @ 1.. = file.read(&mut buffer)? {
-                hasher.write(&buffer[..count]);
-            }
-        }
+        Kind::File if node.size > 0 => return hash_file(open_file(path)?, node.size),
         _ => {}
+    }
+    Ok(hasher.finish())
+}
+
+fn hash_file(file: File, size: u64) -> io::Result<u64> {
+    let (mut hasher, mut file) = (DefaultHasher::new(), file.take(size));
+    let mut buffer = vec![0; size.min(64 << 10) as usize];
+    while let count @ 1.. = file.read(&mut buffer)? {
+        hasher.write(&buffer[..count]);
     }
     Ok(hasher.finish())
 }

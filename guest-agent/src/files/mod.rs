@@ -40,7 +40,7 @@ impl Files {
         let in_workspace = |name: &String| Path::new(paths::WORKSPACE).join(name);
         let source_paths = settings.source_names.as_ref().map(|it| it.each_ref().map(in_workspace));
         Ok(Self {
-            baseline: Baseline::new(source_paths.clone())?,
+            baseline: Baseline::new(source_paths.clone()),
             preopened: Preopened::create(source_paths)?,
             writer: Writer::default(),
             readers: Vec::new(),
@@ -50,11 +50,12 @@ impl Files {
     }
 
     pub(crate) fn prepare_snapshot(&mut self) -> io::Result<()> {
+        self.preopened.warm_up();
         // It maps the pages of the clock.
         clock::tick()?;
         clock::set(clock::SNAPSHOT)?;
         self.baseline.rebase(clock::SNAPSHOT)?;
-        self.baseline.forget_source();
+        self.baseline.prepare_snapshot();
         self.preopened.fill_source()
     }
 

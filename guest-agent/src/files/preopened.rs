@@ -25,13 +25,16 @@ pub(crate) struct Preopened {
 
 impl Preopened {
     pub(super) fn create(source_paths: Option<[PathBuf; 2]>) -> io::Result<Self> {
-        if let Some([_, reserved]) = &source_paths {
-            // The kernel then knows that this name is free, and has memory for new files at hand.
-            let _ = File::create_new(reserved).and_then(|_| fs::remove_file(reserved));
-        }
         let source = source_paths.map(|paths| create(&paths[0]).map(|file| (file, paths)));
         let inputs = Some(create(paths::INPUTS.as_ref())?);
         Ok(Self { source: source.transpose()?, inputs, written: Vec::new(), renamed: None })
+    }
+
+    /// Leaves the kernel with memory for a new file, and knowing that the reserved name is free.
+    pub(super) fn warm_up(&self) {
+        if let Some((_, [_, reserved])) = &self.source {
+            let _ = File::create_new(reserved).and_then(|_| fs::remove_file(reserved));
+        }
     }
 
     /// Writing over a byte spares the kernel clearing the rest of its page.
