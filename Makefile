@@ -4,7 +4,7 @@
 SETUP := scripts/setup
 CARGO_TARGET_DIR ?= target
 
-# Benchmarks run in their package's folder, so the path must be absolute.
+# Benchmarks run in their package's directory, so the path must be absolute.
 ifdef FIRECRACKER
 export ONCEVM_BENCH_FIRECRACKER := $(abspath $(FIRECRACKER))
 endif

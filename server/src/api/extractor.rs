@@ -11,9 +11,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::spawn_blocking;
 
 use crate::caller::Caller;
-use crate::http::json::Json;
-use crate::http::operation::Operation;
-use crate::http::problem::{Code, Problem};
+use crate::http::{Code, Json, JsonResult, Operation, Problem};
 use crate::sandboxes::{Entry, MAX_REQUESTS, NotFound};
 use crate::service::Service;
 
@@ -72,7 +70,7 @@ impl SandboxAccess {
     pub(super) async fn blocking<T: Serialize + 'static>(
         self,
         work: impl FnOnce(&Self) -> Result<T, Problem> + Send + 'static,
-    ) -> Result<Json<T>, Problem> {
+    ) -> JsonResult<T> {
         self.blocking_with_guard((), work).await
     }
 
@@ -81,7 +79,7 @@ impl SandboxAccess {
     pub(super) async fn blocking_large<T: Serialize + 'static>(
         self,
         work: impl FnOnce(&Self) -> Result<T, Problem> + Send + 'static,
-    ) -> Result<Json<T>, Problem> {
+    ) -> JsonResult<T> {
         let guard = self.caller.budget.large_response.clone().lock_owned().await;
         if self.caller.budget.is_full() {
             return Err(Problem::buffers_full());
@@ -93,7 +91,7 @@ impl SandboxAccess {
         self,
         guard: impl Send + 'static,
         work: impl FnOnce(&Self) -> Result<T, Problem> + Send + 'static,
-    ) -> Result<Json<T>, Problem> {
+    ) -> JsonResult<T> {
         spawn_blocking(move || {
             let _guard = guard;
             Ok(Json::tracked(&work(&self)?, &self.caller.budget))

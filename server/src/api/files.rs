@@ -17,13 +17,9 @@ use tokio::task::spawn_blocking;
 use super::extractor::SandboxAccess;
 use super::sandboxes::Done;
 use crate::budget::Budget;
-use crate::http::body::BodyReader;
-use crate::http::json::Json;
-use crate::http::operation::Parameter;
-use crate::http::problem::{Code, Problem};
-use crate::http::query::Query;
-use crate::http::socket::WriteTimeout;
-use crate::http::streaming;
+use crate::http::{
+    BodyReader, Code, JsonResult, Parameter, Problem, Query, WriteTimeout, streaming,
+};
 
 pub(super) const FILE: Parameter =
     Parameter::query("path", "Absolute, or relative to /workspace").required();
@@ -44,7 +40,7 @@ pub(super) async fn write(
     access: SandboxAccess,
     query: Query,
     request: Request,
-) -> Result<Json<Done>, Problem> {
+) -> JsonResult<Done> {
     let mode = query.get(MODE).map(|text| u32::from_str_radix(&text, 8)).transpose();
     let mode = mode.map_err(|_| Problem::invalid("mode", "it must be octal, such as 755"))?;
     let (path, content) = (query.get(FILE).unwrap_or_default(), upload_body(&access, request)?);
@@ -62,7 +58,7 @@ pub(super) async fn write_tar(
     access: SandboxAccess,
     query: Query,
     request: Request,
-) -> Result<Json<Done>, Problem> {
+) -> JsonResult<Done> {
     let (path, tar) = (query.get(DIRECTORY).unwrap_or_default(), upload_body(&access, request)?);
     access.blocking(|it| Ok(it.sandbox().write_tar(path, tar).map(|()| Done {})?)).await
 }
@@ -90,21 +86,21 @@ pub(super) async fn read_tar(
     download(access, timeout, TAR, |sandbox, out| sandbox.read_tar(path, out)).await
 }
 
-pub(super) async fn remove(access: SandboxAccess, query: Query) -> Result<Json<Done>, Problem> {
+pub(super) async fn remove(access: SandboxAccess, query: Query) -> JsonResult<Done> {
     let path = query.get(FILE).unwrap_or_default();
     access.blocking(|it| Ok(it.sandbox().remove(path).map(|()| Done {})?)).await
 }
 
-pub(super) async fn list(access: SandboxAccess, query: Query) -> Result<Json<Entries>, Problem> {
+pub(super) async fn list(access: SandboxAccess, query: Query) -> JsonResult<Entries> {
     let path = query.get(DIRECTORY).unwrap_or_default();
     access.blocking_large(|it| Ok(Entries { entries: it.sandbox().list(path)? })).await
 }
 
-pub(super) async fn diff(access: SandboxAccess) -> Result<Json<Changes>, Problem> {
+pub(super) async fn diff(access: SandboxAccess) -> JsonResult<Changes> {
     access.blocking_large(|it| Ok(it.sandbox().diff()?)).await
 }
 
-pub(super) async fn reset_diff(access: SandboxAccess) -> Result<Json<Done>, Problem> {
+pub(super) async fn reset_diff(access: SandboxAccess) -> JsonResult<Done> {
     access.blocking(|it| Ok(it.sandbox().reset_diff().map(|()| Done {})?)).await
 }
 

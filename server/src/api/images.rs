@@ -9,8 +9,7 @@ use serde::Serialize;
 use tokio::task::spawn_blocking;
 
 use crate::caller::Caller;
-use crate::http::json::Json;
-use crate::http::problem::{Code, Problem};
+use crate::http::{Code, Json, JsonResult, Problem};
 use crate::service::Shared;
 
 /// The images that jobs can name.
@@ -22,7 +21,7 @@ pub(super) struct Images {
 pub(super) async fn list(
     State(service): Shared,
     Extension(caller): Extension<Caller>,
-) -> Result<Json<Images>, Problem> {
+) -> JsonResult<Images> {
     let images = spawn_blocking(move || service.executor.images_for(caller.tenant_name()));
     Ok(Json::new(&Images { images: images.await?? }))
 }
@@ -31,7 +30,7 @@ pub(super) async fn describe(
     State(service): Shared,
     Extension(caller): Extension<Caller>,
     name: Result<Path<String>, PathRejection>,
-) -> Result<Json<ImageInfo>, Problem> {
+) -> JsonResult<ImageInfo> {
     let Path(name) = name.map_err(|_| Problem::new(Code::UnknownImage, "invalid image name"))?;
     let image = spawn_blocking(move || service.executor.image_for(caller.tenant_name(), &name));
     Ok(Json::new(&image.await??))

@@ -14,10 +14,7 @@ use axum::response::{IntoResponse, Response};
 use oncevm_executor::unstable::{Request as JobRequest, SandboxRequest};
 use serde_json::json;
 
-use crate::http::json::{JSON, Json};
-use crate::http::openapi;
-use crate::http::operation::{Auth, Content, Parameter};
-use crate::http::router::Route;
+use crate::http::{Auth, Content, JSON, Json, Parameter, Route, openapi};
 
 const TRACEPARENT: Parameter =
     Parameter::header("traceparent", "The W3C trace context of the parent of the run's span");

@@ -14,8 +14,7 @@ use tokio::task::block_in_place;
 use tokio_util::io::InspectReader;
 
 use super::extractor::SandboxAccess;
-use crate::http::problem::{Code, Problem};
-use crate::http::socket::WriteTimeout;
+use crate::http::{Code, Problem, WriteTimeout};
 use crate::sandboxes::MAX_CONNECTIONS;
 
 const BUFFER_BYTES: usize = 64 << 10;

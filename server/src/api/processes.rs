@@ -11,11 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use super::extractor::SandboxAccess;
 use super::sandboxes::Done;
-use crate::http::body::{BodyReader, JsonBody, JsonBytes};
-use crate::http::json::Json;
-use crate::http::operation::Parameter;
-use crate::http::problem::{Code, Problem};
-use crate::http::query::Query;
+use crate::http::{
+    BodyReader, Code, Json, JsonBody, JsonBytes, JsonResult, Parameter, Problem, Query,
+};
 
 pub(super) const CLOSE: Parameter =
     Parameter::query("close", "If true, standard input is closed after this write");
@@ -101,10 +99,7 @@ fn describe(process: &Process) -> Description {
     Description { id: process.id(), args: process.args().into(), offset: process.offset() }
 }
 
-pub(super) async fn spawn(
-    access: SandboxAccess,
-    body: JsonBytes,
-) -> Result<Json<Description>, Problem> {
+pub(super) async fn spawn(access: SandboxAccess, body: JsonBytes) -> JsonResult<Description> {
     let (job, reservation) = body.parse(Job::from_json)?;
     let spawn = move |access: &SandboxAccess| {
         let _reservation = reservation;
@@ -122,7 +117,7 @@ pub(super) async fn list(access: SandboxAccess) -> Json<Processes> {
     Json::tracked(&Processes { processes }, &access.caller.budget)
 }
 
-pub(super) async fn remove(access: SandboxAccess) -> Result<Json<Done>, Problem> {
+pub(super) async fn remove(access: SandboxAccess) -> JsonResult<Done> {
     let id = access.process()?.id();
     access.blocking(move |it| Ok(it.sandbox().remove_process(id).map(|()| Done {})?)).await
 }
@@ -130,7 +125,7 @@ pub(super) async fn remove(access: SandboxAccess) -> Result<Json<Done>, Problem>
 pub(super) async fn read(
     access: SandboxAccess,
     JsonBody(OutputRequest { wait_ms, offset }): JsonBody<OutputRequest>,
-) -> Result<Json<Output>, Problem> {
+) -> JsonResult<Output> {
     if wait_ms > Some(MAX_WAIT_MS) {
         return Err(Problem::invalid("wait_ms", format!("it must be at most {MAX_WAIT_MS}")));
     }
@@ -147,7 +142,7 @@ pub(super) async fn write(
     access: SandboxAccess,
     query: Query,
     request: Request,
-) -> Result<Json<Done>, Problem> {
+) -> JsonResult<Done> {
     let close = query.get(CLOSE).map_or(Ok(false), |text| text.to_lowercase().parse());
     let close = close.map_err(|_| Problem::invalid("close", "it must be true or false"))?;
     let timeout = access.service.config.http.client_timeout();
@@ -166,7 +161,7 @@ pub(super) async fn write(
 pub(super) async fn kill(
     access: SandboxAccess,
     JsonBody(SignalRequest { signal }): JsonBody<SignalRequest>,
-) -> Result<Json<Done>, Problem> {
+) -> JsonResult<Done> {
     access.process()?.signal_async(signal).await?;
     Ok(Json::new(&Done {}))
 }

@@ -16,11 +16,9 @@ use tokio::task::block_in_place;
 use super::extractor::SandboxAccess;
 use crate::budget::Budget;
 use crate::caller::Caller;
-use crate::http::body::JsonBytes;
-use crate::http::json::{JSON, json_line};
-use crate::http::operation::{Content, Operation, ResponseType};
-use crate::http::problem::Problem;
-use crate::http::streaming;
+use crate::http::{
+    Content, JSON, JsonBytes, Operation, Problem, ResponseType, json_line, streaming,
+};
 use crate::runs::{Listener, Progress, RecordedRun};
 use crate::service::{Service, Shared};
 use crate::telemetry::trace_context;

@@ -15,9 +15,7 @@ use tokio::task::block_in_place;
 
 use super::extractor::SandboxAccess;
 use crate::caller::Caller;
-use crate::http::body::{JsonBody, JsonBytes};
-use crate::http::json::Json;
-use crate::http::problem::{Code, Problem};
+use crate::http::{Code, Json, JsonBody, JsonBytes, JsonResult, Problem};
 use crate::sandboxes::Entry;
 use crate::service::{Service, Shared};
 use crate::task_context::with_guard;
@@ -79,7 +77,7 @@ pub(super) async fn create(
     Extension(caller): Extension<Caller>,
     headers: HeaderMap,
     body: JsonBytes,
-) -> Result<Json<Description>, Problem> {
+) -> JsonResult<Description> {
     reject_if_draining(&service)?;
     let (spec, reservation) = body.parse(SandboxSpec::from_json)?;
     let context = trace_context(&headers);
@@ -92,7 +90,7 @@ pub(super) async fn fork(
     access: SandboxAccess,
     headers: HeaderMap,
     JsonBody(request): JsonBody<ForkRequest>,
-) -> Result<Json<Sandboxes>, Problem> {
+) -> JsonResult<Sandboxes> {
     reject_if_draining(&access.service)?;
     let count = request.count.unwrap_or(1);
     if !(1..=MAX_COPIES).contains(&count) {
@@ -116,7 +114,7 @@ pub(super) async fn describe(access: SandboxAccess) -> Json<Description> {
     Json::new(&Description::of(&access.entry))
 }
 
-pub(super) async fn destroy(access: SandboxAccess) -> Result<Json<Done>, Problem> {
+pub(super) async fn destroy(access: SandboxAccess) -> JsonResult<Done> {
     let destroy = |access: &SandboxAccess| {
         access.sandbox().destroy();
         access.service.sandboxes.remove_ended();

@@ -6,7 +6,7 @@ use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 
-use crate::http::problem::{Code, Problem};
+use crate::http::{Code, Problem};
 use crate::service::Shared;
 use crate::telemetry::Load;
 

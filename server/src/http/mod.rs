@@ -1,14 +1,22 @@
 //! HTTP serving that is independent of any one API.
 
 mod auth;
-pub(crate) mod body;
-pub(crate) mod json;
+mod body;
+mod json;
 pub(crate) mod listener;
 pub(crate) mod openapi;
-pub(crate) mod operation;
-pub(crate) mod problem;
-pub(crate) mod query;
-pub(crate) mod router;
-pub(crate) mod socket;
+mod operation;
+mod problem;
+mod query;
+mod router;
+mod socket;
 pub(crate) mod streaming;
 pub(crate) mod tls;
+
+pub(crate) use body::{BodyReader, JsonBody, JsonBytes};
+pub(crate) use json::{JSON, Json, json_line};
+pub(crate) use operation::{Auth, Content, Operation, Parameter, ResponseType};
+pub(crate) use problem::{Code, JsonResult, Problem};
+pub(crate) use query::Query;
+pub(crate) use router::{Route, router};
+pub(crate) use socket::WriteTimeout;

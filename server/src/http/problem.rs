@@ -10,7 +10,7 @@ use oncevm_executor::Error;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::json::json_line;
+use super::json::{Json, json_line};
 use crate::audit::QuotaExceeded;
 use crate::budget::BuffersFull;
 use crate::log::log;
@@ -19,6 +19,8 @@ use crate::text::error_message;
 pub(crate) const PROBLEM_JSON: &str = "application/problem+json";
 /// A detail may quote the request.
 const MAX_DETAIL_CHARS: usize = 1000;
+
+pub(crate) type JsonResult<T> = Result<Json<T>, Problem>;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Code {
