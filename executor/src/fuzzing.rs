@@ -73,7 +73,7 @@ fn run(session: &Arc<Session>, variant: usize, cancel: &Cancel) -> Result<(), Er
     let stdin = if has(3) { &large[..] } else { b"" };
     let mut step = Step { stdin, wall: Duration::MAX, cancel: Some(cancel), ..Step::default() };
     step.run.runner_mode = has(4).then_some(RunnerMode::Cell);
-    (step.diff_bytes, step.run.cell) = (has(5).then_some(LIMIT), has(7).then_some(b"1"));
+    (step.diff_bytes, step.run.cell) = (has(5).then_some(LIMIT), has(7).then_some(&b"1"[..]));
     let expected = (!has(6)).then_some((ResultFile::Value, LIMIT));
     let mut inbox = Inbox::new(|stream| Capture::new(stream, LIMIT, true), expected);
     inbox.displays.room = LIMIT;
