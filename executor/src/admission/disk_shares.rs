@@ -2,10 +2,9 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
 
-use crate::admission::quota::Account;
-use crate::{Error, lock};
+use super::ledger::{Claim, Ledger};
+use crate::{Error, Quota};
 
 /// The minimum that holds a build's tools.
 const MIN_INSTALLATION_MIB: u64 = 256;
@@ -15,15 +14,11 @@ pub(crate) struct DiskShares {
     configured_mib: HashMap<String, u64>,
     /// The share of every other tenant, if there are several. Together they get twice this.
     default_mib: Option<u64>,
-    taken_mib: Mutex<HashMap<String, u64>>,
+    taken_mib: Ledger<String>,
 }
 
 /// Holds a part of a tenant's share until it is dropped.
-pub(crate) struct Reservation {
-    shares: Arc<DiskShares>,
-    tenant: String,
-    mib: u64,
-}
+pub(crate) type Reservation = Claim<String>;
 
 /// The free space on the file system of `path`. It counts as unlimited if no size is reported.
 pub(crate) fn free_mib(path: &Path) -> u64 {
@@ -32,13 +27,13 @@ pub(crate) fn free_mib(path: &Path) -> u64 {
 }
 
 impl DiskShares {
-    pub(crate) fn new(tenants: &HashMap<String, Account>, free_mib: u64) -> Arc<Self> {
-        let configured = |(name, it): (&String, &Account)| Some((name.clone(), it.quota.disk_mib?));
-        Arc::new(Self {
+    pub(crate) fn new(tenants: &HashMap<String, Quota>, free_mib: u64) -> Self {
+        let configured = |(name, quota): (&String, &Quota)| Some((name.clone(), quota.disk_mib?));
+        Self {
             configured_mib: tenants.iter().filter_map(configured).collect(),
             default_mib: (tenants.len() > 1).then_some(free_mib / 4),
-            taken_mib: Mutex::default(),
-        })
+            taken_mib: Ledger::new(),
+        }
     }
 
     fn share_mib(&self, tenant: &str) -> Option<u64> {
@@ -58,18 +53,9 @@ impl DiskShares {
         count.and_then(|count| count.max(1).try_into().ok()).unwrap_or(usize::MAX)
     }
 
-    /// A guest can fill its scratch disk at any time, so all of it counts from the start.
-    pub(crate) fn reserve_scratch_disk(
-        self: &Arc<Self>,
-        tenant: &str,
-        scratch_mib: Option<u32>,
-    ) -> Result<Option<Reservation>, Error> {
-        scratch_mib.map_or(Ok(None), |mib| self.reserve(tenant, "its scratch disk", mib.into()))
-    }
-
     /// Returns `None` if the tenant has no limit.
     pub(crate) fn reserve(
-        self: &Arc<Self>,
+        &self,
         tenant: &str,
         what: &str,
         mib: u64,
@@ -80,50 +66,30 @@ impl DiskShares {
                 format!("{what} may take {mib} MiB, and the tenant's disk_mib is {share}");
             return Err(Error::invalid("image", problem));
         }
-        let mut taken = lock(&self.taken_mib);
         let has_default = |name: &str| !self.configured_mib.contains_key(name);
-        let by_default: u64 = taken.iter().filter(|it| has_default(it.0)).map(|it| it.1).sum();
-        let reason = if taken.get(tenant).map_or(mib, |own| own + mib) > share {
-            "the tenant's checkpoints and scratch disks fill its share of the disk"
-        } else if has_default(tenant) && by_default + mib > 2 * share {
-            "checkpoints and scratch disks fill their part of the disk"
-        } else {
-            *taken.entry(tenant.into()).or_default() += mib;
-            return Ok(Some(Reservation { shares: self.clone(), tenant: tenant.into(), mib }));
-        };
-        Err(Error::Overloaded { reason })
-    }
-}
-
-impl Reservation {
-    /// Releases everything above `mib`.
-    pub(crate) fn shrink_to(&mut self, mib: u64) {
-        let freed = self.mib.saturating_sub(mib);
-        self.mib -= freed;
-        let mut taken = lock(&self.shares.taken_mib);
-        if let Some(own) = taken.get_mut(&self.tenant) {
-            *own -= freed;
-        }
-        taken.retain(|_, own| *own > 0);
-    }
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        self.shrink_to(0);
+        let reservation = self.taken_mib.claim(tenant.into(), mib, |taken| {
+            let by_default: u64 = taken.iter().filter(|it| has_default(it.0)).map(|it| it.1).sum();
+            if taken.get(tenant).map_or(mib, |own| own + mib) > share {
+                Some("the tenant's checkpoints and scratch disks fill its share of the disk")
+            } else if has_default(tenant) && by_default + mib > 2 * share {
+                Some("checkpoints and scratch disks fill their part of the disk")
+            } else {
+                None
+            }
+        });
+        reservation.map(Some)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Quota;
 
-    fn shares<const N: usize>(tenants: [(&str, Quota); N]) -> Arc<DiskShares> {
-        DiskShares::new(&tenants.map(|(name, it)| (name.into(), Account::new(it))).into(), 400)
+    fn shares<const N: usize>(tenants: [(&str, Quota); N]) -> DiskShares {
+        DiskShares::new(&tenants.map(|(name, it)| (name.into(), it)).into(), 400)
     }
 
-    fn take_all(shares: &Arc<DiskShares>, tenant: &str) -> Vec<Reservation> {
+    fn take_all(shares: &DiskShares, tenant: &str) -> Vec<Reservation> {
         std::iter::from_fn(|| shares.reserve(tenant, "it", 10).ok().flatten()).collect()
     }
 
@@ -139,14 +105,14 @@ mod tests {
         held[1][0].shrink_to(0);
         assert_eq!(take_all(&shares, "a").len(), 2);
         drop(held);
-        assert!(lock(&shares.taken_mib).is_empty());
+        assert!(!["big", "a", "b", "c"].iter().any(|&it| shares.taken_mib.contains(&it.into())));
         let counts = [None, Some(30), Some(101)].map(|mib| shares.max_scratch_disks("a", mib));
         assert_eq!(counts, [usize::MAX, 3, 1]);
     }
 
     #[test]
     fn an_installation_gets_a_sixteenth_of_the_disk_where_there_are_several_tenants() {
-        let tenants = ["a", "b"].map(|name| (name.into(), Account::new(Quota::new()))).into();
+        let tenants = ["a", "b"].map(|name| (name.into(), Quota::new())).into();
         let room = |free_mib| DiskShares::new(&tenants, free_mib).installation_mib();
         assert_eq!([16_000, 0].map(room), [1000, MIN_INSTALLATION_MIB]);
     }

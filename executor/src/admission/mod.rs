@@ -1,6 +1,7 @@
 //! Decides whether and when work may start: the queue, and each tenant's quotas.
 
 pub(crate) mod disk_shares;
+pub(crate) mod ledger;
 pub(crate) mod queue;
 pub(crate) mod quota;
 pub(crate) mod sandbox_quota;
@@ -24,16 +25,16 @@ use crate::{Cancel, Ceilings, Error};
 /// Every limit that an executor puts on its tenants.
 pub(crate) struct Admission {
     pub(crate) queue: Arc<Queue>,
-    pub(crate) disk_shares: Arc<DiskShares>,
-    pub(crate) volume_shares: Arc<VolumeShares>,
-    pub(crate) sandboxes: Arc<SandboxQuota>,
+    pub(crate) disk_shares: DiskShares,
+    pub(crate) volume_shares: VolumeShares,
+    pub(crate) sandboxes: SandboxQuota,
     tenants: HashMap<String, Account>,
     ceilings: Ceilings,
 }
 
 impl Admission {
     pub(crate) fn new(
-        tenants: HashMap<String, Account>,
+        tenants: HashMap<String, Quota>,
         ceilings: Ceilings,
         bounds: Bounds,
         max_sandboxes: usize,
@@ -45,7 +46,7 @@ impl Admission {
             disk_shares: DiskShares::new(&tenants, free_mib),
             volume_shares: VolumeShares::new(store, &tenants, free_mib),
             sandboxes: SandboxQuota::new(&tenants, max_sandboxes, bounds.memory_mib / 2),
-            tenants,
+            tenants: tenants.into_iter().map(|(name, it)| (name, Account::new(it))).collect(),
             ceilings,
         }
     }
@@ -73,6 +74,7 @@ impl Admission {
     }
 
     /// Counts one request even if that exceeds the rate limit.
+    #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
     pub(crate) fn spend_ahead(&self, tenant: &str) {
         if let Some(account) = self.tenants.get(tenant) {
             account.spend_ahead(Instant::now());
@@ -91,13 +93,18 @@ impl Admission {
         outcome
     }
 
-    /// Counts a VM's scratch disk, if it has one, against the tenant's share of the disk.
+    /// Counts a VM's scratch disk, if it has one, against the tenant's share of the disk. The
+    /// guest can fill it at any time, so all of it counts from the start.
     pub(crate) fn reserve_scratch_disk(
         &self,
         tenant: &str,
         scratch_mib: Option<u32>,
     ) -> Result<Option<Reservation>, Error> {
-        self.refund_on_error(tenant, self.disk_shares.reserve_scratch_disk(tenant, scratch_mib))
+        let Some(mib) = scratch_mib else { return Ok(None) };
+        self.refund_on_error(
+            tenant,
+            self.disk_shares.reserve(tenant, "its scratch disk", mib.into()),
+        )
     }
 
     /// Waits in the queue. Returns `None` if `cancel` fires first.

@@ -1,10 +1,9 @@
 //! Limits sandboxes, which are long-lived, so that they leave room for jobs and for other tenants.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
 
-use super::quota::Account;
-use crate::{Error, lock};
+use super::ledger::{Claim, Ledger};
+use crate::{Error, Quota};
 
 /// A number of sandboxes, and their total memory.
 #[derive(Clone, Copy, Default)]
@@ -20,34 +19,31 @@ pub(crate) struct SandboxQuota {
     configured: HashMap<String, Amount>,
     /// The limit of every other tenant.
     default: Amount,
-    taken: Mutex<HashMap<String, Amount>>,
+    /// The number of sandboxes, by tenant and by the memory of each.
+    taken: Ledger<(String, u64)>,
 }
 
 /// Counts one sandbox until it is dropped.
-pub(crate) struct SandboxPermit {
-    quota: Arc<SandboxQuota>,
-    tenant: String,
-    memory_mib: u64,
-}
+pub(crate) type SandboxPermit = Claim<(String, u64)>;
 
 impl SandboxQuota {
-    pub(crate) fn new(tenants: &HashMap<String, Account>, count: usize, mib: u64) -> Arc<Self> {
-        let configured = tenants.iter().filter_map(|(name, account)| {
-            Some((name.clone(), Amount { count: account.quota.max_sandboxes?, mib: u64::MAX }))
+    pub(crate) fn new(tenants: &HashMap<String, Quota>, count: usize, mib: u64) -> Self {
+        let configured = tenants.iter().filter_map(|(name, quota)| {
+            Some((name.clone(), Amount { count: quota.max_sandboxes?, mib: u64::MAX }))
         });
-        Arc::new(Self {
+        Self {
             total: Amount { count, mib },
             configured: configured.collect(),
             default: match tenants.len() {
                 0 | 1 => Amount { count: usize::MAX, mib: u64::MAX },
                 _ => Amount { count: count.div_ceil(2), mib: mib / 2 },
             },
-            taken: Mutex::default(),
-        })
+            taken: Ledger::new(),
+        }
     }
 
     pub(crate) fn taken(&self) -> usize {
-        lock(&self.taken).values().map(|it| it.count).sum()
+        self.taken.total() as usize
     }
 
     /// How many sandboxes of this size the tenant can have if there are no others.
@@ -61,11 +57,7 @@ impl SandboxQuota {
         self.configured.get(tenant).copied().unwrap_or(self.default)
     }
 
-    pub(crate) fn take(
-        self: &Arc<Self>,
-        tenant: &str,
-        memory_mib: u64,
-    ) -> Result<SandboxPermit, Error> {
+    pub(crate) fn take(&self, tenant: &str, memory_mib: u64) -> Result<SandboxPermit, Error> {
         let share = self.share(tenant);
         if share.count.min(self.total.count) == 0 {
             return Err(Error::invalid("request", "this tenant may have no sandboxes"));
@@ -74,31 +66,23 @@ impl SandboxQuota {
         let fits = |used: Amount, max: Amount| {
             used.count < max.count && (used.count == 0 || used.mib + memory_mib <= max.mib)
         };
-        let mut taken = lock(&self.taken);
-        let all = Amount {
-            count: taken.values().map(|it| it.count).sum(),
-            mib: taken.values().map(|it| it.mib).sum(),
-        };
-        let own = taken.get(tenant).copied().unwrap_or_default();
-        let reason = if !fits(own, share) {
-            "the tenant has reached its limit on sandboxes"
-        } else if !fits(all, self.total) {
-            "it has reached its limit on sandboxes"
-        } else {
-            taken.insert(tenant.into(), Amount { count: own.count + 1, mib: own.mib + memory_mib });
-            return Ok(SandboxPermit { quota: self.clone(), tenant: tenant.into(), memory_mib });
-        };
-        Err(Error::Overloaded { reason })
-    }
-}
-
-impl Drop for SandboxPermit {
-    fn drop(&mut self) {
-        let mut taken = lock(&self.quota.taken);
-        if let Some(own) = taken.get_mut(&self.tenant) {
-            own.count -= 1;
-            own.mib -= self.memory_mib;
-        }
-        taken.retain(|_, own| own.count > 0);
+        self.taken.claim((tenant.into(), memory_mib), 1, |taken| {
+            let (mut own, mut all) = (Amount::default(), Amount::default());
+            for ((holder, mib), &count) in taken {
+                let add = |to: Amount| Amount {
+                    count: to.count + count as usize,
+                    mib: to.mib + count * mib,
+                };
+                all = add(all);
+                if holder == tenant {
+                    own = add(own);
+                }
+            }
+            if !fits(own, share) {
+                Some("the tenant has reached its limit on sandboxes")
+            } else {
+                (!fits(all, self.total)).then_some("it has reached its limit on sandboxes")
+            }
+        })
     }
 }

@@ -1,65 +1,41 @@
 //! A counted resource that no single tenant can exhaust.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use crate::lock;
+use super::ledger::{Claim, Ledger};
 
 /// With several tenants, each may take half of what the others leave, rounded up. So a new tenant
 /// finds some left until the last unit is taken.
 #[derive(Debug)]
 pub struct Shares {
-    total: usize,
+    total: u64,
     is_shared: bool,
-    taken: Mutex<Taken>,
-}
-
-#[derive(Debug, Default)]
-struct Taken {
-    all: usize,
-    by_tenant: HashMap<String, usize>,
+    taken: Ledger<String>,
 }
 
 /// Holds one unit until it is dropped.
-#[derive(Debug)]
-pub struct Share {
-    shares: Arc<Shares>,
-    tenant: String,
-}
+pub type Share = Claim<String>;
 
 impl Shares {
     /// With fewer than two `tenants`, one tenant may take all.
     pub fn new(total: usize, tenants: usize) -> Arc<Self> {
-        Arc::new(Self { total, is_shared: tenants > 1, taken: Mutex::default() })
+        Arc::new(Self { total: total as u64, is_shared: tenants > 1, taken: Ledger::new() })
     }
 
     /// Returns `None` if the tenant is at its limit.
-    pub fn take(self: &Arc<Self>, tenant: &str) -> Option<Share> {
-        let mut taken = lock(&self.taken);
-        let own = taken.by_tenant.get(tenant).copied().unwrap_or(0);
-        let left_by_others = self.total - (taken.all - own);
-        if own >= if self.is_shared { left_by_others.div_ceil(2) } else { left_by_others } {
-            return None;
-        }
-        taken.all += 1;
-        taken.by_tenant.insert(tenant.into(), own + 1);
-        Some(Share { shares: self.clone(), tenant: tenant.into() })
+    pub fn take(&self, tenant: &str) -> Option<Share> {
+        let share = self.taken.claim(tenant.into(), 1, |taken| {
+            let own = taken.get(tenant).copied().unwrap_or(0);
+            let left_by_others = self.total - (taken.values().sum::<u64>() - own);
+            let limit = if self.is_shared { left_by_others.div_ceil(2) } else { left_by_others };
+            (own >= limit).then_some("the tenant has its whole share")
+        });
+        share.ok()
     }
 
     /// How many units are in use.
     pub fn taken(&self) -> usize {
-        lock(&self.taken).all
-    }
-}
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        let mut taken = lock(&self.shares.taken);
-        taken.all -= 1;
-        match taken.by_tenant.get_mut(&self.tenant) {
-            Some(own @ 2..) => *own -= 1,
-            _ => _ = taken.by_tenant.remove(&self.tenant),
-        }
+        self.taken.total() as usize
     }
 }
 

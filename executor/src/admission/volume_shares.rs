@@ -2,12 +2,11 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
 
 use oncevm_image::{Lease, Store, Volume};
 
-use crate::admission::quota::Account;
-use crate::{Error, lock};
+use super::ledger::{Claim, Ledger};
+use crate::{Error, Quota};
 
 /// The default share's floor on a large disk: room for a full volume and its snapshot.
 const MIN_DEFAULT_MIB: u64 = 2048;
@@ -22,31 +21,23 @@ pub(crate) struct VolumeShares {
     /// The share of every other tenant, if there are several.
     default_mib: Option<u64>,
     /// How many jobs and sandboxes are using each volume.
-    in_use: Mutex<HashMap<Key, usize>>,
+    in_use: Ledger<Key>,
 }
 
 /// Protects a volume from eviction until it is dropped.
-pub(crate) struct VolumeUse {
-    shares: Arc<VolumeShares>,
-    key: Key,
-}
+pub(crate) type VolumeUse = Claim<Key>;
 
 impl VolumeShares {
-    pub(crate) fn new(
-        store: &Store,
-        tenants: &HashMap<String, Account>,
-        free_mib: u64,
-    ) -> Arc<Self> {
-        let configured =
-            |(name, it): (&String, &Account)| Some((name.clone(), it.quota.volumes_mib?));
+    pub(crate) fn new(store: &Store, tenants: &HashMap<String, Quota>, free_mib: u64) -> Self {
+        let configured = |(name, it): (&String, &Quota)| Some((name.clone(), it.volumes_mib?));
         let equal_part = || free_mib / 4 / tenants.len() as u64;
-        Arc::new(Self {
+        Self {
             store: store.clone(),
             configured_mib: tenants.iter().filter_map(configured).collect(),
             default_mib: (tenants.len() > 1)
                 .then(|| equal_part().max(MIN_DEFAULT_MIB.min(free_mib / 8))),
-            in_use: Mutex::default(),
-        })
+            in_use: Ledger::new(),
+        }
     }
 
     fn share_bytes(&self, tenant: &str) -> Option<u64> {
@@ -54,7 +45,7 @@ impl VolumeShares {
     }
 
     fn is_in_use(&self, tenant: &str, directory: &Path) -> bool {
-        lock(&self.in_use).contains_key(&(tenant.into(), directory.into()))
+        self.in_use.contains(&(tenant.into(), directory.into()))
     }
 
     /// Fails if the volumes in use already exceed the tenant's share.
@@ -70,24 +61,18 @@ impl VolumeShares {
     }
 
     /// Records the volume as the tenant's most recently used. Returns `None` if it has no limit.
-    pub(crate) fn begin_use(
-        self: &Arc<Self>,
-        tenant: &str,
-        volume: Option<&Volume>,
-    ) -> Option<VolumeUse> {
+    pub(crate) fn begin_use(&self, tenant: &str, volume: Option<&Volume>) -> Option<VolumeUse> {
         let volume = volume.filter(|_| self.share_bytes(tenant).is_some())?;
         // This fails on a read-only store, which is still usable.
         let _ = volume.record_owner(tenant);
-        let key = (tenant.to_owned(), volume.dir().to_owned());
-        *lock(&self.in_use).entry(key.clone()).or_default() += 1;
-        Some(VolumeUse { shares: self.clone(), key })
+        self.in_use.claim((tenant.into(), volume.dir().into()), 1, |_| None).ok()
     }
 
     /// Holds a volume while `prepare` makes its snapshot. Then, even if that failed, evicts the
     /// tenant's oldest volumes until the rest fit its share. `release` must close the idle pools of
     /// the volume in a directory, since they hold leases on it.
     pub(crate) fn admit<T>(
-        self: &Arc<Self>,
+        &self,
         tenant: &str,
         volume: &Volume,
         prepare: impl FnOnce() -> T,
@@ -111,15 +96,5 @@ impl VolumeShares {
             }
         }
         prepared
-    }
-}
-
-impl Drop for VolumeUse {
-    fn drop(&mut self) {
-        let mut in_use = lock(&self.shares.in_use);
-        if let Some(count) = in_use.get_mut(&self.key) {
-            *count -= 1;
-        }
-        in_use.retain(|_, count| *count > 0);
     }
 }

@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
-use std::{fmt, future};
+use std::{fmt, future, mem};
 
 use oncevm_grants::Connection;
 use oncevm_protocol::MAX_CHUNK;
@@ -14,7 +14,6 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::sync::mpsc;
 
 use crate::scheduler::Scheduler;
-use crate::scheduler::on_tokio::Deferred;
 use crate::{Port, lock};
 
 type IoFuture<T> = Pin<Box<dyn Future<Output = io::Result<T>> + Send>>;
@@ -32,26 +31,19 @@ pub(super) struct ChunkReader {
     chunk: Cursor<Vec<u8>>,
     fetching: Option<IoFuture<Vec<u8>>>,
     fetch: Box<dyn Fn() -> IoFuture<Vec<u8>> + Send>,
-    /// Closing the source may block. This holds its last reference, since it is dropped last.
-    _close: Deferred,
 }
 
 impl ChunkReader {
-    fn new<S: Send + Sync + 'static>(
-        scheduler: Scheduler,
-        source: Arc<S>,
-        fetch: fn(&Scheduler, Arc<S>) -> IoFuture<Vec<u8>>,
-    ) -> Self {
-        let last = source.clone();
-        let _close = Deferred::new(move || drop(last));
-        let fetch = Box::new(move || fetch(&scheduler, source.clone()));
-        Self { chunk: Cursor::default(), fetching: None, fetch, _close }
+    fn new(fetch: impl Fn() -> IoFuture<Vec<u8>> + Send + 'static) -> Self {
+        Self { chunk: Cursor::default(), fetching: None, fetch: Box::new(fetch) }
     }
 
     /// Fetches each chunk on a blocking thread.
     pub(super) fn blocking(scheduler: Scheduler, reader: impl Read + Send + 'static) -> Self {
-        Self::new(scheduler, Arc::new(Mutex::new(reader)), |scheduler, reader| {
-            blocking_io(scheduler, move || {
+        let reader = Arc::new(Mutex::new(reader));
+        Self::new(move || {
+            let reader = reader.clone();
+            blocking_io(&scheduler, move || {
                 let mut chunk = vec![0; MAX_CHUNK];
                 let count = lock(&reader).read(&mut chunk)?;
                 chunk.truncate(count);
@@ -67,7 +59,7 @@ impl AsyncRead for ChunkReader {
         context: &mut Context<'_>,
         into: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Self { chunk, fetching, fetch, .. } = self.get_mut();
+        let Self { chunk, fetching, fetch } = self.get_mut();
         if chunk.position() == chunk.get_ref().len() as u64 && into.remaining() > 0 {
             let fetched = ready!(fetching.get_or_insert_with(fetch).as_mut().poll(context));
             *fetching = None;
@@ -122,7 +114,6 @@ impl Read for ChannelReader {
 /// A read that waits holds no thread. Shutting it down lets the server read an end-of-file. Dropping
 /// it discards writes that were not flushed.
 pub struct AsyncPort {
-    // Fields drop in order, and the reader closes the port.
     scheduler: Scheduler,
     port: Arc<Port>,
     /// The last write, which goes on after `poll_write` has returned.
@@ -134,23 +125,10 @@ pub struct AsyncPort {
 impl AsyncPort {
     pub(super) fn new(scheduler: Scheduler, port: Port) -> Self {
         let port = Arc::new(port);
-        let reader = ChunkReader::new(scheduler.clone(), port.clone(), |scheduler, port| {
-            Box::pin(receive(scheduler.clone(), port))
-        });
+        let (own_scheduler, own_port) = (scheduler.clone(), port.clone());
+        let reader =
+            ChunkReader::new(move || Box::pin(receive(own_scheduler.clone(), own_port.clone())));
         Self { scheduler, port, writing: None, is_shut_down: false, reader }
-    }
-
-    /// Hands `work` to a blocking thread now. The next write or flush reports its outcome.
-    fn start_write(
-        &mut self,
-        work: impl FnOnce(&Port) -> io::Result<()> + Send + 'static,
-    ) -> io::Result<()> {
-        let port = self.port.clone();
-        self.writing = Some(blocking_io(&self.scheduler, move || work(&port)));
-        match Pin::new(self).poll_flush(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(outcome) => outcome,
-            Poll::Pending => Ok(()),
-        }
     }
 }
 
@@ -179,8 +157,11 @@ impl AsyncWrite for AsyncPort {
     ) -> Poll<io::Result<usize>> {
         ready!(self.as_mut().poll_flush(context))?;
         let count = bytes.len().min(MAX_CHUNK);
-        let chunk = bytes[..count].to_vec();
-        Poll::Ready(self.start_write(move |mut port| port.write_all(&chunk)).map(|()| count))
+        let (port, chunk) = (self.port.clone(), bytes[..count].to_vec());
+        self.writing = Some(blocking_io(&self.scheduler, move || (&*port).write_all(&chunk)));
+        // One poll hands it to a blocking thread. The next write or flush reports its outcome.
+        let _ = self.poll_flush(&mut Context::from_waker(Waker::noop()))?;
+        Poll::Ready(Ok(count))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -191,15 +172,11 @@ impl AsyncWrite for AsyncPort {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if !self.is_shut_down {
-            ready!(self.as_mut().poll_flush(context))?;
-            self.is_shut_down = true;
-            self.start_write(|port| {
-                port.end_writing();
-                Ok(())
-            })?;
+        ready!(self.as_mut().poll_flush(context))?;
+        if !mem::replace(&mut self.is_shut_down, true) {
+            self.port.end_writing();
         }
-        self.poll_flush(context)
+        Poll::Ready(Ok(()))
     }
 }
 

@@ -71,10 +71,7 @@ impl Executor {
     /// ```
     pub fn stream(&self, job: Job, attach: Attach<'static>) -> RunStream {
         let executor = self.clone();
-        RunStream::new(
-            attach,
-            |attach| async move { executor.run_attached_async(job, attach).await },
-        )
+        RunStream::new(attach, async move |attach| executor.run_attached_async(job, attach).await)
     }
 
     /// Like [`Self::sandbox`]. A sandbox's async methods need it in an `Arc`.

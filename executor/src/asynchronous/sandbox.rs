@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use oncevm_protocol::Request;
 use tokio::io::AsyncRead;
+use tokio::runtime::Handle;
 
 use super::io::{AsyncPort, ChunkReader, blocking_reader};
 use super::stream::RunStream;
 use super::{CancelOnDrop, scheduler};
 use crate::scheduler::Scheduler;
-use crate::scheduler::on_tokio::{Deferred, Runtime};
+use crate::scheduler::on_tokio::Runtime;
 use crate::{
     Attach, Changes, Checkpoint, Error, FileInfo, Job, OutputOffset, Process, ProcessOutput, Run,
     Sandbox,
@@ -44,10 +45,7 @@ impl Sandbox {
     /// Like [`crate::Executor::stream`], in this sandbox.
     pub fn stream(self: &Arc<Self>, job: Job, attach: Attach<'static>) -> RunStream {
         let sandbox = self.clone();
-        RunStream::new(
-            attach,
-            |attach| async move { sandbox.run_attached_async(job, attach).await },
-        )
+        RunStream::new(attach, async move |attach| sandbox.run_attached_async(job, attach).await)
     }
 
     /// Like [`Self::write_file`]. If the future is dropped before `content` has ended, an old file
@@ -113,7 +111,8 @@ impl Sandbox {
         self.check_forks(count)?;
         let (checkpoint, mut copies) = (self.checkpoint_async().await?, Vec::new());
         for _ in 0..count {
-            copies.push(Arc::new(checkpoint.start_over_rate(&scheduler(self.shared())).await?));
+            self.shared().admission.spend_ahead(self.tenant());
+            copies.push(Arc::new(checkpoint.start_copy(&scheduler(self.shared())).await?));
         }
         Ok(copies)
     }
@@ -147,14 +146,14 @@ impl Sandbox {
         self: &Arc<Self>,
         spawn: impl FnOnce(&Self) -> Result<Process, Error> + Send + 'static,
     ) -> Result<Process, Error> {
-        let owner = self.clone();
+        let (owner, runtime) = (self.clone(), Handle::current());
         let spawn = move |sandbox: &Self| {
             let process = spawn(sandbox)?;
-            let id = process.id();
-            Ok((process, Deferred::new(move || _ = owner.remove_process(id))))
+            let id = Some(process.id());
+            Ok((process, RemoveOnDrop { sandbox: owner, runtime, id }))
         };
-        let (process, removal) = self.blocking(spawn).await?;
-        removal.dismiss();
+        let (process, mut guard) = self.blocking(spawn).await?;
+        guard.id = None;
         Ok(process)
     }
 
@@ -164,6 +163,22 @@ impl Sandbox {
     ) -> Result<T, Error> {
         let sandbox = self.clone();
         scheduler(self.shared()).blocking(move || work(&sandbox)).await
+    }
+}
+
+/// Removes a process that was spawned for a future which has been dropped.
+struct RemoveOnDrop {
+    sandbox: Arc<Sandbox>,
+    runtime: Handle,
+    id: Option<u32>,
+}
+
+impl Drop for RemoveOnDrop {
+    fn drop(&mut self) {
+        if let Some(id) = self.id {
+            let sandbox = self.sandbox.clone();
+            self.runtime.spawn_blocking(move || sandbox.remove_process(id));
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io::Write;
 use std::num::NonZero;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
 use std::time::Duration;
 use std::{env, fmt, fs, io, thread};
@@ -13,8 +13,8 @@ use oncevm_image::{Progress, Silent, Store};
 use oncevm_vmm::{Backend, Host};
 
 use crate::admission::Admission;
+use crate::admission::ledger::Ledger;
 use crate::admission::queue::Bounds;
-use crate::admission::quota::Account;
 use crate::admission::shares::Shares;
 use crate::error::WarningHook;
 use crate::images::allowlist;
@@ -45,7 +45,7 @@ pub struct Builder {
     warm_on_use: usize,
     waiting_memory_kib: Option<u64>,
     builds_in_background: bool,
-    tenants: HashMap<String, Account>,
+    tenants: HashMap<String, Quota>,
     snapshots: SnapshotPolicy,
     bounds: Bounds,
     program_cache_mib: u64,
@@ -64,14 +64,8 @@ pub struct Builder {
 impl Executor {
     /// Returns a builder with the default settings.
     pub fn builder() -> Builder {
-        Builder::new()
-    }
-}
-
-impl Builder {
-    fn new() -> Self {
         let path_in = |name| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-        Self {
+        Builder {
             store: None,
             progress: Arc::new(Silent),
             warn: Arc::new(|text| _ = writeln!(io::stderr(), "oncevm: warning: {text}")),
@@ -105,7 +99,9 @@ impl Builder {
             task_context: None,
         }
     }
+}
 
+impl Builder {
     /// Sets the store's directory: by default `$ONCEVM_HOME`, or `oncevm` in the XDG data
     /// directory.
     pub fn store(self, path: impl Into<PathBuf>) -> Self {
@@ -155,7 +151,7 @@ impl Builder {
 
     /// Gives a [tenant](crate::Job::tenant) its own limits and permissions.
     pub fn tenant(mut self, name: impl Into<String>, quota: Quota) -> Self {
-        self.tenants.insert(name.into(), Account::new(quota));
+        self.tenants.insert(name.into(), quota);
         self
     }
 
@@ -248,12 +244,8 @@ impl Builder {
     /// budgets its file descriptors with them.
     #[doc(hidden)]
     pub fn counts(&self) -> [usize; 4] {
-        [
-            self.bounds.running,
-            self.max_sandboxes,
-            self.snapshots.max_count,
-            self.max_grant_connections,
-        ]
+        let Self { bounds, snapshots, .. } = self;
+        [bounds.running, self.max_sandboxes, snapshots.max_count, self.max_grant_connections]
     }
 
     /// Replaces the system's name resolution and connections for every grant.
@@ -310,27 +302,7 @@ impl Builder {
 
     /// Opens KVM and the store, and returns once the pools requested with [`Self::warm`] are full.
     pub fn start(mut self) -> Result<Executor, Error> {
-        if self.bounds.running == 0 {
-            return Err(Error::invalid("max_running", "it must be at least 1"));
-        }
-        if self.snapshots.max_count == 0 {
-            return Err(Error::invalid("max_tenant_snapshots", "it must be at least 1"));
-        }
-        if self.snapshots.max_age.is_zero() {
-            return Err(Error::invalid("renew_snapshots_after", "it must be more than zero"));
-        }
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
-        if self
-            .name
-            .as_ref()
-            .is_some_and(|it| !(1..=63).contains(&it.len()) || !it.chars().all(is_plain))
-        {
-            return Err(Error::invalid(
-                "name",
-                "it must be 1 to 63 letters, digits, \"-\" and \"_\"",
-            ));
-        }
-        self.check_grants()?;
+        self.check()?;
         let host = Host::open()?;
         if host.backend() == Backend::Software {
             static WARNED: Once = Once::new();
@@ -340,7 +312,7 @@ impl Builder {
         // Remove what a killed executor left. This fails on a read-only store, which is still
         // usable.
         let _ = store.sweep();
-        for list in self.tenants.values_mut().filter_map(|it| it.quota.images.as_mut()) {
+        for list in self.tenants.values_mut().filter_map(|it| it.images.as_mut()) {
             allowlist::resolve(list, &store)?;
         }
         let isolation = match self.in_process {
@@ -371,13 +343,14 @@ impl Builder {
             self.max_sandboxes,
             &context.store,
         ));
-        let provider = PoolProvider::new(
-            Pools::start(self.warm_on_use, tenant_pools)?,
+        let provider = PoolProvider {
+            pools: Pools::start(self.warm_on_use, tenant_pools)?,
             factory,
-            admission.clone(),
-            self.builds_in_background.then(Builds::default),
-            self.allows_packages,
-        );
+            admission: admission.clone(),
+            background: self.builds_in_background.then(Builds::default),
+            allows_packages: self.allows_packages,
+            installations: Ledger::new(),
+        };
         let executor = Executor(Arc::new(Shared {
             reaper: Reaper::start()?,
             provider,
@@ -394,19 +367,28 @@ impl Builder {
         Ok(executor)
     }
 
-    fn check_grants(&self) -> Result<(), Error> {
+    fn check(&self) -> Result<(), Error> {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
+        let is_name = |name: &str| (1..=63).contains(&name.len()) && name.chars().all(is_plain);
+        if self.bounds.running == 0 {
+            return Err(Error::invalid("max_running", "it must be at least 1"));
+        } else if self.snapshots.max_count == 0 {
+            return Err(Error::invalid("max_tenant_snapshots", "it must be at least 1"));
+        } else if self.snapshots.max_age.is_zero() {
+            return Err(Error::invalid("renew_snapshots_after", "it must be more than zero"));
+        } else if !self.name.as_deref().is_none_or(is_name) {
+            let problem = "it must be 1 to 63 letters, digits, \"-\" and \"_\"";
+            return Err(Error::invalid("name", problem));
+        }
         for (name, grant) in &self.broker.grants {
             Broker::check(name, grant)
                 .map_err(|why| Error::invalid(format!("grants.{name}"), why))?;
         }
-        let mut given = self.tenants.values().flat_map(|account| &account.quota.grants);
-        match given.find(|name| !self.broker.grants.contains_key(*name)) {
-            Some(name) => Err(Error::invalid(
-                "grants",
-                format!("a tenant has {name:?}, which is not defined"),
-            )),
-            None => Ok(()),
-        }
+        let mut given = self.tenants.values().flat_map(|quota| &quota.grants);
+        let Some(name) = given.find(|name| !self.broker.grants.contains_key(*name)) else {
+            return Ok(());
+        };
+        Err(Error::invalid("grants", format!("a tenant has {name:?}, which is not defined")))
     }
 }
 
@@ -414,11 +396,11 @@ fn available_memory_mib() -> u64 {
     let host = rustix::system::sysinfo();
     let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let own = own.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
-    let limit = |directory: &std::path::Path| {
+    let limit = |directory: &Path| {
         let file = PathBuf::from("/sys/fs/cgroup").join(directory).join("memory.max");
         fs::read_to_string(file).ok()?.trim().parse().ok()
     };
-    let limits = std::path::Path::new(own).ancestors().filter_map(limit);
+    let limits = Path::new(own).ancestors().filter_map(limit);
     limits.fold(host.totalram * u64::from(host.mem_unit), u64::min) >> 20
 }
 

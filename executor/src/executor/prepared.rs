@@ -38,7 +38,7 @@ impl PreparedJob {
         let base = provider.base_pool(&job)?;
         let (recipe, quota) = (base.image.recipe(), admission.quota(&job.tenant));
         services.grants.admit(&mut job, quota, recipe)?;
-        let packages = provider.installer.requested(&job, recipe)?;
+        let packages = provider.requested_packages(&job, recipe)?;
         let mut plan = Plan::new(&job, recipe, None, true)?;
         admission.spend(&job.tenant)?;
         let pool = provider.tenant_pool(&base, packages.as_ref(), &job.tenant)?;

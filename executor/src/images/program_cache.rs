@@ -12,7 +12,7 @@ use std::time::SystemTime;
 
 use blake3::Hash;
 
-use crate::admission::quota::Account;
+use crate::Quota;
 
 pub(crate) const MAX_PROGRAM_BYTES: u64 = 64 << 20;
 
@@ -43,9 +43,9 @@ pub(crate) struct ProgramCache {
 type Entry = (SystemTime, u64, PathBuf);
 
 impl ProgramCache {
-    pub(crate) fn new(store: &Path, max_bytes: u64, tenants: &HashMap<String, Account>) -> Self {
-        let share = |(name, account): (&String, &Account)| {
-            Some((prefix(name), account.quota.program_cache_mib?.saturating_mul(1 << 20)))
+    pub(crate) fn new(store: &Path, max_bytes: u64, tenants: &HashMap<String, Quota>) -> Self {
+        let share = |(name, quota): (&String, &Quota)| {
+            Some((prefix(name), quota.program_cache_mib?.saturating_mul(1 << 20)))
         };
         let shares = tenants.iter().filter_map(share).collect();
         Self { directory: store.join("programs"), max_bytes, shares }
@@ -158,23 +158,19 @@ mod tests {
         programs.put("", &second, &[2; 1000]);
         assert_eq!(programs.get("", &first).unwrap(), [1; 1000]);
         programs.put("", &third, &[3; 1000]);
-        assert_eq!(
-            [first, second, third].map(|key| programs.get("", &key).is_some()),
-            [true, false, true]
-        );
+        let kept = [first, second, third].map(|key| programs.get("", &key).is_some());
+        assert_eq!(kept, [true, false, true]);
 
-        assert_eq!(
-            programs.path("", &first).metadata().unwrap().permissions().mode() & 0o777,
-            0o600
-        );
-        File::options().write(true).open(programs.path("", &first)).unwrap().set_len(500).unwrap();
+        let path = programs.path("", &first);
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+        File::options().write(true).open(path).unwrap().set_len(500).unwrap();
         assert_eq!(programs.get("", &first), None);
     }
 
     #[test]
     fn a_tenant_that_keeps_compiling_replaces_only_its_own_programs() {
         let store = tempfile::tempdir().unwrap();
-        let small = Account::new(crate::Quota::new().program_cache_mib(1));
+        let small = Quota::new().program_cache_mib(1);
         let programs = ProgramCache::new(store.path(), 4 << 20, &[("small".into(), small)].into());
         let (keys, program) =
             (Vec::from_iter((0..12).map(|it| blake3::hash(&[it]))), vec![0; 400 << 10]);

@@ -6,6 +6,7 @@ mod reaper;
 mod refill;
 mod registry;
 mod tenants;
+mod thread;
 mod working_set;
 
 use std::collections::VecDeque;

@@ -1,45 +1,29 @@
 //! Installs a job's packages, and finds or makes the pool whose VMs have them.
 
-use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use oncevm_image::{Packages, Recipe};
 
-use super::{Pool, PoolFactory, Pools};
-use crate::admission::Admission;
+use super::{Pool, PoolProvider};
+use crate::admission::ledger::Claim;
 use crate::images::build_steps::BuildVms;
-use crate::{Error, Job, lock};
+use crate::{Error, Job};
 
 /// Each installation downloads, and uses one or two VMs.
 const MAX_INSTALLATIONS: usize = 4;
 /// The limit on jobs that wait for one installation.
-const MAX_WAITING: usize = 64;
+const MAX_WAITING: u64 = 64;
 
-/// A tenant, and the packages that it asks for.
-type Key = (String, Packages);
-
-pub(crate) struct Installer {
-    factory: PoolFactory,
-    admission: Arc<Admission>,
-    /// Whether tenants may have packages, unless their quota says otherwise.
-    is_allowed: bool,
-    /// How many jobs wait for each installation in progress.
-    waiting: Mutex<HashMap<Key, usize>>,
-}
-
-/// Counts a job as waiting until it is dropped.
-struct Waiting<'a>(&'a Installer, Key);
-
-impl Installer {
-    pub(super) fn new(factory: PoolFactory, admission: Arc<Admission>, is_allowed: bool) -> Self {
-        Self { factory, admission, is_allowed, waiting: Mutex::default() }
-    }
-
+impl PoolProvider {
     /// Checks the job's packages. Where packages are not allowed, a PEP 723 block is ignored.
-    pub(crate) fn requested(&self, job: &Job, recipe: &Recipe) -> Result<Option<Packages>, Error> {
+    pub(crate) fn requested_packages(
+        &self,
+        job: &Job,
+        recipe: &Recipe,
+    ) -> Result<Option<Packages>, Error> {
         let quota = self.admission.quota(&job.tenant);
-        if quota.and_then(|it| it.allows_packages).unwrap_or(self.is_allowed) {
+        if quota.and_then(|it| it.allows_packages).unwrap_or(self.allows_packages) {
             let (requirements, code) = (job.requirements.as_deref(), job.code.as_deref());
             return Packages::new(recipe, &job.packages, requirements, code).map_err(classify);
         }
@@ -51,19 +35,20 @@ impl Installer {
         }
     }
 
-    /// Blocks while anything is downloaded, installed or booted.
-    pub(super) fn pool(
+    /// The pool that serves this tenant's jobs. Blocks while anything is downloaded, installed or
+    /// booted.
+    pub(crate) fn tenant_pool(
         &self,
-        pools: &Pools,
-        base: &Pool,
-        packages: &Packages,
+        base: &Arc<Pool>,
+        packages: Option<&Packages>,
         tenant: &str,
     ) -> Result<Arc<Pool>, Error> {
-        let owner = pools.tenants.owner(tenant);
+        let Some(packages) = packages else { return self.pools.tenants.pool(tenant, base) };
+        let (pools, owner) = (&self.pools, self.pools.tenants.owner(tenant));
         if let Some(pool) = pools.find_with(base, packages, owner) {
             return Ok(pool);
         }
-        let _waiting = self.enter((tenant.into(), packages.clone()))?;
+        let _waiting = self.join_installation(tenant, packages)?;
         let (context, admission, image) = (&self.factory.context, &*self.admission, &base.image);
         if context.store.cached_volume(image, packages)?.is_none() {
             admission.volume_shares.check_room(tenant)?;
@@ -92,26 +77,19 @@ impl Installer {
     }
 
     /// One tenant of several gets at most half of the installations.
-    fn enter(&self, key: Key) -> Result<Waiting<'_>, Error> {
-        let mut all = lock(&self.waiting);
-        let own = all.keys().filter(|other| other.0 == key.0).count();
-        let is_full = all.len() >= MAX_INSTALLATIONS
-            || (self.admission.has_several_tenants() && own >= MAX_INSTALLATIONS / 2);
-        if all.get(&key).map_or(is_full, |waiting| *waiting >= MAX_WAITING) {
-            return Err(Error::Overloaded { reason: "it is installing packages" });
-        }
-        *all.entry(key.clone()).or_default() += 1;
-        Ok(Waiting(self, key))
-    }
-}
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        let mut all = lock(&self.0.waiting);
-        if let Some(count) = all.get_mut(&self.1) {
-            *count -= 1;
-        }
-        all.retain(|_, count| *count > 0);
+    fn join_installation(
+        &self,
+        tenant: &str,
+        packages: &Packages,
+    ) -> Result<Claim<(String, Packages)>, Error> {
+        let key = (tenant.to_owned(), packages.clone());
+        self.installations.claim(key.clone(), 1, |all| {
+            let own = all.keys().filter(|other| other.0 == tenant).count();
+            let is_full = all.len() >= MAX_INSTALLATIONS
+                || (self.admission.has_several_tenants() && own >= MAX_INSTALLATIONS / 2);
+            let is_refused = all.get(&key).map_or(is_full, |waiting| *waiting >= MAX_WAITING);
+            is_refused.then_some("it is installing packages")
+        })
     }
 }
 

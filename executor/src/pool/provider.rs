@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use oncevm_image::Packages;
 
-use super::packages::Installer;
 use super::{Pool, PoolFactory, Pools};
 use crate::admission::Admission;
+use crate::admission::ledger::Ledger;
 use crate::images::allowlist;
 use crate::images::builds::Builds;
 use crate::images::catalog::{self, Found};
@@ -14,25 +14,17 @@ use crate::{Error, ImageInfo, Job};
 
 pub(crate) struct PoolProvider {
     pub(crate) pools: Pools,
-    pub(crate) installer: Installer,
-    factory: PoolFactory,
-    admission: Arc<Admission>,
+    pub(crate) factory: PoolFactory,
+    pub(crate) admission: Arc<Admission>,
     /// `None` if jobs wait for builds.
-    background: Option<Builds>,
+    pub(crate) background: Option<Builds>,
+    /// Whether tenants may have packages, unless their quota says otherwise.
+    pub(crate) allows_packages: bool,
+    /// How many jobs wait for each installation in progress, by tenant and packages.
+    pub(crate) installations: Ledger<(String, Packages)>,
 }
 
 impl PoolProvider {
-    pub(crate) fn new(
-        pools: Pools,
-        factory: PoolFactory,
-        admission: Arc<Admission>,
-        background: Option<Builds>,
-        allows_packages: bool,
-    ) -> Self {
-        let installer = Installer::new(factory.clone(), admission.clone(), allows_packages);
-        Self { pools, installer, factory, admission, background }
-    }
-
     /// The common pool of the job's image, without its packages.
     pub(crate) fn base_pool(&self, job: &Job) -> Result<Arc<Pool>, Error> {
         let name = job.image.as_deref().or(job.language.as_deref());
@@ -44,19 +36,6 @@ impl PoolProvider {
             job.check_language(pool.image.recipe())?;
         }
         Ok(pool)
-    }
-
-    /// The pool that serves this tenant's jobs. Blocks while its volume or snapshot is built.
-    pub(crate) fn tenant_pool(
-        &self,
-        base: &Arc<Pool>,
-        packages: Option<&Packages>,
-        tenant: &str,
-    ) -> Result<Arc<Pool>, Error> {
-        match packages {
-            Some(packages) => self.installer.pool(&self.pools, base, packages, tenant),
-            None => self.pools.tenants.pool(tenant, base),
-        }
     }
 
     /// Builds and verifies the store's current version of an image, and switches to it.

@@ -4,11 +4,13 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Weak};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::Duration;
 
+use super::thread::Thread;
 use crate::error::{Context, Error};
 
+const THREAD_NAME: &str = "oncevm-refill";
 const REFILL_DELAY: Duration = Duration::from_millis(250);
 
 pub(super) trait Refill: Send + Sync + 'static {
@@ -21,36 +23,25 @@ pub(super) trait Refill: Send + Sync + 'static {
 }
 
 /// Dropping it waits until no pool is being refilled.
-pub(super) struct Refiller<P>(Option<(Sender<Weak<P>>, JoinHandle<()>)>);
+pub(super) struct Refiller<P> {
+    /// It is dropped first, which ends the thread.
+    sender: Sender<Weak<P>>,
+    _thread: Thread,
+}
 
 impl<P: Refill> Refiller<P> {
     pub(super) fn start() -> Result<Self, Error> {
         let (sender, receiver) = mpsc::channel();
-        let thread = named_thread().spawn(move || dispatch(&receiver)).context("start a thread")?;
-        Ok(Self(Some((sender, thread))))
+        let thread = Thread::spawn(THREAD_NAME, move || dispatch(&receiver));
+        Ok(Self { sender, _thread: thread.context("start a thread")? })
     }
 
     pub(super) fn request_refill(&self, pool: &Arc<P>) {
-        if let Some((sender, _)) = &self.0
-            && pool.needs_refill()
-        {
+        if pool.needs_refill() {
             let is_new = !pool.is_refilling().swap(true, Ordering::SeqCst);
-            let _ = sender.send(if is_new { Arc::downgrade(pool) } else { Weak::new() });
+            let _ = self.sender.send(if is_new { Arc::downgrade(pool) } else { Weak::new() });
         }
     }
-}
-
-impl<P> Drop for Refiller<P> {
-    fn drop(&mut self) {
-        if let Some((sender, thread)) = self.0.take() {
-            drop(sender);
-            let _ = thread.join();
-        }
-    }
-}
-
-fn named_thread() -> thread::Builder {
-    thread::Builder::new().name("oncevm-refill".into())
 }
 
 fn dispatch<P: Refill>(reports: &Receiver<Weak<P>>) {
@@ -59,8 +50,9 @@ fn dispatch<P: Refill>(reports: &Receiver<Weak<P>>) {
             // A restore would slow down a short job, so wait until that ends or another starts.
             let second = reports.recv_timeout(REFILL_DELAY).ok().filter(|it| it.strong_count() > 0);
             for pool in [first].into_iter().chain(second) {
-                let own = pool.clone();
-                if named_thread().spawn_scoped(scope, move || refill(&own)).is_err() {
+                let (own, builder) =
+                    (pool.clone(), thread::Builder::new().name(THREAD_NAME.into()));
+                if builder.spawn_scoped(scope, move || refill(&own)).is_err() {
                     refill(&pool);
                 }
             }

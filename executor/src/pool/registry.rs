@@ -60,7 +60,7 @@ impl Pools {
 
     pub(crate) fn any_needs_refill(&self) -> bool {
         let needs_refill = |pool: &Arc<Pool>| pool.needs_refill();
-        self.tenants.own_pools().iter().any(needs_refill)
+        self.tenants.cache.own_pools().iter().any(needs_refill)
             || lock(&self.state).all().any(needs_refill)
     }
 
@@ -91,7 +91,7 @@ impl Pools {
         owner: Option<&str>,
     ) -> Option<Arc<Pool>> {
         match owner {
-            Some(tenant) => self.tenants.find(tenant, base, Some(packages)),
+            Some(tenant) => self.tenants.cache.find(tenant, base, Some(packages)),
             None => lock(&self.state).touch(base, packages),
         }
     }
@@ -104,7 +104,7 @@ impl Pools {
     ) -> Arc<Pool> {
         pool.resize(self.default_size);
         if let Some(tenant) = owner {
-            return self.tenants.add(tenant, Some(packages), pool);
+            return self.tenants.cache.add(tenant, Some(packages), pool);
         }
         let mut state = lock(&self.state);
         if let Some(other) = state.touch(&pool, packages) {
@@ -161,7 +161,7 @@ impl Pools {
         drop(state);
         // Tearing down VMs is slow, so do it outside the lock.
         drop(stale);
-        self.tenants.forget(|pool| is_stale("", pool));
+        self.tenants.cache.remove(|pool| is_stale("", pool));
     }
 
     /// Requests a refill if the pool needs one. Call it when a job starts, and when it ends.
@@ -187,7 +187,7 @@ impl State {
 
 impl Drop for Pools {
     fn drop(&mut self) {
-        let (state, tenant_pools) = (lock(&self.state), self.tenants.own_pools());
+        let (state, tenant_pools) = (lock(&self.state), self.tenants.cache.own_pools());
         for pool in state.all().chain(&tenant_pools) {
             pool.size.store(0, Ordering::SeqCst);
         }

@@ -52,12 +52,8 @@ impl WorkingSet {
             pages.sort_unstable();
             Some(Self { warms_up, pages })
         };
-        runner
-            .rehearses
-            .then(|| attempt(true))
-            .flatten()
-            .or_else(|| attempt(false))
-            .unwrap_or_default()
+        let warmed_up = if runner.rehearses { attempt(true) } else { None };
+        warmed_up.or_else(|| attempt(false)).unwrap_or_default()
     }
 }
 
@@ -70,10 +66,8 @@ pub fn run_on_channel(channel: &UnixStream, recipe: &Recipe, code: &str) -> Resu
     session.queue(set_time());
     plan.put_source(&job, &mut runner);
     let mut inbox = Inbox::new(|stream| Capture::new(stream, 0, false), None);
-    Ok(matches!(
-        runner.run(Step { wall: TIMEOUT, ..plan.step(&limits) }, &mut inbox)?,
-        End::Exit(_)
-    ))
+    let end = runner.run(Step { wall: TIMEOUT, ..plan.step(&limits) }, &mut inbox)?;
+    Ok(matches!(end, End::Exit(_)))
 }
 
 /// What a VM has written when it waits, and after its runner has had an empty program.

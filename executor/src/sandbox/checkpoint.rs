@@ -56,7 +56,7 @@ impl Sandbox {
         scheduler: &Scheduler,
     ) -> Result<CheckpointPermit, Error> {
         let _active = self.activity.begin()?;
-        let (admission, tenant) = (&self.shared().admission, &self.settings.tenant);
+        let (admission, tenant) = (&self.shared().admission, self.tenant());
         let scratch_mib = self.settings.pool.factory.guest.scratch_mib.unwrap_or(0);
         let max_mib = self.memory_mib() + u64::from(scratch_mib);
         let disk = admission.disk_shares.reserve(tenant, "a checkpoint", max_mib)?;
@@ -105,7 +105,7 @@ impl Sandbox {
     /// Fails if `count` copies could never exist beside this sandbox, or could not start now.
     #[doc(hidden)]
     pub fn check_forks(&self, count: usize) -> Result<(), Error> {
-        let (shared, tenant) = (self.shared(), &self.settings.tenant);
+        let (shared, tenant) = (self.shared(), self.tenant());
         let scratch_mib = self.settings.pool.factory.guest.scratch_mib;
         let limit = (shared.admission.sandboxes.limit(tenant, self.memory_mib()))
             .min(shared.admission.disk_shares.max_scratch_disks(tenant, scratch_mib));
@@ -118,8 +118,7 @@ impl Sandbox {
 
     /// Fails if `count` copies could not start now, so that the sandbox is not saved in vain.
     pub(crate) fn check_room(&self, count: usize) -> Result<(), Error> {
-        let take =
-            |_| self.shared().admission.sandboxes.take(&self.settings.tenant, self.memory_mib());
+        let take = |_| self.shared().admission.sandboxes.take(self.tenant(), self.memory_mib());
         (0..count).map(take).collect::<Result<Vec<_>, _>>().map(drop)
     }
 
@@ -139,19 +138,12 @@ impl Checkpoint {
         self.start_copy(scheduler).await
     }
 
-    /// Like `start_on`, but the rate limit counts the copy and cannot refuse it.
-    #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
-    pub(crate) async fn start_over_rate(&self, scheduler: &Scheduler) -> Result<Sandbox, Error> {
-        self.shared().admission.spend_ahead(&self.saved.settings.tenant);
-        self.start_copy(scheduler).await
-    }
-
     pub(crate) fn shared(&self) -> &Shared {
         &self.saved.settings.shared
     }
 
     /// The caller has counted the copy against the tenant's rate limit.
-    async fn start_copy(&self, scheduler: &Scheduler) -> Result<Sandbox, Error> {
+    pub(crate) async fn start_copy(&self, scheduler: &Scheduler) -> Result<Sandbox, Error> {
         let (checkpoint, reserved) = (self.clone(), self.saved.settings.reserve(scheduler).await?);
         scheduler.blocking(move || checkpoint.restore(reserved)).await
     }

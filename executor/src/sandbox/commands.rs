@@ -108,13 +108,11 @@ impl Sandbox {
             self.remove_source();
         }
         finished?;
-        run.changes = job.diff.then(|| Changes {
-            is_interrupted: run.was_killed(),
-            ..self
-                .diff()
-                .unwrap_or(Changes::UNKNOWN)
-                .without(|it| is_source(it, self.recipe(), job.main_source()))
-        });
+        if job.diff {
+            let changes = self.diff().unwrap_or(Changes::UNKNOWN);
+            let changes = changes.without(|it| is_source(it, self.recipe(), job.main_source()));
+            run.changes = Some(Changes { is_interrupted: run.was_killed(), ..changes });
+        }
         match self.ending().filter(|_| run.status == Status::Crashed) {
             Some(DESTROYED) => (run.status, run.error) = (Status::Cancelled, None),
             Some(TOO_OLD) => {

@@ -86,11 +86,8 @@ impl Sandbox {
             Entries::open(&self.session, Source::Directory(directory.as_os_str().as_bytes()))?;
         let (mut list, mut bytes) = (Vec::new(), 0);
         while let Some(Listed { path, kind, mode, size, target, .. }) = entries.next()? {
-            bytes += [&path]
-                .into_iter()
-                .chain(&target)
-                .map(|it| it.as_os_str().len() as u64)
-                .sum::<u64>();
+            let target_bytes = target.as_ref().map_or(0, |it| it.as_os_str().len());
+            bytes += (path.as_os_str().len() + target_bytes) as u64;
             if list.len() as u64 >= self.ceilings().changes || bytes > self.ceilings().changes_bytes
             {
                 return Err(refused(ErrorKind::InvalidData, "the directory is too large to list"));

@@ -103,7 +103,7 @@ impl SharedSettings {
         let quota = admission.quota(&job.tenant);
         services.grants.admit(&mut spec.job, quota, base.image.recipe())?;
         let job = &spec.job;
-        let packages = provider.installer.requested(job, base.image.recipe())?;
+        let packages = provider.requested_packages(job, base.image.recipe())?;
         admission.spend(&job.tenant)?;
         Ok(Self {
             pool: provider.tenant_pool(&base, packages.as_ref(), &job.tenant)?,
@@ -165,12 +165,10 @@ impl Sandbox {
         let _active = sandbox.activity.begin()?;
         if !job.files.is_empty() {
             let mut writer = sandbox.session.writer();
-            job.put_files(&mut writer).and_then(|()| writer.commit()).map_err(
-                |error| match error {
-                    Error::Guest { problem, .. } => Error::invalid("files", problem),
-                    other => other,
-                },
-            )?;
+            match job.put_files(&mut writer).and_then(|()| writer.commit()) {
+                Err(Error::Guest { problem, .. }) => return Err(Error::invalid("files", problem)),
+                outcome => outcome?,
+            }
             sandbox.session.call(Request::Rebase)?;
         }
         Ok(sandbox)
@@ -187,10 +185,8 @@ impl Sandbox {
         let (shared, tenant, instance) = (&*settings.shared, &settings.tenant, Arc::new(instance));
         let name = shared.name.as_ref().map(|name| format!("{name}.")).unwrap_or_default();
         let id = name + &random::new_id()?;
-        let access = shared
-            .services
-            .grants
-            .access(tenant, &settings.grants, |it| it.sandbox = Some(id.clone()));
+        let grants = &shared.services.grants;
+        let access = grants.access(tenant, &settings.grants, |it| it.sandbox = Some(id.clone()));
         let gateway = access.as_ref().map(Access::gateway);
         let session =
             Session::new(instance.clone(), first_number).start_thread((memory, access))?;
@@ -260,6 +256,10 @@ impl Sandbox {
 
     pub(crate) fn shared(&self) -> &Shared {
         &self.settings.shared
+    }
+
+    pub(crate) fn tenant(&self) -> &str {
+        &self.settings.tenant
     }
 
     fn ceilings(&self) -> &Ceilings {

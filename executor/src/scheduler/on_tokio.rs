@@ -55,32 +55,6 @@ impl Drop for AbortOnDrop {
     }
 }
 
-/// When dropped, runs a cleanup that may block on one of the runtime's blocking threads.
-pub(crate) struct Deferred {
-    handle: Handle,
-    cleanup: Option<Box<dyn FnOnce() + Send + Sync>>,
-}
-
-impl Deferred {
-    /// Panics outside a tokio runtime.
-    pub(crate) fn new(cleanup: impl FnOnce() + Send + Sync + 'static) -> Self {
-        Self { handle: Handle::current(), cleanup: Some(Box::new(cleanup)) }
-    }
-
-    /// Drops the guard without running its cleanup.
-    pub(crate) fn dismiss(mut self) {
-        self.cleanup = None;
-    }
-}
-
-impl Drop for Deferred {
-    fn drop(&mut self) {
-        if let Some(cleanup) = self.cleanup.take() {
-            self.handle.spawn_blocking(cleanup);
-        }
-    }
-}
-
 pub(super) async fn wait(
     fd: BorrowedFd<'_>,
     timeout: Duration,

@@ -22,8 +22,7 @@ pub(crate) struct VmFactory {
     template: Arc<Template>,
     store: Store,
     is_on_tmpfs: bool,
-    /// `None` if VMs run in this process.
-    workers: Option<Arc<Workers>>,
+    isolation: Isolation,
     launcher: Mutex<Option<Arc<Launcher>>>,
     counts_pages: bool,
 }
@@ -35,16 +34,12 @@ impl VmFactory {
         store: &Store,
         isolation: &Isolation,
     ) -> Self {
-        let workers = match isolation {
-            Isolation::InProcess => None,
-            Isolation::Workers(workers) => Some(workers.clone()),
-        };
         Self {
             guest,
             template: Arc::new(template),
             store: store.clone(),
             is_on_tmpfs: statfs(store.path()).is_ok_and(|it| it.f_type == TMPFS_MAGIC),
-            workers,
+            isolation: isolation.clone(),
             launcher: Mutex::default(),
             counts_pages: false,
         }
@@ -57,7 +52,7 @@ impl VmFactory {
             template: self.template.clone(),
             store: self.store.clone(),
             is_on_tmpfs: self.is_on_tmpfs,
-            workers: self.workers.clone(),
+            isolation: self.isolation.clone(),
             launcher: Mutex::default(),
             counts_pages: true,
         }
@@ -72,7 +67,9 @@ impl VmFactory {
     ) -> Result<Self, Error> {
         let template = open_template(host, &guest)?;
         let factory = Self::new(guest, template, store, isolation);
-        factory.workers.as_ref().map(|workers| factory.launcher(workers)).transpose()?;
+        if let Isolation::Workers(workers) = isolation {
+            factory.launcher(workers)?;
+        }
         Ok(factory)
     }
 
@@ -84,7 +81,8 @@ impl VmFactory {
     /// Writes `frames` to the channel before the guest runs. They must fit in the socket's buffer.
     pub(crate) fn restore_with(&self, frames: &[u8]) -> Result<Instance, Error> {
         self.check_room()?;
-        let scratch = self.scratch_file()?;
+        let scratch =
+            self.guest.scratch_mib.map(|mib| self.store.unlinked_file(mib)).transpose()?;
         Instance::new(self.guest.vcpus, frames, |channel| self.machine(channel, scratch))
     }
 
@@ -100,16 +98,12 @@ impl VmFactory {
     }
 
     fn machine(&self, channel: UnixStream, scratch: Option<File>) -> Result<Machine, Error> {
-        if let Some(workers) = &self.workers {
+        if let Isolation::Workers(workers) = &self.isolation {
             return Ok(Machine::Worker(self.launcher(workers)?.fork(channel, scratch)?));
         }
         let mut vm = self.template.restore_with_scratch(channel, scratch)?;
         vm.resume()?;
         Ok(Machine::InProcess(Mutex::new(vm)))
-    }
-
-    fn scratch_file(&self) -> Result<Option<File>, Error> {
-        Ok(self.guest.scratch_mib.map(|mib| self.store.unlinked_file(mib)).transpose()?)
     }
 
     fn launcher(&self, workers: &Workers) -> Result<Arc<Launcher>, Error> {

@@ -113,11 +113,11 @@ impl Instance {
     }
 
     /// Leaves it paused. `guest` is what it was restored as.
-    pub(crate) fn save(&self, guest: &oncevm_worker::Guest, folder: &Path) -> Result<(), Error> {
+    pub(crate) fn save(&self, guest: &oncevm_worker::Guest, directory: &Path) -> Result<(), Error> {
         Ok(match &self.machine {
-            Machine::InProcess(vm) => lock(vm).save(folder),
+            Machine::InProcess(vm) => lock(vm).save(directory),
             Machine::Worker(worker) => {
-                Template::receive(worker.save()?, folder, guest.memory_mib, guest.scratch_mib)
+                Template::receive(worker.save()?, directory, guest.memory_mib, guest.scratch_mib)
             }
         }?)
     }

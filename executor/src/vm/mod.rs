@@ -5,6 +5,5 @@ mod factory;
 mod instance;
 
 pub(crate) use factory::{VmFactory, open_disks, open_template};
-pub(crate) use instance::borrow_channel;
 pub use instance::prepare_for_pool;
-pub(crate) use instance::{Instance, Machine, SETTLING_LIMIT};
+pub(crate) use instance::{Instance, Machine, SETTLING_LIMIT, borrow_channel};

@@ -92,14 +92,8 @@ fn waiting_too_long_is_overload() {
     let timeout = Duration::from_millis(10);
     let queue = Queue::new(Bounds { running: 1, memory_mib: 9, queued: 9, timeout });
     let _held = queue.enter_blocking(ANYONE, 1, None).unwrap();
-    assert!(
-        queue
-            .enter_blocking(ANYONE, 1, None)
-            .err()
-            .unwrap()
-            .to_string()
-            .contains("waited too long")
-    );
+    let error = queue.enter_blocking(ANYONE, 1, None).err().unwrap();
+    assert!(error.to_string().contains("waited too long"));
     assert_eq!(queue.state().queued, 0);
 }
 

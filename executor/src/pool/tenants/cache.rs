@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::SystemTime;
 
@@ -14,12 +15,14 @@ use crate::pool::{MAX_WITH_VOLUMES, Pool, PoolFactory};
 /// How many different package requests are remembered for one volume.
 const MAX_REQUESTS: usize = 16;
 
-pub(super) struct Cache {
+pub(crate) struct Cache {
     pub(super) policy: SnapshotPolicy,
     pub(super) factory: PoolFactory,
     pub(super) state: Mutex<State>,
     /// Tells the renewing threads that `state` has changed.
     pub(super) changed: Condvar,
+    /// Ends the renewals, and aborts their boots.
+    pub(super) is_closed: Arc<AtomicBool>,
 }
 
 #[derive(Default)]
@@ -43,10 +46,11 @@ pub(super) struct Entry {
 
 impl Cache {
     pub(super) fn new(policy: SnapshotPolicy, factory: PoolFactory) -> Self {
-        Self { policy, factory, state: Mutex::default(), changed: Condvar::new() }
+        let (state, changed, is_closed) = Default::default();
+        Self { policy, factory, state, changed, is_closed }
     }
 
-    pub(super) fn find(
+    pub(crate) fn find(
         &self,
         tenant: &str,
         base: &Pool,
@@ -67,19 +71,20 @@ impl Cache {
     }
 
     /// Returns the pool to use. If the snapshot already has a pool, it is that one.
-    pub(super) fn add(&self, tenant: &str, packages: Option<&Packages>, pool: Pool) -> Arc<Pool> {
+    pub(crate) fn add(&self, tenant: &str, packages: Option<&Packages>, pool: Pool) -> Arc<Pool> {
         let pool = self.insert(tenant, packages, self.entry(Arc::new(pool), false));
         self.make_room(pool.slot.path());
         pool
     }
 
-    pub(super) fn own_pools(&self) -> Vec<Arc<Pool>> {
+    /// The tenants' own pools, without the common pools that they borrow.
+    pub(crate) fn own_pools(&self) -> Vec<Arc<Pool>> {
         let state = lock(&self.state);
         let own = state.entries.values().flatten().filter(|entry| !entry.is_borrowed);
         own.map(|entry| entry.pool.clone()).collect()
     }
 
-    pub(super) fn remove(&self, is_stale: impl Fn(&Pool) -> bool) {
+    pub(crate) fn remove(&self, is_stale: impl Fn(&Pool) -> bool) {
         let mut stale = Vec::new();
         lock(&self.state).entries.retain(|_, entries| {
             stale.extend(entries.extract_if(.., |entry| is_stale(&entry.pool)));

@@ -7,7 +7,7 @@ mod renewal;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use oncevm_image::{Packages, SnapshotSlot};
+use oncevm_image::SnapshotSlot;
 
 use self::boots::BootQueue;
 use self::cache::Cache;
@@ -25,7 +25,7 @@ pub(crate) struct SnapshotPolicy {
 pub(crate) struct TenantPools {
     /// Started when a second tenant is seen.
     renewer: OnceLock<Renewer>,
-    cache: Arc<Cache>,
+    pub(super) cache: Arc<Cache>,
     boots: BootQueue,
     /// The tenant of the first job. Only it may use the images' common snapshots.
     first: OnceLock<String>,
@@ -75,7 +75,7 @@ impl TenantPools {
     /// boots.
     pub(crate) fn pool(&self, tenant: &str, base: &Arc<Pool>) -> Result<Arc<Pool>, Error> {
         let Some(tenant) = self.owner(tenant) else { return Ok(base.clone()) };
-        let find = || self.find(tenant, base, None);
+        let find = || self.cache.find(tenant, base, None);
         if let Some(pool) = find() {
             return Ok(pool);
         }
@@ -83,7 +83,7 @@ impl TenantPools {
         let spec = factory.tenant_spec(base, tenant)?;
         let add = |pool: Pool| {
             pool.resize(base.size());
-            self.add(tenant, None, pool)
+            self.cache.add(tenant, None, pool)
         };
         if let Ok(template) = spec.open() {
             return Ok(add(factory.pool(spec, template)));
@@ -99,19 +99,6 @@ impl TenantPools {
         self.first.get().is_some_and(|first| first == tenant) && common.reserve_for(tenant)
     }
 
-    pub(super) fn find(
-        &self,
-        tenant: &str,
-        base: &Pool,
-        packages: Option<&Packages>,
-    ) -> Option<Arc<Pool>> {
-        self.cache.find(tenant, base, packages)
-    }
-
-    pub(super) fn add(&self, tenant: &str, packages: Option<&Packages>, pool: Pool) -> Arc<Pool> {
-        self.cache.add(tenant, packages, pool)
-    }
-
     /// Resizes the tenants' pools to match `base`, and fills them. Declared tenants that may use
     /// the image get their pools now, while the cache has room.
     pub(crate) fn keep_warm(
@@ -120,7 +107,7 @@ impl TenantPools {
         may_use: impl Fn(&str) -> bool,
     ) -> Result<(), Error> {
         for tenant in self.declared.iter().filter(|tenant| may_use(tenant)) {
-            if base.size() > 0 && self.own_pools().len() < self.cache.policy.max_count {
+            if base.size() > 0 && self.cache.own_pools().len() < self.cache.policy.max_count {
                 self.pool(tenant, base)?;
             }
         }
@@ -130,19 +117,10 @@ impl TenantPools {
         })
     }
 
-    /// The tenants' own pools, without the common pools that they borrow.
-    pub(super) fn own_pools(&self) -> Vec<Arc<Pool>> {
-        self.cache.own_pools()
-    }
-
     /// The tenants' own pools for the image of `base`, without packages.
     pub(super) fn pools_of(&self, base: &Pool) -> Vec<Arc<Pool>> {
-        let mut pools = self.own_pools();
+        let mut pools = self.cache.own_pools();
         pools.retain(|it| it.volume.is_none() && it.image.digest() == base.image.digest());
         pools
-    }
-
-    pub(super) fn forget(&self, is_stale: impl Fn(&Pool) -> bool) {
-        self.cache.remove(is_stale);
     }
 }

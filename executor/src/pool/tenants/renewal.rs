@@ -1,14 +1,14 @@
 //! Replaces each tenant's snapshot when it reaches the maximum age. The old one is used meanwhile.
 
 use std::mem;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError};
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
 use super::cache::Cache;
 use crate::pool::Pool;
 use crate::pool::refill::Refill;
+use crate::pool::thread::Thread;
 use crate::{Error, lock};
 
 /// A tenant uses at most one, so its slow packages cannot delay the others' renewals.
@@ -19,65 +19,48 @@ const MAX_SLEEP: Duration = Duration::from_secs(600);
 
 /// Dropping it cancels any renewal, and waits for the threads.
 pub(super) struct Renewer {
-    renewals: Renewals,
-    threads: Vec<JoinHandle<()>>,
-}
-
-#[derive(Clone)]
-struct Renewals {
     cache: Arc<Cache>,
-    is_closed: Arc<AtomicBool>,
+    _threads: Vec<Thread>,
 }
 
 impl Renewer {
     pub(super) fn start(cache: &Arc<Cache>) -> Self {
-        let renewals = Renewals { cache: cache.clone(), is_closed: Arc::default() };
-        let spawn = |_| {
-            let own = renewals.clone();
-            let warn = |error| {
-                (cache.factory.warn)(&format!("cannot start a thread to renew snapshots: {error}"))
-            };
-            thread::Builder::new()
-                .name("oncevm-renew".into())
-                .spawn(move || own.run())
-                .map_err(warn)
-                .ok()
+        let warn = |error| {
+            (cache.factory.warn)(&format!("cannot start a thread to renew snapshots: {error}"))
         };
-        let threads = (0..THREADS).filter_map(spawn).collect();
-        Self { renewals, threads }
+        let spawn = |_| {
+            let cache = cache.clone();
+            Thread::spawn("oncevm-renew", move || cache.renew_until_closed()).map_err(warn).ok()
+        };
+        Self { cache: cache.clone(), _threads: (0..THREADS).filter_map(spawn).collect() }
     }
 }
 
 impl Drop for Renewer {
     fn drop(&mut self) {
-        let Renewals { cache, is_closed } = &self.renewals;
         // Take the lock, so that no thread misses this between its check and its wait.
-        let state = lock(&cache.state);
-        is_closed.store(true, Ordering::SeqCst);
-        drop(state);
-        cache.changed.notify_all();
-        for thread in self.threads.drain(..) {
-            let _ = thread.join();
-        }
+        let _state = lock(&self.cache.state);
+        self.cache.is_closed.store(true, Ordering::SeqCst);
+        self.cache.changed.notify_all();
     }
 }
 
-impl Renewals {
-    fn run(&self) {
+impl Cache {
+    fn renew_until_closed(&self) {
         while let Some((tenant, old)) = self.next_due() {
             match self.renew(&tenant, &old) {
                 _ if self.is_closed() => return,
                 Ok(new) => self.replace(&tenant, &old, new),
                 Err(error) => {
                     let image = old.image.name();
-                    (self.cache.factory.warn)(&format!(
+                    (self.factory.warn)(&format!(
                         "cannot renew the snapshot of {image} for tenant {tenant:?}, so the old one \
                          still serves: {error}"
                     ));
                 }
             }
-            lock(&self.cache.state).renewing.remove(&tenant);
-            self.cache.changed.notify_all();
+            lock(&self.state).renewing.remove(&tenant);
+            self.changed.notify_all();
         }
     }
 
@@ -88,7 +71,7 @@ impl Renewals {
     /// Waits for a snapshot to be due, and returns the most overdue. Returns `None` once the
     /// executor is dropped.
     fn next_due(&self) -> Option<(String, Arc<Pool>)> {
-        let mut guard = lock(&self.cache.state);
+        let mut guard = lock(&self.state);
         while !self.is_closed() {
             let (state, now) = (&mut *guard, SystemTime::now());
             let next = (state.entries.iter_mut())
@@ -106,14 +89,14 @@ impl Renewals {
                 Some((time, ..)) => time.duration_since(now).unwrap_or_default().min(MAX_SLEEP),
                 None => MAX_SLEEP,
             };
-            let woken = self.cache.changed.wait_timeout(guard, sleep);
+            let woken = self.changed.wait_timeout(guard, sleep);
             guard = woken.unwrap_or_else(PoisonError::into_inner).0;
         }
         None
     }
 
     fn renew(&self, tenant: &str, old: &Pool) -> Result<Pool, Error> {
-        let Cache { factory, policy, .. } = &*self.cache;
+        let Self { factory, policy, .. } = self;
         let spec = factory.tenant_spec(old, tenant)?.cancelled_by(self.is_closed.clone());
         let template = spec.renew(policy.max_age, &factory.context)?;
         let new = factory.pool(spec, template);
@@ -125,8 +108,8 @@ impl Renewals {
 
     /// If the old pool was closed meanwhile, the new pool is dropped and only its snapshot remains.
     fn replace(&self, tenant: &str, old: &Arc<Pool>, new: Pool) {
-        let (renew_at, new) = (self.cache.renewal_time(&new), Arc::new(new));
-        let mut state = lock(&self.cache.state);
+        let (renew_at, new) = (self.renewal_time(&new), Arc::new(new));
+        let mut state = lock(&self.state);
         let mut entries = state.entries.get_mut(tenant).into_iter().flatten();
         let Some(entry) = entries.find(|entry| Arc::ptr_eq(&entry.pool, old)) else { return };
         (entry.pool, entry.renew_at) = (new.clone(), renew_at);
@@ -134,7 +117,7 @@ impl Renewals {
         drop(state);
         new.resize(old.size());
         match was_borrowed {
-            true => self.cache.make_room(new.slot.path()),
+            true => self.make_room(new.slot.path()),
             false => old.resize(0),
         }
     }
