@@ -23,9 +23,9 @@ impl Project {
             return Err(Error::Changes { problem });
         }
         let selected = self.select(changes)?;
-        selected
-            .iter()
-            .try_for_each(|(path, change)| self.check_allowed(path, change, &selected))?;
+        for (path, change) in &selected {
+            self.check_allowed(path, change, &selected)?;
+        }
         self.check_links(&selected)?;
         let failed =
             |path: &Path, cause| Error::host_file("write back", &self.root.join(path), cause);
@@ -72,12 +72,11 @@ impl Project {
     }
 
     fn has_uncopied_files(&self, directory: &Path, all: &BTreeMap<&Path, &Change>) -> bool {
-        let children = self
-            .was_directory(directory)
-            .then(|| self.root.join(directory).read_dir().ok())
-            .flatten();
-        let mut paths =
-            children.into_iter().flatten().flatten().map(|it| directory.join(it.file_name()));
+        if !self.was_directory(directory) {
+            return false;
+        }
+        let Ok(children) = self.root.join(directory).read_dir() else { return false };
+        let mut paths = children.flatten().map(|it| directory.join(it.file_name()));
         paths.any(|path| !all.contains_key(&*path) || self.has_uncopied_files(&path, all))
     }
 

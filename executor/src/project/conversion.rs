@@ -34,13 +34,9 @@ impl Conversions {
             }
         }
         let has_autocrlf = repository.setting("core.autocrlf")?.is_some_and(|it| it != "false");
-        let format = repository.setting("extensions.objectFormat")?;
-        Ok(Self {
-            attributes,
-            filters,
-            has_autocrlf,
-            uses_sha256: format.is_some_and(|it| it == "sha256"),
-        })
+        let uses_sha256 =
+            repository.setting("extensions.objectFormat")?.is_some_and(|it| it == "sha256");
+        Ok(Self { attributes, filters, has_autocrlf, uses_sha256 })
     }
 
     /// Applies the path's clean filter. An error names a conversion that only Git can make.

@@ -121,8 +121,7 @@ impl Repository {
 
 /// The path of the repository's `info/exclude`, which need not exist.
 pub(super) fn exclude_file(work_tree: &Path) -> PathBuf {
-    let own = git_directory(work_tree);
-    common_directory(&own).join("info/exclude")
+    common_directory(&git_directory(work_tree)).join("info/exclude")
 }
 
 /// The directory that all work trees of a repository share.

@@ -163,11 +163,9 @@ fn write_hunks(out: &mut Vec<u8>, before: &[u8], after: &[u8], deadline: Instant
         let start =
             hunk.iter().map(DiffOp::old_range).find(|it| !it.is_empty()).map_or(0, |it| it.start);
         let range = |start: usize, length| format!("{},{length}", start + usize::from(length > 0));
-        let new_start = start.saturating_add_signed(shift);
-        out.extend(
-            format!("@@ -{} +{} @@\n", range(start, old_length), range(new_start, new_length))
-                .bytes(),
-        );
+        let (from, to) =
+            (range(start, old_length), range(start.saturating_add_signed(shift), new_length));
+        out.extend(format!("@@ -{from} +{to} @@\n").bytes());
         shift += new_length.cast_signed() - old_length.cast_signed();
         for step in hunk {
             let is_equal = step.tag() == DiffTag::Equal;

@@ -1,5 +1,6 @@
 //! Changes that a hostile guest could send, tested against real directories and Git.
 
+use std::fmt::Debug;
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -44,6 +45,12 @@ fn deleted(path: &str, kind: FileKind) -> Change {
 
 fn changes(list: impl Into<Vec<Change>>) -> Changes {
     Changes { list: list.into(), ..Changes::default() }
+}
+
+#[track_caller]
+fn assert_refused(outcome: Result<impl Debug, Error>, cause: &str) {
+    let message = outcome.unwrap_err().to_string();
+    assert!(message.contains(cause), "{message}");
 }
 
 /// Each file and link, with whether it is executable.
@@ -147,10 +154,8 @@ fn git_apply_of_the_patch_gives_the_same_files_as_apply() {
 
     let after = contents(applied.path());
     assert_eq!(contents(patched.path()), after);
-    assert_eq!(
-        [&after[Path::new("binary")].1, &after[Path::new("kept/a")].1],
-        [&noise, b"kept\n".as_slice()]
-    );
+    assert_eq!(after[Path::new("binary")].1, noise);
+    assert_eq!(after[Path::new("kept/a")].1, b"kept\n");
 }
 
 #[test]
@@ -190,9 +195,7 @@ fn one_harmful_change_keeps_all_from_being_written() {
             fs::write(root.path().join(it), "ours").unwrap();
         }
         let before = contents(root.path());
-        let error =
-            project.apply(&changes([vec![file("0 fine", b"")], list].concat())).unwrap_err();
-        assert!(error.to_string().contains(cause), "{error}");
+        assert_refused(project.apply(&changes([vec![file("0 fine", b"")], list].concat())), cause);
         assert_eq!(contents(root.path()), before);
     }
     assert_eq!(fs::read(outside.path().join("secret")).unwrap(), b"old");
@@ -237,8 +240,7 @@ fn links_that_lead_out_only_together_are_refused() {
         vec![link("a", "deep/out"), Change { change: ChangeKind::Deleted, ..link("deep", "b") }],
         vec![link("a", &("b/".repeat(1000) + "deep/out")), link("b", ".")],
     ] {
-        let error = apply_to_links(&list).unwrap_err();
-        assert!(error.to_string().contains("lead out"), "{error}");
+        assert_refused(apply_to_links(&list), "lead out");
     }
 }
 
@@ -256,8 +258,6 @@ fn what_the_guest_never_saw_is_not_deleted_and_a_truncated_diff_is_refused() {
     let interrupted = Changes { is_interrupted: true, ..lacking.clone() };
     assert!(project.apply(&interrupted).unwrap_err().to_string().contains("half written"));
     project.apply(&lacking).unwrap();
-    assert_eq!(
-        Vec::from_iter(contents(root.path()).into_keys()),
-        [".gitignore", "src/.env"].map(PathBuf::from)
-    );
+    let kept = Vec::from_iter(contents(root.path()).into_keys());
+    assert_eq!(kept, [".gitignore", "src/.env"].map(PathBuf::from));
 }

@@ -3,28 +3,18 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use oncevm_executor::{Attach, Cancel, Job, Mode, Run, Sandbox, SandboxSpec, Status};
+use oncevm_executor::{Attach, Job, Mode, Run, Sandbox, SandboxSpec, Status};
 use serde_json::{Value, json};
 
 use crate::support::*;
 
 #[track_caller]
-fn cell(sandbox: &Sandbox, code: &str) -> Run {
-    sandbox.run(Job::cell(code).wall_time(LONG_TIMEOUT)).unwrap()
-}
-
-#[track_caller]
 fn value(sandbox: &Sandbox, code: &str) -> Value {
-    let run = cell(sandbox, code);
-    assert_eq!(run.status, Status::Ok, "{run:?}");
-    run.result.unwrap_or(json!("no result"))
+    succeeded(cell(sandbox, code)).result.unwrap_or(json!("no result"))
 }
 
-/// Cancels the cell once it has printed.
 fn interrupted(sandbox: &Sandbox, code: &str) -> Run {
-    let cancel = Cancel::new().unwrap();
-    let attach = Attach::new().cancel(&cancel).on_output(|_| cancel.cancel());
-    sandbox.run_attached(Job::cell(code).wall_time(LONG_TIMEOUT), attach).unwrap()
+    sandbox.run_attached(Job::cell(code).wall_time(LONG_TIMEOUT), cancel_on_output()).unwrap()
 }
 
 fn shown(run: &Run) -> Vec<(u32, &str, &str, u64)> {
@@ -56,10 +46,8 @@ fn behaves_as_a_notebook(snippets: &Snippets) {
     let original = sandbox(language);
     value(&original, declare);
     let failed = cell(&original, fail.0);
-    assert_eq!(
-        (failed.status, failed.exit_code, error_kind(&failed)),
-        (Status::Error, Some(1), fail.1)
-    );
+    assert_eq!((failed.status, failed.exit_code), (Status::Error, Some(1)));
+    assert_eq!(error_kind(&failed), fail.1);
     let trace = &failed.error.as_ref().unwrap().traceback;
     assert!(trace.contains("<cell 2>:2") || trace.contains("<cell 2>\", line 2"), "{trace}");
     assert!(!trace.contains("oncevm") && failed.stderr.contains(fail.1), "{failed:?}");
@@ -72,14 +60,12 @@ fn behaves_as_a_notebook(snippets: &Snippets) {
     assert_eq!(value(&original, ""), "no result");
 
     let run = cell(&original, odd.0);
-    assert_eq!(
-        (&run.result, shown(&run)),
-        (&Some(json!(odd.1)), vec![(0, "text/plain", odd.1, 0)])
-    );
+    assert_eq!(run.result, Some(json!(odd.1)));
+    assert_eq!(shown(&run), [(0, "text/plain", odd.1, 0)]);
     let run = cell(&original, show);
     assert_eq!((&*run.stdout, shown(&run)), ("a\nb\n", vec![(0, "text/html", "<hr>", 2)]));
     for (given, read) in [("first\nleft over", "first"), ("second\n", "second")] {
-        let run = original.run(Job::cell(read_input).stdin(given).wall_time(LONG_TIMEOUT)).unwrap();
+        let run = run_in(&original, Job::cell(read_input).stdin(given));
         assert_eq!(run.result, Some(json!(read)), "{run:?}");
         assert!((1 << 20..512 << 20).contains(&run.usage.peak_memory_bytes), "{run:?}");
     }
@@ -139,7 +125,7 @@ fn python_cells_keep_their_variables_through_errors_interrupts_and_a_fork() {
 fn a_cell_without_input_gets_none_that_an_earlier_one_left() {
     let (sandbox, read) = (sandbox("python"), "__import__('os').read(0, 1).decode()");
     for given in ["ab", "", "", "cd", ""] {
-        let run = sandbox.run(Job::cell(read).stdin(given).wall_time(LONG_TIMEOUT)).unwrap();
+        let run = run_in(&sandbox, Job::cell(read).stdin(given));
         assert_eq!(run.result, Some(json!(given.get(..1).unwrap_or(""))), "{run:?}");
     }
 }
@@ -196,10 +182,8 @@ fn a_timeout_interrupts_a_cell_and_one_that_will_not_stop_is_killed() {
     value(&sandbox, "import signal, time; n = 1");
     let run = sandbox.run(Job::cell("time.sleep(999)").wall_time(Duration::from_secs(1))).unwrap();
     assert_eq!((run.status, error_kind(&run)), (Status::Timeout, "WallTimeLimit"));
-    assert_eq!(
-        (cell(&sandbox, "raise SystemExit(3)").exit_code, value(&sandbox, "n")),
-        (Some(3), json!(1))
-    );
+    assert_eq!(cell(&sandbox, "raise SystemExit(3)").exit_code, Some(3));
+    assert_eq!(value(&sandbox, "n"), 1);
 
     let run = interrupted(&sandbox, "signal.signal(2, signal.SIG_IGN); print(); time.sleep(999)");
     assert_eq!((run.status, error_kind(&run)), (Status::Cancelled, "InterpreterKilled"));
@@ -229,22 +213,16 @@ fn rich_objects_are_displayed_in_order_with_the_output() {
         let forms = [("image/png", "bytes"), ("text/html", "<table>"), ("text/plain", "a table")];
         forms.map(|(mime, text)| (group, mime, text, at))
     };
-    assert_eq!(
-        shown(&run),
-        [&table(0, 4)[..], &[(1, "text/plain", "5", 4)], &table(2, 8)].concat()
-    );
-    assert_eq!(
-        (&run.displays[0].bytes[..], &run.result),
-        (&b"\x89PNG"[..], &Some(json!("a table")))
-    );
+    let expected = [&table(0, 4)[..], &[(1, "text/plain", "5", 4)], &table(2, 8)].concat();
+    assert_eq!(shown(&run), expected);
+    assert_eq!(run.displays[0].bytes, b"\x89PNG");
+    assert_eq!(run.result, Some(json!("a table")));
     assert_eq!(json!(run)["displays"][0]["base64"], "iVBORw==");
 }
 
 #[test]
 fn displays_past_their_cap_are_dropped_and_the_cell_goes_on() {
-    let mut ceilings = oncevm_executor::Ceilings::default();
-    ceilings.result_bytes = 1000;
-    let executor = oncevm_executor::Executor::builder().ceilings(ceilings).start().unwrap();
+    let executor = with_ceilings(|it| it.result_bytes = 1000);
     let code = "for size in 600, 600, 1: display('x' * size, mime='text/plain')\n1";
     let run = executor.run(python(code).mode(Mode::Cell)).unwrap();
     assert_eq!((run.displays.len(), run.displays_truncated, run.result), (1, true, Some(json!(1))));
@@ -252,16 +230,13 @@ fn displays_past_their_cap_are_dropped_and_the_cell_goes_on() {
 
 #[test]
 fn fields_that_a_cell_does_not_support_are_refused_by_name() {
-    let refusal = |outcome: Result<Run, _>| {
-        outcome.map_err(|it: oncevm_executor::Error| it.to_string()).unwrap_err()
-    };
-    assert!(
-        refusal(EXECUTOR.run(job("bash", "").mode(Mode::Cell))).starts_with("mode: image bash")
-    );
-    assert!(
-        refusal(EXECUTOR.run(python("").mode(Mode::Cell).inputs(json!(1)))).starts_with("inputs:")
-    );
-    assert!(refusal(sandbox("python").run(Job::cell("").env("A", ""))).starts_with("env:"));
+    for (outcome, start) in [
+        (EXECUTOR.run(job("bash", "").mode(Mode::Cell)), "mode: image bash"),
+        (EXECUTOR.run(python("").mode(Mode::Cell).inputs(json!(1))), "inputs:"),
+        (sandbox("python").run(Job::cell("").env("A", "")), "env:"),
+    ] {
+        assert!(outcome.unwrap_err().to_string().starts_with(start), "{start}");
+    }
 }
 
 #[test]
@@ -305,10 +280,8 @@ def saved():
 plt.plot([1, 2]); before = saved(); plt.show(); print(saved() == before)";
     assert_eq!(output(job("python-data", &format!("{saves}\n{are_early}"))), "True\nTrue\n");
 
-    value(
-        &sandbox,
-        "from numpy.random import *; own, chosen = default_rng(), default_rng(1 << 127)",
-    );
+    let seeds = "from numpy.random import *; own, chosen = default_rng(), default_rng(1 << 127)";
+    value(&sandbox, seeds);
     let copy = sandbox.fork().unwrap();
     let [ours, theirs] =
         [&sandbox, &copy].map(|it| value(it, "random(), own.random(), chosen.random()"));

@@ -2,16 +2,14 @@
 
 use std::time::Duration;
 
-use oncevm_executor::{Attach, Cancel, Job, Status};
+use oncevm_executor::{Attach, Cancel, Status};
 
 use crate::support::*;
 
 #[test]
 fn a_loop_without_end_is_stopped_at_its_limit() {
-    let run = run_expecting(
-        Status::Timeout,
-        python("while True: pass").wall_time(Duration::from_secs(1)),
-    );
+    let endless = python("while True: pass").wall_time(Duration::from_secs(1));
+    let run = run_expecting(Status::Timeout, endless);
     assert_eq!(error_kind(&run), "WallTimeLimit");
     assert!(run.usage.run_ms >= 1000.0);
     assert_eq!(serde_json::to_value(&run).unwrap()["usage"].get("peak_memory_bytes"), None);
@@ -21,10 +19,8 @@ fn a_loop_without_end_is_stopped_at_its_limit() {
 fn cpu_time_counts_work_and_not_sleep() {
     let limited = |code| python(code).cpu_time(Duration::from_secs(3));
     assert_eq!(output(limited("import time; time.sleep(4); print('rested')")), "rested\n");
-    assert_eq!(
-        error_kind(&run_expecting(Status::Timeout, limited("while True: pass"))),
-        "CpuTimeLimit"
-    );
+    let busy = run_expecting(Status::Timeout, limited("while True: pass"));
+    assert_eq!(error_kind(&busy), "CpuTimeLimit");
 }
 
 #[test]
@@ -42,10 +38,7 @@ fn a_run_is_cancelled_from_another_thread() {
 
 #[test]
 fn a_command_that_does_not_exist_ends_as_in_a_shell() {
-    let run = run_expecting(
-        Status::Error,
-        Job::command("python", ["no-such-program"]).wall_time(LONG_TIMEOUT),
-    );
+    let run = run_expecting(Status::Error, command("python", ["no-such-program"]));
     assert_eq!(run.exit_code, Some(127));
     assert!(run.stderr.contains("cannot run no-such-program"), "{}", run.stderr);
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use oncevm_executor::{Attach, Cancel, Ceilings, Changes, Executor, Job, Mode, Status};
+use oncevm_executor::{Changes, Job, Mode, Status};
 use serde_json::json;
 
 use crate::support::*;
@@ -36,18 +36,12 @@ fn every_kind_of_change_comes_back_and_nothing_else() {
     ];
     assert_eq!(summary(run.changes.as_ref().unwrap()), expected);
     let response = serde_json::to_value(&run).unwrap();
-    let field = |index: usize, name: &str| response["changes"][index][name].clone();
-    let found = [
-        field(2, "base64"),
-        field(4, "text"),
-        field(6, "target"),
-        field(7, "mode"),
-        field(8, "path_base64"),
-    ];
-    assert_eq!(
-        json!(found),
-        json!(["Yf8A", "old\nmore\n", "edited", 0o755, "L3dvcmtzcGFjZS9vZGT/"])
-    );
+    let listed = &response["changes"];
+    assert_eq!(listed[2]["base64"], "Yf8A");
+    assert_eq!(listed[4]["text"], "old\nmore\n");
+    assert_eq!(listed[6]["target"], "edited");
+    assert_eq!(listed[7]["mode"], 0o755);
+    assert_eq!(listed[8]["path_base64"], "L3dvcmtzcGFjZS9vZGT/");
     assert_eq!(response["changes_truncated"], false);
 }
 
@@ -86,17 +80,14 @@ fn a_job_with_files_handles_input_errors_and_exits_like_any_other() {
     let with_file = |code: &str| python(code).file("a", "");
     let echo = with_file("import sys; print(len(sys.stdin.read()), 'x' * 200_000)");
     let run = run_expecting(Status::Ok, echo.stdin(vec![b'a'; 300_000]).output_bytes(100_000));
-    assert!(
-        run.stdout.starts_with("300000 xx") && run.stdout.len() == 100_000 && run.stdout_truncated
-    );
+    assert!(run.stdout.starts_with("300000 xx"));
+    assert_eq!((run.stdout.len(), run.stdout_truncated), (100_000, true));
     assert_eq!(error_kind(&run_expecting(Status::Error, with_file("1 / 0"))), "ZeroDivisionError");
     assert_eq!(run_expecting(Status::Signaled, with_file("import os; os.abort()")).signal, Some(6));
-    let command = Job::command("python", ["./tool"]).file_with_mode("tool", "#!/bin/sh\nls", 0o755);
-    assert_eq!(output(command.wall_time(LONG_TIMEOUT)), "tool\n");
+    let tool = command("python", ["./tool"]).file_with_mode("tool", "#!/bin/sh\nls", 0o755);
+    assert_eq!(output(tool), "tool\n");
 
-    let cancel = Cancel::new().unwrap();
-    let attach = Attach::new().cancel(&cancel).on_output(|_| cancel.cancel());
-    let run = EXECUTOR.run_attached(with_file("while True: print(1)"), attach).unwrap();
+    let run = EXECUTOR.run_attached(with_file("while True: print(1)"), cancel_on_output()).unwrap();
     assert_eq!(run.status, Status::Cancelled);
 }
 
@@ -123,9 +114,7 @@ fn after_a_failure_or_a_timeout_everything_is_dead_and_the_diff_is_taken() {
 #[test]
 #[ignore = "works on many files"]
 fn a_diff_past_a_ceiling_says_so() {
-    let mut ceilings = Ceilings::default();
-    (ceilings.changes, ceilings.changes_bytes) = (3, 1000);
-    let executor = Executor::builder().ceilings(ceilings).start().unwrap();
+    let executor = with_ceilings(|it| (it.changes, it.changes_bytes) = (3, 1000));
     let diff = |script| executor.run(job("bash", script).diff()).unwrap().changes.unwrap();
 
     let large = diff("head -c 1001 /dev/zero > a; echo b > b");

@@ -1,6 +1,7 @@
 //! Copies of a running sandbox.
 
 use std::collections::HashSet;
+use std::io::Read;
 
 use oncevm_executor::{Executor, Job, SandboxSpec};
 
@@ -27,11 +28,7 @@ fn copies_are_whole_and_independent(executor: &Executor) {
     for (step, copy) in (1..).zip(&copies) {
         let mut random = [0; 16];
         randoms.insert(stdout_of(copy, "head -c 16 /dev/urandom | base64"));
-        std::io::Read::read_exact(
-            &mut copy.read_file("/proc/sys/kernel/random/uuid").unwrap(),
-            &mut random,
-        )
-        .unwrap();
+        copy.read_file("/proc/sys/kernel/random/uuid").unwrap().read_exact(&mut random).unwrap();
         randoms.insert(format!("{random:?}"));
         assert_eq!(stdout_of(copy, "cat file; echo copy > file"), "before\n");
         let own = copy.process(counter.id()).unwrap();

@@ -1,6 +1,6 @@
 //! Mode `function`, and the errors that each language reports.
 
-use oncevm_executor::{Ceilings, Executor, Job, Mode, Status};
+use oncevm_executor::{Mode, Status};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -87,12 +87,11 @@ in_language!(ruby, RUBY);
 
 fn inputs_go_in_and_the_result_comes_out(samples: &Samples) {
     let inputs = json!({"z": [i64::MIN, u64::MAX, 0.1, null, true], "é☕\n": {"": "\0\"\\"}});
-    let run =
-        run_expecting(Status::Ok, job(samples.language, samples.identity).inputs(inputs.clone()));
+    let identity = job(samples.language, samples.identity);
+    let run = run_expecting(Status::Ok, identity.clone().inputs(inputs.clone()));
     assert_eq!((run.result, run.stdout.as_str()), (Some(inputs), ""));
 
-    let run =
-        run_expecting(Status::Ok, job(samples.language, samples.identity).mode(Mode::Function));
+    let run = run_expecting(Status::Ok, identity.mode(Mode::Function));
     assert_eq!(run.result, Some(Value::Null));
 
     let twice = job(samples.language, samples.twice).entrypoint("twice").inputs(json!(21));
@@ -130,10 +129,8 @@ fn an_async_python_handler_is_awaited() {
 #[test]
 fn bash_reads_and_writes_files() {
     let function = |code| job("bash", code).inputs(json!({"n": 21}));
-    let run = run_expecting(
-        Status::Ok,
-        function(r#"read -r x <"$ONCEVM_INPUTS"; echo "[$x]" >"$ONCEVM_RESULT""#),
-    );
+    let wrap = function(r#"read -r x <"$ONCEVM_INPUTS"; echo "[$x]" >"$ONCEVM_RESULT""#);
+    let run = run_expecting(Status::Ok, wrap);
     assert_eq!(run.result, Some(json!([{"n": 21}])));
     let not_json = run_expecting(Status::Error, function(r#"echo '{' >"$ONCEVM_RESULT""#));
     assert_eq!(error_kind(&not_json), "InvalidResult");
@@ -141,9 +138,7 @@ fn bash_reads_and_writes_files() {
 
 #[test]
 fn a_result_past_its_ceiling_is_refused_and_big_integers_stay_exact() {
-    let mut ceilings = Ceilings::default();
-    ceilings.result_bytes = 100;
-    let executor = Executor::builder().ceilings(ceilings).start().unwrap();
+    let executor = with_ceilings(|it| it.result_bytes = 100);
     let power = |n: u32| python("def handler(n): return 10 ** n").inputs(json!(n));
     let fits = executor.run(power(99)).unwrap();
     assert_eq!(fits.result_json().unwrap(), format!("1{}", "0".repeat(99)));
@@ -153,6 +148,6 @@ fn a_result_past_its_ceiling_is_refused_and_big_integers_stay_exact() {
 
 #[test]
 fn a_command_gets_its_arguments_as_they_are() {
-    let job = Job::command("bash", ["printf", "[%s]", "a b", "$HOME;", ""]).wall_time(LONG_TIMEOUT);
+    let job = command("bash", ["printf", "[%s]", "a b", "$HOME;", ""]);
     assert_eq!(output(job), "[a b][$HOME;][]");
 }

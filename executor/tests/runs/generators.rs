@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use oncevm_executor::{Job, Sandbox, SandboxSpec, Status};
+use oncevm_executor::{Job, Sandbox, SandboxSpec};
 
 use crate::sandboxes::read_until;
 use crate::support::*;
@@ -38,9 +38,7 @@ fn assert_all_differ(lines: &[String]) {
 
 #[track_caller]
 fn print(sandbox: &Sandbox, code: &str) -> String {
-    let run = sandbox.run(Job::cell(code).wall_time(LONG_TIMEOUT)).unwrap();
-    assert_eq!(run.status, Status::Ok, "{run:?}");
-    run.stdout
+    succeeded(cell(sandbox, code)).stdout
 }
 
 /// What `ask` gets from two copies of the sandbox, and then from the sandbox itself.

@@ -54,16 +54,12 @@ fn a_function_is_compiled_once_for_each_tenant() {
 #[test]
 #[ignore = "compiles"]
 fn a_scripts_panic_names_its_line() {
-    let run = run_expecting(
-        Status::Error,
-        job("go", "package main\nvar n int\nfunc main() { print(1 / n) }"),
-    );
+    let code = "package main\nvar n int\nfunc main() { print(1 / n) }";
+    let run = run_expecting(Status::Error, job("go", code));
     let error = run.error.unwrap();
     assert_eq!((run.exit_code, &*error.kind), (Some(2), "panic"));
-    assert!(
-        error.traceback.contains("main.go:3") && !error.traceback.contains("oncevm"),
-        "{error:?}"
-    );
+    assert!(error.traceback.contains("main.go:3"), "{error:?}");
+    assert!(!error.traceback.contains("oncevm"), "{error:?}");
 }
 
 #[test]

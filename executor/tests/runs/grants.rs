@@ -6,8 +6,7 @@ use std::net::SocketAddr;
 use oncevm_executor::{
     Builder, Egress, Executor, Grant, Job, Quota, SandboxSpec, Status, Upstream,
 };
-use oncevm_test_support::mock::OneServer;
-use oncevm_test_support::mock::{Mock, reply};
+use oncevm_test_support::mock::{Mock, OneServer, reply};
 use oncevm_test_support::registry::with_registries;
 use serde_json::json;
 
@@ -32,9 +31,7 @@ fn with_egress(server: SocketAddr) -> Executor {
 
 #[track_caller]
 fn prints(executor: &Executor, job: Job) -> String {
-    let run = executor.run(job).unwrap();
-    assert_eq!(run.status, Status::Ok, "{run:?}");
-    run.stdout
+    succeeded(executor.run(job).unwrap()).stdout
 }
 
 #[test]
@@ -53,8 +50,10 @@ for name, n in ('db.query', 21), ('db.query', None), ('db.query', 0), ('whoami',
     assert_eq!(prints(&executor, granted.clone().tenant("a")), expected);
     assert_eq!(prints(&executor, job.tenant("a")).matches("this run has no grants").count(), 4);
     for tenant in ["b", "unknown"] {
-        let refusal = executor.run(granted.clone().tenant(tenant)).unwrap_err().to_string();
-        assert!(refusal.contains("this tenant has none named \"db.query\""), "{refusal}");
+        assert_refused(
+            executor.run(granted.clone().tenant(tenant)),
+            "this tenant has none named \"db.query\"",
+        );
     }
     let knock = "import _socket as s; print(s.socket().connect_ex(('127.0.0.1', 7879)))";
     assert_eq!(prints(&executor, python(knock)), "111\n");
@@ -125,7 +124,7 @@ fn pip_installs_from_an_index_only_with_a_grant() {
         let script =
             "pip install -q -i http://index.test/simple/ --trusted-host index.test words==1.0
                       python3 -c 'import words; print(words.HELLO)'";
-        let job = Job::command("python", ["sh", "-ec", script]).wall_time(LONG_TIMEOUT);
+        let job = command("python", ["sh", "-ec", script]);
         assert_eq!(prints(&executor, job.clone().grants(["web"])), "hello 1.0\n");
         let without = executor.run(job).unwrap();
         assert!(without.status == Status::Error && without.stderr.contains("no network"));
@@ -145,8 +144,7 @@ while True:
         try: answer = oncevm.call(client.makefile().read())
         except oncevm.CallError as error: answer = str(error)
         client.sendall(answer.encode())";
-    let refusal = sandbox.connect(80).unwrap_err().to_string();
-    assert!(refusal.contains("nothing listens on port 80"), "{refusal}");
+    assert_refused(sandbox.connect(80), "nothing listens on port 80");
     let server = sandbox.spawn(Job::exec(["python3", "-c", serve])).unwrap();
     assert_eq!(server.read(LONG_TIMEOUT).unwrap().stdout, b"\n");
     let ask = |sandbox: &oncevm_executor::Sandbox| {

@@ -13,7 +13,7 @@ fn only_cell(language: &str, code: &str) -> Job {
 
 /// Runs a cell that leaves work waiting for the file `go`, and waits until that has made `done`.
 fn work_between_cells(sandbox: &Sandbox, code: &str) {
-    let run = sandbox.run(Job::cell(code).wall_time(LONG_TIMEOUT)).unwrap();
+    let run = cell(sandbox, code);
     assert_eq!((run.status, &*run.stdout), (Status::Ok, ""), "{run:?}");
     sandbox.write_file("go", &b""[..]).unwrap();
     while !sandbox.list("").unwrap().iter().any(|entry| entry.path.ends_with("done")) {
@@ -97,7 +97,7 @@ fn the_next_cell_gets_what_was_printed_and_displayed_before_it() {
     {
         let sandbox = sandbox(language);
         work_between_cells(&sandbox, code);
-        let run = sandbox.run(Job::cell(next).wall_time(LONG_TIMEOUT)).unwrap();
+        let run = cell(&sandbox, next);
         assert_eq!((run.status, &*run.stdout), (Status::Ok, "between\nown\n"), "{run:?}");
         assert!(run.stderr.contains("failed between") && displayed(&run) == ["shown"], "{run:?}");
     }
@@ -114,9 +114,7 @@ fn a_flood_between_cells_leaves_the_next_cell_room() {
         end
         nil";
     work_between_cells(&sandbox, flood);
-    let run =
-        sandbox.run(Job::cell("puts 'own'").output_bytes(200_000).wall_time(LONG_TIMEOUT)).unwrap();
-    assert_eq!(run.status, Status::Ok, "{}", run.stderr);
+    let run = succeeded(run_in(&sandbox, Job::cell("puts 'own'").output_bytes(200_000)));
     assert!(run.stdout.ends_with("xx\nown\n"));
     assert!(run.stderr.starts_with("oncevm: dropped "), "{}", run.stderr);
 }
@@ -126,7 +124,7 @@ fn each_javascript_cell_has_its_own_process_stdin() {
     let sandbox = sandbox("javascript");
     let read = "await require('node:stream/consumers').text(process.stdin)";
     for given in ["first", "second", ""] {
-        let run = sandbox.run(Job::cell(read).stdin(given).wall_time(LONG_TIMEOUT)).unwrap();
+        let run = run_in(&sandbox, Job::cell(read).stdin(given));
         assert_eq!(run.result, Some(json!(given)), "{run:?}");
     }
 }

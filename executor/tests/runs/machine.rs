@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use oncevm_executor::{Error, Job, Status};
+use oncevm_executor::{Error, Status};
 
 use crate::support::*;
 
@@ -102,7 +102,7 @@ fn a_scratch_disk_is_private_capped_and_copied_by_a_fork() {
 fn deletions_from_the_image_show_in_a_diff() {
     let script = "rm /etc/hostname; cd /usr/share; mv base-files moved; rm -r moved/profile; mv moved base-files
                   rm -r /usr/lib/python3.11/wsgiref/__pycache__; mkdir /usr/lib/python3.11/wsgiref/__pycache__";
-    let job = Job::command(*SCRATCH_MACHINE, ["sh", "-ec", script]).wall_time(LONG_TIMEOUT).diff();
+    let job = command(*SCRATCH_MACHINE, ["sh", "-ec", script]).diff();
     let lines = summary(&run_expecting(Status::Ok, job).changes.unwrap());
     let (cached, others): (Vec<_>, Vec<_>) =
         lines.iter().partition(|it| it.contains("__pycache__/"));

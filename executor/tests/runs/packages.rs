@@ -12,11 +12,7 @@ static ALLOWING: LazyLock<Executor> =
 
 /// Runs jobs that have `packages` and must succeed, and returns their output.
 fn with<const N: usize>(packages: [&str; N]) -> impl Fn(Job) -> String {
-    move |job| {
-        let run = ALLOWING.run(job.packages(packages)).unwrap();
-        assert_eq!(run.status, Status::Ok, "{:?}", (&run.error, &run.stderr));
-        run.stdout
-    }
+    move |job| succeeded(ALLOWING.run(job.packages(packages)).unwrap()).stdout
 }
 
 #[test]
@@ -34,10 +30,8 @@ os.system('greet')";
 
         let dice = "import greeter; print(greeter.dice.random(), greeter.fixed.randrange(100))";
         let throws = [output(python(dice)), output(python(dice))];
-        assert!(
-            throws[0] != throws[1] && throws.iter().all(|it| it.ends_with(" 17\n")),
-            "{throws:?}"
-        );
+        assert_ne!(throws[0], throws[1]);
+        assert!(throws.iter().all(|it| it.ends_with(" 17\n")), "{throws:?}");
 
         let show = "import greeter, words; print(greeter.COLOUR, words.HELLO)";
         assert_eq!(output(python(show).env("GREETER_COLOUR", "red")), "red hello 1.0\n");
@@ -71,10 +65,8 @@ print(*(it.SEEN for it in (reads_file, reads_cwd, reads_argv, reads_path, reads_
         let spec =
             SandboxSpec::new("python").packages(["greeter", "noisy", "sourced", "observers"]);
         let sandbox = ALLOWING.sandbox(spec).unwrap();
-        let cell =
-            |code: &str| sandbox.run(Job::cell(code).wall_time(LONG_TIMEOUT)).unwrap().stdout;
-        cell("import os; os.environ.update(GREETER_COLOUR='green')");
-        assert_eq!(cell(show), "green hello 1.0\n");
+        cell(&sandbox, "import os; os.environ.update(GREETER_COLOUR='green')");
+        assert_eq!(cell(&sandbox, show).stdout, "green hello 1.0\n");
     });
 }
 
@@ -159,17 +151,14 @@ fn go_modules_are_compiled_once() {
 #[test]
 #[ignore = "starts programs"]
 fn installing_inside_a_guest_fails_with_a_hint() {
-    for (image, command) in [
+    for (image, line) in [
         ("python", "pip install a"),
         ("python", "python -m pip install a"),
         ("javascript", "npm install a"),
         ("ruby", "gem install a"),
         ("go", "go get example.test/a"),
     ] {
-        let run = run_expecting(
-            Status::Error,
-            Job::command(image, command.split(' ')).wall_time(LONG_TIMEOUT),
-        );
+        let run = run_expecting(Status::Error, command(image, line.split(' ')));
         assert!(run.stderr.contains("in the `packages` of the request"), "{}", run.stderr);
     }
 }

@@ -27,12 +27,14 @@ fn threads_and_exit_hooks_finish_and_open_files_are_flushed() {
                 unflushed.write('file')\n\
                 atexit.register(print, 'hook')\n\
                 threading.Thread(target=lambda: (time.sleep(0.2), print('thread'))).start()";
-    assert_eq!(output(python(code)), "thread\nhook\nfile");
+    for mode in [Mode::Script, Mode::Cell] {
+        assert_eq!(output(python(code).mode(mode)), "thread\nhook\nfile", "{mode:?}");
+    }
 }
 
 #[test]
 fn an_empty_source_stays_empty() {
-    let size = Job::command("python", ["wc", "-c", "main.py"]).code("").wall_time(LONG_TIMEOUT);
+    let size = command("python", ["wc", "-c", "main.py"]).code("");
     assert_eq!(output(size), "0 main.py\n");
 }
 
@@ -110,11 +112,7 @@ signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG]);";
 #[test]
 #[ignore = "saves a VM"]
 fn copies_draw_their_own_numbers_on_every_thread_unless_a_seed_was_chosen() {
-    let value = |sandbox: &Sandbox, code: &str| {
-        let run = sandbox.run(Job::cell(code).wall_time(LONG_TIMEOUT)).unwrap();
-        assert_eq!(run.status, Status::Ok, "{run:?}");
-        run.result.unwrap_or_default()
-    };
+    let value = |it: &Sandbox, code| succeeded(cell(it, code)).result.unwrap_or_default();
     let original = sandbox("python");
     value(&original, GENERATORS);
     let checkpoint = original.checkpoint().unwrap();
@@ -133,16 +131,6 @@ fn copies_draw_their_own_numbers_on_every_thread_unless_a_seed_was_chosen() {
 }
 
 #[test]
-fn a_run_that_ends_with_its_cell_finishes_what_the_cell_started() {
-    let code = "import atexit, threading, time\n\
-                unflushed = open(1, 'w', closefd=False)\n\
-                unflushed.write('file')\n\
-                atexit.register(print, 'hook')\n\
-                threading.Thread(target=lambda: (time.sleep(0.2), print('thread'))).start()";
-    assert_eq!(output(python(code).mode(Mode::Cell)), "thread\nhook\nfile");
-}
-
-#[test]
 fn a_display_between_cells_comes_with_the_next() {
     let code = "import os, threading, time
 def show():
@@ -150,14 +138,13 @@ def show():
     display('late', mime='text/plain'); open('shown', 'w').close()
 threading.Thread(target=show).start()";
     let sandbox = sandbox("python");
-    let cell = |code: &str| sandbox.run(Job::cell(code).wall_time(LONG_TIMEOUT)).unwrap();
-    assert!(cell(code).displays.is_empty());
+    assert!(cell(&sandbox, code).displays.is_empty());
     sandbox.write_file("go", &b""[..]).unwrap();
     let deadline = Instant::now() + LONG_TIMEOUT;
     while sandbox.read_file("shown").is_err() {
         assert!(Instant::now() < deadline);
         thread::sleep(Duration::from_millis(200));
     }
-    let run = cell("");
+    let run = cell(&sandbox, "");
     assert_eq!(run.displays.iter().map(|it| it.text()).collect::<Vec<_>>(), [Some("late")]);
 }

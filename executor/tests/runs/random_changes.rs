@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use oncevm_executor::{Job, Project, SandboxSpec, Status};
+use oncevm_executor::{Job, Project, SandboxSpec};
 
 use crate::support::*;
 
@@ -34,8 +34,7 @@ fn applying_the_diff_to_the_baseline_gives_the_guests_tree() {
         let sandbox = EXECUTOR.sandbox(SandboxSpec::new("python").project(&project)).unwrap();
         let shuffle =
             Job::exec(["python3", "-c", include_str!("../cases/shuffle.py"), &seed.to_string()]);
-        let run = sandbox.run(shuffle.wall_time(LONG_TIMEOUT).diff()).unwrap();
-        assert_eq!(run.status, Status::Ok, "{}", run.stderr);
+        let run = succeeded(run_in(&sandbox, shuffle.diff()));
         changed += project.apply(&run.changes.unwrap()).unwrap();
 
         // The guest's own tar is an independent check, which shares no code with the diff.

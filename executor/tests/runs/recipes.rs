@@ -25,6 +25,5 @@ fn the_manuals_perl_recipe_adds_a_language() {
 #[ignore = "boots an image"]
 fn a_cached_file_that_is_missing_is_named() {
     let image = python_variant("test-cached", |machine| machine.cached.push("/no/such".into()));
-    let error = EXECUTOR.run(python("").image(image)).unwrap_err().to_string();
-    assert!(error.contains("cannot cache /no/such"), "{error}");
+    assert_refused(EXECUTOR.run(python("").image(image)), "cannot cache /no/such");
 }

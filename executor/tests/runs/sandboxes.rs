@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read};
 use std::time::Duration;
 
 use oncevm_executor::{
-    Ceilings, Error, Executor, FileKind, Job, Process, Quota, Sandbox, SandboxSpec, Status,
+    Error, Executor, FileKind, Job, Process, Quota, Sandbox, SandboxSpec, Status,
 };
 use serde_json::json;
 
@@ -36,17 +36,13 @@ fn files_and_commands_share_one_file_system_and_a_diff_can_be_taken_at_any_time(
     assert_eq!(summary(&sandbox.diff().unwrap()), [""; 0]);
     sandbox.write_file_with_mode("bin/tool", &b"#!/bin/sh\necho $A > made"[..], 0o700).unwrap();
     stdout_of(&sandbox, "bin/tool");
-    assert_eq!(
-        std::io::read_to_string(sandbox.read_file("/workspace/made").unwrap()).unwrap(),
-        "a\n"
-    );
+    let made = sandbox.read_file("/workspace/made").unwrap();
+    assert_eq!(std::io::read_to_string(made).unwrap(), "a\n");
 
     let code = "def handler(name): return open(name).read()";
     assert_eq!(sandbox.run(python(code).inputs(json!("made"))).unwrap().result, Some(json!("a\n")));
-    assert_eq!(
-        error_kind(&sandbox.run(python("exit()").inputs(json!(0))).unwrap()),
-        "MissingResult"
-    );
+    let exited = sandbox.run(python("exit()").inputs(json!(0))).unwrap();
+    assert_eq!(error_kind(&exited), "MissingResult");
     assert_eq!(error_kind(&sandbox.run(python("1 / 0")).unwrap()), "ZeroDivisionError");
     assert_eq!(stdout_of(&sandbox, "cat main.py"), "theirs");
 
@@ -54,13 +50,10 @@ fn files_and_commands_share_one_file_system_and_a_diff_can_be_taken_at_any_time(
     let listed: Vec<_> =
         sandbox.list(".").unwrap().into_iter().map(|it| (it.path, it.kind, it.size)).collect();
     let at = |name| format!("/workspace/{name}").into();
+    let (directory, file) = (FileKind::Directory, FileKind::File);
     assert_eq!(
         listed,
-        [
-            (at("bin"), FileKind::Directory, 0),
-            (at("made"), FileKind::File, 2),
-            (at("main.py"), FileKind::File, 6)
-        ]
+        [(at("bin"), directory, 0), (at("made"), file, 2), (at("main.py"), file, 6)]
     );
     let expected = [
         "Added Directory /workspace/bin",
@@ -70,7 +63,7 @@ fn files_and_commands_share_one_file_system_and_a_diff_can_be_taken_at_any_time(
     ];
     assert_eq!(summary(&sandbox.diff().unwrap()), expected);
     sandbox.reset_diff().unwrap();
-    let run = sandbox.run(shell("rm made").wall_time(LONG_TIMEOUT).diff()).unwrap();
+    let run = run_in(&sandbox, shell("rm made").diff());
     assert_eq!(summary(&run.changes.unwrap()), ["Deleted File /workspace/made"]);
 }
 
@@ -89,21 +82,16 @@ fn what_is_not_a_file_is_an_error_and_the_sandbox_lives() {
         ("a\0", "NUL"),
     ] {
         let error = sandbox.read_file(path).err().unwrap();
-        assert!(
-            matches!(&error, Error::Guest { problem, .. } if problem.contains(cause)),
-            "{error}"
-        );
+        let Error::Guest { problem, .. } = &error else { panic!("{error}") };
+        assert!(problem.contains(cause), "{error}");
     }
     for (path, cause) in
         [("fifo", "FIFO"), ("/tmp", "directory"), ("/etc/passwd", "Permission denied")]
     {
-        let error = sandbox.write_file(path, &b"a"[..]).unwrap_err().to_string();
-        assert!(error.contains(cause), "{error}");
+        assert_refused(sandbox.write_file(path, &b"a"[..]), cause);
     }
-    assert!(matches!(
-        sandbox.list("fifo"),
-        Err(Error::Guest { kind: ErrorKind::NotADirectory, .. })
-    ));
+    let listed = sandbox.list("fifo");
+    assert!(matches!(listed, Err(Error::Guest { kind: ErrorKind::NotADirectory, .. })));
     sandbox.read_file("/usr/bin/bash").unwrap().read_exact(&mut [0; 4]).unwrap();
     assert_eq!(stdout_of(&sandbox, "echo alive"), "alive\n");
 }
@@ -155,12 +143,8 @@ fn a_terminal_has_a_size_and_takes_an_interrupt() {
 #[ignore = "starts processes"]
 fn a_sandbox_ends_when_idle_at_its_lifetime_or_on_demand_and_frees_its_quota() {
     let quota = Quota::new().max_sandboxes(1);
-    let executor = Executor::builder()
-        .share_snapshots(true)
-        .max_sandboxes(2)
-        .tenant("small", quota)
-        .start()
-        .unwrap();
+    let builder = Executor::builder().share_snapshots(true).max_sandboxes(2);
+    let executor = builder.tenant("small", quota).start().unwrap();
     let (spec, moment) = (SandboxSpec::new("bash"), Duration::from_secs(2));
     let start = |spec: SandboxSpec| executor.sandbox(spec).unwrap();
     let sleep = |seconds: &str| Job::exec(["sleep", seconds]).wall_time(LONG_TIMEOUT);
@@ -191,12 +175,10 @@ fn a_sandbox_ends_when_idle_at_its_lifetime_or_on_demand_and_frees_its_quota() {
 #[test]
 #[ignore = "lists a directory of the image"]
 fn a_listing_past_the_ceilings_is_refused() {
-    for (changes, changes_bytes) in [(5, 1 << 20), (10_000, 50)] {
-        let mut ceilings = Ceilings::default();
-        (ceilings.changes, ceilings.changes_bytes) = (changes, changes_bytes);
-        let executor = Executor::builder().ceilings(ceilings).start().unwrap();
+    for limits in [(5, 1 << 20), (10_000, 50)] {
+        let executor = with_ceilings(|it| (it.changes, it.changes_bytes) = limits);
         let sandbox = executor.sandbox(SandboxSpec::new("python")).unwrap();
-        assert!(sandbox.list("/etc").unwrap_err().to_string().contains("too large to list"));
+        assert_refused(sandbox.list("/etc"), "too large to list");
         assert!(sandbox.list("/workspace").unwrap().is_empty());
     }
 }

@@ -30,8 +30,7 @@ fn a_script_in_a_sandbox_neither_hides_nor_loses_main() {
     assert_eq!(run.stdout, "theirs");
     assert_eq!(summary(&run.changes.unwrap()), ["Modified File /workspace/main.sh"]);
     assert_eq!(stdout_of(&sandbox, "ls -A; cat main.sh"), "main.sh\nedited");
-    let refusal = sandbox.write_file("_oncevm_main.sh", &b""[..]).unwrap_err().to_string();
-    assert!(refusal.contains("reserved"), "{refusal}");
+    assert_refused(sandbox.write_file("_oncevm_main.sh", &b""[..]), "reserved");
 }
 
 #[test]

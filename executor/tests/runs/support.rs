@@ -1,9 +1,13 @@
+use std::fmt::Debug;
 use std::fs;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use oncevm_executor::unstable::SnapshotSpec;
-use oncevm_executor::{Changes, Executor, Job, Run, Sandbox, SandboxSpec, Status};
+use oncevm_executor::{
+    Attach, Cancel, Ceilings, Change, Changes, Error, Executor, Job, Run, Sandbox, SandboxSpec,
+    Status,
+};
 use oncevm_image::{Machine, Recipe, Silent};
 pub(crate) use oncevm_test_support::default_store as store;
 use oncevm_vmm::Host;
@@ -21,6 +25,35 @@ pub(crate) fn job(language: &str, code: &str) -> Job {
 
 pub(crate) fn python(code: &str) -> Job {
     job("python", code)
+}
+
+pub(crate) fn command<'a>(image: &str, args: impl IntoIterator<Item = &'a str>) -> Job {
+    Job::command(image, args).wall_time(LONG_TIMEOUT)
+}
+
+pub(crate) fn with_ceilings(change: impl FnOnce(&mut Ceilings)) -> Executor {
+    let mut ceilings = Ceilings::default();
+    change(&mut ceilings);
+    Executor::builder().ceilings(ceilings).start().unwrap()
+}
+
+/// Cancels a run once it has printed.
+pub(crate) fn cancel_on_output() -> Attach<'static> {
+    let cancel = Cancel::new().unwrap();
+    Attach::new().cancel(&cancel).on_output(move |_| cancel.cancel())
+}
+
+/// Checks that a call has failed, and that its message has `text`.
+#[track_caller]
+pub(crate) fn assert_refused(outcome: Result<impl Debug, Error>, text: &str) {
+    let message = outcome.unwrap_err().to_string();
+    assert!(message.contains(text), "{message}");
+}
+
+#[track_caller]
+pub(crate) fn succeeded(run: Run) -> Run {
+    assert_eq!(run.status, Status::Ok, "{:.3000}", format!("{run:?}"));
+    run
 }
 
 #[track_caller]
@@ -78,19 +111,24 @@ pub(crate) fn shell(script: &str) -> Job {
     Job::exec(["sh", "-ec", script])
 }
 
+#[track_caller]
+pub(crate) fn run_in(sandbox: &Sandbox, job: Job) -> Run {
+    sandbox.run(job.wall_time(LONG_TIMEOUT)).unwrap()
+}
+
+#[track_caller]
+pub(crate) fn cell(sandbox: &Sandbox, code: &str) -> Run {
+    run_in(sandbox, Job::cell(code))
+}
+
 /// The standard output of a shell script that must succeed in the sandbox.
 #[track_caller]
 pub(crate) fn stdout_of(sandbox: &Sandbox, script: &str) -> String {
-    let run = sandbox.run(shell(script).wall_time(LONG_TIMEOUT)).unwrap();
-    assert_eq!(run.status, Status::Ok, "{run:?}");
-    run.stdout
+    succeeded(run_in(sandbox, shell(script))).stdout
 }
 
 /// A line for each, such as `Added File /a`.
 pub(crate) fn summary(changes: &Changes) -> Vec<String> {
-    let lines = changes
-        .list
-        .iter()
-        .map(|it| format!("{:?} {:?} {}", it.change, it.kind, it.path.display()));
-    lines.collect()
+    let line = |it: &Change| format!("{:?} {:?} {}", it.change, it.kind, it.path.display());
+    changes.list.iter().map(line).collect()
 }

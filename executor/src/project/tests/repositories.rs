@@ -98,8 +98,10 @@ fn a_repository_runs_no_program_and_a_broken_one_is_named() {
     for key in ["core.fsmonitor", "core.pager", "filter.mine.clean", "diff.mine.textconv"] {
         set(root, key, &trace);
     }
-    let error = Project::open(root).unwrap().patch(&changes([file("a", b"new")])).unwrap_err();
-    assert!(error.to_string().contains("filter=mine"), "{error}");
+    assert_refused(
+        Project::open(root).unwrap().patch(&changes([file("a", b"new")])),
+        "filter=mine",
+    );
     assert!(!root.join("ran").exists());
     git(root, &["ls-files"], b"");
     assert!(root.join("ran").exists(), "plain git starts the monitor");
@@ -165,8 +167,7 @@ fn a_conversion_that_would_spoil_a_patch_is_named() {
             directory(&[(".gitattributes", line.as_bytes()), ("a", b"$Id: 1 $"), ("b", b"old")]);
         init(root.path(), &[]);
         let project = Project::open(root.path()).unwrap();
-        let error = project.patch(&changes([file("a", b"new")])).unwrap_err().to_string();
-        assert!(error.contains(attribute), "{error}");
+        assert_refused(project.patch(&changes([file("a", b"new")])), attribute);
         git(root.path(), &["apply"], &project.patch(&changes([file("b", b"new")])).unwrap());
     }
 }

@@ -33,8 +33,7 @@ fn a_change_that_cannot_be_written_leaves_the_project_as_it_was() {
     let before = (paths(root.path()), contents(root.path()));
     // It passes every check, comes last, and is refused by the system.
     let list = [of_every_kind(), vec![link("z", "a\0b")]].concat();
-    let error = Project::open(root.path()).unwrap().apply(&changes(list)).unwrap_err();
-    assert!(error.to_string().contains("cannot write back"), "{error}");
+    assert_refused(Project::open(root.path()).unwrap().apply(&changes(list)), "cannot write back");
     assert_eq!((paths(root.path()), contents(root.path())), before);
 
     Project::open(root.path()).unwrap().apply(&changes(of_every_kind())).unwrap();
@@ -98,11 +97,12 @@ fn a_file_that_is_moved_to_an_ignored_name_goes_there() {
     assert_eq!(project.left_out(&all), [&all.list[1]]);
 
     let onto_ours = changes([deleted("notes", FileKind::File), file("taken.bak", b"only copy\n")]);
-    let error = project.apply(&onto_ours).unwrap_err().to_string();
-    assert!(error.contains("would replace an ignored file"), "{error}");
+    assert_refused(project.apply(&onto_ours), "would replace an ignored file");
     let too_large = Change { size: 10, ..change("notes.bak", FileKind::File) };
-    let error = project.apply(&changes([deleted("notes", FileKind::File), too_large])).unwrap_err();
-    assert!(error.to_string().contains("lacks its content"), "{error}");
+    assert_refused(
+        project.apply(&changes([deleted("notes", FileKind::File), too_large])),
+        "lacks its content",
+    );
     project.apply(&all).unwrap();
     let after = contents(applied.path());
     assert_eq!(contents(patched.path()), after);
