@@ -106,6 +106,8 @@ impl<'a> Agent<'a> {
             if self.frozen != Some(Frozen::UntilThaw) {
                 self.supervisor.advance(self.link, &mut self.buffer)?;
                 if self.files.awaits_kill(|id| self.supervisor.task(id).is_ok()) {
+                    // The program's exit goes first, since its time limits run until the host has that.
+                    self.link.flush();
                     let unfinished = self.supervisor.kill_all(self.link, &mut self.buffer)?;
                     self.files.start_final_diff(unfinished);
                     events::run_again();
@@ -262,7 +264,10 @@ impl<'a> Agent<'a> {
         if let Some(source) = run.cell.filter(|_| !self.supervisor.takes_inline_cell(run)) {
             self.files.write_inputs(source)?;
         }
-        self.files.preopened.finish(run.program.is_some())?;
+        self.files.preopened.remove_unused_source()?;
+        if run.program.is_some() {
+            self.files.preopened.close_written();
+        }
         if run.rebases {
             self.files.rebase()?;
         }

@@ -16,7 +16,7 @@ use crate::events::{self, EventSet, Watched};
 use crate::link::{Link, Stream};
 
 /// Of TCP connections that have sent nothing yet. More wait in the kernel.
-const MAX_SILENT: usize = 128;
+const MAX_IDLE: usize = 128;
 /// On loopback, only a server whose backlog is full takes any time.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -26,8 +26,8 @@ pub(crate) struct Sockets {
     /// For TCP and for calls. They are made before the snapshot, and listen only if there are grants.
     listeners: [Watched; 2],
     is_listening: bool,
-    /// Connections that the host is not told of until they send something.
-    silent: Vec<Connection>,
+    /// New connections, and those between calls. The host is told of one when it sends something.
+    idle: Vec<Connection>,
     accepts: VecDeque<Stream>,
     open: BTreeMap<Tag, Connection>,
 }
@@ -59,7 +59,7 @@ impl Sockets {
         Ok(Self {
             listeners: [Watched::input(tcp)?, Watched::input(calls)?],
             is_listening: false,
-            silent: Vec::new(),
+            idle: Vec::new(),
             accepts: VecDeque::new(),
             open: BTreeMap::new(),
         })
@@ -68,7 +68,7 @@ impl Sockets {
     pub(crate) fn listen(&mut self, port: u16) -> io::Result<()> {
         bind(&self.listeners[0].file, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, port))?;
         for listener in &mut self.listeners {
-            listen(&listener.file, MAX_SILENT as i32)?;
+            listen(&listener.file, MAX_IDLE as i32)?;
             listener.wait_for(EventSet::IN)?;
         }
         self.is_listening = true;
@@ -139,7 +139,7 @@ impl Sockets {
         let finished = self.open.extract_if(.., |_, connection| !connection.advance(link, buffer));
         for (_, connection) in finished {
             if connection.is_reusable() {
-                self.silent.push(Connection::new(connection.socket, true));
+                self.idle.push(Connection::new(connection.socket, true));
             }
         }
         if self.is_listening && !self.accepts.is_empty() {
@@ -149,13 +149,13 @@ impl Sockets {
     }
 
     fn accept_new(&mut self) {
-        let is_full = self.silent.iter().filter(|it| !it.is_call).count() >= MAX_SILENT;
+        let is_full = self.idle.iter().filter(|it| !it.is_call).count() >= MAX_IDLE;
         for (listener, is_call) in self.listeners.iter_mut().zip([false, true]) {
             if !listener.is_readable() || (is_full && !is_call) {
                 continue;
             }
             if let Ok(socket) = accept_with(&listener.file, FLAGS) {
-                self.silent.push(Connection::new(Watched::new(socket), is_call));
+                self.idle.push(Connection::new(Watched::new(socket), is_call));
             }
             // This costs far less than an `accept` that finds nothing.
             match poll(
@@ -170,9 +170,9 @@ impl Sockets {
 
     fn report_first_bytes(&mut self, link: &mut Link, buffer: &mut [u8]) {
         while !self.accepts.is_empty()
-            && let Some(index) = self.silent.iter().position(|it| it.socket.is_readable())
+            && let Some(index) = self.idle.iter().position(|it| it.socket.is_readable())
         {
-            let mut connection = self.silent.remove(index);
+            let mut connection = self.idle.remove(index);
             match connection.socket.read(buffer) {
                 Ok(count @ 1..) => {
                     let Some(mut stream) = self.accepts.pop_front() else { return };
@@ -186,7 +186,7 @@ impl Sockets {
                     }
                     self.open.insert(id, connection);
                 }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => self.silent.push(connection),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.idle.push(connection),
                 _ => events::run_again(),
             }
         }

@@ -138,7 +138,7 @@ pub struct Run<'a> {
     /// Whether it may leave a result or an error report. The last job's are then removed first.
     pub is_job: bool,
     /// Whether the VM is its own, so that it ends when any process is killed for lack of memory.
-    pub is_alone: bool,
+    pub owns_vm: bool,
 }
 
 /// What a runner reports through [`crate::paths::NOTES`].

@@ -91,8 +91,8 @@ pub(crate) struct ProgramRunner<'a> {
     /// The files that the next program needs, and the first failure to store one.
     writer: Option<Writer<'a>>,
     failure: Option<Error>,
-    /// Whether the guest has so many new files that a new baseline takes time.
-    has_many_files: bool,
+    /// Whether a baseline may take so long that it must not count against a program's limits.
+    pub(crate) needs_separate_rebase: bool,
     /// It bounds the work that no program's limit covers.
     deadline: Option<Deadline>,
     /// What the last program has changed. The guest kills all processes, and sends it right after the exit.
@@ -101,8 +101,8 @@ pub(crate) struct ProgramRunner<'a> {
 
 impl<'a> ProgramRunner<'a> {
     pub(crate) fn new(session: &'a Arc<Session>, scope: Scope) -> Self {
-        let (writer, failure, has_many_files, deadline, diff) = Default::default();
-        Self { session, scope, writer, failure, has_many_files, deadline, diff }
+        let (writer, failure, needs_separate_rebase, deadline, diff) = Default::default();
+        Self { session, scope, writer, failure, needs_separate_rebase, deadline, diff }
     }
 
     /// The session ends after `time`, unless a program has started by then.
@@ -125,7 +125,7 @@ impl<'a> ProgramRunner<'a> {
     /// Waits until the files are stored, if that is long enough to matter to a program's time limit.
     pub(crate) fn commit_if_large(&mut self) {
         if let Some(writer) = self.writer.take_if(|it| self.failure.is_none() && !it.is_small()) {
-            (self.failure, self.has_many_files) = (writer.commit().err(), true);
+            (self.failure, self.needs_separate_rebase) = (writer.commit().err(), true);
         }
     }
 
@@ -159,7 +159,7 @@ impl<'a> ProgramRunner<'a> {
         let mut writer = self.writer.take();
         self.failure.take().map_or(Ok(()), Err)?;
         run.rebases = diff_bytes.is_some();
-        if run.rebases && self.has_many_files {
+        if run.rebases && self.needs_separate_rebase {
             writer.take().map(Writer::commit).transpose()?;
             session.call(Request::Rebase)?;
             run.rebases = false;
@@ -168,7 +168,7 @@ impl<'a> ProgramRunner<'a> {
         run.result = inbox.expected.map(|(file, limit)| (file, limit.saturating_add(1)));
         run.display_bytes = inbox.displays.room.saturating_add(1);
         run.has_stdin = !stdin.is_empty() || live_stdin.is_some();
-        (run.commits, run.is_alone) = (writer.is_some(), self.scope != Scope::Sandbox);
+        (run.commits, run.owns_vm) = (writer.is_some(), self.scope != Scope::Sandbox);
 
         let escalation = match (self.scope, run.runner_mode) {
             (Scope::Job { wants_diff: false }, _) => watchdog::KILL_VM,
@@ -178,10 +178,11 @@ impl<'a> ProgramRunner<'a> {
         let (cpu, cancel) = (cpu.map(|limit| (limit, session.peer.cpu_time())), cancel.cloned());
         let watchdog =
             Watchdog { started: Instant::now(), wall, cpu, cancel, escalation, stopped: None };
-        let input = Input { given: stdin, live: live_stdin, is_open: run.has_stdin, unread: None };
+        let input =
+            Input { given: stdin, live: live_stdin, is_open: run.has_stdin, pending_write: None };
         let mut relay = Relay {
             has_displays: run.runner_mode.is_some(),
-            stream: session.ask_with_limits(Request::Run(run), watchdog)?,
+            stream: session.queue_with_limits(Request::Run(run), watchdog)?,
             inbox,
             exit: None,
             stop_reason: None,
@@ -189,15 +190,17 @@ impl<'a> ProgramRunner<'a> {
         if let Some(writer) = writer {
             writer.mark_committed();
         }
-        (self.deadline, self.has_many_files) = (None, true);
+        (self.deadline, self.needs_separate_rebase) = (None, true);
         if let Some(bytes) = diff_bytes {
             let source = Source::FinalDiff(bytes, Some(relay.stream.tag()));
-            self.diff = Some(Entries::of_diff(session.ask_later(Request::Read(source))?));
+            self.diff = Some(Entries::of_diff(session.queue_request(Request::Read(source))?));
         }
 
-        let outcome = relay.run(input, self.scope);
+        // A sandbox's other callers may delay this one.
+        let grace = if self.scope == Scope::Sandbox { GRACE.saturating_add(wall) } else { GRACE };
+        let outcome = relay.run(input, grace);
         relay.inbox.displays.is_truncated |= !relay.inbox.display.is_empty();
-        // A sandbox has its lifetime, and its other callers may delay this one.
+        // What comes next in a sandbox is bounded by its lifetime.
         if self.scope != Scope::Sandbox {
             self.allow(GRACE, TOO_SLOW);
         }
@@ -225,15 +228,13 @@ struct Relay<'a, 'b> {
 }
 
 impl Relay<'_, '_> {
-    fn run(&mut self, mut input: Input, scope: Scope) -> Result<End, Error> {
+    fn run(&mut self, mut input: Input, mut grace: Duration) -> Result<End, Error> {
         let (session, id) = (self.stream.session.clone(), self.stream.tag());
         input.send_given(&session, id)?;
         session.flush();
-        let mut grace = GRACE;
         loop {
-            // An exit stops the watchdog. From then on the guest's time counts, but not the listener's.
-            let is_bounded =
-                self.exit.is_some() && (scope != Scope::Sandbox || self.stop_reason.is_some());
+            // After the exit, only the guest's time counts, and not the listener's.
+            let is_bounded = self.exit.is_some();
             let started = Instant::now();
             if !self.stream.is_ready() || input.waits_for().is_some() {
                 let timeout = match self.stream.is_ready() {
@@ -303,12 +304,12 @@ struct Input<'a> {
     given: &'a [u8],
     live: Option<BorrowedFd<'a>>,
     is_open: bool,
-    unread: Option<Pending>,
+    pending_write: Option<Pending>,
 }
 
 impl Input<'_> {
     fn waits_for(&self) -> Option<BorrowedFd<'_>> {
-        self.unread.as_ref().map(Pending::event).or(self.live)
+        self.pending_write.as_ref().map(Pending::event).or(self.live)
     }
 
     /// Queues the next chunk of the job's own input, or its end.
@@ -318,20 +319,21 @@ impl Input<'_> {
             session.queue(Request::Input(id, chunk));
             session.queue(Request::EndInput(id));
         } else if !chunk.is_empty() {
-            self.unread = Some(session.ask_later(Request::Input(id, chunk))?);
+            self.pending_write = Some(session.queue_request(Request::Input(id, chunk))?);
         }
         Ok(())
     }
 
     /// `is_ready` is about [`Self::waits_for`].
     fn advance(&mut self, session: &Arc<Session>, id: Tag, is_ready: bool) -> Result<(), Error> {
-        match (&self.unread, self.live) {
-            (Some(unread), _) if unread.is_ready() => self.unread = None,
+        match (&self.pending_write, self.live) {
+            (Some(pending_write), _) if pending_write.is_ready() => self.pending_write = None,
             (None, Some(file)) if is_ready => {
                 let mut chunk = vec![0; MAX_CHUNK];
                 match rustix::io::read(file, &mut chunk[..]) {
                     Ok(count @ 1..) => {
-                        self.unread = Some(session.ask(Request::Input(id, &chunk[..count]))?);
+                        self.pending_write =
+                            Some(session.request(Request::Input(id, &chunk[..count]))?);
                         return Ok(());
                     }
                     Err(Errno::INTR | Errno::AGAIN) => return Ok(()),

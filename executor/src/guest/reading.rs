@@ -27,7 +27,7 @@ pub(crate) struct Reader {
 
 impl Reader {
     pub(crate) fn open(session: &Arc<Session>, source: Source) -> Result<Self, Error> {
-        let mut reader = Self::new(session.ask(Request::Read(source))?);
+        let mut reader = Self::new(session.request(Request::Read(source))?);
         reader.advance().map(|()| reader)
     }
 

@@ -25,6 +25,8 @@ use crate::{Cancel, lock};
 pub(crate) const DESTROYED: &str = "it was destroyed";
 /// Senders wait for replies, so only a guest that reads nothing gets near this.
 const MAX_UNSENT: usize = 64 << 20;
+/// Likewise for a guest that never answers the requests that were closed.
+const MAX_OPEN: usize = 8192;
 
 pub(crate) struct Session {
     pub(super) peer: Arc<dyn Peer>,
@@ -166,25 +168,25 @@ impl Session {
     }
 
     /// Sends a request that has no reply.
-    pub(crate) fn tell(&self, request: Request) -> Result<(), Error> {
+    pub(crate) fn send(&self, request: Request) -> Result<(), Error> {
         self.queue(request);
         self.flush();
         self.check()
     }
 
-    pub(crate) fn ask(self: &Arc<Self>, request: Request) -> Result<Pending, Error> {
-        let pending = self.ask_later(request)?;
+    pub(crate) fn request(self: &Arc<Self>, request: Request) -> Result<Pending, Error> {
+        let pending = self.queue_request(request)?;
         self.flush();
         Ok(pending)
     }
 
     /// The request leaves with the next flush.
-    pub(crate) fn ask_later(self: &Arc<Self>, request: Request) -> Result<Pending, Error> {
+    pub(crate) fn queue_request(self: &Arc<Self>, request: Request) -> Result<Pending, Error> {
         self.open(&mut lock(&self.state), self.number(), Some(request), None)
     }
 
     /// The same for a program, whose limits then hold until it has ended.
-    pub(super) fn ask_with_limits(
+    pub(super) fn queue_with_limits(
         self: &Arc<Self>,
         request: Request,
         watchdog: Watchdog,
@@ -201,7 +203,7 @@ impl Session {
     }
 
     pub(crate) fn call(self: &Arc<Self>, request: Request) -> Result<Answer, Error> {
-        self.ask(request)?.answer()
+        self.request(request)?.answer()
     }
 
     /// Does `work` while no frame is under way in either direction, and no file is half written.
@@ -276,7 +278,7 @@ impl Session {
         let is_cancelled = state.cancel.take_if(|cancel| cancel.is_cancelled()).is_some();
         let (timeout, action) = state.streams.enforce(cpu_time, self.peer.vcpus());
         let deadline = state.deadlines.values().min().copied();
-        let is_unread = state.streams.outbox.len() > MAX_UNSENT;
+        let is_behind = state.streams.outbox.len() > MAX_UNSENT || state.streams.len() > MAX_OPEN;
         drop(state);
 
         if is_cancelled || action == Some(Action::KillVm) {
@@ -284,7 +286,7 @@ impl Session {
         }
         match deadline.map(|(at, reason)| (at.saturating_duration_since(Instant::now()), reason)) {
             _ if action == Some(Action::GiveUp) => Err(TOO_SLOW.into()),
-            _ if is_unread => Err("the guest does not read its requests".into()),
+            _ if is_behind => Err("the guest does not read or answer its requests".into()),
             Some((Duration::ZERO, reason)) => Err(reason.into()),
             Some((left, _)) => Ok(left.min(timeout)),
             None => Ok(timeout),

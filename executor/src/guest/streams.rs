@@ -86,6 +86,10 @@ impl Streams {
         self.open.insert(tag, stream);
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.open.len()
+    }
+
     pub(super) fn is_sent(&self, tag: Tag) -> bool {
         self.open.get(&tag).is_none_or(|stream| self.outbox.has_written(stream.position))
     }

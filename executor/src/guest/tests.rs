@@ -117,7 +117,7 @@ fn a_guest_that_sends_beyond_its_credit_is_stopped() {
             Request::Read(_) => frames(tag, (0..3000).map(|_| Reply::Data(Channel::Bytes, bytes))),
             _ => frames(tag, [Reply::Done]),
         });
-        let _unread = session.ask(Request::Read(Source::Diff(0))).unwrap();
+        let _unread = session.request(Request::Read(Source::Diff(0))).unwrap();
         let error = session.call(Request::Sync).unwrap_err().to_string();
         assert!(error.contains("more than it was asked for"), "{error}");
     }
@@ -126,7 +126,7 @@ fn a_guest_that_sends_beyond_its_credit_is_stopped() {
 #[test]
 fn silence_ends_at_the_deadline_and_frees_every_caller() {
     let session = session(|_, _| Vec::new());
-    let waiting = session.ask(Request::Sync).unwrap();
+    let waiting = session.request(Request::Sync).unwrap();
     let _deadline = session.deadline(Duration::from_millis(20), "too late");
     for outcome in [waiting.answer(), session.call(Request::Sync)] {
         assert!(matches!(outcome, Err(Error::SandboxEnded { reason }) if reason == "too late"));
@@ -142,9 +142,21 @@ fn a_guest_that_does_not_read_delays_an_upload_only_until_the_deadline() {
 }
 
 #[test]
+fn a_guest_that_never_answers_closed_requests_is_stopped() {
+    let session = session(|tag, request| match request {
+        Request::Sync => frames(tag, [Reply::Done]),
+        _ => Vec::new(),
+    });
+    let close_one =
+        |_| session.request(Request::Accept).map(drop).and(session.call(Request::Sync).map(drop));
+    let error = (0..10_000).try_for_each(close_one).unwrap_err().to_string();
+    assert!(error.contains("does not read or answer"), "{error}");
+}
+
+#[test]
 fn a_reply_to_a_request_that_is_not_yet_written_ends_the_session() {
     let (session, mut theirs) = pair();
-    let pending = session.ask(Request::PutData(&vec![0; 8 << 20])).unwrap();
+    let pending = session.request(Request::PutData(&vec![0; 8 << 20])).unwrap();
     theirs.write_all(&frames(pending.tag(), [Reply::Done])).unwrap();
     assert!(pending.answer().unwrap_err().to_string().contains("out of turn"));
 }

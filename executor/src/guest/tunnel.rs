@@ -46,7 +46,7 @@ struct Sending {
 impl Acceptor {
     /// Its requests leave with the session's next flush.
     pub(crate) fn new(session: &Arc<Session>) -> Result<Self, Error> {
-        (0..2).map(|_| session.ask_later(Request::Accept)).collect::<Result<_, _>>().map(Self)
+        (0..2).map(|_| session.queue_request(Request::Accept)).collect::<Result<_, _>>().map(Self)
     }
 
     /// Waits until a program has connected and sent something.
@@ -56,7 +56,7 @@ impl Acceptor {
             Answer::Data(channel @ (Channel::Bytes | Channel::Call), bytes) => (channel, bytes),
             _ => return Err(stream.session.out_of_turn()),
         };
-        self.0.push_back(stream.session.ask_later(Request::Accept)?);
+        self.0.push_back(stream.session.queue_request(Request::Accept)?);
         if !self.0[0].is_sent() {
             stream.session.flush();
         }
@@ -66,7 +66,7 @@ impl Acceptor {
 
 impl Tunnel {
     pub(crate) fn connect(session: &Arc<Session>, port: u16) -> Result<Self, Error> {
-        let stream = session.ask(Request::Connect(port))?;
+        let stream = session.request(Request::Connect(port))?;
         match stream.next()? {
             Answer::Connected => Self::new(stream, None, false),
             _ => Err(session.out_of_turn()),
@@ -126,7 +126,7 @@ impl Connection for Tunnel {
             self.wait(last.as_ref())?;
             last.take().map(Pending::answer).transpose().map_err(io::Error::other)?;
             let request = Request::Send(self.stream.tag(), chunk);
-            *last = Some(self.stream.session.ask(request).map_err(io::Error::other)?);
+            *last = Some(self.stream.session.request(request).map_err(io::Error::other)?);
         }
         Ok(())
     }
@@ -135,7 +135,7 @@ impl Connection for Tunnel {
         if self.is_call {
             self.queue_unsent();
         }
-        let _ = self.stream.session.tell(Request::EndSending(self.stream.tag()));
+        let _ = self.stream.session.send(Request::EndSending(self.stream.tag()));
     }
 
     fn abort(&self) {
@@ -146,6 +146,6 @@ impl Connection for Tunnel {
 impl Drop for Tunnel {
     fn drop(&mut self) {
         self.queue_unsent();
-        let _ = self.stream.session.tell(Request::Close(self.stream.tag()));
+        let _ = self.stream.session.send(Request::Close(self.stream.tag()));
     }
 }

@@ -120,7 +120,7 @@ impl Writer<'_> {
 
     /// Returns the guest's first failure.
     pub(crate) fn commit(self) -> Result<(), Error> {
-        let committed = self.session.ask(Request::Commit)?;
+        let committed = self.session.request(Request::Commit)?;
         self.mark_committed();
         committed.answer().map(drop)
     }
@@ -151,7 +151,7 @@ impl Writer<'_> {
         self.unchecked += length + 16;
         if self.unchecked >= CHECK_EVERY {
             self.unchecked = 0;
-            let earlier = self.last_check.replace(self.session.ask(Request::Check)?);
+            let earlier = self.last_check.replace(self.session.request(Request::Check)?);
             earlier.map(Pending::answer).transpose()?;
         }
         Ok(())
@@ -161,7 +161,7 @@ impl Writer<'_> {
 impl Drop for Writer<'_> {
     fn drop(&mut self) {
         if self.is_open {
-            let _ = self.session.tell(Request::Abort);
+            let _ = self.session.send(Request::Abort);
         }
     }
 }

@@ -36,6 +36,7 @@ pub(crate) fn execute(
     }
 
     let mut runner = ProgramRunner::new(&session, Scope::Job { wants_diff: job.diff });
+    runner.needs_separate_rebase = recipe.machine.start.is_some();
     let timeout = Duration::from_millis(ceilings.time_ms).max(Duration::from_secs(60));
     runner.allow(timeout, "the guest did not take the job's files in time");
     instance.queue_first_requests(&session)?;

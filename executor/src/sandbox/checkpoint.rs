@@ -41,7 +41,7 @@ pub(super) struct Saved {
 /// What a checkpoint must have before the sandbox is paused.
 pub(crate) struct CheckpointPermit {
     disk: Option<Reservation>,
-    dialogue: Option<Slot>,
+    runner_lock: Option<Slot>,
     _active: Active,
 }
 
@@ -61,12 +61,12 @@ impl Sandbox {
         let max_mib = self.memory_mib() + u64::from(scratch_mib);
         let disk = admission.disk_shares.reserve(tenant, "a checkpoint", max_mib)?;
         admission.spend(tenant)?;
-        let dialogue = self.dialogue.acquire(scheduler, None).await?;
-        Ok(CheckpointPermit { disk, dialogue, _active })
+        let runner_lock = self.runner_lock.acquire(scheduler, None).await?;
+        Ok(CheckpointPermit { disk, runner_lock, _active })
     }
 
     pub(crate) fn save(&self, permit: CheckpointPermit) -> Result<Checkpoint, Error> {
-        let CheckpointPermit { mut disk, dialogue, _active } = permit;
+        let CheckpointPermit { mut disk, runner_lock, _active } = permit;
         let BuildContext { host, store, isolation, .. } = &self.shared().context;
         let directory = store.temp_dir()?;
         let machine = self.settings.pool.factory.guest.clone();
@@ -77,7 +77,7 @@ impl Sandbox {
             (running, self.instance.save(&guest, directory.path()), self.instance.resume())
         })?;
         let next_number = self.session.number();
-        drop((processes, dialogue));
+        drop((processes, runner_lock));
         if let Err(error) = saved.and(resumed) {
             // The sandbox survives a full disk, but after a worker's failure it may never answer.
             let _limit = self.session.deadline(GRACE, "it did not resume after a failed fork");

@@ -71,8 +71,8 @@ impl Sandbox {
         cancel: Option<&Cancel>,
     ) -> Result<bool, Error> {
         let script = job.job.code.is_some().then_some(&self.script);
-        let dialogue = job.plan.runner_mode.is_some().then_some(&self.dialogue);
-        for lock in [script, dialogue] {
+        let runner_lock = job.plan.runner_mode.is_some().then_some(&self.runner_lock);
+        for lock in [script, runner_lock] {
             let Some(lock) = lock else { continue };
             let Some(slot) = lock.acquire(scheduler, cancel).await? else { return Ok(false) };
             job.slots.push(slot);
@@ -178,7 +178,7 @@ impl Sandbox {
 
     pub(super) fn remove_source(&self) {
         if let Some(path) = separate_path(self.recipe()) {
-            let _ = self.session.tell(Request::Remove(path.as_os_str().as_bytes()));
+            let _ = self.session.send(Request::Remove(path.as_os_str().as_bytes()));
         }
     }
 }

@@ -69,7 +69,7 @@ pub struct Sandbox {
     /// Held while code runs, since its source, inputs and result use fixed paths in the guest.
     script: Lock,
     /// Held while a runner may be waiting for the host, which would never answer it in a copy.
-    dialogue: Lock,
+    runner_lock: Lock,
 }
 
 /// What a sandbox and its copies have in common.
@@ -205,7 +205,7 @@ impl Sandbox {
             id,
             started: Instant::now(),
             script: Lock::new(),
-            dialogue: Lock::new(),
+            runner_lock: Lock::new(),
         })
     }
 

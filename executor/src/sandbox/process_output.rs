@@ -82,9 +82,9 @@ pub(crate) async fn fetch(
     for _ in 0..MAX_READ / MAX_PROGRESS {
         let left = timeout.saturating_sub(started.elapsed());
         let waits = !has_text(&bytes) && !left.is_zero();
-        let pending = session.ask(Request::ReadOutput { process, offsets, waits })?;
+        let pending = session.request(Request::ReadOutput { process, offsets, waits })?;
         if waits && !scheduler.wait_for(&pending, left).await? {
-            session.tell(Request::Close(pending.tag()))?;
+            session.send(Request::Close(pending.tag()))?;
         }
         scheduler.wait_for(&pending, Duration::MAX).await?;
         let (outputs, dropped, ending) = match pending.answer() {

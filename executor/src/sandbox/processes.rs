@@ -87,9 +87,9 @@ impl Sandbox {
             let full = || refused(ErrorKind::QuotaExceeded, "there are 256 processes; remove some");
             let id = ended.ok_or_else(full)?.id();
             processes.remove(&id);
-            self.session.tell(Request::Close(id))?;
+            self.session.send(Request::Close(id))?;
         }
-        let spawned = self.session.ask(Request::Spawn(program, terminal))?;
+        let spawned = self.session.request(Request::Spawn(program, terminal))?;
         let known =
             InheritedProcess { id: spawned.tag(), args: job.args, reading: ReadState::default() };
         spawned.answer()?;
@@ -115,7 +115,7 @@ impl Sandbox {
     pub fn remove_process(&self, id: u32) -> Result<(), Error> {
         self.process(id)?.signal(Signal::KILL.as_raw())?;
         lock(&self.processes).remove(&id);
-        self.session.tell(Request::Close(id))
+        self.session.send(Request::Close(id))
     }
 }
 
@@ -254,7 +254,7 @@ impl Process {
     ) -> Result<(), Error> {
         let _active = self.0.activity.begin()?;
         let timeout = if let Request::Input(..) = request { INPUT_TIMEOUT } else { Duration::MAX };
-        let pending = self.0.activity.session.ask(request)?;
+        let pending = self.0.activity.session.request(request)?;
         if !scheduler.wait_for(&pending, timeout).await? {
             return Err(refused(ErrorKind::WouldBlock, "the process does not read its input"));
         }

@@ -80,7 +80,7 @@ class Cells:
             message = os.read(next_cell, 4096)
             source = message[1:] if message.startswith(b"=") else None
             self.displays.begin_cell()
-            # The old one may hold the last cell's input. A cell comes inline only if neither has any.
+            # `sys.stdin` may have buffered input, unless the cell came inline.
             if sys.stdin is sys.__stdin__ and (source is None or not is_open(sys.stdin)):
                 self.preloaded.patch(sys, "stdin", open(0, closefd=False))
                 vars(sys)["__stdin__"] = sys.stdin
@@ -148,7 +148,8 @@ class Cells:
         self.displays.show_result(value, text)
         encoded = encoded or json.dumps(text, ensure_ascii=False)
         self.result = encoded[: MAX_INLINE_BYTES + 1].encode(errors="replace")
-        if len(self.result) > MAX_INLINE_BYTES:
+        # After a last cell, an exit hook may end the process before it has written its note.
+        if len(self.result) > MAX_INLINE_BYTES or self.last_cell:
             self.result = None
             self.write(RESULT, encoded)
 

@@ -107,8 +107,8 @@ impl Baseline {
         Ok(())
     }
 
-    /// The same if `main.EXT` is gone, and these files are all else that has changed. Returns whether
-    /// that was enough to go by.
+    /// Rebases without a walk, given that `main.EXT` is gone and these files are the only other change.
+    /// Returns false if a walk is needed after all.
     pub(super) fn add_to_workspace(&mut self, files: Vec<NewFile>, now: Duration) -> bool {
         let workspace = Path::new(paths::WORKSPACE);
         let Some(mut listing) = self.listings.remove(workspace) else { return false };
@@ -149,8 +149,8 @@ impl Baseline {
 
 /// Gives the differences in order, a directory before what it holds.
 pub(super) struct Walk {
-    /// The last comes next. Each has the state of its parent.
-    left: Vec<(PathBuf, State)>,
+    /// The last comes next. Each has the state of its parent, and whether that still has its old entries.
+    left: Vec<(PathBuf, State, bool)>,
     /// Kept only for a new baseline.
     listings: Option<BTreeMap<PathBuf, Listing>>,
 }
@@ -159,14 +159,14 @@ impl Walk {
     /// `directory` is the root, or directly in it.
     pub(super) fn below(directory: &Path) -> Self {
         let root = State { is_in_image: true, exists: true, is_replaced: false };
-        Self { left: vec![(directory.into(), root)], listings: None }
+        Self { left: vec![(directory.into(), root, true)], listings: None }
     }
 
     /// It can go on after an error, without what lies below that path.
     pub(super) fn next(&mut self, baseline: &Baseline) -> Option<io::Result<Difference>> {
         loop {
-            let (path, parent) = self.left.pop()?;
-            if let Some(outcome) = self.compare(path, parent, baseline).transpose() {
+            let (path, parent, is_same_inode) = self.left.pop()?;
+            if let Some(outcome) = self.compare(path, parent, is_same_inode, baseline).transpose() {
                 return Some(outcome);
             }
         }
@@ -176,6 +176,7 @@ impl Walk {
         &mut self,
         path: PathBuf,
         parent: State,
+        is_same_inode: bool,
         baseline: &Baseline,
     ) -> io::Result<Option<Difference>> {
         let [lower, upper] = [LOWER, UPPER].map(|layer| in_layer(layer, &path));
@@ -190,8 +191,10 @@ impl Walk {
             return Ok(None);
         }
         let old = baseline.listings.get(&path).filter(|old| old.states[0] == parent);
-        if let Some(old) = old.filter(|old| Some(old.version) == version_of(&upper, Some(old))) {
-            self.enter(&path, old.states[1], &old.names, baseline);
+        if let Some(old) =
+            old.filter(|old| Some(old.version) == version_of(&upper, is_same_inode.then_some(old)))
+        {
+            self.enter(&path, old.states[1], true, &old.names, baseline);
             if let Some(listings) = &mut self.listings {
                 listings.insert(path, old.clone());
             }
@@ -223,7 +226,7 @@ impl Walk {
                 }
             }
             let state = State { is_in_image, exists, is_replaced };
-            self.enter(&path, state, &names, baseline);
+            self.enter(&path, state, false, &names, baseline);
             if let (Some(listings), Some(version), true) = (&mut self.listings, version, exists) {
                 let listing = Listing { version, file: None, states: [parent, state], names };
                 listings.insert(path.clone(), listing);
@@ -243,6 +246,7 @@ impl Walk {
         &mut self,
         path: &Path,
         state: State,
+        is_unchanged: bool,
         names: &BTreeSet<OsString>,
         baseline: &Baseline,
     ) {
@@ -250,7 +254,7 @@ impl Walk {
         let ignored = || NOT_COMPARED.iter().map(Path::new).chain(reserved);
         let paths = names.iter().rev().map(|name| path.join(name));
         let paths = paths.filter(|path| ignored().all(|other| other != path));
-        self.left.extend(paths.map(|path| (path, state)));
+        self.left.extend(paths.map(|path| (path, state, is_unchanged)));
     }
 }
 
@@ -258,7 +262,9 @@ fn in_layer(layer: &str, path: &Path) -> PathBuf {
     Path::new(layer).join(path.strip_prefix("/").unwrap_or(path))
 }
 
-/// The inode and `ctime` of a directory in the upper layer. Moving or removing one changes its `ctime`.
+/// The inode and `ctime` of a directory in the upper layer.
+///
+/// Pass its listing only if none of its ancestors can have moved, since that may have it open.
 fn version_of(upper: &Path, listing: Option<&Listing>) -> Option<(u64, Duration)> {
     let file = listing.and_then(|listing| listing.file.as_ref());
     let stat = file.map_or_else(|| lstat(upper), fstat).ok()?;

@@ -70,7 +70,7 @@ impl Files {
         access::as_user()?;
         let made = self.writer.put(entry, &mut self.preopened);
         match (made, &mut self.new_files, NewFile::in_workspace(entry)) {
-            (Made::Uncompared, ..) => {}
+            (Made::Ignored, ..) => {}
             (Made::NewFile, Some(files), Some(file)) => files.push(file),
             _ => self.forget_new_files(),
         }
@@ -104,7 +104,7 @@ impl Files {
     }
 
     pub(crate) fn rebase(&mut self) -> io::Result<()> {
-        self.preopened.finish(false)?;
+        self.preopened.remove_unused_source()?;
         let now = clock::tick()?;
         if self.new_files.take().is_some_and(|files| self.baseline.add_to_workspace(files, now)) {
             return Ok(());

@@ -71,29 +71,29 @@ impl Preopened {
         if file.is_none() {
             self.written.clear();
         }
-        self.finish(false)?;
+        self.remove_unused_source()?;
         self.written.extend(file.clone());
         Ok(file)
     }
 
     /// Whether a source has been put as `main.EXT`.
-    pub(super) fn holds_main(&self) -> bool {
+    pub(super) fn has_written_main(&self) -> bool {
         self.renamed.is_none() && !self.written.is_empty()
     }
 
-    /// Removes the source file if it was not used. A file that is open for writing cannot be
-    /// executed, so pass `closes` unless only the warm runner will read it.
-    pub(crate) fn finish(&mut self, closes: bool) -> io::Result<()> {
-        if closes {
-            (self.written, self.renamed) = Default::default();
-        }
+    /// A file that is open for writing cannot be executed.
+    pub(crate) fn close_written(&mut self) {
+        (self.written, self.renamed) = Default::default();
+    }
+
+    pub(crate) fn remove_unused_source(&mut self) -> io::Result<()> {
         self.source.take().map_or(Ok(()), |(_, [main, _])| fs::remove_file(main))
     }
 
     /// In a sandbox, a program may replace either file.
     pub(crate) fn discard(&mut self) -> io::Result<()> {
         self.inputs = None;
-        self.finish(true)
+        self.remove_unused_source()
     }
 }
 

@@ -33,7 +33,7 @@ pub(super) enum Made {
     /// A regular file, where there was nothing.
     NewFile,
     /// A file that no diff shows.
-    Uncompared,
+    Ignored,
     Other,
 }
 
@@ -64,7 +64,7 @@ impl Writer {
     fn make(&mut self, path: &Path, entry: &Entry, preopened: &mut Preopened) -> io::Result<Made> {
         if let Some(file) = preopened.take(path, entry)? {
             self.current = Some((path.into(), file));
-            return Ok(if preopened.holds_main() { Made::Other } else { Made::Uncompared });
+            return Ok(if preopened.has_written_main() { Made::Other } else { Made::Ignored });
         } else if (entry.kind, self.staging.is_some()) == (Kind::File, false)
             && entry.mode.is_none_or(|mode| mode & UMASK == 0)
         {

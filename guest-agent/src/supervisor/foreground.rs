@@ -15,7 +15,7 @@ use crate::link::{Link, Stream};
 pub(super) struct Foreground {
     pub(super) stream: Stream,
     pub(super) runner_mode: Option<RunnerMode>,
-    pub(super) is_alone: bool,
+    pub(super) owns_vm: bool,
     /// Only a warm runner announces its exit.
     pub(super) may_announce: bool,
     pub(super) has_displayed: bool,
@@ -40,14 +40,14 @@ impl Foreground {
         Self {
             stream,
             runner_mode: run.runner_mode,
-            is_alone: run.is_alone,
-            may_announce: run.program.is_none() && run.is_alone,
+            owns_vm: run.owns_vm,
+            may_announce: run.program.is_none() && run.owns_vm,
             has_displayed: false,
             queue: VecDeque::new(),
             output_room: [run.output_bytes; 2],
             display_room: run.display_bytes,
             result: run.result,
-            reports_errors: run.is_job || run.is_alone,
+            reports_errors: run.is_job || run.owns_vm,
         }
     }
 

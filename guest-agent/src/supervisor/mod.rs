@@ -170,7 +170,7 @@ impl<'a> Supervisor<'a> {
         let inline_cell = run.cell.filter(|_| self.takes_inline_cell(run));
         let mut task = Task::new(Output::Foreground(Foreground::new(stream, run)), self.oom_kills);
         task.ends_input = !run.has_stdin;
-        if run.is_alone && run.program.is_some() {
+        if run.owns_vm && run.program.is_some() {
             self.kill_idle_runner();
         }
         if is_cell || run.program.is_none() {
@@ -338,13 +338,13 @@ impl<'a> Supervisor<'a> {
                 continue;
             }
             let Some(mode) = output.runner_mode else { continue };
-            let Some((note, is_only)) = self.fifos.read_note(buffer) else { continue };
-            process.drain_outputs(is_only, buffer, |index, bytes| output.push(index, bytes));
+            let Some((note, is_only_note)) = self.fifos.read_note(buffer) else { continue };
+            process.drain_outputs(is_only_note, buffer, |index, bytes| output.push(index, bytes));
             match note {
                 Note::Display => output.push_display(),
                 Note::CellEnded { code, peak_kib, result } if mode == RunnerMode::Cell => {
                     self.is_runner_inline = result.is_some();
-                    self.has_leftovers = result.is_none() || output.has_displayed || !is_only;
+                    self.has_leftovers = result.is_none() || output.has_displayed || !is_only_note;
                     let peak_memory_bytes =
                         peak_kib.unwrap_or_else(|| process.peak_kib()).saturating_mul(1024);
                     output.finish(
@@ -411,8 +411,8 @@ impl<'a> Supervisor<'a> {
     fn count_oom_kills(&mut self, link: &mut Link, buffer: &mut [u8]) -> io::Result<()> {
         self.oom_kills = oom_kills()?;
         let is_hit = |task: &Task| {
-            let is_alone = matches!(&task.output, Output::Foreground(output) if output.is_alone);
-            is_alone && task.oom_kills < self.oom_kills
+            let owns_vm = matches!(&task.output, Output::Foreground(output) if output.owns_vm);
+            owns_vm && task.oom_kills < self.oom_kills
         };
         if let Some((&id, _)) = self.tasks.iter().find(|(_, task)| is_hit(task)) {
             self.finish(id, OUT_OF_MEMORY, link, buffer);

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::fchown;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -93,15 +94,15 @@ impl Process {
     }
 
     /// The same for all that it has written. If it wrote nothing after the event loop last waited,
-    /// pass `is_current` to skip the outputs that were not readable then.
+    /// pass `trusts_readiness` to skip the outputs that were not readable then.
     pub(super) fn drain_outputs(
         &mut self,
-        is_current: bool,
+        trusts_readiness: bool,
         buffer: &mut [u8],
         mut take: impl FnMut(usize, &[u8]),
     ) {
         for (index, output) in self.outputs.iter_mut().enumerate() {
-            if !is_current {
+            if !trusts_readiness {
                 output.assume_readable();
             }
             let mut total = 0;
@@ -158,6 +159,7 @@ fn command(program: &Program, settings: &Settings) -> io::Result<Command> {
 /// Its output goes to a file, since what it leaves running may keep writing.
 pub(crate) fn run_to_end(program: &Program, settings: &Settings) -> io::Result<()> {
     let (mut command, log) = (command(program, settings)?, File::create(paths::START_LOG)?);
+    fchown(&log, Some(0), Some(0))?;
     command.stdin(File::open("/dev/null")?).stdout(log.try_clone()?).stderr(log);
     sys::configure_child(&mut command, OPEN_FILES, None, false);
     let status = command.status()?;

@@ -34,7 +34,7 @@ pub(super) fn to_snapshot(
     spec: &SnapshotSpec,
     isolation: &Isolation,
     late_runner: Option<Program>,
-    folder: &Path,
+    directory: &Path,
 ) -> Result<(), Error> {
     let instance = Instance::new(spec.guest.vcpus, &[], |channel| boot(spec, isolation, channel))?;
     let session = borrow_channel(instance.channel())?;
@@ -55,9 +55,9 @@ pub(super) fn to_snapshot(
         instance.resume()?;
         session.queue(Request::Seed(random::entropy()?));
         // A package may have left a thread that never sleeps.
-        get_ready(session.ask(Request::StartRunner(runner))?, true)?;
+        get_ready(session.request(Request::StartRunner(runner))?, true)?;
     }
-    instance.save(&spec.guest, folder)
+    instance.save(&spec.guest, directory)
 }
 
 fn boot(spec: &SnapshotSpec, isolation: &Isolation, channel: UnixStream) -> Result<Machine, Error> {
