@@ -58,6 +58,12 @@ fn behaves_as_a_notebook(snippets: &Snippets) {
     }
     assert_eq!(value(&original, "[n, 'text']"), json!([23, "text"]));
     assert_eq!(value(&original, ""), "no result");
+    // Sources and results on both sides of the length up to which they need no file.
+    for length in [3996, 3997, 3998, 70_000, 1] {
+        let text = format!("é{}", "a".repeat(length - 1));
+        assert_eq!(value(&original, &format!("'{text}'")), text);
+        assert_eq!(value(&original, "\u{feff}"), "no result");
+    }
 
     let run = cell(&original, odd.0);
     assert_eq!(run.result, Some(json!(odd.1)));

@@ -45,6 +45,46 @@ fn every_kind_of_change_comes_back_and_nothing_else() {
     assert_eq!(response["changes_truncated"], false);
 }
 
+/// A diff skips directories that look unchanged, and takes a job's own files on trust as it writes them.
+#[test]
+fn a_diff_finds_changes_that_move_no_time_and_directories_that_were_swapped() {
+    let through_a_mapping = "import mmap, os
+with open('a', 'r+b') as file: memory = mmap.mmap(file.fileno(), 0)
+memory[0] = memory[1]";
+    let swapped =
+        "import os; os.rename('d', 'e'); os.makedirs('d/d'); open('d/d/a', 'w').write('old')";
+    let at_once = "import os; os.rename('a', 'b'); os.mkdir('/home/user/c')";
+    for (code, given, expected) in [
+        ("pass", "a", &[][..]),
+        ("pass", "main.py", &[]),
+        (through_a_mapping, "a", &["Modified File /workspace/a"]),
+        (
+            at_once,
+            "a",
+            &[
+                "Added Directory /home/user/c",
+                "Deleted File /workspace/a",
+                "Added File /workspace/b",
+            ],
+        ),
+        (
+            swapped,
+            "d/d/a",
+            &[
+                "Added Directory /workspace/e",
+                "Added Directory /workspace/e/d",
+                "Added File /workspace/e/d/a",
+            ],
+        ),
+    ] {
+        assert_eq!(
+            summary(&changes(Status::Ok, python(code).file(given, "old"))),
+            expected,
+            "{code}"
+        );
+    }
+}
+
 #[test]
 #[ignore = "starts each language"]
 fn each_language_uses_its_files_and_leaves_no_trace_of_ours() {

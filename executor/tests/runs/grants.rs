@@ -60,6 +60,29 @@ for name, n in ('db.query', 21), ('db.query', None), ('db.query', 0), ('whoami',
 }
 
 #[test]
+fn python_calls_of_any_size_get_their_own_answers_in_threads_and_after_a_fork() {
+    let repeat = Grant::function(|call| {
+        let (text, times) =
+            (call.arguments[0].as_str().unwrap(), call.arguments[1].as_u64().unwrap());
+        Ok(json!(text.repeat(times as usize)))
+    });
+    let executor = Executor::builder().grant("repeat", repeat).start().unwrap();
+    let job = python(
+        "import oncevm, os, threading
+def check(text, times=1):
+    for _ in range(2): assert oncevm.call('repeat', [text, times]) == text * times
+check('a'), check('b', 200_000), check('c' * 20_000), check('d')
+child = os.fork()
+if not child: check('e'), os._exit(0)
+threads = [threading.Thread(target=check, args=[name]) for name in 'fgh']
+[it.start() for it in threads], [it.join() for it in threads]
+print(os.waitpid(child, 0)[1])",
+    );
+    let run = succeeded(executor.run(job.grants(["repeat"])).unwrap());
+    assert_eq!((&*run.stdout, &*run.stderr), ("0\n", ""));
+}
+
+#[test]
 #[ignore = "starts programs, and compiles Go"]
 fn every_language_calls_in_one_line() {
     let executor = with_functions().start().unwrap();
