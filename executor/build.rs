@@ -17,7 +17,7 @@ fn main() {
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     // OUT_DIR is PROFILE/build/PACKAGE/out. Every build of this package shares one inner build,
-    // which cannot use the outer one's folder: that is locked while we run. Cargo goes by files'
+    // which cannot use the outer one's directory: that is locked while we run. Cargo goes by files'
     // times, so it would take the programs of one checkout for those of an older one.
     let checkout = BuildHasherDefault::<DefaultHasher>::new().hash_one(&workspace);
     let builds = out.ancestors().nth(2).expect("OUT_DIR is nested");

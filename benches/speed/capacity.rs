@@ -40,8 +40,8 @@ pub(crate) fn throughput(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
 
 pub(crate) fn memory(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
     bench.snapshot_spec(&python_recipe())?;
-    let most = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    let max = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: max, maximum: max })?;
     let (executor, count) = (executor()?, bench.waiting_vms);
     let available = || kib(&fs::read_to_string("/proc/meminfo")?, "MemAvailable:");
     let before = available()?;

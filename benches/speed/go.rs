@@ -22,12 +22,12 @@ func main() {
     json.NewEncoder(os.Stdout).Encode(result)
 }
 "#;
-const PATIENCE: Duration = Duration::from_secs(600);
+const LONG_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
     let executor = executor()?;
     executor.prepare("go")?;
-    let function = Job::new("go", FUNCTION).inputs(json!(1)).compile_time(PATIENCE);
+    let function = Job::new("go", FUNCTION).inputs(json!(1)).compile_time(LONG_TIMEOUT);
     let mut sample = |name: &str, job: &Job| {
         fill_pool(&executor, "go")?;
         let (run, elapsed) = succeed(&executor, job)?;
@@ -44,7 +44,7 @@ pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
         }
     } else {
         let build = Job::command("go", ["sh", "-c", "go build main.go && ./main"]);
-        let build = build.code(PROGRAM).stdin("1").wall_time(PATIENCE);
+        let build = build.code(PROGRAM).stdin("1").wall_time(LONG_TIMEOUT);
         bench.in_turns("Compiling Go", bench.samples / 6, |turn| {
             repeat(turn, || {
                 // Another tenant, so that nothing comes from the cache of programs.

@@ -45,8 +45,8 @@ pub(crate) fn svg(host: &str, samples: &Samples) -> String {
 }
 
 fn x(milliseconds: f64) -> f64 {
-    let [least, most] = [*DECADES.start(), *DECADES.end()].map(f64::from);
-    LABELS_WIDTH + (milliseconds.log10().clamp(least, most) - least) * DECADE_WIDTH
+    let [min, max] = [*DECADES.start(), *DECADES.end()].map(f64::from);
+    LABELS_WIDTH + (milliseconds.log10().clamp(min, max) - min) * DECADE_WIDTH
 }
 
 fn y(row: usize) -> f64 {

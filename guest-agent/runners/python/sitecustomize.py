@@ -16,7 +16,7 @@ FUTURE_ANNOTATIONS = 0x1000000
 
 
 class Imports:
-    """Tells of modules as the program imports them. The runner has its shelf for this."""
+    """Calls back as the program imports modules, as `PreloadedModules` does in the runner."""
 
     def __init__(self) -> None:
         self.callbacks: dict[str, Callable[[Any], object]] = {}
@@ -50,21 +50,21 @@ class Imports:
         setattr(owner, name, value)
 
 
-def load_helper(folder: str, name: str) -> "dict[str, Any]":
+def load_helper(directory: str, name: str) -> "dict[str, Any]":
     names: dict[str, Any] = {"__name__": "oncevm"}
-    with open(f"{folder}/{name}.py", "rb") as file:
+    with open(f"{directory}/{name}.py", "rb") as file:
         # That statement would import a module, so a flag stands in for it.
         source = file.read().replace(b"from __future__ import annotations", b"")
     exec(compile(source, file.name, "exec", FUTURE_ANNOTATIONS), names)
     return names
 
 
-def start(folder: str) -> None:
+def start(directory: str) -> None:
     def make_native(ctypes: object) -> object:
-        return load_helper(folder, "native_random")["NativeRandom"](ctypes)
+        return load_helper(directory, "native_random")["NativeRandom"](ctypes)
 
     try:
-        load_helper(folder, "generators")["Generators"](Imports(), make_native).start([])
+        load_helper(directory, "generators")["Generators"](Imports(), make_native).start([])
     except ValueError:
         # Only the main interpreter can handle a signal.
         return
