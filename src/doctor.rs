@@ -1,5 +1,6 @@
 //! `oncevm doctor`: checks this host. It builds nothing.
 
+use std::error::Error;
 use std::fs::{self, File};
 
 use anyhow::Result;
@@ -32,6 +33,10 @@ struct Check {
 impl Check {
     fn new(name: &'static str, status: Level, detail: impl ToString) -> Self {
         Self { name, status, detail: detail.to_string(), fix: None }
+    }
+
+    fn failed(name: &'static str, error: &(dyn Error + 'static)) -> Self {
+        Self::new(name, Level::Problem, error_message(error))
     }
 
     fn fix(self, command: impl Into<String>) -> Self {
@@ -89,18 +94,10 @@ fn kvm() -> Check {
 
 /// Starts a worker, and returns one check for each of its confinement layers.
 fn confinement() -> Vec<Check> {
-    let layers = match Executor::builder()
-        .on_warning(|_| {})
-        .start()
-        .and_then(|executor| executor.confinement())
-    {
+    let executor = Executor::builder().on_warning(|_| {}).start();
+    let layers = match executor.and_then(|executor| executor.confinement()) {
         Ok(layers) => layers,
-        Err(error) => {
-            return vec![
-                Check::new("confinement", Level::Problem, error_message(&error))
-                    .fix(CONFINEMENT_HELP),
-            ];
-        }
+        Err(error) => return vec![Check::failed("confinement", &error).fix(CONFINEMENT_HELP)],
     };
     let describe = |Layer { name, lack, .. }| match lack {
         None => Check::new(name, Level::Ok, "in force for workers"),
@@ -133,7 +130,7 @@ fn store_checks(store: &Store) -> [Check; 4] {
     let kernel = match store.cached_kernel_for_vcpus(1) {
         Ok(Some(kernel)) => Check::new("kernel", Level::Ok, kernel.path().display()),
         Ok(None) => not_built("kernel"),
-        Err(error) => Check::new("kernel", Level::Problem, error_message(&error)),
+        Err(error) => Check::failed("kernel", &error),
     };
     let images = match store.list() {
         Ok(images) if images.is_empty() => not_built("images"),
@@ -141,7 +138,7 @@ fn store_checks(store: &Store) -> [Check; 4] {
             let names: Vec<_> = images.iter().map(|image| image.name()).collect();
             Check::new("images", Level::Ok, names.join(", "))
         }
-        Err(error) => Check::new("images", Level::Problem, error_message(&error)),
+        Err(error) => Check::failed("images", &error),
     };
     let all_built = kernel.status == Level::Ok && images.status == Level::Ok;
     [writable, build_tools(all_built), kernel, images]

@@ -4,11 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
-
-/// Prints a message on standard error, which may be closed.
-pub(crate) fn notify(message: impl Display) {
-    let _ = writeln!(io::stderr(), "oncevm: {message}");
-}
+pub(crate) use oncevm_server::log as notify;
 
 /// Prints a line on standard output. A closed pipe, as with `| head`, is not an error.
 pub(crate) fn print_line(line: impl Display) -> Result<()> {

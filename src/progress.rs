@@ -1,12 +1,12 @@
 //! Progress on standard error: bars on a terminal, and plain lines anywhere else.
 
 use std::io::{self, IsTerminal};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use oncevm_executor::Progress;
-use oncevm_server::ProgressLines;
+use oncevm_server::{ProgressLines, lock};
 
 use crate::output::notify;
 
@@ -22,8 +22,7 @@ pub(crate) struct ProgressBars {
 
 impl ProgressBars {
     fn replace(&self, next: Option<ProgressBar>) {
-        let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(bar) = std::mem::replace(&mut *current, next) {
+        if let Some(bar) = std::mem::replace(&mut *lock(&self.current), next) {
             bar.finish_and_clear();
             notify(format_args!("{}: {:.1} s", bar.message(), bar.elapsed().as_secs_f64()));
         }
@@ -46,7 +45,7 @@ impl Progress for ProgressBars {
     }
 
     fn advance(&self, done: u64) {
-        let current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        let current = lock(&self.current);
         let Some(bar) = &*current else { return };
         let quarters = |position: u64| (position * 4).checked_div(bar.length()?);
         if let Some(reached @ 1..4) = quarters(done)

@@ -13,9 +13,8 @@ use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetat
 use crate::exit_code::{SIGNALED, TIMED_OUT};
 use crate::output::notify;
 use crate::parse::{duration, pair, ports};
-use crate::run;
 use crate::run::displays::DisplaySaver;
-use crate::{grants, publish, workspace};
+use crate::{grants, publish, run, workspace};
 
 const SHELL: [&str; 3] = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
 /// The sandbox outlives the shell by this much, so that its changes are not lost with it.
@@ -60,11 +59,8 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<u8> {
     let sandbox_lifetime = lifetime.saturating_add(DIFF_GRACE);
     let mut spec =
         SandboxSpec::new(image).lifetime(sandbox_lifetime).idle_timeout(sandbox_lifetime);
-    spec = set(
-        spec.packages(&workspace.packages).grants(grants.names()),
-        workspace.requirements()?,
-        SandboxSpec::requirements,
-    );
+    spec = spec.packages(&workspace.packages).grants(grants.names());
+    spec = set(spec, workspace.requirements()?, SandboxSpec::requirements);
     spec = set(spec, project.as_ref(), SandboxSpec::project);
     spec = env.iter().fold(spec, |spec, (name, value)| spec.env(name, value));
     let sandbox = Arc::new(grants.define(workspace.executor(ceilings))?.start()?.sandbox(spec)?);

@@ -5,14 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail};
 use oncevm_executor::unstable::as_utf8;
 use oncevm_executor::{Builder, Ceilings, Changes, Executor, Project};
-use oncevm_server::describe_change;
-use oncevm_server::read_file;
+use oncevm_server::{describe_change, read_file};
 
 use crate::exit_code::INTERNAL_ERROR;
 use crate::output::notify;
 use crate::progress::ProgressBars;
-use crate::warnings;
-use crate::write_back;
+use crate::{warnings, write_back};
 
 const MAX_REQUIREMENTS_BYTES: u64 = 16 << 20;
 

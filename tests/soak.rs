@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs, process, thread};
 
 use oncevm_executor::{Error, Executor, Job, Run, Status};
-use oncevm_test_support::processes::{children, kill_child, workers};
+use oncevm_test_support::processes::{children, kill_child, status, workers};
 
 /// A run that takes longer has hung.
 const TIMEOUT: Duration = Duration::from_secs(300);
@@ -26,27 +26,23 @@ struct Resources {
 }
 
 fn field(name: &str) -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let rest = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
-    rest.split_whitespace().next().unwrap().parse().unwrap()
+    let value = status(process::id(), name).unwrap();
+    value.split_whitespace().next().unwrap().parse().unwrap()
 }
 
 /// The kernel counts a thread for a moment after it was joined, so this gives any above
 /// `idle_threads` time to go.
 fn resources(idle_threads: usize) -> Resources {
     let started = Instant::now();
-    while field("Threads:") > idle_threads && started.elapsed() < Duration::from_secs(5) {
+    while field("Threads") > idle_threads && started.elapsed() < Duration::from_secs(5) {
         thread::sleep(Duration::from_millis(10));
     }
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     Resources {
         descriptors: fs::read_dir("/proc/self/fd").unwrap().count(),
-        threads: field("Threads:"),
-        mappings: maps
-            .lines()
-            .filter(|line| line.contains("kvm") || line.contains("/memory"))
-            .count(),
-        anonymous_kib: field("RssAnon:"),
+        threads: field("Threads"),
+        mappings: maps.lines().filter(|it| it.contains("kvm") || it.contains("/memory")).count(),
+        anonymous_kib: field("RssAnon"),
     }
 }
 
@@ -133,7 +129,7 @@ fn assert_leaks_nothing(count_variable: &str, work: fn(usize)) {
     if count == 0 {
         return println!("{count_variable} is 0");
     }
-    let idle_threads = field("Threads:");
+    let idle_threads = field("Threads");
     work(10);
     let before = resources(idle_threads);
     work(count);

@@ -25,8 +25,9 @@ mod tokens;
 mod util;
 
 pub use config::{Config, resolve_address};
+pub use log::log;
 pub use progress::ProgressLines;
 pub use serve::{Options, serve};
 pub use text::{PLAIN_TEXT, describe_change, error_message, undisplayed_result};
 pub use tokens::Token;
-pub use util::{read_file, set};
+pub use util::{lock, read_file, set};

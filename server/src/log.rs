@@ -1,9 +1,9 @@
-//! The service's log, which is standard error.
+//! The log of the service and the command, which is standard error.
 
 use std::fmt::Display;
 use std::io::{self, Write};
 
 /// Writes one line to standard error, which may be closed.
-pub(crate) fn log(message: impl Display) {
+pub fn log(message: impl Display) {
     let _ = writeln!(io::stderr(), "oncevm: {message}");
 }

@@ -23,16 +23,13 @@ pub fn read_file(path: &Path, limit: u64) -> Result<Vec<u8>> {
     } else {
         File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
     };
-    let length = outcome.with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(
-        length as u64 <= limit,
-        "{} is larger than the ceiling of {limit} bytes",
-        path.display()
-    );
+    let path = path.display();
+    let length = outcome.with_context(|| format!("cannot read {path}"))?;
+    ensure!(length as u64 <= limit, "{path} is larger than the ceiling of {limit} bytes");
     Ok(bytes)
 }
 
 /// Ignores poisoning: no panic leaves the data behind these locks inconsistent.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -191,9 +191,6 @@ fn add_file(job: Job, given: &Path, ceilings: &Ceilings) -> Result<Job> {
         _ => (given.file_name().unwrap_or_default().as_ref(), given),
     };
     let mode = path.metadata().ok().filter(|it| it.is_file()).map(|it| it.permissions().mode());
-    Ok(job.file_with_mode(
-        name,
-        read_file(path, ceilings.request_bytes)?,
-        mode.unwrap_or(0o644) & 0o777,
-    ))
+    let bytes = read_file(path, ceilings.request_bytes)?;
+    Ok(job.file_with_mode(name, bytes, mode.unwrap_or(0o644) & 0o777))
 }

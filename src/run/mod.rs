@@ -10,8 +10,7 @@ use anyhow::{Result, bail};
 use oncevm_executor::{
     Attach, Cancel, Ceilings, Chunk, DisplayData, Error, Job, Run, Status, Stream,
 };
-use oncevm_server::set;
-use oncevm_server::undisplayed_result;
+use oncevm_server::{set, undisplayed_result};
 
 pub(crate) use arguments::Arguments;
 

@@ -69,11 +69,8 @@ impl Client {
         let mut head = String::new();
         while self.0.read_line(&mut head)? > "\r\n".len() {}
         let status = head.split(' ').nth(1).and_then(|code| code.parse().ok());
-        let mut response = Response {
-            status: status.ok_or(io::ErrorKind::UnexpectedEof)?,
-            head,
-            body: String::new(),
-        };
+        let status = status.ok_or(io::ErrorKind::UnexpectedEof)?;
+        let mut response = Response { status, head, body: String::new() };
         response.body =
             self.text(response.header("content-length").map_or(0, |it| it.parse().unwrap()))?;
         Ok(response)

@@ -3,6 +3,7 @@
 #![allow(missing_docs, reason = "only tests use this crate")]
 
 pub mod client;
+pub mod command;
 pub mod mock;
 pub mod processes;
 pub mod registry;

@@ -65,8 +65,13 @@ impl Server {
         Client::connect(self.address).unwrap()
     }
 
+    /// Makes one request on a new connection.
+    pub fn ask(&self, route: &str, headers: &[&str], body: impl AsRef<[u8]>) -> Response {
+        self.connect().ask(route, headers, body.as_ref()).unwrap()
+    }
+
     pub fn get(&self, path: &str) -> Response {
-        self.connect().ask(&format!("GET {path}"), &[], b"").unwrap()
+        self.ask(&format!("GET {path}"), &[], "")
     }
 
     pub fn wait_until_ready(&self) {
@@ -76,9 +81,8 @@ impl Server {
     /// The value of a series, or zero if it does not exist yet.
     pub fn metric(&self, series: &str) -> f64 {
         let (text, prefix) = (self.get("/metrics").body, format!("oncevm_{series} "));
-        text.lines()
-            .find_map(|line| line.strip_prefix(&prefix))
-            .map_or(0.0, |it| it.parse().unwrap())
+        let value = text.lines().find_map(|line| line.strip_prefix(&prefix));
+        value.map_or(0.0, |it| it.parse().unwrap())
     }
 
     /// Sends a request, and leaves the answer unread.
@@ -98,6 +102,13 @@ impl Server {
 
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.process), signal).unwrap();
+    }
+
+    /// Sends SIGTERM, and waits for a successful exit.
+    #[track_caller]
+    pub fn stop(&mut self) {
+        self.signal(Signal::TERM);
+        assert!(self.process.wait().unwrap().success());
     }
 
     /// The complete records of an audit log.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use oncevm_image::Store;
+use oncevm_image::{Recipe, Silent, Store};
 
 use crate::util::{default_store, succeed};
 
@@ -35,6 +35,13 @@ pub fn recipe(dir: &Path, name: &str, machine: &str, script: &[u8]) -> PathBuf {
     );
     fs::write(&recipe, text).unwrap();
     recipe
+}
+
+/// A new store in `dir`, with the image `tiny` built.
+pub fn built(dir: &Path, machine: &str) -> Store {
+    let store = store(&dir.join("store"));
+    store.build(&Recipe::from_file(recipe(dir, "tiny", machine, b"")).unwrap(), &Silent).unwrap();
+    store
 }
 
 /// Compiles `guest.c`. The result is cached next to the tests, since compiling is slow in the rig.

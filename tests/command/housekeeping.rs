@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use crate::support::*;
 
@@ -29,11 +29,7 @@ fn a_missing_tool_is_named_with_its_package() {
 fn a_missing_kvm_is_named_with_its_fix() {
     let mut hidden = Command::new("unshare");
     hidden.args(["--map-root-user", "--mount", "sh", "-c"]);
-    hidden.args([
-        "mount -t tmpfs none /dev && exec $0 run python -c ''",
-        env!("CARGO_BIN_EXE_oncevm"),
-    ]);
-    hidden.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    hidden.args(["mount -t tmpfs none /dev && exec $0 run python -c ''", ONCEVM]);
     finish(&mut hidden, "").assert_refused("sudo modprobe kvm_intel");
 }
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use oncevm_image::{Silent, Store};
+use oncevm_test_support::tiny;
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -22,31 +22,16 @@ impl Fixture {
     fn new() -> Fixture {
         let fixture = Fixture(TempDir::new().unwrap());
         fixture.shell(MAKE_ROOT);
-        // Building another would take minutes.
-        let default = Store::open(Store::default_path().unwrap()).unwrap();
-        let kernel = default.kernel_for_vcpus(1, &Silent).unwrap();
-        let kernels = fixture.0.path().join("store/kernels");
-        fs::create_dir_all(&kernels).unwrap();
-        let mut copy = Command::new("cp");
-        assert!(
-            copy.arg("-r")
-                .arg(kernel.path().parent().unwrap())
-                .arg(kernels)
-                .status()
-                .unwrap()
-                .success()
-        );
+        tiny::store(&fixture.0.path().join("store"));
         fixture
     }
 
     fn shell(&self, script: &str) {
-        let mut shell = Command::new("sh");
-        assert!(shell.args(["-c", script]).current_dir(self.0.path()).status().unwrap().success());
+        succeed(Command::new("sh").args(["-c", script]).current_dir(self.0.path()));
     }
 
     fn call_in(&self, store: &str, arguments: &[&str]) -> Finished {
-        let mut command = oncevm(arguments);
-        finish(command.current_dir(self.0.path()).env("ONCEVM_HOME", store), "")
+        finish(oncevm(arguments).current_dir(self.0.path()).env("ONCEVM_HOME", store), "")
     }
 
     fn call(&self, arguments: &[&str]) -> Finished {

@@ -89,13 +89,11 @@ fn an_interrupt_ends_the_run() {
     let code = "print('on')\nwhile True: pass";
     // A shell makes its background jobs ignore the signal, and these tests may be one.
     let mut command = Command::new("env");
-    command.args(["--default-signal=INT", env!("CARGO_BIN_EXE_oncevm")]);
-    command.args(["run", "python", "-t", "10m", "-c", code]);
+    command.args(["--default-signal=INT", ONCEVM, "run", "python", "-t", "10m", "-c", code]);
     let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
     let mut stdout = BufReader::new(child.stdout.take().unwrap());
     stdout.read_line(&mut String::new()).unwrap();
-    let pid = child.id().to_string();
-    assert!(Command::new("sh").args(["-c", "kill -INT $0", &pid]).status().unwrap().success());
+    succeed(Command::new("sh").args(["-c", "kill -INT $0", &child.id().to_string()]));
     assert_eq!(child.wait().unwrap().signal(), Some(2));
     assert_eq!(stdout.read(&mut [0]).unwrap(), 0);
 }

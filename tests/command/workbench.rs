@@ -1,6 +1,6 @@
 use std::fs;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use tempfile::TempDir;
 
@@ -19,13 +19,15 @@ fn project() -> TempDir {
 }
 
 fn git(dir: &Path, arguments: &[&str], input: &str) {
-    let mut command = Command::new("git");
-    command.args(arguments).current_dir(dir).stdin(Stdio::piped());
-    finish(&mut command, input).assert(0, "");
+    finish(Command::new("git").args(arguments).current_dir(dir), input).assert(0, "");
 }
 
 fn within(dir: &TempDir, arguments: &[&str], input: &str) -> Finished {
     finish(oncevm(arguments).current_dir(dir).env("TMPDIR", dir.path()), input)
+}
+
+fn apply(dir: &TempDir, script: &str) -> Finished {
+    within(dir, &["run", "bash", "-t", "10m", "--dir", ".", "--apply", "-c", script], "")
 }
 
 #[track_caller]
@@ -57,13 +59,9 @@ fn a_projects_changes_come_back_as_a_patch_or_in_place() {
 fn changes_that_are_refused_are_kept_in_a_file() {
     let dir = project();
     let hook = "mkdir -p .git/hooks; touch .git/hooks/pre-commit; rm old";
-    let finished =
-        within(&dir, &["run", "bash", "-t", "10m", "--dir", ".", "--apply", "-c", hook], "");
+    let finished = apply(&dir, hook);
     finished.assert_refused("it is in .git");
-    let kept = finished.stderr.trim().rsplit(' ').next().unwrap();
-    assert!(
-        fs::read_to_string(kept).unwrap().contains("pre-commit") && dir.path().join("old").exists()
-    );
+    assert!(kept_file(&finished).contains("pre-commit") && dir.path().join("old").exists());
 
     call(&["run", "bash", "-c", "", "--apply"]).assert_refused("--dir");
     call(&["run", "bash", "-c", "", "--dir", "/no/such"])
@@ -77,9 +75,8 @@ fn changes_that_are_refused_are_kept_in_a_file() {
 #[test]
 #[ignore = "starts processes"]
 fn a_shell_has_a_real_terminal_or_reads_its_commands() {
-    let mut python = Command::new("python3");
-    python.args(["-c", include_str!("terminal.py"), env!("CARGO_BIN_EXE_oncevm")]);
-    finish(python.stdin(Stdio::piped()).stdout(Stdio::piped()), "").assert(0, "7\n");
+    let arguments = ["-c", include_str!("terminal.py"), ONCEVM];
+    finish(Command::new("python3").args(arguments), "").assert(0, "7\n");
 
     let dir = project();
     let finished = within(&dir, &["shell", "--dir", ".", "--apply"], &format!("{EDIT}; exit 3"));
@@ -126,7 +123,7 @@ fn a_killed_program_writes_nothing_back_and_its_changes_are_kept() {
     let (dir, (_, closed)) = (project(), std::io::pipe().unwrap());
     let mut command = oncevm(&[&ample[..], &["-c", ": > old; while :; do echo on; done"]].concat());
     command.current_dir(&dir).env("TMPDIR", dir.path()).stdout(closed);
-    assert_withheld(&dir, &finish(&mut command, ""), 141);
+    assert_withheld(&dir, &command.output().unwrap().into(), 141);
 
     // The limit may also pass before the file is opened.
     let dir = project();
@@ -145,8 +142,7 @@ fn what_moves_to_an_ignored_name_is_written_back_or_kept() {
     let dir = project();
     let script = "mv old old.log; mv main.sh.txt edited.log; echo more >> edited.log";
     fs::write(dir.path().join("old"), "only copy\n").unwrap();
-    let finished =
-        within(&dir, &["run", "bash", "-t", "10m", "--dir", ".", "--apply", "-c", script], "");
+    let finished = apply(&dir, script);
     finished.assert(0, "");
     assert_eq!(fs::read_to_string(dir.path().join("old.log")).unwrap(), "only copy\n");
     let kept = finished.stderr.lines().find_map(|line| line.split_once("They are in ")).unwrap().1;
@@ -158,8 +154,7 @@ fn what_moves_to_an_ignored_name_is_written_back_or_kept() {
 fn a_wildcard_moves_the_projects_main_file_and_never_the_source() {
     let dir = project();
     let script = "mkdir to; mv *.sh to; exec 3> new.txt 4>> old; echo more >&4; sleep 1000 &";
-    within(&dir, &["run", "bash", "-t", "10m", "--dir", ".", "--apply", "-c", script], "")
-        .assert(0, "");
+    apply(&dir, script).assert(0, "");
     let moved = fs::read_dir(dir.path().join("to")).unwrap().map(|it| it.unwrap().file_name());
     assert_eq!(Vec::from_iter(moved), ["main.sh"]);
     assert!(!dir.path().join("main.sh").exists());

@@ -50,8 +50,7 @@ fn significant_offset(path: &Path) -> Option<u64> {
 fn imported(machine: &str) -> (Fixture, Store) {
     let fixture = Fixture::new(machine);
     fixture.succeed(IMPORT);
-    let store =
-        Store::open(fixture.path("store")).unwrap().with_kernel_source(fixture.path("no-source"));
+    let store = fixture.store();
     (fixture, store)
 }
 
@@ -104,7 +103,7 @@ fn a_damaged_manifest_does_not_keep_a_built_in_image_from_being_built() {
     fs::write(fixture.path("store/images/python.json"), "{").unwrap();
     let refusal = fixture.call(&["image", "build", "--no-snapshot", "python"]).stderr;
     // It gets as far as the kernel.
-    assert!(String::from_utf8_lossy(&refusal).contains("no-source"));
+    assert!(refusal.contains("no-source"));
 }
 
 #[test]
@@ -119,7 +118,7 @@ fn an_unstamped_file_is_read_once_and_a_stamped_one_only_on_request() {
         Damage::BitRot.apply(&path);
         assert!(is_usable(&store));
         let refused = fixture.call(&["image", "export", "tiny", "copy.tar"]);
-        assert!(String::from_utf8_lossy(&refused.stderr).contains("does not match its digest"));
+        assert!(refused.stderr.contains("does not match its digest"));
         assert!(!is_usable(&store) && !fixture.path("copy.tar").exists());
         fixture.succeed(IMPORT);
     }
@@ -159,7 +158,7 @@ fn bit_rot_never_gets_into_a_snapshot_and_a_build_finds_it() {
 
     let [disk, _] = large_files(&store);
     Damage::BitRot.apply(&disk);
-    assert!(!fixture.call(&["image", "build", "tiny"]).status.success());
+    assert_ne!(fixture.call(&["image", "build", "tiny"]).code, 0);
     assert!(fixture.run().unwrap_err().contains("does not match its digest"));
 
     let memory = files(&store.path().join("snapshots")).remove(0);

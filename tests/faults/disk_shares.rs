@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use oncevm_executor::{Error, Executor, Job, Quota, SandboxSpec};
-use oncevm_image::{Recipe, Silent, Store};
+use oncevm_image::Store;
 use oncevm_test_support::registry::with_registries;
 use oncevm_test_support::tiny::{self, ANSWER};
 use tempfile::TempDir;
@@ -23,9 +23,7 @@ impl Host {
     /// The tenant `greedy` has `quota`, and `other` has the defaults.
     fn new(machine: &str, quota: Quota) -> Self {
         let (_lock, dir) = (oncevm_test_support::exclusive(), TempDir::new().unwrap());
-        let store = tiny::store(&dir.path().join("store"));
-        let recipe = Recipe::from_file(tiny::recipe(dir.path(), "tiny", machine, b""));
-        store.build(&recipe.unwrap(), &Silent).unwrap();
+        let store = tiny::built(dir.path(), machine);
         let builder = Executor::builder().store(store.path()).allow_packages(true);
         let builder = builder.queue_timeout(Duration::from_secs(600)).share_snapshots(true);
         let executor = builder.tenant("greedy", quota).tenant("other", Quota::new()).start();

@@ -2,10 +2,11 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::MutexGuard;
 
-use oncevm_image::{Recipe, Silent};
+use oncevm_image::{Recipe, Silent, Store};
+use oncevm_test_support::command::Finished;
 use oncevm_test_support::tiny::{self, ANSWER};
 use tempfile::TempDir;
 
@@ -39,6 +40,11 @@ impl Fixture {
         self.dir.path().join(name)
     }
 
+    /// Opens the store with no kernel source, as the commands do.
+    pub(crate) fn store(&self) -> Store {
+        Store::open(self.path("store")).unwrap().with_kernel_source(self.path("no-source"))
+    }
+
     pub(crate) fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new("env");
         command.args(&self.wrapper).arg(env!("CARGO_BIN_EXE_oncevm")).args(arguments);
@@ -49,8 +55,8 @@ impl Fixture {
         command
     }
 
-    pub(crate) fn call(&self, arguments: &[&str]) -> Output {
-        self.command(arguments).output().unwrap()
+    pub(crate) fn call(&self, arguments: &[&str]) -> Finished {
+        self.command(arguments).output().unwrap().into()
     }
 
     #[track_caller]
@@ -62,11 +68,11 @@ impl Fixture {
     #[track_caller]
     pub(crate) fn run(&self) -> Result<(), String> {
         let output = self.call(RUN);
-        if output.status.success() && output.stdout == ANSWER.as_bytes() {
+        if output.code == 0 && output.stdout == ANSWER {
             return Ok(());
         }
-        assert!(output.status.code() == Some(125) && output.stdout.is_empty(), "{output:?}");
-        Err(String::from_utf8(output.stderr).unwrap())
+        output.assert(125, "");
+        Err(output.stderr)
     }
 }
 

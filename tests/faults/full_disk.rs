@@ -50,10 +50,10 @@ impl SmallDisk {
             self.leave_free(kib << 10);
             let output = self.fixture.call(arguments);
             assert!(children(&self.store.join("tmp")).is_empty(), "{kib} KiB");
-            if output.status.success() {
+            if output.code == 0 {
                 return assert!(failures > 0);
             }
-            let message = String::from_utf8_lossy(&output.stderr).to_lowercase();
+            let message = output.stderr.to_lowercase();
             assert!(message.contains("no space left"), "{kib} KiB: {message}");
             assert_eq!(files(&self.store), before, "{kib} KiB");
         }

@@ -80,11 +80,8 @@ fn a_killed_build_leaves_the_old_image_or_the_new() {
 
         fixture.succeed(BUILD_DISK);
         assert!(digest() != old && [old, digest()].contains(&meanwhile), "{moment:?}");
-        assert_eq!(
-            (work(&fixture), children(&fixture.path("store/disks")).len()),
-            (0, 1),
-            "{moment:?}"
-        );
+        let disks = children(&fixture.path("store/disks"));
+        assert_eq!((work(&fixture), disks.len()), (0, 1), "{moment:?}");
     }
     assert!(left_work > 0, "no kill came during the work");
 }
@@ -92,8 +89,7 @@ fn a_killed_build_leaves_the_old_image_or_the_new() {
 #[test]
 fn a_killed_import_publishes_nothing_in_part() {
     let fixture = fixture();
-    let store =
-        Store::open(fixture.path("store")).unwrap().with_kernel_source(fixture.path("no-source"));
+    let store = fixture.store();
     let whole = time_of(|| fixture.succeed(IMPORT));
     let (complete, mut left_work) = (files(store.path()), 0);
     for moment in moments(whole, 20) {
@@ -101,10 +97,10 @@ fn a_killed_import_publishes_nothing_in_part() {
         kill_after(moment, start(&fixture, IMPORT));
         let kernel = store.cached_kernel_for_vcpus(1).unwrap();
         assert_eq!(kernel.iter().len(), children(&fixture.path("store/kernels")).len());
-        for kernel in kernel.iter() {
+        if let Some(kernel) = kernel {
             kernel.verify().unwrap();
         }
-        for image in store.find("tiny").unwrap().iter() {
+        if let Some(image) = store.find("tiny").unwrap() {
             image.verify().unwrap();
         }
         left_work += work(&fixture);

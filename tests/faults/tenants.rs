@@ -8,10 +8,9 @@ use std::thread;
 use std::time::{Duration, SystemTime};
 
 use oncevm_executor::{Builder, Executor, Job, Progress, Quota, SandboxSpec, Status};
-use oncevm_image::{Recipe, Silent, Store};
+use oncevm_image::Store;
 use oncevm_test_support::registry::with_registries;
-use oncevm_test_support::tiny;
-use oncevm_test_support::wait_until;
+use oncevm_test_support::{tiny, wait_until};
 use tempfile::TempDir;
 
 use crate::fixture::{children, files};
@@ -79,10 +78,8 @@ fn number(executor: &Executor, tenant: &str) -> String {
 #[ignore = "boots five times"]
 fn tenants_have_snapshots_of_their_own_that_are_bounded_and_renewed() {
     let (_lock, directory) = (oncevm_test_support::exclusive(), TempDir::new().unwrap());
-    let store = tiny::store(&directory.path().join("store"));
     let machine = "start = ['/guest', 'draw', '/tmp/drawn']";
-    let recipe = Recipe::from_file(tiny::recipe(directory.path(), "tiny", machine, b""));
-    store.build(&recipe.unwrap(), &Silent).unwrap();
+    let store = tiny::built(directory.path(), machine);
     let setup = Setup { store, boots: Boots::default() };
 
     let common = number(&setup.builder().start().unwrap(), "");
@@ -173,12 +170,10 @@ fn the_store_keeps_to_its_bound(setup: &Setup, common: &str) {
 fn tenants_with_the_same_packages_have_snapshots_of_their_own() {
     with_registries(|_| {
         let (_lock, directory) = (oncevm_test_support::exclusive(), TempDir::new().unwrap());
-        let store = tiny::store(&directory.path().join("store"));
         let language = "[language]\nextensions = ['x']\ncommand = ['/guest']\n\
             packages = { ecosystem = 'npm', node = '20.19.2' }\n\
             runner = { file = 'tiny/answer', command = ['/guest', 'draw', '/tmp/drawn'] }";
-        let recipe = Recipe::from_file(tiny::recipe(directory.path(), "tiny", language, b""));
-        store.build(&recipe.unwrap(), &Silent).unwrap();
+        let store = tiny::built(directory.path(), language);
         let executor =
             Executor::builder().store(store.path()).allow_packages(true).start().unwrap();
         let [first, second, again] = ["a", "b", "a"].map(|tenant| {

@@ -25,10 +25,8 @@ fn a_run_is_recorded_without_its_token_and_cannot_forge_a_record() {
     for field in ["code", "args", "labels"] {
         assert_eq!(start[field], request[field]);
     }
-    assert_eq!(
-        (&start["image"], &start["limits"]["wall_ms"]),
-        (&response["image"], &json!(600_000))
-    );
+    assert_eq!(start["image"], response["image"]);
+    assert_eq!(start["limits"]["wall_ms"], 600_000);
     assert_eq!([&end["status"], &end["error_type"]], ["error", forged]);
     assert_eq!(end["usage"], response["usage"]);
 
@@ -81,18 +79,15 @@ fn a_tenant_can_have_a_share_of_its_own_and_escapes_do_not_inflate_a_record() {
     request["args"] = json!(["\u{1}".repeat(3000)]);
     server.post(&[&token], &request).assert_prints("1\n");
     let start = server.records("audit").remove(0);
-    assert_eq!(
-        json!([start["code"], start["args"], start["args_base64"]]),
-        json!(["print(1)", null, ["AQEB".repeat(1000)]])
-    );
+    let recorded = json!([start["code"], start["args"], start["args_base64"]]);
+    assert_eq!(recorded, json!(["print(1)", null, ["AQEB".repeat(1000)]]));
     let large = python(&" ".repeat(1 << 20));
     server.post(&[&token], &large).assert_problem(429, "overloaded", "share of the audit log");
     assert_eq!((server.records("audit").len(), server.get("/readyz").status), (2, 200));
 
     // Now no tenant has room.
     server.post(&[&token], &python(&" ".repeat(1000 << 10))).assert_prints("");
-    let unready = eventually(|| Some(server.get("/readyz")).filter(|it| it.status != 200));
-    unready.assert_problem(503, "not_ready", "audit log");
+    retry_while(200, || server.get("/readyz")).assert_problem(503, "not_ready", "audit log");
     fs::remove_file(server.dir.path().join("audit")).unwrap();
     server.wait_until_ready();
 }

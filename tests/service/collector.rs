@@ -62,12 +62,9 @@ async fn accept(listener: TcpListener, is_grpc: bool, received: Arc<Mutex<Receiv
         });
         let stream = TokioIo::new(stream);
         tokio::spawn(async move {
+            let http2 = http2::Builder::new(TokioExecutor::new());
             match is_grpc {
-                true => {
-                    http2::Builder::new(TokioExecutor::new())
-                        .serve_connection(stream, service)
-                        .await
-                }
+                true => http2.serve_connection(stream, service).await,
                 false => http1::Builder::new().serve_connection(stream, service).await,
             }
         });

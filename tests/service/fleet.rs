@@ -28,6 +28,10 @@ impl Proxy {
         }
         Self(command.spawn().expect("install haproxy"), address)
     }
+
+    fn ask(&self, route: &str, headers: &[&str], body: &str) -> Response {
+        Client::connect(self.1).unwrap().ask(route, headers, body.as_bytes()).unwrap()
+    }
 }
 
 impl Drop for Proxy {
@@ -57,10 +61,7 @@ fn under_load(
         for number in (client..).step_by(CLIENTS).take_while(|_| !is_done.load(SeqCst)) {
             let request =
                 python(&format!("import time; time.sleep(1); print({number})")).to_string();
-            let answer = Client::connect(proxy.1)
-                .unwrap()
-                .ask(RUNS, &[JSON, token], request.as_bytes())
-                .unwrap();
+            let answer = proxy.ask(RUNS, &[JSON, token], &request);
             if answer.status == 200 {
                 answer.assert_prints(&format!("{number}\n"));
             }
@@ -95,10 +96,7 @@ fn a_drain_loses_nothing_and_a_kill_only_what_was_in_flight() {
     }
     let proxy = Proxy::start(&servers);
 
-    let failures = under_load(&proxy, &mut servers, &token, |server| {
-        server.signal(Signal::TERM);
-        assert!(server.process.wait().unwrap().success());
-    });
+    let failures = under_load(&proxy, &mut servers, &token, Server::stop);
     assert_eq!(failures, [0; 0]);
 
     let failures =
@@ -121,13 +119,9 @@ fn a_sandboxs_id_leads_to_its_executor() {
         server.wait_until_ready();
     }
     for server in &servers {
-        let sandbox =
-            crate::sandboxes::Remote::start(server, &[], serde_json::json!({"image": "bash"}));
+        let sandbox = Remote::start(server, &[], serde_json::json!({"image": "bash"}));
         for _ in 0..3 {
-            let ask = || {
-                Client::connect(proxy.1).unwrap().ask(&format!("GET {}", sandbox.path), &[], b"")
-            };
-            assert_eq!(ask().unwrap().status, 200);
+            assert_eq!(proxy.ask(&format!("GET {}", sandbox.path), &[], "").status, 200);
         }
     }
 }

@@ -6,7 +6,6 @@ use std::mem::discriminant;
 use oncevm_test_support::mock::{Mock, reply};
 use serde_json::{Value, json};
 
-use crate::sandboxes::Remote;
 use crate::support::*;
 
 /// Whether `new` has each field of `old`, with its type. A null stands for any.
@@ -30,7 +29,7 @@ fn every_audit_event_has_the_fields_of_the_golden_log() {
     cell["mode"] = json!("cell");
     assert_eq!(sandbox.json("POST", "/runs", cell)["result"], 7);
     sandbox.json("POST", "/processes", json!({"args": ["true"]}));
-    sandbox.ask("GET", "/ports/1/path", &json!(null));
+    sandbox.get("/ports/1/path");
     sandbox.ask("DELETE", "", &json!(null));
     let events = |all: &[Value]| BTreeSet::from_iter(all.iter().map(|it| it["event"].to_string()));
     let records = eventually(|| Some(server.records("audit")).filter(|it| events(it).len() >= 8));

@@ -3,11 +3,9 @@ use std::path::Path;
 use std::process::Command;
 
 use oncevm_test_support::mock::{Mock, reply};
-use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::collector::Collector;
-use crate::sandboxes::Remote;
 use crate::support::*;
 use crate::telemetry::{TRACEPARENT, attribute};
 
@@ -40,9 +38,7 @@ fn each_grant_and_use_is_audited_and_traced_and_another_tenants_is_refused() {
         grants.web.egress = ['{address}']
         {ours}\ngrants = ['db.query', 'API', 'web']\n{theirs}"
     );
-    let mut command = oncevm();
-    command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", collector.address));
-    let mut server = Server::start(&mut command, &config);
+    let mut server = Server::start(&mut exporting_to(collector.address), &config);
     let names = ["api", "db.query", "web"];
     let code = format!(
         "{ASK}import oncevm; print(oncevm.call('db.query', [1]))
@@ -60,8 +56,7 @@ ask('CONNECT other.test:443')"
         let answer = server.post(&[&their_token, TRACEPARENT], &granted("", &[name]));
         answer.assert_problem(400, "invalid_request", "this tenant has none named");
     }
-    server.signal(Signal::TERM);
-    assert!(server.process.wait().unwrap().success());
+    server.stop();
 
     let records = server.records("audit");
     let of = |event: &'static str, fields: &[&str]| -> Value {
@@ -89,10 +84,8 @@ ask('CONNECT other.test:443')"
         (run.unwrap(), attribute(&span.attributes, "oncevm.use.target"))
     });
     let targets = uses.as_array().unwrap().iter().map(|it| it[3].as_str().unwrap());
-    assert_eq!(
-        Vec::from_iter(traced),
-        Vec::from_iter([0, 0, 0, 0, 1, 2, 3].into_iter().zip(targets))
-    );
+    let expected = [0, 0, 0, 0, 1, 2, 3].into_iter().zip(targets);
+    assert_eq!(Vec::from_iter(traced), Vec::from_iter(expected));
 }
 
 fn is_in_a_file(text: &str, dir: &Path) -> bool {

@@ -5,7 +5,6 @@ use std::net::Shutdown;
 
 use serde_json::json;
 
-use crate::sandboxes::Remote;
 use crate::support::*;
 
 /// Returns once the service has noticed, and has closed the connection too.
@@ -39,11 +38,7 @@ fn an_upload_that_is_not_whole_replaces_nothing() {
         ("Content-Range: bytes 3-5/6", 400, "invalid_request", "Content-Range"),
         ("Content-Encoding: gzip", 415, "unsupported_media_type", "Content-Encoding"),
     ] {
-        server
-            .connect()
-            .ask(&route, &[header], b"new")
-            .unwrap()
-            .assert_problem(status, code, detail);
+        server.ask(&route, &[header], "new").assert_problem(status, code, detail);
     }
     assert_eq!(sandbox.json("GET", "/changes", json!(null))["changes"], json!([]));
 }
@@ -62,14 +57,12 @@ fn polls_whose_clients_have_left_take_no_output_and_hold_nothing() {
         let (mut client, route) = (server.connect(), format!("POST {}{output}", sandbox.path));
         client.send(&route, &[JSON], wait.to_string().as_bytes()).unwrap();
         polls.push(client);
-        (sandbox.ask("GET", "", &json!(null)).status == 429).then_some(())
+        (sandbox.get("").status == 429).then_some(())
     });
     for poll in polls {
         leave(poll);
     }
-    let served = |route: &str, body| {
-        eventually(|| Some(sandbox.ask("POST", route, &body)).filter(|it| it.status != 429)).json()
-    };
+    let served = |route: &str, body| retry_while(429, || sandbox.ask("POST", route, &body)).json();
     served(&input, json!("first"));
     let first = served(&output, wait.clone());
     let after_first = json!({"stdout": 5, "stderr": 0});

@@ -34,8 +34,7 @@ fn a_draining_service_is_not_ready_and_a_second_signal_ends_it() {
 
     let mut endless = server.submit(&[NDJSON], &python(SLEEP));
     endless.response().unwrap();
-    server.signal(Signal::TERM);
-    assert!(server.process.wait().unwrap().success());
+    server.stop();
     assert_eq!(server.records("audit").last().unwrap()["status"], "cancelled");
 }
 
@@ -76,12 +75,8 @@ fn a_pool_for_an_unknown_image_is_an_error_with_its_line() {
     let dir = tempfile::tempdir().unwrap();
     let file = dir.path().join("oncevm.toml");
     fs::write(&file, "listen = '127.0.0.1:0'\n[pools]\npyhton = 1").unwrap();
-    let refused = oncevm().args(["serve", "--check", "--config"]).arg(file).output().unwrap();
-    let text = String::from_utf8_lossy(&refused.stderr);
-    assert!(
-        text.contains("oncevm.toml: line 3: there is no image or language named \"pyhton\""),
-        "{text}"
-    );
+    finish(oncevm().args(["serve", "--check", "--config"]).arg(file), "")
+        .assert_refused("oncevm.toml: line 3: there is no image or language named \"pyhton\"");
 }
 
 #[test]
@@ -91,7 +86,7 @@ fn a_build_that_fails_is_reported_and_hangs_nobody() {
         Server::start(oncevm().env("ONCEVM_HOME", empty.path()).env("PATH", empty.path()), "");
     assert_eq!(server.get("/v1/images/python").json()["digest"], json!(null));
     server.post(&[], &python("")).assert_problem(503, "image_not_ready", "being built");
-    let failure = eventually(|| Some(server.post(&[], &python(""))).filter(|it| it.status != 503));
+    let failure = retry_while(503, || server.post(&[], &python("")));
     failure.assert_problem(500, "image_build_failed", "log");
     assert!(server.read("stderr").contains("apt-get install"));
 }
@@ -102,16 +97,13 @@ fn a_build_that_fails_is_reported_and_hangs_nobody() {
 fn an_imported_image_is_retryable_until_it_is_ready() {
     let dir = tempfile::tempdir().unwrap();
     let archive = dir.path().join("bash.tar");
-    let exported = oncevm().args(["image", "export", "sh"]).arg(&archive).output().unwrap();
+    let digest = succeed(oncevm().args(["image", "export", "sh"]).arg(&archive));
     let bare = || {
         let mut command = oncevm();
         command.env("ONCEVM_HOME", dir.path().join("store")).env("PATH", dir.path());
         command
     };
-    let digest = String::from_utf8(exported.stdout).unwrap();
-    let imported =
-        bare().args(["image", "import", "--digest", &digest]).arg(&archive).output().unwrap();
-    assert!(imported.status.success(), "{imported:?}");
+    let imported = succeed(bare().args(["image", "import", "--digest", &digest]).arg(&archive));
 
     let server = Server::start(&mut bare(), "pools.bash = 1");
     let request = json!({"language": "shell", "code": "echo 42"});
@@ -120,8 +112,5 @@ fn an_imported_image_is_retryable_until_it_is_ready() {
     server.wait_until_ready();
     let answer = server.post(&[], &request);
     answer.assert_prints("42\n");
-    assert!(
-        String::from_utf8_lossy(&imported.stdout)
-            .contains(answer.json()["image"].as_str().unwrap())
-    );
+    assert!(imported.contains(answer.json()["image"].as_str().unwrap()));
 }

@@ -4,7 +4,6 @@ use std::thread;
 
 use serde_json::json;
 
-use crate::sandboxes::Remote;
 use crate::support::*;
 
 /// Echoes a request, and after an upgrade whatever follows.
@@ -34,28 +33,23 @@ while True:
 #[test]
 #[ignore = "starts processes"]
 fn only_its_owner_reaches_a_sandboxs_port_and_the_guest_never_sees_the_token() {
-    let [(ours, token), (theirs, their_token)] = ["acme", "other"].map(tenant);
-    let server = serve(&format!("audit.path = 'audit'\n{ours}\n{theirs}"));
+    let (server, token, their_token) = two_tenants(&mut oncevm(), "audit.path = 'audit'", "");
     let headers = [token.as_str()];
     let sandbox = Remote::start(&server, &headers, json!({"language": "python"}));
     let id = &sandbox.json("POST", "/processes", json!({"args": ["python3", "-c", SERVER]}))["id"];
     let output = format!("/processes/{id}/output");
-    eventually(|| {
-        (sandbox.json("POST", &output, json!({"wait_ms": 1000}))["stdout"] == "\n").then_some(())
-    });
+    wait_until(|| sandbox.json("POST", &output, json!({"wait_ms": 1000}))["stdout"] == "\n");
 
     let answer = sandbox.ask("PUT", "/ports/8000/a%20b/c?private", &json!("body"));
     let seen = &answer.body;
-    assert!(
-        answer.status == 201 && seen.starts_with("PUT /a%20b/c?private HTTP/1.1"),
-        "{answer:?}"
-    );
+    assert_eq!(answer.status, 201, "{answer:?}");
+    assert!(seen.starts_with("PUT /a%20b/c?private HTTP/1.1"), "{seen}");
     assert!(seen.contains("localhost:8000") && seen.ends_with("body") && !seen.contains("Bearer"));
     assert!(answer.header("content-security-policy").unwrap().starts_with("sandbox"));
     assert_eq!(answer.header("strict-transport-security"), None);
     let cookie = format!("domain=1; Path=/; Path={}/ports/8000", sandbox.path);
     assert_eq!(answer.header("set-cookie"), Some(&*cookie));
-    let get = |route| sandbox.ask("GET", route, &json!(null));
+    let get = |route| sandbox.get(route);
     assert!(["/ports/8000", "/ports/8000/"].iter().all(|it| get(it).body.starts_with("GET / ")));
     get("/ports/8001/").assert_problem(409, "guest_refused", "nothing listens on port 8001");
     get("/ports/0/").assert_problem(400, "invalid_request", "port");
@@ -82,8 +76,6 @@ fn only_its_owner_reaches_a_sandboxs_port_and_the_guest_never_sees_the_token() {
 
     let records = server.records("audit");
     let first = records.iter().find(|record| record["event"] == "port").unwrap();
-    assert_eq!(
-        json!([first["port"], first["method"], first["path"]]),
-        json!([8000, "PUT", "/a%20b/c"])
-    );
+    let recorded = json!([first["port"], first["method"], first["path"]]);
+    assert_eq!(recorded, json!([8000, "PUT", "/a%20b/c"]));
 }

@@ -8,13 +8,11 @@ use crate::support::*;
 fn a_run_is_answered_whole_and_its_image_is_then_kept_warm() {
     let server = serve("");
     let request = br#"{"language": "PY", "code": "def handler(n): return n + 1", "inputs": 18446744073709551616}"#;
-    let answer = server.connect().ask(RUNS, &[JSON], request).unwrap();
+    let answer = server.ask(RUNS, &[JSON], request);
     assert!(answer.body.contains(r#""result":18446744073709551617,"#), "{answer:?}");
     let failed = server.post(&[], &python("1 / 0"));
-    assert_eq!(
-        (failed.status, &failed.json()["error"]["type"]),
-        (200, &json!("ZeroDivisionError"))
-    );
+    assert_eq!(failed.status, 200);
+    assert_eq!(failed.json()["error"]["type"], "ZeroDivisionError");
 
     server.wait_for_metric("pool_waiting{image=\"python\"}", 2);
     assert_eq!(server.metric("runs_total{image=\"python\",status=\"error\"}"), 1.0);
@@ -46,19 +44,14 @@ fn a_run_streams_its_events() {
 #[test]
 fn a_bad_body_is_refused_by_field_or_limit() {
     let server = serve("ceilings.request_bytes = 100_000");
-    let post = |headers: &[&str], body: &str| {
-        server.connect().ask(RUNS, headers, body.as_bytes()).unwrap()
-    };
+    let post = |headers: &[&str], body: &str| server.ask(RUNS, headers, body);
+    let too_long = r#"{"language": "py", "code": "", "limits": {"wall_ms": 600001}}"#;
     for (body, field, detail) in [
         ("", "request", "JSON object"),
         ("{", "request", "EOF"),
         (r#"{"cod": ""}"#, "cod", "unknown field"),
         (r#"{"args": [1]}"#, "args", "[0]: invalid type"),
-        (
-            r#"{"language": "py", "code": "", "limits": {"wall_ms": 600001}}"#,
-            "limits.wall_ms",
-            "600000",
-        ),
+        (too_long, "limits.wall_ms", "600000"),
         (&format!(r#"{{"inputs": {}"#, "[".repeat(90_000)), "request", "128 deep"),
     ] {
         let answer = post(&[JSON], body);
@@ -76,11 +69,8 @@ fn a_bad_body_is_refused_by_field_or_limit() {
         answer.assert_problem(413, "request_too_large", "100000 bytes");
         assert_eq!(answer.header("connection"), Some("close"));
     }
-    post(&[JSON, "Content-Encoding: gzip"], "{}").assert_problem(
-        415,
-        "unsupported_media_type",
-        "compressed",
-    );
+    let compressed = post(&[JSON, "Content-Encoding: gzip"], "{}");
+    compressed.assert_problem(415, "unsupported_media_type", "compressed");
     server.get("/v1/runs").assert_problem(405, "method_not_allowed", "");
     server.get("/v2").assert_problem(404, "not_found", "");
     assert_eq!(server.metric("refusals_total{code=\"request_too_large\"}"), 3.0);
@@ -97,7 +87,7 @@ fn a_body_may_have_a_byte_order_mark_or_a_charset() {
         ("ISO-8859-1", text.clone().into_bytes()),
     ] {
         let header = format!("Content-Type: Application/JSON; Charset={charset}");
-        server.connect().ask(RUNS, &[&header], &body).unwrap().assert_prints("é\n");
+        server.ask(RUNS, &[&header], &body).assert_prints("é\n");
     }
 }
 

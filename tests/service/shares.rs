@@ -9,15 +9,7 @@ use std::process::Command;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 
-use crate::sandboxes::Remote;
 use crate::support::*;
-
-/// A server, and the headers of its two tenants. `each` is added to both tenants' sections.
-fn two_tenants(command: &mut Command, config: &str, each: &str) -> (Server, String, String) {
-    let [(flood, as_flood), (other, as_other)] = ["flood", "other"].map(tenant);
-    let server = Server::start(command, &format!("{config}\n{flood}{each}\n{other}{each}"));
-    (server, as_flood, as_other)
-}
 
 /// Runs the command through another, whose last arguments are the program and its own.
 fn through(wrapper: &[&str]) -> Command {
@@ -45,8 +37,7 @@ fn raise_descriptor_limit() {
 
 #[track_caller]
 fn assert_served(server: &Server, token: &str) {
-    let ask = || Some(server.post(&[token], &python("print(1)"))).filter(|it| it.status != 503);
-    eventually(ask).assert_prints("1\n");
+    retry_while(503, || server.post(&[token], &python("print(1)"))).assert_prints("1\n");
 }
 
 #[track_caller]
@@ -113,11 +104,11 @@ fn requests_that_never_end_leave_connections_to_others() {
     };
     let held: Vec<_> = (0..7).map(unfinished).collect();
     server.wait_for_metric("requests", 7);
-    let list = |token: &str| server.connect().ask("GET /v1/sandboxes", &[token], b"").unwrap();
+    let list = |token: &str| server.ask("GET /v1/sandboxes", &[token], "");
     let refusal = list(&flood);
     refusal.assert_problem(429, "overloaded", "as many requests");
     assert_eq!((refusal.header("connection"), list(&other).status), (Some("close"), 200));
-    let deletion = server.connect().ask("DELETE /v1/sandboxes/none", &[&flood], b"").unwrap();
+    let deletion = server.ask("DELETE /v1/sandboxes/none", &[&flood], "");
     deletion.assert_problem(404, "unknown_sandbox", "");
     assert_eq!(deletion.header("connection"), Some("close"));
     drop(held);
@@ -169,8 +160,7 @@ fn the_audit_log_keeps_room_for_others_and_a_full_disk_is_not_ready() {
 
     server.wait_until_ready();
     io::copy(&mut io::repeat(0), &mut File::create(at("ballast")).unwrap()).unwrap_err();
-    let unready = eventually(|| Some(server.get("/readyz")).filter(|it| it.status != 200));
-    unready.assert_problem(503, "not_ready", "audit log");
+    retry_while(200, || server.get("/readyz")).assert_problem(503, "not_ready", "audit log");
     fs::remove_file(at("ballast")).unwrap();
     server.wait_until_ready();
     assert!(fs::read_to_string(at("audit")).unwrap().contains("\"resumed\""));
@@ -243,8 +233,8 @@ held[1].close()
 
 #[test]
 fn output_for_a_slow_collector_leaves_its_queue_room_for_others() {
-    let (deaf, mut command) = (TcpListener::bind("127.0.0.1:0").unwrap(), oncevm());
-    command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", deaf.local_addr().unwrap()));
+    let deaf = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut command = exporting_to(deaf.local_addr().unwrap());
     command.envs([
         ("OTEL_TRACES_EXPORTER", "none"),
         ("OTEL_EXPORTER_OTLP_TIMEOUT", "3600000"),

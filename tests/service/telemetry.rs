@@ -1,7 +1,6 @@
 use std::net::TcpListener;
 
 use opentelemetry_proto::tonic::common::v1::{AnyValue, KeyValue, any_value};
-use rustix::process::Signal;
 use serde_json::json;
 
 use crate::collector::{Collector, Received};
@@ -25,15 +24,12 @@ pub(crate) fn attribute<'a>(attributes: &'a [KeyValue], key: &str) -> &'a str {
 /// What the collector has after one request and a drain.
 fn trace(protocol: &str, request: &serde_json::Value) -> (Received, serde_json::Value) {
     let collector = Collector::start(protocol == "grpc");
-    let mut command = oncevm();
-    command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", collector.address));
-    command
-        .env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
-        .env("OTEL_EXPORTER_OTLP_HEADERS", "key=value");
+    let mut command = exporting_to(collector.address);
+    command.env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol);
+    command.env("OTEL_EXPORTER_OTLP_HEADERS", "key=value");
     let mut server = Server::start(&mut command, "");
     let response = server.post(&[TRACEPARENT], request).json();
-    server.signal(Signal::TERM);
-    assert!(server.process.wait().unwrap().success());
+    server.stop();
     let received = std::mem::take(&mut *collector.received.lock().unwrap());
     (received, response)
 }
@@ -44,10 +40,8 @@ fn a_run_is_a_span_under_the_callers_and_its_output_is_logs_of_that_span() {
     request["labels"] = json!({"job": "nightly"});
     for protocol in ["http/protobuf", "grpc"] {
         let (Received { spans, logs, resource, headers }, response) = trace(protocol, &request);
-        assert_eq!(
-            (attribute(&resource, "service.name"), headers["key"].as_bytes()),
-            ("oncevm", &b"value"[..])
-        );
+        assert_eq!(attribute(&resource, "service.name"), "oncevm");
+        assert_eq!(headers["key"], "value");
         let [stages @ .., run] = &spans[..] else { panic!("no span over {protocol}") };
         assert_eq!((&run.trace_id[..], &run.parent_span_id[..]), (&[0x11; 16][..], &[0x22; 8][..]));
         assert_eq!(attribute(&run.attributes, "oncevm.run.id"), response["id"]);
@@ -62,13 +56,9 @@ fn a_run_is_a_span_under_the_callers_and_its_output_is_logs_of_that_span() {
         }
         let lines =
             logs.iter().map(|log| (attribute(&log.attributes, "log.iostream"), text(&log.body)));
-        assert_eq!(
-            Vec::from_iter(lines),
-            [("stdout", "one"), ("stdout", "two ☕"), ("stderr", "oops")]
-        );
-        assert!(
-            logs.iter().all(|log| (&log.trace_id, &log.span_id) == (&run.trace_id, &run.span_id))
-        );
+        let expected = [("stdout", "one"), ("stdout", "two ☕"), ("stderr", "oops")];
+        assert_eq!(Vec::from_iter(lines), expected);
+        assert!(logs.iter().all(|it| it.trace_id == run.trace_id && it.span_id == run.span_id));
     }
 }
 
@@ -76,23 +66,19 @@ fn a_run_is_a_span_under_the_callers_and_its_output_is_logs_of_that_span() {
 fn compiling_has_a_span_of_its_own() {
     let request = json!({"language": "go", "code": "never cached", "limits": {"compile_ms": 1}});
     let (Received { spans, .. }, _) = trace("http/protobuf", &request);
-    assert_eq!(
-        Vec::from_iter(spans.iter().map(|it| &it.name)),
-        ["queue", "restore", "compile", "POST /v1/runs"]
-    );
+    let names = Vec::from_iter(spans.iter().map(|it| &it.name));
+    assert_eq!(names, ["queue", "restore", "compile", "POST /v1/runs"]);
 }
 
 #[test]
 fn a_collector_that_never_answers_holds_no_run_up() {
     let deaf = TcpListener::bind("127.0.0.1:0").unwrap();
-    let mut command = oncevm();
-    command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", deaf.local_addr().unwrap()));
+    let mut command = exporting_to(deaf.local_addr().unwrap());
     // A run that waited for an export would wait for an hour, and the queues overflow at once.
     command.env("OTEL_EXPORTER_OTLP_TIMEOUT", "3600000");
     for queue in ["BSP", "BLRP"] {
-        command
-            .env(format!("OTEL_{queue}_MAX_QUEUE_SIZE"), "2")
-            .env(format!("OTEL_{queue}_SCHEDULE_DELAY"), "1");
+        command.env(format!("OTEL_{queue}_MAX_QUEUE_SIZE"), "2");
+        command.env(format!("OTEL_{queue}_SCHEDULE_DELAY"), "1");
     }
     let mut server = Server::start(&mut command, "");
     let flood = || {
@@ -103,14 +89,13 @@ fn a_collector_that_never_answers_holds_no_run_up() {
     for _ in 0..3 {
         flood();
     }
-    server.signal(Signal::TERM);
-    assert!(server.process.wait().unwrap().success());
+    server.stop();
 }
 
 #[test]
 fn a_collector_that_is_down_shows_in_a_metric_and_in_the_log() {
-    let (broken, mut command) = (TcpListener::bind("127.0.0.1:0").unwrap(), oncevm());
-    command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", broken.local_addr().unwrap()));
+    let broken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut command = exporting_to(broken.local_addr().unwrap());
     std::thread::spawn(move || broken.incoming().for_each(drop));
     let server = Server::start(command.env("OTEL_BSP_SCHEDULE_DELAY", "100"), "");
     server.post(&[], &python("print(1)")).assert_prints("1\n");

@@ -65,10 +65,8 @@ fn a_tenant_gets_no_program_that_another_compiled() {
             json!({"language": "go", "code": "package main; func main() {}", "limits": limits});
         server.post(&[token], &request).json()["status"].clone()
     };
-    assert_eq!(
-        [status(&as_first, 600_000), status(&as_first, 1), status(&as_second, 1)],
-        ["ok", "ok", "timeout"]
-    );
+    let statuses = [status(&as_first, 600_000), status(&as_first, 1), status(&as_second, 1)];
+    assert_eq!(statuses, ["ok", "ok", "timeout"]);
 }
 
 #[test]
@@ -81,7 +79,7 @@ fn a_tenant_sees_only_the_images_on_its_list() {
         let (section, token) = tenant("acme");
         let server = serve(&format!("{section}images = ['{entry}']"));
         let ask = |route: &str, body: &serde_json::Value| {
-            server.connect().ask(route, &[JSON, &token], body.to_string().as_bytes()).unwrap()
+            server.ask(route, &[JSON, &token], body.to_string())
         };
         ask("GET /metrics", &json!({})).assert_problem(401, "unauthorized", "metrics_token");
         let listed = ask("GET /v1/images", &json!({})).json()["images"].take();
@@ -115,10 +113,8 @@ fn a_grant_with_a_secret_needs_tokens_and_a_tenants_images_must_exist() {
         (with_tenant, 0, "is valid"),
     ] {
         std::fs::write(&file, config).unwrap();
-        let output = oncevm().args(["serve", "--check", "--config"]).arg(file.path()).output();
-        let output = output.unwrap();
-        assert!(String::from_utf8_lossy(&output.stderr).contains(message), "{output:?}");
-        assert_eq!(output.status.code(), Some(code));
+        let output = finish(oncevm().args(["serve", "--check", "--config"]).arg(file.path()), "");
+        assert!(output.code == code && output.stderr.contains(message), "{output:?}");
     }
 }
 
@@ -127,7 +123,7 @@ fn metrics_can_have_a_token_of_their_own() {
     let (section, as_scraper) = tenant("unused");
     let server = serve(&format!("metrics_token_sha256 = '{}'", section.split('"').nth(1).unwrap()));
     server.get("/metrics").assert_problem(401, "unauthorized", "");
-    assert_eq!(server.connect().ask("GET /metrics", &[&as_scraper], b"").unwrap().status, 200);
+    assert_eq!(server.ask("GET /metrics", &[&as_scraper], "").status, 200);
 }
 
 #[test]
@@ -142,14 +138,14 @@ fn without_tokens_a_web_page_cannot_drive_the_service() {
         "Host: 127.0.0.1.page.example",
     ] {
         server.post(&[header], &request).assert_problem(403, "forbidden", "tokens");
-        assert_eq!(server.connect().ask("GET /metrics", &[header], b"").unwrap().status, 403);
+        assert_eq!(server.ask("GET /metrics", &[header], "").status, 403);
     }
     for headers in [&[][..], &["Content-Type: text/plain; application/json"]] {
-        let answer = server.connect().ask(RUNS, headers, request.to_string().as_bytes()).unwrap();
+        let answer = server.ask(RUNS, headers, request.to_string());
         answer.assert_problem(415, "unsupported_media_type", "application/json");
     }
     for host in ["Host: LOCALHOST:1", "Host: [::1]:7878", "Host: 127.0.0.1"] {
-        assert_eq!(server.connect().ask("GET /healthz", &[host], b"").unwrap().status, 200);
+        assert_eq!(server.ask("GET /healthz", &[host], "").status, 200);
     }
 }
 
@@ -157,9 +153,8 @@ fn without_tokens_a_web_page_cannot_drive_the_service() {
 fn listening_beyond_loopback_needs_tokens() {
     // With --check, nothing would listen even if the guard were gone.
     for address in ["0.0.0.0:0", "[::]:0", "192.0.2.1:0"] {
-        let refused = oncevm().args(["serve", "--check", "--listen", address]).output().unwrap();
-        assert_eq!(refused.status.code(), Some(125));
-        assert!(String::from_utf8_lossy(&refused.stderr).contains("without tokens"));
+        let refused = finish(oncevm().args(["serve", "--check", "--listen", address]), "");
+        refused.assert_refused("without tokens");
     }
 }
 
@@ -167,37 +162,15 @@ fn listening_beyond_loopback_needs_tokens() {
 fn tls_is_served_with_the_configured_certificate() {
     let dir = tempfile::tempdir().unwrap();
     let [certificate, key] = ["certificate", "key"].map(|name| dir.path().join(name));
-    let mut openssl = Command::new("openssl");
-    openssl.args(
-        "req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-            .split(' '),
-    );
-    assert!(
-        openssl
-            .arg("-out")
-            .arg(&certificate)
-            .arg("-keyout")
-            .arg(&key)
-            .output()
-            .unwrap()
-            .status
-            .success()
-    );
+    let flags = "req -x509 -newkey ed25519 -nodes -subj /CN=test -out certificate -keyout key \
+        -addext subjectAltName=IP:127.0.0.1";
+    succeed(Command::new("openssl").args(flags.split(' ')).current_dir(&dir));
     let server = serve(&format!("[tls]\ncertificate = {certificate:?}\nkey = {key:?}"));
 
     let mut curl = Command::new("curl");
-    curl.args([
-        "-q",
-        "--noproxy",
-        "*",
-        "-H",
-        JSON,
-        "-d",
-        &python("print(42)").to_string(),
-        "--cacert",
-    ]);
-    let output =
-        curl.arg(&certificate).arg(format!("https://{}/v1/runs", server.address)).output().unwrap();
-    assert!(String::from_utf8_lossy(&output.stdout).contains(r#""stdout":"42\n""#), "{output:?}");
+    curl.args(["-q", "--noproxy", "*", "-H", JSON, "-d", &python("print(42)").to_string()]);
+    curl.arg("--cacert").arg(&certificate).arg(format!("https://{}/v1/runs", server.address));
+    let output = succeed(&mut curl);
+    assert!(output.contains(r#""stdout":"42\n""#), "{output}");
     assert!(server.connect().ask("GET /healthz", &[], b"").is_err());
 }

@@ -1,13 +1,12 @@
 //! A large file and a large tree, in and out of a sandbox. `make workbench` runs them at full size.
 
-use std::fs;
 use std::io::{self, Read, Write};
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
+use oncevm_test_support::processes::status;
 use serde_json::json;
 
-use crate::sandboxes::Remote;
 use crate::support::*;
 
 type Upload<'a> = &'a dyn Fn(&mut dyn Write);
@@ -44,9 +43,7 @@ fn digest(bytes: impl Read) -> blake3::Hash {
 }
 
 fn peak_kib(server: &Server) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    line.trim_end_matches("kB").trim().parse().unwrap()
+    status(server.process.id(), "VmHWM").unwrap().trim_end_matches("kB").trim().parse().unwrap()
 }
 
 fn round_trip(sandbox: &Remote, megabytes: u64, files: usize) {
@@ -66,20 +63,13 @@ fn round_trip(sandbox: &Remote, megabytes: u64, files: usize) {
         }
     };
     curl(sandbox, &route, Some(&pack), |_| ());
-    let unpack =
-        |bytes: &mut dyn Read| {
-            let mut archive = tar::Archive::new(bytes);
-            let entries = archive.entries().unwrap().map(Result::unwrap).filter(|it| it.size() > 0);
-            Vec::from_iter(entries.map(|it| {
-                (it.path().unwrap().display().to_string(), io::read_to_string(it).unwrap())
-            }))
-        };
-    assert!(
-        curl(sandbox, &route, None, unpack)
-            .iter()
-            .map(|it| (&it.0, &it.1))
-            .eq(names.iter().zip(&names))
-    );
+    let unpacked = curl(sandbox, &route, None, |bytes| {
+        let mut archive = tar::Archive::new(bytes);
+        let entries = archive.entries().unwrap().map(Result::unwrap).filter(|it| it.size() > 0);
+        let named = entries.map(|it| (it.path().unwrap().display().to_string(), it));
+        Vec::from_iter(named.map(|(name, file)| (name, io::read_to_string(file).unwrap())))
+    });
+    assert!(unpacked.iter().map(|(name, text)| (name, text)).eq(names.iter().zip(&names)));
 }
 
 #[test]

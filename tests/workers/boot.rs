@@ -2,9 +2,8 @@
 
 use std::process::{Command, Stdio};
 
-use oncevm_image::{Recipe, Silent};
 use oncevm_test_support::processes::{status, workers};
-use oncevm_test_support::tiny;
+use oncevm_test_support::{eventually, tiny};
 use tempfile::TempDir;
 
 use crate::confinement::{assert_layers, descriptors};
@@ -12,9 +11,7 @@ use crate::support::*;
 
 /// The command that boots a tiny image in a store of its own.
 fn boot(dir: &TempDir, machine: &str) -> Command {
-    let store = tiny::store(&dir.path().join("store"));
-    let recipe = Recipe::from_file(tiny::recipe(dir.path(), "tiny", machine, b""));
-    store.build(&recipe.unwrap(), &Silent).unwrap();
+    let store = tiny::built(dir.path(), machine);
     let mut command = Command::new(ONCEVM);
     command.args(["run", "--image", "tiny", "--mode", "command", "--", "/guest"]);
     command.env("ONCEVM_HOME", store.path()).env("SECRET", "not for workers").stdin(Stdio::null());
@@ -28,10 +25,8 @@ fn an_image_boots_in_a_confined_worker() {
     let endless = "kernel_arguments = 'rdinit=/none root=/dev/vda rootdelay=86400'";
     let mut command = boot(&dir, endless).stderr(Stdio::null()).spawn().unwrap();
     let id = command.id();
-    let sealed = || workers(id).into_iter().find(|pid| is_confined(*pid));
     let inspection = std::panic::catch_unwind(|| {
-        wait_until(|| sealed().is_some());
-        let worker = sealed().unwrap();
+        let worker = eventually(|| workers(id).into_iter().find(|pid| is_confined(*pid)));
         assert_layers(worker, 64);
         // Neither /dev/kvm, nor the kernel's file, nor a snapshot.
         let held = descriptors(worker, &["socket:", "kvm-vm", "kvm-vcpu", ".erofs", "/null"]);
@@ -47,10 +42,9 @@ fn an_image_boots_in_a_confined_worker() {
 fn the_console_of_a_failed_boot_is_in_its_error() {
     let (_alone, dir) = (exclusive(), TempDir::new().unwrap());
     let no_init = "kernel_arguments = 'rdinit=/none root=/dev/vda rootfstype=erofs init=/absent'";
-    let output = boot(&dir, no_init).output().unwrap();
-    let error = String::from_utf8_lossy(&output.stderr);
-    assert_eq!(output.status.code(), Some(125), "{error}");
-    assert!(error.contains("cannot make the snapshot of image tiny: the guest stopped"), "{error}");
+    let refused = finish(&mut boot(&dir, no_init), "");
+    refused.assert_refused("cannot make the snapshot of image tiny: the guest stopped");
+    let error = refused.stderr;
     assert!(error.lines().any(|it| it.contains("kernel: ") && it.contains("/absent")), "{error}");
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::{Command, Output};
+use std::process::Command;
 
 use oncevm_test_support::processes::{children, status};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
@@ -73,7 +73,7 @@ fn an_ordinary_user_gets_the_same() {
 }
 
 /// Runs the command as on a kernel that lacks these system calls.
-fn without(calls: &[i64], arguments: &[&str]) -> Output {
+fn without(calls: &[i64], arguments: &[&str]) -> Finished {
     let rules = calls.iter().map(|call| (*call, Vec::new())).collect();
     let absent = SeccompAction::Errno(libc::ENOSYS as u32);
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, absent, TargetArch::x86_64);
@@ -81,7 +81,7 @@ fn without(calls: &[i64], arguments: &[&str]) -> Output {
     // A filter binds only this thread and what it starts.
     let run = || {
         seccompiler::apply_filter(&filter).unwrap();
-        Command::new(ONCEVM).args(arguments).output().unwrap()
+        finish(Command::new(ONCEVM).args(arguments), "")
     };
     std::thread::scope(|scope| scope.spawn(run).join().unwrap())
 }
@@ -96,41 +96,31 @@ fn no_guest_runs_where_a_required_layer_is_missing() {
         (&[libc::SYS_capset], "capabilities"),
         (&[namespaces, landlock], "namespaces or Landlock"),
     ] {
-        let refused = without(calls, &run);
-        assert_eq!((refused.status.code(), &refused.stdout[..]), (Some(125), &b""[..]));
-        assert!(String::from_utf8_lossy(&refused.stderr).contains(cause), "{refused:?}");
-        assert_eq!(without(calls, &["doctor"]).status.code(), Some(1));
+        without(calls, &run).assert_refused(cause);
+        assert_eq!(without(calls, &["doctor"]).code, 1);
     }
     let unconfined = without(&[libc::SYS_seccomp], &[&run[..], &["--in-process"]].concat());
-    assert_eq!(unconfined.stdout, b"42\n");
+    assert_eq!(unconfined.stdout, "42\n");
 
-    assert_eq!(without(&[landlock], &run).stdout, b"42\n");
-    let report = String::from_utf8(without(&[landlock], &["doctor"]).stdout).unwrap();
-    assert!(
-        report.contains("landlock     not in force") && report.contains("seccomp      in force")
-    );
+    assert_eq!(without(&[landlock], &run).stdout, "42\n");
+    let report = without(&[landlock], &["doctor"]).stdout;
+    assert!(report.contains("landlock     not in force"), "{report}");
+    assert!(report.contains("seccomp      in force"), "{report}");
 }
 
 #[test]
 fn a_named_worker_or_cgroup_must_be_usable() {
     let _alone = exclusive();
-    let with = |name, path: &Path| {
-        Command::new(ONCEVM)
-            .args(["run", "python", "-c", "print(42)"])
-            .env(name, path)
-            .output()
-            .unwrap()
-    };
+    let run = ["run", "python", "-c", "print(42)"];
+    let with = |name, path: &Path| finish(Command::new(ONCEVM).args(run).env(name, path), "");
     let worker = Path::new(ONCEVM).with_file_name("oncevm-worker");
-    assert_eq!(with("ONCEVM_WORKER", &worker).stdout, b"42\n", "build it with --workspace");
+    assert_eq!(with("ONCEVM_WORKER", &worker).stdout, "42\n", "build it with --workspace");
     for (name, path, cause) in [
         ("ONCEVM_WORKER", "/no/such/worker", "cannot start the worker /no/such/worker"),
         ("ONCEVM_WORKER", "/bin/true", "cannot start the workers' launcher"),
         ("ONCEVM_CGROUP", "/proc", "not in a cgroup v2 hierarchy"),
     ] {
-        let refused = with(name, path.as_ref());
-        assert_eq!(refused.status.code(), Some(125));
-        assert!(String::from_utf8_lossy(&refused.stderr).contains(cause), "{refused:?}");
+        with(name, path.as_ref()).assert_refused(cause);
     }
 }
 
@@ -148,10 +138,8 @@ fn in_the_rig_each_worker_has_a_cgroup_that_goes_with_it() {
     let own = delegated.join(format!("oncevm-{}-1", running.launcher));
     let read = |file| fs::read_to_string(own.join(file)).unwrap().trim().to_owned();
     assert_eq!(read("cgroup.procs"), children(running.launcher)[0].to_string());
-    assert_eq!(
-        ["memory.max", "pids.max", "cpu.max"].map(read),
-        ["335544320", "5", "100000 100000"]
-    );
+    let limits = ["memory.max", "pids.max", "cpu.max"].map(read);
+    assert_eq!(limits, ["335544320", "5", "100000 100000"]);
 
     running.command.kill().unwrap();
     wait_until(|| !own.exists());

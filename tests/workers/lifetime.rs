@@ -20,10 +20,8 @@ fn a_run_whose_worker_is_killed_is_never_ok() {
     let _alone = exclusive();
     let running = Running::start(&mut Command::new(ONCEVM));
     assert!(kill_child(running.launcher, running.worker));
-    assert_eq!(
-        running.finish(),
-        (Some(125), "oncevm: the VM's worker was killed by signal 9\n".into())
-    );
+    let message = "oncevm: the VM's worker was killed by signal 9\n";
+    assert_eq!(running.finish(), (Some(125), message.into()));
 }
 
 #[test]

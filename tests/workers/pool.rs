@@ -146,9 +146,8 @@ fn past_its_bounds_the_executor_is_overloaded() {
             let refusal = executor.run(python(""));
             drop(keep_open);
             let refusal = refusal.unwrap_err();
-            assert!(
-                matches!(refusal, Error::Overloaded { .. }) && refusal.to_string().contains(reason)
-            );
+            assert!(matches!(refusal, Error::Overloaded { .. }), "{refusal}");
+            assert!(refusal.to_string().contains(reason), "{refusal}");
             assert_eq!(first.join().unwrap().unwrap().status, Status::Ok);
         });
         wait_until(|| executor.run(python("")).is_ok());

@@ -1,6 +1,7 @@
 use std::io::Read;
 use std::process::{Child, Command, Stdio};
 
+pub(crate) use oncevm_test_support::command::{Finished, finish};
 use oncevm_test_support::processes::{children, status, workers};
 pub(crate) use oncevm_test_support::{exclusive, wait_until};
 
@@ -21,14 +22,8 @@ pub(crate) struct Running {
 
 impl Running {
     pub(crate) fn start(command: &mut Command) -> Self {
-        command.args([
-            "run",
-            "python",
-            "-t",
-            "10m",
-            "-c",
-            "import os; os.write(1, b'.'); os.read(0, 1)",
-        ]);
+        let code = "import os; os.write(1, b'.'); os.read(0, 1)";
+        command.args(["run", "python", "-t", "10m", "-c", code]);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut command = command.env("SECRET", "not for workers").spawn().unwrap();
         if command.stdout.as_mut().unwrap().read_exact(&mut [0]).is_err() {

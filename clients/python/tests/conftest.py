@@ -13,14 +13,14 @@ import httpx
 import oncevm
 import pytest
 
-TENANTS = {"usual": "", "other": "", "hasty": "runs_per_second = 0.2\nburst = 1"}
+TENANTS = {"default": "", "other": "", "hasty": "runs_per_second = 0.2\nburst = 1"}
 
 
 @pytest.fixture(scope="session")
 def service(tmp_path_factory):
     """Its URL. Each tenant's token is its name."""
-    folder = tmp_path_factory.mktemp("service")
-    config, log = folder / "oncevm.toml", folder / "log"
+    directory = tmp_path_factory.mktemp("service")
+    config, log = directory / "oncevm.toml", directory / "log"
     lines = ["pools.python = 1", "ceilings.request_bytes = 1_000_000"]
     lines.append("executor.share_snapshots = true")  # Each tenant's own would take a boot.
     for name, settings in TENANTS.items():
@@ -114,4 +114,4 @@ def connect(request):
 
 @pytest.fixture
 def client(connect, service):
-    return connect(service, token="usual")
+    return connect(service, token="default")

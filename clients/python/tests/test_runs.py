@@ -8,7 +8,7 @@ import pytest
 from conftest import metric, wait_for
 
 FOREVER = "import time; print('begun'); time.sleep(590)"
-PATIENT = {"wall_ms": 600_000}
+LONG_LIMITS = {"wall_ms": 600_000}
 CANCELLED = 'runs_total{image="python",status="cancelled"}'
 
 
@@ -54,7 +54,7 @@ os.remove("old.txt")
 def test_a_stream_has_the_output_and_then_the_run(client):
     text = "a\u2028b\x85c\n" + "x" * 100_000
     code = f"import sys; print({text!r}, end=''); print('oh', file=sys.stderr)"
-    with client.stream("python", code, limits=PATIENT) as events:
+    with client.stream("python", code, limits=LONG_LIMITS) as events:
         start, *outputs, run = events
     assert start == oncevm.Start(id=run.id) and run.stdout == text
     for stream, expected in [("stdout", text), ("stderr", "oh\n")]:
@@ -63,7 +63,7 @@ def test_a_stream_has_the_output_and_then_the_run(client):
 
 def test_leaving_a_stream_cancels_its_run(client, service):
     before = metric(service, CANCELLED)
-    with client.stream("python", FOREVER, limits=PATIENT) as events:
+    with client.stream("python", FOREVER, limits=LONG_LIMITS) as events:
         assert isinstance(next(events), oncevm.Start)
         assert next(events).text.startswith("begun")
     wait_for(lambda: metric(service, CANCELLED) == before + 1)
@@ -71,8 +71,8 @@ def test_leaving_a_stream_cancels_its_run(client, service):
 
 def test_cancelling_a_task_cancels_its_run(service):
     async def cancel():
-        async with oncevm.AsyncClient(service, token="usual") as client:
-            task = asyncio.create_task(client.run("python", FOREVER, limits=PATIENT))
+        async with oncevm.AsyncClient(service, token="default") as client:
+            task = asyncio.create_task(client.run("python", FOREVER, limits=LONG_LIMITS))
             await asyncio.to_thread(wait_for, lambda: metric(service, "running") == 1)
             task.cancel()
             await asyncio.to_thread(wait_for, lambda: metric(service, CANCELLED) == before + 1)
@@ -109,7 +109,7 @@ def test_the_environment_names_the_service_and_no_proxy_sees_loopback(
     connect, service, monkeypatch
 ):
     monkeypatch.setenv("ONCEVM_URL", f"{service}/")
-    monkeypatch.setenv("ONCEVM_TOKEN", "\ufeffusual\r\n")
+    monkeypatch.setenv("ONCEVM_TOKEN", "\ufeffdefault\r\n")
     monkeypatch.setenv("http_proxy", "unusable://")
     monkeypatch.setenv("no_proxy", "")
     assert any(it.name == "python" and it.ready for it in connect().images())

@@ -9,7 +9,7 @@ import httpx
 import oncevm
 import pytest
 
-PATIENT = {"wall_ms": 600_000}
+LONG_LIMITS = {"wall_ms": 600_000}
 
 
 def read_to_end(process):
@@ -26,14 +26,16 @@ def test_files_commands_and_the_diff(client):
         assert box.read_file(name) == b"\xff\0"
         [entry] = box.entries("a b")
         assert (entry.path, entry.mode, entry.size) == (f"/workspace/{name}", 0o700, 2)
-        run = box.exec(["sh", "-c", "read it; echo $it $NAME >given"], stdin="☕\n", limits=PATIENT)
+        run = box.exec(
+            ["sh", "-c", "read it; echo $it $NAME >given"], stdin="☕\n", limits=LONG_LIMITS
+        )
         assert run.ok
         box.remove("a b")
         [change] = box.diff().entries
         assert (change.change, change.content) == ("modified", "☕ value\n".encode())
         box.reset_diff()
         assert box.diff().entries == []
-        with box.stream(args=["cat", "given"], limits=PATIENT) as events:
+        with box.stream(args=["cat", "given"], limits=LONG_LIMITS) as events:
             assert list(events)[-1].stdout == "☕ value\n"
         with pytest.raises(oncevm.Problem, match="not_found"), box.download("missing"):
             pass
@@ -41,16 +43,16 @@ def test_files_commands_and_the_diff(client):
 
 def test_cells_share_variables_and_stream_their_displays_in_order(client):
     with client.sandbox("python") as box:
-        assert not box.cell("n = 21", limits=PATIENT).has_result
+        assert not box.cell("n = 21", limits=LONG_LIMITS).has_result
         code = "print(n); display(b'\\xff', mime='image/png'); print(); n * 2"
-        with box.stream(code, mode="cell", limits=PATIENT) as events:
+        with box.stream(code, mode="cell", limits=LONG_LIMITS) as events:
             _, *earlier, picture, after, run = events
     assert ("".join(it.text for it in earlier), after.text, run.result) == ("21\n", "\n", 42)
     assert (picture.mime, picture.content, picture.stdout_offset) == ("image/png", b"\xff", 3)
     assert run.displays == [picture]
 
 
-def test_a_folder_goes_from_one_to_another_as_a_tar(client):
+def test_a_directory_goes_from_one_to_another_as_a_tar(client):
     with client.sandbox("python", files={"in/it": "text"}) as box:
         with box.download_tar() as pieces:
             tar = b"".join(pieces)
@@ -101,10 +103,10 @@ def test_a_cancelled_task_destroys_its_sandbox(service):
     async def work(client, has_begun):
         async with client.sandbox("python") as box:
             has_begun.set()
-            await box.exec(["sleep", "590"], limits=PATIENT)
+            await box.exec(["sleep", "590"], limits=LONG_LIMITS)
 
     async def cancel():
-        async with oncevm.AsyncClient(service, token="usual") as client:
+        async with oncevm.AsyncClient(service, token="default") as client:
             task = asyncio.create_task(work(client, has_begun := asyncio.Event()))
             await asyncio.wait_for(has_begun.wait(), 600)
             assert len(await client.sandboxes()) == 1
@@ -127,8 +129,8 @@ if os.fork() == 0:
     os.write(connection, b"HTTP/1.1 200 OK\\r\\nContent-Length: 2\\r\\n\\r\\nhi")
     os._exit(0)
 """
-    with oncevm.Client(service, token="usual") as client, client.sandbox("python") as box:
-        assert box.run(code, limits=PATIENT).ok
-        headers = {"Authorization": "Bearer usual"}
+    with oncevm.Client(service, token="default") as client, client.sandbox("python") as box:
+        assert box.run(code, limits=LONG_LIMITS).ok
+        headers = {"Authorization": "Bearer default"}
         answer = httpx.get(box.port_url(8000), headers=headers, timeout=600, trust_env=False)
         assert answer.text == "hi"

@@ -11,7 +11,7 @@ mod status;
 
 use axum::http::Method;
 use axum::response::{IntoResponse, Response};
-use oncevm_executor::unstable::{Request as JobRequest, SandboxRequest};
+use oncevm_executor::unstable::{Request as JobRequest, Response as JobResponse, SandboxRequest};
 use serde_json::json;
 
 use crate::http::{Auth, Content, JSON, Json, Parameter, Route, openapi};
@@ -31,6 +31,8 @@ fn run_routes() -> Vec<Route> {
         Route::new(Method::POST, "/v1/runs", runs::create)
             .doc("run", "Run code in a fresh microVM. The status is 200 even if the code fails")
             .parameter(TRACEPARENT)
+            .response(Content::of::<JobResponse>(JSON))
+            .response(Content::of::<runs::Event>(runs::NDJSON))
             .json_request::<JobRequest>(example),
         Route::new(Method::GET, "/v1/images", images::list)
             .doc("listImages", "List the tenant's images"),
@@ -55,6 +57,8 @@ fn sandbox_routes() -> Vec<Route> {
         Route::new(Method::POST, "/v1/sandboxes/{id}/runs", runs::create_in_sandbox)
             .doc("runInSandbox", "Run a command or code in a sandbox")
             .parameter(TRACEPARENT)
+            .response(Content::of::<JobResponse>(JSON))
+            .response(Content::of::<runs::Event>(runs::NDJSON))
             .json_request::<JobRequest>(json!({"args": ["ls"]})),
         Route::new(Method::POST, "/v1/sandboxes/{id}/forks", sandboxes::fork)
             .doc("forkSandbox", "Start copies of a sandbox")

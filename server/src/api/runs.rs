@@ -16,19 +16,17 @@ use tokio::task::block_in_place;
 use super::extractor::SandboxAccess;
 use crate::budget::Budget;
 use crate::caller::Caller;
-use crate::http::{
-    Content, JSON, JsonBytes, Operation, Problem, ResponseType, json_line, streaming,
-};
+use crate::http::{JSON, JsonBytes, Operation, Problem, json_line, streaming};
 use crate::runs::{Listener, Progress, RecordedRun};
 use crate::service::{Service, Shared};
 use crate::telemetry::trace_context;
 
-const NDJSON: &str = "application/x-ndjson";
+pub(super) const NDJSON: &str = "application/x-ndjson";
 
 /// One line of a streamed response. The last is the response, or a problem if the host failed.
 #[derive(Serialize, JsonSchema)]
 #[serde(tag = "event", rename_all = "snake_case")]
-enum Event<'a> {
+pub(super) enum Event<'a> {
     /// The job has a VM.
     Start {
         id: &'a str,
@@ -46,37 +44,22 @@ enum Event<'a> {
     Problem(Problem),
 }
 
-/// JSON or NDJSON, as the request's `Accept` header selects.
-pub(super) struct RunResponse(Response);
-
-impl IntoResponse for RunResponse {
-    fn into_response(self) -> Response {
-        self.0
-    }
-}
-
-impl ResponseType for RunResponse {
-    fn contents() -> Vec<Content> {
-        vec![Content::of::<unstable::Response>(JSON), Content::of::<Event>(NDJSON)]
-    }
-}
-
 pub(super) async fn create(
     State(service): Shared,
     Extension(caller): Extension<Caller>,
     Extension(operation): Extension<Arc<Operation>>,
     request: Request,
-) -> Result<RunResponse, Problem> {
-    run(service, caller, None, operation.path, request).await.map(RunResponse)
+) -> Result<Response, Problem> {
+    run(service, caller, None, operation.path, request).await
 }
 
 pub(super) async fn create_in_sandbox(
     access: SandboxAccess,
     Extension(operation): Extension<Arc<Operation>>,
     request: Request,
-) -> Result<RunResponse, Problem> {
+) -> Result<Response, Problem> {
     let (service, caller) = (access.service.clone(), access.caller.clone());
-    run(service, caller, Some(access), operation.path, request).await.map(RunResponse)
+    run(service, caller, Some(access), operation.path, request).await
 }
 
 async fn run(

@@ -52,12 +52,8 @@ impl AuditLog {
         job: &Admitted,
         trace_id: Option<String>,
     ) -> io::Result<()> {
-        self.append(
-            "start",
-            job.id,
-            caller.tenant.as_deref(),
-            self.job_details(caller, job, trace_id),
-        )
+        let details = self.job_details(caller, job, trace_id);
+        self.append("start", job.id, caller.tenant.as_deref(), details)
     }
 
     /// A background process has no limits, and no record of its end.

@@ -24,29 +24,21 @@ const FORMAT: u32 = 1;
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// The service's configuration. `docs/serving.md` lists the settings.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Config {
     #[serde(rename = "format")]
     _format: Option<u32>,
-    #[serde(default)]
     pub(crate) listen: Address,
     pub(crate) metrics_token_sha256: Option<TokenHash>,
-    #[serde(default)]
     pub(crate) http: Http,
     pub(crate) tls: Option<Tls>,
-    #[serde(default)]
     pub(crate) drain: Drain,
-    #[serde(default)]
     pub(crate) executor: ExecutorSection,
-    #[serde(default)]
     pub(crate) pools: BTreeMap<Spanned<String>, usize>,
-    #[serde(default)]
     ceilings: CeilingOverrides,
     pub(crate) audit: Option<Audit>,
-    #[serde(default)]
     pub(crate) tenants: BTreeMap<Spanned<String>, Tenant>,
-    #[serde(default)]
     grants: BTreeMap<Spanned<String>, grants::Definition>,
     #[serde(skip)]
     source: Source,
@@ -156,8 +148,9 @@ impl Config {
     /// Reads and validates a file.
     pub fn read(path: &Path) -> Result<Self> {
         let bytes = read_file(path, MAX_FILE_BYTES)?;
-        let mut config =
-            Self::from_source(Source { path: path.into(), text: as_text(&bytes, path)? })?;
+        let text = as_utf8(&bytes).ok().and_then(|it| String::from_utf8(it.into()).ok());
+        let text = text.with_context(|| format!("{} is not UTF-8 text", path.display()))?;
+        let mut config = Self::from_source(Source { path: path.into(), text })?;
         // A path in the file is relative to the file.
         let tls = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
         for file in tls.chain(config.audit.iter_mut().map(|audit| &mut audit.path)) {
@@ -180,9 +173,8 @@ impl Config {
         if let Ok(Header { format }) = toml::from_str(&source.text)
             && *format.get_ref() != FORMAT
         {
-            return Err(
-                source.error(format.span(), format!("this oncevm reads format {FORMAT} only"))
-            );
+            let problem = format!("this oncevm reads format {FORMAT} only");
+            return Err(source.error(format.span(), problem));
         }
         // Keep only the message: the error quotes the line, which might have a pasted token.
         let config: Self = toml::from_str(&source.text).map_err(|error| {
@@ -198,9 +190,8 @@ impl Config {
         let key = |name: &Spanned<String>| name.get_ref().to_lowercase();
         let mut defined = HashSet::new();
         if let Some(name) = self.grants.keys().find(|name| !defined.insert(key(name))) {
-            return Err(self
-                .source
-                .error(name.span(), "two grants' names differ only in letter case"));
+            let problem = "two grants' names differ only in letter case";
+            return Err(self.source.error(name.span(), problem));
         }
         let mut given = self.tenants.values().flat_map(|tenant| &tenant.grants);
         if let Some(name) = given.find(|name| !defined.contains(&key(name))) {
@@ -283,18 +274,11 @@ fn without_values(message: &str) -> String {
     }
 }
 
-fn as_text(bytes: &[u8], path: &Path) -> Result<String> {
-    let text = as_utf8(bytes).ok().and_then(|it| String::from_utf8(it.into()).ok());
-    text.with_context(|| format!("{} is not UTF-8 text", path.display()))
-}
-
 /// Resolves `HOST:PORT` to an address to listen on.
 pub fn resolve_address(text: &str) -> Result<SocketAddr, String> {
     let found = text.trim().to_socket_addrs().map(|addresses| addresses.min());
-    let advice = "is not an address such as 127.0.0.1:7878";
-    found
-        .map_err(|error| format!("{text:?} {advice}: {error}"))?
-        .ok_or(format!("{text:?} {advice}"))
+    let problem = format!("{text:?} is not an address such as 127.0.0.1:7878");
+    found.map_err(|error| format!("{problem}: {error}"))?.ok_or(problem)
 }
 
 impl Http {
@@ -315,10 +299,8 @@ impl TryFrom<f64> for Rate {
     type Error = &'static str;
 
     fn try_from(rate: f64) -> Result<Self, Self::Error> {
-        (1e-6..=1e6)
-            .contains(&rate)
-            .then_some(Self(rate))
-            .ok_or("a rate is from 0.000001 to 1000000")
+        let is_valid = (1e-6..=1e6).contains(&rate);
+        if is_valid { Ok(Self(rate)) } else { Err("a rate is from 0.000001 to 1000000") }
     }
 }
 

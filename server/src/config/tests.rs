@@ -1,5 +1,3 @@
-use oncevm_executor::Ceilings;
-
 use super::*;
 
 const HASH: &str = "9F86D081884C7D659A2FEAA0C55AD015A3BF4F1B2B0B822CD15D6C15B0F00A08";
@@ -72,20 +70,10 @@ fn the_golden_configuration_keeps_its_meaning() {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/golden/oncevm.toml");
     let config = Config::read(&path).unwrap();
     config.executor_builder().map(drop).unwrap();
-    let Ceilings {
-        code_bytes,
-        request_bytes,
-        time_ms,
-        output_bytes,
-        result_bytes,
-        files,
-        changes,
-        changes_bytes,
-        lifetime_ms,
-        ..
-    } = config.ceilings(config.tenants.values().next());
-    assert_eq!([code_bytes, request_bytes, time_ms, output_bytes, result_bytes], [10, 2, 3, 4, 5]);
-    assert_eq!([files, changes, changes_bytes, lifetime_ms], [6, 7, 8, 9]);
+    let own = config.ceilings(config.tenants.values().next());
+    assert_eq!([own.code_bytes, own.request_bytes, own.time_ms, own.output_bytes], [10, 2, 3, 4]);
+    assert_eq!([own.result_bytes, own.files, own.changes], [5, 6, 7]);
+    assert_eq!([own.changes_bytes, own.lifetime_ms], [8, 9]);
     assert_eq!((config.listen.0.port(), config.http.client_timeout().as_secs()), (7900, 5));
     assert_eq!(config.audit.unwrap().path, path.with_file_name("audit.jsonl"));
     assert_eq!(config.tls.unwrap().key, path.with_file_name("key.pem"));

@@ -144,10 +144,8 @@ fn json_charset(headers: &HeaderMap) -> Result<String, Problem> {
     let content_type = text(header::CONTENT_TYPE).unwrap_or_default();
     let mut parts = content_type.split(';').map(str::trim);
     if parts.next() != Some(JSON) {
-        return Err(Problem::new(
-            Code::UnsupportedMediaType,
-            "send the header Content-Type: application/json",
-        ));
+        let detail = "send the header Content-Type: application/json";
+        return Err(Problem::new(Code::UnsupportedMediaType, detail));
     }
     let charset = parts.find_map(|part| part.strip_prefix("charset=")).unwrap_or_default();
     Ok(charset.trim_matches('"').into())

@@ -15,7 +15,7 @@ pub(crate) mod tls;
 
 pub(crate) use body::{BodyReader, JsonBody, JsonBytes};
 pub(crate) use json::{JSON, Json, json_line};
-pub(crate) use operation::{Auth, Content, Operation, Parameter, ResponseType};
+pub(crate) use operation::{Auth, Content, Operation, Parameter};
 pub(crate) use problem::{Code, JsonResult, Problem};
 pub(crate) use query::Query;
 pub(crate) use router::{Route, router};

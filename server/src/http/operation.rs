@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::json::{JSON, Json};
 
 /// Handlers and middleware find their route's `Arc<Operation>` in the request's extensions.
+#[derive(Default)]
 pub(crate) struct Operation {
     /// `None` for a proxy, which takes any method.
     pub(crate) method: Option<Method>,
@@ -23,8 +24,9 @@ pub(crate) struct Operation {
 }
 
 /// Whose bearer token a route needs, if such tokens are configured.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Default)]
 pub(crate) enum Auth {
+    #[default]
     Tenant,
     Metrics,
     Public,

@@ -2,7 +2,6 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
-use std::time::Duration;
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -147,13 +146,9 @@ impl Problem {
     }
 
     /// Logs the cause and keeps it from the client, since it may name the host's files.
-    pub(crate) fn logged(kind: Code, cause: impl Display, detail: &str) -> Self {
+    fn logged(kind: Code, cause: impl Display, detail: &str) -> Self {
         log(cause);
         Self::new(kind, format_args!("{detail}; the service's log has the cause"))
-    }
-
-    fn retry_after(self, wait: Duration) -> Self {
-        Self { retry_seconds: Some(wait.as_secs() + 1), ..self }
     }
 }
 
@@ -187,7 +182,8 @@ impl From<Error> for Problem {
                 Self::audit_quota_exceeded()
             }
             Error::RateLimited { retry_after, .. } => {
-                Self::new(Code::RateLimited, message).retry_after(*retry_after)
+                let retry_seconds = Some(retry_after.as_secs() + 1);
+                Self { retry_seconds, ..Self::new(Code::RateLimited, message) }
             }
             Error::ImageNotReady { .. } => Self::new(Code::ImageNotReady, message),
             Error::BuildFailed { .. } => {

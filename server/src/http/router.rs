@@ -1,5 +1,6 @@
 //! Route declarations, and the router that is built from them.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
@@ -31,9 +32,9 @@ impl Route {
         H: Handler<T, Arc<Service>> + TypedHandler<A>,
     {
         let filter = method.clone().try_into().expect("routes use standard methods");
-        let mut route = Self::with_router(Some(method), path, on(filter, handler));
-        route.operation.responses = H::Response::contents();
-        route
+        let responses = H::Response::contents();
+        let operation = Operation { method: Some(method), path, responses, ..Operation::default() };
+        Self { operation, handler: on(filter, handler) }
     }
 
     /// A route for any method. `path` ends in a wildcard, which may also be empty.
@@ -41,26 +42,7 @@ impl Route {
         path: &'static str,
         handler: impl Handler<T, Arc<Service>>,
     ) -> Self {
-        Self::with_router(None, path, any(handler))
-    }
-
-    fn with_router(
-        method: Option<Method>,
-        path: &'static str,
-        handler: MethodRouter<Arc<Service>>,
-    ) -> Self {
-        let operation = Operation {
-            method,
-            path,
-            id: "",
-            summary: "",
-            auth: Auth::Tenant,
-            bypasses_limits: false,
-            parameters: Vec::new(),
-            request: None,
-            responses: Vec::new(),
-        };
-        Self { operation, handler }
+        Self { operation: Operation { path, ..Operation::default() }, handler: any(handler) }
     }
 
     /// Sets the OpenAPI operation id and summary.
@@ -104,12 +86,9 @@ pub(crate) fn router(service: &Arc<Service>, routes: Vec<Route>) -> Router {
     let mut router = Router::new();
     for Route { operation, handler } in routes {
         let path = operation.path;
-        let handler = handler
-            .layer::<_, std::convert::Infallible>(from_fn_with_state(
-                service.clone(),
-                auth::authenticate,
-            ))
-            .layer(Extension(Arc::new(operation)));
+        let authenticate = from_fn_with_state(service.clone(), auth::authenticate);
+        let handler =
+            handler.layer::<_, Infallible>(authenticate).layer(Extension(Arc::new(operation)));
         // An axum wildcard does not match an empty remainder.
         if let Some((prefix, _)) = path.split_once("/{*") {
             router = router.route(prefix, handler.clone());

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::AsFd;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep};
 
 use crate::connections::Registration;
+use crate::util::lock;
 
 /// A closing socket discards input until the client is silent for this long, up to a maximum.
 const LINGER_IDLE: Duration = Duration::from_millis(500);
@@ -30,11 +31,7 @@ impl WriteTimeout {
     }
 
     pub(crate) fn reset(&self) {
-        *self.left() = self.total;
-    }
-
-    fn left(&self) -> MutexGuard<'_, Duration> {
-        self.left.lock().unwrap_or_else(PoisonError::into_inner)
+        *lock(&self.left) = self.total;
     }
 }
 
@@ -99,11 +96,11 @@ impl AsyncWrite for Socket {
         let Self { stream, write_timeout, stalled, .. } = self.get_mut();
         let written = Pin::new(stream).poll_write_vectored(context, buffers);
         if written.is_pending() {
-            let timer = stalled.get_or_insert_with(|| Box::pin(sleep(*write_timeout.left())));
+            let timer = stalled.get_or_insert_with(|| Box::pin(sleep(*lock(&write_timeout.left))));
             return timer.as_mut().poll(context).map(|()| Err(ErrorKind::TimedOut.into()));
         }
         if let Some(timer) = stalled.take() {
-            *write_timeout.left() = timer.deadline().saturating_duration_since(Instant::now());
+            *lock(&write_timeout.left) = timer.deadline().saturating_duration_since(Instant::now());
         }
         written
     }

@@ -12,7 +12,6 @@ pub(super) const MAX_IMAGE_BYTES: usize = 4 << 20;
 const MAX_DISPLAYS: usize = 20;
 /// A larger patch is omitted, since a truncated one is useless.
 const MAX_PATCH_BYTES: usize = 256 << 10;
-const TRUNCATION_NOTE: &str = "\n[The rest is cut.]";
 
 /// Model APIs reject an image of the wrong media type, so the type is detected from the bytes.
 const IMAGE_SIGNATURES: [(&[u8], &str); 3] =
@@ -74,11 +73,8 @@ fn display(forms: &[DisplayData]) -> ContentBlock {
         as_text("text/markdown").or(plain).or_else(|| forms.iter().find_map(DisplayData::text))
     };
     let placeholder = || ContentBlock::text(format!("[A display of type {}.]", forms[0].mime));
-    forms
-        .iter()
-        .find_map(|it| image(&it.bytes))
-        .or_else(|| text().map(truncated))
-        .unwrap_or_else(placeholder)
+    let image = forms.iter().find_map(|it| image(&it.bytes));
+    image.or_else(|| text().map(truncated)).unwrap_or_else(placeholder)
 }
 
 pub(super) fn file(bytes: &[u8]) -> CallToolResult {
@@ -101,11 +97,8 @@ pub(super) fn listing(entries: &[FileInfo]) -> CallToolResult {
             _ => format!("{} ({} bytes)\n", name.escape_debug(), it.size),
         }
     };
-    text(if entries.is_empty() {
-        "The directory is empty.".into()
-    } else {
-        String::from_iter(entries.iter().map(line))
-    })
+    let lines = String::from_iter(entries.iter().map(line));
+    text(if entries.is_empty() { "The directory is empty." } else { &lines })
 }
 
 pub(super) fn changes(changes: &Changes, patch: Option<Result<Vec<u8>, Error>>) -> CallToolResult {
@@ -133,9 +126,6 @@ fn image(bytes: &[u8]) -> Option<ContentBlock> {
 
 fn truncated(text: &str) -> ContentBlock {
     let kept = &text[..text.floor_char_boundary(MAX_TEXT_BYTES)];
-    ContentBlock::text(if kept.len() < text.len() {
-        format!("{kept}{TRUNCATION_NOTE}")
-    } else {
-        kept.into()
-    })
+    let note = if kept.len() < text.len() { "\n[The rest is cut.]" } else { "" };
+    ContentBlock::text(format!("{kept}{note}"))
 }

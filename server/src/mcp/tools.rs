@@ -75,7 +75,7 @@ struct RunCode {
     /// python (the default), python-data (with numpy, pandas and matplotlib), javascript, ruby, go
     /// or bash. In a sandbox, the default is its language.
     language: Option<String>,
-    /// A name from start_sandbox. Without it, the code gets a fresh VM, and nothing is entry.
+    /// A name from start_sandbox. Without it, the code gets a fresh VM, and nothing is kept.
     sandbox: Option<String>,
     /// Third-party packages for a fresh VM, such as "scipy" or "lodash@4".
     packages: Option<Vec<String>>,
@@ -96,10 +96,8 @@ impl ToolCall for RunCode {
         let image =
             state.executor.image(sandbox_image.or(self.language.as_deref()).unwrap_or("python"))?;
         let mode = if image.runs_cells { Mode::Cell } else { Mode::Script };
-        let job = with_limits(
-            Job::new(self.language.unwrap_or(image.name), self.code).mode(mode),
-            self.timeout_seconds,
-        );
+        let job = Job::new(self.language.unwrap_or(image.name), self.code).mode(mode);
+        let job = with_limits(job, self.timeout_seconds);
         let (packages, attach) =
             (self.packages.unwrap_or_default(), || Attach::new().result_as_text());
         let run = match entry {
@@ -140,10 +138,8 @@ impl ToolCall for StartSandbox {
             }
             Self { copy_of: Some(name), language: None, packages: None } => {
                 let original = state.find(&name)?;
-                Entry {
-                    sandbox: original.sandbox.fork_async().await?,
-                    project: original.project.clone(),
-                }
+                let sandbox = original.sandbox.fork_async().await?;
+                Entry { sandbox, project: original.project.clone() }
             }
             _ => bail!("a copy has the original's language and packages; give neither"),
         };
@@ -246,10 +242,8 @@ impl ToolCall for Diff {
     async fn execute(self, state: &State) -> Outcome {
         let Entry { sandbox, project } = &*state.find(&self.sandbox)?;
         let changes = sandbox.diff_async().await?;
-        Ok(results::changes(
-            &changes,
-            project.as_ref().map(|it| block_in_place(|| it.patch(&changes))),
-        ))
+        let patch = project.as_ref().map(|it| block_in_place(|| it.patch(&changes)));
+        Ok(results::changes(&changes, patch))
     }
 }
 

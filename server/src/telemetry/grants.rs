@@ -18,11 +18,8 @@ impl Otlp {
             "sandbox.id": sandbox.id(), "image.name": sandbox.image_name(), "tenant": tenant,
         });
         let span = SpanBuilder::from_name("sandbox").with_attributes(attributes("", &details));
-        self.spans.add_parent(
-            sandbox.id(),
-            sandbox.grants(),
-            Context::current_with_span(span.start(&self.tracer)),
-        )
+        let context = Context::current_with_span(span.start(&self.tracer));
+        self.spans.add_parent(sandbox.id(), sandbox.grants(), context)
     }
 
     pub(crate) fn port(&self, sandbox: &str, tenant: &str, details: &Value) {

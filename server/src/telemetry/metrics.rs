@@ -70,24 +70,18 @@ impl Metrics {
         registry.register("stage_seconds", "The time of each stage of a run", self.stages.clone());
         let help = "Spans and log records that did not reach the collector";
         registry.register("telemetry_dropped", help, self.dropped.clone());
+        let memory_help = "Guest memory of sandboxes and jobs, until it is freed";
+        let resident = resident_bytes();
         for (name, help, value) in [
             ("connections", "Clients' open connections", load.connections as u64),
             ("requests", "Tenants' requests in progress", load.requests as u64),
             ("running", "Jobs that have a VM", stats.running as u64),
             ("queued", "Jobs that wait for a VM", stats.queued as u64),
             ("sandboxes", "Running sandboxes", stats.sandboxes as u64),
-            (
-                "guest_memory_bytes",
-                "Guest memory of sandboxes and jobs, until it is freed",
-                stats.memory_mib << 20,
-            ),
+            ("guest_memory_bytes", memory_help, stats.memory_mib << 20),
             ("guest_memory_limit_bytes", "The limit on guest memory", stats.max_memory_mib << 20),
             ("buffered_bytes", "Request and response bodies in memory", load.buffered_bytes as u64),
-            (
-                "resident_memory_bytes",
-                "The service's own memory, without workers",
-                resident_bytes(),
-            ),
+            ("resident_memory_bytes", "The service's own memory, without workers", resident),
         ] {
             registry.register(name, help, ConstGauge::new(value as i64));
         }

@@ -79,23 +79,21 @@ impl RunTrace {
         let holder = job.sandbox.unwrap_or(job.id);
         self.parent_span
             .get_or_init(|| self.otlp.spans.add_parent(holder, job.grants, self.context.clone()));
-        let attributes = [
-            ("run.id", job.id),
-            ("image.name", job.image_name),
-            ("image.digest", job.image),
-            ("mode", job.mode.name()),
-        ];
-        let attributes = attributes
-            .map(|(name, value)| KeyValue::new(format!("oncevm.{name}"), value.to_owned()));
-        self.context.span().set_attributes(attributes);
-        let sandbox = job.sandbox.map(|id| KeyValue::new("oncevm.sandbox.id", id.to_owned()));
-        self.context.span().set_attributes(sandbox);
+        let span = self.context.span();
+        let set = |name: &str, value: &str| {
+            span.set_attribute(KeyValue::new(format!("oncevm.{name}"), value.to_owned()));
+        };
+        set("run.id", job.id);
+        set("image.name", job.image_name);
+        set("image.digest", job.image);
+        set("mode", job.mode.name());
+        if let Some(id) = job.sandbox {
+            set("sandbox.id", id);
+        }
         // The SDK keeps the first 128 attributes, so leave room for those of the outcome.
-        let labels = job.labels.iter().take(100);
-        self.context.span().set_attributes(
-            labels
-                .map(|(name, value)| KeyValue::new(format!("oncevm.label.{name}"), value.clone())),
-        );
+        for (name, value) in job.labels.iter().take(100) {
+            set(&format!("label.{name}"), value);
+        }
     }
 
     pub(crate) fn output(&self, chunk: Chunk) {
