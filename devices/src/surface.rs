@@ -114,7 +114,7 @@ pub(crate) const BLOCK: DeviceSurface = DeviceSurface {
     ],
 };
 
-/// The advertised buffer size, and so the maximum of guest data that the device holds.
+/// The advertised buffer size, and so the limit on the guest data that the device holds.
 pub(crate) const BUFFER_BYTES: u32 = 256 * 1024;
 /// The largest payload that Linux accepts, and the maximum that we allocate.
 pub(crate) const MAX_PAYLOAD_BYTES: u32 = 64 * 1024;

@@ -17,7 +17,7 @@ use crate::sys::{self, PAGE};
 
 /// A larger writable mapping is a reservation, such as a collector's heap, and stays empty.
 const MAX_WRITABLE: usize = 4 << 20;
-/// The maximum addresses that one system call takes.
+/// The maximum number of addresses that one system call takes.
 const BATCH: usize = 1024;
 /// A read fault maps this much of a file, as far as it is cached.
 const FAULT_AROUND: usize = 16 * PAGE;

@@ -53,10 +53,10 @@ pub const BOOTED: Tag = 1;
 /// [`Request::StartRunner`].
 pub const READY: Tag = 2;
 
-/// The maximum data in one message. Longer data goes in several.
+/// The maximum number of data bytes in one message. Longer data goes in several.
 pub const MAX_CHUNK: usize = 64 << 10;
 
-/// The maximum of each output in one [`Reply::Progress`].
+/// The maximum number of bytes of each output in one [`Reply::Progress`].
 pub const MAX_PROGRESS: usize = MAX_CHUNK / 2;
 
 /// The longest frame that the host accepts from a guest.
@@ -65,7 +65,7 @@ pub const MAX_FRAME_TO_HOST: usize = MAX_CHUNK + 64;
 /// The longest frame that the agent accepts. Only arguments and environment come near it.
 pub const MAX_FRAME_TO_GUEST: usize = 16 << 20;
 
-/// The maximum of an error report that is sent.
+/// The maximum number of bytes of an error report that are sent.
 pub const MAX_ERROR_BYTES: u64 = 256 << 10;
 
 /// The longest [`Run::cell`]. A write of this size to a pipe is atomic.

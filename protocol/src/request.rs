@@ -133,7 +133,7 @@ pub struct Run<'a> {
     pub output_bytes: u64,
     /// The same for all displays together.
     pub display_bytes: u64,
-    /// A file to send if the program succeeds, and the maximum bytes to send of it.
+    /// A file to send if the program succeeds, and the maximum number of its bytes to send.
     pub result: Option<(ResultFile, u64)>,
     /// Whether it may leave a result or an error report. The last job's are then removed first.
     pub is_job: bool,

@@ -104,17 +104,27 @@ impl Sandbox {
         self.checkpoint_async().await?.start_async().await
     }
 
-    /// For the project's own service: starts all `count` copies, or none. The rate limit can refuse
-    /// only the whole call, or a count above the tenant's burst would never pass.
+    /// For the project's own service: starts `count` copies, or fewer once `is_wanted` says no. If one
+    /// fails, all do. The rate limit can refuse only the whole call, or a count above the tenant's burst
+    /// would never pass.
     #[doc(hidden)]
-    pub async fn forks_async(self: &Arc<Self>, count: usize) -> Result<Vec<Arc<Self>>, Error> {
+    pub async fn forks_async(
+        self: &Arc<Self>,
+        count: usize,
+        is_wanted: impl Fn() -> bool,
+    ) -> Result<Vec<Arc<Self>>, Error> {
         self.check_forks(count)?;
         let (checkpoint, mut copies) = (self.checkpoint_async().await?, Vec::new());
-        for _ in 0..count {
+        while copies.len() < count && copies.last().is_none_or(Result::is_ok) && is_wanted() {
             self.shared().admission.spend_ahead(self.tenant());
-            copies.push(Arc::new(checkpoint.start_copy(&scheduler(self.shared())).await?));
+            copies.push(checkpoint.start_copy(&scheduler(self.shared())).await.map(Arc::new));
         }
-        Ok(copies)
+        // Dropping a copy or a checkpoint blocks.
+        self.blocking(move |_| {
+            drop(checkpoint);
+            copies.into_iter().collect()
+        })
+        .await
     }
 
     /// Like [`Self::spawn`]. If the future is dropped, the process is removed.

@@ -71,13 +71,13 @@ impl Sandbox {
         let directory = store.temp_dir()?;
         let machine = self.settings.pool.factory.guest.clone();
         let guest = Guest { snapshot: directory.path().into(), ..machine };
-        let processes = lock(&self.processes);
+        let spawning = lock(&self.spawning);
         let (running, saved, resumed) = self.session.frozen(|| {
-            let running = processes.values().map(Process::inherited).collect();
+            let running = lock(&self.processes).values().map(Process::inherited).collect();
             (running, self.instance.save(&guest, directory.path()), self.instance.resume())
         })?;
         let next_number = self.session.number();
-        drop((processes, runner_lock));
+        drop((spawning, runner_lock));
         if let Err(error) = saved.and(resumed) {
             // The sandbox survives a full disk, but after a worker's failure it may never answer.
             let _limit = self.session.deadline(GRACE, "it did not resume after a failed fork");

@@ -59,7 +59,10 @@ pub struct Sandbox {
     // Fields drop in order: the VM goes before its checkpoint and its pool.
     session: Owner,
     activity: Arc<Activity>,
+    /// It is only held for a moment, so async code may take it.
     processes: Mutex<BTreeMap<u32, Process>>,
+    /// Held from a spawn until `processes` has it, and during a save, so that a copy knows every process.
+    spawning: Mutex<()>,
     _lifetime: Deadline,
     instance: Arc<Instance>,
     checkpoint: Option<Arc<Saved>>,
@@ -199,6 +202,7 @@ impl Sandbox {
             _lifetime: session.deadline(settings.lifetime, TOO_OLD),
             session,
             processes: Mutex::default(),
+            spawning: Mutex::default(),
             instance,
             checkpoint: None,
             settings: settings.clone(),

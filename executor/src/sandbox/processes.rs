@@ -81,7 +81,7 @@ impl Sandbox {
             job.put_files(&mut writer).and_then(|()| writer.commit())?;
         }
 
-        let mut processes = lock(&self.processes);
+        let (_spawning, mut processes) = (lock(&self.spawning), lock(&self.processes));
         if processes.len() >= MAX_PROCESSES {
             let ended = processes.values().find(|process| process.has_ended());
             let full = || refused(ErrorKind::QuotaExceeded, "there are 256 processes; remove some");
@@ -89,12 +89,13 @@ impl Sandbox {
             processes.remove(&id);
             self.session.send(Request::Close(id))?;
         }
+        drop(processes);
         let spawned = self.session.request(Request::Spawn(program, terminal))?;
         let known =
             InheritedProcess { id: spawned.tag(), args: job.args, reading: ReadState::default() };
         spawned.answer()?;
         let process = Process::new(known, self);
-        processes.insert(process.id(), process.clone());
+        lock(&self.processes).insert(process.id(), process.clone());
         Ok(process)
     }
 

@@ -14,7 +14,7 @@ use crate::gateway::{Gateway, MAX_REFUSALS};
 use crate::http::{Failure, MAX_HEAD_BYTES, MAX_HEADERS, Request};
 use crate::routes::{CALL, UPSTREAM};
 
-/// The maximum of open connections per VM. Further ones wait in the guest.
+/// The maximum number of open connections per VM. Further ones wait in the guest.
 pub const MAX_CONNECTIONS: usize = 64;
 
 /// The fixed limits, which apply to every grant.

@@ -11,7 +11,8 @@ use opentelemetry::Context;
 use opentelemetry::context::FutureExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tokio::task::block_in_place;
+use tokio::sync::oneshot;
+use tokio::task::spawn_blocking;
 
 use super::extractor::SandboxAccess;
 use crate::caller::Caller;
@@ -83,7 +84,7 @@ pub(super) async fn create(
     let context = trace_context(&headers);
     let start = service.executor.sandbox_async(spec.tenant(caller.tenant_name()));
     let sandbox = with_guard(reservation, start).with_context(context.clone()).await?;
-    Ok(Json::new(&register(&service, &caller, context, &[sandbox], None)?[0]))
+    Ok(Json::new(&register(service, caller, context, vec![sandbox], None).await?.claim()[0]))
 }
 
 pub(super) async fn fork(
@@ -96,10 +97,15 @@ pub(super) async fn fork(
     if !(1..=MAX_COPIES).contains(&count) {
         return Err(Problem::invalid("count", format!("it must be from 1 to {MAX_COPIES}")));
     }
-    let copies = access.sandbox().forks_async(count as usize).await?;
-    let (context, parent) = (trace_context(&headers), Some(access.sandbox().id()));
-    let sandboxes = register(&access.service, &access.caller, context, &copies, parent)?;
-    Ok(Json::new(&Sandboxes { sandboxes }))
+    // A copy runs its processes at once, so it gets its audit records even if the client has left.
+    // Then the server drops this future, and so the receiver.
+    let (context, (client, _waiting)) = (trace_context(&headers), oneshot::channel::<()>());
+    let fork = async move {
+        let copies = access.sandbox().forks_async(count as usize, || !client.is_closed()).await?;
+        let parent = Some(access.sandbox().id().into());
+        register(access.service.clone(), access.caller.clone(), context, copies, parent).await
+    };
+    Ok(Json::new(&Sandboxes { sandboxes: tokio::spawn(fork).await??.claim() }))
 }
 
 pub(super) async fn list(
@@ -123,18 +129,36 @@ pub(super) async fn destroy(access: SandboxAccess) -> JsonResult<Done> {
     access.blocking(destroy).await
 }
 
-/// This does not yield, so a client that disconnects earlier leaves no sandbox behind.
-fn register(
-    service: &Service,
-    caller: &Caller,
+async fn register(
+    service: Arc<Service>,
+    caller: Caller,
     context: Context,
-    sandboxes: &[Arc<Sandbox>],
-    parent: Option<&str>,
-) -> Result<Vec<Description>, Problem> {
-    let _entered = context.attach();
-    let entries = block_in_place(|| service.sandboxes.insert_all(caller, sandboxes, parent))
-        .map_err(|error| Problem::audit_failure("the start of a sandbox", &error))?;
-    Ok(entries.iter().map(Description::of).collect())
+    sandboxes: Vec<Arc<Sandbox>>,
+    parent: Option<String>,
+) -> Result<Unclaimed, Problem> {
+    let insert = move || {
+        let _entered = context.attach();
+        service.sandboxes.insert_all(&caller, &sandboxes, parent.as_deref()).map(Unclaimed)
+    };
+    let inserted = spawn_blocking(insert).await?;
+    inserted.map_err(|error| Problem::audit_failure("the start of a sandbox", &error))
+}
+
+/// New sandboxes whose ids no client has yet. If the client has left, they are destroyed with this.
+struct Unclaimed(Vec<Arc<Entry>>);
+
+impl Unclaimed {
+    fn claim(mut self) -> Vec<Description> {
+        std::mem::take(&mut self.0).iter().map(Description::of).collect()
+    }
+}
+
+impl Drop for Unclaimed {
+    fn drop(&mut self) {
+        for entry in &self.0 {
+            entry.sandbox.destroy();
+        }
+    }
 }
 
 fn reject_if_draining(service: &Service) -> Result<(), Problem> {
