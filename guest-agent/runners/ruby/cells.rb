@@ -13,6 +13,7 @@ module OncevmRunner
     # A write of up to 4,096 bytes to a FIFO is atomic.
     MAX_INLINE_BYTES = 4000
 
+    # A runner that was started cold has no `native`, and leaves its peak memory to the agent.
     def serve(runner, native)
       prepare(runner)
       pid = Process.pid
@@ -23,7 +24,7 @@ module OncevmRunner
         exit!(exit_code) unless Process.pid == pid
         @lock.synchronize do
           @is_open = false
-          notify("#{exit_code} #{native.peak_kib}#{" =#{@result}" if @result && exit_code.zero?}")
+          notify("#{exit_code} #{native&.peak_kib}#{" =#{@result}" if @result && exit_code.zero?}")
         end
         message = @next_cell.sysread(4096).force_encoding(Encoding::UTF_8)
         source = message.getbyte(0) == "=".ord ? message.byteslice(1..).delete_prefix("\uFEFF") : nil
