@@ -24,7 +24,8 @@ module OncevmRunner
         exit!(exit_code) unless Process.pid == pid
         @lock.synchronize do
           @is_open = false
-          notify("#{exit_code} #{native&.peak_kib}#{" =#{@result}" if @result && exit_code.zero?}")
+          inline = " =#{@result}" if @result && exit_code.zero?
+          notify("#{exit_code} #{native&.peak_kib}#{inline}")
         end
         message = @next_cell.sysread(4096).force_encoding(Encoding::UTF_8)
         source = message.getbyte(0) == "=".ord ? message.byteslice(1..).delete_prefix("\uFEFF") : nil
