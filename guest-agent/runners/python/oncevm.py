@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 __all__ = ["CallError", "call"]
 
 _GATEWAY_PORT = "7879"
-# The agent's socket for short calls. It takes one request after another, and costs far less than TCP.
+# The agent's socket for short calls. It stays open between them, and costs far less than TCP.
 _CALLS = "\0oncevm-calls"
 _MAX_SHORT_BYTES = 16_384
 _idle: list[_socket.socket] = []
