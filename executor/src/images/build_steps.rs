@@ -12,7 +12,9 @@ use oncevm_protocol::{Change, Ending, Exit, Kind, Request, Run, Source};
 use crate::Error;
 use crate::admission::Admission;
 use crate::admission::queue::Allowance;
-use crate::guest::{End, Entries, Inbox, ProgramRunner, Scope, Session, Step, Upload, Writer};
+use crate::guest::{
+    End, Entries, Inbox, ProgramRunner, Scope, Session, Step, Upload, Writer, set_time,
+};
 use crate::images::golden::BuildContext;
 use crate::images::setup;
 use crate::result::output::Capture;
@@ -65,7 +67,8 @@ impl BuildVms<'_> {
         let instance = Arc::new(VmFactory::open(guest, host, store, isolation)?.restore()?);
         let session = Session::new(instance.clone(), 0).start_thread(())?;
         let _limit = session.deadline(TIME_LIMIT, "the steps took more than an hour");
-        instance.queue_first_requests(&session)?;
+        instance.queue_seed(&session)?;
+        session.queue(set_time());
         session.queue(Request::OpenSandbox { keeps_runner: false });
 
         if let Some((directory, path)) = task.input {

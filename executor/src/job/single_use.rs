@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use oncevm_grants::Holder;
 
-use crate::guest::{ProgramRunner, Scope, Session};
+use crate::guest::{ProgramRunner, Scope, Session, set_time};
 use crate::job::execute::Execution;
 use crate::job::grants::{self, Access};
 use crate::job::plan::Plan;
@@ -39,13 +39,18 @@ pub(crate) fn execute(
     runner.needs_separate_rebase = recipe.machine.start.is_some();
     let timeout = Duration::from_millis(ceilings.time_ms).max(Duration::from_secs(60));
     runner.allow(timeout, "the guest did not take the job's files in time");
-    instance.queue_first_requests(&session)?;
+    instance.queue_seed(&session)?;
     if let Some(gateway) = gateway {
         grants::listen(&session);
         grants::serve(&session, gateway)?;
     }
-    plan.put_source(job, &mut runner);
-    if !job.files.is_empty() {
+    if job.files.is_empty() {
+        // A write costs less before the clock has moved, and no other file's time is compared with its.
+        plan.put_source(job, &mut runner);
+        session.queue(set_time());
+    } else {
+        session.queue(set_time());
+        plan.put_source(job, &mut runner);
         runner.put(|writer| job.put_files(writer));
         runner.commit_if_large();
     }

@@ -63,8 +63,8 @@ pub fn run_on_channel(channel: &UnixStream, recipe: &Recipe, code: &str) -> Resu
     let limits = Ceilings::default().admit(&job, true, Backend::Hardware)?;
     let mut plan = Plan::new(&job, recipe, None, true)?;
     let mut runner = ProgramRunner::new(&session, Scope::Job { wants_diff: false });
-    session.queue(set_time());
     plan.put_source(&job, &mut runner);
+    session.queue(set_time());
     let mut inbox = Inbox::new(|stream| Capture::new(stream, 0, false), None);
     let end = runner.run(Step { wall: TIMEOUT, ..plan.step(&limits) }, &mut inbox)?;
     Ok(matches!(end, End::Exit(_)))

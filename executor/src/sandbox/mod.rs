@@ -29,7 +29,7 @@ use crate::admission::disk_shares::Reservation;
 use crate::admission::queue::{Lock, Memory};
 use crate::admission::sandbox_quota::SandboxPermit;
 use crate::admission::volume_shares::VolumeUse;
-use crate::guest::{DESTROYED, Deadline, Owner, Session};
+use crate::guest::{DESTROYED, Deadline, Owner, Session, set_time};
 use crate::job::grants::{self, Access};
 use crate::job::plan;
 use crate::pool::Pool;
@@ -158,7 +158,8 @@ impl Sandbox {
         let instance = settings.shared.provider.pools.take(pool, true)?;
         let keeps_runner = plan::suits_cells(job, pool.image.recipe(), pool.volume.as_ref());
         let sandbox = Self::start(settings, reserved, instance, 0, |instance, session| {
-            instance.queue_first_requests(session)?;
+            instance.queue_seed(session)?;
+            session.queue(set_time());
             session.queue(Request::OpenSandbox { keeps_runner });
             if !settings.grants.is_empty() {
                 grants::listen(session);

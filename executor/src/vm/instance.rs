@@ -12,7 +12,7 @@ use oncevm_vmm::{Template, Vm};
 use oncevm_worker::Worker;
 
 use crate::error::{Context, Error};
-use crate::guest::{HUNG_UP, Peer, Session, set_time};
+use crate::guest::{HUNG_UP, Peer, Session};
 use crate::text::printable;
 use crate::{lock, random};
 
@@ -67,12 +67,11 @@ impl Instance {
         Ok(Self { is_seeded: true, ..self })
     }
 
-    /// Queues what must come before anything else: fresh entropy, unless it has had that, and the time.
-    pub(crate) fn queue_first_requests(&self, session: &Session) -> Result<(), Error> {
+    /// Queues fresh entropy, unless it has had that. It must come before anything else.
+    pub(crate) fn queue_seed(&self, session: &Session) -> Result<(), Error> {
         if !self.is_seeded {
             session.queue(Request::Seed(random::entropy()?));
         }
-        session.queue(set_time());
         Ok(())
     }
 

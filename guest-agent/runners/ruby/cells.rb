@@ -27,8 +27,7 @@ module OncevmRunner
           inline = " =#{@result}" if @result && exit_code.zero?
           notify("#{exit_code} #{native&.peak_kib}#{inline}")
         end
-        message = @next_cell.sysread(4096).force_encoding(Encoding::UTF_8)
-        source = message.getbyte(0) == "=".ord ? message.byteslice(1..).delete_prefix("\uFEFF") : nil
+        source = receive_source
       end
     end
 
@@ -64,6 +63,12 @@ module OncevmRunner
       @count = @max_inline = 0
       @queued = []
       MAIN.define_singleton_method(:display) { |data, mime = "text/plain"| Cells.show(data, mime) }
+    end
+
+    # Waits for the next cell. Returns nil if its source is in its file.
+    def receive_source
+      message = @next_cell.sysread(4096).force_encoding(Encoding::UTF_8)
+      message.byteslice(1..).delete_prefix("\uFEFF") if message.getbyte(0) == "=".ord
     end
 
     def send_displays

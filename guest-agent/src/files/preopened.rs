@@ -37,9 +37,11 @@ impl Preopened {
         }
     }
 
-    /// Writing over a byte spares the kernel clearing the rest of its page.
+    /// Writing over a byte spares the kernel clearing the rest of its page. The second write marks the
+    /// page as active, which a run would otherwise do.
     pub(super) fn fill_source(&self) -> io::Result<()> {
-        self.source.as_ref().map_or(Ok(()), |(file, _)| file.write_all_at(b"\n", 0))
+        let Some((file, _)) = &self.source else { return Ok(()) };
+        file.write_all_at(b"\n", 0).and_then(|()| file.write_all_at(b"\n", 0))
     }
 
     /// A runner expects an empty file as it starts.
