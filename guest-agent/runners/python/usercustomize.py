@@ -148,6 +148,8 @@ class Runner:
             if line == b"\n":
                 line = b""
                 self.warm_up()
+                # The first call of a C function runs the dynamic linker, as a job's first calls do.
+                os.ctermid()
                 if self.packages:
                     self.packages.warm_up()
         os.close(JOB_FD)
