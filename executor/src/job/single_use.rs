@@ -45,7 +45,8 @@ pub(crate) fn execute(
         grants::serve(&session, gateway)?;
     }
     if job.files.is_empty() {
-        // A write costs less before the clock has moved, and no other file's time is compared with its.
+        // Writing before the clock is set skips an inode update. The source then keeps the snapshot's
+        // modification time, which is harmless with no other file to compare it with.
         plan.put_source(job, &mut runner);
         session.queue(set_time());
     } else {

@@ -148,7 +148,7 @@ class Runner:
             if line == b"\n":
                 line = b""
                 self.warm_up()
-                # The first call of a C function runs the dynamic linker, as a job's first calls do.
+                # Lazy binding of this unused C function maps linker pages that a job needs.
                 os.ctermid()
                 if self.packages:
                     self.packages.warm_up()
