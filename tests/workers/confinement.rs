@@ -4,10 +4,21 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use oncevm_test_support::processes::{children, status};
+use oncevm_executor::{Executor, Job};
+use oncevm_test_support::eventually;
+use oncevm_test_support::processes::{children, kill_child, status};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
 
 use crate::support::*;
+
+/// For `setpriv`. The one capability stands in for the kvm group and a store of the user's own.
+const AS_ANOTHER_USER: [&str; 5] = [
+    "--reuid=4242",
+    "--regid=4242",
+    "--clear-groups",
+    "--inh-caps=+dac_override",
+    "--ambient-caps=+dac_override",
+];
 
 fn assert_confined(pid: u32) {
     assert_layers(pid, 256);
@@ -63,17 +74,19 @@ fn an_ordinary_user_gets_the_same() {
     let _alone = exclusive();
     let mut command = Command::new("setpriv");
     if rustix::process::geteuid().is_root() {
-        // The one capability stands in for the kvm group and a store of the user's own.
-        command.args(["--reuid=4242", "--regid=4242", "--clear-groups"]);
-        command.args(["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]);
+        command.args(AS_ANOTHER_USER);
     }
     let running = Running::start(command.arg(ONCEVM));
     assert_confined(running.worker);
     assert_eq!(running.finish(), (Some(0), String::new()));
 }
 
-/// Runs the command as on a kernel that lacks these system calls.
 fn without(calls: &[i64], arguments: &[&str]) -> Finished {
+    thread_without(calls, || finish(Command::new(ONCEVM).args(arguments), ""))
+}
+
+/// Does `work` as on a kernel that lacks these system calls.
+fn thread_without<T: Send>(calls: &[i64], work: impl FnOnce() -> T + Send) -> T {
     let rules = calls.iter().map(|call| (*call, Vec::new())).collect();
     let absent = SeccompAction::Errno(libc::ENOSYS as u32);
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, absent, TargetArch::x86_64);
@@ -81,7 +94,7 @@ fn without(calls: &[i64], arguments: &[&str]) -> Finished {
     // A filter binds only this thread and what it starts.
     let run = || {
         seccompiler::apply_filter(&filter).unwrap();
-        finish(Command::new(ONCEVM).args(arguments), "")
+        work()
     };
     std::thread::scope(|scope| scope.spawn(run).join().unwrap())
 }
@@ -144,5 +157,55 @@ fn in_the_rig_each_worker_has_a_cgroup_that_goes_with_it() {
     running.command.kill().unwrap();
     wait_until(|| !own.exists());
     running.finish();
+
+    // As in a container whose seccomp profile hides that call.
+    let running = thread_without(&[libc::SYS_clone3], || {
+        Running::start(Command::new(ONCEVM).env("ONCEVM_CGROUP", delegated))
+    });
+    let cgroup = fs::read_to_string(format!("/proc/{}/cgroup", running.worker)).unwrap();
+    assert!(cgroup.contains("/delegated/oncevm-"), "{cgroup}");
+    assert_eq!(running.finish().0, Some(0));
     fs::remove_dir(delegated).unwrap();
+}
+
+#[test]
+#[ignore = "runs as a user that has no other process"]
+fn in_the_rig_no_process_limit_makes_a_run_hang() {
+    let _alone = exclusive();
+    let with_limit = |limit| {
+        let mut command = Command::new("prlimit");
+        command.args([&format!("--nproc={limit}"), "setpriv"]).args(AS_ANOTHER_USER);
+        finish(command.args([ONCEVM, "run", "python", "-t", "10m", "-c", "print(42)"]), "")
+    };
+    let failures = Vec::from_iter((4..).map(with_limit).take_while(|run| run.stdout != "42\n"));
+    assert!(!failures.is_empty() && failures.iter().all(|run| run.code == 125), "{failures:?}");
+    // Before Linux 6.12, KVM's thread is the kernel's own, and no limit counts it.
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let is_named = failures.iter().any(|run| run.stderr.contains("limit on processes"));
+    assert_eq!(is_named, !release.starts_with("6.1."), "{failures:?}");
+}
+
+#[test]
+fn a_launcher_keeps_a_spare_only_where_creating_a_vm_is_slow() {
+    let _alone = exclusive();
+    let executor = Executor::builder().start().unwrap();
+    let run = || executor.run(Job::new("python", "print(42)")).unwrap().stdout;
+    let spares = || {
+        let all = children(std::process::id()).into_iter().flat_map(children);
+        Vec::from_iter(
+            all.filter(|pid| status(*pid, "Name").is_some_and(|it| it == "oncevm-spare")),
+        )
+    };
+    assert_eq!([run(), run(), run()], ["42\n"; 3]);
+    if !oncevm_vmm::cgroup_lock::delays_vms() {
+        return assert!(spares().is_empty());
+    }
+    let has_vm = |pid: &u32| {
+        let mut files = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+        files.any(|it| fs::read_link(it.path()).is_ok_and(|it| it.ends_with("anon_inode:kvm-vm")))
+    };
+    let spare = eventually(|| spares().into_iter().find(has_vm));
+    assert!(kill_child(status(spare, "PPid").unwrap().parse().unwrap(), spare));
+    wait_until(|| has_ended(spare));
+    assert_eq!(run(), "42\n");
 }

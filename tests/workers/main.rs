@@ -5,3 +5,4 @@ mod confinement;
 mod lifetime;
 mod pool;
 mod support;
+mod vectors;

@@ -8,7 +8,7 @@ use vm_memory::{GuestAddress, GuestMemoryMmap};
 
 use crate::bus::{self, Devices};
 use crate::disk::HostDisk;
-use crate::error::Error;
+use crate::error::{Context, Error};
 use crate::scratch::ScratchState;
 use crate::x86::{self, layout};
 use crate::{Host, Vm};
@@ -136,12 +136,14 @@ impl Vm {
         let entry = x86::linux::load(&memory, kernel, &config.initramfs, &command_line)?;
         x86::mptable::write(&memory, config.vcpus)?;
 
-        let (machine, vcpus) = host.create_machine(memory, config.vcpus.into())?;
+        let (machine, vcpus) =
+            host.create_machine(host.create_vm()?, memory, config.vcpus.into())?;
         for (id, vcpu) in (0..).zip(&vcpus) {
             x86::cpuid::install(vcpu, &host.info.cpuid, id)?;
         }
         x86::long_mode::enter(&vcpus[0], &machine.memory, entry)?;
         let devices = Devices::new(channel, disks)?;
-        Self::start(host, machine, vcpus, devices.with_console(), None)
+        let tsc_khz = vcpus[0].get_tsc_khz().context("read the TSC frequency")?;
+        Self::start(host, machine, vcpus, devices.with_console(), tsc_khz, None)
     }
 }

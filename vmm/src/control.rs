@@ -19,6 +19,12 @@ pub enum Stop {
     /// It violated the virtio protocol.
     #[error("it broke a device: {0}")]
     Device(#[source] oncevm_devices::Fault),
+    /// KVM could not start the thread that it needs for each VM.
+    #[error(
+        "KVM cannot start its thread, because the host has reached a limit on processes (ulimit \
+         -u, or a cgroup's pids.max)"
+    )]
+    ProcessLimit,
     /// A system call that runs it failed, with this `errno`.
     #[error("running it failed: {}", std::io::Error::from_raw_os_error(*.0))]
     Os(i32),
@@ -85,10 +91,11 @@ impl Control {
         waited.unwrap_or_else(PoisonError::into_inner).0.stop.clone()
     }
 
-    /// Sleeps, but wakes early for a pause or stop.
-    pub(crate) fn sleep(&self, time: Duration) {
+    /// Sleeps, but wakes early for a pause or stop. Returns whether the VM still runs.
+    pub(crate) fn sleep(&self, time: Duration) -> bool {
         let is_running = |state: &mut State| state.running && state.stop.is_none();
-        drop(self.changed.wait_timeout_while(lock(&self.state), time, is_running));
+        let waited = self.changed.wait_timeout_while(lock(&self.state), time, is_running);
+        waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     }
 
     fn wait_while(&self, condition: impl FnMut(&mut State) -> bool) -> MutexGuard<'_, State> {

@@ -42,6 +42,7 @@ pub(crate) trait Context<T> {
 
 impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     fn context(self, operation: &'static str) -> Result<T, Error> {
+        crate::timing::lap(operation);
         self.map_err(|cause| Error::Os { operation, cause: cause.into() })
     }
 }

@@ -2,7 +2,7 @@ use std::fs;
 use std::sync::Arc;
 
 use kvm_bindings::{CpuId, KVM_API_VERSION, KVM_CAP_PMU_CAPABILITY};
-use kvm_ioctls::{Cap, Kvm, VcpuFd};
+use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use vm_memory::GuestMemoryMmap;
 use zerocopy::IntoBytes;
 
@@ -10,9 +10,11 @@ use crate::error::{Context, Error};
 use crate::x86::machine::Machine;
 use crate::{software_kvm, x86};
 
-const REQUIRED: [Cap; 8] = [
+const REQUIRED: [Cap; 10] = [
     Cap::UserMemory,
-    Cap::Irqchip,
+    Cap::SplitIrqchip,
+    Cap::SignalMsi,
+    Cap::GetTscKhz,
     Cap::AdjustClock,
     Cap::TscDeadlineTimer,
     Cap::MpState,
@@ -45,6 +47,8 @@ pub(crate) struct HostInfo {
     pub(crate) cpuid: CpuId,
     pub(crate) msrs: Vec<u32>,
     pub(crate) fingerprint: String,
+    /// Differs between hosts, and after a reboot.
+    pub(crate) boot_id: String,
     /// Whether KVM would emulate performance counters, and can be told not to.
     has_pmu: bool,
 }
@@ -67,10 +71,10 @@ impl Host {
         let cpuid = x86::cpuid::for_guests(&kvm)?;
         let msrs = x86::msrs::to_save(&kvm)?;
 
-        let mut features = crc32fast::Hasher::new();
-        features.update(cpuid.as_slice().as_bytes());
+        let mut features = x86::cpuid::checksum(&cpuid);
         features.update(msrs.as_bytes());
-        let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+        let [release, boot_id] = ["osrelease", "random/boot_id"]
+            .map(|name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default());
         let fingerprint = format!(
             "{}, features {:08x}, {backend:?} KVM of Linux {}",
             x86::cpuid::host_brand(),
@@ -80,7 +84,7 @@ impl Host {
         let has_pmu = kvm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0;
         Ok(Self {
             kvm: Arc::new(kvm),
-            info: Arc::new(HostInfo { backend, cpuid, msrs, fingerprint, has_pmu }),
+            info: Arc::new(HostInfo { backend, cpuid, msrs, fingerprint, boot_id, has_pmu }),
         })
     }
 
@@ -105,19 +109,32 @@ impl Host {
         }
     }
 
+    pub(crate) fn create_vm(&self) -> Result<VmFd, Error> {
+        loop {
+            match self.kvm.create_vm() {
+                Err(error) if error.errno() == libc::EINTR => {}
+                result => return result.context("create a VM"),
+            }
+        }
+    }
+
     /// The vCPUs must not run after the machine is dropped.
     pub(crate) fn create_machine(
         &self,
+        vm: VmFd,
         memory: GuestMemoryMmap,
         vcpus: usize,
     ) -> Result<(Machine, Vec<VcpuFd>), Error> {
-        let vm = loop {
-            match self.kvm.create_vm() {
-                Err(error) if error.errno() == libc::EINTR => {}
-                result => break result.context("create a VM")?,
-            }
-        };
         Machine::new(vm, memory, vcpus, self.info.has_pmu)
+    }
+
+    /// The TSC frequency of every guest here, or `None` if KVM can give a guest any.
+    pub(crate) fn fixed_tsc_khz(&self) -> Result<Option<u32>, Error> {
+        if self.kvm.check_extension(Cap::TscControl) {
+            return Ok(None);
+        }
+        let vcpu = self.create_vm()?.create_vcpu(0).context("create a vCPU")?;
+        vcpu.get_tsc_khz().map(Some).context("read the TSC frequency")
     }
 }
 

@@ -8,6 +8,9 @@
 
 mod boot;
 mod bus;
+/// For workers and `oncevm doctor`. It may change in any release.
+#[doc(hidden)]
+pub mod cgroup_lock;
 mod console;
 mod control;
 mod counters;
@@ -26,6 +29,7 @@ mod software_kvm;
 pub mod surface;
 mod template;
 mod threads;
+mod timing;
 mod vm;
 mod x86;
 
@@ -37,6 +41,8 @@ pub use error::Error;
 pub use host::{Backend, Host};
 pub use oncevm_devices::Fault;
 pub use template::Template;
+#[doc(hidden)]
+pub use timing::{Laps, time_calls};
 pub use vm::Vm;
 
 /// The vsock port on the host (CID 2) that a guest connects to, once, to reach its channel.

@@ -3,21 +3,24 @@
 use serde::{Deserialize, Serialize};
 
 use crate::bus::DevicesState;
-use crate::x86::layout;
-use crate::x86::machine::InterruptChips;
+use crate::x86::ioapic::Ioapic;
 use crate::x86::vcpu_state::VcpuState;
+use crate::x86::{layout, tsc};
 use crate::{Error, Host};
 
 /// Raise this when [`SavedVm`] or anything in it changes shape or meaning.
-const MACHINE_VERSION: u32 = 2;
+const MACHINE_VERSION: u32 = 3;
 
 /// A paused VM as plain data, apart from its memory.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SavedVm {
     pub(crate) devices: DevicesState,
     pub(crate) vcpus: Vec<VcpuState>,
-    pub(crate) interrupt_chips: InterruptChips,
+    pub(crate) ioapic: Ioapic,
     pub(crate) clock: u64,
+    pub(crate) tsc_khz: u32,
+    /// On that boot of that host, the frequency needs no check.
+    pub(crate) boot_id: String,
 }
 
 impl SavedVm {
@@ -40,6 +43,19 @@ impl SavedVm {
         if !(1..=layout::MAX_VCPUS).contains(&saved.vcpus.len()) {
             return Err(format!("it has {} vCPUs", saved.vcpus.len()));
         }
+        if saved.boot_id != host.info.boot_id {
+            saved.check_frequency(host.fixed_tsc_khz().map_err(|error| error.to_string())?)?;
+        }
         Ok(saved)
+    }
+
+    fn check_frequency(&self, fixed_khz: Option<u32>) -> Result<(), String> {
+        match fixed_khz {
+            Some(khz) if !tsc::is_same_frequency(self.tsc_khz, khz) => Err(format!(
+                "its TSC runs at {} kHz, and this host can only give it {khz}",
+                self.tsc_khz
+            )),
+            _ => Ok(()),
+        }
     }
 }

@@ -75,9 +75,11 @@ fn addresses() -> Section {
         [
             ("memory", format!("0x0: at most {MAX_MEMORY_MIB} MiB")),
             ("virtio-mmio", windows),
-            ("IOAPIC", format!("{IOAPIC:#x}, in KVM")),
+            (
+                "IOAPIC",
+                format!("{IOAPIC:#x}: a selector, and a window on 24 edge-triggered routes"),
+            ),
             ("local APIC", format!("{LOCAL_APIC:#x}, in KVM")),
-            ("PICs", "ports 0x20, 0x21, 0xa0, 0xa1, 0x4d0 and 0x4d1, in KVM".into()),
             ("UART", format!("ports {first:#x} to {last:#x}, only while an image boots")),
         ],
     )

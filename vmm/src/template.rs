@@ -2,15 +2,17 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use kvm_ioctls::VmFd;
 use oncevm_snapshot::Snapshot;
 
 use crate::bus::Devices;
+use crate::control::lock;
 use crate::disk::HostDisk;
-use crate::error::Error;
+use crate::error::{Context, Error};
 use crate::saved::SavedVm;
-use crate::{Host, Vm, x86};
+use crate::{Host, Vm, timing, x86};
 
 /// A snapshot that is open, checked and decoded, so that each restore does only its own work.
 pub struct Template {
@@ -20,6 +22,7 @@ pub struct Template {
     disks: Vec<HostDisk>,
     scratch_base: Option<Arc<File>>,
     console: bool,
+    empty_vm: Mutex<Option<VmFd>>,
 }
 
 impl Template {
@@ -37,7 +40,8 @@ impl Template {
         saved.devices.check_disks(&disks)?;
         let scratch_base = saved.devices.scratch.as_ref().map(|_| snapshot.open_disk());
         let scratch_base = scratch_base.transpose()?.map(Arc::new);
-        Ok(Self { host: host.clone(), snapshot, saved, disks, scratch_base, console: false })
+        let (host, empty_vm) = (host.clone(), Mutex::default());
+        Ok(Self { host, snapshot, saved, disks, scratch_base, console: false, empty_vm })
     }
 
     /// Makes a snapshot in `dir` of what [`Vm::send`] wrote, for a VM of these sizes. The sender
@@ -63,6 +67,13 @@ impl Template {
         Ok(self.snapshot.verify()?)
     }
 
+    /// Creates the empty VM of this process's next restore now.
+    #[doc(hidden)]
+    pub fn create_vm_ahead(&self) -> Result<(), Error> {
+        *lock(&self.empty_vm) = Some(self.host.create_vm()?);
+        Ok(())
+    }
+
     /// Makes a clone, which is paused until [`Vm::resume`]. Nothing that it writes is shared.
     ///
     /// A vsock connection that was open in the snapshot goes on through `channel`.
@@ -83,15 +94,20 @@ impl Template {
                 || Error::Snapshot("the snapshot needs a file for its scratch disk".into());
             disks.push(HostDisk::scratch(state, base, top.ok_or_else(missing)?.into())?);
         }
-        let (machine, vcpus) = self.host.create_machine(self.snapshot.map()?, saved.vcpus.len())?;
+        let memory = self.snapshot.map()?;
+        timing::lap("map the snapshot");
+        let made_ahead = lock(&self.empty_vm).take();
+        let vm = made_ahead.map_or_else(|| self.host.create_vm(), Ok)?;
+        let (machine, vcpus) = self.host.create_machine(vm, memory, saved.vcpus.len())?;
         for (id, (vcpu, state)) in (0..).zip(vcpus.iter().zip(&saved.vcpus)) {
             x86::cpuid::install(vcpu, &self.host.info.cpuid, id)?;
+            x86::tsc::set_frequency(vcpu, saved.tsc_khz).context("set the TSC frequency")?;
             state.load(vcpu, &machine)?;
         }
-        machine.set_interrupt_chips(&saved.interrupt_chips)?;
+        *lock(&machine.ioapic) = saved.ioapic.clone();
         let devices = Devices::restore(&saved.devices, channel, disks, &machine.memory)?;
         let devices = if self.console { devices.with_console() } else { devices };
-        Vm::start(&self.host, machine, vcpus, devices, Some(saved.clock))
+        Vm::start(&self.host, machine, vcpus, devices, saved.tsc_khz, Some(saved.clock))
     }
 }
 

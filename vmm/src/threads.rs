@@ -2,6 +2,7 @@
 
 use std::net::Shutdown;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use oncevm_devices::Fault;
@@ -9,11 +10,18 @@ use oncevm_devices::Fault;
 use crate::bus::{Devices, Interrupt};
 use crate::control::{Control, Stop, lock};
 use crate::kick;
+use crate::x86::ioapic::Ioapic;
 use crate::x86::machine::Machine;
+
+/// `KVM_RUN` asks to be called again when a secondary vCPU is started, but also for as long as a
+/// process limit keeps KVM from starting its own thread. Together these wait about a second.
+const IMMEDIATE_RETRIES: u32 = 4;
+const MAX_RETRIES: u32 = 100;
+const RETRY_DELAY: Duration = Duration::from_millis(10);
 
 /// The exits that [`Shared::run_until_kicked`] serves.
 pub(crate) const EXITS: [(&str, &str); 3] = [
-    ("KVM_EXIT_MMIO", "goes to the device at that address"),
+    ("KVM_EXIT_MMIO", "goes to the IOAPIC or the device at that address"),
     ("KVM_EXIT_IO", "goes to the UART, if there is one"),
     ("KVM_EXIT_SHUTDOWN", "ends the VM as a reset"),
 ];
@@ -60,8 +68,17 @@ impl Shared {
     /// KVM completes a pending MMIO or port access before it looks for signals, so the vCPU is
     /// between instructions, and fit to be saved, whenever this returns `Ok`.
     fn run_until_kicked(&self, vcpu: &mut VcpuFd) -> Result<(), Stop> {
+        let mut retries = 0;
         loop {
-            match vcpu.run() {
+            let exit = vcpu.run();
+            retries = if exit.is_ok() { 0 } else { retries + 1 };
+            match exit {
+                Ok(VcpuExit::MmioRead(address, data)) if Ioapic::has(address) => {
+                    lock(&self.machine.ioapic).read(address, data);
+                }
+                Ok(VcpuExit::MmioWrite(address, data)) if Ioapic::has(address) => {
+                    lock(&self.machine.ioapic).write(address, data);
+                }
                 Ok(VcpuExit::MmioRead(address, data)) => self.devices.read_mmio(address, data),
                 Ok(VcpuExit::MmioWrite(address, data)) => {
                     self.deliver(self.devices.write_mmio(&self.machine.memory, address, data))?;
@@ -74,8 +91,13 @@ impl Shared {
                 Ok(VcpuExit::Shutdown) => return Err(Stop::Reset),
                 Ok(_) => return Err(Stop::Unrunnable),
                 Err(error) if error.errno() == libc::EINTR => return Ok(()),
-                // A secondary vCPU has just been woken by its start-up interrupt.
-                Err(error) if error.errno() == libc::EAGAIN => {}
+                Err(error) if error.errno() == libc::EAGAIN => match retries {
+                    ..=IMMEDIATE_RETRIES => {}
+                    // A pause or a stop ends the sleep early, and must not count as the limit.
+                    ..=MAX_RETRIES if self.control.sleep(RETRY_DELAY) => {}
+                    ..=MAX_RETRIES => return Ok(()),
+                    _ => return Err(Stop::ProcessLimit),
+                },
                 Err(error) => return Err(Stop::Os(error.errno())),
             }
         }

@@ -24,6 +24,8 @@ pub struct Vm {
     shared: Arc<Shared>,
     vcpu_threads: Vec<JoinHandle<()>>,
     running: bool,
+    /// The frequency that the guest read as it booted.
+    tsc_khz: u32,
     /// The guest's clock when it was paused. It resumes from this value, so the guest sees no gap.
     paused_clock: Option<u64>,
 }
@@ -34,6 +36,7 @@ impl Vm {
         machine: Machine,
         vcpus: Vec<kvm_ioctls::VcpuFd>,
         devices: Devices,
+        tsc_khz: u32,
         paused_clock: Option<u64>,
     ) -> Result<Self, Error> {
         vcpus.iter().try_for_each(kick::arm).context("set a vCPU's signal mask")?;
@@ -41,7 +44,8 @@ impl Vm {
         let (control, targets) = (Control::default(), kick::Targets::default());
         let shared = Arc::new(Shared { control, targets, vcpus, devices, machine });
         let host = host.info.clone();
-        let mut vm = Self { host, shared, vcpu_threads: Vec::new(), running: false, paused_clock };
+        let vcpu_threads = Vec::new();
+        let mut vm = Self { host, shared, vcpu_threads, running: false, tsc_khz, paused_clock };
         for index in 0..vm.shared.vcpus.len() {
             let shared = vm.shared.clone();
             let builder = thread::Builder::new().name("oncevm-vcpu".into()).stack_size(STACK_SIZE);
@@ -119,8 +123,10 @@ impl Vm {
         let saved = SavedVm {
             devices: devices.save(),
             vcpus: vcpus.iter().map(save_vcpu).collect::<Result<_, _>>()?,
-            interrupt_chips: machine.interrupt_chips()?,
+            ioapic: lock(&machine.ioapic).clone(),
             clock: self.paused_clock.map_or_else(|| machine.clock(), Ok)?,
+            tsc_khz: self.tsc_khz,
+            boot_id: self.host.boot_id.clone(),
         };
         saved.encode(&self.host.fingerprint)
     }
@@ -166,10 +172,18 @@ impl Vm {
         pages::written(&self.shared.machine.memory, page_map).context("read the page map")
     }
 
-    /// Takes private copies of these pages now, which spares the guest its faults on them.
+    /// Takes private copies of these pages now, and has KVM map them where it can. That spares the
+    /// guest its faults on them.
     #[doc(hidden)]
-    pub fn prefault(&self, pages: &[u32]) {
+    pub fn prefault(&mut self, pages: &[u32]) -> Result<(), Error> {
         pages::copy(&self.shared.machine.memory, pages);
+        if !self.shared.machine.can_prefault || pages.is_empty() {
+            return Ok(());
+        }
+        let was_running = self.running;
+        self.pause()?;
+        pages::map(&self.shared.machine.memory, &lock(&self.shared.vcpus[0]), pages);
+        if was_running { self.resume() } else { Ok(()) }
     }
 
     /// The host CPU time that the vCPUs and the devices have used, while the guest has not stopped.

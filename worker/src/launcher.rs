@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
+use std::io;
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -14,7 +16,7 @@ use crate::error::{Context, Error};
 use crate::source::Source;
 use crate::sys;
 use crate::wire::{Reply, Request, Setup, Socket, VERSION};
-use crate::worker::{self, Attachments};
+use crate::worker;
 
 /// The whole of the `oncevm-worker` program. Its standard input is a socket to the executor.
 pub fn main() -> i32 {
@@ -30,7 +32,12 @@ pub fn main() -> i32 {
         return 2;
     };
     match Launcher::prepare(&socket, &version) {
-        Ok(launcher) => launcher.serve(socket),
+        Ok(mut launcher) => {
+            if let Break(child) = launcher.serve(&socket) {
+                drop(socket);
+                worker::run(launcher.into_worker(child))
+            }
+        }
         Err(error) => drop(socket.send(&Reply::<()>::Err(error.to_string()))),
     }
     0
@@ -44,11 +51,22 @@ struct Launcher {
     confinement: Confinement,
     cgroups: Option<Cgroups>,
     workers: HashMap<Pid, Option<Cgroup>>,
+    /// Where creating a VM is slow, the next worker is forked and does that ahead of demand.
+    keeps_spare: bool,
+    spare: Option<Waiting>,
 }
 
-enum Forked {
-    Parent(Pid),
-    Child(Option<Cgroup>),
+/// A worker that waits for its files.
+struct Waiting {
+    pid: Pid,
+    socket: Socket,
+}
+
+/// A new worker returns this through the launcher's calls, which closes the files that they hold.
+struct Child {
+    launcher: Socket,
+    joined: Option<Result<(), Error>>,
+    is_spare: bool,
 }
 
 impl Launcher {
@@ -72,6 +90,8 @@ impl Launcher {
         let parent =
             process::getppid().ok_or("it has none").context("find the launcher's parent")?;
         Ok(Self {
+            keeps_spare: boot.is_none() && oncevm_vmm::cgroup_lock::delays_vms(),
+            spare: None,
             // The socket alone would stay open in a child that the embedder forked.
             executor: process::pidfd_open(parent, PidfdFlags::empty())
                 .context("watch the executor")?,
@@ -87,44 +107,25 @@ impl Launcher {
         })
     }
 
-    fn serve(mut self, socket: Socket) {
-        let mut sent = socket.send(&Reply::Ok(()));
+    /// Returns when the executor has gone, and in each new worker.
+    fn serve(&mut self, socket: &Socket) -> ControlFlow<Child> {
+        let (mut sent, mut has_forked) = (socket.send(&Reply::Ok(())), false);
         while sent.is_ok()
-            && let Some((request, mut fds)) = self.next_request(&socket)
+            && let Some((request, files)) = self.next_request(socket)
         {
-            let scratch = (fds.len() > 2).then(|| fds.remove(2));
-            sent = match (request, <[OwnedFd; 2]>::try_from(fds)) {
-                (Request::Fork, Ok([control, channel])) => match self.fork() {
-                    Ok(Forked::Child(cgroup)) => {
-                        drop((socket, self.executor));
-                        let cgroup = self.cgroups.zip(cgroup);
-                        let joined = cgroup.map(|(all, own)| all.join(&own));
-                        let page_map = self.proc_dir.and_then(own_page_map);
-                        let (control, given) =
-                            (Socket(control), Attachments { channel, scratch, page_map });
-                        worker::run(self.confinement, joined, self.source, control, given)
+            sent = match request {
+                Request::Fork => {
+                    let started = self.start_worker(files)?;
+                    let sent = self.report(socket, started);
+                    // A command that runs one job has no use for a spare.
+                    let is_wanted = std::mem::replace(&mut has_forked, true) && self.keeps_spare;
+                    if is_wanted && self.spare.is_none() {
+                        self.spare = self.fork(true)?.ok();
                     }
-                    Ok(Forked::Parent(pid)) => {
-                        match process::pidfd_open(pid, PidfdFlags::empty()) {
-                            Ok(pidfd) => {
-                                let reply = Reply::Ok(pid.as_raw_nonzero().get());
-                                socket.send_with(&reply, &[pidfd.as_fd()])
-                            }
-                            Err(error) => {
-                                self.destroy(pid);
-                                socket.send(&Reply::<i32>::Err(format!(
-                                    "cannot get a worker's pidfd: {error}"
-                                )))
-                            }
-                        }
-                    }
-                    Err(error) => socket.send(&Reply::<i32>::Err(error.to_string())),
-                },
-                (Request::Fork, Err(_)) => {
-                    socket.send(&Reply::<i32>::Err("the launcher is out of descriptors".into()))
+                    sent
                 }
-                (Request::Ping, _) => socket.send(&Reply::Ok(())),
-                (Request::Reap(pid), _) => {
+                Request::Ping => socket.send(&Reply::Ok(())),
+                Request::Reap(pid) => {
                     socket.send(&Reply::Ok(Pid::from_raw(pid).and_then(|pid| self.destroy(pid))))
                 }
             };
@@ -136,6 +137,7 @@ impl Launcher {
         for pid in remaining {
             self.destroy(pid);
         }
+        Continue(())
     }
 
     /// `None` once the executor has gone.
@@ -146,19 +148,74 @@ impl Launcher {
         files[1].revents().is_empty().then(|| socket.receive_with().ok()).flatten()
     }
 
-    fn fork(&mut self) -> Result<Forked, Error> {
-        let cgroup = self.cgroups.as_mut().map(Cgroups::create).transpose()?;
-        match sys::fork().context("fork a worker") {
-            Ok(None) => Ok(Forked::Child(cgroup)),
+    fn start_worker(&mut self, files: Vec<OwnedFd>) -> ControlFlow<Child, Result<Pid, Error>> {
+        if files.len() < 2 {
+            return Continue(Err(Error::new("the launcher is out of descriptors".into())));
+        }
+        // A spare may have been killed while it waited.
+        if let Some(spare) = self.spare.take()
+            && let Ok(pid) = self.hand_over(spare, &files)
+        {
+            return Continue(Ok(pid));
+        }
+        Continue(self.fork(false)?.and_then(|worker| self.hand_over(worker, &files)))
+    }
+
+    fn hand_over(&mut self, worker: Waiting, files: &[OwnedFd]) -> Result<Pid, Error> {
+        let sent = worker.socket.send_with(&0_u8, &Vec::from_iter(files.iter().map(AsFd::as_fd)));
+        if sent.is_err() {
+            self.destroy(worker.pid);
+        }
+        sent.map(|()| worker.pid).context("give a worker its files")
+    }
+
+    fn report(&mut self, socket: &Socket, started: Result<Pid, Error>) -> io::Result<()> {
+        let opened = started.and_then(|pid| {
+            let pidfd = process::pidfd_open(pid, PidfdFlags::empty());
+            if pidfd.is_err() {
+                self.destroy(pid);
+            }
+            Ok((pid, pidfd.context("get a worker's pidfd")?))
+        });
+        match opened {
+            Ok((pid, pidfd)) => {
+                socket.send_with(&Reply::Ok(pid.as_raw_nonzero().get()), &[pidfd.as_fd()])
+            }
+            Err(error) => socket.send(&Reply::<i32>::Err(error.to_string())),
+        }
+    }
+
+    fn fork(&mut self, is_spare: bool) -> ControlFlow<Child, Result<Waiting, Error>> {
+        let prepared = Socket::pair().context("make a socket pair").and_then(|sockets| {
+            Ok((sockets, self.cgroups.as_mut().map(Cgroups::create).transpose()?))
+        });
+        let ((socket, launcher), cgroup) = match prepared {
+            Ok(prepared) => prepared,
+            Err(error) => return Continue(Err(error)),
+        };
+        let mut joined = None;
+        let forked = match self.cgroups.as_ref().zip(cgroup.as_ref()) {
+            Some((all, own)) => all.fork_into(own, &mut joined),
+            None => sys::fork(),
+        };
+        match forked.context("fork a worker") {
+            Ok(None) => Break(Child { launcher, joined, is_spare }),
             Ok(Some(pid)) => {
                 self.workers.insert(pid, cgroup);
-                Ok(Forked::Parent(pid))
+                Continue(Ok(Waiting { pid, socket }))
             }
             Err(error) => {
                 self.remove(cgroup);
-                Err(error)
+                Continue(Err(error))
             }
         }
+    }
+
+    /// Closes the rest, such as the cgroups' directory, which would lead out of the empty root.
+    fn into_worker(self, Child { launcher, joined, is_spare }: Child) -> worker::Forked {
+        let Self { confinement, source, proc_dir, .. } = self;
+        let page_map = proc_dir.and_then(own_page_map);
+        worker::Forked { confinement, joined, source, page_map, launcher, is_spare }
     }
 
     /// Returns the signal that ended the worker.

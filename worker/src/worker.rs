@@ -12,24 +12,38 @@ use crate::source::Source;
 use crate::wire::{Command, MAX_CONSOLE_BYTES, MAX_PAGES, Reply, STREAM_PACKET, Socket, Started};
 use crate::{Error, Layer, sys};
 
-/// The files that a worker has beside its snapshot's.
-pub(crate) struct Attachments {
-    pub(crate) channel: OwnedFd,
-    pub(crate) scratch: Option<OwnedFd>,
+/// What a worker has when it is forked. Its other files come when its VM is asked for.
+pub(crate) struct Forked {
+    pub(crate) confinement: Confinement,
+    /// Whether it got into its cgroup, if it has one.
+    pub(crate) joined: Option<Result<(), Error>>,
+    pub(crate) source: Option<Source>,
     pub(crate) page_map: Option<File>,
+    /// Brings its control socket, its channel and any scratch file.
+    pub(crate) launcher: Socket,
+    /// Whether it was forked before anyone asked for a VM.
+    pub(crate) is_spare: bool,
 }
 
-/// `joined` says whether the worker got into its cgroup, if it has one.
-pub(crate) fn run(
-    confinement: Confinement,
-    joined: Option<Result<(), Error>>,
-    source: Option<Source>,
-    control: Socket,
-    mut attachments: Attachments,
-) -> ! {
+pub(crate) fn run(forked: Forked) -> ! {
+    let Forked { mut confinement, joined, source, page_map, launcher, is_spare } = forked;
+    let prepared = joined.transpose().and_then(|it| confinement.before_threads(it.is_some()));
+    if is_spare {
+        let _ = rustix::thread::set_name(c"oncevm-spare");
+        if let (Ok(()), Some(Source::Snapshot(template))) = (&prepared, &source) {
+            // After a failure the restore tries again, and reports it.
+            let _ = template.create_vm_ahead();
+        }
+    }
+    let mut files = launcher.receive_with::<u8>().map(|it| it.1).unwrap_or_default().into_iter();
+    drop(launcher);
+    let (Some(control), Some(channel)) = (files.next().map(Socket), files.next()) else {
+        sys::exit(0)
+    };
     let _ = rustix::thread::set_name(c"oncevm-worker");
-    let (mut vm, page_map) = (None, attachments.page_map.take());
-    let started = start(confinement, joined, source, attachments, &mut vm);
+    let mut vm = None;
+    let started =
+        prepared.and_then(|()| start(confinement, source, channel, files.next(), &mut vm));
     let is_confined = started.is_ok();
     if control.send::<Started>(&started.map_err(|error| error.to_string())).is_ok()
         && is_confined
@@ -42,13 +56,12 @@ pub(crate) fn run(
 
 /// The VM outlives a failure: freeing it takes calls that may be forbidden by then.
 fn start(
-    mut confinement: Confinement,
-    joined: Option<Result<(), Error>>,
+    confinement: Confinement,
     source: Option<Source>,
-    Attachments { channel, scratch, .. }: Attachments,
+    channel: OwnedFd,
+    scratch: Option<OwnedFd>,
     vm: &mut Option<Vm>,
 ) -> Result<Vec<Layer>, Error> {
-    confinement.before_threads(joined.transpose()?.is_some())?;
     *vm = source.map(|it| it.into_vm(channel.into(), scratch.map(Into::into))).transpose()?;
     if let Some(vm) = vm {
         vm.wait_for_threads();
@@ -64,7 +77,8 @@ fn handle_command(control: &Socket, vm: &mut Vm, page_map: Option<&File>) -> Opt
     match control.receive().ok()? {
         Command::Resume => vm.resume().ok(),
         Command::Prefault(pages) => {
-            vm.prefault(&pages);
+            // If the guest has stopped, the channel says so.
+            let _ = vm.prefault(&pages);
             Some(())
         }
         Command::WrittenPages => {

@@ -8,6 +8,7 @@ use kvm_bindings::{
     kvm_enable_cap,
 };
 use kvm_ioctls::{Kvm, VcpuFd};
+use zerocopy::IntoBytes;
 
 use self::Register::{Eax, Ebx, Ecx, Edx};
 use crate::error::{Context, Error};
@@ -25,6 +26,8 @@ const SVM: u32 = 1 << 2;
 const AMD_CORE_COUNT: u32 = 0x8000_0008;
 const AMD_TOPOLOGY: u32 = 0x8000_001e;
 const CACHES: [u32; 2] = [4, 0x8000_001d];
+/// On a CPU with two kinds of core, these describe the caches and TLBs of the core that asks.
+const PER_CORE: [u32; 5] = [2, 4, 0x8000_0005, 0x8000_0006, 0x8000_001d];
 const TOPOLOGY: [u32; 2] = [0xb, 0x1f];
 const BRAND: [u32; 3] = [0x8000_0002, 0x8000_0003, 0x8000_0004];
 
@@ -95,7 +98,6 @@ pub(crate) const HIDDEN: &[(&str, &[Bits])] = &[
     ),
 ];
 
-/// The result does not depend on which host CPU asked, so it can be part of a snapshot's key.
 pub(crate) fn for_guests(kvm: &Kvm) -> Result<CpuId, Error> {
     let mut cpuid = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context("read KVM's CPUID")?;
     for leaf in cpuid.as_mut_slice() {
@@ -103,6 +105,15 @@ pub(crate) fn for_guests(kvm: &Kvm) -> Result<CpuId, Error> {
         describe_machine(leaf);
     }
     Ok(cpuid)
+}
+
+/// Covers what a saved guest relies on, and is the same whichever of the host's cores asked.
+pub(crate) fn checksum(cpuid: &CpuId) -> crc32fast::Hasher {
+    let mut hasher = crc32fast::Hasher::new();
+    for leaf in cpuid.as_slice().iter().filter(|leaf| !PER_CORE.contains(&leaf.function)) {
+        hasher.update(leaf.as_bytes());
+    }
+    hasher
 }
 
 fn hide_features(leaf: &mut kvm_cpuid_entry2) {
@@ -159,4 +170,38 @@ pub(crate) fn host_brand() -> String {
     let words = BRAND.map(__cpuid).map(|leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]);
     let bytes: Vec<u8> = words.as_flattened().iter().flat_map(|word| word.to_le_bytes()).collect();
     String::from_utf8_lossy(&bytes).trim_matches(['\0', ' ']).to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn checksum_of(leaves: &[(u32, u32, u32)]) -> u32 {
+        let entry = |&(function, index, ebx)| kvm_cpuid_entry2 {
+            function,
+            index,
+            ebx,
+            ..Default::default()
+        };
+        let mut cpuid = CpuId::from_entries(&Vec::from_iter(leaves.iter().map(entry))).unwrap();
+        cpuid.as_mut_slice().iter_mut().for_each(describe_machine);
+        checksum(&cpuid).finalize()
+    }
+
+    #[test]
+    fn the_cores_of_a_hybrid_cpu_agree_on_the_checksum_and_another_cpu_does_not() {
+        let performance =
+            [(1, 0, 0), (2, 0, 0xf0), (4, 0, 0x02c0_003f), (7, 0, 1), (0x8000_0006, 0, 5)];
+        let mut efficiency = [
+            (1, 0, 0x20 << 24),
+            (2, 0, 0),
+            (4, 0, 0x01c0_003f),
+            (4, 1, 7),
+            (7, 0, 1),
+            (0x8000_0006, 0, 8),
+        ];
+        assert_eq!(checksum_of(&performance), checksum_of(&efficiency));
+        efficiency[4].2 |= 1 << 16;
+        assert_ne!(checksum_of(&performance), checksum_of(&efficiency));
+    }
 }

@@ -1,4 +1,4 @@
-//! The parts of a KVM VM that its vCPUs share: memory, interrupt controllers and the clock.
+//! The parts of a KVM VM that its vCPUs share: memory, the IOAPIC and the clock.
 
 // Handing memory to KVM is unsafe: it must stay mapped for as long as the VM can run.
 #![allow(unsafe_code)]
@@ -6,18 +6,16 @@
 use std::sync::Mutex;
 
 use kvm_bindings::{
-    KVM_CAP_PMU_CAPABILITY, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE,
-    KVM_PMU_CAP_DISABLE, kvm_clock_data, kvm_enable_cap, kvm_irqchip, kvm_userspace_memory_region,
-    kvm_xsave,
+    KVM_CAP_PMU_CAPABILITY, KVM_CAP_PRE_FAULT_MEMORY, KVM_CAP_SPLIT_IRQCHIP, KVM_PMU_CAP_DISABLE,
+    kvm_clock_data, kvm_enable_cap, kvm_userspace_memory_region, kvm_xsave,
 };
 use kvm_ioctls::{Cap, VcpuFd, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
+use super::ioapic::Ioapic;
 use super::{layout, msrs};
 use crate::control::lock;
 use crate::error::{Context, Error};
-
-pub(crate) type InterruptChips = [kvm_irqchip; 3];
 
 pub(crate) struct Machine {
     vm: VmFd,
@@ -25,7 +23,9 @@ pub(crate) struct Machine {
     /// How many 32-bit words of XSAVE state follow the fixed 4 KiB. `None` before Linux 5.17,
     /// where there are never any and `KVM_GET_XSAVE2` does not exist.
     pub(crate) extra_xsave_words: Option<usize>,
-    irq_lock: Mutex<()>,
+    /// Whether KVM can fill its own page tables ahead: from Linux 6.11, with EPT or NPT.
+    pub(crate) can_prefault: bool,
+    pub(crate) ioapic: Mutex<Ioapic>,
 }
 
 impl Machine {
@@ -36,10 +36,8 @@ impl Machine {
         vcpus: usize,
         has_pmu: bool,
     ) -> Result<(Self, Vec<VcpuFd>), Error> {
-        // The order matters. Setting the MSR filter waits for a grace period in the host kernel,
-        // which is fast only if none has just ended, and adding memory ends one. Adding memory
-        // after the interrupt controllers exist also waits for a slow one. Either wait takes
-        // milliseconds.
+        // Setting the MSR filter waits for a grace period in the host kernel, which takes
+        // milliseconds if one has just ended. Adding memory ends one, so the filter comes first.
         msrs::install_filter(&vm)?;
         for (slot, region) in (0..).zip(memory.iter()) {
             let region = kvm_userspace_memory_region {
@@ -58,21 +56,24 @@ impl Machine {
             vm.enable_cap(&off).context("turn the performance counters off")?;
         }
         vm.set_tss_address(layout::KVM_TSS).context("place the real-mode task segment")?;
-        vm.create_irq_chip().context("create the interrupt controllers")?;
+        // KVM then has the local APICs, and neither an IOAPIC nor PICs.
+        let split = kvm_enable_cap { cap: KVM_CAP_SPLIT_IRQCHIP, ..Default::default() };
+        vm.enable_cap(&split).context("create the local APICs")?;
         let vcpus = (0..vcpus as u64).map(|id| vm.create_vcpu(id)).collect::<Result<_, _>>();
+        let vcpus = vcpus.context("create a vCPU")?;
         let extra_xsave_words = extra_xsave_words(&vm);
-        Ok((
-            Self { vm, memory, extra_xsave_words, irq_lock: Mutex::new(()) },
-            vcpus.context("create a vCPU")?,
-        ))
+        let can_prefault = vm.check_extension_raw(KVM_CAP_PRE_FAULT_MEMORY.into()) > 0;
+        Ok((Self { vm, memory, extra_xsave_words, can_prefault, ioapic: Mutex::default() }, vcpus))
     }
 
     /// Raises an edge-triggered interrupt.
     pub(crate) fn pulse(&self, irq: u32) -> Result<(), kvm_ioctls::Error> {
-        // Raising a line that another thread has yet to lower makes no edge, and so no interrupt.
-        let _guard = lock(&self.irq_lock);
-        self.vm.set_irq_line(irq, true)?;
-        self.vm.set_irq_line(irq, false)
+        let Some(message) = lock(&self.ioapic).message(irq) else { return Ok(()) };
+        match self.vm.signal_msi(message) {
+            // The guest has routed the line to no vCPU.
+            Err(error) if error.errno() == libc::EPERM => Ok(()),
+            sent => sent.map(drop),
+        }
     }
 
     pub(crate) fn clock(&self) -> Result<u64, Error> {
@@ -84,22 +85,6 @@ impl Machine {
         self.vm
             .set_clock(&kvm_clock_data { clock, ..Default::default() })
             .context("set the guest's clock")
-    }
-
-    pub(crate) fn interrupt_chips(&self) -> Result<InterruptChips, Error> {
-        let mut chips = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC]
-            .map(|chip_id| kvm_irqchip { chip_id, ..Default::default() });
-        for chip in &mut chips {
-            self.vm.get_irqchip(chip).context("save an interrupt controller")?;
-        }
-        Ok(chips)
-    }
-
-    pub(crate) fn set_interrupt_chips(&self, chips: &InterruptChips) -> Result<(), Error> {
-        chips
-            .iter()
-            .try_for_each(|chip| self.vm.set_irqchip(chip))
-            .context("load an interrupt controller")
     }
 }
 

@@ -1,12 +1,14 @@
 //! Everything that is particular to x86-64.
 
 pub(crate) mod cpuid;
+pub(crate) mod ioapic;
 pub(crate) mod layout;
 pub(crate) mod linux;
 pub(crate) mod long_mode;
 pub(crate) mod machine;
 pub(crate) mod mptable;
 pub(crate) mod msrs;
+pub(crate) mod tsc;
 pub(crate) mod vcpu_state;
 
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};

@@ -2,7 +2,7 @@
 
 use vm_memory::GuestMemoryMmap;
 
-use super::{layout, write_boot_data};
+use super::{ioapic, layout, write_boot_data};
 use crate::Error;
 
 const REVISION: u8 = 4;
@@ -17,7 +17,6 @@ const IO_INTERRUPT: u8 = 3;
 const ENABLED: u8 = 1;
 const BOOT_PROCESSOR: u8 = 2;
 const LOCAL_APIC_VERSION: u8 = 0x14;
-const IOAPIC_VERSION: u8 = 0x11;
 
 pub(crate) fn write(memory: &GuestMemoryMmap, vcpus: u8) -> Result<(), Error> {
     let table_address = layout::MP_TABLE as u32 + POINTER_SIZE;
@@ -54,7 +53,7 @@ fn entries(vcpus: u8) -> Vec<Vec<u8>> {
         [[PROCESSOR, id, LOCAL_APIC_VERSION, flags].as_slice(), &[0; 16]].concat()
     };
     let bus = [[BUS, 0].as_slice(), b"ISA   "].concat();
-    let ioapic = [[IOAPIC, ioapic_id, IOAPIC_VERSION, ENABLED], layout::IOAPIC.to_le_bytes()];
+    let ioapic = [[IOAPIC, ioapic_id, ioapic::VERSION, ENABLED], layout::IOAPIC.to_le_bytes()];
     // Each ISA line goes to the pin of its number, edge-triggered as that bus's default.
     let interrupt = |irq| vec![IO_INTERRUPT, 0, 0, 0, 0, irq, ioapic_id, irq];
     (0..vcpus)

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::machine::Machine;
 use super::msrs::{TSC, TSC_DEADLINE};
+use super::tsc;
 use crate::error::{Context, Error};
 
 #[derive(Serialize, Deserialize)]
@@ -62,16 +63,14 @@ impl VcpuState {
         vcpu.set_vcpu_events(&self.events).context("load a vCPU's pending events")
     }
 
-    /// Where KVM cannot set the TSC back, the saved deadline has passed and would fire at once.
+    /// Not every KVM can set the TSC back, so the deadline follows what it reads now.
     fn rearm_timer(&self, vcpu: &VcpuFd) -> io::Result<()> {
         let value = |msrs: &Msrs, index| {
             msrs.as_slice().iter().find(|msr| msr.index == index).map_or(0, |msr| msr.data)
         };
-        let deadline = value(&self.msrs, TSC_DEADLINE);
-        let Some(left @ 1..) = deadline.checked_sub(value(&self.msrs, TSC)) else {
-            return Ok(());
-        };
-        let data = value(&save_msrs(vcpu, &[TSC])?, TSC).saturating_add(left);
+        let now = value(&save_msrs(vcpu, &[TSC])?, TSC);
+        let [deadline, then] = [TSC_DEADLINE, TSC].map(|index| value(&self.msrs, index));
+        let data = tsc::deadline_after_restore(deadline, then, now);
         let entry = kvm_msr_entry { index: TSC_DEADLINE, data, ..Default::default() };
         let msrs = Msrs::from_entries(&[entry]).map_err(io::Error::other)?;
         all_msrs(vcpu.set_msrs(&msrs), &msrs)

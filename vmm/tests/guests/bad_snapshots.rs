@@ -14,7 +14,7 @@ fn saved() -> Saved {
 }
 
 /// A snapshot whose checksums are right, around a changed machine state.
-fn rewritten(change: impl FnOnce(&mut Vec<u8>)) -> Saved {
+pub(crate) fn rewritten(change: impl FnOnce(&mut Vec<u8>)) -> Saved {
     let snapshot = Snapshot::open(saved().0.path()).unwrap();
     let mut machine = snapshot.machine().to_vec();
     change(&mut machine);

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use crate::code::TALLY;
+use crate::code::{TALLY, WRITE_PAGES};
 use crate::harness::Guest;
 
 #[test]
@@ -53,4 +53,23 @@ fn a_clone_outlives_its_template_and_the_files() {
     let clone = Guest::restore(&original.save().template()).unwrap();
     drop(original);
     assert_eq!(clone.resumed().add(1), 2);
+}
+
+#[test]
+fn where_kvm_can_map_pages_ahead_a_prefaulted_page_costs_no_exit() {
+    let template = Guest::boot(&WRITE_PAGES.elf(0), |config| config).unwrap().save().template();
+    let faults_after = |pages: &[u32]| {
+        let mut clone = Guest::restore(&template).unwrap();
+        let counters = clone.vm.counters().unwrap();
+        clone.vm.prefault(pages).unwrap();
+        let mut clone = clone.resumed();
+        clone.wait_for_halt();
+        assert!((64..128).all(|page| clone.vm.written_pages().unwrap().contains(&page)));
+        counters.get("pf_taken").unwrap()
+    };
+    let [plain, prefaulted] = [faults_after(&[]), faults_after(&Vec::from_iter(64..128))];
+    let vm = kvm_ioctls::Kvm::new().unwrap().create_vm().unwrap();
+    let can_map = vm.check_extension_raw(kvm_bindings::KVM_CAP_PRE_FAULT_MEMORY.into()) > 0;
+    println!("{plain} faults, and {prefaulted} with prefaulting; KVM can map ahead: {can_map}");
+    assert!(!can_map || prefaulted + 64 <= plain);
 }

@@ -15,3 +15,4 @@ mod pause;
 mod restore;
 mod stop;
 mod tally;
+mod time;

@@ -2,13 +2,15 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use rustix::fs::{AtFlags, Mode, OFlags, fstatfs, mkdirat, openat, unlinkat};
+use rustix::process::Pid;
 
 use super::resources;
-use crate::Guest;
 use crate::error::{Context, Error};
+use crate::{Guest, sys};
 
 const PREFIX: &str = "oncevm-";
 const CPU_PERIOD_US: u64 = 100_000;
@@ -66,9 +68,25 @@ impl Cgroups {
         Ok(cgroup)
     }
 
-    /// Moves this process in, and closes the directory, which would lead out of the empty root.
-    pub(crate) fn join(self, cgroup: &Cgroup) -> Result<(), Error> {
-        self.write(cgroup, "cgroup.procs", "0")
+    /// Like [`sys::fork`]. The child sets `joined` to whether it is in `cgroup`.
+    pub(crate) fn fork_into(
+        &self,
+        cgroup: &Cgroup,
+        joined: &mut Option<Result<(), Error>>,
+    ) -> io::Result<Option<Pid>> {
+        let dir = openat(&self.dir, &cgroup.0, OFlags::RDONLY | OFlags::DIRECTORY, Mode::empty())?;
+        *joined = Some(Ok(()));
+        match sys::fork_into(dir.as_fd()) {
+            // Containers' seccomp profiles hide `clone3`. Moving a process takes milliseconds.
+            Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {
+                let child = sys::fork()?;
+                if child.is_none() {
+                    *joined = Some(self.write(cgroup, "cgroup.procs", "0"));
+                }
+                Ok(child)
+            }
+            forked => forked,
+        }
     }
 
     pub(crate) fn remove(&self, cgroup: &Cgroup) {

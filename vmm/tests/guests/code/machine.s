@@ -77,9 +77,6 @@ map_devices:
 
 set_up_interrupts:
     call map_devices
-    # Silence the PIC, which would deliver each interrupt a second time.
-    mov al, 0xff
-    out 0x21, al
     mov edi, IDT + VECTOR * 16
     lea rax, [rip + wake_up]
     mov [rdi], ax

@@ -41,6 +41,8 @@ unsafe extern "C" {
     pub(crate) safe static READ_MSR: Entry;
     pub(crate) safe static PRINT_FEATURES: Entry;
     pub(crate) safe static TICK: Entry;
+    pub(crate) safe static WAIT_FOR_AN_UNARMED_TIMER: Entry;
+    pub(crate) safe static WRITE_PAGES: Entry;
     pub(crate) safe static COUNT: Entry;
     pub(crate) safe static COUNT_ON_SECOND_VCPU: Entry;
     pub(crate) safe static READ_DISK: Entry;

@@ -97,3 +97,22 @@ guest TICK
     mov al, 46
     call print_al
     jmp 2b
+
+# The timer is in deadline mode with a deadline of zero, as it is just after it has expired.
+guest WAIT_FOR_AN_UNARMED_TIMER
+    call set_up_interrupts
+    mov eax, LOCAL_APIC
+    mov dword ptr [rax + 0x320], (2 << 17) + VECTOR
+2:  call await_interrupt
+    mov al, 46
+    call print_al
+    jmp 2b
+
+# Writes to the 64 pages from number 64 on.
+guest WRITE_PAGES
+    mov edi, 0x40000
+2:  mov [rdi], edi
+    add edi, 0x1000
+    cmp edi, 0x80000
+    jb 2b
+    jmp HALT

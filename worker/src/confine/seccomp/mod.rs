@@ -1,8 +1,8 @@
 //! The system calls that a worker may make once its guest runs. Any other kills the process.
 
 use kvm_bindings::{
-    KVMIO, kvm_clock_data, kvm_debugregs, kvm_irq_level, kvm_irqchip, kvm_lapic_state,
-    kvm_mp_state, kvm_msrs, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
+    KVMIO, kvm_clock_data, kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_msi, kvm_msrs,
+    kvm_pre_fault_memory, kvm_regs, kvm_sregs, kvm_vcpu_events, kvm_xcrs, kvm_xsave,
 };
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
@@ -21,12 +21,12 @@ type Value = (&'static str, u64);
 
 const REQUESTS: &[Value] = &[
     ("KVM_RUN", kvm::<()>(_IOC_NONE, 0x80)),
-    ("KVM_IRQ_LINE", kvm::<kvm_irq_level>(_IOC_WRITE, 0x61)),
+    ("KVM_SIGNAL_MSI", kvm::<kvm_msi>(_IOC_WRITE, 0xa5)),
+    ("KVM_PRE_FAULT_MEMORY", kvm::<kvm_pre_fault_memory>(_IOC_READ | _IOC_WRITE, 0xd5)),
     ("KVM_SET_CLOCK", kvm::<kvm_clock_data>(_IOC_WRITE, 0x7b)),
     ("KVM_GET_CLOCK", kvm::<kvm_clock_data>(_IOC_READ, 0x7c)),
     ("KVM_GET_MP_STATE", kvm::<kvm_mp_state>(_IOC_READ, 0x98)),
     // These only read the rest of the VM's state, for a snapshot.
-    ("KVM_GET_IRQCHIP", kvm::<kvm_irqchip>(_IOC_READ | _IOC_WRITE, 0x62)),
     ("KVM_GET_REGS", kvm::<kvm_regs>(_IOC_READ, 0x81)),
     ("KVM_GET_SREGS", kvm::<kvm_sregs>(_IOC_READ, 0x83)),
     ("KVM_GET_MSRS", kvm::<kvm_msrs>(_IOC_READ | _IOC_WRITE, 0x88)),
