@@ -1,8 +1,10 @@
-//! BLAKE3 digests, written `blake3:HEX`.
+//! Digests. Our own are BLAKE3, written `blake3:HEX`.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+
+use ring::digest::{Context as Sha, SHA256};
 
 use crate::error::{Context, Error};
 
@@ -40,4 +42,13 @@ pub(crate) fn hex(digest: &str) -> &str {
 
 pub(crate) fn is_well_formed(digest: &str) -> bool {
     digest.strip_prefix(PREFIX).is_some_and(|hex| blake3::Hash::from_hex(hex).is_ok())
+}
+
+/// The SHA-256 of all that `reader` has, in hexadecimal, as Debian's lists give it.
+pub(crate) fn sha256(mut reader: impl Read) -> io::Result<String> {
+    let (mut context, mut buffer) = (Sha::new(&SHA256), vec![0; 64 << 10]);
+    while let count @ 1.. = reader.read(&mut buffer)? {
+        context.update(&buffer[..count]);
+    }
+    Ok(context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
 }

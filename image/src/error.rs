@@ -15,8 +15,8 @@ pub enum Error {
     #[error("{problem}")]
     Lookup { problem: String },
     /// The build needs something that is not installed.
-    #[error("{}", describe_missing(.0))]
-    MissingTools(Vec<MissingTool>),
+    #[error("the build needs {}; run: {}", .0.join(", "), crate::host::tools::install_command(.0))]
+    MissingTools(Vec<&'static str>),
     /// The host's configuration prevents the operation.
     #[error("{problem}")]
     Host { problem: String },
@@ -51,12 +51,6 @@ pub enum Error {
     },
 }
 
-fn describe_missing(tools: &[MissingTool]) -> String {
-    let names: Vec<_> = tools.iter().map(|tool| tool.name).collect();
-    let install = MissingTool::install_command(tools);
-    format!("the build needs {}; on Debian, run: {install}", names.join(", "))
-}
-
 /// Adds the operation and the path to an I/O error.
 pub(crate) trait Context<T> {
     fn context(self, verb: &str, path: &Path) -> Result<T, Error>;
@@ -73,25 +67,5 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
                 _ => Error::Io { action, cause },
             }
         })
-    }
-}
-
-/// A program or file that builds need and that is not installed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct MissingTool {
-    /// A program's name or a file's path.
-    pub name: &'static str,
-    /// The Debian package that has it.
-    pub debian_package: &'static str,
-}
-
-impl MissingTool {
-    /// The command that installs all of `tools` on Debian.
-    pub fn install_command(tools: &[Self]) -> String {
-        let mut packages: Vec<_> = tools.iter().map(|tool| tool.debian_package).collect();
-        packages.sort_unstable();
-        packages.dedup();
-        format!("sudo apt-get install {}", packages.join(" "))
     }
 }

@@ -25,8 +25,9 @@ mod embedded {
 }
 
 pub use blank_disk::blank_disk;
-pub use error::{Error, MissingTool};
+pub use error::Error;
 pub use guests::{Changed, Guests, Task};
+pub use host::tools::install_command;
 pub use image::Image;
 pub use kernel::missing_tools;
 pub use packages::Packages;

@@ -12,9 +12,8 @@ use crate::Error;
 
 const KEPT_LINES: usize = 25;
 const MAX_LINE_BYTES: u64 = 2000;
-/// The messages of libc and apt for a full disk. Programs run in the C locale.
-pub(crate) const DISK_FULL_MESSAGES: [&str; 3] =
-    ["No space left on device", "Disk quota exceeded", "enough free space"];
+/// The messages of libc for a full disk. Programs run in the C locale.
+pub(crate) const DISK_FULL_MESSAGES: [&str; 2] = ["No space left on device", "Disk quota exceeded"];
 /// Some programs fail silently. With less free space than this, we blame the disk.
 const NEARLY_FULL_BYTES: u64 = 256 << 10;
 
@@ -44,11 +43,25 @@ pub(crate) fn run_watching(
     command: &mut Command,
     mut on_line: impl FnMut(&str),
 ) -> Result<(), Error> {
+    run_filtering(action, command, |line| {
+        on_line(line);
+        true
+    })
+}
+
+/// Like [`run`], but an error shows only the lines that `is_kept` accepts.
+pub(crate) fn run_filtering(
+    action: &str,
+    command: &mut Command,
+    mut is_kept: impl FnMut(&str) -> bool,
+) -> Result<(), Error> {
     // Kept in memory: a log file would be lost just when the disk fills.
     let mut last_lines = VecDeque::new();
     let mut reported_full_disk = false;
     let status = supervise(command, |line| {
-        on_line(line);
+        if !is_kept(line) {
+            return;
+        }
         reported_full_disk |= DISK_FULL_MESSAGES.iter().any(|message| line.contains(message));
         if last_lines.len() == KEPT_LINES {
             last_lines.pop_front();

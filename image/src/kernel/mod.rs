@@ -11,8 +11,10 @@ use std::process::Command;
 use std::{fs, thread};
 
 pub(crate) use source::Source;
+#[cfg(test)]
+pub(crate) use source::TOOLCHAIN;
 
-use crate::error::{Context, Error, MissingTool};
+use crate::error::{Context, Error};
 use crate::host::{process, tools};
 use crate::progress::Steps;
 use crate::{digest, embedded};
@@ -85,8 +87,7 @@ impl<'a> Plan<'a> {
     pub(crate) fn build(&self, work: &Path, output: &Path, steps: &Steps) -> Result<(), Error> {
         tools::require(&self.source.tools())?;
         check_work_path(work)?;
-        steps.begin("Unpacking the kernel's source", None);
-        let tree = self.source.unpack(work)?;
+        let tree = self.source.unpack(work, steps)?;
 
         steps.begin("Configuring the kernel", None);
         // Only a tree that has been built before has this. Its objects must not be reused.
@@ -163,10 +164,11 @@ fn make(tree: &Path) -> Command {
 }
 
 /// Everything that this host lacks for building a kernel and a root disk.
-pub fn missing_tools() -> Vec<MissingTool> {
+pub fn missing_tools() -> Vec<&'static str> {
     let source = Source::from_env();
-    match Plan::builtin(&source, 1).packaged() {
-        Some(_) => tools::missing(tools::FOR_DEBIAN_ROOT),
-        None => tools::missing(&[&source.tools(), tools::FOR_DEBIAN_ROOT].concat()),
+    let mut needed = vec![tools::CURL, tools::MKFS, "mke2fs"];
+    if Plan::builtin(&source, 1).packaged().is_none() {
+        needed.extend(source::TOOLCHAIN);
     }
+    tools::missing(&needed)
 }

@@ -4,23 +4,31 @@ use std::path::{self, Path, PathBuf};
 use std::{env, fs};
 
 use crate::error::{Context, Error};
-use crate::host::tools::Tool;
+use crate::host::tools::{self, Tool};
 use crate::host::{files, process};
+use crate::progress::Steps;
+use crate::root::debian::{self, Archive};
+use crate::root::tree::Tree;
 
 const VERSION: &str = "6.12";
+const DEBIAN_SUITE: &str = "trixie";
+const DEBIAN_PACKAGE: &str = "linux-source-6.12";
+/// The one file of that package that we need.
 const DEBIAN_TARBALL: &str = "/usr/src/linux-source-6.12.tar.xz";
 
-const TOOLCHAIN: &[Tool] = &[
-    ("make", "make"),
-    ("gcc", "gcc"),
-    ("strip", "binutils"),
-    ("flex", "flex"),
-    ("bison", "bison"),
-    ("bc", "bc"),
-    ("patch", "patch"),
-    ("tar", "tar"),
-    ("xz", "xz-utils"),
-    ("/usr/include/gelf.h", "libelf-dev"),
+pub(crate) const TOOLCHAIN: &[Tool] = &[
+    "make",
+    "gcc",
+    "strip",
+    "flex",
+    "bison",
+    "bc",
+    "cmp",
+    "find",
+    "patch",
+    "tar",
+    "xz",
+    "/usr/include/gelf.h",
 ];
 
 /// Over half of the source, mostly for hardware that no microVM has. Kconfig files must all stay.
@@ -41,7 +49,7 @@ const EXCLUDED: &[&str] = &[
 
 #[derive(Clone, Debug)]
 pub(crate) enum Source {
-    /// The tarball that Debian's package installs.
+    /// Debian's package, which is downloaded for each build.
     Debian,
     /// A tarball or directory that the user chose.
     Named(PathBuf),
@@ -69,17 +77,22 @@ impl Source {
     /// What the host needs in order to build from this source.
     pub(super) fn tools(&self) -> Vec<Tool> {
         match self {
-            Source::Debian => [TOOLCHAIN, &[(DEBIAN_TARBALL, "linux-source-6.12")]].concat(),
+            Source::Debian => [TOOLCHAIN, &[tools::CURL]].concat(),
             Source::Named(_) => TOOLCHAIN.to_vec(),
         }
     }
 
     /// Puts a writable copy of the source under `work`, and returns its top directory.
-    pub(super) fn unpack(&self, work: &Path) -> Result<PathBuf, Error> {
-        let source = self.path().metadata().map_err(|cause| self.unusable(cause.to_string()))?;
+    pub(super) fn unpack(&self, work: &Path, steps: &Steps) -> Result<PathBuf, Error> {
         let copy = work.join("linux");
         fs::create_dir(&copy).context("create", &copy)?;
-        if source.is_dir() { self.copy_dir(copy) } else { self.extract_tarball(copy) }
+        let path = match self {
+            Source::Debian => download(work, steps)?,
+            Source::Named(path) => path.clone(),
+        };
+        steps.begin("Unpacking the kernel's source", None);
+        let source = path.metadata().map_err(|cause| self.unusable(cause.to_string()))?;
+        if source.is_dir() { self.copy_dir(copy) } else { self.extract_tarball(&path, copy) }
     }
 
     fn copy_dir(&self, copy: PathBuf) -> Result<PathBuf, Error> {
@@ -93,11 +106,11 @@ impl Source {
         Ok(copy)
     }
 
-    fn extract_tarball(&self, copy: PathBuf) -> Result<PathBuf, Error> {
+    fn extract_tarball(&self, tarball: &Path, copy: PathBuf) -> Result<PathBuf, Error> {
         let mut tar = process::command("tar", &copy);
         tar.env("XZ_OPT", "--threads=0").args(["--extract", "--no-same-owner"]);
         tar.args(EXCLUDED.iter().map(|pattern| format!("--exclude={pattern}")));
-        process::run(&format!("unpack {}", self.path().display()), tar.arg("-f").arg(self.path()))?;
+        process::run(&format!("unpack {}", self.path().display()), tar.arg("-f").arg(tarball))?;
         let tree = match &files::children(&copy)?[..] {
             [only] if only.is_dir() && !only.is_symlink() => only.clone(),
             _ => copy,
@@ -125,4 +138,16 @@ impl Source {
     fn unusable(&self, problem: String) -> Error {
         Error::KernelSource { path: self.path().into(), problem }
     }
+}
+
+/// Returns the path of Debian's tarball, under `work`.
+fn download(work: &Path, steps: &Steps) -> Result<PathBuf, Error> {
+    let (archive, tree) =
+        (Archive::open(DEBIAN_SUITE, work, steps)?, Tree::new(work.join("package")));
+    let step = ("Downloading the kernel's source", steps);
+    for package in archive.download(&[DEBIAN_PACKAGE], |name| name == DEBIAN_PACKAGE, step)? {
+        debian::unpack(&package, &tree)?;
+    }
+    archive.remove()?;
+    tree.resolve(DEBIAN_TARBALL)
 }

@@ -46,7 +46,7 @@ impl Staging<'_> {
     /// Unlike a build's programs, a client inherits our environment, which has its settings.
     pub(super) fn client(&self, tool: Tool) -> Result<Command, Error> {
         tools::require(&[tool, tools::MKFS])?;
-        let mut command = process::with_default_umask(tool.0);
+        let mut command = process::with_default_umask(tool);
         command.current_dir(self.dir("client")?).env("TMPDIR", self.dir("tmp")?);
         command.env("PATH", tools::search_path()).env("LC_ALL", "C.UTF-8").env("NO_COLOR", "1");
         Ok(command)

@@ -35,18 +35,20 @@ const ENVIRONMENT: [&str; 4] = [
 /// Fails, before anything is downloaded, on a host that forbids what [`run`] does.
 pub(super) fn check_host(work: &Path) -> Result<(), Error> {
     let mut probe = in_namespaces(work);
-    probe.args(["--mount-proc", "unshare", "--map-user=1000", "true"]);
+    probe.args([
+        "--mount-proc",
+        "/bin/sh",
+        "-c",
+        "mount -t tmpfs dev . && unshare --map-user=1000 true",
+    ]);
     let mut refusal = String::new();
     let probed =
         process::run_watching("create namespaces", &mut probe, |line| refusal = line.into());
     // Linux reports a namespace limit as ENOSPC. The probe writes nothing, so the disk is not it.
     let Err(Error::Build { .. } | Error::DiskFull { .. }) = probed else { return probed };
     let problem = format!(
-        "building a root disk needs unprivileged user namespaces, which this host refuses \
-         ({refusal})\nAllow them with sysctl: user.max_user_namespaces above 0 and, where they \
-         exist, kernel.unprivileged_userns_clone=1 and \
-         kernel.apparmor_restrict_unprivileged_userns=0. In a container, allow them in its \
-         settings. Or build on another host and copy the store."
+        "preparing a root disk needs a VM or unprivileged user namespaces, which this host \
+         refuses ({refusal}). Use `oncevm image build`, or Store::build_with"
     );
     Err(Error::Host { problem })
 }
@@ -60,16 +62,13 @@ pub(super) fn run(tree: &Tree, work: &Path, command: &[String]) -> Result<(), Er
     }
     let mut jail = in_namespaces(work);
     jail.args(["/bin/sh", "-c", ENTER, "sh"]).arg(tree.path());
-    jail.args(["/usr/bin/env", "-i"]).args(ENVIRONMENT).args(command);
+    jail.args(with_clean_environment(command));
     process::run(&format!("run {command:?} in the image"), &mut jail)
 }
 
-/// Runs a host program as an ordinary user in a user namespace. Even if we are root, it then
-/// changes no owners and creates no devices, so every user gets the same tree.
-pub(super) fn as_ordinary_user(program: &str, work: &Path) -> Command {
-    let mut unshare = process::command("unshare", work);
-    unshare.args(["--map-user=1000", "--map-group=1000", program]);
-    unshare
+pub(super) fn with_clean_environment(command: &[String]) -> Vec<String> {
+    let prefix = ["/usr/bin/env", "-i"].into_iter().chain(ENVIRONMENT).map(String::from);
+    prefix.chain(command.iter().cloned()).collect()
 }
 
 fn in_namespaces(work: &Path) -> Command {

@@ -1,6 +1,7 @@
 //! Builds a root disk: unpack its base, complete the system, prepare it, pack it.
 
-mod debian;
+pub(crate) mod debian;
+mod debian_base;
 pub(crate) mod erofs;
 mod foreign;
 mod jail;
@@ -26,7 +27,6 @@ pub(crate) struct Plan<'a> {
     /// Plans with equal keys can share a disk.
     pub(crate) key: String,
     source: Option<Source<'a>>,
-    /// Present if the recipe has steps.
     guests: Option<&'a dyn Guests>,
 }
 
@@ -40,13 +40,12 @@ impl<'a> Plan<'a> {
             let problem = "root.steps need a VM: use `oncevm image build`, or Store::build_with";
             return Err(refuse(problem.into()));
         }
-        let guests = guests.filter(|_| !root.steps.is_empty());
         let source = root.from.as_ref().map(|base| Source::find(base, &recipe.name)).transpose()?;
 
         let mut parts = vec![BUILDER_VERSION.into(), json(root)];
         // The user decides a foreign root's accounts and modes, and steps see the variables.
         parts.extend(source.as_ref().map(|it| json(&(&it.fingerprint, machine.user))));
-        parts.extend(guests.map(|_| json(env)));
+        parts.extend((!root.steps.is_empty()).then(|| json(env)));
         let key = digest::of_parts(parts.iter().map(Vec::as_slice));
         Ok(Plan { recipe, key, source, guests })
     }
@@ -61,11 +60,11 @@ impl<'a> Plan<'a> {
             inherited = source.unpack(machine.user, &tree, work, steps)?;
             add_recipe_entries(root, &tree)?;
         } else {
-            assemble_debian(root, &tree, work, steps)?;
+            self.assemble_debian(&tree, work, steps)?;
         }
-        if let Some(guests) = self.guests {
+        if let Some(guests) = self.guests.filter(|_| !root.steps.is_empty()) {
             steps.begin("Running the build steps in a VM", None);
-            steps::run(&inherited.apply_to(self.recipe), &tree, work, guests)?;
+            steps::run(&inherited.apply_to(self.recipe), &root.steps, &tree, work, guests)?;
         }
 
         steps.begin("Packing the root disk", None);
@@ -80,30 +79,42 @@ impl<'a> Plan<'a> {
         files::remove(tree.path())?;
         Ok((disk, inherited))
     }
+
+    fn assemble_debian(&self, tree: &Tree, work: &Path, steps: &Steps) -> Result<(), Error> {
+        let root = &self.recipe.root;
+        tools::require(&[tools::CURL, tools::MKFS])?;
+        // A VM is the slower of the two, and needs KVM.
+        let guests = match jail::check_host(work) {
+            Ok(()) => None,
+            Err(refusal) => Some(self.guests.ok_or(refusal)?),
+        };
+
+        debian_base::unpack(root, tree, work, steps)?;
+        steps.begin("Setting up the system", None);
+        debian_base::strip_leftovers(tree)?;
+        system::complete(tree)?;
+        add_recipe_entries(root, tree)?;
+        let ldconfig = vec!["/usr/sbin/ldconfig".to_owned()];
+        if let Some(guests) = guests {
+            steps
+                .begin("Preparing the root in a VM, since this host refuses user namespaces", None);
+            let commands = [&ldconfig].into_iter().chain(&root.prepare);
+            let commands = Vec::from_iter(commands.map(|it| jail::with_clean_environment(it)));
+            return steps::run(self.recipe, &commands, tree, work, guests);
+        }
+        jail::run(tree, work, &ldconfig)?;
+        // Caches that the steps fill may record file times, so they must see the final ones.
+        tree.normalize()?;
+        for command in &root.prepare {
+            steps.begin(&format!("Preparing the root with {}", command[0]), None);
+            jail::run(tree, work, command)?;
+        }
+        Ok(())
+    }
 }
 
 fn json(value: &impl serde::Serialize) -> Vec<u8> {
     serde_json::to_vec(value).expect("a recipe is plain data")
-}
-
-fn assemble_debian(root: &Root, tree: &Tree, work: &Path, steps: &Steps) -> Result<(), Error> {
-    tools::require(tools::FOR_DEBIAN_ROOT)?;
-    jail::check_host(work)?;
-
-    debian::unpack(root, tree, work, steps)?;
-    steps.begin("Setting up the system", None);
-    debian::strip_leftovers(tree)?;
-    system::complete(tree)?;
-    add_recipe_entries(root, tree)?;
-    jail::run(tree, work, &["/usr/sbin/ldconfig".into()])?;
-    // Caches that the steps fill may record file times, so they must see the final ones.
-    tree.normalize()?;
-
-    for command in &root.prepare {
-        steps.begin(&format!("Preparing the root with {}", command[0]), None);
-        jail::run(tree, work, command)?;
-    }
-    Ok(())
 }
 
 fn add_recipe_entries(root: &Root, tree: &Tree) -> Result<(), Error> {

@@ -1,4 +1,4 @@
-//! Runs `root.steps` in a VM that boots the unfinished root, and applies their changes to the tree.
+//! Runs commands in a VM that boots the unfinished root, and applies their changes to the tree.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -11,6 +11,7 @@ use crate::{Error, Guests, Image, Recipe, Task};
 
 pub(super) fn run(
     recipe: &Recipe,
+    commands: &[Vec<String>],
     tree: &Tree,
     work: &Path,
     guests: &dyn Guests,
@@ -29,7 +30,7 @@ pub(super) fn run(
     let mut unfinished = Recipe { language: None, ..recipe.clone() };
     unfinished.machine.cached.clear();
     let image = Image::unlisted(&unfinished, &disk)?;
-    let task = Task { image: &image, input: None, commands: &recipe.root.steps };
+    let task = Task { image: &image, input: None, commands };
     guests.run(&task, &mut |path, change| {
         let is_dropped = EMPTY_DIRS.iter().any(|(dir, _)| path.starts_with(dir));
         if is_dropped { Ok(()) } else { tree.apply(path, change) }

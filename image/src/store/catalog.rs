@@ -29,7 +29,8 @@ impl Store {
         self.build_plan(&Plan::new(recipe, None)?, progress)
     }
 
-    /// Like [`build`](Self::build), and runs the recipe's `root.steps` in a VM of `guests`.
+    /// Like [`build`](Self::build), and runs the recipe's `root.steps` in a VM of `guests`. So it
+    /// does `root.prepare`, if this host refuses user namespaces.
     pub fn build_with(
         &self,
         recipe: &Recipe,

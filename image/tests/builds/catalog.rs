@@ -71,7 +71,7 @@ fn a_rebuild_takes_new_packages_and_leaves_other_images_alone() {
     };
     assert_eq!(rebuild().digest(), old.digest(), "the same packages give the same disk");
 
-    fixture.write("bin/release", "2");
+    crate::support::make_mirror(fixture.mirror(), "2");
     let new = rebuild();
     assert_ne!(new.root_digest(), old.root_digest());
     assert_eq!(fixture.build("sibling", "").digest(), sibling.digest());

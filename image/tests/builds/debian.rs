@@ -37,5 +37,5 @@ fn the_python_root_is_a_complete_system() {
 #[test]
 fn an_unknown_package_is_named() {
     let body = "root.packages = ['no-such-package']";
-    Fixture::new().assert_refused(body, "Unable to locate package no-such-package");
+    Fixture::new().assert_refused(body, "no-such-package");
 }

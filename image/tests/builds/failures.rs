@@ -114,13 +114,13 @@ fn a_full_disk_is_named_and_nothing_is_published() {
 }
 
 #[test]
-fn a_host_without_user_namespaces_is_told_so_before_any_download() {
+fn a_build_with_neither_user_namespaces_nor_a_vm_is_told_so_before_any_download() {
     let fixture = Fixture::new();
     // This limit belongs to the new namespace, not to the host.
     let script = "echo 0 > /proc/sys/user/max_user_namespaces && exec \"$@\"";
     let wrapper = ["unshare", "--map-root-user", "sh", "-c", script, "sh"];
     let message = failure(&mut fixture.builder(&wrapper, "demo", ""));
-    assert!(message.contains("needs unprivileged user namespaces"), "{message}");
+    assert!(message.contains("needs a VM or unprivileged user namespaces"), "{message}");
     assert_eq!(fixture.downloads(), 0);
 }
 
@@ -129,6 +129,6 @@ fn a_missing_tool_is_named_with_the_command_that_installs_it() {
     let fixture = Fixture::new();
     let mut builder = fixture.builder(&[], "demo", "");
     let message = failure(builder.env("PATH", fixture.path("empty")));
-    assert!(message.starts_with("the build needs mmdebstrap"), "{message}");
-    assert!(message.contains("sudo apt-get install ") && message.contains(" mmdebstrap "));
+    assert!(message.starts_with("the build needs curl, mkfs.erofs"), "{message}");
+    assert!(message.contains("sudo dnf install curl erofs-utils"), "{message}");
 }

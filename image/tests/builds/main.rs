@@ -1,5 +1,5 @@
 //! Root disks and the store, with the real mkfs.erofs and real namespaces. Only `debian` and
-//! `roots` download.
+//! `roots` download from Debian.
 
 mod archives;
 mod catalog;
@@ -8,6 +8,7 @@ mod debian;
 mod dirs;
 mod failures;
 mod layouts;
+mod mirror;
 mod oci;
 mod prune;
 mod roots;

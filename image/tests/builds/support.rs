@@ -1,5 +1,6 @@
-//! A store whose builds run in child processes, where a script stands in for mmdebstrap.
+//! A store whose builds run in child processes, and download from a mirror of their own.
 
+use std::cell::OnceCell;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -62,16 +63,31 @@ pub(crate) fn act_as_builder_if_asked() {
 pub(crate) struct Fixture {
     dir: TempDir,
     pub(crate) store: Store,
+    mirror: OnceCell<TempDir>,
 }
 
 impl Fixture {
     pub(crate) fn new() -> Fixture {
         let dir = TempDir::new().unwrap();
-        let fixture = Fixture { store: Store::open(dir.path().join("a store")).unwrap(), dir };
-        fixture.write("bin/release", "1");
-        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/builds/fake-mmdebstrap.sh");
-        succeed(Command::new("install").arg(script).arg(fixture.path("bin/mmdebstrap")));
+        let store = Store::open(dir.path().join("a store")).unwrap();
+        let fixture = Fixture { store, dir, mirror: OnceCell::new() };
+        succeed(
+            Command::new("install")
+                .arg("-D")
+                .arg(script("counting-curl.sh"))
+                .arg(fixture.path("bin/curl")),
+        );
         fixture
+    }
+
+    /// The directory of `make-mirror.sh`.
+    pub(crate) fn mirror(&self) -> &Path {
+        let make = || {
+            let dir = TempDir::new().unwrap();
+            make_mirror(dir.path(), "1");
+            dir
+        };
+        self.mirror.get_or_init(make).path()
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
@@ -110,6 +126,8 @@ impl Fixture {
         command.args(["--exact", ENTRY_TEST, "--nocapture"]).stdout(Stdio::null());
         command.env(RECIPE_VARIABLE, self.recipe_file(name, body));
         command.env("ONCEVM_HOME", self.store.path()).env("PATH", path);
+        command.env("ONCEVM_DEBIAN_MIRROR", format!("file://{}/debian", self.mirror().display()));
+        command.env("ONCEVM_DEBIAN_KEYRING", self.mirror().join("keyring.gpg"));
         command
     }
 
@@ -129,7 +147,7 @@ impl Fixture {
         self.store.find(name).unwrap().unwrap()
     }
 
-    /// Builds in this process, which suits a recipe that needs no mmdebstrap.
+    /// Builds in this process, which suits a recipe that downloads nothing.
     pub(crate) fn build_here(&self, body: &str) -> Image {
         self.store.build(&self.recipe("demo", body), &Silent).unwrap()
     }
@@ -167,6 +185,14 @@ impl Fixture {
         succeed(Command::new("fsck.erofs").args([&extract, "--preserve-perms"]).arg(disk));
         target
     }
+}
+
+fn script(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/builds").join(name)
+}
+
+pub(crate) fn make_mirror(dir: &Path, release: &str) {
+    succeed(Command::new("sh").arg(script("make-mirror.sh")).arg(dir).arg(release));
 }
 
 pub(crate) fn request(image: &Image, names: &[&str], file: &str) -> Packages {

@@ -25,7 +25,7 @@ pub(super) fn install(
 ) -> Result<Usage, Error> {
     let (input, archives) = (staging.dir("input")?, staging.dir("input/archives")?);
     let request = json!({"wanted": wanted, "ruby": ruby, "provided": provided});
-    let mut fetch = staging.client(("ruby", "ruby"))?;
+    let mut fetch = staging.client("ruby")?;
     fetch.arg(staging.write("host_gems.rb", FETCHER)?);
     fetch.arg(staging.write("request.json", &request.to_string())?).arg(&archives);
     staging.download("RubyGems", &mut fetch)?;

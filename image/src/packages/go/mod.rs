@@ -85,7 +85,7 @@ fn download(
 }
 
 fn client(staging: &Staging) -> Result<Command, Error> {
-    let mut go = staging.client(("go", "golang-go"))?;
+    let mut go = staging.client("go")?;
     go.envs(SETTINGS).env("GOCACHE", staging.dir("go-cache")?);
     go.env("GOMODCACHE", staging.volume.create_dir("mod")?);
     Ok(go)

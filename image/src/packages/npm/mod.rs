@@ -66,9 +66,10 @@ pub(super) fn install(wanted: &Wanted, node: &str, staging: &Staging) -> Result<
 }
 
 fn npm(options: &[&str], node: &str, staging: &Staging) -> Result<(), Error> {
-    let mut npm = staging.client(("npm", "npm"))?;
+    let mut npm = staging.client("npm")?;
     npm.arg("install").args(OPTIONS.split_whitespace()).args(options);
-    npm.arg("--prefix").arg(staging.dir("client")?);
+    // A service may have no home, and what a tenant downloads must not stay in one.
+    npm.arg("--prefix").arg(staging.dir("client")?).arg("--cache").arg(staging.dir("npm-cache")?);
     staging.write("host_npm.js", GUARD)?;
     let inherited = std::env::var("NODE_OPTIONS").unwrap_or_default();
     npm.env("NODE_OPTIONS", format!("{inherited} --require=./host_npm.js"))

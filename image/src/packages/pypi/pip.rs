@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::requirement::Requirement;
+use crate::Error;
 use crate::host::files;
 use crate::host::tools::Tool;
 use crate::packages::client::Outcome;
 use crate::packages::staging::Staging;
 use crate::recipe::version_numbers;
-use crate::{Error, MissingTool};
 
 const DRIVER: &str = include_str!("../../../installers/host_pip.py");
-const PYTHON: Tool = ("python3", "python3-pip");
+const PYTHON: Tool = "python3";
 const OPTIONS: &str = "install --quiet --no-input --no-cache-dir --disable-pip-version-check \
     --implementation=cp --no-binary=:none: --no-compile --no-user --ignore-installed \
     --no-warn-script-location --no-warn-conflicts";
@@ -52,8 +52,7 @@ impl Pip<'_> {
 
         let outcome = staging.try_client("pip", &mut pip)?;
         if outcome.lines.last().is_some_and(|line| line.ends_with("No module named 'pip'")) {
-            let pip = MissingTool { name: "pip", debian_package: PYTHON.1 };
-            return Err(Error::MissingTools(vec![pip]));
+            return Err(Error::MissingTools(vec!["py:pip"]));
         }
         // A pip that stopped at a source has left its downloads there.
         files::remove(&staging.dir("tmp")?)?;

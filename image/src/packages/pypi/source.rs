@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::requirement::{Requirement, normalize};
 
 use crate::Error;
+use crate::digest;
 use crate::error::Context;
 use crate::host::files;
 use crate::packages::guest::command;
@@ -95,9 +96,9 @@ impl Source {
             built.ok_or_else(|| self.request_error(staging, "its build made no wheel of it"))?;
         let (wheels, file) = (staging.dir("wheels")?, name_of(&built));
         fs::rename(&built, wheels.join(file)).context("move", &built)?;
-        let mut sum = staging.client(("sha256sum", "coreutils"))?;
-        let line = staging.download("sha256sum", sum.current_dir(wheels).arg(file))?;
-        Ok(Wheel { file: file.into(), sha256: format!("{:.64}", line.concat()) })
+        let wheel = wheels.join(file);
+        let sha256 = fs::File::open(&wheel).and_then(digest::sha256).context("read", &wheel)?;
+        Ok(Wheel { file: file.into(), sha256 })
     }
 
     /// Returns the directory that holds the guest's output.

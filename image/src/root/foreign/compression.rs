@@ -1,7 +1,6 @@
 //! Decompresses a tar file. The format is detected from its first bytes, not its name or media
 //! type.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 
 use flate2::bufread::MultiGzDecoder;
@@ -10,7 +9,7 @@ use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
 use super::input::invalid;
 
-pub(super) fn decoded(file: File) -> io::Result<Box<dyn Read>> {
+pub(crate) fn decoded<'a>(file: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut source = BufReader::with_capacity(64 << 10, file);
     let unsupported = |name| invalid(format!("it is compressed with {name}; use gzip or zstd"));
     Ok(match source.fill_buf()? {
@@ -25,14 +24,14 @@ pub(super) fn decoded(file: File) -> io::Result<Box<dyn Read>> {
 }
 
 /// A sequence of zstd frames. Layers made for partial pulls have many, some of them skippable.
-struct Zstd {
-    source: BufReader<File>,
+struct Zstd<R> {
+    source: BufReader<R>,
     frame: FrameDecoder,
     is_in_frame: bool,
 }
 
-impl Zstd {
-    fn new(source: BufReader<File>) -> io::Result<Zstd> {
+impl<R: Read> Zstd<R> {
+    fn new(source: BufReader<R>) -> io::Result<Self> {
         // The decoder caps the window, and so its memory, only from its second frame on.
         let (mut frame, empty_header) = (FrameDecoder::new(), [0x28, 0xb5, 0x2f, 0xfd, 0, 0]);
         frame.reset(&empty_header[..]).map_err(damaged)?;
@@ -46,7 +45,9 @@ impl Zstd {
                 Err(FrameDecoderError::ReadFrameHeaderError(ReadFrameHeaderError::SkipFrame {
                     length,
                     ..
-                })) => self.source.seek_relative(length.into())?,
+                })) => {
+                    _ = io::copy(&mut self.source.by_ref().take(length.into()), &mut io::sink())?
+                }
                 started => return started.map(|()| true).map_err(damaged),
             }
         }
@@ -54,7 +55,7 @@ impl Zstd {
     }
 }
 
-impl Read for Zstd {
+impl<R: Read> Read for Zstd<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while !buffer.is_empty() && (self.is_in_frame || self.start_frame()?) {
             self.is_in_frame = true;

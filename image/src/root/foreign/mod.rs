@@ -1,7 +1,7 @@
 //! Roots that start from a directory, a tar file or an OCI image. None of them is trusted.
 
 mod accounts;
-mod compression;
+pub(crate) mod compression;
 mod dir;
 mod input;
 mod oci;
@@ -20,7 +20,7 @@ use crate::recipe::{Base, BaseKind, Inherited};
 use crate::{Error, digest};
 use input::invalid;
 use oci::{Layout, RunSettings};
-use unpacker::Unpacker;
+pub(crate) use unpacker::Unpacker;
 
 /// A recipe's `root.from`, found on this host.
 pub(super) struct Source<'a> {

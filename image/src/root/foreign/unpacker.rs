@@ -1,4 +1,5 @@
-//! Unpacks tar files and OCI layers. Every path is resolved by [`Tree`], so none can escape it.
+//! Unpacks tar files, OCI layers and the files of Debian packages.
+//! Every path is resolved by [`Tree`], so none can escape it.
 
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
@@ -42,24 +43,33 @@ pub(super) enum Entry<'a> {
     Special,
 }
 
-pub(super) struct Unpacker<'a> {
+pub(crate) struct Unpacker<'a> {
     tree: &'a Tree,
     owners: Owners,
     /// The paths that the current layer created, and their parents. Its whiteouts skip these.
     created: HashSet<PathBuf>,
     skipped: HashSet<PathBuf>,
+    /// Whether a directory merges with one that a link of its name leads to, as with dpkg.
+    keeps_links: bool,
     entries: u64,
     path_bytes: u64,
     content_bytes: u64,
 }
 
 impl<'a> Unpacker<'a> {
-    /// Makes the tree's directory.
-    pub(super) fn new(tree: &'a Tree) -> io::Result<Self> {
-        fs::create_dir(tree.path())?;
+    /// Makes the tree's directory, if it is missing.
+    pub(crate) fn new(tree: &'a Tree) -> io::Result<Self> {
+        fs::create_dir_all(tree.path())?;
         fs::set_permissions(tree.path(), fs::Permissions::from_mode(0o755))?;
-        let (owners, created, skipped) = Default::default();
-        Ok(Self { tree, owners, created, skipped, entries: 0, path_bytes: 0, content_bytes: 0 })
+        let (owners, created, skipped, keeps_links) = Default::default();
+        let (entries, path_bytes, content_bytes) = (0, 0, 0);
+        Ok(Self { tree, owners, created, skipped, keeps_links, entries, path_bytes, content_bytes })
+    }
+
+    /// Adds the files of a Debian package.
+    pub(crate) fn package(&mut self, tar: &mut dyn Read) -> io::Result<()> {
+        self.keeps_links = true;
+        self.read(tar, false)
     }
 
     pub(super) fn into_owners(self) -> Owners {
@@ -157,6 +167,9 @@ impl<'a> Unpacker<'a> {
         self.record_created(&path)?;
         self.owners.remove(&path);
         match entry {
+            Entry::Plain(Changed::Directory(_)) if self.keeps_links && path.is_symlink() => {
+                self.tree.create_dir(&name).map_err(io::Error::other)?;
+            }
             Entry::Plain(change) => self.tree.apply(&name, change)?,
             Entry::HardLink(target) => return self.hard_link(&name, path, target),
             Entry::Special => return self.skip(path),

@@ -28,7 +28,7 @@ const SETTINGS: &[&str] = &[
 
 /// Makes `layout` an OCI layout that holds the one image.
 pub(in crate::root::foreign) fn pull(reference: &str, layout: &Path) -> Result<(), Error> {
-    tools::require(&[("skopeo", "skopeo")])?;
+    tools::require(&["skopeo"])?;
     let source = match split_reference(reference) {
         // skopeo rejects a reference with both a tag and a digest. The digest is enough.
         (name, _, Some(digest)) => format!("docker://{name}@{digest}"),

@@ -1,0 +1,133 @@
+//! Gets packages from Debian's archive on any Linux host.
+//!
+//! `ferroday-cage` knows the archive's address and keys, verifies its signed lists and resolves
+//! dependencies. The lists give each package's SHA-256, so no mirror or proxy need be trusted.
+
+mod download;
+mod package;
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use ferroday_cage::provision::debian::{Debian, DebianBuilder, DebianError, Plan, Repository};
+
+use self::download::{Downloader, Wanted};
+pub(crate) use self::package::unpack;
+use crate::error::{Context, Error};
+use crate::host::{files, tools};
+use crate::progress::Steps;
+use crate::root::tree::Tree;
+
+const ARCHITECTURE: &str = "amd64";
+const KEYRING_PACKAGE: &str = "debian-archive-keyring";
+const KEYRING_FILE: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+/// These get their fixes directly, and have no suites of updates.
+const ROLLING_SUITES: [&str; 2] = ["sid", "unstable"];
+
+/// One of Debian's releases with its updates, on a mirror.
+pub(crate) struct Archive {
+    suite: String,
+    mirror: String,
+    keyring: PathBuf,
+    dir: PathBuf,
+    downloader: Downloader,
+}
+
+impl Archive {
+    /// It keeps its files under `work`.
+    pub(crate) fn open(suite: &str, work: &Path, steps: &Steps) -> Result<Self, Error> {
+        tools::require(&[tools::CURL])?;
+        steps.begin("Fetching Debian's package lists", None);
+        let dir = work.join("debian");
+        fs::create_dir(&dir).context("create", &dir)?;
+        let downloader = Downloader::new(&dir);
+        let mut builder = builder(suite, &downloader).include([KEYRING_PACKAGE]);
+        if let Some(mirror) = setting("ONCEVM_DEBIAN_MIRROR") {
+            builder = builder.mirror(mirror);
+        }
+        let own_keyring = setting("ONCEVM_DEBIAN_KEYRING").map(PathBuf::from);
+        if let Some(keyring) = &own_keyring {
+            builder = builder.keyring(keyring);
+        }
+        let plan = resolve(builder, &downloader)?;
+        let keyring = match own_keyring {
+            Some(keyring) => keyring,
+            // The updates need their keys in a file. This one is signed for, and always current.
+            None => {
+                let tree = Tree::new(dir.join("keyring"));
+                for file in downloader.packages(&wanted(&plan, |it| it == KEYRING_PACKAGE), None)? {
+                    unpack(&file, &tree)?;
+                }
+                tree.resolve(KEYRING_FILE)?
+            }
+        };
+        let mirror = plan.archives[0].mirror.clone();
+        Ok(Self { suite: suite.into(), mirror, keyring, dir, downloader })
+    }
+
+    /// Downloads those of `names` and their dependencies that `is_wanted` selects, sorted by name.
+    pub(crate) fn download(
+        &self,
+        names: &[&str],
+        is_wanted: impl Fn(&str) -> bool,
+        (label, steps): (&str, &Steps),
+    ) -> Result<Vec<PathBuf>, Error> {
+        // The resolver adds the essential packages of its first repository, so that one is empty.
+        let mut builder = builder(&self.suite, &self.downloader).include(names.iter().copied());
+        builder = builder.mirror(download::EMPTY_MIRROR).trust_unsigned(true);
+        // It also adds apt. The second would bring all of Perl, to do what we do ourselves.
+        builder = builder.exclude(["apt", "usrmerge"].into_iter().filter(|it| !names.contains(it)));
+        for (suite, mirror) in self.suites() {
+            let repository = Repository::builder(&suite).name(&suite).mirror(mirror);
+            builder =
+                builder.repository(repository.keyring(&self.keyring).build().map_err(failed)?);
+        }
+        let packages = wanted(&resolve(builder, &self.downloader)?, is_wanted);
+        steps.begin(label, (packages.len() > 1).then_some(packages.len() as u64));
+        self.downloader.packages(&packages, Some(steps))
+    }
+
+    /// Removes all that it has downloaded.
+    pub(crate) fn remove(self) -> Result<(), Error> {
+        files::remove(&self.dir)
+    }
+
+    fn suites(&self) -> Vec<(String, String)> {
+        let Self { suite, mirror, .. } = self;
+        let mut suites = vec![(suite.clone(), mirror.clone())];
+        if !ROLLING_SUITES.contains(&suite.as_str()) {
+            let security = setting("ONCEVM_DEBIAN_SECURITY_MIRROR");
+            let security = security.unwrap_or_else(|| format!("{mirror}-security"));
+            suites.push((format!("{suite}-updates"), mirror.clone()));
+            suites.push((format!("{suite}-security"), security));
+        }
+        suites
+    }
+}
+
+fn setting(name: &str) -> Option<String> {
+    let value = env::var(name).ok()?;
+    Some(value.trim().trim_end_matches('/').to_owned()).filter(|value| !value.is_empty())
+}
+
+fn builder(suite: &str, downloader: &Downloader) -> DebianBuilder {
+    Debian::builder(suite).architecture(ARCHITECTURE).fetcher(downloader.clone())
+}
+
+fn resolve(builder: DebianBuilder, downloader: &Downloader) -> Result<Plan, Error> {
+    let plan = builder.build().and_then(|mut debian| debian.resolve());
+    plan.map_err(|error| downloader.take_failure().unwrap_or_else(|| failed(error)))
+}
+
+fn failed(error: DebianError) -> Error {
+    let detail = download::without_logins(&ferroday_cage::ErrorChain::new(&error).to_string());
+    Error::Build { action: "fetch the Debian packages".into(), detail }
+}
+
+fn wanted(plan: &Plan, is_wanted: impl Fn(&str) -> bool) -> Vec<Wanted> {
+    let packages = plan.packages.iter().filter(|package| is_wanted(&package.name));
+    Vec::from_iter(packages.map(|package| Wanted {
+        url: format!("{}/{}", plan.archives[package.archive].mirror, package.filename),
+        sha256: package.sha256.clone(),
+    }))
+}
