@@ -53,7 +53,11 @@ pub enum Error {
         /// The image's name.
         image: String,
     },
-    /// A background build failed. A job that comes at least a minute later restarts it.
+    /// The wait for a build was cancelled. See [`crate::Executor::prepare_for`].
+    #[error("the wait was cancelled")]
+    Cancelled,
+    /// An image could not be built. If that was in the background, a job that comes at least a
+    /// minute later starts it again.
     #[error("image {image} could not be built: {problem}")]
     #[non_exhaustive]
     BuildFailed {

@@ -30,6 +30,7 @@ mod images;
 mod job;
 mod json;
 mod pool;
+mod progress;
 mod project;
 mod random;
 mod result;
@@ -55,7 +56,7 @@ pub use job::{Job, Mode};
 pub use oncevm_grants::{
     Call, Egress, Grant, GrantError, Holder, Network, Secret, Stage, Upstream, Use,
 };
-pub use oncevm_image::Progress;
+pub use oncevm_image::{Progress, Silent};
 pub use project::Project;
 pub use result::changes::{Change, ChangeKind, Changes, FileKind};
 pub use result::displays::DisplayData;

@@ -2,27 +2,28 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::Arc;
 
 use crate::grant::Kind;
 use crate::network::System;
 use crate::routes::variables;
 use crate::{Grant, GrantError, Holder, Network, Stage, Use};
 
-type Recorder = Box<dyn Fn(&Use<'_>) -> io::Result<()> + Send + Sync>;
+type Recorder = Arc<dyn Fn(&Use<'_>) -> io::Result<()> + Send + Sync>;
 
 /// What every gateway of an executor shares.
 pub struct Broker {
     /// By name, in lower case.
     pub grants: BTreeMap<String, Grant>,
     /// How servers are reached.
-    pub network: Box<dyn Network>,
+    pub network: Arc<dyn Network>,
     /// Called at every stage of every use. If it fails, the use is not allowed.
     pub recorder: Recorder,
 }
 
 impl Default for Broker {
     fn default() -> Self {
-        Self { grants: BTreeMap::new(), network: Box::new(System), recorder: Box::new(|_| Ok(())) }
+        Self { grants: BTreeMap::new(), network: Arc::new(System), recorder: Arc::new(|_| Ok(())) }
     }
 }
 
@@ -46,7 +47,8 @@ impl Broker {
 
     /// The variables that programs with these grants get.
     pub fn environment(&self, names: &[String]) -> Vec<(String, String)> {
-        self.named(names).flat_map(|(name, grant)| variables(name, &grant.kind)).collect()
+        let named = self.grants.iter().filter(|(name, _)| names.contains(name));
+        named.flat_map(|(name, grant)| variables(name, &grant.kind)).collect()
     }
 
     /// Records that a request has asked for a grant that it cannot have.
@@ -55,9 +57,5 @@ impl Broker {
         let kind = self.grants.get(name).map_or("unknown", Grant::kind);
         let stage = Stage::Refused { reason };
         let _ = (self.recorder)(&Use { holder, number: 1, kind, grant: None, target: name, stage });
-    }
-
-    pub(crate) fn named(&self, names: &[String]) -> impl Iterator<Item = (&String, &Grant)> {
-        self.grants.iter().filter(|(name, _)| names.contains(name))
     }
 }

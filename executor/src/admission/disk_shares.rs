@@ -1,19 +1,18 @@
 //! Each tenant's share of the store's disk for its checkpoints and scratch disks.
 
-use std::collections::HashMap;
 use std::path::Path;
 
 use super::ledger::{Claim, Ledger};
-use crate::{Error, Quota};
+use super::tenants::Tenants;
+use crate::Error;
 
 /// The minimum that holds a build's tools.
 const MIN_INSTALLATION_MIB: u64 = 256;
 
 pub(crate) struct DiskShares {
-    /// The shares of tenants that set `disk_mib`.
-    configured_mib: HashMap<String, u64>,
-    /// The share of every other tenant, if there are several. Together they get twice this.
-    default_mib: Option<u64>,
+    tenants: Tenants,
+    /// When the executor started.
+    free_mib: u64,
     taken_mib: Ledger<String>,
 }
 
@@ -27,23 +26,27 @@ pub(crate) fn free_mib(path: &Path) -> u64 {
 }
 
 impl DiskShares {
-    pub(crate) fn new(tenants: &HashMap<String, Quota>, free_mib: u64) -> Self {
-        let configured = |(name, quota): (&String, &Quota)| Some((name.clone(), quota.disk_mib?));
-        Self {
-            configured_mib: tenants.iter().filter_map(configured).collect(),
-            default_mib: (tenants.len() > 1).then_some(free_mib / 4),
-            taken_mib: Ledger::new(),
-        }
+    pub(crate) fn new(tenants: &Tenants, free_mib: u64) -> Self {
+        Self { tenants: tenants.clone(), free_mib, taken_mib: Ledger::new() }
+    }
+
+    fn configured_mib(&self, tenant: &str) -> Option<u64> {
+        self.tenants.setting(tenant, |quota| quota.disk_mib)
+    }
+
+    /// The share of every other tenant, if there are several. Together they get twice this.
+    fn default_mib(&self) -> Option<u64> {
+        self.tenants.are_several().then_some(self.free_mib / 4)
     }
 
     fn share_mib(&self, tenant: &str) -> Option<u64> {
-        self.configured_mib.get(tenant).copied().or(self.default_mib)
+        self.configured_mib(tenant).or_else(|| self.default_mib())
     }
 
     /// The limit on one package installation's working files, and also on its VM's disk. A tenant
     /// runs at most two installations, so together they fit in a default share.
     pub(crate) fn installation_mib(&self) -> u64 {
-        self.default_mib.map_or(u64::MAX, |share| (share / 4).max(MIN_INSTALLATION_MIB))
+        self.default_mib().map_or(u64::MAX, |share| (share / 4).max(MIN_INSTALLATION_MIB))
     }
 
     /// How many scratch disks of this size the tenant's share holds.
@@ -66,7 +69,7 @@ impl DiskShares {
                 format!("{what} may take {mib} MiB, and the tenant's disk_mib is {share}");
             return Err(Error::invalid("image", problem));
         }
-        let has_default = |name: &str| !self.configured_mib.contains_key(name);
+        let has_default = |name: &str| self.configured_mib(name).is_none();
         let reservation = self.taken_mib.claim(tenant.into(), mib, |taken| {
             let by_default: u64 = taken.iter().filter(|it| has_default(it.0)).map(|it| it.1).sum();
             if taken.get(tenant).map_or(mib, |own| own + mib) > share {
@@ -84,9 +87,10 @@ impl DiskShares {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Quota;
 
     fn shares<const N: usize>(tenants: [(&str, Quota); N]) -> DiskShares {
-        DiskShares::new(&tenants.map(|(name, it)| (name.into(), it)).into(), 400)
+        DiskShares::new(&tenants.into(), 400)
     }
 
     fn take_all(shares: &DiskShares, tenant: &str) -> Vec<Reservation> {
@@ -112,7 +116,7 @@ mod tests {
 
     #[test]
     fn an_installation_gets_a_sixteenth_of_the_disk_where_there_are_several_tenants() {
-        let tenants = ["a", "b"].map(|name| (name.into(), Quota::new())).into();
+        let tenants = ["a", "b"].map(|name| (name, Quota::new())).into();
         let room = |free_mib| DiskShares::new(&tenants, free_mib).installation_mib();
         assert_eq!([16_000, 0].map(room), [1000, MIN_INSTALLATION_MIB]);
     }

@@ -6,9 +6,9 @@ pub(crate) mod queue;
 pub(crate) mod quota;
 pub(crate) mod sandbox_quota;
 pub(crate) mod shares;
+pub(crate) mod tenants;
 pub(crate) mod volume_shares;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -16,11 +16,11 @@ use oncevm_image::Store;
 
 use self::disk_shares::{DiskShares, Reservation};
 use self::queue::{Allowance, Bounds, Memory, Queue, Slot};
-use self::quota::{Account, Quota};
 use self::sandbox_quota::SandboxQuota;
+use self::tenants::Tenants;
 use self::volume_shares::VolumeShares;
 use crate::scheduler::Scheduler;
-use crate::{Cancel, Ceilings, Error};
+use crate::{Cancel, Error};
 
 /// Every limit that an executor puts on its tenants.
 pub(crate) struct Admission {
@@ -28,14 +28,12 @@ pub(crate) struct Admission {
     pub(crate) disk_shares: DiskShares,
     pub(crate) volume_shares: VolumeShares,
     pub(crate) sandboxes: SandboxQuota,
-    tenants: HashMap<String, Account>,
-    ceilings: Ceilings,
+    pub(crate) tenants: Tenants,
 }
 
 impl Admission {
     pub(crate) fn new(
-        tenants: HashMap<String, Quota>,
-        ceilings: Ceilings,
+        tenants: Tenants,
         bounds: Bounds,
         max_sandboxes: usize,
         store: &Store,
@@ -46,37 +44,19 @@ impl Admission {
             disk_shares: DiskShares::new(&tenants, free_mib),
             volume_shares: VolumeShares::new(store, &tenants, free_mib),
             sandboxes: SandboxQuota::new(&tenants, max_sandboxes, bounds.memory_mib / 2),
-            tenants: tenants.into_iter().map(|(name, it)| (name, Account::new(it))).collect(),
-            ceilings,
+            tenants,
         }
-    }
-
-    pub(crate) fn has_several_tenants(&self) -> bool {
-        self.tenants.len() > 1
-    }
-
-    pub(crate) fn quota(&self, tenant: &str) -> Option<&Quota> {
-        self.tenants.get(tenant).map(|account| &account.quota)
-    }
-
-    pub(crate) fn ceilings(&self, tenant: &str) -> &Ceilings {
-        self.quota(tenant).and_then(|it| it.ceilings.as_ref()).unwrap_or(&self.ceilings)
-    }
-
-    /// `None` if the tenant may use any image.
-    pub(crate) fn allowed_images(&self, tenant: &str) -> Option<&[String]> {
-        self.quota(tenant)?.images.as_deref()
     }
 
     /// Counts one request against the tenant's rate limit.
     pub(crate) fn spend(&self, tenant: &str) -> Result<(), Error> {
-        self.tenants.get(tenant).map_or(Ok(()), |account| account.spend(Instant::now()))
+        self.tenants.account(tenant).map_or(Ok(()), |account| account.spend(Instant::now()))
     }
 
     /// Counts one request even if that exceeds the rate limit.
     #[cfg_attr(not(feature = "tokio"), allow(dead_code))]
     pub(crate) fn spend_ahead(&self, tenant: &str) {
-        if let Some(account) = self.tenants.get(tenant) {
+        if let Some(account) = self.tenants.account(tenant) {
             account.spend_ahead(Instant::now());
         }
     }
@@ -87,7 +67,7 @@ impl Admission {
         tenant: &str,
         outcome: Result<T, Error>,
     ) -> Result<T, Error> {
-        if let (Err(_), Some(account)) = (&outcome, self.tenants.get(tenant)) {
+        if let (Err(_), Some(account)) = (&outcome, self.tenants.account(tenant)) {
             account.refund();
         }
         outcome
@@ -116,8 +96,8 @@ impl Admission {
         scratch_mib: Option<u32>,
         cancel: Option<&Cancel>,
     ) -> Result<Option<(Slot, Memory)>, Error> {
-        let mut allowance = match self.quota(tenant).and_then(|quota| quota.max_running) {
-            None if self.has_several_tenants() => self.queue.default_allowance(),
+        let mut allowance = match self.tenants.setting(tenant, |quota| quota.max_running) {
+            None if self.tenants.are_several() => self.queue.default_allowance(),
             None => Allowance::UNLIMITED,
             Some(own) => Allowance { running: own.get(), ..Allowance::UNLIMITED },
         };

@@ -19,7 +19,7 @@ pub struct Quota {
     pub(crate) allows_packages: Option<bool>,
     pub(crate) grants: Vec<String>,
     pub(crate) images: Option<Vec<String>>,
-    rate: Option<(Duration, NonZero<u32>)>,
+    pub(super) rate: Option<(Duration, NonZero<u32>)>,
 }
 
 impl Quota {
@@ -103,6 +103,10 @@ pub(crate) struct Account {
 impl Account {
     pub(crate) fn new(quota: Quota) -> Self {
         Self { quota, debt: Mutex::new((Instant::now(), Duration::ZERO)) }
+    }
+
+    pub(super) fn with_quota(&self, quota: Quota) -> Self {
+        Self { quota, debt: Mutex::new(*crate::lock(&self.debt)) }
     }
 
     /// Gives back the token of a job that was refused later.

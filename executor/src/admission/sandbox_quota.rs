@@ -1,9 +1,8 @@
 //! Limits sandboxes, which are long-lived, so that they leave room for jobs and for other tenants.
 
-use std::collections::HashMap;
-
 use super::ledger::{Claim, Ledger};
-use crate::{Error, Quota};
+use super::tenants::Tenants;
+use crate::Error;
 
 /// A number of sandboxes, and their total memory.
 #[derive(Clone, Copy, Default)]
@@ -15,10 +14,7 @@ struct Amount {
 pub(crate) struct SandboxQuota {
     /// The limit for all tenants together.
     total: Amount,
-    /// The limits of the tenants that set `max_sandboxes`.
-    configured: HashMap<String, Amount>,
-    /// The limit of every other tenant.
-    default: Amount,
+    tenants: Tenants,
     /// The number of sandboxes, by tenant and by the memory of each.
     taken: Ledger<(String, u64)>,
 }
@@ -27,19 +23,8 @@ pub(crate) struct SandboxQuota {
 pub(crate) type SandboxPermit = Claim<(String, u64)>;
 
 impl SandboxQuota {
-    pub(crate) fn new(tenants: &HashMap<String, Quota>, count: usize, mib: u64) -> Self {
-        let configured = tenants.iter().filter_map(|(name, quota)| {
-            Some((name.clone(), Amount { count: quota.max_sandboxes?, mib: u64::MAX }))
-        });
-        Self {
-            total: Amount { count, mib },
-            configured: configured.collect(),
-            default: match tenants.len() {
-                0 | 1 => Amount { count: usize::MAX, mib: u64::MAX },
-                _ => Amount { count: count.div_ceil(2), mib: mib / 2 },
-            },
-            taken: Ledger::new(),
-        }
+    pub(crate) fn new(tenants: &Tenants, count: usize, mib: u64) -> Self {
+        Self { total: Amount { count, mib }, tenants: tenants.clone(), taken: Ledger::new() }
     }
 
     pub(crate) fn taken(&self) -> usize {
@@ -54,7 +39,13 @@ impl SandboxQuota {
     }
 
     fn share(&self, tenant: &str) -> Amount {
-        self.configured.get(tenant).copied().unwrap_or(self.default)
+        match self.tenants.setting(tenant, |quota| quota.max_sandboxes) {
+            Some(count) => Amount { count, mib: u64::MAX },
+            None if self.tenants.are_several() => {
+                Amount { count: self.total.count.div_ceil(2), mib: self.total.mib / 2 }
+            }
+            None => Amount { count: usize::MAX, mib: u64::MAX },
+        }
     }
 
     pub(crate) fn take(&self, tenant: &str, memory_mib: u64) -> Result<SandboxPermit, Error> {

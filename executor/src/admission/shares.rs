@@ -1,6 +1,7 @@
 //! A counted resource that no single tenant can exhaust.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::ledger::{Claim, Ledger};
 
@@ -9,7 +10,7 @@ use super::ledger::{Claim, Ledger};
 #[derive(Debug)]
 pub struct Shares {
     total: u64,
-    is_shared: bool,
+    is_shared: AtomicBool,
     taken: Ledger<String>,
 }
 
@@ -19,7 +20,16 @@ pub type Share = Claim<String>;
 impl Shares {
     /// With fewer than two `tenants`, one tenant may take all.
     pub fn new(total: usize, tenants: usize) -> Arc<Self> {
-        Arc::new(Self { total: total as u64, is_shared: tenants > 1, taken: Ledger::new() })
+        Arc::new(Self {
+            total: total as u64,
+            is_shared: (tenants > 1).into(),
+            taken: Ledger::new(),
+        })
+    }
+
+    /// Follows a change in the number of tenants. What has been taken stays so.
+    pub fn set_tenants(&self, tenants: usize) {
+        self.is_shared.store(tenants > 1, Ordering::Relaxed);
     }
 
     /// Returns `None` if the tenant is at its limit.
@@ -27,7 +37,8 @@ impl Shares {
         let share = self.taken.claim(tenant.into(), 1, |taken| {
             let own = taken.get(tenant).copied().unwrap_or(0);
             let left_by_others = self.total - (taken.values().sum::<u64>() - own);
-            let limit = if self.is_shared { left_by_others.div_ceil(2) } else { left_by_others };
+            let is_shared = self.is_shared.load(Ordering::Relaxed);
+            let limit = if is_shared { left_by_others.div_ceil(2) } else { left_by_others };
             (own >= limit).then_some("the tenant has its whole share")
         });
         share.ok()

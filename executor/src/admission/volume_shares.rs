@@ -1,12 +1,12 @@
 //! Each tenant's share of the store's disk for package volumes. New volumes evict old ones.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use oncevm_image::{Lease, Store, Volume};
 
 use super::ledger::{Claim, Ledger};
-use crate::{Error, Quota};
+use super::tenants::Tenants;
+use crate::Error;
 
 /// The default share's floor on a large disk: room for a full volume and its snapshot.
 const MIN_DEFAULT_MIB: u64 = 2048;
@@ -16,10 +16,9 @@ type Key = (String, PathBuf);
 
 pub(crate) struct VolumeShares {
     store: Store,
-    /// The shares of tenants that set `volumes_mib`.
-    configured_mib: HashMap<String, u64>,
-    /// The share of every other tenant, if there are several.
-    default_mib: Option<u64>,
+    tenants: Tenants,
+    /// When the executor started.
+    free_mib: u64,
     /// How many jobs and sandboxes are using each volume.
     in_use: Ledger<Key>,
 }
@@ -28,20 +27,15 @@ pub(crate) struct VolumeShares {
 pub(crate) type VolumeUse = Claim<Key>;
 
 impl VolumeShares {
-    pub(crate) fn new(store: &Store, tenants: &HashMap<String, Quota>, free_mib: u64) -> Self {
-        let configured = |(name, it): (&String, &Quota)| Some((name.clone(), it.volumes_mib?));
-        let equal_part = || free_mib / 4 / tenants.len() as u64;
-        Self {
-            store: store.clone(),
-            configured_mib: tenants.iter().filter_map(configured).collect(),
-            default_mib: (tenants.len() > 1)
-                .then(|| equal_part().max(MIN_DEFAULT_MIB.min(free_mib / 8))),
-            in_use: Ledger::new(),
-        }
+    pub(crate) fn new(store: &Store, tenants: &Tenants, free_mib: u64) -> Self {
+        Self { store: store.clone(), tenants: tenants.clone(), free_mib, in_use: Ledger::new() }
     }
 
     fn share_bytes(&self, tenant: &str) -> Option<u64> {
-        Some(self.configured_mib.get(tenant).copied().or(self.default_mib)?.saturating_mul(1 << 20))
+        let (count, floor) = (self.tenants.count() as u64, MIN_DEFAULT_MIB.min(self.free_mib / 8));
+        let default = (count > 1).then(|| (self.free_mib / 4 / count).max(floor));
+        let mib = self.tenants.setting(tenant, |quota| quota.volumes_mib).or(default)?;
+        Some(mib.saturating_mul(1 << 20))
     }
 
     fn is_in_use(&self, tenant: &str, directory: &Path) -> bool {

@@ -9,11 +9,12 @@ use std::sync::Arc;
 
 pub use self::io::AsyncPort;
 pub use self::stream::{RunEvent, RunStream};
+use crate::executor::ahead;
 use crate::executor::prepared::PreparedJob;
 use crate::scheduler::Scheduler;
 use crate::scheduler::on_tokio::Runtime;
 use crate::shared::Shared;
-use crate::{Attach, Cancel, Error, Executor, Job, Run, Sandbox, SandboxSpec};
+use crate::{Attach, Cancel, Error, Executor, ImageInfo, Job, Progress, Run, Sandbox, SandboxSpec};
 
 /// These methods need a tokio runtime with its I/O and time drivers enabled.
 impl Executor {
@@ -41,9 +42,11 @@ impl Executor {
         mut attach: Attach<'static>,
     ) -> Result<Run, Error> {
         let (scheduler, cancel) = (scheduler(&self.0), CancelOnDrop::attach_to(&mut attach)?);
-        let (shared, keeps_output) = (self.0.clone(), !attach.discards_output);
-        let mut job =
-            scheduler.blocking(move || PreparedJob::new(&shared, job, keeps_output)).await?;
+        let options = (!attach.discards_output, Some(&cancel.0));
+        let mut job = match PreparedJob::prepare(&scheduler, &self.0, job, options).await? {
+            Ok(job) => job,
+            Err(cancelled) => return Ok(cancelled),
+        };
         match job.wait(&scheduler, Some(&cancel.0)).await? {
             Some(permit) => scheduler.blocking(move || job.execute(permit, attach)).await,
             None => Ok(job.cancelled()),
@@ -72,6 +75,15 @@ impl Executor {
     pub fn stream(&self, job: Job, attach: Attach<'static>) -> RunStream {
         let executor = self.clone();
         RunStream::new(attach, async move |attach| executor.run_attached_async(job, attach).await)
+    }
+
+    /// Like [`Self::prepare_for`]. Dropping the future ends the wait, and the build goes on.
+    pub async fn prepare_for_async(
+        &self,
+        job: Job,
+        progress: impl Progress + 'static,
+    ) -> Result<ImageInfo, Error> {
+        ahead::prepare(&scheduler(&self.0), self.0.clone(), job, progress, None).await
     }
 
     /// Like [`Self::sandbox`]. A sandbox's async methods need it in an `Arc`.

@@ -1,6 +1,5 @@
 //! The settings of an executor.
 
-use std::collections::HashMap;
 use std::io::Write;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
@@ -15,7 +14,7 @@ use oncevm_vmm::{Backend, Host};
 use crate::admission::Admission;
 use crate::admission::ledger::Ledger;
 use crate::admission::queue::Bounds;
-use crate::admission::shares::Shares;
+use crate::admission::tenants::{Policy, Tenants};
 use crate::error::WarningHook;
 use crate::images::allowlist;
 use crate::images::builds::Builds;
@@ -24,6 +23,7 @@ use crate::images::program_cache::ProgramCache;
 use crate::job::execute::Services;
 use crate::job::grants::Grants;
 use crate::pool::{PoolFactory, PoolProvider, Pools, Reaper, SnapshotPolicy, TenantPools};
+use crate::progress::Reporter;
 #[cfg(feature = "tokio")]
 use crate::scheduler::on_tokio::ContextHook;
 use crate::shared::Shared;
@@ -40,16 +40,14 @@ pub struct Builder {
     store: Option<PathBuf>,
     progress: Arc<dyn Progress>,
     warn: WarningHook,
-    ceilings: Ceilings,
+    policy: Policy,
     warm: Vec<(String, usize)>,
     warm_on_use: usize,
     waiting_memory_kib: Option<u64>,
     builds_in_background: bool,
-    tenants: HashMap<String, Quota>,
     snapshots: SnapshotPolicy,
     bounds: Bounds,
     program_cache_mib: u64,
-    allows_packages: bool,
     broker: Broker,
     max_grant_connections: usize,
     max_sandboxes: usize,
@@ -69,12 +67,11 @@ impl Executor {
             store: None,
             progress: Arc::new(Silent),
             warn: Arc::new(|text| _ = writeln!(io::stderr(), "oncevm: warning: {text}")),
-            ceilings: Ceilings::default(),
+            policy: Policy::default(),
             warm: Vec::new(),
             warm_on_use: 0,
             waiting_memory_kib: None,
             builds_in_background: false,
-            tenants: HashMap::new(),
             snapshots: SnapshotPolicy {
                 is_shared: false,
                 max_count: 64,
@@ -87,7 +84,6 @@ impl Executor {
                 timeout: Duration::from_secs(60),
             },
             program_cache_mib: 512,
-            allows_packages: false,
             broker: Broker::default(),
             max_grant_connections: 1024,
             max_sandboxes: 64,
@@ -98,6 +94,22 @@ impl Executor {
             #[cfg(feature = "tokio")]
             task_context: None,
         }
+    }
+}
+
+impl Executor {
+    /// Takes the tenants, ceilings, grants and [`Builder::allow_packages`] of `settings` in place
+    /// of its own, and ignores the rest of them. If it fails, nothing has changed.
+    ///
+    /// No job or sandbox ends. Those that have grants get the new definitions, and lose any that
+    /// their tenant may no longer have.
+    pub fn reconfigure(&self, mut settings: Builder) -> Result<(), Error> {
+        settings.check()?;
+        settings.resolve_image_lists(&self.0.context.store)?;
+        self.0.admission.tenants.replace(settings.policy);
+        self.0.services.grants.redefine(settings.broker.grants);
+        self.0.provider.pools.tenants.note_tenants();
+        Ok(())
     }
 }
 
@@ -121,8 +133,9 @@ impl Builder {
     }
 
     /// Sets the upper bounds on what a job may ask for.
-    pub fn ceilings(self, ceilings: Ceilings) -> Self {
-        Self { ceilings, ..self }
+    pub fn ceilings(mut self, ceilings: Ceilings) -> Self {
+        self.policy.ceilings = ceilings;
+        self
     }
 
     /// Keeps `count` VMs of an image or language restored and paused. See [`Executor::keep_warm`].
@@ -151,7 +164,7 @@ impl Builder {
 
     /// Gives a [tenant](crate::Job::tenant) its own limits and permissions.
     pub fn tenant(mut self, name: impl Into<String>, quota: Quota) -> Self {
-        self.tenants.insert(name.into(), quota);
+        self.policy.quotas.insert(name.into(), quota);
         self
     }
 
@@ -212,8 +225,9 @@ impl Builder {
     }
 
     /// Lets jobs have [packages](crate::Job::packages) downloaded and stored. It is off by default.
-    pub fn allow_packages(self, is_allowed: bool) -> Self {
-        Self { allows_packages: is_allowed, ..self }
+    pub fn allow_packages(mut self, is_allowed: bool) -> Self {
+        self.policy.allows_packages = is_allowed;
+        self
     }
 
     /// Defines a grant. A job gets it only if it [asks for it](crate::Job::grants) by name, in any
@@ -229,7 +243,7 @@ impl Builder {
         mut self,
         hook: impl Fn(&Use<'_>) -> io::Result<()> + Send + Sync + 'static,
     ) -> Self {
-        self.broker.recorder = Box::new(hook);
+        self.broker.recorder = Arc::new(hook);
         self
     }
 
@@ -250,7 +264,7 @@ impl Builder {
 
     /// Replaces the system's name resolution and connections for every grant.
     pub fn network(mut self, network: impl Network + 'static) -> Self {
-        self.broker.network = Box::new(network);
+        self.broker.network = Arc::new(network);
         self
     }
 
@@ -308,47 +322,36 @@ impl Builder {
             static WARNED: Once = Once::new();
             WARNED.call_once(|| (self.warn)(SOFTWARE_KVM_WARNING));
         }
-        let store = Store::open(self.store.map_or_else(Store::default_path, Ok)?)?;
+        let store = Store::open(self.store.clone().map_or_else(Store::default_path, Ok)?)?;
         // Remove what a killed executor left. This fails on a read-only store, which is still
         // usable.
         let _ = store.sweep();
-        for list in self.tenants.values_mut().filter_map(|it| it.images.as_mut()) {
-            allowlist::resolve(list, &store)?;
-        }
+        self.resolve_image_lists(&store)?;
         let isolation = match self.in_process {
             true => Isolation::InProcess,
             false => Isolation::workers(self.worker, self.cgroup, self.warn.clone())?,
         };
+        let (tenants, progress) = (Tenants::new(self.policy), Arc::new(Reporter(self.progress)));
         let services = Services {
-            programs: ProgramCache::new(store.path(), self.program_cache_mib << 20, &self.tenants),
-            grants: Grants {
-                broker: self.broker.into(),
-                connections: Shares::new(self.max_grant_connections, self.tenants.len()),
-            },
-            progress: self.progress.clone(),
+            programs: ProgramCache::new(store.path(), self.program_cache_mib << 20, &tenants),
+            grants: Grants::new(self.broker, self.max_grant_connections, &tenants),
+            progress: progress.clone(),
             backend: host.backend(),
         };
-        let context = BuildContext { host, store, isolation, progress: self.progress };
+        let context = BuildContext { host, store, isolation, progress };
         let factory = PoolFactory {
             context: context.clone(),
             warn: self.warn,
             waiting_memory_kib: self.waiting_memory_kib,
         };
-        let names = self.tenants.keys().cloned().collect();
-        let tenant_pools = TenantPools::new(self.snapshots, factory.clone(), names);
-        let admission = Arc::new(Admission::new(
-            self.tenants,
-            self.ceilings,
-            self.bounds,
-            self.max_sandboxes,
-            &context.store,
-        ));
+        let tenant_pools = TenantPools::new(self.snapshots, factory.clone(), &tenants);
+        let admission =
+            Arc::new(Admission::new(tenants, self.bounds, self.max_sandboxes, &context.store));
         let provider = PoolProvider {
             pools: Pools::start(self.warm_on_use, tenant_pools)?,
             factory,
             admission: admission.clone(),
             background: self.builds_in_background.then(Builds::default),
-            allows_packages: self.allows_packages,
             installations: Ledger::new(),
         };
         let executor = Executor(Arc::new(Shared {
@@ -365,6 +368,11 @@ impl Builder {
             executor.keep_warm(name, *count)?;
         }
         Ok(executor)
+    }
+
+    fn resolve_image_lists(&mut self, store: &Store) -> Result<(), Error> {
+        let mut lists = self.policy.quotas.values_mut().filter_map(|it| it.images.as_mut());
+        lists.try_for_each(|list| allowlist::resolve(list, store))
     }
 
     fn check(&self) -> Result<(), Error> {
@@ -384,7 +392,7 @@ impl Builder {
             Broker::check(name, grant)
                 .map_err(|why| Error::invalid(format!("grants.{name}"), why))?;
         }
-        let mut given = self.tenants.values().flat_map(|quota| &quota.grants);
+        let mut given = self.policy.quotas.values().flat_map(|quota| &quota.grants);
         let Some(name) = given.find(|name| !self.broker.grants.contains_key(*name)) else {
             return Ok(());
         };

@@ -1,5 +1,6 @@
 //! The executor's public methods.
 
+pub(crate) mod ahead;
 pub(crate) mod builder;
 pub(crate) mod prepared;
 
@@ -41,7 +42,12 @@ impl Executor {
     /// # Ok::<(), oncevm_executor::Error>(())
     /// ```
     pub fn run_attached(&self, job: Job, attach: Attach<'_>) -> Result<Run, Error> {
-        let mut job = PreparedJob::new(&self.0, job, !attach.discards_output)?;
+        let options = (!attach.discards_output, attach.cancel.as_ref());
+        let mut job =
+            match block_on(PreparedJob::prepare(&Scheduler::Thread, &self.0, job, options))? {
+                Ok(job) => job,
+                Err(cancelled) => return Ok(cancelled),
+            };
         match block_on(job.wait(&Scheduler::Thread, attach.cancel.as_ref()))? {
             Some(permit) => job.execute(permit, attach),
             None => Ok(job.cancelled()),
@@ -57,6 +63,13 @@ impl Executor {
     /// returns the image's digest. From then on this executor runs that version of the image.
     pub fn prepare(&self, name: &str) -> Result<String, Error> {
         Ok(self.0.provider.reload(name)?.image.digest().to_owned())
+    }
+
+    /// Follows the store, if it now has another version of an image that is in use, or has none.
+    /// Returns whether that was so. Jobs get the old version until the new one's snapshot is made,
+    /// and running jobs and sandboxes keep it.
+    pub fn refresh(&self, name: &str) -> Result<bool, Error> {
+        self.0.provider.refresh(name)
     }
 
     /// Keeps `count` VMs of an image or language restored and paused. Returns once they are ready.
@@ -92,9 +105,11 @@ impl Executor {
 
     /// Like [`Self::images`], but only those that the tenant [may use](crate::Quota::images).
     pub fn images_for(&self, tenant: &str) -> Result<Vec<ImageInfo>, Error> {
-        let Some(list) = self.0.admission.allowed_images(tenant) else { return self.images() };
+        let Some(list) = self.0.admission.tenants.allowed_images(tenant) else {
+            return self.images();
+        };
         let mut images = Vec::new();
-        for entry in list {
+        for entry in &list {
             match self.image_for(tenant, entry) {
                 // It has been removed from the store.
                 Err(Error::UnknownImage { .. }) => {}

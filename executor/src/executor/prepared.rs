@@ -27,17 +27,34 @@ pub(crate) struct PreparedJob {
 }
 
 impl PreparedJob {
-    /// Blocks while the job's image, packages or snapshot are built.
-    pub(crate) fn new(
+    /// Waits while the job's image, packages or snapshot are built. If `attach` is cancelled first,
+    /// the inner error is the job's outcome.
+    pub(crate) async fn prepare(
+        scheduler: &Scheduler,
         shared: &Arc<Shared>,
-        mut job: Job,
-        keeps_output: bool,
-    ) -> Result<Self, Error> {
+        job: Job,
+        (keeps_output, cancel): (bool, Option<&Cancel>),
+    ) -> Result<Result<Self, Run>, Error> {
+        let name = job.image_or_language().unwrap_or_default().to_owned();
+        let (tenant, own) = (job.tenant.clone(), shared.clone());
+        match scheduler.until_cancelled(move || Self::new(&own, job, keeps_output), cancel).await {
+            Err(Error::Cancelled) => {
+                shared.provider.check_name(&tenant, &name)?;
+                let digest = shared.provider.describe(&name).ok().and_then(|image| image.digest);
+                let run = Run::new(random::new_id()?, &digest.unwrap_or_default());
+                Ok(Err(Run { status: Status::Cancelled, ..run }))
+            }
+            prepared => prepared.map(Ok),
+        }
+    }
+
+    fn new(shared: &Arc<Shared>, mut job: Job, keeps_output: bool) -> Result<Self, Error> {
         let Shared { admission, provider, services, .. } = &**shared;
-        let limits = admission.ceilings(&job.tenant).admit(&job, keeps_output, services.backend)?;
+        let limits =
+            admission.tenants.ceilings(&job.tenant).admit(&job, keeps_output, services.backend)?;
         let base = provider.base_pool(&job)?;
-        let (recipe, quota) = (base.image.recipe(), admission.quota(&job.tenant));
-        services.grants.admit(&mut job, quota, recipe)?;
+        let recipe = base.image.recipe();
+        services.grants.admit(&mut job, recipe)?;
         let packages = provider.requested_packages(&job, recipe)?;
         let mut plan = Plan::new(&job, recipe, None, true)?;
         admission.spend(&job.tenant)?;
@@ -80,7 +97,7 @@ impl PreparedJob {
         let instance = Arc::new(provider.pools.take(pool, has_effects)?);
         run.usage.restore_ms = milliseconds(started.elapsed());
 
-        let ceilings = admission.ceilings(&job.tenant);
+        let ceilings = &admission.tenants.ceilings(&job.tenant);
         let execution = Execution {
             services,
             image: &pool.image,

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use oncevm_image::{Image, Language, Progress, Recipe, Store};
+use oncevm_image::{Guests, Image, Language, Recipe, Store};
 
 use crate::Error;
+use crate::images::golden::BuildContext;
 use crate::images::setup::runner_of;
 
 /// An image that jobs can use.
@@ -60,10 +61,12 @@ impl Found {
         }
     }
 
-    pub(crate) fn build(self, store: &Store, progress: &dyn Progress) -> Result<Image, Error> {
+    pub(crate) fn build(self, context: &BuildContext, guests: &dyn Guests) -> Result<Image, Error> {
         match self {
             Self::Stored(image) => Ok(*image),
-            Self::Unbuilt(recipe) => Ok(store.build(&recipe, progress)?),
+            Self::Unbuilt(recipe) => {
+                Ok(context.store.build_with(&recipe, &*context.progress, guests)?)
+            }
         }
     }
 }

@@ -12,7 +12,7 @@ use std::time::SystemTime;
 
 use blake3::Hash;
 
-use crate::Quota;
+use crate::admission::tenants::Tenants;
 
 pub(crate) const MAX_PROGRAM_BYTES: u64 = 64 << 20;
 
@@ -35,28 +35,24 @@ pub(crate) fn key(
 pub(crate) struct ProgramCache {
     directory: PathBuf,
     max_bytes: u64,
-    /// The limits of tenants that set `program_cache_mib`, by their prefix.
-    shares: HashMap<String, u64>,
+    tenants: Tenants,
 }
 
 /// A file's time of last use, size and path. It sorts by time.
 type Entry = (SystemTime, u64, PathBuf);
 
 impl ProgramCache {
-    pub(crate) fn new(store: &Path, max_bytes: u64, tenants: &HashMap<String, Quota>) -> Self {
-        let share = |(name, quota): (&String, &Quota)| {
-            Some((prefix(name), quota.program_cache_mib?.saturating_mul(1 << 20)))
-        };
-        let shares = tenants.iter().filter_map(share).collect();
-        Self { directory: store.join("programs"), max_bytes, shares }
+    pub(crate) fn new(store: &Path, max_bytes: u64, tenants: &Tenants) -> Self {
+        Self { directory: store.join("programs"), max_bytes, tenants: tenants.clone() }
     }
 
-    fn share(&self, prefix: &str) -> u64 {
-        self.shares.get(prefix).map_or(self.max_bytes, |own| self.max_bytes.min(*own))
+    fn share(&self, tenant: &str) -> u64 {
+        let own = self.tenants.setting(tenant, |quota| quota.program_cache_mib);
+        own.map_or(self.max_bytes, |mib| self.max_bytes.min(mib.saturating_mul(1 << 20)))
     }
 
     pub(crate) fn get(&self, tenant: &str, key: &Hash) -> Option<Vec<u8>> {
-        let is_on = self.share(&prefix(tenant)) > 0;
+        let is_on = self.share(tenant) > 0;
         let mut file = is_on.then(|| File::open(self.path(tenant, key)).ok())??;
         let (mut sum, mut program) = ([0; blake3::OUT_LEN], Vec::new());
         file.read_exact(&mut sum).ok()?;
@@ -66,7 +62,7 @@ impl ProgramCache {
     }
 
     pub(crate) fn put(&self, tenant: &str, key: &Hash, program: &[u8]) {
-        if program.len() as u64 <= self.share(&prefix(tenant)) {
+        if program.len() as u64 <= self.share(tenant) {
             let _ = self.write(tenant, key, program).and_then(|()| self.evict());
         }
     }
@@ -93,9 +89,11 @@ impl ProgramCache {
             *used += metadata.len();
             files.push((metadata.modified()?, metadata.len(), entry.path()));
         }
+        let share = |name: &String| (prefix(name), self.share(name));
+        let shares: HashMap<_, _> = self.tenants.names().iter().map(share).collect();
         for (prefix, own) in &mut tenants {
             own.1.sort_unstable_by(|a, b| b.cmp(a));
-            while own.0 > self.share(prefix) {
+            while own.0 > shares.get(prefix).copied().unwrap_or(self.max_bytes) {
                 remove_oldest(own);
             }
         }
@@ -135,6 +133,7 @@ mod tests {
     use std::os::unix::fs::PermissionsExt;
 
     use super::*;
+    use crate::Quota;
 
     #[test]
     fn the_key_covers_tenant_image_entrypoint_and_code() {
@@ -152,7 +151,7 @@ mod tests {
     #[test]
     fn the_least_recently_used_is_evicted_and_damage_is_a_miss() {
         let store = tempfile::tempdir().unwrap();
-        let programs = ProgramCache::new(store.path(), 2500, &HashMap::new());
+        let programs = ProgramCache::new(store.path(), 2500, &Tenants::default());
         let [first, second, third] = [1, 2, 3].map(|number| blake3::hash(&[number]));
         programs.put("", &first, &[1; 1000]);
         programs.put("", &second, &[2; 1000]);
@@ -171,7 +170,7 @@ mod tests {
     fn a_tenant_that_keeps_compiling_replaces_only_its_own_programs() {
         let store = tempfile::tempdir().unwrap();
         let small = Quota::new().program_cache_mib(1);
-        let programs = ProgramCache::new(store.path(), 4 << 20, &[("small".into(), small)].into());
+        let programs = ProgramCache::new(store.path(), 4 << 20, &[("small", small)].into());
         let (keys, program) =
             (Vec::from_iter((0..12).map(|it| blake3::hash(&[it]))), vec![0; 400 << 10]);
         for (tenant, count) in [("quiet", 3), ("small", 12), ("greedy", 12)] {

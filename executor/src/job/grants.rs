@@ -1,17 +1,19 @@
 //! Which grants a job gets, and the threads that bring its guest's connections to their gateway.
 
-use std::sync::{Arc, mpsc};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use oncevm_grants::{Broker, Gateway, Holder, MAX_CONNECTIONS, PORT};
+use oncevm_grants::{Broker, Gateway, Grant, Holder, MAX_CONNECTIONS, PORT};
 use oncevm_image::Recipe;
 use oncevm_protocol::Request;
 
 use crate::admission::shares::Shares;
+use crate::admission::tenants::Tenants;
 use crate::error::{Context, Error};
 use crate::guest::{Acceptor, Session};
-use crate::{Job, Quota};
+use crate::{Job, lock};
 
 /// How often a connection that waits for its tenant's share asks again.
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
@@ -29,18 +31,41 @@ pub(crate) struct Endpoint {
 
 /// An executor's grants, and the tenants' shares of connections to them.
 pub(crate) struct Grants {
-    pub(crate) broker: Arc<Broker>,
-    pub(crate) connections: Arc<Shares>,
+    broker: Mutex<Arc<Broker>>,
+    /// Taken before `broker`, so that no new gateway misses a change.
+    gateways: Mutex<Vec<Weak<Gateway>>>,
+    connections: Arc<Shares>,
+    tenants: Tenants,
 }
 
 impl Grants {
+    pub(crate) fn new(broker: Broker, max_connections: usize, tenants: &Tenants) -> Self {
+        Self {
+            broker: Mutex::new(broker.into()),
+            gateways: Mutex::default(),
+            connections: Shares::new(max_connections, tenants.count()),
+            tenants: tenants.clone(),
+        }
+    }
+
+    /// Applies these definitions, and the tenants' present quotas, to running VMs too.
+    pub(crate) fn redefine(&self, grants: BTreeMap<String, Grant>) {
+        let (gateways, mut broker) = (lock(&self.gateways), lock(&self.broker));
+        let (network, recorder) = (broker.network.clone(), broker.recorder.clone());
+        *broker = Arc::new(Broker { grants, network, recorder });
+        for gateway in gateways.iter().filter_map(Weak::upgrade) {
+            gateway.redefine(|tenant, name| self.allowed(&broker, tenant, name));
+        }
+        self.connections.set_tenants(self.tenants.count());
+    }
+
+    fn allowed<'a>(&self, broker: &'a Broker, tenant: &str, name: &str) -> Option<&'a Grant> {
+        broker.grants.get(name).filter(|_| self.tenants.may_have_grant(tenant, name))
+    }
+
     /// Checks the job's grants, and adds the variables that tell its programs of them.
-    pub(crate) fn admit(
-        &self,
-        job: &mut Job,
-        quota: Option<&Quota>,
-        recipe: &Recipe,
-    ) -> Result<(), Error> {
+    pub(crate) fn admit(&self, job: &mut Job, recipe: &Recipe) -> Result<(), Error> {
+        let broker = lock(&self.broker).clone();
         for name in &mut job.grants {
             name.make_ascii_lowercase();
         }
@@ -48,10 +73,9 @@ impl Grants {
         job.grants.dedup();
         let mut has_egress = false;
         for name in &job.grants {
-            let is_own = quota.map_or(job.tenant.is_empty(), |it| it.grants.contains(name));
             let name_only: String = name.chars().take(64).collect();
             // The message must not reveal whether another tenant has one of that name.
-            let problem = match self.broker.grants.get(name).filter(|_| is_own) {
+            let problem = match self.allowed(&broker, &job.tenant, name) {
                 None if job.tenant.is_empty() => format!("there is none named {name_only:?}"),
                 None => format!("this tenant has none named {name_only:?}"),
                 Some(grant) if grant.kind() == "egress" => {
@@ -63,12 +87,12 @@ impl Grants {
                 }
                 Some(_) => continue,
             };
-            self.broker.refuse(&job.tenant, &name_only, &problem);
+            broker.refuse(&job.tenant, &name_only, &problem);
             return Err(Error::invalid("grants", problem));
         }
         let of_image = recipe.grants.egress_env.iter().filter(|_| has_egress);
         let of_image = of_image.map(|(name, value)| (name.clone(), value.clone()));
-        for (name, value) in self.broker.environment(&job.grants).into_iter().chain(of_image) {
+        for (name, value) in broker.environment(&job.grants).into_iter().chain(of_image) {
             job.env.entry(name).or_insert(value);
         }
         Ok(())
@@ -85,8 +109,14 @@ impl Grants {
             let mut holder = Holder::default();
             holder.tenant = tenant.into();
             identify(&mut holder);
+            let (mut gateways, broker) = (lock(&self.gateways), lock(&self.broker));
+            let gateway = broker.gateway(holder, grants);
+            // The tenant may have lost one since the job was admitted.
+            gateway.redefine(|tenant, name| self.allowed(&broker, tenant, name));
+            gateways.retain(|it| it.strong_count() > 0);
+            gateways.push(Arc::downgrade(&gateway));
             Access(Endpoint {
-                gateway: self.broker.gateway(holder, grants),
+                gateway,
                 connections: self.connections.clone(),
                 tenant: tenant.into(),
             })

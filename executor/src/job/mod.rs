@@ -110,6 +110,10 @@ pub struct Job {
 }
 
 impl Job {
+    pub(crate) fn image_or_language(&self) -> Option<&str> {
+        self.image.as_deref().or(self.language.as_deref())
+    }
+
     /// Runs `code` in the image of `language`, whose name or alias may be in any letter case.
     pub fn new(language: impl Into<String>, code: impl AsRef<[u8]>) -> Self {
         Self::default().language(language).code(code)

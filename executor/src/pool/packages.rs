@@ -22,8 +22,7 @@ impl PoolProvider {
         job: &Job,
         recipe: &Recipe,
     ) -> Result<Option<Packages>, Error> {
-        let quota = self.admission.quota(&job.tenant);
-        if quota.and_then(|it| it.allows_packages).unwrap_or(self.allows_packages) {
+        if self.admission.tenants.may_have_packages(&job.tenant) {
             let (requirements, code) = (job.requirements.as_deref(), job.code.as_deref());
             return Packages::new(recipe, &job.packages, requirements, code).map_err(classify);
         }
@@ -86,7 +85,7 @@ impl PoolProvider {
         self.installations.claim(key.clone(), 1, |all| {
             let own = all.keys().filter(|other| other.0 == tenant).count();
             let is_full = all.len() >= MAX_INSTALLATIONS
-                || (self.admission.has_several_tenants() && own >= MAX_INSTALLATIONS / 2);
+                || (self.admission.tenants.are_several() && own >= MAX_INSTALLATIONS / 2);
             let is_refused = all.get(&key).map_or(is_full, |waiting| *waiting >= MAX_WAITING);
             is_refused.then_some("it is installing packages")
         })

@@ -8,6 +8,7 @@ use super::{Pool, PoolFactory, Pools};
 use crate::admission::Admission;
 use crate::admission::ledger::Ledger;
 use crate::images::allowlist;
+use crate::images::build_steps::BuildVms;
 use crate::images::builds::Builds;
 use crate::images::catalog::{self, Found};
 use crate::{Error, ImageInfo, Job};
@@ -18,8 +19,6 @@ pub(crate) struct PoolProvider {
     pub(crate) admission: Arc<Admission>,
     /// `None` if jobs wait for builds.
     pub(crate) background: Option<Builds>,
-    /// Whether tenants may have packages, unless their quota says otherwise.
-    pub(crate) allows_packages: bool,
     /// How many jobs wait for each installation in progress, by tenant and packages.
     pub(crate) installations: Ledger<(String, Packages)>,
 }
@@ -27,10 +26,26 @@ pub(crate) struct PoolProvider {
 impl PoolProvider {
     /// The common pool of the job's image, without its packages.
     pub(crate) fn base_pool(&self, job: &Job) -> Result<Arc<Pool>, Error> {
-        let name = job.image.as_deref().or(job.language.as_deref());
+        self.base_pool_with(job, self.background.as_ref())
+    }
+
+    /// Like [`Self::base_pool`], but always waits for a build.
+    pub(crate) fn built_base_pool(&self, job: &Job) -> Result<Arc<Pool>, Error> {
+        self.base_pool_with(job, None).map_err(|error| match error {
+            Error::Image(oncevm_image::Error::Lookup { .. }) => error,
+            Error::Image(_) | Error::Boot { .. } => Error::BuildFailed {
+                image: job.image_or_language().unwrap_or_default().into(),
+                problem: error.to_string(),
+            },
+            other => other,
+        })
+    }
+
+    fn base_pool_with(&self, job: &Job, background: Option<&Builds>) -> Result<Arc<Pool>, Error> {
+        let name = job.image_or_language();
         let name = name.ok_or_else(|| Error::invalid("language", "give a language or an image"))?;
         self.check_name(&job.tenant, name)?;
-        let pool = self.named(name, self.background.as_ref())?;
+        let pool = self.named(name, background)?;
         self.check_pool(&job.tenant, name, &pool)?;
         if job.image.is_some() {
             job.check_language(pool.image.recipe())?;
@@ -41,7 +56,21 @@ impl PoolProvider {
     /// Builds and verifies the store's current version of an image, and switches to it.
     pub(crate) fn reload(&self, name: &str) -> Result<Arc<Pool>, Error> {
         let found = catalog::find(&self.factory.context.store, name)?;
-        Ok(self.pools.replace(name, build(&self.factory, found, true)?))
+        Ok(self.pools.replace(name, build(&self.factory, &self.admission, found, true)?))
+    }
+
+    /// Follows the store, if it now has another version of this image or none. Says if it had.
+    pub(crate) fn refresh(&self, name: &str) -> Result<bool, Error> {
+        let Some(pool) = self.pools.find(name) else { return Ok(false) };
+        match catalog::find(&self.factory.context.store, name) {
+            Ok(Found::Stored(image)) if image.digest() == pool.image.digest() => return Ok(false),
+            Ok(Found::Stored(image)) if image.name() == pool.image.name() => {
+                _ = self.reload(name)?
+            }
+            Ok(_) | Err(Error::UnknownImage { .. }) => self.pools.forget_image(pool.image.name()),
+            Err(error) => return Err(error),
+        }
+        Ok(true)
     }
 
     pub(crate) fn keep_warm(&self, name: &str, count: usize) -> Result<(), Error> {
@@ -62,16 +91,16 @@ impl PoolProvider {
 
     /// Checks that the tenant may use an image. Call it before the name can start a build.
     pub(crate) fn check_name(&self, tenant: &str, name: &str) -> Result<(), Error> {
-        let Some(list) = self.admission.allowed_images(tenant) else { return Ok(()) };
+        let Some(list) = self.admission.tenants.allowed_images(tenant) else { return Ok(()) };
         match self.pools.find(name) {
-            Some(pool) => allowlist::check(list, name, &pool.image),
-            None => allowlist::check_name(list, name, &self.factory.context.store),
+            Some(pool) => allowlist::check(&list, name, &pool.image),
+            None => allowlist::check_name(&list, name, &self.factory.context.store),
         }
     }
 
     fn check_pool(&self, tenant: &str, name: &str, pool: &Pool) -> Result<(), Error> {
-        let list = self.admission.allowed_images(tenant);
-        list.map_or(Ok(()), |list| allowlist::check(list, name, &pool.image))
+        let list = self.admission.tenants.allowed_images(tenant);
+        list.map_or(Ok(()), |list| allowlist::check(&list, name, &pool.image))
     }
 
     /// Without `background`, it blocks while the image is built.
@@ -82,10 +111,11 @@ impl PoolProvider {
         let found = catalog::find(&self.factory.context.store, name)?;
         let pool = match background {
             // Builds take their own locks in the store, so other images stay usable meanwhile.
-            None => build(&self.factory, found, false)?,
+            None => build(&self.factory, &self.admission, found, false)?,
             Some(builds) => self.open_if_built(&found)?.ok_or_else(|| {
                 let (image, factory) = (found.recipe().name.clone(), self.factory.clone());
-                builds.request(&image, move || build(&factory, found, false).map(drop))
+                let admission = self.admission.clone();
+                builds.request(&image, move || build(&factory, &admission, found, false).map(drop))
             })?,
         };
         Ok(self.pools.add(name, pool))
@@ -100,8 +130,13 @@ impl PoolProvider {
     }
 }
 
-fn build(factory: &PoolFactory, found: Found, verify: bool) -> Result<Pool, Error> {
+fn build(
+    factory: &PoolFactory,
+    admission: &Admission,
+    found: Found,
+    verify: bool,
+) -> Result<Pool, Error> {
     let context = &factory.context;
-    let image = found.build(&context.store, &*context.progress)?;
+    let image = found.build(context, &BuildVms { context, admission })?;
     factory.open_or_build(context.snapshot_spec(image)?, verify)
 }

@@ -146,6 +146,10 @@ impl Pools {
         taken
     }
 
+    pub(crate) fn forget_image(&self, name: &str) {
+        self.forget(|_, pool| pool.image.name() == name);
+    }
+
     pub(crate) fn forget_volume(&self, directory: &Path) {
         self.forget(|_, pool| pool.volume.as_ref().is_some_and(|it| it.dir() == directory));
     }
@@ -159,8 +163,10 @@ impl Pools {
             !is_stale("", pool)
         });
         drop(state);
-        // Tearing down VMs is slow, so do it outside the lock.
-        drop(stale);
+        // Tearing down VMs is slow, so do it outside the lock. A sandbox may keep a pool alive.
+        for pool in stale {
+            pool.resize(0);
+        }
         self.tenants.cache.remove(|pool| is_stale("", pool));
     }
 

@@ -84,12 +84,11 @@ impl Sandbox {
         let directory: PathBuf = Session::locate(directory.as_ref())?.components().collect();
         let mut entries =
             Entries::open(&self.session, Source::Directory(directory.as_os_str().as_bytes()))?;
-        let (mut list, mut bytes) = (Vec::new(), 0);
+        let (mut list, mut bytes, ceilings) = (Vec::new(), 0, self.ceilings());
         while let Some(Listed { path, kind, mode, size, target, .. }) = entries.next()? {
             let target_bytes = target.as_ref().map_or(0, |it| it.as_os_str().len());
             bytes += (path.as_os_str().len() + target_bytes) as u64;
-            if list.len() as u64 >= self.ceilings().changes || bytes > self.ceilings().changes_bytes
-            {
+            if list.len() as u64 >= ceilings.changes || bytes > ceilings.changes_bytes {
                 return Err(refused(ErrorKind::InvalidData, "the directory is too large to list"));
             }
             list.push(FileInfo { path, kind: FileKind::of(kind), mode, size, target });
@@ -110,14 +109,14 @@ impl Sandbox {
     /// Returns the changes to the files that the sandbox started with. Its processes keep running.
     pub fn diff(&self) -> Result<Changes, Error> {
         let _active = self.activity.begin()?;
-        let changes = Changes::receive(&self.session, self.ceilings())?;
+        let changes = Changes::receive(&self.session, &self.ceilings())?;
         Ok(changes.without(|it| is_source(it, self.recipe(), None)))
     }
 
     /// Kills all its processes, and then takes the [diff](Self::diff).
     pub fn final_diff(&self) -> Result<Changes, Error> {
         let _active = self.activity.begin()?;
-        let changes = Changes::receive_final(&self.session, self.ceilings())?;
+        let changes = Changes::receive_final(&self.session, &self.ceilings())?;
         Ok(changes.without(|it| is_source(it, self.recipe(), None)))
     }
 

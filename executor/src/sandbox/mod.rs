@@ -29,7 +29,7 @@ use crate::admission::disk_shares::Reservation;
 use crate::admission::queue::{Lock, Memory};
 use crate::admission::sandbox_quota::SandboxPermit;
 use crate::admission::volume_shares::VolumeUse;
-use crate::guest::{DESTROYED, Deadline, Owner, Session, set_time};
+use crate::guest::{DESTROYED, Deadline, Owner, Peer, Session, set_time};
 use crate::job::grants::{self, Access};
 use crate::job::plan;
 use crate::pool::Pool;
@@ -98,13 +98,12 @@ impl SharedSettings {
     /// Checks the spec. Blocks while its image, packages or snapshot are built.
     fn new(shared: Arc<Shared>, spec: &mut SandboxSpec) -> Result<Self, Error> {
         let Shared { admission, provider, services, .. } = &*shared;
-        let (job, ceilings) = (&spec.job, admission.ceilings(&spec.job.tenant));
+        let (job, ceilings) = (&spec.job, &admission.tenants.ceilings(&spec.job.tenant));
         ceilings.check_contents(job)?;
         let (lifetime, idle) = spec.times(ceilings)?;
         let base = provider.base_pool(job)?;
         job.check_no_file_is_reserved(base.image.recipe())?;
-        let quota = admission.quota(&job.tenant);
-        services.grants.admit(&mut spec.job, quota, base.image.recipe())?;
+        services.grants.admit(&mut spec.job, base.image.recipe())?;
         let job = &spec.job;
         let packages = provider.requested_packages(job, base.image.recipe())?;
         admission.spend(&job.tenant)?;
@@ -249,6 +248,11 @@ impl Sandbox {
         self.settings.lifetime.saturating_sub(self.started.elapsed())
     }
 
+    /// The host CPU time that its VM has used, whatever ran in it.
+    pub fn cpu_time(&self) -> Duration {
+        self.instance.cpu_time()
+    }
+
     /// Why the sandbox ended, if it has. Calling this does not reset the idle timer.
     pub fn ending(&self) -> Option<&str> {
         self.session.ending()
@@ -267,8 +271,8 @@ impl Sandbox {
         &self.settings.tenant
     }
 
-    fn ceilings(&self) -> &Ceilings {
-        self.shared().admission.ceilings(&self.settings.tenant)
+    fn ceilings(&self) -> Ceilings {
+        self.shared().admission.tenants.ceilings(&self.settings.tenant)
     }
 }
 

@@ -69,7 +69,7 @@ pub(super) async fn wait(
 }
 
 #[allow(deprecated, reason = "the successor is unsafe; a BorrowedFd stays open, as both require")]
-async fn readable(fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
+pub(super) async fn readable(fd: Option<BorrowedFd<'_>>) -> io::Result<()> {
     let Some(fd) = fd else { return future::pending().await };
     AsyncFd::with_interest(fd, Interest::READABLE)?.readable().await.map(drop)
 }

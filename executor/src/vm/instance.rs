@@ -53,7 +53,7 @@ impl Instance {
     /// Takes the copying of `pages`, the seeding and any warm-up off the job's path.
     pub(crate) fn prepare_and_pause(self, pages: &[u32], warms_up: bool) -> Result<Self, Error> {
         match &self.machine {
-            Machine::InProcess(vm) => lock(vm).prefault(pages),
+            Machine::InProcess(vm) => lock(vm).prefault(pages)?,
             Machine::Worker(worker) => worker.prefault(pages)?,
         }
         prepare_for_pool(&self.channel, warms_up).map_err(|error| match error {

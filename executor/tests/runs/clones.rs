@@ -84,9 +84,9 @@ fn an_old_snapshot_has_the_current_time_and_no_monotonic_jump() {
 #[test]
 fn a_clone_can_copy_pages_before_it_writes_them() {
     let (_ours, guests) = std::os::unix::net::UnixStream::pair().unwrap();
-    let vm = snapshot_spec("python").open().unwrap().restore(guests).unwrap();
+    let mut vm = snapshot_spec("python").open().unwrap().restore(guests).unwrap();
     let before = vm.written_pages().unwrap();
-    vm.prefault(&[300, 301, 65_535, 70_000, u32::MAX]);
+    vm.prefault(&[300, 301, 65_535, 70_000, u32::MAX]).unwrap();
     let mut added = vm.written_pages().unwrap();
     added.retain(|page| !before.contains(page));
     assert_eq!(added, [300, 301, 65_535]);

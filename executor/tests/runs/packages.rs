@@ -1,8 +1,11 @@
 //! Packages from registries on loopback, installed and used in real guests.
 
-use std::sync::LazyLock;
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{LazyLock, Mutex};
 
-use oncevm_executor::{Executor, Job, SandboxSpec, Status};
+use oncevm_executor::{
+    Attach, Cancel, Error, Executor, Job, Progress, SandboxSpec, Silent, Status,
+};
 use oncevm_test_support::registry::with_registries;
 
 use crate::support::*;
@@ -161,4 +164,41 @@ fn installing_inside_a_guest_fails_with_a_hint() {
         let run = run_expecting(Status::Error, command(image, line.split(' ')));
         assert!(run.stderr.contains("in the `packages` of the request"), "{}", run.stderr);
     }
+}
+
+#[test]
+fn waiting_for_packages_can_be_cancelled_and_their_installation_goes_on() {
+    /// Cancels at the first download, which it then holds up until it is told to go on.
+    struct Gate(Cancel, Mutex<Receiver<()>>);
+    impl Progress for Gate {
+        fn step(&self, label: &str, _: Option<u64>) {
+            if label == "Downloading packages" || label.starts_with("Waiting") {
+                self.0.cancel();
+                let _ = self.1.lock().unwrap().recv();
+            }
+        }
+        fn advance(&self, _: u64) {}
+        fn finish(&self) {}
+    }
+    with_registries(|_| {
+        let gate = || {
+            let ((open, opened), cancel) = (mpsc::channel(), Cancel::new().unwrap());
+            (Gate(cancel.clone(), opened.into()), cancel, open)
+        };
+        let job = python("print(1)").packages(["oncevm-absent"]);
+        let (progress, cancel, open_first) = gate();
+        let outcome = ALLOWING.prepare_for(job.clone(), progress, Some(&cancel));
+        assert!(matches!(outcome, Err(Error::Cancelled)), "{outcome:?}");
+
+        // This one waits for the first, which still has the lock.
+        let (progress, cancel, open_second) = gate();
+        let second = Executor::builder().allow_packages(true).progress(progress).start().unwrap();
+        let run = second.run_attached(job.clone(), Attach::new().cancel(&cancel)).unwrap();
+        assert_eq!(
+            (run.status, Some(run.image)),
+            (Status::Cancelled, second.image("python").unwrap().digest)
+        );
+        drop((open_first, open_second));
+        assert_refused(ALLOWING.prepare_for(job, Silent, None), "oncevm-absent");
+    });
 }

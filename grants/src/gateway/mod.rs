@@ -5,12 +5,14 @@ pub(crate) mod ticket;
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::{Shutdown, TcpStream};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use self::account::Account;
+use self::account::{Account, Usage};
 use crate::{Broker, Grant, Holder};
+
+type Accounts = Arc<BTreeMap<String, Account>>;
 
 /// Each is recorded, so after this many a VM's gateway stops answering.
 pub(crate) const MAX_REFUSALS: u64 = 1000;
@@ -19,7 +21,9 @@ pub(crate) const MAX_REFUSALS: u64 = 1000;
 pub struct Gateway {
     pub(crate) broker: Arc<Broker>,
     pub(crate) holder: Holder,
-    pub(crate) accounts: BTreeMap<String, Account>,
+    /// For each grant that the VM started with.
+    usage: BTreeMap<String, Arc<Usage>>,
+    accounts: Mutex<Accounts>,
     attempts: AtomicU64,
     pub(crate) refusals: AtomicU64,
     state: Mutex<State>,
@@ -44,6 +48,20 @@ impl Gateway {
             }
         });
         self.wait_for(Duration::from_secs(1), |state| state.open.is_empty().then_some(()));
+    }
+
+    /// Defines its grants anew, for the uses that begin from now on. `define` gets the tenant and a
+    /// grant's name. If it gives `None`, that grant's open connections carry no more bytes.
+    pub fn redefine<'a>(&self, define: impl Fn(&str, &str) -> Option<&'a Grant>) {
+        let account = |(name, usage): (&String, &Arc<Usage>)| {
+            let grant = define(&self.holder.tenant, name).cloned();
+            usage.is_revoked.store(grant.is_none(), SeqCst);
+            Some((
+                name.clone(),
+                Account { name: name.clone(), grant: grant?, usage: usage.clone() },
+            ))
+        };
+        *lock(&self.accounts) = Arc::new(self.usage.iter().filter_map(account).collect());
     }
 
     pub(crate) fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
@@ -72,16 +90,18 @@ impl Gateway {
 impl Broker {
     /// The gateway of a VM that has these grants.
     pub fn gateway(self: &Arc<Self>, holder: Holder, names: &[String]) -> Arc<Gateway> {
-        let account = |(name, grant): (&String, &Grant)| (name.clone(), Account::new(name, grant));
-        Arc::new(Gateway {
-            accounts: self.named(names).map(account).collect(),
+        let gateway = Arc::new(Gateway {
+            usage: names.iter().map(|name| (name.clone(), Arc::default())).collect(),
+            accounts: Default::default(),
             broker: self.clone(),
             holder,
             attempts: Default::default(),
             refusals: Default::default(),
             state: Default::default(),
             changed: Default::default(),
-        })
+        });
+        gateway.redefine(|_, name| self.grants.get(name));
+        gateway
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Instant;
 
 use super::account::Account;
-use super::{Gateway, MAX_REFUSALS};
+use super::{Accounts, Gateway, MAX_REFUSALS, lock};
 use crate::http::{Failure, Url};
 use crate::network::{self, Stream};
 use crate::{Grant, Stage, Use};
@@ -17,6 +17,7 @@ const MAX_TARGET_CHARS: usize = 300;
 /// A request that has not been allowed or refused yet.
 pub(crate) struct Attempt<'a> {
     gateway: &'a Gateway,
+    pub(crate) accounts: Accounts,
     number: u64,
     kind: &'static str,
     target: String,
@@ -40,18 +41,20 @@ pub(crate) struct Metered<'a, S>(&'a Ticket<'a>, S);
 impl Gateway {
     pub(crate) fn attempt(&self, kind: &'static str, target: &str) -> Attempt<'_> {
         let target = target.chars().take(MAX_TARGET_CHARS).collect();
-        Attempt { gateway: self, number: self.attempts.fetch_add(1, SeqCst) + 1, kind, target }
+        let (accounts, number) =
+            (lock(&self.accounts).clone(), self.attempts.fetch_add(1, SeqCst) + 1);
+        Attempt { gateway: self, accounts, number, kind, target }
     }
 }
 
-impl<'a> Attempt<'a> {
+impl Attempt<'_> {
     /// Finds the holder's grant by name. `pick` returns `None` for a grant of the wrong kind.
-    pub(crate) fn find<T>(
-        &self,
+    pub(crate) fn find<'a, T>(
+        &'a self,
         name: &str,
         pick: impl FnOnce(&'a Grant) -> Option<T>,
     ) -> Result<(&'a Account, T), Failure> {
-        let account = self.gateway.accounts.get(&name.to_ascii_lowercase());
+        let account = self.accounts.get(&name.to_ascii_lowercase());
         account.and_then(|account| Some((account, pick(&account.grant)?))).ok_or_else(|| {
             let reason = format!("there is no {} named {name:.64} among the grants", self.kind);
             self.refuse(None, Failure::forbidden(reason))
@@ -68,12 +71,12 @@ impl<'a> Attempt<'a> {
 
     /// Counts the use and runs `check`. If that passes, records the use and then runs `work`.
     pub(crate) fn execute<T>(
-        self,
+        &self,
         account: &Account,
         check: impl FnOnce() -> Result<T, Failure>,
         work: impl FnOnce(&Ticket, T) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let Self { gateway, number, .. } = self;
+        let Self { gateway, number, .. } = *self;
         let checked = account.spend_use().and_then(|()| check());
         let checked = checked.map_err(|failure| self.refuse(Some(account), failure))?;
         gateway.update(|state| state.open.insert(number, None));
@@ -107,7 +110,7 @@ impl<'a> Attempt<'a> {
     }
 
     fn record(&self, account: Option<&Account>, stage: Stage) -> io::Result<()> {
-        let Self { gateway, number, kind, target } = self;
+        let Self { gateway, number, kind, target, .. } = self;
         let (holder, grant) = (&gateway.holder, account.map(|account| &*account.name));
         (gateway.broker.recorder)(&Use { holder, number: *number, kind, grant, target, stage })
     }
@@ -123,8 +126,12 @@ impl Ticket<'_> {
     }
 
     fn charge(&self, own: &AtomicU64, bytes: u64) -> io::Result<()> {
-        let Account { bytes: all, grant, .. } = self.account;
-        if bytes > 0 && all.fetch_add(bytes, SeqCst).saturating_add(bytes) > grant.max_bytes {
+        let Account { usage, grant, name } = self.account;
+        if usage.is_revoked.load(SeqCst) {
+            return Err(io::Error::other(format!("the grant {name} has been taken away")));
+        }
+        if bytes > 0 && usage.bytes.fetch_add(bytes, SeqCst).saturating_add(bytes) > grant.max_bytes
+        {
             return Err(self.account.out_of_bytes());
         }
         own.fetch_add(bytes, SeqCst);

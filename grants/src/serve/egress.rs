@@ -25,7 +25,7 @@ pub(crate) fn serve(
         return Err(gateway.attempt("egress", "").refuse(None, Failure::bad_request(advice)));
     };
     let attempt = gateway.attempt("egress", &server.to_string());
-    let matching = gateway.accounts.values().filter_map(|account| match &account.grant.kind {
+    let matching = attempt.accounts.values().filter_map(|account| match &account.grant.kind {
         Kind::Egress(rules) => Some((rules.specificity(&server)?, account, rules)),
         _ => None,
     });

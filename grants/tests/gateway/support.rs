@@ -49,8 +49,8 @@ impl Vm {
         let records = log.clone();
         let broker = Broker {
             grants: [("it".into(), grant.clone()), ("others".into(), grant)].into(),
-            network: Box::new(FakeNetwork(log.clone(), mock.map(|mock| mock.address))),
-            recorder: Box::new(move |used| {
+            network: Arc::new(FakeNetwork(log.clone(), mock.map(|mock| mock.address))),
+            recorder: Arc::new(move |used| {
                 records.lock().unwrap().push(describe(used));
                 if can_record { Ok(()) } else { Err(io::ErrorKind::StorageFull.into()) }
             }),

@@ -14,6 +14,7 @@ use self::cache::Cache;
 use self::renewal::Renewer;
 use super::{Pool, PoolFactory};
 use crate::Error;
+use crate::admission::tenants::Tenants;
 
 #[derive(Clone, Copy)]
 pub(crate) struct SnapshotPolicy {
@@ -29,34 +30,37 @@ pub(crate) struct TenantPools {
     boots: BootQueue,
     /// The tenant of the first job. Only it may use the images' common snapshots.
     first: OnceLock<String>,
-    /// The tenants that have a quota, if there are several.
-    declared: Vec<String>,
+    tenants: Tenants,
 }
 
 impl TenantPools {
-    pub(crate) fn new(
-        policy: SnapshotPolicy,
-        factory: PoolFactory,
-        mut declared: Vec<String>,
-    ) -> Self {
-        let first = OnceLock::new();
-        if declared.len() > 1 && !policy.is_shared {
+    pub(crate) fn new(policy: SnapshotPolicy, factory: PoolFactory, tenants: &Tenants) -> Self {
+        let (cache, tenants) = (Arc::new(Cache::new(policy, factory)), tenants.clone());
+        let (renewer, boots, first) = Default::default();
+        let pools = Self { renewer, cache, boots, first, tenants };
+        pools.note_tenants();
+        pools
+    }
+
+    /// Call it whenever the tenants have changed.
+    pub(crate) fn note_tenants(&self) {
+        let (count, max_count) = (self.declared().len(), self.cache.policy.max_count);
+        if count > 0 {
             // Reserve the common snapshots for jobs without a tenant, which are the operator's own.
-            first.get_or_init(String::new);
-            declared.sort();
-        } else {
-            declared.clear();
+            self.first.get_or_init(String::new);
         }
-        if declared.len() > policy.max_count {
-            (factory.warn)(&format!(
-                "there are {} tenants, and max_tenant_snapshots is {}, so requests will often wait \
-                 for a boot; raise it, or choose share_snapshots",
-                declared.len(),
-                policy.max_count
+        if count > max_count {
+            (self.cache.factory.warn)(&format!(
+                "there are {count} tenants, and max_tenant_snapshots is {max_count}, so requests \
+                 will often wait for a boot; raise it, or choose share_snapshots"
             ));
         }
-        let cache = Arc::new(Cache::new(policy, factory));
-        Self { renewer: OnceLock::new(), cache, boots: BootQueue::default(), first, declared }
+    }
+
+    /// The tenants that have a quota, if there are several and each has its own snapshots.
+    fn declared(&self) -> Vec<String> {
+        let are_separate = self.tenants.are_several() && !self.cache.policy.is_shared;
+        if are_separate { self.tenants.names() } else { Vec::new() }
     }
 
     /// The tenant that owns the snapshots for these jobs, or `None` if they use the common ones.
@@ -106,7 +110,7 @@ impl TenantPools {
         base: &Arc<Pool>,
         may_use: impl Fn(&str) -> bool,
     ) -> Result<(), Error> {
-        for tenant in self.declared.iter().filter(|tenant| may_use(tenant)) {
+        for tenant in self.declared().iter().filter(|tenant| may_use(tenant)) {
             if base.size() > 0 && self.cache.own_pools().len() < self.cache.policy.max_count {
                 self.pool(tenant, base)?;
             }
