@@ -63,6 +63,10 @@ impl Connections {
         Arc::new(Self { max, requests, table: Mutex::default(), changed: Notify::new() })
     }
 
+    pub(crate) fn set_tenants(&self, count: usize) {
+        self.requests.set_tenants(count);
+    }
+
     pub(crate) fn open(&self) -> usize {
         self.table().open.len()
     }

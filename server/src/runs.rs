@@ -75,10 +75,15 @@ impl RecordedRun {
             Some(outcome) => outcome,
             None => {
                 cancel.cancel();
-                run.await
+                // One that still waited for a boot or for packages may be sent again.
+                let has_queued = |run: &Run| self.has_started() || run.usage.queue_ms > 0.0;
+                run.await.and_then(|run| match sandbox.is_some() || has_queued(&run) {
+                    true => Ok(run),
+                    false => Err(Error::Cancelled),
+                })
             }
         };
-        self.on_end(&outcome, began);
+        self.on_end(&outcome, began, sandbox.is_some());
         outcome
     }
 
@@ -127,7 +132,7 @@ impl RecordedRun {
         Ok(())
     }
 
-    fn on_end(&self, outcome: &Result<Run, Error>, began: Instant) {
+    fn on_end(&self, outcome: &Result<Run, Error>, began: Instant, is_in_sandbox: bool) {
         if let Some((id, image)) = self.started.get() {
             let run = outcome.as_ref().ok();
             // The code has run, so its caller gets the response even if this fails.
@@ -138,6 +143,12 @@ impl RecordedRun {
             }
             if let Some(run) = run {
                 self.service.metrics.count_run(image, run, began.elapsed());
+                self.service.usage.add(self.caller.tenant_name(), |usage| {
+                    usage.runs += 1;
+                    usage.run_ms += run.usage.compile_ms + run.usage.run_ms;
+                    // A sandbox's time is counted as a whole.
+                    usage.cpu_ms += if is_in_sandbox { 0.0 } else { run.usage.cpu_ms };
+                });
             }
         }
         if let Some(trace) = &self.trace {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use oncevm_executor::Sandbox;
 use tokio::sync::Semaphore;
@@ -11,6 +12,7 @@ use crate::audit::AuditLog;
 use crate::caller::Caller;
 use crate::log::log;
 use crate::telemetry::{Otlp, ParentSpan};
+use crate::usage::Usages;
 use crate::util::lock;
 
 /// Concurrent requests to one sandbox.
@@ -23,6 +25,7 @@ const MAX_ENDED: usize = 4096;
 pub(crate) struct Registry {
     audit: Option<Arc<AuditLog>>,
     otlp: Option<Arc<Otlp>>,
+    usage: Arc<Usages>,
     state: Mutex<State>,
     /// Serializes `remove_ended`, so that no call returns before another's records are in the log.
     removing: Mutex<()>,
@@ -42,6 +45,8 @@ pub(crate) struct Entry {
     pub(crate) requests: Arc<Semaphore>,
     pub(crate) connections: Arc<Semaphore>,
     tenant: Option<String>,
+    /// Until when its life, and how much of its CPU time, is in the tenant's usage.
+    counted: Mutex<(Instant, Duration)>,
     _span: Option<ParentSpan>,
 }
 
@@ -58,8 +63,12 @@ pub(crate) enum NotFound {
 }
 
 impl Registry {
-    pub(crate) fn new(audit: Option<Arc<AuditLog>>, otlp: Option<Arc<Otlp>>) -> Self {
-        Self { audit, otlp, state: Mutex::default(), removing: Mutex::default() }
+    pub(crate) fn new(
+        audit: Option<Arc<AuditLog>>,
+        otlp: Option<Arc<Otlp>>,
+        usage: Arc<Usages>,
+    ) -> Self {
+        Self { audit, otlp, usage, state: Mutex::default(), removing: Mutex::default() }
     }
 
     pub(crate) fn find(&self, caller: &Caller, id: &str) -> Result<Arc<Entry>, NotFound> {
@@ -113,9 +122,29 @@ impl Registry {
             requests: Semaphore::new(MAX_REQUESTS).into(),
             connections: Semaphore::new(MAX_CONNECTIONS).into(),
             tenant: caller.tenant.clone(),
+            counted: Mutex::new((Instant::now(), Duration::ZERO)),
         });
+        self.usage.add(caller.tenant_name(), |usage| usage.sandboxes += 1);
         lock(&self.state).running.insert(entry.sandbox.id().into(), entry.clone());
         Ok(entry)
+    }
+
+    /// Adds what a sandbox has used since it was last counted.
+    fn count(&self, entry: &Entry) {
+        let mut counted = lock(&entry.counted);
+        let (now, cpu_time) = (Instant::now(), entry.sandbox.cpu_time());
+        let (since, counted_cpu) = std::mem::replace(&mut *counted, (now, cpu_time));
+        self.usage.add(entry.tenant.as_deref().unwrap_or_default(), |usage| {
+            usage.sandbox_ms += (now - since).as_secs_f64() * 1000.0;
+            usage.cpu_ms += cpu_time.saturating_sub(counted_cpu).as_secs_f64() * 1000.0;
+        });
+    }
+
+    pub(crate) fn count_running(&self) {
+        let running = Vec::from_iter(lock(&self.state).running.values().cloned());
+        for entry in running {
+            self.count(&entry);
+        }
     }
 
     /// Frees the sandboxes that have ended, and writes their audit records.
@@ -134,6 +163,9 @@ impl Registry {
         let excess = state.ended.len().saturating_sub(MAX_ENDED);
         state.ended.drain(..excess);
         drop(state);
+        for (_, entry) in &entries {
+            self.count(entry);
+        }
         let Some(audit) = &self.audit else { return };
         for Ended { id, tenant, reason } in entries.iter().map(describe) {
             if let Err(error) = audit.sandbox_end(tenant.as_deref(), &id, &reason) {

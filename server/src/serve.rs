@@ -1,17 +1,16 @@
 //! Starts, runs and drains the HTTP service. `docs/serving.md` is its manual.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Error, Result, bail};
+use anyhow::{Context, Error, Result};
 use oncevm_executor::unstable::Shares;
 use oncevm_executor::{Builder, Executor};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
-use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -20,15 +19,19 @@ use crate::budget::Budgets;
 use crate::capacity::{Capacity, raise_descriptor_limit};
 use crate::config::Config;
 use crate::connections::Connections;
-use crate::http::{listener, router, tls};
+use crate::http::{listener, router};
 use crate::log::log;
 use crate::progress::ProgressLines;
+use crate::request_log::RequestLog;
 use crate::sandboxes::Registry;
 use crate::service::{SHUTDOWN_GRACE, Service};
+use crate::settings::Settings;
 use crate::telemetry::{Metrics, Otlp};
 use crate::text::error_message;
-use crate::util::set;
-use crate::{api, grant_uses, task_context};
+use crate::tls;
+use crate::usage::Usages;
+use crate::util::{lock, set};
+use crate::{api, grant_uses, reload, task_context};
 
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -45,15 +48,8 @@ pub struct Options {
 /// Runs the service until a signal stops it.
 pub fn serve(config: Config, options: &Options) -> Result<()> {
     let address = options.listen.unwrap_or(config.listen.0);
-    let is_loopback = address.ip().to_canonical().is_loopback();
-    if !is_loopback && config.tenants.is_empty() {
-        bail!(
-            "will not listen on {address} without tokens, since anyone could then run code. Add a \
-             tenant to the configuration (`oncevm token` shows how), or listen on loopback"
-        );
-    }
-    config.check_secrets_need_tokens()?;
-    let tls = config.tls.as_ref().map(tls::acceptor).transpose()?;
+    let settings = Arc::new(Settings::new(config, address)?);
+    let config = &settings.config;
     let builder = set(config.executor_builder()?, options.name.as_ref(), Builder::name);
     if options.check_only {
         match Executor::builder().start() {
@@ -68,10 +64,10 @@ pub fn serve(config: Config, options: &Options) -> Result<()> {
     }
     // For the OTLP exporters. This fails only if a provider is already installed.
     let _ = tls::crypto_provider().install_default();
-    if !is_loopback && tls.is_none() {
+    if !address.ip().to_canonical().is_loopback() && settings.tls.is_none() {
         log("warning: without [tls], tokens and code cross the network in the clear");
     }
-    let capacity = Capacity::within(raise_descriptor_limit(), &config, &builder)?;
+    let capacity = Capacity::within(raise_descriptor_limit(), config, &builder)?;
     if let Some(warning) = &capacity.warning {
         log(format_args!("warning: {warning}"));
     }
@@ -83,29 +79,34 @@ pub fn serve(config: Config, options: &Options) -> Result<()> {
     let runtime = runtime.enable_all().build()?;
     let (metrics, tenants) = (Metrics::new(), config.tenants.len());
     let otlp = Otlp::from_environment(&metrics, tenants)?.map(Arc::new);
-    let audit = config.audit.as_ref().map(|audit| AuditLog::open(audit, &config));
+    let audit = config.audit.as_ref().map(|audit| AuditLog::open(audit, config));
     let audit = audit.transpose()?.map(Arc::new);
     let builder = builder.on_use(grant_uses::recorder(audit.clone(), otlp.clone()));
     let executor = builder.progress(ProgressLines::default()).build_in_background().start()?;
     // Fail now, not at every request, if workers cannot be confined.
     executor.confinement()?;
     config.check_images(&executor)?;
+    let usage = Arc::new(Usages::default());
     let service = Arc::new(Service {
+        request_log: RequestLog::open(config)?.into(),
         metrics,
         connections: Connections::new(capacity.connections, tenants),
         port_connections: Shares::new(capacity.port_connections, tenants),
         runs: TaskTracker::new(),
         shutdown: CancellationToken::new(),
-        budgets: Budgets::new(&config),
-        sandboxes: Registry::new(audit.clone(), otlp.clone()),
+        budgets: Budgets::new(config),
+        sandboxes: Registry::new(audit.clone(), otlp.clone(), usage.clone()),
         is_warm: AtomicBool::new(false),
         is_draining: AtomicBool::new(false),
         audit,
         otlp,
         executor,
-        config,
+        usage,
+        address,
+        settings: Mutex::new(settings.clone()),
+        started_with: settings,
     });
-    let outcome = runtime.block_on(run(&service, address, tls));
+    let outcome = runtime.block_on(run(&service));
     service.sandboxes.destroy_all();
     let deadline = Instant::now() + SHUTDOWN_GRACE;
     service.runs.close();
@@ -114,35 +115,40 @@ pub fn serve(config: Config, options: &Options) -> Result<()> {
     if let Some(otlp) = &service.otlp {
         otlp.flush();
     }
+    if let Some(request_log) = &*lock(&service.request_log) {
+        request_log.close();
+    }
     outcome
 }
 
-async fn run(service: &Arc<Service>, address: SocketAddr, tls: Option<TlsAcceptor>) -> Result<()> {
+async fn run(service: &Arc<Service>) -> Result<()> {
+    let address = service.address;
     let mut stop = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
-    // Ignore SIGHUP, which log rotators send. The audit log detects a rename by itself.
-    let _ignored = signal(SignalKind::hangup())?;
+    let (reloaded, reloads) = mpsc::sync_channel(1);
+    tokio::spawn(reload_on(signal(SignalKind::hangup())?, service.clone(), reloaded));
     let listener =
         listener::listen(address).with_context(|| format!("cannot listen on {address}"))?;
-    let scheme = if tls.is_some() { "https" } else { "http" };
+    let scheme = if service.settings().tls.is_some() { "https" } else { "http" };
     log(format_args!("listening on {scheme}://{}", listener.local_addr()?));
 
     tokio::spawn(maintain(service.clone()));
     let (close, closing) = watch::channel(false);
     let router = router(service, api::routes());
     let mut connections =
-        tokio::spawn(listener::accept(service.clone(), router, listener, tls, closing));
+        tokio::spawn(listener::accept(service.clone(), router, listener, closing));
     tokio::select! {
-        Ok(error) = warm_up(service.clone())? => return Err(error),
+        Ok(error) = keep_pools(service.clone(), reloads)? => return Err(error),
         () = stop_signal(&mut stop) => {}
     }
 
     log("draining");
     service.is_draining.store(true, Ordering::SeqCst);
+    let drain = &service.settings().config.drain;
     let drained = async {
         // A load balancer needs this long to see that the service is not ready.
-        sleep(Duration::from_millis(service.config.drain.delay_ms)).await;
+        sleep(Duration::from_millis(drain.delay_ms)).await;
         let _ = close.send(true);
-        let limit = Duration::from_millis(service.config.drain.timeout_ms);
+        let limit = Duration::from_millis(drain.timeout_ms);
         timeout(limit, &mut connections).await
     };
     let is_drained = tokio::select! {
@@ -164,11 +170,26 @@ async fn run(service: &Arc<Service>, address: SocketAddr, tls: Option<TlsAccepto
     Ok(())
 }
 
-/// Fills the configured pools. The receiver gets a value only if that fails.
-fn warm_up(service: Arc<Service>) -> std::io::Result<oneshot::Receiver<Error>> {
+async fn reload_on(mut hangup: Signal, service: Arc<Service>, reloaded: mpsc::SyncSender<()>) {
+    while hangup.recv().await.is_some() {
+        let service = service.clone();
+        if let Ok(true) = tokio::task::spawn_blocking(move || reload::reload(&service)).await {
+            // One that is already waiting will see these settings too.
+            let _ = reloaded.try_send(());
+        }
+    }
+}
+
+/// Fills the configured pools, and updates them after each reload. That may take minutes, so it has
+/// a thread of its own. The receiver gets a value only if the first filling fails.
+fn keep_pools(
+    service: Arc<Service>,
+    reloads: mpsc::Receiver<()>,
+) -> std::io::Result<oneshot::Receiver<Error>> {
     let (failed, failure) = oneshot::channel();
-    std::thread::Builder::new().name("oncevm-warm-up".into()).spawn(move || {
-        for (name, count) in &service.config.pools {
+    std::thread::Builder::new().name("oncevm-pools".into()).spawn(move || {
+        let mut followed = service.started_with.clone();
+        for (name, count) in &followed.config.pools {
             if let Err(error) = service.executor.keep_warm(name.get_ref(), *count) {
                 let _ = failed
                     .send(Error::new(error).context(format!("cannot fill the pool of {name}")));
@@ -177,6 +198,13 @@ fn warm_up(service: Arc<Service>) -> std::io::Result<oneshot::Receiver<Error>> {
         }
         service.is_warm.store(true, Ordering::SeqCst);
         log("ready");
+        // The thread must not keep the executor, and so its workers, from ending with the service.
+        let weak = Arc::downgrade(&service);
+        drop(service);
+        while let Some(service) = reloads.recv().ok().and_then(|()| weak.upgrade()) {
+            let previous = std::mem::replace(&mut followed, service.settings());
+            reload::update_pools(&service, &previous.config, &followed.config);
+        }
     })?;
     Ok(failure)
 }
@@ -188,13 +216,14 @@ async fn stop_signal([first, second]: &mut [Signal; 2]) {
     }
 }
 
-/// Removes sandboxes that have ended, and checks that the audit log is writable.
+/// Counts sandboxes' usage, removes those that have ended, and checks that the audit log is writable.
 async fn maintain(service: Arc<Service>) {
     loop {
         sleep(MAINTENANCE_INTERVAL).await;
         let service = service.clone();
         let _ = tokio::task::spawn_blocking(move || {
             service.sandboxes.remove_ended();
+            service.sandboxes.count_running();
             if let Some(audit) = &service.audit {
                 audit.check_writable();
             }

@@ -1,7 +1,8 @@
 //! The state that all requests share.
 
-use std::sync::Arc;
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::extract::State;
@@ -12,10 +13,13 @@ use tokio_util::task::TaskTracker;
 
 use crate::audit::AuditLog;
 use crate::budget::Budgets;
-use crate::config::Config;
 use crate::connections::Connections;
+use crate::request_log::RequestLog;
 use crate::sandboxes::Registry;
+use crate::settings::Settings;
 use crate::telemetry::{Metrics, Otlp};
+use crate::usage::Usages;
+use crate::util::lock;
 
 /// How long cancelled runs get to send their responses, and then to write their audit records.
 pub(crate) const SHUTDOWN_GRACE: Duration = Duration::from_secs(10);
@@ -24,7 +28,12 @@ pub(crate) const SHUTDOWN_GRACE: Duration = Duration::from_secs(10);
 pub(crate) type Shared = State<Arc<Service>>;
 
 pub(crate) struct Service {
-    pub(crate) config: Config,
+    pub(crate) settings: Mutex<Arc<Settings>>,
+    /// For what only a restart changes.
+    pub(crate) started_with: Arc<Settings>,
+    pub(crate) address: SocketAddr,
+    pub(crate) request_log: Mutex<Option<Arc<RequestLog>>>,
+    pub(crate) usage: Arc<Usages>,
     pub(crate) executor: Executor,
     pub(crate) audit: Option<Arc<AuditLog>>,
     pub(crate) otlp: Option<Arc<Otlp>>,
@@ -42,6 +51,14 @@ pub(crate) struct Service {
 }
 
 impl Service {
+    pub(crate) fn settings(&self) -> Arc<Settings> {
+        lock(&self.settings).clone()
+    }
+
+    pub(crate) fn client_timeout(&self) -> Duration {
+        self.started_with.config.http.client_timeout()
+    }
+
     pub(crate) fn is_draining(&self) -> bool {
         self.is_draining.load(Ordering::SeqCst)
     }

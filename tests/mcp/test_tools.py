@@ -4,6 +4,8 @@ import asyncio
 import base64
 import functools
 import os
+import socket
+import struct
 import subprocess
 
 import pytest
@@ -120,3 +122,39 @@ async def test_a_mistake_is_explained_to_the_model():
             assert cause in (await call(client, "run_code", is_error=True, **arguments))[0]
         with pytest.raises(MCPError, match="no tool"):
             await client.call_tool("nothing", {})
+
+
+@synchronously
+async def test_a_wide_picture_is_scaled_down_to_what_clients_take():
+    code = """
+import struct, zlib
+def chunk(data):
+    return struct.pack('>I', len(data) - 4) + data + struct.pack('>I', zlib.crc32(data))
+header, rows = struct.pack('>2I5B', 20_000, 6, 8, 0, 0, 0, 0), zlib.compress(bytes(6 * 20_001))
+parts = b'IHDR' + header, b'IDAT' + rows, b'IEND'
+display(b'\\x89PNG\\r\\n\\x1a\\n' + b''.join(map(chunk, parts)), mime='image/png')"""
+    async with connect() as client:
+        [picture] = await call(client, "run_code", code=code, **PATIENT)
+    assert struct.unpack(">2I", picture[16:24]) == (6667, 2)
+
+
+@synchronously
+async def test_a_call_that_waits_for_packages_reports_the_step(monkeypatch):
+    heard = asyncio.Queue()
+
+    async def on_progress(_progress, _total, message):
+        heard.put_nowait(message)
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("PIP_INDEX_URL", f"http://127.0.0.1:{silent.getsockname()[1]}/simple")
+        monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+        monkeypatch.setenv("no_proxy", "*")
+        monkeypatch.delenv("PIP_EXTRA_INDEX_URL", raising=False)
+        async with connect("--allow-packages") as client:
+            await call(client, "run_code", code="", **PATIENT)
+            arguments = {"code": "", "packages": ["oncevm-mcp-never-served"]}
+            calling = client.call_tool("run_code", arguments, progress_callback=on_progress)
+            task = asyncio.create_task(calling)
+            while await heard.get() != "Downloading packages":
+                pass
+            task.cancel()

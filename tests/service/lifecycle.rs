@@ -56,9 +56,7 @@ fn a_drain_that_times_out_answers_cancelled() {
 #[test]
 fn a_drain_that_times_out_answers_a_job_that_waits_for_its_packages() {
     let (deaf, mut command) = (TcpListener::bind("127.0.0.1:0").unwrap(), oncevm());
-    command.env("PIP_INDEX_URL", format!("http://{}/simple", deaf.local_addr().unwrap()));
-    command.envs([("PIP_CONFIG_FILE", "/dev/null"), ("NO_PROXY", "*"), ("no_proxy", "*")]);
-    command.env_remove("PIP_EXTRA_INDEX_URL");
+    with_pip_index(&mut command, &deaf);
     let config = "drain.timeout_ms = 1\nexecutor.allow_packages = true\npools.python = 1";
     let server = Server::start(&mut command, config);
     server.wait_until_ready();

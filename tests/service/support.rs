@@ -1,4 +1,5 @@
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub(crate) use oncevm_test_support::client::{Client, JSON, RUNS, Response};
@@ -47,6 +48,22 @@ pub(crate) fn exporting_to(address: SocketAddr) -> Command {
     let mut command = oncevm();
     command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{address}"));
     command
+}
+
+pub(crate) fn with_pip_index(command: &mut Command, index: &TcpListener) {
+    command.env("PIP_INDEX_URL", format!("http://{}/simple", index.local_addr().unwrap()));
+    command.envs([("PIP_CONFIG_FILE", "/dev/null"), ("NO_PROXY", "*"), ("no_proxy", "*")]);
+    command.env_remove("PIP_EXTRA_INDEX_URL");
+}
+
+/// Writes a certificate for 127.0.0.1 and its key beside `path`, and returns their paths.
+pub(crate) fn make_certificate(path: &Path) -> (PathBuf, PathBuf) {
+    let (certificate, key) = (path.with_extension("pem"), path.with_extension("key"));
+    let mut openssl = Command::new("openssl");
+    openssl.args("req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256".split(' '));
+    openssl.args(["-subj", "/CN=oncevm", "-addext", "subjectAltName=IP:127.0.0.1"]);
+    succeed(openssl.arg("-out").arg(&certificate).arg("-keyout").arg(&key));
+    (certificate, key)
 }
 
 /// Repeats a request until its status is not `status`.

@@ -105,3 +105,17 @@ fn a_collector_that_is_down_shows_in_a_metric_and_in_the_log() {
         assert!(server.read("stderr").contains(&format!("OTLP {signal} are being dropped")));
     }
 }
+
+#[test]
+fn an_exporter_or_protocol_that_is_not_supported_gets_a_warning() {
+    let collector = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut command = exporting_to(collector.local_addr().unwrap());
+    command.envs([("OTEL_TRACES_EXPORTER", "console"), ("OTEL_LOGS_EXPORTER", "otlp, Zipkin")]);
+    let server = Server::start(command.env("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json"), "");
+    server.wait_until_ready();
+    let log = server.read("stderr");
+    assert!(
+        ["\"console\"", "\"zipkin\"", "\"http/json\""].iter().all(|it| log.contains(it)),
+        "{log}"
+    );
+}

@@ -161,10 +161,7 @@ fn listening_beyond_loopback_needs_tokens() {
 #[test]
 fn tls_is_served_with_the_configured_certificate() {
     let dir = tempfile::tempdir().unwrap();
-    let [certificate, key] = ["certificate", "key"].map(|name| dir.path().join(name));
-    let flags = "req -x509 -newkey ed25519 -nodes -subj /CN=test -out certificate -keyout key \
-        -addext subjectAltName=IP:127.0.0.1";
-    succeed(Command::new("openssl").args(flags.split(' ')).current_dir(&dir));
+    let (certificate, key) = make_certificate(&dir.path().join("service"));
     let server = serve(&format!("[tls]\ncertificate = {certificate:?}\nkey = {key:?}"));
 
     let mut curl = Command::new("curl");
@@ -172,5 +169,10 @@ fn tls_is_served_with_the_configured_certificate() {
     curl.arg("--cacert").arg(&certificate).arg(format!("https://{}/v1/runs", server.address));
     let output = succeed(&mut curl);
     assert!(output.contains(r#""stdout":"42\n""#), "{output}");
-    assert!(server.connect().ask("GET /healthz", &[], b"").is_err());
+    assert_eq!([server.get("/healthz").status, server.get("/readyz").status], [200; 2]);
+    for plain in
+        [server.post(&[], &python("")), server.get("/metrics"), server.get("/openapi.json")]
+    {
+        plain.assert_problem(403, "forbidden", "HTTPS");
+    }
 }

@@ -114,7 +114,7 @@ fn upload_body(access: &SandboxAccess, request: Request) -> Result<BodyReader, P
     if encodings.any(|it| !it.as_bytes().eq_ignore_ascii_case(b"identity")) {
         return Err(Problem::new(Code::UnsupportedMediaType, "Content-Encoding is not supported"));
     }
-    Ok(BodyReader::new(request.into_body(), access.service.config.http.client_timeout()))
+    Ok(BodyReader::new(request.into_body(), access.service.client_timeout()))
 }
 
 async fn download(

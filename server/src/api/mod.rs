@@ -4,6 +4,7 @@ mod extractor;
 mod files;
 mod images;
 mod ports;
+mod prepare;
 mod processes;
 mod runs;
 mod sandboxes;
@@ -11,6 +12,7 @@ mod status;
 
 use axum::http::Method;
 use axum::response::{IntoResponse, Response};
+use oncevm_executor::ImageInfo;
 use oncevm_executor::unstable::{Request as JobRequest, Response as JobResponse, SandboxRequest};
 use serde_json::json;
 
@@ -38,6 +40,13 @@ fn run_routes() -> Vec<Route> {
             .doc("listImages", "List the tenant's images"),
         Route::new(Method::GET, "/v1/images/{name}", images::describe)
             .doc("getImage", "Describe an image by name, alias or digest"),
+        Route::new(Method::POST, "/v1/prepare", prepare::prepare)
+            .doc("prepare", "Build an image and install packages, so that no later run waits")
+            .response(Content::of::<ImageInfo>(JSON))
+            .response(Content::of::<prepare::PrepareEvent>(runs::NDJSON))
+            .json_request::<prepare::PrepareRequest>(json!({"language": "python"})),
+        Route::new(Method::GET, "/v1/usage", status::usage)
+            .doc("getUsage", "What the tenant has used since this executor started"),
     ]
 }
 
@@ -126,13 +135,13 @@ fn status_routes() -> Vec<Route> {
     vec![
         Route::new(Method::GET, "/healthz", status::health)
             .doc("health", "Whether the service responds")
-            .auth(Auth::Public),
+            .auth(Auth::Probe),
         Route::new(Method::GET, "/readyz", status::readiness)
             .doc(
                 "readiness",
                 "Whether pools are warm, the audit log is writable and no drain has begun",
             )
-            .auth(Auth::Public),
+            .auth(Auth::Probe),
         Route::new(Method::GET, "/metrics", status::metrics)
             .doc("metrics", "Prometheus metrics")
             .auth(Auth::Metrics)

@@ -1,14 +1,17 @@
-//! Health probes and metrics.
+//! Health probes, metrics and usage.
 
 use std::sync::atomic::Ordering;
 
+use axum::Extension;
 use axum::extract::State;
-use axum::http::header;
+use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 
-use crate::http::{Code, Problem};
+use crate::caller::Caller;
+use crate::http::{Code, Json, Problem, has_metrics_token};
 use crate::service::Shared;
 use crate::telemetry::Load;
+use crate::usage::Usage;
 
 pub(super) const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -29,11 +32,20 @@ pub(super) async fn readiness(State(service): Shared) -> Result<&'static str, Pr
     Err(Problem::new(Code::NotReady, reason))
 }
 
-pub(super) async fn metrics(State(service): Shared) -> Response {
+pub(super) async fn usage(
+    State(service): Shared,
+    Extension(caller): Extension<Caller>,
+) -> Json<Usage> {
+    Json::new(&service.usage.of(caller.tenant_name()))
+}
+
+pub(super) async fn metrics(State(service): Shared, headers: HeaderMap) -> Response {
+    let is_private = has_metrics_token(&service.settings().config, &headers);
     let load = Load {
         connections: service.connections.open(),
         requests: service.connections.requests(),
         buffered_bytes: service.budgets.used(),
+        tenants: if is_private { service.usage.all() } else { Default::default() },
     };
     let text = service.metrics.render(&service.executor.stats(), &load);
     ([(header::CONTENT_TYPE, OPENMETRICS)], text).into_response()

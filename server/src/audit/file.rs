@@ -29,7 +29,7 @@ pub(crate) struct LogFile {
     path: PathBuf,
     sync: bool,
     /// Every tenant, with its `audit_mib` in bytes if that is set.
-    limits: HashMap<String, Option<u64>>,
+    limits: Mutex<HashMap<String, Option<u64>>>,
     is_failing: AtomicBool,
     current: Mutex<OpenFile>,
 }
@@ -50,16 +50,22 @@ struct Usage {
 
 impl LogFile {
     pub(crate) fn open(audit: &Audit, config: &Config) -> io::Result<Self> {
+        let file = Self {
+            path: audit.path.clone(),
+            sync: audit.sync,
+            limits: Mutex::default(),
+            is_failing: false.into(),
+            current: Mutex::new(OpenFile::open(&audit.path)?),
+        };
+        file.set_tenants(config);
+        Ok(file)
+    }
+
+    pub(crate) fn set_tenants(&self, config: &Config) {
         let limits = config.tenants.iter().map(|(name, tenant)| {
             (name.to_string(), tenant.audit_mib.map(|mib| u64::from(mib.get()) << 20))
         });
-        Ok(Self {
-            path: audit.path.clone(),
-            sync: audit.sync,
-            limits: limits.collect(),
-            is_failing: false.into(),
-            current: Mutex::new(OpenFile::open(&audit.path)?),
-        })
+        *lock(&self.limits) = limits.collect();
     }
 
     /// True from a failed write or a full disk until the next write that succeeds.
@@ -70,11 +76,12 @@ impl LogFile {
     /// Returns whether a write is worth trying. The log counts as failing if no tenant has room.
     pub(crate) fn check_space(&self) -> bool {
         let current = self.current();
+        let tenants = Vec::from_iter(lock(&self.limits).keys().cloned());
         let is_refused = |tenant: &String| !self.fits(&current, tenant, MIN_ROOM);
         let is_unrotated =
             |opened: Metadata| self.is_at_path(&opened) && opened.len() >= current.length;
         let is_full = (current.free_bytes() == Some(0)
-            || (!self.limits.is_empty() && self.limits.keys().all(is_refused)))
+            || (!tenants.is_empty() && tenants.iter().all(is_refused)))
             && current.file.metadata().is_ok_and(is_unrotated);
         if is_full {
             self.report(&Err(io::ErrorKind::StorageFull.into()));
@@ -139,9 +146,10 @@ impl LogFile {
     }
 
     fn fits(&self, current: &OpenFile, tenant: &str, bytes: u64) -> bool {
-        let limit = self.limits.get(tenant).copied().flatten().or_else(|| {
+        let limits = lock(&self.limits);
+        let limit = limits.get(tenant).copied().flatten().or_else(|| {
             // A fifth of what the others leave, since other quotas may share this disk.
-            let free = current.free_bytes().filter(|_| self.limits.len() > 1)?;
+            let free = current.free_bytes().filter(|_| limits.len() > 1)?;
             Some(free.saturating_sub(bytes) / 4)
         });
         let used = current.tenants.get(tenant).map_or(0, |usage| usage.bytes);

@@ -34,6 +34,10 @@ impl AuditLog {
         Ok(Self { hash_only: audit.hash_only, file })
     }
 
+    pub(crate) fn set_tenants(&self, config: &Config) {
+        self.file.set_tenants(config);
+    }
+
     pub(crate) fn is_failing(&self) -> bool {
         self.file.is_failing()
     }
@@ -183,7 +187,7 @@ fn is_mostly_escapes(text: &Value, bytes: usize) -> bool {
 }
 
 /// Also escapes what JSON allows but some readers treat as line breaks or terminal codes.
-fn one_line(record: &Value) -> String {
+pub(crate) fn one_line(record: &Value) -> String {
     let mut line = String::new();
     for character in record.to_string().chars() {
         match character {

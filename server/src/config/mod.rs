@@ -3,7 +3,7 @@
 mod executor;
 mod grants;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt::Display;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZero;
@@ -38,6 +38,7 @@ pub struct Config {
     pub(crate) pools: BTreeMap<Spanned<String>, usize>,
     ceilings: CeilingOverrides,
     pub(crate) audit: Option<Audit>,
+    pub(crate) request_log: Option<RequestLogSection>,
     pub(crate) tenants: BTreeMap<Spanned<String>, Tenant>,
     grants: BTreeMap<Spanned<String>, grants::Definition>,
     #[serde(skip)]
@@ -115,6 +116,12 @@ pub(crate) struct Audit {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
+pub(crate) struct RequestLogSection {
+    path: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Tenant {
     pub(crate) token_sha256: Spanned<Vec<TokenHash>>,
     max_running: Option<NonZero<usize>>,
@@ -142,6 +149,7 @@ struct Rate(f64);
 struct Source {
     path: PathBuf,
     text: String,
+    is_file: bool,
 }
 
 impl Config {
@@ -150,18 +158,48 @@ impl Config {
         let bytes = read_file(path, MAX_FILE_BYTES)?;
         let text = as_utf8(&bytes).ok().and_then(|it| String::from_utf8(it.into()).ok());
         let text = text.with_context(|| format!("{} is not UTF-8 text", path.display()))?;
-        let mut config = Self::from_source(Source { path: path.into(), text })?;
+        let mut config = Self::from_source(Source { path: path.into(), text, is_file: true })?;
         // A path in the file is relative to the file.
         let tls = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
-        for file in tls.chain(config.audit.iter_mut().map(|audit| &mut audit.path)) {
+        let audit = config.audit.iter_mut().map(|audit| &mut audit.path);
+        let requests = config.request_log.iter_mut().filter(|it| it.file().is_some());
+        for file in tls.chain(audit).chain(requests.map(|it| &mut it.path)) {
             *file = path.with_file_name(&file);
         }
         Ok(config)
     }
 
+    /// What its file says now.
+    pub(crate) fn read_again(&self) -> Result<Self> {
+        let Source { path, text, is_file } = &self.source;
+        if *is_file { Self::read(path) } else { Self::parse(text) }
+    }
+
+    /// The settings that `other` changes, and that a running service cannot follow.
+    pub(crate) fn differences_that_need_a_restart(&self, other: &Self) -> Vec<String> {
+        let [ours, theirs] = [self, other].map(|config| {
+            let mut file: toml::Table = toml::from_str(&config.source.text).unwrap_or_default();
+            let mut fixed = BTreeMap::from_iter(file.remove_entry("listen"));
+            for section in ["http", "executor", "audit"] {
+                let values =
+                    file.get(section).and_then(toml::Value::as_table).into_iter().flatten();
+                fixed
+                    .extend(values.map(|(key, value)| (format!("{section}.{key}"), value.clone())));
+            }
+            fixed.remove("executor.allow_packages");
+            fixed
+        });
+        let names: BTreeSet<_> = ours.keys().chain(theirs.keys()).collect();
+        names.into_iter().filter(|name| ours.get(*name) != theirs.get(*name)).cloned().collect()
+    }
+
     /// Parses and validates TOML text.
     pub fn parse(text: &str) -> Result<Self> {
-        Self::from_source(Source { path: "configuration".into(), text: text.into() })
+        Self::from_source(Source {
+            path: "configuration".into(),
+            text: text.into(),
+            is_file: false,
+        })
     }
 
     fn from_source(source: Source) -> Result<Self> {
@@ -279,6 +317,13 @@ pub fn resolve_address(text: &str) -> Result<SocketAddr, String> {
     let found = text.trim().to_socket_addrs().map(|addresses| addresses.min());
     let problem = format!("{text:?} is not an address such as 127.0.0.1:7878");
     found.map_err(|error| format!("{problem}: {error}"))?.ok_or(problem)
+}
+
+impl RequestLogSection {
+    /// `None` for standard output.
+    pub(crate) fn file(&self) -> Option<&Path> {
+        Some(self.path.as_path()).filter(|path| *path != "-")
+    }
 }
 
 impl Http {

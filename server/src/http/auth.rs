@@ -1,24 +1,23 @@
 //! Authentication: bearer tokens or, if none are configured, only programs on this host.
 
 use std::net::IpAddr;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
 use axum::Extension;
-use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use hyper::body::{Frame, SizeHint};
 
+use super::guarded::until_sent;
+use super::listener::LacksTls;
 use super::operation::{Auth, Operation};
 use super::problem::{Code, Problem};
 use crate::caller::Caller;
 use crate::config::Config;
 use crate::connections::Peer;
+use crate::request_log;
 use crate::service::{Service, Shared};
 use crate::task_context::with_guard;
 use crate::tokens::TokenHash;
@@ -30,7 +29,7 @@ pub(super) async fn reject_browsers(
     request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    if service.config.tenants.is_empty() {
+    if service.settings().config.tenants.is_empty() {
         let headers = request.headers();
         if headers.contains_key(header::ORIGIN) {
             let detail = "a request with an Origin header needs a service with tokens";
@@ -60,10 +59,13 @@ pub(super) async fn authenticate(
     request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
+    if request.extensions().get::<LacksTls>().is_some() && !matches!(operation.auth, Auth::Probe) {
+        return Err(Problem::new(Code::Forbidden, "this service speaks HTTPS: use https://"));
+    }
     match operation.auth {
         Auth::Tenant => return serve_tenant(&service, &operation, peer, request, next).await,
-        Auth::Metrics => check_metrics_token(&service.config, request.headers())?,
-        Auth::Public => {}
+        Auth::Metrics => check_metrics_token(&service.settings().config, request.headers())?,
+        Auth::Public | Auth::Probe => {}
     }
     Ok(next.run(request).await)
 }
@@ -76,7 +78,8 @@ async fn serve_tenant(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    let config = &service.config;
+    let settings = service.settings();
+    let config = &settings.config;
     let mut found = None;
     if !config.tenants.is_empty() {
         let given = bearer(request.headers())?;
@@ -89,14 +92,21 @@ async fn serve_tenant(
         found.ok_or_else(unknown_token)?;
     }
     let tenant = found.map(|(name, _)| name.to_string());
-    let share = peer.begin_request(tenant.as_deref().unwrap_or_default());
+    let name = tenant.clone().unwrap_or_default();
+    if let Some(entry) =
+        request.extensions().get::<Arc<request_log::Entry>>().filter(|_| found.is_some())
+    {
+        entry.tenant.get_or_init(|| name.clone());
+    }
+    service.usage.add(&name, |usage| usage.requests += 1);
+    let share = peer.begin_request(&name);
     let has_share = share.is_some();
     let mut response = if !has_share && !operation.bypasses_limits {
         let detail = "the tenant has as many requests in progress as its share allows";
         Problem::new(Code::Overloaded, detail).into_response()
     } else {
         request.extensions_mut().insert(Caller {
-            budget: service.budgets.for_tenant(&tenant),
+            budget: service.budgets.for_tenant(&name),
             tenant,
             peer: peer.address,
             request_bytes: config.ceilings(found.map(|(_, tenant)| tenant)).request_bytes,
@@ -104,6 +114,9 @@ async fn serve_tenant(
         });
         with_guard(share, next.run(request)).await
     };
+    if response.extensions().get::<Code>().is_some() {
+        service.usage.add(&name, |usage| usage.refusals += 1);
+    }
     // Otherwise a stream of requests that bypass the limit could keep this connection forever.
     if !has_share {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
@@ -112,39 +125,21 @@ async fn serve_tenant(
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         return Ok(response);
     }
-    Ok(response.map(|body| Body::new(TrackedBody { body, peer })))
+    Ok(until_sent(response, EndOfResponse(peer)))
 }
 
 /// Tells the connection when hyper has taken the whole response body.
-struct TrackedBody {
-    body: Body,
-    peer: Arc<Peer>,
-}
+struct EndOfResponse(Arc<Peer>);
 
-impl HttpBody for TrackedBody {
-    type Data = Bytes;
-    type Error = axum::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        Pin::new(&mut self.body).poll_frame(context)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
-}
-
-impl Drop for TrackedBody {
+impl Drop for EndOfResponse {
     fn drop(&mut self) {
-        self.peer.end_response();
+        self.0.end_response();
     }
+}
+
+/// False if there is no such token, since anyone can then read the metrics.
+pub(crate) fn has_metrics_token(config: &Config, headers: &HeaderMap) -> bool {
+    config.metrics_token_sha256.is_some() && check_metrics_token(config, headers).is_ok()
 }
 
 fn check_metrics_token(config: &Config, headers: &HeaderMap) -> Result<(), Problem> {

@@ -51,7 +51,7 @@ impl FromRequest<Arc<Service>> for JsonBytes {
     async fn from_request(request: Request, service: &Arc<Service>) -> Result<Self, Problem> {
         let (head, body) = request.into_parts();
         let caller = head.extensions.get().expect("only tenants' routes have a body");
-        read_json(caller, &head.headers, body, service.config.http.client_timeout()).await
+        read_json(caller, &head.headers, body, service.client_timeout()).await
     }
 }
 
@@ -73,7 +73,7 @@ async fn read_json(
     timeout: Duration,
 ) -> Result<JsonBytes, Problem> {
     let charset = json_charset(headers)?;
-    let limit = caller.request_bytes.min(caller.budget.share as u64);
+    let limit = caller.request_bytes.min(caller.budget.share() as u64);
     let check = |length: u64| {
         if length > limit {
             let detail = format!("the request is larger than the ceiling of {limit} bytes");

@@ -29,6 +29,9 @@ use crate::service::Service;
 /// The maximum size of a request's headers, and of each direction's buffer.
 const BUFFER_BYTES: usize = 64 << 10;
 
+/// The first byte of every TLS connection.
+const TLS_HANDSHAKE: u8 = 0x16;
+
 /// Large enough for bursts: when it overflows, a client retransmits only after a second.
 const BACKLOG: u32 = 4096;
 
@@ -44,10 +47,9 @@ pub(crate) async fn accept(
     service: Arc<Service>,
     router: Router,
     listener: TcpListener,
-    tls: Option<TlsAcceptor>,
     mut closing: watch::Receiver<bool>,
 ) {
-    let timeout = service.config.http.client_timeout();
+    let timeout = service.client_timeout();
     let mut tasks = JoinSet::new();
     loop {
         let next = async {
@@ -62,9 +64,14 @@ pub(crate) async fn accept(
         match accepted {
             Ok((stream, registration)) => {
                 let (router, closing) = (router.clone(), closing.clone());
-                let connection =
-                    Connection { router, peer: registration.0.clone(), timeout, closing };
-                tasks.spawn(connection.open(stream, registration, tls.clone()));
+                let connection = Connection {
+                    router,
+                    peer: registration.0.clone(),
+                    timeout,
+                    closing,
+                    lacks_tls: false,
+                };
+                tasks.spawn(connection.open(stream, registration, service.settings().tls.clone()));
             }
             Err(error) => {
                 log(format_args!("cannot accept a connection: {error}"));
@@ -76,11 +83,16 @@ pub(crate) async fn accept(
     while tasks.join_next().await.is_some() {}
 }
 
+/// Marks a plain request to a service that has TLS.
+#[derive(Clone)]
+pub(super) struct LacksTls;
+
 struct Connection {
     router: Router,
     peer: Arc<Peer>,
     timeout: Duration,
     closing: watch::Receiver<bool>,
+    lacks_tls: bool,
 }
 
 impl Connection {
@@ -95,14 +107,27 @@ impl Connection {
     }
 
     async fn handshake(
-        self,
+        mut self,
         stream: TcpStream,
         registration: Registration,
         tls: Option<TlsAcceptor>,
     ) {
+        let mut first = [0];
+        if tls.is_some() {
+            tokio::select! {
+                biased;
+                peeked = timeout(self.timeout, stream.peek(&mut first)) => {
+                    let Ok(Ok(1)) = peeked else { return };
+                }
+                () = self.peer.evicted() => return,
+            }
+            self.lacks_tls = first != [TLS_HANDSHAKE];
+        }
         let write_timeout = WriteTimeout::new(self.timeout);
         let socket = Socket::new(stream, registration, write_timeout.clone());
-        let Some(tls) = tls else { return self.serve(socket, write_timeout).await };
+        let Some(tls) = tls.filter(|_| !self.lacks_tls) else {
+            return self.serve(socket, write_timeout).await;
+        };
         let handshake = tokio::select! {
             biased;
             outcome = timeout(self.timeout, tls.accept(socket)) => outcome,
@@ -125,6 +150,9 @@ impl Connection {
             write_timeout.reset();
             request.extensions_mut().insert(self.peer.clone());
             request.extensions_mut().insert(write_timeout.clone());
+            if self.lacks_tls {
+                request.extensions_mut().insert(LacksTls);
+            }
             routes.call(request)
         });
         let mut http = http1::Builder::new();

@@ -2,6 +2,7 @@
 
 mod auth;
 mod body;
+mod guarded;
 mod json;
 pub(crate) mod listener;
 pub(crate) mod openapi;
@@ -11,8 +12,8 @@ mod query;
 mod router;
 mod socket;
 pub(crate) mod streaming;
-pub(crate) mod tls;
 
+pub(crate) use auth::has_metrics_token;
 pub(crate) use body::{BodyReader, JsonBody, JsonBytes};
 pub(crate) use json::{JSON, Json, json_line};
 pub(crate) use operation::{Auth, Content, Operation, Parameter};

@@ -93,7 +93,7 @@ fn operation_object(operation: &Operation, path: &str, schemas: &mut Schemas) ->
     match operation.auth {
         Auth::Tenant => {}
         Auth::Metrics => object["security"] = json!([{}, {"bearer": []}]),
-        Auth::Public => object["security"] = json!([]),
+        Auth::Public | Auth::Probe => object["security"] = json!([]),
     }
     object
 }

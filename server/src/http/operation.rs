@@ -30,6 +30,8 @@ pub(crate) enum Auth {
     Tenant,
     Metrics,
     Public,
+    /// Public, and answered without TLS too, so that one probe suits every configuration.
+    Probe,
 }
 
 /// A query parameter or a header. Path parameters come from the path.

@@ -115,6 +115,10 @@ impl Problem {
         }
     }
 
+    pub(crate) fn stopped() -> Self {
+        Self::new(Code::NotReady, "the service stopped before it could serve this request")
+    }
+
     pub(crate) fn buffers_full() -> Self {
         Self::new(Code::Overloaded, "the service's buffers are full")
     }
@@ -185,6 +189,7 @@ impl From<Error> for Problem {
                 let retry_seconds = Some(retry_after.as_secs() + 1);
                 Self { retry_seconds, ..Self::new(Code::RateLimited, message) }
             }
+            Error::Cancelled => Self::stopped(),
             Error::ImageNotReady { .. } => Self::new(Code::ImageNotReady, message),
             Error::BuildFailed { .. } => {
                 Self::logged(Code::ImageBuildFailed, message, "the image could not be built")

@@ -14,10 +14,13 @@ use schemars::JsonSchema;
 use serde_json::Value;
 
 use super::auth;
+use super::guarded::until_sent;
 use super::json::JSON;
 use super::operation::{Auth, Content, Operation, Parameter, ResponseType, TypedHandler};
 use super::problem::{Code, Problem};
+use crate::connections::Peer;
 use crate::service::{SHUTDOWN_GRACE, Service, Shared};
+use crate::util::lock;
 
 /// A handler and its description.
 pub(crate) struct Route {
@@ -108,21 +111,25 @@ pub(crate) fn router(service: &Arc<Service>, routes: Vec<Route>) -> Router {
         .with_state(service.clone())
 }
 
-async fn finish_response(State(service): Shared, request: Request, next: Next) -> Response {
-    // A job that waits for a boot or for packages does not notice that it was cancelled.
+async fn finish_response(State(service): Shared, mut request: Request, next: Next) -> Response {
+    let peer = request.extensions().get::<Arc<Peer>>().map(|peer| peer.address);
+    let log = lock(&service.request_log).clone();
+    let entry = log.zip(peer).map(|(log, peer)| log.begin(&request, peer));
+    if let Some(entry) = &entry {
+        request.extensions_mut().insert(entry.clone());
+    }
+    // Only a run notices that it was cancelled.
     let abandoned = async {
         service.shutdown.cancelled().await;
         tokio::time::sleep(SHUTDOWN_GRACE / 2).await;
     };
     let mut response = tokio::select! {
         response = next.run(request) => response,
-        () = abandoned => {
-            let detail = "the service stopped before it could serve this request";
-            Problem::new(Code::NotReady, detail).into_response()
-        }
+        () = abandoned => Problem::stopped().into_response(),
     };
-    if let Some(code) = response.extensions().get::<Code>() {
-        service.metrics.count_refusal(code.name());
+    let code = response.extensions().get::<Code>().map(|code| code.name());
+    if let Some(code) = code {
+        service.metrics.count_refusal(code);
     }
     // The rest of an oversized body is never read, so the connection cannot be reused.
     let is_too_large = response.status() == StatusCode::PAYLOAD_TOO_LARGE;
@@ -132,5 +139,7 @@ async fn finish_response(State(service): Shared, request: Request, next: Next) -
     if is_too_large || service.is_draining() {
         headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
-    response
+    let Some(entry) = entry else { return response };
+    entry.outcome.get_or_init(|| (response.status().as_u16(), code));
+    until_sent(response, entry)
 }

@@ -5,6 +5,7 @@ use base64::prelude::BASE64_STANDARD;
 use oncevm_executor::{Changes, DisplayData, Error, FileInfo, FileKind, Run, Status};
 use rmcp::model::{CallToolResult, ContentBlock};
 
+use super::pictures::{self, Picture};
 use crate::text::{PLAIN_TEXT, describe_change, error_message, undisplayed_result};
 
 pub(super) const MAX_TEXT_BYTES: usize = 32 << 10;
@@ -12,10 +13,6 @@ pub(super) const MAX_IMAGE_BYTES: usize = 4 << 20;
 const MAX_DISPLAYS: usize = 20;
 /// A larger patch is omitted, since a truncated one is useless.
 const MAX_PATCH_BYTES: usize = 256 << 10;
-
-/// Model APIs reject an image of the wrong media type, so the type is detected from the bytes.
-const IMAGE_SIGNATURES: [(&[u8], &str); 3] =
-    [(b"\x89PNG\r\n\x1a\n", "image/png"), (b"\xff\xd8\xff", "image/jpeg"), (b"GIF8", "image/gif")];
 
 pub(super) fn text(text: impl AsRef<str>) -> CallToolResult {
     CallToolResult::success(vec![truncated(text.as_ref())])
@@ -29,10 +26,12 @@ pub(super) fn run(run: &Run) -> CallToolResult {
         printed += chunk.len();
         blocks.extend((!chunk.is_empty()).then(|| truncated(&String::from_utf8_lossy(chunk))));
     };
+    let count = run.displays.iter().filter(|it| pictures::media_type(&it.bytes).is_some()).count();
+    let picture_bytes = pictures::MAX_BYTES / count.clamp(1, MAX_DISPLAYS);
     let mut groups = run.displays.chunk_by(|first, second| first.group == second.group);
     for forms in groups.by_ref().take(MAX_DISPLAYS) {
         print_up_to(forms[0].stdout_offset as usize, &mut blocks);
-        blocks.push(display(forms));
+        blocks.push(display(forms, picture_bytes));
     }
     print_up_to(usize::MAX, &mut blocks);
 
@@ -66,20 +65,20 @@ fn failure(run: &Run) -> Option<String> {
 }
 
 /// A table's plain text says as much as its HTML, in far fewer tokens.
-fn display(forms: &[DisplayData]) -> ContentBlock {
+fn display(forms: &[DisplayData], picture_bytes: usize) -> ContentBlock {
     let as_text = |mime| forms.iter().find(|it| it.mime == mime)?.text();
     let text = || {
         let plain = as_text(PLAIN_TEXT).filter(|it| !(it.starts_with('<') && it.ends_with('>')));
         as_text("text/markdown").or(plain).or_else(|| forms.iter().find_map(DisplayData::text))
     };
     let placeholder = || ContentBlock::text(format!("[A display of type {}.]", forms[0].mime));
-    let image = forms.iter().find_map(|it| image(&it.bytes));
+    let image = forms.iter().find_map(|it| image(&it.bytes, picture_bytes));
     image.or_else(|| text().map(truncated)).unwrap_or_else(placeholder)
 }
 
 pub(super) fn file(bytes: &[u8]) -> CallToolResult {
     let start = &bytes[..bytes.len().min(MAX_TEXT_BYTES + 4)];
-    match image(bytes) {
+    match image(bytes, pictures::MAX_BYTES).filter(|_| bytes.len() <= MAX_IMAGE_BYTES) {
         Some(image) => CallToolResult::success(vec![image]),
         None if start.contains(&0) => {
             text("[It is neither text nor an image of at most 4 MiB. Read it with code.]")
@@ -118,10 +117,11 @@ pub(super) fn changes(changes: &Changes, patch: Option<Result<Vec<u8>, Error>>) 
     result
 }
 
-fn image(bytes: &[u8]) -> Option<ContentBlock> {
-    let (_, mime) = IMAGE_SIGNATURES.iter().find(|(start, _)| bytes.starts_with(start))?;
-    (bytes.len() <= MAX_IMAGE_BYTES)
-        .then(|| ContentBlock::image(BASE64_STANDARD.encode(bytes), *mime))
+fn image(bytes: &[u8], max_bytes: usize) -> Option<ContentBlock> {
+    Some(match pictures::fit(bytes, max_bytes)? {
+        Picture::Fits(bytes, mime) => ContentBlock::image(BASE64_STANDARD.encode(bytes), mime),
+        Picture::TooLarge(note) => ContentBlock::text(note),
+    })
 }
 
 fn truncated(text: &str) -> ContentBlock {

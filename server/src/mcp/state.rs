@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use oncevm_executor::{Error, Executor, Job, Project, Sandbox, SandboxSpec};
 use tokio::task::block_in_place;
+use tokio::time::timeout;
 
+use crate::step::{LatestStep, Step};
 use crate::util::{lock, set};
 
-/// Many clients time out after a minute.
+/// Many clients time out after a minute, even if they hear of progress.
 const BUILD_TIMEOUT: Duration = Duration::from_secs(40);
 
 /// What the user allows the model.
@@ -28,6 +30,8 @@ pub struct Settings {
 
 pub(super) struct State {
     pub(super) executor: Executor,
+    /// Empty while nothing is being built.
+    pub(super) latest_step: LatestStep,
     settings: Settings,
     sandboxes: Mutex<Sandboxes>,
 }
@@ -51,7 +55,12 @@ impl State {
         if let Some(dir) = &settings.dir {
             Project::open(dir)?;
         }
-        Ok(Self { executor, settings, sandboxes: Mutex::default() })
+        Ok(Self {
+            executor,
+            latest_step: LatestStep::default(),
+            settings,
+            sandboxes: Mutex::default(),
+        })
     }
 
     pub(super) fn has_grants(&self) -> bool {
@@ -83,21 +92,33 @@ impl State {
         )
     }
 
-    /// Adds the packages, and the grants that every VM gets.
-    pub(super) fn complete_job(&self, job: Job, packages: Vec<String>) -> Result<Job> {
-        Ok(job.packages(self.check_packages(packages)?).grants(&self.settings.grants))
+    /// Adds the packages, and the grants that every VM gets. Waits for what the job needs.
+    pub(super) async fn complete_job(&self, job: Job, packages: Vec<String>) -> Result<Job> {
+        ensure!(
+            packages.is_empty() || self.settings.allow_packages,
+            "packages are off; the user can start oncevm mcp with --allow-packages"
+        );
+        let job = job.packages(packages).grants(&self.settings.grants);
+        let building = self.executor.prepare_for_async(job.clone(), self.latest_step.clone());
+        let Ok(outcome) = timeout(BUILD_TIMEOUT, building).await else {
+            let step = self.latest_step.0.borrow().step.clone();
+            bail!(
+                "what this call needs is being built ({step}), which takes a few minutes the first \
+                 time. Nothing ran; call again"
+            );
+        };
+        self.latest_step.0.send_replace(Step::default());
+        Ok(outcome.map(|_| job)?)
     }
 
     pub(super) async fn start_sandbox(&self, image: &str, packages: Vec<String>) -> Result<Entry> {
         let Settings { dir, lifetime, grants, .. } = &self.settings;
+        self.complete_job(Job::new(image, ""), packages.clone()).await?;
         let project = block_in_place(|| dir.as_ref().map(Project::open)).transpose()?.map(Arc::new);
-        let packages = self.check_packages(packages)?;
-        let start = || {
-            let spec = SandboxSpec::new(image).lifetime(*lifetime).idle_timeout(*lifetime);
-            let spec = spec.packages(&packages).grants(grants);
-            self.executor.sandbox_async(set(spec, project.as_deref(), SandboxSpec::project))
-        };
-        Ok(Entry { sandbox: retry_until_built(start).await?, project })
+        let spec = SandboxSpec::new(image).lifetime(*lifetime).idle_timeout(*lifetime);
+        let spec =
+            set(spec.packages(packages).grants(grants), project.as_deref(), SandboxSpec::project);
+        Ok(Entry { sandbox: self.executor.sandbox_async(spec).await?, project })
     }
 
     /// Returns the sandbox's new name.
@@ -123,34 +144,6 @@ impl State {
         let entries = std::mem::take(&mut lock(&self.sandboxes).by_name);
         for entry in entries.values() {
             entry.sandbox.destroy();
-        }
-    }
-
-    fn check_packages(&self, packages: Vec<String>) -> Result<Vec<String>> {
-        ensure!(
-            packages.is_empty() || self.settings.allow_packages,
-            "packages are off; the user can start oncevm mcp with --allow-packages"
-        );
-        Ok(packages)
-    }
-}
-
-/// Retries for a limited time while the image is being built.
-pub(super) async fn retry_until_built<T, F: Future<Output = Result<T, Error>>>(
-    attempt: impl Fn() -> F,
-) -> Result<T> {
-    let started = Instant::now();
-    loop {
-        match attempt().await {
-            Err(error @ Error::ImageNotReady { .. }) => {
-                if started.elapsed() > BUILD_TIMEOUT {
-                    bail!(
-                        "{error}, which takes a few minutes the first time. Nothing ran; call again"
-                    );
-                }
-                tokio::time::sleep(Duration::from_millis(250)).await;
-            }
-            outcome => return Ok(outcome?),
         }
     }
 }

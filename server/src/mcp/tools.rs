@@ -14,7 +14,7 @@ use tokio::io::AsyncReadExt;
 use tokio::task::block_in_place;
 
 use super::results::{self, MAX_IMAGE_BYTES, MAX_TEXT_BYTES};
-use super::state::{Entry, State, retry_until_built};
+use super::state::{Entry, State};
 use crate::util::set;
 
 type Outcome = anyhow::Result<CallToolResult>;
@@ -105,12 +105,11 @@ impl ToolCall for RunCode {
                 entry.sandbox.run_attached_async(job.packages(packages), attach()).await?
             }
             None => {
-                let job = state.complete_job(job, packages)?;
-                retry_until_built(|| state.executor.run_attached_async(job.clone(), attach()))
-                    .await?
+                let job = state.complete_job(job, packages).await?;
+                state.executor.run_attached_async(job, attach()).await?
             }
         };
-        Ok(results::run(&run))
+        Ok(block_in_place(|| results::run(&run)))
     }
 }
 

@@ -1,5 +1,7 @@
-//! Prometheus metrics. They name no tenant, and no label comes from a request.
+//! Prometheus metrics. No label comes from a request.
 
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use oncevm_executor::{Run, Stats, Usage};
@@ -9,6 +11,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
+
+use crate::usage;
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -24,6 +28,8 @@ pub(crate) struct Load {
     pub(crate) connections: usize,
     pub(crate) requests: usize,
     pub(crate) buffered_bytes: usize,
+    /// Empty unless only the operator can read the metrics.
+    pub(crate) tenants: BTreeMap<String, usage::Usage>,
 }
 
 /// The stages that a run went through, in order, with their milliseconds.
@@ -93,9 +99,30 @@ impl Metrics {
         }
         registry.register("pool_waiting", "VMs that wait for a job", waiting);
         registry.register("pool_size", "The target size of a pool", size);
+        register_usage(&mut registry, &load.tenants);
         let mut text = String::new();
         encode(&mut text, &registry).expect("writing to a string cannot fail");
         text
+    }
+}
+
+fn register_usage(registry: &mut Registry, tenants: &BTreeMap<String, usage::Usage>) {
+    type Read = fn(&usage::Usage) -> f64;
+    let counters: [(&str, &str, Read); 7] = [
+        ("requests", "A tenant's requests", |it| it.requests as f64),
+        ("refusals", "Those that got an error response", |it| it.refusals as f64),
+        ("runs", "Its runs that had a VM", |it| it.runs as f64),
+        ("run_seconds", "How long those ran and compiled", |it| it.run_ms / 1000.0),
+        ("cpu_seconds", "The CPU time of its runs and sandboxes", |it| it.cpu_ms / 1000.0),
+        ("sandboxes", "The sandboxes that it has started", |it| it.sandboxes as f64),
+        ("sandbox_seconds", "How long those have lived", |it| it.sandbox_ms / 1000.0),
+    ];
+    for (name, help, read) in counters.into_iter().filter(|_| !tenants.is_empty()) {
+        let family = Family::<Labels, Counter<f64, AtomicU64>>::default();
+        for (tenant, usage) in tenants {
+            family.get_or_create(&vec![("tenant", tenant.clone())]).inc_by(read(usage));
+        }
+        registry.register(format!("tenant_{name}"), help, family);
     }
 }
 

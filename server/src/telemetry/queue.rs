@@ -50,9 +50,10 @@ struct Counted<T>(T, Arc<Queue>);
 pub(crate) fn span_processor(
     exporter: impl SpanExporter + 'static,
     metrics: &Metrics,
-    tenants: usize,
+    shares: &mut Vec<Arc<Shares>>,
 ) -> impl SpanProcessor + 'static {
-    let queue = Queue::new("traces", "OTEL_BSP_MAX_QUEUE_SIZE", metrics, tenants);
+    let queue = Queue::new("traces", "OTEL_BSP_MAX_QUEUE_SIZE", metrics);
+    shares.push(queue.shares.clone());
     let config = trace::BatchConfigBuilder::default().with_max_queue_size(queue.size).build();
     let batches = trace::BatchSpanProcessor::builder(Counted(exporter, queue.clone()));
     Counted(batches.with_batch_config(config).build(), queue)
@@ -61,16 +62,17 @@ pub(crate) fn span_processor(
 pub(crate) fn log_processor(
     exporter: impl LogExporter + 'static,
     metrics: &Metrics,
-    tenants: usize,
+    shares: &mut Vec<Arc<Shares>>,
 ) -> impl LogProcessor + 'static {
-    let queue = Queue::new("logs", "OTEL_BLRP_MAX_QUEUE_SIZE", metrics, tenants);
+    let queue = Queue::new("logs", "OTEL_BLRP_MAX_QUEUE_SIZE", metrics);
+    shares.push(queue.shares.clone());
     let config = logs::BatchConfigBuilder::default().with_max_queue_size(queue.size).build();
     let batches = logs::BatchLogProcessor::builder(Counted(exporter, queue.clone()));
     Counted(batches.with_batch_config(config).build(), queue)
 }
 
 impl Queue {
-    fn new(signal: &'static str, variable: &str, metrics: &Metrics, tenants: usize) -> Arc<Self> {
+    fn new(signal: &'static str, variable: &str, metrics: &Metrics) -> Arc<Self> {
         let size = std::env::var(variable).ok().and_then(|text| text.parse().ok());
         let size = size.unwrap_or(DEFAULT_SIZE);
         let [overflows, failures] = ["queue_full", "export_failed"].map(|reason| Losses {
@@ -78,7 +80,7 @@ impl Queue {
             count: metrics.dropped_telemetry(signal, reason),
             last_logged: Mutex::default(),
         });
-        let shares = Shares::new(size, tenants);
+        let shares = Shares::new(size, 0);
         Arc::new(Self { size, shares, held: Mutex::default(), overflows, failures })
     }
 
