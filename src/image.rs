@@ -1,11 +1,13 @@
 //! `oncevm image`.
 
+use std::cell::OnceCell;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use oncevm_executor::Executor;
-use oncevm_image::{Image, Recipe, Store};
+use oncevm_executor::{Error, Executor};
+use oncevm_image::{Changed, Guests, Image, Recipe, Store, Task};
 use serde_json::{Value, json};
 
 use crate::output::print_line;
@@ -83,7 +85,7 @@ pub(crate) struct Build {
     /// Rebuild the kernel, after its source was updated
     #[arg(long)]
     fresh_kernel: bool,
-    /// Build the kernel and the root disk only, which needs no KVM unless the recipe has steps
+    /// Build the kernel and the root disk only, which needs KVM only for steps that run in a VM
     #[arg(long)]
     no_snapshot: bool,
 }
@@ -138,8 +140,10 @@ fn build(store: &Store, arguments: &Build) -> Result<()> {
         recipes.push(recipe(store, name)?);
     }
     // First, so that an unusable KVM is reported before minutes of building.
-    let start = || Executor::builder().progress(ProgressBars::default()).on_warning(|_| {}).start();
-    let executor = (!arguments.no_snapshot).then(start).transpose()?;
+    let executor = LazyExecutor::default();
+    if !arguments.no_snapshot {
+        executor.get()?;
+    }
 
     let bars = ProgressBars::default();
     if let Some(first) = recipes.first().filter(|_| arguments.fresh_kernel) {
@@ -151,21 +155,44 @@ fn build(store: &Store, arguments: &Build) -> Result<()> {
         let stored = store.find(&recipe.name).ok().flatten();
         let image = match stored.filter(|image| !arguments.fresh && image.recipe() == recipe) {
             Some(image) => image,
-            None if recipe.root.steps.is_empty() => {
-                let make = if arguments.fresh { Store::rebuild } else { Store::build };
-                make(store, recipe, &bars)?
-            }
-            None => {
-                let make = if arguments.fresh { Store::rebuild_with } else { Store::build_with };
-                make(store, recipe, &bars, &executor.clone().map_or_else(start, Ok)?)?
-            }
+            None if arguments.fresh => store.rebuild_with(recipe, &bars, &executor)?,
+            None => store.build_with(recipe, &bars, &executor)?,
         };
-        if let Some(executor) = &executor {
-            executor.prepare(image.name())?;
+        if !arguments.no_snapshot {
+            executor.get()?.prepare(image.name())?;
         }
         print_line(format_args!("{} {}", image.name(), image.digest()))?;
     }
     Ok(())
+}
+
+/// Started on first use, since many root disks are built without KVM.
+#[derive(Default)]
+struct LazyExecutor(OnceCell<Executor>);
+
+impl LazyExecutor {
+    fn get(&self) -> Result<&Executor, Error> {
+        if let Some(executor) = self.0.get() {
+            return Ok(executor);
+        }
+        let started =
+            Executor::builder().progress(ProgressBars::default()).on_warning(|_| {}).start()?;
+        Ok(self.0.get_or_init(|| started))
+    }
+}
+
+impl Guests for LazyExecutor {
+    fn run(
+        &self,
+        task: &Task<'_>,
+        apply: &mut dyn FnMut(&Path, Changed<'_>) -> io::Result<()>,
+    ) -> Result<(), oncevm_image::Error> {
+        let executor = self.get().map_err(|error| oncevm_image::Error::Build {
+            action: "run a step in a VM".into(),
+            detail: error.to_string(),
+        })?;
+        Guests::run(executor, task, apply)
+    }
 }
 
 fn recipe(store: &Store, name: &str) -> Result<Recipe> {

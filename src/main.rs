@@ -8,6 +8,7 @@ mod image;
 mod mcp;
 mod output;
 mod parse;
+mod prepare;
 mod progress;
 mod publish;
 mod run;
@@ -49,6 +50,8 @@ enum Command {
     Run(Box<run::Arguments>),
     /// Open a terminal in a sandbox
     Shell(Box<shell::Arguments>),
+    /// Build an image and install packages now, so that no later run waits for them
+    Prepare(prepare::Arguments),
     /// Serve runs and sandboxes over HTTP
     Serve(serve::Arguments),
     /// Serve tools to a model over the Model Context Protocol on standard input and output
@@ -60,12 +63,7 @@ enum Command {
     #[command(subcommand, after_help = image::EXAMPLES)]
     Image(image::Command),
     /// Check this host, and show how to fix what is missing
-    #[command(after_help = "Examples:\n  oncevm doctor\n  oncevm doctor --json")]
-    Doctor {
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Doctor(doctor::Arguments),
     /// List everything that a guest can reach, and the system calls of its worker
     #[command(after_help = "Examples:\n  oncevm surface\n  oncevm surface --json")]
     Surface {
@@ -88,6 +86,7 @@ fn main() -> ExitCode {
     let outcome = match arguments.command {
         Command::Run(arguments) => run::execute(*arguments),
         Command::Shell(arguments) => shell::execute(&arguments),
+        Command::Prepare(arguments) => prepare::execute(arguments).map(|()| 0),
         Command::Serve(arguments) => serve::execute(arguments).map(|()| 0),
         Command::Mcp(arguments) => mcp::execute(arguments).map(|()| 0),
         Command::Completions(arguments) => {
@@ -95,7 +94,7 @@ fn main() -> ExitCode {
         }
         Command::Token => serve::print_new_token().map(|()| 0),
         Command::Image(command) => image::execute(command).map(|()| 0),
-        Command::Doctor { json } => doctor::execute(json),
+        Command::Doctor(arguments) => doctor::execute(&arguments),
         Command::Surface { json } => surface::execute(json).map(|()| 0),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {

@@ -45,8 +45,6 @@ pub(crate) fn execute(arguments: Arguments) -> Result<()> {
         .progress(ProgressLines::default())
         .ceilings(ceilings)
         .allow_packages(arguments.allow_packages)
-        // A client would time out long before a build finishes.
-        .build_in_background()
         .warm_on_use(1);
     let executor = arguments.grants.define(builder)?.start()?;
     let Arguments { dir, allow_packages, lifetime, grants } = arguments;

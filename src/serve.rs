@@ -21,7 +21,7 @@ pub(crate) struct Arguments {
     /// The address to listen on [default: the configuration's, or 127.0.0.1:7878]
     #[arg(long, value_name = "HOST:PORT", value_parser = resolve_address)]
     listen: Option<SocketAddr>,
-    /// A TOML file with pools, ceilings and tenants
+    /// A TOML file with pools, ceilings and tenants. SIGHUP reads it again
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Begin each sandbox's id with this, for a load balancer to route by [default: executor.name]

@@ -59,8 +59,8 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<u8> {
     let sandbox_lifetime = lifetime.saturating_add(DIFF_GRACE);
     let mut spec =
         SandboxSpec::new(image).lifetime(sandbox_lifetime).idle_timeout(sandbox_lifetime);
-    spec = spec.packages(&workspace.packages).grants(grants.names());
-    spec = set(spec, workspace.requirements()?, SandboxSpec::requirements);
+    spec = spec.packages(&workspace.packages.names).grants(grants.names());
+    spec = set(spec, workspace.packages.requirements()?, SandboxSpec::requirements);
     spec = set(spec, project.as_ref(), SandboxSpec::project);
     spec = env.iter().fold(spec, |spec, (name, value)| spec.env(name, value));
     let sandbox = Arc::new(grants.define(workspace.executor(ceilings))?.start()?.sandbox(spec)?);

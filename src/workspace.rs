@@ -32,12 +32,34 @@ pub(crate) struct Flags {
     /// Write what changed back to the project, unless the program was killed
     #[arg(long, requires = "dir")]
     apply: bool,
+    #[command(flatten)]
+    pub(crate) packages: PackageFlags,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct PackageFlags {
     /// Provide a package, in the language's own notation
-    #[arg(short, long = "package", visible_alias = "packages", value_name = "SPEC")]
-    pub(crate) packages: Vec<String>,
+    #[arg(
+        id = "packages",
+        short,
+        long = "package",
+        visible_alias = "packages",
+        value_name = "SPEC"
+    )]
+    pub(crate) names: Vec<String>,
     /// Provide the packages of a requirements or lock file
     #[arg(short, long, value_name = "FILE")]
     requirements: Option<PathBuf>,
+}
+
+impl PackageFlags {
+    pub(crate) fn requirements(&self) -> Result<Option<String>> {
+        let Some(path) = &self.requirements else { return Ok(None) };
+        let bytes = read_file(path, MAX_REQUIREMENTS_BYTES)?;
+        let text = as_utf8(&bytes).map_err(|problem| anyhow!("{}: {problem}", path.display()))?;
+        // Invalid UTF-8 can only be in a comment, so replacing it is harmless.
+        Ok(Some(String::from_utf8_lossy(&text).into()))
+    }
 }
 
 impl Flags {
@@ -68,14 +90,6 @@ impl Flags {
         }
         let open = if self.no_ignore { Project::open_with_ignored } else { Project::open };
         Ok(self.dir.as_ref().map(open).transpose()?)
-    }
-
-    pub(crate) fn requirements(&self) -> Result<Option<String>> {
-        let Some(path) = &self.requirements else { return Ok(None) };
-        let bytes = read_file(path, MAX_REQUIREMENTS_BYTES)?;
-        let text = as_utf8(&bytes).map_err(|problem| anyhow!("{}: {problem}", path.display()))?;
-        // Invalid UTF-8 can only be in a comment, so replacing it is harmless.
-        Ok(Some(String::from_utf8_lossy(&text).into()))
     }
 
     /// Lists the changes on standard error, if `--diff` was given.

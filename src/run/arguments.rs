@@ -144,9 +144,12 @@ impl Arguments {
             };
         }
         job = self.files.iter().try_fold(job, |job, file| add_file(job, file, &ceilings))?;
-        job = set(job, self.workspace.requirements()?, Job::requirements);
+        job = set(job, self.workspace.packages.requirements()?, Job::requirements);
         job = if self.workspace.wants_changes() { job.diff() } else { job };
-        Ok(job.packages(&self.workspace.packages).grants(self.grants.names()).args(&self.args))
+        Ok(job
+            .packages(&self.workspace.packages.names)
+            .grants(self.grants.names())
+            .args(&self.args))
     }
 
     /// A job with the code, and the language that the positional arguments give.

@@ -21,8 +21,41 @@ fn a_missing_tool_is_named_with_its_package() {
     let report = bare(&["doctor"]);
     assert_eq!(report.code, 1);
     assert!(report.stdout.contains("fix: sudo apt-get install bc"), "{report:?}");
-    bare(&["run", "python", "-c", ""])
-        .assert_refused("sudo apt-get install erofs-utils mmdebstrap");
+    bare(&["run", "python", "-c", ""]).assert_refused("sudo apt-get install curl erofs-utils");
+}
+
+#[test]
+fn the_self_test_passes_and_times_each_call_of_a_restore() {
+    let report = call(&["doctor", "--self-test"]);
+    assert_eq!(report.code, 0, "{report:?}");
+    for name in ["host", "vectors", "restore", "boot", "run", "fork", "clock", "entropy", "seccomp"]
+    {
+        assert!(report.stdout.contains(&format!("ok       {name:<12} ")), "{name}: {report:?}");
+    }
+    assert!(report.stdout.contains(" ms  create a vCPU"), "{report:?}");
+}
+
+#[test]
+fn make_names_the_packages_of_each_kind_of_system() {
+    let dir = tempfile::tempdir().unwrap();
+    let link = |name: &str, target: &str| {
+        let found = oncevm_test_support::succeed(Command::new("which").arg(target));
+        std::os::unix::fs::symlink(found.trim(), dir.path().join(name)).unwrap();
+    };
+    for name in ["bash", "cargo", "dirname", "grep", "rustc", "sed", "sort"] {
+        link(name, name);
+    }
+    for (installer, command, package) in [
+        ("zypper", "sudo zypper install gcc", " glibc-devel-static "),
+        ("pacman", "sudo pacman -S --needed gcc", " glibc "),
+        ("dnf", "sudo dnf install gcc", " glibc-static "),
+    ] {
+        link(installer, "false");
+        let mut setup = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/setup"));
+        let advice = finish(setup.arg("run").env("PATH", dir.path()), "");
+        let last = advice.stderr.lines().last().unwrap_or_default();
+        assert!(advice.code == 1 && last.contains(command) && last.contains(package), "{advice:?}");
+    }
 }
 
 #[test]

@@ -112,3 +112,40 @@ fn build_steps_run_as_root_of_a_vm_and_the_image_as_its_user() {
         .call(&["run", "demo", "-c", check])
         .assert(0, "hello 0\n/opt/link /opt/made main.sh\n501\n20\nmine\n");
 }
+
+#[test]
+#[ignore = "boots an image"]
+fn without_user_namespaces_a_root_is_prepared_in_a_vm() {
+    let fixture = Fixture::new();
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/image/tests/builds/make-mirror.sh");
+    fixture.shell(&format!("mkdir mirror && sh {script:?} mirror 1"));
+    let recipe = "format = 1\nname = 'demo'\nenv.WORD = 'hidden'\n\
+        root.prepare = [['sh', '-c', 'echo $(id -u) $HOME $WORD $(stat -c %Y /release) >/opt/made']]";
+    fs::write(fixture.0.path().join("demo.toml"), recipe).unwrap();
+    // This limit belongs to the new namespace, not to the host.
+    let mut command = Command::new("unshare");
+    let refuse = "echo 0 >/proc/sys/user/max_user_namespaces && exec \"$@\"";
+    command.args([
+        "--map-root-user",
+        "sh",
+        "-c",
+        refuse,
+        "sh",
+        "setpriv",
+        "--bounding-set=-all",
+        ONCEVM,
+    ]);
+    command.args(["image", "build", "--no-snapshot", "demo.toml"]).current_dir(fixture.0.path());
+    let mirror = fixture.0.path().join("mirror");
+    command.env("ONCEVM_DEBIAN_MIRROR", format!("file://{}/debian", mirror.display()));
+    let built = finish(
+        command
+            .env("ONCEVM_DEBIAN_KEYRING", mirror.join("keyring.gpg"))
+            .env("ONCEVM_HOME", "store"),
+        "",
+    );
+    assert!(built.code == 0 && built.stderr.contains("Preparing the root in a VM"), "{built:?}");
+    fixture.shell("fsck.erofs --extract=made store/disks/*");
+    let made = fs::read_to_string(fixture.0.path().join("made/opt/made")).unwrap();
+    assert_eq!(made, "0 /home/user 1704067200\n");
+}

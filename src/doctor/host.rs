@@ -1,78 +1,63 @@
-//! `oncevm doctor`: checks this host. It builds nothing.
+//! What this host has and lacks. Nothing here builds anything, or runs a guest.
 
-use std::error::Error;
 use std::fs::{self, File};
 
-use anyhow::Result;
 use oncevm_executor::{Executor, Layer};
-use oncevm_image::{MissingTool, Store, missing_tools};
+use oncevm_image::{Store, install_command, missing_tools};
 use oncevm_server::error_message;
-use oncevm_vmm::{Backend, Host};
-use serde::Serialize;
+use oncevm_vmm::{Backend, Host, cgroup_lock};
 
-use crate::output::print_line;
+use super::check::{Check, Level};
 
 const CONFINEMENT_HELP: &str = "see what each layer needs in docs/confinement.md";
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Level {
-    Ok,
-    Warning,
-    Problem,
-}
+/// The settings of KVM that decide how fast a guest is. Each host has only some.
+const KVM_PARAMETERS: [(&str, &[&str]); 3] = [
+    ("kvm", &["nx_huge_pages", "tdp_mmu", "halt_poll_ns"]),
+    ("kvm_intel", &["ept", "enable_apicv", "flexpriority", "unrestricted_guest"]),
+    ("kvm_amd", &["npt", "avic", "tsc_scaling"]),
+];
 
-#[derive(Serialize)]
-struct Check {
-    name: &'static str,
-    status: Level,
-    detail: String,
-    fix: Option<String>,
-}
-
-impl Check {
-    fn new(name: &'static str, status: Level, detail: impl ToString) -> Self {
-        Self { name, status, detail: detail.to_string(), fix: None }
-    }
-
-    fn failed(name: &'static str, error: &(dyn Error + 'static)) -> Self {
-        Self::new(name, Level::Problem, error_message(error))
-    }
-
-    fn fix(self, command: impl Into<String>) -> Self {
-        Self { fix: Some(command.into()), ..self }
-    }
-}
-
-/// The exit code is 1 if there is a problem.
-pub(crate) fn execute(json: bool) -> Result<u8> {
+pub(super) fn checks() -> Vec<Check> {
     let mut checks = vec![kvm()];
+    let has_kvm = checks[0].status != Level::Problem;
+    if has_kvm && cgroup_lock::delays_vms() {
+        let detail = "this kernel makes each new VM wait milliseconds for its cgroup lock";
+        checks.push(Check::new("cgroup lock", Level::Warning, detail).fix(cgroup_lock::FIX));
+    }
     match Store::default_path().and_then(Store::open) {
         Ok(store) => {
-            if checks[0].status != Level::Problem {
+            if has_kvm {
                 checks.extend(confinement());
             }
             checks.extend(store_checks(&store));
         }
         Err(error) => checks.push(unusable_store(error_message(&error))),
     }
-    let healthy = checks.iter().all(|check| check.status != Level::Problem);
-    if json {
-        print_line(serde_json::json!({ "ok": healthy, "checks": checks }))?;
-    } else {
-        for Check { name, status, detail, fix } in &checks {
-            let mark = match status {
-                Level::Ok => "ok",
-                Level::Warning => "warning",
-                Level::Problem => "PROBLEM",
-            };
-            print_line(format_args!("{mark:<8} {name:<12} {detail}"))?;
-            if let Some(fix) = fix {
-                print_line(format_args!("{:21} fix: {fix}", ""))?;
-            }
-        }
-    }
-    Ok(u8::from(!healthy))
+    checks
+}
+
+/// What whoever reads a report needs to know, and the other checks do not say.
+pub(super) fn description() -> Vec<Check> {
+    let read = |path: &str| fs::read_to_string(path).map(|text| text.trim().to_owned());
+    let (release, cpus) =
+        (read("/etc/os-release").unwrap_or_default(), read("/proc/cpuinfo").unwrap_or_default());
+    let system = release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME="));
+    let clock = read("/sys/devices/system/clocksource/clocksource0/current_clocksource");
+    let host = format!(
+        "oncevm {} on {}, {} CPUs, {}, clock source {}",
+        env!("CARGO_PKG_VERSION"),
+        system.map_or("Linux", |name| name.trim_matches('"')),
+        cpus.lines().filter(|line| line.starts_with("processor")).count(),
+        if cpus.contains(" hypervisor") { "in a VM" } else { "on bare metal" },
+        clock.as_deref().unwrap_or("unknown"),
+    );
+    let parameters = KVM_PARAMETERS.iter().flat_map(|(module, names)| {
+        let value = move |name| read(&format!("/sys/module/{module}/parameters/{name}")).ok();
+        names.iter().filter_map(move |name| Some(format!("{module}.{name}={}", value(name)?)))
+    });
+    let parameters = Vec::from_iter(parameters).join(" ");
+    vec![Check::new("host", Level::Ok, host), Check::new("kvm settings", Level::Ok, parameters)]
 }
 
 fn kvm() -> Check {
@@ -149,8 +134,7 @@ fn build_tools(all_built: bool) -> Check {
     if missing.is_empty() {
         return Check::new("build tools", Level::Ok, "everything for building kernels and images");
     }
-    let names: Vec<_> = missing.iter().map(|tool| tool.name).collect();
     let level = if all_built { Level::Warning } else { Level::Problem };
-    Check::new("build tools", level, format!("missing: {}", names.join(", ")))
-        .fix(MissingTool::install_command(&missing))
+    Check::new("build tools", level, format!("missing: {}", missing.join(", ")))
+        .fix(install_command(&missing))
 }
