@@ -6,6 +6,7 @@ import threading
 
 import oncevm
 import pytest
+from oncevm._service import Retries
 
 NO_IMAGES = (200, "application/json", {"images": []})
 SANDBOX = (200, "application/json", {"id": "it"})
@@ -65,6 +66,42 @@ def test_other_failures_are_not_retried(connect, server, answer, error):
     with pytest.raises(error):
         connect(server.url).images()
     assert server.answers == [NO_IMAGES]
+
+
+def test_a_refused_connection_is_retried_until_the_service_listens(connect, monkeypatch):
+    with http.server.HTTPServer(("127.0.0.1", 0), Scripted, bind_and_activate=False) as server:
+        server.server_bind()
+        server.answers, server.retry_after = [NO_IMAGES], "0"
+        url, refusals = f"http://127.0.0.1:{server.server_port}", []
+        with pytest.raises(oncevm.TransportError):
+            connect(url, retry_seconds=0).images()
+        real = Retries.delay_after_refusal
+
+        def listen_at_the_second(retries, error):
+            refusals.append(error)
+            if len(refusals) == 2:
+                server.server_activate()
+                threading.Thread(target=server.handle_request).start()
+            return real(retries, error)
+
+        monkeypatch.setattr(Retries, "delay_after_refusal", listen_at_the_second)
+        assert connect(url).images() == [] and len(refusals) == 2
+
+
+def test_a_failed_handshake_is_not_retried(connect, server):
+    with pytest.raises(oncevm.TransportError, match="SSL"):
+        connect(server.url.replace("http", "https"), retry_seconds=86400).images()
+
+
+def test_a_build_yields_its_steps_and_then_its_image(connect, server):
+    step = {"event": "progress", "step": "Downloading packages", "done": 1, "total": None}
+    image = {"name": "python", "description": "", "aliases": [], "digest": "d", "ready": True}
+    image |= {"runs_cells": True, "memory_mib": 256, "vcpus": 1}
+    server.answers = [(200, "application/x-ndjson", step, {"event": "response", **image})]
+    with connect(server.url).stream_prepare("python", packages=["numpy"]) as events:
+        steps = [oncevm.Progress(step=step["step"], done=1, total=None), oncevm.Image(**image)]
+        assert list(events) == steps
+    assert json.loads(server.last_body) == {"language": "python", "packages": ["numpy"]}
 
 
 def test_no_retry_after_the_deadline(connect, server):

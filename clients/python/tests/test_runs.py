@@ -124,3 +124,10 @@ def test_a_tenant_past_its_rate_waits_and_then_runs(connect, service):
             impatient.run("python", "")
     assert raised.value.retryable and raised.value.status == 429
     assert connect(service, token="hasty").run("python", "print(1)").stdout == "1\n"
+
+
+def test_an_image_is_prepared_and_a_run_is_counted(client):
+    assert client.prepare("py").ready
+    before = client.usage()
+    client.run("python", "")
+    assert client.usage().runs == before.runs + 1

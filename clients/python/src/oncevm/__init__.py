@@ -14,9 +14,11 @@ from ._responses import (
     Output,
     OutputOffset,
     ProcessOutput,
+    Progress,
     Run,
     RunError,
     Start,
+    TenantUsage,
     Usage,
 )
 
@@ -39,10 +41,12 @@ __all__ = [
     "Problem",
     "Process",
     "ProcessOutput",
+    "Progress",
     "Run",
     "RunError",
     "Sandbox",
     "Start",
+    "TenantUsage",
     "TransportError",
     "Usage",
 ]

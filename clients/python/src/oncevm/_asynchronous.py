@@ -9,11 +9,24 @@ from ._requests import (
     CellOptions,
     CodeOptions,
     CommandOptions,
+    PrepareOptions,
     ProcessOptions,
     RunOptions,
     SandboxOptions,
 )
-from ._responses import Changes, Entry, Event, Image, OutputOffset, ProcessOutput, Run
+from ._responses import (
+    Changes,
+    Entry,
+    Event,
+    Image,
+    OutputOffset,
+    ProcessOutput,
+    Progress,
+    Run,
+    TenantUsage,
+    build_event,
+    run_event,
+)
 from ._service import ClientOptions, Service, ignore_ended_sandbox
 from ._transport import AsyncTransport
 
@@ -44,11 +57,29 @@ class AsyncClient:
         self, language: str | None = None, code: str | None = None, **options: Unpack[RunOptions]
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         """Runs code and yields events, ending with the `Run`. Leaving early cancels the run."""
-        return self._transport.events(_routes.run(language=language, code=code, **options))
+        return self._transport.events(
+            _routes.run(language=language, code=code, **options), run_event
+        )
 
     async def images(self) -> list[Image]:
         """Lists the images that the service has or can build."""
         return await self._transport.send(_routes.images())
+
+    async def prepare(
+        self, language: str | None = None, **options: Unpack[PrepareOptions]
+    ) -> Image:
+        """Waits until the image and the packages are built, so that no later run does."""
+        return await self._transport.send(_routes.prepare(language=language, **options))
+
+    def stream_prepare(
+        self, language: str | None = None, **options: Unpack[PrepareOptions]
+    ) -> AbstractAsyncContextManager[AsyncIterator[Progress | Image]]:
+        """The same, with each step and then the `Image`. Leaving early ends only the wait."""
+        return self._transport.events(_routes.prepare(language=language, **options), build_event)
+
+    async def usage(self) -> TenantUsage:
+        """Returns what this tenant has used since the executor started."""
+        return await self._transport.send(_routes.usage())
 
     def sandbox(
         self, language: str | None = None, **options: Unpack[SandboxOptions]
@@ -104,7 +135,7 @@ class AsyncSandbox:
         self, code: str | None = None, **options: Unpack[CodeOptions]
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         """Runs code, or else the program in `args`, as `AsyncClient.stream` does."""
-        return self._transport.events(self._routes.run(code=code, **options))
+        return self._transport.events(self._routes.run(code=code, **options), run_event)
 
     async def read_file(self, path: str) -> bytes:
         """Reads a whole file. A relative path starts at /workspace."""

@@ -9,11 +9,24 @@ from ._requests import (
     CellOptions,
     CodeOptions,
     CommandOptions,
+    PrepareOptions,
     ProcessOptions,
     RunOptions,
     SandboxOptions,
 )
-from ._responses import Changes, Entry, Event, Image, OutputOffset, ProcessOutput, Run
+from ._responses import (
+    Changes,
+    Entry,
+    Event,
+    Image,
+    OutputOffset,
+    ProcessOutput,
+    Progress,
+    Run,
+    TenantUsage,
+    build_event,
+    run_event,
+)
 from ._service import ClientOptions, Service, ignore_ended_sandbox
 from ._transport import Transport
 
@@ -44,11 +57,27 @@ class Client:
         self, language: str | None = None, code: str | None = None, **options: Unpack[RunOptions]
     ) -> AbstractContextManager[Iterator[Event]]:
         """Runs code and yields events, ending with the `Run`. Leaving early cancels the run."""
-        return self._transport.events(_routes.run(language=language, code=code, **options))
+        return self._transport.events(
+            _routes.run(language=language, code=code, **options), run_event
+        )
 
     def images(self) -> list[Image]:
         """Lists the images that the service has or can build."""
         return self._transport.send(_routes.images())
+
+    def prepare(self, language: str | None = None, **options: Unpack[PrepareOptions]) -> Image:
+        """Waits until the image and the packages are built, so that no later run does."""
+        return self._transport.send(_routes.prepare(language=language, **options))
+
+    def stream_prepare(
+        self, language: str | None = None, **options: Unpack[PrepareOptions]
+    ) -> AbstractContextManager[Iterator[Progress | Image]]:
+        """The same, with each step and then the `Image`. Leaving early ends only the wait."""
+        return self._transport.events(_routes.prepare(language=language, **options), build_event)
+
+    def usage(self) -> TenantUsage:
+        """Returns what this tenant has used since the executor started."""
+        return self._transport.send(_routes.usage())
 
     def sandbox(self, language: str | None = None, **options: Unpack[SandboxOptions]) -> "Sandbox":
         """Starts a VM for many commands."""
@@ -100,7 +129,7 @@ class Sandbox:
         self, code: str | None = None, **options: Unpack[CodeOptions]
     ) -> AbstractContextManager[Iterator[Event]]:
         """Runs code, or else the program in `args`, as `Client.stream` does."""
-        return self._transport.events(self._routes.run(code=code, **options))
+        return self._transport.events(self._routes.run(code=code, **options), run_event)
 
     def read_file(self, path: str) -> bytes:
         """Reads a whole file. A relative path starts at /workspace."""

@@ -60,6 +60,12 @@ class RunOptions(CodeOptions, MachineOptions, total=False):
     diff: bool | None
 
 
+class PrepareOptions(TypedDict, total=False):
+    image: str
+    packages: Sequence[str]
+    requirements: str
+
+
 class SandboxOptions(ProcessOptions, MachineOptions, total=False):
     lifetime_ms: int | None
     idle_ms: int | None

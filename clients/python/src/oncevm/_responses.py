@@ -3,8 +3,9 @@
 import base64
 import dataclasses
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from ._errors import Problem
 
@@ -135,6 +136,28 @@ class Image:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Progress:
+    """The step that a build has reached. `total` is its size, if that is known."""
+
+    step: str
+    done: int
+    total: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TenantUsage:
+    """What the tenant has used of one executor since that started."""
+
+    requests: int
+    refusals: int
+    runs: int
+    run_ms: float
+    cpu_ms: float
+    sandboxes: int
+    sandbox_ms: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Start:
     """The run has a VM."""
 
@@ -194,31 +217,47 @@ def problem(body: dict[str, Any]) -> Problem:
     return Problem(body["code"], body["detail"], body["status"], retryable, body.get("field"))
 
 
-class EventReader:
+def run_event(body: Any) -> Event | None:
+    match body["event"]:
+        case "start":
+            return build(Start, body)
+        case "stdout" | "stderr":
+            return build(Output, body, stream=body["event"])
+        case "display":
+            return _display(body)
+        case "response":
+            return run(body)
+    return None
+
+
+def build_event(body: Any) -> Progress | Image | None:
+    match body["event"]:
+        case "progress":
+            return build(Progress, body)
+        case "response":
+            return build(Image, body)
+    return None
+
+
+class EventReader(Generic[T]):
     """Splits a stream at newlines only, since JSON may contain Unicode's other line breaks."""
 
-    def __init__(self) -> None:
+    def __init__(self, parse: Callable[[Any], T | None]) -> None:
+        self._parse = parse
         self._line = bytearray()
         self._has_response = False
 
-    def feed(self, chunk: bytes) -> list[Event | Problem]:
+    def feed(self, chunk: bytes) -> list[T | Problem]:
         *ends, rest = chunk.split(b"\n")
-        events: list[Event | Problem] = []
+        events: list[T | Problem] = []
         for end in ends:
             body = json.loads(self._line + end)
             self._line.clear()
-            match body["event"]:
-                case "start":
-                    events.append(build(Start, body))
-                case "stdout" | "stderr":
-                    events.append(build(Output, body, stream=body["event"]))
-                case "display":
-                    events.append(_display(body))
-                case "response":
-                    events.append(run(body))
-                    self._has_response = True
-                case "problem":
-                    events.append(problem(body))
+            self._has_response |= body["event"] == "response"
+            if body["event"] == "problem":
+                events.append(problem(body))
+            elif (event := self._parse(body)) is not None:
+                events.append(event)
         self._line += rest
         return events
 

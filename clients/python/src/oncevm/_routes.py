@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from . import _requests, _responses
 from ._errors import Problem
-from ._responses import Changes, Entry, Image, OutputOffset, ProcessOutput, Run
+from ._responses import Changes, Entry, Image, OutputOffset, ProcessOutput, Run, TenantUsage
 
 T = TypeVar("T")
 Body = str | bytes | Iterable[bytes] | AsyncIterable[bytes]
@@ -59,12 +59,20 @@ def run(**fields: Any) -> Call[Run]:
     return _post("v1/runs", _responses.run, fields)
 
 
-def as_events(call: Call[Run]) -> Call[Run]:
+def as_events(call: Call[T]) -> Call[T]:
     return replace(call, headers={**call.headers, "Accept": "application/x-ndjson"})
 
 
 def images() -> Call[list[Image]]:
     return _get("v1/images", lambda body: [_responses.build(Image, it) for it in body["images"]])
+
+
+def prepare(**fields: Any) -> Call[Image]:
+    return _post("v1/prepare", lambda body: _responses.build(Image, body), fields)
+
+
+def usage() -> Call[TenantUsage]:
+    return _get("v1/usage", lambda body: _responses.build(TenantUsage, body))
 
 
 def start_sandbox(**fields: Any) -> Call[str]:

@@ -16,6 +16,8 @@ from ._errors import Problem, TransportError
 from ._routes import Call
 
 _CONNECT_SECONDS = 10.0
+_FIRST_RECONNECT_SECONDS = 0.05
+_MAX_RECONNECT_SECONDS = 1.0
 _ENDED_CODES = ("unknown_sandbox", "sandbox_ended")
 
 
@@ -69,12 +71,13 @@ class Service:
 
 
 class Retries:
-    """The retry policy of one call. Only a `retryable` problem is retried."""
+    """The retry policy of one call. Only what is known to have had no effect is retried."""
 
     def __init__(self, service: Service, call: Call[Any]) -> None:
         self._service = service
         self._call = call
         self._deadline = time.monotonic() + service.retry_seconds
+        self._reconnect_seconds = _FIRST_RECONNECT_SECONDS
 
     def request(self, http: httpx.Client | httpx.AsyncClient) -> httpx.Request:
         call = self._call
@@ -97,6 +100,14 @@ class Retries:
             return delay
         raise problem
 
+    def delay_after_refusal(self, error: httpx.ConnectError) -> float:
+        """The same for a connection that failed. A service that restarts refuses it for a while."""
+        delay = self._reconnect_seconds * random.uniform(1, 1.25)
+        self._reconnect_seconds = min(2 * self._reconnect_seconds, _MAX_RECONNECT_SECONDS)
+        if _was_refused(error) and time.monotonic() + delay < self._deadline:
+            return delay
+        raise error
+
 
 @contextlib.contextmanager
 def ignore_ended_sandbox() -> Iterator[None]:
@@ -106,6 +117,16 @@ def ignore_ended_sandbox() -> Iterator[None]:
     except Problem as problem:
         if problem.code not in _ENDED_CODES:
             raise
+
+
+def _was_refused(error: BaseException | None) -> bool:
+    """An unknown name or a bad certificate is a `ConnectError` too, and waiting does not fix it."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(_was_refused, error.exceptions))
+    return error is not None and (
+        isinstance(error, ConnectionRefusedError)
+        or _was_refused(error.__cause__ or error.__context__)
+    )
 
 
 def _address(url: str) -> httpx.URL:

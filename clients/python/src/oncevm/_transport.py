@@ -3,20 +3,20 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
 import httpx
 
 from ._errors import Problem
-from ._responses import Event, EventReader, Run
+from ._responses import EventReader
 from ._routes import Call, as_events
 from ._service import Retries, Service
 
 T = TypeVar("T")
 
 
-def _events_in(chunk: bytes, reader: EventReader, service: Service) -> Iterator[Event]:
+def _events_in(chunk: bytes, reader: EventReader[T], service: Service) -> Iterator[T]:
     with service.parsing():
         events = reader.feed(chunk)
     for event in events:
@@ -46,9 +46,9 @@ class Transport:
             yield read()
 
     @contextlib.contextmanager
-    def events(self, call: Call[Run]) -> Iterator[Iterator[Event]]:
-        def read() -> Iterator[Event]:
-            reader = EventReader()
+    def events(self, call: Call[Any], parse: Callable[[Any], T | None]) -> Iterator[Iterator[T]]:
+        def read() -> Iterator[T]:
+            reader = EventReader(parse)
             for chunk in chunks:
                 yield from _events_in(chunk, reader, self.service)
             with self.service.parsing():
@@ -61,7 +61,11 @@ class Transport:
         retries = Retries(self.service, call)
         while True:
             with self.service.translate_errors():
-                response = self.http.send(retries.request(self.http), stream=True)
+                try:
+                    response = self.http.send(retries.request(self.http), stream=True)
+                except httpx.ConnectError as error:
+                    time.sleep(retries.delay_after_refusal(error))
+                    continue
                 if response.is_success:
                     return response
                 with contextlib.closing(response):
@@ -91,9 +95,11 @@ class AsyncTransport:
             yield read()
 
     @contextlib.asynccontextmanager
-    async def events(self, call: Call[Run]) -> AsyncIterator[AsyncIterator[Event]]:
-        async def read() -> AsyncIterator[Event]:
-            reader = EventReader()
+    async def events(
+        self, call: Call[Any], parse: Callable[[Any], T | None]
+    ) -> AsyncIterator[AsyncIterator[T]]:
+        async def read() -> AsyncIterator[T]:
+            reader = EventReader(parse)
             async for chunk in chunks:
                 for event in _events_in(chunk, reader, self.service):
                     yield event
@@ -107,7 +113,11 @@ class AsyncTransport:
         retries = Retries(self.service, call)
         while True:
             with self.service.translate_errors():
-                response = await self.http.send(retries.request(self.http), stream=True)
+                try:
+                    response = await self.http.send(retries.request(self.http), stream=True)
+                except httpx.ConnectError as error:
+                    await asyncio.sleep(retries.delay_after_refusal(error))
+                    continue
                 if response.is_success:
                     return response
                 async with contextlib.aclosing(response):
