@@ -1,14 +1,31 @@
+# Gives each executor a name in DNS, also while it starts or drains.
+apiVersion: v1
+kind: Service
+metadata:
+  name: oncevm-executors
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/name: oncevm
+  ports:
+    - name: http
+      port: 7878
+      targetPort: http
+---
+# A StatefulSet only for its pods' names, by which the router finds a sandbox. It has no storage.
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: oncevm
 spec:
+  serviceName: oncevm-executors
+  podManagementPolicy: Parallel
+  # An update waits until the router has begun to use the last pod that it replaced.
+  minReadySeconds: 40
   selector:
     matchLabels:
       app.kubernetes.io/name: oncevm
-  strategy:
-    rollingUpdate:
-      maxUnavailable: 0
   template:
     metadata:
       labels:
@@ -27,6 +44,12 @@ spec:
       containers:
         - name: oncevm
           image: oncevm:0.1.0
+          args: [serve, --config, /etc/oncevm/oncevm.toml, --name, $(POD_NAME)]
+          env:
+            - name: POD_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.name
           ports:
             - name: http
               containerPort: 7878
@@ -43,6 +66,7 @@ spec:
               # /dev/kvm, under the name that your cluster's device plugin gives it.
               devices.kubevirt.io/kvm: "1"
           # It answers at once, and is ready when its snapshots are made and its pools are full.
+          # These two paths answer plain HTTP with [tls] too.
           livenessProbe:
             httpGet:
               path: /healthz
@@ -58,6 +82,9 @@ spec:
             - name: configuration
               mountPath: /etc/oncevm
               readOnly: true
+            - name: tls
+              mountPath: /etc/oncevm-tls
+              readOnly: true
             - name: audit
               mountPath: /var/log/oncevm
       volumes:
@@ -65,6 +92,10 @@ spec:
         - name: configuration
           configMap:
             name: oncevm
+        - name: tls
+          secret:
+            secretName: oncevm-tls
+            optional: true
         # It goes with the pod, so ship the log elsewhere.
         - name: audit
           emptyDir: {}
