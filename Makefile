@@ -9,14 +9,14 @@ ifdef FIRECRACKER
 export ONCEVM_BENCH_FIRECRACKER := $(abspath $(FIRECRACKER))
 endif
 
-.PHONY: help run test test-slow lint readme soak humaneval workbench browser cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig package test-install
+.PHONY: help run test test-slow test-intel test-kernels test-bare test-deploy lint readme soak humaneval workbench browser cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig package test-install
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
 
 run: ## Set up, build, and print 42 from Python in a microVM
 	@$(SETUP) run
-	cargo build --release --workspace
+	@scripts/first-build
 	"$(CARGO_TARGET_DIR)/release/oncevm" run python -c 'print(6*7)'
 
 test: ## Set up, lint and test; without hardware KVM, test in the rig too
@@ -28,6 +28,25 @@ test-slow: ## Run the slowest tests, which `make test` leaves out
 	@$(SETUP) run test rig
 	cargo build --release --workspace
 	@scripts/test-slow
+
+test-intel: ## Test the VMM, workers and much of the executor on kvm_intel, under Bochs
+	@$(SETUP) run rig intel
+	cargo build --release --workspace
+	@scripts/test-intel
+
+test-kernels: ## Test the VMM and workers in the rig, on Debian's oldest and latest kernels
+	@$(SETUP) run rig
+	cargo build --release --workspace
+	@scripts/test-kernels
+
+test-bare: ## Go from a clone to 42 with no apt, no root and no user namespaces
+	@$(SETUP) run
+	@scripts/test-bare
+
+test-deploy: ## Run the container, the systemd unit and the Kubernetes manifests
+	@$(SETUP) run test rig deploy
+	cargo build --release --workspace
+	@scripts/test-deploy
 
 lint: ## Run the formatters' checks, linters and type checkers
 	@$(SETUP) lint

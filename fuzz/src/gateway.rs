@@ -84,7 +84,7 @@ pub(crate) fn check(choices: &mut Choices<'_>) {
 
     let (dialled, grants) = (Arc::default(), grants(choices.pick(&[1 << 20, 300])));
     let names = grants.each_ref().map(|(name, _)| name.clone());
-    let network = Box::new(Servers { answer, dialled: Arc::clone(&dialled) });
+    let network = Arc::new(Servers { answer, dialled: Arc::clone(&dialled) });
     let broker = Arc::new(Broker { grants: grants.into(), network, ..Broker::default() });
     // A socket's buffer takes only so many writes.
     let piece = choices.pick(&[4096, 1, 13]).max(request.len() / 32);

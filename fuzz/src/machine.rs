@@ -20,9 +20,9 @@ pub(crate) fn check(choices: &mut Choices<'_>) {
         (vsock.mmio.save(), vec![disk.mmio.save(); disks], vec![DISK_BYTES; disks], scratch);
     let mut bytes = postcard::to_stdvec(&devices).unwrap();
     edit(&mut bytes, choices);
-    // The vCPUs, interrupt chips and clock. KVM's structures may be short, so zeros can end them.
+    // The vCPUs, IOAPIC and clocks. KVM's structures may be short, so zeros can end them.
     bytes.extend(choices.bytes(usize::MAX));
-    bytes.extend([0; 32]);
+    bytes.extend([0; 96]);
 
     let file = Arc::new(tempfile::tempfile().unwrap());
     file.set_len(DISK_BYTES).unwrap();

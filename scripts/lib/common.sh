@@ -36,5 +36,16 @@ unpack_packages() {
     done
 }
 
+# debian_root DIR SUITE PACKAGE... makes a Debian system as an image's root is made, on any host.
+debian_root() {
+    local checkout=${BASH_SOURCE[0]%/*}/../..
+    env -C "$checkout" cargo build --quiet --release --workspace --bin debian-root >&2 &&
+        env -C "$checkout" "${CARGO_TARGET_DIR:-target}/release/debian-root" "$(realpath -m "$1")" "${@:2}" >&2
+}
+
 # need COMMAND PACKAGE
 need() { command -v "$1" >/dev/null || die "$1 is missing: install the $2 package"; }
+
+# Cargo.toml pins Rust. A rust-toolchain.toml would make rustup download that very release.
+pinned_rust() { sed -n 's/^rust-version = "\(.*\)"$/\1/p' "${BASH_SOURCE[0]%/*}/../../Cargo.toml"; }
+rust_version() { rustc --version | sed 's/^rustc \([0-9]*\.[0-9]*\).*/\1/'; }

@@ -1,12 +1,14 @@
 /* The one program of the tests' tiny image.
  *
  * As a job it prints /answer, or the file that it is given. With "draw FILE" it writes a random
- * number there. As PID 1 it stands in for the agent, and obeys a script of rules:
+ * number there. With "--vectors" it computes in vector registers until SIGTERM.
+ * As PID 1 it stands in for the agent, and obeys a script of rules:
  * first /script, and then any that a frame brings as "SCRIPT=" and hexadecimal digits.
  * hostile/script.rs writes scripts. */
 
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -114,8 +116,39 @@ static int draw(const char *path) {
     return getenv("ONCEVM_RUNNER") && (write(4, ".", 1) != 1 || read(3, out, 1) != 1);
 }
 
+static volatile sig_atomic_t is_stopped;
+static void stop(int signal) { is_stopped = signal; }
+
+/* The sums stay in registers. They are checked against a count that is in a scalar one. */
+#define COMPUTE(isa, bytes)                                                   \
+    __attribute__((target(#isa))) static int compute_##isa(void) {            \
+        uint32_t __attribute__((vector_size(bytes))) sums = {0}, steps = {0}; \
+        uint32_t count = 0;                                                   \
+        for (int lane = 0; lane < bytes / 4; lane++) steps[lane] = lane + 1;  \
+        dprintf(1, #isa "\n");                                                \
+        for (; !is_stopped; count++) {                                        \
+            sums += steps;                                                    \
+            __asm__ volatile("" : "+v"(sums), "+v"(steps));                   \
+        }                                                                     \
+        for (int lane = 0; lane < bytes / 4; lane++)                          \
+            if (sums[lane] != count * (lane + 1)) return 0;                   \
+        return 1;                                                             \
+    }
+COMPUTE(avx512f, 64)
+COMPUTE(avx2, 32)
+COMPUTE(sse2, 16)
+
+static int compute(void) {
+    signal(SIGTERM, stop);
+    int is_right = __builtin_cpu_supports("avx512f") ? compute_avx512f()
+                   : __builtin_cpu_supports("avx2")  ? compute_avx2()
+                                                     : compute_sse2();
+    return puts(is_right ? "right" : "wrong") < 0;
+}
+
 int main(int count, char **arguments) {
     if (getpid() == 1) act_as_agent();
+    if (count == 2 && !strcmp(arguments[1], "--vectors")) return compute();
     if (count == 3 && !strcmp(arguments[1], "draw")) return draw(arguments[2]);
     ssize_t length = read(open(count == 2 ? arguments[1] : "/answer", O_RDONLY), out, sizeof out);
     return length < 0 || write(1, out, length) != length;

@@ -20,7 +20,8 @@ pub fn children(parent: u32) -> Vec<u32> {
 
 /// The workers of the executors in `host`, which are the children of their launchers.
 pub fn workers(host: u32) -> Vec<u32> {
-    children(host).into_iter().flat_map(children).collect()
+    let is_spare = |pid: &u32| status(*pid, "Name").is_some_and(|name| name != "oncevm-worker");
+    children(host).into_iter().flat_map(children).filter(|pid| !is_spare(pid)).collect()
 }
 
 /// Kills `pid` only if it is still the child of `parent`.

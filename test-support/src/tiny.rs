@@ -58,3 +58,8 @@ fn program() -> PathBuf {
     }
     path
 }
+
+#[test]
+fn the_program_compiles_and_prints_a_file() {
+    assert!(succeed(Command::new(program()).arg("/proc/self/comm")).starts_with("tiny-guest"));
+}
