@@ -15,8 +15,8 @@ pub enum Error {
     #[error("{problem}")]
     Lookup { problem: String },
     /// The build needs something that is not installed.
-    #[error("the build needs {}; run: {}", .0.join(", "), crate::host::tools::install_command(.0))]
-    MissingTools(Vec<&'static str>),
+    #[error("the build needs {}; run: {command}", tools.join(", "))]
+    MissingTools { tools: Vec<&'static str>, command: String },
     /// The host's configuration prevents the operation.
     #[error("{problem}")]
     Host { problem: String },

@@ -39,7 +39,8 @@ fn the_self_test_passes_and_times_each_call_of_a_restore() {
 fn make_names_the_packages_of_each_kind_of_system() {
     let dir = tempfile::tempdir().unwrap();
     let link = |name: &str, target: &str| {
-        let found = oncevm_test_support::succeed(Command::new("which").arg(target));
+        let found =
+            oncevm_test_support::succeed(Command::new("bash").args(["-c", "type -P $0", target]));
         std::os::unix::fs::symlink(found.trim(), dir.path().join(name)).unwrap();
     };
     for name in ["bash", "cargo", "dirname", "grep", "rustc", "sed", "sort"] {

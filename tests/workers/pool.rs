@@ -73,7 +73,7 @@ fn a_pool_outlives_its_workers_and_its_launcher() {
     let executor = Executor::builder().warm("python", 2).start().unwrap();
     let launcher = children(process::id())[0];
     for kills_launcher in [false, true] {
-        wait_until(|| executor.waiting("python") == 2 && children(launcher).len() == 2);
+        wait_until(|| executor.waiting("python") == 2 && workers(process::id()).len() == 2);
         let victims = children(launcher);
         match kills_launcher {
             true => assert!(kill_child(process::id(), launcher)),

@@ -16,6 +16,9 @@ pub enum Stop {
     /// KVM could not carry on with it. On software KVM a reboot or panic ends this way.
     #[error("it reset the machine or ran an instruction that KVM cannot emulate")]
     Unrunnable,
+    /// The CPU refused the guest's state or KVM's settings, for this hardware reason.
+    #[error("the CPU refused to enter it, with reason {0:#x}")]
+    EntryFailed(u64),
     /// It violated the virtio protocol.
     #[error("it broke a device: {0}")]
     Device(#[source] oncevm_devices::Fault),

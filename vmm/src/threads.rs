@@ -89,15 +89,18 @@ impl Shared {
                 Ok(VcpuExit::IoIn(port, data)) => self.devices.read_port(port, data),
                 Ok(VcpuExit::IoOut(port, data)) => self.devices.write_port(port, data),
                 Ok(VcpuExit::Shutdown) => return Err(Stop::Reset),
+                Ok(VcpuExit::FailEntry(reason, _)) => return Err(Stop::EntryFailed(reason)),
                 Ok(_) => return Err(Stop::Unrunnable),
                 Err(error) if error.errno() == libc::EINTR => return Ok(()),
-                Err(error) if error.errno() == libc::EAGAIN => match retries {
-                    ..=IMMEDIATE_RETRIES => {}
+                Err(error) if error.errno() == libc::EAGAIN => {
+                    if retries > MAX_RETRIES {
+                        return Err(Stop::ProcessLimit);
+                    }
                     // A pause or a stop ends the sleep early, and must not count as the limit.
-                    ..=MAX_RETRIES if self.control.sleep(RETRY_DELAY) => {}
-                    ..=MAX_RETRIES => return Ok(()),
-                    _ => return Err(Stop::ProcessLimit),
-                },
+                    if retries > IMMEDIATE_RETRIES && !self.control.sleep(RETRY_DELAY) {
+                        return Ok(());
+                    }
+                }
                 Err(error) => return Err(Stop::Os(error.errno())),
             }
         }

@@ -23,10 +23,10 @@ fn build() -> Result<(), Box<dyn std::error::Error>> {
     let executor = Executor::builder().progress(Lines).on_warning(|_| {}).start()?;
     let store = Store::open(Store::default_path()?)?;
     thread::scope(|scope| {
-        // If this fails, or needs a VM, `prepare` builds the root disk and says what is wrong.
+        // If this fails, `prepare` builds the root disk again and says what is wrong.
         if let (Ok(None), Some(recipe)) = (store.find(IMAGE), Recipe::builtin(IMAGE)) {
-            let store = &store;
-            scope.spawn(move || drop(store.build(&recipe, &Lines)));
+            let (store, executor) = (&store, &executor);
+            scope.spawn(move || drop(store.build_with(&recipe, &Lines, executor)));
         }
         store.kernel_for_vcpus(1, &Lines)
     })?;

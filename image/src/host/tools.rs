@@ -20,13 +20,20 @@ const INSTALLERS: [(Tool, &str); 4] =
 
 pub(crate) fn require(tools: &[Tool]) -> Result<(), Error> {
     let missing = missing(tools);
-    if missing.is_empty() { Ok(()) } else { Err(Error::MissingTools(missing)) }
+    if missing.is_empty() { Ok(()) } else { Err(lacking(missing)) }
+}
+
+pub(crate) fn lacking(tools: Vec<Tool>) -> Error {
+    Error::MissingTools { command: install_command(&tools), tools }
 }
 
 /// `PATH`, plus the `sbin` directories that some systems omit for ordinary users.
 pub(crate) fn search_path() -> OsString {
     let mut path = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
-    path.push(":/usr/sbin:/sbin");
+    // Elsewhere they are links to `bin`.
+    if !Path::new("/usr/sbin").is_symlink() {
+        path.push(":/usr/sbin:/sbin");
+    }
     path
 }
 

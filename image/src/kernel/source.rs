@@ -23,6 +23,7 @@ pub(crate) const TOOLCHAIN: &[Tool] = &[
     "flex",
     "bison",
     "bc",
+    "awk",
     "cmp",
     "find",
     "patch",

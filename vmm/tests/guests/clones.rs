@@ -71,5 +71,5 @@ fn where_kvm_can_map_pages_ahead_a_prefaulted_page_costs_no_exit() {
     let vm = kvm_ioctls::Kvm::new().unwrap().create_vm().unwrap();
     let can_map = vm.check_extension_raw(kvm_bindings::KVM_CAP_PRE_FAULT_MEMORY.into()) > 0;
     println!("{plain} faults, and {prefaulted} with prefaulting; KVM can map ahead: {can_map}");
-    assert!(!can_map || prefaulted + 64 <= plain);
+    assert!(!can_map || prefaulted + 48 <= plain, "the host may take back a few of the 64 pages");
 }

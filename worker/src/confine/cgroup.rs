@@ -77,8 +77,8 @@ impl Cgroups {
         let dir = openat(&self.dir, &cgroup.0, OFlags::RDONLY | OFlags::DIRECTORY, Mode::empty())?;
         *joined = Some(Ok(()));
         match sys::fork_into(dir.as_fd()) {
-            // Containers' seccomp profiles hide `clone3`. Moving a process takes milliseconds.
-            Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {
+            // Containers' seccomp profiles refuse `clone3`. Moving a process takes milliseconds.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EPERM)) => {
                 let child = sys::fork()?;
                 if child.is_none() {
                     *joined = Some(self.write(cgroup, "cgroup.procs", "0"));

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::requirement::Requirement;
 use crate::Error;
 use crate::host::files;
-use crate::host::tools::Tool;
+use crate::host::tools::{self, Tool};
 use crate::packages::client::Outcome;
 use crate::packages::staging::Staging;
 use crate::recipe::version_numbers;
@@ -52,7 +52,7 @@ impl Pip<'_> {
 
         let outcome = staging.try_client("pip", &mut pip)?;
         if outcome.lines.last().is_some_and(|line| line.ends_with("No module named 'pip'")) {
-            return Err(Error::MissingTools(vec!["py:pip"]));
+            return Err(tools::lacking(vec!["py:pip"]));
         }
         // A pip that stopped at a source has left its downloads there.
         files::remove(&staging.dir("tmp")?)?;

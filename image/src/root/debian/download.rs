@@ -5,6 +5,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+use std::{env, thread};
 
 use ferroday_cage::provision::{Fetch, FetchError, FetchRequest};
 
@@ -16,9 +18,11 @@ use crate::progress::Steps;
 /// A mirror that [`Downloader`] serves itself, whose every suite has no packages.
 pub(super) const EMPTY_MIRROR: &str = "file:///oncevm-empty";
 
+/// A transfer that has brought more bytes does not count as one of these.
 const ATTEMPTS: u32 = 4;
+const RETRY_DELAY: Duration = Duration::from_millis(500);
 const OPTIONS: &str = "--disable --silent --show-error --fail --location --globoff --netrc-optional \
-    --connect-timeout 30 --speed-limit 1 --speed-time 60 --max-filesize 2G --retry 2";
+    --connect-timeout 15 --speed-limit 1 --speed-time 45 --max-filesize 2G --fail-early";
 const ADVICE: &str = "Set http_proxy for a proxy, or ONCEVM_DEBIAN_MIRROR for another mirror";
 
 /// A package's file.
@@ -49,31 +53,31 @@ impl Downloader {
         packages: &[Wanted],
         steps: Option<&Steps>,
     ) -> Result<Vec<PathBuf>, Error> {
-        let mut missing = Vec::from_iter(packages);
-        for attempt in 1.. {
-            let mut done = (packages.len() - missing.len()) as u64;
+        let (mut missing, mut attempts, mut most_bytes) = (Vec::from_iter(packages), 0, 0);
+        loop {
+            let (mut done, mut cannot_resume) = ((packages.len() - missing.len()) as u64, false);
             let urls = Vec::from_iter(missing.iter().map(|it| it.url.as_str()));
-            let outcome = self.transfer(&urls, |_| {
-                done += 1;
-                if let Some(steps) = steps {
-                    steps.advance(done);
-                }
+            let outcome = self.transfer(&urls, |end| {
+                cannot_resume |= end.starts_with("416 ") || end.ends_with(" 33");
+                done += u64::from(end.ends_with(" 0"));
+                steps.inspect(|steps| steps.advance(done));
             });
             missing.retain(|it| !has_sha256(&self.path(&it.url), &it.sha256));
-            match (missing.first(), outcome) {
-                (None, _) => break,
-                (_, Err(error @ Error::DiskFull { .. })) => return Err(error),
-                (_, Err(error)) if attempt == ATTEMPTS => return Err(error),
-                (Some(package), Ok(())) if attempt == ATTEMPTS => {
+            let Some(package) = missing.first() else { break };
+            let files = packages.iter().filter_map(|it| self.path(&it.url).metadata().ok());
+            let bytes = files.map(|file| file.len()).sum();
+            attempts += u32::from(bytes <= most_bytes);
+            most_bytes = most_bytes.max(bytes);
+            match outcome {
+                Err(error @ Error::DiskFull { .. }) => return Err(error),
+                Err(error) if attempts == ATTEMPTS => return Err(error),
+                Ok(()) if attempts == ATTEMPTS => {
                     let action = format!("download {}", without_logins(&package.url));
                     let detail = format!("it does not have its signed SHA-256. {ADVICE}");
                     return Err(Error::Build { action, detail });
                 }
-                // What there is may be wrong, or the server may be unable to resume.
-                (_, outcome) if outcome.is_ok() || attempt + 1 == ATTEMPTS => {
-                    missing.iter().try_for_each(|it| files::remove(&self.path(&it.url)))?;
-                }
-                _ => {}
+                Err(_) if !cannot_resume => thread::sleep(RETRY_DELAY * attempts),
+                _ => missing.iter().try_for_each(|it| files::remove(&self.path(&it.url)))?,
             }
         }
         Ok(packages.iter().map(|it| self.path(&it.url)).collect())
@@ -88,7 +92,10 @@ impl Downloader {
             }
             let mut is_absent = false;
             let outcome = self.transfer(&[url], |end| {
-                is_absent = end.starts_with("404 ") || end.ends_with(" 37")
+                // An object store says 403 for a file that it lacks.
+                is_absent = end.starts_with("404 ")
+                    || end.ends_with(" 37")
+                    || (end.starts_with("403 ") && url.contains("/by-hash/"));
             });
             if outcome.is_err() {
                 files::remove(&path)?;
@@ -96,7 +103,8 @@ impl Downloader {
             match outcome {
                 Err(_) if is_absent => return Ok(None),
                 Err(error) if attempt == ATTEMPTS => return Err(error),
-                _ => {}
+                Err(_) => thread::sleep(RETRY_DELAY * attempt),
+                Ok(()) => {}
             }
         }
         File::open(&path).map(Some).context("open", &path)
@@ -122,6 +130,10 @@ impl Downloader {
     fn curl(&self) -> Command {
         let mut curl = process::with_default_umask(tools::CURL);
         curl.current_dir(&self.dir).env("PATH", tools::search_path()).env("LC_ALL", "C");
+        // curl reads the other proxy variables in either case.
+        if let (None, Some(proxy)) = (env::var_os("http_proxy"), env::var_os("HTTP_PROXY")) {
+            curl.env("http_proxy", proxy);
+        }
         curl.args(OPTIONS.split_whitespace()).args(["--parallel", "--parallel-max", "6"]);
         curl.args(["--no-progress-meter", "--continue-at", "-", "--config", "transfers"]);
         curl.args(["--write-out", "%{stderr}ended %{response_code} %{exitcode}\n"]);
@@ -136,14 +148,13 @@ impl Downloader {
 impl Fetch for Downloader {
     fn fetch(&mut self, request: &FetchRequest, sink: &mut dyn Write) -> Result<(), FetchError> {
         let url = request.url();
+        let mut failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner);
         let copied = match url.strip_prefix(EMPTY_MIRROR) {
             Some(path) => empty_mirror(path).map(|text| sink.write_all(text.as_bytes())),
-            None => match self.list(url) {
+            // The resolver tries other forms of a list, and each would take as long to fail.
+            None => match failure.take().map_or_else(|| self.list(url), Err) {
                 Ok(file) => file.map(|mut file| io::copy(&mut file, sink).map(drop)),
-                Err(error) => {
-                    let mut first = self.failure.lock().unwrap_or_else(PoisonError::into_inner);
-                    Some(Err(io::Error::other(first.get_or_insert(error).to_string())))
-                }
+                Err(error) => Some(Err(io::Error::other(failure.insert(error).to_string()))),
             },
         };
         copied.ok_or_else(|| FetchError::not_found(url))?.map_err(FetchError::at("download", url))
