@@ -25,6 +25,11 @@ pub(crate) fn reporting_to<T>(caller: impl Progress + 'static, work: impl FnOnce
     work()
 }
 
+/// Reports a step that the operator need not hear of.
+pub(crate) fn tell_caller(label: &str) {
+    CALLER.with_borrow(|caller| caller.as_ref().map(|it| it.step(label, None)));
+}
+
 impl Reporter {
     fn tell(&self, report: impl Fn(&dyn Progress)) {
         report(&*self.0);

@@ -111,8 +111,10 @@ impl Capacity {
 
     pub(crate) fn apply_to(&self, builder: Builder) -> Builder {
         let builder = set(builder, self.tenant_snapshots, Builder::max_tenant_snapshots);
-        (builder.max_running(self.running).max_sandboxes(self.sandboxes))
-            .max_grant_connections(self.grant_connections)
+        // A service with no grants keeps the usual number, since a reload may add some.
+        let grant_connections = Some(self.grant_connections).filter(|count| *count > 0);
+        let builder = set(builder, grant_connections, Builder::max_grant_connections);
+        builder.max_running(self.running).max_sandboxes(self.sandboxes)
     }
 }
 

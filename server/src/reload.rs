@@ -30,14 +30,18 @@ fn replace_settings(service: &Service) -> Result<()> {
     let (old, started) = (service.settings(), &service.started_with.config);
     let new = Settings::new(old.config.read_again()?, service.address)?;
     let config = &new.config;
-    // A file that is half written must not open the service to all.
+    // A half-written file must not open the service, nor a secret reach an anonymous sandbox.
     ensure!(
-        old.config.tenants.is_empty() || !config.tenants.is_empty(),
-        "it has no tenant, and only a restart turns tokens off"
+        old.config.tenants.is_empty() == config.tenants.is_empty(),
+        "only a restart turns tokens on or off, by adding the first tenant or removing the last"
     );
     ensure!(old.tls.is_some() == new.tls.is_some(), "only a restart turns [tls] on or off");
     let builder = config.executor_builder()?;
-    Capacity::within(raise_descriptor_limit(), config, &builder)?;
+    let capacity = Capacity::within(raise_descriptor_limit(), config, &builder)?;
+    if let Some(shortage) = capacity.warning {
+        let needs_more = config.has_grants() && !started.has_grants();
+        ensure!(!needs_more, "{shortage}, so only a restart can add the first grant");
+    }
     config.check_images(&service.executor)?;
     let request_log = RequestLog::open(config)?;
 

@@ -7,8 +7,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::thread::{self, JoinHandle};
-use std::time::{Instant, SystemTime};
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use axum::http::Request;
@@ -20,13 +20,15 @@ use crate::util::lock;
 
 /// A log that cannot keep up loses the lines beyond these, and never delays a request.
 const MAX_WAITING: usize = 8192;
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_PATH_CHARS: usize = 300;
 
 pub(crate) struct RequestLog {
     /// `None` asks the writer to end.
     lines: SyncSender<Option<String>>,
     lost: Arc<AtomicU64>,
-    writer: Mutex<Option<JoinHandle<()>>>,
+    /// Closed when the writer has ended.
+    ended: Mutex<Receiver<()>>,
 }
 
 /// A request under way. Dropping it writes its line, also if the client has left.
@@ -53,10 +55,12 @@ impl RequestLog {
             ),
         };
         let ((lines, waiting), lost) = (mpsc::sync_channel(MAX_WAITING), Arc::default());
-        let counter = Arc::clone(&lost);
-        let writer = thread::Builder::new().name("oncevm-requests".into());
-        let writer = writer.spawn(move || write_all(&waiting, out, &counter))?;
-        Ok(Some(Arc::new(Self { lines, lost, writer: Some(writer).into() })))
+        let (counter, (running, ended)) = (Arc::clone(&lost), mpsc::channel());
+        thread::Builder::new().name("oncevm-requests".into()).spawn(move || {
+            write_all(&waiting, out, &counter);
+            drop(running);
+        })?;
+        Ok(Some(Arc::new(Self { lines, lost, ended: ended.into() })))
     }
 
     pub(crate) fn begin<B>(self: Arc<Self>, request: &Request<B>, peer: SocketAddr) -> Arc<Entry> {
@@ -72,12 +76,10 @@ impl RequestLog {
         })
     }
 
-    /// Waits until the lines so far are written, unless the writer is far behind.
+    /// Waits until the lines so far are written, unless the writer is stuck or far behind.
     pub(crate) fn close(&self) {
-        if self.lines.try_send(None).is_ok()
-            && let Some(writer) = lock(&self.writer).take()
-        {
-            let _ = writer.join();
+        if self.lines.try_send(None).is_ok() {
+            let _ = lock(&self.ended).recv_timeout(CLOSE_TIMEOUT);
         }
     }
 }

@@ -167,8 +167,8 @@ impl Registry {
             self.count(entry);
         }
         let Some(audit) = &self.audit else { return };
-        for Ended { id, tenant, reason } in entries.iter().map(describe) {
-            if let Err(error) = audit.sandbox_end(tenant.as_deref(), &id, &reason) {
+        for (id, entry) in &entries {
+            if let Err(error) = audit.sandbox_end(entry.tenant.as_deref(), &entry.sandbox) {
                 log(format_args!("cannot record the end of sandbox {id}: {error}"));
             }
         }

@@ -46,9 +46,11 @@ fn tenants_tokens_ceilings_and_pools_change_under_a_run_and_a_sandbox() {
     assert_eq!(server.post(&[&as_new], &python("1")).json()["status"], "ok");
     server.post(&[&as_new], &python("print(1)")).assert_problem(400, "invalid_request", "code");
 
+    let fork = format!("POST {}/fork", sandbox.path);
     Remote { headers: &after, ..sandbox }.json("PUT", "/file?path=go", json!(""));
     assert_eq!(std::iter::from_fn(|| running.event()).last().unwrap()["status"], "ok");
-    reload(&server, &format!("{SHARED}{rotated}"));
+    reload(&server, &format!("{SHARED}{rotated}images = ['bash']"));
+    server.ask(&fork, &[JSON, &as_rotated], "{}").assert_problem(404, "unknown_image", "python");
     assert_eq!(server.metric("pool_size{image=\"python\"}"), 2.0);
     server.post(&[&as_new], &python("1")).assert_problem(401, "unauthorized", "not valid");
 }
@@ -56,14 +58,14 @@ fn tenants_tokens_ceilings_and_pools_change_under_a_run_and_a_sandbox() {
 #[test]
 fn a_bad_file_leaves_the_old_settings_and_says_why() {
     let [(old, as_old), (new, as_new)] = ["a", "b"].map(tenant);
-    let server = Server::start_exactly(&mut oncevm(), &old);
+    let server = Server::start(&mut oncevm(), &old);
     for (config, cause) in [
         (format!("{new}\nmax_runing = 1"), "line 4: unknown field `max_runing`"),
         (format!("pools.pyhton = 1\n{new}"), "line 1: there is no image or language"),
         (format!("{new}grants = ['none']"), "no grant is named"),
         (format!("request_log.path = 'no/such'\n{new}"), "cannot open the request log"),
         (format!("tls = {{ certificate = 'absent', key = 'absent' }}\n{new}"), "absent"),
-        (String::new(), "only a restart turns tokens off"),
+        (String::new(), "only a restart turns tokens on or off"),
     ] {
         let logged = reload(&server, &config);
         assert!(
@@ -82,7 +84,7 @@ fn a_running_sandbox_gets_a_grants_new_secret_and_loses_a_grant_that_is_taken_aw
     let secret = dir.path().join("secret");
     let config = |grants: &str| {
         format!(
-            "[grants.answer]\nwebhook = 'http://{}/'\nheaders = [{{ name = 'Key', file = {secret:?} }}]\n\
+            "{SHARED}[grants.answer]\nwebhook = 'http://{}/'\nheaders = [{{ name = 'Key', file = {secret:?} }}]\n\
              {section}grants = [{grants}]",
             mock.address
         )
@@ -113,6 +115,21 @@ fn a_running_sandbox_gets_a_grants_new_secret_and_loses_a_grant_that_is_taken_aw
     reload(&server, &config(""));
     assert!(call()["error"]["message"].as_str().unwrap().contains("among the grants"));
     assert_eq!(mock.requests().len(), 2);
+}
+
+#[test]
+fn the_first_grant_can_be_added_but_not_the_first_tenant() {
+    let server = Server::start_exactly(&mut oncevm(), "");
+    assert!(reload(&server, &tenant("a").0).contains("only a restart turns tokens on"));
+    reload(&server, "grants.web.egress = ['example.test']");
+    let code = "import _socket
+both = _socket.socket(), _socket.socket()
+for it, request in zip(both, [b'GET ', b'GET / HTTP/1.0\\r\\n\\r\\n']):
+    it.connect(('127.0.0.1', 7879))
+    it.send(request)
+print(both[1].recv(12).decode())";
+    let request = json!({"language": "python", "code": code, "grants": ["web"]});
+    server.post(&[], &request).assert_prints("HTTP/1.1 404\n");
 }
 
 #[test]

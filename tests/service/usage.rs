@@ -38,7 +38,7 @@ fn a_tenant_sees_its_own_usage_and_only_the_metrics_token_sees_all() {
     let hash = metrics.split('"').nth(1).unwrap();
     let (server, busy, idle) =
         two_tenants(&mut oncevm(), &format!("metrics_token_sha256 = '{hash}'"), "");
-    let run = retry_while(503, || server.post(&[&busy], &python("print(1)"))).json();
+    let run = server.post(&[&busy], &python("print(1)")).json();
     server.post(&[&busy], &json!({"language": "cobol"}));
     let headers = [&*busy];
     Remote::start(&server, &headers, json!({"language": "python"})).json("DELETE", "", json!(null));

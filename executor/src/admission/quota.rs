@@ -105,8 +105,15 @@ impl Account {
         Self { quota, debt: Mutex::new((Instant::now(), Duration::ZERO)) }
     }
 
+    /// It has spent as many tokens as this one has, which come back at the new rate.
     pub(super) fn with_quota(&self, quota: Quota) -> Self {
-        Self { quota, debt: Mutex::new(*crate::lock(&self.debt)) }
+        let (now, (then, debt)) = (Instant::now(), *crate::lock(&self.debt));
+        let owed = self.quota.rate.zip(quota.rate).and_then(|((old, _), (new, burst))| {
+            let tokens = debt.saturating_sub(now.duration_since(then)).div_duration_f64(old);
+            Duration::try_from_secs_f64(tokens.clamp(0.0, burst.get().into()) * new.as_secs_f64())
+                .ok()
+        });
+        Self { quota, debt: Mutex::new((now, owed.unwrap_or_default())) }
     }
 
     /// Gives back the token of a job that was refused later.
@@ -155,5 +162,14 @@ mod tests {
         assert_eq!([999; 2].map(wait), [0, 10]);
         account.spend_ahead(start + Duration::from_secs(999));
         assert_eq!(wait(999), 20);
+    }
+
+    #[test]
+    fn spent_tokens_come_back_at_a_new_rate() {
+        let rate = |seconds| Quota::new().rate(Duration::from_secs(seconds), NonZero::<u32>::MIN);
+        let slow = Account::new(rate(100_000));
+        slow.spend(Instant::now()).unwrap();
+        let (fast, now) = (slow.with_quota(rate(1000)), Instant::now());
+        assert!(fast.spend(now).is_err() && fast.spend(now + Duration::from_secs(1000)).is_ok());
     }
 }

@@ -106,9 +106,10 @@ impl Executor {
     pub fn reconfigure(&self, mut settings: Builder) -> Result<(), Error> {
         settings.check()?;
         settings.resolve_image_lists(&self.0.context.store)?;
+        let before = self.0.admission.tenants.names();
         self.0.admission.tenants.replace(settings.policy);
         self.0.services.grants.redefine(settings.broker.grants);
-        self.0.provider.pools.tenants.note_tenants();
+        self.0.provider.pools.tenants.note_tenants(&before);
         Ok(())
     }
 }

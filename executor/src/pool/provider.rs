@@ -26,26 +26,19 @@ pub(crate) struct PoolProvider {
 impl PoolProvider {
     /// The common pool of the job's image, without its packages.
     pub(crate) fn base_pool(&self, job: &Job) -> Result<Arc<Pool>, Error> {
-        self.base_pool_with(job, self.background.as_ref())
+        self.base_pool_with(job, false)
     }
 
     /// Like [`Self::base_pool`], but always waits for a build.
     pub(crate) fn built_base_pool(&self, job: &Job) -> Result<Arc<Pool>, Error> {
-        self.base_pool_with(job, None).map_err(|error| match error {
-            Error::Image(oncevm_image::Error::Lookup { .. }) => error,
-            Error::Image(_) | Error::Boot { .. } => Error::BuildFailed {
-                image: job.image_or_language().unwrap_or_default().into(),
-                problem: error.to_string(),
-            },
-            other => other,
-        })
+        self.base_pool_with(job, true)
     }
 
-    fn base_pool_with(&self, job: &Job, background: Option<&Builds>) -> Result<Arc<Pool>, Error> {
+    fn base_pool_with(&self, job: &Job, waits: bool) -> Result<Arc<Pool>, Error> {
         let name = job.image_or_language();
         let name = name.ok_or_else(|| Error::invalid("language", "give a language or an image"))?;
         self.check_name(&job.tenant, name)?;
-        let pool = self.named(name, background)?;
+        let pool = self.named(name, self.background.as_ref(), waits)?;
         self.check_pool(&job.tenant, name, &pool)?;
         if job.image.is_some() {
             job.check_language(pool.image.recipe())?;
@@ -74,7 +67,7 @@ impl PoolProvider {
     }
 
     pub(crate) fn keep_warm(&self, name: &str, count: usize) -> Result<(), Error> {
-        let pool = self.named(name, None)?;
+        let pool = self.named(name, None, true)?;
         self.pools.keep_warm(&pool, count)?;
         self.pools.tenants.keep_warm(&pool, |tenant| self.check_pool(tenant, name, &pool).is_ok())
     }
@@ -98,25 +91,32 @@ impl PoolProvider {
         }
     }
 
-    fn check_pool(&self, tenant: &str, name: &str, pool: &Pool) -> Result<(), Error> {
+    pub(crate) fn check_pool(&self, tenant: &str, name: &str, pool: &Pool) -> Result<(), Error> {
         let list = self.admission.tenants.allowed_images(tenant);
         list.map_or(Ok(()), |list| allowlist::check(&list, name, &pool.image))
     }
 
-    /// Without `background`, it blocks while the image is built.
-    fn named(&self, name: &str, background: Option<&Builds>) -> Result<Arc<Pool>, Error> {
+    /// It blocks while the image is built, unless there is a `background` and `waits` is false.
+    fn named(
+        &self,
+        name: &str,
+        background: Option<&Builds>,
+        waits: bool,
+    ) -> Result<Arc<Pool>, Error> {
         if let Some(pool) = self.pools.find(name) {
             return Ok(pool);
         }
         let found = catalog::find(&self.factory.context.store, name)?;
-        let pool = match background {
+        let built = background.map(|_| self.open_if_built(&found)).transpose()?.flatten();
+        let image = found.recipe().name.clone();
+        let (factory, admission) = (self.factory.clone(), self.admission.clone());
+        let build = move || build(&factory, &admission, found, false);
+        let pool = match (built, background) {
+            (Some(pool), _) => pool,
             // Builds take their own locks in the store, so other images stay usable meanwhile.
-            None => build(&self.factory, &self.admission, found, false)?,
-            Some(builds) => self.open_if_built(&found)?.ok_or_else(|| {
-                let (image, factory) = (found.recipe().name.clone(), self.factory.clone());
-                let admission = self.admission.clone();
-                builds.request(&image, move || build(&factory, &admission, found, false).map(drop))
-            })?,
+            (None, None) => build()?,
+            (None, Some(builds)) if waits => builds.run_here(&image, build)?,
+            (None, Some(builds)) => return Err(builds.request(&image, || build().map(drop))),
         };
         Ok(self.pools.add(name, pool))
     }

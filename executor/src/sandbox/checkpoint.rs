@@ -144,6 +144,9 @@ impl Checkpoint {
 
     /// The caller has counted the copy against the tenant's rate limit.
     pub(crate) async fn start_copy(&self, scheduler: &Scheduler) -> Result<Sandbox, Error> {
+        // The tenant's images may have changed since the original started.
+        let SharedSettings { tenant, pool, .. } = &*self.saved.settings;
+        self.shared().provider.check_pool(tenant, pool.image.name(), pool)?;
         let (checkpoint, reserved) = (self.clone(), self.saved.settings.reserve(scheduler).await?);
         scheduler.blocking(move || checkpoint.restore(reserved)).await
     }

@@ -197,9 +197,11 @@ impl Sandbox {
         queue_first(&instance, &session)?;
         gateway.map(|gateway| grants::serve(&session, gateway)).transpose()?;
         session.flush();
+        // A copy inherits its lifetime, and the ceiling may have been lowered since.
+        let ceiling = Duration::from_millis(shared.admission.tenants.ceilings(tenant).lifetime_ms);
         Ok(Self {
             activity: Activity::new(&session, settings.idle),
-            _lifetime: session.deadline(settings.lifetime, TOO_OLD),
+            _lifetime: session.deadline(settings.lifetime.min(ceiling), TOO_OLD),
             session,
             processes: Mutex::default(),
             spawning: Mutex::default(),

@@ -7,7 +7,7 @@ use axum::Extension;
 use axum::extract::{FromRequest, Request, State};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use oncevm_executor::{ImageInfo, Job, unstable};
+use oncevm_executor::{Error, ImageInfo, Job, unstable};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
@@ -57,7 +57,7 @@ pub(super) async fn prepare(
     let job = Job::new(name, "").packages(asked.packages.unwrap_or_default());
     let job = set(job, asked.requirements, Job::requirements).tenant(caller.tenant_name());
 
-    let latest = LatestStep::default();
+    let (latest, shutdown) = (LatestStep::default(), service.shutdown.clone());
     let mut steps = latest.0.subscribe();
     // The build outlasts a client that leaves, and until it ends counts as the tenant's request.
     let building = with_guard((caller, reservation), async move {
@@ -79,6 +79,7 @@ pub(super) async fn prepare(
             };
             tokio::select! {
                 outcome = &mut building => break outcome,
+                () = shutdown.cancelled() => break Err(Error::Cancelled),
                 () = sender.closed() => return Ok(()),
                 () = next_step => {}
             }

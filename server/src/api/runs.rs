@@ -19,6 +19,7 @@ use crate::caller::Caller;
 use crate::http::{JSON, JsonBytes, Operation, Problem, json_line, streaming};
 use crate::runs::{Listener, Progress, RecordedRun};
 use crate::service::{Service, Shared};
+use crate::task_context::with_guard;
 use crate::telemetry::trace_context;
 
 pub(super) const NDJSON: &str = "application/x-ndjson";
@@ -73,7 +74,8 @@ async fn run(
     let parent = trace_context(request.headers());
     let (job, reservation) =
         JsonBytes::from_request(request, &service).await?.parse(Job::from_json)?;
-    let budget = caller.budget.clone();
+    // A cancelled run leaves its boot or installation going, and that still holds the job.
+    let (budget, guard) = (caller.budget.clone(), (caller.clone(), reservation));
     // Without streaming, the only line is the response.
     let (sender, mut lines) = streaming::channel();
     let listener = is_streamed.then(|| event_listener(sender.clone(), budget.clone()));
@@ -84,7 +86,7 @@ async fn run(
     let cancel_on_drop = cancelled.clone().drop_guard();
     let task = service.runs.spawn(async move {
         let sandbox = access.as_ref().map(SandboxAccess::sandbox);
-        let last_line = match run.execute(sandbox, job, cancelled).await {
+        let last_line = match with_guard(guard, run.execute(sandbox, job, cancelled)).await {
             // Output may be large, so serializing it counts as blocking.
             Ok(run) if is_streamed => block_in_place(|| json_line(&Event::Response((&run).into()))),
             Ok(run) => block_in_place(|| json_line(&run)),
@@ -93,7 +95,7 @@ async fn run(
             }
             Err(error) => return Err(Problem::from(error)),
         };
-        drop((run, access, reservation));
+        drop((run, access));
         let _ = sender.send(budget.track(last_line)).await;
         Ok(())
     });

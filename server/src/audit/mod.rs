@@ -85,13 +85,10 @@ impl AuditLog {
         self.append("sandbox_start", sandbox.id(), caller.tenant.as_deref(), details)
     }
 
-    pub(crate) fn sandbox_end(
-        &self,
-        tenant: Option<&str>,
-        id: &str,
-        reason: &str,
-    ) -> io::Result<()> {
-        self.append("sandbox_end", id, tenant, json!({"reason": reason}))
+    pub(crate) fn sandbox_end(&self, tenant: Option<&str>, sandbox: &Sandbox) -> io::Result<()> {
+        let cpu_ms = sandbox.cpu_time().as_millis() as u64;
+        let details = json!({"reason": sandbox.ending().unwrap_or_default(), "cpu_ms": cpu_ms});
+        self.append("sandbox_end", sandbox.id(), tenant, details)
     }
 
     pub(crate) fn grant_use(&self, used: &Use, details: &Value) -> io::Result<()> {

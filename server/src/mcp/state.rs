@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use oncevm_executor::{Error, Executor, Job, Project, Sandbox, SandboxSpec};
-use tokio::task::block_in_place;
+use oncevm_executor::{Error, Executor, ImageInfo, Job, Project, Sandbox, SandboxSpec};
+use tokio::task::{JoinHandle, block_in_place};
 use tokio::time::timeout;
 
 use crate::step::{LatestStep, Step};
@@ -28,10 +28,14 @@ pub struct Settings {
     pub grants: Vec<String>,
 }
 
+type Build = JoinHandle<Result<ImageInfo, Error>>;
+
 pub(super) struct State {
     pub(super) executor: Executor,
     /// Empty while nothing is being built.
     pub(super) latest_step: LatestStep,
+    /// The builds that outlasted their calls, by image and packages. The next call gets the outcome.
+    builds: Mutex<BTreeMap<(String, Vec<String>), Build>>,
     settings: Settings,
     sandboxes: Mutex<Sandboxes>,
 }
@@ -58,6 +62,7 @@ impl State {
         Ok(Self {
             executor,
             latest_step: LatestStep::default(),
+            builds: Mutex::default(),
             settings,
             sandboxes: Mutex::default(),
         })
@@ -92,15 +97,25 @@ impl State {
         )
     }
 
-    /// Adds the packages, and the grants that every VM gets. Waits for what the job needs.
-    pub(super) async fn complete_job(&self, job: Job, packages: Vec<String>) -> Result<Job> {
+    /// Adds the packages, and the grants that every VM gets.
+    pub(super) fn complete_job(&self, job: Job, packages: Vec<String>) -> Job {
+        job.packages(packages).grants(&self.settings.grants)
+    }
+
+    /// Waits for an image and its packages to be built, or fails before the client would give up.
+    pub(super) async fn prepare(&self, image: &str, packages: &[String]) -> Result<()> {
         ensure!(
             packages.is_empty() || self.settings.allow_packages,
             "packages are off; the user can start oncevm mcp with --allow-packages"
         );
-        let job = job.packages(packages).grants(&self.settings.grants);
-        let building = self.executor.prepare_for_async(job.clone(), self.latest_step.clone());
-        let Ok(outcome) = timeout(BUILD_TIMEOUT, building).await else {
+        let key = (image.to_owned(), packages.to_vec());
+        let mut build = lock(&self.builds).remove(&key).unwrap_or_else(|| {
+            let (executor, steps) = (self.executor.clone(), self.latest_step.clone());
+            let job = Job::new(image, "").packages(packages);
+            tokio::spawn(async move { executor.prepare_for_async(job, steps).await })
+        });
+        let Ok(outcome) = timeout(BUILD_TIMEOUT, &mut build).await else {
+            lock(&self.builds).insert(key, build);
             let step = self.latest_step.0.borrow().step.clone();
             bail!(
                 "what this call needs is being built ({step}), which takes a few minutes the first \
@@ -108,12 +123,12 @@ impl State {
             );
         };
         self.latest_step.0.send_replace(Step::default());
-        Ok(outcome.map(|_| job)?)
+        Ok(outcome?.map(drop)?)
     }
 
     pub(super) async fn start_sandbox(&self, image: &str, packages: Vec<String>) -> Result<Entry> {
         let Settings { dir, lifetime, grants, .. } = &self.settings;
-        self.complete_job(Job::new(image, ""), packages.clone()).await?;
+        self.prepare(image, &packages).await?;
         let project = block_in_place(|| dir.as_ref().map(Project::open)).transpose()?.map(Arc::new);
         let spec = SandboxSpec::new(image).lifetime(*lifetime).idle_timeout(*lifetime);
         let spec =

@@ -96,7 +96,7 @@ impl ToolCall for RunCode {
         let image =
             state.executor.image(sandbox_image.or(self.language.as_deref()).unwrap_or("python"))?;
         let mode = if image.runs_cells { Mode::Cell } else { Mode::Script };
-        let job = Job::new(self.language.unwrap_or(image.name), self.code).mode(mode);
+        let job = Job::new(self.language.as_ref().unwrap_or(&image.name), self.code).mode(mode);
         let job = with_limits(job, self.timeout_seconds);
         let (packages, attach) =
             (self.packages.unwrap_or_default(), || Attach::new().result_as_text());
@@ -105,7 +105,8 @@ impl ToolCall for RunCode {
                 entry.sandbox.run_attached_async(job.packages(packages), attach()).await?
             }
             None => {
-                let job = state.complete_job(job, packages).await?;
+                state.prepare(&image.name, &packages).await?;
+                let job = state.complete_job(job, packages);
                 state.executor.run_attached_async(job, attach()).await?
             }
         };

@@ -95,6 +95,12 @@ impl Cache {
         }
     }
 
+    /// Closes a tenant's pools. Its snapshots stay in the store until room is needed.
+    pub(crate) fn remove_tenant(&self, tenant: &str) {
+        let entries = lock(&self.state).entries.remove(tenant);
+        entries.into_iter().flatten().for_each(Entry::close);
+    }
+
     /// Removes tenant snapshots over the limit. One that a VM still uses is left for the next call.
     pub(super) fn make_room(&self, newest: &Path) {
         let uses: HashMap<_, _> = (lock(&self.state).entries.values().flatten())

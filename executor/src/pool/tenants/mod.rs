@@ -38,12 +38,16 @@ impl TenantPools {
         let (cache, tenants) = (Arc::new(Cache::new(policy, factory)), tenants.clone());
         let (renewer, boots, first) = Default::default();
         let pools = Self { renewer, cache, boots, first, tenants };
-        pools.note_tenants();
+        pools.note_tenants(&[]);
         pools
     }
 
-    /// Call it whenever the tenants have changed.
-    pub(crate) fn note_tenants(&self) {
+    /// Call it whenever the tenants have changed, with the names that there were before.
+    pub(crate) fn note_tenants(&self, before: &[String]) {
+        let names = self.tenants.names();
+        for removed in before.iter().filter(|name| !names.contains(name)) {
+            self.cache.remove_tenant(removed);
+        }
         let (count, max_count) = (self.declared().len(), self.cache.policy.max_count);
         if count > 0 {
             // Reserve the common snapshots for jobs without a tenant, which are the operator's own.
