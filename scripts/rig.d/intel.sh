@@ -19,7 +19,8 @@ make_disk() {
     cp -a "$tools/system" "$run/disk" && mkdir -p "$run/disk$PWD" || return
     for path in "$@" "${paths[@]}"; do
         if [[ -f $path || ":${ONCEVM_RIG_FILES:-}:" == *":$path:"* ]]; then
-            cp -a --parents "$(realpath -s -- "$path")" "$run/disk" || return
+            path=$(realpath -s -- "$path")
+            mkdir -p "$run/disk${path%/*}" && cp -aT "$path" "$run/disk$path" || return
         fi
     done
     mib=$(($(du -sm "$run/disk" | cut -f 1) + spare_disk_mib))
@@ -40,13 +41,13 @@ make_boot_disc() {
 write_settings() {
     ln -s "$tools/bochs/usr/share" "$run/share" && ln -s "$(realpath "$console")" "$run/com1" &&
         cat >"$run/bochsrc" <<END
-display_library: nogui
+display_library: term, options="hideIPS"
 plugin_ctrl: speaker=0, parallel=0, gameport=0
 romimage: file=share/bochs/BIOS-bochs-latest
 vgaromimage: file=share/vgabios/vgabios.bin
 cpu: model=${ONCEVM_RIG_MODEL:-corei7_skylake_x}, count=1, ips=1000000000, ignore_bad_msrs=1, reset_on_triple_fault=0
 clock: sync=none, time0=utc
-memory: guest=$memory, host=$memory
+memory: guest=$memory, host=$((memory < 2048 ? memory : 2048))
 ata0-master: type=disk, path=disk.img, mode=flat
 ata1-master: type=cdrom, path=boot.iso, status=inserted
 boot: cdrom
@@ -63,6 +64,9 @@ END
 run_machine() {
     local libraries=$tools/bochs/usr/lib/x86_64-linux-gnu
     cd "$run" || return
-    LTDL_LIBRARY_PATH=$libraries/bochs/plugins exec_tied "$libraries/ld-linux-x86-64.so.2" \
-        --library-path "$libraries" "$tools/bochs/usr/bin/bochs-bin" -q -f bochsrc </dev/null
+    # Its display is a terminal that nobody reads, where Bochs would block after some kilobytes. A
+    # dumb one gets only a few lines.
+    TERM=dumb TERMINFO=$tools/bochs/usr/share/terminfo LTDL_LIBRARY_PATH=$libraries/bochs/plugins \
+        exec_tied "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" \
+        "$tools/bochs/usr/bin/bochs-bin" -q -f bochsrc </dev/null
 }
