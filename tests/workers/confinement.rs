@@ -180,11 +180,6 @@ fn in_the_rig_no_process_limit_makes_a_run_hang() {
     let failures = Vec::from_iter((4..40).map(with_limit).take_while(|run| run.stdout != "42\n"));
     assert!((1..36).contains(&failures.len()), "{failures:?}");
     assert!(failures.iter().all(|run| run.code == 125), "{failures:?}");
-    // Before Linux 6.12, KVM's thread is the kernel's own, and no limit counts it.
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
-    let is_named = failures.iter().any(|run| run.stderr.contains("limit on processes"));
-    let version = Vec::from_iter(release.split(['.', '-']).map_while(|it| it.parse::<u32>().ok()));
-    assert_eq!(is_named, version[..2] >= [6, 12][..], "{failures:?}");
 }
 
 #[test]

@@ -43,7 +43,9 @@ impl SavedVm {
         if !(1..=layout::MAX_VCPUS).contains(&saved.vcpus.len()) {
             return Err(format!("it has {} vCPUs", saved.vcpus.len()));
         }
-        if saved.boot_id != host.info.boot_id {
+        if saved.boot_id != host.info.boot_id
+            && !tsc::is_same_frequency(saved.tsc_khz, tsc::estimate_khz())
+        {
             saved.check_frequency(host.fixed_tsc_khz().map_err(|error| error.to_string())?)?;
         }
         Ok(saved)

@@ -1,7 +1,7 @@
 //! Where the launcher's program comes from.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
@@ -45,6 +45,9 @@ impl Program {
 
     pub(crate) fn cannot_start(&self, cause: std::io::Error) -> Error {
         let message = match self.memory {
+            Some(_) if cause.kind() == ErrorKind::WouldBlock => {
+                format!("cannot start the built-in worker: {cause}. Raise the limit on processes")
+            }
             Some(_) => format!("cannot start the built-in worker: {cause}. {ADVICE}"),
             None => format!("cannot start the worker {}: {cause}", self.path.display()),
         };

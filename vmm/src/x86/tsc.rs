@@ -1,6 +1,7 @@
 //! Carries a guest's TSC frequency and its timer over a restore.
 
 use std::io;
+use std::time::{Duration, Instant};
 
 use kvm_ioctls::VcpuFd;
 
@@ -10,6 +11,17 @@ const TOLERANCE_PER_MILLE: u64 = 5;
 
 pub(crate) fn is_same_frequency(saved_khz: u32, host_khz: u32) -> bool {
     u64::from(saved_khz.abs_diff(host_khz)) * 1000 <= u64::from(host_khz) * TOLERANCE_PER_MILLE
+}
+
+/// A quick estimate of this host's frequency. Asking KVM takes a VM, and up to 15 ms to close it.
+#[allow(unsafe_code)]
+pub(crate) fn estimate_khz() -> u32 {
+    // SAFETY: every x86-64 CPU has the instruction, and it touches no memory.
+    let read = || (Instant::now(), unsafe { std::arch::x86_64::_rdtsc() });
+    let (began, first) = read();
+    while began.elapsed() < Duration::from_micros(300) {}
+    let (ended, last) = read();
+    (last.wrapping_sub(first) as f64 / (ended - began).as_secs_f64() / 1000.0) as u32
 }
 
 /// A guest reads the frequency only as it boots, so a clone must have the same one.

@@ -1,8 +1,11 @@
 //! However a guest behaves, it can be ended, and its own end is reported.
 
 use std::io::Read;
+use std::thread;
 
 use oncevm_vmm::{Backend, Error, Stop};
+use rustix::process::{Resource, Rlimit, Uid, getrlimit, setrlimit};
+use rustix::thread::set_thread_res_uid;
 
 use crate::code::{FAULT_BESIDE_A_BUSY_VCPU, HALT, SPIN, TRIPLE_FAULT};
 use crate::harness::{Guest, QUIET_PERIOD, TIMEOUT, host, wait_until_no_cpu_is_used};
@@ -68,4 +71,27 @@ fn a_fault_on_one_vcpu_ends_the_others() {
     let guest = Guest::run_with(&FAULT_BESIDE_A_BUSY_VCPU, |config| config.vcpus(2));
     assert!(matches!(guest.vm.wait(TIMEOUT), Some(Stop::Reset | Stop::Unrunnable)));
     wait_until_no_cpu_is_used(&guest.vm);
+}
+
+#[test]
+#[ignore = "needs root, and a standard KVM"]
+fn in_the_rig_a_process_limit_that_leaves_kvm_no_thread_ends_the_vm() {
+    host();
+    let as_another_user = || {
+        // The vCPU's thread inherits this user. The other tests run as root, whom no limit binds.
+        let user = Uid::from_raw(4242);
+        set_thread_res_uid(user, user, user).unwrap();
+        let mut guest = Guest::boot(&TRIPLE_FAULT.elf(0), |config| config).unwrap();
+        let limit = getrlimit(Resource::Nproc);
+        setrlimit(Resource::Nproc, Rlimit { current: Some(1), ..limit }).unwrap();
+        guest.vm.resume().unwrap();
+        let reason = guest.vm.wait(TIMEOUT);
+        setrlimit(Resource::Nproc, limit).unwrap();
+        reason
+    };
+    // Before Linux 6.12, KVM's thread is the kernel's own, and no limit counts it.
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let version = Vec::from_iter(release.split(['.', '-']).map_while(|it| it.parse::<u32>().ok()));
+    let expected = if version[..2] >= [6, 12][..] { Stop::ProcessLimit } else { Stop::Reset };
+    assert_eq!(thread::spawn(as_another_user).join().unwrap(), Some(expected));
 }
