@@ -10,6 +10,7 @@ fn each_request_is_one_line_without_its_token_or_query() {
     let mut server = serve(&format!("request_log.path = 'requests'\n{section}"));
     server.ask("GET /v1/sandboxes/a%0Ab/file?path=private", &[&header], "");
     server.ask("GET /v1/usage", &["Authorization: Bearer guess"], "");
+    server.get("/healthz");
     let left = server.submit(&[&header], &python(SLEEP));
     server.wait_for_metric("running", 1);
     drop(left);

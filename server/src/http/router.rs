@@ -113,7 +113,9 @@ pub(crate) fn router(service: &Arc<Service>, routes: Vec<Route>) -> Router {
 
 async fn finish_response(State(service): Shared, mut request: Request, next: Next) -> Response {
     let peer = request.extensions().get::<Arc<Peer>>().map(|peer| peer.address);
-    let log = lock(&service.request_log).clone();
+    // Probes come several times a second.
+    let is_probe = matches!(request.uri().path(), "/healthz" | "/readyz");
+    let log = lock(&service.request_log).clone().filter(|_| !is_probe);
     let entry = log.zip(peer).map(|(log, peer)| log.begin(&request, peer));
     if let Some(entry) = &entry {
         request.extensions_mut().insert(entry.clone());
