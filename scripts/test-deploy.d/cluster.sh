@@ -46,16 +46,21 @@ start_control_plane() {
     in_background coredns -conf "$cluster/Corefile"
 }
 
-# In place of a device plugin, this runtime gives /dev/kvm to the containers named oncevm.
+# In place of a device plugin, this runtime gives /dev/kvm to the containers named oncevm. It sets no
+# limits, and names a version of the format that older releases of crun know.
 write_runtime() {
     cat >"$cluster/runtime" <<END
 #!/bin/sh
-if [ -e config.json ] && [ ! -e config.seen ]; then
-    mv config.json config.seen
-    jq 'if .annotations["io.kubernetes.cri.container-name"] == "oncevm" then .linux.devices += [{
-        path: "/dev/kvm", type: "c", major: 10, minor: $((0x$(stat -c %T /dev/kvm))), fileMode: 432, gid: 993
-    }] else . end | del(.linux.resources, .process.oomScoreAdj)' config.seen >config.json
-fi
+for word; do
+    if [ "\${last:-}" = --bundle ]; then
+        mv "\$word/config.json" "\$word/original.json"
+        jq 'if .annotations["io.kubernetes.cri.container-name"] == "oncevm" then .linux.devices += [{
+            path: "/dev/kvm", type: "c", major: 10, minor: $((0x$(stat -c %T /dev/kvm))), fileMode: 432, gid: 993
+        }] else . end | del(.linux.resources, .process.oomScoreAdj) | .ociVersion = "1.0.2"' \\
+            "\$word/original.json" >"\$word/config.json"
+    fi
+    last=\$word
+done
 exec crun --cgroup-manager disabled "\$@"
 END
     chmod +x "$cluster/runtime"
@@ -76,7 +81,7 @@ sandbox_image = "localhost/pause:latest"
 disable_cgroup = true
 disable_apparmor = true
 restrict_oom_score_adj = true
-cni = { bin_dir = "$tools/conda/bin", conf_dir = "$cluster/cni" }
+cni = { bin_dir = "$tools/conda/lib/cni", conf_dir = "$cluster/cni" }
 containerd.runtimes.runc = { runtime_type = "io.containerd.runc.v2", options.BinaryName = "$cluster/runtime" }
 END
     in_background containerd --config "$cluster/containerd.toml"
@@ -102,9 +107,16 @@ start_cluster() {
     PATH=$tools/conda/bin:$cluster/bin:$PATH
     mkdir "$cluster/bin"
     ln -s "$tools"/debian/usr/bin/{containerd,containerd-shim-runc-v2,ctr} "$cluster/bin"
+    hide_hybrid_cgroups
     # The kubelet would change the machine's settings and cgroups, and write to these directories.
     for path in /proc/sys/vm /proc/sys/kernel $(findmnt --list --noheadings --output TARGET --types cgroup,cgroup2); do
         mount --bind -o ro "$path" "$path"
+    done
+    # It insists on setting these, so it gets copies.
+    for path in /proc/sys/{vm/{overcommit_memory,panic_on_oom},kernel/{panic,panic_on_oops,keys/root_max{keys,bytes}}}; do
+        [[ -e $path ]] || continue
+        cat "$path" >"$cluster/${path##*/}"
+        mount --bind "$cluster/${path##*/}" "$path"
     done
     for path in /run /var/log /var/lib /usr/libexec /opt; do mount -t tmpfs tmpfs "$path"; done
     mount --make-rshared /

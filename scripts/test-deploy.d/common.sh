@@ -13,6 +13,9 @@ podman() {
         --cgroup-manager cgroupfs --events-backend none "$@"
 }
 
+# crun does not start on a mix of cgroups v1 and v2, even to use neither. Call this in a mount namespace.
+hide_hybrid_cgroups() { ! mountpoint --quiet /sys/fs/cgroup/unified || umount /sys/fs/cgroup/unified; }
+
 # Makes an authority, and its certificate for the service and the collector.
 make_certificates() {
     local new=(openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -days 2)
