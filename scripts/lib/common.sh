@@ -12,7 +12,8 @@ die() {
 dev_cache=${ONCEVM_DEV_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/oncevm-dev}
 
 # Tests add, damage and remove images, so they never get the user's store.
-use_test_store() { export ONCEVM_HOME=${ONCEVM_TEST_HOME:-$dev_cache/store}; }
+# Their images serve no one else, so a mirror that lags behind will do.
+use_test_store() { export ONCEVM_HOME=${ONCEVM_TEST_HOME:-$dev_cache/store} ONCEVM_DEBIAN_FROZEN=1; }
 
 # lock_cache NAME FILE sets $cache to a directory keyed by FILE's content, locked until we exit.
 lock_cache() {
@@ -40,7 +41,8 @@ unpack_packages() {
 debian_root() {
     local checkout=${BASH_SOURCE[0]%/*}/../..
     env -C "$checkout" cargo build --quiet --release --workspace --bin debian-root >&2 &&
-        env -C "$checkout" "${CARGO_TARGET_DIR:-target}/release/debian-root" "$(realpath -m "$1")" "${@:2}" >&2
+        env -C "$checkout" ONCEVM_DEBIAN_FROZEN=1 "${CARGO_TARGET_DIR:-target}/release/debian-root" \
+            "$(realpath -m "$1")" "${@:2}" >&2
 }
 
 # need COMMAND PACKAGE

@@ -2,8 +2,10 @@
 # make-mirror.sh DIR RELEASE: a signed mirror in DIR/debian and DIR/debian-security, with its keys in
 # DIR/keyring.gpg. Its one large package has a few of the host's programs, and provides the base
 # system. The package `release` has the file /release, which says RELEASE in its security update.
+# With the release "expired", its lists are so.
 set -eu
 cd "$1"
+[ "$2" = expired ] && expiry=yesterday || expiry=tomorrow
 export GNUPGHOME="$PWD/gpg"
 rm -rf debian debian-security root
 
@@ -22,8 +24,8 @@ package() {
 sign() {
     dir=$1/dists/$2 list=main/binary-amd64/Packages
     mkdir -p "$dir/${list%/*}" && touch "$dir/$list"
-    printf 'Suite: %s\nDate: %s\nArchitectures: amd64\nComponents: main\nSHA256:\n %.64s %s %s\n' \
-        "$2" "$(date -Ru)" "$(sha256sum "$dir/$list")" "$(stat -c %s "$dir/$list")" "$list" |
+    printf 'Suite: %s\nValid-Until: %s\nArchitectures: amd64\nComponents: main\nSHA256:\n %.64s %s %s\n' \
+        "$2" "$(date -Rud "$expiry")" "$(sha256sum "$dir/$list")" "$(stat -c %s "$dir/$list")" "$list" |
         gpg --quiet --batch --clearsign >"$dir/InRelease"
 }
 

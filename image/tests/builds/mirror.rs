@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver};
 
-use crate::support::{Fixture, failure, succeed, text};
+use crate::support::{Fixture, failure, make_mirror, succeed, text};
 
 const PACKAGE: &str = "debian/pool/base-files_1.deb";
 
@@ -47,6 +47,15 @@ fn a_mirror_without_security_updates_is_refused() {
     assert!(message.contains("debian-security/dists/bookworm-security"), "{message}");
     let elsewhere = format!("file://{}/", moved.display());
     succeed(fixture.builder(&[], "demo", "").env("ONCEVM_DEBIAN_SECURITY_MIRROR", elsewhere));
+}
+
+#[test]
+fn expired_lists_are_taken_only_from_a_mirror_that_is_said_to_be_frozen() {
+    let fixture = Fixture::new();
+    make_mirror(fixture.mirror(), "expired");
+    let message = failure(fixture.builder(&[], "demo", "").env_remove("ONCEVM_DEBIAN_FROZEN"));
+    assert!(message.contains("ONCEVM_DEBIAN_FROZEN=1"), "{message}");
+    succeed(fixture.builder(&[], "demo", "").env("ONCEVM_DEBIAN_FROZEN", "1"));
 }
 
 /// A proxy in front of `mirror`, which sends only half of a package unless it is asked for the rest.

@@ -79,8 +79,8 @@ impl Archive {
         builder = builder.exclude(["apt", "usrmerge"].into_iter().filter(|it| !names.contains(it)));
         for (suite, mirror) in self.suites() {
             let repository = Repository::builder(&suite).name(&suite).mirror(mirror);
-            builder =
-                builder.repository(repository.keyring(&self.keyring).build().map_err(failed)?);
+            let repository = repository.keyring(&self.keyring).allow_stale_release(is_frozen());
+            builder = builder.repository(repository.build().map_err(failed)?);
         }
         let packages = wanted(&resolve(builder, &self.downloader)?, is_wanted);
         steps.begin(label, (packages.len() > 1).then_some(packages.len() as u64));
@@ -110,8 +110,14 @@ fn setting(name: &str) -> Option<String> {
     Some(value.trim().trim_end_matches('/').to_owned()).filter(|value| !value.is_empty())
 }
 
+/// Whether the user accepts lists that have expired, as those of a copy of some day's archive have.
+fn is_frozen() -> bool {
+    setting("ONCEVM_DEBIAN_FROZEN").is_some_and(|value| value == "1")
+}
+
 fn builder(suite: &str, downloader: &Downloader) -> DebianBuilder {
-    Debian::builder(suite).architecture(ARCHITECTURE).fetcher(downloader.clone())
+    let builder = Debian::builder(suite).architecture(ARCHITECTURE).fetcher(downloader.clone());
+    builder.allow_stale_release(is_frozen())
 }
 
 fn resolve(builder: DebianBuilder, downloader: &Downloader) -> Result<Plan, Error> {
@@ -120,7 +126,11 @@ fn resolve(builder: DebianBuilder, downloader: &Downloader) -> Result<Plan, Erro
 }
 
 fn failed(error: DebianError) -> Error {
-    let detail = download::without_logins(&ferroday_cage::ErrorChain::new(&error).to_string());
+    let mut detail = download::without_logins(&ferroday_cage::ErrorChain::new(&error).to_string());
+    if detail.contains("release expired") {
+        detail +=
+            ". Check the clock, or for a mirror that is not updated, set ONCEVM_DEBIAN_FROZEN=1";
+    }
     Error::Build { action: "fetch the Debian packages".into(), detail }
 }
 
