@@ -150,7 +150,8 @@ fn in_the_rig_each_worker_has_a_cgroup_that_goes_with_it() {
     assert_confined(running.worker);
     let own = delegated.join(format!("oncevm-{}-1", running.launcher));
     let read = |file| fs::read_to_string(own.join(file)).unwrap().trim().to_owned();
-    assert_eq!(read("cgroup.procs"), children(running.launcher)[0].to_string());
+    // Before Linux 6.12, a kernel thread of KVM's is there too.
+    assert!(read("cgroup.procs").lines().any(|pid| pid == running.worker.to_string()));
     let limits = ["memory.max", "pids.max", "cpu.max"].map(read);
     assert_eq!(limits, ["335544320", "5", "100000 100000"]);
 
