@@ -46,13 +46,14 @@ fn tenants_tokens_ceilings_and_pools_change_under_a_run_and_a_sandbox() {
     assert_eq!(server.post(&[&as_new], &python("1")).json()["status"], "ok");
     server.post(&[&as_new], &python("print(1)")).assert_problem(400, "invalid_request", "code");
 
-    let fork = format!("POST {}/fork", sandbox.path);
+    let fork = format!("POST {}/forks", sandbox.path);
     Remote { headers: &after, ..sandbox }.json("PUT", "/file?path=go", json!(""));
     assert_eq!(std::iter::from_fn(|| running.event()).last().unwrap()["status"], "ok");
-    reload(&server, &format!("{SHARED}{rotated}images = ['bash']"));
-    server.ask(&fork, &[JSON, &as_rotated], "{}").assert_problem(404, "unknown_image", "python");
+    reload(&server, &format!("{SHARED}{rotated}"));
     assert_eq!(server.metric("pool_size{image=\"python\"}"), 2.0);
     server.post(&[&as_new], &python("1")).assert_problem(401, "unauthorized", "not valid");
+    reload(&server, &format!("{SHARED}{rotated}images = ['bash']"));
+    server.ask(&fork, &[JSON, &as_rotated], "{}").assert_problem(404, "unknown_image", "python");
 }
 
 #[test]

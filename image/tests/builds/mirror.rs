@@ -67,8 +67,9 @@ fn breaking_proxy(mirror: PathBuf) -> (String, Receiver<(String, usize)>) {
         for mut client in listener.incoming().flatten() {
             let lines = BufReader::new(&client).lines().map_while(Result::ok);
             let head = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
-            let path =
-                head[0].split(' ').nth(1).unwrap().strip_prefix("http://mirror.invalid/").unwrap();
+            // When one transfer breaks, curl closes its other connections.
+            let Some(url) = head.first().and_then(|line| line.split(' ').nth(1)) else { continue };
+            let path = url.strip_prefix("http://mirror.invalid/").unwrap();
             let range = head.iter().find_map(|line| line.strip_prefix("Range: bytes="));
             let start = range.map_or(0, |it| it.trim_end_matches('-').parse().unwrap());
             let file = fs::read(mirror.join(path)).unwrap();
