@@ -1,4 +1,4 @@
-//! Times the calls of a restore. Each is followed by its error's context, which marks its end.
+//! Times the calls of a restore. A call's `context(...)` names it, and records that it has ended.
 
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
