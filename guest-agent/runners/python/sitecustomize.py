@@ -23,8 +23,8 @@ class Imports:
         bootstrap: Any = sys.modules["_frozen_importlib"]
         real = bootstrap._find_and_load_unlocked
 
-        def _find_and_load_unlocked(name: str, import_: object) -> object:
-            return self.note_loaded(name, real(name, import_))
+        def _find_and_load_unlocked(name: str, *args: object, **options: object) -> object:
+            return self.note_loaded(name, real(name, *args, **options))
 
         # Tracebacks and warnings leave out the frames that have importlib's file name.
         code = _find_and_load_unlocked.__code__
