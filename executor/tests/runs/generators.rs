@@ -68,12 +68,10 @@ fn clones_of_a_snapshot_draw_different_numbers() {
     for (language, code) in [
         ("javascript", format!("{JAVASCRIPT}console.log(draw())")),
         ("ruby", format!("{RUBY}puts draw")),
+        ("bash", format!("{BASH}draw")),
     ] {
         assert_all_differ(&[(); 2].map(|()| output(job(language, &code))));
     }
-    // Bash seeds itself from the microsecond, so two runs in a million agree.
-    let lines = [(); 3].map(|()| output(job("bash", &format!("{BASH}draw"))));
-    assert!(lines.iter().any(|line| *line != lines[0]), "{lines:?}");
 }
 
 #[test]
