@@ -55,6 +55,7 @@ const RUBY: Samples = Samples {
         ("require 'no_such_library'", "LoadError"),
         ("other = 1", "MissingHandler"),
         ("def handler(_) = Float::NAN", "InvalidResult"),
+        ("class Date; end; def handler(_) = Date.new", "InvalidResult"),
         ("def handler(_) = exit(0)", "MissingResult"),
     ],
     on_line_3: ["\n\n1 / 0", "def handler(n)\n\n  1 / 0\nend"],
@@ -124,6 +125,25 @@ fn a_traceback_has_the_users_line_and_no_frame_of_ours(samples: &Samples) {
 fn an_async_python_handler_is_awaited() {
     let code = "import asyncio\nasync def handler(n): return await asyncio.sleep(0, n + 1)";
     assert_eq!(run_expecting(Status::Ok, python(code).inputs(json!(1))).result, Some(json!(2)));
+}
+
+#[test]
+#[ignore = "loads libraries"]
+fn a_ruby_result_may_hold_times_decimals_and_records() {
+    let code = "require 'bigdecimal'; require 'date'
+        def handler(_) = [
+          Time.utc(2020, 1, 2, 3, 4), Time.at(0, 120, :millisecond, in: '+09:00'),
+          DateTime.new(2020, 1, 2, 3, 4, 5), {Date.new(2020, 2, 29) => BigDecimal('1e-20')},
+          Struct.new(:x).new(Data.define(:y).new(nil))]";
+    let expected = json!([
+        "2020-01-02T03:04:00Z",
+        "1970-01-01T09:00:00.120+09:00",
+        "2020-01-02T03:04:05+00:00",
+        {"2020-02-29": "0.00000000000000000001"},
+        {"x": {"y": null}},
+    ]);
+    let run = run_expecting(Status::Ok, job("ruby", code).inputs(json!(0)));
+    assert_eq!(run.result, Some(expected));
 }
 
 #[test]

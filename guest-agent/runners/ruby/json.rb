@@ -42,6 +42,44 @@ module OncevmRunner
     end
   end
 
+  # The forms that a function's result may have for values that JSON lacks.
+  module Conversions
+    # A program may use these names for classes of its own.
+    TIME = Time
+    RECORDS = [Struct, Data].freeze
+
+    class << self
+      # Returns a string, a hash, or nil for a value that has no form.
+      def convert(value, kind)
+        record = RECORDS.find { |base| kind <= base }
+        return record.instance_method(:to_h).bind_call(value) if record
+        return time(value) if kind <= TIME
+        return date(value) if from_library?(kind, "Date", :ajd)
+
+        value.to_s("F") if from_library?(kind, "BigDecimal", :precision_scale) && value.finite?
+      end
+
+      private
+
+      def from_library?(kind, name, method)
+        kind.method_defined?(method) && kind.ancestors.any? { |base| base.name == name }
+      end
+
+      # ISO 8601 has no seconds in an offset.
+      def time(value)
+        value = value.getutc unless (value.utc_offset % 60).zero?
+        clock(value) + (value.utc? ? "Z" : value.strftime("%:z"))
+      end
+
+      def date(value)
+        value.is_a?(::DateTime) ? clock(value) + value.strftime("%:z") : value.strftime("%F")
+      end
+
+      # With milliseconds, microseconds or nanoseconds, as far as they are needed.
+      def clock(value) = value.strftime("%FT%T.%N").sub(/\.?(?:000)+\z/, "")
+    end
+  end
+
   # Writes JSON. It throws :invalid, with a reason, for a value that has no such form.
   module Encoder
     MAX_DEPTH = 128
@@ -50,28 +88,35 @@ module OncevmRunner
                                     .merge('"' => '\"', "\\" => "\\\\", "\n" => '\n').freeze
 
     class << self
-      def encode(value, depth = 0)
+      def encode(value, conversions = nil, depth = 0)
         case value
         when nil then "null"
         when true, false, Integer then value.to_s
         when Float then value.finite? ? value.to_s : refuse(value)
         when String, Symbol then quote(value.to_s)
-        when Array, Hash then container(value, depth + 1)
-        else custom(value)
+        when Array, Hash then container(value, conversions, depth + 1)
+        else custom(value, conversions, depth)
         end
       end
 
-      def container(items, depth)
+      def container(items, conversions, depth)
         throw :invalid, "it has a cycle, or is more than #{MAX_DEPTH} deep" if depth > MAX_DEPTH
-        return "[#{items.map { |item| encode(item, depth) }.join(",")}]" if items.is_a?(Array)
+        if items.is_a?(Array)
+          return "[#{items.map { |item| encode(item, conversions, depth) }.join(",")}]"
+        end
 
-        "{#{items.map { |name, item| "#{key(name)}:#{encode(item, depth)}" }.join(",")}}"
+        pairs = items.map do |name, item|
+          "#{key(name, conversions)}:#{encode(item, conversions, depth)}"
+        end
+        "{#{pairs.join(",")}}"
       end
 
-      def key(name)
+      def key(name, conversions)
         case name
         when String, Symbol, Integer, Float, true, false then quote(name.to_s)
-        else refuse("a key of class #{class_of(name)}")
+        else
+          text = conversions&.convert(name, class_of(name))
+          text.is_a?(String) ? quote(text) : refuse("a key of class #{class_of(name)}")
         end
       end
 
@@ -86,11 +131,14 @@ module OncevmRunner
       end
 
       # The json library gives every object a `to_json` that only quotes its `to_s`.
-      def custom(value)
+      def custom(value, conversions, depth)
         kind = class_of(value)
         has_own = kind.method_defined?(:to_json) &&
                   !Object.ancestors.include?(kind.instance_method(:to_json).owner)
-        has_own ? value.to_json.to_s : refuse("an object of class #{kind}")
+        return value.to_json.to_s if has_own
+
+        converted = conversions&.convert(value, kind)
+        converted ? encode(converted, conversions, depth) : refuse("an object of class #{kind}")
       end
 
       def class_of(value) = Kernel.instance_method(:class).bind_call(value)

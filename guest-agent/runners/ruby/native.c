@@ -15,11 +15,14 @@ VALUE rb_proc_call(VALUE proc, VALUE arguments);
 VALUE rb_protect(VALUE (*body)(VALUE), VALUE argument, int *state);
 void rb_gc_register_mark_object(VALUE object);
 int rb_postponed_job_register_one(unsigned flags, void (*job)(void *), void *data);
-VALUE rb_str_replace(VALUE string, VALUE text);
+void rb_gc_writebarrier(VALUE object, VALUE referenced);
+/* The start of rb_iseq_t. The body begins with the code's type. */
+struct code {
+    VALUE flags, wrapper, *body;
+};
+struct code *rb_iseqw_to_iseq(VALUE code);
 void ruby_set_script_name(VALUE name);
 enum { SIGURG = 23, RTLD_LAZY = 1, RTLD_NOLOAD = 4 };
-/* A flag in the first word of an object. */
-enum { FROZEN = 1 << 11 };
 
 static VALUE reseeder;
 static volatile int signal_count;
@@ -66,13 +69,17 @@ static VALUE set_script_name(VALUE self, VALUE name) {
     return self;
 }
 
-/* The parser gets the script's name from a frozen string. */
-static VALUE replace_frozen(VALUE self, VALUE string, VALUE text) {
-    VALUE *flags = (VALUE *)string;
-    *flags &= ~(VALUE)FROZEN;
-    rb_str_replace(string, text);
-    *flags |= FROZEN;
-    return self;
+/* Gives a compiled file the type and the parent of a main program, whose local variables are in
+   TOPLEVEL_BINDING. YJIT would otherwise look for them on the stack. */
+static VALUE make_main(VALUE self, VALUE file, VALUE program) {
+    struct code *code = rb_iseqw_to_iseq(file), *model = rb_iseqw_to_iseq(program);
+    /* `parent_iseq` comes just before `local_iseq`, which in a main program is that program. */
+    int parent = 0;
+    while (model->body[parent + 1] != (VALUE)model) parent++;
+    *(int *)code->body = *(int *)model->body;
+    code->body[parent] = model->body[parent];
+    rb_gc_writebarrier((VALUE)code, code->body[parent]);
+    return file;
 }
 
 /* The largest resident set so far. It follows the two times in `struct rusage`. */
@@ -87,5 +94,5 @@ void Init_native(void) {
     rb_define_singleton_method(module, "on_copy", on_copy, 0);
     rb_define_singleton_method(module, "peak_kib", peak_kib, 0);
     rb_define_singleton_method(module, "set_script_name", set_script_name, 1);
-    rb_define_singleton_method(module, "replace_frozen", replace_frozen, 2);
+    rb_define_singleton_method(module, "make_main", make_main, 2);
 }

@@ -11,7 +11,6 @@ module OncevmRunner
     MAX_SOURCE_BYTES = 6 << 20
     # A library that this misses is only slower to load.
     REQUIRE = %r{^\s*require(_relative)?[ (]+["']([\w./-]+)["']}
-    CODE = RubyVM::InstructionSequence
 
     class << self
       def run(names)
@@ -73,7 +72,7 @@ module OncevmRunner
         errors.define_singleton_method(:write) { |*| has_warned = true }
         $stderr = errors
         # `load` would raise a syntax error only after the point at which it is stopped.
-        CODE.compile_file(path)
+        Script.compile_file(path)
         code = catch(:compiled) do
           stop = TracePoint.new(:script_compiled) { |it| throw :compiled, it.instruction_sequence }
           stop.enable { load(path) }

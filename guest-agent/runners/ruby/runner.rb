@@ -2,9 +2,9 @@
 
 # The Ruby runner.
 #
-# The agent starts a real `ruby main.rb`, and RUBYOPT requires this file. It stops the interpreter
-# just before the parser reads main.rb, and the snapshot is taken there. When a job arrives, the
-# interpreter itself goes on to parse and run the file, so no frame of ours is beneath the program.
+# The agent starts a real `ruby main.rb` on an empty file, and RUBYOPT requires this one. It stops
+# the interpreter when that has compiled main.rb, and the snapshot is taken there. The job's code
+# then takes the place of the empty program, so no frame of ours is beneath it.
 #
 # No library is loaded: Ruby's libraries change core classes, which cannot be hidden from a program.
 
@@ -25,7 +25,9 @@ module OncevmRunner
   NATIVE = "/usr/local/lib/oncevm/native.so"
   MAX_REPORT = 16_000
   MAIN = TOPLEVEL_BINDING.receiver
-  SCRIPT = File.expand_path($PROGRAM_NAME)
+  CODE = RubyVM::InstructionSequence
+  # The releases on which warm and cold runs have been compared. Any other starts cold.
+  IS_KNOWN = RUBY_VERSION.start_with?("3.3.", "3.4.", "4.0.")
   RUNNER_DIR = "#{File.dirname(__FILE__)}/".freeze
 
   # Work that is done before the snapshot, so that no job has to.
@@ -33,11 +35,13 @@ module OncevmRunner
     LIBRARIES = %w[
       json set time date securerandom digest bigdecimal base64 csv stringio strscan ostruct pp
       prettyprint forwardable fileutils tempfile tmpdir timeout delegate singleton benchmark uri
-      random/formatter
+      random/formatter logger
     ].freeze
 
     class << self
       def run
+        # To find a bundled gem, such as csv, `require` reads the header of every specification.
+        Gem::Specification.stubs
         LIBRARIES.each { |name| cache(name) }
         exercise
         leave_spare_memory
@@ -52,7 +56,14 @@ module OncevmRunner
           _, path = $LOAD_PATH.resolve_feature_path(file.sub(/\.\w+\z/, ""))
           File.binread(File.realpath(path)) if path
         end
-        Gem::Specification.stubs_for(library).each(&:to_spec)
+        Gem::Specification.stubs_for(library).map(&:to_spec).each { |spec| cache_gem(spec) }
+      end
+
+      def cache_gem(spec)
+        return if spec.default_gem? || !spec.loaded_from.start_with?(*Gem.default_path)
+
+        patterns = spec.full_require_paths.map { |directory| "#{directory}/**/*.{rb,so}" }
+        Dir.glob(patterns).each { |path| File.binread(path) }
       end
 
       def exercise
@@ -76,13 +87,16 @@ module OncevmRunner
   # Skips VM teardown, which unmaps the heap page by page, when that is unobservable.
   module QuickExit
     EXIT = Process.method(:exit!)
+    FINALIZER_ROUNDS = 8
 
     class << self
       attr_writer :status
 
-      # Finalizers run after exit hooks, error messages and the end of threads, the oldest last.
-      def install
-        ObjectSpace.define_finalizer(@keeper = Object.new, proc { attempt })
+      # Finalizers run after exit hooks, error messages and the end of threads. Their order depends
+      # on the release, but one that another defines comes after all that existed.
+      def install(rounds = FINALIZER_ROUNDS)
+        finalizer = proc { rounds.zero? ? attempt : install(rounds - 1) }
+        ObjectSpace.define_finalizer(@keeper = Object.new, finalizer)
       end
 
       def attempt
@@ -117,16 +131,18 @@ module OncevmRunner
       @warm = ENV.delete("ONCEVM_RUNNER") == "warm"
       @imports = ENV.delete("ONCEVM_IMPORT")&.split
       @pid = Process.pid
-      (@warm ? %w[json cells precompile random] : %w[json]).each { |name| load_helper(name) }
+      load_helper("json")
       STDOUT.sync = true
       restore_environment
+      start_cold(receive_job) if @warm && !IS_KNOWN
+      %w[cells precompile random script].each { |name| load_helper(name) } if @warm
       load(__FILE__, true)
       # Registered first, so it runs after the program's own hooks.
-      at_exit { after_hooks($!) }
-      QuickExit.install
+      at_exit { after_hooks($! || @early_error) }
+      QuickExit.install if IS_KNOWN
       begin_job(receive_job) unless @warm
       serve_cells if cell?
-      before_parsing { |script| @warm ? await_job(script) : forget_file }
+      @warm ? after_compiling { |program| await_job(program) } : watch_compiling
     end
 
     # Unlike `require`, this leaves no trace among the loaded features.
@@ -148,32 +164,57 @@ module OncevmRunner
       ENV.clear.update(variables.sort.to_h)
     end
 
-    # Ruby sets the script's encoding after the last `-r`, and right before it parses.
-    def before_parsing
-      script = ObjectSpace.each_object(File).find { |io| !io.closed? && io.path == $PROGRAM_NAME }
-      script&.define_singleton_method(:set_encoding) do |*encodings|
-        singleton_class.remove_method(:set_encoding)
-        yield self
-        set_encoding(*encodings)
+    # Ruby passes all that it compiles to `translate`, and runs any code that it gets back. The main
+    # program comes after the last `-r`.
+    def after_compiling
+      is_main = method(:main?)
+      CODE.define_singleton_method(:translate) do |code|
+        next unless is_main.call(code)
+
+        singleton_class.remove_method(:translate)
+        yield code
       end
     end
+
+    # Exit hooks are not told of an error that came before the program started.
+    def watch_compiling
+      TracePoint.trace(:raise, :script_compiled) do |trace|
+        next @early_error = trace.raised_exception if trace.event == :raise
+        next unless main?(trace.instruction_sequence)
+
+        trace.disable
+        @early_error = nil
+        @has_started = true
+        forget_file
+      end
+    end
+
+    def main?(code) = code.label == "<main>" && code.path == $PROGRAM_NAME
 
     def forget_file
       $LOADED_FEATURES.delete(__FILE__)
     end
 
-    def await_job(script)
+    def await_job(empty_program)
       forget_file
       load_native
       # After that change, the next `require` indexes all loaded files again.
       require "rubygems"
-      File.truncate(SCRIPT, 0)
-      script.rewind
+      # The old parser leaves an empty file open.
+      ObjectSpace.each_object(File) { |file| file.close if file.path == $PROGRAM_NAME }
+      Script.open($PROGRAM_NAME)
       begin_job(receive_job { warm_up })
       @random::Seeds.install(@native) if @job["in_sandbox"]
-      replace_script(script, @job["source"]) if @job["source"]
-      serve_cells if cell?
-      read_shebang(script)
+      replace_script(@job["source"]) if @job["source"]
+      if cell?
+        Script.close
+        serve_cells
+      end
+      program = Script.compile || start_cold(@job)
+      @has_started = true
+      @native.make_main(program, empty_program)
+    rescue Exception => e
+      raise @early_error = e
     end
 
     def load_native
@@ -183,29 +224,15 @@ module OncevmRunner
     end
 
     def warm_up
-      # One of these is the name that the parser will get.
-      @script_names = ObjectSpace.each_object(String).select { _1.frozen? && _1 == $PROGRAM_NAME }
-      precompile if @imports
+      Precompile.run(@imports) if @imports
       WarmUp.run
     end
 
-    # The script's name is interned, so a gem's literal of the same text would change with it.
-    def precompile
-      name = String.new($PROGRAM_NAME)
-      rename_script(__FILE__)
-      Precompile.run(@imports)
-      rename_script(name)
-    end
-
     # Makes Ruby run this file, not the one on its command line.
-    def replace_script(script, name)
-      script.reopen(name)
-      rename_script(name)
+    def replace_script(name)
+      Script.close
+      Script.open(name)
       @native.set_script_name(name)
-    end
-
-    def rename_script(name)
-      @script_names.each { |string| @native.replace_frozen(string, name) }
     end
 
     def receive_job
@@ -230,33 +257,19 @@ module OncevmRunner
       @inputs = Decoder.decode(File.binread(INPUTS)) if @entrypoint
     end
 
-    # Ruby took the options of a `#!` line from the placeholder. Only `-w` can be applied later.
-    def read_shebang(script)
-      return if script.eof?
-
-      start = script.readpartial(1024)
-      script.ungetbyte(start)
-      return unless start.start_with?("#!")
-
-      script.lineno = 1
-      case start
-      when /\A#!(?:(?! -).)*ruby -w\n/ then $VERBOSE = Warning[:deprecated] = true
-      when /\A#!(?!.*ruby)/, /\A#!.*(?:ruby.* -|\r$)/ then start_cold
-      end
-    end
-
-    def start_cold
-      File.write(path = "#{File.dirname(RESULT)}/description", "#{Encoder.encode(@job)}\n")
-      job = File.open(path)
+    def start_cold(job)
+      File.write(path = "#{File.dirname(RESULT)}/description", "#{Encoder.encode(job)}\n")
+      description = File.open(path)
       File.unlink(path)
-      variables = { "ONCEVM_RUNNER" => "cold", "RUBYOPT" => @rubyopt }
-      streams = { JOB_FD => job, READY_FD => [File::NULL, "w"] }
-      exec(variables, [RbConfig.ruby, "ruby"], $PROGRAM_NAME, *ARGV, streams)
+      script = job["dialogue"] == "Cell" ? File::NULL : job["source"] || $PROGRAM_NAME
+      variables = { **job["env"].to_h, "ONCEVM_RUNNER" => "cold", "RUBYOPT" => @rubyopt }
+      streams = { JOB_FD => description, READY_FD => [File::NULL, "w"] }
+      exec(variables, [RbConfig.ruby, "ruby"], script, *job["args"], streams)
     end
 
     def after_script
-      return @uncaught = $! if $!
-      return unless @entrypoint && Process.pid == @pid
+      return if (@uncaught = $! || @early_error)
+      return unless @entrypoint && @has_started && Process.pid == @pid
 
       handler = find_handler
       fail_with("MissingHandler", "the source has no method named #{@entrypoint}") unless handler
@@ -275,7 +288,7 @@ module OncevmRunner
     end
 
     def write_result(value)
-      problem = catch(:invalid) { return write(RESULT, Encoder.encode(value)) }
+      problem = catch(:invalid) { return write(RESULT, Encoder.encode(value, Conversions)) }
       fail_with("InvalidResult", "the result is not JSON: #{problem}")
     end
 
@@ -307,7 +320,7 @@ module OncevmRunner
 
     def exit_status(error)
       case error
-      when nil then @cell_status || 0
+      when nil then @has_started ? 0 : @cell_status
       when SystemExit then error.status
       when StandardError, ScriptError then 1
       end
