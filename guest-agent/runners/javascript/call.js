@@ -1,24 +1,62 @@
 // Mode `function`: finds the handler in a job's file, and delivers its result.
+// Only Node's public API is used here.
 
 'use strict';
 
 const { writeFileSync } = require('node:fs');
+const { registerHooks } = require('node:module');
+const { pathToFileURL } = require('node:url');
 const { inspect } = require('node:util');
-const { fail } = require('./exit.js');
-const {
-  builtin,
-  esmLoader,
-  tryTest,
-  interceptOnce,
-  internalBinding,
-  Module,
-} = require('./internals.js');
+const { JOB_DIR } = require('./agent.js');
 const { decodeInputs, encodeResult } = require('./json.js');
+const { fail } = require('./report.js');
 
-const RESULT = '/run/oncevm/job/result';
+const RESULT = `${JOB_DIR}/result`;
+const COMMONJS_SCOPE = ['exports', 'require', 'module', '__filename', '__dirname'];
+/** The global function that the line which we add to the file calls. */
+const AT_END = 'oncevm$';
 const { apply } = Reflect;
+const { nextTick } = process;
 
-/** @typedef {import('./internals.js').Method} Method */
+/** @typedef {(...args: any[]) => any} Method */
+
+/**
+ * Gives the new source, or null to be asked again: a file that is not CommonJS is loaded twice.
+ * @typedef {(source: string, isModule: boolean) => string | null} Edit
+ */
+
+/**
+ * @typedef {object} Runtime
+ * @property {(url: string, edit: Edit) => void} editMain changes a file as Node loads it
+ * @property {(source: string) => boolean} isValidModule
+ * @property {(error: unknown) => void} raise makes any value an uncaught exception
+ */
+
+/** @type {Runtime['editMain']} */
+function editWithHooks(mainUrl, edit) {
+  const hooks = registerHooks({
+    load(url, context, nextLoad) {
+      const loaded = nextLoad(url, context);
+      if (url !== mainUrl) return loaded;
+      const isModule = Boolean(loaded.format?.startsWith('module'));
+      if (isModule && ![...context.conditions].includes('import')) return loaded;
+      const source = edit(Buffer.from(/** @type {any} */ (loaded.source)).toString(), isModule);
+      if (source === null) return loaded;
+      hooks.deregister();
+      return { ...loaded, source };
+    },
+  });
+}
+
+/** @param {() => unknown} compile */
+function compiles(compile) {
+  try {
+    compile();
+    return true;
+  } catch {
+    return false;
+  }
+}
 
 /** Calls a job's function once its file has run. */
 class Call {
@@ -26,53 +64,62 @@ class Call {
    * @param {string} name
    * @param {string} inputs
    * @param {string} mark
+   * @param {Runtime} runtime
    */
-  constructor(name, inputs, mark) {
+  constructor(name, inputs, mark, runtime) {
     this.name = name;
     this.mark = mark;
+    this.runtime = runtime;
     this.inputs = decodeInputs(inputs, mark);
     this.hasRun = false;
     const isIdentifier =
       name === 'handler' ||
       (/^[\p{ID_Start}$_][\p{ID_Continue}$]*$/u.test(name) &&
-        tryTest(() => new Function(`async () => { 'use strict'; let ${name}; }`)));
+        compiles(() => new Function(`async () => { 'use strict'; let ${name}; }`)));
     // Only code in the file can see what it does not export, so this is added to its end. Finding
     // one of Node's own globals, such as `fetch`, does not count.
     const isOwn = name in globalThis ? ` && ${name} !== globalThis.${name}` : '';
     this.lookUp = isIdentifier ? `typeof ${name} === 'function'${isOwn} ? ${name} : null` : 'null';
   }
 
-  afterCommonJs() {
-    const { compileFunctionForCJSLoader } = internalBinding('contextify');
-    interceptOnce(Module.prototype, '_compile', (compile, source, path, format) => {
-      // Our addition must neither fix a syntax error nor show up in its message.
-      const isCommonJs =
-        format !== 'module' &&
-        tryTest(() => !compileFunctionForCJSLoader(source, path, false, true).canParseAsESM);
-      if (!isCommonJs) return compile(source, path, format);
-      const main = Module._cache[path];
-      // The file may itself return early.
-      const returned = compile(`${source}\n;return { oncevm$: ${this.lookUp} };`, path, format);
-      return process.nextTick(() => this.make(main.exports, returned?.oncevm$));
+  /** @param {string} path of the file that Node is about to run */
+  after(path) {
+    // Not earlier: `random.js` must be the first to load it.
+    const { compileFunction } = require('node:vm');
+    const url = pathToFileURL(path).href;
+    // Our addition must neither fix a syntax error nor show up in its message.
+    this.runtime.editMain(url, (source, isModule) => {
+      if (!isModule) {
+        const isCommonJs = compiles(() => compileFunction(source, COMMONJS_SCOPE));
+        return isCommonJs ? source + this.commonJsEnding(path) : null;
+      }
+      return this.runtime.isValidModule(source) ? source + this.moduleEnding(url) : source;
     });
   }
 
-  /** @param {string} mainUrl */
-  afterEsModule(mainUrl) {
-    const utilities = builtin('internal/modules/esm/utils');
-    const compile = utilities.compileSourceTextModule;
-    utilities.compileSourceTextModule = (/** @type {any[]} */ ...[url, source, loader]) => {
-      const unchanged = compile(url, source, loader);
-      if (url !== mainUrl) return unchanged;
-      return compile(url, `${source}\n;export const oncevm$ = ${this.lookUp};`, loader);
-    };
-    interceptOnce(esmLoader(), 'import', (load, url, parent, attributes, isMain) => {
-      const loading = load(url, parent, attributes, isMain);
-      if (!isMain) return loading;
-      return loading.then((/** @type {any} */ exports) => {
-        process.nextTick(() => this.make(exports, exports.oncevm$));
-      });
+  /** @param {string} path */
+  commonJsEnding(path) {
+    let main = require.cache[path];
+    this.atEnd((topLevel) => {
+      main ??= require.cache[path];
+      this.make(main?.exports, topLevel);
     });
+    // The file may return before its end. This comes after the ticks that it queues.
+    nextTick(() => nextTick(() => main?.loaded && this.make(main.exports, null)));
+    return `\n;${AT_END}(${this.lookUp});`;
+  }
+
+  /** @param {string} url */
+  moduleEnding(url) {
+    this.atEnd((topLevel, exports) => this.make(exports, topLevel));
+    const own = `${AT_END}exports`;
+    return `\n;import * as ${own} from "${url}"; ${AT_END}(${this.lookUp}, ${own});`;
+  }
+
+  /** @param {Method} callback */
+  atEnd(callback) {
+    const value = (/** @type {unknown[]} */ ...args) => nextTick(callback, ...args);
+    Object.defineProperty(globalThis, AT_END, { value, configurable: true });
   }
 
   /**
@@ -80,9 +127,9 @@ class Call {
    * @param {Method | null | undefined} topLevel
    */
   make(exports, topLevel) {
-    // With --import, a CommonJS file passes through both loaders.
     if (this.hasRun) return;
     this.hasRun = true;
+    Reflect.deleteProperty(globalThis, AT_END);
     const { name } = this;
     /** @param {any} it */
     const offers = (it) =>
@@ -97,12 +144,7 @@ class Call {
     }
     Promise.resolve(apply(handler, owner || undefined, [this.inputs])).then(
       (result) => this.deliver(result),
-      // As a rejected top-level await is: an uncaught exception, whatever the value.
-      (error) => {
-        builtin('internal/modules/run_main').runEntryPointWithESMLoader(() =>
-          Promise.reject(error),
-        );
-      },
+      this.runtime.raise,
     );
   }
 
@@ -120,4 +162,4 @@ class Call {
   }
 }
 
-module.exports = { Call, RESULT };
+module.exports = { Call, editWithHooks, RESULT };

@@ -3,6 +3,8 @@
 
 'use strict';
 
+const { BuiltinModule, builtin } = require('./internals.js');
+
 /** @typedef {[start: number, end: number, text: string]} Edit */
 
 /** @param {any} pattern @returns {string[]} */
@@ -61,11 +63,9 @@ function globalize(statement, source) {
 /**
  * Stubs out the REPL, which this module requires only to report unfinished input. The REPL would
  * load `domain`, which changes every EventEmitter.
- * @param {(id: string) => any} builtin
  */
-function loadAwaitRewriter(builtin) {
-  const modules = builtin('internal/modules/helpers').loadBuiltinModule('fs').constructor.map;
-  const repl = modules.get('internal/repl');
+function loadAwaitRewriter() {
+  const repl = BuiltinModule.map.get('internal/repl');
   const { loaded, exports } = repl;
   Object.assign(repl, { loaded: true, exports: { Recoverable: SyntaxError } });
   const { processTopLevelAwait } = builtin('internal/repl/await');
@@ -73,44 +73,43 @@ function loadAwaitRewriter(builtin) {
   return processTopLevelAwait;
 }
 
-/** @param {(id: string) => any} builtin loads one of Node's own modules */
-module.exports = (builtin) => {
-  const { Parser } = builtin('internal/deps/acorn/acorn/dist/acorn');
-  const processTopLevelAwait = loadAwaitRewriter(builtin);
-  const options = {
-    ecmaVersion: 'latest',
-    allowAwaitOutsideFunction: true,
-    allowImportExportEverywhere: true,
-  };
-
-  /** A cell that is all in braces is an object, if it can be. @param {string} source */
-  function parse(source) {
-    const text = source.replace(/^\uFEFF/, '').replace(/^#!/, '//');
-    if (/^\s*\{[\s\S]*\}\s*$/.test(text)) {
-      try {
-        return { text: `(${text})`, tree: Parser.parse(`(${text})`, options) };
-      } catch {
-        // Then it is a block.
-      }
-    }
-    return { text, tree: Parser.parse(text, options) };
-  }
-
-  /** If `awaits`, the script gives a promise of `{ value }`. @param {string} source */
-  return function rewrite(source) {
-    let { text, tree } = parse(source);
-    /** @type {[string[], Edit[]][]} */
-    const changes = tree.body.map((/** @type {unknown} */ it) => globalize(it, text));
-    for (const [start, end, replacement] of changes.flatMap(([, edits]) => edits).reverse()) {
-      text = text.slice(0, start) + replacement + text.slice(end);
-    }
-    // Node adds its own suffix to the last line, which may be a comment.
-    const wrapped = text.includes('await') && processTopLevelAwait(`${text}\n`);
-    return {
-      script: wrapped || text,
-      awaits: Boolean(wrapped),
-      names: changes.flatMap(([names]) => names),
-      hasResult: tree.body.at(-1)?.type === 'ExpressionStatement',
-    };
-  };
+const { Parser } = builtin('internal/deps/acorn/acorn/dist/acorn');
+const processTopLevelAwait = loadAwaitRewriter();
+const options = {
+  ecmaVersion: 'latest',
+  allowAwaitOutsideFunction: true,
+  allowImportExportEverywhere: true,
 };
+
+/** A cell that is all in braces is an object, if it can be. @param {string} source */
+function parse(source) {
+  const text = source.replace(/^\uFEFF/, '').replace(/^#!/, '//');
+  if (/^\s*\{[\s\S]*\}\s*$/.test(text)) {
+    try {
+      return { text: `(${text})`, tree: Parser.parse(`(${text})`, options) };
+    } catch {
+      // Then it is a block.
+    }
+  }
+  return { text, tree: Parser.parse(text, options) };
+}
+
+/** If `awaits`, the script gives a promise of `{ value }`. @param {string} source */
+function rewrite(source) {
+  let { text, tree } = parse(source);
+  /** @type {[string[], Edit[]][]} */
+  const changes = tree.body.map((/** @type {unknown} */ it) => globalize(it, text));
+  for (const [start, end, replacement] of changes.flatMap(([, edits]) => edits).reverse()) {
+    text = text.slice(0, start) + replacement + text.slice(end);
+  }
+  // Node adds its own suffix to the last line, which may be a comment.
+  const wrapped = text.includes('await') && processTopLevelAwait(`${text}\n`);
+  return {
+    script: wrapped || text,
+    awaits: Boolean(wrapped),
+    names: changes.flatMap(([names]) => names),
+    hasResult: tree.body.at(-1)?.type === 'ExpressionStatement',
+  };
+}
+
+module.exports = rewrite;

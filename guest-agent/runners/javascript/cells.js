@@ -9,8 +9,12 @@ const process = require('node:process');
 const { clearInterval, setImmediate, setInterval } = require('node:timers');
 const { pathToFileURL } = require('node:url');
 const { inspect, types } = require('node:util');
+const { JOB_DIR } = require('./agent.js');
+const rewrite = require('./cell_source.js');
+const { describe } = require('./exit.js');
+const { builtin, esmLoader, internalBinding } = require('./internals.js');
+const { encodeResult } = require('./json.js');
 
-const JOB = '/run/oncevm/job';
 const INTERRUPT_POLL_MS = 200;
 const MAX_INTERVAL_WAIT_MS = 10_000;
 const MAX_QUEUED_DISPLAYS = 100;
@@ -18,16 +22,6 @@ const MAX_QUEUED_DISPLAYS = 100;
 const MAX_INLINE_BYTES = 4000;
 const { stringify } = JSON;
 const { resourceUsage } = process;
-
-/**
- * The functions that the runner provides.
- * @typedef {object} Tools
- * @property {(id: string) => any} builtin
- * @property {(id: string) => any} internalBinding
- * @property {() => any} esmLoader
- * @property {(thrown: unknown) => string} describe
- * @property {(result: unknown, mark: string) => string} encodeResult
- */
 
 /** Cuts a stack off below the last frame that is a cell's. @param {any} thrown */
 function hideOwnFrames(thrown) {
@@ -91,8 +85,8 @@ function renewStdinForEachCell(Socket, currentCell) {
   });
 }
 
-/** @param {Tools['builtin']} builtin @returns {NodeJS.Timeout[]} */
-function activeIntervals(builtin) {
+/** @returns {NodeJS.Timeout[]} */
+function activeIntervals() {
   const intervals = [];
   for (const list of Object.values(builtin('internal/timers').timerListMap)) {
     for (let timer = list._idleNext; timer && timer !== list; timer = timer._idleNext) {
@@ -103,14 +97,10 @@ function activeIntervals(builtin) {
 }
 
 class Cells {
-  /**
-   * @param {Tools} tools
-   * @param {ReturnType<typeof import('./cell_source.js')>} rewrite
-   */
-  constructor(tools, rewrite) {
-    this.tools = tools;
-    this.rewrite = rewrite;
-    this.contextify = tools.internalBinding('contextify');
+  /** @param {import('./start.js').Dialect['compileCell']} toJavaScript */
+  constructor(toJavaScript = (source) => source) {
+    this.toJavaScript = toJavaScript;
+    this.contextify = internalBinding('contextify');
     this.count = 0;
     /** Ends the cell that is under way with an error. @type {((error: unknown) => void) | null} */
     this.abort = null;
@@ -123,7 +113,7 @@ class Cells {
 
   /** Runs code that V8 compiles only on first use. */
   warmUp() {
-    this.rewrite('import a, { b } from "c"; const [d] = await a; class E {} d.at(1 + 1)');
+    rewrite('import a, { b } from "c"; const [d] = await a; class E {} d.at(1 + 1)');
     this.compile('1', '<warm-up>');
   }
 
@@ -133,8 +123,8 @@ class Cells {
    */
   serve(mark, isOnlyCell) {
     this.mark = mark;
-    this.notes = openSync(`${JOB}/notes`, 'w');
-    this.seen = openSync(`${JOB}/seen`, 'r');
+    this.notes = openSync(`${JOB_DIR}/notes`, 'w');
+    this.seen = openSync(`${JOB_DIR}/seen`, 'r');
     Object.assign(globalThis, {
       require: createRequire(this.cellPath),
       display: (/** @type {any} */ value, mime = 'text/plain') => {
@@ -151,7 +141,7 @@ class Cells {
       this.run((exitCode) => (exitCode ? process.exit(exitCode) : this.finishPendingWork()));
       return;
     }
-    const { Socket } = this.tools.builtin('net');
+    const { Socket } = builtin('net');
     renewStdinForEachCell(Socket, () => this.count);
     const end = (/** @type {number} */ exitCode, /** @type {string=} */ result) => {
       const inline = result === undefined ? '' : ` =${result}`;
@@ -159,7 +149,7 @@ class Cells {
     };
     const runNext = (message = Buffer.alloc(0)) =>
       this.run(end, MAX_INLINE_BYTES, message[0] === 0x3d ? `${message.subarray(1)}` : undefined);
-    new Socket({ fd: openSync(`${JOB}/next`, 'r'), writable: false }).on('data', runNext);
+    new Socket({ fd: openSync(`${JOB_DIR}/next`, 'r'), writable: false }).on('data', runNext);
     runNext();
   }
 
@@ -169,7 +159,7 @@ class Cells {
       this.reportError(thrown);
       process.exit(1);
     };
-    const { Server } = this.tools.builtin('net');
+    const { Server } = builtin('net');
     /** @type {Set<any>} */
     const abandoned = new Set();
     let waited = 0;
@@ -178,7 +168,7 @@ class Cells {
         if (handle instanceof Server) handle.unref();
       }
       if (waited < MAX_INTERVAL_WAIT_MS) return;
-      for (const timer of activeIntervals(this.tools.builtin)) abandoned.add(timer.unref());
+      for (const timer of activeIntervals()) abandoned.add(timer.unref());
     };
     release();
     setInterval(() => {
@@ -202,7 +192,7 @@ class Cells {
   /** @param {unknown} thrown */
   reportError(thrown) {
     this.printError(thrown);
-    writeFileSync(`${JOB}/error`, this.tools.describe(thrown));
+    writeFileSync(`${JOB_DIR}/error`, describe(thrown));
   }
 
   /**
@@ -221,7 +211,7 @@ class Cells {
       const outcome = await new Promise((resolve, reject) => {
         this.abort = reject;
         for (const display of this.queued.splice(0)) this.send(display);
-        this.evaluate(source ?? readFileSync(`${JOB}/inputs`, 'utf8')).then(resolve, reject);
+        this.evaluate(source ?? readFileSync(`${JOB_DIR}/inputs`, 'utf8')).then(resolve, reject);
       });
       // A rejection that nothing handles is noticed only after the microtasks.
       await new Promise((resolve, reject) => {
@@ -230,7 +220,7 @@ class Cells {
       });
       const text = this.encode(outcome);
       if (Buffer.byteLength(text) <= maxInline) result = text;
-      else writeFileSync(`${JOB}/result`, text);
+      else writeFileSync(`${JOB_DIR}/result`, text);
     } catch (thrown) {
       exitCode = 1;
       this.reportError(thrown);
@@ -245,7 +235,7 @@ class Cells {
     const filename = `<cell ${++this.count}>`;
     let cell;
     try {
-      cell = this.rewrite(source);
+      cell = rewrite(this.toJavaScript(source, filename));
     } catch (/** @type {any} */ error) {
       if (error.loc) {
         const { line, column } = error.loc;
@@ -271,9 +261,9 @@ class Cells {
   compile(script, filename) {
     /** @type {(specifier: string, referrer: unknown, attributes: unknown) => unknown} */
     const load = (specifier, _, attributes) =>
-      this.tools.esmLoader().import(specifier, pathToFileURL(this.cellPath).href, attributes);
+      esmLoader().import(specifier, pathToFileURL(this.cellPath).href, attributes);
     const uncached = [undefined, false, undefined];
-    const { makeContextifyScript } = this.tools.builtin('internal/vm');
+    const { makeContextifyScript } = builtin('internal/vm');
     return makeContextifyScript(script, filename, 0, 0, ...uncached, Symbol(filename), load);
   }
 
@@ -289,7 +279,7 @@ class Cells {
   /** @param {unknown} value */
   asJson(value) {
     try {
-      const text = this.tools.encodeResult(value, this.mark);
+      const text = encodeResult(value, this.mark);
       // The host refuses an integer beyond the range of a double.
       return /(^|[[,:])-?\d{309}/.test(text) ? undefined : text;
     } catch {
@@ -313,7 +303,7 @@ class Cells {
 
   /** @param {Buffer} display */
   send(display) {
-    writeFileSync(`${JOB}/display`, display);
+    writeFileSync(`${JOB_DIR}/display`, display);
     writeSync(this.notes, 'display\n');
     for (;;) {
       try {

@@ -1,59 +1,25 @@
-// Reports a program's errors, and makes it exit quickly.
+// Notices how a program ends, and makes it exit quickly.
 
 'use strict';
 
-const { writeFileSync, writeSync } = require('node:fs');
-const { inspect, types } = require('node:util');
 const { asNative, interceptOnce, internalBinding, node } = require('./internals.js');
+const { describe: describeWith, report } = require('./report.js');
 
-const ERROR = '/run/oncevm/job/error';
 const EXIT_ADDON = '/usr/local/lib/oncevm/exit.node';
-const MAX_REPORT_CHARS = 16_000;
-const { stringify } = JSON;
 const { apply } = Reflect;
+const { privateSymbols } = internalBinding('util');
 
 /** @typedef {import('./internals.js').Method} Method */
 
-/**
- * @param {string} type
- * @param {string} message
- * @param {string} traceback
- */
-function encodeReport(type, message, traceback) {
-  /** @type {(text: string, length: number) => string} */
-  const cut = (text, length) => text.slice(0, length).toWellFormed();
-  return stringify({
-    type: cut(type, 200),
-    message: cut(message, MAX_REPORT_CHARS),
-    // A long message comes before the frames.
-    traceback: traceback.slice(-MAX_REPORT_CHARS).toWellFormed(),
-  });
-}
-
-/** @param {any} thrown */
+/** @param {unknown} thrown */
 function describe(thrown) {
-  if (!types.isNativeError(thrown) && !(thrown instanceof Error)) {
-    return encodeReport('ThrownValue', typeof thrown === 'string' ? thrown : inspect(thrown), '');
-  }
-  /** @type {any} */
-  const error = thrown;
-  // A subclass that sets no name inherits "Error".
-  let type = String((error.name === 'Error' && error.constructor?.name) || error.name);
-  if (/^(ERR_)?MODULE_NOT_FOUND$|^ERR_UNKNOWN_BUILTIN_MODULE$/.test(error.code)) {
-    type = 'ModuleNotFoundError';
-  }
-  // The location of a syntax error in an ES module is kept apart from its stack.
-  const { arrow_message_private_symbol: arrow } = internalBinding('util').privateSymbols;
-  const stack = String(error.stack ?? '');
-  const location = type === 'SyntaxError' ? (error[arrow] ?? '') : '';
-  return encodeReport(
-    type,
-    String(error.message),
-    stack.startsWith(location) ? stack : location + stack,
-  );
+  return describeWith(thrown, privateSymbols.arrow_message_private_symbol);
 }
 
-/** @param {(() => void) | undefined} onFatal */
+/**
+ * A listener would do, but programs could see and remove it.
+ * @param {(() => void) | undefined} onFatal
+ */
 function reportUncaughtErrors(onFatal) {
   const offerToProgram = node._fatalException;
   // Its frames took their name from the property that we take over.
@@ -62,24 +28,10 @@ function reportUncaughtErrors(onFatal) {
     const isHandled = apply(offerToProgram, process, [thrown, fromPromise]);
     if (!isHandled) {
       onFatal?.();
-      try {
-        writeFileSync(ERROR, describe(thrown));
-      } catch {
-        // Node is about to print it, and the program must not see us fail.
-      }
+      report(() => describe(thrown));
     }
     return isHandled;
   };
-}
-
-/**
- * @param {string} type
- * @param {string} message
- */
-function fail(type, message) {
-  writeFileSync(ERROR, encodeReport(type, message, ''));
-  writeSync(2, `${type}: ${message}\n`);
-  process.exit(1);
 }
 
 /**
@@ -91,7 +43,7 @@ function exitQuickly() {
   const loaded = { exports: {} };
   process.dlopen(loaded, EXIT_ADDON);
   const addon = loaded.exports;
-  addon.exitAtCleanUp(node[internalBinding('util').privateSymbols.exit_info_private_symbol]);
+  addon.exitAtCleanUp(node[privateSymbols.exit_info_private_symbol]);
 
   // The program's own addons may have something to do at the end.
   let hasAddons = false;
@@ -111,4 +63,4 @@ function exitQuickly() {
   };
 }
 
-module.exports = { describe, exitQuickly, fail, reportUncaughtErrors };
+module.exports = { describe, exitQuickly, reportUncaughtErrors };

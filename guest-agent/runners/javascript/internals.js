@@ -65,22 +65,12 @@ function forgetModulesIn(directory) {
   }
 }
 
-/** Runs a predicate, and treats an exception as false. @param {() => unknown} test */
-function tryTest(test) {
-  try {
-    return Boolean(test());
-  } catch {
-    return false;
-  }
-}
-
 module.exports = {
   asNative,
   BuiltinModule,
   builtin,
   esmLoader,
   forgetModulesIn,
-  tryTest,
   interceptOnce,
   internalBinding,
   Module,

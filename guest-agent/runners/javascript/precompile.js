@@ -6,12 +6,12 @@
 'use strict';
 
 const { readFileSync, statSync } = require('node:fs');
-/** @type {any} */
-const Module = require('node:module');
 const { dirname } = require('node:path');
 const { setImmediate } = require('node:timers');
 const { fileURLToPath, pathToFileURL } = require('node:url');
 const { setFlagsFromString } = require('node:v8');
+const { builtin, esmLoader, internalBinding, Module } = require('./internals.js');
+const versions = require('./versions.js');
 
 const PACKAGES = '/opt/packages/';
 // Compiled code takes several times as much of the guest's memory.
@@ -21,9 +21,6 @@ const REQUIRE = /\brequire\(\s*["']([^"'\n]+)["']\s*\)/g;
 const IMPORT = /\b(?:from|import)\s*\(?\s*["']([^"'\n]+)["']/g;
 const { apply } = Reflect;
 const { Promise: NativePromise } = globalThis;
-
-/** Provided by the runner. @type {typeof import('./internals.js')} */
-let internals;
 
 /**
  * CommonJS files by path, and ES modules by URL. Each entry is used once.
@@ -41,10 +38,7 @@ const files = Object.create(null);
 function resolve(specifier, parent, isImport) {
   try {
     const path = isImport
-      ? fileURLToPath(
-          internals.esmLoader().resolve(specifier, pathToFileURL(parent).href, { __proto__: null })
-            .url,
-        )
+      ? fileURLToPath(versions.resolveImport(specifier, pathToFileURL(parent).href))
       : Module.createRequire(parent).resolve(specifier);
     return path.startsWith(PACKAGES) && /\.[cm]?js$/.test(path) ? [path] : [];
   } catch {
@@ -59,16 +53,12 @@ function resolve(specifier, parent, isImport) {
 function compileFile(path) {
   const source = readFileSync(path, 'utf8');
   const url = pathToFileURL(path);
-  const { defaultGetFormatWithoutErrors } = internals.builtin('internal/modules/esm/get_format');
+  const { defaultGetFormatWithoutErrors } = builtin('internal/modules/esm/get_format');
   const isModule = defaultGetFormatWithoutErrors(url, { source }) === 'module';
   if (isModule) {
-    const { compileSourceTextModule } = internals.builtin('internal/modules/esm/utils');
-    files[url.href] = {
-      source,
-      compiled: compileSourceTextModule(url.href, source, internals.esmLoader()),
-    };
+    files[url.href] = { source, compiled: versions.compileModule(url.href, source) };
   } else {
-    const { compileFunctionForCJSLoader } = internals.internalBinding('contextify');
+    const { compileFunctionForCJSLoader } = internalBinding('contextify');
     const compiled = compileFunctionForCJSLoader(source, path, false, false).function;
     files[path] = { source, compiled };
   }
@@ -98,20 +88,18 @@ function compilePackages(names) {
   setFlagsFromString('--lazy');
 }
 
-/** Node registers a file's source map as it compiles the file. */
-function usesSourceMaps() {
-  return /** @type {any} */ (process).sourceMapsEnabled;
-}
-
 function serveCommonJs() {
-  const { kIsExecuting, kModuleSource } = internals.builtin('internal/modules/cjs/loader');
-  const { makeRequireFunction } = internals.builtin('internal/modules/helpers');
+  const { kIsExecuting, kModuleSource } = builtin('internal/modules/cjs/loader');
+  const { makeRequireFunction } = builtin('internal/modules/helpers');
   const { prototype, wrap, wrapper } = Module;
   const { load, _compile: compile } = prototype;
   const head = wrapper[0];
-  const fs = internals.builtin('fs');
-  // Tools that transform modules replace one of these.
+  const fs = builtin('fs');
+  const hooks = versions.loadHooks();
+  const ownHooks = hooks.length;
+  // Tools that transform modules change one of these.
   const isLoaderPatched = () =>
+    hooks.length > ownHooks ||
     prototype._compile !== compile ||
     Module.wrap !== wrap ||
     Module.wrapper[0] !== head ||
@@ -120,7 +108,7 @@ function serveCommonJs() {
   prototype.load = function (/** @type {string} */ path) {
     const file = files[path];
     files[path] = undefined;
-    if (file && !isLoaderPatched() && !usesSourceMaps()) {
+    if (file && !isLoaderPatched() && !versions.mapsPackages()) {
       this[kModuleSource] ??= file.source;
       this._compile = (/** @type {any[]} */ ...args) => {
         delete this._compile;
@@ -138,33 +126,28 @@ function serveCommonJs() {
 }
 
 function serveEsModules() {
-  const utilities = internals.builtin('internal/modules/esm/utils');
+  const utilities = builtin('internal/modules/esm/utils');
   const compile = utilities.compileSourceTextModule;
-  utilities.compileSourceTextModule = (/** @type {any[]} */ ...[url, source, loader]) => {
+  utilities.compileSourceTextModule = (/** @type {any[]} */ ...[url, source, ...rest]) => {
     const file = files[url];
     files[url] = undefined;
-    const isSame = file?.source === source && loader && !usesSourceMaps();
-    return isSame ? file?.compiled : compile(url, source, loader);
+    const isSame = file?.source === source && !versions.mapsPackages();
+    return isSame ? file?.compiled : compile(url, source, ...rest);
   };
 
-  const prototype = Object.getPrototypeOf(internals.esmLoader());
+  const prototype = Object.getPrototypeOf(esmLoader());
   const { load } = prototype;
   prototype.load = function (/** @type {string} */ url, /** @type {object} */ context) {
     const source = files[url]?.source;
     if (source === undefined) return apply(load, this, [url, context]);
-    // Reading the file would let the event loop turn.
-    return new NativePromise((resume) => setImmediate(resume)).then(() =>
-      apply(load, this, [url, { ...context, source }]),
-    );
+    const loadKnown = () => apply(load, this, [url, { ...context, source }]);
+    if (!versions.READS_ASYNCHRONOUSLY) return loadKnown();
+    return new NativePromise((resume) => setImmediate(resume)).then(loadKnown);
   };
 }
 
-/**
- * @param {string[]} names of the packages that the job asked for
- * @param {typeof internals} provided
- */
-function precompile(names, provided) {
-  internals = provided;
+/** @param {string[]} names of the packages that the job asked for */
+function precompile(names) {
   compilePackages(names);
   serveCommonJs();
   serveEsModules();

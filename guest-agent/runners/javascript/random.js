@@ -88,8 +88,10 @@ function replaceRandom(contextify) {
       for (const [owner, name] of [
         [crypto, 'randomInt'],
         [crypto, 'randomUUID'],
+        [crypto, 'randomUUIDv7'],
         [Object.getPrototypeOf(crypto.webcrypto), 'randomUUID'],
       ]) {
+        if (!owner[name]) continue;
         owner[name] = new Proxy(owner[name], {
           apply(real, self, args) {
             reseedIfForked();

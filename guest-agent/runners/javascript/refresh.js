@@ -2,6 +2,7 @@
 
 'use strict';
 
+const { setEnvironment } = require('./agent.js');
 const { asNative, builtin, internalBinding, Module } = require('./internals.js');
 
 const { apply } = Reflect;
@@ -39,9 +40,7 @@ function replaceClocks() {
 
 /** @param {Record<string, string>} env */
 function replaceEnvironment(env) {
-  // Setting them all anew keeps their order. Node itself follows a change of TZ.
-  for (const name of Object.keys(process.env)) delete process.env[name];
-  Object.assign(process.env, env);
+  setEnvironment(env);
   Module._initPaths();
 }
 

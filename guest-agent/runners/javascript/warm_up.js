@@ -2,21 +2,14 @@
 
 'use strict';
 
-const { readFileSync, unlinkSync, writeFileSync } = require('node:fs');
+const { unlinkSync, writeFileSync } = require('node:fs');
+const { pathToFileURL } = require('node:url');
+const { JOB_DIR } = require('./agent.js');
 const { Call, RESULT } = require('./call.js');
 const { describe } = require('./exit.js');
-const {
-  BuiltinModule,
-  builtin,
-  esmLoader,
-  forgetModulesIn,
-  interceptOnce,
-  Module,
-  node,
-} = require('./internals.js');
+const { builtin, forgetModulesIn, interceptOnce, Module, node } = require('./internals.js');
 const { encodeResult } = require('./json.js');
-
-const JOB_DIR = '/run/oncevm/job';
+const { READS_ASYNCHRONOUSLY, runtime } = require('./versions.js');
 
 // Only modules whose loading reads nothing that a job can change.
 const PRELOADED = `
@@ -27,15 +20,6 @@ const PRELOADED = `
 
 function preload() {
   for (const id of PRELOADED.trim().split(/\s+/)) builtin(id);
-  forgetPackageFiles();
-}
-
-/** Node has cached that the workspace has no package.json, but a job may bring one. */
-function forgetPackageFiles() {
-  const reader = BuiltinModule.map.get('internal/modules/package_json_reader');
-  const inUse = reader.exports;
-  reader.loaded = false;
-  Object.assign(inUse, reader.compileForInternalLoader());
 }
 
 /**
@@ -50,34 +34,11 @@ function resolveMainFile() {
     realPaths = options[builtin('internal/fs/utils').realpathCacheKey];
     return realpath(file, options);
   });
-  builtin('internal/modules/helpers').toRealPath(Module._findPath(path, null, true));
+  Module._findPath(path, null, true);
   return () => {
     realPaths?.delete(path);
     forgetModulesIn(path);
   };
-}
-
-/**
- * Node reads an ES module with four trips to a thread pool that it must first start. This reads
- * it at once, but still from the event loop's poll phase, which fixes the order of its timers.
- * @param {() => string} mainUrl
- */
-function shortenEsmLoad(mainUrl) {
-  const { port1, port2 } = new (builtin('internal/worker/io').MessageChannel)();
-  let resume = () => {};
-  port1.on('message', () => {
-    port1.unref();
-    resume();
-  });
-  port1.unref();
-  interceptOnce(esmLoader(), 'load', (load, url, context) => {
-    if (url !== mainUrl() || process.mainModule) return load(url, context);
-    port1.ref();
-    port2.postMessage(null);
-    return new Promise((resolve) => {
-      resume = () => resolve(readFileSync(process.argv[1], 'utf8'));
-    }).then((source) => load(url, { ...context, source }));
-  });
 }
 
 /** Runs the code that most jobs need, which V8 compiles only on first use. */
@@ -96,17 +57,27 @@ function exercise() {
   clearTimeout(setTimeout(() => {}));
   clearImmediate(setImmediate(() => {}));
   builtin('crypto').createHash('sha256').update('text').digest('hex');
+  exerciseLoaders(encodeResult(sample, 'mark'));
+}
 
-  const [script, esModule] = [`${JOB_DIR}/script.js`, `${JOB_DIR}/module.js`];
+/** Runs a function from each kind of module. @param {string} inputs */
+function exerciseLoaders(inputs) {
+  /** @type {(name: string, source: string, load: (path: string) => unknown) => void} */
+  const run = (name, source, load) => {
+    const path = `${JOB_DIR}/${name}`;
+    writeFileSync(path, `${source} const handler = (it) => it;`);
+    new Call('handler', inputs, 'mark', runtime).after(path);
+    load(path);
+    node._tickCallback();
+    unlinkSync(path);
+    // If a release of Node has broken functions, there is no result, and so no snapshot.
+    unlinkSync(RESULT);
+  };
+  run('script.js', 'require("node:fs"); require("path");', (it) => Module._load(it, null, false));
   const source = 'import { escape } from "node:querystring"; export default await escape("a");';
-  writeFileSync(script, 'require("node:fs"); require("path"); const handler = (it) => it;');
-  writeFileSync(esModule, source);
-  new Call('handler', encodeResult(sample, 'mark'), 'mark').afterCommonJs();
-  Module._load(script, null, false);
-  interceptOnce(esmLoader(), 'load', (load, url, context) => load(url, { ...context, source }));
-  esmLoader().import(builtin('url').pathToFileURL(esModule).href, undefined, { __proto__: null });
+  if (READS_ASYNCHRONOUSLY) import(`data:text/javascript,${source}`);
+  else run('module.js', source, (it) => import(pathToFileURL(it).href));
   node._tickCallback();
-  for (const path of [script, esModule, RESULT]) unlinkSync(path);
   forgetModulesIn(JOB_DIR);
 }
 
@@ -144,4 +115,4 @@ function leaveSpareMemory() {
   }
 }
 
-module.exports = { leaveSpareMemory, preload, exercise, resolveMainFile, shortenEsmLoad };
+module.exports = { leaveSpareMemory, preload, exercise, resolveMainFile };
