@@ -20,6 +20,9 @@ pub(crate) const UPPER: &str = "writable/upper";
 /// The root of the cgroups, likewise.
 pub(crate) const CGROUPS: &str = "cgroup";
 
+/// Where code that was written for hosted notebooks saves its files.
+const DATA: &str = "/mnt/data";
+
 const NO_SUID: MountFlags = MountFlags::NOSUID;
 const PLAIN: MountFlags = NO_SUID.union(MountFlags::NODEV);
 const NO_ATIME: MountFlags = PLAIN.union(MountFlags::NOATIME);
@@ -62,17 +65,29 @@ pub(crate) fn set_up(settings: &Settings) -> io::Result<()> {
     // If the image's is empty, a new one spares every lookup in it the lower layer.
     let _ = fs::remove_dir(paths::WORKSPACE);
     let [user, group] = settings.user;
-    for directory in [paths::WORKSPACE, paths::HOME, paths::JOB] {
+    let give_to_user = |directory: &Path| {
         make_directory(directory, 0o755)?;
         chown(directory, Some(user), Some(group))
-            .context(format_args!("give {directory} to the user"))?;
+            .context(format_args!("give {} to the user", directory.display()))
+    };
+    for directory in [paths::WORKSPACE, paths::HOME, paths::JOB] {
+        give_to_user(directory.as_ref())?;
+    }
+    // An image with a file or a link in the way keeps it.
+    let _ = fs::create_dir_all("/mnt");
+    if fs::create_dir(DATA).is_ok() {
+        give_to_user(DATA.as_ref())?;
     }
     make_directory("/tmp", 0o1777)?;
     if let Some(links) = &settings.volume_links {
         fs::create_dir_all(paths::PACKAGES)?;
         mount("/dev/vdb", paths::PACKAGES, "erofs", READ_ONLY, "")?;
         for (path, target) in links {
-            Path::new(path).parent().map(fs::create_dir_all).transpose()?;
+            let parent = Path::new(path).parent().ok_or(io::ErrorKind::InvalidInput)?;
+            fs::create_dir_all(parent)?;
+            for directory in parent.ancestors().take_while(|it| it.starts_with(paths::HOME)) {
+                give_to_user(directory)?;
+            }
             // The image may have a link of its own there.
             let _ = fs::remove_file(path);
             symlink(target, path).context(format_args!("link {path}"))?;
@@ -95,15 +110,25 @@ fn enter_root(settings: &Settings) -> io::Result<()> {
     make_directory("/dev/shm", 0o755)?;
     rustix::mount::mount_bind("/writable/shm", "/dev/shm").context("mount /dev/shm")?;
     if settings.has_scratch_disk {
-        let disk = if settings.volume_links.is_some() { "/dev/vdc" } else { "/dev/vdb" };
+        let is_third = settings.volume_links.is_some() || settings.has_tools_disk;
+        let disk = if is_third { "/dev/vdc" } else { "/dev/vdb" };
         mount(disk, "/writable", "ext4", NO_ATIME, "noinit_itable,nobarrier")?;
     }
     make_directory("/writable/upper", 0o755)?;
     make_directory("/writable/work", 0o700)?;
-    let layers = "lowerdir=/image,upperdir=/writable/upper,workdir=/writable/work";
+    let mut lower = "/image";
+    if settings.has_tools_disk {
+        make_directory("/tools", 0o755)?;
+        mount("/dev/vdb", "/tools", "erofs", READ_ONLY, "")?;
+        lower = "/image:/tools";
+    }
+    let layers = format!("lowerdir={lower},upperdir=/writable/upper,workdir=/writable/work");
     mount_on("overlay", "/new", NO_ATIME, &format!("{layers},redirect_dir=on,xino=on"))?;
 
     mount_on("proc", "/new/proc", PLAIN, "")?;
+    mount_on("sysfs", "/new/sys", READ_ONLY, "")?;
+    mount_on("cgroup2", "/new/sys/fs/cgroup", READ_ONLY, "")?;
+    mount_on("mqueue", "/dev/mqueue", PLAIN, "")?;
     mount_on("devpts", "/dev/pts", NO_SUID, "mode=0620,ptmxmode=0666")?;
     fs::create_dir_all("/new/dev")?;
     rustix::mount::mount_move("/dev", "/new/dev").context("move /dev")?;
@@ -139,8 +164,9 @@ fn mount(
         .context(format_args!("mount {source} on {target}"))
 }
 
-fn make_directory(path: &str, mode: u32) -> io::Result<()> {
+fn make_directory(path: impl AsRef<Path>, mode: u32) -> io::Result<()> {
+    let path = path.as_ref();
     fs::create_dir_all(path)
         .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
-        .context(format_args!("make {path}"))
+        .context(format_args!("make {}", path.display()))
 }

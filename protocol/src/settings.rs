@@ -22,6 +22,8 @@ pub struct Settings {
     pub user: [u32; 2],
     /// If the second disk is a volume for [`crate::paths::PACKAGES`], the links that lead into it.
     pub volume_links: Option<Vec<(String, String)>>,
+    /// Whether the second disk instead has build tools, which go under the root's own files.
+    pub has_tools_disk: bool,
     /// Whether the last disk takes what is written, in place of memory.
     pub has_scratch_disk: bool,
 }

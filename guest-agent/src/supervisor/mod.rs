@@ -17,7 +17,7 @@ use std::mem;
 use std::path::PathBuf;
 
 use oncevm_protocol::{
-    Channel, Ending, Exit, Program, Reply, Run, RunnerMode, Settings, Tag, paths,
+    Channel, Ending, Exit, Program, Reply, ResultFile, Run, RunnerMode, Settings, Tag, paths,
 };
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::process::{
@@ -170,7 +170,9 @@ impl<'a> Supervisor<'a> {
         let inline_cell = run.cell.filter(|_| self.takes_inline_cell(run));
         let mut task = Task::new(Output::Foreground(Foreground::new(stream, run)), self.oom_kills);
         task.ends_input = !run.has_stdin;
-        if run.owns_vm && run.program.is_some() {
+        // A compiler makes the program for that runner.
+        let is_compiler = matches!(run.result, Some((ResultFile::Program, _)));
+        if run.owns_vm && run.program.is_some() && !is_compiler {
             self.kill_idle_runner();
         }
         if is_cell || run.program.is_none() {
