@@ -52,15 +52,40 @@ pub(crate) fn serve(
             server.send(ticket, &target, &mut request, &mut *client)?;
         // A cookie can be as good as the credential.
         response.headers.remove(|name| name == "set-cookie");
+        let for_guest = |url: &str| Some(upstream_url(&account.name) + &server.below_base(url)?);
         for (name, value) in &mut response.headers.0 {
-            if name.eq_ignore_ascii_case("location")
-                && let Some(path) = server.below_base(value)
-            {
-                *value = (upstream_url(&account.name) + &path).into();
+            let Ok(text) = str::from_utf8(value) else { continue };
+            let rewritten = match &*name.to_ascii_lowercase() {
+                "location" | "content-location" => for_guest(text),
+                "link" => Some(rewrite_links(text, for_guest)),
+                _ => None,
+            };
+            if let Some(text) = rewritten {
+                *value = text.into();
             }
         }
         Ok(http::relay_response(&request, (response, body), redactor, client)?)
     })
+}
+
+/// Replaces each target in a `Link` header: what is in angle brackets, outside of quotes (RFC 8288).
+fn rewrite_links(header: &str, rewrite: impl Fn(&str) -> Option<String>) -> String {
+    let (mut rewritten, mut rest, mut is_quoted) = (String::new(), header.chars(), false);
+    while let Some(next) = rest.next() {
+        rewritten.push(next);
+        match (next, is_quoted) {
+            ('"', _) => is_quoted = !is_quoted,
+            ('\\', true) => rewritten.extend(rest.next()),
+            ('<', false) => {
+                let text = rest.as_str();
+                let (target, after) = text.split_at(text.find('>').unwrap_or(text.len()));
+                rewritten += rewrite(target).as_deref().unwrap_or(target);
+                rest = after.chars();
+            }
+            _ => {}
+        }
+    }
+    rewritten
 }
 
 impl Upstream {
@@ -102,16 +127,17 @@ impl Upstream {
         self.url.path.trim_end_matches('/')
     }
 
-    /// Maps a redirect to a path below the base URL, so that the guest can follow it through the
+    /// Maps a redirect or a link to a path below the base URL, so that the guest can follow it through the
     /// gateway. The host never follows redirects.
-    fn below_base(&self, location: &[u8]) -> Option<String> {
-        let location = str::from_utf8(location).ok()?;
+    fn below_base(&self, location: &str) -> Option<String> {
         let is_here =
             |url: &Url| (url.is_https, &url.authority) == (self.url.is_https, &self.url.authority);
         let path = match location.starts_with('/') && !location.starts_with("//") {
             true => location.into(),
             false => Url::parse(location).filter(is_here)?.path,
         };
-        path.strip_prefix(self.base_path()).filter(|rest| rest.starts_with('/')).map(String::from)
+        path.strip_prefix(self.base_path())
+            .filter(|rest| rest.starts_with(['/', '?']))
+            .map(String::from)
     }
 }

@@ -77,6 +77,19 @@ fn the_host_follows_no_redirect() {
 }
 
 #[test]
+fn a_guest_can_follow_the_links_to_further_pages() {
+    let mock = Mock::start(|request, stream| {
+        let links = request.rsplit("\r\n").next().unwrap();
+        reply(stream, &format!("200 OK\r\nLink: {links}"), "");
+    });
+    let (vm, own) = (api(&mock), "http://127.0.0.1:7879/upstream/it/items/1");
+    let others = r#"; rel="next"; title="\"</v1/a>", <http://evil.test/v1/a>; rel=help"#;
+    let links = format!("<http://api.test/v1/items/1?page=2,3>{others}, </v1/items/1>; rel=first");
+    let seen = format!("Link: <{own}?page=2,3>{others}, <{own}>; rel=first\r\n");
+    assert_response(&vm.ask("POST /upstream/it/echo", &links), 200, &seen);
+}
+
+#[test]
 fn a_server_that_echoes_the_secret_does_not_reveal_it() {
     let mock = Mock::start(|request, mut stream| {
         if request.ends_with("zip") {
