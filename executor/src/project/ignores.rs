@@ -34,6 +34,10 @@ impl Ignores {
         outer.into_iter().rev().try_for_each(|it| ignores.read_rules(it)).map(|()| ignores)
     }
 
+    pub(super) fn is_enabled(&self) -> bool {
+        self.is_enabled
+    }
+
     /// Call it for each directory that is listed, after its parents.
     pub(super) fn enter(&mut self, directory: &Path, is_root: bool) -> Result<(), Error> {
         if !self.is_enabled {

@@ -1,6 +1,7 @@
 //! A host directory that is copied into a guest, and to which the guest's changes can be applied.
 
 mod apply;
+mod caches;
 mod conversion;
 mod git;
 mod ignores;
@@ -101,12 +102,11 @@ impl Project {
     }
 
     /// The changes in `/workspace` that [`Self::patch`] and [`Self::apply`] skip: those to ignored
-    /// paths, except where one of the project's files was moved to an ignored path.
+    /// paths and tools' caches, except where one of the project's files was moved to such a path.
     pub fn left_out<'a>(&self, changes: &'a Changes) -> Vec<&'a Change> {
-        let moved = self.moved_to_ignored(changes);
+        let (moved, omits) = (self.moved_to_ignored(changes), self.omits(changes));
         let is_left_out = |change: &&Change| {
-            below_workspace(change).is_some_and(|it| !moved.contains_key(it))
-                && self.leaves_out(change)
+            below_workspace(change).is_some_and(|it| !moved.contains_key(it)) && omits(change)
         };
         changes.list.iter().filter(is_left_out).collect()
     }
@@ -130,8 +130,8 @@ impl Project {
             return Err(Error::Changes { problem });
         }
         let mut selected = BTreeMap::new();
-        let moved = self.moved_to_ignored(changes).into_values();
-        for change in changes.list.iter().filter(|change| !self.leaves_out(change)).chain(moved) {
+        let (moved, omits) = (self.moved_to_ignored(changes).into_values(), self.omits(changes));
+        for change in changes.list.iter().filter(|change| !omits(change)).chain(moved) {
             let path = below_workspace(change).unwrap_or(&change.path);
             let is_complete = match (change.change, change.kind) {
                 (_, FileKind::Other) => {

@@ -24,8 +24,9 @@ impl Project {
         }
         // Maps each content to its first ignored file, or to `None` if an unignored file has it.
         let (mut by_content, mut unknown_by_size) = (HashMap::new(), HashMap::new());
+        let omits = self.omits(changes);
         for (path, change) in written {
-            let is_ignored = self.leaves_out(change);
+            let is_ignored = omits(change);
             match change.content.as_deref() {
                 Some([]) => {}
                 Some(content) if is_ignored => {
@@ -70,9 +71,10 @@ impl Project {
         let (deleted, mut written): (Vec<_>, Vec<_>) =
             all.partition(|(_, it)| it.change == ChangeKind::Deleted);
         let deleted: HashSet<_> = deleted.into_iter().map(|(path, _)| path).collect();
+        let omits = self.omits(changes);
         written.retain(|(path, change)| {
             let origin = |to| Some(origins.get(to)?.join(path.strip_prefix(to).ok()?));
-            self.leaves_out(change)
+            omits(change)
                 && path.ancestors().filter_map(origin).any(|it| deleted.contains(&*it))
                 && self.root.join(path).symlink_metadata().is_err()
         });

@@ -261,3 +261,22 @@ fn what_the_guest_never_saw_is_not_deleted_and_a_truncated_diff_is_refused() {
     let kept = Vec::from_iter(contents(root.path()).into_keys());
     assert_eq!(kept, [".gitignore", "src/.env"].map(PathBuf::from));
 }
+
+#[test]
+fn a_patch_has_the_edit_and_none_of_the_caches_that_tools_left() {
+    let root = directory(&[("app.py", b"old\n")]);
+    let changes = changes([
+        Change { change: ChangeKind::Modified, ..file("app.py", b"new\n") },
+        file(".pytest_cache/.gitignore", b"# Created by pytest automatically.\n*\n"),
+        file(".pytest_cache/v/cache/nodeids", b"[]"),
+        file("__pycache__/app.cpython-313.pyc", b"\0"),
+        file("logs/.gitignore", b"*\n!.gitignore\n"),
+    ]);
+    let paths = |project: Project| {
+        let list = git(root.path(), &["apply", "--numstat"], &project.patch(&changes).unwrap());
+        Vec::from_iter(list.lines().map(|line| line.rsplit('\t').next().unwrap().to_owned()))
+    };
+    assert_eq!(paths(Project::open(root.path()).unwrap()), ["app.py", "logs/.gitignore"]);
+    assert_eq!(Project::open(root.path()).unwrap().left_out(&changes).len(), 3);
+    assert_eq!(paths(Project::open_with_ignored(root.path()).unwrap()).len(), 5);
+}
