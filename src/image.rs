@@ -88,6 +88,9 @@ pub(crate) struct Build {
     /// Build the kernel and the root disk only, which needs KVM only for steps that run in a VM
     #[arg(long)]
     no_snapshot: bool,
+    /// Also build the disk of compilers that packages with native code would need
+    #[arg(long)]
+    build_tools: bool,
 }
 
 pub(crate) fn execute(command: Command) -> Result<()> {
@@ -158,6 +161,11 @@ fn build(store: &Store, arguments: &Build) -> Result<()> {
             None if arguments.fresh => store.rebuild_with(recipe, &bars, &executor)?,
             None => store.build_with(recipe, &bars, &executor)?,
         };
+        match recipe.build_tools().filter(|_| arguments.build_tools) {
+            Some(tools) if arguments.fresh => _ = store.rebuild_with(&tools, &bars, &executor)?,
+            Some(tools) => _ = store.build_with(&tools, &bars, &executor)?,
+            None => {}
+        }
         if !arguments.no_snapshot {
             executor.get()?.prepare(image.name())?;
         }
@@ -242,7 +250,7 @@ fn list(store: &Store, as_json: bool) -> Result<()> {
         return print_line(Value::Array(rows));
     }
     let line = |[name, digest, size, text]: [&str; 4]| {
-        print_line(format_args!("{name:<16} {digest:<19.19} {size:>8}  {}", text.escape_debug()))
+        print_line(format_args!("{name:<20} {digest:<19.19} {size:>8}  {}", text.escape_debug()))
     };
     line(["NAME", "DIGEST", "SIZE", "DESCRIPTION"])?;
     for row in &rows {

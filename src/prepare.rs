@@ -27,8 +27,7 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn execute(Arguments { name, packages, tenant }: Arguments) -> Result<()> {
-    let job = Job::new(name, "").packages(&packages.names);
-    let job = set(job, packages.requirements()?, Job::requirements);
+    let job = packages.add_to(Job::new(name, ""))?;
     let builder = Executor::builder().progress(ProgressBars::default()).on_warning(warnings::show);
     // An executor with one tenant would lend it the common snapshot, and make it none.
     let names = tenant.iter().flat_map(|name| [name.as_str(), ""]);

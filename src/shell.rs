@@ -60,10 +60,18 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<u8> {
     let mut spec =
         SandboxSpec::new(image).lifetime(sandbox_lifetime).idle_timeout(sandbox_lifetime);
     spec = spec.packages(&workspace.packages.names).grants(grants.names());
-    spec = set(spec, workspace.packages.requirements()?, SandboxSpec::requirements);
+    spec = workspace
+        .packages
+        .requirements()
+        .into_iter()
+        .try_fold(spec, SandboxSpec::requirements_file)?;
+    spec = if workspace.install { spec.install() } else { spec };
     spec = set(spec, project.as_ref(), SandboxSpec::project);
     spec = env.iter().fold(spec, |spec, (name, value)| spec.env(name, value));
     let sandbox = Arc::new(grants.define(workspace.executor(ceilings))?.start()?.sandbox(spec)?);
+    for warning in sandbox.warnings() {
+        notify(warning);
+    }
     for ports in publish {
         publish::publish(&sandbox, *ports)?;
     }

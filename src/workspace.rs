@@ -2,17 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail};
-use oncevm_executor::unstable::as_utf8;
-use oncevm_executor::{Builder, Ceilings, Changes, Executor, Project};
-use oncevm_server::{describe_change, read_file};
+use anyhow::{Result, bail};
+use oncevm_executor::{Builder, Ceilings, Changes, Executor, Job, Project};
+use oncevm_server::describe_change;
 
 use crate::exit_code::INTERNAL_ERROR;
 use crate::output::notify;
 use crate::progress::ProgressBars;
 use crate::{warnings, write_back};
-
-const MAX_REQUIREMENTS_BYTES: u64 = 16 << 20;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Files and packages")]
@@ -23,6 +20,9 @@ pub(crate) struct Flags {
     /// Also copy ignored files, in both directions
     #[arg(long, requires = "dir")]
     no_ignore: bool,
+    /// Provide the packages of the project's lock, requirements or project file
+    #[arg(short, long, requires = "dir", conflicts_with = "requirements")]
+    pub(crate) install: bool,
     /// Report what changed, anywhere in the guest
     #[arg(long)]
     diff: bool,
@@ -47,18 +47,21 @@ pub(crate) struct PackageFlags {
         value_name = "SPEC"
     )]
     pub(crate) names: Vec<String>,
-    /// Provide the packages of a requirements or lock file
+    /// Provide the packages of a requirements, project or lock file
     #[arg(short, long, value_name = "FILE")]
     requirements: Option<PathBuf>,
 }
 
 impl PackageFlags {
-    pub(crate) fn requirements(&self) -> Result<Option<String>> {
-        let Some(path) = &self.requirements else { return Ok(None) };
-        let bytes = read_file(path, MAX_REQUIREMENTS_BYTES)?;
-        let text = as_utf8(&bytes).map_err(|problem| anyhow!("{}: {problem}", path.display()))?;
-        // Invalid UTF-8 can only be in a comment, so replacing it is harmless.
-        Ok(Some(String::from_utf8_lossy(&text).into()))
+    pub(crate) fn requirements(&self) -> Option<&Path> {
+        self.requirements
+            .as_deref()
+            .map(|path| if path == "-" { "/dev/stdin".as_ref() } else { path })
+    }
+
+    pub(crate) fn add_to(&self, job: Job) -> Result<Job> {
+        let job = job.packages(&self.names);
+        Ok(self.requirements().into_iter().try_fold(job, Job::requirements_file)?)
     }
 }
 

@@ -4,9 +4,11 @@
 #
 # Resolves gems for the guest's Ruby, and fetches them without unpacking. `gem fetch` leaves
 # dependencies out, and `gem install` chooses for the host's Ruby and runs a gem's code.
+# It leaves the file has-extensions if a gem needs a compiler.
 
 require "digest"
 require "json"
+require "rubygems/package"
 require "rubygems/remote_fetcher"
 require "rubygems/resolver"
 
@@ -63,7 +65,8 @@ def fetch(release, index)
     abort "#{name} does not match its checksum in the lock"
   end
   # The number keeps each gem after those that it depends on.
-  File.binwrite(File.join(DIR, "#{index.to_s.rjust(5, "0")}-#{name}.gem"), bytes)
+  File.binwrite(path = File.join(DIR, "#{index.to_s.rjust(5, "0")}-#{name}.gem"), bytes)
+  File.write("has-extensions", "") if Gem::Package.new(path).spec.extensions.any?
 end
 
 Gem.configuration

@@ -27,6 +27,8 @@ pub trait Guests {
 pub struct Task<'a> {
     /// The image to boot. It need not be in the store's catalog, and its runner is not started.
     pub image: &'a Image,
+    /// An image whose files the guest also has, where `image` has none of that name.
+    pub tools: Option<&'a Image>,
     /// A host directory, and the guest path to copy it to. The copy is not reported as a change.
     pub input: Option<(&'a Path, &'a str)>,
     /// Run in order as root, in `/workspace`.

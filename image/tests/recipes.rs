@@ -160,3 +160,53 @@ fn a_recipe_changed_in_code_is_checked_again() {
     let error = Store::open(dir.path()).unwrap().build(&recipe, &Silent).unwrap_err();
     assert!(matches!(error, Error::Recipe { .. }), "{error}");
 }
+
+#[test]
+fn a_version_selects_its_own_image_or_the_default() {
+    for (asked, found) in [
+        ("python@3.13", Some("python")),
+        ("PY@3.11", Some("python@3.11")),
+        ("node", Some("javascript")),
+        ("node@22", Some("javascript@22")),
+        ("c++", Some("cpp")),
+        ("python@3", None),
+        ("python@", None),
+        ("_python", None),
+    ] {
+        assert_eq!(Recipe::builtin(asked).map(|it| it.name).as_deref(), found, "{asked}");
+    }
+    assert!(!Recipe::builtin("python@3.11").unwrap().answers_to("python"));
+}
+
+#[test]
+fn a_recipe_adds_to_the_one_that_it_extends() {
+    let python = Recipe::builtin("python").unwrap();
+    let own =
+        "root.packages = ['jq']\nmachine.memory_mib = 512\nroot.files.'/usr/bin/python' = 'a'";
+    let recipe = load(format!("{HEAD}extends = 'PY'\n{own}")).unwrap();
+    assert_eq!(recipe.root.packages, [python.root.packages, vec!["jq".into()]].concat());
+    assert_eq!((recipe.machine.memory_mib, &recipe.env), (512, &python.env));
+    assert!(!recipe.root.symlinks.contains_key("/usr/bin/python"));
+    assert!(!recipe.answers_to("py") && recipe.description.is_empty());
+    assert_eq!(recipe.language.unwrap().runner, python.language.unwrap().runner);
+
+    assert_refused(format!("{HEAD}extends = 'cobol'"), "extends \"cobol\": it is neither");
+    assert_refused(format!("{HEAD}extends = 'demo.toml'"), "extend each other in a cycle");
+    assert_refused(format!("{HEAD}extends = 'python'\nroot.pakages = []"), "line 4: unknown field");
+}
+
+#[test]
+fn a_parents_files_are_relative_to_the_parent() {
+    let dir = TempDir::new().unwrap();
+    let write = |name: &str, text: &str| fs::write(dir.path().join(name), text).unwrap();
+    fs::create_dir(dir.path().join("base")).unwrap();
+    write("base/warm.pl", "# warm");
+    write("base/perl.toml", &format!("{HEAD}{LANGUAGE}runner.file = 'warm.pl'"));
+    write("more.pl", "# more");
+    let own = "language.command = ['perl', '-w', 'main.pl']\nlanguage.runner.helpers = ['more.pl']";
+    write("own.toml", &format!("{HEAD}extends = 'base/perl.toml'\n{own}"));
+    let recipe = Recipe::from_file(dir.path().join("own.toml")).unwrap();
+    let runner = recipe.language.unwrap().runner.unwrap();
+    assert_eq!(Vec::from_iter(runner.files()), [("warm.pl", "# warm"), ("more.pl", "# more")]);
+    assert_eq!(runner.command, ["perl", "-w", "main.pl"]);
+}

@@ -20,6 +20,7 @@ Examples:
   oncevm run python -c 'def handler(n): return n * 2' --inputs 21
   oncevm run python-data --mode cell -c 'import pandas; pandas.Series([1, 4, 9]).plot()'
   oncevm run python --mode command -- uname -a
+  oncevm run python --dir . --install --mode command -- pytest
   oncevm run python --dir . --patch fix.patch -p black --mode command -- black .
   oncevm run bash --egress example.com -c 'curl -s https://example.com'
   echo '{\"language\": \"python\", \"code\": \"print(1)\"}' | oncevm run --request -
@@ -144,12 +145,10 @@ impl Arguments {
             };
         }
         job = self.files.iter().try_fold(job, |job, file| add_file(job, file, &ceilings))?;
-        job = set(job, self.workspace.packages.requirements()?, Job::requirements);
+        job = self.workspace.packages.add_to(job)?;
+        job = if self.workspace.install { job.install() } else { job };
         job = if self.workspace.wants_changes() { job.diff() } else { job };
-        Ok(job
-            .packages(&self.workspace.packages.names)
-            .grants(self.grants.names())
-            .args(&self.args))
+        Ok(job.grants(self.grants.names()).args(&self.args))
     }
 
     /// A job with the code, and the language that the positional arguments give.

@@ -114,6 +114,9 @@ pub(crate) fn stream(
 
 /// Prints what the program's own output does not say, and chooses the exit code.
 fn report_outcome(run: &Run, time_flag: &str) -> u8 {
+    for warning in &run.warnings {
+        notify(warning);
+    }
     if run.stdout_truncated || run.stderr_truncated {
         notify("output past --output-bytes was dropped");
     }

@@ -322,6 +322,7 @@ go_module(
     },
     "require example.test/words v1.0.0",
 )
+go_module("example.test/rootless", "v1.0.0", {"group/group.go": "package group"})
 
 print(BASE, flush=True)
 threading.Thread(target=server.serve_forever, daemon=True).start()

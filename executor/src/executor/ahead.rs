@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::progress::reporting_to;
+use crate::progress::{reporting_to, tell_caller};
 use crate::scheduler::{Scheduler, block_on};
 use crate::shared::Shared;
 use crate::{Cancel, Error, Executor, ImageInfo, Job, Progress};
@@ -45,7 +45,10 @@ fn build(Shared { admission, provider, .. }: &Shared, job: &Job) -> Result<Image
     admission.tenants.ceilings(&job.tenant).check_contents(job)?;
     admission.spend(&job.tenant)?;
     let base = provider.built_base_pool(job)?;
-    let packages = provider.requested_packages(job, base.image.recipe())?;
+    let (packages, warnings) = provider.requested_packages(job, base.image.recipe())?;
+    for warning in &warnings {
+        tell_caller(warning);
+    }
     let image = &provider.tenant_pool(&base, packages.as_ref(), &job.tenant)?.image;
     Ok(ImageInfo::new(image.recipe(), Some(image.digest()), true))
 }

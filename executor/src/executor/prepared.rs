@@ -55,14 +55,14 @@ impl PreparedJob {
         let base = provider.base_pool(&job)?;
         let recipe = base.image.recipe();
         services.grants.admit(&mut job, recipe)?;
-        let packages = provider.requested_packages(&job, recipe)?;
+        let (packages, warnings) = provider.requested_packages(&job, recipe)?;
         let mut plan = Plan::new(&job, recipe, None, true)?;
         admission.spend(&job.tenant)?;
         let pool = provider.tenant_pool(&base, packages.as_ref(), &job.tenant)?;
         if pool.volume.is_some() {
             plan = Plan::new(&job, recipe, pool.volume.as_ref(), true)?;
         }
-        let run = Run::new(random::new_id()?, pool.image.digest());
+        let run = Run { warnings, ..Run::new(random::new_id()?, pool.image.digest()) };
         let _volume = admission.volume_shares.begin_use(&job.tenant, pool.volume.as_ref());
         Ok(Self { job, limits, plan, run, _volume, pool, shared: shared.clone() })
     }

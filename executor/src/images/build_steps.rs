@@ -59,7 +59,7 @@ impl BuildVms<'_> {
         let work_dir = store.temp_dir().map_err(Error::Image)?;
         let spec = self.context.snapshot_spec(task.image.clone())?;
         let scratch_mib = self.working_space_mib().min(SCRATCH_MIB.into()) as u32;
-        let guest = spec.boot_for_building(isolation, scratch_mib, work_dir.path())?;
+        let guest = spec.boot_for_building(isolation, task.tools, scratch_mib, work_dir.path())?;
         let room = u64::from(guest.scratch_mib.unwrap_or_default()) << 20;
         let (queue, anyone) = (&self.admission.queue, ("", Allowance::UNLIMITED));
         let _permit =
@@ -102,7 +102,7 @@ fn run_command(session: &Arc<Session>, task: &Task, command: &[String]) -> Resul
         .into_iter()
         .filter(|(name, _)| *name != "PATH" || !recipe.env.contains_key("PATH"));
     env.extend(root_env.map(|(name, value)| (name.into(), value.into())));
-    let program = Some(setup::program(command, &[], env));
+    let program = Some(setup::program(&[], command, env));
     let run = Run { program, output_bytes: u64::MAX, ..Run::default() };
     let step = Step { run, wall: TIME_LIMIT, ..Step::default() };
 

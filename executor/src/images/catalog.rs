@@ -83,6 +83,11 @@ pub(crate) fn find(store: &Store, name: &str) -> Result<Found, Error> {
         (Some(image), Some(recipe)) if image.is_builtin() && *image.recipe() != recipe => {
             Ok(Found::Unbuilt(recipe.into()))
         }
+        // The user's own image has taken a built-in's name, and may have another version.
+        (Some(image), _) if name.contains('@') && !image.recipe().answers_to(name) => {
+            let problem = format!("image {} has been replaced by another version", image.name());
+            Err(Error::invalid("language", problem))
+        }
         (Some(image), _) => Ok(Found::Stored(image.into())),
         (None, Some(recipe)) => Ok(Found::Unbuilt(recipe.into())),
         (None, None) => {
@@ -97,11 +102,13 @@ pub(crate) fn names(store: &Store) -> Result<BTreeSet<String>, Error> {
 }
 
 /// Whether an image runs the named language: it has that name or alias, or uses the same file
-/// extension as the built-in image of that name.
+/// extension as the built-in image of that name, and has the version if one is named.
 pub(crate) fn runs_language(recipe: &Recipe, name: &str) -> bool {
     let extension = |recipe: &Recipe| recipe.language.as_ref().map(|it| it.extensions[0].clone());
+    let (language, version) = name.split_once('@').map_or((name, None), |(a, b)| (a, Some(b)));
     recipe.answers_to(name)
-        || Recipe::builtin(name).is_some_and(|builtin| extension(&builtin) == extension(recipe))
+        || (version.is_none_or(|_| version == recipe.version())
+            && Recipe::builtin(language).is_some_and(|it| extension(&it) == extension(recipe)))
 }
 
 /// Goes by the extension, and then by the shebang. Built-in languages take precedence.
@@ -160,5 +167,15 @@ mod tests {
         assert_eq!(language("tool", "\u{feff}#!/usr/bin/env -S A=1 python3 -u\r\n"), "python");
         assert_eq!(language("tool.txt", "#! /usr/bin/python3.11"), "python");
         assert_eq!(language("tool", "print(1)\n#!/usr/bin/python"), "");
+        let names = ["a.go", "a.js", "a.rb", "a.ts", "a.c", "a.cc", "a.rs", "A.java"];
+        let expected = ["go", "javascript", "ruby", "typescript", "c", "cpp", "rust", "java"];
+        assert_eq!(names.map(|name| language(name, "")), expected);
+    }
+
+    #[test]
+    fn an_image_runs_a_language_with_a_version_only_if_it_has_that_version() {
+        let data = Recipe::builtin("python-data").unwrap();
+        let runs = ["py", "python@3.13", "python@3.11", "ruby"].map(|it| runs_language(&data, it));
+        assert_eq!(runs, [true, true, false, false]);
     }
 }

@@ -8,6 +8,8 @@ use oncevm_protocol::{Program, Settings, paths};
 /// In the workspace, so that the source's relative imports find the user's files.
 pub(crate) const SEPARATE_STEM: &str = "_oncevm_main";
 
+const PROGRAM_VARIABLE: &str = "ONCEVM_PROGRAM";
+
 pub(crate) type Environment = BTreeMap<String, String>;
 
 /// What the agent sets up before the snapshot. With a volume, the runner is started later.
@@ -27,6 +29,7 @@ pub(crate) fn settings(recipe: &Recipe, volume: Option<&Volume>) -> Settings {
         cached: recipe.machine.cached.clone(),
         user: recipe.machine.user.unwrap_or(Machine::DEFAULT_USER),
         volume_links: volume.map(|volume| volume.links().to_vec()),
+        has_tools_disk: false,
         has_scratch_disk: recipe.machine.scratch_mib.is_some(),
     }
 }
@@ -53,11 +56,19 @@ pub(crate) fn environment(recipe: &Recipe, volume: Option<&Volume>) -> Environme
     ];
     let standard = standard.map(|(name, value)| (name.to_owned(), value.to_owned()));
     let volume_env = volume.into_iter().flat_map(|volume| volume.env().clone());
-    standard.into_iter().chain(recipe.env.clone()).chain(volume_env).collect()
+    let compiles = recipe.language.as_ref().is_some_and(|language| language.compile.is_some());
+    let program = compiles.then(|| (PROGRAM_VARIABLE.into(), paths::PROGRAM.into()));
+    standard.into_iter().chain(program).chain(recipe.env.clone()).chain(volume_env).collect()
 }
 
+/// `command` is from a recipe, where no shell need expand `$ONCEVM_PROGRAM`. `args` stay as they are.
 pub(crate) fn program(command: &[String], args: &[String], environment: Environment) -> Program {
-    Program { arguments: [command, args].concat(), environment: environment.into_iter().collect() }
+    let expand = |word: &String| match word.split_once(&format!("${PROGRAM_VARIABLE}")) {
+        Some((before, "")) if !before.ends_with('\\') => format!("{before}{}", paths::PROGRAM),
+        _ => word.replace(&format!("${{{PROGRAM_VARIABLE}}}"), paths::PROGRAM),
+    };
+    let arguments = command.iter().map(expand).chain(args.iter().cloned()).collect();
+    Program { arguments, environment: environment.into_iter().collect() }
 }
 
 /// Sets a recipe's variable. A value that ends in a separator is prepended to the existing one.
@@ -84,4 +95,23 @@ pub(crate) fn main_name(recipe: &Recipe) -> Option<String> {
 /// The name of a source that must leave `main.EXT` to the user.
 pub(crate) fn separate_name(main_name: &str) -> String {
     main_name.replacen("main", SEPARATE_STEM, 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_recipes_commands_can_name_the_compiled_program() {
+        let command =
+            ["$ONCEVM_PROGRAM", "-o$ONCEVM_PROGRAM", "${ONCEVM_PROGRAM}.c", "$ONCEVM_PROGRAMS"];
+        let env = environment(&Recipe::builtin("go").unwrap(), None);
+        assert_eq!(env["ONCEVM_PROGRAM"], paths::PROGRAM);
+        let words =
+            program(&command.map(String::from), &[command[0].into()], env).arguments.join(" ");
+        assert_eq!(
+            words.replace(paths::PROGRAM, "P"),
+            "P -oP P.c $ONCEVM_PROGRAMS $ONCEVM_PROGRAM"
+        );
+    }
 }

@@ -8,6 +8,7 @@ mod limits;
 pub(crate) mod outcome;
 pub(crate) mod plan;
 mod request;
+mod requirements;
 pub(crate) mod single_use;
 pub(crate) mod source;
 
@@ -102,6 +103,9 @@ pub struct Job {
     pub(crate) files: Vec<(PathBuf, Upload)>,
     pub(crate) packages: Vec<String>,
     pub(crate) requirements: Option<String>,
+    /// The host's directory from which the requirements include files, if not from the job's own.
+    pub(crate) requirements_dir: Option<PathBuf>,
+    pub(crate) install: bool,
     pub(crate) diff: bool,
     pub(crate) grants: Vec<String>,
     pub(crate) limits: RequestedLimits,
@@ -191,7 +195,7 @@ impl Job {
 
     /// Adds the packages of a requirements or lock file, given as its text.
     pub fn requirements(self, text: impl Into<String>) -> Self {
-        Self { requirements: Some(text.into()), ..self }
+        Self { requirements: Some(text.into()), requirements_dir: None, ..self }
     }
 
     /// Asks for [`crate::Run::changes`].
@@ -259,7 +263,12 @@ impl Job {
     /// The field that asks for packages, if one does.
     pub(crate) fn package_field(&self) -> Option<&'static str> {
         let has_file = self.requirements.as_ref().is_some_and(|text| !text.trim().is_empty());
-        (!self.packages.is_empty()).then_some("packages").or(has_file.then_some("requirements"))
+        let fields = [
+            ("packages", !self.packages.is_empty()),
+            ("requirements", has_file),
+            ("install", self.install),
+        ];
+        fields.into_iter().find(|(_, is_set)| *is_set).map(|(field, _)| field)
     }
 
     pub(crate) fn called_function(&self) -> Option<&str> {

@@ -1,7 +1,7 @@
 //! Turns a job and its image's recipe into what the agent is told. No language is known here.
 
 use oncevm_image::{Language, Recipe, Runner, Volume};
-use oncevm_protocol::{Program, Run, RunnerMode, paths};
+use oncevm_protocol::{Program, Run, RunnerMode};
 
 use crate::Error;
 use crate::guest::{ProgramRunner, Step};
@@ -42,7 +42,7 @@ fn runner_mode(mode: Mode, recipe: &Recipe) -> Result<Option<RunnerMode>, Error>
     match (mode, runner_of(recipe)) {
         (Mode::Cell, Some(Runner { cells: Some(_), .. })) => Ok(Some(RunnerMode::Cell)),
         (Mode::Cell, _) => {
-            let problem = "runs no cells; python, python-data, javascript and ruby do";
+            let problem = "runs no cells; python, python-data, javascript, typescript and ruby do";
             Err(Error::invalid("mode", format!("image {} {problem}", recipe.name)))
         }
         (Mode::Command, _) => Ok(None),
@@ -71,6 +71,7 @@ impl Plan {
         let source = Source::of(job, recipe, !is_warm);
         let separate = source.as_ref().filter(|source| source.kind == SourceKind::Separate);
         separate.map_or(Ok(()), |source| source.check_is_named(job, recipe))?;
+        let compile = recipe.language.as_ref().and_then(|language| language.compile.as_ref());
         let with_source = |command: &[String]| match separate {
             Some(source) => source.substitute(command),
             None => command.to_vec(),
@@ -86,19 +87,16 @@ impl Plan {
             env.extend(job.called_function().map(|name| ("ONCEVM_ENTRYPOINT".into(), name.into())));
             env
         };
-        let compile = recipe.language.as_ref().and_then(|language| language.compile.as_ref());
-        let compiler = compile.filter(|_| mode != Mode::Command).map(|command| {
-            let mut env = with_entrypoint(default.clone());
-            env.insert("ONCEVM_PROGRAM".into(), paths::PROGRAM.into());
-            program(&with_source(command), &[], env)
-        });
+        let compiler = compile
+            .filter(|_| mode != Mode::Command)
+            .map(|it| program(&with_source(it), &[], with_entrypoint(default.clone())));
         let (program, description) = match (&recipe.language, mode) {
             (None, _) if job.code.is_some() => {
                 let problem = format!("image {} has no language, so it runs no code", recipe.name);
                 return Err(Error::invalid("code", problem));
             }
             (None, _) | (_, Mode::Command) => {
-                (Some(program(&with_source(&job.args), &[], env)), None)
+                (Some(program(&[], &with_source(&job.args), env)), None)
             }
             (Some(Language { runner: None, command, .. }), _) => {
                 (Some(program(&with_source(command), &job.args, with_entrypoint(env))), None)

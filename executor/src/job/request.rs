@@ -56,6 +56,8 @@ pub struct Request {
     packages: Option<Vec<String>>,
     /// The text of a requirements or lock file.
     requirements: Option<String>,
+    /// Whether to provide the packages that a lock, requirements or project file in `files` lists.
+    install: Option<bool>,
     /// Whether to report `changes`.
     diff: Option<bool>,
     /// Names of capabilities that the operator has configured for this tenant.
@@ -149,6 +151,8 @@ impl Job {
             files: FileJson::uploads(request.files)?,
             packages: request.packages.unwrap_or_default(),
             requirements: request.requirements,
+            requirements_dir: None,
+            install: request.install.unwrap_or_default(),
             diff: request.diff.unwrap_or_default(),
             grants: request.grants.unwrap_or_default(),
             limits: request.limits.unwrap_or_default(),

@@ -16,21 +16,21 @@ const MAX_INSTALLATIONS: usize = 4;
 const MAX_WAITING: u64 = 64;
 
 impl PoolProvider {
-    /// Checks the job's packages. Where packages are not allowed, a PEP 723 block is ignored.
+    /// Checks the job's packages, and warns of what was passed over. Where packages are not allowed,
+    /// a PEP 723 block is ignored.
     pub(crate) fn requested_packages(
         &self,
         job: &Job,
         recipe: &Recipe,
-    ) -> Result<Option<Packages>, Error> {
+    ) -> Result<(Option<Packages>, Vec<String>), Error> {
         if self.admission.tenants.may_have_packages(&job.tenant) {
-            let (requirements, code) = (job.requirements.as_deref(), job.code.as_deref());
-            return Packages::new(recipe, &job.packages, requirements, code).map_err(classify);
+            return job.read_packages(recipe).map_err(classify);
         }
         match job.package_field() {
             Some(field) => {
                 Err(Error::invalid(field, "packages are off; allow_packages turns them on"))
             }
-            None => Ok(None),
+            None => Ok((None, Vec::new())),
         }
     }
 

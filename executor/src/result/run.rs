@@ -125,6 +125,8 @@ pub struct Run {
     pub displays_truncated: bool,
     /// What it changed, if the job asked for a diff.
     pub changes: Option<Changes>,
+    /// What was passed over in its requirements, such as a line that names another registry.
+    pub warnings: Vec<String>,
     /// The time and memory that it used.
     pub usage: Usage,
     pub(crate) exact: Exact,
@@ -166,6 +168,7 @@ impl Run {
             displays: Vec::new(),
             displays_truncated: false,
             changes: None,
+            warnings: Vec::new(),
             usage: Usage::default(),
             exact: Exact::default(),
         }
@@ -232,6 +235,9 @@ pub struct Response<'a> {
     /// Whether a change, or a file's content, is missing from those.
     #[serde(skip_serializing_if = "Option::is_none")]
     changes_truncated: Option<bool>,
+    /// What was passed over in its requirements. Absent when nothing was.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    warnings: Option<&'a [String]>,
     usage: Usage,
 }
 
@@ -257,6 +263,7 @@ impl<'a> From<&'a Run> for Response<'a> {
             displays_truncated: run.displays_truncated,
             changes: run.changes.as_ref().map(|changes| &*changes.list),
             changes_truncated: run.changes.as_ref().map(|changes| changes.is_truncated),
+            warnings: Some(&*run.warnings).filter(|list| !list.is_empty()),
             usage: run.usage,
         }
     }

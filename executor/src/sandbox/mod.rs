@@ -83,6 +83,7 @@ struct SharedSettings {
     env: BTreeMap<String, String>,
     labels: BTreeMap<String, String>,
     packages: Vec<String>,
+    warnings: Vec<String>,
     grants: Vec<String>,
     lifetime: Duration,
     idle: Duration,
@@ -105,7 +106,7 @@ impl SharedSettings {
         job.check_no_file_is_reserved(base.image.recipe())?;
         services.grants.admit(&mut spec.job, base.image.recipe())?;
         let job = &spec.job;
-        let packages = provider.requested_packages(job, base.image.recipe())?;
+        let (packages, warnings) = provider.requested_packages(job, base.image.recipe())?;
         admission.spend(&job.tenant)?;
         Ok(Self {
             pool: provider.tenant_pool(&base, packages.as_ref(), &job.tenant)?,
@@ -114,6 +115,7 @@ impl SharedSettings {
             env: job.env.clone(),
             labels: job.labels.clone(),
             packages: job.packages.clone(),
+            warnings,
             grants: job.grants.clone(),
             lifetime,
             idle,
@@ -233,6 +235,11 @@ impl Sandbox {
     /// The packages that it was asked to have.
     pub fn packages(&self) -> &[String] {
         &self.settings.packages
+    }
+
+    /// What was passed over in its requirements, as in [`crate::Run::warnings`].
+    pub fn warnings(&self) -> &[String] {
+        &self.settings.warnings
     }
 
     /// The names of its grants, which all its programs share.

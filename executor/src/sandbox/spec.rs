@@ -1,7 +1,7 @@
 //! The settings of a new sandbox.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -39,6 +39,8 @@ pub struct SandboxRequest {
     packages: Option<Vec<String>>,
     /// The text of a requirements or lock file.
     requirements: Option<String>,
+    /// Whether to provide the packages that a lock, requirements or project file in `files` lists.
+    install: Option<bool>,
     /// Names of capabilities that the operator has configured for this tenant.
     #[serde(default, deserialize_with = "bounded")]
     grants: Option<Vec<String>>,
@@ -71,6 +73,7 @@ impl SandboxSpec {
             files: FileJson::uploads(request.files)?,
             packages: request.packages.unwrap_or_default(),
             requirements: request.requirements,
+            install: request.install.unwrap_or_default(),
             grants: request.grants.unwrap_or_default(),
             env: request.env.unwrap_or_default(),
             labels: request.labels.unwrap_or_default(),
@@ -97,6 +100,16 @@ impl SandboxSpec {
     /// Like [`Job::requirements`].
     pub fn requirements(self, text: impl Into<String>) -> Self {
         Self { job: self.job.requirements(text), ..self }
+    }
+
+    /// Like [`Job::requirements_file`].
+    pub fn requirements_file(self, path: impl AsRef<Path>) -> Result<Self, Error> {
+        Ok(Self { job: self.job.requirements_file(path)?, ..self })
+    }
+
+    /// Like [`Job::install`].
+    pub fn install(self) -> Self {
+        Self { job: self.job.install(), ..self }
     }
 
     /// Like [`Job::grants`], for all its programs. Each copy has them too, with its own limits.

@@ -146,7 +146,9 @@ fn download(work: &Path, steps: &Steps) -> Result<PathBuf, Error> {
     let (archive, tree) =
         (Archive::open(DEBIAN_SUITE, work, steps)?, Tree::new(work.join("package")));
     let step = ("Downloading the kernel's source", steps);
-    for package in archive.download(&[DEBIAN_PACKAGE], |name| name == DEBIAN_PACKAGE, step)? {
+    for package in
+        archive.download((&[DEBIAN_PACKAGE], &[]), |name| name == DEBIAN_PACKAGE, step)?
+    {
         debian::unpack(&package, &tree)?;
     }
     archive.remove()?;

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
 use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -45,8 +46,13 @@ pub(super) struct Outcome {
 impl Staging<'_> {
     /// Unlike a build's programs, a client inherits our environment, which has its settings.
     pub(super) fn client(&self, tool: Tool) -> Result<Command, Error> {
+        self.client_at(tool, tool.as_ref())
+    }
+
+    /// Like [`Self::client`], for a `program` that takes the place of the host's own.
+    pub(super) fn client_at(&self, tool: Tool, program: &Path) -> Result<Command, Error> {
         tools::require(&[tool, tools::MKFS])?;
-        let mut command = process::with_default_umask(tool);
+        let mut command = process::with_default_umask(program);
         command.current_dir(self.dir("client")?).env("TMPDIR", self.dir("tmp")?);
         command.env("PATH", tools::search_path()).env("LC_ALL", "C.UTF-8").env("NO_COLOR", "1");
         Ok(command)

@@ -17,34 +17,38 @@ pub(super) fn command(words: &[&str], arguments: impl IntoIterator<Item = String
     words.iter().map(|&word| word.to_owned()).chain(arguments).collect()
 }
 
+/// A command to run in a VM.
+pub(super) struct Step<'a> {
+    /// A phrase such as "Installing the gems".
+    pub(super) label: &'a str,
+    /// The host's directory that the guest gets at [`MOUNT_POINT`].
+    pub(super) input: &'a Path,
+    pub(super) command: Vec<String>,
+    pub(super) needs_compiler: bool,
+}
+
 impl Staging<'_> {
-    /// Runs `step` in a VM that has the host's `input` at [`MOUNT_POINT`], and applies its changes
-    /// there to the volume. `label` is a phrase such as "Installing the gems".
-    pub(super) fn run_in_guest(
-        &self,
-        label: &str,
-        input: &Path,
-        step: Vec<String>,
-    ) -> Result<(), Error> {
-        self.run_in_guest_keeping(label, input, step, "", &self.volume)
+    /// Applies the step's changes under [`MOUNT_POINT`] to the volume.
+    pub(super) fn run_in_guest(&self, step: Step) -> Result<(), Error> {
+        self.run_in_guest_keeping(step, "", &self.volume)
     }
 
     /// Like [`Self::run_in_guest`], but keeps only the subdirectory `kept`, in `output`.
     pub(super) fn run_in_guest_keeping(
         &self,
-        label: &str,
-        input: &Path,
-        step: Vec<String>,
+        Step { label, input, command: step, needs_compiler }: Step,
         kept: &str,
         output: &Tree,
     ) -> Result<(), Error> {
+        let tools = if needs_compiler { (self.tools)()? } else { None };
         self.steps.begin(label, None);
         self.check_size(Size::of(input))?;
         // An error may start by quoting the command, which is only noise to the requester.
         let quoted = format!("{:.200} ", format!("{step:?}"));
         let mv = |from, to| command(&["mv", "-T", from, to], []);
         let commands = &[mv(TRANSFER_DIR, MOUNT_POINT), step, mv(MOUNT_POINT, TRANSFER_DIR)];
-        let task = Task { image: self.image, input: Some((input, TRANSFER_DIR)), commands };
+        let input = Some((input, TRANSFER_DIR));
+        let task = Task { image: self.image, tools: tools.as_ref(), input, commands };
         let (kept, mut total) = (Path::new(TRANSFER_DIR).join(kept), Size::default());
         let outcome = self.guests.run(&task, &mut |path, change| {
             let Ok(inside) = path.strip_prefix(&kept) else { return Ok(()) };
@@ -53,7 +57,8 @@ impl Staging<'_> {
         self.check_size(total)?;
         outcome.map_err(|error| match error {
             Error::Build { detail, .. } => self.request_error(format!(
-                "{} failed in a VM, which has no network and only the tools of image {}: {}",
+                "{} failed in a VM, which has no network and only the packages and build_packages of \
+                 image {}: {}",
                 label.to_lowercase(),
                 self.image.name(),
                 detail.strip_prefix(&quoted).unwrap_or(&detail)

@@ -12,6 +12,7 @@ mod syntax;
 #[cfg(test)]
 mod tests;
 
+use std::mem;
 use std::path::Path;
 
 use serde::Serialize;
@@ -19,14 +20,14 @@ use serde::Serialize;
 use crate::progress::Steps;
 use crate::recipe::Ecosystem;
 use crate::{Error, Guests, Image, Recipe, digest};
-use staging::Staging;
 pub(crate) use staging::Usage;
-use syntax::Request;
+use staging::{BuildTools, Staging};
+use syntax::{ReadFile, Request};
 
 /// Raise this when the same request would now give a different volume.
-const BUILDER_VERSION: &str = "3";
+const BUILDER_VERSION: &str = "4";
 const MAX_NAMES: usize = 100;
-const MAX_REQUIREMENTS_BYTES: usize = 2 << 20;
+const MAX_WARNINGS: usize = 20;
 /// Each import takes some of the guest's memory from every job.
 const MAX_IMPORTS: usize = 64;
 
@@ -62,24 +63,44 @@ impl std::hash::Hash for ErrorField {
 }
 
 impl Packages {
-    /// Checks a request, without any I/O. `requirements` is the text of a requirements or lock
-    /// file, and `code` is searched for a PEP 723 block. `None` means that nothing is asked for.
+    /// The limit on a requirements or lock file.
+    pub const MAX_FILE_BYTES: usize = 8 << 20;
+
+    /// The files in which a project for this image may list its packages, the most exact first.
+    pub fn file_names(recipe: &Recipe) -> &'static [&'static str] {
+        match ecosystem_of(recipe) {
+            Some(Ecosystem::Pypi { .. }) => {
+                &["uv.lock", "poetry.lock", "pylock.toml", "requirements.txt", "pyproject.toml"]
+            }
+            Some(Ecosystem::Npm { .. }) => {
+                &["npm-shrinkwrap.json", "package-lock.json", "package.json"]
+            }
+            Some(Ecosystem::Gems { .. }) => &["Gemfile.lock"],
+            Some(Ecosystem::Go { .. }) => &["go.mod"],
+            None => &[],
+        }
+    }
+
+    /// Checks a request. `requirements` is the text of a requirements or lock file, with a reader
+    /// of those that it includes, and `code` is searched for a PEP 723 block. What is passed over
+    /// is added to `warnings`. `None` means that nothing is asked for.
     pub fn new(
         recipe: &Recipe,
         names: &[String],
-        requirements: Option<&str>,
+        requirements: Option<(&str, ReadFile)>,
         code: Option<&[u8]>,
+        warnings: &mut Vec<String>,
     ) -> Result<Option<Packages>, Error> {
         if names.len() > MAX_NAMES {
             let problem = format!("there are more than {MAX_NAMES}; use requirements");
             return Err(request_error("packages")(problem));
         }
-        if requirements.is_some_and(|text| text.len() > MAX_REQUIREMENTS_BYTES) {
-            let problem = format!("it is larger than {} MiB", MAX_REQUIREMENTS_BYTES >> 20);
+        if requirements.is_some_and(|(text, _)| text.len() > Self::MAX_FILE_BYTES) {
+            let problem = format!("it is larger than {} MiB", Self::MAX_FILE_BYTES >> 20);
             return Err(request_error("requirements")(problem));
         }
-        let file = requirements.map(|text| text.trim_start_matches('\u{feff}').trim());
-        let file = file.filter(|text| !text.is_empty());
+        let file = requirements.map(|(it, read)| (it.trim_start_matches('\u{feff}').trim(), read));
+        let file = file.filter(|(text, _)| !text.is_empty());
         let field = match (names, file) {
             ([_, ..], _) => "packages",
             (_, Some(_)) => "requirements",
@@ -88,7 +109,10 @@ impl Packages {
         let wanted = match ecosystem_of(recipe) {
             Some(Ecosystem::Pypi { .. }) => {
                 let inline = code.map_or(Ok(Vec::new()), pypi::inline_dependencies);
-                read(names, file, &inline.map_err(request_error("code"))?)?.map(Wanted::Pypi)
+                let inline = inline.map_err(request_error("code"))?;
+                let mut wanted: pypi::Wanted = read(names, file, &inline)?.unwrap_or_default();
+                warnings.extend(mem::take(&mut wanted.passed_over).into_iter().take(MAX_WARNINGS));
+                (wanted != pypi::Wanted::default()).then_some(Wanted::Pypi(wanted))
             }
             Some(Ecosystem::Npm { .. }) => read(names, file, &[])?.map(Box::new).map(Wanted::Npm),
             Some(Ecosystem::Gems { .. }) => read(names, file, &[])?.map(Wanted::Gems),
@@ -121,11 +145,12 @@ fn request_error(field: &'static str) -> impl Fn(String) -> Error {
 
 fn read<R: Request>(
     names: &[String],
-    file: Option<&str>,
+    file: Option<(&str, ReadFile)>,
     inline: &[String],
 ) -> Result<Option<R>, Error> {
     let mut request = R::default();
-    file.map_or(Ok(()), |text| request.add_file(text)).map_err(request_error("requirements"))?;
+    let added = file.map_or(Ok(()), |(text, read)| request.add_file(text, read));
+    added.map_err(request_error("requirements"))?;
     for (field, specs) in [("packages", names), ("code", inline)] {
         for spec in specs {
             request.add_name(spec.trim()).map_err(request_error(field))?;
@@ -138,12 +163,12 @@ fn read<R: Request>(
 pub(crate) fn build(
     packages: &Packages,
     image: &Image,
-    guests: &dyn Guests,
+    (guests, tools): (&dyn Guests, BuildTools),
     work: &Path,
     disk: &Path,
     steps: &Steps,
 ) -> Result<Usage, Error> {
-    let staging = Staging::new(image, guests, work, steps, packages.error_field.0)?;
+    let staging = Staging::new(image, guests, tools, work, steps, packages.error_field.0)?;
     steps.begin("Downloading packages", None);
     let mut usage = match (&packages.wanted, ecosystem_of(image.recipe())) {
         (Wanted::Pypi(wanted), Some(Ecosystem::Pypi { python, glibc })) => {

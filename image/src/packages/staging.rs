@@ -24,9 +24,13 @@ pub(super) const COPIES: u64 = 3;
 /// The timeout for all of a volume's downloads together.
 pub(super) const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
+/// Gives the image of the recipe's `language.build_packages`, which is built on first use.
+pub(crate) type BuildTools<'a> = &'a dyn Fn() -> Result<Option<Image>, Error>;
+
 pub(super) struct Staging<'a> {
     pub(super) image: &'a Image,
     pub(super) guests: &'a dyn Guests,
+    pub(super) tools: BuildTools<'a>,
     pub(super) steps: &'a Steps<'a>,
     pub(super) work: PathBuf,
     /// What the guest will have at [`MOUNT_POINT`].
@@ -41,6 +45,7 @@ impl<'a> Staging<'a> {
     pub(super) fn new(
         image: &'a Image,
         guests: &'a dyn Guests,
+        tools: BuildTools<'a>,
         work: &Path,
         steps: &'a Steps<'a>,
         field: &'static str,
@@ -52,7 +57,7 @@ impl<'a> Staging<'a> {
         let max_bytes = guests.working_space_mib().saturating_mul(1 << 20) / COPIES;
         let limit = Size { bytes: MAX_VOLUME.bytes.min(max_bytes), ..MAX_VOLUME };
         let time_left = DOWNLOAD_TIMEOUT.into();
-        Ok(Staging { image, guests, steps, work, volume, limit, time_left, field })
+        Ok(Staging { image, guests, tools, steps, work, volume, limit, time_left, field })
     }
 
     pub(super) fn request_error(&self, problem: String) -> Error {

@@ -1,5 +1,7 @@
 //! What the ecosystems' parsers share.
 
+use std::path::Path;
+
 const MAX_WORD_BYTES: usize = 256;
 const MAX_QUOTED_CHARS: usize = 80;
 
@@ -32,10 +34,13 @@ pub(super) fn not_from_a_registry(spec: &str) -> String {
     )
 }
 
+/// Gives the text of a file that requirements include, by its path relative to them.
+pub(crate) type ReadFile<'a> = &'a dyn Fn(&Path) -> Result<String, String>;
+
 /// An ecosystem's request parser. Errors are messages for the requester.
 pub(super) trait Request: Default + PartialEq {
     /// Takes one entry of `packages`.
     fn add_name(&mut self, spec: &str) -> Result<(), String>;
     /// Takes the text of a requirements or lock file. It comes before any name.
-    fn add_file(&mut self, text: &str) -> Result<(), String>;
+    fn add_file(&mut self, text: &str, read: ReadFile) -> Result<(), String>;
 }

@@ -8,7 +8,8 @@ use crate::{Changed, Silent, Task};
 
 fn request(language: &str, names: &[&str], file: &str) -> Result<Option<Packages>, Error> {
     let names: Vec<_> = names.iter().map(|&name| name.to_owned()).collect();
-    Packages::new(&Recipe::builtin(language).unwrap(), &names, Some(file), None)
+    let (recipe, read) = (Recipe::builtin(language).unwrap(), |_: &Path| Err("absent".into()));
+    Packages::new(&recipe, &names, Some((file, &read)), None, &mut Vec::new())
 }
 
 #[track_caller]
@@ -29,7 +30,8 @@ fn saved(text: &str) -> String {
 }
 
 fn inline(code: &str) -> Result<Option<Packages>, Error> {
-    Packages::new(&Recipe::builtin("python").unwrap(), &[], None, Some(code.as_bytes()))
+    let recipe = Recipe::builtin("python").unwrap();
+    Packages::new(&recipe, &[], None, Some(code.as_bytes()), &mut Vec::new())
 }
 
 #[test]
@@ -63,7 +65,7 @@ fn no_name_is_a_flag_a_path_or_a_url() {
 #[test]
 fn requests_are_bounded_and_may_be_empty() {
     assert_refused("python", &["a"; 101], "", "more than 100");
-    assert_refused("python", &[], &"a\n".repeat(2 << 20), "larger than 2 MiB");
+    assert_refused("python", &[], &"a\n".repeat(5 << 20), "larger than 8 MiB");
     assert_refused("bash", &["a"], "", "packages: image bash takes no packages");
     for (language, file) in [("bash", " "), ("python", "# none"), ("js", "{}"), ("go", "module a")]
     {
@@ -85,8 +87,8 @@ fn python_requirements_have_one_spelling() {
     assert_eq!(accepted("python", &[], &saved(&locked)), in_line);
     assert_ne!(accepted("python", &["a==1"], ""), in_line);
 
-    let with_index = "a\n-i https://a.test";
-    assert_refused("python", &[], with_index, "requirements: line 2: the option \"-i\"");
+    assert_eq!(accepted("python", &[], "a\n-i https://a.test"), accepted("python", &["a"], ""));
+    assert_refused("python", &[], "a\n--user", "requirements: line 2: the option \"--user\"");
     let only = |value: &str| accepted("python", &["a"], &format!("--only-binary{value}"));
     assert_eq!(only(" x,:none:,B_c, d"), only("=d,b-c"));
     assert_ne!(only("=:all:"), only("=:none:"));
@@ -216,7 +218,8 @@ fn clients_and_guests_are_stopped_at_their_bounds() {
     let work = tempfile::tempdir().unwrap();
     let image = Image::unlisted(&Recipe::builtin("python").unwrap(), "/dev/null".as_ref()).unwrap();
     let steps = Steps::new(&Silent);
-    let staging = Staging::new(&image, &Flood, work.path(), &steps, "packages").unwrap();
+    let staging =
+        Staging::new(&image, &Flood, &|| Ok(None), work.path(), &steps, "packages").unwrap();
     let run = |script: &str, time: Duration| {
         let mut command = Command::new("sh");
         command.args(["-c", script]).current_dir(work.path());
@@ -226,6 +229,8 @@ fn clients_and_guests_are_stopped_at_their_bounds() {
     let hoard = "head -c 4000000 /dev/zero >big; sleep 600";
     assert!(run(hoard, Duration::from_secs(60)).contains("larger than a volume's 1 MiB"));
 
-    let error = staging.run_in_guest("", staging.volume.path(), Vec::new()).unwrap_err();
+    let input = staging.volume.path();
+    let step = guest::Step { label: "", input, command: Vec::new(), needs_compiler: false };
+    let error = staging.run_in_guest(step).unwrap_err();
     assert!(error.to_string().contains("larger than a volume's"));
 }

@@ -26,6 +26,9 @@ impl Inherited {
         if let Some(base) = &mut filled.root.from {
             base.recipe_dir = None;
         }
+        for binary in filled.root.binaries.values_mut() {
+            binary.source = None;
+        }
         filled
     }
 }

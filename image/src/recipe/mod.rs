@@ -2,11 +2,13 @@
 
 mod base;
 mod ecosystem;
+mod extend;
 mod inherited;
 mod load;
 mod validate;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +16,8 @@ pub(crate) use base::{Base, BaseKind, split_reference};
 pub(crate) use ecosystem::{Ecosystem, version_numbers};
 pub(crate) use inherited::Inherited;
 pub(crate) use validate::is_name;
+
+use crate::digest;
 
 /// The guest's `PATH`, unless its recipe sets one.
 pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -39,6 +43,9 @@ pub struct Recipe {
     pub format: u32,
     /// The image's name, in lower case.
     pub name: String,
+    /// The recipe that this one adds to. Loading merges the two.
+    #[serde(default, skip_serializing)]
+    pub(crate) extends: Option<String>,
     /// One line for listings.
     #[serde(default)]
     pub description: String,
@@ -65,6 +72,41 @@ pub struct Recipe {
     pub(crate) builtin: bool,
 }
 
+impl Recipe {
+    /// The version of its language, which follows the `@` in a name such as `python@3.13`.
+    pub fn version(&self) -> Option<&str> {
+        self.language.as_ref()?.version.as_deref()
+    }
+
+    /// The recipe of a disk with its `language.build_packages`, if it has any. A VM that builds
+    /// packages has that disk under its root.
+    pub fn build_tools(&self) -> Option<Recipe> {
+        let packages = &self.language.as_ref()?.build_packages;
+        let compilers = [("/usr/bin/cc", "gcc"), ("/usr/bin/c++", "g++")];
+        let mut root = Root {
+            suite: self.root.suite.clone(),
+            packages: packages.clone(),
+            symlinks: compilers.map(|(path, target)| (path.into(), target.into())).into(),
+            ..Root::default()
+        };
+        root.packages.sort();
+        let key = digest::of_parts(root.packages.iter().chain([&root.suite]).map(String::as_bytes));
+        (!packages.is_empty()).then(|| Recipe {
+            format: self.format,
+            name: format!("build-tools@{:.8}", digest::hex(&key)),
+            extends: None,
+            description: format!("For building packages: {}", root.packages.join(", ")),
+            root,
+            machine: Machine::default(),
+            env: BTreeMap::new(),
+            sandbox_env: BTreeMap::new(),
+            grants: Grants::default(),
+            language: None,
+            builtin: false,
+        })
+    }
+}
+
 /// The contents of a root disk, beyond the base system. Equal sections share one disk.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -77,13 +119,22 @@ pub struct Root {
     pub suite: String,
     /// Debian packages, unpacked with their dependencies. Their maintainer scripts do not run.
     pub packages: Vec<String>,
+    /// Dependencies of those packages to leave out.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub without: Vec<String>,
+    /// Packages from conda-forge, unpacked into `/opt/conda` with their dependencies.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub conda: Vec<String>,
     /// Directories to create.
     pub directories: Vec<String>,
     /// Text files to write, by path. One that starts with `#!` is executable.
     pub files: BTreeMap<String, String>,
-    /// More text files, from path to a file beside the recipe. Loading moves them into `files`.
+    /// From path to a file beside the recipe. Loading moves each into `files` or `binaries`.
     #[serde(skip_serializing)]
     pub(crate) copy: BTreeMap<String, String>,
+    /// Files of `copy` that are not short texts, by path.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) binaries: BTreeMap<String, Binary>,
     /// Symbolic links to create, from path to target.
     pub symlinks: BTreeMap<String, String>,
     /// Commands that run next, in order, inside the root and without a network.
@@ -99,14 +150,28 @@ impl Default for Root {
             from: None,
             suite: "bookworm".into(),
             packages: Vec::new(),
+            without: Vec::new(),
+            conda: Vec::new(),
             directories: Vec::new(),
             files: BTreeMap::new(),
             copy: BTreeMap::new(),
+            binaries: BTreeMap::new(),
             symlinks: BTreeMap::new(),
             prepare: Vec::new(),
             steps: Vec::new(),
         }
     }
+}
+
+/// A host file to copy as it is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Binary {
+    pub(crate) digest: String,
+    pub(crate) executable: bool,
+    /// It is never stored, so an image's digest is the same anywhere.
+    #[serde(default, skip_serializing)]
+    pub(crate) source: Option<PathBuf>,
 }
 
 /// The resources of each VM.
@@ -189,12 +254,17 @@ pub struct Language {
     /// Other names for the language.
     #[serde(default)]
     pub aliases: Vec<String>,
+    /// Its version, by which `NAME@VERSION` selects this image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
     /// File extensions without the dot. There is at least one, and the first names `main.EXT`.
+    #[serde(default)]
     pub extensions: Vec<String>,
     /// Program names that select this language in a shebang line.
     #[serde(default)]
     pub interpreters: Vec<String>,
     /// Runs `main.EXT` from a cold start. Never empty.
+    #[serde(default)]
     pub command: Vec<String>,
     /// Makes the file `$ONCEVM_PROGRAM` from `main.EXT`, for `command` to run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -202,6 +272,9 @@ pub struct Language {
     /// Where a job's packages come from. Without it, a job can ask for none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) packages: Option<Ecosystem>,
+    /// Debian packages, such as a compiler, that only the VMs which build packages have.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub build_packages: Vec<String>,
     /// The process that waits in the snapshot and becomes the user's program.
     pub runner: Option<Runner>,
 }
@@ -212,6 +285,7 @@ pub struct Language {
 #[non_exhaustive]
 pub struct Runner {
     /// Where `source` was read from, relative to the recipe.
+    #[serde(default)]
     pub file: String,
     /// The text of `file`.
     #[serde(default)]
@@ -257,4 +331,8 @@ impl Runner {
 
 fn last_component(file: &str) -> &str {
     file.rsplit_once('/').map_or(file, |(_, name)| name)
+}
+
+fn unversioned(name: &str) -> &str {
+    name.split_once('@').map_or(name, |(name, _)| name)
 }

@@ -23,8 +23,36 @@ impl Recipe {
         }
         check_env("sandbox_env", &self.sandbox_env)?;
         check_env("grants.egress_env", &self.grants.egress_env)?;
+        if self.root.from.is_some() && self.build_tools().is_some() {
+            return Err("root.from excludes language.build_packages".into());
+        }
         self.language.as_ref().map_or(Ok(()), check_language)
     }
+}
+
+/// What must hold for one recipe's file before the files that it names are read.
+pub(super) fn check_named_files(recipe: &Recipe) -> Checked {
+    check_format(recipe.format)?;
+    let root = &recipe.root;
+    for (path, file) in &root.copy {
+        check_path("root.copy", path)?;
+        let is_free = !root.files.contains_key(path) && !root.symlinks.contains_key(path);
+        require(is_free, "root.copy", path, "absent from root.files and root.symlinks")?;
+        check_relative("root.copy", file)?;
+    }
+    if !root.binaries.is_empty() {
+        return Err("root.binaries cannot be set: use root.copy".into());
+    }
+    let Some(runner) = recipe.language.as_ref().and_then(|it| it.runner.as_ref()) else {
+        return Ok(());
+    };
+    if !runner.source.is_empty() || !runner.helper_sources.is_empty() {
+        return Err("language.runner.source cannot be set: it is read from `file`".into());
+    }
+    if recipe.extends.is_none() || !runner.file.is_empty() {
+        check_relative("language.runner.file", &runner.file)?;
+    }
+    check_helpers(runner)
 }
 
 pub(super) fn check_format(format: u32) -> Checked {
@@ -40,6 +68,9 @@ fn check_root(root: &Root) -> Checked {
         if root.suite != Root::default().suite || !root.packages.is_empty() {
             return Err("root.from excludes root.suite and root.packages".into());
         }
+        if !root.conda.is_empty() || !root.without.is_empty() {
+            return Err("root.from excludes root.conda and root.without".into());
+        }
         if !root.prepare.is_empty() {
             return Err(
                 "root.from excludes root.prepare, which runs on the host: use root.steps".into()
@@ -48,25 +79,29 @@ fn check_root(root: &Root) -> Checked {
     }
     root.steps.iter().try_for_each(|command| check_command("root.steps", command))?;
     require(is_word(&root.suite, "-"), "root.suite", &root.suite, "a Debian release's name")?;
-    for package in &root.packages {
-        // To apt, a leading dash is a flag and a trailing one means "remove".
-        let is_package = package.len() >= 2 && is_word(package, "+-.") && !package.ends_with('-');
-        require(is_package, "root.packages", package, "a Debian package's name")?;
+    check_packages("root.packages", &root.packages)?;
+    check_packages("root.without", &root.without)?;
+    for spec in &root.conda {
+        let is_spec = is_word(spec.trim_start_matches('_'), " !*+,-.<=>_|~");
+        require(is_spec, "root.conda", spec, "a package such as \"nodejs\" or \"nodejs 24.*\"")?;
     }
     root.directories.iter().try_for_each(|path| check_path("root.directories", path))?;
     root.files.keys().try_for_each(|path| check_path("root.files", path))?;
-    for (path, file) in &root.copy {
-        check_path("root.copy", path)?;
-        let is_free = !root.files.contains_key(path) && !root.symlinks.contains_key(path);
-        require(is_free, "root.copy", path, "absent from root.files and root.symlinks")?;
-        check_relative("root.copy", file)?;
-    }
+    root.binaries.keys().try_for_each(|path| check_path("root.copy", path))?;
     for (path, target) in &root.symlinks {
         check_path("root.symlinks", path)?;
         require(!target.is_empty() && !target.contains('\0'), "root.symlinks", target, "a path")?;
         require(!root.files.contains_key(path), "root.symlinks", path, "absent from root.files")?;
     }
     root.prepare.iter().try_for_each(|command| check_command("root.prepare", command))
+}
+
+fn check_packages(field: &str, packages: &[String]) -> Checked {
+    packages.iter().try_for_each(|package| {
+        // To apt, a leading dash is a flag and a trailing one means "remove".
+        let is_package = package.len() >= 2 && is_word(package, "+-.") && !package.ends_with('-');
+        require(is_package, field, package, "a Debian package's name")
+    })
 }
 
 fn check_machine(machine: &Machine) -> Checked {
@@ -109,16 +144,16 @@ fn check_language(language: &Language) -> Checked {
     check_command("language.command", &language.command)?;
     if let Some(command) = &language.compile {
         check_command("language.compile", command)?;
-        if language.runner.is_some() {
-            return Err("language.compile and language.runner cannot both be set".into());
-        }
     }
+    if let Some(version) = &language.version {
+        require(is_word(version, "."), "language.version", version, "a version such as \"3.13\"")?;
+    }
+    check_packages("language.build_packages", &language.build_packages)?;
     language.packages.as_ref().map_or(Ok(()), super::Ecosystem::check)?;
     language.runner.as_ref().map_or(Ok(()), check_runner)
 }
 
-fn check_runner(runner: &Runner) -> Checked {
-    check_relative("language.runner.file", &runner.file)?;
+fn check_helpers(runner: &Runner) -> Checked {
     let mut names = vec![super::last_component(&runner.file)];
     for file in &runner.helpers {
         let (field, name) = ("language.runner.helpers", super::last_component(file));
@@ -126,6 +161,12 @@ fn check_runner(runner: &Runner) -> Checked {
         require(!names.contains(&name), field, file, "named unlike the runner's other files")?;
         names.push(name);
     }
+    Ok(())
+}
+
+fn check_runner(runner: &Runner) -> Checked {
+    check_relative("language.runner.file", &runner.file)?;
+    check_helpers(runner)?;
     if let Some(command) = &runner.cells {
         check_command("language.runner.cells", command)?;
     }
@@ -146,7 +187,7 @@ fn check_relative(field: &str, file: &str) -> Checked {
 }
 
 fn check_name(field: &str, name: &str) -> Checked {
-    let rule = "1 to 64 lower-case letters, digits and \"+-._\", starting with a letter or digit";
+    let rule = "1 to 64 lower-case letters, digits and \"+-._@\", starting with a letter or digit";
     require(is_name(name), field, name, rule)
 }
 
@@ -196,7 +237,7 @@ fn require(is_valid: bool, field: &str, value: &str, rule: &str) -> Checked {
 
 /// Whether an image may have this name, which makes it safe as a file name.
 pub(crate) fn is_name(name: &str) -> bool {
-    name.len() <= 64 && is_word(name, "+-._")
+    name.len() <= 64 && is_word(name, "+-._@")
 }
 
 /// Lower-case letters and digits, and after the first of them also `punctuation`.

@@ -1,10 +1,12 @@
 //! The Debian packages of a root, without what a guest has no use for.
 
 use std::ffi::OsStr;
+use std::fs;
 use std::path::Path;
 
 use super::debian::{self, Archive};
 use super::tree::Tree;
+use crate::error::Context;
 use crate::host::files;
 use crate::progress::Steps;
 use crate::{Error, Root};
@@ -49,7 +51,11 @@ pub(super) fn unpack(root: &Root, tree: &Tree, work: &Path, steps: &Steps) -> Re
     let extra = root.packages.iter().map(String::as_str);
     let names: Vec<_> = BASE_PACKAGES.iter().copied().chain(extra).collect();
     let archive = Archive::open(&root.suite, work, steps)?;
-    let packages = archive.download(&names, |_| true, ("Downloading Debian packages", steps))?;
+    let packages = archive.download(
+        (&names, &root.without),
+        |_| true,
+        ("Downloading Debian packages", steps),
+    )?;
 
     steps.begin("Unpacking Debian packages", Some(packages.len() as u64));
     for dir in MERGED_DIRS {
@@ -76,4 +82,13 @@ pub(super) fn strip_leftovers(tree: &Tree) -> Result<(), Error> {
         }
     }
     Ok(())
+}
+
+/// The version of the unpacked C library, which names the symbols of each release that it has had.
+pub(super) fn glibc_version(tree: &Tree) -> Result<String, Error> {
+    let path = tree.resolve("/usr/lib/x86_64-linux-gnu/libc.so.6")?;
+    let library = fs::read(&path).context("read", &path)?;
+    let names = library.split(|byte| *byte == 0);
+    let minor = |name: &[u8]| str::from_utf8(name.strip_prefix(b"GLIBC_2.")?).ok()?.parse().ok();
+    Ok(format!("2.{}", names.filter_map(minor).max().unwrap_or(0u8)))
 }

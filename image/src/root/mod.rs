@@ -1,7 +1,10 @@
 //! Builds a root disk: unpack its base, complete the system, prepare it, pack it.
 
+mod bytecode;
+mod conda;
 pub(crate) mod debian;
 mod debian_base;
+mod download;
 pub(crate) mod erofs;
 mod foreign;
 mod jail;
@@ -9,17 +12,19 @@ mod steps;
 mod system;
 pub(crate) mod tree;
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use crate::error::Context;
 use crate::host::{files, tools};
 use crate::progress::Steps;
-use crate::recipe::Inherited;
-use crate::{Error, Guests, Recipe, Root, digest};
+use crate::recipe::{Binary, Inherited};
+use crate::{Changed, Error, Guests, Recipe, Root, digest};
 use foreign::Source;
 use tree::Tree;
 
 /// Raise this when the same `[root]` section would now give a different disk.
-const BUILDER_VERSION: &str = "2";
+const BUILDER_VERSION: &str = "3";
 
 /// The inputs of a root disk build.
 pub(crate) struct Plan<'a> {
@@ -90,6 +95,9 @@ impl<'a> Plan<'a> {
         };
 
         debian_base::unpack(root, tree, work, steps)?;
+        if !root.conda.is_empty() {
+            conda::install(&root.conda, &debian_base::glibc_version(tree)?, tree, work, steps)?;
+        }
         steps.begin("Setting up the system", None);
         debian_base::strip_leftovers(tree)?;
         system::complete(tree)?;
@@ -120,5 +128,26 @@ fn json(value: &impl serde::Serialize) -> Vec<u8> {
 fn add_recipe_entries(root: &Root, tree: &Tree) -> Result<(), Error> {
     root.directories.iter().try_for_each(|path| tree.create_dir(path).map(drop))?;
     root.files.iter().try_for_each(|(path, text)| tree.write(path, text))?;
+    root.binaries.iter().try_for_each(|(path, binary)| copy_binary(binary, path.as_ref(), tree))?;
     root.symlinks.iter().try_for_each(|(path, target)| tree.symlink(path, target))
+}
+
+fn copy_binary(binary: &Binary, path: &Path, tree: &Tree) -> Result<(), Error> {
+    let refuse = |detail: &str| Error::Build {
+        action: format!("copy {} into the image", path.display()),
+        detail: detail.into(),
+    };
+    let source = binary.source.as_ref();
+    let source = source.ok_or_else(|| refuse("build this image from its recipe's file"))?;
+    if tree.resolve(path)?.is_dir() {
+        return Err(refuse("the image has a directory there"));
+    }
+    let mut file = File::open(source).context("open", source)?;
+    let mode = if binary.executable { 0o755 } else { 0o644 };
+    tree.apply(path, Changed::File(mode, &mut file)).context("write the image's", path)?;
+    // Otherwise the disk would be stored under the wrong key.
+    match digest::of_file(&tree.resolve(path)?)?.0 == binary.digest {
+        true => Ok(()),
+        false => Err(refuse("the file has changed since its recipe was read")),
+    }
 }

@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::erofs;
-use super::tree::Tree;
+use super::tree::{FILE_TIME, Tree};
 use crate::host::files;
 use crate::recipe::EMPTY_DIRS;
 use crate::{Error, Guests, Image, Recipe, Task};
@@ -29,8 +29,10 @@ pub(super) fn run(
     // The language and the cached files may not exist until the steps have run.
     let mut unfinished = Recipe { language: None, ..recipe.clone() };
     unfinished.machine.cached.clear();
+    // The files will get this time. Python then checks the bytecode that it installs by a hash.
+    unfinished.env.entry("SOURCE_DATE_EPOCH".into()).or_insert(FILE_TIME.to_string());
     let image = Image::unlisted(&unfinished, &disk)?;
-    let task = Task { image: &image, input: None, commands };
+    let task = Task { image: &image, tools: None, input: None, commands };
     guests.run(&task, &mut |path, change| {
         let is_dropped = EMPTY_DIRS.iter().any(|(dir, _)| path.starts_with(dir));
         if is_dropped { Ok(()) } else { tree.apply(path, change) }

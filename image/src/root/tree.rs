@@ -6,6 +6,7 @@ use std::{fs, io};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
 
+use super::bytecode;
 use crate::Changed;
 use crate::error::{Context, Error};
 use crate::host::files;
@@ -135,6 +136,7 @@ impl Tree {
 
     /// Gives everything the same time, clears set-ID bits, and lets the owner read everything.
     pub(crate) fn normalize(&self) -> Result<(), Error> {
+        bytecode::redate(&self.path, FILE_TIME as u32)?;
         let time = Timespec { tv_sec: FILE_TIME, tv_nsec: 0 };
         let times = Timestamps { last_access: time, last_modification: time };
         files::walk(&self.path, &mut |path, metadata| {

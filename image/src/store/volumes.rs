@@ -80,7 +80,11 @@ impl Store {
         let temp = self.temp_dir()?;
         let (work, staged) = (temp.create_dir("work")?, temp.create_dir("staged")?);
         let disk = staged.join(DISK);
-        let usage = packages::build(packages, image, guests, &work, &disk, &steps)?;
+        let tools = || {
+            let recipe = image.recipe().build_tools();
+            recipe.map(|recipe| self.build_with(&recipe, progress, guests)).transpose()
+        };
+        let usage = packages::build(packages, image, (guests, &tools), &work, &disk, &steps)?;
         // Remove this before the flush, which would otherwise write it to disk too.
         files::remove(&work)?;
         files::set_mode(&disk, 0o444)?;

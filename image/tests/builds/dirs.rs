@@ -71,3 +71,20 @@ fn an_unusable_base_is_refused_with_the_cause() {
     let message = fixture.store.rebuild(stored.recipe(), &Silent).unwrap_err().to_string();
     assert!(message.contains("only from its recipe's file"), "{message}");
 }
+
+#[test]
+fn a_binary_file_is_copied_exactly_and_a_change_to_it_makes_a_new_disk() {
+    let fixture = Fixture::with_dir();
+    let body = format!("{FROM_DIR}root.copy.'/opt/bin/tool' = 'tool'");
+    let large = b"text\r\n".repeat(1 << 18);
+    for content in [&b"\x7fELF\0\r\n"[..], b"\xff\r\n", &large] {
+        let tool = fixture.write("tool", content);
+        fs::set_permissions(tool, Permissions::from_mode(0o700)).unwrap();
+        let image = fixture.build_here(&body);
+        let copy = fixture.unpack(&image).join("opt/bin/tool");
+        assert!(fs::read(&copy).unwrap() == content && mode(copy) == 0o755);
+        assert_eq!(fixture.image("demo").recipe(), image.recipe());
+    }
+    let stored = fixture.image("demo");
+    assert!(!serde_json::to_string(stored.recipe()).unwrap().contains("source"));
+}

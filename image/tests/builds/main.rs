@@ -3,6 +3,7 @@
 
 mod archives;
 mod catalog;
+mod conda;
 mod contents;
 mod debian;
 mod dirs;

@@ -23,7 +23,7 @@ fn a_root_has_the_security_updates_and_only_what_its_packages_need() {
 fn a_changed_package_or_list_or_another_key_is_refused() {
     let list = "debian-security/dists/bookworm-security/main/binary-amd64/Packages";
     let release = "debian/dists/bookworm/InRelease";
-    for (file, cause) in [(PACKAGE, "signed SHA-256"), (list, "Packages"), (release, "signature")] {
+    for (file, cause) in [(PACKAGE, "listed SHA-256"), (list, "Packages"), (release, "signature")] {
         let fixture = Fixture::new();
         let path = fixture.mirror().join(file);
         let mut bytes = fs::read(&path).unwrap();

@@ -241,3 +241,39 @@ fn archives_of_an_image_give_the_disk_that_its_layout_gives() {
     save(&config.replace("A=b", "A=c"));
     fixture.assert_refused("root.from.oci = 'saved.tar'", "its config: it does not match");
 }
+
+#[test]
+fn an_image_saved_with_attestations_or_two_tags_is_one_image() {
+    let (fixture, layout) = fixture_and_layout();
+    let annotated = |mut descriptor: Value, key: &str, value: &str| {
+        descriptor["annotations"] = json!({key: value});
+        descriptor
+    };
+    let image = marked(&layout, "amd64", "wanted");
+    let [first, second] = ["app:1", "app:latest"]
+        .map(|tag| annotated(image.clone(), "io.containerd.image.name", tag));
+    let subject = image["digest"].as_str().unwrap();
+    let attestation = annotated(
+        marked(&layout, "unknown", "provenance"),
+        "io.containerd.manifest.subject",
+        subject,
+    );
+    layout.publish(&[first, attestation, second]);
+    assert_eq!(mark(&fixture, FROM_OCI), "wanted");
+}
+
+#[test]
+fn pythons_bytecode_stays_valid_if_it_was_and_stale_if_it_was_not() {
+    let (fixture, layout) = fixture_and_layout();
+    let script = "cd lib; echo 'N = 1' | tee fresh.py >stale.py; touch -d 2020-02-02 *.py
+        python3 -m compileall -q --invalidation-mode timestamp .; echo 'N = 2' >stale.py
+        chmod a-w __pycache__/*; tar -cf ../layer.tar .";
+    fixture.write("lib/empty", "");
+    succeed(Command::new("sh").args(["-ec", script]).current_dir(fixture.path("")));
+    layout.publish_one(&[fs::read(fixture.path("layer.tar")).unwrap()], Value::Null);
+    let root = fixture.unpack(&fixture.build_here(FROM_OCI));
+    let import =
+        "python3 -B -v -c 'import fresh, stale' 2>&1 | grep -Eo 'matches .*(fresh|stale).py'";
+    let valid = succeed(Command::new("sh").args(["-c", import]).current_dir(root));
+    assert!(valid.contains("fresh.py") && !valid.contains("stale.py"), "{valid}");
+}

@@ -30,7 +30,13 @@ impl Root {
     fn command(&self) -> Command {
         let mut unshare = Command::new("unshare");
         unshare.args(["--map-root-user", "--net", "--root"]).arg(&self.path);
-        unshare.args(["/usr/bin/env", "-i", "PATH=/usr/bin", "HOME=/tmp", "LANG=C.UTF-8"]);
+        unshare.args([
+            "/usr/bin/env",
+            "-i",
+            "PATH=/usr/local/bin:/usr/bin",
+            "HOME=/tmp",
+            "LANG=C.UTF-8",
+        ]);
         unshare
     }
 
@@ -43,12 +49,13 @@ impl Root {
 
     fn install(&self, names: &[&str], file: &str) -> Result<Volume, String> {
         let guests = fake(|task, apply| self.run(task, apply));
-        let volume = self.fixture.store.volume(
-            &self.image,
-            &request(&self.image, names, file),
-            &guests,
-            &Silent,
-        );
+        // No test here compiles anything, so none waits for a disk of compilers.
+        let mut recipe = self.image.recipe().clone();
+        recipe.name += "-without-tools";
+        recipe.language.as_mut().unwrap().build_packages.clear();
+        let image = default_store().build(&recipe, &Silent).unwrap();
+        let volume =
+            self.fixture.store.volume(&image, &request(&image, names, file), &guests, &Silent);
         volume.map_err(|error| error.to_string())
     }
 
@@ -56,7 +63,7 @@ impl Root {
     #[track_caller]
     fn releases(&self, names: &[&str], file: &str) -> (String, PathBuf) {
         let volume = self.install(names, file).unwrap_or_else(|error| panic!("{error}"));
-        let library = self.fixture.unpack_disk(volume.disk()).join("lib/python3.11/site-packages");
+        let library = self.fixture.unpack_disk(volume.disk()).join("lib/python3.13/site-packages");
         let all = crate::support::names(library.clone());
         let releases = all.split(' ').filter_map(|name| name.strip_suffix(".dist-info"));
         (Vec::from_iter(releases).join(" "), library)

@@ -195,9 +195,13 @@ pub(crate) fn make_mirror(dir: &Path, release: &str) {
     succeed(Command::new("sh").arg(script("make-mirror.sh")).arg(dir).arg(release));
 }
 
+/// Any file that `file` includes has the line `words<2`.
 pub(crate) fn request(image: &Image, names: &[&str], file: &str) -> Packages {
     let names: Vec<_> = names.iter().map(|&name| name.to_owned()).collect();
-    Packages::new(image.recipe(), &names, Some(file), None).unwrap().unwrap()
+    let read = |_: &Path| Ok("words<2".to_owned());
+    Packages::new(image.recipe(), &names, Some((file, &read)), None, &mut Vec::new())
+        .unwrap()
+        .unwrap()
 }
 
 /// Makes it look as if `path` was last used so many days ago.

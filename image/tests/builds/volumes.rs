@@ -127,6 +127,35 @@ fn wheels_are_chosen_for_the_guest_and_resolved_once() {
 }
 
 #[test]
+fn a_lock_is_installed_exactly_and_a_constraint_only_bounds() {
+    with_image(PYPI, |fixture| {
+        let library = |names: &[&str], file: &str| {
+            fixture.unpack(&fixture.resolve(names, file)).join(LIBRARY)
+        };
+        let hash = |name| fetch_text(&fixture.registry, &format!("/hashes/{name}"));
+        let lock = |greeter: &str| {
+            let words = hash("words").lines().last().unwrap().to_owned();
+            let package = |name, version, digest: &str| {
+                format!(
+                    "[[packages]]\nname='{name}'\nversion='{version}'\nsdist.hashes.sha256='{digest}'\n"
+                )
+            };
+            format!(
+                "lock-version='1.0'\n{}{}",
+                package("greeter", "1.0", greeter),
+                package("words", "2.0", &words)
+            )
+        };
+        // The lock has overridden greeter's `words<2`.
+        assert_eq!(read(&library(&[], &lock(&hash("greeter"))), "words.py"), "HELLO = 'hello 2.0'");
+        fixture.assert_refused(&[], &lock(&"0".repeat(64)), "Expected sha256 0000");
+
+        assert_eq!(read(&library(&["words"], "-c pins"), "words.py"), "HELLO = 'hello 1.0'");
+        assert!(!library(&["legacy"], "-c pins").join("words.py").exists());
+    });
+}
+
+#[test]
 fn a_damaged_volume_counts_as_absent_and_is_made_again() {
     with_image(PYPI, |fixture| {
         let volume = fixture.resolve(&["words"], "");
@@ -366,5 +395,9 @@ fn go_modules_come_from_the_proxy_alone() {
         let root = fixture.unpack(&fixture.resolve(&["example.test/recent"], ""));
         assert!(root.join("mod/example.test/words@v1.0.0/words.go").is_file());
         fixture.assert_refused(&["example.test/absent"], "", "404");
+
+        // Like golang.org/x/sync, it has packages only below its root.
+        let root = fixture.unpack(&fixture.resolve(&["example.test/rootless"], ""));
+        assert!(root.join("mod/example.test/rootless@v1.0.0/group/group.go").is_file());
     });
 }

@@ -37,6 +37,8 @@ pub(super) struct Description {
     parent: Option<String>,
     grants: Vec<String>,
     labels: BTreeMap<String, String>,
+    /// What was passed over in its requirements.
+    warnings: Vec<String>,
     /// Its remaining lifetime.
     expires_in_ms: u64,
 }
@@ -68,6 +70,7 @@ impl Description {
             parent: parent.clone(),
             grants: sandbox.grants().into(),
             labels: sandbox.labels().clone(),
+            warnings: sandbox.warnings().into(),
             expires_in_ms: sandbox.time_left().as_millis().try_into().unwrap_or(u64::MAX),
         }
     }

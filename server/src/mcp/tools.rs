@@ -72,8 +72,9 @@ fn with_limits(job: Job, timeout_seconds: Option<u32>) -> Job {
 struct RunCode {
     /// The source.
     code: String,
-    /// python (the default), python-data (with numpy, pandas and matplotlib), javascript, ruby, go
-    /// or bash. In a sandbox, the default is its language.
+    /// python (the default), python-data (with numpy, pandas, matplotlib, scipy, scikit-learn and
+    /// more), javascript, typescript, ruby, bash, go, c, cpp, rust or java. NAME@VERSION, such as
+    /// python@3.11, picks a version. In a sandbox, the default is its language.
     language: Option<String>,
     /// A name from start_sandbox. Without it, the code gets a fresh VM, and nothing is kept.
     sandbox: Option<String>,

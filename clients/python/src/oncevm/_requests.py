@@ -53,6 +53,7 @@ class MachineOptions(TypedDict, total=False):
     image: str | None
     packages: Sequence[str] | None
     requirements: str | None
+    install: bool | None
     grants: Sequence[str] | None
 
 

@@ -97,6 +97,7 @@ class Run(_Outputs):
     displays: list[Display]
     displays_truncated: bool
     changes: Changes | None
+    warnings: list[str]
     usage: Usage
 
     @property
@@ -191,6 +192,7 @@ def run(body: dict[str, Any]) -> Run:
         error=build(RunError, body["error"]) if body.get("error") else None,
         displays=[_display(it) for it in body["displays"]],
         changes=changes(body) if "changes" in body else None,
+        warnings=body.get("warnings", []),
         usage=build(Usage, {"peak_memory_bytes": None, **body["usage"]}),
     )
 

@@ -27,6 +27,7 @@ const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/oncevm-guest-agen
 const KERNEL_ARGUMENTS: &str = "quiet rodata=off thp_anon=64K:always;2M:madvise";
 const DEFAULT_SCRATCH_MIB_PER_SECOND: NonZero<u32> = NonZero::new(200).unwrap();
 const BUILD_MEMORY_MIB: u32 = 512;
+const COMPILER_MEMORY_MIB: u32 = 1024;
 
 /// What it takes to build images and snapshots. Background threads hold a clone, so that they do
 /// not keep the executor alive.
@@ -137,6 +138,7 @@ impl SnapshotSpec {
     pub(crate) fn boot_for_building(
         mut self,
         isolation: &Isolation,
+        tools: Option<&Image>,
         scratch_mib: u32,
         directory: &Path,
     ) -> Result<Guest, Error> {
@@ -151,9 +153,12 @@ impl SnapshotSpec {
             cached: Vec::new(),
             user: [0, 0],
             volume_links: None,
+            has_tools_disk: tools.is_some(),
             has_scratch_disk: true,
         };
-        self.guest.memory_mib = self.guest.memory_mib.max(BUILD_MEMORY_MIB);
+        self.guest.disks.extend(tools.map(|tools| tools.root_disk().into()));
+        let memory_mib = if tools.is_some() { COMPILER_MEMORY_MIB } else { BUILD_MEMORY_MIB };
+        self.guest.memory_mib = self.guest.memory_mib.max(memory_mib);
         self.guest.scratch_mib = self.guest.scratch_mib.max(Some(scratch_mib));
         self.stored_kernel.verify()?;
         boot::to_snapshot(&self, isolation, None, directory)?;

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 pub(super) use request::Wanted;
 use serde_json::json;
 
-use super::guest::command;
+use super::guest::{Step, command};
 use super::staging::{MOUNT_POINT, Staging, Usage, name_of, read_text};
 use super::syntax::is_made_of;
 use crate::Error;
@@ -32,7 +32,13 @@ pub(super) fn install(
 
     if !files::children(&archives)?.is_empty() {
         let step = command(&["ruby", "-e", INSTALLER, MOUNT_POINT], []);
-        staging.run_in_guest("Installing the gems", &input, step)?;
+        let needs_compiler = staging.dir("client")?.join("has-extensions").exists();
+        staging.run_in_guest(Step {
+            label: "Installing the gems",
+            input: &input,
+            command: step,
+            needs_compiler,
+        })?;
     }
     let mut imports = Vec::new();
     for name in &wanted.direct {

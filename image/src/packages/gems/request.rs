@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::packages::syntax::{Request, at_line, is_made_of, is_name, not_from_a_registry, quoted};
+use crate::packages::syntax::{
+    ReadFile, Request, at_line, is_made_of, is_name, not_from_a_registry, quoted,
+};
 
 const OPERATORS: [&str; 7] = ["~>", ">=", "<=", "!=", "=", ">", "<"];
 const IGNORED_SECTIONS: [&str; 3] = ["PLATFORMS", "RUBY VERSION", "BUNDLED WITH"];
@@ -38,7 +40,7 @@ impl Request for Wanted {
         }
     }
 
-    fn add_file(&mut self, text: &str) -> Result<(), String> {
+    fn add_file(&mut self, text: &str, _: ReadFile) -> Result<(), String> {
         let (mut section, mut ranks) = ("", BTreeMap::new());
         for (index, line) in text.lines().map(str::trim_end).enumerate() {
             if line.starts_with(|it: char| it != ' ') {

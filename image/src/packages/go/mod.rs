@@ -3,11 +3,12 @@
 mod request;
 
 use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub(super) use request::Wanted;
 
-use super::guest::command;
+use super::guest::{Step, command};
 use super::staging::{MOUNT_POINT, Staging, Usage, name_of};
 use crate::Error;
 use crate::error::Context;
@@ -15,10 +16,11 @@ use crate::host::files;
 use crate::recipe::version_numbers;
 
 const COMPILER: &str = include_str!("../../../installers/guest_go.sh");
+const HOST_GO: &str = "go";
 /// Go 1.17 is the first version that prunes the module graph. Any later `go` can read this.
 const HEADER: &str = "module oncevm.invalid/packages\ngo 1.17\n";
-/// Only a proxy is contacted, so a module path is never used as an address, and no other toolchain,
-/// version control program or C compiler is started.
+/// Only a proxy is contacted, so a module path is never used as an address, and no module can
+/// start another toolchain, a version control program or a C compiler.
 const SETTINGS: [(&str, &str); 10] = [
     ("GONOPROXY", "none"),
     ("GOVCS", "*:off"),
@@ -45,7 +47,12 @@ pub(super) fn install(wanted: &Wanted, version: &str, staging: &Staging) -> Resu
     }
     if !patterns.is_empty() {
         let step = command(&["sh", "-c", COMPILER, "sh", MOUNT_POINT, version], patterns);
-        staging.run_in_guest("Compiling the modules", staging.volume.path(), step)?;
+        staging.run_in_guest(Step {
+            label: "Compiling the modules",
+            input: staging.volume.path(),
+            command: step,
+            needs_compiler: false,
+        })?;
     }
     // The host has asked the checksum database, which a guest cannot reach.
     let env = [("GOMODCACHE", format!("{MOUNT_POINT}/mod")), ("GOSUMDB", "off".into())];
@@ -60,13 +67,15 @@ fn download(
 ) -> Result<(), Error> {
     let lines: String = wanted.directives.iter().map(|line| format!("{line}\n")).collect();
     staging.write("go.mod", &format!("{HEADER}{lines}"))?;
-    let setting = staging.download("go", client(staging)?.args(["env", "GOPROXY"]))?;
+    let setting =
+        staging.download("go", client(HOST_GO.as_ref(), staging)?.args(["env", "GOPROXY"]))?;
     let Some(proxies) = proxies(setting.last().map_or("", String::as_str)) else {
         let problem = "Go modules come only from a module proxy, and GOPROXY names none".into();
         return Err(Error::Host { problem });
     };
+    let program = newer_go(version, &proxies, staging)?;
     let go = |words: &[&str], arguments: &[String]| {
-        let mut go = client(staging)?;
+        let mut go = client(&program, staging)?;
         staging.download("go", go.env("GOPROXY", &proxies).args(words).args(arguments)).map(drop)
     };
     if !wanted.named.is_empty() {
@@ -84,8 +93,23 @@ fn download(
     Ok(())
 }
 
-fn client(staging: &Staging) -> Result<Command, Error> {
-    let mut go = staging.client("go")?;
+/// From 1.21 on, a `go` refuses modules for a later one. It can fetch the image's own release from
+/// the proxy, checked against Go's checksum database. If it cannot, many modules still work with it.
+fn newer_go(version: &str, proxies: &str, staging: &Staging) -> Result<PathBuf, Error> {
+    let mut go = client(HOST_GO.as_ref(), staging)?;
+    go.env("GOTOOLCHAIN", format!("go{version}")).env("GOPROXY", proxies);
+    go.env("GOMODCACHE", staging.dir("toolchain")?).args(["env", "GOROOT"]);
+    let own =
+        staging.download("go", client(HOST_GO.as_ref(), staging)?.args(["env", "GOVERSION"]))?;
+    let own = version_numbers(own.last().map_or("", |it| it.trim_start_matches("go")));
+    let is_too_old = own >= vec![1, 21] && own < version_numbers(version);
+    let outcome = is_too_old.then(|| staging.try_client("go", &mut go).ok()).flatten();
+    let root = outcome.filter(|it| it.succeeded).and_then(|mut it| it.lines.pop());
+    Ok(root.map_or(HOST_GO.into(), |root| Path::new(&root).join("bin/go")))
+}
+
+fn client(program: &Path, staging: &Staging) -> Result<Command, Error> {
+    let mut go = staging.client_at(HOST_GO, program)?;
     go.envs(SETTINGS).env("GOCACHE", staging.dir("go-cache")?);
     go.env("GOMODCACHE", staging.volume.create_dir("mod")?);
     Ok(go)

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::packages::syntax::{Request, at_line, is_made_of, is_name, not_from_a_registry, quoted};
+use crate::packages::syntax::{
+    ReadFile, Request, at_line, is_made_of, is_name, not_from_a_registry, quoted,
+};
 
 /// Directives that do not affect which modules a program gets.
 const IGNORED_DIRECTIVES: [&str; 7] =
@@ -34,7 +36,7 @@ impl Request for Wanted {
         }
     }
 
-    fn add_file(&mut self, text: &str) -> Result<(), String> {
+    fn add_file(&mut self, text: &str, _: ReadFile) -> Result<(), String> {
         let mut block = None;
         for (index, line) in text.lines().enumerate() {
             let (code, comment) = line.split_once("//").unwrap_or((line, ""));

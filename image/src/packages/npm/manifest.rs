@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::packages::syntax::{Request, is_made_of, is_name, not_from_a_registry, quoted};
+use crate::packages::syntax::{
+    ReadFile, Request, is_made_of, is_name, not_from_a_registry, quoted,
+};
 
 /// npm treats a version with one of these suffixes as a file name.
 const ARCHIVES: [&str; 3] = [".tgz", ".tar", ".tar.gz"];
@@ -122,7 +124,7 @@ impl Request for Wanted {
         }
     }
 
-    fn add_file(&mut self, text: &str) -> Result<(), String> {
+    fn add_file(&mut self, text: &str, _: ReadFile) -> Result<(), String> {
         let malformed = |error| format!("it is not a package.json or package-lock.json: {error}");
         let File { lockfile_version, mut packages, overrides, workspaces } =
             serde_json::from_str(text).map_err(malformed)?;

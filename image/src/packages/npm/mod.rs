@@ -9,7 +9,7 @@ use std::path::Path;
 pub(super) use manifest::Wanted;
 use serde_json::{Value, json};
 
-use super::guest::command;
+use super::guest::{Step, command};
 use super::staging::{MOUNT_POINT, Staging, Usage, read_text};
 use crate::Error;
 use crate::error::Context;
@@ -93,7 +93,7 @@ fn read_lock(path: &Path, staging: &Staging) -> Result<BTreeMap<String, Package>
 }
 
 fn run_scripts(packages: &BTreeMap<String, Package>, staging: &Staging) -> Result<(), Error> {
-    let mut scripted = Vec::new();
+    let (mut scripted, mut needs_compiler) = (Vec::new(), false);
     for dir in dependency_order(packages) {
         let path = staging.volume.resolve(dir)?;
         let manifest: Value =
@@ -101,6 +101,7 @@ fn run_scripts(packages: &BTreeMap<String, Package>, staging: &Staging) -> Resul
         if EVENTS.iter().any(|event| manifest["scripts"][event].is_string())
             || (path.join("binding.gyp").exists() && manifest["gypfile"] != false)
         {
+            needs_compiler |= path.join("binding.gyp").exists();
             let mark = if packages[dir].optional { "?" } else { "" };
             scripted.push(format!("{mark}{MOUNT_POINT}/{dir}"));
         }
@@ -109,7 +110,12 @@ fn run_scripts(packages: &BTreeMap<String, Package>, staging: &Staging) -> Resul
         return Ok(());
     }
     let step = command(&["node", "-e", SCRIPT_RUNNER], scripted);
-    staging.run_in_guest("Running install scripts", staging.volume.path(), step)
+    staging.run_in_guest(Step {
+        label: "Running install scripts",
+        input: staging.volume.path(),
+        command: step,
+        needs_compiler,
+    })
 }
 
 /// The packages' directories in dependency order, apart from cycles.

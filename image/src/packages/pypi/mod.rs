@@ -1,10 +1,15 @@
-//! Python packages, laid out as a user's base directory so that Python reads their `.pth` files.
+//! Python packages. The user's site directory leads to them, and stays writable for pip.
 
+mod file;
 mod inline;
+mod lock;
 mod pip;
+mod project;
 mod requirement;
 mod resolver;
 mod source;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -13,18 +18,20 @@ use std::path::Path;
 pub(super) use inline::inline_dependencies;
 pub(super) use requirement::Wanted;
 
-use super::guest::command;
+use super::guest::{Step, command};
 use super::staging::{MOUNT_POINT, Staging, Usage, name_of, read_text};
 use super::syntax::is_name;
 use crate::Error;
 use crate::error::Context;
 use crate::host::files;
 use crate::recipe::version_numbers;
-use pip::Pip;
+use pip::{Pip, Selection};
 use requirement::normalize;
 use resolver::Resolver;
 
 const COMPILER: &str = include_str!("../../../installers/guest_bytecode.py");
+const USER_BASE: &str = "/home/user/.local";
+const PATH_FILE: &str = "oncevm-packages.pth";
 /// The shebang that pip writes into scripts when host_pip.py runs it.
 const PIP_SHEBANG: &[u8] = b"#!/python";
 /// Directories that wheels ship but programs do not import. They hold most of pandas's source.
@@ -40,14 +47,33 @@ pub(super) fn install(
 ) -> Result<Usage, Error> {
     let version = version_numbers(python);
     let dir = format!("lib/python{}.{}/site-packages", version[0], version[1]);
-    let library = staging.volume.create_dir(dir)?;
+    let library = staging.volume.create_dir(&dir)?;
     let mut resolver = Resolver::new(Pip { staging, python, glibc, options: &wanted.options });
-    resolver.install(wanted.requirements.iter().cloned().collect(), &library, "pip")?;
+    resolver.install(selection(wanted), &library, "pip")?;
     move_scripts(&library.join("bin"), &staging.volume.path().join("bin"))?;
     let imports = top_modules(wanted, &library)?;
     compile(staging)?;
-    let env = staging.env("bin", &[("PYTHONUSERBASE", MOUNT_POINT)]);
-    Ok(Usage { env, links: Vec::new(), imports })
+    let script = format!("import site; site.addsitedir('{MOUNT_POINT}/{dir}')\n");
+    staging.volume.write(PATH_FILE, &script)?;
+    let link = (format!("{USER_BASE}/{dir}/{PATH_FILE}"), format!("{MOUNT_POINT}/{PATH_FILE}"));
+    Ok(Usage {
+        env: staging.env("bin", &[("PYTHONUSERBASE", USER_BASE)]),
+        links: vec![link],
+        imports,
+    })
+}
+
+fn selection(wanted: &Wanted) -> Selection {
+    let mut requirements =
+        Vec::from_iter(wanted.locked.iter().chain(&wanted.requirements).cloned());
+    // One hash makes pip require them all, and what is added to a lock has none.
+    if !wanted.locked.is_empty() && requirements.iter().any(|it| it.hashes.is_empty()) {
+        for requirement in &mut requirements {
+            requirement.hashes.clear();
+        }
+    }
+    let constraints = wanted.constraints.iter().cloned().collect();
+    Selection { requirements, constraints, is_complete: wanted.requirements.is_empty() }
 }
 
 fn move_scripts(from: &Path, to: &Path) -> Result<(), Error> {
@@ -70,7 +96,12 @@ fn top_modules(wanted: &Wanted, library: &Path) -> Result<Vec<String>, Error> {
     for dir in files::children(library)? {
         let project = name_of(&dir).strip_suffix(".dist-info").and_then(|it| it.split_once('-'));
         let project = project.map(|(name, _)| normalize(name));
-        if wanted.requirements.iter().any(|it| Some(&it.name) == project.as_ref()) {
+        if wanted
+            .requirements
+            .iter()
+            .chain(&wanted.locked)
+            .any(|it| Some(&it.name) == project.as_ref())
+        {
             let record = read_text(&dir.join("RECORD"));
             modules.extend(record.lines().filter_map(top_module).map(str::to_owned));
         }
@@ -104,5 +135,10 @@ fn compile(staging: &Staging) -> Result<(), Error> {
         return Ok(());
     }
     let step = command(&["python3", "-c", COMPILER, MOUNT_POINT], []);
-    staging.run_in_guest("Compiling the packages", &sources, step)
+    staging.run_in_guest(Step {
+        label: "Compiling the packages",
+        input: &sources,
+        command: step,
+        needs_compiler: false,
+    })
 }

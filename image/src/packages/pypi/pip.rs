@@ -19,6 +19,15 @@ const OPTIONS: &str = "install --quiet --no-input --no-cache-dir --disable-pip-v
 /// The legacy aliases of the `manylinux_2_N` tags.
 const OLD_TAGS: [(u8, &str); 3] = [(17, "manylinux2014"), (12, "manylinux2010"), (5, "manylinux1")];
 
+/// What one run of pip installs.
+#[derive(Default)]
+pub(super) struct Selection {
+    pub(super) requirements: Vec<Requirement>,
+    pub(super) constraints: Vec<Requirement>,
+    /// Whether they come from a lock, which may have overridden what a package depends on.
+    pub(super) is_complete: bool,
+}
+
 pub(super) struct Pip<'a> {
     pub(super) staging: &'a Staging<'a>,
     pub(super) python: &'a str,
@@ -32,20 +41,24 @@ impl Pip<'_> {
     /// selects a source distribution, it leaves that in `source` and succeeds without installing.
     pub(super) fn install(
         &self,
-        wanted: &[Requirement],
+        wanted: &Selection,
         links: &str,
         source: &Path,
         target: &Path,
     ) -> Result<Outcome, Error> {
         let staging = self.staging;
-        let lines: String = wanted.iter().map(|requirement| format!("{requirement}\n")).collect();
+        let write = |name, list: &[Requirement]| {
+            staging.write(name, &String::from_iter(list.iter().map(|it| format!("{it}\n"))))
+        };
         let mut pip = staging.client(PYTHON)?;
         pip.arg(staging.write("host_pip.py", DRIVER)?);
         pip.arg(&staging.work).arg(self.python).arg(source);
         pip.args(OPTIONS.split_whitespace()).args(self.options);
         pip.args(["--python-version", self.python]);
         pip.args(platforms(self.glibc).iter().map(|tag| format!("--platform={tag}_x86_64")));
-        pip.arg("--requirement").arg(staging.write("requirements.txt", &lines)?);
+        pip.arg("--requirement").arg(write("requirements.txt", &wanted.requirements)?);
+        pip.arg("--constraint").arg(write("constraints.txt", &wanted.constraints)?);
+        pip.args(wanted.is_complete.then_some("--no-deps"));
         pip.arg("--find-links").arg(staging.write("built.html", links)?);
         pip.arg("--target").arg(target);
         pip.env("PIP_REQUIRE_VIRTUALENV", "0").env("PIP_ROOT_USER_ACTION", "ignore");

@@ -1,11 +1,11 @@
-//! Requirements in Python's notation (PEP 508), and files of them.
+//! Requirements in Python's notation (PEP 508).
 
 use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::Serialize;
 
-use crate::packages::syntax::{Request, at_line, is_made_of, is_name, not_from_a_registry, quoted};
+use crate::packages::syntax::{is_made_of, is_name, not_from_a_registry, quoted};
 
 const OPERATORS: [&str; 8] = ["===", "==", "~=", "!=", "<=", ">=", "<", ">"];
 const ARCHIVES: [&str; 5] = [".whl", ".zip", ".tar.gz", ".tgz", ".tar.bz2"];
@@ -13,92 +13,38 @@ const ARCHIVES: [&str; 5] = [".whl", ".zip", ".tar.gz", ".tgz", ".tar.bz2"];
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 pub(in crate::packages) struct Wanted {
     pub(super) requirements: BTreeSet<Requirement>,
-    /// `--prefer-binary`, and `--only-binary=` with one name.
+    /// A lock's releases, which need nothing beyond each other.
+    pub(super) locked: BTreeSet<Requirement>,
+    pub(super) constraints: BTreeSet<Requirement>,
+    /// `--pre`, `--prefer-binary`, and `--only-binary=` with one name.
     pub(super) options: BTreeSet<String>,
+    /// Warnings, which are taken out before requests are compared.
+    #[serde(skip)]
+    pub(in crate::packages) passed_over: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub(super) struct Requirement {
     pub(super) name: String,
-    extras: BTreeSet<String>,
+    pub(super) extras: BTreeSet<String>,
     versions: BTreeSet<String>,
     marker: Option<String>,
     pub(super) hashes: BTreeSet<String>,
 }
 
-impl Request for Wanted {
-    fn add_name(&mut self, spec: &str) -> Result<(), String> {
-        self.requirements.insert(Requirement::parse(spec)?);
-        Ok(())
-    }
-
-    fn add_file(&mut self, text: &str) -> Result<(), String> {
-        let mut lines = text.lines().map(without_comment).enumerate();
-        while let Some((index, first)) = lines.next() {
-            let mut line = first.to_owned();
-            while line.ends_with('\\') {
-                line.pop();
-                line += lines.next().map_or("", |(_, next)| next);
-            }
-            self.add_line(line.trim()).map_err(at_line(index))?;
-        }
-        Ok(())
-    }
-}
-
 impl Wanted {
-    fn add_line(&mut self, line: &str) -> Result<(), String> {
-        if line.starts_with('-') {
-            return self.add_option(line);
-        }
-        let mut parts = line.split("--hash");
-        let Some(spec) = parts.next().filter(|spec| !spec.is_empty()) else { return Ok(()) };
-        let mut requirement = Requirement::parse(spec.trim())?;
-        requirement.hashes = parts.map(hash).collect::<Result<_, _>>()?;
-        self.requirements.insert(requirement);
-        Ok(())
+    pub(super) fn pass_over_local(&mut self, project: &str) {
+        let reason = "a project's own code is not installed, and is imported from its files";
+        self.passed_over.insert(format!("{} was passed over: {reason}", quoted(project)));
     }
 
-    fn add_option(&mut self, line: &str) -> Result<(), String> {
-        let (option, value) = line.split_once([' ', '\t', '=']).unwrap_or((line, ""));
-        match option {
-            // One hash makes pip require them all.
-            "--require-hashes" => {}
-            "--prefer-binary" => {
-                self.options.insert(option.into());
-            }
-            "--only-binary" => {
-                for item in value.split(',').map(|it| it.trim().trim_matches(['"', '\''])) {
-                    if item == ":none:" {
-                        self.options.retain(|other| !other.starts_with(option));
-                        continue;
-                    }
-                    let project = if item == ":all:" { Some(item.into()) } else { name(item) };
-                    let project = project.ok_or_else(|| {
-                        format!("{option} takes projects' names or :all:, not {}", quoted(item))
-                    })?;
-                    self.options.insert(format!("{option}={project}"));
-                }
-            }
-            _ => {
-                return Err(format!(
-                    "the option {} is not allowed: a file can only name packages, and the host's \
-                     settings say where they come from",
-                    quoted(option)
-                ));
-            }
-        }
-        Ok(())
+    pub(super) fn pass_over_registry(&mut self, setting: &str) {
+        let reason = "packages come from the registries that the host is set up with";
+        self.passed_over.insert(format!("{setting:.100} was passed over: {reason}"));
     }
 }
 
-fn without_comment(line: &str) -> &str {
-    let begins_word = |&at: &usize| at == 0 || line[..at].ends_with(char::is_whitespace);
-    let comment = line.match_indices('#').map(|(at, _)| at).find(begins_word);
-    line[..comment.unwrap_or(line.len())].trim_end()
-}
-
-fn hash(text: &str) -> Result<String, String> {
+pub(super) fn hash(text: &str) -> Result<String, String> {
     let text = text.trim_start_matches('=').trim().to_ascii_lowercase();
     let digits = match text.split_once(':') {
         Some(("sha256", hex)) if hex.len() == 64 => hex,
@@ -118,7 +64,7 @@ pub(super) fn normalize(name: &str) -> String {
     words.join("-").to_ascii_lowercase()
 }
 
-fn name(text: &str) -> Option<String> {
+pub(super) fn name(text: &str) -> Option<String> {
     let text = text.trim();
     let ends_well = text.ends_with(|it: char| it.is_ascii_alphanumeric());
     (is_name(text, "-_.") && ends_well).then(|| normalize(text))
@@ -146,15 +92,28 @@ fn list(text: &str, item: fn(&str) -> Option<String>) -> Option<BTreeSet<String>
 impl Requirement {
     pub(super) fn parse(spec: &str) -> Result<Self, String> {
         let head = spec.split(';').next().unwrap_or(spec).trim();
-        if head.contains(['/', '\\', '@', ':'])
-            || head.starts_with('.')
-            || ARCHIVES.iter().any(|suffix| head.to_ascii_lowercase().ends_with(suffix))
-        {
+        if head.contains(['/', '\\', '@', ':']) || head.starts_with('.') || Self::is_archive(head) {
             return Err(not_from_a_registry(spec));
         }
         Self::from_parts(head, spec.split_once(';').map(|(_, marker)| marker)).ok_or_else(|| {
             format!("{} is not a requirement such as \"pandas\" or \"rich>=13,<15\"", quoted(spec))
         })
+    }
+
+    /// Parses a requirement that holds only where all of `markers` do.
+    pub(super) fn parse_when(
+        spec: &str,
+        markers: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Result<Self, String> {
+        let markers = Vec::from_iter(markers.into_iter().map(|it| format!("({})", it.as_ref())));
+        match markers.is_empty() {
+            true => Self::parse(spec),
+            false => Self::parse(&format!("{spec}; {}", markers.join(" and "))),
+        }
+    }
+
+    pub(super) fn is_archive(spec: &str) -> bool {
+        ARCHIVES.iter().any(|suffix| spec.to_ascii_lowercase().ends_with(suffix))
     }
 
     fn from_parts(head: &str, condition: Option<&str>) -> Option<Self> {

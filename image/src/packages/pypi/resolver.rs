@@ -6,8 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use super::pip::Pip;
-use super::requirement::Requirement;
+use super::pip::{Pip, Selection};
 use super::source::{Source, Wheel};
 use crate::Error;
 use crate::host::files;
@@ -29,7 +28,7 @@ impl<'a> Resolver<'a> {
     /// Unpacks `wanted` and their dependencies into `target`. Errors name `client` as what failed.
     pub(super) fn install(
         &mut self,
-        mut wanted: Vec<Requirement>,
+        mut wanted: Selection,
         target: &Path,
         client: &str,
     ) -> Result<(), Error> {
@@ -50,7 +49,7 @@ impl<'a> Resolver<'a> {
             }
             // The source matched the requester's hashes, so the wheel built from it is accepted
             // too.
-            for requirement in &mut wanted {
+            for requirement in &mut wanted.requirements {
                 if requirement.name == source.project && !requirement.hashes.is_empty() {
                     requirement.hashes.insert(format!("sha256:{}", wheel.sha256));
                 }
@@ -73,8 +72,9 @@ impl<'a> Resolver<'a> {
             }
             None => self.built.insert(source.file.clone(), None),
         };
-        let wheel = source
-            .build(staging, &mut |wanted, target, client| self.install(wanted, target, client))?;
+        let wheel = source.build(staging, &mut |requirements, target, client| {
+            self.install(Selection { requirements, ..Selection::default() }, target, client)
+        })?;
         self.built.insert(source.file.clone(), Some(wheel.clone()));
         Ok(wheel)
     }

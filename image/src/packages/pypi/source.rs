@@ -11,7 +11,7 @@ use crate::Error;
 use crate::digest;
 use crate::error::Context;
 use crate::host::files;
-use crate::packages::guest::command;
+use crate::packages::guest::{Step, command};
 use crate::packages::staging::{Staging, name_of, read_text};
 use crate::packages::syntax::{is_name, quoted};
 use crate::root::tree::Tree;
@@ -123,7 +123,8 @@ impl Source {
         let (output, backend) = (Tree::new(staging.dir(BUILT)?), &system.build_backend);
         let step = command(&["python3", "-c", BUILDER, backend], system.backend_path.clone());
         let label = format!("Building {name} from source");
-        match staging.run_in_guest_keeping(&label, &self.dir, step, BUILT, &output) {
+        let step = Step { label: &label, input: &self.dir, command: step, needs_compiler: true };
+        match staging.run_in_guest_keeping(step, BUILT, &output) {
             Err(Error::Packages { problem, .. }) => Err(self.request_error(staging, &problem)),
             other => other.map(|()| output.path().into()),
         }

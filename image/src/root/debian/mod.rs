@@ -3,21 +3,27 @@
 //! `ferroday-cage` knows the archive's address and keys, verifies its signed lists and resolves
 //! dependencies. The lists give each package's SHA-256, so no mirror or proxy need be trusted.
 
-mod download;
+mod lists;
 mod package;
 
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use ferroday_cage::provision::debian::{Debian, DebianBuilder, DebianError, Plan, Repository};
 
-use self::download::{Downloader, Wanted};
+use self::lists::{EMPTY_MIRROR, Lists};
 pub(crate) use self::package::unpack;
 use crate::error::{Context, Error};
 use crate::host::{files, tools};
 use crate::progress::Steps;
+use crate::root::download::{Downloader, Registry, Wanted, setting, without_logins};
 use crate::root::tree::Tree;
 
+const DEBIAN: Registry = Registry {
+    action: "fetch the Debian packages",
+    advice: "Set http_proxy for a proxy, or ONCEVM_DEBIAN_MIRROR for another mirror",
+};
+const BACKPORTS: &str = "-backports";
 const ARCHITECTURE: &str = "amd64";
 const KEYRING_PACKAGE: &str = "debian-archive-keyring";
 const KEYRING_FILE: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
@@ -27,10 +33,11 @@ const ROLLING_SUITES: [&str; 2] = ["sid", "unstable"];
 /// One of Debian's releases with its updates, on a mirror.
 pub(crate) struct Archive {
     suite: String,
+    has_backports: bool,
     mirror: String,
     keyring: PathBuf,
     dir: PathBuf,
-    downloader: Downloader,
+    lists: Lists,
 }
 
 impl Archive {
@@ -40,8 +47,10 @@ impl Archive {
         steps.begin("Fetching Debian's package lists", None);
         let dir = work.join("debian");
         fs::create_dir(&dir).context("create", &dir)?;
-        let downloader = Downloader::new(&dir);
-        let mut builder = builder(suite, &downloader).include([KEYRING_PACKAGE]);
+        let lists = Lists::new(Downloader::new(&dir, DEBIAN));
+        let (suite, has_backports) =
+            (suite.trim_end_matches(BACKPORTS), suite.ends_with(BACKPORTS));
+        let mut builder = builder(suite, &lists).include([KEYRING_PACKAGE]);
         if let Some(mirror) = setting("ONCEVM_DEBIAN_MIRROR") {
             builder = builder.mirror(mirror);
         }
@@ -49,42 +58,46 @@ impl Archive {
         if let Some(keyring) = &own_keyring {
             builder = builder.keyring(keyring);
         }
-        let plan = resolve(builder, &downloader)?;
+        let plan = resolve(builder, &lists)?;
         let keyring = match own_keyring {
             Some(keyring) => keyring,
             // The updates need their keys in a file. This one is signed for, and always current.
             None => {
                 let tree = Tree::new(dir.join("keyring"));
-                for file in downloader.packages(&wanted(&plan, |it| it == KEYRING_PACKAGE), None)? {
+                for file in
+                    lists.downloader.packages(&wanted(&plan, |it| it == KEYRING_PACKAGE), None)?
+                {
                     unpack(&file, &tree)?;
                 }
                 tree.resolve(KEYRING_FILE)?
             }
         };
         let mirror = plan.archives[0].mirror.clone();
-        Ok(Self { suite: suite.into(), mirror, keyring, dir, downloader })
+        Ok(Self { suite: suite.into(), has_backports, mirror, keyring, dir, lists })
     }
 
     /// Downloads those of `names` and their dependencies that `is_wanted` selects, sorted by name.
+    /// The dependencies in `without` are left out, with those that only they need.
     pub(crate) fn download(
         &self,
-        names: &[&str],
+        (names, without): (&[&str], &[String]),
         is_wanted: impl Fn(&str) -> bool,
         (label, steps): (&str, &Steps),
     ) -> Result<Vec<PathBuf>, Error> {
         // The resolver adds the essential packages of its first repository, so that one is empty.
-        let mut builder = builder(&self.suite, &self.downloader).include(names.iter().copied());
-        builder = builder.mirror(download::EMPTY_MIRROR).trust_unsigned(true);
+        let mut builder = builder(&self.suite, &self.lists).include(names.iter().copied());
+        builder = builder.mirror(EMPTY_MIRROR).trust_unsigned(true);
         // It also adds apt. The second would bring all of Perl, to do what we do ourselves.
-        builder = builder.exclude(["apt", "usrmerge"].into_iter().filter(|it| !names.contains(it)));
+        let excluded = ["apt", "usrmerge"].into_iter().chain(without.iter().map(String::as_str));
+        builder = builder.exclude(excluded.filter(|it| !names.contains(it)));
         for (suite, mirror) in self.suites() {
             let repository = Repository::builder(&suite).name(&suite).mirror(mirror);
             let repository = repository.keyring(&self.keyring).allow_stale_release(is_frozen());
             builder = builder.repository(repository.build().map_err(failed)?);
         }
-        let packages = wanted(&resolve(builder, &self.downloader)?, is_wanted);
+        let packages = wanted(&resolve(builder, &self.lists)?, is_wanted);
         steps.begin(label, (packages.len() > 1).then_some(packages.len() as u64));
-        self.downloader.packages(&packages, Some(steps))
+        self.lists.downloader.packages(&packages, Some(steps))
     }
 
     /// Removes all that it has downloaded.
@@ -101,13 +114,9 @@ impl Archive {
             suites.push((format!("{suite}-updates"), mirror.clone()));
             suites.push((format!("{suite}-security"), security));
         }
+        suites.extend(self.has_backports.then(|| (format!("{suite}{BACKPORTS}"), mirror.clone())));
         suites
     }
-}
-
-fn setting(name: &str) -> Option<String> {
-    let value = env::var(name).ok()?;
-    Some(value.trim().trim_end_matches('/').to_owned()).filter(|value| !value.is_empty())
 }
 
 /// Whether the user accepts lists that have expired, as those of a copy of some day's archive have.
@@ -115,23 +124,23 @@ fn is_frozen() -> bool {
     setting("ONCEVM_DEBIAN_FROZEN").is_some_and(|value| value == "1")
 }
 
-fn builder(suite: &str, downloader: &Downloader) -> DebianBuilder {
-    let builder = Debian::builder(suite).architecture(ARCHITECTURE).fetcher(downloader.clone());
+fn builder(suite: &str, lists: &Lists) -> DebianBuilder {
+    let builder = Debian::builder(suite).architecture(ARCHITECTURE).fetcher(lists.clone());
     builder.allow_stale_release(is_frozen())
 }
 
-fn resolve(builder: DebianBuilder, downloader: &Downloader) -> Result<Plan, Error> {
+fn resolve(builder: DebianBuilder, lists: &Lists) -> Result<Plan, Error> {
     let plan = builder.build().and_then(|mut debian| debian.resolve());
-    plan.map_err(|error| downloader.take_failure().unwrap_or_else(|| failed(error)))
+    plan.map_err(|error| lists.take_failure().unwrap_or_else(|| failed(error)))
 }
 
 fn failed(error: DebianError) -> Error {
-    let mut detail = download::without_logins(&ferroday_cage::ErrorChain::new(&error).to_string());
+    let mut detail = without_logins(&ferroday_cage::ErrorChain::new(&error).to_string());
     if detail.contains("release expired") {
         detail +=
             ". Check the clock, or for a mirror that is not updated, set ONCEVM_DEBIAN_FROZEN=1";
     }
-    Error::Build { action: "fetch the Debian packages".into(), detail }
+    Error::Build { action: DEBIAN.action.into(), detail }
 }
 
 fn wanted(plan: &Plan, is_wanted: impl Fn(&str) -> bool) -> Vec<Wanted> {

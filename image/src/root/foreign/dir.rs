@@ -53,6 +53,7 @@ pub(super) fn copy(dir: &Path, unpacker: &mut Unpacker) -> io::Result<()> {
                 .and_then(|mut file| add(Entry::Plain(Changed::File(mode, &mut file)))),
             None => add(Entry::Special),
         };
+        let added = added.and_then(|()| unpacker.keep_source_time(&name, metadata.mtime() as u64));
         added.map_err(within(format_args!("{name:?}")))?;
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! Unpacks tar files, OCI layers and the files of Debian packages.
+//! Unpacks tar files, OCI layers and the files of Debian and conda packages.
 //! Every path is resolved by [`Tree`], so none can escape it.
 
 use std::cell::Cell;
@@ -9,6 +9,7 @@ use std::io::{self, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use tar::EntryType;
 
@@ -66,7 +67,7 @@ impl<'a> Unpacker<'a> {
         Ok(Self { tree, owners, created, skipped, keeps_links, entries, path_bytes, content_bytes })
     }
 
-    /// Adds the files of a Debian package.
+    /// Adds the files of a package.
     pub(crate) fn package(&mut self, tar: &mut dyn Read) -> io::Result<()> {
         self.keeps_links = true;
         self.read(tar, false)
@@ -128,7 +129,7 @@ impl<'a> Unpacker<'a> {
         let header = content.get_ref().header();
         // Some writers leave these blank.
         let owner = [header.uid(), header.gid()].map(Result::unwrap_or_default);
-        let mode = header.mode();
+        let (mode, modified) = (header.mode(), header.mtime().unwrap_or_default());
         let target = content.get_ref().link_name_bytes().unwrap_or_default().into_owned();
         let target = Path::new(OsStr::from_bytes(&target));
 
@@ -152,6 +153,7 @@ impl<'a> Unpacker<'a> {
                 }
             };
             self.add(name, owner, entry)?;
+            self.keep_source_time(name, modified)?;
         }
         io::copy(&mut content, &mut io::sink())?;
         if content.limit() > 0 { Err(invalid("it is truncated")) } else { Ok(()) }
@@ -176,6 +178,19 @@ impl<'a> Unpacker<'a> {
         }
         if owner != ROOT_OWNER {
             self.owners.insert(path, owner);
+        }
+        Ok(())
+    }
+
+    /// Python's bytecode records the time of its source, which shows whether it is still valid.
+    pub(super) fn keep_source_time(&self, name: &Path, seconds: u64) -> io::Result<()> {
+        if name.extension().is_some_and(|it| it == "py")
+            && let Some(path) = self.locate(&absolute_name(name)?)?
+            && path.symlink_metadata().is_ok_and(|it| it.is_file())
+        {
+            // The bytecode has only these bits of it.
+            let time = SystemTime::UNIX_EPOCH + Duration::from_secs((seconds as u32).into());
+            fs::File::open(path)?.set_modified(time)?;
         }
         Ok(())
     }

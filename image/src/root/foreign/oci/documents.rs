@@ -38,6 +38,13 @@ impl Descriptor {
         self.is("image.manifest.v1+json", "distribution.manifest.v2+json")
     }
 
+    /// Whether it is about another image, as provenance and signatures are.
+    pub(super) fn is_attestation(&self) -> bool {
+        let keys = ["io.containerd.manifest.subject", "vnd.docker.reference.digest"];
+        keys.iter().any(|key| self.annotations.contains_key(*key))
+            || self.platform.as_ref().is_some_and(|platform| platform.os == "unknown")
+    }
+
     pub(super) fn is_config(&self) -> bool {
         self.is("image.config.v1+json", "container.image.v1+json")
     }

@@ -61,7 +61,11 @@ impl Layout {
         let mut search = Search::default();
         let found = if self.open(INDEX).is_ok() {
             let Index { mut manifests } = parse(INDEX, &self.read(INDEX)?)?;
-            manifests.retain(|it| it.is_index() || it.is_manifest());
+            manifests.retain(|it| (it.is_index() || it.is_manifest()) && !it.is_attestation());
+            if tag.is_none() {
+                // One image may be listed under each of its tags.
+                manifests.dedup_by_key(|it| it.digest.to_string());
+            }
             self.first_supported(with_tag(manifests, tag, Descriptor::tags)?, &mut search)?
         } else if self.open(SAVED).is_ok() {
             let saved: Vec<Saved> = parse(SAVED, &self.read(SAVED)?)?;

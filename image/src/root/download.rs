@@ -1,29 +1,28 @@
 //! Downloads with curl, which brings the host's proxy settings and certificates.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 use std::{env, thread};
-
-use ferroday_cage::provision::{Fetch, FetchError, FetchRequest};
 
 use crate::digest;
 use crate::error::{Context, Error};
 use crate::host::{files, process, tools};
 use crate::progress::Steps;
 
-/// A mirror that [`Downloader`] serves itself, whose every suite has no packages.
-pub(super) const EMPTY_MIRROR: &str = "file:///oncevm-empty";
-
 /// A transfer that has brought more bytes does not count as one of these.
 const ATTEMPTS: u32 = 4;
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 const OPTIONS: &str = "--disable --silent --show-error --fail --location --globoff --netrc-optional \
     --connect-timeout 15 --speed-limit 1 --speed-time 45 --max-filesize 2G --fail-early";
-const ADVICE: &str = "Set http_proxy for a proxy, or ONCEVM_DEBIAN_MIRROR for another mirror";
+
+/// What errors say of the place that files come from.
+#[derive(Clone, Copy)]
+pub(super) struct Registry {
+    pub(super) action: &'static str,
+    pub(super) advice: &'static str,
+}
 
 /// A package's file.
 pub(super) struct Wanted {
@@ -34,17 +33,12 @@ pub(super) struct Wanted {
 #[derive(Clone)]
 pub(super) struct Downloader {
     dir: PathBuf,
-    /// Why a list could not be had, which the resolver's own error would not say.
-    failure: Arc<Mutex<Option<Error>>>,
+    registry: Registry,
 }
 
 impl Downloader {
-    pub(super) fn new(dir: &Path) -> Self {
-        Self { dir: dir.into(), failure: Arc::default() }
-    }
-
-    pub(super) fn take_failure(&self) -> Option<Error> {
-        self.failure.lock().unwrap_or_else(PoisonError::into_inner).take()
+    pub(super) fn new(dir: &Path, registry: Registry) -> Self {
+        Self { dir: dir.into(), registry }
     }
 
     /// Returns the files in order, once each has its digest. A broken transfer is resumed.
@@ -73,7 +67,8 @@ impl Downloader {
                 Err(error) if attempts == ATTEMPTS => return Err(error),
                 Ok(()) if attempts == ATTEMPTS => {
                     let action = format!("download {}", without_logins(&package.url));
-                    let detail = format!("it does not have its signed SHA-256. {ADVICE}");
+                    let advice = self.registry.advice;
+                    let detail = format!("it does not have its listed SHA-256. {advice}");
                     return Err(Error::Build { action, detail });
                 }
                 Err(_) if !cannot_resume => thread::sleep(RETRY_DELAY * attempts),
@@ -84,7 +79,7 @@ impl Downloader {
     }
 
     /// `None` if the server says that it has no such file.
-    fn list(&self, url: &str) -> Result<Option<File>, Error> {
+    pub(super) fn list(&self, url: &str) -> Result<Option<File>, Error> {
         let path = self.path(url);
         for attempt in 1..=ATTEMPTS {
             if path.exists() {
@@ -118,13 +113,11 @@ impl Downloader {
         let list = self.dir.join("transfers");
         fs::write(&list, String::from_iter(urls.iter().map(entry))).context("write", &list)?;
         let watch = |line: &str| line.strip_prefix("ended ").map(&mut on_end).is_none();
-        process::run_filtering("fetch the Debian packages", &mut self.curl(), watch).map_err(
-            |error| {
-                let Error::Build { action, detail } = error else { return error };
-                let detail = format!("{}: {detail}\n{ADVICE}", urls[0]);
-                Error::Build { action, detail: without_logins(&detail) }
-            },
-        )
+        process::run_filtering(self.registry.action, &mut self.curl(), watch).map_err(|error| {
+            let Error::Build { action, detail } = error else { return error };
+            let detail = format!("{}: {detail}\n{}", urls[0], self.registry.advice);
+            Error::Build { action, detail: without_logins(&detail) }
+        })
     }
 
     fn curl(&self) -> Command {
@@ -145,32 +138,10 @@ impl Downloader {
     }
 }
 
-impl Fetch for Downloader {
-    fn fetch(&mut self, request: &FetchRequest, sink: &mut dyn Write) -> Result<(), FetchError> {
-        let url = request.url();
-        let mut failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner);
-        let copied = match url.strip_prefix(EMPTY_MIRROR) {
-            Some(path) => empty_mirror(path).map(|text| sink.write_all(text.as_bytes())),
-            // The resolver tries other forms of a list, and each would take as long to fail.
-            None => match failure.take().map_or_else(|| self.list(url), Err) {
-                Ok(file) => file.map(|mut file| io::copy(&mut file, sink).map(drop)),
-                Err(error) => Some(Err(io::Error::other(failure.insert(error).to_string()))),
-            },
-        };
-        copied.ok_or_else(|| FetchError::not_found(url))?.map_err(FetchError::at("download", url))
-    }
-}
-
-fn empty_mirror(path: &str) -> Option<String> {
-    match path.strip_prefix("/dists/")?.split_once('/')? {
-        (suite, "Release") => Some(format!(
-            "Suite: {suite}\nArchitectures: amd64\nComponents: main\nSHA256:\n {} 0 \
-             main/binary-amd64/Packages\n",
-            digest::sha256(io::empty()).ok()?
-        )),
-        (_, "main/binary-amd64/Packages") => Some(String::new()),
-        _ => None,
-    }
+/// A variable that names a mirror or the like, unless it is empty.
+pub(super) fn setting(name: &str) -> Option<String> {
+    let value = env::var(name).ok()?;
+    Some(value.trim().trim_end_matches('/').to_owned()).filter(|value| !value.is_empty())
 }
 
 fn has_sha256(path: &Path, expected: &str) -> bool {
