@@ -26,6 +26,8 @@ function install(directory) {
       ...process.env,
       PATH: [...binDirectories(directory), process.env.PATH].join(':'),
       INIT_CWD: process.cwd(),
+      // Where Node's headers are, for a package that brings its own node-gyp.
+      npm_config_nodedir: dirname(dirname(process.execPath)),
       npm_lifecycle_event: event,
       npm_node_execpath: process.execPath,
       npm_package_json: file,
@@ -33,10 +35,7 @@ function install(directory) {
       npm_package_version: version,
     };
     const run = spawnSync('sh', ['-c', scripts[event]], { cwd: directory, env, stdio: 'inherit' });
-    if (run.status !== 0) {
-      const hint = isAddon ? '. It is an addon, which needs node-gyp and a C++ compiler' : '';
-      return `the ${event} script of ${name}@${version} failed${hint}`;
-    }
+    if (run.status !== 0) return `the ${event} script of ${name}@${version} failed`;
   }
   return undefined;
 }

@@ -75,6 +75,8 @@ function prepareWarmStart(dialect, imports) {
   // These two come first: modules keep what they find when they load.
   const restartClocks = replaceClocks();
   const random = require('./random.js').replaceRandom(internalBinding('contextify'));
+  // After our other addon has loaded, which it would take for one of the program's.
+  reportUncaughtErrors(exitQuickly());
 
   const warmUp = require('./warm_up.js');
   warmUp.preload();
@@ -109,9 +111,11 @@ function prepareWarmStart(dialect, imports) {
  */
 function run(isWarm, dialect, imports) {
   hideOwnFrames();
-  reportUncaughtErrors(isWarm ? exitQuickly() : undefined);
   const warm = isWarm ? prepareWarmStart(dialect, imports) : undefined;
-  if (!warm) for (const name of OUTPUTS) prepareOutput(name, false);
+  if (!warm) {
+    reportUncaughtErrors(undefined);
+    for (const name of OUTPUTS) prepareOutput(name, false);
+  }
 
   const job = awaitJob();
   warm?.refresh(job);

@@ -40,7 +40,9 @@ function describe(thrown, locationKey) {
   if (/^(ERR_)?MODULE_NOT_FOUND$|^ERR_UNKNOWN_BUILTIN_MODULE$/.test(error.code)) {
     type = 'ModuleNotFoundError';
   }
-  const stack = String(error.stack ?? '');
+  const isOurs = (/** @type {string} */ line) => /^ +at /.test(line) && line.includes(__dirname);
+  const lines = String(error.stack ?? '').split('\n');
+  const stack = lines.filter((line) => !isOurs(line)).join('\n');
   const location = type === 'SyntaxError' && locationKey ? (error[locationKey] ?? '') : '';
   return encodeReport(
     type,

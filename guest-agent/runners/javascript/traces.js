@@ -4,13 +4,7 @@
 
 const { readdirSync } = require('node:fs');
 const { hideOptions } = require('./agent.js');
-const {
-  BuiltinModule,
-  builtin,
-  internalBinding,
-  Module,
-  node,
-} = require('./internals.js');
+const { BuiltinModule, builtin, internalBinding, Module, node } = require('./internals.js');
 
 /** Undoes the options that started us. A worker thread inherits them, so it comes here too. */
 function hideRunner() {

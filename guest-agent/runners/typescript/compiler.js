@@ -7,6 +7,7 @@ const { dirname } = require('node:path');
 const { pathToFileURL } = require('node:url');
 const { findAlias, optionsFor } = require('./options.js');
 const { isAsync, outlineOf, parse, withoutImportedTypes } = require('./outline.js');
+const { checkOutput, throwSyntaxError } = require('./syntax_errors.js');
 const ts = require('./typescript.js');
 
 const COMMONJS_NAMES = ['require', 'module', '__filename', '__dirname'];
@@ -26,22 +27,6 @@ const files = new Map();
 const cellMaps = new Map();
 
 /**
- * Throws an error that looks like Node's own.
- * @param {string} name
- * @param {import('typescript5').Diagnostic} diagnostic
- */
-function throwSyntaxError(name, { file, start = 0, length = 1, messageText }) {
-  const { line, character } = file?.getLineAndCharacterOfPosition(start) ?? {};
-  const text = file?.text.split(/\r\n|[\r\n\u2028\u2029]/)[line ?? 0] ?? '';
-  const indent = text.slice(0, character).replace(/[^\t]/g, ' ');
-  const marks = '^'.repeat(Math.max(1, Math.min(length, text.length - indent.length)));
-  const message = ts.flattenDiagnosticMessageText(messageText, '\n');
-  const place = `${name}:${(line ?? 0) + 1}`;
-  const stack = `${place}\n${text}\n${indent}${marks}\n\nSyntaxError: ${message}\n    at ${place}:${indent.length + 1}`;
-  throw Object.assign(new SyntaxError(message), { stack }); // node-do-not-add-exception-line
-}
-
-/**
  * @param {string} name for errors
  * @param {string} source
  * @param {boolean} isTsx
@@ -56,9 +41,34 @@ function transpile(name, source, isTsx, compilerOptions) {
     jsDocParsingMode: ts.JSDocParsingMode.ParseNone,
   });
   const mistake = output.diagnostics?.find((it) => it.file);
-  if (mistake) throwSyntaxError(name, mistake);
+  if (mistake?.file) {
+    const { line, character: column } = mistake.file.getLineAndCharacterOfPosition(
+      mistake.start ?? 0,
+    );
+    const message = ts.flattenDiagnosticMessageText(mistake.messageText, '\n');
+    throwSyntaxError(name, source, { line, column, length: mistake.length ?? 1, message });
+  }
   const code = output.outputText.replace(/\/\/# sourceMappingURL=source\.js\.map$/, '');
   return { code, map: parseJson(output.sourceMapText ?? '') };
+}
+
+/**
+ * @param {string} name for errors
+ * @param {string} source
+ * @param {boolean} isTsx
+ * @param {import('typescript5').CompilerOptions} options
+ * @param {boolean} asModule
+ */
+function compile(name, source, isTsx, options, asModule) {
+  const { Force, Legacy } = ts.ModuleDetectionKind;
+  const moduleDetection = asModule ? Force : Legacy;
+  /** @param {import('typescript5').CompilerOptions} more */
+  const emit = (more) => transpile(name, source, isTsx, { ...options, moduleDetection, ...more });
+  // NodeNext makes CommonJS, but leaves `import()` as it is.
+  const asCommonJs = () => emit({ module: ts.ModuleKind.NodeNext, verbatimModuleSyntax: false });
+  const output = asModule ? emit({ module: ts.ModuleKind.Preserve }) : asCommonJs();
+  checkOutput(name, source, output, asModule ? asCommonJs : undefined);
+  return output;
 }
 
 /**
@@ -126,17 +136,9 @@ function compileFile(path, source, load) {
 
   const outline = outlineOf(path, source);
   const asModule = isModule(path, outline, load);
-  let { code, map } = transpile(
-    path,
-    asModule ? withoutImportedTypes(outline) : source,
-    outline.isTsx,
-    {
-      ...optionsFor(dirname(path), source),
-      // NodeNext makes CommonJS, but leaves `import()` as it is.
-      module: asModule ? ts.ModuleKind.Preserve : ts.ModuleKind.NodeNext,
-      moduleDetection: ts.ModuleDetectionKind[asModule ? 'Force' : 'Legacy'],
-    },
-  );
+  const text = asModule ? withoutImportedTypes(outline) : source;
+  const options = optionsFor(dirname(path), source);
+  let { code, map } = compile(path, text, outline.isTsx, options, asModule);
   if (asModule) {
     const names = COMMONJS_NAMES.filter((it) => code.includes(it) && !outline.values.has(it));
     code += importCommonJsNames(names, path, Boolean(load.isMain));
@@ -157,9 +159,9 @@ function mapCellsInStacks() {
   const format = Error.prepareStackTrace;
   /** @type {(whole: string, name: string, line: string, column: string) => string} */
   const original = (whole, name, line, column) => {
-    const entry = cellMaps.get(name)?.findEntry(Number(line) - 1, Number(column) - 1) ?? {};
-    if (!('originalLine' in entry)) return whole;
-    return `${name}:${Number(entry.originalLine) + 1}:${Number(entry.originalColumn) + 1}`;
+    const entry = cellMaps.get(name)?.findEntry(Number(line) - 1, Number(column) - 1);
+    if (!entry || !('originalLine' in entry)) return whole;
+    return `${name}:${entry.originalLine + 1}:${entry.originalColumn + 1}`;
   };
   Error.prepareStackTrace = (error, frames) =>
     format(error, frames).replace(/(?<=^ +at .*)(<cell \d+>):(\d+):(\d+)/gm, original);
@@ -174,13 +176,10 @@ function compileCell(source, name, directory = process.cwd()) {
   const inBraces = /^\s*\{[\s\S]*\}\s*$/.test(source);
   const object = inBraces ? /** @type {any} */ (parse(name, `(${source})`)) : undefined;
   const tree = object?.parseDiagnostics.length === 0 ? object : parse(name, source);
-  let { code, map } = transpile(name, tree.text, tree.languageVariant === ts.LanguageVariant.JSX, {
-    ...optionsFor(directory, source),
-    module: ts.ModuleKind.Preserve,
-    moduleDetection: ts.ModuleDetectionKind.Force,
-    // A later cell may use an import that this one does not.
-    verbatimModuleSyntax: true,
-  });
+  const isTsx = tree.languageVariant === ts.LanguageVariant.JSX;
+  // A later cell may use an import that this one does not.
+  const options = { ...optionsFor(directory, source), verbatimModuleSyntax: true };
+  let { code, map } = compile(name, tree.text, isTsx, options, true);
   // An enum that is declared again would keep its old members.
   for (const { name } of tree.statements.filter(ts.isEnumDeclaration)) {
     code = code.replace(`var ${name.text};`, () => `var ${name.text} = void 0;`);

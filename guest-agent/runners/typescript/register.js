@@ -35,12 +35,11 @@ function resolve(specifier, context, nextResolve) {
   let resolved;
   try {
     resolved = nextResolve(source ? asSpecifier(source, context) : specifier, context);
-  } catch (/** @type {any} */ error) {
+  } catch (error) {
     resolved = resolveLoosely(specifier, parent, context, nextResolve);
     if (!resolved) {
-      const isOurs = (/** @type {string} */ line) => /^ +at /.test(line) && line.includes(__dirname);
-      const lines = String(error.stack).split('\n');
-      error.stack = lines.filter((line) => !isOurs(line)).join('\n');
+      // Otherwise the frames of the hooks would leave no room for the program's.
+      if (error instanceof Error) Error.captureStackTrace(error, resolve);
       throw error; // node-do-not-add-exception-line
     }
   }
