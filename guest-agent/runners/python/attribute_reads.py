@@ -13,22 +13,62 @@ if TYPE_CHECKING:
 bootstrap: Any = sys.modules["_frozen_importlib"]
 BUILTINS = vars(sys.modules["builtins"])
 STREAMS = "stdin", "stdout", "stderr"
-ATTRIBUTE_SHIFT = int(sys.version_info >= (3, 12))
+# The instructions that take a name: what each does, and how many bits of flags its argument has.
+NAMED = {
+    "LOAD_GLOBAL": ("global", 1),
+    "LOAD_NAME": ("global", 0),
+    "LOAD_FROM_DICT_OR_GLOBALS": ("global", 0),
+    "LOAD_ATTR": ("attribute", 1 if sys.version_info >= (3, 12) else 0),
+    "LOAD_METHOD": ("attribute", 0),
+    "STORE_ATTR": ("attribute", 0),
+    "DELETE_ATTR": ("attribute", 0),
+    "IMPORT_NAME": ("import", 2 if sys.version_info >= (3, 15) else 0),
+    "IMPORT_FROM": ("from", 0),
+    "STORE_NAME": ("store", 0),
+}
+# The instructions for local variables. Some stand for two, with four bits of argument for each.
+LOCAL = {
+    "LOAD_FAST": ["local"],
+    "LOAD_FAST_BORROW": ["local"],
+    "LOAD_FAST_CHECK": ["local"],
+    "STORE_FAST": ["store"],
+    "LOAD_FAST_LOAD_FAST": ["local", "local"],
+    "LOAD_FAST_BORROW_LOAD_FAST_BORROW": ["local", "local"],
+    "STORE_FAST_LOAD_FAST": ["store", "local"],
+    "STORE_FAST_STORE_FAST": ["store", "store"],
+}
+SKIPPED = {"EXTENDED_ARG", "NOP", "NOT_TAKEN", "PUSH_NULL"}
+OTHER: tuple[str, Any] = "", None
 
 
-def instructions(
-    code: CodeType, lines: set[int] | None, opnames: list[str]
-) -> Iterator[tuple[str, int]]:
-    """Like `dis.get_instructions`, but only for `lines`, and many times faster."""
+def decode(code: CodeType, lines: set[int] | None, opnames: list[str]) -> list[tuple[str, Any]]:
+    """The steps on `lines`, in a form that is the same in every version. `dis` is far slower."""
+    steps: list[tuple[str, Any]] = []
     raw, high = code.co_code, 0
     for start, end, line in code.co_lines():
-        if lines is None or line in lines:
-            for at in range(start, end, 2):
-                if raw[at]:
-                    name, argument = opnames[raw[at]], high | raw[at + 1]
-                    high = argument << 8 if name == "EXTENDED_ARG" else 0
-                    if not high:
-                        yield name, argument
+        if lines is not None and line not in lines:
+            continue
+        for at in range(start, end, 2):
+            if not raw[at]:
+                continue
+            name, argument = opnames[raw[at]], high | raw[at + 1]
+            high = argument << 8 if name == "EXTENDED_ARG" else 0
+            if name in NAMED:
+                action, flag_bits = NAMED[name]
+                steps.append((action, code.co_names[argument >> flag_bits]))
+            elif name in LOCAL:
+                indexes = divmod(argument, 16) if len(LOCAL[name]) == 2 else [argument]
+                steps += zip(LOCAL[name], indexes, strict=True)
+            elif name == "LOAD_CONST":
+                steps.append(("constant", code.co_consts[argument]))
+            elif name == "LOAD_SMALL_INT":
+                steps.append(("constant", argument))
+            elif name == "LOAD_COMMON_CONSTANT":
+                # Of these, only None matters here.
+                steps.append(("constant", None))
+            elif name not in SKIPPED:
+                steps.append(OTHER)
+    return steps
 
 
 def find_reads(
@@ -44,48 +84,42 @@ def find_reads(
     source: Any = None
     aliases: dict[object, Any] = {}
     constants: list[Any] = [0, None]
-    steps = [*instructions(code, lines, opnames), ("", 0), ("", 0)]
-    for at, (operation, argument) in enumerate(steps):
+    steps = [*decode(code, lines, opnames), OTHER, OTHER]
+    for at, (action, argument) in enumerate(steps):
         owner = vars(top) if isinstance(top, type(sys)) else None
         previous, top, name = top, None, None
-        if operation in ("LOAD_GLOBAL", "LOAD_NAME"):
-            name = code.co_names[argument >> (operation == "LOAD_GLOBAL")]
+        if action == "global":
+            name = argument
             owner = scope if name in scope or name in aliases else BUILTINS
             top = aliases.get(name)
-        elif operation == "LOAD_ATTR":
-            name = code.co_names[argument >> ATTRIBUTE_SHIFT]
-        elif operation in ("LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"):
-            name = code.co_names[argument]
-        elif operation == "LOAD_CONST":
-            constants = [constants[1], code.co_consts[argument]]
+        elif action == "attribute":
+            name = argument
+        elif action == "constant":
+            constants = [constants[1], argument]
             # As in `getattr(module, "name")`.
-            name = constants[1] if isinstance(constants[1], str) else None
-        elif operation == "IMPORT_NAME":
-            source = find_imported(code.co_names[argument], scope, *constants)
+            name = argument if isinstance(argument, str) else None
+        elif action == "import":
+            source = find_imported(argument, scope, *constants)
             top = source
             if source and constants[1] == ("*",):
                 yield from ((vars(source), it) for it in list(vars(source)) if it[0] != "_")
-        elif operation == "IMPORT_FROM":
-            owner, name = source and vars(source), code.co_names[argument]
-        elif operation in ("STORE_NAME", "STORE_FAST") and owner:
-            aliases[code.co_names[argument] if operation == "STORE_NAME" else argument] = previous
-        elif operation == "LOAD_FAST":
+        elif action == "from":
+            owner, name = source and vars(source), argument
+        elif action == "store" and owner:
+            aliases[argument] = previous
+        elif action == "local":
             top = aliases.get(argument)
         if owner is vars(sys) and name == "modules":
             # As in `"name" in sys.modules` and `sys.modules.get("name")`.
-            for near, index in steps[at - 2], steps[at + 1], steps[at + 2]:
-                if near == "LOAD_CONST" and isinstance(code.co_consts[index], str):
-                    yield sys.modules, code.co_consts[index]
-        elif owner is vars(sys) and name in STREAMS and reads_encoding(code, *steps[at + 1]):
+            for near, key in steps[at - 2], steps[at + 1], steps[at + 2]:
+                if near == "constant" and isinstance(key, str):
+                    yield sys.modules, key
+        elif owner is vars(sys) and name in STREAMS and steps[at + 1] == ("attribute", "encoding"):
             yield owner, f"{name}.encoding"
         elif owner and name:
             yield owner, name
-            if operation != "LOAD_CONST":
+            if action != "constant":
                 top = owner.get(name, top)
-
-
-def reads_encoding(code: CodeType, operation: str, argument: int) -> bool:
-    return operation == "LOAD_ATTR" and code.co_names[argument >> ATTRIBUTE_SHIFT] == "encoding"
 
 
 def find_imported(name: str, scope: dict[str, Any], level: object, fromlist: object) -> Any:

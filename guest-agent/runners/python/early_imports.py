@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from import_recorder import Recorder
-    from preloaded import Entry
+    from preloaded import Entry, PreloadedModules
 
 bootstrap: Any = sys.modules["_frozen_importlib"]
 warnings: Any = sys.modules["_warnings"]
@@ -24,10 +24,31 @@ TRUSTED = "_oncevm_data"
 COMMON_IMPORTS = ["numpy", "pandas", "matplotlib", "matplotlib.pyplot"]
 
 
+class InstalledPackages:
+    """Finds what pip has installed in place of a preloaded module, or of one that was missing."""
+
+    def __init__(self, preloaded: PreloadedModules) -> None:
+        self.preloaded = preloaded
+        self.mtime: int | None = None
+        self.names: set[str] = set()
+
+    def __call__(self, directory: str) -> set[str]:
+        if (mtime := mtime_of(directory)) != self.mtime:
+            known = self.preloaded.found.keys() | self.preloaded.missing.keys()
+            self.names, self.mtime = known & {*self.preloaded.list_modules(directory)}, mtime
+        return self.names
+
+
 class Packages:
     """Preloads packages. A program gets one only if its own import would give the same result."""
 
-    def __init__(self, recorder: Recorder, helper: Callable[[str], dict[str, Any]]) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        helper: Callable[[str], dict[str, Any]],
+        open_memory_file: Callable[[], int],
+    ) -> None:
+        self.open_memory_file = open_memory_file
         self.recorder, self.preloaded, self.helper = recorder, recorder.preloaded, helper
         self.preloaded.load(["_sha3", "_locale", "mmap"], recorder)
         self.preloaded.hide()
@@ -64,7 +85,11 @@ class Packages:
         ]
         mask = sum(it.bit for it in entries)
         for directory in sys.path:
-            if os.access(directory, os.W_OK):
+            if directory == self.recorder.user_site:
+                self.recorder.conditions.add_probe(
+                    mask, InstalledPackages(self.preloaded), directory
+                )
+            elif os.access(directory, os.W_OK):
                 self.recorder.conditions.add_probe(mask, mtime_of, directory)
         self.watch_extensions(entries)
         self.add_renewals()
@@ -83,8 +108,8 @@ class Packages:
             os.close(stream)
 
     def redirect_streams(self) -> int:
-        """Redirects stdin to /dev/null and the output to a memfd, which it returns."""
-        nothing, output = os.open(os.devnull, os.O_RDONLY), os.memfd_create("output")
+        """Redirects stdin to /dev/null and the output to a file in memory, which it returns."""
+        nothing, output = os.open(os.devnull, os.O_RDONLY), self.open_memory_file()
         for fd, target in enumerate((nothing, output, output)):
             os.dup2(target, fd)
         os.close(nothing)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from preloaded import Entry, PreloadedModules
 
 bootstrap_external: Any = sys.modules["_frozen_importlib_external"]
+MFD_CLOEXEC = 1
 VARIABLE = rb"\0([A-Z][A-Z0-9]*_[A-Z0-9_]+)(?=\0)"
 
 
@@ -84,7 +85,11 @@ class Extensions:
         """Returns the path of its copy, having loaded copies of the `libraries` that it needs."""
         if path in self.copies:
             return self.copies[path]
-        fds.append(fd := os.memfd_create(os.path.basename(path)))
+        ctypes = self.preloaded.module("ctypes")
+        # conda's builds have no `os.memfd_create`.
+        if (fd := ctypes.CDLL(None).memfd_create(b"extension", MFD_CLOEXEC)) < 0:
+            raise ImportError(f"cannot make a copy of {path}")
+        fds.append(fd)
         # The dynamic linker identifies a file by its path, and descriptor numbers are reused.
         self.copies[path] = f"/proc/self/fd/{'/' * len(self.copies)}{fd}"
         with open(path, "rb") as file:
@@ -95,7 +100,6 @@ class Extensions:
             if b"\0" + name in data:
                 data = data.replace(b"\0" + name, b"\0~" + name[1:])
                 if library not in self.copies:
-                    ctypes = self.preloaded.module("ctypes")
                     self.handles.append(
                         ctypes.CDLL(self.copy(library, libraries, fds), os.RTLD_LAZY)
                     )

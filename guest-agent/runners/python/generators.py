@@ -26,6 +26,7 @@ weakref: Any = sys.modules["_weakref"]
 WORD = 8
 # A `_random.Random` has its state after the object's header and an index.
 STATE_OFFSET = 2 * WORD + 4
+RANDOM_BYTES = STATE_OFFSET + 624 * 4 + 4
 NUMPY_GLOBAL = 0
 # The `cryptography` wheels bundle their own OpenSSL.
 CRYPTOGRAPHY = "cryptography.hazmat.bindings._rust"
@@ -106,7 +107,9 @@ class Generators:
         key = id(generator)
         if key not in self.unseeded:
             self.unseeded[key] = weakref.ref(generator, lambda _: self.release(key))
-            self.native().add(key, key + STATE_OFFSET, key + WORD)
+            # With another layout, only the handler in Python renews it.
+            if self.base.__basicsize__ == RANDOM_BYTES:
+                self.native().add(key, key + STATE_OFFSET, key + WORD)
 
     def forget(self, generator: object) -> None:
         self.release(id(generator))

@@ -19,13 +19,13 @@ ABSENT = object()
 CONTAINERS = dict, list, set
 IS_HEAP_TYPE = 1 << 9
 # Python adds these to a class when it is first asked for them.
-CACHED_IN_CLASSES = "__slotnames__", "__annotations__"
+CACHED_IN_CLASSES = "__slotnames__", "__annotations__", "__annotations_cache__", "__annotate_func__"
 # The interpreter's own state and caches, and names that are checked in another way.
 UNCHECKED = {
     "_warnings": {"filters"},
     "builtins": {"_", "display"},
     "linecache": {"cache"},
-    "sys": {"argv", "meta_path", "modules", "orig_argv", "path", "path_importer_cache"},
+    "sys": {*"argv lazy_modules meta_path modules orig_argv path path_importer_cache".split()},
     "warnings": {"filters", "_showwarnmsg_impl", "showwarning"},
 }
 
@@ -145,6 +145,8 @@ class Conditions:
 
     def is_same(self, new: object, old: object, old_content: list[object] | None) -> bool:
         if not self.is_identical(new, old):
+            if (lazy := self.preloaded.lazy_imports) and lazy.resolves_to(old, new):
+                return True
             # Importing a submodule adds it to its package. Modules are checked separately.
             return old is ABSENT and isinstance(new, type(sys))
         if old_content is None:

@@ -97,13 +97,18 @@ class Recorder:
     ) -> None:
         self.preloaded, self.conditions = preloaded, conditions
         self.find_reads, self.is_standard = find_reads, is_standard
-        self.read_only_paths = (*READ_ONLY_PATHS, *(f"{it}/" for it in sys.path))
+        # pip installs into this one.
+        self.user_site: str = sys.modules["site"].USER_SITE
+        libraries = [f"{it}/" for it in sys.path if it != self.user_site]
+        self.read_only_paths = (*READ_ONLY_PATHS, *libraries)
         self.stack: list[tuple[Entry, dict[int, Executed]]] = []
         self.executed: dict[int, Executed] = {}
         self.reads_of_functions: dict[int, tuple[CodeType, Reads]] = {}
         self.unrepeatable = 0
         # Each `random.Random` that the system seeded and the module that made it, keyed by its id.
         self.generators: dict[int, tuple[Any, Entry]] = {}
+        # The names that a module's `__getattr__` was asked for, with the id of its namespace.
+        self.computed: set[tuple[int, str]] = set()
         self.after_starting: Callable[[], None] | None = None
         self.after_loading: Callable[[Entry, Reads], None] | None = None
         self.filters, self.finders = warnings.filters[:], sys.meta_path[:]
@@ -224,9 +229,10 @@ class Recorder:
         """Records changes to warning filters, finders and the environment as replayable actions."""
         if warnings.filters != self.filters:
             kept = [at for at, it in enumerate(warnings.filters) if it in self.filters]
-            for at, it in reversed(list(enumerate(warnings.filters))):
-                if it not in self.filters:
-                    entry.changes.append(bind(add_filter, it, bool(kept) and at > kept[0]))
+            first = kept[0] if kept else len(warnings.filters)
+            added = [(it, False) for it in warnings.filters[:first][::-1]]
+            added += [(it, True) for it in warnings.filters[first:] if it not in self.filters]
+            entry.changes += [bind(add_filter, it, at_end) for it, at_end in added]
             self.filters = warnings.filters[:]
         if sys.meta_path != self.finders:
             if sys.meta_path[: len(self.finders)] != self.finders:
@@ -254,6 +260,8 @@ class Recorder:
         executed = self.executed.get(id(frame.f_code))
         if not executed:
             handler = self.handlers.get((frame.f_globals.get("__name__"), frame.f_code.co_qualname))
+            if frame.f_code.co_qualname == "__getattr__" and frame.f_code.co_argcount == 1:
+                handler = self.on_computed_attribute
             executed = self.executed[id(frame.f_code)] = Executed(frame, handler)
         if executed.handler and (self.stack or executed.handler == self.on_enter):
             executed.handler(frame)
@@ -302,6 +310,10 @@ class Recorder:
         name, caller = frame.f_locals["name"], frame.f_back
         if caller and caller.f_code.co_name == "find_spec" and "." not in name:
             self.preloaded.missing[name] = self.preloaded.missing.get(name, 0) | self.bit
+
+    def on_computed_attribute(self, frame: FrameType) -> None:
+        if isinstance(name := frame.f_locals[frame.f_code.co_varnames[0]], str):
+            self.computed.add((id(frame.f_globals), name))
 
     def on_variable(self, frame: FrameType) -> None:
         if isinstance(key := frame.f_locals["key"], str | bytes) and not describes_machine(frame):
@@ -390,7 +402,12 @@ def add_filter(item: object, at_end: bool) -> None:
     filters = getattr(sys.modules.get("warnings"), "filters", warnings.filters)
     others = [it for it in filters if it != item]
     filters[:] = [*others, item] if at_end else [item, *others]
-    warnings._filters_mutated()
+    if sys.version_info < (3, 14):
+        warnings._filters_mutated()
+    else:
+        warnings._acquire_lock()
+        warnings._filters_mutated_lock_held()
+        warnings._release_lock()
 
 
 def add_finder(finder: Any) -> None:

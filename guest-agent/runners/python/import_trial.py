@@ -49,12 +49,14 @@ class Trial:
                 self.preloaded.unusable |= self.preloaded.entries[each].bit
 
     def find_usable(self, name: str) -> Usable:
+        # Garbage from an earlier import may hold `__main__`, whose references the trial counts.
+        self.preloaded.module("gc").collect()
         usable, has_filled_cache = self.run(name)
         # The second import finds the cache, as a program's would.
         return self.run(name)[0] if has_filled_cache and name not in usable else usable
 
     def run(self, name: str) -> tuple[Usable, bool]:
-        with open(os.memfd_create("findings"), "w+") as findings:
+        with open(self.packages.open_memory_file(), "w+") as findings:
             if (child := os.fork()) == 0:
                 try:
                     self.json.dump([self.observe(name), self.has_filled_cache], findings)
@@ -150,7 +152,9 @@ class Trial:
         if known is None or not self.conditions.is_checked(scope, name, is_standard):
             return False
         if name not in known:
-            return name in scope and not isinstance(scope[name], type(sys))
+            # A module may keep what it computed when it was first asked, as `typing` does.
+            is_own = (id(scope), name) in self.recorder.computed
+            return name in scope and not is_own and not isinstance(scope[name], type(sys))
         return name not in scope or not self.conditions.is_same(scope[name], *known[name])
 
     def remember(self, package: str) -> None:

@@ -65,5 +65,5 @@ class JobSource:
         # At the end of a file the interpreter points at no column.
         if isinstance(original, SyntaxError) and (original.offset or 0) < 1:
             self.error.offset = original.offset
-        sys.last_value = self.error
+        vars(sys).update({it: self.error for it in ("last_exc", "last_value") if hasattr(sys, it)})
         sys.__excepthook__(type(self.error), self.error, None)

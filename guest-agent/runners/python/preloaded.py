@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from import_conditions import Conditions
     from import_recorder import Recorder
+    from lazy_imports import LazyImports
 
 bootstrap: Any = sys.modules["_frozen_importlib"]
 STANDARD_LIBRARY = f"{os.path.dirname(os.__file__)}/"
@@ -23,8 +24,9 @@ RUNNER_DIRECTORY = f"{os.path.dirname(sys._getframe().f_code.co_filename)}/"
 NEVER_HIDDEN = ("_cython_", "cython_runtime")
 # Code with only these instructions changes nothing but its own globals.
 IMPORT_INSTRUCTIONS = """
-    CACHE RESUME EXTENDED_ARG LOAD_CONST IMPORT_NAME IMPORT_FROM IMPORT_STAR CALL_INTRINSIC_1
-    STORE_NAME POP_TOP SWAP SETUP_ANNOTATIONS MAKE_FUNCTION
+    CACHE RESUME EXTENDED_ARG NOP LOAD_CONST LOAD_SMALL_INT LOAD_COMMON_CONSTANT IMPORT_NAME
+    IMPORT_FROM IMPORT_STAR CALL_INTRINSIC_1 STORE_NAME POP_TOP SWAP SETUP_ANNOTATIONS MAKE_CELL
+    BUILD_SET MAKE_FUNCTION SET_FUNCTION_ATTRIBUTE
 """.split()
 
 
@@ -84,6 +86,7 @@ class PreloadedModules:
         self.callbacks: dict[str, list[Callable[[Any], object]]] = {}
         # Without conditions, modules are used only while the program has done nothing but import.
         self.conditions: Conditions | None = None
+        self.lazy_imports: LazyImports | None = None
         self.before_loading_again: Callable[[], None] | None = None
         self.has_started = self.has_job_changes = self.has_code_run = False
         self.has_loaded_other = self.has_refused = False
@@ -113,6 +116,7 @@ class PreloadedModules:
 
     def add_unknown_modules(self) -> None:
         """Adds modules that were put into sys.modules directly, such as `typing.io`."""
+        self.known_count = len(sys.modules)
         unknown = sys.modules.keys() - self.entries.keys() - {"__main__", "usercustomize"}
         for name in [it for it in sys.modules if it in unknown] if unknown else ():
             entry = self.add_entry(name)
@@ -141,6 +145,8 @@ class PreloadedModules:
                     recorder.enter(entry)
                 module = real_load(spec)
                 entry.module = entry.module or module
+                if self.lazy_imports:
+                    self.lazy_imports.note_loaded(module)
                 return module
             finally:
                 self.add_unknown_modules()
@@ -151,6 +157,8 @@ class PreloadedModules:
         def record(
             name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
         ) -> Any:
+            if len(sys.modules) != self.known_count:
+                self.add_unknown_modules()
             try:
                 return real_import(name, globals, locals, fromlist, level)
             finally:
@@ -166,6 +174,8 @@ class PreloadedModules:
                 recorder.start()
             for name in names:
                 real_import(name)
+                if self.lazy_imports:
+                    self.lazy_imports.reset()
         finally:
             if recorder:
                 recorder.stop()
@@ -174,6 +184,8 @@ class PreloadedModules:
 
     def hide(self) -> None:
         """Takes out of sys.modules all that was loaded or imported since the start."""
+        if self.lazy_imports:
+            self.lazy_imports.reset()
         hidden = [it for it in self.entries.values() if not it.bit & self.visible]
         for entry in hidden:
             self.link(entry)
@@ -224,8 +236,8 @@ class PreloadedModules:
     def intercept_imports(self) -> None:
         real = self.real_import
 
-        def _find_and_load_unlocked(name: str, import_: Any) -> Any:
-            return self.try_import(name) or self.on_loaded(name, real(name, import_))
+        def _find_and_load_unlocked(name: str, *args: object, **options: object) -> Any:
+            return self.try_import(name) or self.on_loaded(name, real(name, *args, **options))
 
         # Tracebacks and warnings leave out the frames that have importlib's file name.
         code = _find_and_load_unlocked.__code__
@@ -250,7 +262,8 @@ class PreloadedModules:
         setattr(owner, name, value)
 
     def on_loaded(self, name: str, module: Any) -> Any:
-        if not self.is_loading:
+        # The search for a lazy submodule may find nothing.
+        if not self.is_loading and module is not None:
             self.has_loaded_other = True
             self.has_code_run = self.has_code_run or not is_standard(module)
             # A project may have a `random.py` of its own.
@@ -323,6 +336,8 @@ class PreloadedModules:
         count = len(sys.modules)
         sys.modules.update(needed.modules)
         self.added_count += len(sys.modules) - count
+        if self.lazy_imports:
+            self.lazy_imports.note_revealed(needed.modules)
 
     def has_only_imported(self, frame: FrameType | None) -> bool:
         """Whether the program has only imported so far, and so can have changed nothing."""
@@ -344,6 +359,8 @@ class PreloadedModules:
             return True
         try:
             if self.is_shadowed(mask):
+                return False
+            if self.lazy_imports and not self.lazy_imports.has_default_mode():
                 return False
             if not self.conditions:
                 return not self.has_code_run

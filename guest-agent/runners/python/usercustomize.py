@@ -31,7 +31,16 @@ ERROR = "/run/oncevm/job/error"
 MAX_REPORT_CHARS = 16_000
 SHORT_FILE_BYTES = 16_384
 
-NEEDED_FIRST = ["atexit", "opcode"]
+# A warm start relies on these interpreters' bytecode and import system. Any other starts cold.
+KNOWN_VERSIONS = (3, 11), (3, 12), (3, 13), (3, 14), (3, 15)
+IS_KNOWN = (
+    sys.version_info[:2] in KNOWN_VERSIONS
+    and sys.implementation.name == "cpython"
+    and not sys.abiflags
+)
+LAST_ERROR = "last_exc" if sys.version_info >= (3, 12) else "last_value"
+
+NEEDED_FIRST = ["atexit", "io", "opcode"]
 NEEDED = ["gc", "json", "traceback"]
 
 # Only modules whose import reads no clock or generator, or whose state `begin` refreshes.
@@ -42,7 +51,10 @@ PRELOADED = """
     threading queue subprocess tempfile shutil unicodedata urllib.parse resource ctypes
 """.split()
 
-LATER_HELPERS = ["cells", "displays", "figures", "generators", "last_cell", "native_random"]
+LATER_HELPERS = """
+    cell_syntax cells displays figures generators ipython_outputs ipython_shell last_cell
+    native_random notebook results tracebacks
+""".split()
 
 WARM_UP_SOURCE = b"""
 def handler(inputs):
@@ -57,10 +69,15 @@ class Runner:
     def __init__(self, is_warm: bool, imports: list[str]) -> None:
         self.pid = os.getpid()
         self.is_warm = is_warm
+        self.has_begun = False
         self.environment = dict(os.environ)
         self.source: JobSource | None = None
         preloaded = helper("preloaded")
         self.preloaded: PreloadedModules = preloaded["PreloadedModules"](os.getcwd(), is_warm)
+        if not IS_KNOWN:
+            self.preloaded.unusable = -1
+        elif hasattr(sys, "lazy_modules"):
+            self.preloaded.lazy_imports = helper("lazy_imports")["LazyImports"]()
         self.preloaded.load(NEEDED_FIRST)
         recorder = self.make_recorder(preloaded["is_standard"]) if is_warm else None
         self.preloaded.load(NEEDED + PRELOADED if is_warm else NEEDED, recorder)
@@ -70,7 +87,7 @@ class Runner:
         self.main_frame: FrameType | None = None
         self.function_succeeded = False
         codes = sys.modules["opcode"].opmap
-        self.returns = {codes["RETURN_VALUE"], codes.get("RETURN_CONST")}
+        self.returns = {codes.get("RETURN_VALUE"), codes.get("RETURN_CONST")}
         self.quick_exit: QuickExit | None = None
         atexit = sys.modules["atexit"]
         if is_warm:
@@ -86,8 +103,9 @@ class Runner:
         if recorder:
             recorder.conditions.settings.append(self.preloaded.module("copyreg").dispatch_table)
         if recorder and imports:
-            self.packages = helper("early_imports")["Packages"](recorder, helper)
+            self.packages = helper("early_imports")["Packages"](recorder, helper, open_memory_file)
             self.packages.load(imports)
+            self.notebook_imports = helper("notebook_imports")["NotebookImports"](recorder)
         self.compiled = {it: compile_helper(it) for it in LATER_HELPERS if is_warm}
         if self.quick_exit:
             self.source_class = helper("job_source")["JobSource"]
@@ -103,7 +121,9 @@ class Runner:
             self.quick_exit.freeze()
             # A frozen __main__ would never be collected, nor would the files in it be flushed.
             main = type(sys)("__main__")
-            vars(main).update(vars(sys.modules["__main__"]), __annotations__={})
+            vars(main).update(vars(sys.modules["__main__"]))
+            if "__annotations__" in vars(main):
+                main.__annotations__ = {}
             sys.modules["__main__"] = main
 
         # The interpreter makes the script's loader after it opens the file and before it reads it.
@@ -140,23 +160,18 @@ class Runner:
         if self.quick_exit:
             self.source = self.source_class(path)
             self.quick_exit.count_modules(has_packages=bool(self.packages))
-        os.write(READY_FD, b".")
-        os.close(READY_FD)
-        line = b""
-        while not line.endswith(b"\n"):
-            line += os.read(JOB_FD, 32_768) or os._exit(1)
-            if line == b"\n":
-                line = b""
-                self.warm_up()
-                # Lazy binding of this unused C function maps linker pages that a job needs.
-                os.ctermid()
-                if self.packages:
-                    self.packages.warm_up()
-        os.close(JOB_FD)
-        self.begin(self.json.loads(line.decode()), path)
+        self.begin(self.json.loads(read_job(self.warm_up_in_pool)), path)
         return self.loader(name, self.source.path if self.source else path)
 
+    def warm_up_in_pool(self) -> None:
+        self.warm_up()
+        # Lazy binding of this unused C function maps linker pages that a job needs.
+        os.ctermid()
+        if self.packages:
+            self.packages.warm_up()
+
     def begin(self, job: dict[str, Any], path: str) -> None:
+        self.has_begun = True
         mode = job.get("dialogue")
         source_name = self.source and job.get("source")
         if self.is_warm:
@@ -171,9 +186,9 @@ class Runner:
         if job["env"] or job["has_files"] or job["args"] or source_name or in_sandbox:
             self.preloaded.has_job_changes = True
             if self.packages and not self.packages.are_usable():
-                self.start_cold(job)
+                start_cold(job, self.json, self.environment)
         if self.source and source_name and not self.source.replace(source_name):
-            self.start_cold(job)
+            start_cold(job, self.json, self.environment)
         if self.random:
             self.random.seed(int(job["seed"], 16))
         if in_sandbox:
@@ -185,7 +200,11 @@ class Runner:
                 cells = self.load_helper("cells")["Cells"]
                 last_cell = None if in_sandbox else self.load_helper("last_cell")
                 self.preloaded.module("atexit").unregister(self.at_exit)
-                cells(self.preloaded, displays, figures, self.write, self.report).serve(last_cell)
+                if self.packages:
+                    self.notebook_imports.enter_notebook()
+                make_notebook = self.load_helper("notebook")["Notebook"]
+                notebook = make_notebook(self.preloaded, displays, self.run_later_helper)
+                cells(notebook, figures, self.write, self.report, self.load_helper).serve(last_cell)
         self.preloaded.has_started = True
 
         def on_call(frame: FrameType, event: str, _: object) -> None:
@@ -209,28 +228,15 @@ class Runner:
         generators = self.load_helper("generators")["Generators"](self.preloaded, make_native)
         generators.start([generator for generator, _ in early])
 
-    def start_cold(self, job: dict[str, Any]) -> NoReturn:
-        """Replaces this interpreter with a new one for the same job."""
-        description = os.memfd_create("job")
-        os.pwrite(description, f"{self.json.dumps(job)}\n".encode(), 0)
-        # Move both out of the way first, in case they have each other's target numbers.
-        devnull = os.open(os.devnull, os.O_WRONLY)
-        ends = os.dup2(description, 10), os.dup2(devnull, 11)
-        for end, fd in zip(ends, (JOB_FD, READY_FD), strict=True):
-            os.dup2(end, fd)
-            os.close(end)
-        env = {**self.environment, "ONCEVM_RUNNER": "cold"}
-        directories = os.path.dirname(run_file), env.get("PYTHONPATH")
-        env["PYTHONPATH"] = ":".join(filter(None, directories))
-        script = os.devnull if job.get("dialogue") == "Cell" else job.get("source", sys.argv[0])
-        os.execve(sys.executable, [sys.orig_argv[0], script, *job["args"]], env)
-
     def load_helper(self, name: str) -> dict[str, Any]:
         # Its imports must not find the program's files.
         script_dir = sys.path.pop(0)
-        names = run_helper(self.compiled.get(name) or compile_helper(name))
+        names = self.run_later_helper(name)
         sys.path.insert(0, script_dir)
         return names
+
+    def run_later_helper(self, name: str) -> dict[str, Any]:
+        return run_helper(self.compiled.get(name) or compile_helper(name))
 
     def run_function(self, code: CodeType, scope: dict[str, Any], entrypoint: str) -> int:
         """Runs the compiled script and then its handler. Returns the exit code."""
@@ -253,16 +259,24 @@ class Runner:
                 if trace.tb_frame.f_code.co_filename == run_file:
                     user_trace = trace.tb_next
                 trace = trace.tb_next
-            sys.last_value = error.with_traceback(user_trace)
+            setattr(sys, LAST_ERROR, error.with_traceback(user_trace))
             sys.excepthook(type(error), error, user_trace)
             return 1
         try:
-            text = self.json.dumps(result, allow_nan=False, separators=(",", ":"))
-        except (TypeError, ValueError, RecursionError) as error:
+            text = self.encode(result)
+        except Exception as error:
             return self.fail("InvalidResult", f"the result is not JSON: {error}")
         self.write(RESULT, text)
         self.function_succeeded = True
         return 0
+
+    def encode(self, result: object) -> str:
+        options = {"allow_nan": False, "separators": (",", ":")}
+        try:
+            return str(self.json.dumps(result, **options))
+        except TypeError:
+            results = run_helper(self.compiled.get("results") or compile_helper("results"))
+            return str(self.json.dumps(results["to_plain"](result), **options))
 
     def fail(self, kind: str, message: str) -> int:
         print(f"{kind}: {message}", file=sys.stderr)
@@ -270,6 +284,9 @@ class Runner:
         return 1
 
     def at_exit(self) -> None:
+        if not (IS_KNOWN or self.has_begun):
+            give_up("it ran the file without a loader")
+        has_imported_ast = "ast" in sys.modules
         has_succeeded = self.function_succeeded or self.has_returned()
         if not has_succeeded:
             self.report_uncaught()
@@ -278,16 +295,20 @@ class Runner:
             self.quick_exit.attempt(has_succeeded)
         else:
             self.preloaded.close()
+        # Python 3.12 never frees that module, nor what it imports, and so skips some finalizers.
+        if sys.version_info[:2] == (3, 12) and not has_imported_ast:
+            if ast := sys.modules.get("ast") or self.preloaded.module("ast"):
+                vars(ast).clear()
 
     def has_returned(self) -> bool:
         frame = self.main_frame
         return frame is not None and frame.f_code.co_code[frame.f_lasti] in self.returns
 
     def report_uncaught(self) -> None:
-        error = getattr(sys, "last_value", None)
+        error = getattr(sys, LAST_ERROR, None)
         if not isinstance(error, BaseException):
             return
-        # Test runners and consoles set `last_value` to errors that they have caught.
+        # Test runners and consoles set it to errors that they have caught.
         trace = error.__traceback__
         if self.main_frame and not (trace and trace.tb_frame is self.main_frame):
             return
@@ -321,6 +342,46 @@ class Runner:
         while rest:
             rest = rest[os.write(fd, rest) :]
         os.close(fd)
+
+
+def read_job(warm_up: Callable[[], None]) -> str:
+    os.write(READY_FD, b".")
+    os.close(READY_FD)
+    line = b""
+    while not line.endswith(b"\n"):
+        line += os.read(JOB_FD, 32_768) or os._exit(1)
+        if line == b"\n":
+            line = b""
+            warm_up()
+    os.close(JOB_FD)
+    return line.decode()
+
+
+def start_cold(job: dict[str, Any], json: Any, environment: dict[str, str]) -> NoReturn:
+    """Replaces this interpreter with a new one for the same job."""
+    description = open_memory_file()
+    os.pwrite(description, f"{json.dumps(job)}\n".encode(), 0)
+    # Move both out of the way first, in case they have each other's target numbers.
+    devnull = os.open(os.devnull, os.O_WRONLY)
+    for end, fd in (os.dup2(description, 10), JOB_FD), (os.dup2(devnull, 11), READY_FD):
+        os.dup2(end, fd)
+        os.close(end)
+    env = {**environment, "ONCEVM_RUNNER": "cold"}
+    directories = os.path.dirname(run_file), env.get("PYTHONPATH")
+    env["PYTHONPATH"] = ":".join(filter(None, directories))
+    script = os.devnull if job.get("dialogue") == "Cell" else job.get("source", sys.argv[0])
+    os.execve(sys.executable, [sys.orig_argv[0], script, *job["args"]], env)
+
+
+def open_memory_file() -> int:
+    # conda's builds have no `os.memfd_create`.
+    return os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
+
+
+def give_up(reason: str) -> NoReturn:
+    version = sys.version.split()[0]
+    os.write(2, f"oncevm: the runner does not work on Python {version}: {reason}\n".encode())
+    os._exit(1)
 
 
 def compile_helper(name: str) -> CodeType:
@@ -359,15 +420,49 @@ def restore_search_path() -> None:
     directory = os.path.dirname(run_file)
     sys.path.remove(directory)
     sys.path_importer_cache.pop(directory, None)
+
+
+def restore_environment() -> None:
     if others := os.environ["PYTHONPATH"].partition(":")[2]:
         os.environ["PYTHONPATH"] = others
     else:
         del os.environ["PYTHONPATH"]
 
 
+def add_user_site() -> None:
+    """`site` skips a directory that is missing, so a job could not import what pip puts there."""
+    site = sys.modules["site"]
+    if site.USER_SITE in sys.path:
+        return
+    try:
+        os.makedirs(site.USER_SITE)
+    except OSError:
+        return
+    later = [at for at, it in enumerate(sys.path) if it in site.getsitepackages()]
+    sys.path.insert(min(later, default=len(sys.path)), site.USER_SITE)
+
+
+def start() -> None:
+    restore_environment()
+    is_warm = os.environ.pop("ONCEVM_RUNNER") == "warm"
+    imports = os.environ.pop("ONCEVM_IMPORT", "").split()
+    if is_warm:
+        add_user_site()
+    if is_warm and not IS_KNOWN:
+        json = __import__("json")
+        start_cold(json.loads(read_job(lambda: None)), json, dict(os.environ))
+    Runner(is_warm, imports)
+
+
 run_file = __file__
 restore_search_path()
 sys.modules.pop("__future__", None)
-Runner(os.environ.pop("ONCEVM_RUNNER") == "warm", os.environ.pop("ONCEVM_IMPORT", "").split())
+try:
+    # A subinterpreter starts with the same search path, and so imports this module too.
+    if "ONCEVM_RUNNER" in os.environ:
+        start()
+except Exception as error:
+    # `site` would go on, and run a function or a cell as if it were a script.
+    give_up(f"{error!r}\n{__import__('traceback').format_exc()}")
 # To `site` this means that there is no such module, and the import system then forgets it.
 raise ImportError(name="usercustomize")
