@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import ast
-import builtins
 import json
 import linecache
 import os
 import re
 import resource
-import signal
 import sys
-import traceback
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,17 +16,17 @@ if TYPE_CHECKING:
     from types import CodeType
     from typing import Any, NoReturn
 
-    from displays import Displays
     from figures import Figures
-    from preloaded import PreloadedModules
+    from notebook import Notebook
 
 SOURCE = "/run/oncevm/job/inputs"
 RESULT = "/run/oncevm/job/result"
 NEXT_CELL = "/run/oncevm/job/next"
-OUR_FILES = "/run/oncevm/runner/"
 IS_COROUTINE = 0x80
 # A write of up to 4,096 bytes to a FIFO is atomic.
 MAX_INLINE_BYTES = 4000
+# `signal` wraps these in conversions that would take a tenth of a short cell.
+signal: Any = sys.modules["_signal"]
 
 # A project may well have a module of this name.
 del sys.modules["resource"]
@@ -38,17 +35,19 @@ del sys.modules["resource"]
 class Cells:
     def __init__(
         self,
-        preloaded: PreloadedModules,
-        displays: Displays,
+        notebook: Notebook,
         figures: Figures,
         write: Callable[[str, str], None],
         report: Callable[[str, str, str], None],
+        load_helper: Callable[[str], dict[str, Any]],
     ) -> None:
-        self.preloaded, self.displays, self.figures = preloaded, displays, figures
+        self.notebook, self.figures = notebook, figures
+        self.preloaded, self.displays = notebook.preloaded, notebook.displays
         self.write, self.report = write, report
-        self.scope = vars(sys.modules["__main__"])
-        self.workspace = os.getcwd()
-        self.count = 0
+        self.parse = load_helper("cell_syntax")["parse"]
+        tracebacks = load_helper("tracebacks")
+        self.describe, self.complain = tracebacks["describe"], tracebacks["complain"]
+        self.scope, self.workspace = notebook.scope, notebook.workspace
         # The result, or None if it is in its file.
         self.result: bytes | None = None
         self.event_loop: Any = None
@@ -60,7 +59,6 @@ class Cells:
         for name in "__file__", "__cached__":
             self.scope.pop(name, None)
         sys.path[0] = self.workspace
-        vars(builtins)["display"] = self.displays.display
         next_cell = os.open(NEXT_CELL, os.O_RDONLY)
         # This costs a cell less than asking for its process ID.
         forks: list[bool] = []
@@ -89,42 +87,51 @@ class Cells:
 
     def run(self, source: bytes | None) -> int:
         """Without `source`, it is in its file. Returns the exit code."""
-        self.count += 1
-        self.result = b""
+        self.result, self.notebook.shown_error = b"", None
+        value = None
         try:
             try:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
                 if source is None:
                     with open(SOURCE, "rb", buffering=0) as file:
                         source = file.read()
-                self.deliver(self.evaluate(source.removeprefix(b"\xef\xbb\xbf")))
+                value = self.evaluate(source.decode(errors="replace").removeprefix("\ufeff"))
+                self.deliver(value)
                 if self.last_cell:
                     self.last_cell["wait_for_work"](self.event_loop)
             finally:
                 self.figures.end_cell()
+                if shell := self.notebook.shell:
+                    shell.end_cell(value, sys.exception())
             ignore_interrupts()
-            return 0
         except BaseException as error:
             ignore_interrupts()
-            return exit_code_of(error) if isinstance(error, SystemExit) else self.fail(error)
+            return self.fail(error, is_shown=False)
+        shown = self.notebook.shown_error
+        return self.fail(shown, is_shown=True) if shown else 0
 
-    def evaluate(self, source: bytes) -> object:
-        name, lines = f"<cell {self.count}>", source.splitlines()
-        shown = [f"{line.decode(errors='replace')}\n" for line in lines]
-        linecache.cache[name] = len(source), None, shown, name
+    def evaluate(self, text: str) -> object:
+        notebook = self.notebook
+        notebook.begin_cell(text)
+        name = f"<cell {notebook.count}>"
+        text, tree = self.parse(notebook, text, name)
+        notebook.inputs[-1] = text.rstrip("\n")
+        # Unlike text, bytes are split only where Python ends a line.
+        lines = text.encode().splitlines()
+        linecache.cache[name] = len(text), None, [f"{it.decode()}\n" for it in lines], name
 
-        def build(tree: Any, mode: str, flags: int = 0) -> Any:
-            flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-            return compile(tree, name, mode, flags, dont_inherit=True)
+        def build(tree: Any, mode: str) -> Any:
+            return compile(tree, name, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
 
-        tree = build(source, "exec", ast.PyCF_ONLY_AST)
         last = tree.body[-1] if tree.body else None
-        is_expression = isinstance(last, ast.Expr)
         # As in a notebook, a semicolon after it keeps it quiet.
-        if last and lines[last.end_lineno - 1][last.end_col_offset :].lstrip().startswith(b";"):
-            is_expression = False
-        ending = build(ast.Expression(tree.body.pop().value), "eval") if is_expression else None
-        self.execute(build(tree, "exec"))
+        is_quiet = last and lines[last.end_lineno - 1][last.end_col_offset :].lstrip()[:1] == b";"
+        if notebook.shell:
+            tree = notebook.shell.rewrite(tree)
+        has_result = tree.body and isinstance(tree.body[-1], ast.Expr) and not is_quiet
+        ending = build(ast.Expression(tree.body.pop().value), "eval") if has_result else None
+        if tree.body:
+            self.execute(build(tree, "exec"))
         return ending and self.execute(ending)
 
     def execute(self, code: CodeType) -> object:
@@ -142,7 +149,7 @@ class Cells:
     def deliver(self, value: object) -> None:
         if value is None:
             return
-        vars(builtins)["_"] = value
+        self.notebook.remember(value)
         encoded = as_json(value)
         text = None if encoded else repr(value)
         self.displays.show_result(value, text)
@@ -153,18 +160,17 @@ class Cells:
             self.result = None
             self.write(RESULT, encoded)
 
-    def fail(self, error: BaseException) -> int:
-        trace = error.__traceback__
-        while trace and not trace.tb_frame.f_code.co_filename.startswith("<cell "):
-            trace = trace.tb_next
-        # A `__repr__` from a library fails with no frame of a cell's beneath it.
-        summary = traceback.TracebackException(
-            type(error), error, trace or error.__traceback__, compact=True
-        )
-        summary.stack[:] = [it for it in summary.stack if not it.filename.startswith(OUR_FILES)]
-        text = "".join(summary.format())
-        complain(text)
-        self.report(type(error).__name__, str(summary), text)
+    def fail(self, error: BaseException, is_shown: bool) -> int:
+        """Returns the exit code."""
+        if isinstance(error, SystemExit):
+            if error.code is None or isinstance(error.code, int):
+                return (error.code or 0) & 0xFF
+            text = f"{error.code}\n"
+        else:
+            message, text = self.describe(error)
+            self.report(type(error).__name__, message, text)
+        if not is_shown:
+            self.complain(text)
         return 1
 
 
@@ -190,21 +196,6 @@ def is_open(file: Any) -> bool:
         return not file.closed
     except (AttributeError, ValueError):
         return False
-
-
-def exit_code_of(request: SystemExit) -> int:
-    if request.code is None or isinstance(request.code, int):
-        return (request.code or 0) & 0xFF
-    complain(f"{request.code}\n")
-    return 1
-
-
-def complain(text: str) -> None:
-    """The program may have closed or replaced `sys.stderr`."""
-    try:
-        sys.stderr.write(text)
-    except Exception:
-        return
 
 
 def ignore_interrupts() -> None:

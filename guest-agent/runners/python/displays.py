@@ -11,6 +11,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 DISPLAY = "/run/oncevm/job/display"
@@ -28,8 +29,11 @@ METHODS = {
     "text/markdown": "_repr_markdown_",
     "text/latex": "_repr_latex_",
     "application/json": "_repr_json_",
+    "application/javascript": "_repr_javascript_",
 }
-BINARY = ("image/png", "image/jpeg", "image/gif", "application/pdf")
+TEXT = "text/plain"
+ORDER = {mime: rank for rank, mime in enumerate([*METHODS, TEXT], 1)}
+PLAIN_TYPES = int, float, bool, str, list, tuple, dict
 
 
 class Displays:
@@ -40,23 +44,61 @@ class Displays:
         # The agent reads no displays between cells, so they are queued for the next cell.
         self.is_open = True
         self.queued: list[dict[str, bytes]] = []
+        # In a cell, IPython's shell if there is one yet, and what makes it.
+        self.shell: Any = None
+        self.get_shell: Callable[[], Any] | None = None
 
-    def display(self, *values: object, mime: str | None = None) -> None:
+    def display(self, *values: object, mime: str | None = None, **options: object) -> object:
         """Shows each value as a notebook would. With `mime`, a value is the content itself."""
+        if options and self.get_shell:
+            self.get_shell()
+            return sys.modules["IPython.core.display_functions"].display(*values, **options)
         for value in values:
             if mime:
-                self.send({mime: value.encode() if isinstance(value, str) else value})
+                self.publish({mime: value.encode() if isinstance(value, str) else value})
             else:
-                self.send(rich_forms(value) | {"text/plain": repr(value)})
+                self.publish(self.all_forms(value))
+        return None
 
     def show_result(self, value: object, text: str | None) -> None:
         """`text` is given for a value that has no JSON form, which is then always shown."""
-        if (forms := rich_forms(value)) or text is not None:
-            self.send(forms | {"text/plain": repr(value) if text is None else text})
+        forms = self.rich_forms(value)
+        if forms or (forms is not None and text is not None):
+            if TEXT not in forms:
+                forms[TEXT] = repr(value) if text is None else text
+            self.publish(forms)
+
+    def all_forms(self, value: object, **filters: object) -> dict[str, Any]:
+        forms = self.rich_forms(value, **filters)
+        if forms is not None and TEXT not in forms:
+            forms[TEXT] = repr(value)
+        return forms or {}
+
+    def rich_forms(self, value: object, **filters: object) -> dict[str, Any] | None:
+        """The forms other than its `repr`, or None if the object has displayed itself."""
+        forms = None if self.shell else ordinary_forms(value)
+        if forms is None and self.get_shell:
+            forms = self.get_shell().display_formatter.rich_forms(value, **filters)
+        figures = sys.modules.get("matplotlib.figure")
+        if figures and isinstance(value, figures.Figure) and forms is not None:
+            # One with only its background has nothing to show.
+            if forms.keys() <= {TEXT} and len(value.get_children()) > 1:
+                forms["image/png"] = draw(value)
+            if helpers := sys.modules.get("matplotlib._pylab_helpers"):
+                helpers.Gcf.destroy_fig(value)
+        return forms
+
+    def publish(self, forms: dict[str, Any]) -> None:
+        if not self.shell:
+            self.send(forms)
+        elif forms:
+            # `%%capture` replaces the publisher.
+            self.shell.display_pub.publish(forms)
 
     def send(self, forms: dict[str, Any]) -> None:
-        contents = {check_mime(mime): as_bytes(mime, content) for mime, content in forms.items()}
-        if os.getpid() != self.pid:
+        mimes = sorted(forms, key=lambda it: ORDER.get(it, 0))
+        contents = {check_mime(mime): as_bytes(mime, forms[mime]) for mime in mimes}
+        if not contents or os.getpid() != self.pid:
             return
         with self.lock:
             self.queued = [*self.queued, contents][-MAX_QUEUED:]
@@ -85,39 +127,57 @@ class Displays:
             os.write(self.notes, b"%d %d%s\n" % (exit_code, peak_kib, inline))
 
 
-def rich_forms(value: Any) -> dict[str, Any]:
-    figures = sys.modules.get("matplotlib.figure")
-    if figures and isinstance(value, figures.Figure):
-        return {"image/png": draw_and_close(value)}
-    forms = dict(call(value, "_repr_mimebundle_", include=None, exclude=None) or {})
-    for mime, method in METHODS.items():
-        if mime not in forms and (content := call(value, method)) is not None:
-            forms[mime] = content
-    forms.pop("text/plain", None)
+def ordinary_forms(value: object) -> dict[str, Any] | None:
+    """Gives what IPython would. None leaves to IPython its own protocols, and methods that fail."""
+    if type(value) in PLAIN_TYPES:
+        return {}
+    try:
+        # This skips objects that fake every attribute.
+        if getattr(value, "_ipython_canary_method_should_not_exist_", None) is not None:
+            return {}
+    except Exception:
+        return {}
+    if find_method(value, "_ipython_display_") or hasattr(type(value), "_repr_pretty_"):
+        return None
+    try:
+        forms = {**(call(value, "_repr_mimebundle_", include=None, exclude=None) or {})}
+        for mime, method in METHODS.items():
+            if mime not in forms and (content := call(value, method)) is not None:
+                kinds = str | bytes if is_binary(mime) else str
+                if not isinstance(content, list | dict if mime == "application/json" else kinds):
+                    return None
+                forms[mime] = content
+    except Exception:
+        return None
     return forms
 
 
-def call(value: object, method: str, **arguments: object) -> Any:
-    # Looking the method up on the type skips classes, and objects that fake every attribute.
-    if not callable(getattr(type(value), method, None)):
-        return None
+def find_method(value: object, name: str) -> Any:
     try:
-        content = getattr(value, method)(**arguments)
+        method = getattr(value, name, None)
+    except Exception:
+        return None
+    is_for_instances = isinstance(value, type) and not hasattr(method, "__func__")
+    return method if callable(method) and not is_for_instances else None
+
+
+def call(value: object, name: str, **arguments: object) -> Any:
+    try:
+        content = method(**arguments) if (method := find_method(value, name)) else None
     except NotImplementedError:
         return None
-    except Exception as error:
-        print(f"{type(value).__name__}.{method} failed: {error!r}", file=sys.stderr)
-        return None
     # The second part of a pair is metadata.
-    return content[0] if isinstance(content, tuple) else content
+    return content[0] if isinstance(content, tuple) and len(content) == 2 else content
 
 
-def draw_and_close(figure: Any) -> bytes:
+def draw(figure: Any) -> bytes:
     png = io.BytesIO()
     figure.savefig(png, format="png", bbox_inches="tight")
-    if helpers := sys.modules.get("matplotlib._pylab_helpers"):
-        helpers.Gcf.destroy_fig(figure)
     return png.getvalue()
+
+
+def is_binary(mime: str) -> bool:
+    return mime == "application/pdf" or (mime.startswith("image/") and "svg" not in mime)
 
 
 def as_bytes(mime: str, content: object) -> bytes:
@@ -126,7 +186,7 @@ def as_bytes(mime: str, content: object) -> bytes:
     if not isinstance(content, str):
         return json.dumps(content).encode()
     # A `_repr_png_` may give base64.
-    return binascii.a2b_base64(content) if mime in BINARY else content.encode(errors="replace")
+    return binascii.a2b_base64(content) if is_binary(mime) else content.encode(errors="replace")
 
 
 def check_mime(mime: str) -> str:

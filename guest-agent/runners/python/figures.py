@@ -1,7 +1,8 @@
-"""Displays matplotlib's figures."""
+"""Displays the figures of matplotlib and plotly."""
 
 from __future__ import annotations
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -27,6 +28,9 @@ class Figures:
         preloaded.on_import("matplotlib.backend_bases", self.patch_show)
         preloaded.on_import("matplotlib.figure", self.patch_savefig)
         preloaded.on_import("matplotlib.pyplot", self.watch_pyplot)
+        preloaded.on_import("matplotlib.font_manager", add_fonts("extend_font_manager"))
+        preloaded.on_import("matplotlib._mathtext", add_fonts("extend_mathtext"))
+        preloaded.on_import("plotly.io._renderers", self.add_plotly_renderer)
 
     def end_cell(self) -> None:
         if helpers := sys.modules.get("matplotlib._pylab_helpers"):
@@ -75,9 +79,41 @@ class Figures:
 
         self.replace(pyplot, "gcf", gcf)
 
+    def add_plotly_renderer(self, module: Any) -> None:
+        """plotly would look for a browser, or give only JSON, which few clients can draw."""
+        displays = self.displays
+
+        class Renderer(module.ExternalRenderer):  # type: ignore[misc]
+            def __init__(self, config: object = None) -> None:
+                self.config = config
+
+            def render(self, figure: dict[str, Any]) -> None:
+                to_html = sys.modules["plotly.io"].to_html
+                page = to_html(figure, self.config, include_plotlyjs="cdn", validate=False)
+                forms = module.PlotlyRenderer(self.config).to_mimebundle(figure)
+                displays.publish(forms | {"text/html": page, "text/plain": "<plotly figure>"})
+
+        module.renderers["oncevm"] = Renderer()
+        if not os.environ.get("PLOTLY_RENDERER"):
+            module.renderers.default = "oncevm"
+
     def replace(self, owner: object, name: str, function: Callable[..., object]) -> None:
         wrapper = self.preloaded.module("functools").update_wrapper(function, getattr(owner, name))
         self.preloaded.patch(owner, name, wrapper)
+
+
+def add_fonts(function: str) -> Callable[[Any], None]:
+    """Gives python-data's fonts to a matplotlib that a job's packages put before the image's."""
+
+    def extend(module: Any) -> None:
+        if "_oncevm_fonts" not in vars(module):
+            try:
+                getattr(__import__("_oncevm_fonts"), function)(module)
+            except (ImportError, AttributeError):
+                # This is another image, or a release of matplotlib with other internals.
+                return
+
+    return extend
 
 
 def is_blank(figure: Any) -> bool:
