@@ -17,6 +17,8 @@ fn a_root_has_the_security_updates_and_only_what_its_packages_need() {
     assert_eq!(text(root.join("release")), "1\n");
     assert!(root.join("bin").is_symlink() && root.join("usr/bin/sh").is_file());
     assert!(!root.join("unwanted").exists());
+    let root = fixture.unpack(&fixture.build("demo", "root.without = ['release']"));
+    assert!(root.join("usr/bin/sh").is_file() && !root.join("release").exists());
 }
 
 #[test]

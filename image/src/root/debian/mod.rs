@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use ferroday_cage::provision::debian::{Debian, DebianBuilder, DebianError, Plan, Repository};
 
-use self::lists::{EMPTY_MIRROR, Lists};
+use self::lists::{LOCAL_MIRROR, Lists};
 pub(crate) use self::package::unpack;
 use crate::error::{Context, Error};
 use crate::host::{files, tools};
@@ -84,18 +84,21 @@ impl Archive {
         is_wanted: impl Fn(&str) -> bool,
         (label, steps): (&str, &Steps),
     ) -> Result<Vec<PathBuf>, Error> {
-        // The resolver adds the essential packages of its first repository, so that one is empty.
-        let mut builder = builder(&self.suite, &self.lists).include(names.iter().copied());
-        builder = builder.mirror(EMPTY_MIRROR).trust_unsigned(true);
+        // The resolver adds the essential packages of its first repository, so that one has none.
+        let without = without.iter().map(String::as_str).filter(|it| !names.contains(it));
+        let without = Vec::from_iter(without);
+        let lists = self.lists.with_stand_ins(&without);
+        let mut builder = builder(&self.suite, &lists).include(names.iter().copied());
+        builder = builder.mirror(LOCAL_MIRROR).trust_unsigned(true);
         // It also adds apt. The second would bring all of Perl, to do what we do ourselves.
-        let excluded = ["apt", "usrmerge"].into_iter().chain(without.iter().map(String::as_str));
-        builder = builder.exclude(excluded.filter(|it| !names.contains(it)));
+        builder = builder.exclude(["apt", "usrmerge"].into_iter().filter(|it| !names.contains(it)));
         for (suite, mirror) in self.suites() {
             let repository = Repository::builder(&suite).name(&suite).mirror(mirror);
             let repository = repository.keyring(&self.keyring).allow_stale_release(is_frozen());
             builder = builder.repository(repository.build().map_err(failed)?);
         }
-        let packages = wanted(&resolve(builder, &self.lists)?, is_wanted);
+        let plan = resolve(builder, &lists)?;
+        let packages = wanted(&plan, |name| is_wanted(name) && !without.contains(&name));
         steps.begin(label, (packages.len() > 1).then_some(packages.len() as u64));
         self.lists.downloader.packages(&packages, Some(steps))
     }
