@@ -4,6 +4,7 @@
 #
 # DIR/outranked then lists the libraries of those that the image has a newer release of.
 
+require "fileutils"
 require "rubygems/installer"
 
 directory = ARGV.fetch(0)
@@ -16,8 +17,8 @@ installed = Dir.glob("#{directory}/archives/*.gem").map do |archive|
   installer = Gem::Installer.at(archive, options.dup)
   installer.install
 rescue Gem::Ext::BuildError => e
-  abort "#{e.message}\n#{installer.spec.full_name} has a native extension, which needs an image " \
-        "with a C compiler, make and Ruby's headers"
+  abort "#{e.message}\nthe native extension of #{installer.spec.full_name} did not build; an " \
+        "image names the compilers and headers for that in `language.build_packages`"
 rescue Gem::Exception => e
   abort e.message
 end
