@@ -27,6 +27,8 @@ const (
 	packageMap = "/usr/local/lib/oncevm/importcfg"
 	volumeMap  = "/opt/packages/importcfg"
 	reportFile = "/run/oncevm/job/error"
+	// A guest has no CPU quota, so a program need not look for one as it starts, nor watch it.
+	fixedProcessors = "runtime.godebugDefault=containermaxprocs=0,updatemaxprocs=0"
 )
 
 // failure is an error with a type of its own in the response.
@@ -106,7 +108,7 @@ func build(source, entrypoint, program string) error {
 	if err != nil {
 		return err
 	}
-	return run("link", imports, "-s", "-w", "-buildmode=exe", "-o", program, archive)
+	return run("link", imports, "-s", "-w", "-X", fixedProcessors, "-buildmode=exe", "-o", program, archive)
 }
 
 func checkImports(file *ast.File, positions *token.FileSet, known []byte) error {
