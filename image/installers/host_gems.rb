@@ -11,6 +11,7 @@ require "json"
 require "rubygems/package"
 require "rubygems/remote_fetcher"
 require "rubygems/resolver"
+require "stringio"
 
 REQUEST = JSON.parse(File.read(ARGV.fetch(0)))
 DIR = ARGV.fetch(1)
@@ -54,6 +55,14 @@ def resolve(set)
   Gem::Resolver.new(WANTED, set).resolve.map(&:spec).grep_v(Gem::Resolver::InstalledSpecification)
 end
 
+# The specification is not parsed, and only its start is inflated.
+def extensions?(bytes)
+  Gem::Package::TarReader.new(StringIO.new(bytes)).any? do |entry|
+    entry.full_name == "metadata.gz" &&
+      Zlib::GzipReader.new(entry).read(4 << 20).match?(/^extensions:\s*(-|\[[^\]])/)
+  end
+end
+
 def fetch(release, index)
   name = [release.name, release.version, *(release.platform.to_s unless release.platform == "ruby")]
   name = name.join("-")
@@ -65,8 +74,8 @@ def fetch(release, index)
     abort "#{name} does not match its checksum in the lock"
   end
   # The number keeps each gem after those that it depends on.
-  File.binwrite(path = File.join(DIR, "#{index.to_s.rjust(5, "0")}-#{name}.gem"), bytes)
-  File.write("has-extensions", "") if Gem::Package.new(path).spec.extensions.any?
+  File.binwrite(File.join(DIR, "#{index.to_s.rjust(5, "0")}-#{name}.gem"), bytes)
+  File.write("has-extensions", "") if extensions?(bytes)
 end
 
 Gem.configuration

@@ -54,6 +54,10 @@ impl Job {
                 .extend(unread.map(|it| format!("{it} was passed over: npm chooses the releases")));
         }
         let read = |path: &Path| match &self.requirements_dir {
+            // A line such as `-e .` is relative to the project, and not to the file that has it.
+            Some(_) if path.ends_with("pyproject.toml") && self.file_at(path).is_some() => {
+                self.read_own_file(path)
+            }
             Some(dir) => read_host_file(&dir.join(path)),
             None => self.read_own_file(path),
         };

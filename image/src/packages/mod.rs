@@ -12,7 +12,6 @@ mod syntax;
 #[cfg(test)]
 mod tests;
 
-use std::mem;
 use std::path::Path;
 
 use serde::Serialize;
@@ -111,7 +110,10 @@ impl Packages {
                 let inline = code.map_or(Ok(Vec::new()), pypi::inline_dependencies);
                 let inline = inline.map_err(request_error("code"))?;
                 let mut wanted: pypi::Wanted = read(names, file, &inline)?.unwrap_or_default();
-                warnings.extend(mem::take(&mut wanted.passed_over).into_iter().take(MAX_WARNINGS));
+                let passed_over = wanted.finish();
+                let more = passed_over.len().saturating_sub(MAX_WARNINGS);
+                warnings.extend(passed_over.into_iter().take(MAX_WARNINGS));
+                warnings.extend((more > 0).then(|| format!("{more} more were passed over")));
                 (wanted != pypi::Wanted::default()).then_some(Wanted::Pypi(wanted))
             }
             Some(Ecosystem::Npm { .. }) => read(names, file, &[])?.map(Box::new).map(Wanted::Npm),

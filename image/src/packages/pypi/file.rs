@@ -4,10 +4,12 @@ use std::path::{Component, Path, PathBuf};
 
 use toml::Table;
 
+use super::lock::Lock;
+use super::project;
 use super::requirement::{Requirement, Wanted, hash, name};
-use super::{lock, project};
 use crate::packages::syntax::{ReadFile, Request, at_line, not_from_a_registry, quoted};
 
+const PROJECT_FILE: &str = "pyproject.toml";
 const MAX_INCLUDES: usize = 32;
 const REGISTRY_OPTIONS: [&str; 7] = [
     "-i",
@@ -28,7 +30,7 @@ impl Request for Wanted {
     fn add_file(&mut self, text: &str, read: ReadFile) -> Result<(), String> {
         // No line of a requirements file starts like a table.
         if text.lines().any(|line| line.starts_with('[')) {
-            return self.add_toml(&parse_toml(text)?);
+            return self.add_toml(&parse_toml(text)?, read);
         }
         let mut reader = Reader { wanted: self, read, included: Vec::new(), local: Vec::new() };
         reader.add_lines(text, Path::new(""), false)?;
@@ -37,14 +39,23 @@ impl Request for Wanted {
 }
 
 impl Wanted {
-    fn add_toml(&mut self, file: &Table) -> Result<(), String> {
+    fn add_toml(&mut self, file: &Table, read: ReadFile) -> Result<(), String> {
         let has = |key| file.contains_key(key);
         if has("lock-version") {
-            lock::add_standard_lock(self, file)
+            Lock::new(self, file).add_standard()
         } else if has("metadata") && has("package") {
-            lock::add_poetry_lock(self, file)
+            if Lock::is_from_old_poetry(file) {
+                let project = read(PROJECT_FILE.as_ref()).and_then(|text| parse_toml(&text));
+                project.and_then(|it| project::add_project(self, &it, &[], true)).map_err(
+                    |cause| {
+                        format!("a lock from before Poetry 2 needs its {PROJECT_FILE}: {cause}")
+                    },
+                )?;
+                self.pass_over("each hash of the lock", "it is from before Poetry 2");
+            }
+            Lock::new(self, file).add_poetry()
         } else if has("version") && has("package") {
-            lock::add_uv_lock(self, file)
+            Lock::new(self, file).add_uv()
         } else if ["project", "tool", "dependency-groups", "build-system"].into_iter().any(has) {
             project::add_project(self, file, &[], true)
         } else {
@@ -122,9 +133,7 @@ impl Reader<'_> {
 
     fn add_format_option(&mut self, option: &str, value: &str) -> Result<(), String> {
         if option == "--no-binary" {
-            self.wanted
-                .passed_over
-                .insert("--no-binary was passed over: wheels are preferred".into());
+            self.wanted.pass_over(option, "a wheel is preferred");
             return Ok(());
         }
         for item in value.split(',').map(|it| it.trim().trim_matches(['"', '\''])) {
@@ -159,7 +168,7 @@ impl Reader<'_> {
         if value.contains(':') && !value.starts_with("file:.") {
             return Err(not_from_a_registry(value));
         }
-        let path = value.split([';', ' ']).next().unwrap_or_default();
+        let path = value.split(';').next().unwrap_or_default().trim();
         self.local.push(path.trim_start_matches("file:").into());
         Ok(())
     }
@@ -167,18 +176,23 @@ impl Reader<'_> {
     /// A file with hashes already lists all that its local projects need.
     fn add_local_projects(self) -> Result<(), String> {
         let is_complete = self.wanted.requirements.iter().any(|it| !it.hashes.is_empty());
-        for (index, line) in self.local.iter().enumerate() {
-            let (dir, extras) = line.trim_end_matches(']').split_once('[').unwrap_or((line, ""));
-            let extras = Vec::from_iter(extras.split(',').filter(|it| !it.is_empty()));
-            let path = without_dots(&Path::new(dir).join("pyproject.toml"));
-            let text = (!is_complete && index < MAX_INCLUDES).then(|| (self.read)(&path).ok());
-            let file = text.flatten().map(|text| parse_toml(&text)).transpose();
-            let added = file.and_then(|file| {
-                file.map_or(Ok(()), |it| project::add_project(self.wanted, &it, &extras, false))
-            });
-            added
-                .map_err(|problem| format!("in {}, {problem}", quoted(&path.to_string_lossy())))?;
+        if self.local.len() > MAX_INCLUDES {
+            return Err(format!("it names more than {MAX_INCLUDES} local projects"));
+        }
+        for line in &self.local {
             self.wanted.pass_over_local(line);
+            let (dir, extras) = line.trim_end_matches(']').split_once('[').unwrap_or((line, ""));
+            let extras = Vec::from_iter(extras.split([',', ' ']).filter(|it| !it.is_empty()));
+            let path = without_dots(&Path::new(dir).join(PROJECT_FILE));
+            let mut add = || {
+                let file = parse_toml(&(self.read)(&path)?)?;
+                project::add_project(self.wanted, &file, &extras, false)
+            };
+            // The other lines may well list them.
+            if !is_complete && let Err(cause) = add() {
+                let what = format!("what {} depends on", quoted(line));
+                self.wanted.pass_over(&what, &format!("{PROJECT_FILE}: {cause}"));
+            }
         }
         Ok(())
     }

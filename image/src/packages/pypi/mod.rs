@@ -64,14 +64,7 @@ pub(super) fn install(
 }
 
 fn selection(wanted: &Wanted) -> Selection {
-    let mut requirements =
-        Vec::from_iter(wanted.locked.iter().chain(&wanted.requirements).cloned());
-    // One hash makes pip require them all, and what is added to a lock has none.
-    if !wanted.locked.is_empty() && requirements.iter().any(|it| it.hashes.is_empty()) {
-        for requirement in &mut requirements {
-            requirement.hashes.clear();
-        }
-    }
+    let requirements = wanted.locked.iter().chain(&wanted.requirements).cloned().collect();
     let constraints = wanted.constraints.iter().cloned().collect();
     Selection { requirements, constraints, is_complete: wanted.requirements.is_empty() }
 }

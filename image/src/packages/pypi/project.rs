@@ -1,11 +1,13 @@
 //! The dependencies that a `pyproject.toml` declares, in the standard's tables or in Poetry's.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use toml::{Table, Value};
 
 use super::requirement::{Requirement, Wanted, normalize};
 use crate::packages::syntax::{not_from_a_registry, quoted};
+
+const MAX_LISTS: usize = 64;
 
 /// The project's own dependencies with these extras, and with `has_dev` those for developing it.
 pub(super) fn add_project(
@@ -14,7 +16,11 @@ pub(super) fn add_project(
     extras: &[&str],
     has_dev: bool,
 ) -> Result<(), String> {
-    let mut project = Project { file, wanted, seen: BTreeSet::new() };
+    let (name, sources, seen) = Default::default();
+    let mut project = Project { file, wanted, name, sources, seen };
+    project.name = project.get(&["project", "name"]).and_then(Value::as_str).map(normalize);
+    let sources = project.get(&["tool", "uv", "sources"]).and_then(Value::as_table);
+    project.sources.extend(sources.into_iter().flatten().map(|(key, it)| (normalize(key), it)));
     let poetry = project.get(&["tool", "poetry", "dependencies"]);
     match project.get(&["project", "dependencies"]) {
         Some(list) => project.add_list(list)?,
@@ -22,6 +28,7 @@ pub(super) fn add_project(
         None if items(project.get(&["project", "dynamic"])).contains(&"dependencies".into()) => {
             return Err("its dependencies are dynamic; give the file that lists them".into());
         }
+        None if !has_dev && project.name.is_none() => return Err("it has no [project]".into()),
         None => {}
     }
     extras.iter().try_for_each(|extra| project.add_named("optional-dependencies", extra))?;
@@ -60,6 +67,8 @@ pub(super) fn is_optional(table: &Value) -> bool {
 struct Project<'a> {
     file: &'a Table,
     wanted: &'a mut Wanted,
+    name: Option<String>,
+    sources: BTreeMap<String, &'a Value>,
     /// The extras and groups that have been added, since they may include each other.
     seen: BTreeSet<String>,
 }
@@ -72,13 +81,13 @@ impl<'a> Project<'a> {
 
     /// Names of projects, extras and groups are all compared in their normal form.
     fn find(&self, keys: &[&str], name: &str) -> Option<&'a Value> {
-        let mut entries = self.get(keys)?.as_table()?.iter();
-        entries.find(|(key, _)| normalize(key) == normalize(name)).map(|(_, value)| value)
+        let (mut entries, name) = (self.get(keys)?.as_table()?.iter(), normalize(name));
+        entries.find(|(key, _)| normalize(key) == name).map(|(_, value)| value)
     }
 
     fn add_named(&mut self, table: &str, name: &str) -> Result<(), String> {
-        if self.seen.len() == 200 {
-            return Err("it includes more than 200 extras and groups".into());
+        if self.seen.len() == MAX_LISTS {
+            return Err(format!("it includes more than {MAX_LISTS} extras and groups"));
         } else if !self.seen.insert(format!("{table} {}", normalize(name))) {
             return Ok(());
         }
@@ -95,22 +104,23 @@ impl<'a> Project<'a> {
     }
 
     fn add(&mut self, requirement: Requirement) -> Result<(), String> {
-        let own_name = self.get(&["project", "name"]).and_then(Value::as_str).map(normalize);
-        if own_name.as_ref() == Some(&requirement.name) {
+        if self.name.as_ref() == Some(&requirement.name) {
             let mut extras = requirement.extras.iter();
             return extras.try_for_each(|extra| self.add_named("optional-dependencies", extra));
         }
-        let sources = items(self.find(&["tool", "uv", "sources"], &requirement.name));
+        let sources = items(self.sources.get(&requirement.name).copied());
         self.add_from(requirement, sources.first())
     }
 
     fn add_from(&mut self, requirement: Requirement, source: Option<&Value>) -> Result<(), String> {
         let has =
             |keys: [&str; 2]| keys.iter().any(|key| source.is_some_and(|it| it.get(key).is_some()));
-        if has(["git", "url"]) {
+        let path = source.and_then(|source| text(source, "path"));
+        if has(["git", "url"]) || path.is_some_and(Requirement::is_archive) {
             return Err(not_from_a_registry(&requirement.name));
         } else if has(["path", "workspace"]) {
-            self.wanted.pass_over_local(&requirement.name);
+            let reason = "it is a local project, and only a lock says what that depends on";
+            self.wanted.pass_over(&quoted(&requirement.name), reason);
             return Ok(());
         } else if has(["index", "source"]) {
             self.wanted.pass_over_registry(&format!("the index of {}", requirement.name));
@@ -122,6 +132,7 @@ impl<'a> Project<'a> {
     fn add_poetry(&mut self, dependencies: Option<&Value>) -> Result<(), String> {
         let all = dependencies.and_then(Value::as_table).into_iter().flatten();
         for (name, entry) in all.filter(|(name, _)| *name != "python") {
+            let name = &Requirement::parse(name)?.name;
             for choice in items(Some(entry)).iter().filter(|it| !is_optional(it)) {
                 self.add_from(poetry_requirement(name, choice)?, Some(choice))?;
             }
@@ -146,7 +157,7 @@ fn poetry_requirement(name: &str, choice: &Value) -> Result<Requirement, String>
 }
 
 /// The marker for one of Poetry's constraints on Python's version, unless that allows any.
-pub(super) fn python_marker(constraint: &str) -> Option<String> {
+fn python_marker(constraint: &str) -> Option<String> {
     let alternatives = constraint.split('|').filter(|it| !it.trim().is_empty()).map(|it| {
         let clause = |(operator, version): (&str, String)| match version.matches('.').count() {
             0 | 1 => format!("python_version {operator} '{version}'"),

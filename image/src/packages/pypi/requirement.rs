@@ -1,7 +1,7 @@
 //! Requirements in Python's notation (PEP 508).
 
 use std::collections::BTreeSet;
-use std::fmt;
+use std::{fmt, mem};
 
 use serde::Serialize;
 
@@ -20,7 +20,7 @@ pub(in crate::packages) struct Wanted {
     pub(super) options: BTreeSet<String>,
     /// Warnings, which are taken out before requests are compared.
     #[serde(skip)]
-    pub(in crate::packages) passed_over: BTreeSet<String>,
+    pub(super) passed_over: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -33,14 +33,31 @@ pub(super) struct Requirement {
 }
 
 impl Wanted {
+    pub(super) fn pass_over(&mut self, what: &str, reason: &str) {
+        self.passed_over.insert(format!("{what:.200} was passed over: {reason:.300}"));
+    }
+
     pub(super) fn pass_over_local(&mut self, project: &str) {
         let reason = "a project's own code is not installed, and is imported from its files";
-        self.passed_over.insert(format!("{} was passed over: {reason}", quoted(project)));
+        self.pass_over(&quoted(project), reason);
     }
 
     pub(super) fn pass_over_registry(&mut self, setting: &str) {
-        let reason = "packages come from the registries that the host is set up with";
-        self.passed_over.insert(format!("{setting:.100} was passed over: {reason}"));
+        self.pass_over(setting, "packages come from the registries that the host is set up with");
+    }
+
+    /// Takes out the warnings, once all has been added.
+    pub(in crate::packages) fn finish(&mut self) -> BTreeSet<String> {
+        let has_hashes = |it: &Requirement| !it.hashes.is_empty();
+        // One hash makes pip require them all.
+        if self.locked.iter().any(has_hashes)
+            && !self.locked.iter().chain(&self.requirements).all(has_hashes)
+        {
+            self.pass_over("each hash of the lock", "some of the packages have none");
+            let without_hashes = |it| Requirement { hashes: BTreeSet::new(), ..it };
+            self.locked = mem::take(&mut self.locked).into_iter().map(without_hashes).collect();
+        }
+        mem::take(&mut self.passed_over)
     }
 }
 

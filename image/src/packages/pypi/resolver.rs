@@ -49,7 +49,7 @@ impl<'a> Resolver<'a> {
             }
             // The source matched the requester's hashes, so the wheel built from it is accepted
             // too.
-            for requirement in &mut wanted.requirements {
+            for requirement in wanted.requirements.iter_mut().chain(&mut wanted.constraints) {
                 if requirement.name == source.project && !requirement.hashes.is_empty() {
                     requirement.hashes.insert(format!("sha256:{}", wheel.sha256));
                 }

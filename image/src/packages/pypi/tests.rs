@@ -33,6 +33,7 @@ fn a_registry_and_the_project_itself_are_passed_over_by_name() {
     let exported = "# uv export\n-e .\na==1 \\\n    --hash=HASH\n    # via app\n";
     assert_eq!(read(exported, &files), ("a (==1) --hash=HASH".into(), "\".\"".into()));
     assert_eq!(read("-e .[test]\na", &files), ("a\nb\nc".into(), "\".[test]\"".into()));
+    assert_eq!(read("-e .\na", &[]), ("a".into(), "\".\" what \".\" depends on".into()));
     let with_index = "-i https://user:secret@a.test/simple\n--extra-index-url=https://b.test\na";
     assert_eq!(read(with_index, &[]), ("a".into(), "--extra-index-url -i".into()));
     for line in ["-e git+https://a.test/b#egg=b", "./b-1.0.tar.gz", "b @ https://a.test/b.whl"] {
@@ -112,12 +113,28 @@ fn poetrys_locks_and_the_standards_keep_their_markers_and_hashes() {
         markers = {main = \"os_name == 'nt'\"}\nfiles = [{file = 'a.whl', hash = 'HASH'}]\n\
         [[package]]\nname = 'extra'\nversion = '1'\noptional = true\n[metadata]\nlock-version = '2.1'";
     assert_eq!(read(new, &[]).0, "a (==1) --hash=HASH\na (==1) ; (os_name == \"nt\") --hash=HASH");
-    let old = "[[package]]\nname = 'a'\nversion = '1'\npython-versions = '>=3.6, <3.7'\n\
-        [[package]]\nname = 'w'\nversion = '1'\nfiles = [{file = 'w-1-cp39-cp39-win32.whl'}]\n\
-        [metadata]\nlock-version = '2.0'";
-    let backport = "a (==1) ; (python_version >= \"3.6\" and python_version < \"3.7\")";
-    assert_eq!(read(old, &[]).0, backport);
+    let old = "[[package]]\nname = 'a'\nversion = '1.1'\n[metadata]\nlock-version = '2.0'";
+    let wanted =
+        try_read(old, &[("pyproject.toml", "[tool.poetry.dependencies]\na = '^1'")]).unwrap();
+    let pins = wanted.requirements.iter().chain(&wanted.constraints).map(ToString::to_string);
+    assert_eq!(Vec::from_iter(pins), ["a (<2,>=1)", "a (==1.1)"]);
+    assert!(try_read(old, &[]).unwrap_err().contains("needs its pyproject.toml"));
+    let with_groups = "lock-version = '1.0'\ndefault-groups = ['default']\n[[packages]]\nname = 'a'\n\
+        version = '1'\nmarker = \"'default' in dependency_groups or 'x' in extras\"";
+    let decided = "a (==1) ; (os_name == \"posix\" or os_name != \"posix\")";
+    assert_eq!(read(with_groups, &[]).0, decided);
     let standard = "lock-version = '1.0'\n[[packages]]\nname = 'a'\nversion = '1'\n\
         [[packages]]\nname = 'app'\ndirectory.path = '.'";
     assert_eq!(read(standard, &[]), ("a (==1)".into(), "\"app\"".into()));
+}
+
+#[test]
+fn a_short_lock_that_stands_for_very_much_is_refused() {
+    let ways =
+        String::from_iter((0..2000).map(|it| format!("{{name='a',marker='os_name==\"{it}\"'}},")));
+    let lock = format!(
+        "version = 1\n[[package]]\nname = 'app'\nsource.virtual = '.'\ndependencies = [{ways}]\n\
+         [[package]]\nname = 'a'\nversion = '1'\nsource.registry = 'b'"
+    );
+    assert!(try_read(&lock, &[]).unwrap_err().contains("too many conditions"));
 }
