@@ -9,7 +9,7 @@ ifdef FIRECRACKER
 export ONCEVM_BENCH_FIRECRACKER := $(abspath $(FIRECRACKER))
 endif
 
-.PHONY: help run test test-slow test-intel test-kernels test-bare test-deploy lint readme soak humaneval workbench browser cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig package test-install
+.PHONY: help run test test-slow test-intel test-kernels test-bare test-deploy lint readme versions packages jupyter data-tests soak humaneval workbench browser cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig package test-install
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -63,6 +63,26 @@ test-install: ## Check the package, cargo install --git and a git dependency, as
 readme: ## Run the README's commands as they are written
 	@$(SETUP) run test readme
 	@scripts/readme
+
+versions: ## Compare warm and cold starts on each version of each language
+	@$(SETUP) run rig
+	cargo build --release --workspace
+	@scripts/versions
+
+packages: ## Install 20 popular packages from PyPI and 10 from npm, and use each
+	@$(SETUP) run test rig
+	cargo build --release --workspace
+	@scripts/popular-packages
+
+jupyter: ## Compare Python's cells with those of a real Jupyter kernel
+	@$(SETUP) run lint rig
+	cargo build --release --workspace
+	@scripts/jupyter
+
+data-tests: ## Compare a sample of numpy's and pandas's own tests in a guest and on the host
+	@$(SETUP) run rig
+	cargo build --release --workspace
+	@scripts/data-tests
 
 soak: ## Run 12,000 VMs on the host and 400 in the rig, killing some
 	@$(SETUP) run rig

@@ -75,7 +75,7 @@ pub(crate) fn other_languages(bench: &Bench, samples: &mut Samples) -> Outcome<(
     for (name, image, program, flag, code, share) in [
         ("Node", "javascript", "node", "-e", "console.log(1+1)", 4),
         ("Ruby", "ruby", "ruby", "-e", "puts 1+1", 4),
-        ("bash", "bash", "bash", "-c", "echo $((1+1))", 20),
+        ("bash", "bash", "bash", "-c", "echo $((1+1))", 4),
     ] {
         let (pooled, unpooled) = (executor()?, executor()?);
         pooled.prepare(image)?;

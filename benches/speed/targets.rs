@@ -95,6 +95,7 @@ pub(crate) const TARGETS: &[Target] = &[
     against_bare("Python, times the bare interpreter", Ratio("Python", "bare Python")),
     against_bare("Node, times the bare interpreter", Ratio("Node", "bare Node")),
     against_bare("Ruby, times the bare interpreter", Ratio("Ruby", "bare Ruby")),
+    everywhere("bash, times Python's run", Ratio("bash", "Python"), AtMost(3.0)),
     on_software_kvm(
         "Emulated instructions in a Python run",
         Median("instructions that KVM emulated in a Python run"),

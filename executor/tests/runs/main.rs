@@ -5,9 +5,11 @@
 
 #[cfg(feature = "tokio")]
 mod asynchronous;
+mod bash;
 mod cases;
 mod cells;
 mod clones;
+mod compiled;
 mod differential;
 mod exits;
 mod files;
@@ -19,6 +21,8 @@ mod grants;
 mod late_output;
 mod limits;
 mod machine;
+mod notebook;
+mod ordinary;
 mod packages;
 mod process_output;
 mod python;
@@ -30,4 +34,6 @@ mod snapshots;
 mod sources;
 mod streams;
 mod support;
+mod typescript;
 mod uploads;
+mod values;
