@@ -14,7 +14,7 @@ const nodeCrypto = require('node:crypto'), web = nodeCrypto.webcrypto;
 const inContext = require('node:vm').runInNewContext('() => Math.random()');
 const draw = () => [
   nodeCrypto.randomUUID(), nodeCrypto.randomInt(2 ** 47), web.randomUUID(), Math.random(),
-  inContext(), nodeCrypto.randomBytes(16).toString('hex'),
+  inContext(), nodeCrypto.randomBytes(16).toString('hex'), nodeCrypto.randomUUIDv7().slice(-12),
   web.getRandomValues(new BigUint64Array(1)), nodeCrypto.createECDH('prime256v1').generateKeys('hex'),
 ].join(' ');
 ";
