@@ -58,6 +58,8 @@ class ZMQInteractiveShell(InteractiveShell):  # type: ignore[misc]
         self.user_module, self.user_ns = sys.modules["__main__"], notebook.scope
         self.ns_table.update(user_global=self.user_ns, user_local=self.user_ns)
         self.builtin_trap.auto_builtins = {}
+        # `%cd` and `%bookmark` need not remember anything for a later session.
+        self.db: dict[str, object] = {}
         # It would empty the namespace before the runner has flushed the files in it.
         atexit.unregister(self.atexit_operations)
         self.set_hook("show_in_pager", print_page, 99)

@@ -38,9 +38,9 @@ class NotebookImports:
     def enter_notebook(self) -> None:
         self.preloaded.unusable |= self.readers
         if self.preloaded.module(PANDAS_OPTIONS):
-            self.preloaded.entries[PANDAS_OPTIONS].hooks.append(self.limit_columns)
+            self.preloaded.on_import(PANDAS_OPTIONS, self.limit_columns)
 
-    def limit_columns(self) -> None:
+    def limit_columns(self, _: object) -> None:
         config: Any = self.preloaded.module("pandas._config.config")
         key = "display.max_columns"
         old = config._registered_options[key]

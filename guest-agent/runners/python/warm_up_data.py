@@ -12,7 +12,7 @@ IPYTHON = """
     IPython.display IPython.core.history IPython.core.magics.basic IPython.core.magics.config
     IPython.core.magics.execution IPython.core.magics.extension IPython.core.magics.osm
     IPython.core.magics.packaging IPython.core.magics.pylab IPython.core.magics.script
-    IPython.core.pylabtools IPython.lib.pretty
+    IPython.core.application IPython.core.oinspect IPython.core.pylabtools IPython.lib.pretty
 """.split()
 
 

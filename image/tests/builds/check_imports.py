@@ -4,16 +4,29 @@ import importlib
 import importlib.util
 import pathlib
 import sys
+import sysconfig
+import sysconfig
 
-LIBRARY = pathlib.Path("/usr/lib/python3/dist-packages")
+LIBRARY = pathlib.Path(sysconfig.get_path("purelib"))
 NOT_PUBLIC = {"benchmarks", "conftest", "tests"}
 # No installation on Linux without a desktop can import these.
 UNIMPORTABLE = (
-    "lxml.html.usedoctest",
-    "lxml.usedoctest",
+    "IPython.external.qt_",
+    "IPython.terminal.pt_inputhooks.",
+    "dateutil.tz.win",
+    "dateutil.tzwin",
     "matplotlib.backends.backend_macosx",
     "matplotlib.backends.backend_qt",
     "matplotlib.backends.qt_",
+    "prompt_toolkit.eventloop.win32",
+    "prompt_toolkit.input.win32",
+    "prompt_toolkit.output.conemu",
+    "prompt_toolkit.output.win",
+    "pyarrow.cuda",
+    # A separate package in conda-forge, for a network protocol.
+    "pyarrow.flight",
+    # A script of its maintainers.
+    "statsmodels.stats.libqsturng.make_tbls",
     "sympy.galgebra",
 )
 
