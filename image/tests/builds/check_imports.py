@@ -5,7 +5,6 @@ import importlib.util
 import pathlib
 import sys
 import sysconfig
-import sysconfig
 
 LIBRARY = pathlib.Path(sysconfig.get_path("purelib"))
 NOT_PUBLIC = {"benchmarks", "conftest", "tests"}
