@@ -25,12 +25,14 @@ char *strchr(const char *text, int character);
 unsigned long strtoul(const char *text, char **end, int base);
 char *setlocale(int category, const char *name);
 size_t mbstowcs(int *wide, const char *text, size_t size);
-int getpgid(int process);
-unsigned getuid(void);
-void *getpwuid(unsigned user);
+void remember_answers(void);
+void forget_answers(void);
+int dup2(int descriptor, int number);
+long syscall(long number, ...);
 #define RTLD_DEFAULT ((void *)0)
 #define RTLD_NEXT ((void *)-1)
 enum { JOB_FD = 3, READY_FD = 4, LC_ALL = 6, M_TRIM_THRESHOLD = -1 };
+enum { SYS_GETPGRP = 111, SCRIPT_FD = 255 };
 enum { LINE_BYTES = 4096, SPARE_HEAP_BYTES = 120 << 10 };
 
 /* It ends with a null pointer, unless it is empty. */
@@ -139,8 +141,9 @@ static void warm_up(void) {
     setlocale(LC_ALL, "");
     mbstowcs(wide, "é", 2);
     setlocale(LC_ALL, "C");
-    /* Bash looks up the user's shell, and the first lookup takes the longest. */
-    getpwuid(getuid());
+    remember_answers();
+    /* This makes room for the script's descriptor in the kernel's table. */
+    close(dup2(0, SCRIPT_FD));
     /* The agent maps the heap's free pages, so bash finds them ready. */
     mallopt(M_TRIM_THRESHOLD, 4 * SPARE_HEAP_BYTES);
     free(malloc(SPARE_HEAP_BYTES));
@@ -200,13 +203,14 @@ static int run_job(int count, char **words, char **unused) {
 /* Bash calls this as it starts, after it has seeded $RANDOM from the clock. That seed would be the
    same in two runs of a million. */
 int getpgrp(void) {
+    forget_answers();
     if (job.seed) {
         void (*seed_random)(unsigned long) = dlsym(RTLD_DEFAULT, "sbrand");
         job.seed[8] = 0;
         if (seed_random) seed_random(strtoul(job.seed, 0, 16));
         job.seed = 0;
     }
-    return getpgid(0);
+    return syscall(SYS_GETPGRP);
 }
 
 int __libc_start_main(main_function main, int count, char **words, void *init, void *fini,

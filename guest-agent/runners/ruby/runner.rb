@@ -44,6 +44,8 @@ module OncevmRunner
         Gem::Specification.stubs
         LIBRARIES.each { |name| cache(name) }
         exercise
+        # The first call seeds the default generator from the kernel.
+        Random.srand
         leave_spare_memory
       end
 
@@ -66,11 +68,12 @@ module OncevmRunner
         Dir.glob(patterns).each { |path| File.binread(path) }
       end
 
+      # Repeated in a pool, so that the host has mapped these pages when the job comes.
       def exercise
         Encoder.encode(Decoder.decode(+'{"job": ["warm\n", 1.5, 2, null, true]}'))
+        Script.compile_file("#{RUNNER_DIR}prelude.rb")
+        QuickExit.foreign_code?
         QuickExit.flush_files
-        # The first call seeds the default generator from the kernel.
-        Random.srand
       end
 
       def leave_spare_memory
@@ -88,6 +91,9 @@ module OncevmRunner
   module QuickExit
     EXIT = Process.method(:exit!)
     FINALIZER_ROUNDS = 8
+    # The last in the kernel's first table of descriptors, far from those that a program opens.
+    ANNOUNCEMENT_FD = 63
+    F_DUPFD_CLOEXEC = 1030
 
     class << self
       attr_writer :status
@@ -99,8 +105,22 @@ module OncevmRunner
         ObjectSpace.define_finalizer(@keeper = Object.new, finalizer)
       end
 
+      # The agent then need not wait for the kernel to end Ruby's timer thread.
+      def announce_to(pipe, native)
+        @pipe = IO.for_fd(pipe.fcntl(F_DUPFD_CLOEXEC, ANNOUNCEMENT_FD), "wb", autoclose: false)
+        @inode = @pipe.stat.ino
+        @pid = Process.pid
+        @native = native
+      end
+
       def attempt
-        EXIT.call(@status) if @status && !foreign_code? && flush_files
+        return unless @status && !foreign_code? && flush_files
+
+        # The program may have put a file of its own in the pipe's place.
+        if @pid == Process.pid && @pipe.stat.ino == @inode
+          @pipe.syswrite("#{@status & 0xff} #{@native.peak_kib}\n")
+        end
+        EXIT.call(@status)
       rescue Exception
         # Normal teardown will hit the same error and report it.
         nil
@@ -203,7 +223,7 @@ module OncevmRunner
       # The old parser leaves an empty file open.
       ObjectSpace.each_object(File) { |file| file.close if file.path == $PROGRAM_NAME }
       Script.open($PROGRAM_NAME)
-      begin_job(receive_job { warm_up })
+      begin_job(receive_job { |ready| warm_up(ready) })
       @random::Seeds.install(@native) if @job["in_sandbox"]
       replace_script(@job["source"]) if @job["source"]
       if cell?
@@ -223,7 +243,8 @@ module OncevmRunner
       @native, @random = %i[OncevmNative OncevmRandom].map { Object.send(:remove_const, _1) }
     end
 
-    def warm_up
+    def warm_up(ready)
+      QuickExit.announce_to(ready, @native)
       Precompile.run(@imports) if @imports
       WarmUp.run
     end
@@ -238,10 +259,14 @@ module OncevmRunner
     def receive_job
       input = IO.for_fd(JOB_FD, "rb")
       ready = IO.for_fd(READY_FD, "wb")
-      yield if block_given?
+      yield ready if block_given?
       ready.syswrite(".")
       ready.close
       line = input.sysread(32_768)
+      while line == "\n"
+        WarmUp.exercise if IS_KNOWN
+        line = input.sysread(32_768)
+      end
       line << input.sysread(32_768) until line.end_with?("\n")
       input.close
       Decoder.decode(line)
