@@ -113,6 +113,8 @@ function leaveSpareMemory() {
     }
     collect({ type: 'minor' });
   }
+  // V8 makes machine code in batches. With its 4 KiB, even the shortest job would fill one.
+  setFlagsFromString('--baseline-batch-compilation-threshold=32768');
 }
 
 module.exports = { leaveSpareMemory, preload, exercise, resolveMainFile };
