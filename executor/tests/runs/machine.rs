@@ -101,7 +101,7 @@ fn a_scratch_disk_is_private_capped_and_copied_by_a_fork() {
 #[ignore = "boots an image"]
 fn deletions_from_the_image_show_in_a_diff() {
     let script = "rm /etc/hostname; cd /usr/share; mv base-files moved; rm -r moved/profile; mv moved base-files
-                  rm -r /usr/lib/python3.11/wsgiref/__pycache__; mkdir /usr/lib/python3.11/wsgiref/__pycache__";
+                  rm -r /usr/lib/python3.13/wsgiref/__pycache__; mkdir /usr/lib/python3.13/wsgiref/__pycache__";
     let job = command(*SCRATCH_MACHINE, ["sh", "-ec", script]).diff();
     let lines = summary(&run_expecting(Status::Ok, job).changes.unwrap());
     let (cached, others): (Vec<_>, Vec<_>) =

@@ -148,3 +148,24 @@ threading.Thread(target=show).start()";
     let run = cell(&sandbox, "");
     assert_eq!(run.displays.iter().map(|it| it.text()).collect::<Vec<_>>(), [Some("late")]);
 }
+
+#[test]
+#[ignore = "runs pip"]
+fn what_pip_installs_can_be_imported_and_run_at_once() {
+    let code = r#"import subprocess, zipfile
+with zipfile.ZipFile('/tmp/hello-1-py3-none-any.whl', 'w') as wheel:
+    wheel.writestr('hello.py', 'def main(): print("hello")')
+    for name, text in {
+        'METADATA': 'Metadata-Version: 2.1\nName: hello\nVersion: 1\nRequires-Dist: ipython',
+        'WHEEL': 'Wheel-Version: 1.0\nRoot-Is-Purelib: true',
+        'entry_points.txt': '[console_scripts]\nsay-hello = hello:main',
+        'RECORD': '',
+    }.items():
+        wheel.writestr(f'hello-1.dist-info/{name}', text)
+subprocess.run(['pip', 'install', '-q', wheel.filename], check=True)
+import hello
+hello.main()
+subprocess.run(['say-hello'])"#;
+    let run = run_expecting(Status::Ok, python(code));
+    assert_eq!((run.stdout.as_str(), run.stderr.as_str()), ("hello\nhello\n", ""));
+}

@@ -73,7 +73,7 @@ class Generators:
             add(urandom(48), 48, 48)
 
     def reseed(self, generator: Any) -> None:
-        seed = int.from_bytes(urandom(32))
+        seed = int.from_bytes(urandom(32), "big")
         # Another thread may have seeded it meanwhile.
         if id(generator) in self.unseeded:
             self.base.seed(generator, seed)
@@ -124,7 +124,7 @@ class Generators:
         real_seed, real_set_state = mtrand.seed, mtrand.set_state
 
         def randbits(count: int) -> int:
-            return SystemEntropy.from_bytes(urandom(count // 8))
+            return SystemEntropy.from_bytes(urandom(count // 8), "big")
 
         def seed(seed: object = None) -> None:
             real_seed(seed)

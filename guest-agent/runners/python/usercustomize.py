@@ -41,7 +41,7 @@ IS_KNOWN = (
 LAST_ERROR = "last_exc" if sys.version_info >= (3, 12) else "last_value"
 
 NEEDED_FIRST = ["atexit", "io", "opcode"]
-NEEDED = ["gc", "json", "traceback"]
+NEEDED = ["gc", "json", "traceback", "collections.abc"]
 
 # Only modules whose import reads no clock or generator, or whose state `begin` refreshes.
 PRELOADED = """
