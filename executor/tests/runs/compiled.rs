@@ -105,7 +105,7 @@ mod cpp {
     fn headers_are_precompiled_unless_a_macro_changes_them() {
         let script = r#"for start in '#include <iostream>' '#include <bits/stdc++.h>' \
                 '#define _GLIBCXX_ASSERTIONS\n#include <iostream>'; do
-            printf '%b\n' "$start" | g++ -std=gnu++23 -O2 -H -fsyntax-only -x c++ - 2>&1 | head -c1
+            printf '%b\n' "$start" | g++ -std=gnu++23 -O2 -H -E -fpch-preprocess -x c++ - 2>&1 >/dev/null | head -c1
         done"#;
         // GCC marks a header that it took with "!", and one that it passed over with "x".
         assert_eq!(output(command("cpp", ["sh", "-c", script])), "!!x");

@@ -76,7 +76,10 @@ final class Report {
     }
 
     private static boolean isOurs(StackTraceElement frame) {
-        // Class.forName runs the main class's static initializer.
-        return frame.getClassName().startsWith("oncevm.runner.") || frame.getClassName().equals("java.lang.Class");
+        // Class.forName runs the static initializer, and an OutOfMemoryError shows hidden frames.
+        String name = frame.getClassName();
+        return name.startsWith("oncevm.runner.")
+                || name.equals("java.lang.Class")
+                || name.startsWith("java.lang.invoke.");
     }
 }
