@@ -78,7 +78,8 @@ impl<'a> Staging<'a> {
         Ok(path)
     }
 
-    /// `variables`, and a `PATH` that begins with the volume's directory `programs`.
+    /// `variables`, and a `PATH` that has the volume's directory `programs` first, apart from where
+    /// the user installs programs later.
     pub(super) fn env(
         &self,
         programs: &str,
@@ -86,7 +87,10 @@ impl<'a> Staging<'a> {
     ) -> BTreeMap<String, String> {
         let inherited =
             self.image.recipe().env.get("PATH").map_or(crate::DEFAULT_PATH, String::as_str);
-        let path = ("PATH".to_owned(), format!("{MOUNT_POINT}/{programs}:{inherited}"));
+        let (own, mut dirs) =
+            (format!("{MOUNT_POINT}/{programs}"), Vec::from_iter(inherited.split(':')));
+        dirs.insert(dirs.iter().take_while(|dir| dir.starts_with("/home/user/.")).count(), &own);
+        let path = ("PATH".to_owned(), dirs.join(":"));
         variables.iter().map(|&(name, value)| (name.into(), value.into())).chain([path]).collect()
     }
 

@@ -99,7 +99,8 @@ fn check_root(root: &Root) -> Checked {
 fn check_packages(field: &str, packages: &[String]) -> Checked {
     packages.iter().try_for_each(|package| {
         // To apt, a leading dash is a flag and a trailing one means "remove".
-        let is_package = package.len() >= 2 && is_word(package, "+-.") && !package.ends_with('-');
+        let is_name = |it: &str| it.len() >= 2 && is_word(it, "+-.") && !it.ends_with('-');
+        let is_package = package.splitn(2, '/').all(is_name);
         require(is_package, field, package, "a Debian package's name")
     })
 }

@@ -53,7 +53,9 @@ pub(super) fn install(
     move_scripts(&library.join("bin"), &staging.volume.path().join("bin"))?;
     let imports = top_modules(wanted, &library)?;
     compile(staging)?;
-    let script = format!("import site; site.addsitedir('{MOUNT_POINT}/{dir}')\n");
+    // Python 3.15 runs the second line only after it has added the image's own directories.
+    let script =
+        format!("{MOUNT_POINT}/{dir}\nimport site; site.addsitedir('{MOUNT_POINT}/{dir}')\n");
     staging.volume.write(PATH_FILE, &script)?;
     let link = (format!("{USER_BASE}/{dir}/{PATH_FILE}"), format!("{MOUNT_POINT}/{PATH_FILE}"));
     Ok(Usage {
