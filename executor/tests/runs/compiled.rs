@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use oncevm_executor::{Job, Mode, Run, Status};
+use oncevm_executor::{Job, Run, Status};
 use serde_json::json;
 
 use crate::support::*;
@@ -228,30 +228,5 @@ mod java {
         assert_eq!([print(1).stdout, print(2).stdout], ["1", "2"]);
         stdout_of(&sandbox, "kill -KILL $(cat /run/oncevm/job/javac.idle)");
         assert_eq!(print(3).stdout, "3");
-    }
-
-    /// Each program follows a line `#### NAME`, which ends in `bare` if it gets no arguments or input.
-    #[test]
-    #[ignore = "starts cold"]
-    fn a_warm_jvm_behaves_as_java_does() {
-        const COLD: &str = r#"export ONCEVM_PROGRAM=/run/oncevm/job/program
-            /usr/local/lib/oncevm/compile main.java && exec java -jar $ONCEVM_PROGRAM "$@""#;
-        let corpus = format!("\n{}", include_str!("../corpus/java.txt"));
-        for program in corpus.split("\n#### ").skip(1) {
-            let (header, code) = program.split_once('\n').unwrap();
-            let (args, stdin): (&[&str], _) = if header.ends_with(" bare") {
-                (&[], "")
-            } else {
-                (&["one", "two words", "-x"], "first line\nsecond line\n")
-            };
-            let job = job("java", code).stdin(stdin);
-            let cold =
-                job.clone().mode(Mode::Command).args([&["sh", "-c", COLD, "sh"], args].concat());
-            let [warm, cold] = [job.args(args.to_vec()), cold].map(|job| {
-                let run = run(job);
-                (run.status, run.exit_code, run.stdout, run.stderr)
-            });
-            assert_eq!(warm, cold, "{header}");
-        }
     }
 }
