@@ -60,7 +60,9 @@ os.dup2(2, 1)
 sample = Sample()
 options = ["-q", "--tb=short", "--assert=plain", "--disable-warnings", "-p", "no:cacheprovider"]
 options += ["-c", os.devnull, f"--rootdir={LIBRARY}", f"--confcutdir={LIBRARY}"]
-options += ["-m", "not slow and not network", "-k", "not s3 and not url"]
+options += ["-m", "not slow and not network"]
+# The first two need servers, and the last takes minutes in the rig.
+options += ["-k", "not s3 and not url and not TestFFTThreadSafe"]
 if sys.argv[1] == "pandas":
     # It does not install them.
     options.append("--no-strict-data-files")
