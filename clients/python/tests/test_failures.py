@@ -157,3 +157,9 @@ def test_bad_settings_are_refused_without_showing_the_token(connect):
         connect("localhost:7878")
     with pytest.raises(ValueError, match="^the token must be one line of ASCII$"):
         connect(token="secret\r\nHost: elsewhere")
+
+
+def test_a_sandbox_has_the_warnings_about_its_requirements(connect, server):
+    server.answers = [(201, "application/json", {"id": "it", "warnings": ["-e . was passed over"]})]
+    sandbox = connect(server.url).sandbox(requirements="-e .")
+    assert (sandbox.id, sandbox.warnings) == ("it", ["-e . was passed over"])

@@ -103,10 +103,11 @@ class AsyncClient:
 class AsyncSandbox:
     """One VM for many commands. An `async with` block destroys it on exit."""
 
-    def __init__(self, transport: AsyncTransport, sandbox_id: str) -> None:
-        self.id = sandbox_id
+    def __init__(self, transport: AsyncTransport, description: _routes.Description) -> None:
+        self.id = description.id
+        self.warnings = description.warnings
         self._transport = transport
-        self._routes = _routes.SandboxRoutes(sandbox_id)
+        self._routes = _routes.SandboxRoutes(self.id)
 
     async def __aenter__(self) -> Self:
         return self
@@ -179,8 +180,8 @@ class AsyncSandbox:
 
     async def fork(self, count: int = 1) -> list["AsyncSandbox"]:
         """Starts independent copies, with its memory, processes and files."""
-        ids = await self._transport.send(self._routes.fork(count))
-        return [AsyncSandbox(self._transport, it) for it in ids]
+        copies = await self._transport.send(self._routes.fork(count))
+        return [AsyncSandbox(self._transport, it) for it in copies]
 
     async def spawn(self, args: Sequence[str], **options: Unpack[ProcessOptions]) -> "AsyncProcess":
         """Starts a program in the background."""
@@ -198,7 +199,7 @@ class AsyncSandbox:
 
 
 class _PendingSandbox:
-    def __init__(self, transport: AsyncTransport, call: _routes.Call[str]) -> None:
+    def __init__(self, transport: AsyncTransport, call: _routes.Call[_routes.Description]) -> None:
         self._transport = transport
         self._call = call
 

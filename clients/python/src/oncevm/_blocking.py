@@ -97,10 +97,11 @@ class Client:
 class Sandbox:
     """One VM for many commands. A `with` block destroys it on exit."""
 
-    def __init__(self, transport: Transport, sandbox_id: str) -> None:
-        self.id = sandbox_id
+    def __init__(self, transport: Transport, description: _routes.Description) -> None:
+        self.id = description.id
+        self.warnings = description.warnings
         self._transport = transport
-        self._routes = _routes.SandboxRoutes(sandbox_id)
+        self._routes = _routes.SandboxRoutes(self.id)
 
     def __enter__(self) -> Self:
         return self
@@ -171,8 +172,8 @@ class Sandbox:
 
     def fork(self, count: int = 1) -> list["Sandbox"]:
         """Starts independent copies, with its memory, processes and files."""
-        ids = self._transport.send(self._routes.fork(count))
-        return [Sandbox(self._transport, it) for it in ids]
+        copies = self._transport.send(self._routes.fork(count))
+        return [Sandbox(self._transport, it) for it in copies]
 
     def spawn(self, args: Sequence[str], **options: Unpack[ProcessOptions]) -> "Process":
         """Starts a program in the background."""

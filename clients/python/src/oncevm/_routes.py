@@ -47,12 +47,20 @@ def _post(path: str, parse: Callable[[Any], T], fields: Mapping[str, Any]) -> Ca
     return replace(_get(path, parse), method="POST", headers=_JSON, body=_requests.encode(fields))
 
 
-def _id(body: Any) -> str:
-    return str(body["id"])
+@dataclass(frozen=True)
+class Description:
+    """What the service says of a sandbox."""
+
+    id: str
+    warnings: list[str]
 
 
-def _sandbox_ids(body: Any) -> list[str]:
-    return [_id(it) for it in body["sandboxes"]]
+def _description(body: Any) -> Description:
+    return Description(body["id"], body.get("warnings", []))
+
+
+def _descriptions(body: Any) -> list[Description]:
+    return [_description(it) for it in body["sandboxes"]]
 
 
 def run(**fields: Any) -> Call[Run]:
@@ -75,20 +83,20 @@ def usage() -> Call[TenantUsage]:
     return _get("v1/usage", lambda body: _responses.build(TenantUsage, body))
 
 
-def start_sandbox(**fields: Any) -> Call[str]:
-    return _post(_SANDBOXES, _id, fields)
+def start_sandbox(**fields: Any) -> Call[Description]:
+    return _post(_SANDBOXES, _description, fields)
 
 
-def sandboxes() -> Call[list[str]]:
-    return _get(_SANDBOXES, _sandbox_ids)
+def sandboxes() -> Call[list[Description]]:
+    return _get(_SANDBOXES, _descriptions)
 
 
 class SandboxRoutes:
     def __init__(self, sandbox_id: str) -> None:
         self.path = f"{_SANDBOXES}/{quote(sandbox_id, safe='')}"
 
-    def describe(self) -> Call[str]:
-        return _get(self.path, _id)
+    def describe(self) -> Call[Description]:
+        return _get(self.path, _description)
 
     def destroy(self) -> Call[None]:
         return Call("DELETE", self.path, _ignore)
@@ -96,8 +104,8 @@ class SandboxRoutes:
     def run(self, **fields: Any) -> Call[Run]:
         return _post(f"{self.path}/runs", _responses.run, fields)
 
-    def fork(self, count: int) -> Call[list[str]]:
-        return _post(f"{self.path}/forks", _sandbox_ids, {"count": count})
+    def fork(self, count: int) -> Call[list[Description]]:
+        return _post(f"{self.path}/forks", _descriptions, {"count": count})
 
     def read_file(self, path: str) -> Call[bytes]:
         return Call("GET", f"{self.path}/file", bytes, {"path": path})
