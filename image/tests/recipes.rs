@@ -26,7 +26,8 @@ fn assert_refused(text: impl AsRef<[u8]>, cause: &str) {
 fn every_builtin_answers_to_its_own_name_and_aliases() {
     for recipe in Recipe::builtins() {
         let aliases = recipe.language.iter().flat_map(|language| &language.aliases);
-        for name in aliases.chain([&recipe.name]) {
+        let version = recipe.name.find('@').map_or("", |at| &recipe.name[at..]);
+        for name in aliases.map(|it| format!("{it}{version}")).chain([recipe.name.clone()]) {
             assert_eq!(Recipe::builtin(&name.to_uppercase()).as_ref(), Some(&recipe), "{name}");
         }
     }

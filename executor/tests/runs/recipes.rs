@@ -12,7 +12,11 @@ fn the_manuals_perl_recipe_adds_a_language() {
     let manual = include_str!("../../../docs/languages.md");
     assert!(manual.contains(include_str!("../../../examples/perl.toml")));
     let recipe = Recipe::from_file(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/perl.toml"));
-    store().build(&recipe.unwrap(), &Silent).unwrap();
+    let recipe = recipe.unwrap();
+    // The rig has no network, so it keeps what `scripts/test` has stored.
+    if store().find("perl").unwrap().is_none_or(|image| *image.recipe() != recipe) {
+        store().build(&recipe, &Silent).unwrap();
+    }
 
     assert_eq!(output(job("PL", "print 6 * 7")), "42");
     assert_eq!(EXECUTOR.language_of("a.pl".as_ref(), b"").unwrap().unwrap(), "perl");

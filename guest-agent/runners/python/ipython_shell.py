@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
     from notebook import Notebook
 
-# Outside the workspace, whatever `HOME` and `TMPDIR` are.
-DIRECTORY = "/var/tmp/ipython"
+# Outside what a diff covers, whatever `HOME` and `TMPDIR` are.
+DIRECTORY = "/dev/shm/.ipython"
 STANDARD_SYNTAX = TransformerManager()
 
 

@@ -36,6 +36,8 @@ impl Root {
             "PATH=/usr/local/bin:/usr/bin",
             "HOME=/tmp",
             "LANG=C.UTF-8",
+            // Without /proc, the linker cannot tell where conda's programs are.
+            "LD_ORIGIN_PATH=/opt/conda/bin",
         ]);
         unshare
     }

@@ -111,7 +111,8 @@ fn a_uv_lock_gives_what_the_project_needs_under_each_condition() {
 fn poetrys_locks_and_the_standards_keep_their_markers_and_hashes() {
     let new = "[[package]]\nname = 'a'\nversion = '1'\ngroups = ['main', 'dev']\n\
         markers = {main = \"os_name == 'nt'\"}\nfiles = [{file = 'a.whl', hash = 'HASH'}]\n\
-        [[package]]\nname = 'extra'\nversion = '1'\noptional = true\n[metadata]\nlock-version = '2.1'";
+        [[package]]\nname = 'extra'\nversion = '1'\ngroups = ['main']\noptional = true\n\
+        [metadata]\nlock-version = '2.1'";
     assert_eq!(read(new, &[]).0, "a (==1) --hash=HASH\na (==1) ; (os_name == \"nt\") --hash=HASH");
     let old = "[[package]]\nname = 'a'\nversion = '1.1'\n[metadata]\nlock-version = '2.0'";
     let wanted =
