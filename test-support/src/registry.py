@@ -129,6 +129,11 @@ OBSERVERS = {
     "atexit.register(print, 'exit hook')",
     "patches.py": "import json; json.patched = True",
     "writes.py": "open('written', 'w').close()",
+    # Its C exit handler raises SIGUSR1, which is fatal unless its Python exit hook has run.
+    "needs_teardown.py": (
+        "import atexit, ctypes; libc = ctypes.CDLL(None)\n"
+        "libc.__cxa_atexit(libc['raise'], 10, None); atexit.register(libc.signal, 10, 1)"
+    ),
 }
 wheel("observers", "1.0", OBSERVERS)
 wheel("noisy", "1.0", {"noisy.py": "print('noise')", "crashing.py": "import os; os.abort()"})

@@ -35,7 +35,7 @@ class Trial:
         # For each module's namespace, its names with their values and what those hold.
         self.before: dict[int, dict[str, tuple[object, Any]]] = {}
         self.loaded: list[str] = []
-        self.has_filled_cache = False
+        self.has_filled_cache = self.is_native = False
         self.fingerprints = packages.helper("import_values")["fingerprints"]
 
     def load(self, name: str) -> None:
@@ -61,15 +61,27 @@ class Trial:
                 try:
                     self.json.dump([self.observe(name), self.has_filled_cache], findings)
                     findings.flush()
+                    if self.is_native:
+                        self.finalize()
                 finally:
                     os._exit(0)
-            os.waitpid(child, 0)
+            if os.waitpid(child, 0)[1] != 0:
+                return {}, False
             findings.seek(0)
             try:
                 usable, has_filled_cache = self.json.load(findings)
             except ValueError:
                 return {}, False
         return usable, has_filled_cache
+
+    def finalize(self) -> None:
+        """Exits as a job does, where preloaded modules are never torn down.
+
+        Native code that relies on their teardown, as DuckDB's does, crashes here instead.
+        """
+        self.preloaded.module("atexit")._clear()
+        self.preloaded.module("gc").freeze()
+        self.preloaded.module("ctypes").PyDLL(None).Py_Exit(0)
 
     def observe(self, name: str) -> Usable:
         output = self.packages.redirect_streams()
@@ -84,7 +96,8 @@ class Trial:
         self.before.clear()
         if self.state() != before or os.fstat(output).st_size or is_memory_scarce():
             return {}
-        if any(is_native(*it) for it in list(sys.modules.items())):
+        self.is_native = any(is_native(*it) for it in list(sys.modules.items()))
+        if self.is_native:
             # Wait for the next second, so that even a coarse clock differs in the real import.
             time.sleep(1 - time.time() % 1)
         self.packages.hide()
