@@ -45,6 +45,14 @@ def judge_markers_for(version: str) -> None:
     markers.default_environment = guest.copy
 
 
+def judge_requires_python_for(version: str) -> None:
+    """Older releases of pip compare a package's `Requires-Python` with the host's Python."""
+    kind = importlib.import_module("pip._internal.commands.install").InstallCommand
+    make = kind.make_resolver
+    guest = {"py_version_info": tuple(map(int, version.split(".")))}
+    kind.make_resolver = staticmethod(lambda **keywords: make(**{**keywords, **guest}))
+
+
 def refuse_urls() -> None:
     kind = importlib.import_module("pip._internal.req.req_install").InstallRequirement
     construct = kind.__init__
@@ -83,6 +91,7 @@ def main() -> None:
     # pip's modules can only be loaded in the order that its commands load them.
     importlib.import_module("pip._internal.commands.install")
     judge_markers_for(version)
+    judge_requires_python_for(version)
     refuse_urls()
     stop_before_building(source_directory)
     # It goes into scripts and their hashes, which must not depend on the host.

@@ -140,6 +140,10 @@ wheel("noisy", "1.0", {"noisy.py": "print('noise')", "crashing.py": "import os; 
 for release, glibc in ("1.0", "2014"), ("2.0", "_2_28"), ("3.0", "_2_99"):
     wheel("native", release, {"native.txt": release}, tag=f"cp38-abi3-manylinux{glibc}_x86_64")
 wheel("linked", "1.0", {}, f"sourced @ {BASE}/files/sourced-1.0.tar.gz")
+for release, pythons in ("1.0", "==3.13.*"), ("2.0", "!=3.13.*"):
+    contents = wheel_files("particular", release, {})
+    contents[f"particular-{release}.dist-info/METADATA"] += f"Requires-Python: {pythons}\n"
+    publish("particular", f"particular-{release}-py3-none-any.whl", zipped(contents))
 wheel("escaping", "1.0", {"INFO/entry_points.txt": f"[console_scripts]\n{CANARY} = a:b\n"})
 
 BACKEND = """

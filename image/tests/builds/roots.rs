@@ -124,6 +124,13 @@ fn pip_chooses_among_wheels_and_sources_alike() {
 }
 
 #[test]
+fn a_release_must_support_the_guests_python_and_not_the_hosts() {
+    with_registries(|_| {
+        assert_eq!(Root::of("python").releases(&["particular"], "").0, "particular-1.0");
+    });
+}
+
+#[test]
 fn a_source_that_cannot_be_built_is_named_with_the_cause() {
     with_registries(|_| {
         let root = Root::of("python");
