@@ -5,6 +5,7 @@ mod doctor;
 mod exit_code;
 mod grants;
 mod image;
+mod machine;
 mod mcp;
 mod output;
 mod parse;

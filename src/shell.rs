@@ -14,7 +14,7 @@ use crate::exit_code::{SIGNALED, TIMED_OUT};
 use crate::output::notify;
 use crate::parse::{duration, pair, ports};
 use crate::run::displays::DisplaySaver;
-use crate::{grants, publish, run, workspace};
+use crate::{grants, machine, publish, run, workspace};
 
 const SHELL: [&str; 3] = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
 /// The sandbox outlives the shell by this much, so that its changes are not lost with it.
@@ -48,17 +48,20 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     workspace: workspace::Flags,
     #[command(flatten)]
+    machine: machine::Flags,
+    #[command(flatten)]
     grants: grants::Flags,
 }
 
 pub(crate) fn execute(arguments: &Arguments) -> Result<u8> {
-    let Arguments { image, lifetime, env, publish, workspace, grants } = arguments;
+    let Arguments { image, lifetime, env, publish, workspace, machine, grants } = arguments;
     let project = workspace.project()?;
     let mut ceilings = Ceilings::default();
     (ceilings.time_ms, ceilings.lifetime_ms) = (u64::MAX, u64::MAX);
     let sandbox_lifetime = lifetime.saturating_add(DIFF_GRACE);
     let mut spec =
         SandboxSpec::new(image).lifetime(sandbox_lifetime).idle_timeout(sandbox_lifetime);
+    spec = spec.machine(machine.machine());
     spec = spec.packages(&workspace.packages.names).grants(grants.names());
     spec = workspace
         .packages

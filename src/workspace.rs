@@ -9,7 +9,7 @@ use oncevm_server::describe_change;
 use crate::exit_code::INTERNAL_ERROR;
 use crate::output::notify;
 use crate::progress::ProgressBars;
-use crate::{warnings, write_back};
+use crate::{machine, warnings, write_back};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Files and packages")]
@@ -81,7 +81,7 @@ impl Flags {
         }
         let builder =
             Executor::builder().progress(ProgressBars::default()).on_warning(warnings::show);
-        builder.allow_packages(true).ceilings(ceilings)
+        builder.allow_packages(true).ceilings(machine::allow_any_size(ceilings))
     }
 
     pub(crate) fn project(&self) -> Result<Option<Project>> {

@@ -23,6 +23,13 @@ pub struct Ceilings {
     pub changes_bytes: u64,
     /// A sandbox's lifetime: ten minutes.
     pub lifetime_ms: u64,
+    /// The memory of a [machine](crate::Machine): 8 GiB. For this and the next two, as much as the
+    /// image has is always allowed.
+    pub memory_mib: u64,
+    /// A machine's processors: 8.
+    pub vcpus: u64,
+    /// A machine's scratch disk: 32 GiB.
+    pub disk_mib: u64,
 }
 
 impl Default for Ceilings {
@@ -37,6 +44,9 @@ impl Default for Ceilings {
             changes: 50_000,
             changes_bytes: 64 << 20,
             lifetime_ms: 600_000,
+            memory_mib: 8 << 10,
+            vcpus: 8,
+            disk_mib: 32 << 10,
         }
     }
 }

@@ -52,7 +52,7 @@ pub use executor::Executor;
 pub use executor::builder::Builder;
 pub use images::catalog::ImageInfo;
 pub use job::attach::{Admitted, Attach};
-pub use job::{Job, Mode};
+pub use job::{Job, Machine, Mode};
 pub use oncevm_grants::{
     Call, Egress, Grant, GrantError, Holder, Network, Secret, Stage, Upstream, Use,
 };

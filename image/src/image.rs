@@ -20,6 +20,7 @@ pub(crate) const DISKS: &str = "disks";
 pub struct Image {
     pub(crate) manifest: ImageManifest,
     root_disk: PathBuf,
+    is_resized: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -129,7 +130,7 @@ impl Image {
 
     fn from_manifest(store: &Path, mut manifest: ImageManifest) -> Image {
         manifest.recipe.builtin = manifest.builtin;
-        Image { root_disk: manifest.disk_path(store), manifest }
+        Image { root_disk: manifest.disk_path(store), manifest, is_resized: false }
     }
 
     pub(crate) fn check_disk(&self) -> Result<(), Error> {
@@ -139,6 +140,30 @@ impl Image {
     /// Hashes the whole root disk. If it does not match, the image is marked as damaged.
     pub fn verify(&self) -> Result<(), Error> {
         self.manifest.disk.verify(&self.root_disk)
+    }
+
+    /// The same image, whose recipe has another size of machine. `None` keeps a value.
+    ///
+    /// It keeps its digest, so it shares the original's volumes, compiled programs and place in
+    /// lists of allowed images. Its manifest must therefore never be published.
+    pub fn resized(
+        &self,
+        memory_mib: Option<u32>,
+        vcpus: Option<u32>,
+        scratch_mib: Option<u32>,
+    ) -> Result<Image, Error> {
+        let mut image = Image { is_resized: true, ..self.clone() };
+        let machine = &mut image.manifest.recipe.machine;
+        machine.memory_mib = memory_mib.unwrap_or(machine.memory_mib);
+        machine.vcpus = vcpus.map_or(machine.vcpus, |it| it.try_into().unwrap_or(u8::MAX));
+        machine.scratch_mib = scratch_mib.or(machine.scratch_mib);
+        image.recipe().check().map_err(|problem| Error::Host { problem })?;
+        Ok(image)
+    }
+
+    /// Whether it came from [`Self::resized`].
+    pub fn is_resized(&self) -> bool {
+        self.is_resized
     }
 
     /// The recipe's name.

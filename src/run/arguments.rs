@@ -11,7 +11,7 @@ use oncevm_executor::{Ceilings, Executor, Job, Mode};
 use oncevm_server::{error_message, read_file, set};
 
 use crate::parse::{duration, pair};
-use crate::{grants, workspace};
+use crate::{grants, machine, workspace};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -102,6 +102,8 @@ pub(crate) struct Arguments {
     #[arg(short = 'f', long = "file", visible_alias = "files", value_name = "[NAME=]FILE")]
     files: Vec<PathBuf>,
     #[command(flatten)]
+    machine: machine::Flags,
+    #[command(flatten)]
     pub(super) grants: grants::Flags,
 }
 
@@ -124,6 +126,7 @@ impl Arguments {
         let ms = |value: Option<u64>| value.map(Duration::from_millis);
         job = set(job, self.language.as_ref(), Job::language);
         job = set(job, self.image.as_ref(), Job::image);
+        job = job.machine(self.machine.machine());
         job = set(job, self.mode, Job::mode);
         job = set(job, self.entrypoint.as_ref(), Job::entrypoint);
         job = set(job, self.stdin.as_ref().map(|text| text.as_bytes()), Job::stdin);

@@ -2,6 +2,7 @@
  *
  * As a job it prints /answer, or the file that it is given. With "draw FILE" it writes a random
  * number there. With "--vectors" it computes in vector registers until SIGTERM.
+ * With "fill MIB" it maps that much memory, and then fills it. It waits for a byte of input after each.
  * As PID 1 it stands in for the agent, and obeys a script of rules:
  * first /script, and then any that a frame brings as "SCRIPT=" and hexadecimal digits.
  * hostile/script.rs writes scripts. */
@@ -13,6 +14,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/reboot.h>
 #include <sys/socket.h>
@@ -116,6 +118,17 @@ static int draw(const char *path) {
     return getenv("ONCEVM_RUNNER") && (write(4, ".", 1) != 1 || read(3, out, 1) != 1);
 }
 
+static int fill(size_t mib) {
+    size_t words = mib << 17, step = 4096 / sizeof words;
+    volatile size_t *memory = mmap(0, mib << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED || madvise((void *)memory, mib << 20, MADV_HUGEPAGE)) return 1;
+    if (dprintf(1, "mapped\n") < 0 || read(0, out, 1) != 1) return 1;
+    for (size_t at = 0; at < words; at += step) memory[at] = at;
+    for (size_t at = 0; at < words; at += step)
+        if (memory[at] != at) return 1;
+    return dprintf(1, "filled\n") < 0 || read(0, out, 1) != 1;
+}
+
 static volatile sig_atomic_t is_stopped;
 static void stop(int signal) { is_stopped = signal; }
 
@@ -150,6 +163,7 @@ int main(int count, char **arguments) {
     if (getpid() == 1) act_as_agent();
     if (count == 2 && !strcmp(arguments[1], "--vectors")) return compute();
     if (count == 3 && !strcmp(arguments[1], "draw")) return draw(arguments[2]);
+    if (count == 3 && !strcmp(arguments[1], "fill")) return fill(atol(arguments[2]));
     ssize_t length = read(open(count == 2 ? arguments[1] : "/answer", O_RDONLY), out, sizeof out);
     return length < 0 || write(1, out, length) != length;
 }

@@ -10,4 +10,5 @@ mod fixture;
 mod full_disk;
 mod hostile;
 mod kills;
+mod sizes;
 mod tenants;

@@ -15,12 +15,12 @@ use tempfile::TempDir;
 
 use crate::fixture::{children, files};
 
-const LONG_TIMEOUT: Duration = Duration::from_secs(600);
+pub(crate) const LONG_TIMEOUT: Duration = Duration::from_secs(600);
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
 /// Counts boots. Each waits for `gate` before it begins.
 #[derive(Clone, Default)]
-struct Boots {
+pub(crate) struct Boots {
     count: Arc<AtomicUsize>,
     gate: Arc<Mutex<()>>,
 }
@@ -38,21 +38,21 @@ impl Progress for Boots {
     fn finish(&self) {}
 }
 
-struct Setup {
-    store: Store,
-    boots: Boots,
+pub(crate) struct Setup {
+    pub(crate) store: Store,
+    pub(crate) boots: Boots,
 }
 
 impl Setup {
-    fn builder(&self) -> Builder {
+    pub(crate) fn builder(&self) -> Builder {
         Executor::builder().store(self.store.path()).progress(self.boots.clone())
     }
 
-    fn boots(&self) -> usize {
+    pub(crate) fn boots(&self) -> usize {
         self.boots.count.load(Ordering::SeqCst)
     }
 
-    fn tenant_snapshots(&self) -> Vec<PathBuf> {
+    pub(crate) fn tenant_snapshots(&self) -> Vec<PathBuf> {
         let images = children(&self.store.path().join("snapshots"));
         let mut all: Vec<_> = images.iter().flat_map(|image| children(image)).collect();
         all.retain(|it| {

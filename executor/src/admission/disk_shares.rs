@@ -39,7 +39,7 @@ impl DiskShares {
         self.tenants.are_several().then_some(self.free_mib / 4)
     }
 
-    fn share_mib(&self, tenant: &str) -> Option<u64> {
+    pub(crate) fn share_mib(&self, tenant: &str) -> Option<u64> {
         self.configured_mib(tenant).or_else(|| self.default_mib())
     }
 

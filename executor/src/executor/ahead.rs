@@ -8,8 +8,8 @@ use crate::shared::Shared;
 use crate::{Cancel, Error, Executor, ImageInfo, Job, Progress};
 
 impl Executor {
-    /// Builds all that `job` would wait for: its image, its packages and its tenant's snapshot. It
-    /// runs none of the job's code, and counts as one job against the tenant's rate.
+    /// Builds all that `job` would wait for: its image, its packages, and the snapshot of its tenant and
+    /// size. It runs none of the job's code, and counts as one job against the tenant's rate.
     ///
     /// If `cancel` fires, this returns [`Error::Cancelled`] at once. The build goes on, so that a
     /// later job or call finds it done.
@@ -49,6 +49,6 @@ fn build(Shared { admission, provider, .. }: &Shared, job: &Job) -> Result<Image
     for warning in &warnings {
         tell_caller(warning);
     }
-    let image = &provider.tenant_pool(&base, packages.as_ref(), &job.tenant)?.image;
+    let image = &provider.job_pool(&base, packages.as_ref(), job)?.image;
     Ok(ImageInfo::new(image.recipe(), Some(image.digest()), true))
 }

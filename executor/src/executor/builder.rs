@@ -180,7 +180,8 @@ impl Builder {
     }
 
     /// Limits how many tenant snapshots the store keeps, by default 64. Over the limit, the tenant
-    /// with the most snapshots loses its least recently used.
+    /// with the most snapshots loses its least recently used. Those of [machine sizes](crate::Machine)
+    /// count, even where tenants share snapshots.
     pub fn max_tenant_snapshots(mut self, count: usize) -> Self {
         self.snapshots.max_count = count;
         self

@@ -58,7 +58,7 @@ impl PreparedJob {
         let (packages, warnings) = provider.requested_packages(&job, recipe)?;
         let mut plan = Plan::new(&job, recipe, None, true)?;
         admission.spend(&job.tenant)?;
-        let pool = provider.tenant_pool(&base, packages.as_ref(), &job.tenant)?;
+        let pool = provider.job_pool(&base, packages.as_ref(), &job)?;
         if pool.volume.is_some() {
             plan = Plan::new(&job, recipe, pool.volume.as_ref(), true)?;
         }

@@ -30,6 +30,8 @@ pub struct ImageInfo {
     pub memory_mib: u32,
     /// The number of processors in each VM.
     pub vcpus: u8,
+    /// The size of each VM's scratch disk, if it has one.
+    pub disk_mib: Option<u32>,
 }
 
 impl ImageInfo {
@@ -43,6 +45,7 @@ impl ImageInfo {
             ready,
             memory_mib: recipe.machine.memory_mib,
             vcpus: recipe.machine.vcpus,
+            disk_mib: recipe.machine.scratch_mib,
         }
     }
 }

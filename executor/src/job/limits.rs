@@ -55,6 +55,7 @@ impl Ceilings {
     /// Checks the sizes, strings and files of a request, but not its mode or its time limits.
     pub(crate) fn check_contents(&self, job: &Job) -> Result<(), Error> {
         check_strings(job)?;
+        job.machine.check()?;
         let size = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len) as u64;
         let (code, inputs) = (size(job.code.as_deref()), job.inputs.as_deref().map(str::as_bytes));
         check_max("code", code, self.code_bytes, "bytes")?;

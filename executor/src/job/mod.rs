@@ -5,6 +5,7 @@ pub(crate) mod execute;
 mod files;
 pub(crate) mod grants;
 mod limits;
+mod machine;
 pub(crate) mod outcome;
 pub(crate) mod plan;
 mod request;
@@ -21,6 +22,7 @@ use oncevm_image::Recipe;
 use serde::Deserialize;
 
 pub(crate) use limits::{Limits, check_time};
+pub use machine::Machine;
 pub(crate) use request::{FileJson, bounded};
 pub use request::{Request, decode_base64, parse};
 
@@ -91,6 +93,7 @@ pub(crate) struct RequestedLimits {
 pub struct Job {
     pub(crate) language: Option<String>,
     pub(crate) image: Option<String>,
+    pub(crate) machine: Machine,
     pub(crate) mode: Option<Mode>,
     pub(crate) code: Option<Vec<u8>>,
     pub(crate) entrypoint: Option<String>,
@@ -146,6 +149,11 @@ impl Job {
     /// Chooses an image by name or digest.
     pub fn image(self, name_or_digest: impl Into<String>) -> Self {
         Self { image: Some(name_or_digest.into()), ..self }
+    }
+
+    /// Sets the size of its VM. What `machine` leaves out stays as it was.
+    pub fn machine(self, machine: Machine) -> Self {
+        Self { machine: machine.or(self.machine), ..self }
     }
 
     /// Sets the mode: by default [`Mode::Function`] if there are inputs, and [`Mode::Script`] if

@@ -9,7 +9,7 @@ use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::{Job, RequestedLimits};
+use super::{Job, Machine, RequestedLimits};
 use crate::guest::Upload;
 use crate::text::as_utf8;
 use crate::{Error, json};
@@ -26,6 +26,7 @@ pub struct Request {
     language: Option<String>,
     /// An image's name or digest. By default the language's own.
     image: Option<String>,
+    machine: Option<Machine>,
     /// `script`, `function`, `cell` or `command`. By default `function` if there are inputs, else
     /// `script`.
     mode: Option<String>,
@@ -141,6 +142,7 @@ impl Job {
         let job = Self {
             language: request.language,
             image: request.image,
+            machine: request.machine.unwrap_or_default(),
             mode: request.mode.map(|name| name.parse()).transpose()?,
             code: request.code.map(String::into_bytes),
             entrypoint: request.entrypoint,

@@ -5,6 +5,7 @@ mod provider;
 mod reaper;
 mod refill;
 mod registry;
+mod sizes;
 mod tenants;
 mod thread;
 mod working_set;
@@ -27,9 +28,10 @@ pub use working_set::run_on_channel;
 use crate::error::WarningHook;
 use crate::images::golden::{BuildContext, SnapshotSpec};
 use crate::vm::{Instance, VmFactory};
-use crate::{Error, lock};
+use crate::{Error, Machine, lock};
 
-/// The limit on open pools with packages. Each holds a launcher and its waiting VMs.
+/// The limit on open pools with packages, and on each tenant's with packages or another size. Each
+/// holds a launcher and its waiting VMs.
 const MAX_WITH_VOLUMES: usize = 16;
 
 /// The waiting VMs of one snapshot, which belongs to an image and perhaps to a volume and a tenant.
@@ -78,10 +80,15 @@ impl PoolFactory {
         }
     }
 
-    /// The tenant's own snapshot of the same image and volume as `pool`.
-    fn tenant_spec(&self, pool: &Pool, tenant: &str) -> Result<SnapshotSpec, Error> {
-        let mut spec = self.context.snapshot_spec(pool.image.clone())?;
-        if let Some(volume) = &pool.volume {
+    /// The tenant's own snapshot of this image and volume.
+    fn tenant_spec(
+        &self,
+        image: &Image,
+        volume: Option<&Volume>,
+        tenant: &str,
+    ) -> Result<SnapshotSpec, Error> {
+        let mut spec = self.context.snapshot_spec(image.clone())?;
+        if let Some(volume) = volume {
             spec = spec.with_volume(volume.clone());
         }
         Ok(spec.for_tenant(Some(tenant)))
@@ -91,6 +98,11 @@ impl PoolFactory {
 impl Pool {
     pub(crate) fn waiting(&self) -> usize {
         lock(&self.idle).len()
+    }
+
+    /// Whether its VMs are of this image, at this size.
+    fn runs(&self, image: &Image) -> bool {
+        self.image.digest() == image.digest() && Machine::of(&self.image) == Machine::of(image)
     }
 
     /// Returns a running, unused VM. If none is waiting, it restores one.

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use oncevm_image::{Packages, Recipe};
+use oncevm_image::{Image, Packages, Recipe};
 
 use super::{Pool, PoolProvider};
 use crate::admission::ledger::Claim;
@@ -34,17 +34,20 @@ impl PoolProvider {
         }
     }
 
-    /// The pool that serves this tenant's jobs. Blocks while anything is downloaded, installed or
-    /// booted.
-    pub(crate) fn tenant_pool(
+    /// The tenant's pool with these packages. Every size of an image has the same volume.
+    pub(super) fn package_pool(
         &self,
         base: &Arc<Pool>,
-        packages: Option<&Packages>,
+        resized: Option<&Image>,
+        packages: &Packages,
         tenant: &str,
     ) -> Result<Arc<Pool>, Error> {
-        let Some(packages) = packages else { return self.pools.tenants.pool(tenant, base) };
         let (pools, owner) = (&self.pools, self.pools.tenants.owner(tenant));
-        if let Some(pool) = pools.find_with(base, packages, owner) {
+        let found = match resized {
+            Some(image) => pools.tenants.find_resized(tenant, image, Some(packages)),
+            None => pools.find_with(base, packages, owner),
+        };
+        if let Some(pool) = found {
             return Ok(pool);
         }
         let _waiting = self.join_installation(tenant, packages)?;
@@ -55,6 +58,11 @@ impl PoolProvider {
         let vms = BuildVms { context, admission };
         let volume =
             context.store.volume(image, packages, &vms, &*context.progress).map_err(classify)?;
+        let release = |directory: &Path| pools.forget_volume(directory);
+        if let Some(image) = resized {
+            let open = || pools.tenants.resized_pool(tenant, image, Some((packages, &volume)));
+            return admission.volume_shares.admit(tenant, &volume, open, release).map_err(blame);
+        }
         let common =
             || context.snapshot_spec(image.clone()).map(|spec| spec.with_volume(volume.clone()));
         let mut spec = common()?.for_tenant(owner);
@@ -65,14 +73,8 @@ impl PoolProvider {
             }
         }
         let open = || self.factory.open_or_build(spec, false);
-        let release = |directory: &Path| pools.forget_volume(directory);
-        match admission.volume_shares.admit(tenant, &volume, open, release) {
-            Ok(pool) => Ok(pools.add_with(packages, pool, owner)),
-            Err(Error::Boot { problem, .. }) => {
-                Err(Error::invalid("packages", format!("importing them failed: {problem}")))
-            }
-            Err(error) => Err(error),
-        }
+        let pool = admission.volume_shares.admit(tenant, &volume, open, release).map_err(blame)?;
+        Ok(pools.add_with(packages, pool, owner))
     }
 
     /// One tenant of several gets at most half of the installations.
@@ -97,5 +99,15 @@ fn classify(error: oncevm_image::Error) -> Error {
     match error {
         oncevm_image::Error::Packages { field, problem } => Error::invalid(field, problem),
         other => other.into(),
+    }
+}
+
+/// The image boots without them, so a failed boot is the packages' fault.
+fn blame(error: Error) -> Error {
+    match error {
+        Error::Boot { problem, .. } => {
+            Error::invalid("packages", format!("importing them failed: {problem}"))
+        }
+        other => other,
     }
 }

@@ -91,7 +91,7 @@ impl Pools {
         owner: Option<&str>,
     ) -> Option<Arc<Pool>> {
         match owner {
-            Some(tenant) => self.tenants.cache.find(tenant, base, Some(packages)),
+            Some(tenant) => self.tenants.cache.find(tenant, &base.image, Some(packages)),
             None => lock(&self.state).touch(base, packages),
         }
     }

@@ -139,6 +139,9 @@ impl Sandbox {
         if let Some(field) = job.package_field() {
             return Err(Error::invalid(field, "a sandbox gets its packages as it starts"));
         }
+        if job.machine.or(self.machine()) != self.machine() {
+            return Err(Error::invalid("machine", "a sandbox gets its size as it starts"));
+        }
         if !job.grants.is_empty() {
             return Err(Error::invalid("grants", "a sandbox gets its grants as it starts"));
         }

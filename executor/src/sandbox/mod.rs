@@ -109,7 +109,7 @@ impl SharedSettings {
         let (packages, warnings) = provider.requested_packages(job, base.image.recipe())?;
         admission.spend(&job.tenant)?;
         Ok(Self {
-            pool: provider.tenant_pool(&base, packages.as_ref(), &job.tenant)?,
+            pool: provider.job_pool(&base, packages.as_ref(), job)?,
             shared,
             tenant: job.tenant.clone(),
             env: job.env.clone(),
@@ -230,6 +230,11 @@ impl Sandbox {
     /// The name of its image.
     pub fn image_name(&self) -> &str {
         self.settings.pool.image.name()
+    }
+
+    /// The size of its VM. Only `disk_mib` can be `None`, if it has no scratch disk.
+    pub fn machine(&self) -> crate::Machine {
+        crate::Machine::of(&self.settings.pool.image)
     }
 
     /// The packages that it was asked to have.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use crate::job::{FileJson, bounded, check_time, milliseconds, parse};
-use crate::{Ceilings, Error, Job, Project};
+use crate::{Ceilings, Error, Job, Machine, Project};
 
 const DEFAULT_LIFETIME_MS: u64 = 600_000;
 const DEFAULT_IDLE: Duration = Duration::from_secs(300);
@@ -31,6 +31,7 @@ pub struct SandboxRequest {
     language: Option<String>,
     /// An image's name or digest.
     image: Option<String>,
+    machine: Option<Machine>,
     /// Files for the workspace, which are the baseline of its diff.
     #[serde(default, deserialize_with = "bounded")]
     files: Option<Vec<FileJson>>,
@@ -70,6 +71,7 @@ impl SandboxSpec {
         let job = Job {
             language: request.language,
             image: request.image,
+            machine: request.machine.unwrap_or_default(),
             files: FileJson::uploads(request.files)?,
             packages: request.packages.unwrap_or_default(),
             requirements: request.requirements,
@@ -80,6 +82,11 @@ impl SandboxSpec {
             ..Job::default()
         };
         Ok(Self { job, lifetime_ms: request.lifetime_ms, idle_ms: request.idle_ms })
+    }
+
+    /// Like [`Job::machine`].
+    pub fn machine(self, machine: Machine) -> Self {
+        Self { job: self.job.machine(machine), ..self }
     }
 
     /// Like [`Job::file`]. The files that a sandbox starts with are the baseline of its diff.

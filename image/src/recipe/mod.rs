@@ -8,6 +8,7 @@ mod load;
 mod validate;
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -210,6 +211,12 @@ pub struct Machine {
 impl Machine {
     /// The user and the group, unless [`Self::user`] names others.
     pub const DEFAULT_USER: [u32; 2] = [1000, 1000];
+    /// The values that [`Self::memory_mib`] may have.
+    pub const MEMORY_MIB: RangeInclusive<u32> = 64..=65_536;
+    /// The values that [`Self::vcpus`] may have.
+    pub const VCPUS: RangeInclusive<u32> = 1..=32;
+    /// The values that [`Self::scratch_mib`] may have.
+    pub const SCRATCH_MIB: RangeInclusive<u32> = 16..=65_536;
 }
 
 impl Default for Machine {

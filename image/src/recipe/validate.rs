@@ -106,13 +106,13 @@ fn check_packages(field: &str, packages: &[String]) -> Checked {
 }
 
 fn check_machine(machine: &Machine) -> Checked {
-    check_range("machine.memory_mib", machine.memory_mib, 64..=3072)?;
-    check_range("machine.vcpus", machine.vcpus.into(), 1..=32)?;
-    check_range("machine.writable_mib", machine.writable_mib, 1..=3072)?;
+    check_range("machine.memory_mib", machine.memory_mib, Machine::MEMORY_MIB)?;
+    check_range("machine.vcpus", machine.vcpus.into(), Machine::VCPUS)?;
+    check_range("machine.writable_mib", machine.writable_mib, 1..=*Machine::MEMORY_MIB.end())?;
     check_range("machine.processes", machine.processes, 1..=32768)?;
     let optional =
         |field, value: Option<u32>, range| value.map_or(Ok(()), |it| check_range(field, it, range));
-    optional("machine.scratch_mib", machine.scratch_mib, 16..=65_536)?;
+    optional("machine.scratch_mib", machine.scratch_mib, Machine::SCRATCH_MIB)?;
     optional("machine.scratch_mib_per_second", machine.scratch_mib_per_second, 1..=100_000)?;
     if machine.scratch_mib.is_none() && machine.scratch_mib_per_second.is_some() {
         return Err("machine.scratch_mib_per_second needs machine.scratch_mib".into());

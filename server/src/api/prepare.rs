@@ -7,7 +7,7 @@ use axum::Extension;
 use axum::extract::{FromRequest, Request, State};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use oncevm_executor::{Error, ImageInfo, Job, unstable};
+use oncevm_executor::{Error, ImageInfo, Job, Machine, unstable};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
@@ -30,6 +30,7 @@ const MIN_INTERVAL: Duration = Duration::from_millis(100);
 pub(super) struct PrepareRequest {
     language: Option<String>,
     image: Option<String>,
+    machine: Option<Machine>,
     packages: Option<Vec<String>>,
     requirements: Option<String>,
 }
@@ -55,6 +56,7 @@ pub(super) async fn prepare(
     let name = asked.image.or(asked.language);
     let name = name.ok_or_else(|| Problem::invalid("language", "give a language or an image"))?;
     let job = Job::new(name, "").packages(asked.packages.unwrap_or_default());
+    let job = set(job, asked.machine, Job::machine);
     let job = set(job, asked.requirements, Job::requirements).tenant(caller.tenant_name());
 
     let (latest, shutdown) = (LatestStep::default(), service.shutdown.clone());

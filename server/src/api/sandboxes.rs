@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::Extension;
 use axum::extract::State;
 use axum::http::HeaderMap;
-use oncevm_executor::{Sandbox, SandboxSpec};
+use oncevm_executor::{Machine, Sandbox, SandboxSpec};
 use opentelemetry::Context;
 use opentelemetry::context::FutureExt;
 use schemars::JsonSchema;
@@ -33,6 +33,7 @@ pub(super) struct Description {
     /// The digest of its image.
     image: String,
     image_name: String,
+    machine: Machine,
     /// The sandbox that it is a copy of.
     parent: Option<String>,
     grants: Vec<String>,
@@ -67,6 +68,7 @@ impl Description {
             id: sandbox.id().into(),
             image: sandbox.image().into(),
             image_name: sandbox.image_name().into(),
+            machine: sandbox.machine(),
             parent: parent.clone(),
             grants: sandbox.grants().into(),
             labels: sandbox.labels().clone(),

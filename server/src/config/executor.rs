@@ -109,6 +109,9 @@ impl Config {
             ceilings.changes = given.changes.unwrap_or(ceilings.changes);
             ceilings.changes_bytes = given.changes_bytes.unwrap_or(ceilings.changes_bytes);
             ceilings.lifetime_ms = given.lifetime_ms.map_or(ceilings.lifetime_ms, NonZero::get);
+            ceilings.memory_mib = given.memory_mib.unwrap_or(ceilings.memory_mib);
+            ceilings.vcpus = given.vcpus.unwrap_or(ceilings.vcpus);
+            ceilings.disk_mib = given.disk_mib.unwrap_or(ceilings.disk_mib);
         }
         ceilings
     }

@@ -102,6 +102,9 @@ struct CeilingOverrides {
     changes: Option<u64>,
     changes_bytes: Option<u64>,
     lifetime_ms: Option<NonZero<u64>>,
+    memory_mib: Option<u64>,
+    vcpus: Option<u64>,
+    disk_mib: Option<u64>,
 }
 
 #[derive(Deserialize)]

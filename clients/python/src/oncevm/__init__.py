@@ -3,7 +3,7 @@
 from ._asynchronous import AsyncClient, AsyncProcess, AsyncSandbox
 from ._blocking import Client, Process, Sandbox
 from ._errors import Error, Problem, TransportError
-from ._requests import File, Limits
+from ._requests import File, Limits, Machine
 from ._responses import (
     Change,
     Changes,
@@ -36,6 +36,7 @@ __all__ = [
     "File",
     "Image",
     "Limits",
+    "Machine",
     "Output",
     "OutputOffset",
     "Problem",

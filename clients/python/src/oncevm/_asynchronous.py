@@ -106,6 +106,7 @@ class AsyncSandbox:
     def __init__(self, transport: AsyncTransport, description: _routes.Description) -> None:
         self.id = description.id
         self.warnings = description.warnings
+        self.machine = description.machine
         self._transport = transport
         self._routes = _routes.SandboxRoutes(self.id)
 

@@ -100,6 +100,7 @@ class Sandbox:
     def __init__(self, transport: Transport, description: _routes.Description) -> None:
         self.id = description.id
         self.warnings = description.warnings
+        self.machine = description.machine
         self._transport = transport
         self._routes = _routes.SandboxRoutes(self.id)
 

@@ -24,6 +24,14 @@ class Limits(TypedDict, total=False):
     output_bytes: int
 
 
+class Machine(TypedDict, total=False):
+    """The size of a VM. What is left out is as the image has it."""
+
+    memory_mib: int
+    vcpus: int
+    disk_mib: int | None
+
+
 class ProcessOptions(TypedDict, total=False):
     env: Mapping[str, str] | None
     files: Mapping[str, str | bytes | File] | None
@@ -51,6 +59,7 @@ class CodeOptions(CommandOptions, total=False):
 
 class MachineOptions(TypedDict, total=False):
     image: str | None
+    machine: Machine | None
     packages: Sequence[str] | None
     requirements: str | None
     install: bool | None
@@ -63,6 +72,7 @@ class RunOptions(CodeOptions, MachineOptions, total=False):
 
 class PrepareOptions(TypedDict, total=False):
     image: str
+    machine: Machine
     packages: Sequence[str]
     requirements: str
 

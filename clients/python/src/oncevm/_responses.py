@@ -134,6 +134,7 @@ class Image:
     runs_cells: bool
     memory_mib: int
     vcpus: int
+    disk_mib: int | None
 
 
 @dataclass(frozen=True, kw_only=True)

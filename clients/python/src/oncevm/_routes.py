@@ -53,10 +53,11 @@ class Description:
 
     id: str
     warnings: list[str]
+    machine: _requests.Machine
 
 
 def _description(body: Any) -> Description:
-    return Description(body["id"], body.get("warnings", []))
+    return Description(body["id"], body.get("warnings", []), body.get("machine", {}))
 
 
 def _descriptions(body: Any) -> list[Description]:

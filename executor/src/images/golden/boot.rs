@@ -20,6 +20,9 @@ use crate::{Error, random};
 const BOOT_LIMIT: Duration = Duration::from_secs(20 * 60);
 /// There, `python-data` alone can take most of the default limit.
 const BOOT_LIMIT_ON_SOFTWARE_KVM: Duration = Duration::from_secs(60 * 60);
+/// The guest's kernel sets up a structure for each page as it boots.
+const BOOT_LIMIT_PER_GIB: Duration = Duration::from_secs(5);
+const BOOT_LIMIT_PER_GIB_ON_SOFTWARE_KVM: Duration = Duration::from_secs(60);
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 /// Well within the time that a worker has to answer.
 const IDLE_STEP: Duration = Duration::from_secs(15);
@@ -78,9 +81,10 @@ fn boot(spec: &SnapshotSpec, isolation: &Isolation, channel: UnixStream) -> Resu
 }
 
 fn boot_limit(spec: &SnapshotSpec) -> Duration {
+    let gib = spec.guest.memory_mib >> 10;
     match spec.host.backend() {
-        Backend::Software => BOOT_LIMIT_ON_SOFTWARE_KVM,
-        _ => BOOT_LIMIT,
+        Backend::Software => BOOT_LIMIT_ON_SOFTWARE_KVM + BOOT_LIMIT_PER_GIB_ON_SOFTWARE_KVM * gib,
+        _ => BOOT_LIMIT + BOOT_LIMIT_PER_GIB * gib,
     }
 }
 

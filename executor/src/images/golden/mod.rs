@@ -82,6 +82,8 @@ impl SnapshotSpec {
             KERNEL_ARGUMENTS,
             kernel.digest(),
             image.digest(),
+            // A resized image keeps its digest.
+            &format!("{} {} {:?}", machine.memory_mib, machine.vcpus, machine.scratch_mib),
             &blake3::Hasher::new().update(AGENT).update(&encode(&settings)).finalize().to_hex(),
         ]
         .join("\n");
@@ -276,8 +278,13 @@ impl SnapshotSpec {
 
     fn description(&self) -> String {
         let with = if self.volume.is_some() { " with its packages" } else { "" };
-        let whose = self.tenant.as_ref().map(|name| format!(" for tenant {name:?}"));
-        format!("{}{with}{}", self.image.name(), whose.unwrap_or_default())
+        let Guest { memory_mib, vcpus, scratch_mib, .. } = self.guest;
+        let disk = scratch_mib.map(|mib| format!(", {mib} MiB of disk")).unwrap_or_default();
+        let size = format!(" ({memory_mib} MiB, {vcpus} vCPU{disk})");
+        let size = if self.image.is_resized() { &*size } else { "" };
+        let tenant = self.tenant.as_ref().filter(|name| !name.is_empty());
+        let whose = tenant.map(|name| format!(" for tenant {name:?}"));
+        format!("{}{size}{with}{}", self.image.name(), whose.unwrap_or_default())
     }
 
     fn verify_sources(&self) -> Result<(), Error> {

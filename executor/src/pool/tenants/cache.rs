@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::SystemTime;
 
-use oncevm_image::Packages;
+use oncevm_image::{Image, Packages};
 
 use super::SnapshotPolicy;
 use crate::lock;
@@ -53,12 +53,12 @@ impl Cache {
     pub(crate) fn find(
         &self,
         tenant: &str,
-        base: &Pool,
+        image: &Image,
         packages: Option<&Packages>,
     ) -> Option<Arc<Pool>> {
         let mut state = lock(&self.state);
         let entry = state.entries.get_mut(tenant)?.iter_mut().find(|entry| {
-            entry.pool.image.digest() == base.image.digest()
+            entry.pool.runs(image)
                 && packages.map_or(entry.pool.volume.is_none(), |it| entry.requests.contains(it))
         })?;
         entry.used_at = SystemTime::now();
@@ -142,9 +142,10 @@ impl Cache {
         }
         let pool = entry.pool.clone();
         // Closing a pool leaves its snapshot in the store.
-        let with_volumes = || entries.iter().enumerate().filter(|it| it.1.pool.volume.is_some());
-        let is_full = pool.volume.is_some() && with_volumes().count() >= MAX_WITH_VOLUMES;
-        let oldest = with_volumes().min_by_key(|it| it.1.used_at).map(|it| it.0);
+        let is_variant = |pool: &Pool| pool.volume.is_some() || pool.image.is_resized();
+        let variants = || entries.iter().enumerate().filter(|it| is_variant(&it.1.pool));
+        let is_full = is_variant(&pool) && variants().count() >= MAX_WITH_VOLUMES;
+        let oldest = variants().min_by_key(|it| it.1.used_at).map(|it| it.0);
         let surplus = oldest.filter(|_| is_full).map(|index| entries.remove(index));
         entries.push(entry);
         drop(state);
@@ -158,9 +159,8 @@ impl Cache {
 
 impl Entry {
     fn has_same_snapshot(&self, other: &Self) -> bool {
-        let [ours, theirs] = [self, other]
-            .map(|it| (it.pool.image.digest(), it.pool.volume.as_ref().map(|it| it.digest())));
-        ours == theirs
+        let [ours, theirs] = [self, other].map(|it| it.pool.volume.as_ref().map(|it| it.digest()));
+        self.pool.runs(&other.pool.image) && ours == theirs
     }
 
     /// Empties the pool, which a sandbox may keep alive. This is slow, so call it outside the lock.

@@ -7,7 +7,7 @@ mod renewal;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use oncevm_image::SnapshotSlot;
+use oncevm_image::{Image, Packages, SnapshotSlot, Volume};
 
 use self::boots::BootQueue;
 use self::cache::Cache;
@@ -83,12 +83,12 @@ impl TenantPools {
     /// boots.
     pub(crate) fn pool(&self, tenant: &str, base: &Arc<Pool>) -> Result<Arc<Pool>, Error> {
         let Some(tenant) = self.owner(tenant) else { return Ok(base.clone()) };
-        let find = || self.cache.find(tenant, base, None);
+        let find = || self.cache.find(tenant, &base.image, None);
         if let Some(pool) = find() {
             return Ok(pool);
         }
         let factory = &self.cache.factory;
-        let spec = factory.tenant_spec(base, tenant)?;
+        let spec = factory.tenant_spec(&base.image, None, tenant)?;
         let add = |pool: Pool| {
             pool.resize(base.size());
             self.cache.add(tenant, None, pool)
@@ -100,6 +100,44 @@ impl TenantPools {
             return Ok(self.cache.borrow(tenant, base));
         }
         self.boots.run(tenant, find, || factory.open_or_build(spec, false).map(add))
+    }
+
+    /// The open pool of a resized image.
+    pub(crate) fn find_resized(
+        &self,
+        tenant: &str,
+        image: &Image,
+        packages: Option<&Packages>,
+    ) -> Option<Arc<Pool>> {
+        self.cache.find(self.owner(tenant).unwrap_or_default(), image, packages)
+    }
+
+    /// The tenant's pool for a resized image, which keeps no VM waiting. Blocks while it boots.
+    ///
+    /// Its snapshot always belongs to a tenant, if only to the nameless one. So the bound on those
+    /// snapshots and the queue for their boots hold for sizes too.
+    pub(crate) fn resized_pool(
+        &self,
+        tenant: &str,
+        image: &Image,
+        packages: Option<(&Packages, &Volume)>,
+    ) -> Result<Arc<Pool>, Error> {
+        let (packages, volume) = packages.unzip();
+        let find = || self.find_resized(tenant, image, packages);
+        if let Some(pool) = find() {
+            return Ok(pool);
+        }
+        let (factory, owner) = (&self.cache.factory, self.owner(tenant).unwrap_or_default());
+        let spec = || factory.tenant_spec(image, volume, owner);
+        let add = |pool| self.cache.add(owner, packages, pool);
+        // Otherwise the spec builds a kernel, which takes a turn as a boot does.
+        if factory.context.store.cached_kernel_for_vcpus(image.recipe().machine.vcpus)?.is_some() {
+            let spec = spec()?;
+            if let Ok(template) = spec.open() {
+                return Ok(add(factory.pool(spec, template)));
+            }
+        }
+        self.boots.run(tenant, find, || factory.open_or_build(spec()?, false).map(add))
     }
 
     /// Whether the tenant may use this common snapshot. If so, it is reserved for that tenant.
@@ -128,7 +166,7 @@ impl TenantPools {
     /// The tenants' own pools for the image of `base`, without packages.
     pub(super) fn pools_of(&self, base: &Pool) -> Vec<Arc<Pool>> {
         let mut pools = self.cache.own_pools();
-        pools.retain(|it| it.volume.is_none() && it.image.digest() == base.image.digest());
+        pools.retain(|it| it.volume.is_none() && it.runs(&base.image));
         pools
     }
 }

@@ -97,7 +97,8 @@ impl Cache {
 
     fn renew(&self, tenant: &str, old: &Pool) -> Result<Pool, Error> {
         let Self { factory, policy, .. } = self;
-        let spec = factory.tenant_spec(old, tenant)?.cancelled_by(self.is_closed.clone());
+        let spec = factory.tenant_spec(&old.image, old.volume.as_ref(), tenant)?;
+        let spec = spec.cancelled_by(self.is_closed.clone());
         let template = spec.renew(policy.max_age, &factory.context)?;
         let new = factory.pool(spec, template);
         new.resize(old.size());
