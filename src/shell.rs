@@ -42,6 +42,12 @@ pub(crate) struct Arguments {
     /// Set an environment variable
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = pair)]
     env: Vec<(String, String)>,
+    /// Be this user, such as root or 33:33 [default: the image's]
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+    /// Start in this directory of the guest [default: /workspace]
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<String>,
     /// Make a port of the guest reachable on this host's loopback. 0:PORT picks a free port
     #[arg(long, value_name = "[HOST_PORT:]PORT", value_parser = ports)]
     publish: Vec<(u16, u16)>,
@@ -54,7 +60,8 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn execute(arguments: &Arguments) -> Result<u8> {
-    let Arguments { image, lifetime, env, publish, workspace, machine, grants } = arguments;
+    let Arguments { image, lifetime, env, user, cwd, publish, workspace, machine, grants } =
+        arguments;
     let project = workspace.project()?;
     let mut ceilings = Ceilings::default();
     (ceilings.time_ms, ceilings.lifetime_ms) = (u64::MAX, u64::MAX);
@@ -70,6 +77,8 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<u8> {
         .try_fold(spec, SandboxSpec::requirements_file)?;
     spec = if workspace.install { spec.install() } else { spec };
     spec = set(spec, project.as_ref(), SandboxSpec::project);
+    spec = set(spec, user.as_ref(), SandboxSpec::user);
+    spec = set(spec, cwd.as_ref(), SandboxSpec::cwd);
     spec = env.iter().fold(spec, |spec, (name, value)| spec.env(name, value));
     let sandbox = Arc::new(grants.define(workspace.executor(ceilings))?.start()?.sandbox(spec)?);
     for warning in sandbox.warnings() {

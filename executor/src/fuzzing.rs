@@ -250,6 +250,7 @@ impl Agent {
             path: self.pick(&PATHS).as_bytes(),
             kind: self.pick(&[Kind::File, Kind::File, Kind::Directory, Kind::Symlink, Kind::Other]),
             mode: self.pick(&[Some(0o644), Some(u32::MAX), Some(0), None]),
+            owner: self.pick(&[[0, 0], [1000, 1000], [1000, 1000], [u32::MAX, 0]]),
             target: self.pick(&PATHS).as_bytes(),
             size: self.pick(&[0, 4, 4, u64::MAX]),
             is_unfinished: self.below(2) == 1,

@@ -13,7 +13,7 @@ use crate::error::Context;
 use crate::files::{Files, access};
 use crate::link::{Link, Stream};
 use crate::sockets::Sockets;
-use crate::supervisor::{self, Supervisor};
+use crate::supervisor::{Supervisor, Users};
 use crate::{clock, events, freezer, sys, warm_up};
 
 pub(crate) struct Agent<'a> {
@@ -21,7 +21,7 @@ pub(crate) struct Agent<'a> {
     settings: &'a Settings,
     random: File,
     files: Files,
-    supervisor: Supervisor<'a>,
+    supervisor: Supervisor,
     sockets: Sockets,
     frozen: Option<Frozen>,
     /// Scratch space for every read.
@@ -53,19 +53,19 @@ impl<'a> Agent<'a> {
         for path in &settings.cached {
             warm_up::cache(path.as_ref())?;
         }
-        access::set_up(settings.user)?;
+        let users = Users::new(settings.user)?;
         let mut agent = Self {
             link,
             settings,
             random,
             files: Files::new(settings)?,
-            supervisor: Supervisor::new(settings)?,
+            supervisor: Supervisor::new(users)?,
             sockets: Sockets::new()?,
             frozen: None,
             buffer: vec![0; MAX_CHUNK],
         };
         if let Some(program) = &settings.start {
-            supervisor::run_to_end(program, settings).context("run machine.start")?;
+            agent.supervisor.run_to_end(program).context("run machine.start")?;
         }
         agent.prepare_snapshot(READY, settings.runner.as_ref())?;
         agent.run(decoder)
@@ -168,6 +168,10 @@ impl<'a> Agent<'a> {
                 warm_up::release_address_space();
                 done(files.preopened.discard())
             }
+            Request::SetUser(user) => {
+                files.forget_new_files();
+                done(supervisor.users.set(user))
+            }
             Request::Sync => Ok(Handled::Done),
             Request::Credit(id, credit) => {
                 let found = supervisor.stream(id).or(files.stream(id)).or(sockets.stream(id));
@@ -184,6 +188,7 @@ impl<'a> Agent<'a> {
             }
 
             Request::Stage => done(files.restart_series(true)),
+            Request::StageAs(user) => done(files.stage_as(user)),
             Request::Abort => done(files.restart_series(false)),
             Request::Put(entry) => done(files.put(&entry)),
             Request::PutData(bytes) => {
@@ -192,15 +197,18 @@ impl<'a> Agent<'a> {
             }
             Request::Check => done(files.writer.check()),
             Request::Commit => done(files.commit()),
-            Request::Remove(path) => done(files.remove(path)),
+            Request::Remove(path) => done(files.remove(path, None)),
+            Request::RemoveAs(user, path) => done(files.remove(path, Some(access::find(user)?))),
             Request::Rebase => done(files.rebase()),
-            Request::Read(source) => pending(files.read(stream, &source)),
+            Request::Read(source) => pending(files.read(stream, &source, None)),
+            Request::ReadAs(user, source) => {
+                pending(files.read(stream, &source, Some(access::find(user)?)))
+            }
 
             Request::Run(run) => pending(self.run_program(stream, &run)),
             Request::Spawn(program, terminal) => {
                 files.forget_new_files();
-                supervisor.spawn(tag, &program, terminal, link);
-                Ok(Handled::Done)
+                done(supervisor.spawn(tag, &program, terminal, link))
             }
             Request::ReadOutput { process, offsets, waits } => {
                 let output = supervisor.background(process)?;
@@ -268,10 +276,17 @@ impl<'a> Agent<'a> {
         if run.program.is_some() {
             self.files.preopened.close_written();
         }
+        let program = run.program.as_ref();
+        let account = program.map(|it| self.supervisor.users.of_program(it)).transpose()?;
+        if let Some(directory) = program.and_then(|it| it.directory.as_ref())
+            && run.copies_source
+        {
+            self.files.copy_source(directory.as_ref())?;
+        }
         if run.rebases {
             self.files.rebase()?;
         }
         self.files.forget_new_files();
-        self.supervisor.run(stream, run, self.link, &mut self.buffer)
+        self.supervisor.run(stream, run, account, self.link, &mut self.buffer)
     }
 }

@@ -7,6 +7,7 @@
 //! Every run pays for a system call or page fault after the snapshot, so the agent does as much as
 //! it can before it.
 
+mod accounts;
 mod agent;
 mod clock;
 mod error;

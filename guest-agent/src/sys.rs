@@ -13,7 +13,8 @@ use libc::{c_int, c_ulong};
 use oncevm_protocol::{Ending, Exit};
 use rustix::mm::{MapFlags, ProtFlags, UserfaultfdFlags, mmap_anonymous, userfaultfd};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-use rustix::process::{Pid, Resource, Rlimit, ioctl_tiocsctty, setrlimit, setsid};
+use rustix::process::{Gid, Pid, Resource, Rlimit, Uid, ioctl_tiocsctty, setrlimit, setsid};
+use rustix::thread::{set_thread_gid, set_thread_uid};
 
 pub(crate) const PAGE: usize = 4096;
 
@@ -144,14 +145,18 @@ pub(crate) fn signal_thread(thread: Pid, signal: c_int) {
     unsafe { libc::syscall(libc::SYS_tkill, thread.as_raw_pid(), signal) };
 }
 
-/// Has the child lead a session, with these limits, and with `passed` as descriptors 3 and 4.
+/// Has the child lead a session, as this user and group, with these limits, and with `passed` as
+/// descriptors 3 and 4. `Command::uid` would drop its supplementary groups.
 pub(crate) fn configure_child(
     command: &mut Command,
+    [user, group]: [u32; 2],
     open_files: Rlimit,
     passed: Option<[RawFd; 2]>,
     has_terminal: bool,
 ) {
     let in_child = move || {
+        set_thread_gid(Gid::from_raw(group))?;
+        set_thread_uid(Uid::from_raw(user))?;
         setsid()?;
         if has_terminal {
             ioctl_tiocsctty(rustix::stdio::stdin())?;

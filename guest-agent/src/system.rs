@@ -21,7 +21,7 @@ pub(crate) const UPPER: &str = "writable/upper";
 pub(crate) const CGROUPS: &str = "cgroup";
 
 /// Where code that was written for hosted notebooks saves its files.
-const DATA: &str = "/mnt/data";
+pub(crate) const DATA: &str = "/mnt/data";
 
 const NO_SUID: MountFlags = MountFlags::NOSUID;
 const PLAIN: MountFlags = NO_SUID.union(MountFlags::NODEV);
@@ -62,10 +62,16 @@ pub(crate) fn set_up(settings: &Settings) -> io::Result<()> {
     link_standard_streams().context("fill /dev")?;
 
     mount_on("tmpfs", "/run/oncevm", NO_ATIME, "mode=0755,size=50%")?;
-    // If the image's is empty, a new one spares every lookup in it the lower layer.
-    let _ = fs::remove_dir(paths::WORKSPACE);
     let [user, group] = settings.user;
+    if user != 0 {
+        // If the image's is empty, a new one spares every lookup in it the lower layer.
+        let _ = fs::remove_dir(paths::WORKSPACE);
+    }
     let give_to_user = |directory: &Path| {
+        // Root can use it as it is, and a build step must see the image's owner.
+        if user == 0 && directory.is_dir() {
+            return Ok(());
+        }
         make_directory(directory, 0o755)?;
         chown(directory, Some(user), Some(group))
             .context(format_args!("give {} to the user", directory.display()))
@@ -123,7 +129,8 @@ fn enter_root(settings: &Settings) -> io::Result<()> {
         lower = "/image:/tools";
     }
     let layers = format!("lowerdir={lower},upperdir=/writable/upper,workdir=/writable/work");
-    mount_on("overlay", "/new", NO_ATIME, &format!("{layers},redirect_dir=on,xino=on"))?;
+    // Only here do set-ID programs work.
+    mount_on("overlay", "/new", NO_ATIME - NO_SUID, &format!("{layers},redirect_dir=on,xino=on"))?;
 
     mount_on("proc", "/new/proc", PLAIN, "")?;
     mount_on("sysfs", "/new/sys", READ_ONLY, "")?;

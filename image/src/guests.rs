@@ -33,6 +33,8 @@ pub struct Task<'a> {
     pub input: Option<(&'a Path, &'a str)>,
     /// Run in order as root, in `/workspace`.
     pub commands: &'a [Vec<String>],
+    /// Whether the changes are for a root disk, and so have owners and hard links.
+    pub makes_layer: bool,
 }
 
 /// The new state of a normalized absolute path. The guest controls all of it.
@@ -46,6 +48,11 @@ pub enum Changed<'a> {
     File(u32, &'a mut dyn Read),
     /// A symbolic link to this target.
     Symlink(&'a Path),
+    /// Another name of the file at this normalized absolute path, which has come before.
+    HardLink(&'a Path),
+    /// The user and the group of what the previous change has put at this path. Without this
+    /// change, they are root's.
+    Owner([u32; 2]),
 }
 
 impl std::fmt::Debug for Changed<'_> {

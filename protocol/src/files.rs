@@ -16,6 +16,9 @@ pub enum Source<'a> {
     /// The same after all of the user's processes have been killed. If it names a program, it first
     /// waits for that one's end.
     FinalDiff(u64, Option<Tag>),
+    /// A final diff for an image. Another owner is a change too, and a file that was sent before
+    /// under another name has that name as its target, and no content.
+    Layer(u64),
 }
 
 /// A file, directory or link.
@@ -28,6 +31,8 @@ pub struct Entry<'a> {
     pub kind: Kind,
     /// The permission bits. In a `Put`, `None` is the default, or those of the file it replaces.
     pub mode: Option<u32>,
+    /// The user and the group. A `Put` ignores them.
+    pub owner: [u32; 2],
     /// A link's target.
     #[serde(with = "serde_bytes")]
     pub target: &'a [u8],
@@ -48,6 +53,7 @@ impl<'a> Entry<'a> {
             path,
             kind: Kind::File,
             mode: None,
+            owner: [0, 0],
             target: &[],
             size,
             has_content: false,

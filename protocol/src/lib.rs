@@ -53,6 +53,11 @@ pub const BOOTED: Tag = 1;
 /// [`Request::StartRunner`].
 pub const READY: Tag = 2;
 
+/// A [`Reply::Failed`] starts with this if the request's user or group does not exist.
+pub const BAD_USER: &str = "user: ";
+/// The same if a program cannot start in its directory.
+pub const BAD_DIRECTORY: &str = "cwd: ";
+
 /// The maximum number of data bytes in one message. Longer data goes in several.
 pub const MAX_CHUNK: usize = 64 << 10;
 

@@ -21,6 +21,8 @@ pub enum Request<'a> {
         /// Whether the warm runner stays, for cells.
         keeps_runner: bool,
     },
+    /// Gives the workspace to this `USER[:GROUP]`, as whom files are accessed from now on.
+    SetUser(&'a str),
     /// Does nothing. Its reply shows that earlier requests have been handled.
     Sync,
     /// Lets the stream with this tag send so much more, as [`crate::Reply::cost`] counts.
@@ -32,6 +34,8 @@ pub enum Request<'a> {
 
     /// Begins a series of `Put`s that is undone unless it is committed.
     Stage,
+    /// `Stage`, as this user. If there is none such, that shows at `Check`.
+    StageAs(&'a str),
     /// Makes a file, directory or link as the user, with its parents. A failure shows at `Check`.
     Put(#[serde(borrow)] Entry<'a>),
     /// Appends to the file that was put last.
@@ -44,10 +48,14 @@ pub enum Request<'a> {
     Abort,
     /// Removes a file, a link, or a directory with all that it holds.
     Remove(#[serde(with = "serde_bytes")] &'a [u8]),
+    /// `Remove`, as this user.
+    RemoveAs(&'a str, #[serde(with = "serde_bytes")] &'a [u8]),
     /// Makes the files as they are now the baseline of a diff.
     Rebase,
     /// Streams `Data`, and ends with `Done` or `Incomplete`.
     Read(#[serde(borrow)] Source<'a>),
+    /// `Read`, as this user.
+    ReadAs(&'a str, #[serde(borrow)] Source<'a>),
 
     /// Runs a program, and streams its output, displays, exit and result.
     Run(#[serde(borrow)] Run<'a>),
@@ -103,7 +111,7 @@ impl Request<'_> {
     /// The credit that its stream of replies starts with. Zero if it has only a final reply.
     pub fn window(&self) -> u32 {
         match self {
-            Self::StartRunner(_) | Self::Read(_) | Self::Run(_) => Self::WINDOW,
+            Self::StartRunner(_) | Self::Read(_) | Self::ReadAs(..) | Self::Run(_) => Self::WINDOW,
             Self::Accept | Self::Connect(_) => Self::CONNECTION_WINDOW,
             _ => 0,
         }
@@ -127,6 +135,9 @@ pub struct Run<'a> {
     /// A short cell's source. A longer one is put in [`crate::paths::INPUTS`].
     #[serde(borrow, with = "serde_bytes")]
     pub cell: Option<&'a [u8]>,
+    /// Whether the program gets a copy of the reserved source in its [`Program::directory`]. The
+    /// copy is removed with the source.
+    pub copies_source: bool,
     /// Whether `Input` follows. If not, standard input ends at once.
     pub has_stdin: bool,
     /// The agent drops what each output has beyond this many bytes.

@@ -28,11 +28,16 @@ pub struct Settings {
     pub has_scratch_disk: bool,
 }
 
-/// A process to start, as the unprivileged user and in the workspace.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A process to start.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Program {
     /// The program's name, which is looked up in `PATH`, and its arguments.
     pub arguments: Vec<String>,
     /// The whole environment.
     pub environment: Vec<(String, String)>,
+    /// `USER[:GROUP]`, if not the image's user. The account's `HOME`, `USER` and `LOGNAME` are then
+    /// added, unless the environment has them.
+    pub user: Option<String>,
+    /// The absolute path to start in, if not the workspace.
+    pub directory: Option<String>,
 }

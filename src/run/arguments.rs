@@ -69,6 +69,12 @@ pub(crate) struct Arguments {
     /// Set an environment variable
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = pair)]
     env: Vec<(String, String)>,
+    /// Run as this user, such as root or 33:33 [default: the image's]
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+    /// Start in this directory of the guest [default: /workspace]
+    #[arg(long, value_name = "DIR")]
+    cwd: Option<String>,
     /// Attach a label
     #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
     label: Vec<(String, String)>,
@@ -127,6 +133,8 @@ impl Arguments {
         job = set(job, self.language.as_ref(), Job::language);
         job = set(job, self.image.as_ref(), Job::image);
         job = job.machine(self.machine.machine());
+        job = set(job, self.user.as_ref(), Job::user);
+        job = set(job, self.cwd.as_ref(), Job::cwd);
         job = set(job, self.mode, Job::mode);
         job = set(job, self.entrypoint.as_ref(), Job::entrypoint);
         job = set(job, self.stdin.as_ref().map(|text| text.as_bytes()), Job::stdin);

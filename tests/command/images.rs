@@ -12,7 +12,7 @@ use crate::support::*;
 const MAKE_ROOT: &str = r#"set -e
 mkdir -p root/opt
 echo old > root/opt/old
-for program in sh cat id ln rm truncate; do
+for program in sh cat chmod chown id ln rm stat truncate; do
     cp --parents -L "/bin/$program" $(ldd "/bin/$program" | grep -o '/[^ ]*') root
 done"#;
 
@@ -104,13 +104,16 @@ fn build_steps_run_as_root_of_a_vm_and_the_image_as_its_user() {
         .build(&recipe("truncate -s 9G /opt/larger-than-the-disk"))
         .assert_refused("changes are too large");
 
-    let built =
-        fixture.build(&recipe("echo $WORD $(id -u) > /opt/made; ln -s made /opt/link; : > x"));
+    let built = fixture.build(&recipe(
+        "echo $WORD $(id -u) > /opt/made; ln -s made /opt/link; : > x; \
+         chown 70000:8 /bin/id; chmod 6755 /bin/id; chown 9 /bin/rm; ln /opt/made /same",
+    ));
     assert_eq!(built.code, 0, "{built:?}");
-    let check = "cat /opt/link; echo /opt/* *; id -u; id -g; echo mine > /own/file; cat /own/file";
+    let check = "cat /opt/link; echo /opt/* *; id -ru; id -rg; echo mine > /own/file; cat /own/file; \
+        id -u; id -g; stat -c '%u %h' /bin/rm /same";
     fixture
         .call(&["run", "demo", "-c", check])
-        .assert(0, "hello 0\n/opt/link /opt/made main.sh\n501\n20\nmine\n");
+        .assert(0, "hello 0\n/opt/link /opt/made main.sh\n501\n20\nmine\n70000\n8\n9 1\n0 2\n");
 }
 
 #[test]

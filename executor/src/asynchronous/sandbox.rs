@@ -55,9 +55,22 @@ impl Sandbox {
         path: impl AsRef<Path>,
         content: impl AsyncRead + Unpin,
     ) -> Result<(), Error> {
+        self.write_file_as_async(None, path, content, None).await
+    }
+
+    /// Like [`Self::write_file_async`], with the arguments of [`Self::write_file_as`].
+    pub async fn write_file_as_async(
+        self: &Arc<Self>,
+        user: Option<&str>,
+        path: impl AsRef<Path>,
+        content: impl AsyncRead + Unpin,
+        mode: Option<u32>,
+    ) -> Result<(), Error> {
         let (path, (reader, feed)) = (path.as_ref().to_owned(), blocking_reader(content));
+        let user = user.map(String::from);
+        let write = move |it: &Self| it.write_file_as(user.as_deref(), path, reader, mode);
         tokio::select! {
-            outcome = self.blocking(move |sandbox| sandbox.write_file(path, reader)) => outcome,
+            outcome = self.blocking(write) => outcome,
             never = feed => match never {},
         }
     }
@@ -67,9 +80,21 @@ impl Sandbox {
         self: &Arc<Self>,
         path: P,
     ) -> Result<impl AsyncRead + Send + Unpin + use<P>, Error> {
+        self.read_file_as_async(None, path).await
+    }
+
+    /// Like [`Self::read_file_as`].
+    pub async fn read_file_as_async<P: AsRef<Path>>(
+        self: &Arc<Self>,
+        user: Option<&str>,
+        path: P,
+    ) -> Result<impl AsyncRead + Send + Unpin + use<P>, Error> {
         let (path, scheduler) = (path.as_ref().to_owned(), scheduler(self.shared()));
-        self.blocking(move |sandbox| Ok(ChunkReader::blocking(scheduler, sandbox.read_file(path)?)))
-            .await
+        let user = user.map(String::from);
+        self.blocking(move |sandbox| {
+            Ok(ChunkReader::blocking(scheduler, sandbox.read_file_as(user.as_deref(), path)?))
+        })
+        .await
     }
 
     /// Like [`Self::list`].
@@ -77,14 +102,32 @@ impl Sandbox {
         self: &Arc<Self>,
         directory: impl AsRef<Path>,
     ) -> Result<Vec<FileInfo>, Error> {
-        let directory = directory.as_ref().to_owned();
-        self.blocking(move |sandbox| sandbox.list(directory)).await
+        self.list_as_async(None, directory).await
+    }
+
+    /// Like [`Self::list_as`].
+    pub async fn list_as_async(
+        self: &Arc<Self>,
+        user: Option<&str>,
+        directory: impl AsRef<Path>,
+    ) -> Result<Vec<FileInfo>, Error> {
+        let (user, directory) = (user.map(String::from), directory.as_ref().to_owned());
+        self.blocking(move |sandbox| sandbox.list_as(user.as_deref(), directory)).await
     }
 
     /// Like [`Self::remove`].
     pub async fn remove_async(self: &Arc<Self>, path: impl AsRef<Path>) -> Result<(), Error> {
-        let path = path.as_ref().to_owned();
-        self.blocking(move |sandbox| sandbox.remove(path)).await
+        self.remove_as_async(None, path).await
+    }
+
+    /// Like [`Self::remove_as`].
+    pub async fn remove_as_async(
+        self: &Arc<Self>,
+        user: Option<&str>,
+        path: impl AsRef<Path>,
+    ) -> Result<(), Error> {
+        let (user, path) = (user.map(String::from), path.as_ref().to_owned());
+        self.blocking(move |sandbox| sandbox.remove_as(user.as_deref(), path)).await
     }
 
     /// Like [`Self::diff`].

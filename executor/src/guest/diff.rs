@@ -30,8 +30,9 @@ impl Changes {
         // Names may take as much as content does.
         let [mut room, mut room_for_names] = [ceilings.changes_bytes; 2];
         while let Some(listed) = entries.next()? {
-            let Listed { path, kind, mode, size, target, has_content, change, is_unfinished } =
-                listed;
+            let Listed {
+                path, kind, mode, size, target, has_content, change, is_unfinished, ..
+            } = listed;
             let change = match (change, kind) {
                 (None, _) | (_, wire::Kind::Other) => return Err(entries.malformed()),
                 (Some(wire::Change::Added), _) => ChangeKind::Added,

@@ -27,7 +27,20 @@ pub(crate) struct Reader {
 
 impl Reader {
     pub(crate) fn open(session: &Arc<Session>, source: Source) -> Result<Self, Error> {
-        let mut reader = Self::new(session.request(Request::Read(source))?);
+        Self::open_as(session, None, source)
+    }
+
+    /// `None` is the VM's user.
+    pub(crate) fn open_as(
+        session: &Arc<Session>,
+        user: Option<&str>,
+        source: Source,
+    ) -> Result<Self, Error> {
+        let request = match user {
+            Some(user) => Request::ReadAs(user, source),
+            None => Request::Read(source),
+        };
+        let mut reader = Self::new(session.request(request)?);
         reader.advance().map(|()| reader)
     }
 
@@ -72,7 +85,10 @@ pub(crate) struct Listed {
     pub(crate) kind: Kind,
     pub(crate) mode: u32,
     pub(crate) size: u64,
+    pub(crate) owner: [u32; 2],
     pub(crate) target: Option<PathBuf>,
+    /// In a layer, an earlier name of the same file. It is absolute, with no `.` or `..`.
+    pub(crate) same_as: Option<PathBuf>,
     pub(crate) has_content: bool,
     pub(crate) change: Option<Change>,
     pub(crate) is_unfinished: bool,
@@ -88,11 +104,19 @@ pub(crate) struct Entries {
 
 impl Entries {
     pub(crate) fn open(session: &Arc<Session>, source: Source) -> Result<Self, Error> {
+        Self::open_as(session, None, source)
+    }
+
+    pub(crate) fn open_as(
+        session: &Arc<Session>,
+        user: Option<&str>,
+        source: Source,
+    ) -> Result<Self, Error> {
         let root: PathBuf = match source {
             Source::Directory(path) | Source::Tree(path) => OsStr::from_bytes(path).into(),
             _ => "/".into(),
         };
-        let reader = Reader::open(session, source)?.take(0);
+        let reader = Reader::open_as(session, user, source)?.take(0);
         Ok(Self { reader, last: root.clone(), root, has_ended: false })
     }
 
@@ -144,17 +168,21 @@ impl Entries {
     fn check(&self, frame: &[u8]) -> Option<Listed> {
         let mut decoder = Decoder::new(MAX_ENTRY_BYTES as usize);
         decoder.fill(frame).ok()?;
-        let Entry { path, kind, mode, target, size, has_content, change, is_unfinished } =
+        let Entry { path, kind, mode, owner, target, size, has_content, change, is_unfinished } =
             decoder.message().ok()??;
         let root = self.root.as_os_str().as_bytes();
         let below =
             path.strip_prefix(root.strip_suffix(b"/").unwrap_or(root))?.strip_prefix(b"/")?;
         let is_name = |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !name.contains(&0);
+        let is_normal = |path: &[u8]| path.split(|byte| *byte == b'/').all(is_name);
+        let is_hard_link = kind == Kind::File && target.strip_prefix(b"/").is_some_and(is_normal);
         let [path, target] = [path, target].map(|bytes| Path::new(OsStr::from_bytes(bytes)));
-        let is_valid = below.split(|byte| *byte == b'/').all(is_name)
+        let is_valid = is_normal(below)
+            && !owner.contains(&u32::MAX)
             && *path > *self.last
             && !target.as_os_str().as_bytes().contains(&0)
             && (!has_content || kind == Kind::File);
+        let same_as = (is_hard_link && target < path).then(|| target.into());
         let target =
             (kind == Kind::Symlink && change != Some(Change::Deleted)).then(|| target.into());
         let (path, mode) = (path.into(), mode? & 0o7777);
@@ -163,7 +191,9 @@ impl Entries {
             kind,
             mode,
             size,
+            owner,
             target,
+            same_as,
             has_content,
             change,
             is_unfinished,

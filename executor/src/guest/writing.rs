@@ -47,8 +47,13 @@ impl Session {
 
     /// A writer whose files replace nothing until its commit, and are removed if there is none.
     pub(crate) fn staged_writer(self: &Arc<Self>) -> Writer<'_> {
+        self.staged_writer_as(None)
+    }
+
+    /// `None` is the VM's user.
+    pub(crate) fn staged_writer_as(self: &Arc<Self>, user: Option<&str>) -> Writer<'_> {
         let writer = self.writer();
-        self.queue(Request::Stage);
+        self.queue(user.map_or(Request::Stage, Request::StageAs));
         writer
     }
 }

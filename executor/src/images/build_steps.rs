@@ -77,7 +77,7 @@ impl BuildVms<'_> {
         }
         session.call(Request::Rebase)?;
         task.commands.iter().try_for_each(|command| run_command(&session, task, command))?;
-        copy_out(&session, room, apply)
+        copy_out(&session, room, task.makes_layer, apply)
     }
 }
 
@@ -127,14 +127,23 @@ fn run_command(session: &Arc<Session>, task: &Task, command: &[String]) -> Resul
     Err(format!("{:.200} {ending}{lines}", format!("{command:?}")).into())
 }
 
-/// Copies out at most `room` bytes, which is the size of the guest's disk.
-fn copy_out(session: &Arc<Session>, mut room: u64, apply: Apply) -> Result<(), Failure> {
-    let mut entries = Entries::open(session, Source::FinalDiff(room, None))?;
+/// Copies out at most `room` bytes, which is the size of the guest's disk. Only a layer has owners
+/// and hard links.
+fn copy_out(
+    session: &Arc<Session>,
+    mut room: u64,
+    is_layer: bool,
+    apply: Apply,
+) -> Result<(), Failure> {
+    let source = if is_layer { Source::Layer(room) } else { Source::FinalDiff(room, None) };
+    let mut entries = Entries::open(session, source)?;
     for _ in 0..MAX_CHANGES {
         let Some(listed) = entries.next()? else { break };
-        let change = match (listed.change, listed.kind, &listed.target) {
+        let same_as = listed.same_as.as_ref().filter(|_| is_layer);
+        let change = match (listed.change, listed.kind, listed.target.as_ref().or(same_as)) {
             (Some(Change::Deleted), ..) => Changed::Deleted,
             (_, Kind::Directory, _) => Changed::Directory(listed.mode),
+            (_, Kind::File, Some(first)) => Changed::HardLink(first),
             (_, _, Some(target)) => Changed::Symlink(target),
             _ if listed.has_content && listed.size <= room => {
                 room -= listed.size;
@@ -142,8 +151,13 @@ fn copy_out(session: &Arc<Session>, mut room: u64, apply: Apply) -> Result<(), F
             }
             _ => break,
         };
-        apply(&listed.path, change)
-            .map_err(|cause| Error::host_file("keep", &listed.path, cause))?;
+        let has_owner =
+            is_layer && listed.change != Some(Change::Deleted) && listed.owner != [0, 0];
+        for change in [change].into_iter().chain(has_owner.then_some(Changed::Owner(listed.owner)))
+        {
+            apply(&listed.path, change)
+                .map_err(|cause| Error::host_file("keep", &listed.path, cause))?;
+        }
     }
     match entries.is_whole() {
         true => Ok(()),

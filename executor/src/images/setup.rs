@@ -68,7 +68,7 @@ pub(crate) fn program(command: &[String], args: &[String], environment: Environm
         _ => word.replace(&format!("${{{PROGRAM_VARIABLE}}}"), paths::PROGRAM),
     };
     let arguments = command.iter().map(expand).chain(args.iter().cloned()).collect();
-    Program { arguments, environment: environment.into_iter().collect() }
+    Program { arguments, environment: environment.into_iter().collect(), ..Program::default() }
 }
 
 /// Sets a recipe's variable. A value that ends in a separator is prepended to the existing one.

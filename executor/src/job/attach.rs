@@ -37,6 +37,10 @@ pub struct Admitted<'a> {
     pub entrypoint: Option<&'a str>,
     /// The program's arguments.
     pub args: &'a [String],
+    /// Who runs it, if not the image's user.
+    pub user: Option<&'a str>,
+    /// The working directory that it asked for, or its sandbox's.
+    pub cwd: Option<&'a str>,
     /// The job's labels.
     pub labels: &'a BTreeMap<String, String>,
     /// The limit on wall time.

@@ -15,6 +15,7 @@ use crate::job::grants::Grants;
 use crate::job::outcome::{self, ResultForm};
 use crate::job::plan::Plan;
 use crate::job::source::Source;
+use crate::job::user;
 use crate::result::output::Capture;
 use crate::result::run::milliseconds;
 use crate::vm::Instance;
@@ -61,6 +62,8 @@ impl Execution<'_> {
             code: job.code.as_deref(),
             entrypoint: job.called_function(),
             args: &job.args,
+            user: job.user.as_deref(),
+            cwd: job.cwd.as_deref(),
             labels: &job.labels,
             wall_time: limits.wall,
             cpu_time: limits.cpu,
@@ -175,6 +178,12 @@ impl Execution<'_> {
         (step.run.cell, step.run.is_job) = (cell, job.effective_mode() != Mode::Command);
         step.diff_bytes = self.diff_bytes;
         let end = runner.run(step, &mut inbox)?;
+        if let End::Unprepared(kind, problem) = &end
+            && job.has_user_or_directory()
+            && let Some(refusal) = user::refusal(*kind, problem)
+        {
+            return Err(refusal);
+        }
         run.usage.run_ms = milliseconds(started.elapsed());
         run.usage.cpu_ms = milliseconds(instance.cpu_time().saturating_sub(cpu_before));
         let has_run = !matches!(end, End::Unprepared(..));

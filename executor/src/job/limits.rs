@@ -55,6 +55,7 @@ impl Ceilings {
     /// Checks the sizes, strings and files of a request, but not its mode or its time limits.
     pub(crate) fn check_contents(&self, job: &Job) -> Result<(), Error> {
         check_strings(job)?;
+        job.check_user_and_cwd()?;
         job.machine.check()?;
         let size = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len) as u64;
         let (code, inputs) = (size(job.code.as_deref()), job.inputs.as_deref().map(str::as_bytes));
@@ -157,6 +158,12 @@ mod tests {
             (job().args(["a".repeat(128 << 10)]), "args"),
             (job().args(vec![""; 200_000]), "args"),
             (job().env("A=B", ""), "env"),
+            (job().user(""), "user"),
+            (job().user("a:b:c"), "user"),
+            (job().user("root\n"), "user"),
+            (job().user("a".repeat(257)), "user"),
+            (job().cwd(""), "cwd"),
+            (job().cwd("a\0"), "cwd"),
             (job().inputs(deep), "inputs"),
             (job().inputs(1.into()).mode(Mode::Script), "inputs"),
             (job().entrypoint("main"), "entrypoint"),

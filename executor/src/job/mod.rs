@@ -12,6 +12,7 @@ mod request;
 mod requirements;
 pub(crate) mod single_use;
 pub(crate) mod source;
+pub(crate) mod user;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -102,6 +103,8 @@ pub struct Job {
     pub(crate) stdin: Option<Vec<u8>>,
     pub(crate) args: Vec<String>,
     pub(crate) env: BTreeMap<String, String>,
+    pub(crate) user: Option<String>,
+    pub(crate) cwd: Option<String>,
     /// Each with its path as the caller gave it.
     pub(crate) files: Vec<(PathBuf, Upload)>,
     pub(crate) packages: Vec<String>,

@@ -20,7 +20,7 @@ fn add_sandbox_env(recipe: &Recipe, env: &mut Environment) {
     }
 }
 
-/// Whether the job sets a variable that the interpreter reads only as it starts.
+/// Whether the job sets what the interpreter takes only as it starts.
 fn needs_cold_start(runner: &Runner, job: &Job, default: &Environment) -> bool {
     let is_read_at_start = |name: &str| {
         runner.cold_env.iter().any(|pattern| match pattern.strip_suffix('*') {
@@ -28,7 +28,11 @@ fn needs_cold_start(runner: &Runner, job: &Job, default: &Environment) -> bool {
             None => name == pattern,
         })
     };
-    job.env.iter().any(|(name, value)| is_read_at_start(name) && default.get(name) != Some(value))
+    job.has_user_or_directory()
+        || job
+            .env
+            .iter()
+            .any(|(name, value)| is_read_at_start(name) && default.get(name) != Some(value))
 }
 
 /// Whether the warm runner can take the cells of a sandbox that `job` describes.
@@ -83,6 +87,7 @@ impl Plan {
         if !is_warm {
             add_sandbox_env(recipe, &mut env);
         }
+        job.adapt_to_user(&mut env);
         let with_entrypoint = |mut env: Environment| {
             env.extend(job.called_function().map(|name| ("ONCEVM_ENTRYPOINT".into(), name.into())));
             env
@@ -105,10 +110,12 @@ impl Plan {
                 let cold = !is_warm
                     || needs_cold_start(runner, job, &default)
                     || (separate.is_some() && !runner.takes_source);
+                // Only the guest knows all of another user's variables, which a cold runner has.
+                let has_env = job.user.is_none() && (!job.env.is_empty() || env != default);
                 let mut description = serde_json::json!({
                     "seed": hex(&entropy()?),
                     "args": job.args,
-                    "env": (!job.env.is_empty() || env != default).then_some(&env),
+                    "env": has_env.then_some(&env),
                     "entrypoint": job.called_function(),
                     "has_files": !job.files.is_empty() || !is_warm,
                 });
@@ -128,6 +135,7 @@ impl Plan {
                 (program, Some(format!("{description}\n")))
             }
         };
+        let program = program.map(|it| job.apply_user_and_cwd(it));
         Ok(Self { compiler, program, description, runner_mode, source })
     }
 
@@ -146,8 +154,10 @@ impl Plan {
 
     /// Without input or a way to cancel it.
     pub(crate) fn step(&mut self, limits: &Limits) -> Step<'_> {
+        let has_directory = self.program.as_ref().is_some_and(|it| it.directory.is_some());
         Step {
             run: Run {
+                copies_source: has_directory && self.source.is_some() && self.compiler.is_none(),
                 program: self.program.take(),
                 description: self.description.as_deref(),
                 runner_mode: self.runner_mode,

@@ -49,6 +49,11 @@ pub struct Request {
     /// Environment variables.
     #[serde(default, deserialize_with = "bounded")]
     env: Option<BTreeMap<String, String>>,
+    /// Who runs the program: `USER` or `USER:GROUP`, each a name or a number, such as `root`. By
+    /// default the image's user, or the sandbox's.
+    user: Option<String>,
+    /// The directory that it starts in: absolute, or relative to `/workspace`.
+    cwd: Option<String>,
     /// Files for the workspace.
     #[serde(default, deserialize_with = "bounded")]
     files: Option<Vec<FileJson>>,
@@ -150,6 +155,8 @@ impl Job {
             stdin: request.stdin.map(String::into_bytes),
             args: request.args.unwrap_or_default(),
             env: request.env.unwrap_or_default(),
+            user: request.user,
+            cwd: request.cwd,
             files: FileJson::uploads(request.files)?,
             packages: request.packages.unwrap_or_default(),
             requirements: request.requirements,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use oncevm_grants::Holder;
+use oncevm_protocol::Request;
 
 use crate::guest::{ProgramRunner, Scope, Session, set_time};
 use crate::job::execute::Execution;
@@ -43,6 +44,10 @@ pub(crate) fn execute(
     if let Some(gateway) = gateway {
         grants::listen(&session);
         grants::serve(&session, gateway)?;
+    }
+    if let Some(user) = &job.user {
+        // If there is none such, the program's start says so.
+        session.queue(Request::SetUser(user));
     }
     if job.files.is_empty() {
         // Writing before the clock is set skips an inode update. The source then keeps the snapshot's

@@ -34,6 +34,7 @@ impl Source {
     pub(crate) fn of(job: &Job, recipe: &Recipe, is_in_sandbox: bool) -> Option<Self> {
         let (code, main_name) = (job.main_source()?, main_name(recipe)?);
         let kind = match job.file_at(&main_name) {
+            _ if job.directory().is_some() => SourceKind::Separate,
             Some(upload) if has_content(upload, code) => SourceKind::UsersFile,
             None if !job.diff && !is_in_sandbox => SourceKind::Main,
             _ => SourceKind::Separate,

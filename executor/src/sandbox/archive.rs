@@ -14,6 +14,7 @@ use super::Sandbox;
 use crate::Error;
 use crate::guest::{Entries, Session, refused};
 use crate::job::source::check_not_reserved;
+use crate::job::user::{blame_request, check_user};
 
 /// The tar crate holds an entry's long name and attributes in memory.
 const MAX_METADATA_BYTES: u64 = 1 << 20;
@@ -46,8 +47,28 @@ impl Sandbox {
     ///
     /// After an error, such as a truncated stream, the directory is unchanged.
     pub fn write_tar(&self, directory: impl AsRef<Path>, tar: impl Read) -> Result<(), Error> {
+        self.unpack(None, directory, tar)
+    }
+
+    /// Like [`Self::write_tar`], as another user. The owners in the stream are ignored.
+    pub fn write_tar_as(
+        &self,
+        user: Option<&str>,
+        directory: impl AsRef<Path>,
+        tar: impl Read,
+    ) -> Result<(), Error> {
+        self.unpack(user.map(check_user).transpose()?, directory, tar).map_err(blame_request)
+    }
+
+    fn unpack(
+        &self,
+        user: Option<&str>,
+        directory: impl AsRef<Path>,
+        tar: impl Read,
+    ) -> Result<(), Error> {
         let _active = self.activity.begin()?;
-        let (mut writer, budget) = (self.session.staged_writer(), Cell::new(MAX_METADATA_BYTES));
+        let (mut writer, budget) =
+            (self.session.staged_writer_as(user), Cell::new(MAX_METADATA_BYTES));
         let malformed = |cause: io::Error| match cause.kind() {
             ErrorKind::Other => Error::invalid(
                 "archive",
@@ -94,11 +115,21 @@ impl Sandbox {
     /// Writes the content of `directory` as a tar stream, without FIFOs, sockets, devices and
     /// set-ID bits. The guest controls the links, so unpack it with a tool that does not follow
     /// them.
-    pub fn read_tar(&self, directory: impl AsRef<Path>, mut out: impl Write) -> Result<(), Error> {
-        let _active = self.activity.begin()?;
+    pub fn read_tar(&self, directory: impl AsRef<Path>, out: impl Write) -> Result<(), Error> {
+        self.read_tar_as(None, directory, out)
+    }
+
+    /// Like [`Self::read_tar`], as another user.
+    pub fn read_tar_as(
+        &self,
+        user: Option<&str>,
+        directory: impl AsRef<Path>,
+        mut out: impl Write,
+    ) -> Result<(), Error> {
+        let (_active, user) = (self.activity.begin()?, user.map(check_user).transpose()?);
         let directory: PathBuf = Session::locate(directory.as_ref())?.components().collect();
-        let mut entries =
-            Entries::open(&self.session, Source::Tree(directory.as_os_str().as_bytes()))?;
+        let source = Source::Tree(directory.as_os_str().as_bytes());
+        let mut entries = Entries::open_as(&self.session, user, source).map_err(blame_request)?;
         let failed = |cause: io::Error| {
             cause
                 .downcast()

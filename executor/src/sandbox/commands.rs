@@ -150,6 +150,14 @@ impl Sandbox {
             let problem = "a sandbox's cells share one process, so set this in the cell's code";
             return Err(Error::invalid(field, problem));
         }
+        let own = [("user", &job.user, &settings.user), ("cwd", &job.cwd, &settings.cwd)];
+        let other = own.into_iter().find(|(_, own, default)| own.is_some() && own != default);
+        if let (Some(Mode::Cell), Some((field, ..))) = (job.mode, other) {
+            let problem = "a sandbox's cells share one process, so set this for the sandbox";
+            return Err(Error::invalid(field, problem));
+        }
+        job.user = job.user.or_else(|| settings.user.clone());
+        job.cwd = job.cwd.or_else(|| settings.cwd.clone());
         job.grants = settings.grants.clone();
         let is_command = job.code.is_none() && job.inputs.is_none() && !job.args.is_empty();
         job.mode = job.mode.or(is_command.then_some(Mode::Command));

@@ -1,4 +1,4 @@
-//! A sandbox's files. Paths are relative to `/workspace`, and are accessed as the guest's user.
+//! A sandbox's files. Paths are relative to `/workspace`.
 
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
@@ -11,6 +11,7 @@ use super::Sandbox;
 use super::activity::Active;
 use crate::guest::{Entries, Listed, Reader, Session, refused};
 use crate::job::source::{check_not_reserved, is_source};
+use crate::job::user::{blame_request, check_user};
 use crate::result::changes::Names;
 use crate::scheduler::{Scheduler, block_on};
 use crate::{Changes, Error, FileKind};
@@ -48,7 +49,7 @@ impl Sandbox {
     /// An old file is replaced only once the new one is complete, so after an error it is
     /// unchanged.
     pub fn write_file(&self, path: impl AsRef<Path>, content: impl Read) -> Result<(), Error> {
-        self.write(path.as_ref(), content, None)
+        self.write_file_as(None, path, content, None)
     }
 
     /// Like [`Self::write_file`], with permission bits such as `0o755`.
@@ -58,32 +59,61 @@ impl Sandbox {
         content: impl Read,
         mode: u32,
     ) -> Result<(), Error> {
-        if mode > 0o777 {
-            return Err(Error::invalid("mode", "it is above 0o777"));
-        }
-        self.write(path.as_ref(), content, Some(mode))
+        self.write_file_as(None, path, content, Some(mode))
     }
 
-    fn write(&self, path: &Path, content: impl Read, mode: Option<u32>) -> Result<(), Error> {
-        let _active = self.activity.begin()?;
+    /// Like [`Self::write_file`], as a user in the form of [`crate::Job::user`]. Here and in the
+    /// other methods that end in `_as`, `None` is the sandbox's user.
+    pub fn write_file_as(
+        &self,
+        user: Option<&str>,
+        path: impl AsRef<Path>,
+        content: impl Read,
+        mode: Option<u32>,
+    ) -> Result<(), Error> {
+        if mode.is_some_and(|mode| mode > 0o777) {
+            return Err(Error::invalid("mode", "it is above 0o777"));
+        }
+        let (_active, path) = (self.activity.begin()?, path.as_ref());
         check_not_reserved("path", &Session::locate(path)?, self.recipe())?;
-        let mut writer = self.session.staged_writer();
-        writer.file(path, mode, content).and_then(|()| writer.commit())
+        let mut writer = self.session.staged_writer_as(user.map(check_user).transpose()?);
+        writer.file(path, mode, content).and_then(|()| writer.commit()).map_err(blame_request)
     }
 
     /// Opens a regular file, which is fetched as it is read. The guest decides how long it is.
     pub fn read_file<P: AsRef<Path>>(&self, path: P) -> Result<impl Read + Send + use<P>, Error> {
+        self.read_file_as(None, path)
+    }
+
+    /// Like [`Self::read_file`], as another user.
+    pub fn read_file_as<P: AsRef<Path>>(
+        &self,
+        user: Option<&str>,
+        path: P,
+    ) -> Result<impl Read + Send + use<P>, Error> {
+        let user = user.map(check_user).transpose()?;
         let (_active, path) = (self.activity.begin()?, Session::locate(path.as_ref())?);
-        let reader = Reader::open(&self.session, Source::File(path.as_os_str().as_bytes()))?;
+        let reader =
+            Reader::open_as(&self.session, user, Source::File(path.as_os_str().as_bytes()))
+                .map_err(blame_request)?;
         Ok(FileReader { reader, _active })
     }
 
     /// Lists a directory, sorted by name. It fails if the listing exceeds the ceilings of a diff.
     pub fn list(&self, directory: impl AsRef<Path>) -> Result<Vec<FileInfo>, Error> {
-        let _active = self.activity.begin()?;
+        self.list_as(None, directory)
+    }
+
+    /// Like [`Self::list`], as another user.
+    pub fn list_as(
+        &self,
+        user: Option<&str>,
+        directory: impl AsRef<Path>,
+    ) -> Result<Vec<FileInfo>, Error> {
+        let (_active, user) = (self.activity.begin()?, user.map(check_user).transpose()?);
         let directory: PathBuf = Session::locate(directory.as_ref())?.components().collect();
-        let mut entries =
-            Entries::open(&self.session, Source::Directory(directory.as_os_str().as_bytes()))?;
+        let source = Source::Directory(directory.as_os_str().as_bytes());
+        let mut entries = Entries::open_as(&self.session, user, source).map_err(blame_request)?;
         let (mut list, mut bytes, ceilings) = (Vec::new(), 0, self.ceilings());
         while let Some(Listed { path, kind, mode, size, target, .. }) = entries.next()? {
             let target_bytes = target.as_ref().map_or(0, |it| it.as_os_str().len());
@@ -98,12 +128,21 @@ impl Sandbox {
 
     /// Removes a file, a link, or a directory with all its content.
     pub fn remove(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        self.remove_as(None, path)
+    }
+
+    /// Like [`Self::remove`], as another user.
+    pub fn remove_as(&self, user: Option<&str>, path: impl AsRef<Path>) -> Result<(), Error> {
         let _active = self.activity.begin()?;
         if path.as_ref().file_name().is_none() {
             return Err(Error::invalid("path", "it must end in the name of what to remove"));
         }
         let path = Session::locate(path.as_ref())?;
-        self.session.call(Request::Remove(path.as_os_str().as_bytes())).map(drop)
+        let request = match (user, path.as_os_str().as_bytes()) {
+            (Some(user), path) => Request::RemoveAs(check_user(user)?, path),
+            (None, path) => Request::Remove(path),
+        };
+        self.session.call(request).map(drop).map_err(blame_request)
     }
 
     /// Returns the changes to the files that the sandbox started with. Its processes keep running.

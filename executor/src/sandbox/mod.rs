@@ -9,6 +9,7 @@ mod port;
 pub(crate) mod process_output;
 mod processes;
 mod spec;
+mod users;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -81,6 +82,8 @@ struct SharedSettings {
     shared: Arc<Shared>,
     tenant: String,
     env: BTreeMap<String, String>,
+    user: Option<String>,
+    cwd: Option<String>,
     labels: BTreeMap<String, String>,
     packages: Vec<String>,
     warnings: Vec<String>,
@@ -113,6 +116,8 @@ impl SharedSettings {
             shared,
             tenant: job.tenant.clone(),
             env: job.env.clone(),
+            user: job.user.clone(),
+            cwd: job.cwd.clone(),
             labels: job.labels.clone(),
             packages: job.packages.clone(),
             warnings,
@@ -168,6 +173,7 @@ impl Sandbox {
             Ok(())
         })?;
         let _active = sandbox.activity.begin()?;
+        sandbox.set_user()?;
         if !job.files.is_empty() {
             let mut writer = sandbox.session.writer();
             match job.put_files(&mut writer).and_then(|()| writer.commit()) {
@@ -176,6 +182,7 @@ impl Sandbox {
             }
             sandbox.session.call(Request::Rebase)?;
         }
+        sandbox.check_cwd()?;
         Ok(sandbox)
     }
 

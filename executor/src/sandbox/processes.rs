@@ -12,6 +12,7 @@ use super::Sandbox;
 use super::activity::Activity;
 use super::process_output::{OutputOffset, ProcessOutput, ReadState, fetch};
 use crate::guest::refused;
+use crate::job::user::blame_request;
 use crate::scheduler::{Scheduler, block_on};
 use crate::{Attach, Error, Job, Mode, Run, lock, random};
 
@@ -69,7 +70,7 @@ impl Sandbox {
         if let Some((field, _)) = unsupported.into_iter().find(|(_, is_given)| *is_given) {
             return Err(Error::invalid(
                 field,
-                "a background process takes only args, env, files and labels",
+                "a background process takes only args, env, user, cwd, files and labels",
             ));
         }
         let (job, limits, mut plan) = self.admit(job.mode(Mode::Command), true)?;
@@ -93,7 +94,7 @@ impl Sandbox {
         let spawned = self.session.request(Request::Spawn(program, terminal))?;
         let known =
             InheritedProcess { id: spawned.tag(), args: job.args, reading: ReadState::default() };
-        spawned.answer()?;
+        spawned.answer().map_err(blame_request)?;
         let process = Process::new(known, self);
         lock(&self.processes).insert(process.id(), process.clone());
         Ok(process)

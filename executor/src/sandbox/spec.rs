@@ -48,6 +48,11 @@ pub struct SandboxRequest {
     /// Environment variables for every program.
     #[serde(default, deserialize_with = "bounded")]
     env: Option<BTreeMap<String, String>>,
+    /// Who owns the workspace, and by default runs programs and accesses files: `USER` or
+    /// `USER:GROUP`, each a name or a number. By default the image's user.
+    user: Option<String>,
+    /// Where programs start by default: absolute, or relative to `/workspace`.
+    cwd: Option<String>,
     /// Copied to the audit records and traces of the sandbox and its runs.
     #[serde(default, deserialize_with = "bounded")]
     labels: Option<BTreeMap<String, String>>,
@@ -78,6 +83,8 @@ impl SandboxSpec {
             install: request.install.unwrap_or_default(),
             grants: request.grants.unwrap_or_default(),
             env: request.env.unwrap_or_default(),
+            user: request.user,
+            cwd: request.cwd,
             labels: request.labels.unwrap_or_default(),
             ..Job::default()
         };
@@ -127,6 +134,18 @@ impl SandboxSpec {
     /// Sets an environment variable for every program.
     pub fn env(self, name: impl Into<String>, value: impl Into<String>) -> Self {
         Self { job: self.job.env(name, value), ..self }
+    }
+
+    /// Like [`Job::user`], for every program that names no other. This user also owns the workspace,
+    /// and accesses files.
+    pub fn user(self, user: impl Into<String>) -> Self {
+        Self { job: self.job.user(user), ..self }
+    }
+
+    /// Like [`Job::cwd`], for every program that names no other. It must exist once the sandbox has
+    /// its files.
+    pub fn cwd(self, directory: impl Into<String>) -> Self {
+        Self { job: self.job.cwd(directory), ..self }
     }
 
     /// Attaches a label to the sandbox and to its jobs.

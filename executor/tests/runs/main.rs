@@ -37,4 +37,5 @@ mod streams;
 mod support;
 mod typescript;
 mod uploads;
+mod users;
 mod values;

@@ -37,6 +37,8 @@ pub(super) struct Baseline {
     listings: BTreeMap<PathBuf, Listing>,
     /// The two paths of a job's source. The second, the reserved one, is never compared.
     source_paths: Option<[PathBuf; 2]>,
+    /// Nor is its copy in a job's working directory.
+    pub(super) source_copy: Option<PathBuf>,
 }
 
 /// A file that the agent has made directly in the workspace.
@@ -49,7 +51,9 @@ pub(super) struct NewFile {
 impl NewFile {
     pub(super) fn in_workspace(entry: &Entry) -> Option<Self> {
         let path = Path::new(OsStr::from_bytes(entry.path));
-        let node = Node { kind: Kind::File, mode: entry.mode.unwrap_or(DEFAULT_MODE), size: 0 };
+        let mode = entry.mode.unwrap_or(DEFAULT_MODE);
+        // Only a layer compares owners, and the user of a VM that makes one is root.
+        let node = Node { kind: Kind::File, mode, size: 0, owner: [0, 0], shared_inode: None };
         (path.parent() == Some(paths::WORKSPACE.as_ref())).then(|| Self {
             path: path.into(),
             node,
@@ -86,12 +90,21 @@ struct State {
 
 impl Baseline {
     pub(super) fn new(source_paths: Option<[PathBuf; 2]>) -> Self {
-        Self { records: BTreeMap::new(), listings: BTreeMap::new(), source_paths }
+        Self {
+            records: BTreeMap::new(),
+            listings: BTreeMap::new(),
+            source_paths,
+            source_copy: None,
+        }
+    }
+
+    pub(super) fn reserved_path(&self) -> Option<&Path> {
+        self.source_paths.as_ref().map(|[_, reserved]| &**reserved)
     }
 
     /// No change from now on may get an earlier `ctime` than `now`.
     pub(super) fn rebase(&mut self, now: Duration) -> io::Result<()> {
-        let mut walk = Walk { listings: Some(BTreeMap::new()), ..Walk::below("/".as_ref()) };
+        let mut walk = Walk { listings: Some(BTreeMap::new()), ..Walk::for_layer() };
         let mut records = Vec::new();
         while let Some(difference) = walk.next(self) {
             let Difference { path, now, .. } = difference?;
@@ -153,13 +166,18 @@ pub(super) struct Walk {
     left: Vec<(PathBuf, State, bool)>,
     /// Kept only for a new baseline.
     listings: Option<BTreeMap<PathBuf, Listing>>,
+    compares_owners: bool,
 }
 
 impl Walk {
     /// `directory` is the root, or directly in it.
     pub(super) fn below(directory: &Path) -> Self {
         let root = State { is_in_image: true, exists: true, is_replaced: false };
-        Self { left: vec![(directory.into(), root, true)], listings: None }
+        Self { left: vec![(directory.into(), root, true)], listings: None, compares_owners: false }
+    }
+
+    pub(super) fn for_layer() -> Self {
+        Self { compares_owners: true, ..Self::below("/".as_ref()) }
     }
 
     /// It can go on after an error, without what lies below that path.
@@ -180,12 +198,12 @@ impl Walk {
         baseline: &Baseline,
     ) -> io::Result<Option<Difference>> {
         let [lower, upper] = [LOWER, UPPER].map(|layer| in_layer(layer, &path));
-        let record = baseline.record(&path);
+        let (record, with_owner) = (baseline.record(&path), self.compares_owners);
         // The upper layer is far cheaper to read than the overlay, and has most files with a record.
         if let Some(Some((node @ Node { kind: Kind::File, .. }, old))) = record
             && parent.exists
             && let Ok(file) = open_file(&upper)
-            && Node::of(&file.metadata()?) == node
+            && Node::of(&file.metadata()?).key(with_owner) == node.key(with_owner)
             && hash_file(file, node.size)? == old
         {
             return Ok(None);
@@ -233,7 +251,7 @@ impl Walk {
             }
         }
 
-        let is_same = before == now
+        let is_same = before.map(|it| it.key(with_owner)) == now.map(|it| it.key(with_owner))
             && match (now, record.flatten()) {
                 (None, _) => true,
                 (Some(node), Some((_, old))) => hash(&path, node)? == old,
@@ -250,8 +268,8 @@ impl Walk {
         names: &BTreeSet<OsString>,
         baseline: &Baseline,
     ) {
-        let reserved = baseline.source_paths.as_ref().map(|[_, reserved]| &**reserved);
-        let ignored = || NOT_COMPARED.iter().map(Path::new).chain(reserved);
+        let (reserved, copy) = (baseline.reserved_path(), baseline.source_copy.as_deref());
+        let ignored = || NOT_COMPARED.iter().map(Path::new).chain(reserved).chain(copy);
         let paths = names.iter().rev().map(|name| path.join(name));
         let paths = paths.filter(|path| ignored().all(|other| other != path));
         self.left.extend(paths.map(|path| (path, state, is_unchanged)));

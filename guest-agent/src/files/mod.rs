@@ -11,6 +11,7 @@ mod writer;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::{fs, io, mem};
 
 use oncevm_protocol::{Channel, Entry, Reply, Settings, Source, Tag, paths};
@@ -19,6 +20,7 @@ use self::baseline::{Baseline, NewFile};
 use self::preopened::Preopened;
 use self::reader::Reader;
 use self::writer::{Made, Writer};
+use crate::accounts::Account;
 use crate::error::Context;
 use crate::link::{Link, Stream};
 use crate::{clock, events};
@@ -26,6 +28,8 @@ use crate::{clock, events};
 pub(crate) struct Files {
     pub(crate) preopened: Preopened,
     pub(crate) writer: Writer,
+    /// Whom it writes as, if not the VM's user.
+    writer_account: Option<Rc<Account>>,
     baseline: Baseline,
     readers: Vec<(Stream, Reader)>,
     /// Final diffs that have not begun, each with the program that it waits for.
@@ -43,6 +47,7 @@ impl Files {
             baseline: Baseline::new(source_paths.clone()),
             preopened: Preopened::create(source_paths)?,
             writer: Writer::default(),
+            writer_account: None,
             readers: Vec::new(),
             final_diffs: Vec::new(),
             new_files: settings.start.is_none().then(Vec::new),
@@ -61,13 +66,22 @@ impl Files {
 
     /// Undoes the last series of puts, if it was staged and not committed.
     pub(crate) fn restart_series(&mut self, is_staged: bool) -> io::Result<()> {
-        access::as_user()?;
+        access::as_account(self.writer_account.take().as_ref())?;
         self.writer = if is_staged { Writer::staged() } else { Writer::default() };
         Ok(())
     }
 
+    pub(crate) fn stage_as(&mut self, user: &str) -> io::Result<()> {
+        self.restart_series(true)?;
+        match access::find(user) {
+            Ok(account) => self.writer_account = Some(account),
+            Err(error) => self.writer.fail(error),
+        }
+        Ok(())
+    }
+
     pub(crate) fn put(&mut self, entry: &Entry) -> io::Result<()> {
-        access::as_user()?;
+        access::as_account(self.writer_account.as_ref())?;
         let made = self.writer.put(entry, &mut self.preopened);
         match (made, &mut self.new_files, NewFile::in_workspace(entry)) {
             (Made::Ignored, ..) => {}
@@ -91,7 +105,8 @@ impl Files {
     }
 
     pub(crate) fn commit(&mut self) -> io::Result<()> {
-        access::as_user().and_then(|()| mem::take(&mut self.writer).commit())
+        access::as_account(self.writer_account.take().as_ref())?;
+        mem::take(&mut self.writer).commit()
     }
 
     /// Apart from any series of puts that is under way.
@@ -101,6 +116,23 @@ impl Files {
         writer.put(&Entry::file(paths::INPUTS.as_bytes(), bytes.len() as u64), &mut self.preopened);
         writer.append(bytes);
         writer.commit()
+    }
+
+    /// Puts the job's source where its relative imports find the files of its working directory.
+    pub(crate) fn copy_source(&mut self, directory: &Path) -> io::Result<()> {
+        let Some(source) = self.baseline.reserved_path().map(PathBuf::from) else { return Ok(()) };
+        self.forget_new_files();
+        access::as_root()?;
+        let copy = directory.canonicalize()?.join(source.file_name().unwrap_or_default());
+        if copy != source {
+            // A link of that name must not be followed.
+            let _ = fs::remove_file(&copy);
+            fs::File::create_new(&copy)
+                .and_then(|mut file| io::copy(&mut fs::File::open(&source)?, &mut file))
+                .context(format_args!("write {}", copy.display()))?;
+            self.baseline.source_copy = Some(copy);
+        }
+        Ok(())
     }
 
     pub(crate) fn rebase(&mut self) -> io::Result<()> {
@@ -113,10 +145,16 @@ impl Files {
         self.baseline.rebase(now)
     }
 
-    pub(crate) fn read(&mut self, stream: Stream, source: &Source) -> io::Result<()> {
-        let reader = Reader::open(source)?;
+    pub(crate) fn read(
+        &mut self,
+        stream: Stream,
+        source: &Source,
+        account: Option<Rc<Account>>,
+    ) -> io::Result<()> {
+        let reader = Reader::open(source, account)?;
         match source {
             Source::FinalDiff(_, after) => self.final_diffs.push((stream, reader, *after)),
+            Source::Layer(_) => self.final_diffs.push((stream, reader, None)),
             _ => self.readers.push((stream, reader)),
         }
         Ok(())
@@ -175,10 +213,15 @@ impl Files {
         });
     }
 
-    pub(crate) fn remove(&mut self, path: &[u8]) -> io::Result<()> {
+    pub(crate) fn remove(&mut self, path: &[u8], account: Option<Rc<Account>>) -> io::Result<()> {
         self.forget_new_files();
-        access::as_user()?;
         let path = Path::new(OsStr::from_bytes(path));
+        if self.baseline.reserved_path() == Some(path)
+            && let Some(copy) = self.baseline.source_copy.take()
+        {
+            let _ = access::as_root().and_then(|()| fs::remove_file(copy));
+        }
+        access::as_account(account.as_ref())?;
         let removed = match fs::remove_file(path) {
             Err(error) if error.kind() == io::ErrorKind::IsADirectory => fs::remove_dir_all(path),
             removed => removed,

@@ -9,11 +9,14 @@ use oncevm_protocol::Kind;
 
 pub(super) const DEFAULT_MODE: u32 = 0o644;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(super) struct Node {
     pub(super) kind: Kind,
     pub(super) mode: u32,
     pub(super) size: u64,
+    pub(super) owner: [u32; 2],
+    /// The device and inode of a file that has several names.
+    pub(super) shared_inode: Option<[u64; 2]>,
 }
 
 impl Node {
@@ -24,7 +27,15 @@ impl Node {
             kind if kind.is_symlink() => (Kind::Symlink, 0),
             _ => (Kind::Other, 0),
         };
-        Self { kind, mode: metadata.mode() & 0o7777, size }
+        let has_other_names = kind == Kind::File && metadata.nlink() > 1;
+        let shared_inode = has_other_names.then(|| [metadata.dev(), metadata.ino()]);
+        let owner = [metadata.uid(), metadata.gid()];
+        Self { kind, mode: metadata.mode() & 0o7777, size, owner, shared_inode }
+    }
+
+    /// What a diff compares, apart from the content.
+    pub(super) fn key(self, with_owner: bool) -> impl Eq {
+        (self.kind, self.mode, self.size, with_owner.then_some(self.owner))
     }
 
     /// A FIFO, socket or device counts as nothing.

@@ -1,6 +1,7 @@
 //! Turns a file, a directory, a tree or a diff into the bytes that the host reads.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
@@ -15,10 +16,14 @@ use oncevm_protocol::{Change, Entry, Kind, Source, paths};
 use super::access;
 use super::baseline::{Baseline, Difference, Walk};
 use super::node::{Node, open_file, require_regular};
+use crate::accounts::Account;
 use crate::error::Context;
 
 pub(super) struct Reader {
     entries: Entries,
+    rights: Rights,
+    /// For a layer: the name under which each file that has several was sent.
+    first_names: Option<BTreeMap<[u64; 2], PathBuf>>,
     /// What comes before the next entry.
     rest: Box<dyn Read>,
     /// How much more content may be sent.
@@ -28,6 +33,32 @@ pub(super) struct Reader {
     is_complete: Rc<Cell<bool>>,
     /// For a final diff: the files that killed processes were writing.
     pub(super) unfinished: Vec<PathBuf>,
+}
+
+enum Rights {
+    Root,
+    /// `None` is the VM's user.
+    Of(Option<Rc<Account>>),
+}
+
+impl Rights {
+    /// Unless a user is named, all of the workspace can be read, whoever has written it.
+    fn for_reading(source: &Source, account: Option<Rc<Account>>) -> Self {
+        let (Source::File(path) | Source::Directory(path) | Source::Tree(path)) = source else {
+            return Self::Root;
+        };
+        let path = Path::new(OsStr::from_bytes(path));
+        let is_in_workspace =
+            path.starts_with(paths::WORKSPACE) && path.iter().all(|it| it != "..");
+        if account.is_none() && is_in_workspace { Self::Root } else { Self::Of(account) }
+    }
+
+    fn assume(&self) -> io::Result<()> {
+        match self {
+            Self::Root => access::as_root(),
+            Self::Of(account) => access::as_account(account.as_ref()),
+        }
+    }
 }
 
 enum Entries {
@@ -40,9 +71,10 @@ enum Entries {
 }
 
 impl Reader {
-    pub(super) fn open(source: &Source) -> io::Result<Self> {
-        if !matches!(source, Source::Diff(_) | Source::FinalDiff(..)) {
-            access::as_user()?;
+    pub(super) fn open(source: &Source, account: Option<Rc<Account>>) -> io::Result<Self> {
+        let rights = Rights::for_reading(source, account);
+        if matches!(source, Source::File(_) | Source::Directory(_) | Source::Tree(_)) {
+            rights.assume()?;
         }
         let mut rest: Box<dyn Read> = Box::new(io::empty());
         let (entries, room) = match *source {
@@ -60,9 +92,20 @@ impl Reader {
             Source::Diff(room) | Source::FinalDiff(room, _) => {
                 (Entries::Differences(Walk::below("/".as_ref())), room)
             }
+            Source::Layer(room) => (Entries::Differences(Walk::for_layer()), room),
         };
+        let first_names = matches!(source, Source::Layer(_)).then(BTreeMap::new);
         let (is_complete, unfinished) = (Rc::new(Cell::new(true)), Vec::new());
-        Ok(Self { entries, rest, room, reserved: None, is_complete, unfinished })
+        Ok(Self {
+            entries,
+            rights,
+            first_names,
+            rest,
+            room,
+            reserved: None,
+            is_complete,
+            unfinished,
+        })
     }
 
     fn is_diff(&self) -> bool {
@@ -76,7 +119,7 @@ impl Reader {
 
     /// It leaves room in `buffer` only at the end.
     pub(super) fn fill(&mut self, baseline: &Baseline, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.is_diff() { access::as_root() } else { access::as_user() }?;
+        self.rights.assume()?;
         let mut filled = 0;
         while filled < buffer.len() {
             match self.rest.read(&mut buffer[filled..])? {
@@ -122,17 +165,25 @@ impl Reader {
         change: Option<Change>,
         baseline: &Baseline,
     ) -> io::Result<Box<dyn Read>> {
-        let Node { kind, mode, size } = node;
+        let Node { kind, mode, size, owner, shared_inode } = node;
         let exists = change != Some(Change::Deleted);
-        let target = (exists && kind == Kind::Symlink).then(|| fs::read_link(path)).transpose()?;
-        let has_content =
-            exists && kind == Kind::File && size <= self.room_for(path, size, baseline);
+        let mut target =
+            (exists && kind == Kind::Symlink).then(|| fs::read_link(path)).transpose()?;
+        if let (Some(names), Some(inode), true) = (&mut self.first_names, shared_inode, exists) {
+            let first = names.entry(inode).or_insert_with(|| path.into());
+            target = (first != path).then(|| first.clone());
+        }
+        let has_content = exists
+            && kind == Kind::File
+            && target.is_none()
+            && size <= self.room_for(path, size, baseline);
         let file = (has_content && size > 0).then(|| open_file(path)).transpose()?;
         let is_unfinished = self.unfinished.iter().any(|it| it == path);
         let (path, mode) = (path.as_os_str().as_bytes(), Some(mode));
         let target = target.as_ref().map_or(&[][..], |target| target.as_os_str().as_bytes());
         let mut frame = Vec::new();
-        let entry = Entry { path, kind, mode, target, size, has_content, change, is_unfinished };
+        let entry =
+            Entry { path, kind, mode, owner, target, size, has_content, change, is_unfinished };
         oncevm_protocol::encode(&entry, &mut frame).map_err(io::Error::other)?;
         let frame = io::Cursor::new(frame);
         let Some(file) = file else { return Ok(Box::new(frame)) };

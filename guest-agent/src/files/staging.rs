@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
@@ -53,6 +53,10 @@ impl Staging {
             }
         }
         let (temporary, file) = self.create_beside(&destination, |it| File::create_new(it))?;
+        if let Some(old) = &old {
+            // Only root can keep another user's file theirs.
+            let _ = fchown(&file, Some(old.uid()), Some(old.gid()));
+        }
         if let Some(earlier) = self.files.insert(destination, temporary) {
             fs::remove_file(earlier)?;
         }

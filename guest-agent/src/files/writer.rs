@@ -42,6 +42,11 @@ impl Writer {
         Self { staging: Some(Staging::default()), ..Self::default() }
     }
 
+    /// Makes the whole series fail.
+    pub(super) fn fail(&mut self, error: io::Error) {
+        self.failure = Some(error);
+    }
+
     pub(super) fn put(&mut self, entry: &Entry, preopened: &mut Preopened) -> Made {
         let path = Path::new(OsStr::from_bytes(entry.path));
         self.current = None;

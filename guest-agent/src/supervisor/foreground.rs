@@ -8,8 +8,10 @@ use oncevm_protocol::{
     Channel, Ending, Exit, MAX_CHUNK, MAX_ERROR_BYTES, Reply, ResultFile, Run, RunnerMode, paths,
 };
 use rustix::fs::{Mode, OFlags, open};
+use rustix::io::Errno;
 
 use super::fifos::Fifos;
+use crate::files::access;
 use crate::link::{Link, Stream};
 
 pub(super) struct Foreground {
@@ -98,7 +100,12 @@ impl Foreground {
     fn push_file(&mut self, channel: Channel, path: &str, limit: u64) {
         // The user owns the directory, so this may be a link to root's files, or a FIFO.
         let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        if let Ok(file) = open(path, flags, Mode::empty()) {
+        let opened = match open(path, flags, Mode::empty()) {
+            // Another user's program has written it.
+            Err(Errno::ACCESS) if access::as_root().is_ok() => open(path, flags, Mode::empty()),
+            opened => opened,
+        };
+        if let Ok(file) = opened {
             self.queue.push_back(Item::File(channel, File::from(file).take(limit)));
         }
     }

@@ -9,15 +9,17 @@ mod process;
 mod ring;
 mod task;
 mod terminal;
+mod users;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::mem;
 use std::path::PathBuf;
+use std::rc::Rc;
 
 use oncevm_protocol::{
-    Channel, Ending, Exit, Program, Reply, ResultFile, Run, RunnerMode, Settings, Tag, paths,
+    Channel, Ending, Exit, Program, Reply, ResultFile, Run, RunnerMode, Tag, paths,
 };
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::process::{
@@ -30,8 +32,9 @@ use self::backlog::Backlog;
 use self::fifos::{Fifos, Note};
 use self::foreground::Foreground;
 use self::process::Process;
-pub(crate) use self::process::run_to_end;
 use self::task::{Output, Task};
+pub(crate) use self::users::Users;
+use crate::accounts::Account;
 use crate::error::Context;
 use crate::events::{self, EventSet, Watched};
 use crate::files::access;
@@ -49,8 +52,8 @@ const MAX_STRAY_OUTPUT: u64 = 8 << 10;
 const MIN_FREE_BYTES: u64 = 16 << 20;
 const OUT_OF_MEMORY: Exit = Exit { ending: Ending::OutOfMemory, peak_memory_bytes: 0 };
 
-pub(crate) struct Supervisor<'a> {
-    settings: &'a Settings,
+pub(crate) struct Supervisor {
+    pub(crate) users: Users,
     tasks: BTreeMap<Tag, Task>,
     /// It waits for its first job, or for another cell.
     idle_runner: Option<Process>,
@@ -74,8 +77,8 @@ pub(crate) struct Supervisor<'a> {
     orphaned_outputs: Vec<Watched>,
 }
 
-impl<'a> Supervisor<'a> {
-    pub(crate) fn new(settings: &'a Settings) -> io::Result<Self> {
+impl Supervisor {
+    pub(crate) fn new(users: Users) -> io::Result<Self> {
         setrlimit(
             Resource::Nofile,
             Rlimit { current: Some(OPEN_FILES), maximum: Some(OPEN_FILES) },
@@ -84,7 +87,7 @@ impl<'a> Supervisor<'a> {
         // The first signal that is ever queued makes the kernel set up memory for more.
         kill_process(Pid::INIT, Signal::CHILD)?;
         Ok(Self {
-            settings,
+            users,
             tasks: BTreeMap::new(),
             idle_runner: None,
             backlog: Backlog::default(),
@@ -102,6 +105,10 @@ impl<'a> Supervisor<'a> {
         })
     }
 
+    pub(crate) fn run_to_end(&self, program: &Program) -> io::Result<()> {
+        process::run_to_end(program, &self.users.of_image)
+    }
+
     /// Returns when it is warm.
     pub(crate) fn start_runner(
         &mut self,
@@ -110,8 +117,9 @@ impl<'a> Supervisor<'a> {
         link: &mut Link,
         buffer: &mut [u8],
     ) -> io::Result<()> {
-        let mut runner = Process::start(program, true, None, self.settings)
+        let mut runner = Process::start(program, true, None, &self.users.of_image)
             .context(format_args!("start {:?}", program.arguments))?;
+        access::as_root()?;
         let ready = runner.ready.take().filter(|mut pipe: &File| pipe.read_exact(&mut [0]).is_ok());
         // Output from before the job would show up in every run, so the host refuses it.
         let mut output = Backlog::default();
@@ -153,14 +161,20 @@ impl<'a> Supervisor<'a> {
         self.is_runner_inline && self.idle_runner.as_ref().is_some_and(is_unchanged)
     }
 
+    /// `account` is that of the run's program, if it has one.
     pub(crate) fn run(
         &mut self,
         stream: Stream,
         run: &Run,
+        account: Option<Rc<Account>>,
         link: &mut Link,
         buffer: &mut [u8],
     ) -> io::Result<()> {
+        if run.is_job {
+            self.users.prepare_job(account.as_deref())?;
+        }
         if mem::replace(&mut self.has_leftovers, true) && run.is_job {
+            access::as_user()?;
             let _ = [paths::RESULT, paths::ERROR].map(fs::remove_file);
             if run.runner_mode.is_some() {
                 self.fifos.clear(buffer);
@@ -183,9 +197,9 @@ impl<'a> Supervisor<'a> {
             task.process = self.idle_runner.take();
         }
         if task.process.is_none() {
-            let program =
-                run.program.as_ref().ok_or_else(|| io::Error::other("no runner is warm"))?;
-            task.start(program, run.description.is_some(), None, self.settings, link);
+            let (program, account) = (run.program.as_ref().zip(account))
+                .ok_or_else(|| io::Error::other("no runner is warm"))?;
+            task.start(program, run.description.is_some(), None, &account, link);
         }
 
         let is_later_cell = is_cell && task.process.as_ref().is_some_and(|it| it.job.is_none());
@@ -193,7 +207,7 @@ impl<'a> Supervisor<'a> {
             let had_input = mem::replace(&mut process.had_cell_input, run.has_stdin);
             if is_later_cell && (had_input || run.has_stdin) {
                 // Without /proc the cell has no input, but its variables are still there.
-                let _ = process.renew_input(buffer);
+                let _ = access::as_user().and_then(|()| process.renew_input(buffer));
             }
         }
         task.write_input(link);
@@ -212,10 +226,11 @@ impl<'a> Supervisor<'a> {
         program: &Program,
         terminal: Option<[u16; 2]>,
         link: &mut Link,
-    ) {
+    ) -> io::Result<()> {
+        let account = self.users.of_program(program)?;
         let output = Background { is_terminal: terminal.is_some(), ..Background::default() };
         let mut task = Task::new(Output::Background(output), self.oom_kills);
-        task.start(program, false, terminal, self.settings, link);
+        task.start(program, false, terminal, &account, link);
         self.tasks.insert(id, task);
         self.has_leftovers = true;
 
@@ -227,6 +242,7 @@ impl<'a> Supervisor<'a> {
                 output.free_acknowledged();
             }
         }
+        Ok(())
     }
 
     pub(crate) fn task(&mut self, id: Tag) -> io::Result<&mut Task> {

@@ -4,15 +4,17 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::fchown;
-use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::rc::Rc;
 
-use oncevm_protocol::{Ending, Exit, Program, Settings, paths};
+use oncevm_protocol::{Ending, Exit, Program, paths};
 use rustix::fs::{Mode, OFlags, fcntl_setfl, open};
 use rustix::process::{Pid, Rlimit};
 
 use super::terminal;
+use crate::accounts::Account;
 use crate::events::Watched;
+use crate::files::access;
 use crate::sys;
 
 /// A user can grow a pipe to this. What comes after it is from a process that goes on writing.
@@ -42,9 +44,9 @@ impl Process {
         program: &Program,
         is_runner: bool,
         terminal: Option<[u16; 2]>,
-        settings: &Settings,
+        account: &Rc<Account>,
     ) -> io::Result<Self> {
-        let mut command = command(program, settings)?;
+        let mut command = command(program, account)?;
         let (stdin, outputs, far_ends) = match terminal {
             Some(size) => {
                 let (ours, theirs) = terminal::open(size)?;
@@ -70,7 +72,7 @@ impl Process {
             fcntl_setfl(&job.0, OFlags::NOATIME)?;
         }
         let passed = pipes.as_ref().map(|(job, ready)| [job.0.as_raw_fd(), ready.1.as_raw_fd()]);
-        sys::configure_child(&mut command, OPEN_FILES, passed, terminal.is_some());
+        sys::configure_child(&mut command, account.ids, OPEN_FILES, passed, terminal.is_some());
         let pid = Pid::from_child(&command.spawn()?);
         let (job, ready) = pipes.map(|(job, ready)| (job.1.into(), ready.0.into())).unzip();
         let (stdin, announcements) = (Some(stdin), None);
@@ -148,20 +150,27 @@ impl Process {
     }
 }
 
-fn command(program: &Program, settings: &Settings) -> io::Result<Command> {
+/// It leaves the agent with the account's rights, so that the child inherits its groups.
+fn command(program: &Program, account: &Rc<Account>) -> io::Result<Command> {
     let (name, arguments) = program.arguments.split_first().ok_or(ErrorKind::NotFound)?;
     let mut command = Command::new(name);
-    command.args(arguments).env_clear().envs(program.environment.iter().cloned());
-    command.current_dir(paths::WORKSPACE).uid(settings.user[0]).gid(settings.user[1]);
+    command.args(arguments).env_clear();
+    if program.user.is_some() {
+        command.envs(account.variables());
+    }
+    command.envs(program.environment.iter().cloned());
+    command.current_dir(program.directory.as_deref().unwrap_or(paths::WORKSPACE));
+    access::as_account(Some(account))?;
     Ok(command)
 }
 
 /// Its output goes to a file, since what it leaves running may keep writing.
-pub(crate) fn run_to_end(program: &Program, settings: &Settings) -> io::Result<()> {
-    let (mut command, log) = (command(program, settings)?, File::create(paths::START_LOG)?);
+pub(super) fn run_to_end(program: &Program, account: &Rc<Account>) -> io::Result<()> {
+    let log = File::create(paths::START_LOG)?;
     fchown(&log, Some(0), Some(0))?;
+    let mut command = command(program, account)?;
     command.stdin(File::open("/dev/null")?).stdout(log.try_clone()?).stderr(log);
-    sys::configure_child(&mut command, OPEN_FILES, None, false);
+    sys::configure_child(&mut command, account.ids, OPEN_FILES, None, false);
     let status = command.status()?;
     if status.success() {
         return Ok(());
@@ -179,7 +188,7 @@ pub(super) fn start_failure(program: &Program, error: &io::Error) -> (String, Ex
     (format!("oncevm: cannot run {name}: {error}\n"), exit)
 }
 
-/// Like all that we create, it belongs to the user, who can therefore open `/dev/stdout`.
+/// It belongs to the program's user, who can therefore open `/dev/stdout`.
 fn pipe() -> io::Result<(OwnedFd, OwnedFd)> {
     let (mut reader, mut writer) = io::pipe()?;
     // A pipe keeps the page of its first write for the next.

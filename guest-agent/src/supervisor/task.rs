@@ -1,14 +1,16 @@
 //! One program that the host has started: its input, and where its output goes.
 
 use std::io;
+use std::rc::Rc;
 
-use oncevm_protocol::{Exit, Program, Reply, Settings, Tag};
+use oncevm_protocol::{Exit, Program, Reply, Tag};
 
 use super::background::Background;
 use super::fifos::Fifos;
 use super::foreground::Foreground;
 use super::process::{self, Process};
 use super::terminal;
+use crate::accounts::Account;
 use crate::link::Link;
 use crate::sys;
 
@@ -77,10 +79,10 @@ impl Task {
         program: &Program,
         is_runner: bool,
         terminal: Option<[u16; 2]>,
-        settings: &Settings,
+        account: &Rc<Account>,
         link: &mut Link,
     ) {
-        match Process::start(program, is_runner, terminal, settings) {
+        match Process::start(program, is_runner, terminal, account) {
             Ok(process) => self.process = Some(process),
             Err(error) => {
                 let (message, exit) = process::start_failure(program, &error);

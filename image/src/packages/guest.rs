@@ -48,7 +48,8 @@ impl Staging<'_> {
         let mv = |from, to| command(&["mv", "-T", from, to], []);
         let commands = &[mv(TRANSFER_DIR, MOUNT_POINT), step, mv(MOUNT_POINT, TRANSFER_DIR)];
         let input = Some((input, TRANSFER_DIR));
-        let task = Task { image: self.image, tools: tools.as_ref(), input, commands };
+        let task =
+            Task { image: self.image, tools: tools.as_ref(), input, commands, makes_layer: false };
         let (kept, mut total) = (Path::new(TRANSFER_DIR).join(kept), Size::default());
         let outcome = self.guests.run(&task, &mut |path, change| {
             let Ok(inside) = path.strip_prefix(&kept) else { return Ok(()) };

@@ -107,7 +107,8 @@ impl<'a> Staging<'a> {
     }
 
     pub(super) fn pack(&self, disk: &Path) -> Result<(), Error> {
-        // Root will own it all, and the guest's user must be able to read it.
+        // Root will own it all, nothing is set-ID, and the guest's user must be able to read it.
+        self.volume.forget_attributes();
         files::walk(self.volume.path(), &mut |path, metadata| {
             let is_executable = metadata.is_dir() || metadata.permissions().mode() & 0o111 != 0;
             if metadata.is_symlink() {

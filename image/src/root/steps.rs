@@ -1,13 +1,15 @@
 //! Runs commands in a VM that boots the unfinished root, and applies their changes to the tree.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::erofs;
 use super::tree::{FILE_TIME, Tree};
 use crate::host::files;
 use crate::recipe::EMPTY_DIRS;
-use crate::{Error, Guests, Image, Recipe, Task};
+use crate::{Changed, Error, Guests, Image, Recipe, Task};
+
+/// Holds the changes below [`EMPTY_DIRS`] while they arrive.
+const DROPPED: &str = "/.oncevm-dropped";
 
 pub(super) fn run(
     recipe: &Recipe,
@@ -20,11 +22,6 @@ pub(super) fn run(
     tree.normalize()?;
     let disk = work.join("unfinished.erofs");
     erofs::pack(tree, work, &disk)?;
-    // The guest's root may write to a read-only directory, but we may not be root.
-    files::walk(tree.path(), &mut |path, metadata| match metadata.mode() & 0o7777 {
-        mode if metadata.is_dir() && mode & 0o200 == 0 => files::set_mode(path, mode | 0o200),
-        _ => Ok(()),
-    })?;
 
     // The language and the cached files may not exist until the steps have run.
     let mut unfinished = Recipe { language: None, ..recipe.clone() };
@@ -32,10 +29,23 @@ pub(super) fn run(
     // The files will get this time. Python then checks the bytecode that it installs by a hash.
     unfinished.env.entry("SOURCE_DATE_EPOCH".into()).or_insert(FILE_TIME.to_string());
     let image = Image::unlisted(&unfinished, &disk)?;
-    let task = Task { image: &image, tools: None, input: None, commands };
+    let task = Task { image: &image, tools: None, input: None, commands, makes_layer: true };
     guests.run(&task, &mut |path, change| {
-        let is_dropped = EMPTY_DIRS.iter().any(|(dir, _)| path.starts_with(dir));
-        if is_dropped { Ok(()) } else { tree.apply(path, change) }
+        // A file that is dropped may be the first name of one that stays, so it is put aside.
+        let (kept, is_deleted) = (place(path), matches!(change, Changed::Deleted));
+        match change {
+            _ if is_deleted && kept != path => Ok(()),
+            Changed::HardLink(first) => tree.apply(&kept, Changed::HardLink(&place(first))),
+            change => tree.apply(&kept, change),
+        }
     })?;
+    tree.remove(DROPPED)?;
     files::remove(&disk)
+}
+
+fn place(path: &Path) -> PathBuf {
+    match EMPTY_DIRS.iter().any(|(dir, _)| path.starts_with(dir)) {
+        true => Path::new(DROPPED).join(path.strip_prefix("/").unwrap_or(path)),
+        false => path.into(),
+    }
 }

@@ -1,6 +1,12 @@
 //! The unpacked root, addressed by the paths that a guest would use.
+//!
+//! On the host, the builder owns all of it and can read it, and nothing is set-ID. The owners and
+//! modes that a guest will see are kept in memory, until they are written into the packed disk.
 
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fs::Metadata;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
@@ -18,13 +24,28 @@ pub(super) const FILE_TIME: i64 = 1_704_067_200;
 const MAX_LINKS: u32 = 40;
 const SET_ID_BITS: u32 = 0o6000;
 
+/// A user and a group.
+pub(crate) type Owner = [u32; 2];
+pub(crate) const ROOT_OWNER: Owner = [0, 0];
+
+/// What a guest sees of a file, a directory or a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Attributes {
+    pub(crate) owner: Owner,
+    /// The permission, set-ID and sticky bits.
+    pub(crate) mode: u32,
+}
+
 pub(crate) struct Tree {
     path: PathBuf,
+    /// By the host's path, for all that is not root's or has another mode on the host. Some of these
+    /// paths may be gone, so whatever creates one must set or remove its entry.
+    attributes: RefCell<HashMap<PathBuf, Attributes>>,
 }
 
 impl Tree {
     pub(crate) fn new(path: PathBuf) -> Tree {
-        Tree { path }
+        Tree { path, attributes: RefCell::default() }
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -67,6 +88,7 @@ impl Tree {
         let missing: Vec<_> = dir.ancestors().take_while(|path| !path.is_dir()).collect();
         for path in missing.into_iter().rev() {
             fs::create_dir(path).context("create the image's", guest_path.as_ref())?;
+            self.attributes.borrow_mut().remove(path);
             files::set_mode(path, 0o755)?;
         }
         Ok(dir)
@@ -92,7 +114,7 @@ impl Tree {
     }
 
     /// Makes a change that a guest reported. Whatever its path and the tree's links say, it stays
-    /// inside the tree. The owner keeps the access that packing and removing need.
+    /// inside the tree.
     pub(crate) fn apply(&self, guest_path: &Path, change: Changed<'_>) -> io::Result<()> {
         let (Some(parent), Some(name)) = (guest_path.parent(), guest_path.file_name()) else {
             return Ok(());
@@ -108,21 +130,86 @@ impl Tree {
             };
         }
         let path = self.create_dir(parent).map_err(io::Error::other)?.join(name);
+        match change {
+            Changed::Owner(owner) => {
+                let metadata = path.symlink_metadata()?;
+                let attributes = Attributes { owner, ..self.attributes(&path, &metadata) };
+                return self.set_attributes(&path, &metadata, attributes);
+            }
+            Changed::HardLink(first) => return self.hard_link(first, &path),
+            _ => {}
+        }
         let keeps_existing =
             matches!(change, Changed::Directory(_)) && path.is_dir() && !path.is_symlink();
         if !keeps_existing {
             files::remove(&path).map_err(io::Error::other)?;
         }
         let mode = match change {
-            Changed::Directory(mode) if keeps_existing => mode | 0o700,
-            Changed::Directory(mode) => fs::create_dir(&path).map(|()| mode | 0o700)?,
+            Changed::Directory(mode) if keeps_existing => mode,
+            Changed::Directory(mode) => fs::create_dir(&path).map(|()| mode)?,
             Changed::File(mode, content) => {
-                io::copy(content, &mut fs::File::create_new(&path)?).map(|_| mode | 0o400)?
+                io::copy(content, &mut fs::File::create_new(&path)?).map(|_| mode)?
             }
-            Changed::Symlink(target) => return symlink(target, &path),
-            Changed::Deleted => return Ok(()),
+            Changed::Symlink(target) => symlink(target, &path).map(|()| 0o777)?,
+            Changed::Deleted | Changed::Owner(_) | Changed::HardLink(_) => return Ok(()),
         };
-        fs::set_permissions(&path, fs::Permissions::from_mode(mode & 0o7777 & !SET_ID_BITS))
+        let attributes = Attributes { owner: ROOT_OWNER, mode: mode & 0o7777 };
+        self.set_attributes(&path, &path.symlink_metadata()?, attributes)
+    }
+
+    /// `path` is the host's.
+    fn hard_link(&self, first: &Path, path: &Path) -> io::Result<()> {
+        let parent = self.resolve(first.parent().unwrap_or(first)).map_err(io::Error::other)?;
+        let original = parent.join(first.file_name().ok_or(io::ErrorKind::IsADirectory)?);
+        let metadata = original.symlink_metadata()?;
+        if original != path {
+            files::remove(path).map_err(io::Error::other)?;
+            // This does not follow `original`, should it be a symbolic link.
+            fs::hard_link(&original, path)?;
+        }
+        self.set_attributes(path, &metadata, self.attributes(&original, &metadata))
+    }
+
+    /// What a guest will see at the host's `path`, whose `symlink_metadata` this is.
+    pub(crate) fn attributes(&self, path: &Path, metadata: &Metadata) -> Attributes {
+        let mode = metadata.mode() & 0o7777;
+        match self.attributes.borrow().get(path) {
+            Some(kept) if mode_on_host(kept.mode, metadata) == mode => *kept,
+            // A program of the image has changed the mode since.
+            Some(kept) => Attributes { mode, ..*kept },
+            None => Attributes { owner: ROOT_OWNER, mode },
+        }
+    }
+
+    /// Takes the same `path` and `metadata` as [`Self::attributes`].
+    pub(crate) fn set_attributes(
+        &self,
+        path: &Path,
+        metadata: &Metadata,
+        attributes: Attributes,
+    ) -> io::Result<()> {
+        let mode = mode_on_host(attributes.mode, metadata);
+        if mode != metadata.mode() & 0o7777 && !metadata.is_symlink() {
+            fs::set_permissions(path, fs::Permissions::from_mode(mode))?;
+        }
+        match attributes == (Attributes { owner: ROOT_OWNER, mode }) {
+            true => self.attributes.borrow_mut().remove(path),
+            false => self.attributes.borrow_mut().insert(path.into(), attributes),
+        };
+        Ok(())
+    }
+
+    /// Makes root the owner of everything, with the modes that the host has.
+    pub(crate) fn forget_attributes(&self) {
+        self.attributes.take();
+    }
+
+    /// What the host's files do not show, by path below the root. Call [`Self::normalize`] first.
+    pub(super) fn hidden_attributes(&self) -> HashMap<PathBuf, Attributes> {
+        let relative = |(path, kept): (&PathBuf, &Attributes)| {
+            Some((path.strip_prefix(&self.path).ok()?.into(), *kept))
+        };
+        self.attributes.borrow().iter().filter_map(relative).collect()
     }
 
     fn clear_path(&self, guest_path: &str) -> Result<PathBuf, Error> {
@@ -131,23 +218,28 @@ impl Tree {
         if path.symlink_metadata().is_ok() {
             fs::remove_file(&path).context("replace the image's", guest_path.as_ref())?;
         }
+        self.attributes.borrow_mut().remove(&path);
         Ok(path)
     }
 
-    /// Gives everything the same time, clears set-ID bits, and lets the owner read everything.
+    /// Gives everything the same time, and takes in the modes that programs have set on the host.
     pub(crate) fn normalize(&self) -> Result<(), Error> {
+        files::walk(&self.path, &mut |path, metadata| {
+            let attributes = self.attributes(path, metadata);
+            self.set_attributes(path, metadata, attributes).context("set the mode of", path)
+        })?;
         bytecode::redate(&self.path, FILE_TIME as u32)?;
         let time = Timespec { tv_sec: FILE_TIME, tv_nsec: 0 };
         let times = Timestamps { last_access: time, last_modification: time };
-        files::walk(&self.path, &mut |path, metadata| {
-            let mode = metadata.permissions().mode() & 0o7777;
-            let wanted = mode & !SET_ID_BITS | if metadata.is_dir() { 0o500 } else { 0o400 };
-            if mode != wanted && !metadata.is_symlink() {
-                files::set_mode(path, wanted)?;
-            }
+        files::walk(&self.path, &mut |path, _| {
             utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).context("set the time of", path)
         })
     }
+}
+
+/// With the access that packing, changing and removing the tree need.
+fn mode_on_host(mode: u32, metadata: &Metadata) -> u32 {
+    mode & !SET_ID_BITS | if metadata.is_dir() { 0o700 } else { 0o400 }
 }
 
 fn split(guest_path: &str) -> (&str, &str) {

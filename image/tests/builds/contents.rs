@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use crate::support::{Fixture, failure, mode, succeed, text};
+use crate::support::{Fixture, attributes, failure, mode, succeed, text};
 
 #[test]
 fn entries_and_steps_shape_the_disk_whatever_the_umask() {
@@ -14,14 +14,18 @@ fn entries_and_steps_shape_the_disk_whatever_the_umask() {
         symlinks = { "/usr/bin/hi" = "hello" }
         prepare = [
             ["sh", "-c", "hi > /opt/out; stat -c %Y /etc/hosts >> /opt/out; echo > /tmp/litter"],
-            ["sh", "-c", "chmod 6755 /bin/cat; mkdir -p /opt/shut/in; chmod 0 /opt/shut"],
+            ["sh", "-c", "chmod 6755 /bin/cat; mkdir -p /opt/shut; chmod 0 /opt/shut"],
         ]"##;
     succeed(&mut fixture.builder(&["sh", "-c", "umask 077; exec \"$@\"", "sh"], "demo", body));
     let image = fixture.image("demo");
     let root = fixture.unpack(&image);
 
     let mode = |path| mode(root.join(path));
-    assert_eq!(["", "opt/a/b", "usr/bin/hello", "usr/bin/cat"].map(mode), [0o755; 4]);
+    assert_eq!(["", "opt/a/b", "usr/bin/hello"].map(mode), [0o755; 3]);
+    assert_eq!(
+        ["/usr/bin/cat", "/opt/shut"].map(|it| attributes(&image, it)),
+        ["0:0 6755", "0:0 0"]
+    );
     assert_eq!(["etc/hosts", "opt/out", "tmp"].map(mode), [0o644, 0o644, 0o1777]);
     assert_eq!(text(root.join("etc/hosts")), "mine");
     let packed_time = succeed(Command::new("stat").args(["-c", "%Y"]).arg(root.join("etc/hosts")));
@@ -29,10 +33,8 @@ fn entries_and_steps_shape_the_disk_whatever_the_umask() {
     for dir in ["workspace", "home/user", "tmp", "var/tmp", "run", "proc", "sys", "dev"] {
         assert_eq!(fs::read_dir(root.join(dir)).unwrap().count(), 0, "{dir}");
     }
-    let inode = succeed(Command::new("dump.erofs").arg("--path=/opt/out").arg(image.root_disk()));
-    assert!(inode.contains("Uid: 0 ") && inode.contains("Gid: 0 "), "{inode}");
     assert_eq!(fixture.count("tmp"), 0);
-    succeed(Command::new("chmod").args(["-R", "u+w"]).arg(root));
+    succeed(Command::new("chmod").args(["-R", "u+rwx"]).arg(root));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tar::EntryType;
 
 use crate::layouts::{Layout, config, for_platform, sha256};
-use crate::support::{Fixture, mode, names, succeed, text};
+use crate::support::{Fixture, attributes, mode, names, succeed, text};
 use crate::tars::{Tar, gzip};
 
 const FROM_OCI: &str = "root.from.oci = 'layout'\n";
@@ -101,9 +101,8 @@ fn the_config_gives_variables_and_a_user_unless_the_recipe_does() {
             "node.name": "x",
         })
     );
-    let root = fixture.unpack(&image);
-    let modes = ["srv/app", "srv/app/key", "logs", "private"].map(|it| mode(root.join(it)));
-    assert_eq!(modes, [0o777, 0o444, 0o777, 0o700]);
+    let found = ["/srv/app", "/srv/app/key", "/logs", "/private"].map(|it| attributes(&image, it));
+    assert_eq!(found, ["501:20 700", "501:20 400", "0:30 770", "9:9 700"]);
     assert_eq!(fixture.image("demo").recipe(), image.recipe());
 
     // These share the disk, and still inherit.
@@ -134,7 +133,33 @@ fn the_config_gives_variables_and_a_user_unless_the_recipe_does() {
     }
     let image = fixture.build_here(&format!("{FROM_OCI}machine.user = [9, 9]"));
     assert_eq!(image.recipe().machine.user, Some([9, 9]));
-    assert_eq!(mode(fixture.unpack(&image).join("private")), 0o777);
+}
+
+#[test]
+fn owners_follow_their_files_through_layers_links_and_large_directories() {
+    let (fixture, layout) = fixture_and_layout();
+    for id in [7, 100_000] {
+        let name = |number| format!("many/{number:0>60}");
+        let first =
+            (0..200).fold(Tar::default(), |tar, it| tar.owner(id + it, 1).file(&name(it), ""));
+        let first = first.owner(id, 2).file("replaced", "").dir("gone", 0o700).symlink("link", "x");
+        let second = Tar::default().file("replaced", "").file(".wh.gone", "");
+        let third = Tar::default().file("gone/new", "").hard_link("again", &name(5));
+        layout.publish_one(&[first, second, third].map(Tar::finish), Value::Null);
+        let image = fixture.build_here(FROM_OCI);
+        for number in [0, 55, 56, 57, 199] {
+            let found = attributes(&image, &format!("/{}", name(number)));
+            assert_eq!(found, format!("{}:1 644", id + number));
+        }
+        assert_eq!(["/replaced", "/gone"].map(|it| attributes(&image, it)), ["0:0 644", "0:0 755"]);
+        assert_eq!(attributes(&image, "/again"), format!("{}:1 644", id + 5));
+        assert_eq!(attributes(&image, "/link"), format!("{id}:2 777"));
+    }
+    layout.publish_one(
+        &[Tar::default().owner(u32::MAX.into(), 0).file("a", "").finish()],
+        Value::Null,
+    );
+    fixture.assert_refused(FROM_OCI, "out of range");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use oncevm_image::{Changed, Silent};
 
-use crate::support::{FROM_DIR, Fixture, fake, mode, names, text};
+use crate::support::{FROM_DIR, Fixture, attributes, fake, names, text};
 
 #[test]
 fn steps_see_the_root_so_far_and_their_changes_stay_inside_it() {
@@ -20,8 +20,13 @@ fn steps_see_the_root_so_far_and_their_changes_stay_inside_it() {
         assert_eq!(names(fixture.unpack(task.image).join("opt")), "added old");
         apply("/opt/old".as_ref(), Changed::Deleted)?;
         apply("/opt/tool".as_ref(), Changed::File(0o4755, &mut &b"made"[..]))?;
+        apply("/opt/tool".as_ref(), Changed::Owner([5, 6]))?;
+        apply("/home/user/first".as_ref(), Changed::File(0o644, &mut &b"linked"[..]))?;
+        apply("/second".as_ref(), Changed::HardLink("/home/user/first".as_ref()))?;
         apply("/workspace/litter".as_ref(), Changed::Directory(0o755))?;
         apply("/out".as_ref(), Changed::Symlink(&fixture.path("outside")))?;
+        apply("/host".as_ref(), Changed::Symlink(&fixture.path("root/opt")))?;
+        assert!(apply("/stolen".as_ref(), Changed::HardLink("/host/old".as_ref())).is_err());
         apply("/out/escaped".as_ref(), Changed::Directory(0o755))
     });
     let recipe = |rest: &str| {
@@ -32,7 +37,9 @@ fn steps_see_the_root_so_far_and_their_changes_stay_inside_it() {
 
     let root = fixture.unpack(&build("env.A = '1'"));
     assert_eq!(names(root.join("opt")), "added tool");
-    assert_eq!((text(root.join("opt/tool")), mode(root.join("opt/tool"))), ("made".into(), 0o755));
+    assert_eq!(text(root.join("opt/tool")), "made");
+    assert_eq!(attributes(&fixture.image("demo"), "/opt/tool"), "5:6 4755");
+    assert_eq!(text(root.join("second")), "linked");
     assert_eq!([names(root.join("workspace")), names(fixture.path("outside"))], ["", ""]);
 
     build("env.A = '1'\nmachine.memory_mib = 512");

@@ -1,7 +1,7 @@
 //! A store whose builds run in child processes, and download from a mirror of their own.
 
 use std::cell::OnceCell;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, SystemTime};
@@ -218,6 +218,18 @@ pub(crate) fn text(path: PathBuf) -> String {
 #[track_caller]
 pub(crate) fn mode(path: PathBuf) -> u32 {
     path.symlink_metadata().unwrap().mode() & 0o7777
+}
+
+/// The user, the group and the mode of a path on an image's disk, such as `0:0 4755`.
+#[track_caller]
+pub(crate) fn attributes(image: &Image, path: &str) -> String {
+    let mut dump = Command::new("dump.erofs");
+    let inode = succeed(dump.arg(format!("--path={path}")).arg(image.root_disk()));
+    let field = |name: &str| inode.split_once(name).unwrap().1.split(' ').next().unwrap();
+    // dump.erofs leaves out the set-ID bits, and fsck.erofs loses them.
+    let (mut mode, at) = ([0; 2], field("NID: ").parse::<u64>().unwrap() * 32 + 4);
+    fs::File::open(image.root_disk()).unwrap().read_exact_at(&mut mode, at).unwrap();
+    format!("{}:{} {:o}", field("Uid: "), field("Gid: "), u16::from_le_bytes(mode) & 0o7777)
 }
 
 /// What is in a directory, sorted and joined by spaces.

@@ -25,6 +25,8 @@ pub(super) const FILE: Parameter =
     Parameter::query("path", "Absolute, or relative to /workspace").required();
 pub(super) const DIRECTORY: Parameter = Parameter::query("path", "By default /workspace");
 pub(super) const MODE: Parameter = Parameter::query("mode", "In octal, such as 755");
+pub(super) const USER: Parameter =
+    Parameter::query("user", "USER or USER:GROUP, such as root. By default the sandbox's user");
 
 pub(super) const BYTES: &str = "application/octet-stream";
 pub(super) const TAR: &str = "application/x-tar";
@@ -45,10 +47,7 @@ pub(super) async fn write(
     let mode = mode.map_err(|_| Problem::invalid("mode", "it must be octal, such as 755"))?;
     let (path, content) = (query.get(FILE).unwrap_or_default(), upload_body(&access, request)?);
     let write = move |access: &SandboxAccess| {
-        match mode {
-            Some(mode) => access.sandbox().write_file_with_mode(path, content, mode)?,
-            None => access.sandbox().write_file(path, content)?,
-        }
+        access.sandbox().write_file_as(query.get(USER).as_deref(), path, content, mode)?;
         Ok(Done {})
     };
     access.blocking(write).await
@@ -60,7 +59,12 @@ pub(super) async fn write_tar(
     request: Request,
 ) -> JsonResult<Done> {
     let (path, tar) = (query.get(DIRECTORY).unwrap_or_default(), upload_body(&access, request)?);
-    access.blocking(|it| Ok(it.sandbox().write_tar(path, tar).map(|()| Done {})?)).await
+    let user = query.get(USER);
+    access
+        .blocking(move |it| {
+            Ok(it.sandbox().write_tar_as(user.as_deref(), path, tar).map(|()| Done {})?)
+        })
+        .await
 }
 
 pub(super) async fn read(
@@ -70,7 +74,8 @@ pub(super) async fn read(
 ) -> Result<Response, Problem> {
     let path = query.get(FILE).unwrap_or_default();
     download(access, timeout, BYTES, move |sandbox, out| {
-        let copied = io::copy(&mut sandbox.read_file(path)?, out).and_then(|_| out.flush());
+        let mut file = sandbox.read_file_as(query.get(USER).as_deref(), path)?;
+        let copied = io::copy(&mut file, out).and_then(|_| out.flush());
         // An error that is not the executor's means that the client has disconnected.
         copied.or_else(|error| error.downcast().map_or(Ok(()), Err))
     })
@@ -83,17 +88,26 @@ pub(super) async fn read_tar(
     Extension(timeout): Extension<WriteTimeout>,
 ) -> Result<Response, Problem> {
     let path = query.get(DIRECTORY).unwrap_or_default();
-    download(access, timeout, TAR, |sandbox, out| sandbox.read_tar(path, out)).await
+    let user = query.get(USER);
+    download(access, timeout, TAR, move |it, out| it.read_tar_as(user.as_deref(), path, out)).await
 }
 
 pub(super) async fn remove(access: SandboxAccess, query: Query) -> JsonResult<Done> {
     let path = query.get(FILE).unwrap_or_default();
-    access.blocking(|it| Ok(it.sandbox().remove(path).map(|()| Done {})?)).await
+    let user = query.get(USER);
+    access
+        .blocking(move |it| Ok(it.sandbox().remove_as(user.as_deref(), path).map(|()| Done {})?))
+        .await
 }
 
 pub(super) async fn list(access: SandboxAccess, query: Query) -> JsonResult<Entries> {
     let path = query.get(DIRECTORY).unwrap_or_default();
-    access.blocking_large(|it| Ok(Entries { entries: it.sandbox().list(path)? })).await
+    let user = query.get(USER);
+    access
+        .blocking_large(move |it| {
+            Ok(Entries { entries: it.sandbox().list_as(user.as_deref(), path)? })
+        })
+        .await
 }
 
 pub(super) async fn diff(access: SandboxAccess) -> JsonResult<Changes> {

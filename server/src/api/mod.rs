@@ -82,25 +82,31 @@ fn file_routes() -> Vec<Route> {
         Route::new(Method::GET, "/v1/sandboxes/{id}/file", files::read)
             .doc("readFile", "Read a file")
             .parameter(files::FILE)
+            .parameter(files::USER)
             .response(Content::binary(files::BYTES)),
         Route::new(Method::PUT, "/v1/sandboxes/{id}/file", files::write)
             .doc("writeFile", "Write a file atomically")
             .parameter(files::FILE)
+            .parameter(files::USER)
             .parameter(files::MODE)
             .request(Content::binary(files::BYTES)),
         Route::new(Method::DELETE, "/v1/sandboxes/{id}/file", files::remove)
             .doc("removeFile", "Remove a file or a directory")
-            .parameter(files::FILE),
+            .parameter(files::FILE)
+            .parameter(files::USER),
         Route::new(Method::GET, "/v1/sandboxes/{id}/entries", files::list)
             .doc("listFolder", "List a directory")
-            .parameter(files::DIRECTORY),
+            .parameter(files::DIRECTORY)
+            .parameter(files::USER),
         Route::new(Method::GET, "/v1/sandboxes/{id}/archive", files::read_tar)
             .doc("readTree", "Download a directory as a tar file")
             .parameter(files::DIRECTORY)
+            .parameter(files::USER)
             .response(Content::binary(files::TAR)),
         Route::new(Method::PUT, "/v1/sandboxes/{id}/archive", files::write_tar)
             .doc("writeTree", "Unpack a tar file. If that fails, nothing is changed")
             .parameter(files::DIRECTORY)
+            .parameter(files::USER)
             .request(Content::binary(files::TAR)),
         Route::new(Method::GET, "/v1/sandboxes/{id}/changes", files::diff)
             .doc("diff", "List the changes since the baseline"),

@@ -117,6 +117,7 @@ impl AuditLog {
             "entrypoint": job.entrypoint,
             "code_hash": job.code.map(hash),
             "args_hash": hash(json!(job.args).to_string().as_bytes()),
+            "user": job.user,
             "grants": job.grants,
             "limits": {
                 "wall_ms": ms(job.wall_time),
@@ -127,6 +128,7 @@ impl AuditLog {
             "labels": job.labels,
         });
         if !self.hash_only {
+            details["cwd"] = json!(job.cwd);
             details["code"] = json!(job.code.map(String::from_utf8_lossy));
             details["args"] = json!(job.args);
             if let Some(code) = job.code.filter(|it| is_mostly_escapes(&details["code"], it.len()))

@@ -139,37 +139,46 @@ class AsyncSandbox:
         """Runs code, or else the program in `args`, as `AsyncClient.stream` does."""
         return self._transport.events(self._routes.run(code=code, **options), run_event)
 
-    async def read_file(self, path: str) -> bytes:
+    async def read_file(self, path: str, *, user: str | None = None) -> bytes:
         """Reads a whole file. A relative path starts at /workspace."""
-        return await self._transport.send(self._routes.read_file(path))
+        return await self._transport.send(self._routes.read_file(path, user))
 
-    def download(self, path: str) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
+    def download(
+        self, path: str, *, user: str | None = None
+    ) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
         """Streams a file in chunks."""
-        return self._transport.chunks(self._routes.read_file(path))
+        return self._transport.chunks(self._routes.read_file(path, user))
 
     async def write_file(
-        self, path: str, content: str | bytes | AsyncIterable[bytes], *, mode: int | None = None
+        self,
+        path: str,
+        content: str | bytes | AsyncIterable[bytes],
+        *,
+        mode: int | None = None,
+        user: str | None = None,
     ) -> None:
         """Writes a file, and any missing directories."""
-        await self._transport.send(self._routes.write_file(path, content, mode))
+        await self._transport.send(self._routes.write_file(path, content, mode, user))
 
     def download_tar(
-        self, path: str = "/workspace"
+        self, path: str = "/workspace", *, user: str | None = None
     ) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
         """Streams a directory as an uncompressed tar."""
-        return self._transport.chunks(self._routes.read_tar(path))
+        return self._transport.chunks(self._routes.read_tar(path, user))
 
-    async def write_tar(self, path: str, tar: bytes | AsyncIterable[bytes]) -> None:
+    async def write_tar(
+        self, path: str, tar: bytes | AsyncIterable[bytes], *, user: str | None = None
+    ) -> None:
         """Unpacks an uncompressed tar into a directory."""
-        await self._transport.send(self._routes.write_tar(path, tar))
+        await self._transport.send(self._routes.write_tar(path, tar, user))
 
-    async def entries(self, path: str = "/workspace") -> list[Entry]:
+    async def entries(self, path: str = "/workspace", *, user: str | None = None) -> list[Entry]:
         """Lists a directory."""
-        return await self._transport.send(self._routes.entries(path))
+        return await self._transport.send(self._routes.entries(path, user))
 
-    async def remove(self, path: str) -> None:
+    async def remove(self, path: str, *, user: str | None = None) -> None:
         """Removes a file, or a directory recursively."""
-        await self._transport.send(self._routes.remove(path))
+        await self._transport.send(self._routes.remove(path, user))
 
     async def diff(self) -> Changes:
         """Returns the changes since the start, or since `reset_diff`."""

@@ -133,35 +133,46 @@ class Sandbox:
         """Runs code, or else the program in `args`, as `Client.stream` does."""
         return self._transport.events(self._routes.run(code=code, **options), run_event)
 
-    def read_file(self, path: str) -> bytes:
+    def read_file(self, path: str, *, user: str | None = None) -> bytes:
         """Reads a whole file. A relative path starts at /workspace."""
-        return self._transport.send(self._routes.read_file(path))
+        return self._transport.send(self._routes.read_file(path, user))
 
-    def download(self, path: str) -> AbstractContextManager[Iterator[bytes]]:
+    def download(
+        self, path: str, *, user: str | None = None
+    ) -> AbstractContextManager[Iterator[bytes]]:
         """Streams a file in chunks."""
-        return self._transport.chunks(self._routes.read_file(path))
+        return self._transport.chunks(self._routes.read_file(path, user))
 
     def write_file(
-        self, path: str, content: str | bytes | Iterable[bytes], *, mode: int | None = None
+        self,
+        path: str,
+        content: str | bytes | Iterable[bytes],
+        *,
+        mode: int | None = None,
+        user: str | None = None,
     ) -> None:
         """Writes a file, and any missing directories. `content` may be a binary file object."""
-        self._transport.send(self._routes.write_file(path, content, mode))
+        self._transport.send(self._routes.write_file(path, content, mode, user))
 
-    def download_tar(self, path: str = "/workspace") -> AbstractContextManager[Iterator[bytes]]:
+    def download_tar(
+        self, path: str = "/workspace", *, user: str | None = None
+    ) -> AbstractContextManager[Iterator[bytes]]:
         """Streams a directory as an uncompressed tar."""
-        return self._transport.chunks(self._routes.read_tar(path))
+        return self._transport.chunks(self._routes.read_tar(path, user))
 
-    def write_tar(self, path: str, tar: bytes | Iterable[bytes]) -> None:
+    def write_tar(
+        self, path: str, tar: bytes | Iterable[bytes], *, user: str | None = None
+    ) -> None:
         """Unpacks an uncompressed tar into a directory."""
-        self._transport.send(self._routes.write_tar(path, tar))
+        self._transport.send(self._routes.write_tar(path, tar, user))
 
-    def entries(self, path: str = "/workspace") -> list[Entry]:
+    def entries(self, path: str = "/workspace", *, user: str | None = None) -> list[Entry]:
         """Lists a directory."""
-        return self._transport.send(self._routes.entries(path))
+        return self._transport.send(self._routes.entries(path, user))
 
-    def remove(self, path: str) -> None:
+    def remove(self, path: str, *, user: str | None = None) -> None:
         """Removes a file, or a directory recursively."""
-        self._transport.send(self._routes.remove(path))
+        self._transport.send(self._routes.remove(path, user))
 
     def diff(self) -> Changes:
         """Returns the changes since the start, or since `reset_diff`."""

@@ -34,6 +34,8 @@ class Machine(TypedDict, total=False):
 
 class ProcessOptions(TypedDict, total=False):
     env: Mapping[str, str] | None
+    user: str | None
+    cwd: str | None
     files: Mapping[str, str | bytes | File] | None
     labels: Mapping[str, str] | None
 

@@ -39,6 +39,10 @@ def _ignore(_: object) -> None:
     pass
 
 
+def _file(path: str, user: str | None) -> dict[str, str]:
+    return {"path": path} if user is None else {"path": path, "user": user}
+
+
 def _get(path: str, parse: Callable[[Any], T], /, **query: str) -> Call[T]:
     return Call("GET", path, lambda body: parse(json.loads(body)), query)
 
@@ -108,27 +112,29 @@ class SandboxRoutes:
     def fork(self, count: int) -> Call[list[Description]]:
         return _post(f"{self.path}/forks", _descriptions, {"count": count})
 
-    def read_file(self, path: str) -> Call[bytes]:
-        return Call("GET", f"{self.path}/file", bytes, {"path": path})
+    def read_file(self, path: str, user: str | None = None) -> Call[bytes]:
+        return Call("GET", f"{self.path}/file", bytes, _file(path, user))
 
-    def write_file(self, path: str, content: Body, mode: int | None) -> Call[None]:
-        query = {"path": path} if mode is None else {"path": path, "mode": f"{mode:o}"}
+    def write_file(
+        self, path: str, content: Body, mode: int | None, user: str | None = None
+    ) -> Call[None]:
+        query = _file(path, user) | ({} if mode is None else {"mode": f"{mode:o}"})
         return Call("PUT", f"{self.path}/file", _ignore, query, _BYTES, content)
 
-    def remove(self, path: str) -> Call[None]:
-        return Call("DELETE", f"{self.path}/file", _ignore, {"path": path})
+    def remove(self, path: str, user: str | None = None) -> Call[None]:
+        return Call("DELETE", f"{self.path}/file", _ignore, _file(path, user))
 
-    def read_tar(self, path: str) -> Call[bytes]:
-        return Call("GET", f"{self.path}/archive", bytes, {"path": path})
+    def read_tar(self, path: str, user: str | None = None) -> Call[bytes]:
+        return Call("GET", f"{self.path}/archive", bytes, _file(path, user))
 
-    def write_tar(self, path: str, tar: Body) -> Call[None]:
-        return Call("PUT", f"{self.path}/archive", _ignore, {"path": path}, _TAR, tar)
+    def write_tar(self, path: str, tar: Body, user: str | None = None) -> Call[None]:
+        return Call("PUT", f"{self.path}/archive", _ignore, _file(path, user), _TAR, tar)
 
-    def entries(self, path: str) -> Call[list[Entry]]:
+    def entries(self, path: str, user: str | None = None) -> Call[list[Entry]]:
         def parse(body: Any) -> list[Entry]:
             return [_responses.entry(it) for it in body["entries"]]
 
-        return _get(f"{self.path}/entries", parse, path=path)
+        return _get(f"{self.path}/entries", parse, **_file(path, user))
 
     def diff(self) -> Call[Changes]:
         return _get(f"{self.path}/changes", _responses.changes)

@@ -1,23 +1,17 @@
-//! Finds the user that an imported root runs as, and makes the root usable for that user.
+//! Finds the user that an imported root runs as, and gives that user an account.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::input::{invalid, read_small, within};
-use super::unpacker::Owners;
 use crate::Changed;
-use crate::host::files;
 use crate::recipe::Inherited;
 use crate::root::tree::Tree;
-
-const STICKY: u32 = 0o1000;
 
 /// `chosen` is the recipe's `machine.user`, which wins over `named`, the `User` of an OCI config.
 pub(super) fn set_up_user(
     tree: &Tree,
-    owners: &Owners,
     chosen: Option<[u32; 2]>,
     named: &str,
 ) -> io::Result<Inherited> {
@@ -29,15 +23,6 @@ pub(super) fn set_up_user(
     let is_named = chosen.is_none() && !named.is_empty();
     let user = is_named.then(|| resolve(named, &users, &groups)).transpose()?;
     let [uid, gid] = chosen.or(user).unwrap_or(crate::Machine::DEFAULT_USER);
-    let mut gids = vec![gid];
-    if is_named {
-        // Only a bare user name gets supplementary groups.
-        let is_member = |row: &Row| row.field(3).split(',').any(|member| member == named);
-        gids.extend(groups.rows.iter().filter(|row| is_member(row)).map(|row| row.id));
-    }
-    if uid != 0 {
-        keep_access(tree, owners, uid, &gids)?;
-    }
 
     let mut inherited = Inherited { user, ..Inherited::default() };
     users.ensure(uid, "user", &format!("{gid}:user:/home/user:/bin/sh"));
@@ -48,7 +33,9 @@ pub(super) fn set_up_user(
         inherited.env.extend(["USER", "LOGNAME"].map(|it| (it.into(), name.into())));
     }
     // Use the account's home only if the user owns it. Otherwise the guest's default applies.
-    let is_own = |dir: &Path| uid == 0 || owners.get(dir).is_some_and(|it| it[0] == u64::from(uid));
+    let is_own = |dir: &Path| {
+        dir.symlink_metadata().is_ok_and(|it| uid == 0 || tree.attributes(dir, &it).owner[0] == uid)
+    };
     if home.starts_with('/') && tree.resolve(home).is_ok_and(|it| it.is_dir() && is_own(&it)) {
         inherited.env.insert("HOME".into(), home.into());
     }
@@ -79,25 +66,6 @@ fn resolve(named: &str, users: &Table, groups: &Table) -> io::Result<[u32; 2]> {
 /// Parses an ID. `u32::MAX` is rejected because it means "unchanged" to the kernel.
 fn id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX)
-}
-
-/// Root will own every file. A guest has one user, so the access that this user had as owner or
-/// group member is given to everyone.
-fn keep_access(tree: &Tree, owners: &Owners, uid: u32, gids: &[u32]) -> io::Result<()> {
-    // Walk the tree, since a path in `owners` may now lead through a symlink.
-    let walked = files::walk(tree.path(), &mut |path, metadata| {
-        let mode = metadata.mode() & 0o7777;
-        let (kept, access) = match owners.get(path) {
-            _ if metadata.is_symlink() => return Ok(()),
-            Some([owner, _]) if *owner == u64::from(uid) => (mode & !STICKY, mode >> 6 & 7),
-            Some([_, group]) if gids.iter().any(|gid| *group == u64::from(*gid)) => {
-                (mode, mode >> 3 & 7)
-            }
-            _ => return Ok(()),
-        };
-        files::set_mode(path, kept | access << 3 | access)
-    });
-    walked.map_err(io::Error::other)
 }
 
 /// `/etc/passwd` or `/etc/group`. Lines are only ever added.

@@ -1,4 +1,5 @@
 //! A host directory as a root. Symlinks are copied, never followed, and owners are ignored.
+//! So are set-ID bits, which would otherwise give root's rights in place of the owner's.
 
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
@@ -8,9 +9,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::input::within;
-use super::unpacker::{Entry, ROOT_OWNER, Unpacker};
+use super::unpacker::{Entry, Unpacker};
 use crate::error::Context;
 use crate::host::files;
+use crate::root::tree::ROOT_OWNER;
 use crate::{Changed, Error, digest};
 
 struct Found {
@@ -41,7 +43,7 @@ pub(super) fn fingerprint(dir: &Path) -> Result<String, Error> {
 
 pub(super) fn copy(dir: &Path, unpacker: &mut Unpacker) -> io::Result<()> {
     for Found { name, metadata, same_as } in list(dir).map_err(io::Error::other)? {
-        let (path, mode) = (dir.join(&name), metadata.mode());
+        let (path, mode) = (dir.join(&name), metadata.mode() & 0o1777);
         let mut add = |entry: Entry<'_>| unpacker.add(&name, ROOT_OWNER, entry);
         let added = match same_as {
             Some(first) => add(Entry::HardLink(&first)),

@@ -78,11 +78,9 @@ impl<'a> Source<'a> {
             oci::pull(self.name, &staging)?;
         }
         steps.begin(&format!("Unpacking {}", self.name), None);
-        let unpacked = Unpacker::new(tree).and_then(|mut unpacker| {
-            let settings = self.extract(&mut unpacker, &staging, steps)?;
-            Ok((settings, unpacker.into_owners()))
-        });
-        let (settings, owners) = unpacked.map_err(|cause| self.build_error(cause))?;
+        let unpacked =
+            Unpacker::new(tree).and_then(|mut it| self.extract(&mut it, &staging, steps));
+        let settings = unpacked.map_err(|cause| self.build_error(cause))?;
         files::remove(&staging)?;
         // Otherwise the disk would be stored under the wrong key.
         if self.compute_fingerprint()? != self.fingerprint {
@@ -91,7 +89,7 @@ impl<'a> Source<'a> {
 
         steps.begin("Setting up the system", None);
         system::complete_foreign(tree)?;
-        let mut inherited = accounts::set_up_user(tree, &owners, user, &settings.user)
+        let mut inherited = accounts::set_up_user(tree, user, &settings.user)
             .map_err(|cause| self.build_error(cause))?;
         inherited.env.extend(settings.env);
         Ok(inherited)

@@ -2,7 +2,7 @@
 //! Every path is resolved by [`Tree`], so none can escape it.
 
 use std::cell::Cell;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{self, ErrorKind, Read};
@@ -16,7 +16,7 @@ use tar::EntryType;
 use super::input::{invalid, within};
 use crate::Changed;
 use crate::host::files;
-use crate::root::tree::Tree;
+use crate::root::tree::{Owner, ROOT_OWNER, Tree};
 
 /// These three limits apply to all layers together.
 const MAX_ENTRIES: u64 = 2_000_000;
@@ -31,12 +31,6 @@ const MAX_DEPTH: usize = 256;
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
 
-/// A user and a group.
-pub(super) type Owner = [u64; 2];
-pub(super) const ROOT_OWNER: Owner = [0, 0];
-/// The original owner of each unpacked path, if not root. Some paths may no longer exist.
-pub(super) type Owners = HashMap<PathBuf, Owner>;
-
 pub(super) enum Entry<'a> {
     Plain(Changed<'a>),
     HardLink(&'a Path),
@@ -46,7 +40,6 @@ pub(super) enum Entry<'a> {
 
 pub(crate) struct Unpacker<'a> {
     tree: &'a Tree,
-    owners: Owners,
     /// The paths that the current layer created, and their parents. Its whiteouts skip these.
     created: HashSet<PathBuf>,
     skipped: HashSet<PathBuf>,
@@ -62,19 +55,15 @@ impl<'a> Unpacker<'a> {
     pub(crate) fn new(tree: &'a Tree) -> io::Result<Self> {
         fs::create_dir_all(tree.path())?;
         fs::set_permissions(tree.path(), fs::Permissions::from_mode(0o755))?;
-        let (owners, created, skipped, keeps_links) = Default::default();
+        let (created, skipped, keeps_links) = Default::default();
         let (entries, path_bytes, content_bytes) = (0, 0, 0);
-        Ok(Self { tree, owners, created, skipped, keeps_links, entries, path_bytes, content_bytes })
+        Ok(Self { tree, created, skipped, keeps_links, entries, path_bytes, content_bytes })
     }
 
     /// Adds the files of a package.
     pub(crate) fn package(&mut self, tar: &mut dyn Read) -> io::Result<()> {
         self.keeps_links = true;
         self.read(tar, false)
-    }
-
-    pub(super) fn into_owners(self) -> Owners {
-        self.owners
     }
 
     /// Unpacks a tar file, in which no name has a special meaning.
@@ -128,7 +117,12 @@ impl<'a> Unpacker<'a> {
         };
         let header = content.get_ref().header();
         // Some writers leave these blank.
-        let owner = [header.uid(), header.gid()].map(Result::unwrap_or_default);
+        let ids = [header.uid(), header.gid()].map(Result::unwrap_or_default);
+        // To the kernel, `u32::MAX` means "unchanged".
+        if ids.iter().any(|id| *id >= u32::MAX.into()) {
+            return Err(invalid(format!("its owner {}:{} is out of range", ids[0], ids[1])));
+        }
+        let owner = ids.map(|id| id as u32);
         let (mode, modified) = (header.mode(), header.mtime().unwrap_or_default());
         let target = content.get_ref().link_name_bytes().unwrap_or_default().into_owned();
         let target = Path::new(OsStr::from_bytes(&target));
@@ -167,17 +161,16 @@ impl<'a> Unpacker<'a> {
             return if is_dir { Ok(()) } else { Err(invalid("the root must be a directory")) };
         };
         self.record_created(&path)?;
-        self.owners.remove(&path);
         match entry {
             Entry::Plain(Changed::Directory(_)) if self.keeps_links && path.is_symlink() => {
-                self.tree.create_dir(&name).map_err(io::Error::other)?;
+                return self.tree.create_dir(&name).map(drop).map_err(io::Error::other);
             }
             Entry::Plain(change) => self.tree.apply(&name, change)?,
             Entry::HardLink(target) => return self.hard_link(&name, path, target),
             Entry::Special => return self.skip(path),
         }
         if owner != ROOT_OWNER {
-            self.owners.insert(path, owner);
+            self.tree.apply(&name, Changed::Owner(owner))?;
         }
         Ok(())
     }
@@ -199,24 +192,14 @@ impl<'a> Unpacker<'a> {
         let no_file = || {
             invalid(format!("it is a hard link to {target:?}, which is not a file in the archive"))
         };
-        let original =
-            self.locate(&absolute_name(target).map_err(|_| no_file())?)?.ok_or_else(no_file)?;
+        let first = absolute_name(target).map_err(|_| no_file())?;
+        let original = self.locate(&first)?.ok_or_else(no_file)?;
         match original.symlink_metadata() {
             Ok(found) if !found.is_dir() => {}
             Err(_) if self.skipped.contains(&original) => return self.skip(path),
             _ => return Err(no_file()),
         }
-        if original == path {
-            return Ok(());
-        }
-        if let Some(owner) = self.owners.get(&original).copied() {
-            self.owners.insert(path.clone(), owner);
-        }
-        let parent = name.parent().expect("the root is not a link");
-        self.tree.create_dir(parent).map_err(io::Error::other)?;
-        files::remove(&path).map_err(io::Error::other)?;
-        // This does not follow `original`, should it be a symbolic link.
-        fs::hard_link(original, path)
+        self.tree.apply(name, Changed::HardLink(&first))
     }
 
     fn skip(&mut self, path: PathBuf) -> io::Result<()> {

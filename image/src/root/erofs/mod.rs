@@ -1,5 +1,7 @@
 //! Packs a tree into an uncompressed EROFS file.
 
+mod inodes;
+
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -14,14 +16,19 @@ const SUPERBLOCK_OFFSET: u64 = 1024;
 const MAGIC: u32 = 0xE0F5_E1E2;
 const BLOCK_BITS: u8 = 12;
 
+/// The tree must have been normalized.
 pub(crate) fn pack(tree: &Tree, work: &Path, disk: &Path) -> Result<(), Error> {
     let action = "pack the root disk";
     let mut mkfs = process::command("mkfs.erofs", work);
     // -x-1 leaves extended attributes out. Blocks are a page long by default.
     mkfs.args(["--all-root", "-x-1", "-U", UUID]).arg(format!("-T{FILE_TIME}"));
+    let attributes = tree.hidden_attributes();
+    if attributes.values().flat_map(|it| it.owner).any(|id| id > u16::MAX.into()) {
+        mkfs.arg("-Eforce-inode-extended");
+    }
     process::run(action, mkfs.arg(disk).arg(tree.path()))?;
     if is_complete(disk)? {
-        return Ok(());
+        return inodes::set_attributes(disk, &attributes).context("set the owners in", disk);
     }
     let detail = "mkfs.erofs did not write a complete file system with 4 KiB blocks".into();
     Err(Error::Build { action: action.into(), detail })
