@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use oncevm_snapshot::{Snapshot, receive, send};
+use oncevm_snapshot::{Snapshot, ram_ranges, receive, send};
 use oncevm_test_driver::model::Choices;
 use oncevm_test_driver::model::saved::edit;
-use vm_memory::{Bytes, GuestAddress};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
 const PAGE: usize = 4096;
 
@@ -13,7 +13,7 @@ const PAGE: usize = 4096;
 pub(crate) fn check_state_file(choices: &mut Choices<'_>) {
     let memory = [7; PAGE];
     let len = choices.below(32);
-    let mut state = state_file(&memory, choices.bytes(len));
+    let mut state = state_file(&memory, choices.bytes(len), [0; 8]);
     edit(&mut state, choices);
     if choices.one_in(2)
         && let Some((body, checksum)) = state.split_last_chunk_mut()
@@ -24,18 +24,23 @@ pub(crate) fn check_state_file(choices: &mut Choices<'_>) {
     fs::write(dir.path().join("state"), &state).unwrap();
     fs::write(dir.path().join("memory"), memory).unwrap();
 
-    let machine = state.get(32..state.len().saturating_sub(4));
-    let expected = machine.filter(|machine| state == state_file(&memory, machine));
+    // Without a disk or changes, any checksums of those will do.
+    let expected = state.split_last_chunk::<20>().and_then(|(start, end)| {
+        let (machine, checksums) = (start.get(32..)?, *end.first_chunk()?);
+        (state == state_file(&memory, machine, checksums)).then_some(machine)
+    });
     assert_eq!(Snapshot::open(dir.path()).as_ref().map(Snapshot::machine).ok(), expected);
 }
 
-fn state_file(memory: &[u8], machine: &[u8]) -> Vec<u8> {
-    let fields: [&[u8]; 5] = [
-        b"ONCEVMSS\x01\0\0\0",
+fn state_file(memory: &[u8], machine: &[u8], other_checksums: [u8; 8]) -> Vec<u8> {
+    let fields: [&[u8]; 7] = [
+        b"ONCEVMSS\x02\0\0\0",
         &crc32fast::hash(memory).to_le_bytes(),
         &(memory.len() as u64).to_le_bytes(),
         &(machine.len() as u64).to_le_bytes(),
         machine,
+        &other_checksums,
+        &[0; 8],
     ];
     let body = fields.concat();
     [&body[..], &crc32fast::hash(&body).to_le_bytes()].concat()
@@ -50,7 +55,7 @@ pub(crate) fn check_stream(choices: &mut Choices<'_>) {
 
     let dir = tempfile::tempdir().unwrap();
     let disk_size = disk_size.map(|size| size as u64);
-    let outcome = receive(&stream[..], dir.path(), memory_size as u64, disk_size);
+    let outcome = receive(&stream[..], dir.path(), None, memory_size as u64, disk_size);
     let files = ["memory", "disk"].map(|name| fs::read(dir.path().join(name)).unwrap_or_default());
     assert_eq!(files.each_ref().map(Vec::len), sizes);
     let Some((expected, machine)) = replay(&stream, sizes) else {
@@ -58,17 +63,41 @@ pub(crate) fn check_stream(choices: &mut Choices<'_>) {
     };
     outcome.unwrap();
     assert!(files == expected);
-    assert!(fs::read(dir.path().join("state")).unwrap() == state_file(&files[0], machine));
+    let checksums = u64::from(crc32fast::hash(&files[1])).to_le_bytes();
+    assert!(
+        fs::read(dir.path().join("state")).unwrap() == state_file(&files[0], machine, checksums)
+    );
     let snapshot = Snapshot::open(dir.path()).unwrap();
-    assert_eq!(snapshot.open_disk().is_ok(), disk_size.is_some());
+    assert_eq!(snapshot.open_disk(1024).is_ok(), disk_size.is_some());
 
     if choices.one_in(4) {
         let (memory, mut again) = (snapshot.map().unwrap(), Vec::new());
         let disk = disk_size.map(|_| Ok((0, files[1].clone())));
-        send(&mut again, machine, &memory, disk.into_iter()).unwrap();
+        let all = ram_ranges(memory_size as u64).collect();
+        send(&mut again, machine, (&memory, None, all), disk.into_iter()).unwrap();
         assert!(replay(&again, sizes) == Some((expected, machine)));
         memory.write_slice(b"private", GuestAddress(0)).unwrap();
         snapshot.verify().unwrap();
+        check_changes(&snapshot, &memory, choices);
+    }
+}
+
+/// The stream of a clone gives its memory, and a damaged one nothing larger that cannot be mapped.
+fn check_changes(origin: &Snapshot, memory: &GuestMemoryMmap, choices: &mut Choices<'_>) {
+    let (size, mut stream) = (memory.last_addr().0 + 1, Vec::new());
+    let written = ram_ranges(PAGE as u64).collect();
+    send(&mut stream, b"", (memory, Some(&origin.origin()), written), [].into_iter()).unwrap();
+    let is_whole = choices.one_in(4);
+    if !is_whole {
+        edit(&mut stream, choices);
+    }
+    let dir = tempfile::tempdir().unwrap();
+    let outcome = receive(&stream[..], dir.path(), Some(origin), size, None);
+    assert!(fs::metadata(dir.path().join("changes")).map_or(0, |it| it.len()) <= size);
+    let mapped = Snapshot::open(dir.path()).and_then(|it| it.map());
+    assert_eq!(outcome.is_ok(), mapped.is_ok());
+    if is_whole {
+        assert_eq!(&mapped.unwrap().read_obj::<[u8; 7]>(GuestAddress(0)).unwrap(), b"private");
     }
 }
 

@@ -6,23 +6,29 @@
 //! This crate is a part of oncevm. What `oncevm-executor` or `oncevm-vmm` does not export may
 //! change in any release.
 
+mod changes;
 mod memory;
+mod ram;
+mod stamped;
 mod state;
 mod stream;
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use vm_memory::GuestMemoryMmap;
 
+use crate::memory::Checksum;
+pub use crate::ram::{end_of_ram, ram_ranges};
+use crate::stamped::{StampedFile, flush_and_stamp};
 use crate::state::State;
-pub use crate::stream::{receive, send};
+pub use crate::stream::{Origin, receive, send};
 
 const STATE_FILE: &str = "state";
 const MEMORY_FILE: &str = "memory";
+const CHANGES_FILE: &str = "changes";
 const DISK_FILE: &str = "disk";
 
 /// Bytes of a disk, and their offset. What no extent covers is zero.
@@ -65,40 +71,47 @@ fn invalid(path: &Path, reason: String) -> Error {
 
 /// Writes a snapshot into `dir`, which must not hold one: a mapped file is never rewritten.
 ///
-/// `memory` is one region at address zero, and must not change during the call. The state file
+/// `memory` must not change during the call. `disk` is a size, and extents in order. The state file
 /// appears last and by rename, so an interrupted write leaves nothing that opens.
-pub fn write(dir: &Path, machine: &[u8], memory: &GuestMemoryMmap) -> Result<(), Error> {
-    fs::create_dir_all(dir).map_err(failed("create", dir))?;
-
-    let path = dir.join(MEMORY_FILE);
-    let (memory_size, memory_checksum) = create_read_only(&path)
-        .and_then(|file| memory::write(&file, memory))
-        .map_err(failed("write", &path))?;
-    publish(dir, &State { memory_size, memory_checksum, machine: machine.to_vec() })
-}
-
-/// Gives the snapshot that is about to be written into `dir` a disk of `size` bytes.
-pub fn write_disk(
+pub fn write(
     dir: &Path,
-    size: u64,
-    mut extents: impl Iterator<Item = io::Result<Extent>>,
+    machine: &[u8],
+    memory: &GuestMemoryMmap,
+    disk: Option<(u64, &mut dyn Iterator<Item = io::Result<Extent>>)>,
 ) -> Result<(), Error> {
     fs::create_dir_all(dir).map_err(failed("create", dir))?;
-    let path = dir.join(DISK_FILE);
+    let mut state = State { machine: machine.to_vec(), ..State::default() };
+    let path = dir.join(MEMORY_FILE);
     let written = create_read_only(&path).and_then(|file| {
-        file.set_len(size)?;
-        extents.try_for_each(|extent| extent.and_then(|(at, bytes)| file.write_all_at(&bytes, at)))
+        (state.memory_size, state.memory_checksum) = memory::write(&file, memory)?;
+        flush_and_stamp(&file, state.memory_checksum)
     });
-    written.map_err(failed("write", &path))
+    written.map_err(failed("write", &path))?;
+    if let Some((size, extents)) = disk {
+        let path = dir.join(DISK_FILE);
+        state.disk_checksum = write_disk(&path, size, extents).map_err(failed("write", &path))?;
+    }
+    publish(dir, &state)
+}
+
+/// Returns its checksum.
+fn write_disk(
+    path: &Path,
+    size: u64,
+    extents: impl Iterator<Item = io::Result<Extent>>,
+) -> io::Result<u32> {
+    let (file, mut checksum) = (create_read_only(path)?, Checksum::default());
+    file.set_len(size)?;
+    for extent in extents {
+        let (offset, bytes) = extent?;
+        checksum.add(&bytes, offset);
+        file.write_all_at(&bytes, offset)?;
+    }
+    let checksum = checksum.finish(size);
+    flush_and_stamp(&file, checksum).map(|()| checksum)
 }
 
 fn publish(dir: &Path, state: &State) -> Result<(), Error> {
-    let disk = dir.join(DISK_FILE);
-    if disk.exists() {
-        File::open(&disk)
-            .and_then(|file| memory::flush_and_stamp(&file, state.memory_checksum))
-            .map_err(failed("write", &disk))?;
-    }
     let draft = dir.join("state.draft");
     create_read_only(&draft)
         .and_then(|mut file| file.write_all(&state.encode()).and_then(|()| file.sync_all()))
@@ -116,17 +129,15 @@ fn create_read_only(path: &Path) -> io::Result<File> {
 #[derive(Debug)]
 pub struct Snapshot {
     state: State,
-    memory: File,
-    memory_path: PathBuf,
-    /// The memory file's mtime when it was opened. In a copy of the file, this is not the stamp.
-    modified: Option<SystemTime>,
+    memory: StampedFile,
+    changes: Option<StampedFile>,
 }
 
 impl Snapshot {
     /// Opens the snapshot in `dir`.
     ///
-    /// The state's checksum and the memory file's length are always checked. The memory's checksum
-    /// is checked if the file was written to or replaced; [`Self::verify`] checks it anyway.
+    /// The state's checksum and the lengths of the memory's files are always checked. Their
+    /// checksums are checked if they were written to or replaced; [`Self::verify`] does it anyway.
     pub fn open(dir: &Path) -> Result<Self, Error> {
         let path = dir.join(STATE_FILE);
         let mut bytes = Vec::with_capacity(16 << 10);
@@ -134,26 +145,18 @@ impl Snapshot {
             .and_then(|file| file.take(state::MAX_SIZE).read_to_end(&mut bytes))
             .map_err(failed("read", &path))?;
         let state = State::decode(&bytes).map_err(|reason| invalid(&path, reason))?;
-
-        let memory_path = dir.join(MEMORY_FILE);
-        let memory = File::open(&memory_path).map_err(failed("open", &memory_path))?;
-        let snapshot = Self { state, memory, memory_path, modified: None };
-        let metadata = snapshot.checked_metadata()?;
-        if !memory::is_untouched(&metadata, snapshot.state.memory_checksum) {
-            snapshot.verify()?;
-        }
-        Ok(Self { modified: metadata.modified().ok(), ..snapshot })
+        let memory =
+            StampedFile::open(dir.join(MEMORY_FILE), state.memory_size, state.memory_checksum)?;
+        let length = changes::total_length(&state.changes);
+        let open = || StampedFile::open(dir.join(CHANGES_FILE), length, state.changes_checksum);
+        let changes = (length > 0).then(open).transpose()?;
+        Ok(Self { state, memory, changes })
     }
 
-    /// Reads the whole memory file and compares it with its checksum.
+    /// Reads all of the memory and compares it with its checksums.
     pub fn verify(&self) -> Result<(), Error> {
-        self.checked_metadata()?;
-        let checksum = memory::checksum(&self.memory, self.state.memory_size)
-            .map_err(failed("read", &self.memory_path))?;
-        if checksum != self.state.memory_checksum {
-            return Err(invalid(&self.memory_path, "its checksum does not match".into()));
-        }
-        Ok(())
+        self.memory.verify()?;
+        self.changes.iter().try_for_each(StampedFile::verify)
     }
 
     /// The payload that [`write()`] was given.
@@ -161,34 +164,35 @@ impl Snapshot {
         &self.state.machine
     }
 
-    /// Opens its disk. That has no checksum, so one that was written to or replaced is refused.
-    pub fn open_disk(&self) -> Result<File, Error> {
-        let path = self.memory_path.with_file_name(DISK_FILE);
-        let file = File::open(&path).map_err(failed("open", &path))?;
-        let metadata = file.metadata().map_err(failed("inspect", &path))?;
-        match memory::is_untouched(&metadata, self.state.memory_checksum) {
-            true => Ok(file),
-            false => Err(invalid(&path, "it has changed since it was written".into())),
-        }
+    /// What [`send`] needs to save only the changes of a clone.
+    pub fn origin(&self) -> Origin {
+        Origin { memory_checksum: self.state.memory_checksum, changes: self.state.changes.clone() }
     }
 
-    /// Maps the memory privately: clean pages are shared, and writes never reach the file.
+    /// Its directory, if that now has another memory file.
+    pub fn replaced_in(&self) -> Option<&Path> {
+        let (named, opened) =
+            (self.memory.path.metadata().ok()?, self.memory.file.metadata().ok()?);
+        self.memory.path.parent().filter(|_| named.ino() != opened.ino())
+    }
+
+    /// Opens its disk of `size` bytes, with the checks that the memory gets.
+    pub fn open_disk(&self, size: u64) -> Result<File, Error> {
+        let path = self.memory.path.with_file_name(DISK_FILE);
+        Ok(StampedFile::open(path, size, self.state.disk_checksum)?.file)
+    }
+
+    /// Maps the memory privately: clean pages are shared, and writes never reach the files.
     pub fn map(&self) -> Result<GuestMemoryMmap, Error> {
         // Touching a page past the end of a file is SIGBUS, so look again before each mapping.
-        if self.checked_metadata()?.modified().ok() != self.modified {
-            self.verify()?;
+        self.memory.check()?;
+        let mut memory = memory::map_private(&self.memory.file, self.state.memory_size)
+            .map_err(failed("map", &self.memory.path))?;
+        if let Some(changes) = &self.changes {
+            changes.check()?;
+            changes::map_over(&mut memory, &changes.file, &self.state.changes)
+                .map_err(failed("map", &changes.path))?;
         }
-        memory::map_private(&self.memory, self.state.memory_size)
-            .map_err(failed("map", &self.memory_path))
-    }
-
-    fn checked_metadata(&self) -> Result<fs::Metadata, Error> {
-        let metadata = self.memory.metadata().map_err(failed("inspect", &self.memory_path))?;
-        let (found, expected) = (metadata.len(), self.state.memory_size);
-        if found != expected {
-            let reason = format!("it has {found} bytes instead of {expected}");
-            return Err(invalid(&self.memory_path, reason));
-        }
-        Ok(metadata)
+        Ok(memory)
     }
 }

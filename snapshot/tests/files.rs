@@ -20,7 +20,7 @@ fn memory() -> GuestMemoryMmap {
 
 fn saved() -> TempDir {
     let dir = TempDir::new().unwrap();
-    oncevm_snapshot::write(dir.path(), b"machine", &memory()).unwrap();
+    oncevm_snapshot::write(dir.path(), b"machine", &memory(), None).unwrap();
     dir
 }
 
@@ -53,9 +53,10 @@ fn the_files_have_the_documented_layout_modes_holes_and_stamp() {
     assert_eq!([&state, &memory].map(|it| it.metadata().unwrap().mode() & 0o777), [0o400; 2]);
 
     let checksum = crc32fast::hash(&fs::read(&memory).unwrap());
-    let mut expected = b"ONCEVMSS\x01\0\0\0".to_vec();
+    let mut expected = b"ONCEVMSS\x02\0\0\0".to_vec();
     expected.extend(checksum.to_le_bytes());
     expected.extend(b"\0\0\x80\0\0\0\0\0\x07\0\0\0\0\0\0\0machine");
+    expected.extend([0; 16]);
     expected.extend(crc32fast::hash(&expected).to_le_bytes());
     assert_eq!(fs::read(state).unwrap(), expected);
 
@@ -114,7 +115,7 @@ fn changed_memory_is_refused_and_a_faithful_copy_is_not() {
 #[test]
 fn a_snapshot_is_never_overwritten() {
     let dir = saved();
-    assert!(oncevm_snapshot::write(dir.path(), b"other", &memory()).is_err());
+    assert!(oncevm_snapshot::write(dir.path(), b"other", &memory(), None).is_err());
     assert_eq!(Snapshot::open(dir.path()).unwrap().machine(), b"machine");
 }
 
@@ -130,7 +131,7 @@ fn every_pattern_of_zero_pages_reads_back() {
     memory.write_slice(&bytes, GuestAddress(0)).unwrap();
     let parent = TempDir::new().unwrap();
     let dir = parent.path().join("not/there/yet");
-    oncevm_snapshot::write(&dir, b"", &memory).unwrap();
+    oncevm_snapshot::write(&dir, b"", &memory, None).unwrap();
     assert!(fs::read(dir.join("memory")).unwrap() == bytes);
     Snapshot::open(&dir).unwrap().verify().unwrap();
 }
@@ -152,7 +153,7 @@ fn the_stamped_memory_of_another_snapshot_is_refused() {
     let (dir, other) = (saved(), TempDir::new().unwrap());
     let changed = memory();
     changed.write_obj(7u32, MARK).unwrap();
-    oncevm_snapshot::write(other.path(), b"machine", &changed).unwrap();
+    oncevm_snapshot::write(other.path(), b"machine", &changed, None).unwrap();
     fs::rename(other.path().join("memory"), dir.path().join("memory")).unwrap();
     assert!(refusal(&dir).contains("memory is unusable: its checksum does not match"));
 }
@@ -165,7 +166,7 @@ fn a_foreign_newer_or_longer_state_file_is_refused() {
     for_writing(&path);
     for (bytes, reason) in [
         ([b"SOMEFILE", &good[8..]].concat(), "it is not a oncevm state file"),
-        ([&good[..8], &[2], &good[9..]].concat(), "format version 2, and this build reads 1"),
+        ([&good[..8], &[3], &good[9..]].concat(), "format version 3, and this build reads 2"),
         ([&good[..24], &[0xff; 8], &good[32..]].concat(), "it is truncated"),
         ([&good[..], &[0]].concat(), "its checksum does not match"),
         ([&good[..32], b"M", &good[33..]].concat(), "its checksum does not match"),
@@ -179,7 +180,7 @@ fn a_foreign_newer_or_longer_state_file_is_refused() {
 fn a_write_that_fails_part_way_leaves_nothing_that_opens() {
     let dir = TempDir::new().unwrap();
     fs::create_dir(dir.path().join("state.draft")).unwrap();
-    assert!(oncevm_snapshot::write(dir.path(), b"machine", &memory()).is_err());
+    assert!(oncevm_snapshot::write(dir.path(), b"machine", &memory(), None).is_err());
     assert!(refusal(&dir).contains("state: No such file"));
 }
 

@@ -29,8 +29,9 @@ fn an_image_boots_in_a_confined_worker() {
         let worker = eventually(|| workers(id).into_iter().find(|pid| is_confined(*pid)));
         assert_layers(worker, 64);
         // Neither /dev/kvm, nor the kernel's file, nor a snapshot.
-        let held = descriptors(worker, &["socket:", "kvm-vm", "kvm-vcpu", ".erofs", "/null"]);
-        assert_eq!(held, [2, 1, 1, 1, 2]);
+        let held =
+            descriptors(worker, &["socket:", "kvm-vm", "kvm-vcpu", ".erofs", "/pagemap", "/null"]);
+        assert_eq!(held, [2, 1, 1, 1, 1, 2]);
         worker
     });
     command.kill().and_then(|()| command.wait()).unwrap();

@@ -22,8 +22,8 @@ const AS_ANOTHER_USER: [&str; 5] = [
 
 fn assert_confined(pid: u32) {
     assert_layers(pid, 256);
-    let kinds = ["socket:", "kvm-vm", "kvm-vcpu", ".erofs", "/memory", "/null"];
-    assert_eq!(descriptors(pid, &kinds), [2, 1, 1, 1, 1, 2]);
+    let kinds = ["socket:", "kvm-vm", "kvm-vcpu", ".erofs", "/memory", "/pagemap", "/null"];
+    assert_eq!(descriptors(pid, &kinds), [2, 1, 1, 1, 1, 1, 2]);
 }
 
 pub(crate) fn assert_layers(pid: u32, guest_mib: u64) {

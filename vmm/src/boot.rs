@@ -4,7 +4,8 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use vm_memory::{GuestAddress, GuestMemoryMmap};
+use oncevm_snapshot::{end_of_ram, ram_ranges};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
 use crate::bus::{self, Devices};
 use crate::disk::HostDisk;
@@ -60,7 +61,7 @@ impl BootConfig {
         self
     }
 
-    /// The memory size, from 2 to 3,072 MiB.
+    /// The memory size, from 2 to 65,536 MiB.
     pub fn memory_mib(mut self, mib: u32) -> Self {
         self.memory_mib = mib;
         self
@@ -123,11 +124,14 @@ impl Vm {
     pub fn boot(host: &Host, config: &BootConfig, channel: UnixStream) -> Result<Self, Error> {
         config.check()?;
         let disks = config.open_disks()?;
-        let size = (config.memory_mib as usize) << 20;
-        let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), size)])
+        let ranges = ram_ranges(end_of_ram(u64::from(config.memory_mib) << 20));
+        let ranges = ranges.map(|it| (GuestAddress(it.start), (it.end - it.start) as usize));
+        let memory = GuestMemoryMmap::from_ranges(&Vec::from_iter(ranges))
             .map_err(|error| Error::Config(format!("no memory for the guest: {error}")))?;
+        // The devices reach all memory, but Linux would clear a bounce buffer of 64 MiB for them.
+        let bounce = if memory.num_regions() > 1 { " swiotlb=noforce" } else { "" };
         let command_line = format!(
-            "{} earlyprintk=ttyS0,keep {} {}",
+            "{}{bounce} earlyprintk=ttyS0,keep {} {}",
             host.kernel_arguments(),
             bus::kernel_arguments(disks.len()),
             config.arguments

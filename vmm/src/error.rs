@@ -31,7 +31,16 @@ pub enum Error {
 #[doc(hidden)]
 impl From<oncevm_snapshot::Error> for Error {
     fn from(error: oncevm_snapshot::Error) -> Self {
-        Self::Snapshot(error.to_string())
+        let is_shortage = |cause: &io::Error| {
+            matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
+        };
+        match error {
+            // It says nothing of the snapshot, which must not be given up for it.
+            oncevm_snapshot::Error::Io { cause, .. } if is_shortage(&cause) => {
+                Self::Os { operation: "use a snapshot's files", cause }
+            }
+            error => Self::Snapshot(error.to_string()),
+        }
     }
 }
 

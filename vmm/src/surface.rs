@@ -73,7 +73,7 @@ fn addresses() -> Section {
         "addresses",
         "Any other address or port reads as all ones, and ignores a write.",
         [
-            ("memory", format!("0x0: at most {MAX_MEMORY_MIB} MiB")),
+            ("memory", format!("0x0: at most {MAX_MEMORY_MIB} MiB, with a gap from 3 to 4 GiB")),
             ("virtio-mmio", windows),
             (
                 "IOAPIC",

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use kvm_ioctls::VmFd;
-use oncevm_snapshot::Snapshot;
+use oncevm_snapshot::{Snapshot, end_of_ram};
 
 use crate::bus::Devices;
 use crate::control::lock;
@@ -32,29 +32,43 @@ impl Template {
         dir: &Path,
         disks: impl IntoIterator<Item = File>,
     ) -> Result<Self, Error> {
+        let disks = HostDisk::read_only(&disks.into_iter().map(Arc::new).collect::<Vec<_>>())?;
+        Self::open_with(host, dir, disks)
+    }
+
+    fn open_with(host: &Host, dir: &Path, disks: Vec<HostDisk>) -> Result<Self, Error> {
         let snapshot = Snapshot::open(dir)?;
         let saved = SavedVm::decode(snapshot.machine(), host).map_err(|reason| {
             Error::Snapshot(format!("the snapshot in {} is unusable: {reason}", dir.display()))
         })?;
-        let disks = HostDisk::read_only(&disks.into_iter().map(Arc::new).collect::<Vec<_>>())?;
         saved.devices.check_disks(&disks)?;
-        let scratch_base = saved.devices.scratch.as_ref().map(|_| snapshot.open_disk());
+        let scratch_base = saved.devices.scratch.as_ref().map(|it| snapshot.open_disk(it.size));
         let scratch_base = scratch_base.transpose()?.map(Arc::new);
         let (host, empty_vm) = (host.clone(), Mutex::default());
         Ok(Self { host, snapshot, saved, disks, scratch_base, console: false, empty_vm })
     }
 
-    /// Makes a snapshot in `dir` of what [`Vm::send`] wrote, for a VM of these sizes. The sender
-    /// need not be trusted: it cannot make the files any larger.
+    /// Makes a snapshot in `dir` of what [`Vm::send`] wrote, for a VM of these sizes that was
+    /// booted or is a clone of `origin`. The sender need not be trusted: it cannot make the files
+    /// any larger.
     #[doc(hidden)]
     pub fn receive(
         input: impl Read,
         dir: &Path,
+        origin: Option<&Self>,
         memory_mib: u32,
         scratch_mib: Option<u32>,
     ) -> Result<(), Error> {
         let bytes = |mib| u64::from(mib) << 20;
-        Ok(oncevm_snapshot::receive(input, dir, bytes(memory_mib), scratch_mib.map(bytes))?)
+        let (origin, end) = (origin.map(|it| &it.snapshot), end_of_ram(bytes(memory_mib)));
+        Ok(oncevm_snapshot::receive(input, dir, origin, end, scratch_mib.map(bytes))?)
+    }
+
+    /// Opens the snapshot that has taken this one's place in its directory, if one has.
+    #[doc(hidden)]
+    pub fn replacement(&self) -> Result<Option<Self>, Error> {
+        let open = |dir| Self::open_with(&self.host, dir, self.disks.clone());
+        self.snapshot.replaced_in().map(open).transpose()
     }
 
     /// Gives each clone a UART, for debugging. See [`Vm::console`].
@@ -107,7 +121,8 @@ impl Template {
         *lock(&machine.ioapic) = saved.ioapic.clone();
         let devices = Devices::restore(&saved.devices, channel, disks, &machine.memory)?;
         let devices = if self.console { devices.with_console() } else { devices };
-        Vm::start(&self.host, machine, vcpus, devices, saved.tsc_khz, Some(saved.clock))
+        let restored = Some((saved.clock, self.snapshot.origin()));
+        Vm::start(&self.host, machine, vcpus, devices, saved.tsc_khz, restored)
     }
 }
 

@@ -6,6 +6,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use oncevm_snapshot::Origin;
+
 use crate::bus::Devices;
 use crate::control::{Control, Stop, lock};
 use crate::error::{Context, Error};
@@ -28,6 +30,8 @@ pub struct Vm {
     tsc_khz: u32,
     /// The guest's clock when it was paused. It resumes from this value, so the guest sees no gap.
     paused_clock: Option<u64>,
+    /// `None` if it was booted.
+    origin: Option<Origin>,
 }
 
 impl Vm {
@@ -37,7 +41,7 @@ impl Vm {
         vcpus: Vec<kvm_ioctls::VcpuFd>,
         devices: Devices,
         tsc_khz: u32,
-        paused_clock: Option<u64>,
+        restored: Option<(u64, Origin)>,
     ) -> Result<Self, Error> {
         vcpus.iter().try_for_each(kick::arm).context("set a vCPU's signal mask")?;
         let vcpus = vcpus.into_iter().map(Mutex::new).collect();
@@ -45,7 +49,9 @@ impl Vm {
         let shared = Arc::new(Shared { control, targets, vcpus, devices, machine });
         let host = host.info.clone();
         let vcpu_threads = Vec::new();
-        let mut vm = Self { host, shared, vcpu_threads, running: false, tsc_khz, paused_clock };
+        let (paused_clock, origin) = restored.unzip();
+        let mut vm =
+            Self { host, shared, vcpu_threads, running: false, tsc_khz, paused_clock, origin };
         for index in 0..vm.shared.vcpus.len() {
             let shared = vm.shared.clone();
             let builder = thread::Builder::new().name("oncevm-vcpu".into()).stack_size(STACK_SIZE);
@@ -100,19 +106,21 @@ impl Vm {
     /// Bytes that are still in the channel's socket are not part of the snapshot.
     pub fn save(&mut self, dir: &Path) -> Result<(), Error> {
         let state = self.pause_and_encode()?;
-        if let Some(scratch) = self.shared.devices.scratch() {
-            oncevm_snapshot::write_disk(dir, scratch.size(), scratch.extents())?;
-        }
-        Ok(oncevm_snapshot::write(dir, &state, &self.shared.machine.memory)?)
+        let scratch = self.shared.devices.scratch();
+        let mut extents = scratch.iter().flat_map(|scratch| scratch.extents());
+        let disk = scratch.as_ref().map(|scratch| (scratch.size(), &mut extents as _));
+        Ok(oncevm_snapshot::write(dir, &state, &self.shared.machine.memory, disk)?)
     }
 
     /// Like [`Self::save`], but writes a stream for [`crate::Template::receive`] and opens no file.
+    /// It has only the memory that the guest has written, by this process's `page_map`.
     #[doc(hidden)]
-    pub fn send(&mut self, out: impl Write) -> Result<(), Error> {
+    pub fn send(&mut self, out: impl Write, page_map: &File) -> Result<(), Error> {
         let state = self.pause_and_encode()?;
-        let scratch = self.shared.devices.scratch();
+        let (memory, scratch) = (&self.shared.machine.memory, self.shared.devices.scratch());
+        let written = pages::written(memory, page_map).context("read the page map")?;
         let extents = scratch.iter().flat_map(|scratch| scratch.extents());
-        oncevm_snapshot::send(out, &state, &self.shared.machine.memory, extents)
+        oncevm_snapshot::send(out, &state, (memory, self.origin.as_ref(), written), extents)
             .context("send a snapshot")
     }
 
@@ -169,7 +177,11 @@ impl Vm {
     /// Like [`Self::written_pages`], with a `/proc/self/pagemap` that is already open.
     #[doc(hidden)]
     pub fn written_pages_in(&self, page_map: &File) -> Result<Vec<u32>, Error> {
-        pages::written(&self.shared.machine.memory, page_map).context("read the page map")
+        let ranges = pages::written(&self.shared.machine.memory, page_map);
+        let ranges = ranges.context("read the page map")?.into_iter();
+        Ok(ranges
+            .flat_map(|it| (it.start / pages::PAGE) as u32..(it.end / pages::PAGE) as u32)
+            .collect())
     }
 
     /// Takes private copies of these pages now, and has KVM map them where it can. That spares the

@@ -10,6 +10,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::retry_on_intr;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::confine::{Cgroup, Cgroups, Confinement};
 use crate::error::{Context, Error};
@@ -46,8 +47,8 @@ pub fn main() -> i32 {
 struct Launcher {
     executor: OwnedFd,
     source: Option<Source>,
-    /// `/proc`, if workers count their pages. Each closes it before its guest runs.
-    proc_dir: Option<File>,
+    /// `/proc`, for each worker's page map. It closes this before its guest runs.
+    proc_dir: File,
     confinement: Confinement,
     cgroups: Option<Cgroups>,
     workers: HashMap<Pid, Option<Cgroup>>,
@@ -78,8 +79,7 @@ impl Launcher {
                 "the worker is version {VERSION}, the executor {version}"
             )));
         }
-        let Setup { guest, boot, cgroup, counts_pages } =
-            setup.context("read the launcher's setup")?;
+        let Setup { guest, boot, cgroup } = setup.context("read the launcher's setup")?;
         let files = match boot {
             Some(_) => socket.receive_with::<u8>().context("receive the files of a boot")?.1,
             None => Vec::new(),
@@ -97,10 +97,7 @@ impl Launcher {
                 .context("watch the executor")?,
             source: guest.as_ref().map(|guest| Source::open(guest, boot, files)).transpose()?,
             cgroups: cgroup.map(|dir| Cgroups::open(&dir, guest.as_ref())).transpose()?,
-            proc_dir: counts_pages
-                .then(|| File::open("/proc"))
-                .transpose()
-                .context("open /proc")?,
+            proc_dir: File::open("/proc").context("open /proc")?,
             // Last, since no path can be opened after it.
             confinement: Confinement::prepare(guest.as_ref()),
             workers: HashMap::new(),
@@ -214,7 +211,7 @@ impl Launcher {
     /// Closes the rest, such as the cgroups' directory, which would lead out of the empty root.
     fn into_worker(self, Child { launcher, joined, is_spare }: Child) -> worker::Forked {
         let Self { confinement, source, proc_dir, .. } = self;
-        let page_map = proc_dir.and_then(own_page_map);
+        let page_map = own_page_map(proc_dir);
         worker::Forked { confinement, joined, source, page_map, launcher, is_spare }
     }
 
@@ -234,6 +231,14 @@ impl Launcher {
     }
 }
 
-fn own_page_map(proc_dir: File) -> Option<File> {
-    openat(proc_dir, "self/pagemap", OFlags::RDONLY, Mode::empty()).ok().map(File::from)
+/// It says which pages the guest has written. Opened with `CAP_SYS_ADMIN`, it would also say where
+/// they are in the host's memory.
+fn own_page_map(proc_dir: File) -> Result<File, Error> {
+    let open = || {
+        let mut sets = capabilities(None)?;
+        sets.effective.remove(CapabilitySet::SYS_ADMIN);
+        set_capabilities(None, sets)?;
+        openat(proc_dir, "self/pagemap", OFlags::RDONLY, Mode::empty())
+    };
+    open().map(File::from).context("open a worker's page map")
 }

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// Raise the last number when a message changes.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/4");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/5");
 
 const MAX_PACKET: usize = 16 << 10;
 /// The packet size for byte streams. A reader needs a buffer of this size.
@@ -36,8 +36,6 @@ pub struct Setup {
     pub boot: Option<Boot>,
     /// A delegated cgroup v2 directory, in which each worker gets a cgroup of its own.
     pub cgroup: Option<PathBuf>,
-    /// Whether each worker keeps its own page map open, for [`crate::Worker::written_pages`].
-    pub counts_pages: bool,
 }
 
 /// The VM that each worker restores.

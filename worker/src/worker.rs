@@ -18,7 +18,7 @@ pub(crate) struct Forked {
     /// Whether it got into its cgroup, if it has one.
     pub(crate) joined: Option<Result<(), Error>>,
     pub(crate) source: Option<Source>,
-    pub(crate) page_map: Option<File>,
+    pub(crate) page_map: Result<File, Error>,
     /// Brings its control socket, its channel and any scratch file.
     pub(crate) launcher: Socket,
     /// Whether it was forked before anyone asked for a VM.
@@ -28,6 +28,10 @@ pub(crate) struct Forked {
 pub(crate) fn run(forked: Forked) -> ! {
     let Forked { mut confinement, joined, source, page_map, launcher, is_spare } = forked;
     let prepared = joined.transpose().and_then(|it| confinement.before_threads(it.is_some()));
+    let (page_map, prepared) = match page_map {
+        Ok(file) => (Some(file), prepared),
+        Err(error) => (None, Err(error)),
+    };
     if is_spare {
         let _ = rustix::thread::set_name(c"oncevm-spare");
         if let (Ok(()), Some(Source::Snapshot(template))) = (&prepared, &source) {
@@ -47,9 +51,9 @@ pub(crate) fn run(forked: Forked) -> ! {
     let is_confined = started.is_ok();
     if control.send::<Started>(&started.map_err(|error| error.to_string())).is_ok()
         && is_confined
-        && let Some(vm) = &mut vm
+        && let (Some(vm), Some(page_map)) = (&mut vm, &page_map)
     {
-        while handle_command(&control, vm, page_map.as_ref()).is_some() {}
+        while handle_command(&control, vm, page_map).is_some() {}
     }
     sys::exit(0)
 }
@@ -73,7 +77,7 @@ fn start(
     Ok(layers)
 }
 
-fn handle_command(control: &Socket, vm: &mut Vm, page_map: Option<&File>) -> Option<()> {
+fn handle_command(control: &Socket, vm: &mut Vm, page_map: &File) -> Option<()> {
     match control.receive().ok()? {
         Command::Resume => vm.resume().ok(),
         Command::Prefault(pages) => {
@@ -82,7 +86,7 @@ fn handle_command(control: &Socket, vm: &mut Vm, page_map: Option<&File>) -> Opt
             Some(())
         }
         Command::WrittenPages => {
-            let mut pages = vm.written_pages_in(page_map?).ok()?;
+            let mut pages = vm.written_pages_in(page_map).ok()?;
             pages.truncate(MAX_PAGES);
             control.send(&pages).ok()
         }
@@ -95,7 +99,7 @@ fn handle_command(control: &Socket, vm: &mut Vm, page_map: Option<&File>) -> Opt
             let text = vm.console();
             control.send(&&text.as_bytes()[text.len().saturating_sub(MAX_CONSOLE_BYTES)..]).ok()
         }
-        Command::Save => vm.send(BufWriter::with_capacity(STREAM_PACKET, control)).ok(),
+        Command::Save => vm.send(BufWriter::with_capacity(STREAM_PACKET, control), page_map).ok(),
         Command::Explain => control.send(&vm.wait(Duration::ZERO).map(|why| why.to_string())).ok(),
     }
 }

@@ -40,7 +40,6 @@ impl WorkingSet {
         let Some(runner) = runner_of(recipe).filter(|_| room > 0) else {
             return Self::default();
         };
-        let factory = &factory.counting_pages();
         let attempt = |warms_up| {
             let (waiting, in_all) = written_pages(factory, recipe, warms_up)?;
             let spare = match room.checked_sub(waiting.len())? {

@@ -46,7 +46,7 @@ impl Isolation {
     /// Starts a worker without a guest, and asks it for its layers.
     pub(crate) fn layers(&self) -> Result<Vec<Layer>, Error> {
         let Self::Workers(workers) = self else { return Ok(Vec::new()) };
-        let launcher = workers.launch(None, None, false)?;
+        let launcher = workers.launch(None, None)?;
         let worker = launcher.fork(UnixStream::pair().context("make a socket pair")?.0, None)?;
         let layers = worker.layers().iter();
         Ok(layers.map(|it| Layer { name: name(it.kind), lack: it.lack.clone() }).collect())
@@ -59,7 +59,6 @@ impl Workers {
         &self,
         guest: Option<&Guest>,
         boot: Option<(Boot, BootFiles)>,
-        counts_pages: bool,
     ) -> Result<Arc<Launcher>, Error> {
         let (boot, files) = boot.unzip();
         let (guest, cgroup, warn) = (guest.cloned(), self.cgroup.clone(), self.warn.clone());
@@ -68,7 +67,7 @@ impl Workers {
             let of = of.unwrap_or_default();
             warn(&format!("the launcher{of} {how}, and its VMs ended with it"));
         };
-        let setup = Setup { guest, boot, cgroup, counts_pages };
+        let setup = Setup { guest, boot, cgroup };
         Ok(Launcher::start(&self.program, &setup, files, on_death)?)
     }
 }

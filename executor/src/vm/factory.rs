@@ -23,8 +23,8 @@ pub(crate) struct VmFactory {
     store: Store,
     is_on_tmpfs: bool,
     isolation: Isolation,
-    launcher: Mutex<Option<Arc<Launcher>>>,
-    counts_pages: bool,
+    /// With the snapshot that it opened, which may have replaced `template` in the store.
+    launcher: Mutex<Option<(Arc<Launcher>, Arc<Template>)>>,
 }
 
 impl VmFactory {
@@ -41,20 +41,6 @@ impl VmFactory {
             is_on_tmpfs: statfs(store.path()).is_ok_and(|it| it.f_type == TMPFS_MAGIC),
             isolation: isolation.clone(),
             launcher: Mutex::default(),
-            counts_pages: false,
-        }
-    }
-
-    /// A factory whose VMs can report which pages they have written.
-    pub(crate) fn counting_pages(&self) -> Self {
-        Self {
-            guest: self.guest.clone(),
-            template: self.template.clone(),
-            store: self.store.clone(),
-            is_on_tmpfs: self.is_on_tmpfs,
-            isolation: self.isolation.clone(),
-            launcher: Mutex::default(),
-            counts_pages: true,
         }
     }
 
@@ -97,21 +83,31 @@ impl VmFactory {
         Ok(())
     }
 
-    fn machine(&self, channel: UnixStream, scratch: Option<File>) -> Result<Machine, Error> {
+    fn machine(
+        &self,
+        channel: UnixStream,
+        scratch: Option<File>,
+    ) -> Result<(Machine, Option<Arc<Template>>), Error> {
         if let Isolation::Workers(workers) = &self.isolation {
-            return Ok(Machine::Worker(self.launcher(workers)?.fork(channel, scratch)?));
+            let (launcher, template) = self.launcher(workers)?;
+            return Ok((Machine::Worker(launcher.fork(channel, scratch)?), Some(template)));
         }
         let mut vm = self.template.restore_with_scratch(channel, scratch)?;
         vm.resume()?;
-        Ok(Machine::InProcess(Mutex::new(vm)))
+        Ok((Machine::InProcess(Mutex::new(vm)), Some(self.template.clone())))
     }
 
-    fn launcher(&self, workers: &Workers) -> Result<Arc<Launcher>, Error> {
+    fn launcher(&self, workers: &Workers) -> Result<(Arc<Launcher>, Arc<Template>), Error> {
         let mut current = lock(&self.launcher);
-        let start = || workers.launch(Some(&self.guest), None, self.counts_pages);
-        let alive = current.take().filter(|launcher| launcher.is_alive());
-        let launcher = alive.map_or_else(start, Ok)?;
-        Ok(current.insert(launcher).clone())
+        let start = || {
+            let launcher = workers.launch(Some(&self.guest), None)?;
+            let template =
+                self.template.replacement()?.map_or_else(|| self.template.clone(), Arc::new);
+            Ok::<_, Error>((launcher, template))
+        };
+        let alive = current.take().filter(|(launcher, _)| launcher.is_alive());
+        let started = alive.map_or_else(start, Ok)?;
+        Ok(current.insert(started).clone())
     }
 }
 

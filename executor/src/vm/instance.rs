@@ -1,10 +1,13 @@
 //! One VM, which serves one run or one sandbox, or is booted to be saved.
 
-use std::io::Write;
+use std::fs::File;
+use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::panic::resume_unwind;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
+use std::thread;
 use std::time::Duration;
 
 use oncevm_protocol::Request;
@@ -33,6 +36,8 @@ pub(crate) struct Instance {
     is_seeded: bool,
     vcpus: u8,
     machine: Machine,
+    /// The snapshot that it was restored from, if it was not booted.
+    origin: Option<Arc<Template>>,
     /// A clock ends with its thread or process, so the last reading is kept.
     cpu_time: Mutex<Duration>,
 }
@@ -41,13 +46,13 @@ impl Instance {
     pub(crate) fn new(
         vcpus: u8,
         frames: &[u8],
-        restore: impl FnOnce(UnixStream) -> Result<Machine, Error>,
+        restore: impl FnOnce(UnixStream) -> Result<(Machine, Option<Arc<Template>>), Error>,
     ) -> Result<Self, Error> {
         let (channel, guests) = UnixStream::pair().context("make a socket pair")?;
         channel.set_nonblocking(true).context("make the channel non-blocking")?;
         (&channel).write_all(frames).context("write to a guest")?;
-        let machine = restore(guests)?;
-        Ok(Self { channel, is_seeded: false, vcpus, machine, cpu_time: Mutex::default() })
+        let (machine, origin) = restore(guests)?;
+        Ok(Self { channel, is_seeded: false, vcpus, machine, origin, cpu_time: Mutex::default() })
     }
 
     /// Takes the copying of `pages`, the seeding and any warm-up off the job's path.
@@ -111,14 +116,27 @@ impl Instance {
         }
     }
 
-    /// Leaves it paused. `guest` is what it was restored as.
+    /// Leaves it paused. `guest` is what it was restored as. A clone's snapshot shares the memory
+    /// that it has not changed with its origin.
     pub(crate) fn save(&self, guest: &oncevm_worker::Guest, directory: &Path) -> Result<(), Error> {
-        Ok(match &self.machine {
-            Machine::InProcess(vm) => lock(vm).save(directory),
-            Machine::Worker(worker) => {
-                Template::receive(worker.save()?, directory, guest.memory_mib, guest.scratch_mib)
+        let receive = |stream: &mut dyn Read| {
+            let origin = self.origin.as_deref();
+            Template::receive(stream, directory, origin, guest.memory_mib, guest.scratch_mib)
+        };
+        match &self.machine {
+            Machine::Worker(worker) => Ok(receive(&mut worker.save()?)?),
+            Machine::InProcess(vm) => {
+                let page_map = File::open("/proc/self/pagemap").context("open the page map")?;
+                let (mut ours, theirs) = UnixStream::pair().context("make a socket pair")?;
+                thread::scope(|scope| {
+                    let sender = scope.spawn(|| lock(vm).send(theirs, &page_map));
+                    let received = receive(&mut ours);
+                    drop(ours);
+                    let sent = sender.join().unwrap_or_else(|panic| resume_unwind(panic));
+                    Ok(sent.and(received)?)
+                })
             }
-        }?)
+        }
     }
 
     /// Only a hint: a worker may say what it likes.

@@ -11,8 +11,8 @@ pub(crate) const COMMAND_LINE_SIZE: usize = 2048;
 pub(crate) const MP_TABLE: u64 = 0x9_fc00;
 pub(crate) const HIGH_MEMORY: u64 = 0x10_0000;
 
-/// RAM is one region, which ends below the devices.
-pub(crate) const MAX_MEMORY_MIB: usize = 3072;
+/// What does not fit below the devices is above 4 GiB.
+pub(crate) const MAX_MEMORY_MIB: usize = 65_536;
 pub(crate) const MMIO_START: u64 = 0xd000_0000;
 pub(crate) const IOAPIC: u32 = 0xfec0_0000;
 pub(crate) const LOCAL_APIC: u32 = 0xfee0_0000;

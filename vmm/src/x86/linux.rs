@@ -5,7 +5,9 @@ use std::path::Path;
 
 use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
 use linux_loader::loader::{Elf, KernelLoader};
-use vm_memory::{Address, ByteValued, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+use vm_memory::{
+    Address, ByteValued, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
+};
 
 use super::{layout, write_boot_data};
 use crate::Error;
@@ -29,7 +31,7 @@ pub(crate) fn load(
             unusable(format!("{error} (it must be an ELF file that fits in memory)"))
         })?;
     // The loader checks only the bytes that it copies, and not the zeroed data after them.
-    let size = memory.last_addr().raw_value() + 1;
+    let size = memory.iter().next().map_or(0, GuestMemoryRegion::len);
     if loaded.kernel_end > size {
         let mib = loaded.kernel_end.div_ceil(1 << 20);
         return Err(unusable(format!("it needs {mib} MiB of memory")));
@@ -58,6 +60,10 @@ pub(crate) fn load(
     params.e820_table[0] = ram(0, layout::MP_TABLE);
     params.e820_table[1] = ram(layout::HIGH_MEMORY, size);
     params.e820_entries = 2;
+    if let Some(above) = memory.iter().nth(1) {
+        params.e820_table[2] = ram(above.start_addr().0, above.last_addr().0 + 1);
+        params.e820_entries = 3;
+    }
     write_boot_data(memory, layout::BOOT_PARAMS, params.as_slice())?;
     Ok(loaded.kernel_load.raw_value())
 }

@@ -19,7 +19,7 @@ pub(crate) fn rewritten(change: impl FnOnce(&mut Vec<u8>)) -> Saved {
     let mut machine = snapshot.machine().to_vec();
     change(&mut machine);
     let dir = tempfile::tempdir().unwrap();
-    oncevm_snapshot::write(dir.path(), &machine, &snapshot.map().unwrap()).unwrap();
+    oncevm_snapshot::write(dir.path(), &machine, &snapshot.map().unwrap(), None).unwrap();
     Saved(dir)
 }
 

@@ -26,14 +26,14 @@ fn the_command_line_names_the_devices_and_ends_with_the_arguments() {
 
 #[test]
 fn the_largest_machine_runs() {
-    let guest = Guest::run_with(&SPIN, |config| with_disks(config, 8).memory_mib(3072).vcpus(32));
+    let guest = Guest::run_with(&SPIN, |config| with_disks(config, 8).memory_mib(65_536).vcpus(32));
     guest.wait_for_console(|text| text == ".");
 }
 
 #[test]
 fn a_size_out_of_range_is_refused_with_the_range() {
-    for mib in [0, 1, 3073, u32::MAX] {
-        let words = format!("{mib} MiB of memory were asked for, and a VM has 2 to 3072");
+    for mib in [0, 1, 65_537, u32::MAX] {
+        let words = format!("{mib} MiB of memory were asked for, and a VM has 2 to 65536");
         assert_refused(boot(|config| config.memory_mib(mib)), &words);
     }
     for count in [0, 33] {

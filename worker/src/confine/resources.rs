@@ -7,10 +7,13 @@ use crate::error::{Context, Error};
 
 /// For the program, its stacks and its heap, and in a cgroup for KVM's page tables too.
 const OVERHEAD_MIB: u64 = 64;
+/// Those tables grow with the guest.
+const OVERHEAD_MIB_PER_GIB: u64 = 8;
 
 /// A worker's memory limit.
 pub(super) fn memory_bytes(guest: Option<&Guest>) -> u64 {
-    (guest.map_or(0, |guest| u64::from(guest.memory_mib)) + OVERHEAD_MIB) << 20
+    let mib = guest.map_or(0, |guest| u64::from(guest.memory_mib));
+    (mib + OVERHEAD_MIB + mib / 1024 * OVERHEAD_MIB_PER_GIB) << 20
 }
 
 pub(super) fn limit(memory_bytes: u64, file_bytes: u64) -> Result<(), Error> {

@@ -39,7 +39,9 @@ pub(super) fn to_snapshot(
     late_runner: Option<Program>,
     directory: &Path,
 ) -> Result<(), Error> {
-    let instance = Instance::new(spec.guest.vcpus, &[], |channel| boot(spec, isolation, channel))?;
+    let instance = Instance::new(spec.guest.vcpus, &[], |channel| {
+        Ok((boot(spec, isolation, channel)?, None))
+    })?;
     let session = borrow_channel(instance.channel())?;
     let get_ready = |request: Pending, may_stay_busy| {
         let mut output = Vec::new();
@@ -76,7 +78,7 @@ fn boot(spec: &SnapshotSpec, isolation: &Isolation, channel: UnixStream) -> Resu
     };
     let (scratch_base, top) = spec.scratch_files()?.unzip();
     let files = BootFiles { initramfs: spec.initramfs(), scratch_base };
-    let launcher = workers.launch(Some(&spec.guest), Some((boot, files)), false)?;
+    let launcher = workers.launch(Some(&spec.guest), Some((boot, files)))?;
     Ok(Machine::Worker(launcher.fork(channel, top)?))
 }
 

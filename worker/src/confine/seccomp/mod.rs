@@ -36,6 +36,8 @@ const REQUESTS: &[Value] = &[
     ("KVM_GET_XSAVE", kvm::<kvm_xsave>(_IOC_READ, 0xa4)),
     ("KVM_GET_XCRS", kvm::<kvm_xcrs>(_IOC_READ, 0xa6)),
     ("KVM_GET_XSAVE2", kvm::<kvm_xsave>(_IOC_READ, 0xcf)),
+    // Which pages the guest has written, on the worker's own page map.
+    ("PAGEMAP_SCAN", ioctl_expr(_IOC_READ | _IOC_WRITE, b'f' as u32, 16, 96)),
 ];
 
 const fn private(operation: i32) -> u64 {
