@@ -17,6 +17,9 @@ pub(crate) struct Flags {
     /// Copy this directory into /workspace, without .git and what Git ignores
     #[arg(long, value_name = "PROJECT")]
     dir: Option<PathBuf>,
+    /// Also copy the repository's history, without its credentials and hooks
+    #[arg(long, requires = "dir")]
+    history: bool,
     /// Also copy ignored files, in both directions
     #[arg(long, requires = "dir")]
     no_ignore: bool,
@@ -92,7 +95,8 @@ impl Flags {
             bail!("cannot write a patch to {}", path.display());
         }
         let open = if self.no_ignore { Project::open_with_ignored } else { Project::open };
-        Ok(self.dir.as_ref().map(open).transpose()?)
+        let project = self.dir.as_ref().map(open).transpose()?;
+        Ok(if self.history { project.map(Project::with_history).transpose()? } else { project })
     }
 
     /// Lists the changes on standard error, if `--diff` was given.

@@ -63,7 +63,8 @@ pub use result::displays::DisplayData;
 pub use result::output::{Chunk, Stream};
 pub use result::run::{Run, RunError, Status, Usage};
 pub use sandbox::{
-    Checkpoint, FileInfo, OutputOffset, Port, Process, ProcessOutput, Sandbox, SandboxSpec,
+    Checkpoint, Edit, FileInfo, Lines, OutputOffset, Port, Process, ProcessOutput, Sandbox,
+    SandboxSpec,
 };
 pub use stats::{PoolStats, Stats};
 pub use vm::confinement::Layer;

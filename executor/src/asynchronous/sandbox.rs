@@ -14,8 +14,8 @@ use super::{CancelOnDrop, scheduler};
 use crate::scheduler::Scheduler;
 use crate::scheduler::on_tokio::Runtime;
 use crate::{
-    Attach, Changes, Checkpoint, Error, FileInfo, Job, OutputOffset, Process, ProcessOutput, Run,
-    Sandbox,
+    Attach, Changes, Checkpoint, Edit, Error, FileInfo, Job, Lines, OutputOffset, Process,
+    ProcessOutput, Run, Sandbox,
 };
 
 /// These methods need a tokio runtime with its I/O and time drivers enabled.
@@ -97,6 +97,27 @@ impl Sandbox {
         .await
     }
 
+    /// Like [`Self::read_lines`].
+    pub async fn read_lines_async(
+        self: &Arc<Self>,
+        path: impl AsRef<Path>,
+        first: usize,
+        count: usize,
+    ) -> Result<Lines, Error> {
+        let path = path.as_ref().to_owned();
+        self.blocking(move |sandbox| sandbox.read_lines(path, first, count)).await
+    }
+
+    /// Like [`Self::edit_file`]. If the future is dropped, the edit may still be made.
+    pub async fn edit_file_async(
+        self: &Arc<Self>,
+        path: impl AsRef<Path>,
+        edit: Edit,
+    ) -> Result<usize, Error> {
+        let path = path.as_ref().to_owned();
+        self.blocking(move |sandbox| sandbox.edit_file(path, &edit)).await
+    }
+
     /// Like [`Self::list`].
     pub async fn list_async(
         self: &Arc<Self>,
@@ -133,6 +154,25 @@ impl Sandbox {
     /// Like [`Self::diff`].
     pub async fn diff_async(self: &Arc<Self>) -> Result<Changes, Error> {
         self.blocking(Self::diff).await
+    }
+
+    /// Like [`Self::patch_of`]. For all of `/workspace`, give `""`.
+    pub async fn patch_async(
+        self: &Arc<Self>,
+        directory: impl AsRef<Path>,
+    ) -> Result<Vec<u8>, Error> {
+        let directory = directory.as_ref().to_owned();
+        self.blocking(move |sandbox| sandbox.patch_of(directory)).await
+    }
+
+    /// Like [`Self::workspace_changes`].
+    pub async fn workspace_changes_async(self: &Arc<Self>) -> Result<Changes, Error> {
+        self.blocking(Self::workspace_changes).await
+    }
+
+    /// Like [`Self::reset_diff`].
+    pub async fn reset_diff_async(self: &Arc<Self>) -> Result<(), Error> {
+        self.blocking(Self::reset_diff).await
     }
 
     /// Like [`Self::checkpoint`]. It holds no thread while it waits for a cell to end.

@@ -21,6 +21,6 @@ pub(crate) use self::session::{DESTROYED, Deadline, Owner, Pending, Session};
 pub(crate) use self::streams::{Answer, refused};
 pub(crate) use self::tunnel::{Acceptor, Tunnel};
 pub(crate) use self::watchdog::{GRACE, StopReason};
-pub(crate) use self::writing::{Upload, Writer};
+pub(crate) use self::writing::{MAX_PATH_BYTES, Upload, Writer};
 
 const _: () = assert!(oncevm_protocol::PORT == oncevm_vmm::CHANNEL_PORT);

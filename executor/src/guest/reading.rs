@@ -36,12 +36,24 @@ impl Reader {
         user: Option<&str>,
         source: Source,
     ) -> Result<Self, Error> {
+        Self::request(session, user, source)?.opened()
+    }
+
+    /// Does not wait for the guest. Call [`Self::opened`] before reading.
+    pub(crate) fn request(
+        session: &Arc<Session>,
+        user: Option<&str>,
+        source: Source,
+    ) -> Result<Self, Error> {
         let request = match user {
             Some(user) => Request::ReadAs(user, source),
             None => Request::Read(source),
         };
-        let mut reader = Self::new(session.request(request)?);
-        reader.advance().map(|()| reader)
+        session.request(request).map(Self::new)
+    }
+
+    pub(crate) fn opened(mut self) -> Result<Self, Error> {
+        self.advance().map(|()| self)
     }
 
     fn new(stream: Pending) -> Self {

@@ -34,6 +34,7 @@ impl Job {
     pub fn project(mut self, project: &Project) -> Self {
         // The project goes first, so that a file added separately overrides the project's.
         self.files.splice(..0, project.uploads());
+        self.temporary_files.extend(project.temporary_files());
         self
     }
 

@@ -17,10 +17,12 @@ pub(crate) mod user;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use oncevm_image::Recipe;
 use serde::Deserialize;
+use tempfile::TempDir;
 
 pub(crate) use limits::{Limits, check_time};
 pub use machine::Machine;
@@ -107,6 +109,8 @@ pub struct Job {
     pub(crate) cwd: Option<String>,
     /// Each with its path as the caller gave it.
     pub(crate) files: Vec<(PathBuf, Upload)>,
+    /// Directories that some of `files` are read from.
+    pub(crate) temporary_files: Vec<Arc<TempDir>>,
     pub(crate) packages: Vec<String>,
     pub(crate) requirements: Option<String>,
     /// The host's directory from which the requirements include files, if not from the job's own.

@@ -158,6 +158,7 @@ impl Job {
             user: request.user,
             cwd: request.cwd,
             files: FileJson::uploads(request.files)?,
+            temporary_files: Vec::new(),
             packages: request.packages.unwrap_or_default(),
             requirements: request.requirements,
             requirements_dir: None,

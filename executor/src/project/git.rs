@@ -1,6 +1,6 @@
 //! Asks the host's `git` about a repository, without letting the repository run a program.
 //!
-//! Only commands that read the index, the attributes and the configuration are used. None of them
+//! Only commands that read the index, refs, objects, attributes and configuration are used. None
 //! looks at a file's content, so no filter or diff driver starts.
 
 use std::collections::HashMap;
@@ -23,6 +23,8 @@ pub(super) type Attributes = HashMap<String, String>;
 #[derive(Debug)]
 pub(super) struct Repository {
     work_tree: PathBuf,
+    /// Whether it is one that we are making, to which none of the user's settings apply.
+    is_isolated: bool,
 }
 
 impl Repository {
@@ -31,12 +33,29 @@ impl Repository {
         let own = git_directory(directory);
         let is_complete = own.join("HEAD").exists()
             && ["objects", "refs"].iter().all(|it| common_directory(&own).join(it).is_dir());
-        is_complete.then(|| Self { work_tree: directory.into() })
+        is_complete.then(|| Self { work_tree: directory.into(), is_isolated: false })
+    }
+
+    pub(super) fn isolated(work_tree: &Path) -> Self {
+        Self { work_tree: work_tree.into(), is_isolated: true }
+    }
+
+    pub(super) fn work_tree(&self) -> &Path {
+        &self.work_tree
+    }
+
+    /// A path in the part of the Git directory that belongs to this work tree alone.
+    pub(super) fn own_path(&self, name: &str) -> PathBuf {
+        git_directory(&self.work_tree).join(name)
+    }
+
+    pub(super) fn common_path(&self, name: &str) -> PathBuf {
+        common_directory(&git_directory(&self.work_tree)).join(name)
     }
 
     /// The absolute paths in its index, submodules included.
     pub(super) fn tracked_paths(&self) -> Result<Vec<PathBuf>, Error> {
-        let listed = self.run(&["ls-files", "-z"], Stdio::null())?;
+        let listed = self.run(&["ls-files", "-z"])?;
         Ok(fields(&listed).map(|name| self.work_tree.join(OsStr::from_bytes(name))).collect())
     }
 
@@ -45,9 +64,16 @@ impl Repository {
         if let Some(path) = self.config("--type=path", "core.excludesFile")? {
             return Ok(Some(self.work_tree.join(OsStr::from_bytes(&path))));
         }
-        let variable = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
-        let config = variable("XDG_CONFIG_HOME").or(variable("HOME").map(|it| it.join(".config")));
-        Ok(config.map(|it| it.join("git/ignore")))
+        Ok(default_user_file("ignore"))
+    }
+
+    /// The file that the user's own settings name by `key`, whatever the repository's say.
+    pub(super) fn user_file(&self, key: &str, default: &str) -> Result<Option<PathBuf>, Error> {
+        let arguments = ["config", "-z", "--global", "--includes", "--type=path", "--get", key];
+        // It also fails if there is no home directory.
+        let output = self.output(&arguments, Stdio::null())?;
+        let named = fields(&output.stdout).next().map(|path| OsStr::from_bytes(path).into());
+        Ok(named.or_else(|| default_user_file(default)))
     }
 
     /// A setting's value, with any boolean as `true` or `false`.
@@ -63,13 +89,7 @@ impl Repository {
     ) -> Result<HashMap<PathBuf, Attributes>, Error> {
         let names: Vec<u8> =
             paths.flat_map(|path| [path.as_os_str().as_bytes(), b"\0"].concat()).collect();
-        // Use a file, since with a pipe both sides could block on writing.
-        let input = tempfile::tempfile().and_then(|mut file| {
-            file.write_all(&names)?;
-            file.rewind().map(|()| file)
-        });
-        let input = input.map_err(|cause| self.failure(cause))?;
-        let listed = self.run(&["check-attr", "-z", "--stdin", "--all"], input.into())?;
+        let listed = self.run_with(&["check-attr", "-z", "--stdin", "--all"], &names)?;
         let mut all = HashMap::<PathBuf, Attributes>::new();
         for [path, name, value] in Vec::from_iter(fields(&listed)).as_chunks().0 {
             let [name, value] = [name, value].map(|it| String::from_utf8_lossy(it).into_owned());
@@ -79,19 +99,35 @@ impl Repository {
     }
 
     fn config(&self, kind: &str, key: &str) -> Result<Option<Vec<u8>>, Error> {
-        let output = self.output(&["config", "-z", kind, "--get", key], Stdio::null())?;
-        if output.status.code() == Some(1) {
-            return Ok(None);
-        }
-        Ok(fields(&self.check(output)?).next().map(Vec::from))
+        let value = self.query(&["config", "-z", kind, "--get", key])?;
+        Ok(value.and_then(|it| fields(&it).next().map(Vec::from)))
     }
 
-    fn run(&self, arguments: &[&str], input: Stdio) -> Result<Vec<u8>, Error> {
-        self.check(self.output(arguments, input)?)
+    /// For a command whose exit code 1 means that there is no such thing.
+    pub(super) fn query(&self, arguments: &[&str]) -> Result<Option<Vec<u8>>, Error> {
+        let output = self.output(arguments, Stdio::null())?;
+        (output.status.code() != Some(1)).then(|| self.check(output)).transpose()
+    }
+
+    pub(super) fn run(&self, arguments: &[&str]) -> Result<Vec<u8>, Error> {
+        self.check(self.output(arguments, Stdio::null())?)
+    }
+
+    pub(super) fn run_with(&self, arguments: &[&str], input: &[u8]) -> Result<Vec<u8>, Error> {
+        // Use a file, since with a pipe both sides could block on writing.
+        let input = tempfile::tempfile().and_then(|mut file| {
+            file.write_all(input)?;
+            file.rewind().map(|()| file)
+        });
+        self.check(self.output(arguments, input.map_err(|cause| self.failure(cause))?.into())?)
     }
 
     fn output(&self, arguments: &[&str], input: Stdio) -> Result<Output, Error> {
         let mut command = Command::new("git");
+        if self.is_isolated {
+            command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+            command.env("GIT_CONFIG_NOSYSTEM", "1").arg("--no-replace-objects");
+        }
         // Naming the repository explicitly also lets Git read one that another user owns.
         command.arg("-C").arg(&self.work_tree).args(["--git-dir=.git", "--work-tree=."]);
         // Reading the index can start a monitor, a hook, or the transport of a partial clone.
@@ -124,6 +160,12 @@ pub(super) fn exclude_file(work_tree: &Path) -> PathBuf {
     common_directory(&git_directory(work_tree)).join("info/exclude")
 }
 
+fn default_user_file(name: &str) -> Option<PathBuf> {
+    let variable = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+    let config = variable("XDG_CONFIG_HOME").or(variable("HOME").map(|it| it.join(".config")));
+    config.map(|it| it.join("git").join(name))
+}
+
 /// The directory that all work trees of a repository share.
 fn common_directory(own: &Path) -> PathBuf {
     follow(own, "commondir", "").unwrap_or_else(|| own.into())
@@ -140,6 +182,10 @@ fn follow(base: &Path, name: &str, prefix: &str) -> Option<PathBuf> {
 }
 
 /// Splits NUL-terminated fields.
-fn fields(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub(super) fn fields(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     bytes.split_inclusive(|byte| *byte == 0).filter_map(|field| field.strip_suffix(b"\0"))
+}
+
+pub(super) fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    bytes.split(|byte| *byte == b'\n').filter(|line| !line.is_empty())
 }

@@ -8,9 +8,8 @@ use std::path::{Path, PathBuf};
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use super::git::{Repository, exclude_file};
-use super::patterns::translate;
+use super::patterns::add_patterns;
 use crate::Error;
-use crate::text::as_utf8;
 
 /// Every path here is absolute. The default ignores nothing.
 #[derive(Debug, Default)]
@@ -80,11 +79,7 @@ impl Ignores {
         builder.case_insensitive(ignores_case == Some(&true)).map_err(unusable)?;
         for path in files.iter().filter(|it| it.is_file()) {
             let bytes = fs::read(path).map_err(|cause| Error::host_file("read", path, cause))?;
-            let text = as_utf8(&bytes).unwrap_or((&bytes).into());
-            for pattern in String::from_utf8_lossy(&text).lines().filter_map(translate) {
-                // An invalid pattern matches nothing.
-                let _ = builder.add_line(None, &pattern);
-            }
+            add_patterns(&mut builder, &bytes);
         }
         let built = builder.build().map_err(unusable)?;
         self.rules.extend((!built.is_empty()).then(|| (directory.into(), built)));

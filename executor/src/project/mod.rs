@@ -4,6 +4,7 @@ mod apply;
 mod caches;
 mod conversion;
 mod git;
+mod history;
 mod ignores;
 mod links;
 mod moves;
@@ -16,14 +17,20 @@ use std::ffi::OsStr;
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use oncevm_protocol::paths;
+use tempfile::TempDir;
 
+use self::git::Repository;
 use self::ignores::Ignores;
+pub(crate) use self::patch::{Blob, write_patch};
+pub(crate) use self::patterns::add_patterns;
+use crate::error::Context;
 use crate::guest::Upload;
 use crate::{Change, ChangeKind, Changes, Error, FileKind};
 
-const MAX_DEPTH: usize = 128;
+pub(crate) const MAX_DEPTH: usize = 128;
 
 /// The files of a directory, as they were when it was opened. Give it to a job or a sandbox, and then
 /// turn their [`Changes`] into a patch, or write them back.
@@ -36,6 +43,15 @@ pub struct Project {
     /// By path relative to the root.
     entries: BTreeMap<PathBuf, Stamp>,
     ignores: Ignores,
+    history: Option<History>,
+}
+
+/// The Git directories that the guest gets.
+#[derive(Debug)]
+struct History {
+    directory: Arc<TempDir>,
+    /// From the top of `directory`, each before what it holds.
+    paths: Vec<PathBuf>,
 }
 
 /// The metadata that shows whether a file has changed.
@@ -68,13 +84,40 @@ impl Project {
         Self::list(directory.as_ref(), false)
     }
 
+    /// Also gives the guest the repository's commits, branches, tags and index, so that `git status`
+    /// and `git log` work there as they do here. Its credentials, hooks and stash stay on the host,
+    /// and nothing that the guest does in `.git` comes back.
+    ///
+    /// Below the repository's top, the guest gets every commit, but only this directory's files.
+    pub fn with_history(mut self) -> Result<Self, Error> {
+        let problem = || format!("{} is not in a Git repository", self.root.display());
+        let source =
+            Repository::at(&self.top).ok_or_else(|| Error::invalid("history", problem()))?;
+        let directory = tempfile::Builder::new().prefix("oncevm-history-").tempdir();
+        let directory = directory.context("make a temporary directory")?;
+        let is_copied = |path: &Path| {
+            path.strip_prefix(&self.root)
+                .is_ok_and(|it| self.entries.get(it) == Some(&Stamp::Directory))
+        };
+        let prefix = self.root.strip_prefix(&self.top).unwrap_or("".as_ref());
+        history::export(&source, prefix, directory.path(), &is_copied)?;
+        let mut paths = Vec::new();
+        for entry in ignore::WalkBuilder::new(directory.path()).standard_filters(false).build() {
+            let entry = entry.map_err(std::io::Error::other).context("list the history")?;
+            let path = entry.path().strip_prefix(directory.path()).ok();
+            paths.extend(path.filter(|it| it.iter().any(is_git)).map(PathBuf::from));
+        }
+        self.history = Some(History { directory: directory.into(), paths });
+        Ok(self)
+    }
+
     fn list(directory: &Path, honours_ignores: bool) -> Result<Self, Error> {
         let root =
             directory.canonicalize().map_err(|cause| Error::host_file("open", directory, cause))?;
         let top = root.ancestors().find(|it| it.join(".git").exists()).unwrap_or(&root).to_owned();
         let ignores =
             if honours_ignores { Ignores::above(&root, &top)? } else { Ignores::default() };
-        let mut project = Self { root, top, entries: BTreeMap::new(), ignores };
+        let mut project = Self { root, top, entries: BTreeMap::new(), ignores, history: None };
         let mut directories = vec![PathBuf::new()];
         while let Some(directory) = directories.pop() {
             let absolute = project.root.join(&directory);
@@ -98,7 +141,21 @@ impl Project {
     }
 
     pub(crate) fn uploads(&self) -> impl Iterator<Item = (PathBuf, Upload)> {
-        self.entries.keys().map(|path| (path.clone(), Upload::Host(self.root.join(path))))
+        let upload = |root: &Path, path: &PathBuf| (path.clone(), Upload::Host(root.join(path)));
+        let history = self.history.iter().flat_map(move |History { directory, paths }| {
+            paths.iter().map(move |path| upload(directory.path(), path))
+        });
+        self.entries.keys().map(move |path| upload(&self.root, path)).chain(history)
+    }
+
+    /// What must last for as long as [`Self::uploads`] are used.
+    pub(crate) fn temporary_files(&self) -> Option<Arc<TempDir>> {
+        self.history.as_ref().map(|history| history.directory.clone())
+    }
+
+    /// A guest that has the history changes `.git` with almost every command of Git.
+    fn is_history(&self, path: &Path) -> bool {
+        self.history.is_some() && path.iter().any(is_git)
     }
 
     /// The changes in `/workspace` that [`Self::patch`] and [`Self::apply`] skip: those to ignored
@@ -106,14 +163,18 @@ impl Project {
     pub fn left_out<'a>(&self, changes: &'a Changes) -> Vec<&'a Change> {
         let (moved, omits) = (self.moved_to_ignored(changes), self.omits(changes));
         let is_left_out = |change: &&Change| {
-            below_workspace(change).is_some_and(|it| !moved.contains_key(it)) && omits(change)
+            below_workspace(change)
+                .is_some_and(|it| !moved.contains_key(it) && !self.is_history(it))
+                && omits(change)
         };
         changes.list.iter().filter(is_left_out).collect()
     }
 
     /// Whether a change is outside `/workspace`, or to a path that the project ignores.
     pub fn leaves_out(&self, change: &Change) -> bool {
-        let Some(path) = below_workspace(change) else { return true };
+        let Some(path) = below_workspace(change).filter(|it| !self.is_history(it)) else {
+            return true;
+        };
         // A deeper path is refused anyway, and would be slow to match.
         path.iter().count() <= MAX_DEPTH && {
             let is_new =
@@ -205,7 +266,7 @@ fn below_workspace(change: &Change) -> Option<&Path> {
 }
 
 /// A file system may ignore case.
-fn is_git(name: &OsStr) -> bool {
+pub(crate) fn is_git(name: &OsStr) -> bool {
     name.eq_ignore_ascii_case(".git")
 }
 

@@ -16,6 +16,7 @@ impl Project {
     ) -> BTreeMap<&'a Path, &'a Change> {
         let files = changes.list.iter().filter(|it| it.kind == FileKind::File);
         let files = files.filter_map(|change| Some((below_workspace(change)?, change)));
+        let files = files.filter(|(path, _)| !self.is_history(path));
         let (deleted, written): (Vec<_>, Vec<_>) =
             files.partition(|(_, it)| it.change == ChangeKind::Deleted);
         let mut moved = BTreeMap::new();
@@ -75,6 +76,7 @@ impl Project {
         written.retain(|(path, change)| {
             let origin = |to| Some(origins.get(to)?.join(path.strip_prefix(to).ok()?));
             omits(change)
+                && !self.is_history(path)
                 && path.ancestors().filter_map(origin).any(|it| deleted.contains(&*it))
                 && self.root.join(path).symlink_metadata().is_err()
         });

@@ -1,8 +1,9 @@
 //! A guest's changes in the format of `git diff --binary`.
 
+use std::ffi::OsString;
 use std::fs;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use similar::{Algorithm, DiffOp, DiffTag};
@@ -22,13 +23,31 @@ const BASE85: &[u8; 85] =
 
 /// A file or a link, as Git sees it.
 #[derive(PartialEq)]
-struct Blob {
+pub(crate) struct Blob {
     mode: u32,
     bytes: Vec<u8>,
 }
 
 impl Blob {
-    fn file(mode: u32, bytes: Vec<u8>) -> Self {
+    pub(crate) fn link(target: Vec<u8>) -> Self {
+        Self { mode: LINK, bytes: target }
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.bytes.len() as u64
+    }
+
+    pub(crate) fn into_change(self, path: PathBuf, change: ChangeKind) -> Change {
+        let (size, bytes) = (self.len(), (change != ChangeKind::Deleted).then_some(self.bytes));
+        if self.mode == LINK {
+            let (kind, target) = (FileKind::Symlink, bytes.map(|it| OsString::from_vec(it).into()));
+            return Change { path, change, kind, mode: 0o777, size: 0, content: None, target };
+        }
+        let (kind, mode) = (FileKind::File, self.mode & 0o777);
+        Change { path, change, kind, mode, size, content: bytes, target: None }
+    }
+
+    pub(crate) fn file(mode: u32, bytes: Vec<u8>) -> Self {
         Self { mode: if mode & 0o100 == 0 { 0o100_644 } else { 0o100_755 }, bytes }
     }
 
@@ -68,7 +87,7 @@ impl Project {
                 );
                 refusal(path, &problem)
             };
-            let changes_kind = matches!((&old, &new), (Some(old), Some(new)) if (old.mode == LINK) != (new.mode == LINK));
+            let changes_kind = changes_kind([old.as_ref(), new.as_ref()]);
             if let Some(old) = old.as_mut().filter(|it| it.mode != LINK)
                 && (changes_kind || new.as_ref().is_none_or(|new| new.bytes != old.bytes))
             {
@@ -79,14 +98,7 @@ impl Project {
             {
                 conversions.check_new(&name).map_err(unsupported)?;
             }
-            let mut section =
-                |old, new| write_section(&mut out, &name, [old, new], &conversions, deadline);
-            if changes_kind {
-                section(old.as_ref(), None);
-                section(None, new.as_ref());
-            } else if old != new {
-                section(old.as_ref(), new.as_ref());
-            }
+            write_file(&mut out, &name, [old.as_ref(), new.as_ref()], &conversions, deadline);
         }
         Ok(out)
     }
@@ -100,6 +112,39 @@ impl Project {
             _ => fs::read(&path).map(|bytes| Blob::file(*mode, bytes)),
         };
         blob.map(Some).map_err(|cause| Error::host_file("read", &path, cause))
+    }
+}
+
+/// A patch of paths, each with what it was and what it is, where no repository converts files.
+pub(crate) fn write_patch<'a>(
+    files: impl Iterator<Item = (&'a Path, [Option<&'a Blob>; 2])>,
+    uses_sha256: bool,
+) -> Vec<u8> {
+    let (mut out, deadline) = (Vec::new(), Instant::now() + DIFF_TIMEOUT);
+    let mut conversions = Conversions::default();
+    conversions.uses_sha256 = uses_sha256;
+    for (path, blobs) in files {
+        write_file(&mut out, path, blobs, &conversions, deadline);
+    }
+    out
+}
+
+fn changes_kind(blobs: [Option<&Blob>; 2]) -> bool {
+    matches!(blobs, [Some(old), Some(new)] if (old.mode == LINK) != (new.mode == LINK))
+}
+
+fn write_file(
+    out: &mut Vec<u8>,
+    path: &Path,
+    [old, new]: [Option<&Blob>; 2],
+    conversions: &Conversions,
+    deadline: Instant,
+) {
+    if changes_kind([old, new]) {
+        write_section(out, path, [old, None], conversions, deadline);
+        write_section(out, path, [None, new], conversions, deadline);
+    } else if old != new {
+        write_section(out, path, [old, new], conversions, deadline);
     }
 }
 

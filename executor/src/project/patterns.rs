@@ -2,8 +2,21 @@
 
 use std::str::Chars;
 
+use ignore::gitignore::GitignoreBuilder;
+
+use crate::text::as_utf8;
+
+/// Adds the rules of an ignore file, in any of the encodings that editors save.
+pub(crate) fn add_patterns(builder: &mut GitignoreBuilder, file: &[u8]) {
+    let text = as_utf8(file).unwrap_or(file.into());
+    for pattern in String::from_utf8_lossy(&text).lines().filter_map(translate) {
+        // An invalid pattern matches nothing.
+        let _ = builder.add_line(None, &pattern);
+    }
+}
+
 /// Returns `None` for a line that Git would match nothing with.
-pub(super) fn translate(line: &str) -> Option<String> {
+fn translate(line: &str) -> Option<String> {
     let (mut rest, mut pattern) = (line.chars(), String::new());
     while let Some(character) = rest.next() {
         match character {

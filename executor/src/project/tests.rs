@@ -10,6 +10,7 @@ use tempfile::TempDir;
 
 use super::*;
 
+mod history;
 mod repositories;
 mod write_back;
 

@@ -47,7 +47,7 @@ impl Sandbox {
     ///
     /// After an error, such as a truncated stream, the directory is unchanged.
     pub fn write_tar(&self, directory: impl AsRef<Path>, tar: impl Read) -> Result<(), Error> {
-        self.unpack(None, directory, tar)
+        self.write_tar_as(None, directory, tar)
     }
 
     /// Like [`Self::write_tar`], as another user. The owners in the stream are ignored.
@@ -57,14 +57,17 @@ impl Sandbox {
         directory: impl AsRef<Path>,
         tar: impl Read,
     ) -> Result<(), Error> {
-        self.unpack(user.map(check_user).transpose()?, directory, tar).map_err(blame_request)
+        self.unpack(user.map(check_user).transpose()?, directory, tar, |_| Ok(()))
+            .map_err(blame_request)
     }
 
-    fn unpack(
+    /// Calls `on_file` with the path of each file and link.
+    pub(super) fn unpack(
         &self,
         user: Option<&str>,
         directory: impl AsRef<Path>,
         tar: impl Read,
+        mut on_file: impl FnMut(&Path) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let _active = self.activity.begin()?;
         let (mut writer, budget) =
@@ -91,6 +94,9 @@ impl Sandbox {
             let path = directory.as_ref().components().chain(names).collect::<PathBuf>();
             check_not_reserved("archive", &Session::locate(&path)?, self.recipe())?;
             let mode = Some(entry.header().mode().map_err(malformed)?);
+            if !entry.header().entry_type().is_dir() {
+                on_file(&path)?;
+            }
             match entry.header().entry_type() {
                 EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                     budget.set(u64::MAX);

@@ -36,6 +36,7 @@ pub(super) struct Saved {
     settings: Arc<SharedSettings>,
     next_number: u32,
     processes: Vec<InheritedProcess>,
+    baseline: super::Baseline,
 }
 
 /// What a checkpoint must have before the sandbox is paused.
@@ -92,6 +93,7 @@ impl Sandbox {
             settings: self.settings.clone(),
             next_number,
             processes: running,
+            baseline: self.baseline(),
         });
         Ok(Checkpoint { saved, disk: disk.map(Arc::new) })
     }
@@ -166,6 +168,7 @@ impl Checkpoint {
         let _active = sandbox.activity.begin()?;
         let adopted = processes.iter().map(|inherited| Process::new(inherited.clone(), &sandbox));
         lock(&sandbox.processes).extend(adopted.map(|process| (process.id(), process)));
+        sandbox.set_baseline(self.saved.baseline.clone());
         sandbox.checkpoint = Some(self.saved.clone());
         // The original may have been running a job.
         sandbox.remove_source();

@@ -1,5 +1,6 @@
 //! A sandbox's files. Paths are relative to `/workspace`.
 
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -13,7 +14,6 @@ use crate::guest::{Entries, Listed, Reader, Session, refused};
 use crate::job::source::{check_not_reserved, is_source};
 use crate::job::user::{blame_request, check_user};
 use crate::result::changes::Names;
-use crate::scheduler::{Scheduler, block_on};
 use crate::{Changes, Error, FileKind};
 
 /// An entry in a sandbox's directory.
@@ -159,11 +159,10 @@ impl Sandbox {
         Ok(changes.without(|it| is_source(it, self.recipe(), None)))
     }
 
-    /// Makes the current files the baseline of later diffs. It first waits for running code to end.
+    /// Makes the current files the baseline of later diffs and [patches](Self::patch). It first
+    /// waits for running code to end.
     pub fn reset_diff(&self) -> Result<(), Error> {
-        let _active = self.activity.begin()?;
-        let _script = block_on(self.script.acquire(&Scheduler::Thread, None))?;
-        self.session.call(Request::Rebase).map(drop)
+        self.rebase(BTreeSet::new())
     }
 }
 

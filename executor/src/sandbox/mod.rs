@@ -2,6 +2,7 @@
 
 mod activity;
 mod archive;
+mod baseline;
 mod checkpoint;
 mod commands;
 mod files;
@@ -9,6 +10,7 @@ mod port;
 pub(crate) mod process_output;
 mod processes;
 mod spec;
+mod text_files;
 mod users;
 
 use std::collections::BTreeMap;
@@ -19,6 +21,7 @@ use std::time::{Duration, Instant};
 use oncevm_protocol::Request;
 
 use self::activity::Activity;
+use self::baseline::Baseline;
 pub use self::checkpoint::Checkpoint;
 use self::checkpoint::Saved;
 pub use self::files::FileInfo;
@@ -26,6 +29,7 @@ pub use self::port::Port;
 pub use self::process_output::{OutputOffset, ProcessOutput};
 pub use self::processes::Process;
 pub use self::spec::{SandboxRequest, SandboxSpec};
+pub use self::text_files::{Edit, Lines};
 use crate::admission::disk_shares::Reservation;
 use crate::admission::queue::{Lock, Memory};
 use crate::admission::sandbox_quota::SandboxPermit;
@@ -67,6 +71,7 @@ pub struct Sandbox {
     _lifetime: Deadline,
     instance: Arc<Instance>,
     checkpoint: Option<Arc<Saved>>,
+    baseline: Mutex<Baseline>,
     settings: Arc<SharedSettings>,
     id: String,
     started: Instant,
@@ -183,6 +188,7 @@ impl Sandbox {
             sandbox.session.call(Request::Rebase)?;
         }
         sandbox.check_cwd()?;
+        sandbox.record_first_baseline(job);
         Ok(sandbox)
     }
 
@@ -216,6 +222,7 @@ impl Sandbox {
             spawning: Mutex::default(),
             instance,
             checkpoint: None,
+            baseline: Mutex::default(),
             settings: settings.clone(),
             id,
             started: Instant::now(),

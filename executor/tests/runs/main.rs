@@ -25,6 +25,7 @@ mod machine;
 mod notebook;
 mod ordinary;
 mod packages;
+mod patches;
 mod process_output;
 mod python;
 mod random_changes;

@@ -7,7 +7,7 @@ use axum::extract::{FromRequestParts, Path};
 use axum::http::request::Parts;
 use oncevm_executor::{Process, Sandbox};
 use serde::Serialize;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit};
 use tokio::task::spawn_blocking;
 
 use crate::caller::Caller;
@@ -80,11 +80,13 @@ impl SandboxAccess {
         self,
         work: impl FnOnce(&Self) -> Result<T, Problem> + Send + 'static,
     ) -> JsonResult<T> {
-        let guard = self.caller.budget.large_response.clone().lock_owned().await;
-        if self.caller.budget.is_full() {
-            return Err(Problem::buffers_full());
-        }
+        let guard = self.large_response_turn().await?;
         self.blocking_with_guard(guard, work).await
+    }
+
+    pub(super) async fn large_response_turn(&self) -> Result<OwnedMutexGuard<()>, Problem> {
+        let guard = self.caller.budget.large_response.clone().lock_owned().await;
+        if self.caller.budget.is_full() { Err(Problem::buffers_full()) } else { Ok(guard) }
     }
 
     async fn blocking_with_guard<T: Serialize + 'static>(

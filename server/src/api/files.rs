@@ -8,9 +8,9 @@ use axum::extract::Request;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use oncevm_executor::{Changes, Error, FileInfo, Sandbox};
+use oncevm_executor::{Changes, Edit, Error, FileInfo, Lines, Sandbox, unstable};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::Sender;
 use tokio::task::spawn_blocking;
 
@@ -18,7 +18,7 @@ use super::extractor::SandboxAccess;
 use super::sandboxes::Done;
 use crate::budget::Budget;
 use crate::http::{
-    BodyReader, Code, JsonResult, Parameter, Problem, Query, WriteTimeout, streaming,
+    BodyReader, Code, JsonBytes, JsonResult, Parameter, Problem, Query, WriteTimeout, streaming,
 };
 
 pub(super) const FILE: Parameter =
@@ -27,7 +27,12 @@ pub(super) const DIRECTORY: Parameter = Parameter::query("path", "By default /wo
 pub(super) const MODE: Parameter = Parameter::query("mode", "In octal, such as 755");
 pub(super) const USER: Parameter =
     Parameter::query("user", "USER or USER:GROUP, such as root. By default the sandbox's user");
+pub(super) const BASELINE: Parameter =
+    Parameter::query("baseline", "If true, the workspace with these files becomes the baseline");
+pub(super) const FIRST_LINE: Parameter = Parameter::query("first", "By default line 1");
+pub(super) const LINE_COUNT: Parameter = Parameter::query("count", "By default all that follow");
 
+pub(super) const PATCH: &str = "text/x-diff";
 pub(super) const BYTES: &str = "application/octet-stream";
 pub(super) const TAR: &str = "application/x-tar";
 const CHUNK_BYTES: usize = 64 << 10;
@@ -36,6 +41,57 @@ const CHUNK_BYTES: usize = 64 << 10;
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Entries {
     entries: Vec<FileInfo>,
+}
+
+/// A replacement in a text file. Line ends match whether they are LF or CRLF.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct EditRequest {
+    /// The exact text to replace.
+    old: String,
+    new: String,
+    /// Whether to replace every occurrence. Otherwise there must be exactly one.
+    all: Option<bool>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Edited {
+    replacements: usize,
+}
+
+pub(super) async fn edit(
+    access: SandboxAccess,
+    query: Query,
+    body: JsonBytes,
+) -> JsonResult<Edited> {
+    let (EditRequest { old, new, all }, reservation) = body.parse(unstable::parse)?;
+    let (path, user) = (query.get(FILE).unwrap_or_default(), query.get(USER));
+    let edit = move |access: &SandboxAccess| {
+        let (_reservation, edit) = (reservation, Edit::new(old, new).all(all.unwrap_or(false)));
+        Ok(Edited { replacements: access.sandbox().edit_file_as(user.as_deref(), path, &edit)? })
+    };
+    access.blocking_large(edit).await
+}
+
+pub(super) async fn read_lines(access: SandboxAccess, query: Query) -> JsonResult<Lines> {
+    let first = query.parse(FIRST_LINE, "a whole number")?.unwrap_or(1);
+    let count = query.parse(LINE_COUNT, "a whole number")?.unwrap_or(usize::MAX);
+    let (path, user) = (query.get(FILE).unwrap_or_default(), query.get(USER));
+    access
+        .blocking_large(move |it| {
+            Ok(it.sandbox().read_lines_as(user.as_deref(), path, first, count)?)
+        })
+        .await
+}
+
+pub(super) async fn patch(access: SandboxAccess, query: Query) -> Result<Response, Problem> {
+    let (path, turn) =
+        (query.get(DIRECTORY).unwrap_or_default(), access.large_response_turn().await?);
+    let patch = spawn_blocking(move || {
+        let _turn = turn;
+        access.sandbox().patch_of(path).map(|patch| access.caller.budget.track(patch))
+    });
+    Ok(([(header::CONTENT_TYPE, PATCH)], patch.await??).into_response())
 }
 
 pub(super) async fn write(
@@ -58,12 +114,12 @@ pub(super) async fn write_tar(
     query: Query,
     request: Request,
 ) -> JsonResult<Done> {
+    let is_baseline = query.parse(BASELINE, "true or false")?.unwrap_or(false);
     let (path, tar) = (query.get(DIRECTORY).unwrap_or_default(), upload_body(&access, request)?);
     let user = query.get(USER);
+    let write = if is_baseline { Sandbox::write_tar_as_baseline } else { Sandbox::write_tar_as };
     access
-        .blocking(move |it| {
-            Ok(it.sandbox().write_tar_as(user.as_deref(), path, tar).map(|()| Done {})?)
-        })
+        .blocking(move |it| Ok(write(it.sandbox(), user.as_deref(), path, tar).map(|()| Done {})?))
         .await
 }
 

@@ -90,6 +90,17 @@ fn file_routes() -> Vec<Route> {
             .parameter(files::USER)
             .parameter(files::MODE)
             .request(Content::binary(files::BYTES)),
+        Route::new(Method::PATCH, "/v1/sandboxes/{id}/file", files::edit)
+            .doc("editFile", "Replace text in a file, keeping its line ends, encoding and mode")
+            .parameter(files::FILE)
+            .parameter(files::USER)
+            .json_request::<files::EditRequest>(json!({"old": "n = 1", "new": "n = 2"})),
+        Route::new(Method::GET, "/v1/sandboxes/{id}/lines", files::read_lines)
+            .doc("readLines", "Read a range of a text file's lines")
+            .parameter(files::FILE)
+            .parameter(files::USER)
+            .parameter(files::FIRST_LINE)
+            .parameter(files::LINE_COUNT),
         Route::new(Method::DELETE, "/v1/sandboxes/{id}/file", files::remove)
             .doc("removeFile", "Remove a file or a directory")
             .parameter(files::FILE)
@@ -107,11 +118,16 @@ fn file_routes() -> Vec<Route> {
             .doc("writeTree", "Unpack a tar file. If that fails, nothing is changed")
             .parameter(files::DIRECTORY)
             .parameter(files::USER)
+            .parameter(files::BASELINE)
             .request(Content::binary(files::TAR)),
         Route::new(Method::GET, "/v1/sandboxes/{id}/changes", files::diff)
             .doc("diff", "List the changes since the baseline"),
         Route::new(Method::DELETE, "/v1/sandboxes/{id}/changes", files::reset_diff)
             .doc("resetDiff", "Make the current files the baseline"),
+        Route::new(Method::GET, "/v1/sandboxes/{id}/patch", files::patch)
+            .doc("patch", "The changes since the baseline for git apply, without ignored files")
+            .parameter(files::DIRECTORY)
+            .response(Content::binary(files::PATCH)),
     ]
 }
 

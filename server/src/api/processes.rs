@@ -143,8 +143,7 @@ pub(super) async fn write(
     query: Query,
     request: Request,
 ) -> JsonResult<Done> {
-    let close = query.get(CLOSE).map_or(Ok(false), |text| text.to_lowercase().parse());
-    let close = close.map_err(|_| Problem::invalid("close", "it must be true or false"))?;
+    let close = query.parse(CLOSE, "true or false")?.unwrap_or(false);
     let timeout = access.service.client_timeout();
     let mut input = BodyReader::new(request.into_body(), timeout);
     let process = access.process()?;

@@ -13,7 +13,7 @@ use crate::util::set;
 const DEFAULT_WARM_ON_USE: usize = 2;
 /// About as many images as come with oncevm.
 const IMAGES_IN_USE: usize = 8;
-/// The most pools with packages that the executor keeps.
+/// The most pools with packages that the executor keeps, and the most with other machine sizes.
 const POOLS_WITH_PACKAGES: usize = 16;
 
 impl Config {
@@ -22,7 +22,8 @@ impl Config {
         let with_packages =
             if self.separate_tenants() > 0 { 0 } else { self.pools_with_packages() };
         let on_use = std::iter::repeat_n(self.warm_on_use(), IMAGES_IN_USE + with_packages);
-        self.pools.values().copied().chain(on_use)
+        let of_sizes = if self.separate_tenants() > 0 { 0 } else { POOLS_WITH_PACKAGES };
+        self.pools.values().copied().chain(on_use).chain(std::iter::repeat_n(0, of_sizes))
     }
 
     /// How many tenants have snapshots and pools of their own.
@@ -33,7 +34,7 @@ impl Config {
 
     /// How many pools each such tenant may have.
     pub(crate) fn pools_per_tenant(&self) -> usize {
-        self.pools.len() + IMAGES_IN_USE + self.pools_with_packages()
+        self.pools.len() + IMAGES_IN_USE + POOLS_WITH_PACKAGES
     }
 
     pub(crate) fn warm_on_use(&self) -> usize {

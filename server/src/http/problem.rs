@@ -172,7 +172,7 @@ impl From<Error> for Problem {
             }
             Error::SandboxEnded { .. } => Self::new(Code::SandboxEnded, message),
             Error::Guest { kind: ErrorKind::NotFound, .. } => Self::new(Code::NotFound, message),
-            Error::Guest { .. } => Self::new(Code::GuestRefused, message),
+            Error::Guest { .. } | Error::Changes { .. } => Self::new(Code::GuestRefused, message),
             // The only stream that the service passes to the executor is the request body.
             Error::File { cause, .. } if cause.kind() == ErrorKind::TimedOut => {
                 Self::new(Code::ClientTooSlow, message)

@@ -1,6 +1,7 @@
 //! Query parameters, validated against the route's declaration.
 
 use std::collections::HashMap;
+use std::str::FromStr;
 use std::sync::Arc;
 
 use axum::extract::FromRequestParts;
@@ -39,5 +40,15 @@ impl<S: Sync> FromRequestParts<S> for Query {
 impl Query {
     pub(crate) fn get(&self, parameter: Parameter) -> Option<String> {
         self.0.get(parameter.name).cloned()
+    }
+
+    /// In any letter case. `expected` completes the error, as in "it must be true or false".
+    pub(crate) fn parse<T: FromStr>(
+        &self,
+        parameter: Parameter,
+        expected: &str,
+    ) -> Result<Option<T>, Problem> {
+        let value = self.0.get(parameter.name).map(|text| text.to_lowercase().parse()).transpose();
+        value.map_err(|_| Problem::invalid(parameter.name, format!("it must be {expected}")))
     }
 }
