@@ -28,6 +28,9 @@ pub(crate) struct Arguments {
     /// Let the model request packages, which this host then downloads
     #[arg(long)]
     allow_packages: bool,
+    /// Let the model name docker:// images that match, such as 'python:*', which this host then downloads
+    #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
+    allow_registry_images: Vec<String>,
     /// End each sandbox after this time, such as 90s or 120m
     #[arg(long, value_name = "TIME", value_parser = duration, default_value = "60m")]
     lifetime: Duration,
@@ -45,9 +48,10 @@ pub(crate) fn execute(arguments: Arguments) -> Result<()> {
         .progress(ProgressLines::default())
         .ceilings(ceilings)
         .allow_packages(arguments.allow_packages)
+        .allow_registry_images(&arguments.allow_registry_images)
         .warm_on_use(1);
     let executor = arguments.grants.define(builder)?.start()?;
-    let Arguments { dir, allow_packages, lifetime, grants } = arguments;
+    let Arguments { dir, allow_packages, lifetime, grants, .. } = arguments;
     let grants = grants.names().map(String::from).collect();
     mcp::serve(executor, Settings { dir, allow_packages, lifetime, grants })
 }

@@ -36,7 +36,7 @@ pub(crate) fn execute(Arguments { name, packages, tenant, machine }: Arguments) 
     let names = tenant.iter().flat_map(|name| [name.as_str(), ""]);
     let builder = names.fold(builder, |builder, name| builder.tenant(name, Quota::new()));
     let builder = builder.ceilings(machine::allow_any_size(Ceilings::default()));
-    let executor = builder.allow_packages(true).start()?;
+    let executor = builder.allow_packages(true).allow_registry_images(["*"]).start()?;
     let image = executor.prepare_for(set(job, tenant, Job::tenant), Silent, None)?;
     print_line(format_args!("{} {}", image.name, image.digest.unwrap_or_default()))
 }

@@ -33,7 +33,7 @@ Without a terminal, it runs the commands on its standard input.";
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Arguments {
-    /// A language, or an image's name or digest
+    /// A language, an image's name or digest, or docker://REFERENCE
     #[arg(default_value = "bash")]
     image: String,
     /// End the shell after this time, such as 90s or 120m

@@ -77,14 +77,15 @@ impl Flags {
         self.patch.as_ref().is_some_and(|path| path == "-")
     }
 
-    /// Packages are allowed, since the user of the command is the operator.
+    /// Packages and registries are allowed, since the user of the command is the operator.
     pub(crate) fn executor(&self, mut ceilings: Ceilings) -> Builder {
         if self.dir.is_some() {
             raise_ceilings_for_project(&mut ceilings);
         }
         let builder =
             Executor::builder().progress(ProgressBars::default()).on_warning(warnings::show);
-        builder.allow_packages(true).ceilings(machine::allow_any_size(ceilings))
+        let builder = builder.allow_packages(true).allow_registry_images(["*"]);
+        builder.ceilings(machine::allow_any_size(ceilings))
     }
 
     pub(crate) fn project(&self) -> Result<Option<Project>> {

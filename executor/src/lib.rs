@@ -26,6 +26,7 @@ mod executor;
 #[cfg(any(test, fuzzing))]
 mod fuzzing;
 mod guest;
+mod image_build;
 mod images;
 mod job;
 mod json;
@@ -50,13 +51,14 @@ pub use error::Error;
 pub use event::Cancel;
 pub use executor::Executor;
 pub use executor::builder::Builder;
+pub use image_build::ImageBuild;
 pub use images::catalog::ImageInfo;
 pub use job::attach::{Admitted, Attach};
 pub use job::{Job, Machine, Mode};
 pub use oncevm_grants::{
     Call, Egress, Grant, GrantError, Holder, Network, Secret, Stage, Upstream, Use,
 };
-pub use oncevm_image::{Progress, Silent};
+pub use oncevm_image::{BuildStep, Progress, Silent};
 pub use project::Project;
 pub use result::changes::{Change, ChangeKind, Changes, FileKind};
 pub use result::displays::DisplayData;

@@ -51,6 +51,15 @@ impl Broker {
         named.flat_map(|(name, grant)| variables(name, &grant.kind)).collect()
     }
 
+    /// The names, with the rules of those that are egress. The form may change in any release.
+    pub fn describe(&self, names: &[String]) -> String {
+        let describe = |name| match self.grants.get(name).map(|grant| &grant.kind) {
+            Some(Kind::Egress(rules)) => format!("{name} {rules:?}\n"),
+            _ => format!("{name}\n"),
+        };
+        names.iter().map(describe).collect()
+    }
+
     /// Records that a request has asked for a grant that it cannot have.
     pub fn refuse(&self, tenant: &str, name: &str, reason: &str) {
         let holder = &Holder { tenant: tenant.into(), ..Holder::default() };

@@ -9,6 +9,7 @@
 
 mod accounts;
 mod agent;
+mod build_step;
 mod clock;
 mod error;
 mod events;
@@ -32,6 +33,9 @@ use crate::link::Link;
 
 fn main() {
     if std::process::id() != 1 {
+        if let Some(code) = build_step::main() {
+            std::process::exit(code);
+        }
         eprintln!("oncevm-guest-agent runs only as PID 1 of a oncevm guest");
         std::process::exit(2);
     }

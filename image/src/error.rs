@@ -11,6 +11,9 @@ pub enum Error {
     /// The recipe is malformed, or one of its values is not allowed.
     #[error("recipe {origin}: {problem}")]
     Recipe { origin: String, problem: String },
+    /// A Dockerfile, a list of steps or their context is at fault. No step has run.
+    #[error("{place}: {problem}")]
+    Definition { place: String, problem: String },
     /// The name or digest matches no image, or more than one.
     #[error("{problem}")]
     Lookup { problem: String },

@@ -7,11 +7,13 @@
 mod blank_disk;
 mod blob;
 mod digest;
+mod dockerfile;
 mod error;
 mod guests;
 mod host;
 mod image;
 mod kernel;
+mod layers;
 mod manifest;
 mod packages;
 mod progress;
@@ -25,15 +27,20 @@ mod embedded {
 }
 
 pub use blank_disk::blank_disk;
+pub use dockerfile::BuildStep;
 pub use error::Error;
 pub use guests::{Changed, Guests, Task};
 pub use host::tools::install_command;
 pub use image::Image;
 pub use kernel::missing_tools;
+pub use layers::{BaseImage, BuildDefinition, BuildHost, BuildSource, StepCommand, StepMount};
 pub use packages::Packages;
 pub use progress::{Progress, Silent};
-pub use recipe::{DEFAULT_PATH, Grants, Language, Machine, Recipe, Root, Runner};
+pub use recipe::{
+    Container, DEFAULT_PATH, Grants, Language, Machine, Recipe, Reference, Root, Runner,
+};
 pub use store::Store;
+pub use store::build_cache::CacheEntry;
 pub use store::kernels::Kernel;
 pub use store::lease::Lease;
 pub use store::owners::OwnedVolume;

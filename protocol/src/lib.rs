@@ -23,6 +23,7 @@
     )
 )]
 
+pub mod build_step;
 pub mod display;
 mod files;
 mod frames;

@@ -20,6 +20,7 @@ Examples:
   oncevm run python -c 'def handler(n): return n * 2' --inputs 21
   oncevm run python-data --mode cell -c 'import pandas; pandas.Series([1, 4, 9]).plot()'
   oncevm run python --mode command -- uname -a
+  oncevm run --image docker://python:3.13-slim -- python -V
   oncevm run python --dir . --install --mode command -- pytest
   oncevm run python --dir . --patch fix.patch -p black --mode command -- black .
   oncevm run bash --egress example.com -c 'curl -s https://example.com'
@@ -48,7 +49,7 @@ pub(crate) struct Arguments {
     /// The language of FILE
     #[arg(short, long)]
     language: Option<String>,
-    /// An image's name or digest [default: the language's own]
+    /// An image's name or digest, or docker://REFERENCE [default: the language's own]
     #[arg(long)]
     image: Option<String>,
     /// script, function, cell or command [default: function with --inputs, else script]
@@ -186,7 +187,11 @@ impl Arguments {
                 "{cause}. For a language, give code: oncevm run {language} -c CODE"
             ))
         })?;
-        if self.language.is_some() || self.image.is_some() {
+        if let (None, Some(image)) = (&self.language, &self.image)
+            && executor.has_only_interpreters(image)
+        {
+            return Ok(set(job, executor.language_of(target, &code)?, Job::language).code(code));
+        } else if self.language.is_some() || self.image.is_some() {
             return Ok(job.code(code));
         }
         let language = executor.language_of(target, &code)?.with_context(|| {

@@ -4,6 +4,7 @@
 
 pub mod client;
 pub mod command;
+pub mod containers;
 pub mod mock;
 pub mod processes;
 pub mod registry;

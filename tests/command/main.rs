@@ -1,6 +1,7 @@
 //! The `oncevm` command, as a user runs it.
 
 mod cells;
+mod containers;
 mod grants;
 mod help;
 mod housekeeping;

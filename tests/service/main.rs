@@ -3,6 +3,7 @@
 mod audit;
 mod clients;
 mod collector;
+mod containers;
 mod fleet;
 mod golden;
 mod grants;

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use oncevm_image::Reference;
+
 use super::quota::{Account, Quota};
 use crate::{Ceilings, lock};
 
@@ -13,6 +15,8 @@ pub(crate) struct Policy {
     /// These two hold unless a tenant's quota says otherwise.
     pub(crate) ceilings: Ceilings,
     pub(crate) allows_packages: bool,
+    /// Patterns of references.
+    pub(crate) registry_images: Vec<String>,
 }
 
 /// Clones share their state.
@@ -27,6 +31,7 @@ struct State {
     removed: HashMap<String, Arc<Account>>,
     ceilings: Ceilings,
     allows_packages: bool,
+    registry_images: Vec<String>,
 }
 
 impl Tenants {
@@ -37,7 +42,8 @@ impl Tenants {
     }
 
     /// A tenant that stays keeps what it has spent of its rate.
-    pub(crate) fn replace(&self, Policy { quotas, ceilings, allows_packages }: Policy) {
+    pub(crate) fn replace(&self, policy: Policy) {
+        let Policy { quotas, ceilings, allows_packages, registry_images } = policy;
         let state = &mut *lock(&self.0);
         for (name, old) in std::mem::take(&mut state.accounts) {
             let quota = Quota { grants: Vec::new(), ..old.quota.clone() };
@@ -51,6 +57,7 @@ impl Tenants {
             state.accounts.insert(name, account.into());
         }
         (state.ceilings, state.allows_packages) = (ceilings, allows_packages);
+        state.registry_images = registry_images;
     }
 
     /// How many have a quota.
@@ -90,6 +97,10 @@ impl Tenants {
     pub(crate) fn may_have_packages(&self, tenant: &str) -> bool {
         let own = self.setting(tenant, |quota| quota.allows_packages);
         own.unwrap_or_else(|| lock(&self.0).allows_packages)
+    }
+
+    pub(crate) fn may_download(&self, reference: &Reference) -> bool {
+        lock(&self.0).registry_images.iter().any(|pattern| reference.matches(pattern) == Ok(true))
     }
 
     /// A job without a tenant is the operator's own, and may have any.

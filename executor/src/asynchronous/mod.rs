@@ -14,7 +14,10 @@ use crate::executor::prepared::PreparedJob;
 use crate::scheduler::Scheduler;
 use crate::scheduler::on_tokio::Runtime;
 use crate::shared::Shared;
-use crate::{Attach, Cancel, Error, Executor, ImageInfo, Job, Progress, Run, Sandbox, SandboxSpec};
+use crate::{
+    Attach, Cancel, Error, Executor, ImageBuild, ImageInfo, Job, Progress, Run, Sandbox,
+    SandboxSpec, image_build,
+};
 
 /// These methods need a tokio runtime with its I/O and time drivers enabled.
 impl Executor {
@@ -84,6 +87,14 @@ impl Executor {
         progress: impl Progress + 'static,
     ) -> Result<ImageInfo, Error> {
         ahead::prepare(&scheduler(&self.0), self.0.clone(), job, progress, None).await
+    }
+
+    /// Like [`Self::build_image`]. Dropping the future cancels the build.
+    pub async fn build_image_async(&self, mut build: ImageBuild) -> Result<ImageInfo, Error> {
+        let own = build.settings.cancel.as_ref().map_or_else(Cancel::new, Cancel::child)?;
+        let (_cancel, shared) =
+            (CancelOnDrop(build.settings.cancel.insert(own).clone()), self.0.clone());
+        scheduler(&self.0).blocking(move || image_build::execute(&shared, build)).await
     }
 
     /// Like [`Self::sandbox`]. A sandbox's async methods need it in an `Arc`.

@@ -98,8 +98,8 @@ impl Executor {
 }
 
 impl Executor {
-    /// Takes the tenants, ceilings, grants and [`Builder::allow_packages`] of `settings` in place
-    /// of its own, and ignores the rest of them. If it fails, nothing has changed.
+    /// Takes the tenants, ceilings, grants, and the allowed packages and registry images of `settings`
+    /// in place of its own, and ignores the rest of them. If it fails, nothing has changed.
     ///
     /// No job or sandbox ends. Those that have grants get the new definitions, and lose any that
     /// their tenant may no longer have.
@@ -229,6 +229,19 @@ impl Builder {
     /// Lets jobs have [packages](crate::Job::packages) downloaded and stored. It is off by default.
     pub fn allow_packages(mut self, is_allowed: bool) -> Self {
         self.policy.allows_packages = is_allowed;
+        self
+    }
+
+    /// Lets jobs and builds name these images of registries as `docker://REFERENCE`, which this host
+    /// then downloads with its own logins. By default there are none.
+    ///
+    /// A pattern is a reference, or `*`, or ends in `*` in its tag or after a slash, as `python:3.*`
+    /// and `HOST/TEAM/*` do. A tenant with a [list of images](Quota::images) also needs one there.
+    pub fn allow_registry_images(
+        mut self,
+        patterns: impl IntoIterator<Item: Into<String>>,
+    ) -> Self {
+        self.policy.registry_images.extend(patterns.into_iter().map(Into::into));
         self
     }
 
@@ -389,6 +402,9 @@ impl Builder {
         } else if !self.name.as_deref().is_none_or(is_name) {
             let problem = "it must be 1 to 63 letters, digits, \"-\" and \"_\"";
             return Err(Error::invalid("name", problem));
+        }
+        for pattern in &self.policy.registry_images {
+            allowlist::check_pattern("allow_registry_images", pattern)?;
         }
         for (name, grant) in &self.broker.grants {
             Broker::check(name, grant)

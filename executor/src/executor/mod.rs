@@ -109,7 +109,12 @@ impl Executor {
             return self.images();
         };
         let mut images = Vec::new();
-        for entry in &list {
+        let (patterns, names): (Vec<_>, _) = list.into_iter().partition(|it| it.contains("://"));
+        if !patterns.is_empty() {
+            images = self.images()?;
+            images.retain(|image| self.0.provider.check_name(tenant, &image.name).is_ok());
+        }
+        for entry in &names {
             match self.image_for(tenant, entry) {
                 // It has been removed from the store.
                 Err(Error::UnknownImage { .. }) => {}
@@ -144,6 +149,13 @@ impl Executor {
     /// Detects the language of a source file from its extension, or else from its shebang.
     pub fn language_of(&self, path: &Path, source: &[u8]) -> Result<Option<String>, Error> {
         catalog::language_of(&self.0.context.store, path, source)
+    }
+
+    /// Whether code for this image must say which of the image's interpreters it is for.
+    #[doc(hidden)]
+    pub fn has_only_interpreters(&self, image: &str) -> bool {
+        let found = catalog::find(&self.0.context.store, image);
+        found.is_ok_and(|it| it.recipe().container.is_some() && it.recipe().language.is_none())
     }
 
     fn build_vms(&self) -> BuildVms<'_> {

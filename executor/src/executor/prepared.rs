@@ -50,6 +50,10 @@ impl PreparedJob {
 
     fn new(shared: &Arc<Shared>, mut job: Job, keeps_output: bool) -> Result<Self, Error> {
         let Shared { admission, provider, services, .. } = &**shared;
+        if job.lacks_code() && provider.has_container(&job) {
+            let has_files = !job.files.is_empty();
+            job.fill_from_container(provider.base_pool(&job)?.image.recipe(), has_files);
+        }
         let limits =
             admission.tenants.ceilings(&job.tenant).admit(&job, keeps_output, services.backend)?;
         let base = provider.base_pool(&job)?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use oncevm_image::{Guests, Image, Language, Recipe, Store};
+use oncevm_image::{Guests, Image, Language, Recipe, Reference, Store};
 
 use crate::Error;
 use crate::images::golden::BuildContext;
@@ -52,7 +52,8 @@ impl ImageInfo {
 
 pub(crate) enum Found {
     Stored(Box<Image>),
-    /// A built-in image that is missing, or was made from another release's recipe.
+    /// A built-in image that is missing or was made from another release's recipe, or a registry's
+    /// image that has not been downloaded.
     Unbuilt(Box<Recipe>),
 }
 
@@ -74,7 +75,22 @@ impl Found {
     }
 }
 
+/// `None` unless `name` starts with `docker://`.
+pub(crate) fn reference(name: &str) -> Result<Option<Reference>, Error> {
+    let parsed = Reference::without_scheme(name).map(Reference::parse);
+    parsed.transpose().map_err(|problem| Error::invalid("image", problem))
+}
+
 pub(crate) fn find(store: &Store, name: &str) -> Result<Found, Error> {
+    if let Some(reference) = reference(name)? {
+        return match store.find(name) {
+            Ok(Some(image)) => Ok(Found::Stored(image.into())),
+            Ok(None) | Err(oncevm_image::Error::Damaged { .. }) => {
+                Ok(Found::Unbuilt(reference.recipe().into()))
+            }
+            Err(error) => Err(error.into()),
+        };
+    }
     let name = &name.to_lowercase();
     let builtin = Recipe::builtin(name);
     let stored = match (store.find(name)?, &builtin) {

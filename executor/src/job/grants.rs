@@ -98,6 +98,11 @@ impl Grants {
         Ok(())
     }
 
+    /// A text that changes with the hosts that these grants reach.
+    pub(crate) fn describe(&self, names: &[String]) -> String {
+        lock(&self.broker).describe(names)
+    }
+
     /// `None` without grants.
     pub(crate) fn access(
         &self,

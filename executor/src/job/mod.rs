@@ -1,6 +1,7 @@
 //! Jobs: what to run, how a request is checked, and how it is executed in a VM.
 
 pub(crate) mod attach;
+mod container;
 pub(crate) mod execute;
 mod files;
 pub(crate) mod grants;
@@ -153,7 +154,8 @@ impl Job {
         Self { language: Some(name.into()), ..self }
     }
 
-    /// Chooses an image by name or digest.
+    /// Chooses an image by name or digest, or as `docker://REFERENCE` if that is
+    /// [allowed](crate::Builder::allow_registry_images).
     pub fn image(self, name_or_digest: impl Into<String>) -> Self {
         Self { image: Some(name_or_digest.into()), ..self }
     }
@@ -267,9 +269,10 @@ impl Job {
     /// Fails if the job names a language that the image does not run.
     pub(crate) fn check_language(&self, recipe: &Recipe) -> Result<(), Error> {
         match &self.language {
+            Some(language) if recipe.with_interpreter(language).is_some() => Ok(()),
             Some(language) if !runs_language(recipe, language) => Err(Error::invalid(
                 "language",
-                format!("image {} does not run {language:?}", recipe.name),
+                format!("image {} does not run {language:?}", recipe.shown_name()),
             )),
             _ => Ok(()),
         }

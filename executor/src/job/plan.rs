@@ -71,6 +71,7 @@ impl Plan {
         volume: Option<&Volume>,
         is_warm: bool,
     ) -> Result<Self, Error> {
+        let recipe = &*job.recipe_for_code(recipe)?;
         job.check_no_file_is_reserved(recipe)?;
         let source = Source::of(job, recipe, !is_warm);
         let separate = source.as_ref().filter(|source| source.kind == SourceKind::Separate);

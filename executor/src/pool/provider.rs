@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oncevm_image::Packages;
+use oncevm_image::{Packages, Recipe, Reference};
 
 use super::{Pool, PoolFactory, Pools};
 use crate::admission::Admission;
@@ -72,6 +72,20 @@ impl PoolProvider {
         self.pools.tenants.keep_warm(&pool, |tenant| self.check_pool(tenant, name, &pool).is_ok())
     }
 
+    /// Whether the job's image is a container image. If there is none, a later check says why.
+    pub(crate) fn has_container(&self, job: &Job) -> bool {
+        let Some(name) = job.image_or_language() else { return false };
+        let is_container = |recipe: &Recipe| recipe.container.is_some();
+        // A tenant must not learn of an image that it may not use.
+        Reference::without_scheme(name).is_some()
+            || self.check_name(&job.tenant, name).is_ok()
+                && match self.pools.find(name) {
+                    Some(pool) => is_container(pool.image.recipe()),
+                    None => catalog::find(&self.factory.context.store, name)
+                        .is_ok_and(|found| is_container(found.recipe())),
+                }
+    }
+
     /// Builds nothing.
     pub(crate) fn describe(&self, name: &str) -> Result<ImageInfo, Error> {
         if let Some(pool) = self.pools.find(name) {
@@ -84,6 +98,13 @@ impl PoolProvider {
 
     /// Checks that the tenant may use an image. Call it before the name can start a build.
     pub(crate) fn check_name(&self, tenant: &str, name: &str) -> Result<(), Error> {
+        if let Some(reference) = catalog::reference(name)?
+            && !self.admission.tenants.may_download(&reference)
+        {
+            let problem =
+                format!("{reference} is not among those that allow_registry_images allows");
+            return Err(Error::invalid("image", problem));
+        }
         let Some(list) = self.admission.tenants.allowed_images(tenant) else { return Ok(()) };
         match self.pools.find(name) {
             Some(pool) => allowlist::check(&list, name, &pool.image),

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
-use oncevm_image::Packages;
+use oncevm_image::{Packages, Reference};
 
 use super::refill::{Refill, Refiller};
 use super::{MAX_WITH_VOLUMES, Pool, TenantPools};
@@ -36,7 +36,7 @@ impl Pools {
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<Arc<Pool>> {
-        lock(&self.state).pools.get(&name.to_lowercase()).cloned()
+        lock(&self.state).pools.get(&Reference::stored_name(name)).cloned()
     }
 
     pub(crate) fn stats(&self) -> Vec<PoolStats> {
@@ -76,7 +76,7 @@ impl Pools {
             pool.size.store(if current.is_none() { size } else { 0 }, Ordering::SeqCst);
             Arc::new(pool)
         });
-        for name in [&name.to_lowercase(), pool.image.name()] {
+        for name in [&Reference::stored_name(name), pool.image.name()] {
             state.pools.entry(name.into()).or_insert_with(|| pool.clone());
         }
         self.request_refill(&pool);
@@ -123,7 +123,9 @@ impl Pools {
     }
 
     pub(crate) fn replace(&self, name: &str, pool: Pool) -> Arc<Pool> {
-        self.forget(|key, old| old.image.name() == pool.image.name() || key == name.to_lowercase());
+        self.forget(|key, old| {
+            old.image.name() == pool.image.name() || key == Reference::stored_name(name)
+        });
         self.add(name, pool)
     }
 

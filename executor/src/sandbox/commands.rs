@@ -162,6 +162,7 @@ impl Sandbox {
         let is_command = job.code.is_none() && job.inputs.is_none() && !job.args.is_empty();
         job.mode = job.mode.or(is_command.then_some(Mode::Command));
         job.image = Some(recipe.name.clone());
+        job.fill_from_container(recipe, !job.files.is_empty());
         job.env = settings.env.clone().into_iter().chain(job.env).collect();
         job.labels = settings.labels.clone().into_iter().chain(job.labels).collect();
         let limits = self.ceilings().admit(&job, keeps_output, self.shared().services.backend)?;
@@ -188,7 +189,10 @@ impl Sandbox {
     }
 
     pub(super) fn remove_source(&self) {
-        if let Some(path) = separate_path(self.recipe()) {
+        let recipe = self.recipe();
+        let languages = recipe.container.iter().flat_map(|it| it.interpreters.keys());
+        let others = Vec::from_iter(languages.filter_map(|name| recipe.with_interpreter(name)));
+        for path in others.iter().chain([recipe]).filter_map(separate_path) {
             let _ = self.session.send(Request::Remove(path.as_os_str().as_bytes()));
         }
     }

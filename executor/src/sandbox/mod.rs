@@ -113,6 +113,7 @@ impl SharedSettings {
         let base = provider.base_pool(job)?;
         job.check_no_file_is_reserved(base.image.recipe())?;
         services.grants.admit(&mut spec.job, base.image.recipe())?;
+        spec.job.keep_to_files(base.image.recipe());
         let job = &spec.job;
         let (packages, warnings) = provider.requested_packages(job, base.image.recipe())?;
         admission.spend(&job.tenant)?;

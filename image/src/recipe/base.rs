@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Base {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -15,6 +15,9 @@ pub(crate) struct Base {
     oci: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     registry: Option<String>,
+    /// The digest of the layers of a build from a Dockerfile.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    layers: Option<String>,
     /// Chooses among the images of `oci`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) tag: Option<String>,
@@ -29,9 +32,18 @@ pub(crate) enum BaseKind {
     Tar,
     Oci,
     Registry,
+    Layers,
 }
 
 impl Base {
+    pub(crate) fn of_registry(reference: String) -> Base {
+        Base { registry: Some(reference), recipe_dir: Some(PathBuf::new()), ..Base::default() }
+    }
+
+    pub(crate) fn of_layers(digest: String) -> Base {
+        Base { layers: Some(digest), ..Base::default() }
+    }
+
     /// Checks that exactly one source is set, and returns its kind and its path or reference.
     pub(crate) fn checked(&self) -> Result<(BaseKind, &str), String> {
         let fields = [
@@ -39,6 +51,7 @@ impl Base {
             (BaseKind::Tar, "tar", &self.tar),
             (BaseKind::Oci, "oci", &self.oci),
             (BaseKind::Registry, "registry", &self.registry),
+            (BaseKind::Layers, "layers", &self.layers),
         ];
         let mut given = fields
             .iter()
@@ -53,6 +66,7 @@ impl Base {
             BaseKind::Registry => {
                 (is_reference(value), "[HOST[:PORT]/]NAME[:TAG][@sha256:HEX], with no transport")
             }
+            BaseKind::Layers => (true, ""),
             _ => (
                 !value.is_empty() && !value.starts_with('/') && !value.contains('\0'),
                 "a path, relative to the recipe",
@@ -74,7 +88,7 @@ pub(crate) fn split_reference(reference: &str) -> (&str, Option<&str>, Option<&s
     }
 }
 
-fn is_reference(reference: &str) -> bool {
+pub(super) fn is_reference(reference: &str) -> bool {
     let is_word = |text: &str| {
         text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
             && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))

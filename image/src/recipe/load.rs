@@ -10,7 +10,7 @@ use toml::{Table, Value};
 
 use super::extend::extend;
 use super::validate::{check_format, check_named_files};
-use super::{Recipe, unversioned};
+use super::{Recipe, Reference, unversioned};
 use crate::{Error, digest, embedded};
 
 /// Far above any real recipe or runner; it stops a wrong path from filling memory.
@@ -42,6 +42,9 @@ impl Recipe {
 
     /// Whether this is its name or an alias, in any letter case, alone or with its `@VERSION`.
     pub fn answers_to(&self, name: &str) -> bool {
+        if Reference::without_scheme(name).is_some() {
+            return Reference::parse(name).is_ok_and(|it| it.image_name() == self.name);
+        }
         let is_version_right = match name.split_once('@') {
             Some((_, version)) => self.version() == Some(version),
             None => !self.name.contains('@'),

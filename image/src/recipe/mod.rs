@@ -1,10 +1,12 @@
 //! Recipes: the data that an image is made from.
 
 mod base;
+mod container;
 mod ecosystem;
 mod extend;
 mod inherited;
 mod load;
+mod reference;
 mod validate;
 
 use std::collections::BTreeMap;
@@ -14,9 +16,12 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use base::{Base, BaseKind, split_reference};
+pub use container::Container;
+pub(crate) use container::{CONTAINER_PATH, MAX_ENV_BYTES};
 pub(crate) use ecosystem::{Ecosystem, version_numbers};
 pub(crate) use inherited::Inherited;
-pub(crate) use validate::is_name;
+pub use reference::Reference;
+pub(crate) use validate::{check_name, is_name};
 
 use crate::digest;
 
@@ -68,12 +73,43 @@ pub struct Recipe {
     pub grants: Grants,
     /// How to run source code, if the image is for a language.
     pub language: Option<Language>,
+    /// For an image from `docker://` or a Dockerfile. No recipe's file can set it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<Container>,
     /// Whether this is a built-in recipe. It is not deserialized, so no recipe file can claim it.
     #[serde(skip)]
     pub(crate) builtin: bool,
 }
 
 impl Recipe {
+    /// A recipe with nothing but its name.
+    pub fn blank(name: &str) -> Recipe {
+        Recipe {
+            format: validate::FORMAT,
+            name: name.into(),
+            extends: None,
+            description: String::new(),
+            root: Root::default(),
+            machine: Machine::default(),
+            env: BTreeMap::new(),
+            sandbox_env: BTreeMap::new(),
+            grants: Grants::default(),
+            language: None,
+            container: None,
+            builtin: false,
+        }
+    }
+
+    /// The name that a user knows it by, which for a registry's image is its reference.
+    pub fn shown_name(&self) -> &str {
+        let reference = Reference::parse(&self.description).ok();
+        if reference.is_some_and(|it| it.image_name() == self.name) {
+            &self.description
+        } else {
+            &self.name
+        }
+    }
+
     /// The version of its language, which follows the `@` in a name such as `python@3.13`.
     pub fn version(&self) -> Option<&str> {
         self.language.as_ref()?.version.as_deref()
@@ -93,17 +129,9 @@ impl Recipe {
         root.packages.sort();
         let key = digest::of_parts(root.packages.iter().chain([&root.suite]).map(String::as_bytes));
         (!packages.is_empty()).then(|| Recipe {
-            format: self.format,
-            name: format!("build-tools@{:.8}", digest::hex(&key)),
-            extends: None,
             description: format!("For building packages: {}", root.packages.join(", ")),
             root,
-            machine: Machine::default(),
-            env: BTreeMap::new(),
-            sandbox_env: BTreeMap::new(),
-            grants: Grants::default(),
-            language: None,
-            builtin: false,
+            ..Recipe::blank(&format!("build-tools@{:.8}", digest::hex(&key)))
         })
     }
 }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use super::{Language, Machine, Recipe, Root, Runner};
 
-const FORMAT: u32 = 1;
+pub(super) const FORMAT: u32 = 1;
 
 type Checked = Result<(), String>;
 
@@ -39,6 +39,9 @@ pub(super) fn check_named_files(recipe: &Recipe) -> Checked {
         let is_free = !root.files.contains_key(path) && !root.symlinks.contains_key(path);
         require(is_free, "root.copy", path, "absent from root.files and root.symlinks")?;
         check_relative("root.copy", file)?;
+    }
+    if recipe.container.is_some() {
+        return Err("container cannot be set: it comes from docker:// or a Dockerfile".into());
     }
     if !root.binaries.is_empty() {
         return Err("root.binaries cannot be set: use root.copy".into());
@@ -187,7 +190,7 @@ fn check_relative(field: &str, file: &str) -> Checked {
     require(is_file, field, file, "a file's path, relative to the recipe")
 }
 
-fn check_name(field: &str, name: &str) -> Checked {
+pub(crate) fn check_name(field: &str, name: &str) -> Checked {
     let rule = "1 to 64 lower-case letters, digits and \"+-._@\", starting with a letter or digit";
     require(is_name(name), field, name, rule)
 }

@@ -2,11 +2,12 @@
 
 mod bytecode;
 mod conda;
+mod container;
 pub(crate) mod debian;
 mod debian_base;
 mod download;
 pub(crate) mod erofs;
-mod foreign;
+pub(crate) mod foreign;
 mod jail;
 mod steps;
 mod system;
@@ -20,11 +21,12 @@ use crate::host::{files, tools};
 use crate::progress::Steps;
 use crate::recipe::{Binary, Inherited};
 use crate::{Changed, Error, Guests, Recipe, Root, digest};
+pub(crate) use container::{make_empty_system, pack_container};
 use foreign::Source;
 use tree::Tree;
 
 /// Raise this when the same `[root]` section would now give a different disk.
-const BUILDER_VERSION: &str = "3";
+pub(crate) const BUILDER_VERSION: &str = "3";
 
 /// The inputs of a root disk build.
 pub(crate) struct Plan<'a> {
@@ -51,6 +53,7 @@ impl<'a> Plan<'a> {
         // The user decides a foreign root's accounts and modes, and steps see the variables.
         parts.extend(source.as_ref().map(|it| json(&(&it.fingerprint, machine.user))));
         parts.extend((!root.steps.is_empty()).then(|| json(env)));
+        parts.extend(recipe.container.as_ref().map(json));
         let key = digest::of_parts(parts.iter().map(Vec::as_slice));
         Ok(Plan { recipe, key, source, guests })
     }
@@ -62,7 +65,12 @@ impl<'a> Plan<'a> {
         let mut inherited = Inherited::default();
         if let Some(source) = &self.source {
             tools::require(&[tools::MKFS])?;
-            inherited = source.unpack(machine.user, &tree, work, steps)?;
+            let container = source.unpack(&tree, work, steps)?;
+            if self.recipe.container.is_some() {
+                steps.begin("Packing the root disk", None);
+                return pack_container(&tree, &container, work);
+            }
+            inherited = source.complete(machine.user, &container, &tree, steps)?;
             add_recipe_entries(root, &tree)?;
         } else {
             self.assemble_debian(&tree, work, steps)?;
@@ -74,7 +82,7 @@ impl<'a> Plan<'a> {
 
         steps.begin("Packing the root disk", None);
         match self.source {
-            Some(_) => system::empty_foreign_dirs(&tree)?,
+            Some(_) => system::empty_foreign_dirs(&tree, &[])?,
             None => system::empty_dirs(&tree)?,
         }
         tree.normalize()?;

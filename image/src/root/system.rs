@@ -96,13 +96,16 @@ pub(super) fn complete_foreign(tree: &Tree) -> Result<(), Error> {
     if lacks("/root")? {
         files::set_mode(&tree.create_dir("/root")?, 0o700)?;
     }
-    empty_foreign_dirs(tree)
+    Ok(())
 }
 
-/// Like [`empty_dirs`], but keeps the two directories where an image may have its user's files.
-pub(super) fn empty_foreign_dirs(tree: &Tree) -> Result<(), Error> {
+/// Like [`empty_dirs`], but keeps the two directories where an image may have its user's files,
+/// and those in `kept`.
+pub(super) fn empty_foreign_dirs(tree: &Tree, kept: &[&str]) -> Result<(), Error> {
     EMPTY_DIRS.iter().try_for_each(|&(path, mode)| {
-        if matches!(path, "/home/user" | "/workspace") && tree.resolve(path)?.is_dir() {
+        if (matches!(path, "/home/user" | "/workspace") || kept.contains(&path))
+            && tree.resolve(path)?.is_dir()
+        {
             return Ok(());
         }
         tree.remove(path)?;

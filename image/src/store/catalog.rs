@@ -13,9 +13,9 @@ use crate::host::files;
 use crate::image::Image;
 use crate::manifest::{self, damaged_as_none};
 use crate::progress::Steps;
-use crate::recipe::is_name;
+use crate::recipe::{Inherited, is_name};
 use crate::root::Plan;
-use crate::{Error, Guests, Progress, Recipe, digest};
+use crate::{Error, Guests, Progress, Recipe, Reference, digest};
 
 /// A shorter digest prefix is more likely a mistyped name, such as "c" or "ada".
 const MIN_DIGEST_PREFIX: usize = 4;
@@ -56,7 +56,7 @@ impl Store {
         self.rebuild_plan(&Plan::new(recipe, Some(guests))?, progress)
     }
 
-    /// Looks an image up by name, digest or a digest's first four or more digits, in any case.
+    /// Looks an image up by name, reference, digest or a digest's first four or more digits.
     ///
     /// A built-in image whose disk is missing or damaged counts as absent, since the caller can
     /// build it again. For any other image that is [`Error::Damaged`].
@@ -105,12 +105,12 @@ impl Store {
         // Sweep even if there is nothing to build: the last build may have died just after
         // publishing.
         let _ = self.sweep();
-        if let Some(image) = self.add_with_stored_disk(plan)? {
+        if let Some(image) = self.add_with_stored_disk(plan.recipe, &plan.key)? {
             return Ok(image);
         }
         let steps = Steps::new(progress);
         let _lock = self.lock_root(&plan.key, &steps)?;
-        match self.add_with_stored_disk(plan)? {
+        match self.add_with_stored_disk(plan.recipe, &plan.key)? {
             Some(image) => Ok(image),
             None => self.add_with_new_disk(plan, &steps),
         }
@@ -122,8 +122,12 @@ impl Store {
         self.add_with_new_disk(plan, &steps)
     }
 
-    fn add_with_stored_disk(&self, plan: &Plan) -> Result<Option<Image>, Error> {
-        let (recipe, root_key) = (plan.recipe, plan.key.as_str());
+    /// Makes the recipe's image if another has the disk with that key.
+    pub(crate) fn add_with_stored_disk(
+        &self,
+        recipe: &Recipe,
+        root_key: &str,
+    ) -> Result<Option<Image>, Error> {
         let _lock = self.lock_catalog()?;
         let mut images = self.list()?;
         images.retain(|image| image.manifest.root_key == root_key);
@@ -144,12 +148,23 @@ impl Store {
         let temp = self.temp_dir()?;
         let (disk, inherited) = plan.build(temp.path(), steps)?;
         steps.begin("Storing the root disk", None);
-        let blob = Blob::hash_and_stamp(&disk)?;
-        let mut image = Image::new(&self.path, plan.recipe, &plan.key, blob, inherited);
+        self.add_new_disk(plan.recipe, &plan.key, (&disk, inherited), &temp)
+    }
+
+    /// Makes the recipe's image with a disk that has just been built in `temp`.
+    pub(crate) fn add_new_disk(
+        &self,
+        recipe: &Recipe,
+        root_key: &str,
+        (disk, inherited): (&Path, Inherited),
+        temp: &TempDir,
+    ) -> Result<Image, Error> {
+        let blob = Blob::hash_and_stamp(disk)?;
+        let mut image = Image::new(&self.path, recipe, root_key, blob, inherited);
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         image.manifest.built_ms = now.as_millis().try_into().ok();
-        files::set_mode(&disk, 0o444)?;
-        self.add(&image, &disk, &temp)?;
+        files::set_mode(disk, 0o444)?;
+        self.add(&image, disk, temp)?;
         Ok(image)
     }
 
@@ -181,7 +196,7 @@ impl Store {
 
     /// Finds the manifest for a name or digest. A name takes precedence.
     fn locate(&self, name_or_digest: &str) -> Result<Option<PathBuf>, Error> {
-        let query = name_or_digest.to_ascii_lowercase();
+        let query = Reference::stored_name(name_or_digest);
         if is_name(&query) {
             let path = self.manifest_path(&query);
             if path.try_exists().context("look for", &path)? {

@@ -2,6 +2,7 @@
 //! never see a partial entry.
 
 mod archive;
+pub(crate) mod build_cache;
 mod catalog;
 pub(crate) mod kernels;
 pub(crate) mod lease;

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::build_cache::BUILDS;
 use super::lease::{is_leased, lock_for_removal};
 use super::snapshots::{is_older, last_use, lock_path};
 use super::temp::{self, TempDir};
@@ -16,7 +17,7 @@ use crate::host::files;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Pruned {
-    /// "scratch", "disk", "snapshot", "volume" or "kernel".
+    /// "scratch", "disk", "snapshot", "volume", "build" or "kernel".
     pub kind: &'static str,
     /// Its file or directory.
     pub path: PathBuf,
@@ -25,9 +26,9 @@ pub struct Pruned {
 }
 
 impl Store {
-    /// Removes what dead builds left, what no image refers to, and the snapshots, volumes and other
-    /// releases' kernels that have gone unused for `unused_for`. Images are kept, as is anything
-    /// that a [`Lease`](crate::Lease) depends on.
+    /// Removes what dead builds left, what no image refers to, and the snapshots, volumes, build
+    /// cache and other releases' kernels that have gone unused for `unused_for`. Images are kept, as
+    /// is anything that a [`Lease`](crate::Lease) depends on.
     pub fn prune(&self, unused_for: Duration) -> Result<Vec<Pruned>, Error> {
         Pruning { store: self, unused_for, dry_run: false, pruned: Vec::new() }.run()
     }
@@ -59,6 +60,11 @@ impl Pruning<'_> {
             self.snapshots_in(&dir)?;
         }
         self.volumes()?;
+        for entry in subdirs(&store.path.join(BUILDS))? {
+            if self.prune_if_stale("build", &entry)? {
+                self.remove(&store.lock_path(BUILDS).join(entry.file_name().unwrap_or_default()))?;
+            }
+        }
         let current = store.current_kernel_dirs();
         for kernel in subdirs(&store.path.join(KERNELS))? {
             if !current.contains(&kernel) {

@@ -148,7 +148,7 @@ pub(super) fn is_older(time: SystemTime, age: Duration) -> bool {
     time.elapsed().is_ok_and(|elapsed| elapsed > age)
 }
 
-fn mark_used(snapshot: &Path) {
+pub(super) fn mark_used(snapshot: &Path) {
     // A read-only store still serves its snapshots.
     let _ = File::open(snapshot).and_then(|dir| dir.set_modified(SystemTime::now()));
 }

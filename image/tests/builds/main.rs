@@ -7,6 +7,7 @@ mod conda;
 mod contents;
 mod debian;
 mod dirs;
+mod dockerfiles;
 mod failures;
 mod layouts;
 mod mirror;

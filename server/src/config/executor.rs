@@ -50,6 +50,9 @@ impl Config {
     /// Checks that the images named by pools and by tenants' lists exist.
     pub(crate) fn check_images(&self, executor: &Executor) -> Result<()> {
         let listed = self.tenants.values().flat_map(|tenant| tenant.images.iter().flatten());
+        // The executor checks patterns of references.
+        let listed =
+            listed.filter(|name| !name.get_ref().ends_with('*') || !name.get_ref().contains("://"));
         for name in self.pools.keys().chain(listed) {
             executor.image(name.get_ref()).with_context(|| self.source.location(name.span()))?;
         }
@@ -76,6 +79,7 @@ impl Config {
         let age = section.renew_snapshots_after_ms.map(|ms| Duration::from_millis(ms.get()));
         builder = set(builder, age, Builder::renew_snapshots_after);
         builder = set(builder, section.allow_packages, Builder::allow_packages);
+        builder = builder.allow_registry_images(&section.allow_registry_images);
         builder = set(builder, section.name.as_ref(), Builder::name);
         builder = self.define_grants(builder, |_| true)?;
         Ok(self.tenants.iter().fold(builder, |builder, (name, tenant)| {

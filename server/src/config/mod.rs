@@ -87,6 +87,8 @@ pub(crate) struct ExecutorSection {
     pub(crate) max_tenant_snapshots: Option<NonZero<usize>>,
     renew_snapshots_after_ms: Option<NonZero<u64>>,
     allow_packages: Option<bool>,
+    #[serde(default)]
+    allow_registry_images: Vec<String>,
     name: Option<String>,
 }
 
@@ -190,6 +192,7 @@ impl Config {
                     .extend(values.map(|(key, value)| (format!("{section}.{key}"), value.clone())));
             }
             fixed.remove("executor.allow_packages");
+            fixed.remove("executor.allow_registry_images");
             fixed
         });
         let names: BTreeSet<_> = ours.keys().chain(theirs.keys()).collect();

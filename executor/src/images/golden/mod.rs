@@ -2,6 +2,7 @@
 
 mod boot;
 mod initramfs;
+mod steps;
 
 use std::fs::File;
 use std::num::NonZero;
@@ -15,6 +16,7 @@ use oncevm_protocol::Settings;
 use oncevm_vmm::{BootConfig, Host, Template};
 use oncevm_worker::Guest;
 
+pub(crate) use self::steps::StepSnapshot;
 use crate::error::Error;
 use crate::images::setup;
 use crate::vm::confinement::Isolation;

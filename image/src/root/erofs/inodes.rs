@@ -13,27 +13,27 @@ use std::path::{Path, PathBuf};
 
 use crate::root::tree::Attributes;
 
-const BLOCK: u64 = 4096;
+pub(super) const BLOCK: u64 = 4096;
 /// Offsets of the superblock's fields.
 const CHECKSUM: u64 = 1024 + 4;
 const COMPATIBLE_FEATURES: u64 = 1024 + 8;
-const ROOT_INODE: u64 = 1024 + 14;
-const INODES_BLOCK: u64 = 1024 + 40;
+pub(super) const ROOT_INODE: u64 = 1024 + 14;
+pub(super) const INODES_BLOCK: u64 = 1024 + 40;
 const HAS_CHECKSUM: u64 = 1;
 
 /// An inode's number counts slots of this size. An extended inode takes two.
-const SLOT: u64 = 32;
+pub(super) const SLOT: u64 = 32;
 /// Offsets of an inode's fields. The group follows the user.
-const XATTR_COUNT: u64 = 2;
-const MODE: u64 = 4;
-const SIZE: u64 = 8;
-const FIRST_BLOCK: u64 = 16;
-const USER: u64 = 24;
-const FILE_TYPE: u64 = 0o170_000;
-const DIRECTORY: u64 = 0o040_000;
+pub(super) const XATTR_COUNT: u64 = 2;
+pub(super) const MODE: u64 = 4;
+pub(super) const SIZE: u64 = 8;
+pub(super) const FIRST_BLOCK: u64 = 16;
+pub(super) const USER: u64 = 24;
+pub(super) const FILE_TYPE: u64 = 0o170_000;
+pub(super) const DIRECTORY: u64 = 0o040_000;
 /// The two layouts of uncompressed data. In the second, the last block follows the inode.
-const PLAIN: u64 = 0;
-const INLINE: u64 = 2;
+pub(super) const PLAIN: u64 = 0;
+pub(super) const INLINE: u64 = 2;
 
 /// An inode's number in eight bytes, its name's offset in two, and its type.
 const ENTRY_BYTES: usize = 12;
@@ -68,10 +68,10 @@ pub(super) fn set_attributes(
     Ok(())
 }
 
-struct Disk(File);
+pub(super) struct Disk(pub(super) File);
 
 impl Disk {
-    fn read(&self, at: u64, length: usize) -> io::Result<u64> {
+    pub(super) fn read(&self, at: u64, length: usize) -> io::Result<u64> {
         let mut bytes = [0; 8];
         self.0.read_exact_at(&mut bytes[..length], at).map(|()| u64::from_le_bytes(bytes))
     }
@@ -83,7 +83,7 @@ impl Disk {
         self.0.write_all_at(&value.to_le_bytes()[..length], at)
     }
 
-    fn is_extended(&self, inode: u64) -> io::Result<bool> {
+    pub(super) fn is_extended(&self, inode: u64) -> io::Result<bool> {
         Ok(self.read(inode, 2)? & 1 == 1)
     }
 
@@ -99,7 +99,7 @@ impl Disk {
     }
 
     /// Anything but a directory has none.
-    fn directory_blocks(&self, inode: u64) -> io::Result<Vec<Vec<u8>>> {
+    pub(super) fn directory_blocks(&self, inode: u64) -> io::Result<Vec<Vec<u8>>> {
         if self.read(inode + MODE, 2)? & FILE_TYPE != DIRECTORY {
             return Ok(Vec::new());
         }
@@ -121,7 +121,7 @@ impl Disk {
 }
 
 /// Each name with its inode's number. The entries come first, and then the names without separators.
-fn entries(block: &[u8]) -> Option<Vec<(&[u8], u64)>> {
+pub(super) fn entries(block: &[u8]) -> Option<Vec<(&[u8], u64)>> {
     let name_at = |index: usize| {
         let bytes = block.get(index * ENTRY_BYTES + 8..)?.first_chunk()?;
         Some(usize::from(u16::from_le_bytes(*bytes)))

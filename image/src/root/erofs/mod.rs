@@ -1,11 +1,13 @@
 //! Packs a tree into an uncompressed EROFS file.
 
 mod inodes;
+mod unpack;
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+pub(crate) use self::unpack::unpack;
 use super::tree::{FILE_TIME, Tree};
 use crate::error::{Context, Error};
 use crate::host::process;
@@ -18,12 +20,23 @@ const BLOCK_BITS: u8 = 12;
 
 /// The tree must have been normalized.
 pub(crate) fn pack(tree: &Tree, work: &Path, disk: &Path) -> Result<(), Error> {
+    pack_at(Some(FILE_TIME), tree, work, disk)
+}
+
+/// Packs a tree that is still being built. Its files keep their times.
+pub(crate) fn pack_with_times(tree: &Tree, work: &Path, disk: &Path) -> Result<(), Error> {
+    pack_at(None, tree, work, disk)
+}
+
+fn pack_at(time: Option<i64>, tree: &Tree, work: &Path, disk: &Path) -> Result<(), Error> {
     let action = "pack the root disk";
     let mut mkfs = process::command("mkfs.erofs", work);
     // -x-1 leaves extended attributes out. Blocks are a page long by default.
-    mkfs.args(["--all-root", "-x-1", "-U", UUID]).arg(format!("-T{FILE_TIME}"));
+    mkfs.args(["--all-root", "-x-1", "-U", UUID]).args(time.map(|it| format!("-T{it}")));
     let attributes = tree.hidden_attributes();
-    if attributes.values().flat_map(|it| it.owner).any(|id| id > u16::MAX.into()) {
+    // Only such an inode has a time of its own, or room for a large ID.
+    if time.is_none() || attributes.values().flat_map(|it| it.owner).any(|id| id > u16::MAX.into())
+    {
         mkfs.arg("-Eforce-inode-extended");
     }
     process::run(action, mkfs.arg(disk).arg(tree.path()))?;

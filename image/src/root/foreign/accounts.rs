@@ -7,21 +7,18 @@ use std::path::Path;
 use super::input::{invalid, read_small, within};
 use crate::Changed;
 use crate::recipe::Inherited;
-use crate::root::tree::Tree;
+use crate::root::tree::{Owner, Tree};
 
 /// `chosen` is the recipe's `machine.user`, which wins over `named`, the `User` of an OCI config.
-pub(super) fn set_up_user(
+pub(crate) fn set_up_user(
     tree: &Tree,
     chosen: Option<[u32; 2]>,
     named: &str,
 ) -> io::Result<Inherited> {
-    let mut users = Table::read(tree, "/etc/passwd")?;
-    let mut groups = Table::read(tree, "/etc/group")?;
-    users.ensure(0, "root", "0:root:/root:/bin/sh");
-    groups.ensure(0, "root", "");
-
+    let (mut users, mut groups) = read_tables(tree)?;
     let is_named = chosen.is_none() && !named.is_empty();
-    let user = is_named.then(|| resolve(named, &users, &groups)).transpose()?;
+    let user = is_named.then(|| resolve(named, &users, &groups)).transpose();
+    let user = user.map_err(|cause| invalid(format!("{cause}; a recipe can set machine.user")))?;
     let [uid, gid] = chosen.or(user).unwrap_or(crate::Machine::DEFAULT_USER);
 
     let mut inherited = Inherited { user, ..Inherited::default() };
@@ -44,14 +41,50 @@ pub(super) fn set_up_user(
     Ok(inherited)
 }
 
+/// Who a build's command runs as.
+pub(crate) struct Account {
+    pub(crate) ids: Owner,
+    pub(crate) groups: Vec<u32>,
+    pub(crate) home: String,
+}
+
+/// `named` is a Dockerfile's `USER`, or empty for root.
+pub(crate) fn account(tree: &Tree, named: &str) -> io::Result<Account> {
+    let (users, groups) = read_tables(tree)?;
+    let ids = resolve(named, &users, &groups)?;
+    let row =
+        users.with_name(named.split(':').next().unwrap_or_default()).or(users.with_id(ids[0]));
+    // A user that is given a group has no others.
+    let name = row.map(|row| row.field(0)).filter(|_| !named.contains(':'));
+    let is_member = |row: &&Row| row.field(3).split(',').any(|member| Some(member) == name);
+    let others = groups.rows.iter().filter(is_member).map(|row| row.id).filter(|id| *id != ids[1]);
+    let home = row.map(|row| row.field(5)).filter(|home| !home.is_empty()).unwrap_or("/");
+    Ok(Account { ids, groups: [ids[1]].into_iter().chain(others).collect(), home: home.into() })
+}
+
+/// The value of `--chown`, in which a number alone is the group too.
+pub(crate) fn owner(tree: &Tree, named: &str) -> io::Result<Owner> {
+    match id(named) {
+        Some(id) => Ok([id, id]),
+        None => read_tables(tree).and_then(|(users, groups)| resolve(named, &users, &groups)),
+    }
+}
+
+/// The users and the groups, with root among them.
+fn read_tables(tree: &Tree) -> io::Result<(Table, Table)> {
+    let mut users = Table::read(tree, "/etc/passwd")?;
+    let mut groups = Table::read(tree, "/etc/group")?;
+    users.ensure(0, "root", "0:root:/root:/bin/sh");
+    groups.ensure(0, "root", "");
+    Ok((users, groups))
+}
+
 /// Reads `USER` or `USER:GROUP`, where each is a name or a number.
 fn resolve(named: &str, users: &Table, groups: &Table) -> io::Result<[u32; 2]> {
     let find = |table: &Table, word: &str| {
         id(word).or_else(|| Some(table.with_name(word)?.id)).ok_or_else(|| {
             let path = table.path;
-            invalid(format!(
-                "its User is {named:?}, but its {path} lacks {word:?}; set machine.user"
-            ))
+            invalid(format!("its user is {named:?}, but its {path} lacks {word:?}"))
         })
     };
     let (user, group) = named.split_once(':').unwrap_or((named, ""));

@@ -1,10 +1,10 @@
 //! Roots that start from a directory, a tar file or an OCI image. None of them is trusted.
 
-mod accounts;
+pub(crate) mod accounts;
 pub(crate) mod compression;
 mod dir;
 mod input;
-mod oci;
+pub(crate) mod oci;
 mod unpacker;
 
 use std::fs::File;
@@ -16,11 +16,11 @@ use super::tree::Tree;
 use crate::error::Context;
 use crate::host::files;
 use crate::progress::Steps;
-use crate::recipe::{Base, BaseKind, Inherited};
+use crate::recipe::{Base, BaseKind, Container, Inherited};
 use crate::{Error, digest};
 use input::invalid;
-use oci::{Layout, RunSettings};
-pub(crate) use unpacker::Unpacker;
+use oci::Layout;
+pub(crate) use unpacker::{Entry, Unpacker};
 
 /// A recipe's `root.from`, found on this host.
 pub(super) struct Source<'a> {
@@ -38,6 +38,9 @@ impl<'a> Source<'a> {
     pub(super) fn find(base: &'a Base, image_name: &str) -> Result<Self, Error> {
         let refuse = |problem| Error::Recipe { origin: image_name.into(), problem };
         let (kind, name) = base.checked().map_err(refuse)?;
+        if kind == BaseKind::Layers {
+            return Err(refuse("it came from a Dockerfile, so build it with --dockerfile".into()));
+        }
         // A stored recipe has no directory, and its own variables are merged with its base's.
         let recipe_dir = base.recipe_dir.as_ref().ok_or_else(|| {
             refuse("an image with root.from is built only from its recipe's file".into())
@@ -64,14 +67,13 @@ impl<'a> Source<'a> {
         measured.map_err(|cause| self.build_error(cause))
     }
 
-    /// Fills `tree`, and makes it a system that `user`, or else the source's own, can run in.
+    /// Fills `tree`, and returns how the source wants to be run.
     pub(super) fn unpack(
         &self,
-        user: Option<[u32; 2]>,
         tree: &Tree,
         work: &Path,
         steps: &Steps,
-    ) -> Result<Inherited, Error> {
+    ) -> Result<Container, Error> {
         let staging = work.join("oci");
         if self.kind == BaseKind::Registry {
             steps.begin(&format!("Downloading {}", self.name), None);
@@ -86,12 +88,23 @@ impl<'a> Source<'a> {
         if self.compute_fingerprint()? != self.fingerprint {
             return Err(self.build_error(invalid("it changed during the build")));
         }
+        Ok(settings)
+    }
 
+    /// Makes `tree` a system that `user`, or else the source's own, can run in.
+    pub(super) fn complete(
+        &self,
+        user: Option<[u32; 2]>,
+        settings: &Container,
+        tree: &Tree,
+        steps: &Steps,
+    ) -> Result<Inherited, Error> {
         steps.begin("Setting up the system", None);
         system::complete_foreign(tree)?;
+        system::empty_foreign_dirs(tree, &[])?;
         let mut inherited = accounts::set_up_user(tree, user, &settings.user)
             .map_err(|cause| self.build_error(cause))?;
-        inherited.env.extend(settings.env);
+        inherited.env.extend(settings.env.clone());
         Ok(inherited)
     }
 
@@ -100,7 +113,7 @@ impl<'a> Source<'a> {
         unpacker: &mut Unpacker,
         staging: &Path,
         steps: &Steps,
-    ) -> io::Result<RunSettings> {
+    ) -> io::Result<Container> {
         let read_into = |unpacker: &mut Unpacker| {
             unpacker.archive(&mut compression::decoded(File::open(&self.path)?)?)
         };
@@ -109,15 +122,15 @@ impl<'a> Source<'a> {
                 return Err(invalid("it holds the store, so it would be copied into itself"));
             }
             BaseKind::Directory => {
-                return dir::copy(&self.path, unpacker).map(|()| RunSettings::default());
+                return dir::copy(&self.path, unpacker).map(|()| Container::default());
             }
-            BaseKind::Tar => return read_into(unpacker).map(|()| RunSettings::default()),
+            BaseKind::Tar => return read_into(unpacker).map(|()| Container::default()),
             BaseKind::Oci if self.path.is_dir() => Layout::new(&self.path),
             BaseKind::Oci => {
                 read_into(&mut Unpacker::new(&Tree::new(staging.into()))?)?;
                 Layout::new(staging)
             }
-            BaseKind::Registry => Layout::new(staging),
+            BaseKind::Registry | BaseKind::Layers => Layout::new(staging),
         };
         layout.unpack(layout.choose(self.tag)?, unpacker, steps)
     }

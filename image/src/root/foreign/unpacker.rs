@@ -31,7 +31,7 @@ const MAX_DEPTH: usize = 256;
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
 
-pub(super) enum Entry<'a> {
+pub(crate) enum Entry<'a> {
     Plain(Changed<'a>),
     HardLink(&'a Path),
     /// A device, pipe or socket. It replaces what was there, but is not made.
@@ -45,6 +45,8 @@ pub(crate) struct Unpacker<'a> {
     skipped: HashSet<PathBuf>,
     /// Whether a directory merges with one that a link of its name leads to, as with dpkg.
     keeps_links: bool,
+    /// Whether every file gets the time that the archive has for it.
+    keeps_times: bool,
     entries: u64,
     path_bytes: u64,
     content_bytes: u64,
@@ -55,9 +57,28 @@ impl<'a> Unpacker<'a> {
     pub(crate) fn new(tree: &'a Tree) -> io::Result<Self> {
         fs::create_dir_all(tree.path())?;
         fs::set_permissions(tree.path(), fs::Permissions::from_mode(0o755))?;
-        let (created, skipped, keeps_links) = Default::default();
+        let (created, skipped, keeps_links, keeps_times) = Default::default();
         let (entries, path_bytes, content_bytes) = (0, 0, 0);
-        Ok(Self { tree, created, skipped, keeps_links, entries, path_bytes, content_bytes })
+        Ok(Self {
+            tree,
+            created,
+            skipped,
+            keeps_links,
+            keeps_times,
+            entries,
+            path_bytes,
+            content_bytes,
+        })
+    }
+
+    /// For a root that is still being built, in which `make` and its like compare files' times.
+    pub(crate) fn keeping_times(self) -> Self {
+        Self { keeps_times: true, ..self }
+    }
+
+    /// Adds the files of a tar file, which may have none.
+    pub(crate) fn files(&mut self, tar: &mut dyn Read) -> io::Result<()> {
+        self.read(tar, false)
     }
 
     /// Adds the files of a package.
@@ -73,7 +94,7 @@ impl<'a> Unpacker<'a> {
     }
 
     /// Applies an OCI layer over the ones before it.
-    pub(super) fn layer(&mut self, tar: &mut dyn Read) -> io::Result<()> {
+    pub(crate) fn layer(&mut self, tar: &mut dyn Read) -> io::Result<()> {
         self.created.clear();
         self.read(tar, true)
     }
@@ -154,7 +175,7 @@ impl<'a> Unpacker<'a> {
     }
 
     /// Replaces whatever is at `name` with `entry`. Two directories are merged.
-    pub(super) fn add(&mut self, name: &Path, owner: Owner, entry: Entry<'_>) -> io::Result<()> {
+    pub(crate) fn add(&mut self, name: &Path, owner: Owner, entry: Entry<'_>) -> io::Result<()> {
         let name = absolute_name(name)?;
         let Some(path) = self.locate(&name)? else {
             let is_dir = matches!(entry, Entry::Plain(Changed::Directory(_)));
@@ -176,8 +197,8 @@ impl<'a> Unpacker<'a> {
     }
 
     /// Python's bytecode records the time of its source, which shows whether it is still valid.
-    pub(super) fn keep_source_time(&self, name: &Path, seconds: u64) -> io::Result<()> {
-        if name.extension().is_some_and(|it| it == "py")
+    pub(crate) fn keep_source_time(&self, name: &Path, seconds: u64) -> io::Result<()> {
+        if (self.keeps_times || name.extension().is_some_and(|it| it == "py"))
             && let Some(path) = self.locate(&absolute_name(name)?)?
             && path.symlink_metadata().is_ok_and(|it| it.is_file())
         {

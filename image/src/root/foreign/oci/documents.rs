@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 use std::{fmt, io};
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 
 use super::checksum::Digest;
+use crate::recipe::{Container, MAX_ENV_BYTES};
 use crate::root::foreign::input::invalid;
-
-/// The environment must fit in one message to the guest.
-const MAX_ENV_BYTES: usize = 32 << 10;
 
 #[derive(Deserialize)]
 pub(super) struct Index {
@@ -137,19 +136,29 @@ struct Execution {
     user: String,
     #[serde(deserialize_with = "or_empty")]
     env: Vec<String>,
-}
-
-/// How an image wants its programs to be run.
-#[derive(Default)]
-pub(in crate::root::foreign) struct RunSettings {
-    /// Empty if unspecified.
-    pub(in crate::root::foreign) user: String,
-    pub(in crate::root::foreign) env: BTreeMap<String, String>,
+    #[serde(deserialize_with = "or_empty")]
+    working_dir: String,
+    #[serde(deserialize_with = "or_empty")]
+    entrypoint: Vec<String>,
+    #[serde(deserialize_with = "or_empty")]
+    cmd: Vec<String>,
+    #[serde(deserialize_with = "or_empty")]
+    shell: Vec<String>,
+    #[serde(deserialize_with = "or_empty")]
+    on_build: Vec<String>,
+    #[serde(deserialize_with = "or_empty")]
+    labels: BTreeMap<String, String>,
+    #[serde(deserialize_with = "or_empty")]
+    exposed_ports: BTreeMap<String, IgnoredAny>,
+    #[serde(deserialize_with = "or_empty")]
+    volumes: BTreeMap<String, IgnoredAny>,
+    #[serde(deserialize_with = "or_empty")]
+    stop_signal: String,
 }
 
 impl Config {
-    pub(super) fn run_settings(&self) -> io::Result<RunSettings> {
-        let Execution { user, env } = &self.config;
+    pub(super) fn container(&self) -> io::Result<Container> {
+        let (config, env) = (&self.config, &self.config.env);
         if env.iter().map(String::len).sum::<usize>() > MAX_ENV_BYTES {
             return Err(invalid("its Env is larger than 32 KiB"));
         }
@@ -159,8 +168,18 @@ impl Config {
             }
             _ => Err(invalid(format!("its Env has {entry:?}, which is not NAME=value"))),
         };
-        Ok(RunSettings {
-            user: user.clone(),
+        Ok(Container {
+            user: config.user.clone(),
+            working_dir: config.working_dir.clone(),
+            entrypoint: config.entrypoint.clone(),
+            cmd: config.cmd.clone(),
+            interpreters: BTreeMap::new(),
+            shell: config.shell.clone(),
+            on_build: config.on_build.clone(),
+            labels: config.labels.clone(),
+            exposed_ports: config.exposed_ports.keys().cloned().collect(),
+            volumes: config.volumes.keys().cloned().collect(),
+            stop_signal: config.stop_signal.clone(),
             env: env.iter().map(split).collect::<Result<_, _>>()?,
         })
     }

@@ -11,12 +11,12 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
-pub(super) use documents::RunSettings;
-pub(super) use registry::pull;
+pub(crate) use registry::pull;
 
 use super::compression;
 use super::input::{invalid, read_small, within};
 use super::unpacker::Unpacker;
+use crate::Container;
 use crate::progress::Steps;
 use crate::root::tree::Tree;
 use checksum::Digest;
@@ -29,14 +29,20 @@ const MAX_DOCUMENTS: u32 = 64;
 const MAX_LAYERS: usize = 1024;
 
 /// Wraps a [`Tree`], so that no name or symlink in the layout can reach other host files.
-pub(super) struct Layout(Tree);
+pub(crate) struct Layout(Tree);
 
 /// One image of a layout.
-pub(super) struct Chosen {
+pub(crate) struct Chosen {
     /// The config's digest, which covers every layer's content.
-    pub(super) id: String,
+    pub(crate) id: String,
     config: Config,
     layers: Vec<Layer>,
+}
+
+impl Chosen {
+    pub(crate) fn container(&self) -> io::Result<Container> {
+        self.config.container()
+    }
 }
 
 struct Layer {
@@ -52,12 +58,12 @@ struct Search {
 }
 
 impl Layout {
-    pub(super) fn new(dir: &Path) -> Layout {
+    pub(crate) fn new(dir: &Path) -> Layout {
         Layout(Tree::new(dir.into()))
     }
 
     /// The image for linux/amd64. `tag` is needed only if there are several.
-    pub(super) fn choose(&self, tag: Option<&str>) -> io::Result<Chosen> {
+    pub(crate) fn choose(&self, tag: Option<&str>) -> io::Result<Chosen> {
         let mut search = Search::default();
         let found = if self.open(INDEX).is_ok() {
             let Index { mut manifests } = parse(INDEX, &self.read(INDEX)?)?;
@@ -85,13 +91,13 @@ impl Layout {
         })
     }
 
-    pub(super) fn unpack(
+    pub(crate) fn unpack(
         &self,
         Chosen { config, layers, .. }: Chosen,
         unpacker: &mut Unpacker,
         steps: &Steps,
-    ) -> io::Result<RunSettings> {
-        let settings = config.run_settings()?;
+    ) -> io::Result<Container> {
+        let settings = config.container()?;
         let (count, diff_ids) = (layers.len(), &config.rootfs.diff_ids);
         if config.rootfs.kind != "layers" || diff_ids.len() != count {
             return Err(invalid(format!("its config does not describe its {count} layers")));

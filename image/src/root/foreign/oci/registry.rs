@@ -27,7 +27,7 @@ const SETTINGS: &[&str] = &[
 ];
 
 /// Makes `layout` an OCI layout that holds the one image.
-pub(in crate::root::foreign) fn pull(reference: &str, layout: &Path) -> Result<(), Error> {
+pub(crate) fn pull(reference: &str, layout: &Path) -> Result<(), Error> {
     tools::require(&["skopeo"])?;
     let source = match split_reference(reference) {
         // skopeo rejects a reference with both a tag and a digest. The digest is enough.

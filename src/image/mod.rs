@@ -1,5 +1,7 @@
 //! `oncevm image`.
 
+mod dockerfile;
+
 use std::cell::OnceCell;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -7,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use oncevm_executor::{Error, Executor};
-use oncevm_image::{Changed, Guests, Image, Recipe, Store, Task};
+use oncevm_image::{Changed, Guests, Image, Recipe, Reference, Store, Task};
 use serde_json::{Value, json};
 
 use crate::output::print_line;
@@ -17,6 +19,8 @@ pub(crate) const EXAMPLES: &str = "\
 Examples:
   oncevm image build python-data
   oncevm image build perl.toml
+  oncevm image build docker://python:3.13-slim --fresh
+  oncevm image build --dockerfile Dockerfile --name app --egress pypi.org,files.pythonhosted.org .
   oncevm image list
   oncevm image inspect python
   oncevm image export python python.tar
@@ -27,7 +31,7 @@ Examples:
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Build images and their snapshots, unless they are already built
-    Build(Build),
+    Build(Box<Build>),
     /// List the stored images, and the built-in ones that are not built yet
     List {
         /// Print JSON
@@ -62,7 +66,7 @@ pub(crate) enum Command {
     },
     /// Remove leftover files and unused caches. Nothing that is in use is removed
     Prune {
-        /// Remove snapshots, package volumes and other releases' kernels unused for this many days
+        /// Remove snapshots, package volumes, cached build steps and old kernels unused for this many days
         #[arg(long, default_value_t = 14)]
         days: u32,
         /// Only print what would be removed
@@ -73,8 +77,8 @@ pub(crate) enum Command {
 
 #[derive(clap::Args)]
 pub(crate) struct Build {
-    /// The names of built-in or stored images, or recipe files
-    #[arg(value_name = "NAME|FILE", required_unless_present = "all")]
+    /// The names of built-in or stored images, recipe files, or docker://REFERENCE
+    #[arg(value_name = "NAME|FILE", required_unless_present_any = ["all", "dockerfile"])]
     recipes: Vec<String>,
     /// Build every built-in image
     #[arg(long)]
@@ -91,6 +95,8 @@ pub(crate) struct Build {
     /// Also build the disk of compilers that packages with native code would need
     #[arg(long)]
     build_tools: bool,
+    #[command(flatten)]
+    flags: dockerfile::Flags,
 }
 
 pub(crate) fn execute(command: Command) -> Result<()> {
@@ -138,6 +144,10 @@ fn not_stored(name: &str) -> String {
 }
 
 fn build(store: &Store, arguments: &Build) -> Result<()> {
+    match &arguments.flags.dockerfile {
+        Some(file) => return arguments.flags.build(file, arguments),
+        None => arguments.flags.check_unused()?,
+    }
     let mut recipes = if arguments.all { Recipe::builtins() } else { Vec::new() };
     for name in &arguments.recipes {
         recipes.push(recipe(store, name)?);
@@ -204,10 +214,16 @@ impl Guests for LazyExecutor {
 }
 
 fn recipe(store: &Store, name: &str) -> Result<Recipe> {
+    if Reference::without_scheme(name).is_some() {
+        return Ok(Reference::parse(name).map_err(anyhow::Error::msg)?.recipe());
+    }
     if name.contains('/') || name.to_lowercase().ends_with(".toml") || Path::new(name).is_file() {
         return Ok(Recipe::from_file(name)?);
     }
     match (store.find(name), Recipe::builtin(name)) {
+        (Ok(Some(image)), _) if image.recipe().shown_name() != image.name() => {
+            recipe(store, image.recipe().shown_name())
+        }
         (Ok(Some(image)), _) if !image.is_builtin() => Ok(image.recipe().clone()),
         (Ok(_) | Err(oncevm_image::Error::Damaged { .. }), Some(recipe)) => Ok(recipe),
         (Err(error), _) => Err(error.into()),
