@@ -34,7 +34,7 @@ Without a terminal, it runs the commands on its standard input.";
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Arguments {
     /// A language, an image's name or digest, or docker://REFERENCE
-    #[arg(default_value = "bash")]
+    #[arg(default_value = "dev")]
     image: String,
     /// End the shell after this time, such as 90s or 120m
     #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10m")]

@@ -9,7 +9,7 @@ import termios
 pid, terminal = pty.fork()
 if not pid:
     termios.tcsetwinsize(0, (31, 101))
-    os.execv(sys.argv[1], [sys.argv[1], "shell"])
+    os.execv(sys.argv[1], [sys.argv[1], "shell", "bash"])
 
 
 def expect(text):

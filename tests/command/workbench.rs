@@ -79,7 +79,8 @@ fn a_shell_has_a_real_terminal_or_reads_its_commands() {
     finish(Command::new("python3").args(arguments), "").assert(0, "7\n");
 
     let dir = project();
-    let finished = within(&dir, &["shell", "--dir", ".", "--apply"], &format!("{EDIT}; exit 3"));
+    let finished =
+        within(&dir, &["shell", "bash", "--dir", ".", "--apply"], &format!("{EDIT}; exit 3"));
     assert_eq!(finished.code, 3, "{finished:?}");
     assert_edited(&dir);
 }
@@ -100,7 +101,7 @@ fn a_killed_program_writes_nothing_back_and_its_changes_are_kept() {
         assert_eq!(fs::read_to_string(dir.path().join("old")).unwrap(), "");
     };
     let (run, script) = (["run", "bash", "--dir", ".", "--apply"], ": > old; kill -s KILL $$");
-    let shell = ["shell", "--dir", ".", "--apply"];
+    let shell = ["shell", "bash", "--dir", ".", "--apply"];
     let ample = [&run[..], &["-t", "10m"]].concat();
     let (json, plain) = (["--json", "-c", script], ["-c", script]);
     for (arguments, code) in [

@@ -146,8 +146,12 @@ pub struct Root {
     pub(crate) from: Option<Base>,
     /// The Debian release.
     pub suite: String,
-    /// Debian packages, unpacked with their dependencies. Their maintainer scripts do not run.
+    /// Debian packages, unpacked with their dependencies. Their maintainer scripts do not run,
+    /// unless [`Self::apt`] is set.
     pub packages: Vec<String>,
+    /// Whether dpkg installs those packages, so that apt can add more in a guest.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub apt: bool,
     /// Dependencies of those packages to leave out.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub without: Vec<String>,
@@ -168,6 +172,9 @@ pub struct Root {
     pub symlinks: BTreeMap<String, String>,
     /// Commands that run next, in order, inside the root and without a network.
     pub prepare: Vec<Vec<String>>,
+    /// From path to the user and the group that then get it, with all that is below it.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub owners: BTreeMap<String, [u32; 2]>,
     /// Commands that run last, in order, as root of a VM. See [`crate::Store::build_with`].
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<Vec<String>>,
@@ -179,6 +186,7 @@ impl Default for Root {
             from: None,
             suite: "bookworm".into(),
             packages: Vec::new(),
+            apt: false,
             without: Vec::new(),
             conda: Vec::new(),
             directories: Vec::new(),
@@ -187,6 +195,7 @@ impl Default for Root {
             binaries: BTreeMap::new(),
             symlinks: BTreeMap::new(),
             prepare: Vec::new(),
+            owners: BTreeMap::new(),
             steps: Vec::new(),
         }
     }

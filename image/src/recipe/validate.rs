@@ -74,11 +74,18 @@ fn check_root(root: &Root) -> Checked {
         if !root.conda.is_empty() || !root.without.is_empty() {
             return Err("root.from excludes root.conda and root.without".into());
         }
+        if root.apt {
+            return Err("root.from excludes root.apt".into());
+        }
         if !root.prepare.is_empty() {
             return Err(
                 "root.from excludes root.prepare, which runs on the host: use root.steps".into()
             );
         }
+    }
+    for (path, ids) in &root.owners {
+        check_path("root.owners", path)?;
+        ids.iter().try_for_each(|id| check_range("root.owners", *id, 0..=u32::MAX - 1))?;
     }
     root.steps.iter().try_for_each(|command| check_command("root.steps", command))?;
     require(is_word(&root.suite, "-"), "root.suite", &root.suite, "a Debian release's name")?;

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::debian::{self, Archive};
 use super::tree::Tree;
@@ -12,7 +12,7 @@ use crate::progress::Steps;
 use crate::{Error, Root};
 
 /// In every image: what scripts assume of any Linux system.
-const BASE_PACKAGES: &[&str] = &[
+pub(super) const BASE_PACKAGES: &[&str] = &[
     "base-files",
     "bash",
     "coreutils",
@@ -56,18 +56,25 @@ pub(super) fn unpack(root: &Root, tree: &Tree, work: &Path, steps: &Steps) -> Re
         |_| true,
         ("Downloading Debian packages", steps),
     )?;
+    unpack_packages(&packages, tree, steps)?;
+    archive.remove()
+}
 
+pub(super) fn unpack_packages(
+    packages: &[PathBuf],
+    tree: &Tree,
+    steps: &Steps,
+) -> Result<(), Error> {
     steps.begin("Unpacking Debian packages", Some(packages.len() as u64));
     for dir in MERGED_DIRS {
         tree.create_dir(format!("/usr/{dir}"))?;
         tree.symlink(&format!("/{dir}"), &format!("usr/{dir}"))?;
     }
-    for (done, package) in (1..).zip(&packages) {
+    for (done, package) in (1..).zip(packages) {
         debian::unpack(package, tree)?;
-        files::remove(package)?;
         steps.advance(done);
     }
-    archive.remove()
+    Ok(())
 }
 
 pub(super) fn strip_leftovers(tree: &Tree) -> Result<(), Error> {

@@ -1,5 +1,6 @@
 //! Builds a root disk: unpack its base, complete the system, prepare it, pack it.
 
+mod apt;
 mod bytecode;
 mod conda;
 mod container;
@@ -75,6 +76,7 @@ impl<'a> Plan<'a> {
         } else {
             self.assemble_debian(&tree, work, steps)?;
         }
+        root.owners.iter().try_for_each(|(path, owner)| tree.set_owner_below(path, *owner))?;
         if let Some(guests) = self.guests.filter(|_| !root.steps.is_empty()) {
             steps.begin("Running the build steps in a VM", None);
             steps::run(&inherited.apply_to(self.recipe), &root.steps, &tree, work, guests)?;
@@ -85,12 +87,37 @@ impl<'a> Plan<'a> {
             Some(_) => system::empty_foreign_dirs(&tree, &[])?,
             None => system::empty_dirs(&tree)?,
         }
+        if root.apt {
+            // The init system would make it, and /var/lock leads there.
+            files::set_mode(&tree.create_dir("/run/lock")?, 0o1777)?;
+        }
         tree.normalize()?;
         let disk = work.join("root.erofs");
         erofs::pack(&tree, work, &disk)?;
         // Remove the tree before the flush, which would otherwise write it to disk too.
         files::remove(tree.path())?;
         Ok((disk, inherited))
+    }
+
+    /// In a VM of `guests` if there are any, and else on the host.
+    fn install_with_apt(
+        &self,
+        tree: &Tree,
+        work: &Path,
+        steps: &Steps,
+        guests: Option<&dyn Guests>,
+    ) -> Result<(), Error> {
+        apt::stage(&self.recipe.root, tree, work, steps)?;
+        system::empty_dirs(tree)?;
+        steps.begin("Installing Debian packages", None);
+        match guests {
+            Some(guests) => {
+                let command = jail::with_clean_environment(&apt::command(&self.recipe.root, true));
+                steps::run(self.recipe, &[command], tree, work, guests)?;
+            }
+            None => jail::run(tree, work, &apt::command(&self.recipe.root, false))?,
+        }
+        apt::finish(tree)
     }
 
     fn assemble_debian(&self, tree: &Tree, work: &Path, steps: &Steps) -> Result<(), Error> {
@@ -102,13 +129,17 @@ impl<'a> Plan<'a> {
             Err(refusal) => Some(self.guests.ok_or(refusal)?),
         };
 
-        debian_base::unpack(root, tree, work, steps)?;
+        if root.apt {
+            self.install_with_apt(tree, work, steps, guests)?;
+        } else {
+            debian_base::unpack(root, tree, work, steps)?;
+            debian_base::strip_leftovers(tree)?;
+        }
         if !root.conda.is_empty() {
             conda::install(&root.conda, &debian_base::glibc_version(tree)?, tree, work, steps)?;
         }
         steps.begin("Setting up the system", None);
-        debian_base::strip_leftovers(tree)?;
-        system::complete(tree)?;
+        if root.apt { system::complete_installed(tree) } else { system::complete(tree) }?;
         add_recipe_entries(root, tree)?;
         let ldconfig = vec!["/usr/sbin/ldconfig".to_owned()];
         if let Some(guests) = guests {

@@ -26,12 +26,13 @@ const FILES: &[(&str, &str)] = &[
          ::1\tlocalhost ip6-localhost ip6-loopback\n\
          ::1\toncevm\n",
     ),
-    // No DNS: without a network, an unknown name should fail at once.
     (
         "/etc/nsswitch.conf",
-        "passwd: files\ngroup: files\nshadow: files\nhosts: files\nnetworks: files\n\
+        "passwd: files\ngroup: files\nshadow: files\nhosts: files dns\nnetworks: files\n\
          protocols: files\nservices: files\nethers: files\nrpc: files\n",
     ),
+    // The agent answers there.
+    ("/etc/resolv.conf", "nameserver 127.0.0.53\n"),
     ("/etc/shells", "/bin/sh\n/bin/bash\n/usr/bin/sh\n/usr/bin/bash\n"),
     ("/etc/timezone", "Etc/UTC\n"),
 ];
@@ -52,6 +53,16 @@ pub(super) fn complete(tree: &Tree) -> Result<(), Error> {
     tree.remove("/var/run")?;
     SYMLINKS.iter().try_for_each(|(path, target)| tree.symlink(path, target))?;
     bundle_certificates(tree)?;
+    empty_dirs(tree)
+}
+
+/// Like [`complete`], for a root whose maintainer scripts have run.
+pub(super) fn complete_installed(tree: &Tree) -> Result<(), Error> {
+    let is_missing = |path: &str| !matches!(path, "/etc/passwd" | "/etc/group" | "/etc/shells");
+    let mut files = FILES.iter().filter(|(path, _)| is_missing(path));
+    files.try_for_each(|(path, text)| tree.write(path, text))?;
+    let mut links = SYMLINKS.iter().filter(|(path, _)| *path == "/etc/mtab");
+    links.try_for_each(|(path, target)| tree.symlink(path, target))?;
     empty_dirs(tree)
 }
 

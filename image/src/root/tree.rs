@@ -199,6 +199,16 @@ impl Tree {
         Ok(())
     }
 
+    /// Like `chown -R`: it follows no link below the path.
+    pub(super) fn set_owner_below(&self, guest_path: &str, owner: Owner) -> Result<(), Error> {
+        let top = self.resolve(guest_path)?;
+        top.symlink_metadata().context("set the owner of the image's", guest_path.as_ref())?;
+        files::walk(&top, &mut |path, metadata| {
+            let attributes = Attributes { owner, ..self.attributes(path, metadata) };
+            self.set_attributes(path, metadata, attributes).context("set the mode of", path)
+        })
+    }
+
     /// Makes root the owner of everything, with the modes that the host has.
     pub(crate) fn forget_attributes(&self) {
         self.attributes.take();

@@ -5,6 +5,7 @@
 
 mod lists;
 mod package;
+mod sources;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -13,6 +14,8 @@ use ferroday_cage::provision::debian::{Debian, DebianBuilder, DebianError, Plan,
 
 use self::lists::{LOCAL_MIRROR, Lists};
 pub(crate) use self::package::unpack;
+pub(super) use self::sources::sources;
+use self::sources::{KEYRING_FILE, split_backports, suites};
 use crate::error::{Context, Error};
 use crate::host::{files, tools};
 use crate::progress::Steps;
@@ -23,12 +26,8 @@ const DEBIAN: Registry = Registry {
     action: "fetch the Debian packages",
     advice: "Set http_proxy for a proxy, or ONCEVM_DEBIAN_MIRROR for another mirror",
 };
-const BACKPORTS: &str = "-backports";
 const ARCHITECTURE: &str = "amd64";
 const KEYRING_PACKAGE: &str = "debian-archive-keyring";
-const KEYRING_FILE: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
-/// These get their fixes directly, and have no suites of updates.
-const ROLLING_SUITES: [&str; 2] = ["sid", "unstable"];
 
 /// One of Debian's releases with its updates, on a mirror.
 pub(crate) struct Archive {
@@ -48,8 +47,7 @@ impl Archive {
         let dir = work.join("debian");
         fs::create_dir(&dir).context("create", &dir)?;
         let lists = Lists::new(Downloader::new(&dir, DEBIAN));
-        let (suite, has_backports) =
-            (suite.trim_end_matches(BACKPORTS), suite.ends_with(BACKPORTS));
+        let (suite, has_backports) = split_backports(suite);
         let mut builder = builder(suite, &lists).include([KEYRING_PACKAGE]);
         if let Some(mirror) = setting("ONCEVM_DEBIAN_MIRROR") {
             builder = builder.mirror(mirror);
@@ -76,49 +74,69 @@ impl Archive {
         Ok(Self { suite: suite.into(), has_backports, mirror, keyring, dir, lists })
     }
 
+    /// Downloads `names`, the essential packages that all others may assume, and their dependencies.
+    pub(super) fn download_with_essentials(
+        &self,
+        names: &[&str],
+        step: (&str, &Steps),
+    ) -> Result<Vec<PathBuf>, Error> {
+        let builder = builder(&self.suite, &self.lists).mirror(&self.mirror).keyring(&self.keyring);
+        let plan = self.resolve_in(&self.suites()[1..], builder, names)?;
+        self.fetch(&wanted(&plan, |_| true), step)
+    }
+
     /// Downloads those of `names` and their dependencies that `is_wanted` selects, sorted by name.
     /// The dependencies in `without` are left out, with those that only they need.
     pub(crate) fn download(
         &self,
         (names, without): (&[&str], &[String]),
         is_wanted: impl Fn(&str) -> bool,
-        (label, steps): (&str, &Steps),
+        step: (&str, &Steps),
     ) -> Result<Vec<PathBuf>, Error> {
         // The resolver adds the essential packages of its first repository, so that one has none.
         let without = without.iter().map(String::as_str).filter(|it| !names.contains(it));
         let without = Vec::from_iter(without);
         let lists = self.lists.with_stand_ins(&without);
-        let mut builder = builder(&self.suite, &lists).include(names.iter().copied());
-        builder = builder.mirror(LOCAL_MIRROR).trust_unsigned(true);
+        let builder = builder(&self.suite, &lists).mirror(LOCAL_MIRROR).trust_unsigned(true);
+        let plan = self.resolve_in(&self.suites(), builder, names)?;
+        self.fetch(&wanted(&plan, |name| is_wanted(name) && !without.contains(&name)), step)
+    }
+
+    /// `suites` come after the builder's own repository.
+    fn resolve_in(
+        &self,
+        suites: &[(String, String)],
+        mut builder: DebianBuilder,
+        names: &[&str],
+    ) -> Result<Plan, Error> {
+        builder = builder.include(names.iter().copied());
         // It also adds apt. The second would bring all of Perl, to do what we do ourselves.
         builder = builder.exclude(["apt", "usrmerge"].into_iter().filter(|it| !names.contains(it)));
-        for (suite, mirror) in self.suites() {
-            let repository = Repository::builder(&suite).name(&suite).mirror(mirror);
+        for (suite, mirror) in suites {
+            let repository = Repository::builder(suite).name(suite).mirror(mirror);
             let repository = repository.keyring(&self.keyring).allow_stale_release(is_frozen());
             builder = builder.repository(repository.build().map_err(failed)?);
         }
-        let plan = resolve(builder, &lists)?;
-        let packages = wanted(&plan, |name| is_wanted(name) && !without.contains(&name));
+        resolve(builder, &self.lists)
+    }
+
+    fn fetch(
+        &self,
+        packages: &[Wanted],
+        (label, steps): (&str, &Steps),
+    ) -> Result<Vec<PathBuf>, Error> {
         steps.begin(label, (packages.len() > 1).then_some(packages.len() as u64));
-        self.lists.downloader.packages(&packages, Some(steps))
+        self.lists.downloader.packages(packages, Some(steps))
+    }
+
+    fn suites(&self) -> Vec<(String, String)> {
+        let security = setting("ONCEVM_DEBIAN_SECURITY_MIRROR");
+        suites(&self.suite, self.has_backports, &self.mirror, security)
     }
 
     /// Removes all that it has downloaded.
     pub(crate) fn remove(self) -> Result<(), Error> {
         files::remove(&self.dir)
-    }
-
-    fn suites(&self) -> Vec<(String, String)> {
-        let Self { suite, mirror, .. } = self;
-        let mut suites = vec![(suite.clone(), mirror.clone())];
-        if !ROLLING_SUITES.contains(&suite.as_str()) {
-            let security = setting("ONCEVM_DEBIAN_SECURITY_MIRROR");
-            let security = security.unwrap_or_else(|| format!("{mirror}-security"));
-            suites.push((format!("{suite}-updates"), mirror.clone()));
-            suites.push((format!("{suite}-security"), security));
-        }
-        suites.extend(self.has_backports.then(|| (format!("{suite}{BACKPORTS}"), mirror.clone())));
-        suites
     }
 }
 
