@@ -9,7 +9,7 @@ ifdef FIRECRACKER
 export ONCEVM_BENCH_FIRECRACKER := $(abspath $(FIRECRACKER))
 endif
 
-.PHONY: help run test test-slow test-intel test-kernels test-bare test-deploy lint readme versions packages jupyter data-tests soak humaneval workbench browser cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig package test-install
+.PHONY: help run test test-slow test-intel test-kernels test-bare test-deploy lint readme versions packages jupyter data-tests soak humaneval workbench browser dev-machine cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig package test-install
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -102,6 +102,11 @@ browser: ## Build the browser image, and drive it from a job and with Playwright
 	@$(SETUP) run test rig
 	cargo build --release --workspace
 	@scripts/browser
+
+dev-machine: ## Clone, build, test, serve and patch real projects in the dev image, and use apt, ssh and psql
+	@$(SETUP) run test rig
+	cargo build --release --workspace
+	@scripts/dev-machine
 
 cpython-tests: ## Compare CPython's own tests in a guest and on the host
 	@$(SETUP) run rig cpython

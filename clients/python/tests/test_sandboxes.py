@@ -52,6 +52,21 @@ def test_cells_share_variables_and_stream_their_displays_in_order(client):
     assert run.displays == [picture]
 
 
+def test_programs_and_file_calls_take_a_user(client):
+    with client.sandbox("bash", cwd="/tmp") as box:
+        box.write_file("/root/note", "text", user="root")
+        assert [it.size for it in box.entries("/root", user="root")] == [4]
+        assert box.read_file("/root/note", user="0:0") == b"text"
+        with pytest.raises(oncevm.Problem, match="Permission denied"):
+            box.read_file("/root/note")
+        run = box.run("echo $EUID $PWD", user="root", limits=LONG_LIMITS)
+        assert run.stdout == "0 /tmp\n"
+        with pytest.raises(oncevm.Problem) as refusal:
+            box.exec(["true"], user="ghost")
+        assert (refusal.value.code, refusal.value.field) == ("invalid_request", "user")
+        box.remove("/root/note", user="root")
+
+
 def test_a_directory_goes_from_one_to_another_as_a_tar(client):
     with client.sandbox("python", files={"in/it": "text"}) as box:
         with box.download_tar() as pieces:

@@ -30,6 +30,7 @@ mod process_output;
 mod python;
 mod random_changes;
 mod recipes;
+mod root;
 mod sandboxes;
 mod separate_source;
 mod snapshots;

@@ -223,12 +223,17 @@ pub(crate) fn mode(path: PathBuf) -> u32 {
 /// The user, the group and the mode of a path on an image's disk, such as `0:0 4755`.
 #[track_caller]
 pub(crate) fn attributes(image: &Image, path: &str) -> String {
+    attributes_on(image.root_disk(), path)
+}
+
+#[track_caller]
+pub(crate) fn attributes_on(disk: &Path, path: &str) -> String {
     let mut dump = Command::new("dump.erofs");
-    let inode = succeed(dump.arg(format!("--path={path}")).arg(image.root_disk()));
+    let inode = succeed(dump.arg(format!("--path={path}")).arg(disk));
     let field = |name: &str| inode.split_once(name).unwrap().1.split(' ').next().unwrap();
     // dump.erofs leaves out the set-ID bits, and fsck.erofs loses them.
     let (mut mode, at) = ([0; 2], field("NID: ").parse::<u64>().unwrap() * 32 + 4);
-    fs::File::open(image.root_disk()).unwrap().read_exact_at(&mut mode, at).unwrap();
+    fs::File::open(disk).unwrap().read_exact_at(&mut mode, at).unwrap();
     format!("{}:{} {:o}", field("Uid: "), field("Gid: "), u16::from_le_bytes(mode) & 0o7777)
 }
 

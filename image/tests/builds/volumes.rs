@@ -246,10 +246,14 @@ fn a_guest_changes_only_the_volume() {
         fixture.act = Box::new(move |apply| {
             write_file(apply, "/etc/passwd", io::empty())?;
             write_file(apply, "/opt/handover/made", &b"text"[..])?;
+            apply("/opt/handover/tool".as_ref(), Changed::File(0o4755, &mut io::empty()))?;
+            apply("/opt/handover/tool".as_ref(), Changed::Owner([5, 6]))?;
             apply("/opt/handover/link".as_ref(), Changed::Symlink(&target))?;
             write_file(apply, "/opt/handover/link/planted", io::empty())
         });
-        let root = fixture.unpack(&fixture.resolve(&["words"], ""));
+        let volume = fixture.resolve(&["words"], "");
+        assert_eq!(crate::support::attributes_on(volume.disk(), "/tool"), "0:0 755");
+        let root = fixture.unpack(&volume);
         assert_eq!(mode(root.join("made")), 0o644);
         assert!(!root.join("etc").exists() && !outside.join("planted").exists());
 
