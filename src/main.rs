@@ -13,6 +13,7 @@ mod prepare;
 mod progress;
 mod publish;
 mod run;
+mod saved;
 mod serve;
 mod shell;
 mod surface;
@@ -63,6 +64,8 @@ enum Command {
     /// Build, list, inspect, export, import, remove or prune images
     #[command(subcommand, after_help = image::EXAMPLES)]
     Image(image::Command),
+    /// List or remove named snapshots and paused sandboxes
+    Saved(saved::Arguments),
     /// Check this host, and show how to fix what is missing
     Doctor(doctor::Arguments),
     /// List everything that a guest can reach, and the system calls of its worker
@@ -95,6 +98,7 @@ fn main() -> ExitCode {
         }
         Command::Token => serve::print_new_token().map(|()| 0),
         Command::Image(command) => image::execute(command).map(|()| 0),
+        Command::Saved(arguments) => saved::execute(&arguments).map(|()| 0),
         Command::Doctor(arguments) => doctor::execute(&arguments),
         Command::Surface { json } => surface::execute(json).map(|()| 0),
     };

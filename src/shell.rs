@@ -6,6 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use oncevm_executor::unstable::snapshot_name;
 use oncevm_executor::{Attach, Ceilings, Job, Process, Sandbox, SandboxSpec};
 use oncevm_server::set;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
@@ -27,6 +28,7 @@ Examples:
   oncevm shell
   oncevm shell python --dir . -p pytest --patch work.patch
   oncevm shell python --egress pypi.org,files.pythonhosted.org --publish 8000
+  oncevm shell --snapshot work --save work
 
 Without a terminal, it runs the commands on its standard input.";
 
@@ -36,6 +38,12 @@ pub(crate) struct Arguments {
     /// A language, an image's name or digest, or docker://REFERENCE
     #[arg(default_value = "dev")]
     image: String,
+    /// Start from this named snapshot, in place of an image
+    #[arg(long, value_name = "NAME", conflicts_with = "image")]
+    snapshot: Option<String>,
+    /// When the shell exits, save the machine under this name, in place of any snapshot that has it
+    #[arg(long, value_name = "NAME", value_parser = snapshot_name)]
+    save: Option<String>,
     /// End the shell after this time, such as 90s or 120m
     #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10m")]
     lifetime: Duration,
@@ -60,14 +68,15 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn execute(arguments: &Arguments) -> Result<u8> {
-    let Arguments { image, lifetime, env, user, cwd, publish, workspace, machine, grants } =
+    let Arguments { image, lifetime, env, user, cwd, publish, workspace, machine, grants, .. } =
         arguments;
     let project = workspace.project()?;
     let mut ceilings = Ceilings::default();
     (ceilings.time_ms, ceilings.lifetime_ms) = (u64::MAX, u64::MAX);
     let sandbox_lifetime = lifetime.saturating_add(DIFF_GRACE);
     let mut spec =
-        SandboxSpec::new(image).lifetime(sandbox_lifetime).idle_timeout(sandbox_lifetime);
+        arguments.snapshot.as_ref().map_or_else(|| SandboxSpec::new(image), SandboxSpec::snapshot);
+    spec = spec.lifetime(sandbox_lifetime).idle_timeout(sandbox_lifetime);
     spec = spec.machine(machine.machine());
     spec = spec.packages(&workspace.packages.names).grants(grants.names());
     spec = workspace
@@ -100,11 +109,16 @@ pub(crate) fn execute(arguments: &Arguments) -> Result<u8> {
             })?;
         (code, run.was_killed())
     };
+    // If it fails, the changes are still written back.
+    let saved = arguments.save.as_ref().map(|name| sandbox.replace_snapshot(name)).transpose();
     if workspace.wants_changes() {
         let mut changes = sandbox.final_diff()?;
         changes.is_interrupted |= was_killed;
         workspace.print_changes(&changes);
         code = workspace.write_back(project.as_ref(), &changes, code)?;
+    }
+    if let Some(saved) = saved? {
+        notify(format!("saved; carry on with: oncevm shell --snapshot {0} --save {0}", saved.name));
     }
     Ok(code)
 }

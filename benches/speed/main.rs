@@ -9,6 +9,7 @@ mod fork;
 mod go;
 mod grants;
 mod packages;
+mod pause;
 mod plot;
 mod progress;
 mod report;
@@ -35,7 +36,7 @@ use crate::targets::HostKind;
 type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 type Part = fn(&Bench, &mut Samples) -> Outcome<()>;
 
-const PARTS: [(&str, Part); 13] = [
+const PARTS: [(&str, Part); 14] = [
     ("restore", restore::measure),
     ("python", requests::python),
     ("languages", requests::other_languages),
@@ -48,6 +49,7 @@ const PARTS: [(&str, Part); 13] = [
     ("throughput", capacity::throughput),
     ("memory", capacity::memory),
     ("fork", fork::measure),
+    ("pause", pause::measure),
     ("boot", boot::measure),
 ];
 

@@ -127,6 +127,16 @@ pub(crate) const TARGETS: &[Target] = &[
         Ratio("start a copy", "start a sandbox"),
         AtMost(2.0),
     ),
+    on_software_kvm(
+        "Milliseconds to pause after 10 MB",
+        Median("pause after 10 MB of memory, 256 MiB"),
+        AtMost(39.0),
+    ),
+    everywhere(
+        "Resuming, times a restore",
+        Ratio("resume after 10 MB of memory, 256 MiB", "restore before 10 MB of memory, 256 MiB"),
+        AtMost(2.0),
+    ),
     everywhere(
         "pandas from a volume, times a run without",
         Ratio("pandas, from a pool", "no packages, from a pool"),

@@ -32,6 +32,27 @@ pub enum Error {
         /// The available names.
         known: Vec<String>,
     },
+    /// The tenant has no paused sandbox with that id.
+    #[error("there is no paused sandbox {id:?}")]
+    #[non_exhaustive]
+    UnknownSandbox {
+        /// The requested id.
+        id: String,
+    },
+    /// The tenant has no snapshot with that name.
+    #[error("there is no snapshot named {name:?}")]
+    #[non_exhaustive]
+    UnknownSnapshot {
+        /// The requested name.
+        name: String,
+    },
+    /// The tenant has no room for one more paused sandbox or snapshot. The sandbox runs on.
+    #[error("{problem}")]
+    #[non_exhaustive]
+    QuotaExceeded {
+        /// Which limit was reached.
+        problem: String,
+    },
     /// The executor has no capacity for the job now. Nothing ran, so it is safe to retry.
     #[error("the executor is overloaded: {reason}")]
     #[non_exhaustive]

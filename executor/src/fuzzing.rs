@@ -3,6 +3,7 @@
 //! The agent reads the requests and tracks those that are open. Most of its replies fit one of them,
 //! so that a call gets far before one does not.
 
+use std::fs::File;
 use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
@@ -55,7 +56,11 @@ pub fn check_replies(input: &[u8]) {
             4 => list(&session),
             5 => read_output(&session),
             6 => use_tunnel(&session, variant),
-            _ => session.frozen(|| ()),
+            _ if variant % 2 == 0 => session.frozen(None, || ()),
+            _ => {
+                let mut nowhere = File::options().write(true).open("/dev/null").unwrap();
+                session.frozen(Some((&mut nowhere, LIMIT)), || ())
+            }
         };
         assert!(outcome.err().is_none_or(|error| !error.to_string().contains(char::is_control)));
         // Its reply comes after whatever broke the rules.

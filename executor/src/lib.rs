@@ -36,6 +36,7 @@ mod project;
 mod random;
 mod result;
 mod sandbox;
+mod saved;
 mod scheduler;
 mod shared;
 mod stats;
@@ -68,6 +69,7 @@ pub use sandbox::{
     Checkpoint, Edit, FileInfo, Lines, OutputOffset, Port, Process, ProcessOutput, Sandbox,
     SandboxSpec,
 };
+pub use saved::SavedSandbox;
 pub use stats::{PoolStats, Stats};
 pub use vm::confinement::Layer;
 
@@ -85,7 +87,8 @@ pub mod unstable {
     pub use crate::pool::run_on_channel;
     pub use crate::result::displays::DisplayJson;
     pub use crate::result::run::Response;
-    pub use crate::sandbox::SandboxRequest;
+    pub use crate::sandbox::{PAUSED, SandboxRequest};
+    pub use crate::saved::snapshot_name;
     pub use crate::surface::{Entry, Section, sections as surface};
     pub use crate::text::as_utf8;
     pub use crate::vm::prepare_for_pool;

@@ -6,6 +6,7 @@ use crate::admission::Admission;
 use crate::images::golden::BuildContext;
 use crate::job::execute::Services;
 use crate::pool::{PoolProvider, Reaper};
+use crate::saved::Catalog;
 
 pub(crate) struct Shared {
     // Fields drop in order: used VMs go before their pools.
@@ -13,6 +14,7 @@ pub(crate) struct Shared {
     pub(crate) provider: PoolProvider,
     pub(crate) admission: Arc<Admission>,
     pub(crate) services: Services,
+    pub(crate) saved: Catalog,
     pub(crate) context: BuildContext,
     /// The prefix of sandbox ids.
     pub(crate) name: Option<String>,

@@ -10,7 +10,7 @@ use oncevm_protocol::{
 };
 
 use crate::error::Context;
-use crate::files::{Files, access};
+use crate::files::{Baseline, Files, Saver, access};
 use crate::link::{Link, Stream};
 use crate::sockets::Sockets;
 use crate::supervisor::{Supervisor, Users};
@@ -24,6 +24,7 @@ pub(crate) struct Agent<'a> {
     supervisor: Supervisor,
     sockets: Sockets,
     frozen: Option<Frozen>,
+    saver: Option<Saver>,
     /// Scratch space for every read.
     buffer: Vec<u8>,
 }
@@ -32,7 +33,7 @@ pub(crate) struct Agent<'a> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Frozen {
     UntilSeed,
-    /// Meanwhile the agent sends nothing.
+    /// Meanwhile the agent sends nothing but saved files.
     UntilThaw,
 }
 
@@ -44,7 +45,11 @@ enum Handled {
 
 impl<'a> Agent<'a> {
     /// Prepares the snapshot, and then serves requests. It returns only if it fails.
-    pub(crate) fn start(link: &'a mut Link, settings: &'a Settings) -> io::Result<()> {
+    pub(crate) fn start(
+        link: &'a mut Link,
+        settings: &'a Settings,
+        saved: Option<Baseline>,
+    ) -> io::Result<()> {
         let mut decoder = Decoder::new(MAX_FRAME_TO_GUEST);
         decoder.reserve(2 * MAX_CHUNK);
         sys::run_in_batches()?;
@@ -58,14 +63,19 @@ impl<'a> Agent<'a> {
             link,
             settings,
             random,
-            files: Files::new(settings)?,
+            files: Files::new(settings, saved)?,
             supervisor: Supervisor::new(users)?,
             sockets: Sockets::new()?,
             frozen: None,
+            saver: None,
             buffer: vec![0; MAX_CHUNK],
         };
         if let Some(program) = &settings.start {
-            agent.supervisor.run_to_end(program).context("run machine.start")?;
+            let started = agent.supervisor.run_to_end(program).context("run machine.start");
+            // Saved files may have broken it, and must be reachable all the same.
+            if !settings.has_saved_files {
+                started?;
+            }
         }
         agent.prepare_snapshot(READY, settings.runner.as_ref())?;
         agent.run(decoder)
@@ -84,7 +94,9 @@ impl<'a> Agent<'a> {
             freezer::freeze()?;
             self.frozen = Some(Frozen::UntilSeed);
         }
-        self.files.prepare_snapshot()?;
+        if !self.settings.has_saved_files {
+            self.files.prepare_snapshot()?;
+        }
         warm_up::prioritize_kernel_workers()?;
         access::as_user()?;
         self.link.reply(tag, Reply::Done);
@@ -115,6 +127,7 @@ impl<'a> Agent<'a> {
                 self.files.advance(self.link, &mut self.buffer);
                 self.sockets.advance(self.link, &mut self.buffer);
             }
+            self.saver.take_if(|saver| saver.advance(self.link, &mut self.buffer));
             self.link.flush();
             self.supervisor.clean_up();
             events::wait()?;
@@ -175,7 +188,8 @@ impl<'a> Agent<'a> {
             Request::Sync => Ok(Handled::Done),
             Request::Credit(id, credit) => {
                 let found = supervisor.stream(id).or(files.stream(id)).or(sockets.stream(id));
-                if let Some(stream) = found {
+                let saving = self.saver.as_mut().map(|it| &mut it.stream).filter(|it| it.tag == id);
+                if let Some(stream) = found.or(saving) {
                     stream.add_credit(credit);
                 }
                 Ok(Handled::Done)
@@ -225,11 +239,11 @@ impl<'a> Agent<'a> {
             Request::Signal(id, signal) => done(supervisor.task(id).map(|it| it.signal(signal))),
             Request::Resize(id, size) => done(supervisor.task(id)?.resize(size)),
 
-            Request::Freeze => {
-                access::as_root()?;
-                freezer::freeze()?;
-                self.frozen = Some(Frozen::UntilThaw);
-                Ok(Handled::Done)
+            Request::Freeze => done(self.freeze()),
+            Request::SaveFiles => {
+                self.freeze()?;
+                self.saver = Some(self.files.save(stream, self.settings)?);
+                Ok(Handled::Pending)
             }
             Request::Thaw { is_copy } => done(self.thaw(is_copy)),
 
@@ -249,7 +263,18 @@ impl<'a> Agent<'a> {
         if self.frozen == Some(Frozen::UntilSeed) { self.thaw(false) } else { Ok(()) }
     }
 
+    fn freeze(&mut self) -> io::Result<()> {
+        access::as_root()?;
+        freezer::freeze()?;
+        self.frozen = Some(Frozen::UntilThaw);
+        Ok(())
+    }
+
     fn thaw(&mut self, is_copy: bool) -> io::Result<()> {
+        // The host could not store the files.
+        if let Some(saver) = self.saver.take() {
+            self.link.reply(saver.stream.tag, Reply::Incomplete);
+        }
         if is_copy {
             self.files.drop_requests()?;
             self.supervisor.drop_requests();

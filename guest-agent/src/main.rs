@@ -56,8 +56,11 @@ fn serve(link: &mut Link) -> io::Result<()> {
     link.reply(BOOTED, Reply::Done);
     link.flush();
     let settings = read_settings().context("read the settings")?;
+    system::mount_layers(&settings)?;
+    let saved = settings.has_saved_files.then(|| files::restore::receive(link));
+    let saved = saved.transpose().context("restore the saved files")?;
     system::set_up(&settings)?;
-    Agent::start(link, &settings)
+    Agent::start(link, &settings, saved)
 }
 
 fn read_settings() -> io::Result<Settings> {

@@ -43,8 +43,8 @@ const SYSCTLS: [(&str, &str); 8] = [
     ("net/ipv4/ping_group_range", "0 65535"),
 ];
 
+/// Call it after [`mount_layers`].
 pub(crate) fn set_up(settings: &Settings) -> io::Result<()> {
-    clock::set(clock::BOOT)?;
     mount_on("cgroup2", CGROUPS, MountFlags::empty(), "")?;
     enter_root(settings)?;
     for (name, value) in SYSCTLS {
@@ -62,42 +62,13 @@ pub(crate) fn set_up(settings: &Settings) -> io::Result<()> {
     link_standard_streams().context("fill /dev")?;
 
     mount_on("tmpfs", "/run/oncevm", NO_ATIME, "mode=0755,size=50%")?;
-    let [user, group] = settings.user;
-    if user != 0 {
-        // If the image's is empty, a new one spares every lookup in it the lower layer.
-        let _ = fs::remove_dir(paths::WORKSPACE);
-    }
-    let give_to_user = |directory: &Path| {
-        // Root can use it as it is, and a build step must see the image's owner.
-        if user == 0 && directory.is_dir() {
-            return Ok(());
-        }
-        make_directory(directory, 0o755)?;
-        chown(directory, Some(user), Some(group))
-            .context(format_args!("give {} to the user", directory.display()))
-    };
-    for directory in [paths::WORKSPACE, paths::HOME, paths::JOB] {
-        give_to_user(directory.as_ref())?;
-    }
-    // An image with a file or a link in the way keeps it.
-    let _ = fs::create_dir_all("/mnt");
-    if fs::create_dir(DATA).is_ok() {
-        give_to_user(DATA.as_ref())?;
-    }
-    make_directory("/tmp", 0o1777)?;
-    if let Some(links) = &settings.volume_links {
+    give_to_user(paths::JOB.as_ref(), settings)?;
+    if settings.volume_links.is_some() {
         fs::create_dir_all(paths::PACKAGES)?;
         mount("/dev/vdb", paths::PACKAGES, "erofs", READ_ONLY, "")?;
-        for (path, target) in links {
-            let parent = Path::new(path).parent().ok_or(io::ErrorKind::InvalidInput)?;
-            fs::create_dir_all(parent)?;
-            for directory in parent.ancestors().take_while(|it| it.starts_with(paths::HOME)) {
-                give_to_user(directory)?;
-            }
-            // The image may have a link of its own there.
-            let _ = fs::remove_file(path);
-            symlink(target, path).context(format_args!("link {path}"))?;
-        }
+    }
+    if !settings.has_saved_files {
+        make_first_files(settings)?;
     }
     make_directory(paths::RUNNER, 0o755)?;
     for (name, text) in &settings.runner_files {
@@ -106,8 +77,48 @@ pub(crate) fn set_up(settings: &Settings) -> io::Result<()> {
     Ok(())
 }
 
+/// The directories and links that the user finds, and may then change.
+fn make_first_files(settings: &Settings) -> io::Result<()> {
+    if settings.user[0] != 0 {
+        // If the image's is empty, a new one spares every lookup in it the lower layer.
+        let _ = fs::remove_dir(paths::WORKSPACE);
+    }
+    for directory in [paths::WORKSPACE, paths::HOME] {
+        give_to_user(directory.as_ref(), settings)?;
+    }
+    // An image with a file or a link in the way keeps it.
+    let _ = fs::create_dir_all("/mnt");
+    if fs::create_dir(DATA).is_ok() {
+        give_to_user(DATA.as_ref(), settings)?;
+    }
+    make_directory("/tmp", 0o1777)?;
+    for (path, target) in settings.volume_links.iter().flatten() {
+        let parent = Path::new(path).parent().ok_or(io::ErrorKind::InvalidInput)?;
+        fs::create_dir_all(parent)?;
+        for directory in parent.ancestors().take_while(|it| it.starts_with(paths::HOME)) {
+            give_to_user(directory, settings)?;
+        }
+        // The image may have a link of its own there.
+        let _ = fs::remove_file(path);
+        symlink(target, path).context(format_args!("link {path}"))?;
+    }
+    Ok(())
+}
+
+fn give_to_user(directory: &Path, settings: &Settings) -> io::Result<()> {
+    let [user, group] = settings.user;
+    // Root can use it as it is, and a build step must see the image's owner.
+    if user == 0 && directory.is_dir() {
+        return Ok(());
+    }
+    make_directory(directory, 0o755)?;
+    chown(directory, Some(user), Some(group))
+        .context(format_args!("give {} to the user", directory.display()))
+}
+
 /// The root is the read-only disk under a tmpfs or a scratch disk, whose size caps what is written.
-fn enter_root(settings: &Settings) -> io::Result<()> {
+pub(crate) fn mount_layers(settings: &Settings) -> io::Result<()> {
+    clock::set(clock::BOOT)?;
     mount_on("devtmpfs", "/dev", NO_SUID, "")?;
     make_directory("/image", 0o755)?;
     mount("/dev/vda", "/image", "erofs", READ_ONLY, "")?;
@@ -121,7 +132,10 @@ fn enter_root(settings: &Settings) -> io::Result<()> {
         mount(disk, "/writable", "ext4", NO_ATIME, "noinit_itable,nobarrier")?;
     }
     make_directory("/writable/upper", 0o755)?;
-    make_directory("/writable/work", 0o700)?;
+    make_directory("/writable/work", 0o700)
+}
+
+fn enter_root(settings: &Settings) -> io::Result<()> {
     let mut lower = "/image";
     if settings.has_tools_disk {
         make_directory("/tools", 0o755)?;

@@ -8,12 +8,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::blob::Blob;
+use crate::host::files;
 use crate::manifest;
 use crate::recipe::Inherited;
 use crate::{Error, Recipe, digest};
 
 /// The store's directory of root disks.
 pub(crate) const DISKS: &str = "disks";
+const KEPT_MANIFEST: &str = "image.json";
+const KEPT_DISK: &str = "root.erofs";
 
 /// A recipe together with the root disk that was built from it.
 #[derive(Clone, Debug)]
@@ -159,6 +162,23 @@ impl Image {
         machine.scratch_mib = scratch_mib.or(machine.scratch_mib);
         image.recipe().check().map_err(|problem| Error::Host { problem })?;
         Ok(image)
+    }
+
+    /// Keeps a copy in `dir`, which outlasts the image's removal from the store.
+    pub fn keep_in(&self, dir: &Path) -> Result<(), Error> {
+        files::link_or_copy(&self.root_disk, &dir.join(KEPT_DISK))?;
+        manifest::write(&dir.join(KEPT_MANIFEST), &self.manifest)
+    }
+
+    /// Opens what [`Self::keep_in`] wrote. Its size may not be the one that its digest covers.
+    pub fn kept_in(dir: &Path) -> Result<Image, Error> {
+        let path = dir.join(KEPT_MANIFEST);
+        let damaged = |problem| Error::Damaged { path: path.clone(), problem };
+        let manifest = manifest::read::<ImageManifest>(&path)?;
+        let manifest = manifest.ok_or_else(|| damaged("is missing".into()))?;
+        manifest.check_recipe().map_err(damaged)?;
+        let image = Image { root_disk: dir.join(KEPT_DISK), ..Self::from_manifest(dir, manifest) };
+        image.check_disk().map(|()| image)
     }
 
     /// Whether it came from [`Self::resized`].

@@ -30,6 +30,7 @@ mod frames;
 pub mod paths;
 mod reply;
 mod request;
+pub mod saved_files;
 mod settings;
 
 pub use files::{Change, Entry, Kind, Source};

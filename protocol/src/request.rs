@@ -100,6 +100,9 @@ pub enum Request<'a> {
     Send(Tag, #[serde(with = "serde_bytes")] &'a [u8]),
     /// Lets the other end read an EOF, after all that was sent.
     EndSending(Tag),
+    /// Like `Freeze`, but first flushes any scratch disk, and streams the [saved
+    /// files](crate::saved_files) as `Data`.
+    SaveFiles,
 }
 
 impl Request<'_> {
@@ -111,7 +114,11 @@ impl Request<'_> {
     /// The credit that its stream of replies starts with. Zero if it has only a final reply.
     pub fn window(&self) -> u32 {
         match self {
-            Self::StartRunner(_) | Self::Read(_) | Self::ReadAs(..) | Self::Run(_) => Self::WINDOW,
+            Self::StartRunner(_)
+            | Self::SaveFiles
+            | Self::Read(_)
+            | Self::ReadAs(..)
+            | Self::Run(_) => Self::WINDOW,
             Self::Accept | Self::Connect(_) => Self::CONNECTION_WINDOW,
             _ => 0,
         }

@@ -26,6 +26,9 @@ pub struct Settings {
     pub has_tools_disk: bool,
     /// Whether the last disk takes what is written, in place of memory.
     pub has_scratch_disk: bool,
+    /// Whether it boots with a sandbox's [saved files](crate::saved_files). The host then sends
+    /// those first, as `PutData` and a `Commit`, and nothing else but `Sync`.
+    pub has_saved_files: bool,
 }
 
 /// A process to start.

@@ -1,17 +1,18 @@
 //! The registry of sandboxes. A tenant can see only its own.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use oncevm_executor::Sandbox;
 use tokio::sync::Semaphore;
 
-use crate::audit::AuditLog;
+use crate::audit::{AuditLog, Origin};
 use crate::caller::Caller;
 use crate::log::log;
 use crate::telemetry::{Otlp, ParentSpan};
+use crate::text::error_message;
 use crate::usage::Usages;
 use crate::util::lock;
 
@@ -79,7 +80,7 @@ impl Registry {
                 None => Ok(entry.clone()),
             };
         }
-        let ended = state.ended.iter().find(|it| it.id == id && it.tenant == caller.tenant);
+        let ended = state.ended.iter().rfind(|it| it.id == id && it.tenant == caller.tenant);
         Err(ended.map_or(NotFound::Unknown, |it| NotFound::Ended(it.reason.clone())))
     }
 
@@ -89,18 +90,18 @@ impl Registry {
         lock(&self.state).running.values().filter(is_listed).cloned().collect()
     }
 
-    /// Registers all of `sandboxes`. If an audit record cannot be written, it destroys them all.
+    /// Registers all of `sandboxes`. If an audit record cannot be written, it stops them all.
     pub(crate) fn insert_all(
         &self,
         caller: &Caller,
         sandboxes: &[Arc<Sandbox>],
-        parent: Option<&str>,
+        origin: &Origin,
     ) -> io::Result<Vec<Arc<Entry>>> {
         let entries: io::Result<_> =
-            sandboxes.iter().map(|it| self.insert(caller, it.clone(), parent)).collect();
+            sandboxes.iter().map(|it| self.insert(caller, it.clone(), origin)).collect();
         if entries.is_err() {
             for sandbox in sandboxes {
-                sandbox.destroy();
+                sandbox.stop();
             }
         }
         entries
@@ -110,15 +111,19 @@ impl Registry {
         &self,
         caller: &Caller,
         sandbox: Arc<Sandbox>,
-        parent: Option<&str>,
+        origin: &Origin,
     ) -> io::Result<Arc<Entry>> {
+        if let Origin::Resumed = origin {
+            // The end of its last VM comes first.
+            self.remove_ended();
+        }
         if let Some(audit) = &self.audit {
-            audit.sandbox_start(caller, &sandbox, parent)?;
+            audit.sandbox_start(caller, &sandbox, origin)?;
         }
         let entry = Arc::new(Entry {
             _span: self.otlp.as_ref().map(|otlp| otlp.sandbox(&sandbox, caller.tenant.as_deref())),
             sandbox,
-            parent: parent.map(String::from),
+            parent: origin.parent().map(String::from),
             requests: Semaphore::new(MAX_REQUESTS).into(),
             connections: Semaphore::new(MAX_CONNECTIONS).into(),
             tenant: caller.tenant.clone(),
@@ -174,10 +179,36 @@ impl Registry {
         }
     }
 
-    pub(crate) fn destroy_all(&self) {
-        for entry in lock(&self.state).running.values() {
-            entry.sandbox.destroy();
+    /// A paused sandbox has been removed from the store.
+    pub(crate) fn note_removal(&self, caller: &Caller, id: &str) {
+        let mut state = lock(&self.state);
+        for ended in state.ended.iter_mut().filter(|it| it.id == id && it.tenant == caller.tenant) {
+            ended.reason = "it was destroyed".into();
         }
+    }
+
+    /// Pauses them all at once, so that a slow one delays no other. One that cannot be paused ends.
+    pub(crate) fn pause_all(&self) {
+        let running = Vec::from_iter(lock(&self.state).running.values().cloned());
+        let pause = |sandbox: &Sandbox| {
+            if let Err(error) = sandbox.pause_for_shutdown()
+                && sandbox.ending().is_none()
+            {
+                log(format_args!(
+                    "cannot pause sandbox {}: {}",
+                    sandbox.id(),
+                    error_message(&error)
+                ));
+                sandbox.stop();
+            }
+        };
+        thread::scope(|scope| {
+            for Entry { sandbox, .. } in running.iter().map(Arc::as_ref) {
+                if thread::Builder::new().spawn_scoped(scope, move || pause(sandbox)).is_err() {
+                    pause(sandbox);
+                }
+            }
+        });
         self.remove_ended();
     }
 }

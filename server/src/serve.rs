@@ -34,6 +34,7 @@ use crate::util::{lock, set};
 use crate::{api, grant_uses, reload, task_context};
 
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(600);
 
 /// What the command line overrides or selects.
 pub struct Options {
@@ -107,11 +108,16 @@ pub fn serve(config: Config, options: &Options) -> Result<()> {
         started_with: settings,
     });
     let outcome = runtime.block_on(run(&service));
-    service.sandboxes.destroy_all();
+    // An upload that has stalled delays a pause until the runtime has dropped it.
+    let pausing = service.clone();
+    let pausing = std::thread::spawn(move || pausing.sandboxes.pause_all());
     let deadline = Instant::now() + SHUTDOWN_GRACE;
     service.runs.close();
     let _ = runtime.block_on(async { timeout(SHUTDOWN_GRACE, service.runs.wait()).await });
     runtime.shutdown_timeout(deadline.saturating_duration_since(Instant::now()));
+    let _ = pausing.join();
+    // Any that was registered since.
+    service.sandboxes.pause_all();
     if let Some(otlp) = &service.otlp {
         otlp.flush();
     }
@@ -132,6 +138,7 @@ async fn run(service: &Arc<Service>) -> Result<()> {
     log(format_args!("listening on {scheme}://{}", listener.local_addr()?));
 
     tokio::spawn(maintain(service.clone()));
+    tokio::spawn(remove_expired(service.clone()));
     let (close, closing) = watch::channel(false);
     let router = router(service, api::routes());
     let mut connections =
@@ -161,7 +168,7 @@ async fn run(service: &Arc<Service>) -> Result<()> {
         service.shutdown.cancel();
         // This also ends the other requests to sandboxes.
         let service = service.clone();
-        tokio::task::spawn_blocking(move || service.sandboxes.destroy_all());
+        tokio::task::spawn_blocking(move || service.sandboxes.pause_all());
         tokio::select! {
             _ = timeout(SHUTDOWN_GRACE, connections) => {}
             () = stop_signal(&mut stop) => {}
@@ -229,5 +236,17 @@ async fn maintain(service: Arc<Service>) {
             }
         })
         .await;
+    }
+}
+
+async fn remove_expired(service: Arc<Service>) {
+    loop {
+        sleep(EXPIRY_INTERVAL).await;
+        let service = service.clone();
+        if let Ok(Err(error)) =
+            tokio::task::spawn_blocking(move || service.executor.remove_expired()).await
+        {
+            log(format_args!("cannot remove what has expired: {}", error_message(&error)));
+        }
     }
 }

@@ -36,6 +36,13 @@ impl Server {
             Some((before, after)) => format!("{before}[executor]\nshare_snapshots = true\n{after}"),
             None => format!("executor.share_snapshots = true\n{config}"),
         };
+        // The store lasts, and other tests would list the sandboxes that a drain has paused.
+        let retention = "keep_saved_for_ms = 1\n";
+        let config = match config.split_once("[executor]\n") {
+            _ if config.contains("keep_saved_for_ms") => config,
+            Some((before, after)) => format!("{before}[executor]\n{retention}{after}"),
+            None => format!("executor.{retention}{config}"),
+        };
         Self::start_exactly(command, &config)
     }
 

@@ -10,5 +10,6 @@ mod fixture;
 mod full_disk;
 mod hostile;
 mod kills;
+mod saved;
 mod sizes;
 mod tenants;

@@ -14,6 +14,7 @@ mod prepare;
 mod reload;
 mod requests;
 mod sandboxes;
+mod saved;
 mod shares;
 mod snapshots;
 mod support;

@@ -15,6 +15,8 @@ pub struct Quota {
     pub(crate) max_sandboxes: Option<usize>,
     pub(crate) disk_mib: Option<u64>,
     pub(crate) volumes_mib: Option<u64>,
+    pub(crate) max_saved: Option<usize>,
+    pub(crate) saved_mib: Option<u64>,
     pub(crate) program_cache_mib: Option<u64>,
     pub(crate) allows_packages: Option<bool>,
     pub(crate) grants: Vec<String>,
@@ -57,6 +59,19 @@ impl Quota {
     /// the space that was free when the executor started.
     pub fn volumes_mib(self, mib: u64) -> Self {
         Self { volumes_mib: Some(mib), ..self }
+    }
+
+    /// Limits how many paused sandboxes and named snapshots the tenant has, by default 1,000. One
+    /// more fails with [`Error::QuotaExceeded`].
+    pub fn max_saved(self, count: usize) -> Self {
+        Self { max_saved: Some(count), ..self }
+    }
+
+    /// Limits their disk space, in which each image and its snapshot count once. If several tenants
+    /// have a quota, by default they share equally a quarter of the space that was free when the
+    /// executor started.
+    pub fn saved_mib(self, mib: u64) -> Self {
+        Self { saved_mib: Some(mib), ..self }
     }
 
     /// Limits the tenant's part of [`crate::Builder::program_cache_mib`]. By default it may use

@@ -11,11 +11,12 @@ use tokio::runtime::Handle;
 use super::io::{AsyncPort, ChunkReader, blocking_reader};
 use super::stream::RunStream;
 use super::{CancelOnDrop, scheduler};
+use crate::sandbox::Target;
 use crate::scheduler::Scheduler;
 use crate::scheduler::on_tokio::Runtime;
 use crate::{
     Attach, Changes, Checkpoint, Edit, Error, FileInfo, Job, Lines, OutputOffset, Process,
-    ProcessOutput, Run, Sandbox,
+    ProcessOutput, Run, Sandbox, SavedSandbox,
 };
 
 /// These methods need a tokio runtime with its I/O and time drivers enabled.
@@ -179,6 +180,30 @@ impl Sandbox {
     pub async fn checkpoint_async(self: &Arc<Self>) -> Result<Checkpoint, Error> {
         let permit = self.wait_to_save(&scheduler(self.shared())).await?;
         self.blocking(move |sandbox| sandbox.save(permit)).await
+    }
+
+    /// Like [`Self::pause`]. It holds no thread while it waits for a cell to end. Once it has
+    /// begun to save, dropping the future does not stop it.
+    pub async fn pause_async(self: &Arc<Self>) -> Result<SavedSandbox, Error> {
+        self.store_async(Target::Pause { checks_quota: true }).await
+    }
+
+    /// Like [`Self::save_snapshot`], and as [`Self::pause_async`] waits.
+    pub async fn save_snapshot_async(self: &Arc<Self>, name: &str) -> Result<SavedSandbox, Error> {
+        self.store_async(Target::Snapshot { name: name.into(), replaces: false }).await
+    }
+
+    /// Like [`Self::replace_snapshot`], and as [`Self::pause_async`] waits.
+    pub async fn replace_snapshot_async(
+        self: &Arc<Self>,
+        name: &str,
+    ) -> Result<SavedSandbox, Error> {
+        self.store_async(Target::Snapshot { name: name.into(), replaces: true }).await
+    }
+
+    async fn store_async(self: &Arc<Self>, target: Target) -> Result<SavedSandbox, Error> {
+        let permit = self.wait_to_store(target, &scheduler(self.shared())).await?;
+        self.blocking(move |sandbox| sandbox.store(permit)).await
     }
 
     /// Like [`Self::fork`].

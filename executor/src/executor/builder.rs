@@ -24,6 +24,7 @@ use crate::job::execute::Services;
 use crate::job::grants::Grants;
 use crate::pool::{PoolFactory, PoolProvider, Pools, Reaper, SnapshotPolicy, TenantPools};
 use crate::progress::Reporter;
+use crate::saved::Catalog;
 #[cfg(feature = "tokio")]
 use crate::scheduler::on_tokio::ContextHook;
 use crate::shared::Shared;
@@ -51,6 +52,7 @@ pub struct Builder {
     broker: Broker,
     max_grant_connections: usize,
     max_sandboxes: usize,
+    retention: Duration,
     name: Option<String>,
     in_process: bool,
     worker: Option<PathBuf>,
@@ -87,6 +89,7 @@ impl Executor {
             broker: Broker::default(),
             max_grant_connections: 1024,
             max_sandboxes: 64,
+            retention: Duration::from_secs(30 * 24 * 3600),
             name: None,
             in_process: false,
             worker: path_in("ONCEVM_WORKER"),
@@ -289,6 +292,12 @@ impl Builder {
         Self { max_sandboxes: count, ..self }
     }
 
+    /// Sets how long a paused sandbox or a named snapshot is kept after it was saved or last used,
+    /// by default 30 days. It holds for those that are saved from now on.
+    pub fn keep_saved_for(self, retention: Duration) -> Self {
+        Self { retention, ..self }
+    }
+
     /// Prefixes each sandbox's id with this name and a dot, so that a load balancer can route by
     /// it.
     pub fn name(self, name: impl Into<String>) -> Self {
@@ -360,6 +369,8 @@ impl Builder {
             waiting_memory_kib: self.waiting_memory_kib,
         };
         let tenant_pools = TenantPools::new(self.snapshots, factory.clone(), &tenants);
+        let saved = Catalog::new(&context.store, &tenants, self.retention);
+        let _ = saved.remove_expired();
         let admission =
             Arc::new(Admission::new(tenants, self.bounds, self.max_sandboxes, &context.store));
         let provider = PoolProvider {
@@ -374,6 +385,7 @@ impl Builder {
             provider,
             admission,
             services,
+            saved,
             context,
             name: self.name,
             #[cfg(feature = "tokio")]
@@ -399,6 +411,8 @@ impl Builder {
             return Err(Error::invalid("max_tenant_snapshots", "it must be at least 1"));
         } else if self.snapshots.max_age.is_zero() {
             return Err(Error::invalid("renew_snapshots_after", "it must be more than zero"));
+        } else if self.retention.is_zero() {
+            return Err(Error::invalid("keep_saved_for", "it must be more than zero"));
         } else if !self.name.as_deref().is_none_or(is_name) {
             let problem = "it must be 1 to 63 letters, digits, \"-\" and \"_\"";
             return Err(Error::invalid("name", problem));

@@ -3,6 +3,7 @@
 pub(crate) mod ahead;
 pub(crate) mod builder;
 pub(crate) mod prepared;
+mod saved;
 
 use std::path::Path;
 use std::sync::Arc;

@@ -25,6 +25,19 @@ impl Outbox {
         self.written + self.bytes.len() as u64
     }
 
+    /// Like [`Self::push`], but the frame is released, ahead of any that are held back.
+    pub(super) fn push_ahead(&mut self, tag: Tag, request: Request) -> u64 {
+        let held = self.bytes.split_off(self.released);
+        let position = self.push(tag, request);
+        self.released = self.bytes.len();
+        self.bytes.extend(held);
+        position
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        self.is_held
+    }
+
     pub(super) fn len(&self) -> usize {
         self.bytes.len()
     }

@@ -4,19 +4,20 @@
 //! several threads use, or whose caller may block elsewhere, gets a thread for the loop.
 
 use std::collections::HashMap;
-use std::io::ErrorKind;
+use std::fs::File;
+use std::io::{ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, NO_REPLY, READY, Request, Tag};
+use oncevm_protocol::{Channel, Decoder, MAX_FRAME_TO_HOST, NO_REPLY, READY, Request, Tag};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::outbox::set_time;
 use super::peer::Peer;
-use super::streams::{Answer, OUT_OF_TURN, Streams};
+use super::streams::{Answer, OUT_OF_TURN, Streams, refused};
 use super::watchdog::{Action, TOO_SLOW, Watchdog};
 use crate::error::{Context, Error};
 use crate::event::Event;
@@ -27,6 +28,7 @@ pub(crate) const DESTROYED: &str = "it was destroyed";
 const MAX_UNSENT: usize = 64 << 20;
 /// Likewise for a guest that never answers the requests that were closed.
 const MAX_OPEN: usize = 8192;
+const _: () = assert!(MAX_FRAME_TO_HOST + 1024 < Request::WINDOW as usize / 2);
 
 pub(crate) struct Session {
     pub(super) peer: Arc<dyn Peer>,
@@ -207,16 +209,52 @@ impl Session {
     }
 
     /// Does `work` while no frame is under way in either direction, and no file is half written.
-    pub(crate) fn frozen<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> Result<T, Error> {
+    /// Before that, `files` gets the guest's saved files, of at most so many bytes.
+    pub(crate) fn frozen<T>(
+        self: &Arc<Self>,
+        files: Option<(&mut File, u64)>,
+        work: impl FnOnce() -> T,
+    ) -> Result<T, Error> {
         let (_writing, mut state) = (lock(&self.writing), lock(&self.state));
-        let freeze = self.open(&mut state, self.number(), Some(Request::Freeze), None)?;
+        let request = if files.is_some() { Request::SaveFiles } else { Request::Freeze };
+        let freeze = self.open(&mut state, self.number(), Some(request), None)?;
         state.streams.outbox.hold();
         self.release(&mut state);
         drop(state);
-        let outcome = freeze.answer().map(|_| work());
+        let outcome = match files {
+            Some((file, max_bytes)) => self.receive_saved_files(freeze, file, max_bytes),
+            None => freeze.answer().map(drop),
+        };
+        let outcome = outcome.map(|()| work());
         lock(&self.state).streams.outbox.resume([set_time(), Request::Thaw { is_copy: false }]);
         self.flush();
         outcome
+    }
+
+    fn receive_saved_files(
+        self: &Arc<Self>,
+        stream: Pending,
+        file: &mut File,
+        max_bytes: u64,
+    ) -> Result<(), Error> {
+        let (mut length, mut replies) = (0, 0);
+        loop {
+            match stream.next()? {
+                Answer::Data(Channel::Bytes, bytes) if !bytes.is_empty() => {
+                    (length, replies) = (length + bytes.len() as u64, replies + 1);
+                    if length > max_bytes {
+                        let problem =
+                            format!("its files take over {} MiB to save", max_bytes >> 20);
+                        return Err(refused(ErrorKind::FileTooLarge, problem));
+                    }
+                    file.write_all(&bytes).context("write a sandbox's files")?;
+                }
+                // One reply earns no credit. After more, some may still be on its way.
+                Answer::Done if replies <= 1 => return Ok(()),
+                Answer::Done => return self.call(Request::Freeze).map(drop),
+                _ => return Err(self.out_of_turn()),
+            }
+        }
     }
 
     /// Returns when one of `fds` is readable, after `timeout`, or sooner. Returns whether the last is.

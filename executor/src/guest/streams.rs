@@ -47,6 +47,8 @@ struct Stream {
     window: u32,
     /// Whether the guest must be told if its caller gives up.
     needs_close: bool,
+    /// Whether it holds the outbox, which its own credit must pass.
+    is_saving: bool,
     /// How much more the guest may send.
     credit: u32,
     /// What the caller has taken, and the guest has not been given credit for.
@@ -73,7 +75,11 @@ impl Streams {
         let window = request.as_ref().map_or(Request::WINDOW, Request::window);
         let needs_close = window > 0 || matches!(request, Some(Request::ReadOutput { .. }));
         let stream = Stream {
-            position: request.map_or(0, |request| self.outbox.push(tag, request)),
+            is_saving: request == Some(Request::SaveFiles),
+            position: request.map_or(0, |request| match request {
+                Request::Freeze if self.outbox.is_held() => self.outbox.push_ahead(tag, request),
+                request => self.outbox.push(tag, request),
+            }),
             window,
             needs_close,
             credit: if window > 0 { window + OVERDRAFT } else { 0 },
@@ -124,7 +130,11 @@ impl Streams {
         let gives_credit = !stream.has_ended && cost > 0 && stream.taken >= stream.window / 2;
         if gives_credit {
             stream.credit += stream.taken;
-            self.outbox.push(NO_REPLY, Request::Credit(tag, std::mem::take(&mut stream.taken)));
+            let credit = Request::Credit(tag, std::mem::take(&mut stream.taken));
+            match stream.is_saving {
+                true => self.outbox.push_ahead(NO_REPLY, credit),
+                false => self.outbox.push(NO_REPLY, credit),
+            };
         }
         Some((answer, gives_credit))
     }

@@ -268,3 +268,26 @@ fn a_long_diff_is_cut_at_the_ceilings() {
         assert!(is_truncated && list.len() <= 50 && bytes <= 10_000);
     }
 }
+
+#[test]
+fn saved_files_are_bounded_and_nothing_but_their_credit_passes_until_the_thaw() {
+    let chunks = |tag, credit: u32| {
+        let data = || Reply::Data(Channel::Bytes, &[7; 4096]);
+        frames(tag, std::iter::repeat_with(data).take((credit / data().cost().unwrap()) as usize))
+    };
+    let (log, seen) = std::sync::mpsc::channel();
+    let session = session(move |tag, request| match request {
+        Request::SaveFiles => chunks(tag, Request::WINDOW),
+        Request::Credit(tag, credit) => chunks(tag, credit),
+        other => {
+            log.send(format!("{other:?}")).unwrap();
+            frames(tag, (tag != NO_REPLY).then_some(Reply::Done))
+        }
+    });
+    let (mut file, limit) = (tempfile::tempfile().unwrap(), 4 * u64::from(Request::WINDOW));
+    let error = session.frozen(Some((&mut file, limit)), || panic!("it was saved")).unwrap_err();
+    assert!(error.to_string().contains("MiB to save") && file.metadata().unwrap().len() == limit);
+    session.call(Request::Sync).unwrap();
+    let names = seen.try_iter().map(|it| it.split(['(', ' ']).next().unwrap().to_owned());
+    assert_eq!(Vec::from_iter(names), ["SetTime", "Thaw", "Close", "Sync"]);
+}

@@ -31,6 +31,7 @@ pub(crate) fn settings(recipe: &Recipe, volume: Option<&Volume>) -> Settings {
         volume_links: volume.map(|volume| volume.links().to_vec()),
         has_tools_disk: false,
         has_scratch_disk: recipe.machine.scratch_mib.is_some(),
+        has_saved_files: false,
     }
 }
 

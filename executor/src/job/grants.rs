@@ -63,6 +63,10 @@ impl Grants {
         broker.grants.get(name).filter(|_| self.tenants.may_have_grant(tenant, name))
     }
 
+    pub(crate) fn is_allowed(&self, tenant: &str, name: &str) -> bool {
+        self.allowed(&lock(&self.broker), tenant, name).is_some()
+    }
+
     /// Checks the job's grants, and adds the variables that tell its programs of them.
     pub(crate) fn admit(&self, job: &mut Job, recipe: &Recipe) -> Result<(), Error> {
         let broker = lock(&self.broker).clone();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oncevm_image::{Packages, Recipe, Reference};
+use oncevm_image::{Image, Packages, Recipe, Reference};
 
 use super::{Pool, PoolFactory, Pools};
 use crate::admission::Admission;
@@ -113,8 +113,12 @@ impl PoolProvider {
     }
 
     pub(crate) fn check_pool(&self, tenant: &str, name: &str, pool: &Pool) -> Result<(), Error> {
+        self.check_image(tenant, name, &pool.image)
+    }
+
+    pub(crate) fn check_image(&self, tenant: &str, name: &str, image: &Image) -> Result<(), Error> {
         let list = self.admission.tenants.allowed_images(tenant);
-        list.map_or(Ok(()), |list| allowlist::check(&list, name, &pool.image))
+        list.map_or(Ok(()), |list| allowlist::check(&list, name, image))
     }
 
     /// It blocks while the image is built, unless there is a `background` and `waits` is false.

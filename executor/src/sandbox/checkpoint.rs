@@ -1,7 +1,10 @@
 //! Copies of a running sandbox.
 
 use std::fmt;
+use std::fs::File;
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use oncevm_image::TempDir;
 use oncevm_protocol::{NO_REPLY, Request};
@@ -9,11 +12,12 @@ use oncevm_worker::Guest;
 
 use super::activity::Active;
 use super::processes::InheritedProcess;
-use super::{Process, Reserved, Sandbox, SharedSettings};
+use super::{Baseline, Process, Reserved, Sandbox, SharedSettings, Start};
 use crate::admission::disk_shares::Reservation;
 use crate::admission::queue::Slot;
 use crate::guest::{GRACE, encode, set_time};
 use crate::images::golden::BuildContext;
+use crate::saved::own_size;
 use crate::scheduler::{Scheduler, block_on};
 use crate::shared::Shared;
 use crate::vm::VmFactory;
@@ -34,9 +38,17 @@ pub(super) struct Saved {
     factory: VmFactory,
     _directory: TempDir,
     settings: Arc<SharedSettings>,
-    next_number: u32,
-    processes: Vec<InheritedProcess>,
-    baseline: super::Baseline,
+    state: HostState,
+    grants: Vec<String>,
+    times: (Duration, Duration),
+}
+
+/// What the host knew of a sandbox when its VM was saved.
+pub(super) struct HostState {
+    pub(super) processes: Vec<InheritedProcess>,
+    /// No request has had a higher tag.
+    pub(super) last_number: u32,
+    pub(super) baseline: Baseline,
 }
 
 /// What a checkpoint must have before the sandbox is paused.
@@ -58,7 +70,7 @@ impl Sandbox {
     ) -> Result<CheckpointPermit, Error> {
         let _active = self.activity.begin()?;
         let (admission, tenant) = (&self.shared().admission, self.tenant());
-        let scratch_mib = self.settings.pool.factory.guest.scratch_mib.unwrap_or(0);
+        let scratch_mib = self.settings.base.guest.scratch_mib.unwrap_or(0);
         let max_mib = self.memory_mib() + u64::from(scratch_mib);
         let disk = admission.disk_shares.reserve(tenant, "a checkpoint", max_mib)?;
         admission.spend(tenant)?;
@@ -70,32 +82,71 @@ impl Sandbox {
         let CheckpointPermit { mut disk, runner_lock, _active } = permit;
         let BuildContext { host, store, isolation, .. } = &self.shared().context;
         let directory = store.temp_dir()?;
-        let machine = self.settings.pool.factory.guest.clone();
-        let guest = Guest { snapshot: directory.path().into(), ..machine };
-        let spawning = lock(&self.spawning);
-        let (running, saved, resumed) = self.session.frozen(|| {
-            let running = lock(&self.processes).values().map(Process::inherited).collect();
-            (running, self.instance.save(&guest, directory.path()), self.instance.resume())
-        })?;
-        let next_number = self.session.number();
-        drop((spawning, runner_lock));
-        if let Err(error) = saved.and(resumed) {
-            // The sandbox survives a full disk, but after a worker's failure it may never answer.
-            let _limit = self.session.deadline(GRACE, "it did not resume after a failed fork");
-            return self.session.call(Request::Sync).and(Err(error));
-        }
+        let guest = Guest { snapshot: directory.path().into(), ..self.settings.base.guest.clone() };
+        let state = self.save_vm(directory.path(), None, Ok)?;
+        drop(runner_lock);
         if let Some(disk) = &mut disk {
-            disk.shrink_to(directory.size_bytes().div_ceil(1 << 20));
+            disk.shrink_to(own_size(directory.path()).div_ceil(1 << 20));
         }
         let saved = Arc::new(Saved {
             factory: VmFactory::open(guest, host, store, isolation)?,
             _directory: directory,
             settings: self.settings.clone(),
-            next_number,
-            processes: running,
-            baseline: self.baseline(),
+            state,
+            grants: self.grants().into(),
+            times: self.times(),
         });
         Ok(Checkpoint { saved, disk: disk.map(Arc::new) })
+    }
+
+    /// Saves the VM into `directory`, and with `files` what a boot needs to get its files back.
+    /// The VM runs on after `then`, unless that ends the session. The caller has the runner's lock.
+    pub(super) fn save_vm<T>(
+        &self,
+        directory: &Path,
+        files: Option<(&mut File, u64)>,
+        then: impl FnOnce(HostState) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let spawning = lock(&self.spawning);
+        let (outcome, resumed) = self.session.frozen(files, || {
+            let state = HostState {
+                processes: lock(&self.processes).values().map(Process::inherited).collect(),
+                last_number: self.session.number(),
+                baseline: self.baseline(),
+            };
+            let saved = self.instance.save(&self.settings.base.guest, directory);
+            let outcome = saved.and_then(|()| then(state));
+            (outcome, if self.is_paused() { Ok(()) } else { self.instance.resume() })
+        })?;
+        drop(spawning);
+        outcome.and_then(|value| resumed.map(|()| value)).or_else(|error| {
+            // The sandbox survives a full disk, but after a worker's failure it may never answer.
+            let _limit = self.session.deadline(GRACE, "it did not resume after a failed save");
+            self.session.call(Request::Sync).and(Err(error))
+        })
+    }
+
+    /// Starts a sandbox from the snapshot that [`Self::save_vm`] made.
+    pub(super) fn start_copy(
+        start: Start,
+        factory: &VmFactory,
+        state: &HostState,
+    ) -> Result<Self, Error> {
+        let mut frames = Vec::new();
+        for request in
+            [Request::Seed(random::entropy()?), set_time(), Request::Thaw { is_copy: true }]
+        {
+            encode(&(NO_REPLY, request), &mut frames);
+        }
+        let instance = factory.restore_with(&frames)?;
+        let sandbox = Self::start(start, instance, state.last_number, |_, _| Ok(()))?;
+        let _active = sandbox.activity.begin()?;
+        let adopted = state.processes.iter().map(|it| Process::new(it.clone(), &sandbox));
+        lock(&sandbox.processes).extend(adopted.map(|process| (process.id(), process)));
+        sandbox.set_baseline(state.baseline.clone());
+        // The original may have been running a job.
+        sandbox.remove_source();
+        Ok(sandbox)
     }
 
     /// Starts one copy. For several, start them from one [`Self::checkpoint`].
@@ -108,7 +159,7 @@ impl Sandbox {
     #[doc(hidden)]
     pub fn check_forks(&self, count: usize) -> Result<(), Error> {
         let (shared, tenant) = (self.shared(), self.tenant());
-        let scratch_mib = self.settings.pool.factory.guest.scratch_mib;
+        let scratch_mib = self.settings.base.guest.scratch_mib;
         let limit = (shared.admission.sandboxes.limit(tenant, self.memory_mib()))
             .min(shared.admission.disk_shares.max_scratch_disks(tenant, scratch_mib));
         if count >= limit {
@@ -125,7 +176,7 @@ impl Sandbox {
     }
 
     fn memory_mib(&self) -> u64 {
-        self.settings.pool.factory.guest.memory_mib.into()
+        self.settings.base.guest.memory_mib.into()
     }
 }
 
@@ -147,31 +198,18 @@ impl Checkpoint {
     /// The caller has counted the copy against the tenant's rate limit.
     pub(crate) async fn start_copy(&self, scheduler: &Scheduler) -> Result<Sandbox, Error> {
         // The tenant's images may have changed since the original started.
-        let SharedSettings { tenant, pool, .. } = &*self.saved.settings;
-        self.shared().provider.check_pool(tenant, pool.image.name(), pool)?;
+        let SharedSettings { tenant, base, .. } = &*self.saved.settings;
+        self.shared().provider.check_image(tenant, base.image.name(), &base.image)?;
         let (checkpoint, reserved) = (self.clone(), self.saved.settings.reserve(scheduler).await?);
         scheduler.blocking(move || checkpoint.restore(reserved)).await
     }
 
     fn restore(&self, reserved: Reserved) -> Result<Sandbox, Error> {
-        let Saved { factory, settings, next_number, processes, .. } = &*self.saved;
-        let mut frames = Vec::new();
-        for request in
-            [Request::Seed(random::entropy()?), set_time(), Request::Thaw { is_copy: true }]
-        {
-            encode(&(NO_REPLY, request), &mut frames);
-        }
-        let instance = factory.restore_with(&frames)?;
-        let mut sandbox =
-            Sandbox::start(settings, reserved, instance, *next_number, |_, _| Ok(()))?;
+        let Saved { factory, settings, state, grants, times, .. } = &*self.saved;
+        let start = Start { settings, reserved, id: None, grants, times: *times };
+        let mut sandbox = Sandbox::start_copy(start, factory, state)?;
         sandbox.session.hold_until_end(self.disk.clone());
-        let _active = sandbox.activity.begin()?;
-        let adopted = processes.iter().map(|inherited| Process::new(inherited.clone(), &sandbox));
-        lock(&sandbox.processes).extend(adopted.map(|process| (process.id(), process)));
-        sandbox.set_baseline(self.saved.baseline.clone());
         sandbox.checkpoint = Some(self.saved.clone());
-        // The original may have been running a job.
-        sandbox.remove_source();
         Ok(sandbox)
     }
 }

@@ -6,8 +6,10 @@ use std::time::Instant;
 use oncevm_image::Recipe;
 use oncevm_protocol::Request;
 
+use super::Sandbox;
 use super::activity::Active;
-use super::{Sandbox, TOO_OLD};
+use super::lifetime::TOO_OLD;
+use super::store::PAUSED;
 use crate::admission::queue::Slot;
 use crate::guest::{DESTROYED, ProgramRunner, Scope};
 use crate::job::Limits;
@@ -115,6 +117,10 @@ impl Sandbox {
         }
         match self.ending().filter(|_| run.status == Status::Crashed) {
             Some(DESTROYED) => (run.status, run.error) = (Status::Cancelled, None),
+            Some(PAUSED) => {
+                let error = RunError::new("SandboxPaused", "the sandbox was paused");
+                (run.status, run.error) = (Status::Cancelled, Some(error));
+            }
             Some(TOO_OLD) => {
                 let error = RunError::new("SandboxLifetime", "the sandbox reached its lifetime");
                 (run.status, run.error) = (Status::Timeout, Some(error));
@@ -130,8 +136,8 @@ impl Sandbox {
         mut job: Job,
         keeps_output: bool,
     ) -> Result<(Job, Limits, Plan), Error> {
-        let (settings, pool) = (&self.settings, &self.settings.pool);
-        let recipe = pool.image.recipe();
+        let (settings, base) = (&self.settings, &self.settings.base);
+        let recipe = base.image.recipe();
         job.check_language(recipe)?;
         if job.image.as_ref().is_some_and(|it| !recipe.answers_to(it) && it != self.image()) {
             return Err(Error::invalid("image", format!("the sandbox's image is {}", recipe.name)));
@@ -158,7 +164,7 @@ impl Sandbox {
         }
         job.user = job.user.or_else(|| settings.user.clone());
         job.cwd = job.cwd.or_else(|| settings.cwd.clone());
-        job.grants = settings.grants.clone();
+        job.grants = self.grants().into();
         let is_command = job.code.is_none() && job.inputs.is_none() && !job.args.is_empty();
         job.mode = job.mode.or(is_command.then_some(Mode::Command));
         job.image = Some(recipe.name.clone());
@@ -166,7 +172,7 @@ impl Sandbox {
         job.env = settings.env.clone().into_iter().chain(job.env).collect();
         job.labels = settings.labels.clone().into_iter().chain(job.labels).collect();
         let limits = self.ceilings().admit(&job, keeps_output, self.shared().services.backend)?;
-        let plan = Plan::new(&job, recipe, pool.volume.as_ref(), false)?;
+        let plan = Plan::new(&job, recipe, base.volume.as_ref(), false)?;
         self.shared().admission.spend(&settings.tenant)?;
         Ok((job, limits, plan))
     }
@@ -174,8 +180,8 @@ impl Sandbox {
     pub(super) fn execution<'a>(&'a self, job: &'a Job, limits: Limits) -> Execution<'a> {
         Execution {
             services: &self.shared().services,
-            image: &self.settings.pool.image,
-            volume: self.settings.pool.volume.as_ref(),
+            image: &self.settings.base.image,
+            volume: self.settings.base.volume.as_ref(),
             instance: &self.instance,
             job,
             limits,
@@ -185,7 +191,7 @@ impl Sandbox {
     }
 
     pub(super) fn recipe(&self) -> &Recipe {
-        self.settings.pool.image.recipe()
+        self.settings.base.image.recipe()
     }
 
     pub(super) fn remove_source(&self) {

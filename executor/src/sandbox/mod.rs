@@ -6,35 +6,44 @@ mod baseline;
 mod checkpoint;
 mod commands;
 mod files;
+mod lifetime;
 mod port;
 pub(crate) mod process_output;
 mod processes;
+mod resume;
 mod spec;
+mod store;
 mod text_files;
 mod users;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use oncevm_image::{Image, SavedGuard, Volume};
 use oncevm_protocol::Request;
+use oncevm_worker::Guest;
 
 use self::activity::Activity;
 use self::baseline::Baseline;
 pub use self::checkpoint::Checkpoint;
 use self::checkpoint::Saved;
 pub use self::files::FileInfo;
+use self::lifetime::Lifetime;
 pub use self::port::Port;
 pub use self::process_output::{OutputOffset, ProcessOutput};
 pub use self::processes::Process;
 pub use self::spec::{SandboxRequest, SandboxSpec};
+pub use self::store::PAUSED;
+#[cfg(feature = "tokio")]
+pub(crate) use self::store::Target;
 pub use self::text_files::{Edit, Lines};
 use crate::admission::disk_shares::Reservation;
 use crate::admission::queue::{Lock, Memory};
 use crate::admission::sandbox_quota::SandboxPermit;
 use crate::admission::volume_shares::VolumeUse;
-use crate::guest::{DESTROYED, Deadline, Owner, Peer, Session, set_time};
+use crate::guest::{Owner, Peer, Session, set_time};
 use crate::job::grants::{self, Access};
 use crate::job::plan;
 use crate::pool::Pool;
@@ -42,8 +51,6 @@ use crate::scheduler::Scheduler;
 use crate::shared::Shared;
 use crate::vm::Instance;
 use crate::{Ceilings, Error, Job, random};
-
-const TOO_OLD: &str = "it reached its lifetime";
 
 /// A VM that lasts for many commands. Any thread may use it.
 ///
@@ -68,13 +75,17 @@ pub struct Sandbox {
     processes: Mutex<BTreeMap<u32, Process>>,
     /// Held from a spawn until `processes` has it, and during a save, so that a copy knows every process.
     spawning: Mutex<()>,
-    _lifetime: Deadline,
+    lifetime: Mutex<Lifetime>,
     instance: Arc<Instance>,
     checkpoint: Option<Arc<Saved>>,
     baseline: Mutex<Baseline>,
     settings: Arc<SharedSettings>,
     id: String,
-    started: Instant,
+    grants: Vec<String>,
+    warnings: Vec<String>,
+    has_lost_processes: bool,
+    /// If it was resumed, what its last pause saved. That stays until the next, for a crash.
+    stored: Mutex<Option<SavedGuard>>,
     /// Held while code runs, since its source, inputs and result use fixed paths in the guest.
     script: Lock,
     /// Held while a runner may be waiting for the host, which would never answer it in a copy.
@@ -83,18 +94,37 @@ pub struct Sandbox {
 
 /// What a sandbox and its copies have in common.
 struct SharedSettings {
-    pool: Arc<Pool>,
+    base: Base,
     shared: Arc<Shared>,
     tenant: String,
     env: BTreeMap<String, String>,
+    /// The same without what its grants add.
+    given_env: BTreeMap<String, String>,
     user: Option<String>,
     cwd: Option<String>,
     labels: BTreeMap<String, String>,
     packages: Vec<String>,
     warnings: Vec<String>,
-    grants: Vec<String>,
-    lifetime: Duration,
-    idle: Duration,
+}
+
+/// The read-only disks that a sandbox runs on, and the size of its VM.
+struct Base {
+    image: Image,
+    volume: Option<Volume>,
+    guest: Guest,
+    /// The pool or the saved sandbox that keeps their files in the store.
+    _keeper: Arc<dyn Send + Sync>,
+}
+
+/// What each sandbox has of its own from its start.
+struct Start<'a> {
+    settings: &'a Arc<SharedSettings>,
+    reserved: Reserved,
+    /// By default a new one.
+    id: Option<String>,
+    grants: &'a [String],
+    /// Its lifetime and its idle timeout.
+    times: (Duration, Duration),
 }
 
 /// The quota and memory that a sandbox holds, reserved before its VM is restored.
@@ -105,11 +135,14 @@ struct Reserved {
 
 impl SharedSettings {
     /// Checks the spec. Blocks while its image, packages or snapshot are built.
-    fn new(shared: Arc<Shared>, spec: &mut SandboxSpec) -> Result<Self, Error> {
+    fn new(shared: Arc<Shared>, spec: &mut SandboxSpec) -> Result<(Self, Arc<Pool>), Error> {
         let Shared { admission, provider, services, .. } = &*shared;
         let (job, ceilings) = (&spec.job, &admission.tenants.ceilings(&spec.job.tenant));
         ceilings.check_contents(job)?;
-        let (lifetime, idle) = spec.times(ceilings)?;
+        if spec.reboots {
+            return Err(Error::invalid("reboot", "it needs a snapshot"));
+        }
+        let given_env = job.env.clone();
         let base = provider.base_pool(job)?;
         job.check_no_file_is_reserved(base.image.recipe())?;
         services.grants.admit(&mut spec.job, base.image.recipe())?;
@@ -117,8 +150,14 @@ impl SharedSettings {
         let job = &spec.job;
         let (packages, warnings) = provider.requested_packages(job, base.image.recipe())?;
         admission.spend(&job.tenant)?;
-        Ok(Self {
-            pool: provider.job_pool(&base, packages.as_ref(), job)?,
+        let pool = provider.job_pool(&base, packages.as_ref(), job)?;
+        let settings = Self {
+            base: Base {
+                image: pool.image.clone(),
+                volume: pool.volume.clone(),
+                guest: pool.factory.guest.clone(),
+                _keeper: pool.clone(),
+            },
             shared,
             tenant: job.tenant.clone(),
             env: job.env.clone(),
@@ -127,21 +166,20 @@ impl SharedSettings {
             labels: job.labels.clone(),
             packages: job.packages.clone(),
             warnings,
-            grants: job.grants.clone(),
-            lifetime,
-            idle,
-        })
+            given_env,
+        };
+        Ok((settings, pool))
     }
 
     /// Waits in the queue for memory.
     async fn reserve(&self, scheduler: &Scheduler) -> Result<Reserved, Error> {
         let (admission, tenant) = (&self.shared.admission, &self.tenant);
-        let machine = &self.pool.factory.guest;
+        let machine = &self.base.guest;
         let memory_mib = machine.memory_mib.into();
         let shares = (
             admission.refund_on_error(tenant, admission.sandboxes.take(tenant, memory_mib))?,
             admission.reserve_scratch_disk(tenant, machine.scratch_mib)?,
-            admission.volume_shares.begin_use(tenant, self.pool.volume.as_ref()),
+            admission.volume_shares.begin_use(tenant, self.base.volume.as_ref()),
         );
         // A sandbox keeps its memory, but does not count as a running job.
         let permit = admission.enter(scheduler, tenant, memory_mib, None, None).await?;
@@ -155,25 +193,34 @@ impl Sandbox {
         shared: Arc<Shared>,
         mut spec: SandboxSpec,
     ) -> Result<Self, Error> {
+        if let Some(source) = spec.saved.take() {
+            return Self::create_from_saved(scheduler, shared, spec, source).await;
+        }
+        let times = spec.times(&shared.admission.tenants.ceilings(&spec.job.tenant))?;
         let prepare = move || Ok((SharedSettings::new(shared, &mut spec)?, spec.job));
-        let (settings, job) = scheduler.blocking(prepare).await?;
+        let ((settings, pool), job) = scheduler.blocking(prepare).await?;
         let reserved = settings.reserve(scheduler).await?;
-        scheduler.blocking(move || Self::start_new(&Arc::new(settings), reserved, &job)).await
+        let start = move || {
+            let start = Start {
+                settings: &Arc::new(settings),
+                reserved,
+                id: None,
+                grants: &job.grants,
+                times,
+            };
+            Self::start_new(start, &pool, &job)
+        };
+        scheduler.blocking(start).await
     }
 
-    fn start_new(
-        settings: &Arc<SharedSettings>,
-        reserved: Reserved,
-        job: &Job,
-    ) -> Result<Self, Error> {
-        let pool = &settings.pool;
-        let instance = settings.shared.provider.pools.take(pool, true)?;
+    fn start_new(start: Start, pool: &Arc<Pool>, job: &Job) -> Result<Self, Error> {
+        let instance = start.settings.shared.provider.pools.take(pool, true)?;
         let keeps_runner = plan::suits_cells(job, pool.image.recipe(), pool.volume.as_ref());
-        let sandbox = Self::start(settings, reserved, instance, 0, |instance, session| {
+        let sandbox = Self::start(start, instance, 0, |instance, session| {
             instance.queue_seed(session)?;
             session.queue(set_time());
             session.queue(Request::OpenSandbox { keeps_runner });
-            if !settings.grants.is_empty() {
+            if !job.grants.is_empty() {
                 grants::listen(session);
             }
             Ok(())
@@ -181,11 +228,7 @@ impl Sandbox {
         let _active = sandbox.activity.begin()?;
         sandbox.set_user()?;
         if !job.files.is_empty() {
-            let mut writer = sandbox.session.writer();
-            match job.put_files(&mut writer).and_then(|()| writer.commit()) {
-                Err(Error::Guest { problem, .. }) => return Err(Error::invalid("files", problem)),
-                outcome => outcome?,
-            }
+            sandbox.put_first_files(job)?;
             sandbox.session.call(Request::Rebase)?;
         }
         sandbox.check_cwd()?;
@@ -193,19 +236,27 @@ impl Sandbox {
         Ok(sandbox)
     }
 
+    fn put_first_files(&self, job: &Job) -> Result<(), Error> {
+        let mut writer = self.session.writer();
+        match job.put_files(&mut writer).and_then(|()| writer.commit()) {
+            Err(Error::Guest { problem, .. }) => Err(Error::invalid("files", problem)),
+            outcome => outcome,
+        }
+    }
+
     /// Starts the session with a restored VM, and sends it what `queue_first` queues.
     fn start(
-        settings: &Arc<SharedSettings>,
-        Reserved { shares, memory }: Reserved,
+        start: Start,
         instance: Instance,
         first_number: u32,
         queue_first: impl FnOnce(&Instance, &Session) -> Result<(), Error>,
     ) -> Result<Self, Error> {
+        let Start { settings, reserved: Reserved { shares, memory }, id, times, .. } = start;
         let (shared, tenant, instance) = (&*settings.shared, &settings.tenant, Arc::new(instance));
         let name = shared.name.as_ref().map(|name| format!("{name}.")).unwrap_or_default();
-        let id = name + &random::new_id()?;
+        let id = id.map_or_else(|| random::new_id().map(|id| name + &id), Ok)?;
         let grants = &shared.services.grants;
-        let access = grants.access(tenant, &settings.grants, |it| it.sandbox = Some(id.clone()));
+        let access = grants.access(tenant, start.grants, |it| it.sandbox = Some(id.clone()));
         let gateway = access.as_ref().map(Access::gateway);
         let session =
             Session::new(instance.clone(), first_number).start_thread((memory, access))?;
@@ -215,9 +266,9 @@ impl Sandbox {
         session.flush();
         // A copy inherits its lifetime, and the ceiling may have been lowered since.
         let ceiling = Duration::from_millis(shared.admission.tenants.ceilings(tenant).lifetime_ms);
-        Ok(Self {
-            activity: Activity::new(&session, settings.idle),
-            _lifetime: session.deadline(settings.lifetime.min(ceiling), TOO_OLD),
+        let sandbox = Self {
+            activity: Activity::new(&session, times.1),
+            lifetime: Lifetime::new(times.0.min(ceiling)).into(),
             session,
             processes: Mutex::default(),
             spawning: Mutex::default(),
@@ -226,10 +277,15 @@ impl Sandbox {
             baseline: Mutex::default(),
             settings: settings.clone(),
             id,
-            started: Instant::now(),
+            grants: start.grants.into(),
+            warnings: settings.warnings.clone(),
+            has_lost_processes: false,
+            stored: Mutex::default(),
             script: Lock::new(),
             runner_lock: Lock::new(),
-        })
+        };
+        sandbox.update_lifetime(|_| {});
+        Ok(sandbox)
     }
 
     /// Its random id, prefixed with the [executor's name](crate::Builder::name) if there is one.
@@ -239,17 +295,17 @@ impl Sandbox {
 
     /// The digest of its image.
     pub fn image(&self) -> &str {
-        self.settings.pool.image.digest()
+        self.settings.base.image.digest()
     }
 
     /// The name of its image.
     pub fn image_name(&self) -> &str {
-        self.settings.pool.image.name()
+        self.settings.base.image.name()
     }
 
     /// The size of its VM. Only `disk_mib` can be `None`, if it has no scratch disk.
     pub fn machine(&self) -> crate::Machine {
-        crate::Machine::of(&self.settings.pool.image)
+        crate::Machine::of(&self.settings.base.image)
     }
 
     /// The packages that it was asked to have.
@@ -257,24 +313,20 @@ impl Sandbox {
         &self.settings.packages
     }
 
-    /// What was passed over in its requirements, as in [`crate::Run::warnings`].
+    /// What was passed over in its requirements, as in [`crate::Run::warnings`], and what it
+    /// has lost since it was saved.
     pub fn warnings(&self) -> &[String] {
-        &self.settings.warnings
+        &self.warnings
     }
 
     /// The names of its grants, which all its programs share.
     pub fn grants(&self) -> &[String] {
-        &self.settings.grants
+        &self.grants
     }
 
     /// Its labels.
     pub fn labels(&self) -> &BTreeMap<String, String> {
         &self.settings.labels
-    }
-
-    /// What remains of its lifetime.
-    pub fn time_left(&self) -> Duration {
-        self.settings.lifetime.saturating_sub(self.started.elapsed())
     }
 
     /// The host CPU time that its VM has used, whatever ran in it.
@@ -285,11 +337,6 @@ impl Sandbox {
     /// Why the sandbox ended, if it has. Calling this does not reset the idle timer.
     pub fn ending(&self) -> Option<&str> {
         self.session.ending()
-    }
-
-    /// Destroys the VM now, even if other threads are still using it.
-    pub fn destroy(&self) {
-        self.session.end(DESTROYED);
     }
 
     pub(crate) fn shared(&self) -> &Shared {

@@ -60,7 +60,7 @@ impl ProcessOutput {
 }
 
 /// What earlier reads have recorded about a process.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct ReadState {
     /// Where a read without an offset starts.
     pub(super) offset: OutputOffset,

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use oncevm_protocol::{Ending, MAX_CHUNK, Request};
 use rustix::process::Signal;
+use serde::{Deserialize, Serialize};
 
 use super::Sandbox;
 use super::activity::Activity;
@@ -33,7 +34,7 @@ pub(crate) struct ProcessState {
 }
 
 /// The host's state of a process, which a copy of the sandbox inherits.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct InheritedProcess {
     id: u32,
     args: Vec<String>,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use oncevm_image::SavedKind;
 use serde::Deserialize;
 
 use crate::job::{FileJson, bounded, check_time, milliseconds, parse};
@@ -20,6 +21,17 @@ pub struct SandboxSpec {
     pub(super) job: Job,
     lifetime_ms: Option<u64>,
     idle_ms: Option<u64>,
+    pub(super) saved: Option<SavedSource>,
+    /// Whether even an empty list of grants replaces a snapshot's.
+    pub(super) names_grants: bool,
+    pub(super) reboots: bool,
+}
+
+/// The paused sandbox or the snapshot to start from.
+#[derive(Clone, Debug)]
+pub(super) struct SavedSource {
+    pub(super) kind: SavedKind,
+    pub(super) name: String,
 }
 
 /// A field that is `null` counts as absent.
@@ -31,6 +43,10 @@ pub struct SandboxRequest {
     language: Option<String>,
     /// An image's name or digest.
     image: Option<String>,
+    /// The name of a snapshot to start from, in place of `language` or `image`.
+    snapshot: Option<String>,
+    /// Whether to take only the snapshot's files, and none of its processes.
+    reboot: Option<bool>,
     machine: Option<Machine>,
     /// Files for the workspace, which are the baseline of its diff.
     #[serde(default, deserialize_with = "bounded")]
@@ -67,12 +83,34 @@ pub struct SandboxRequest {
 impl SandboxSpec {
     /// `image` is a language, or an image's name or digest.
     pub fn new(image: impl Into<String>) -> Self {
-        Self { job: Job::default().image(image), lifetime_ms: None, idle_ms: None }
+        Self::of(Job::default().image(image), None)
+    }
+
+    /// Brings back a [paused](crate::Sandbox::pause) sandbox of the tenant, under its id. Its
+    /// lifetime starts again.
+    pub fn resume(id: impl Into<String>) -> Self {
+        Self::of(Job::default(), Some(SavedSource { kind: SavedKind::Sandbox, name: id.into() }))
+    }
+
+    /// Starts a new sandbox from a [named snapshot](crate::Sandbox::save_snapshot) of the tenant.
+    /// Variables, labels and files are added to the snapshot's, and grants replace its grants.
+    pub fn snapshot(name: impl Into<String>) -> Self {
+        Self::of(Job::default(), Some(SavedSource { kind: SavedKind::Snapshot, name: name.into() }))
+    }
+
+    /// Boots a paused sandbox or a snapshot from its files, without its processes.
+    pub fn reboot(self) -> Self {
+        Self { reboots: true, ..self }
+    }
+
+    fn of(job: Job, saved: Option<SavedSource>) -> Self {
+        Self { job, lifetime_ms: None, idle_ms: None, saved, names_grants: false, reboots: false }
     }
 
     /// Reads a request as `docs/sandboxes.md` describes it.
     pub fn from_json(text: &[u8]) -> Result<Self, Error> {
         let request: SandboxRequest = parse(text)?;
+        let names_grants = request.grants.is_some();
         let job = Job {
             language: request.language,
             image: request.image,
@@ -88,7 +126,14 @@ impl SandboxSpec {
             labels: request.labels.unwrap_or_default(),
             ..Job::default()
         };
-        Ok(Self { job, lifetime_ms: request.lifetime_ms, idle_ms: request.idle_ms })
+        Ok(Self {
+            job,
+            lifetime_ms: request.lifetime_ms,
+            idle_ms: request.idle_ms,
+            saved: request.snapshot.map(|name| SavedSource { kind: SavedKind::Snapshot, name }),
+            names_grants,
+            reboots: request.reboot.unwrap_or_default(),
+        })
     }
 
     /// Like [`Job::machine`].
@@ -128,7 +173,7 @@ impl SandboxSpec {
 
     /// Like [`Job::grants`], for all its programs. Each copy has them too, with its own limits.
     pub fn grants(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
-        Self { job: self.job.grants(names), ..self }
+        Self { job: self.job.grants(names), names_grants: true, ..self }
     }
 
     /// Sets an environment variable for every program.
@@ -171,9 +216,23 @@ impl SandboxSpec {
     /// The lifetime and the idle timeout.
     pub(super) fn times(&self, ceilings: &Ceilings) -> Result<(Duration, Duration), Error> {
         let default = Duration::from_millis(DEFAULT_LIFETIME_MS.min(ceilings.lifetime_ms));
+        let (lifetime, idle) = self.given_times(ceilings)?;
+        Ok((lifetime.unwrap_or(default), idle.unwrap_or(DEFAULT_IDLE)))
+    }
+
+    pub(super) fn given_times(
+        &self,
+        ceilings: &Ceilings,
+    ) -> Result<(Option<Duration>, Option<Duration>), Error> {
         Ok((
-            check_time("lifetime_ms", self.lifetime_ms, ceilings.lifetime_ms)?.unwrap_or(default),
-            check_time("idle_ms", self.idle_ms, ceilings.lifetime_ms)?.unwrap_or(DEFAULT_IDLE),
+            check_time("lifetime_ms", self.lifetime_ms, ceilings.lifetime_ms)?,
+            check_time("idle_ms", self.idle_ms, ceilings.lifetime_ms)?,
         ))
+    }
+
+    /// The name of the snapshot that it starts from, if it does.
+    #[doc(hidden)]
+    pub fn snapshot_name(&self) -> Option<&str> {
+        self.saved.as_ref().filter(|it| it.kind == SavedKind::Snapshot).map(|it| &*it.name)
     }
 }

@@ -32,6 +32,7 @@ mod random_changes;
 mod recipes;
 mod root;
 mod sandboxes;
+mod saved;
 mod separate_source;
 mod snapshots;
 mod sources;

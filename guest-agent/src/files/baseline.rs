@@ -8,15 +8,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::hash::{DefaultHasher, Hasher};
+use std::hash::Hasher;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
+use oncevm_protocol::saved_files::BaselineNode;
 use oncevm_protocol::{Entry, Kind, paths};
 use rustix::fs::{FileType, fstat, lgetxattr, lstat};
+use siphasher::sip::SipHasher13;
 
 use super::node::{DEFAULT_MODE, Node, if_exists, open_file};
 use crate::system::{LOWER, UPPER};
@@ -31,7 +33,7 @@ pub(super) struct Difference {
     pub(super) now: Option<Node>,
 }
 
-pub(super) struct Baseline {
+pub(crate) struct Baseline {
     /// By directory and name: a node with the hash of its content, or `None` if it had been deleted.
     records: BTreeMap<PathBuf, BTreeMap<OsString, Option<(Node, u64)>>>,
     listings: BTreeMap<PathBuf, Listing>,
@@ -45,7 +47,7 @@ pub(super) struct Baseline {
 pub(super) struct NewFile {
     pub(super) path: PathBuf,
     node: Node,
-    hasher: DefaultHasher,
+    hasher: SipHasher13,
 }
 
 impl NewFile {
@@ -57,7 +59,7 @@ impl NewFile {
         (path.parent() == Some(paths::WORKSPACE.as_ref())).then(|| Self {
             path: path.into(),
             node,
-            hasher: DefaultHasher::new(),
+            hasher: SipHasher13::new(),
         })
     }
 
@@ -147,6 +149,19 @@ impl Baseline {
         if let Some([main, _]) = self.source_paths.clone() {
             self.set_record(&main, None);
         }
+    }
+
+    /// Its records, as saved files have them.
+    pub(super) fn saved(&self) -> impl Iterator<Item = (PathBuf, Option<BaselineNode>)> {
+        self.records.iter().flat_map(|(directory, records)| {
+            records.iter().map(|(name, record)| {
+                (directory.join(name), record.map(|(node, hash)| node.saved(hash)))
+            })
+        })
+    }
+
+    pub(super) fn restore(&mut self, path: &Path, saved: Option<BaselineNode>) {
+        self.set_record(path, saved.map(|it| (Node::restored(it), it.hash)));
     }
 
     fn set_record(&mut self, path: &Path, record: Option<(Node, u64)>) {
@@ -297,7 +312,7 @@ fn replaces_lower(upper: &Path) -> bool {
 }
 
 fn hash(path: &Path, node: Node) -> io::Result<u64> {
-    let mut hasher = DefaultHasher::new();
+    let mut hasher = SipHasher13::new();
     match node.kind {
         Kind::Symlink => hasher.write(fs::read_link(path)?.as_os_str().as_bytes()),
         Kind::File if node.size > 0 => return hash_file(open_file(path)?, node.size),
@@ -307,7 +322,7 @@ fn hash(path: &Path, node: Node) -> io::Result<u64> {
 }
 
 fn hash_file(file: File, size: u64) -> io::Result<u64> {
-    let (mut hasher, mut file) = (DefaultHasher::new(), file.take(size));
+    let (mut hasher, mut file) = (SipHasher13::new(), file.take(size));
     let mut buffer = vec![0; size.min(64 << 10) as usize];
     while let count @ 1.. = file.read(&mut buffer)? {
         hasher.write(&buffer[..count]);

@@ -5,6 +5,8 @@ mod baseline;
 mod node;
 mod preopened;
 mod reader;
+pub(crate) mod restore;
+mod save;
 mod staging;
 mod writer;
 
@@ -16,9 +18,11 @@ use std::{fs, io, mem};
 
 use oncevm_protocol::{Channel, Entry, Reply, Settings, Source, Tag, paths};
 
-use self::baseline::{Baseline, NewFile};
+pub(crate) use self::baseline::Baseline;
+use self::baseline::NewFile;
 use self::preopened::Preopened;
 use self::reader::Reader;
+pub(crate) use self::save::Saver;
 use self::writer::{Made, Writer};
 use crate::accounts::Account;
 use crate::error::Context;
@@ -40,17 +44,18 @@ pub(crate) struct Files {
 }
 
 impl Files {
-    pub(crate) fn new(settings: &Settings) -> io::Result<Self> {
+    /// `saved` is the baseline of a sandbox that boots from its files.
+    pub(crate) fn new(settings: &Settings, saved: Option<Baseline>) -> io::Result<Self> {
         let in_workspace = |name: &String| Path::new(paths::WORKSPACE).join(name);
         let source_paths = settings.source_names.as_ref().map(|it| it.each_ref().map(in_workspace));
         Ok(Self {
-            baseline: Baseline::new(source_paths.clone()),
+            new_files: (settings.start.is_none() && saved.is_none()).then(Vec::new),
+            baseline: saved.unwrap_or_else(|| Baseline::new(source_paths.clone())),
             preopened: Preopened::create(source_paths)?,
             writer: Writer::default(),
             writer_account: None,
             readers: Vec::new(),
             final_diffs: Vec::new(),
-            new_files: settings.start.is_none().then(Vec::new),
         })
     }
 
@@ -62,6 +67,11 @@ impl Files {
         self.baseline.rebase(clock::SNAPSHOT)?;
         self.baseline.prepare_snapshot();
         self.preopened.fill_source()
+    }
+
+    /// Call it with root's rights, while the processes are frozen.
+    pub(crate) fn save(&self, stream: Stream, settings: &Settings) -> io::Result<Saver> {
+        Saver::new(stream, &self.baseline, settings.has_scratch_disk)
     }
 
     /// Undoes the last series of puts, if it was staged and not committed.

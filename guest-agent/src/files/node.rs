@@ -6,6 +6,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use oncevm_protocol::Kind;
+use oncevm_protocol::saved_files::BaselineNode;
 
 pub(super) const DEFAULT_MODE: u32 = 0o644;
 
@@ -31,6 +32,24 @@ impl Node {
         let shared_inode = has_other_names.then(|| [metadata.dev(), metadata.ino()]);
         let owner = [metadata.uid(), metadata.gid()];
         Self { kind, mode: metadata.mode() & 0o7777, size, owner, shared_inode }
+    }
+
+    pub(super) fn saved(self, hash: u64) -> BaselineNode {
+        let kind = match self.kind {
+            Kind::Directory => libc::S_IFDIR,
+            Kind::Symlink => libc::S_IFLNK,
+            Kind::File | Kind::Other => libc::S_IFREG,
+        };
+        BaselineNode { mode: kind | self.mode, owner: self.owner, size: self.size, hash }
+    }
+
+    pub(super) fn restored(BaselineNode { mode, owner, size, .. }: BaselineNode) -> Self {
+        let kind = match mode & libc::S_IFMT {
+            libc::S_IFDIR => Kind::Directory,
+            libc::S_IFLNK => Kind::Symlink,
+            _ => Kind::File,
+        };
+        Self { kind, mode: mode & 0o7777, size, owner, shared_inode: None }
     }
 
     /// What a diff compares, apart from the content.

@@ -66,6 +66,16 @@ pub(crate) fn remove(path: &Path) -> Result<(), Error> {
     }
 }
 
+/// Gives a file that is never rewritten another name. It is copied if it cannot have one more.
+pub fn link_or_copy(source: &Path, target: &Path) -> Result<(), Error> {
+    let copy = || {
+        fs::copy(source, target)?;
+        // That keeps its stamp.
+        File::open(target)?.set_modified(source.metadata()?.modified()?)
+    };
+    fs::hard_link(source, target).or_else(|_| copy()).context("copy", source)
+}
+
 /// Flushes a file, or a directory's entries.
 pub(crate) fn sync(path: &Path) -> Result<(), Error> {
     File::open(path).and_then(|file| file.sync_all()).context("flush", path)

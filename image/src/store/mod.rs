@@ -9,6 +9,7 @@ pub(crate) mod lease;
 mod lock;
 pub(crate) mod owners;
 pub(crate) mod prune;
+pub(crate) mod saved;
 pub(crate) mod snapshots;
 mod sweep;
 pub(crate) mod temp;

@@ -82,7 +82,13 @@ impl TempDir {
         files::disk_usage(&self.path)
     }
 
-    pub(super) fn create_dir(&self, name: &str) -> Result<PathBuf, Error> {
+    /// Flushes all that is in it to the disk.
+    pub fn flush(&self) -> Result<(), Error> {
+        files::sync_tree(&self.path)
+    }
+
+    /// Makes a directory in it.
+    pub fn create_dir(&self, name: &str) -> Result<PathBuf, Error> {
         let path = self.path.join(name);
         fs::create_dir(&path).context("create", &path)?;
         Ok(path)

@@ -22,6 +22,8 @@ pub(super) const VOLUMES: &str = "volumes";
 pub(super) const BY_REQUEST: &str = "by-request";
 const DISK: &str = "disk.erofs";
 const MANIFEST: &str = "manifest.json";
+const KEPT_DISK: &str = "packages.erofs";
+const KEPT_MANIFEST: &str = "packages.json";
 /// Requests share locks by this many digits of their keys, which bounds the number of lock files.
 const LOCK_DIGITS: usize = 3;
 
@@ -136,6 +138,20 @@ impl Store {
 }
 
 impl Volume {
+    /// Keeps a copy in `dir`, which outlasts the volume's removal from the store.
+    pub fn keep_in(&self, dir: &Path) -> Result<(), Error> {
+        files::link_or_copy(&self.disk, &dir.join(KEPT_DISK))?;
+        manifest::write(&dir.join(KEPT_MANIFEST), &self.manifest)
+    }
+
+    /// Opens what [`Self::keep_in`] wrote, if it has.
+    pub fn kept_in(dir: &Path, image: &Image) -> Result<Option<Volume>, Error> {
+        let manifest = manifest::read::<VolumeManifest>(&dir.join(KEPT_MANIFEST))?;
+        let (Some(manifest), disk) = (manifest, dir.join(KEPT_DISK)) else { return Ok(None) };
+        manifest.disk.check(&disk)?;
+        Ok(Some(Volume { manifest, disk, dir: dir.into(), image_digest: image.digest().into() }))
+    }
+
     /// The directory that holds the disk, its manifest and its snapshots.
     pub fn dir(&self) -> &Path {
         &self.dir

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, Path};
 use axum::http::request::Parts;
-use oncevm_executor::{Process, Sandbox};
+use oncevm_executor::{Error, Process, Sandbox, SavedSandbox};
 use serde::Serialize;
 use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit};
 use tokio::task::spawn_blocking;
@@ -24,32 +24,89 @@ pub(super) struct SandboxAccess {
     _permit: Option<OwnedSemaphorePermit>,
 }
 
+/// The sandbox that a path names, which may be running, paused or neither.
+pub(super) struct SandboxId {
+    pub(super) service: Arc<Service>,
+    pub(super) caller: Caller,
+    pub(super) id: String,
+    process: Option<String>,
+}
+
+pub(super) enum Found {
+    Running(Arc<Entry>),
+    Paused(Box<SavedSandbox>),
+}
+
+fn unknown() -> Problem {
+    Problem::new(Code::UnknownSandbox, "there is no such sandbox")
+}
+
+async fn find(service: &Arc<Service>, caller: &Caller, id: &str) -> Result<Found, Problem> {
+    let missing = match service.sandboxes.find(caller, id) {
+        Ok(entry) => return Ok(Found::Running(entry)),
+        Err(missing) => missing,
+    };
+    let (executor, caller, id) = (service.executor.clone(), caller.clone(), id.to_owned());
+    let paused = spawn_blocking(move || executor.paused_sandbox(caller.tenant_name(), &id));
+    match paused.await? {
+        Err(Error::UnknownSandbox { .. }) => Err(missing.into()),
+        paused => Ok(Found::Paused(paused?.into())),
+    }
+}
+
+impl From<NotFound> for Problem {
+    fn from(missing: NotFound) -> Self {
+        match missing {
+            NotFound::Unknown => unknown(),
+            NotFound::Ended(reason) => {
+                Self::new(Code::SandboxEnded, format!("the sandbox has ended: {reason}"))
+            }
+        }
+    }
+}
+
+pub(super) fn too_many_requests() -> Problem {
+    Problem::new(Code::Overloaded, format!("the sandbox has {MAX_REQUESTS} requests in progress"))
+}
+
+impl FromRequestParts<Arc<Service>> for SandboxId {
+    type Rejection = Problem;
+
+    async fn from_request_parts(head: &mut Parts, service: &Arc<Service>) -> Result<Self, Problem> {
+        let segments = Path::<HashMap<String, String>>::from_request_parts(head, service).await;
+        let Path(mut segments) = segments.map_err(|_| unknown())?;
+        let caller = head.extensions.get::<Caller>().ok_or_else(unknown)?.clone();
+        let (id, process) =
+            (segments.remove("id").ok_or_else(unknown)?, segments.remove("process"));
+        Ok(Self { service: service.clone(), caller, id, process })
+    }
+}
+
+impl SandboxId {
+    pub(super) async fn find(&self) -> Result<Found, Problem> {
+        find(&self.service, &self.caller, &self.id).await
+    }
+}
+
 impl FromRequestParts<Arc<Service>> for SandboxAccess {
     type Rejection = Problem;
 
     async fn from_request_parts(head: &mut Parts, service: &Arc<Service>) -> Result<Self, Problem> {
-        let unknown = || Problem::new(Code::UnknownSandbox, "there is no such sandbox");
-        let segments = Path::<HashMap<String, String>>::from_request_parts(head, service).await;
-        let Path(mut segments) = segments.map_err(|_| unknown())?;
-        let caller = head.extensions.get::<Caller>().ok_or_else(unknown)?.clone();
-        let entry =
-            service.sandboxes.find(&caller, &segments["id"]).map_err(|error| match error {
-                NotFound::Unknown => unknown(),
-                NotFound::Ended(reason) => {
-                    Problem::new(Code::SandboxEnded, format!("the sandbox has ended: {reason}"))
-                }
-            })?;
+        let SandboxId { caller, id, process, .. } =
+            SandboxId::from_request_parts(head, service).await?;
+        let entry = match find(service, &caller, &id).await? {
+            Found::Running(entry) => entry,
+            Found::Paused(_) => return Err(Problem::paused()),
+        };
         let permit = entry.requests.clone().try_acquire_owned().ok();
         if !head.extensions.get::<Arc<Operation>>().is_some_and(|it| it.bypasses_limits) {
             if permit.is_none() {
-                let detail = format!("the sandbox has {MAX_REQUESTS} requests in progress");
-                return Err(Problem::new(Code::Overloaded, detail));
+                return Err(too_many_requests());
             }
             if caller.budget.is_full() {
                 return Err(Problem::buffers_full());
             }
         }
-        let process = segments.remove("process");
         Ok(Self { service: service.clone(), caller, entry, process, _permit: permit })
     }
 }

@@ -1,5 +1,6 @@
 //! oncevm's own HTTP API. Each route is declared once, here.
 
+mod description;
 mod extractor;
 mod files;
 mod images;
@@ -8,6 +9,7 @@ mod prepare;
 mod processes;
 mod runs;
 mod sandboxes;
+mod saved;
 mod status;
 
 use axum::http::Method;
@@ -22,7 +24,14 @@ const TRACEPARENT: Parameter =
     Parameter::header("traceparent", "The W3C trace context of the parent of the run's span");
 
 pub(crate) fn routes() -> Vec<Route> {
-    let groups = [run_routes(), sandbox_routes(), file_routes(), process_routes(), status_routes()];
+    let groups = [
+        run_routes(),
+        sandbox_routes(),
+        saved_routes(),
+        file_routes(),
+        process_routes(),
+        status_routes(),
+    ];
     groups.into_iter().flatten().collect()
 }
 
@@ -55,13 +64,18 @@ fn sandbox_routes() -> Vec<Route> {
         Route::new(Method::POST, "/v1/sandboxes", sandboxes::create)
             .doc("createSandbox", "Start a sandbox")
             .json_request::<SandboxRequest>(json!({"language": "python"})),
-        Route::new(Method::GET, "/v1/sandboxes", sandboxes::list)
-            .doc("listSandboxes", "List the tenant's sandboxes on this executor"),
+        Route::new(Method::GET, "/v1/sandboxes", sandboxes::list).doc(
+            "listSandboxes",
+            "List the tenant's sandboxes on this executor, and its paused ones",
+        ),
         Route::new(Method::GET, "/v1/sandboxes/{id}", sandboxes::describe)
             .doc("getSandbox", "Describe a sandbox"),
+        Route::new(Method::PATCH, "/v1/sandboxes/{id}", sandboxes::update)
+            .doc("updateSandbox", "Change a sandbox's deadlines")
+            .json_request::<sandboxes::UpdateRequest>(json!({"lifetime_ms": 600_000})),
         // Deleting an unresponsive sandbox is how a tenant ends the requests that wait for it.
         Route::new(Method::DELETE, "/v1/sandboxes/{id}", sandboxes::destroy)
-            .doc("deleteSandbox", "Destroy a sandbox")
+            .doc("deleteSandbox", "Destroy a sandbox, even a paused one")
             .bypass_limits(),
         Route::new(Method::POST, "/v1/sandboxes/{id}/runs", runs::create_in_sandbox)
             .doc("runInSandbox", "Run a command or code in a sandbox")
@@ -74,6 +88,25 @@ fn sandbox_routes() -> Vec<Route> {
             .json_request::<sandboxes::ForkRequest>(json!({"count": 2})),
         Route::proxy("/v1/sandboxes/{id}/ports/{port}/{*path}", ports::forward)
             .doc("Port", "Proxy a request to a server in the sandbox. The path may have slashes"),
+    ]
+}
+
+fn saved_routes() -> Vec<Route> {
+    vec![
+        Route::new(Method::POST, "/v1/sandboxes/{id}/pause", saved::pause)
+            .doc("pauseSandbox", "Save a sandbox on the disk, and end its VM"),
+        Route::new(Method::POST, "/v1/sandboxes/{id}/resume", saved::resume)
+            .doc("resumeSandbox", "Bring a paused sandbox back, under the same id")
+            .json_request::<saved::ResumeRequest>(json!({"lifetime_ms": 600_000})),
+        Route::new(Method::POST, "/v1/sandboxes/{id}/snapshots", saved::save_snapshot)
+            .doc("saveSnapshot", "Save a sandbox under a name, and let it run on")
+            .json_request::<saved::SnapshotRequest>(json!({"name": "installed"})),
+        Route::new(Method::GET, "/v1/snapshots", saved::list_snapshots)
+            .doc("listSnapshots", "List the tenant's snapshots"),
+        Route::new(Method::GET, "/v1/snapshots/{name}", saved::describe_snapshot)
+            .doc("getSnapshot", "Describe a snapshot"),
+        Route::new(Method::DELETE, "/v1/snapshots/{name}", saved::remove_snapshot)
+            .doc("deleteSnapshot", "Remove a snapshot. Its sandboxes go on"),
     ]
 }
 

@@ -1,12 +1,12 @@
-//! Creating, listing, forking and deleting sandboxes.
+//! Creating, listing, changing, forking and deleting sandboxes.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Extension;
 use axum::extract::State;
 use axum::http::HeaderMap;
-use oncevm_executor::{Machine, Sandbox, SandboxSpec};
+use oncevm_executor::{Error, Sandbox, SandboxSpec};
 use opentelemetry::Context;
 use opentelemetry::context::FutureExt;
 use schemars::JsonSchema;
@@ -14,7 +14,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
-use super::extractor::SandboxAccess;
+use super::description::Description;
+use super::extractor::{Found, SandboxAccess, SandboxId};
+use crate::audit::Origin;
 use crate::caller::Caller;
 use crate::http::{Code, Json, JsonBody, JsonBytes, JsonResult, Problem};
 use crate::sandboxes::Entry;
@@ -23,26 +25,6 @@ use crate::task_context::with_guard;
 use crate::telemetry::trace_context;
 
 const MAX_COPIES: u32 = 256;
-
-/// A sandbox.
-#[derive(Serialize, JsonSchema)]
-#[schemars(rename = "Sandbox")]
-pub(super) struct Description {
-    /// If the executor has a name, the id begins with that name and a dot.
-    id: String,
-    /// The digest of its image.
-    image: String,
-    image_name: String,
-    machine: Machine,
-    /// The sandbox that it is a copy of.
-    parent: Option<String>,
-    grants: Vec<String>,
-    labels: BTreeMap<String, String>,
-    /// What was passed over in its requirements.
-    warnings: Vec<String>,
-    /// Its remaining lifetime.
-    expires_in_ms: u64,
-}
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Sandboxes {
@@ -61,21 +43,16 @@ pub(super) struct ForkRequest {
     count: Option<u32>,
 }
 
-impl Description {
-    fn of(entry: &Arc<Entry>) -> Self {
-        let Entry { sandbox, parent, .. } = &**entry;
-        Self {
-            id: sandbox.id().into(),
-            image: sandbox.image().into(),
-            image_name: sandbox.image_name().into(),
-            machine: sandbox.machine(),
-            parent: parent.clone(),
-            grants: sandbox.grants().into(),
-            labels: sandbox.labels().clone(),
-            warnings: sandbox.warnings().into(),
-            expires_in_ms: sandbox.time_left().as_millis().try_into().unwrap_or(u64::MAX),
-        }
-    }
+/// What is left out stays as it is.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct UpdateRequest {
+    /// Its maximum lifetime, counted from now.
+    #[schemars(range(min = 1))]
+    lifetime_ms: Option<u64>,
+    /// How long it lasts without a request, from now on.
+    #[schemars(range(min = 1))]
+    idle_ms: Option<u64>,
 }
 
 pub(super) async fn create(
@@ -87,9 +64,10 @@ pub(super) async fn create(
     reject_if_draining(&service)?;
     let (spec, reservation) = body.parse(SandboxSpec::from_json)?;
     let context = trace_context(&headers);
+    let origin = spec.snapshot_name().map_or(Origin::Image, |name| Origin::Snapshot(name.into()));
     let start = service.executor.sandbox_async(spec.tenant(caller.tenant_name()));
     let sandbox = with_guard(reservation, start).with_context(context.clone()).await?;
-    Ok(Json::new(&register(service, caller, context, vec![sandbox], None).await?.claim()[0]))
+    Ok(Json::new(&register(service, caller, context, vec![sandbox], origin).await?.claim()[0]))
 }
 
 pub(super) async fn fork(
@@ -107,8 +85,8 @@ pub(super) async fn fork(
     let (context, (client, _waiting)) = (trace_context(&headers), oneshot::channel::<()>());
     let fork = async move {
         let copies = access.sandbox().forks_async(count as usize, || !client.is_closed()).await?;
-        let parent = Some(access.sandbox().id().into());
-        register(access.service.clone(), access.caller.clone(), context, copies, parent).await
+        let origin = Origin::Fork(access.sandbox().id().into());
+        register(access.service.clone(), access.caller.clone(), context, copies, origin).await
     };
     Ok(Json::new(&Sandboxes { sandboxes: tokio::spawn(fork).await??.claim() }))
 }
@@ -116,45 +94,84 @@ pub(super) async fn fork(
 pub(super) async fn list(
     State(service): Shared,
     Extension(caller): Extension<Caller>,
-) -> Json<Sandboxes> {
-    let sandboxes = service.sandboxes.list(&caller).iter().map(Description::of).collect();
-    Json::new(&Sandboxes { sandboxes })
-}
-
-pub(super) async fn describe(access: SandboxAccess) -> Json<Description> {
-    Json::new(&Description::of(&access.entry))
-}
-
-pub(super) async fn destroy(access: SandboxAccess) -> JsonResult<Done> {
-    let destroy = |access: &SandboxAccess| {
-        access.sandbox().destroy();
-        access.service.sandboxes.remove_ended();
-        Ok(Done {})
+) -> JsonResult<Sandboxes> {
+    let list = move || {
+        let running = service.sandboxes.list(&caller);
+        let mut paused = service.executor.paused_sandboxes(caller.tenant_name())?;
+        paused.retain(|saved| running.iter().all(|it| it.sandbox.id() != saved.name));
+        let running = running.iter().map(|entry| Description::of(entry));
+        let sandboxes = running.chain(paused.into_iter().map(Description::from)).collect();
+        Ok(Json::new(&Sandboxes { sandboxes }))
     };
-    access.blocking(destroy).await
+    spawn_blocking(list).await?
 }
 
-async fn register(
+pub(super) async fn describe(named: SandboxId) -> JsonResult<Description> {
+    Ok(Json::new(&match named.find().await? {
+        Found::Running(entry) => Description::of(&entry),
+        Found::Paused(saved) => (*saved).into(),
+    }))
+}
+
+pub(super) async fn update(
+    access: SandboxAccess,
+    JsonBody(request): JsonBody<UpdateRequest>,
+) -> JsonResult<Description> {
+    let update = move |access: &SandboxAccess| {
+        let [lifetime, idle] =
+            [request.lifetime_ms, request.idle_ms].map(|it| it.map(Duration::from_millis));
+        access.sandbox().extend(lifetime, idle)?;
+        Ok(Description::of(&access.entry))
+    };
+    access.blocking(update).await
+}
+
+pub(super) async fn destroy(named: SandboxId) -> JsonResult<Done> {
+    let destroy = move || {
+        let SandboxId { service, caller, id, .. } = &named;
+        let running = service.sandboxes.find(caller, id).map(|entry| entry.sandbox.destroy());
+        service.sandboxes.remove_ended();
+        // It may have been paused just now.
+        match (remove_paused(&named)?, running) {
+            (false, Err(missing)) => Err(Problem::from(missing)),
+            _ => Ok(Json::new(&Done {})),
+        }
+    };
+    spawn_blocking(destroy).await?
+}
+
+/// Returns false if there is no such paused sandbox. One that cannot be read is removed too.
+fn remove_paused(named: &SandboxId) -> Result<bool, Problem> {
+    let SandboxId { service, caller, id, .. } = named;
+    match service.executor.remove_paused_sandbox(caller.tenant_name(), id) {
+        Err(Error::UnknownSandbox { .. }) => return Ok(false),
+        removed => removed?,
+    }
+    service.sandboxes.note_removal(caller, id);
+    record(service, caller, "pause_end", Some(id), None).map(|()| true)
+}
+
+pub(super) async fn register(
     service: Arc<Service>,
     caller: Caller,
     context: Context,
     sandboxes: Vec<Arc<Sandbox>>,
-    parent: Option<String>,
+    origin: Origin,
 ) -> Result<Unclaimed, Problem> {
     let insert = move || {
         let _entered = context.attach();
-        service.sandboxes.insert_all(&caller, &sandboxes, parent.as_deref()).map(Unclaimed)
+        service.sandboxes.insert_all(&caller, &sandboxes, &origin).map(Unclaimed)
     };
     let inserted = spawn_blocking(insert).await?;
     inserted.map_err(|error| Problem::audit_failure("the start of a sandbox", &error))
 }
 
 /// New sandboxes whose ids no client has yet. If the client has left, they are destroyed with this.
-struct Unclaimed(Vec<Arc<Entry>>);
+pub(super) struct Unclaimed(Vec<Arc<Entry>>);
 
 impl Unclaimed {
-    fn claim(mut self) -> Vec<Description> {
-        std::mem::take(&mut self.0).iter().map(Description::of).collect()
+    pub(super) fn claim(mut self) -> Vec<Description> {
+        std::mem::take(&mut self.0).iter().map(|entry| Description::of(entry)).collect()
     }
 }
 
@@ -166,9 +183,21 @@ impl Drop for Unclaimed {
     }
 }
 
-fn reject_if_draining(service: &Service) -> Result<(), Problem> {
+pub(super) fn reject_if_draining(service: &Service) -> Result<(), Problem> {
     if service.is_draining() {
         return Err(Problem::new(Code::NotReady, "the service is draining, and starts no sandbox"));
     }
     Ok(())
+}
+
+pub(super) fn record(
+    service: &Service,
+    caller: &Caller,
+    event: &str,
+    sandbox: Option<&str>,
+    snapshot: Option<&str>,
+) -> Result<(), Problem> {
+    let Some(audit) = &service.audit else { return Ok(()) };
+    let recorded = audit.saved(caller, event, sandbox, snapshot);
+    recorded.map_err(|error| Problem::audit_failure("a change to what is saved", &error))
 }

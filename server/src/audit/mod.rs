@@ -22,6 +22,21 @@ const MAX_ERROR_TYPE_CHARS: usize = 200;
 /// Text whose JSON is shorter than this is never written as Base64.
 const SHORT_TEXT: usize = 4096;
 
+/// What a sandbox was started from.
+pub(crate) enum Origin {
+    Image,
+    /// The sandbox with this id.
+    Fork(String),
+    Snapshot(String),
+    Resumed,
+}
+
+impl Origin {
+    pub(crate) fn parent(&self) -> Option<&str> {
+        if let Self::Fork(id) = self { Some(id) } else { None }
+    }
+}
+
 pub(crate) struct AuditLog {
     hash_only: bool,
     file: LogFile,
@@ -71,17 +86,22 @@ impl AuditLog {
         &self,
         caller: &Caller,
         sandbox: &Sandbox,
-        parent: Option<&str>,
+        origin: &Origin,
     ) -> io::Result<()> {
-        let details = json!({
+        let mut details = json!({
             "peer": caller.peer,
             "image": sandbox.image(),
             "image_name": sandbox.image_name(),
             "packages": sandbox.packages(),
             "grants": sandbox.grants(),
-            "parent": parent,
+            "parent": origin.parent(),
             "labels": sandbox.labels(),
         });
+        match origin {
+            Origin::Snapshot(name) => details["snapshot"] = json!(name.to_ascii_lowercase()),
+            Origin::Resumed => details["resumed"] = json!(true),
+            Origin::Image | Origin::Fork(_) => {}
+        }
         self.append("sandbox_start", sandbox.id(), caller.tenant.as_deref(), details)
     }
 
@@ -89,6 +109,19 @@ impl AuditLog {
         let cpu_ms = sandbox.cpu_time().as_millis() as u64;
         let details = json!({"reason": sandbox.ending().unwrap_or_default(), "cpu_ms": cpu_ms});
         self.append("sandbox_end", sandbox.id(), tenant, details)
+    }
+
+    /// A snapshot is about to be saved, or a snapshot or a paused sandbox has been removed.
+    pub(crate) fn saved(
+        &self,
+        caller: &Caller,
+        event: &str,
+        sandbox: Option<&str>,
+        snapshot: Option<&str>,
+    ) -> io::Result<()> {
+        let snapshot = snapshot.map(|name| format!("{:.64}", name.to_ascii_lowercase()));
+        let details = json!({"peer": caller.peer, "snapshot": snapshot});
+        self.append(event, sandbox, caller.tenant.as_deref(), details)
     }
 
     pub(crate) fn grant_use(&self, used: &Use, details: &Value) -> io::Result<()> {

@@ -78,6 +78,8 @@ impl Config {
         builder = set(builder, max_snapshots, Builder::max_tenant_snapshots);
         let age = section.renew_snapshots_after_ms.map(|ms| Duration::from_millis(ms.get()));
         builder = set(builder, age, Builder::renew_snapshots_after);
+        let retention = section.keep_saved_for_ms.map(|ms| Duration::from_millis(ms.get()));
+        builder = set(builder, retention, Builder::keep_saved_for);
         builder = set(builder, section.allow_packages, Builder::allow_packages);
         builder = builder.allow_registry_images(&section.allow_registry_images);
         builder = set(builder, section.name.as_ref(), Builder::name);
@@ -91,6 +93,8 @@ impl Config {
             quota = set(quota, tenant.max_sandboxes, Quota::max_sandboxes);
             quota = set(quota, tenant.disk_mib, Quota::disk_mib);
             quota = set(quota, tenant.volumes_mib, Quota::volumes_mib);
+            quota = set(quota, tenant.max_saved, Quota::max_saved);
+            quota = set(quota, tenant.saved_mib, Quota::saved_mib);
             quota = set(quota, tenant.program_cache_mib, Quota::program_cache_mib);
             quota = set(quota, tenant.allow_packages, Quota::allow_packages);
             quota = set(quota, tenant.runs_per_second, |quota, Rate(rate)| {

@@ -86,6 +86,7 @@ pub(crate) struct ExecutorSection {
     share_snapshots: Option<bool>,
     pub(crate) max_tenant_snapshots: Option<NonZero<usize>>,
     renew_snapshots_after_ms: Option<NonZero<u64>>,
+    keep_saved_for_ms: Option<NonZero<u64>>,
     allow_packages: Option<bool>,
     #[serde(default)]
     allow_registry_images: Vec<String>,
@@ -133,6 +134,8 @@ pub(crate) struct Tenant {
     max_sandboxes: Option<usize>,
     disk_mib: Option<u64>,
     volumes_mib: Option<u64>,
+    max_saved: Option<usize>,
+    saved_mib: Option<u64>,
     program_cache_mib: Option<u64>,
     allow_packages: Option<bool>,
     #[serde(default)]

@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use oncevm_executor::Error;
+use oncevm_executor::unstable::PAUSED;
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -29,7 +30,10 @@ pub(crate) enum Code {
     NotFound,
     UnknownImage,
     UnknownSandbox,
+    UnknownSnapshot,
     SandboxEnded,
+    SandboxPaused,
+    QuotaExceeded,
     GuestRefused,
     MethodNotAllowed,
     ClientTooSlow,
@@ -54,6 +58,9 @@ impl Code {
             Self::NotFound => ("not_found", StatusCode::NOT_FOUND, None),
             Self::UnknownImage => ("unknown_image", StatusCode::NOT_FOUND, None),
             Self::UnknownSandbox => ("unknown_sandbox", StatusCode::NOT_FOUND, None),
+            Self::UnknownSnapshot => ("unknown_snapshot", StatusCode::NOT_FOUND, None),
+            Self::SandboxPaused => ("sandbox_paused", StatusCode::CONFLICT, None),
+            Self::QuotaExceeded => ("quota_exceeded", StatusCode::CONFLICT, None),
             Self::SandboxEnded => ("sandbox_ended", StatusCode::GONE, None),
             Self::GuestRefused => ("guest_refused", StatusCode::CONFLICT, None),
             Self::MethodNotAllowed => ("method_not_allowed", StatusCode::METHOD_NOT_ALLOWED, None),
@@ -119,6 +126,10 @@ impl Problem {
         Self::new(Code::NotReady, "the service stopped before it could serve this request")
     }
 
+    pub(crate) fn paused() -> Self {
+        Self::new(Code::SandboxPaused, "the sandbox is paused; resume it first")
+    }
+
     pub(crate) fn buffers_full() -> Self {
         Self::new(Code::Overloaded, "the service's buffers are full")
     }
@@ -170,6 +181,10 @@ impl From<Error> for Problem {
             Error::UnknownImage { .. } | Error::Image(oncevm_image::Error::Lookup { .. }) => {
                 Self::new(Code::UnknownImage, message)
             }
+            Error::UnknownSandbox { .. } => Self::new(Code::UnknownSandbox, message),
+            Error::UnknownSnapshot { .. } => Self::new(Code::UnknownSnapshot, message),
+            Error::QuotaExceeded { .. } => Self::new(Code::QuotaExceeded, message),
+            Error::SandboxEnded { reason, .. } if reason == PAUSED => Self::paused(),
             Error::SandboxEnded { .. } => Self::new(Code::SandboxEnded, message),
             Error::Guest { kind: ErrorKind::NotFound, .. } => Self::new(Code::NotFound, message),
             Error::Guest { .. } | Error::Changes { .. } => Self::new(Code::GuestRefused, message),

@@ -1,17 +1,20 @@
 //! Boots an image, waits until its runner is warm and the guest is idle, and saves it.
 
+use std::fs::File;
+use std::io::Read;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use oncevm_protocol::{BOOTED, Program, READY, Request};
+use oncevm_protocol::{BOOTED, MAX_CHUNK, Program, READY, Request};
 use oncevm_vmm::{Backend, Vm};
 use oncevm_worker::{Boot, BootFiles};
 
 use super::SnapshotSpec;
-use crate::guest::{Answer, HUNG_UP, Peer, Pending};
+use crate::error::Context;
+use crate::guest::{Answer, HUNG_UP, Peer, Pending, Session};
 use crate::text::printable;
 use crate::vm::confinement::Isolation;
 use crate::vm::{Instance, Machine, borrow_channel};
@@ -54,8 +57,17 @@ pub(super) fn to_snapshot(
             .and_then(|()| pause(&instance, may_stay_busy))
             .map_err(|problem| failure(spec, problem, &output, &instance.console()))
     };
-    let _booted = session.expect(BOOTED)?;
-    get_ready(session.expect(READY)?, false)?;
+    let (_booted, ready) = (session.expect(BOOTED)?, session.expect(READY)?);
+    if let Some(saved) = &spec.saved {
+        let _limit = session.deadline(boot_limit(spec), "it did not take its files in time");
+        match send_files(&session, &saved.files) {
+            // The wait says why.
+            Ok(()) | Err(Error::SandboxEnded { .. }) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    // What its own files have the image's start command do may never sleep.
+    get_ready(ready, spec.saved.is_some())?;
     if let Some(runner) = late_runner {
         instance.resume()?;
         session.queue(Request::Seed(random::entropy()?));
@@ -80,6 +92,20 @@ fn boot(spec: &SnapshotSpec, isolation: &Isolation, channel: UnixStream) -> Resu
     let files = BootFiles { initramfs: spec.initramfs(), scratch_base };
     let launcher = workers.launch(Some(&spec.guest), Some((boot, files)))?;
     Ok(Machine::Worker(launcher.fork(channel, top)?))
+}
+
+fn send_files(session: &Arc<Session>, path: &Path) -> Result<(), Error> {
+    const READ: &str = "read a saved sandbox's files";
+    let (mut file, mut bytes) = (File::open(path).context(READ)?, Vec::new());
+    // The reply to each part bounds what is queued.
+    while file.by_ref().take(4 * MAX_CHUNK as u64).read_to_end(&mut bytes).context(READ)? > 0 {
+        for chunk in bytes.chunks(MAX_CHUNK) {
+            session.queue(Request::PutData(chunk));
+        }
+        session.call(Request::Sync)?;
+        bytes.clear();
+    }
+    session.call(Request::Commit).map(drop)
 }
 
 fn boot_limit(spec: &SnapshotSpec) -> Duration {

@@ -7,8 +7,8 @@ mod steps;
 use std::fs::File;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use oncevm_image::{Image, Kernel, Lease, Progress, SlotGuard, SnapshotSlot, Store, Volume};
@@ -17,7 +17,7 @@ use oncevm_vmm::{BootConfig, Host, Template};
 use oncevm_worker::Guest;
 
 pub(crate) use self::steps::StepSnapshot;
-use crate::error::Error;
+use crate::error::{Context, Error};
 use crate::images::setup;
 use crate::vm::confinement::Isolation;
 use crate::vm::{open_disks, open_template};
@@ -65,6 +65,22 @@ pub struct SnapshotSpec {
     tenant: Option<String>,
     /// Setting this aborts a boot.
     is_cancelled: Arc<AtomicBool>,
+    saved: Option<SavedFiles>,
+}
+
+/// The files that a saved sandbox boots with.
+pub(crate) struct SavedFiles {
+    pub(crate) files: PathBuf,
+    /// It is used only if the image has a scratch disk.
+    pub(crate) disk: PathBuf,
+}
+
+/// Names the builds of oncevm whose host and agent can talk to each other.
+pub(crate) fn release() -> &'static str {
+    static RELEASE: LazyLock<String> = LazyLock::new(|| {
+        format!("{} {:.32}", env!("CARGO_PKG_VERSION"), blake3::hash(AGENT).to_hex())
+    });
+    &RELEASE
 }
 
 impl SnapshotSpec {
@@ -110,6 +126,7 @@ impl SnapshotSpec {
             key,
             tenant: None,
             is_cancelled: Arc::default(),
+            saved: None,
         })
     }
 
@@ -159,6 +176,7 @@ impl SnapshotSpec {
             volume_links: None,
             has_tools_disk: tools.is_some(),
             has_scratch_disk: true,
+            has_saved_files: false,
         };
         self.guest.disks.extend(tools.map(|tools| tools.root_disk().into()));
         let memory_mib = if tools.is_some() { COMPILER_MEMORY_MIB } else { BUILD_MEMORY_MIB };
@@ -167,6 +185,29 @@ impl SnapshotSpec {
         self.stored_kernel.verify()?;
         boot::to_snapshot(&self, isolation, None, directory)?;
         Ok(Guest { snapshot: directory.into(), ..self.guest })
+    }
+
+    /// Makes a snapshot in `directory` of a guest with a sandbox's saved files. It warms nothing up,
+    /// since those may have replaced any of the image's.
+    pub(crate) fn boot_from_files(
+        mut self,
+        saved: SavedFiles,
+        context: &BuildContext,
+        directory: &Path,
+    ) -> Result<Guest, Error> {
+        self.settings = Settings {
+            source_names: None,
+            runner: None,
+            cached: Vec::new(),
+            has_saved_files: true,
+            ..self.settings
+        };
+        self.saved = Some(saved);
+        self.stored_kernel.verify()?;
+        context.progress.step(&format!("Booting {} with saved files", self.image.name()), None);
+        let made = boot::to_snapshot(&self, &context.isolation, None, directory);
+        context.progress.finish();
+        made.map(|()| Guest { snapshot: directory.into(), ..self.guest })
     }
 
     /// The initramfs, which holds the agent and its settings.
@@ -215,7 +256,11 @@ impl SnapshotSpec {
     /// The initial content of a boot's scratch disk, and the file that receives its writes.
     fn scratch_files(&self) -> Result<Option<(File, File)>, Error> {
         let Some(mib) = self.guest.scratch_mib else { return Ok(None) };
-        Ok(Some((oncevm_image::blank_disk(mib)?, self.store.unlinked_file(mib)?)))
+        let base = match &self.saved {
+            Some(saved) => File::open(&saved.disk).context("open a saved sandbox's disk")?,
+            None => oncevm_image::blank_disk(mib)?,
+        };
+        Ok(Some((base, self.store.unlinked_file(mib)?)))
     }
 
     fn scratch_rate(&self) -> NonZero<u32> {

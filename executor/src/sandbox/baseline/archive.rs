@@ -45,7 +45,6 @@ pub(crate) struct Kept {
 
 impl Baseline {
     /// Takes over the file of a saved sandbox by a hard link.
-    #[allow(dead_code, reason = "saved sandboxes will use it")]
     pub(crate) fn adopt(shared: &Shared, tenant: &str, saved: &Path) -> Result<Self, Error> {
         let failed = |cause| Error::host_file("link", saved, cause);
         let mib = saved.metadata().map_err(failed)?.len().div_ceil(1 << 20);

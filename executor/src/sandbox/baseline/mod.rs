@@ -1,6 +1,6 @@
 //! The host's copy of a workspace as it was at the baseline, from which patches are made.
 //!
-//! The agent keeps only hashes, and loses those when a sandbox boots from its saved files.
+//! The agent keeps only hashes.
 
 mod archive;
 mod index;

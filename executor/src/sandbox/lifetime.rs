@@ -1,0 +1,86 @@
+//! A sandbox's two deadlines, and changes to them.
+
+use std::time::{Duration, Instant};
+
+use super::Sandbox;
+use crate::guest::Deadline;
+use crate::job::{check_time, milliseconds};
+use crate::{Error, lock};
+
+pub(super) const TOO_OLD: &str = "it reached its lifetime";
+/// A guest that is being saved gets at least this long to give up its files.
+const SAVE_LIMIT: Duration = Duration::from_secs(600);
+
+pub(super) struct Lifetime {
+    started: Instant,
+    /// From `started` on.
+    length: Duration,
+    /// How many saves are under way.
+    saves: usize,
+    _deadline: Option<Deadline>,
+}
+
+/// Keeps a sandbox from reaching its lifetime while it is saved.
+pub(super) struct Saving<'a>(&'a Sandbox);
+
+impl Lifetime {
+    /// It has no effect until [`Sandbox::update_lifetime`].
+    pub(super) fn new(length: Duration) -> Self {
+        Self { started: Instant::now(), length, saves: 0, _deadline: None }
+    }
+
+    fn left(&self) -> Duration {
+        self.length.saturating_sub(self.started.elapsed())
+    }
+}
+
+impl Sandbox {
+    /// What remains of its lifetime.
+    pub fn time_left(&self) -> Duration {
+        lock(&self.lifetime).left()
+    }
+
+    /// How long it lasts from now on if none of its methods is called. Calling this one does not count.
+    pub fn idle_time_left(&self) -> Duration {
+        self.activity.time_left()
+    }
+
+    /// Gives it a new lifetime, or a new idle timeout, both counted from now. Either may be shorter
+    /// than the old one. Its copies get the new ones too, as it does itself after a pause.
+    ///
+    /// It does not wait for the guest, so async code may call it.
+    pub fn extend(&self, lifetime: Option<Duration>, idle: Option<Duration>) -> Result<(), Error> {
+        let (_active, ceiling) = (self.activity.begin()?, self.ceilings().lifetime_ms);
+        let lifetime = check_time("lifetime_ms", lifetime.map(milliseconds), ceiling)?;
+        if let Some(idle) = check_time("idle_ms", idle.map(milliseconds), ceiling)? {
+            self.activity.set_timeout(idle);
+        }
+        if let Some(length) = lifetime {
+            self.update_lifetime(|it| (it.started, it.length) = (Instant::now(), length));
+        }
+        self.session.check()
+    }
+
+    /// The lifetime and the idle timeout that it was last given.
+    pub(super) fn times(&self) -> (Duration, Duration) {
+        (lock(&self.lifetime).length, self.activity.timeout())
+    }
+
+    pub(super) fn begin_saving(&self) -> Saving<'_> {
+        self.update_lifetime(|it| it.saves += 1);
+        Saving(self)
+    }
+
+    pub(super) fn update_lifetime(&self, change: impl FnOnce(&mut Lifetime)) {
+        let mut lifetime = lock(&self.lifetime);
+        change(&mut lifetime);
+        let floor = if lifetime.saves > 0 { SAVE_LIMIT } else { Duration::ZERO };
+        lifetime._deadline = Some(self.session.deadline(lifetime.left().max(floor), TOO_OLD));
+    }
+}
+
+impl Drop for Saving<'_> {
+    fn drop(&mut self) {
+        self.0.update_lifetime(|it| it.saves -= 1);
+    }
+}
