@@ -1,9 +1,10 @@
 //! The flags for grants that `run`, `shell` and `mcp` share.
 
+use std::env;
 use std::path::PathBuf;
 
-use anyhow::Result;
-use oncevm_executor::{Builder, Egress, Grant, Stage, Use};
+use anyhow::{Result, ensure};
+use oncevm_executor::{Builder, Egress, Grant, Proxy, Stage, Use};
 use oncevm_server::Config;
 
 use crate::output::notify;
@@ -22,9 +23,19 @@ pub(crate) struct Flags {
     #[arg(short, long = "grant", visible_alias = "grants", value_name = "NAME")]
     #[arg(value_delimiter = ',', requires = "config")]
     grants: Vec<String>,
-    /// A service configuration file. Only its grants are used
+    /// A service configuration file. Only its grants and its proxy are used
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Reach granted servers through this HTTP proxy, as http://[USER:PASSWORD@]HOST:PORT. The
+    /// default is $ONCEVM_PROXY
+    #[arg(long, value_name = "URL")]
+    proxy: Option<String>,
+    /// Reach these without the proxy: a name with its subdomains, an address or a network
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    proxy_except: Vec<String>,
+    /// Let the proxy resolve names. It must then refuse the addresses that guests may not reach
+    #[arg(long)]
+    proxy_resolves_names: bool,
 }
 
 impl Flags {
@@ -42,6 +53,9 @@ impl Flags {
             };
             builder = Config::read(path)?.define_grants(builder, is_wanted)?;
         }
+        if let Some(proxy) = self.proxy()? {
+            builder = builder.proxy(proxy);
+        }
         if !self.egress.is_empty() {
             builder = builder.grant(EGRESS_GRANT, Grant::egress(Egress::to(&self.egress)?));
         }
@@ -50,13 +64,31 @@ impl Flags {
             Ok(())
         }))
     }
+
+    fn proxy(&self) -> Result<Option<Proxy>> {
+        let url = self.proxy.clone().or_else(|| env::var("ONCEVM_PROXY").ok());
+        let Some(url) = url.filter(|url| !url.is_empty()) else {
+            let is_plain = self.proxy_except.is_empty() && !self.proxy_resolves_names;
+            ensure!(is_plain, "--proxy-except and --proxy-resolves-names need --proxy");
+            return Ok(None);
+        };
+        let proxy = Proxy::new(&url)?.except(&self.proxy_except)?;
+        Ok(Some(proxy.resolves_names(self.proxy_resolves_names)))
+    }
 }
 
-/// Explains the first 100 refused connections, since many clients say only that their proxy failed.
+/// Explains the first 100 refused connections and lookups, since a program learns only that they
+/// failed.
 fn report_refusal(used: &Use) {
-    if let (Stage::Refused { reason, .. }, "egress", 1..=100) = (used.stage, used.kind, used.number)
+    if let (Stage::Refused { reason, .. }, "egress" | "lookup", 1..=100) =
+        (used.stage, used.kind, used.number)
         && (used.holder.run.is_some() || used.holder.sandbox.is_some())
     {
         notify(format_args!("refused: {}", reason.escape_debug()));
+    } else if let (Stage::Ended { problem: Some(problem), .. }, "egress", 1..=100) =
+        (used.stage, used.kind, used.number)
+        && problem.starts_with("cannot connect")
+    {
+        notify(format_args!("{}: {}", used.target.escape_debug(), problem.escape_debug()));
     }
 }

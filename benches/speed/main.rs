@@ -16,6 +16,7 @@ mod report;
 mod requests;
 mod restore;
 mod targets;
+mod transfers;
 
 use std::env;
 use std::fmt::Display;
@@ -45,6 +46,7 @@ const PARTS: [(&str, Part); 14] = [
     ("cells", cells::later_cells),
     ("pandas", cells::pandas),
     ("grants", grants::measure),
+    ("transfers", transfers::measure),
     ("go", go::measure),
     ("throughput", capacity::throughput),
     ("memory", capacity::memory),

@@ -17,7 +17,7 @@ use oncevm_protocol::{
 };
 
 use crate::guest::{
-    Acceptor, Entries, Inbox, Peer, ProgramRunner, Scope, Session, Step, Tunnel, encode,
+    Acceptor, Entries, Inbox, Incoming, Peer, ProgramRunner, Scope, Session, Step, Tunnel, encode,
 };
 use crate::job::outcome::{ResultForm, judge};
 use crate::result::output::Capture;
@@ -119,12 +119,19 @@ fn read_output(session: &Arc<Session>) -> Result<(), Error> {
 
 fn use_tunnel(session: &Arc<Session>, variant: usize) -> Result<(), Error> {
     let tunnel = match variant % 2 {
-        0 => Tunnel::connect(session, 1),
-        _ => Acceptor::new(session).and_then(|mut acceptor| {
+        0 => Tunnel::connect(session, 1)?,
+        _ => {
+            let mut acceptor = Acceptor::new(session)?;
             session.flush();
-            acceptor.accept()
-        }),
-    }?;
+            match acceptor.accept()? {
+                Incoming::Request(tunnel) | Incoming::Connection(_, tunnel) => tunnel,
+                Incoming::Lookup(_, lookup) => {
+                    lookup.admit();
+                    return Ok(());
+                }
+            }
+        }
+    };
     while tunnel.receive().is_ok_and(|bytes| !bytes.is_empty() && tunnel.send(&bytes).is_ok()) {}
     Ok(())
 }
@@ -245,7 +252,10 @@ impl Agent {
             9 => Reply::Data(Channel::Error, data),
             10 => Reply::Data(Channel::Stderr, data),
             11 => Reply::Data(Channel::Stdout, data),
-            14 => Reply::Data(Channel::Call, data),
+            14 => Reply::Data(
+                self.pick(&[Channel::Call, Channel::Destination, Channel::Lookup]),
+                data,
+            ),
             _ => Reply::Data(Channel::Bytes, data),
         }
     }

@@ -57,7 +57,7 @@ pub use images::catalog::ImageInfo;
 pub use job::attach::{Admitted, Attach};
 pub use job::{Job, Machine, Mode};
 pub use oncevm_grants::{
-    Call, Egress, Grant, GrantError, Holder, Network, Secret, Stage, Upstream, Use,
+    Call, Egress, Grant, GrantError, Holder, Network, Proxy, Secret, Stage, Upstream, Use,
 };
 pub use oncevm_image::{BuildStep, Progress, Silent};
 pub use project::Project;

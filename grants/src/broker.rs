@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::grant::Kind;
 use crate::network::System;
 use crate::routes::variables;
-use crate::{Grant, GrantError, Holder, Network, Stage, Use};
+use crate::{Grant, GrantError, Holder, Network, Proxy, Stage, Use};
 
 type Recorder = Arc<dyn Fn(&Use<'_>) -> io::Result<()> + Send + Sync>;
 
@@ -17,13 +17,20 @@ pub struct Broker {
     pub grants: BTreeMap<String, Grant>,
     /// How servers are reached.
     pub network: Arc<dyn Network>,
+    /// The proxy through which they are reached, if any.
+    pub proxy: Option<Arc<Proxy>>,
     /// Called at every stage of every use. If it fails, the use is not allowed.
     pub recorder: Recorder,
 }
 
 impl Default for Broker {
     fn default() -> Self {
-        Self { grants: BTreeMap::new(), network: Arc::new(System), recorder: Arc::new(|_| Ok(())) }
+        Self {
+            grants: BTreeMap::new(),
+            network: Arc::new(System),
+            proxy: None,
+            recorder: Arc::new(|_| Ok(())),
+        }
     }
 }
 

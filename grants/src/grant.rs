@@ -50,7 +50,7 @@ impl Grant {
         Self::new(Kind::Upstream(server.into()), 300)
     }
 
-    /// Connections through a proxy.
+    /// TCP connections to the hosts that the rules allow, and lookups of their names.
     pub fn egress(rules: Egress) -> Self {
         Self::new(Kind::Egress(rules.into()), 300)
     }
@@ -60,7 +60,8 @@ impl Grant {
         Self { kind, max_uses: 1000, max_bytes: 1 << 30, message_bytes: 1 << 20, timeout }
     }
 
-    /// The maximum number of calls, requests or connections. The default is 1,000.
+    /// The maximum number of calls, requests or connections. The default is 1,000. Egress may
+    /// also look up as many names.
     pub fn max_uses(self, count: u64) -> Self {
         Self { max_uses: count, ..self }
     }

@@ -1,6 +1,7 @@
 //! What the executor does for a guest on request: host functions, upstreams and egress.
 //!
 //! A guest with grants has a [`Gateway`], to which it sends one HTTP/1 request on each connection.
+//! With egress it also names hosts to look up and to connect to.
 //! Every byte of that is hostile. Read `http` first, then `gateway`, then `serve`, which has a module
 //! for each kind of grant.
 //!
@@ -21,6 +22,7 @@ mod gateway;
 mod grant;
 mod http;
 mod network;
+mod proxy;
 mod record;
 mod routes;
 mod secret;
@@ -35,6 +37,7 @@ pub use function::Call;
 pub use gateway::Gateway;
 pub use grant::Grant;
 pub use network::Network;
+pub use proxy::Proxy;
 pub use record::{Holder, Stage, Use};
 pub use routes::{PORT, ROUTES};
 pub use secret::Secret;

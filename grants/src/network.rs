@@ -8,6 +8,7 @@ use std::time::Duration;
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
+use crate::Proxy;
 use crate::http::Authority;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -41,29 +42,84 @@ pub(crate) trait Stream: Read + Write {}
 
 impl<T: Read + Write> Stream for T {}
 
-pub(crate) fn resolve(network: &dyn Network, server: &Authority) -> io::Result<Vec<SocketAddr>> {
-    match server.address() {
-        Some(address) => Ok(vec![(address, server.port).into()]),
-        None => (network.resolve(&server.host, server.port))
-            .map_err(|error| io::Error::other(format!("cannot resolve its name: {error}"))),
+/// A server, and where it is.
+#[derive(Clone)]
+pub(crate) struct Destination {
+    pub(crate) server: Authority,
+    /// `None` if only the proxy resolves its name.
+    pub(crate) addresses: Option<Vec<SocketAddr>>,
+}
+
+/// Reaches servers, directly or through the operator's proxy.
+#[derive(Clone)]
+pub(crate) struct Dialer {
+    pub(crate) network: Arc<dyn Network>,
+    pub(crate) proxy: Option<Arc<Proxy>>,
+}
+
+impl Dialer {
+    pub(crate) fn locate(&self, server: &Authority) -> io::Result<Destination> {
+        let is_for_proxy = self.proxy.as_ref().is_some_and(|it| it.resolves(&server.host));
+        let addresses = (!is_for_proxy).then(|| self.resolve(server)).transpose()?;
+        Ok(Destination { server: server.clone(), addresses })
+    }
+
+    /// Also returns the server's address, if the host knows it.
+    pub(crate) fn connect(
+        &self,
+        Destination { server, addresses }: &Destination,
+    ) -> io::Result<(TcpStream, Option<SocketAddr>)> {
+        let connected = match (addresses, &self.proxy) {
+            (None, Some(proxy)) => self.tunnel(proxy, &server.to_string()).map(|it| (it, None)),
+            _ => first_success(addresses.as_deref().unwrap_or_default(), |address| {
+                let socket = match &self.proxy {
+                    Some(proxy) if proxy.carries(&server.host, address.ip()) => {
+                        let target = SocketAddr::new(address.ip().to_canonical(), address.port());
+                        self.tunnel(proxy, &target.to_string())
+                    }
+                    _ => self.dial(address),
+                };
+                Ok((socket?, Some(address)))
+            }),
+        };
+        connected.map_err(|error| io::Error::new(error.kind(), format!("cannot connect: {error}")))
+    }
+
+    fn resolve(&self, server: &Authority) -> io::Result<Vec<SocketAddr>> {
+        match server.address() {
+            Some(address) => Ok(vec![(address, server.port).into()]),
+            None => (self.network.resolve(&server.host, server.port))
+                .map_err(|error| io::Error::other(format!("cannot resolve its name: {error}"))),
+        }
+    }
+
+    fn dial(&self, address: SocketAddr) -> io::Result<TcpStream> {
+        let socket = self.network.connect(address, CONNECT_TIMEOUT)?;
+        let _ = socket.set_nodelay(true);
+        Ok(socket)
+    }
+
+    fn tunnel(&self, proxy: &Proxy, target: &str) -> io::Result<TcpStream> {
+        let open = || {
+            let socket = first_success(&self.resolve(&proxy.server)?, |it| self.dial(it))?;
+            proxy.open_tunnel(&socket, target).map(|()| socket)
+        };
+        open().map_err(|error| io::Error::new(error.kind(), format!("the host's proxy: {error}")))
     }
 }
 
-pub(crate) fn connect(
-    network: &dyn Network,
+fn first_success<T>(
     addresses: &[SocketAddr],
-) -> io::Result<(TcpStream, SocketAddr)> {
+    connect: impl Fn(SocketAddr) -> io::Result<T>,
+) -> io::Result<T> {
     let mut last = io::Error::other("its name has no address");
     for address in addresses.iter().take(MAX_ADDRESSES_TRIED) {
-        match network.connect(*address, CONNECT_TIMEOUT) {
-            Ok(socket) => {
-                let _ = socket.set_nodelay(true);
-                return Ok((socket, *address));
-            }
+        match connect(*address) {
+            Ok(connected) => return Ok(connected),
             Err(error) => last = error,
         }
     }
-    Err(io::Error::new(last.kind(), format!("cannot connect: {last}")))
+    Err(last)
 }
 
 /// Trusts the host's certificates, or those that `SSL_CERT_FILE` or `SSL_CERT_DIR` names.

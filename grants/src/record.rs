@@ -23,7 +23,7 @@ pub struct Use<'a> {
     pub holder: &'a Holder,
     /// The sequence number among the holder's uses, from 1.
     pub number: u64,
-    /// `function`, `upstream`, `egress`, or `unknown` for a request that is none of those.
+    /// `function`, `upstream`, `egress`, `lookup`, or `unknown` for a request that is none of those.
     pub kind: &'static str,
     /// The grant's name, if the holder has one for it.
     pub grant: Option<&'a str>,
@@ -34,7 +34,7 @@ pub struct Use<'a> {
     pub stage: Stage<'a>,
 }
 
-/// A use is refused, or else it is allowed and later ends.
+/// A use is refused, or else it is allowed and later ends. A grant can also be withdrawn.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Stage<'a> {
@@ -62,4 +62,6 @@ pub enum Stage<'a> {
         /// Why it failed, if it did.
         problem: Option<&'a str>,
     },
+    /// A sandbox has given the grant up. The target is its name.
+    Withdrawn,
 }

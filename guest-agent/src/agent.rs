@@ -51,7 +51,8 @@ impl<'a> Agent<'a> {
         saved: Option<Baseline>,
     ) -> io::Result<()> {
         let mut decoder = Decoder::new(MAX_FRAME_TO_GUEST);
-        decoder.reserve(2 * MAX_CHUNK);
+        // For all that the connection's window holds, after a part of a frame.
+        decoder.reserve(5 * MAX_CHUNK);
         sys::run_in_batches()?;
         freezer::set_up().context("set up the freezer")?;
         let random = File::open("/dev/urandom").context("open /dev/urandom")?;
@@ -142,7 +143,7 @@ impl<'a> Agent<'a> {
                 | Request::SetTime(_)
                 | Request::OpenSandbox { .. }
                 | Request::Thaw { .. }
-                | Request::Listen(_)
+                | Request::Listen { .. }
         );
         match self.handle(tag, request) {
             Ok(Handled::Done) => self.link.reply(tag, Reply::Done),
@@ -247,7 +248,18 @@ impl<'a> Agent<'a> {
             }
             Request::Thaw { is_copy } => done(self.thaw(is_copy)),
 
-            Request::Listen(port) => done(sockets.listen(port).context("listen for grants")),
+            Request::Listen { port, egress } => {
+                done(sockets.listen(port, egress).context("listen for grants"))
+            }
+            Request::StopListening => {
+                sockets.stop_listening();
+                Ok(Handled::Done)
+            }
+            Request::Admit(id) => done(sockets.admit(id, link)),
+            Request::Reset(id) => {
+                sockets.reset(id, link);
+                Ok(Handled::Done)
+            }
             Request::Accept => {
                 sockets.accept(stream);
                 Ok(Handled::Pending)

@@ -13,7 +13,7 @@ pub(crate) use event_manager::EventSet;
 use event_manager::{
     EventManager, EventOps, Events, MutEventSubscriber, SubscriberId, SubscriberOps,
 };
-use oncevm_protocol::MAX_CHUNK;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 const CLOSED: EventSet = EventSet::HANG_UP.union(EventSet::READ_HANG_UP).union(EventSet::ERROR);
 
@@ -114,15 +114,29 @@ impl Watched {
         read
     }
 
+    /// For a listener or a datagram socket: waits for input unless there is some now. This costs far
+    /// less than a call that finds nothing.
+    pub(crate) fn check_for_more(&mut self) {
+        match poll(&mut [PollFd::new(&self.file, PollFlags::IN)], Some(&Timespec::default())) {
+            Ok(0) => _ = self.wait_for(EventSet::IN),
+            _ => run_again(),
+        }
+    }
+
     /// Reads once and drops the bytes. Returns whether more may come.
     pub(crate) fn discard_input(&mut self, scratch: &mut [u8]) -> bool {
         self.read(scratch).map_or_else(|it| it.kind() == ErrorKind::WouldBlock, |count| count > 0)
     }
 
-    /// Removes from `bytes` what it could write, in packets of at most a chunk.
+    /// Removes from `bytes` what it could write.
     pub(crate) fn write(&mut self, bytes: &mut Vec<u8>) -> io::Result<()> {
+        self.write_packets(bytes, usize::MAX)
+    }
+
+    /// The same, in writes of at most `size` bytes.
+    pub(crate) fn write_packets(&mut self, bytes: &mut Vec<u8>, size: usize) -> io::Result<()> {
         while !bytes.is_empty() && self.ready.get().contains(EventSet::OUT) {
-            let length = bytes.len().min(MAX_CHUNK);
+            let length = bytes.len().min(size);
             let count = match self.file.write(&bytes[..length]) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
                 written => written?,

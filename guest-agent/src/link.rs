@@ -2,9 +2,11 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::mem;
+use std::os::fd::{AsFd, OwnedFd};
 
-use oncevm_protocol::{MAX_CHUNK, NO_REPLY, PORT, Reply, Tag};
+use oncevm_protocol::{MAX_BULK, MAX_CHUNK, NO_REPLY, PORT, Reply, Tag};
 use rustix::net::{RecvFlags, recv};
+use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 
 use crate::error::{Context, errno_of};
 use crate::events::{self, EventSet, Watched};
@@ -22,13 +24,15 @@ pub(crate) struct Link {
     peeked: usize,
     /// Whether the last read was long, so that the next probably is.
     is_bulk: bool,
+    /// For [`Stream::splice`], made at its first use. It is empty between calls.
+    pipe: Option<(OwnedFd, OwnedFd)>,
 }
 
 impl Link {
     pub(crate) fn connect() -> io::Result<Self> {
         let socket = Watched::input(sys::connect_to_host(PORT).context("connect to the host")?)?;
         let queued = Vec::with_capacity(2 * MAX_CHUNK + 1024);
-        Ok(Self { socket, queued, peeked: 0, is_bulk: false })
+        Ok(Self { socket, queued, peeked: 0, is_bulk: false, pipe: None })
     }
 
     /// Does nothing for [`NO_REPLY`].
@@ -59,6 +63,26 @@ impl Link {
         self.socket.is_readable()
     }
 
+    /// Sends up to `max` bytes of `source` as one reply, and returns how many.
+    fn splice(&mut self, tag: Tag, source: impl AsFd, max: usize) -> io::Result<usize> {
+        let pipe = self.pipe.take().map_or_else(large_pipe, Ok)?;
+        let (_, writer) = self.pipe.insert(pipe);
+        let count = splice(source, None, &*writer, None, max, SpliceFlags::NONBLOCK)?;
+        if count > 0 {
+            let header = oncevm_protocol::encode_bytes_header(tag, count as u32, &mut self.queued);
+            header.expect("replies are bounded");
+            self.flush();
+        }
+        let (mut left, flags) = (count, SpliceFlags::empty());
+        // As in `flush`, this fails only if the host is gone.
+        while let Some((reader, _)) = self.pipe.as_ref().filter(|_| left > 0)
+            && let Ok(sent @ 1..) = splice(reader, None, &self.socket.file, None, left, flags)
+        {
+            left -= sent;
+        }
+        Ok(count)
+    }
+
     fn receive(&self, into: &mut [u8], flags: RecvFlags) -> io::Result<usize> {
         Ok(recv(&self.socket.file, into, flags | RecvFlags::DONTWAIT)?.0)
     }
@@ -66,6 +90,12 @@ impl Link {
     fn discard_peeked(&mut self, scratch: &mut [u8]) -> io::Result<()> {
         self.socket.file.read_exact(&mut scratch[..mem::take(&mut self.peeked)])
     }
+}
+
+fn large_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
+    let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+    fcntl_setpipe_size(&writer, MAX_BULK)?;
+    Ok((reader, writer))
 }
 
 /// Emptying the socket makes Linux send a credit update, which costs as much as a tenth of a run.
@@ -120,5 +150,23 @@ impl Stream {
     pub(crate) fn send(&mut self, link: &mut Link, reply: Reply) {
         self.credit -= i64::from(reply.cost().unwrap_or(0));
         link.reply(self.tag, reply);
+    }
+
+    /// Sends up to `max` bytes of a file or a socket without copying them, and returns how many. It
+    /// takes more system calls than a read does, so it pays only for tens of kilobytes.
+    pub(crate) fn splice(
+        &mut self,
+        link: &mut Link,
+        source: impl AsFd,
+        max: u64,
+    ) -> io::Result<usize> {
+        // Whole chunks keep a file's pages whole, and any credit allows one.
+        let chunks = (self.credit.max(1) as usize).div_ceil(MAX_CHUNK);
+        let max = max.min((chunks * MAX_CHUNK).min(MAX_BULK) as u64);
+        let count = link.splice(self.tag, source, max as usize)?;
+        if count > 0 {
+            self.credit -= count as i64 + i64::from(Reply::OVERHEAD);
+        }
+        Ok(count)
     }
 }

@@ -11,6 +11,7 @@ mod accounts;
 mod agent;
 mod build_step;
 mod clock;
+mod dns;
 mod error;
 mod events;
 mod files;
@@ -60,6 +61,7 @@ fn serve(link: &mut Link) -> io::Result<()> {
     let saved = settings.has_saved_files.then(|| files::restore::receive(link));
     let saved = saved.transpose().context("restore the saved files")?;
     system::set_up(&settings)?;
+    dns::configure_system();
     Agent::start(link, &settings, saved)
 }
 

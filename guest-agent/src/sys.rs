@@ -4,7 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::{io, mem, ptr};
@@ -45,6 +45,55 @@ pub(crate) fn bring_loopback_up() -> io::Result<()> {
         request.ifr_name[..2].copy_from_slice(&b"lo".map(|letter| letter as _));
         request.ifr_ifru.ifru_flags = libc::IFF_UP as _;
         check(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request)).map(drop)
+    }
+}
+
+/// For the options that `rustix` lacks.
+pub(crate) fn set_socket_option(
+    socket: impl AsFd,
+    (level, name): (c_int, c_int),
+    value: c_int,
+) -> io::Result<()> {
+    let (fd, length) = (socket.as_fd().as_raw_fd(), size_of_val(&value) as _);
+    // SAFETY: the pointer and the length describe `value`.
+    check(unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), length) }).map(drop)
+}
+
+/// Both addresses of a datagram on an IPv6 socket with `IPV6_RECVPKTINFO`, so that its reply can come
+/// from the address that it went to.
+pub(crate) struct ReturnPath {
+    sender: libc::sockaddr_in6,
+    /// One `in6_pktinfo` with its header.
+    control: [usize; 5],
+}
+
+impl ReturnPath {
+    pub(crate) fn receive(socket: &File, into: &mut [u8]) -> io::Result<(usize, Self)> {
+        let mut data = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+        // SAFETY: `Self` is plain data, and the header describes it and `into`, which outlive the call.
+        unsafe {
+            let mut path: Self = mem::zeroed();
+            let count = check(libc::recvmsg(socket.as_raw_fd(), &mut path.header(&mut data), 0))?;
+            Ok((count as usize, path))
+        }
+    }
+
+    pub(crate) fn reply(mut self, socket: &File, bytes: &[u8]) -> io::Result<()> {
+        let mut data = libc::iovec { iov_base: bytes.as_ptr() as _, iov_len: bytes.len() };
+        // SAFETY: the header describes `self` and `bytes`, which are only read.
+        check(unsafe { libc::sendmsg(socket.as_raw_fd(), &self.header(&mut data), 0) }).map(drop)
+    }
+
+    fn header(&mut self, data: &mut libc::iovec) -> libc::msghdr {
+        libc::msghdr {
+            msg_name: (&raw mut self.sender).cast(),
+            msg_namelen: size_of_val(&self.sender) as _,
+            msg_iov: data,
+            msg_iovlen: 1,
+            msg_control: (&raw mut self.control).cast(),
+            msg_controllen: size_of_val(&self.control),
+            msg_flags: 0,
+        }
     }
 }
 

@@ -2,6 +2,8 @@ use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Channel, Reply, Tag};
+
 const HEADER: usize = size_of::<u32>();
 /// The minimum size of a read.
 const READ_SIZE: usize = 16 << 10;
@@ -26,6 +28,19 @@ pub fn encode(message: &impl Serialize, out: &mut Vec<u8>) -> Result<(), Error> 
     let frame = out.get_mut(start..).and_then(<[u8]>::split_first_chunk_mut::<HEADER>);
     let (header, body) = frame.ok_or(Error::Malformed)?;
     *header = u32::try_from(body.len()).map_err(|_| Error::TooLong(body.len()))?.to_le_bytes();
+    Ok(())
+}
+
+/// Appends the start of a frame of [`Channel::Bytes`], which `count` bytes must follow.
+pub fn encode_bytes_header(tag: Tag, count: u32, out: &mut Vec<u8>) -> Result<(), Error> {
+    let empty = (tag, Reply::Data(Channel::Bytes, &[]));
+    let mut body = postcard::to_io(&empty, Vec::new()).map_err(|_| Error::Malformed)?;
+    // The last byte is the data's length.
+    body.pop();
+    let body = postcard::to_io(&count, body).map_err(|_| Error::Malformed)?;
+    let length = u32::try_from(body.len()).ok().and_then(|it| it.checked_add(count));
+    out.extend(length.ok_or(Error::Malformed)?.to_le_bytes());
+    out.extend(body);
     Ok(())
 }
 
@@ -83,7 +98,7 @@ impl Decoder {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Channel, MAX_CHUNK, MAX_FRAME_TO_HOST, Reply, ToHost};
+    use crate::{MAX_BULK, MAX_CHUNK, MAX_FRAME_TO_HOST, ToHost};
 
     fn decoder_with(bytes: &[u8]) -> Decoder {
         let mut decoder = Decoder::new(MAX_FRAME_TO_HOST);
@@ -111,6 +126,16 @@ mod tests {
             }
             assert_eq!(received, 30);
             assert!(decoder.buffer.len() <= HEADER + MAX_FRAME_TO_HOST + READ_SIZE);
+        }
+    }
+
+    #[test]
+    fn a_header_and_its_bytes_are_the_frame_that_encode_makes() {
+        for count in [0, 127, 128, MAX_BULK] {
+            let (bytes, mut whole, mut header) = (vec![7; count], vec![1], vec![1]);
+            encode(&(Tag::MAX, Reply::Data(Channel::Bytes, &bytes)), &mut whole).unwrap();
+            encode_bytes_header(Tag::MAX, count as u32, &mut header).unwrap();
+            assert!(whole.len() <= MAX_FRAME_TO_HOST && whole == [header, bytes].concat());
         }
     }
 

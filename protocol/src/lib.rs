@@ -34,7 +34,7 @@ pub mod saved_files;
 mod settings;
 
 pub use files::{Change, Entry, Kind, Source};
-pub use frames::{Decoder, Error, encode};
+pub use frames::{Decoder, Error, encode, encode_bytes_header};
 pub use reply::{Channel, Ending, Exit, Reply};
 pub use request::{Request, ResultFile, Run, RunnerMode};
 pub use settings::{Program, Settings};
@@ -66,8 +66,11 @@ pub const MAX_CHUNK: usize = 64 << 10;
 /// The maximum number of bytes of each output in one [`Reply::Progress`].
 pub const MAX_PROGRESS: usize = MAX_CHUNK / 2;
 
+/// The maximum for [`Channel::Bytes`], whose replies still overdraw their credit by at most a chunk.
+pub const MAX_BULK: usize = 256 << 10;
+
 /// The longest frame that the host accepts from a guest.
-pub const MAX_FRAME_TO_HOST: usize = MAX_CHUNK + 64;
+pub const MAX_FRAME_TO_HOST: usize = MAX_BULK + 64;
 
 /// The longest frame that the agent accepts. Only arguments and environment come near it.
 pub const MAX_FRAME_TO_GUEST: usize = 16 << 20;

@@ -66,6 +66,10 @@ pub enum Channel {
     Bytes,
     /// A whole request on [`crate::paths::CALLS`].
     Call,
+    /// The `HOST:PORT` that a program is connecting to.
+    Destination,
+    /// A name that a program is looking up.
+    Lookup,
 }
 
 /// How a program ended.

@@ -1,3 +1,5 @@
+use std::net::SocketAddr;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Entry, Program, Source, Tag};
@@ -90,10 +92,22 @@ pub enum Request<'a> {
         is_copy: bool,
     },
 
-    /// Listens on this port of the guest's loopback, and on [`crate::paths::CALLS`].
-    Listen(u16),
-    /// Waits for a connection there to send something. Streams what it sends, and ends at its EOF.
+    /// Takes connections and lookups for the host. It comes again whenever the grants may have changed.
+    Listen {
+        /// The gateway's, on the guest's loopback. The agent also listens on [`crate::paths::CALLS`].
+        port: u16,
+        /// With egress, the servers on the host's loopback that it allows. Port 0 is every port.
+        egress: Option<Vec<SocketAddr>>,
+    },
+    /// Refuses them from now on, in a copy that has no grants.
+    StopListening,
+    /// Waits for a lookup, a connection to another machine, or one to the gateway that has sent
+    /// something. Streams what it sends, and ends at its EOF.
     Accept,
+    /// Lets a lookup or a connection to another machine succeed. `Close` alone makes it fail.
+    Admit(Tag),
+    /// Like `Close`, but the other end reads an error in place of an EOF.
+    Reset(Tag),
     /// Connects to this port of the guest's loopback. Streams `Connected`, and then as `Accept` does.
     Connect(u16),
     /// The reply comes when the connection has taken all of these bytes.
@@ -106,10 +120,8 @@ pub enum Request<'a> {
 }
 
 impl Request<'_> {
-    /// The first credit of a stream of output or of files.
+    /// The first credit of a stream.
     pub const WINDOW: u32 = 256 << 10;
-    /// The first credit of a connection, of which a VM can have many.
-    pub const CONNECTION_WINDOW: u32 = 64 << 10;
 
     /// The credit that its stream of replies starts with. Zero if it has only a final reply.
     pub fn window(&self) -> u32 {
@@ -118,8 +130,9 @@ impl Request<'_> {
             | Self::SaveFiles
             | Self::Read(_)
             | Self::ReadAs(..)
-            | Self::Run(_) => Self::WINDOW,
-            Self::Accept | Self::Connect(_) => Self::CONNECTION_WINDOW,
+            | Self::Run(_)
+            | Self::Accept
+            | Self::Connect(_) => Self::WINDOW,
             _ => 0,
         }
     }

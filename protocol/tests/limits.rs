@@ -4,11 +4,11 @@ use oncevm_protocol::*;
 
 #[test]
 fn the_limits_change_only_on_purpose() {
-    assert_eq!([MAX_CHUNK, MAX_PROGRESS], [65_536, 32_768]);
-    assert_eq!([MAX_FRAME_TO_HOST, MAX_FRAME_TO_GUEST], [65_600, 16_777_216]);
+    assert_eq!([MAX_CHUNK, MAX_PROGRESS, MAX_BULK], [65_536, 32_768, 262_144]);
+    assert_eq!([MAX_FRAME_TO_HOST, MAX_FRAME_TO_GUEST], [262_208, 16_777_216]);
     assert_eq!(MAX_ERROR_BYTES, 262_144);
     let requests = [Request::Read(Source::Diff(0)), Request::Accept, Request::Sync];
-    assert_eq!(requests.map(|request| request.window()), [262_144, 65_536, 0]);
+    assert_eq!(requests.map(|request| request.window()), [262_144, 262_144, 0]);
 }
 
 #[test]

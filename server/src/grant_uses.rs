@@ -41,6 +41,7 @@ fn details(used: &Use) -> Value {
             "ms": elapsed.as_millis() as u64, "address": address, "status": status,
             "problem": problem,
         }),
+        Stage::Withdrawn => json!({"number": number, "kind": kind, "grant": grant}),
         _ => decision(None),
     }
 }

@@ -119,6 +119,15 @@ impl Sandbox {
         self.blocking(move |sandbox| sandbox.edit_file(path, &edit)).await
     }
 
+    /// Like [`Self::narrow_grants`].
+    pub async fn narrow_grants_async(
+        self: &Arc<Self>,
+        names: impl IntoIterator<Item: Into<String>>,
+    ) -> Result<(), Error> {
+        let names: Vec<String> = names.into_iter().map(Into::into).collect();
+        self.blocking(move |sandbox| sandbox.narrow_grants(names)).await
+    }
+
     /// Like [`Self::list`].
     pub async fn list_async(
         self: &Arc<Self>,

@@ -29,7 +29,7 @@ use crate::saved::Catalog;
 use crate::scheduler::on_tokio::ContextHook;
 use crate::shared::Shared;
 use crate::vm::confinement::Isolation;
-use crate::{Ceilings, Error, Executor, Grant, Network, Quota, Use};
+use crate::{Ceilings, Error, Executor, Grant, Network, Proxy, Quota, Use};
 
 /// The warning that a process's first executor gives on a host with software KVM.
 pub const SOFTWARE_KVM_WARNING: &str =
@@ -101,8 +101,8 @@ impl Executor {
 }
 
 impl Executor {
-    /// Takes the tenants, ceilings, grants, and the allowed packages and registry images of `settings`
-    /// in place of its own, and ignores the rest of them. If it fails, nothing has changed.
+    /// Takes the tenants, ceilings, grants, proxy, and the allowed packages and registry images of
+    /// `settings` in place of its own, and ignores the rest of them. If it fails, nothing has changed.
     ///
     /// No job or sandbox ends. Those that have grants get the new definitions, and lose any that
     /// their tenant may no longer have.
@@ -111,7 +111,7 @@ impl Executor {
         settings.resolve_image_lists(&self.0.context.store)?;
         let before = self.0.admission.tenants.names();
         self.0.admission.tenants.replace(settings.policy);
-        self.0.services.grants.redefine(settings.broker.grants);
+        self.0.services.grants.redefine(settings.broker);
         self.0.provider.pools.tenants.note_tenants(&before);
         Ok(())
     }
@@ -278,6 +278,12 @@ impl Builder {
     pub fn counts(&self) -> [usize; 4] {
         let Self { bounds, snapshots, .. } = self;
         [bounds.running, self.max_sandboxes, snapshots.max_count, self.max_grant_connections]
+    }
+
+    /// Reaches the servers of every grant through this proxy.
+    pub fn proxy(mut self, proxy: Proxy) -> Self {
+        self.broker.proxy = Some(proxy.into());
+        self
     }
 
     /// Replaces the system's name resolution and connections for every grant.

@@ -19,7 +19,7 @@ pub(crate) use self::process::{End, Inbox, ProgramRunner, Scope, Step};
 pub(crate) use self::reading::{Entries, Listed, Reader};
 pub(crate) use self::session::{DESTROYED, Deadline, Owner, Pending, Session};
 pub(crate) use self::streams::{Answer, refused};
-pub(crate) use self::tunnel::{Acceptor, Tunnel};
+pub(crate) use self::tunnel::{Acceptor, Incoming, Tunnel};
 pub(crate) use self::watchdog::{GRACE, StopReason};
 pub(crate) use self::writing::{MAX_PATH_BYTES, Upload, Writer};
 

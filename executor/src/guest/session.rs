@@ -12,7 +12,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use oncevm_protocol::{Channel, Decoder, MAX_FRAME_TO_HOST, NO_REPLY, READY, Request, Tag};
+use oncevm_protocol::{
+    Channel, Decoder, MAX_CHUNK, MAX_FRAME_TO_HOST, NO_REPLY, READY, Request, Tag,
+};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::outbox::set_time;
@@ -28,7 +30,7 @@ pub(crate) const DESTROYED: &str = "it was destroyed";
 const MAX_UNSENT: usize = 64 << 20;
 /// Likewise for a guest that never answers the requests that were closed.
 const MAX_OPEN: usize = 8192;
-const _: () = assert!(MAX_FRAME_TO_HOST + 1024 < Request::WINDOW as usize / 2);
+const _: () = assert!(MAX_CHUNK + 1024 < Request::WINDOW as usize / 2);
 
 pub(crate) struct Session {
     pub(super) peer: Arc<dyn Peer>,
@@ -249,8 +251,8 @@ impl Session {
                     }
                     file.write_all(&bytes).context("write a sandbox's files")?;
                 }
-                // One reply earns no credit. After more, some may still be on its way.
-                Answer::Done if replies <= 1 => return Ok(()),
+                // One chunk earns no credit. After more, some may still be on its way.
+                Answer::Done if replies <= 1 && length <= MAX_CHUNK as u64 => return Ok(()),
                 Answer::Done => return self.call(Request::Freeze).map(drop),
                 _ => return Err(self.out_of_turn()),
             }

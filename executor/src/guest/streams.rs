@@ -15,6 +15,7 @@ use crate::{Cancel, Error};
 
 /// The agent may send one reply and an exit beyond its credit.
 const OVERDRAFT: u32 = MAX_CHUNK as u32 + 2 * Reply::OVERHEAD;
+const TOO_MUCH: &str = "the guest sent more than it was asked for";
 pub(super) const OUT_OF_TURN: &str = "a reply out of turn";
 
 /// A reply that is not a failure, or a notice from the watchdog.
@@ -109,9 +110,13 @@ impl Streams {
         let is_due = |it: &&mut Stream| !it.has_ended && self.outbox.has_written(it.position);
         let stream = self.open.get_mut(&tag).filter(is_due);
         let stream = stream.ok_or_else(|| format!("the guest sent {OUT_OF_TURN}"))?;
+        if matches!(reply, Reply::Progress { stdout, stderr, .. } if stdout.len() + stderr.len() > MAX_CHUNK)
+        {
+            return Err(TOO_MUCH.into());
+        }
         let cost = reply.cost();
         let left = stream.credit.checked_sub(cost.unwrap_or(0));
-        stream.credit = left.ok_or("the guest sent more than it was asked for")?;
+        stream.credit = left.ok_or(TOO_MUCH)?;
         stream.has_ended = cost.is_none();
         let is_exit = matches!(reply, Reply::Exit(_));
         stream.watchdog.take_if(|it| stream.has_ended || (is_exit && !it.kills_vm()));

@@ -14,7 +14,11 @@ use super::streams::Answer;
 use crate::event::Event;
 use crate::{Error, lock};
 
-/// Takes the guest's connections to the gateway.
+/// A reply costs the guest as much as kilobytes do, so a stream asks for one only after this many
+/// bytes. It first waits for the reply before, which bounds what the host and the agent hold.
+const CONFIRM_EVERY: usize = 128 << 10;
+
+/// Takes the guest's connections and lookups.
 ///
 /// It keeps two requests open. So the one that replaces a used one can wait for the next write, and
 /// need not wake the guest by itself.
@@ -24,9 +28,29 @@ pub(crate) struct Tunnel {
     stream: Pending,
     receiving: Mutex<Receiving>,
     sending: Mutex<Sending>,
-    /// Whether it is one short call of a host function, whose answer leaves together with the close.
-    is_call: bool,
+    kind: Kind,
     aborted: Event,
+}
+
+/// What a program in the guest wants.
+pub(crate) enum Incoming {
+    /// It has sent something to the gateway.
+    Request(Tunnel),
+    /// It waits to be connected to this `HOST:PORT`, and is refused unless the tunnel is admitted.
+    Connection(Vec<u8>, Tunnel),
+    /// It waits for this name's address.
+    Lookup(Vec<u8>, Lookup),
+}
+
+/// Fails when it is dropped, unless it has been admitted.
+pub(crate) struct Lookup(Pending);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    FromGuest,
+    /// One short call of a host function, whose answer leaves together with the close.
+    Call,
+    ToGuest,
 }
 
 #[derive(Default)]
@@ -39,8 +63,9 @@ struct Receiving {
 #[derive(Default)]
 struct Sending {
     unsent: Vec<u8>,
-    /// One chunk is under way while the next is fetched.
+    /// The last chunk that the guest will confirm, and how much has been sent since.
     last: Option<Pending>,
+    unconfirmed: usize,
 }
 
 impl Acceptor {
@@ -49,18 +74,32 @@ impl Acceptor {
         (0..2).map(|_| session.queue_request(Request::Accept)).collect::<Result<_, _>>().map(Self)
     }
 
-    /// Waits until a program has connected and sent something.
-    pub(crate) fn accept(&mut self) -> Result<Tunnel, Error> {
+    /// Waits until a program wants something.
+    pub(crate) fn accept(&mut self) -> Result<Incoming, Error> {
         let stream = self.0.pop_front().expect("two requests are open");
-        let (channel, bytes) = match stream.next()? {
-            Answer::Data(channel @ (Channel::Bytes | Channel::Call), bytes) => (channel, bytes),
-            _ => return Err(stream.session.out_of_turn()),
+        let Answer::Data(channel, bytes) = stream.next()? else {
+            return Err(stream.session.out_of_turn());
         };
         self.0.push_back(stream.session.queue_request(Request::Accept)?);
         if !self.0[0].is_sent() {
             stream.session.flush();
         }
-        Tunnel::new(stream, Some(bytes), channel == Channel::Call)
+        Ok(match channel {
+            Channel::Bytes => Incoming::Request(Tunnel::new(stream, Some(bytes), Kind::FromGuest)?),
+            Channel::Call => Incoming::Request(Tunnel::new(stream, Some(bytes), Kind::Call)?),
+            Channel::Destination => {
+                Incoming::Connection(bytes, Tunnel::new(stream, None, Kind::FromGuest)?)
+            }
+            Channel::Lookup => Incoming::Lookup(bytes, Lookup(stream)),
+            _ => return Err(stream.session.out_of_turn()),
+        })
+    }
+}
+
+impl Lookup {
+    pub(crate) fn admit(self) {
+        // It leaves with the close.
+        self.0.session.queue(Request::Admit(self.0.tag()));
     }
 }
 
@@ -68,14 +107,19 @@ impl Tunnel {
     pub(crate) fn connect(session: &Arc<Session>, port: u16) -> Result<Self, Error> {
         let stream = session.request(Request::Connect(port))?;
         match stream.next()? {
-            Answer::Connected => Self::new(stream, None, false),
+            Answer::Connected => Self::new(stream, None, Kind::ToGuest),
             _ => Err(session.out_of_turn()),
         }
     }
 
-    fn new(stream: Pending, first_bytes: Option<Vec<u8>>, is_call: bool) -> Result<Self, Error> {
+    fn new(stream: Pending, first_bytes: Option<Vec<u8>>, kind: Kind) -> Result<Self, Error> {
         let receiving = Mutex::new(Receiving { first_bytes, has_ended: false });
-        Ok(Self { stream, receiving, sending: Mutex::default(), is_call, aborted: Event::new()? })
+        Ok(Self { stream, receiving, sending: Mutex::default(), kind, aborted: Event::new()? })
+    }
+
+    /// Lets the program's `connect` succeed.
+    pub(crate) fn admit(&self) {
+        let _ = self.stream.session.send(Request::Admit(self.stream.tag()));
     }
 
     /// What `receive` would wait for.
@@ -117,22 +161,30 @@ impl Connection for Tunnel {
     }
 
     fn send(&self, bytes: &[u8]) -> io::Result<()> {
-        let Sending { unsent, last } = &mut *lock(&self.sending);
-        if self.is_call && unsent.len() + bytes.len() <= MAX_CHUNK {
+        let Sending { unsent, last, unconfirmed } = &mut *lock(&self.sending);
+        if self.kind == Kind::Call && unsent.len() + bytes.len() <= MAX_CHUNK {
             unsent.extend(bytes);
             return Ok(());
         }
         for chunk in mem::take(unsent).chunks(MAX_CHUNK).chain(bytes.chunks(MAX_CHUNK)) {
+            let (session, request) =
+                (&self.stream.session, Request::Send(self.stream.tag(), chunk));
+            // With what the frame adds, so that tiny chunks are bounded too.
+            *unconfirmed += chunk.len() + 16;
+            if *unconfirmed < CONFIRM_EVERY && last.as_ref().is_some_and(|it| !it.is_ready()) {
+                self.wait(None)?;
+                session.send(request).map_err(io::Error::other)?;
+                continue;
+            }
             self.wait(last.as_ref())?;
             last.take().map(Pending::answer).transpose().map_err(io::Error::other)?;
-            let request = Request::Send(self.stream.tag(), chunk);
-            *last = Some(self.stream.session.request(request).map_err(io::Error::other)?);
+            (*last, *unconfirmed) = (Some(session.request(request).map_err(io::Error::other)?), 0);
         }
         Ok(())
     }
 
     fn end_sending(&self) {
-        if self.is_call {
+        if self.kind == Kind::Call {
             self.queue_unsent();
         }
         let _ = self.stream.session.send(Request::EndSending(self.stream.tag()));
@@ -146,6 +198,12 @@ impl Connection for Tunnel {
 impl Drop for Tunnel {
     fn drop(&mut self) {
         self.queue_unsent();
-        let _ = self.stream.session.send(Request::Close(self.stream.tag()));
+        let (tag, is_cut) =
+            (self.stream.tag(), self.kind == Kind::FromGuest && self.aborted.is_set());
+        let _ = self.stream.session.send(if is_cut {
+            Request::Reset(tag)
+        } else {
+            Request::Close(tag)
+        });
     }
 }

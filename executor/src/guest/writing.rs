@@ -92,13 +92,18 @@ impl Writer<'_> {
         mut content: impl Read,
     ) -> Result<(), Error> {
         self.put(path, Entry { mode, ..Entry::file(&[], 0) })?;
-        let mut buffer = vec![0; MAX_CHUNK];
+        let mut chunk = Vec::with_capacity(MAX_CHUNK);
         loop {
-            match content.read(&mut buffer) {
-                Ok(0) => return Ok(()),
-                Ok(count) => self.queue(Request::PutData(&buffer[..count]), count)?,
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(cause) => return Err(Error::host_file("read the content of", path, cause)),
+            chunk.clear();
+            // Only a whole chunk lets the guest's kernel take its memory in one piece.
+            let read = content.by_ref().take(MAX_CHUNK as u64).read_to_end(&mut chunk);
+            let count =
+                read.map_err(|cause| Error::host_file("read the content of", path, cause))?;
+            if count > 0 {
+                self.queue(Request::PutData(&chunk), count)?;
+            }
+            if count < MAX_CHUNK {
+                return Ok(());
             }
         }
     }

@@ -72,7 +72,6 @@ impl StepVm<'_> {
         session.queue(set_time());
         session.queue(Request::OpenSandbox { keeps_runner: false });
         if let Some(gateway) = gateway {
-            grants::listen(&session);
             grants::serve(&session, gateway)?;
         }
 

@@ -1,6 +1,5 @@
 //! Which grants a job gets, and the threads that bring its guest's connections to their gateway.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::thread;
 use std::time::Duration;
@@ -12,7 +11,7 @@ use oncevm_protocol::Request;
 use crate::admission::shares::Shares;
 use crate::admission::tenants::Tenants;
 use crate::error::{Context, Error};
-use crate::guest::{Acceptor, Session};
+use crate::guest::{Acceptor, Incoming, Session};
 use crate::{Job, lock};
 
 /// How often a connection that waits for its tenant's share asks again.
@@ -49,12 +48,12 @@ impl Grants {
     }
 
     /// Applies these definitions, and the tenants' present quotas, to running VMs too.
-    pub(crate) fn redefine(&self, grants: BTreeMap<String, Grant>) {
+    pub(crate) fn redefine(&self, Broker { grants, proxy, .. }: Broker) {
         let (gateways, mut broker) = (lock(&self.gateways), lock(&self.broker));
         let (network, recorder) = (broker.network.clone(), broker.recorder.clone());
-        *broker = Arc::new(Broker { grants, network, recorder });
+        *broker = Arc::new(Broker { grants, network, proxy, recorder });
         for gateway in gateways.iter().filter_map(Weak::upgrade) {
-            gateway.redefine(|tenant, name| self.allowed(&broker, tenant, name));
+            gateway.redefine(&broker, |tenant, name| self.tenants.may_have_grant(tenant, name));
         }
         self.connections.set_tenants(self.tenants.count());
     }
@@ -121,7 +120,7 @@ impl Grants {
             let (mut gateways, broker) = (lock(&self.gateways), lock(&self.broker));
             let gateway = broker.gateway(holder, grants);
             // The tenant may have lost one since the job was admitted.
-            gateway.redefine(|tenant, name| self.allowed(&broker, tenant, name));
+            gateway.redefine(&broker, |tenant, name| self.tenants.may_have_grant(tenant, name));
             gateways.retain(|it| it.strong_count() > 0);
             gateways.push(Arc::downgrade(&gateway));
             Access(Endpoint {
@@ -145,13 +144,23 @@ impl Drop for Access {
     }
 }
 
-/// Makes the gateway reachable, with the session's next flush. A copy of a sandbox has inherited that.
-pub(crate) fn listen(session: &Session) {
-    session.queue(Request::Listen(PORT));
+impl Endpoint {
+    /// Gives up all grants but these.
+    pub(crate) fn keep_only(&self, names: &[String], session: &Session) {
+        self.gateway.keep_only(names);
+        self.listen(session);
+        session.flush();
+    }
+
+    /// Tells the guest what it has, with the session's next flush.
+    fn listen(&self, session: &Session) {
+        session.queue(Request::Listen { port: PORT, egress: self.gateway.egress() });
+    }
 }
 
 /// Serves the guest's connections from the session's next flush to its end. It must have a thread.
 pub(crate) fn serve(session: &Arc<Session>, endpoint: Endpoint) -> Result<(), Error> {
+    endpoint.listen(session);
     let Endpoint { gateway, connections, tenant } = endpoint;
     let spawner = || thread::Builder::new().name("oncevm-gateway".into());
     // If the session has ended, whoever uses it next finds out why.
@@ -161,7 +170,7 @@ pub(crate) fn serve(session: &Arc<Session>, endpoint: Endpoint) -> Result<(), Er
     };
     let accept = move || {
         let (mut open, (done, finished)) = (0, mpsc::channel());
-        while let Ok(tunnel) = acceptor.accept() {
+        while let Ok(incoming) = acceptor.accept() {
             // A VM's only connection takes no share, so that every VM can make progress.
             let mut share = None;
             open -= finished.try_iter().count();
@@ -175,7 +184,7 @@ pub(crate) fn serve(session: &Arc<Session>, endpoint: Endpoint) -> Result<(), Er
             // Without a thread, the connection is dropped.
             let _ = spawner().spawn(move || {
                 let _held = (share, guard);
-                gateway.serve(&{ tunnel });
+                handle(&gateway, incoming);
             });
             open = open + 1 - finished.try_iter().count();
             if open == MAX_CONNECTIONS {
@@ -184,6 +193,17 @@ pub(crate) fn serve(session: &Arc<Session>, endpoint: Endpoint) -> Result<(), Er
         }
     };
     spawner().spawn(accept).map(drop).context("start a thread")
+}
+
+fn handle(gateway: &Arc<Gateway>, incoming: Incoming) {
+    match incoming {
+        Incoming::Request(tunnel) => gateway.serve(&tunnel),
+        Incoming::Connection(target, tunnel) => {
+            gateway.connect(&target, &tunnel, || tunnel.admit())
+        }
+        Incoming::Lookup(name, lookup) if gateway.look_up(&name) => lookup.admit(),
+        Incoming::Lookup(..) => {}
+    }
 }
 
 /// Says when a connection is over, even after a panic.

@@ -42,7 +42,6 @@ pub(crate) fn execute(
     runner.allow(timeout, "the guest did not take the job's files in time");
     instance.queue_seed(&session)?;
     if let Some(gateway) = gateway {
-        grants::listen(&session);
         grants::serve(&session, gateway)?;
     }
     if let Some(user) = &job.user {

@@ -7,6 +7,7 @@ mod checkpoint;
 mod commands;
 mod files;
 mod lifetime;
+mod live_grants;
 mod port;
 pub(crate) mod process_output;
 mod processes;
@@ -31,6 +32,7 @@ pub use self::checkpoint::Checkpoint;
 use self::checkpoint::Saved;
 pub use self::files::FileInfo;
 use self::lifetime::Lifetime;
+use self::live_grants::LiveGrants;
 pub use self::port::Port;
 pub use self::process_output::{OutputOffset, ProcessOutput};
 pub use self::processes::Process;
@@ -80,8 +82,8 @@ pub struct Sandbox {
     checkpoint: Option<Arc<Saved>>,
     baseline: Mutex<Baseline>,
     settings: Arc<SharedSettings>,
+    grants: LiveGrants,
     id: String,
-    grants: Vec<String>,
     warnings: Vec<String>,
     has_lost_processes: bool,
     /// If it was resumed, what its last pause saved. That stays until the next, for a crash.
@@ -220,9 +222,6 @@ impl Sandbox {
             instance.queue_seed(session)?;
             session.queue(set_time());
             session.queue(Request::OpenSandbox { keeps_runner });
-            if !job.grants.is_empty() {
-                grants::listen(session);
-            }
             Ok(())
         })?;
         let _active = sandbox.activity.begin()?;
@@ -262,7 +261,11 @@ impl Sandbox {
             Session::new(instance.clone(), first_number).start_thread((memory, access))?;
         session.hold_until_end(shares);
         queue_first(&instance, &session)?;
-        gateway.map(|gateway| grants::serve(&session, gateway)).transpose()?;
+        match gateway.clone() {
+            Some(gateway) => grants::serve(&session, gateway)?,
+            // The sandbox that was saved may have had some.
+            None => session.queue(Request::StopListening),
+        }
         session.flush();
         // A copy inherits its lifetime, and the ceiling may have been lowered since.
         let ceiling = Duration::from_millis(shared.admission.tenants.ceilings(tenant).lifetime_ms);
@@ -276,8 +279,8 @@ impl Sandbox {
             checkpoint: None,
             baseline: Mutex::default(),
             settings: settings.clone(),
+            grants: LiveGrants::new(start.grants, gateway),
             id,
-            grants: start.grants.into(),
             warnings: settings.warnings.clone(),
             has_lost_processes: false,
             stored: Mutex::default(),
@@ -317,11 +320,6 @@ impl Sandbox {
     /// has lost since it was saved.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
-    }
-
-    /// The names of its grants, which all its programs share.
-    pub fn grants(&self) -> &[String] {
-        &self.grants
     }
 
     /// Its labels.

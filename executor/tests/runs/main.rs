@@ -22,6 +22,7 @@ mod javascript;
 mod late_output;
 mod limits;
 mod machine;
+mod network;
 mod notebook;
 mod ordinary;
 mod packages;

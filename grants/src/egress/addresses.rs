@@ -46,3 +46,13 @@ pub(super) fn is_public(address: IpAddr) -> bool {
         LazyLock::new(|| CLOSED_NETWORKS.map(|(network, _)| network.parse().ok()));
     CLOSED.iter().all(|network| network.is_some_and(|network| !network.contains(&address)))
 }
+
+/// Whether a name that the host does not resolve could be a public one. Resolvers read a name that
+/// ends in a number as an address, and complete one without a dot with their own domain.
+pub(crate) fn is_public_name(name: &str) -> bool {
+    const LOCAL: [&str; 8] =
+        ["arpa", "corp", "home", "internal", "lan", "local", "localdomain", "localhost"];
+    name.rsplit_once('.').is_some_and(|(_, last)| {
+        last.starts_with(|c: char| c.is_ascii_alphabetic()) && !LOCAL.contains(&last)
+    })
+}

@@ -2,11 +2,12 @@
 
 mod addresses;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
 pub use self::addresses::CLOSED_NETWORKS;
+pub(crate) use self::addresses::is_public_name;
 use self::addresses::{canonical, is_public};
 use crate::GrantError;
 use crate::http::Authority;
@@ -65,25 +66,37 @@ impl Egress {
         Ok(self)
     }
 
-    /// How specific the best matching rule is, or `None` if no rule matches.
-    pub(crate) fn specificity(&self, server: &Authority) -> Option<usize> {
+    /// How specific the best matching rule is, or `None` if no rule matches. A lookup has no port.
+    pub(crate) fn specificity(&self, host: &str, port: Option<u16>) -> Option<usize> {
         let specificity = |rule: &Rule| match &rule.host {
             Hosts::Any => Some(0),
-            Hosts::Subdomains(suffix) => (server.address().is_none()
-                && server.host.ends_with(suffix))
-            .then_some(suffix.len()),
-            Hosts::Exact(host) => (*host == server.host).then_some(usize::MAX),
+            Hosts::Subdomains(suffix) => {
+                (host.parse::<IpAddr>().is_err() && host.ends_with(suffix)).then_some(suffix.len())
+            }
+            Hosts::Exact(listed) => (listed == host).then_some(usize::MAX),
         };
-        self.rules.iter().filter(|rule| rule.has_port(server.port)).filter_map(specificity).max()
+        self.rules.iter().filter(|rule| rule.has_port(port)).filter_map(specificity).max()
     }
 
     /// Whether the rules allow this address. The addresses in `closed` count as private.
-    pub(crate) fn allows(&self, address: IpAddr, port: u16, closed: &[IpAddr]) -> bool {
+    pub(crate) fn allows(&self, address: IpAddr, port: Option<u16>, closed: &[IpAddr]) -> bool {
         let address = canonical(address);
         let itself = Hosts::Exact(address.to_string());
         (is_public(address) && !closed.contains(&address))
             || self.private.iter().any(|network| network.contains(&address))
             || self.rules.iter().any(|rule| rule.host == itself && rule.has_port(port))
+    }
+
+    /// The servers on the host's loopback that are listed by their addresses. Port 0 is every port.
+    pub(crate) fn on_loopback(&self) -> impl Iterator<Item = SocketAddr> {
+        let listed = self.rules.iter().filter_map(|rule| match &rule.host {
+            Hosts::Exact(host) => Some((host.parse().ok().filter(IpAddr::is_loopback)?, rule)),
+            _ => None,
+        });
+        listed.flat_map(|(address, rule)| {
+            let ports = rule.ports.as_deref().unwrap_or(&[0]);
+            ports.iter().map(move |port| SocketAddr::new(address, *port))
+        })
     }
 }
 
@@ -105,7 +118,7 @@ impl Rule {
         Some(Self { host, ports })
     }
 
-    fn has_port(&self, port: u16) -> bool {
-        self.ports.as_ref().is_none_or(|ports| ports.contains(&port))
+    fn has_port(&self, port: Option<u16>) -> bool {
+        self.ports.as_ref().zip(port).is_none_or(|(ports, port)| ports.contains(&port))
     }
 }

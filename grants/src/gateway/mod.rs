@@ -1,16 +1,18 @@
 //! The per-VM state of the gateway.
 
-mod account;
+pub(crate) mod account;
 pub(crate) mod ticket;
 
 use std::collections::{BTreeMap, HashMap};
-use std::net::{Shutdown, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use self::account::{Account, Usage};
-use crate::{Broker, Grant, Holder};
+use crate::grant::Kind;
+use crate::network::Dialer;
+use crate::{Broker, Holder, Stage, Use};
 
 type Accounts = Arc<BTreeMap<String, Account>>;
 
@@ -34,8 +36,9 @@ pub struct Gateway {
 pub(crate) struct State {
     pub(crate) is_closed: bool,
     pub(crate) calls: usize,
-    /// The uses that have not ended, by number, each with its socket once it has one.
-    open: HashMap<u64, Option<TcpStream>>,
+    /// The uses that have not ended, by number, each with its grant's usage and its socket once it
+    /// has one.
+    open: HashMap<u64, Option<(Arc<Usage>, TcpStream)>>,
 }
 
 impl Gateway {
@@ -43,25 +46,73 @@ impl Gateway {
     pub fn close(&self) {
         self.update(|state| {
             state.is_closed = true;
-            for socket in state.open.values().flatten() {
+            for (_, socket) in state.open.values().flatten() {
                 let _ = socket.shutdown(Shutdown::Both);
             }
         });
         self.wait_for(Duration::from_secs(1), |state| state.open.is_empty().then_some(()));
     }
 
-    /// Defines its grants anew, for the uses that begin from now on. `define` gets the tenant and a
-    /// grant's name. If it gives `None`, that grant's open connections carry no more bytes.
-    pub fn redefine<'a>(&self, define: impl Fn(&str, &str) -> Option<&'a Grant>) {
+    /// Takes its grants from `broker` anew, for the uses that begin from now on. `may_have` gets the
+    /// tenant and a grant's name. The connections of a grant that it loses are cut.
+    pub fn redefine(&self, broker: &Broker, may_have: impl Fn(&str, &str) -> bool) {
+        let dialer = Dialer { network: broker.network.clone(), proxy: broker.proxy.clone() };
         let account = |(name, usage): (&String, &Arc<Usage>)| {
-            let grant = define(&self.holder.tenant, name).cloned();
+            let is_kept = !usage.is_withdrawn.load(SeqCst) && may_have(&self.holder.tenant, name);
+            let grant = broker.grants.get(name).filter(|_| is_kept).cloned();
             usage.is_revoked.store(grant.is_none(), SeqCst);
-            Some((
-                name.clone(),
-                Account { name: name.clone(), grant: grant?, usage: usage.clone() },
-            ))
+            let (dialer, usage) = (dialer.clone(), usage.clone());
+            Some((name.clone(), Account { name: name.clone(), grant: grant?, dialer, usage }))
         };
-        *lock(&self.accounts) = Arc::new(self.usage.iter().filter_map(account).collect());
+        let mut accounts = lock(&self.accounts);
+        *accounts = Arc::new(self.usage.iter().filter_map(account).collect());
+        self.cut_revoked();
+    }
+
+    /// Gives up for good all grants but these, and cuts their connections.
+    pub fn keep_only(&self, names: &[String]) {
+        let mut accounts = lock(&self.accounts);
+        let before = accounts.clone();
+        let mut withdrawn = Vec::new();
+        for (name, usage) in self.usage.iter().filter(|(name, _)| !names.contains(name)) {
+            usage.is_revoked.store(true, SeqCst);
+            if !usage.is_withdrawn.swap(true, SeqCst) {
+                withdrawn.push(name);
+            }
+        }
+        Arc::make_mut(&mut accounts).retain(|name, _| names.contains(name));
+        drop(accounts);
+        self.cut_revoked();
+        for name in withdrawn {
+            let _ = (self.broker.recorder)(&Use {
+                holder: &self.holder,
+                number: self.attempts.fetch_add(1, SeqCst) + 1,
+                kind: before.get(name).map_or("unknown", |account| account.grant.kind()),
+                grant: Some(name),
+                target: name,
+                stage: Stage::Withdrawn,
+            });
+        }
+    }
+
+    /// `None` without egress. Otherwise the servers on the host's loopback that it lists, in which
+    /// port 0 is every port.
+    pub fn egress(&self) -> Option<Vec<SocketAddr>> {
+        let mut found = None;
+        for account in lock(&self.accounts).values() {
+            if let Kind::Egress(rules) = &account.grant.kind {
+                found.get_or_insert_with(Vec::new).extend(rules.on_loopback());
+            }
+        }
+        found
+    }
+
+    fn cut_revoked(&self) {
+        for (usage, socket) in lock(&self.state).open.values().flatten() {
+            if usage.is_revoked.load(SeqCst) {
+                let _ = socket.shutdown(Shutdown::Both);
+            }
+        }
     }
 
     pub(crate) fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
@@ -100,7 +151,7 @@ impl Broker {
             state: Default::default(),
             changed: Default::default(),
         });
-        gateway.redefine(|_, name| self.grants.get(name));
+        gateway.redefine(self, |_, _| true);
         gateway
     }
 }

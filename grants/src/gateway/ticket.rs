@@ -9,10 +9,13 @@ use std::time::Instant;
 use super::account::Account;
 use super::{Accounts, Gateway, MAX_REFUSALS, lock};
 use crate::http::{Failure, Url};
-use crate::network::{self, Stream};
+use crate::network::{self, Destination, Stream};
 use crate::{Grant, Stage, Use};
 
 const MAX_TARGET_CHARS: usize = 300;
+
+/// The kind of use that only looks a name up.
+pub(crate) const LOOKUP: &str = "lookup";
 
 /// A request that has not been allowed or refused yet.
 pub(crate) struct Attempt<'a> {
@@ -77,7 +80,7 @@ impl Attempt<'_> {
         work: impl FnOnce(&Ticket, T) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let Self { gateway, number, .. } = *self;
-        let checked = account.spend_use().and_then(|()| check());
+        let checked = account.spend_use(self.kind == LOOKUP).and_then(|()| check());
         let checked = checked.map_err(|failure| self.refuse(Some(account), failure))?;
         gateway.update(|state| state.open.insert(number, None));
         let outcome = self.run_recorded(account, |ticket| work(ticket, checked));
@@ -126,10 +129,8 @@ impl Ticket<'_> {
     }
 
     fn charge(&self, own: &AtomicU64, bytes: u64) -> io::Result<()> {
-        let Account { usage, grant, name } = self.account;
-        if usage.is_revoked.load(SeqCst) {
-            return Err(io::Error::other(format!("the grant {name} has been taken away")));
-        }
+        let Account { usage, grant, .. } = self.account;
+        self.account.check_not_revoked()?;
         if bytes > 0 && usage.bytes.fetch_add(bytes, SeqCst).saturating_add(bytes) > grant.max_bytes
         {
             return Err(self.account.out_of_bytes());
@@ -138,20 +139,24 @@ impl Ticket<'_> {
         Ok(())
     }
 
-    /// Connects, and registers the socket so that closing the gateway shuts it down.
-    pub(crate) fn connect(&self, addresses: &[SocketAddr]) -> io::Result<TcpStream> {
-        let (socket, address) = network::connect(&*self.gateway.broker.network, addresses)?;
-        self.address.get_or_init(|| address);
+    /// Connects, and registers the socket so that closing the gateway or revoking the grant shuts it
+    /// down.
+    pub(crate) fn connect(&self, destination: &Destination) -> io::Result<TcpStream> {
+        let (socket, address) = self.account.dialer.connect(destination)?;
+        if let Some(address) = address {
+            self.address.get_or_init(|| address);
+        }
         let copy = socket.try_clone()?;
         self.gateway.update(|state| {
-            state.open.insert(self.number, Some(copy));
+            state.open.insert(self.number, Some((self.account.usage.clone(), copy)));
+            self.account.check_not_revoked()?;
             if state.is_closed { Err(io::Error::other("the VM has ended")) } else { Ok(socket) }
         })
     }
 
     pub(crate) fn disconnect(&self) {
         self.gateway.update(|state| {
-            if let Some(Some(socket)) = state.open.get(&self.number) {
+            if let Some(Some((_, socket))) = state.open.get(&self.number) {
                 let _ = socket.shutdown(Shutdown::Both);
             }
         });
@@ -161,9 +166,9 @@ impl Ticket<'_> {
     pub(crate) fn open(
         &self,
         url: &Url,
-        addresses: &[SocketAddr],
+        destination: &Destination,
     ) -> io::Result<Box<dyn Stream + '_>> {
-        let (socket, timeout) = (self.connect(addresses)?, Some(self.account.grant.timeout));
+        let (socket, timeout) = (self.connect(destination)?, Some(self.account.grant.timeout));
         socket.set_read_timeout(timeout).and(socket.set_write_timeout(timeout))?;
         match url.is_https {
             true => network::start_tls(self.metered(socket), &url.authority),

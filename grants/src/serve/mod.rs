@@ -30,7 +30,7 @@ pub const LIMITS: [(&str, u64); 6] = [
 impl Gateway {
     /// Answers the one request on a connection. The caller then closes it.
     pub fn serve(self: &Arc<Self>, connection: &dyn Connection) {
-        if self.refusals.load(Ordering::SeqCst) >= MAX_REFUSALS {
+        if !self.answers() {
             return;
         }
         let mut client = Client::new(connection);
@@ -39,6 +39,24 @@ impl Gateway {
         {
             let _ = client.write_all(&failure.response());
         }
+    }
+
+    /// Joins `connection` to the `HOST:PORT` in `target`, if egress allows that, and calls
+    /// `on_connected` before any byte passes. The caller then closes it.
+    pub fn connect(&self, target: &[u8], connection: &dyn Connection, on_connected: impl FnOnce()) {
+        if self.answers() {
+            // The reason is in the record. The program learns only that it could not connect.
+            let _ = egress::connect(self, target, &mut Client::new(connection), on_connected);
+        }
+    }
+
+    /// Whether egress allows this name, and it has an address that may be reached.
+    pub fn look_up(&self, name: &[u8]) -> bool {
+        self.answers() && egress::look_up(self, name).is_ok()
+    }
+
+    fn answers(&self) -> bool {
+        self.refusals.load(Ordering::SeqCst) < MAX_REFUSALS
     }
 
     fn route(self: &Arc<Self>, client: &mut Client) -> Result<(), Failure> {

@@ -8,7 +8,7 @@ use crate::gateway::Gateway;
 use crate::gateway::ticket::Ticket;
 use crate::grant::Kind;
 use crate::http::{self, Body, Failure, Request, Response, Url};
-use crate::network::{self, Stream};
+use crate::network::Stream;
 use crate::routes::upstream_url;
 use crate::secret::Redactor;
 
@@ -111,8 +111,7 @@ impl Upstream {
         }
         let base = if path.is_empty() { &self.url.path } else { self.base_path() };
         let url = Url { path: format!("{base}{path}"), ..self.url.clone() };
-        let addresses = network::resolve(&*ticket.gateway.broker.network, &url.authority)?;
-        let socket = ticket.open(&url, &addresses)?;
+        let socket = ticket.open(&url, &ticket.account.dialer.locate(&url.authority)?)?;
         let (response, body) = http::send_request(socket, &url, request, body)?;
         ticket.status.get_or_init(|| response.status);
         let is_encoded = |coding: &[u8]| !coding.eq_ignore_ascii_case(b"identity");

@@ -124,3 +124,57 @@ fn the_end_of_the_vm_ends_its_connections() {
         vm.gateway.close();
     });
 }
+
+#[test]
+fn a_lookup_is_recorded_and_leaves_the_host_only_for_a_name_that_is_listed() {
+    let vm = Vm::with(to(&["a.test:22", "*.below.test", "is-10.0.0.1.test"]), None);
+    assert!(vm.gateway.look_up(b"A.test."));
+    assert_eq!(vm.events(), ["resolve a.test", "allowed lookup a.test", "ended"]);
+    for name in ["b.test", "below.test", "x.a.test"] {
+        assert!(!vm.gateway.look_up(name.as_bytes()));
+        assert_eq!(vm.events(), [format!("refused lookup {name}")]);
+    }
+    let long = "a".repeat(250) + ".below.test";
+    for name in [&b""[..], b"a.test:22", b"\xff.below.test", b"a\n.below.test", long.as_bytes()] {
+        assert!(!vm.gateway.look_up(name));
+        assert_eq!(vm.events(), ["refused lookup "]);
+    }
+    assert!(!vm.gateway.look_up(b"is-10.0.0.1.test"));
+    assert_eq!(vm.events(), ["resolve is-10.0.0.1.test", "refused lookup is-10.0.0.1.test"]);
+}
+
+#[test]
+fn lookups_are_capped_apart_from_connections() {
+    let mock = Mock::start(|_, stream| reply(stream, "200 OK", "page"));
+    let vm = Vm::with(to(&["*.test"]).max_uses(1), Some(&mock));
+    assert!(vm.gateway.look_up(b"a.test") && !vm.gateway.look_up(b"b.test"));
+    assert!(!vm.events().contains(&"resolve b.test".into()));
+    assert!(vm.connect("a.test:80", "\r\n").unwrap().ends_with("page"));
+    assert_eq!(vm.connect("a.test:80", "\r\n"), None);
+}
+
+#[test]
+fn a_direct_connection_is_checked_as_a_tunnel_is_and_succeeds_only_if_the_hosts_does() {
+    let mock = Mock::start(|_, stream| reply(stream, "200 OK", "page"));
+    let vm = Vm::with(to(&["*", "[::1]:22"]), Some(&mock));
+    for target in ["a.test:443", "1.1.1.1:80", "[::1]:22"] {
+        assert!(vm.connect(target, "\r\n").unwrap().starts_with("HTTP/1.1 200 OK"), "{target}");
+    }
+    vm.events();
+    let refused =
+        "a.test:22 a.test a.test:0 10.0.0.1:80 [::1]:80 198.19.0.1:80 is-127.0.0.1.test:80";
+    for target in refused.split(' ').map(str::as_bytes).chain([&b"\xff:80"[..], b"a\r\nb:80"]) {
+        assert_eq!(vm.connect(target, "\r\n"), None);
+        assert!(vm.events().last().unwrap().starts_with("refused egress"));
+    }
+    assert_eq!(mock.requests().len(), 3);
+    assert_eq!(Vm::with(to(&["*"]), None).connect("a.test:443", ""), None);
+}
+
+#[test]
+fn the_guest_is_told_only_of_the_loopback_addresses_that_are_listed() {
+    let vm = Vm::with(to(&["*", "127.0.0.1:81", "[::1]:*", "10.0.0.1:1", "localhost:2"]), None);
+    let expected = ["127.0.0.1:81", "[::1]:0"].map(|it| it.parse().unwrap());
+    assert_eq!(vm.gateway.egress().unwrap(), expected);
+    assert_eq!(Vm::with(Grant::function(|_| Ok(1.into())), None).gateway.egress(), None);
+}

@@ -3,6 +3,8 @@
 mod clients;
 mod egress;
 mod functions;
+mod narrowing;
+mod proxy;
 mod requests;
 mod support;
 mod upstreams;

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use oncevm_grants::{Broker, Connection, Gateway, Grant, Holder, Network, Stage, Use};
+use oncevm_grants::{Broker, Connection, Gateway, Grant, Holder, Network, Proxy, Stage, Use};
 pub(crate) use oncevm_test_support::mock::{Mock, reply};
 
 /// What was resolved, dialled and recorded, in order.
@@ -35,6 +35,7 @@ impl Network for FakeNetwork {
 /// A VM whose one grant is named `it`.
 pub(crate) struct Vm {
     pub(crate) gateway: Arc<Gateway>,
+    pub(crate) broker: Arc<Broker>,
     log: Log,
 }
 
@@ -44,18 +45,35 @@ impl Vm {
     }
 
     pub(crate) fn of(tenant: &str, grant: Grant, mock: Option<&Mock>, can_record: bool) -> Self {
+        Self::new(tenant, grant, mock, can_record, None)
+    }
+
+    /// The mock plays the proxy too.
+    pub(crate) fn behind(proxy: Proxy, grant: Grant, mock: &Mock) -> Self {
+        Self::new("acme", grant, Some(mock), true, Some(proxy))
+    }
+
+    fn new(
+        tenant: &str,
+        grant: Grant,
+        mock: Option<&Mock>,
+        can_record: bool,
+        proxy: Option<Proxy>,
+    ) -> Self {
         let (log, mut holder) = (Log::default(), Holder::default());
         (holder.tenant, holder.run) = (tenant.into(), Some("run-1".into()));
         let records = log.clone();
         let broker = Broker {
             grants: [("it".into(), grant.clone()), ("others".into(), grant)].into(),
             network: Arc::new(FakeNetwork(log.clone(), mock.map(|mock| mock.address))),
+            proxy: proxy.map(Arc::new),
             recorder: Arc::new(move |used| {
                 records.lock().unwrap().push(describe(used));
                 if can_record { Ok(()) } else { Err(io::ErrorKind::StorageFull.into()) }
             }),
         };
-        Self { gateway: Arc::new(broker).gateway(holder, &["it".into()]), log }
+        let broker = Arc::new(broker);
+        Self { gateway: broker.gateway(holder, &["it".into()]), broker, log }
     }
 
     pub(crate) fn send_in_pieces(&self, request: &str, size: usize) -> String {
@@ -67,6 +85,14 @@ impl Vm {
 
     pub(crate) fn send(&self, request: &str) -> String {
         self.send_in_pieces(request, 4096)
+    }
+
+    /// Connects as a program without a proxy does. `None` if that fails, and else what it receives.
+    pub(crate) fn connect(&self, target: impl AsRef<[u8]>, request: &str) -> Option<String> {
+        let unsent = Mutex::new([request.into()].into());
+        let (program, mut is_connected) = (Program { unsent, received: Mutex::default() }, false);
+        self.gateway.connect(target.as_ref(), &program, || is_connected = true);
+        is_connected.then(|| String::from_utf8(program.received.into_inner().unwrap()).unwrap())
     }
 
     /// `line` is a method and a target.
@@ -85,6 +111,7 @@ fn describe(Use { kind, target, stage, .. }: &Use) -> String {
         Stage::Refused { .. } => format!("refused {kind} {target}"),
         Stage::Ended { problem: None, .. } => "ended".into(),
         Stage::Ended { problem: Some(problem), .. } => format!("failed: {problem}"),
+        Stage::Withdrawn => format!("withdrawn {kind} {target}"),
         _ => format!("allowed {kind} {target}"),
     }
 }

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::{fs, io, mem};
 
-use oncevm_protocol::{Channel, Entry, Reply, Settings, Source, Tag, paths};
+use oncevm_protocol::{Entry, Reply, Settings, Source, Tag, paths};
 
 pub(crate) use self::baseline::Baseline;
 use self::baseline::NewFile;
@@ -198,28 +198,20 @@ impl Files {
         self.restart_series(false)
     }
 
-    /// Sends one chunk for each reader that has credit.
+    /// Sends one part for each reader that has credit.
     pub(crate) fn advance(&mut self, link: &mut Link, buffer: &mut [u8]) {
         self.readers.retain_mut(|(stream, reader)| {
             if !stream.has_credit() {
                 return true;
             }
-            let count = match reader.fill(&self.baseline, buffer) {
-                Ok(count) => count,
-                Err(error) => {
-                    link.fail(stream.tag, &error);
-                    return false;
-                }
-            };
-            if count > 0 {
-                stream.send(link, Reply::Data(Channel::Bytes, &buffer[..count]));
+            let has_more = reader.send(&self.baseline, stream, link, buffer);
+            match &has_more {
+                Ok(true) => events::run_again(),
+                Ok(false) if reader.is_complete() => stream.send(link, Reply::Done),
+                Ok(false) => stream.send(link, Reply::Incomplete),
+                Err(error) => link.fail(stream.tag, error),
             }
-            match count == buffer.len() {
-                true => events::run_again(),
-                false if reader.is_complete() => stream.send(link, Reply::Done),
-                false => stream.send(link, Reply::Incomplete),
-            }
-            count == buffer.len()
+            has_more.unwrap_or(false)
         });
     }
 

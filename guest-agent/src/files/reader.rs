@@ -11,13 +11,17 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use oncevm_protocol::{Change, Entry, Kind, Source, paths};
+use oncevm_protocol::{Change, Channel, Entry, Kind, MAX_CHUNK, Reply, Source, paths};
 
 use super::access;
 use super::baseline::{Baseline, Difference, Walk};
 use super::node::{Node, open_file, require_regular};
 use crate::accounts::Account;
 use crate::error::Context;
+use crate::link::{Link, Stream};
+
+const MIN_LARGE: u64 = MAX_CHUNK as u64;
+const UNTIL_END: u64 = u64::MAX;
 
 pub(super) struct Reader {
     entries: Entries,
@@ -26,6 +30,8 @@ pub(super) struct Reader {
     first_names: Option<BTreeMap<[u64; 2], PathBuf>>,
     /// What comes before the next entry.
     rest: Box<dyn Read>,
+    /// A large file that follows `rest`, and how much of it is left.
+    large: Option<(File, u64)>,
     /// How much more content may be sent.
     room: u64,
     /// How much of that a diff keeps for the workspace, once that is known.
@@ -76,12 +82,15 @@ impl Reader {
         if matches!(source, Source::File(_) | Source::Directory(_) | Source::Tree(_)) {
             rights.assume()?;
         }
-        let mut rest: Box<dyn Read> = Box::new(io::empty());
+        let (mut rest, mut large): (Box<dyn Read>, _) = (Box::new(io::empty()), None);
         let (entries, room) = match *source {
             Source::File(path) => {
                 let path = Path::new(OsStr::from_bytes(path));
-                rest =
-                    Box::new(open_regular(path).context(format_args!("read {}", path.display()))?);
+                match open_regular(path).context(format_args!("read {}", path.display()))? {
+                    // It is read to its end, wherever that is by then.
+                    (file, MIN_LARGE..) => large = Some((file, UNTIL_END)),
+                    (file, _) => rest = Box::new(file),
+                }
                 (Entries::Paths { left: Vec::new(), is_tree: false }, 0)
             }
             Source::Directory(path) | Source::Tree(path) => {
@@ -101,6 +110,7 @@ impl Reader {
             rights,
             first_names,
             rest,
+            large,
             room,
             reserved: None,
             is_complete,
@@ -117,12 +127,44 @@ impl Reader {
         self.is_complete.get()
     }
 
-    /// It leaves room in `buffer` only at the end.
-    pub(super) fn fill(&mut self, baseline: &Baseline, buffer: &mut [u8]) -> io::Result<usize> {
+    /// Sends the next part. Returns whether there is more.
+    pub(super) fn send(
+        &mut self,
+        baseline: &Baseline,
+        stream: &mut Stream,
+        link: &mut Link,
+        buffer: &mut [u8],
+    ) -> io::Result<bool> {
+        let count = self.fill(baseline, buffer)?;
+        if count > 0 {
+            stream.send(link, Reply::Data(Channel::Bytes, &buffer[..count]));
+        } else if let Some((file, left)) = self.large.take() {
+            let spliced = stream.splice(link, &file, left).map(|count| count as u64);
+            match (spliced, left) {
+                (Ok(1..), UNTIL_END) => self.large = Some((file, left)),
+                (Ok(count @ 1..), _) => {
+                    self.large = Some((file, left - count)).filter(|it| it.1 > 0)
+                }
+                // Reading shows whether it has ended, has failed, or only cannot be spliced.
+                (_, UNTIL_END) => self.rest = Box::new(file),
+                _ => self.rest = Box::new(self.exactly(file, left)),
+            }
+            return Ok(true);
+        }
+        Ok(count == buffer.len() || self.large.is_some())
+    }
+
+    fn exactly(&self, file: File, size: u64) -> impl Read + use<> {
+        file.chain(Padding(self.is_complete.clone())).take(size)
+    }
+
+    /// It leaves room in `buffer` only at the end, or before a large file.
+    fn fill(&mut self, baseline: &Baseline, buffer: &mut [u8]) -> io::Result<usize> {
         self.rights.assume()?;
         let mut filled = 0;
         while filled < buffer.len() {
             match self.rest.read(&mut buffer[filled..])? {
+                0 if self.large.is_some() => break,
                 0 => match self.next_entry(baseline) {
                     Some(Ok(next)) => self.rest = next,
                     Some(Err(_)) => self.is_complete.set(false),
@@ -188,7 +230,11 @@ impl Reader {
         let frame = io::Cursor::new(frame);
         let Some(file) = file else { return Ok(Box::new(frame)) };
         self.room -= size;
-        Ok(Box::new(frame.chain(file.chain(Padding(self.is_complete.clone())).take(size))))
+        if size >= MIN_LARGE {
+            self.large = Some((file, size));
+            return Ok(Box::new(frame));
+        }
+        Ok(Box::new(frame.chain(self.exactly(file, size))))
     }
 
     /// What comes before the workspace in a diff must not take the room that it needs.
@@ -224,9 +270,11 @@ fn children_reversed(directory: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-fn open_regular(path: &Path) -> io::Result<File> {
+/// Also returns its size.
+fn open_regular(path: &Path) -> io::Result<(File, u64)> {
     // Before it is opened too, since opening a FIFO or a device has effects.
     require_regular(&path.metadata()?)?;
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    require_regular(&file.metadata()?).map(|()| file)
+    let metadata = file.metadata()?;
+    require_regular(&metadata).map(|()| (file, metadata.len()))
 }

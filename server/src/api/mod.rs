@@ -71,7 +71,7 @@ fn sandbox_routes() -> Vec<Route> {
         Route::new(Method::GET, "/v1/sandboxes/{id}", sandboxes::describe)
             .doc("getSandbox", "Describe a sandbox"),
         Route::new(Method::PATCH, "/v1/sandboxes/{id}", sandboxes::update)
-            .doc("updateSandbox", "Change a sandbox's deadlines")
+            .doc("updateSandbox", "Change a sandbox's deadlines, or narrow its grants")
             .json_request::<sandboxes::UpdateRequest>(json!({"lifetime_ms": 600_000})),
         // Deleting an unresponsive sandbox is how a tenant ends the requests that wait for it.
         Route::new(Method::DELETE, "/v1/sandboxes/{id}", sandboxes::destroy)

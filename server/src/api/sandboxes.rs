@@ -53,6 +53,9 @@ pub(super) struct UpdateRequest {
     /// How long it lasts without a request, from now on.
     #[schemars(range(min = 1))]
     idle_ms: Option<u64>,
+    /// The grants that it keeps, of those that it has. It loses the others for good, and their
+    /// connections are cut.
+    grants: Option<Vec<String>>,
 }
 
 pub(super) async fn create(
@@ -120,7 +123,13 @@ pub(super) async fn update(
     let update = move |access: &SandboxAccess| {
         let [lifetime, idle] =
             [request.lifetime_ms, request.idle_ms].map(|it| it.map(Duration::from_millis));
-        access.sandbox().extend(lifetime, idle)?;
+        let sandbox = access.sandbox();
+        // A request with one bad field changes nothing.
+        let kept = request.grants.map(|names| sandbox.select_grants(names)).transpose()?;
+        sandbox.extend(lifetime, idle)?;
+        if let Some(kept) = kept {
+            sandbox.narrow_grants(kept)?;
+        }
         Ok(Description::of(&access.entry))
     };
     access.blocking(update).await

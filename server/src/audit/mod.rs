@@ -125,7 +125,11 @@ impl AuditLog {
     }
 
     pub(crate) fn grant_use(&self, used: &Use, details: &Value) -> io::Result<()> {
-        let event = if matches!(used.stage, Stage::Ended { .. }) { "use_end" } else { "use" };
+        let event = match used.stage {
+            Stage::Ended { .. } => "use_end",
+            Stage::Withdrawn => "grant_end",
+            _ => "use",
+        };
         let id = used.holder.run.as_ref().or(used.holder.sandbox.as_ref());
         let tenant = Some(&*used.holder.tenant).filter(|name| !name.is_empty());
         self.append(event, id, tenant, details.clone())

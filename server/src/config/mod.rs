@@ -2,6 +2,7 @@
 
 mod executor;
 mod grants;
+mod proxy;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt::Display;
@@ -41,6 +42,7 @@ pub struct Config {
     pub(crate) request_log: Option<RequestLogSection>,
     pub(crate) tenants: BTreeMap<Spanned<String>, Tenant>,
     grants: BTreeMap<Spanned<String>, grants::Definition>,
+    proxy: Option<Spanned<proxy::Definition>>,
     #[serde(skip)]
     source: Source,
 }
@@ -267,12 +269,17 @@ impl Config {
         }
     }
 
-    /// Adds the grants that `is_wanted` selects to `builder`, and reads their secrets.
+    /// Adds the grants that `is_wanted` selects to `builder`, with the proxy, and reads their secrets.
     pub fn define_grants(
         &self,
-        builder: Builder,
+        mut builder: Builder,
         is_wanted: impl Fn(&str) -> bool,
     ) -> Result<Builder> {
+        if let Some(section) = &self.proxy {
+            let proxy = section.get_ref().build(&self.source.path);
+            let context = || format!("{}: proxy", self.source.location(section.span()));
+            builder = builder.proxy(proxy.with_context(context)?);
+        }
         let mut wanted = self.grants.iter().filter(|(name, _)| is_wanted(name.get_ref()));
         wanted.try_fold(builder, |builder, (name, definition)| {
             let (span, name) = (name.span(), name.get_ref());

@@ -33,7 +33,9 @@ impl Otlp {
         let (span, problem) = match used.stage {
             Stage::Ended { problem, .. } => (lock(&self.spans.uses).remove(&key), problem),
             _ => {
-                let span = SpanBuilder::from_name(format!("grant {}", used.kind));
+                let is_end = matches!(used.stage, Stage::Withdrawn);
+                let name = if is_end { "withdrawn" } else { used.kind };
+                let span = SpanBuilder::from_name(format!("grant {name}"));
                 let span =
                     self.child_of(&key.0, &used.holder.tenant, span.with_kind(SpanKind::Client));
                 (Some(span), details["reason"].as_str())
