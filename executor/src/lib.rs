@@ -66,8 +66,8 @@ pub use result::displays::DisplayData;
 pub use result::output::{Chunk, Stream};
 pub use result::run::{Run, RunError, Status, Usage};
 pub use sandbox::{
-    Checkpoint, Edit, FileInfo, Lines, OutputOffset, Port, Process, ProcessOutput, Sandbox,
-    SandboxSpec,
+    Checkpoint, Edit, FileInfo, Lines, OutputOffset, PackageManager, Port, Process, ProcessOutput,
+    Sandbox, SandboxSpec,
 };
 pub use saved::SavedSandbox;
 pub use stats::{PoolStats, Stats};

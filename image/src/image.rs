@@ -33,7 +33,7 @@ pub(crate) struct ImageManifest {
     /// Images with the same key can share a disk.
     pub(crate) root_key: String,
     pub(crate) disk: Blob,
-    recipe: Recipe,
+    pub(crate) recipe: Recipe,
     /// Already part of `recipe`. It is kept for other recipes that come to share the disk.
     #[serde(default, skip_serializing_if = "Inherited::is_empty")]
     pub(crate) inherited: Inherited,

@@ -35,7 +35,7 @@ pub use host::tools::install_command;
 pub use image::Image;
 pub use kernel::missing_tools;
 pub use layers::{BaseImage, BuildDefinition, BuildHost, BuildSource, StepCommand, StepMount};
-pub use packages::Packages;
+pub use packages::{Packages, Runtime, Unpacked};
 pub use progress::{Progress, Silent};
 pub use recipe::{
     Container, DEFAULT_PATH, Grants, Language, Machine, Recipe, Reference, Root, Runner,

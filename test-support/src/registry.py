@@ -115,6 +115,8 @@ wheel(
 )
 for release in "1.0", "2.0":
     wheel("words", release, {"words.py": f"HELLO = 'hello {release}'"})
+wheel("moving", "1.0", {"moving/__init__.py": "", "moving/old.py": ""})
+wheel("moving", "2.0", {"moving/__init__.py": "", "moving/new.py": ""})
 wheel("legacy", "1.0", {"legacy.py": ""})
 OBSERVERS = {
     "stamped.py": "import time; AT = time.time()",

@@ -46,7 +46,7 @@ async def test_it_describes_its_tools_and_runs_code(mode):
     async with connect(mode=mode) as client:
         assert "no network" in client.instructions and "python-data" in client.instructions
         tools = (await client.list_tools()).tools
-        assert len(tools) == 7
+        assert len(tools) == 11
         for tool in tools:
             parts = tool.input_schema["properties"].values()
             assert tool.description and all(it["description"] for it in parts)
@@ -72,7 +72,7 @@ print('before'); display(Plot()); display(b'no picture', mime='image/png'); prin
 @synchronously
 async def test_a_sandbox_keeps_its_variables_and_a_copy_has_them():
     async with connect() as client:
-        [name] = await call(client, "start_sandbox")
+        [name] = await call(client, "start_sandbox", language="python")
         cell = functools.partial(call, client, "run_code", **PATIENT)
         blocks = await cell(sandbox=name, code="n = 20; 1 / 0", is_error=True)
         assert "ZeroDivisionError" in blocks[-1]
@@ -108,6 +108,59 @@ async def test_files_of_a_project_are_edited_and_come_back_as_a_patch(tmp_path):
 
 
 @synchronously
+async def test_a_clone_is_edited_in_parts_and_gives_a_clean_patch():
+    async with connect() as client:
+        [name] = await call(client, "start_sandbox", language="bash")
+        use = functools.partial(call, client, sandbox=name)
+        await use("write_file", path="app/.gitignore", text="*.log\n")
+        await use("write_file", path="app/a", text="".join(f"{n}\r\n" for n in range(1, 9001)))
+        await use("diff", reset=True)
+        assert (await use("read_file", path="app/a"))[1] == "[Lines 1 to 5645 of 9000.]"
+        edit = {"path": "app/a", "new": "x\ny"}
+        assert "more than once" in (await use("edit_file", old="89", is_error=True, **edit))[0]
+        await use("edit_file", old="8998\n8999", **edit)
+        lines = await use("read_file", path="app/a", first_line=8998, line_count=2)
+        assert lines == ["x\r\ny\r\n", "[Lines 8998 to 8999 of 9000.]"]
+        command = "echo $UID $PWD {1..9000} end; >new.log"
+        [output] = await use("run_command", command=command, user="root", cwd="app", **PATIENT)
+        assert output.startswith("0 /workspace/app 1 2") and output.endswith("9000 end\n")
+        assert "The middle is cut" in output
+        [patch] = await use("diff", path="app")
+        assert patch.startswith("diff --git a/a b/a") and "new.log" not in patch
+        assert "new.log" in (await use("diff", everywhere=True))[0]
+
+
+@synchronously
+async def test_a_background_server_is_watched_asked_and_killed():
+    server = """
+import _socket, os
+listener = _socket.socket()
+listener.bind(("127.0.0.1", 8000))
+listener.listen()
+print("listening as", input(), flush=True)
+while connection := listener._accept()[0]:
+    line = os.read(connection, 9999).split(b"\\r")[0]
+    os.write(connection, b"HTTP/1.1 404 Not Found\\r\\nA: b\\r\\n\\r\\n" + line)
+    os.close(connection)"""
+    async with connect() as client:
+        [name] = await call(client, "start_sandbox", language="python")
+        use = functools.partial(call, client, sandbox=name)
+        await use("write_file", path="server.py", text=server)
+        assert "nothing listens" in (await use("fetch_page", port=8000, is_error=True))[0]
+        await use("run_command", command="exec python3 -IS server.py", background=True)
+        number, command = (await use("check_job"))[0].split(": ")
+        assert command == "exec python3 -IS server.py\n"
+        check = functools.partial(use, "check_job", job=int(number), wait_seconds=600)
+        blocks = await check(input="me\n", wait_for="me\n")
+        assert blocks == ["listening as me\n", "The job is still running."]
+        page = await use("fetch_page", port=8000, path="a b?c", **PATIENT)
+        assert page == ["404 Not Found\na: b", "GET /a%20b?c HTTP/1.1"]
+        assert await check(action="kill") == ["Signal 9 ended the job."]
+        refusal = await use("install_packages", packages=["six"], is_error=True)
+        assert "--allow-packages" in refusal[0]
+
+
+@synchronously
 async def test_a_mistake_is_explained_to_the_model():
     async with connect() as client:
         for arguments, cause in [
@@ -117,6 +170,7 @@ async def test_a_mistake_is_explained_to_the_model():
             ({"code": "", "language": "cobol"}, "there are bash"),
             ({"code": "", "sandbox": "none"}, "no sandbox"),
             ({"code": "", "packages": ["six"]}, "--allow-packages"),
+            ({"code": "", "memory_mib": 9000}, "above the ceiling of 8192"),
             ({"code": "", "timeout_seconds": 601}, "above the ceiling"),
         ]:
             assert cause in (await call(client, "run_code", is_error=True, **arguments))[0]

@@ -99,6 +99,22 @@ def test_a_fork_has_the_files_and_processes_and_then_goes_its_own_way(client):
         assert box.processes() == []
 
 
+def test_a_background_job_is_awaited_fed_and_killed(client):
+    with client.sandbox("python") as box:
+        job = box.spawn_bash("echo ready; read it; echo $it >&2; read it")
+        assert job.wait("ready").stdout == "ready\n"
+        assert not job.wait(timeout_ms=0).has_ended
+        job.write("fed\n")
+        assert job.wait("fed").stderr == "fed\n"
+        job.kill()
+        assert job.wait().signal == signal.SIGKILL
+        with pytest.raises(oncevm.Problem, match="packages are off"):
+            box.install("six")
+        with pytest.raises(oncevm.Problem, match="machine.vcpus"):
+            client.sandbox("python", machine={"vcpus": 9})
+        assert box.machine == {"memory_mib": 256, "vcpus": 1, "disk_mib": None}
+
+
 def test_its_block_destroys_it_and_only_its_tenant_finds_it(client, connect, service):
     with pytest.raises(KeyError), client.sandbox("python") as box:
         assert client.attach(box.id).id == box.id
@@ -139,13 +155,17 @@ listener = _socket.socket()
 listener.bind(("127.0.0.1", 8000))
 listener.listen()
 if os.fork() == 0:
-    connection, _ = listener._accept()
-    os.read(connection, 9999)
-    os.write(connection, b"HTTP/1.1 200 OK\\r\\nContent-Length: 2\\r\\n\\r\\nhi")
+    for _ in range(2):
+        connection, _ = listener._accept()
+        os.read(connection, 9999)
+        os.write(connection, b"HTTP/1.1 200 OK\\r\\nContent-Length: 2\\r\\n\\r\\nhi")
     os._exit(0)
 """
     with oncevm.Client(service, token="default") as client, client.sandbox("python") as box:
         assert box.run(code, limits=LONG_LIMITS).ok
         headers = {"Authorization": "Bearer default"}
         answer = httpx.get(box.port_url(8000), headers=headers, timeout=600, trust_env=False)
-        assert answer.text == "hi"
+        assert answer.text == box.fetch(8000, "/a?b=..").text == "hi"
+        for path, error in [("/", "nothing listens"), ("a/%2e./b", "cannot have")]:
+            with pytest.raises((oncevm.Problem, ValueError), match=error):
+                box.fetch(8001, path)

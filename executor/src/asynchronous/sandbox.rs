@@ -15,8 +15,8 @@ use crate::sandbox::Target;
 use crate::scheduler::Scheduler;
 use crate::scheduler::on_tokio::Runtime;
 use crate::{
-    Attach, Changes, Checkpoint, Edit, Error, FileInfo, Job, Lines, OutputOffset, Process,
-    ProcessOutput, Run, Sandbox, SavedSandbox,
+    Attach, Changes, Checkpoint, Edit, Error, FileInfo, Job, Lines, OutputOffset, PackageManager,
+    Process, ProcessOutput, Run, Sandbox, SavedSandbox,
 };
 
 /// These methods need a tokio runtime with its I/O and time drivers enabled.
@@ -183,6 +183,16 @@ impl Sandbox {
     /// Like [`Self::reset_diff`].
     pub async fn reset_diff_async(self: &Arc<Self>) -> Result<(), Error> {
         self.blocking(Self::reset_diff).await
+    }
+
+    /// Like [`Self::install`]. If the future is dropped, the installation goes on.
+    pub async fn install_async(
+        self: &Arc<Self>,
+        manager: Option<PackageManager>,
+        packages: impl IntoIterator<Item: Into<String>>,
+    ) -> Result<String, Error> {
+        let packages = Vec::<String>::from_iter(packages.into_iter().map(Into::into));
+        self.blocking(move |sandbox| sandbox.install(manager, packages)).await
     }
 
     /// Like [`Self::checkpoint`]. It holds no thread while it waits for a cell to end.

@@ -3,12 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use oncevm_image::{Image, Packages, Recipe};
+use oncevm_image::{Image, Packages, Recipe, Runtime, Unpacked};
 
+use super::provider::Installation;
 use super::{Pool, PoolProvider};
 use crate::admission::ledger::Claim;
 use crate::images::build_steps::BuildVms;
-use crate::{Error, Job};
+use crate::{Error, Job, random};
 
 /// Each installation downloads, and uses one or two VMs.
 const MAX_INSTALLATIONS: usize = 4;
@@ -50,7 +51,7 @@ impl PoolProvider {
         if let Some(pool) = found {
             return Ok(pool);
         }
-        let _waiting = self.join_installation(tenant, packages)?;
+        let _waiting = self.join_installation(tenant, Installation::Volume(packages.clone()))?;
         let (context, admission, image) = (&self.factory.context, &*self.admission, &base.image);
         if context.store.cached_volume(image, packages)?.is_none() {
             admission.volume_shares.check_room(tenant)?;
@@ -77,13 +78,33 @@ impl PoolProvider {
         Ok(pools.add_with(packages, pool, owner))
     }
 
+    /// Installs packages on the host, for a running sandbox of `image` that has this runtime.
+    pub(crate) fn unpack_packages(
+        &self,
+        tenant: &str,
+        image: &Image,
+        runtime: Runtime,
+        names: &[String],
+    ) -> Result<Unpacked, Error> {
+        let image = image.with_runtime(runtime).map_err(classify)?;
+        let packages = Packages::new(image.recipe(), names, None, None, &mut Vec::new());
+        let none = || Error::invalid("packages", "none of them is for this sandbox");
+        let packages = packages.map_err(classify)?.ok_or_else(none)?;
+        // Nothing is kept, so two equal requests are two installations.
+        let _installing =
+            self.join_installation(tenant, Installation::Unpacking(random::new_id()?))?;
+        let (context, admission) = (&self.factory.context, &*self.admission);
+        let vms = BuildVms { context, admission };
+        context.store.unpack_packages(&image, &packages, &vms, &*context.progress).map_err(classify)
+    }
+
     /// One tenant of several gets at most half of the installations.
     fn join_installation(
         &self,
         tenant: &str,
-        packages: &Packages,
-    ) -> Result<Claim<(String, Packages)>, Error> {
-        let key = (tenant.to_owned(), packages.clone());
+        installation: Installation,
+    ) -> Result<Claim<(String, Installation)>, Error> {
+        let key = (tenant.to_owned(), installation);
         self.installations.claim(key.clone(), 1, |all| {
             let own = all.keys().filter(|other| other.0 == tenant).count();
             let is_full = all.len() >= MAX_INSTALLATIONS

@@ -19,8 +19,15 @@ pub(crate) struct PoolProvider {
     pub(crate) admission: Arc<Admission>,
     /// `None` if jobs wait for builds.
     pub(crate) background: Option<Builds>,
-    /// How many jobs wait for each installation in progress, by tenant and packages.
-    pub(crate) installations: Ledger<(String, Packages)>,
+    /// How many jobs wait for each installation in progress, by tenant.
+    pub(crate) installations: Ledger<(String, Installation)>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Installation {
+    Volume(Packages),
+    /// For a running sandbox, with a random id.
+    Unpacking(String),
 }
 
 impl PoolProvider {

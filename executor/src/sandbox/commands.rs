@@ -143,7 +143,10 @@ impl Sandbox {
             return Err(Error::invalid("image", format!("the sandbox's image is {}", recipe.name)));
         }
         if let Some(field) = job.package_field() {
-            return Err(Error::invalid(field, "a sandbox gets its packages as it starts"));
+            return Err(Error::invalid(
+                field,
+                "a sandbox gets its packages as it starts, or by a request to install them",
+            ));
         }
         if job.machine.or(self.machine()) != self.machine() {
             return Err(Error::invalid("machine", "a sandbox gets its size as it starts"));

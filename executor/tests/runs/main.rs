@@ -18,6 +18,7 @@ mod functions;
 mod generators;
 mod go;
 mod grants;
+mod installing;
 mod javascript;
 mod late_output;
 mod limits;

@@ -11,6 +11,7 @@ mod staging;
 mod syntax;
 #[cfg(test)]
 mod tests;
+mod unpacked;
 
 use std::path::Path;
 
@@ -22,6 +23,7 @@ use crate::{Error, Guests, Image, Recipe, digest};
 pub(crate) use staging::Usage;
 use staging::{BuildTools, Staging};
 use syntax::{ReadFile, Request};
+pub use unpacked::{Runtime, Unpacked};
 
 /// Raise this when the same request would now give a different volume.
 const BUILDER_VERSION: &str = "4";

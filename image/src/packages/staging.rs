@@ -107,7 +107,13 @@ impl<'a> Staging<'a> {
     }
 
     pub(super) fn pack(&self, disk: &Path) -> Result<(), Error> {
-        // Root will own it all, nothing is set-ID, and the guest's user must be able to read it.
+        self.make_readable()?;
+        self.volume.normalize()?;
+        erofs::pack(&self.volume, &self.work, disk)
+    }
+
+    /// Nothing is set-ID, and the guest's user can read it whoever owns it. Also checks its size.
+    pub(super) fn make_readable(&self) -> Result<(), Error> {
         self.volume.forget_attributes();
         files::walk(self.volume.path(), &mut |path, metadata| {
             let is_executable = metadata.is_dir() || metadata.permissions().mode() & 0o111 != 0;
@@ -116,9 +122,7 @@ impl<'a> Staging<'a> {
             }
             files::set_mode(path, if is_executable { 0o755 } else { 0o644 })
         })?;
-        self.check_size(Size::of(self.volume.path()))?;
-        self.volume.normalize()?;
-        erofs::pack(&self.volume, &self.work, disk)
+        self.check_size(Size::of(self.volume.path()))
     }
 }
 

@@ -4,6 +4,7 @@ mod description;
 mod extractor;
 mod files;
 mod images;
+mod packages;
 mod ports;
 mod prepare;
 mod processes;
@@ -86,6 +87,9 @@ fn sandbox_routes() -> Vec<Route> {
         Route::new(Method::POST, "/v1/sandboxes/{id}/forks", sandboxes::fork)
             .doc("forkSandbox", "Start copies of a sandbox")
             .json_request::<sandboxes::ForkRequest>(json!({"count": 2})),
+        Route::new(Method::POST, "/v1/sandboxes/{id}/packages", packages::install)
+            .doc("installPackages", "Add packages to a running sandbox")
+            .json_request::<packages::InstallRequest>(json!({"packages": ["six"]})),
         Route::proxy("/v1/sandboxes/{id}/ports/{port}/{*path}", ports::forward)
             .doc("Port", "Proxy a request to a server in the sandbox. The path may have slashes"),
     ]

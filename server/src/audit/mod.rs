@@ -139,6 +139,10 @@ impl AuditLog {
         self.append("port", sandbox, caller.tenant.as_deref(), details)
     }
 
+    pub(crate) fn install(&self, caller: &Caller, sandbox: &str, details: Value) -> io::Result<()> {
+        self.append("install", sandbox, caller.tenant.as_deref(), details)
+    }
+
     fn job_details(&self, caller: &Caller, job: &Admitted, trace_id: Option<String>) -> Value {
         let hash = |bytes| format!("blake3:{}", blake3::hash(bytes));
         let ms = |time: Duration| time.as_millis() as u64;

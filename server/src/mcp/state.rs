@@ -1,12 +1,12 @@
 //! The executor and the sandboxes of one client.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use oncevm_executor::{Error, Executor, ImageInfo, Job, Project, Sandbox, SandboxSpec};
+use oncevm_executor::{Error, Executor, ImageInfo, Job, Machine, Project, Sandbox, SandboxSpec};
 use tokio::task::{JoinHandle, block_in_place};
 use tokio::time::timeout;
 
@@ -20,6 +20,10 @@ const BUILD_TIMEOUT: Duration = Duration::from_secs(40);
 pub struct Settings {
     /// The project to copy into each sandbox.
     pub dir: Option<PathBuf>,
+    /// Whether the project's history comes along.
+    pub history: bool,
+    /// The size of each VM, unless the model asks for another.
+    pub machine: Machine,
     /// Whether the model may ask for packages.
     pub allow_packages: bool,
     /// How long a sandbox lasts.
@@ -28,15 +32,24 @@ pub struct Settings {
     pub grants: Vec<String>,
 }
 
+impl Settings {
+    fn project(&self) -> Result<Option<Project>, Error> {
+        let project = self.dir.as_ref().map(Project::open).transpose()?;
+        if self.history { project.map(Project::with_history).transpose() } else { Ok(project) }
+    }
+}
+
+type BuildKey = (String, Vec<String>, Machine);
 type Build = JoinHandle<Result<ImageInfo, Error>>;
 
 pub(super) struct State {
     pub(super) executor: Executor,
     /// Empty while nothing is being built.
     pub(super) latest_step: LatestStep,
-    /// The builds that outlasted their calls, by image and packages. The next call gets the outcome.
-    builds: Mutex<BTreeMap<(String, Vec<String>), Build>>,
-    settings: Settings,
+    /// The builds that outlasted their calls, by image, packages and size. The next call gets the
+    /// outcome.
+    builds: Mutex<HashMap<BuildKey, Build>>,
+    pub(super) settings: Settings,
     sandboxes: Mutex<Sandboxes>,
 }
 
@@ -56,9 +69,7 @@ pub(super) struct Entry {
 impl State {
     pub(super) fn new(executor: Executor, settings: Settings) -> Result<Self, Error> {
         // Fail now, not at the first call.
-        if let Some(dir) = &settings.dir {
-            Project::open(dir)?;
-        }
+        settings.project()?;
         Ok(Self {
             executor,
             latest_step: LatestStep::default(),
@@ -81,7 +92,8 @@ impl State {
             false => "They have no network.",
         };
         let packages = match allow_packages {
-            true => "Name third-party packages in `packages`; do not install them yourself.",
+            true => "Get third-party packages with `packages` or install_packages.",
+            false if self.has_grants() => "A sandbox can install packages from a granted registry.",
             false => "Third-party packages are turned off.",
         };
         let project = match dir {
@@ -97,21 +109,26 @@ impl State {
         )
     }
 
-    /// Adds the packages, and the grants that every VM gets.
-    pub(super) fn complete_job(&self, job: Job, packages: Vec<String>) -> Job {
-        job.packages(packages).grants(&self.settings.grants)
-    }
-
-    /// Waits for an image and its packages to be built, or fails before the client would give up.
-    pub(super) async fn prepare(&self, image: &str, packages: &[String]) -> Result<()> {
+    pub(super) fn check_packages(&self, packages: &[String]) -> Result<()> {
         ensure!(
             packages.is_empty() || self.settings.allow_packages,
             "packages are off; the user can start oncevm mcp with --allow-packages"
         );
-        let key = (image.to_owned(), packages.to_vec());
+        Ok(())
+    }
+
+    /// Waits for an image and its packages to be built, or fails before the client would give up.
+    pub(super) async fn prepare(
+        &self,
+        image: &str,
+        packages: &[String],
+        machine: Machine,
+    ) -> Result<()> {
+        self.check_packages(packages)?;
+        let key = (image.to_owned(), packages.to_vec(), machine);
         let mut build = lock(&self.builds).remove(&key).unwrap_or_else(|| {
             let (executor, steps) = (self.executor.clone(), self.latest_step.clone());
-            let job = Job::new(image, "").packages(packages);
+            let job = Job::new(image, "").packages(packages).machine(machine);
             tokio::spawn(async move { executor.prepare_for_async(job, steps).await })
         });
         let Ok(outcome) = timeout(BUILD_TIMEOUT, &mut build).await else {
@@ -126,13 +143,12 @@ impl State {
         Ok(outcome?.map(drop)?)
     }
 
-    pub(super) async fn start_sandbox(&self, image: &str, packages: Vec<String>) -> Result<Entry> {
-        let Settings { dir, lifetime, grants, .. } = &self.settings;
-        self.prepare(image, &packages).await?;
-        let project = block_in_place(|| dir.as_ref().map(Project::open)).transpose()?.map(Arc::new);
-        let spec = SandboxSpec::new(image).lifetime(*lifetime).idle_timeout(*lifetime);
-        let spec =
-            set(spec.packages(packages).grants(grants), project.as_deref(), SandboxSpec::project);
+    /// Adds what the user gives every sandbox.
+    pub(super) async fn start_sandbox(&self, spec: SandboxSpec) -> Result<Entry> {
+        let Settings { lifetime, grants, .. } = &self.settings;
+        let project = block_in_place(|| self.settings.project())?.map(Arc::new);
+        let spec = spec.lifetime(*lifetime).idle_timeout(*lifetime).grants(grants);
+        let spec = set(spec, project.as_deref(), SandboxSpec::project);
         Ok(Entry { sandbox: self.executor.sandbox_async(spec).await?, project })
     }
 
@@ -146,13 +162,20 @@ impl State {
         name
     }
 
-    pub(super) fn find(&self, name: &str) -> Result<Arc<Entry>> {
+    pub(super) async fn find(&self, name: &str) -> Result<Arc<Entry>> {
         let by_name = &lock(&self.sandboxes).by_name;
         by_name.get(&name.trim().to_lowercase()).cloned().with_context(|| {
             let running = by_name.iter().filter(|(_, it)| it.sandbox.ending().is_none());
             let names: Vec<_> = running.map(|(name, _)| name).collect();
             format!("there is no sandbox {name:?}; these are running: {names:?}")
         })
+    }
+
+    /// Call it once the sandbox's baseline is no longer the project.
+    pub(super) fn forget_project(&self, name: &str) {
+        if let Some(entry) = lock(&self.sandboxes).by_name.get_mut(&name.trim().to_lowercase()) {
+            *entry = Entry { sandbox: entry.sandbox.clone(), project: None }.into();
+        }
     }
 
     pub(super) fn close(&self) {

@@ -1,10 +1,14 @@
 """The asyncio client. Cancelling a task cancels its run."""
 
+import asyncio
+import os
 from collections.abc import AsyncIterable, AsyncIterator, Generator, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
-from . import _routes
+import httpx
+
+from . import _project, _routes
 from ._requests import (
     CellOptions,
     CodeOptions,
@@ -19,6 +23,7 @@ from ._responses import (
     Entry,
     Event,
     Image,
+    Lines,
     OutputOffset,
     ProcessOutput,
     Progress,
@@ -27,8 +32,11 @@ from ._responses import (
     build_event,
     run_event,
 )
-from ._service import ClientOptions, Service, ignore_ended_sandbox
+from ._service import ClientOptions, Service, guest_response, ignore_ended_sandbox
 from ._transport import AsyncTransport
+from ._waiting import Waiting
+
+_SIGKILL = 9
 
 
 class AsyncClient:
@@ -133,6 +141,10 @@ class AsyncSandbox:
         """Runs a program, with no shell."""
         return await self._transport.send(self._routes.run(args=args, **options))
 
+    async def bash(self, command: str, **options: Unpack[CommandOptions]) -> Run:
+        """Runs a command line in a new bash."""
+        return await self.exec(["bash", "-c", command], **options)
+
     def stream(
         self, code: str | None = None, **options: Unpack[CodeOptions]
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
@@ -142,6 +154,22 @@ class AsyncSandbox:
     async def read_file(self, path: str, *, user: str | None = None) -> bytes:
         """Reads a whole file. A relative path starts at /workspace."""
         return await self._transport.send(self._routes.read_file(path, user))
+
+    async def read_lines(
+        self, path: str, first: int = 1, count: int | None = None, *, user: str | None = None
+    ) -> Lines:
+        """Reads `count` lines of a text file, or all, from line `first`, which counts from 1."""
+        return await self._transport.send(self._routes.read_lines(path, first, count, user))
+
+    async def edit_file(
+        self, path: str, old: str, new: str, *, all: bool = False, user: str | None = None
+    ) -> int:
+        """Replaces the one occurrence of `old`, or with `all` every one, and returns how many.
+
+        The file keeps its line ends, encoding and mode. After a `Problem` it is unchanged.
+        """
+        call = self._routes.edit_file(path, user, old=old, new=new, all=all)
+        return await self._transport.send(call)
 
     def download(
         self, path: str, *, user: str | None = None
@@ -172,6 +200,21 @@ class AsyncSandbox:
         """Unpacks an uncompressed tar into a directory."""
         await self._transport.send(self._routes.write_tar(path, tar, user))
 
+    async def upload_project(
+        self, directory: str | os.PathLike[str], path: str = "/workspace", *, history: bool = False
+    ) -> None:
+        """Copies the files that Git would see in a local directory, and makes them the baseline.
+
+        With `history`, the repository's commits come along, without its credentials and hooks.
+        """
+
+        async def chunks() -> AsyncIterator[bytes]:
+            while chunk := await asyncio.to_thread(tar.read, _project.CHUNK_BYTES):
+                yield chunk
+
+        with await asyncio.to_thread(_project.pack, directory, history) as tar:
+            await self._transport.send(self._routes.write_project(path, chunks()))
+
     async def entries(self, path: str = "/workspace", *, user: str | None = None) -> list[Entry]:
         """Lists a directory."""
         return await self._transport.send(self._routes.entries(path, user))
@@ -183,6 +226,16 @@ class AsyncSandbox:
     async def diff(self) -> Changes:
         """Returns the changes since the start, or since `reset_diff`."""
         return await self._transport.send(self._routes.diff())
+
+    async def patch(self, path: str = "/workspace") -> bytes:
+        """Returns a directory's changes for `git apply`, without ignored files, caches or .git."""
+        return await self._transport.send(self._routes.patch(path))
+
+    async def install(
+        self, packages: str | Sequence[str], *, manager: Literal["pip", "npm"] | None = None
+    ) -> str:
+        """Adds packages, by default those of its language, and says what was installed."""
+        return await self._transport.send(self._routes.install(packages, manager))
 
     async def reset_diff(self) -> None:
         """Makes the current files the baseline."""
@@ -198,10 +251,23 @@ class AsyncSandbox:
         call = self._routes.spawn(args=args, **options)
         return AsyncProcess(self._transport, await self._transport.send(call))
 
+    async def spawn_bash(self, command: str, **options: Unpack[ProcessOptions]) -> "AsyncProcess":
+        """Starts a command line in the background."""
+        return await self.spawn(["bash", "-c", command], **options)
+
     async def processes(self) -> list["AsyncProcess"]:
         """Lists the background processes, including those inherited in a fork."""
         found = await self._transport.send(self._routes.processes())
         return [AsyncProcess(self._transport, it) for it in found]
+
+    async def fetch(
+        self, port: int, path: str = "/", *, method: str = "GET", **options: Any
+    ) -> httpx.Response:
+        """Sends a request to a server in the guest. `options` are httpx's, such as `json`."""
+        service, page = self._transport.service, self._routes.page(port, path)
+        with service.translate_errors():
+            response = await self._transport.http.request(method, page, **options)
+        return guest_response(service, response)
 
     def port_url(self, port: int) -> str:
         """Returns the URL that proxies to this port of the guest. It needs the client's token."""
@@ -241,6 +307,15 @@ class AsyncProcess:
         with self._routes.read(wait_ms, offset) as call:
             return await self._transport.send(call)
 
+    async def wait(
+        self, text: str | None = None, *, timeout_ms: int | None = None
+    ) -> ProcessOutput:
+        """Reads until it ends, prints `text`, or the time has passed. Returns all that was read."""
+        waiting = Waiting(text, timeout_ms)
+        while True:
+            if output := waiting.add(await self.read(wait_ms=waiting.wait_ms())):
+                return output
+
     async def write(self, data: str | bytes, *, close: bool = False) -> None:
         """Writes to its standard input, and then closes that if `close` is set."""
         await self._transport.send(self._routes.write(data, close))
@@ -248,6 +323,10 @@ class AsyncProcess:
     async def signal(self, number: int) -> None:
         """Signals its process group. `number` is a Linux signal number."""
         await self._transport.send(self._routes.signal(number))
+
+    async def kill(self) -> None:
+        """Kills its process group. Its output can still be read."""
+        await self.signal(_SIGKILL)
 
     async def remove(self) -> None:
         """Kills the process and discards its output."""

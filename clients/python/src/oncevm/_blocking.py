@@ -1,10 +1,13 @@
 """The blocking client. It is thread-safe."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
-from . import _routes
+import httpx
+
+from . import _project, _routes
 from ._requests import (
     CellOptions,
     CodeOptions,
@@ -19,6 +22,7 @@ from ._responses import (
     Entry,
     Event,
     Image,
+    Lines,
     OutputOffset,
     ProcessOutput,
     Progress,
@@ -27,8 +31,11 @@ from ._responses import (
     build_event,
     run_event,
 )
-from ._service import ClientOptions, Service, ignore_ended_sandbox
+from ._service import ClientOptions, Service, guest_response, ignore_ended_sandbox
 from ._transport import Transport
+from ._waiting import Waiting
+
+_SIGKILL = 9
 
 
 class Client:
@@ -127,6 +134,10 @@ class Sandbox:
         """Runs a program, with no shell."""
         return self._transport.send(self._routes.run(args=args, **options))
 
+    def bash(self, command: str, **options: Unpack[CommandOptions]) -> Run:
+        """Runs a command line in a new bash."""
+        return self.exec(["bash", "-c", command], **options)
+
     def stream(
         self, code: str | None = None, **options: Unpack[CodeOptions]
     ) -> AbstractContextManager[Iterator[Event]]:
@@ -136,6 +147,22 @@ class Sandbox:
     def read_file(self, path: str, *, user: str | None = None) -> bytes:
         """Reads a whole file. A relative path starts at /workspace."""
         return self._transport.send(self._routes.read_file(path, user))
+
+    def read_lines(
+        self, path: str, first: int = 1, count: int | None = None, *, user: str | None = None
+    ) -> Lines:
+        """Reads `count` lines of a text file, or all, from line `first`, which counts from 1."""
+        return self._transport.send(self._routes.read_lines(path, first, count, user))
+
+    def edit_file(
+        self, path: str, old: str, new: str, *, all: bool = False, user: str | None = None
+    ) -> int:
+        """Replaces the one occurrence of `old`, or with `all` every one, and returns how many.
+
+        The file keeps its line ends, encoding and mode. After a `Problem` it is unchanged.
+        """
+        call = self._routes.edit_file(path, user, old=old, new=new, all=all)
+        return self._transport.send(call)
 
     def download(
         self, path: str, *, user: str | None = None
@@ -166,6 +193,16 @@ class Sandbox:
         """Unpacks an uncompressed tar into a directory."""
         self._transport.send(self._routes.write_tar(path, tar, user))
 
+    def upload_project(
+        self, directory: str | os.PathLike[str], path: str = "/workspace", *, history: bool = False
+    ) -> None:
+        """Copies the files that Git would see in a local directory, and makes them the baseline.
+
+        With `history`, the repository's commits come along, without its credentials and hooks.
+        """
+        with _project.pack(directory, history) as tar:
+            self._transport.send(self._routes.write_project(path, tar))
+
     def entries(self, path: str = "/workspace", *, user: str | None = None) -> list[Entry]:
         """Lists a directory."""
         return self._transport.send(self._routes.entries(path, user))
@@ -177,6 +214,16 @@ class Sandbox:
     def diff(self) -> Changes:
         """Returns the changes since the start, or since `reset_diff`."""
         return self._transport.send(self._routes.diff())
+
+    def patch(self, path: str = "/workspace") -> bytes:
+        """Returns a directory's changes for `git apply`, without ignored files, caches or .git."""
+        return self._transport.send(self._routes.patch(path))
+
+    def install(
+        self, packages: str | Sequence[str], *, manager: Literal["pip", "npm"] | None = None
+    ) -> str:
+        """Adds packages, by default those of its language, and says what was installed."""
+        return self._transport.send(self._routes.install(packages, manager))
 
     def reset_diff(self) -> None:
         """Makes the current files the baseline."""
@@ -192,10 +239,23 @@ class Sandbox:
         call = self._routes.spawn(args=args, **options)
         return Process(self._transport, self._transport.send(call))
 
+    def spawn_bash(self, command: str, **options: Unpack[ProcessOptions]) -> "Process":
+        """Starts a command line in the background."""
+        return self.spawn(["bash", "-c", command], **options)
+
     def processes(self) -> list["Process"]:
         """Lists the background processes, including those inherited in a fork."""
         found = self._transport.send(self._routes.processes())
         return [Process(self._transport, it) for it in found]
+
+    def fetch(
+        self, port: int, path: str = "/", *, method: str = "GET", **options: Any
+    ) -> httpx.Response:
+        """Sends a request to a server in the guest. `options` are httpx's, such as `json`."""
+        service, page = self._transport.service, self._routes.page(port, path)
+        with service.translate_errors():
+            response = self._transport.http.request(method, page, **options)
+        return guest_response(service, response)
 
     def port_url(self, port: int) -> str:
         """Returns the URL that proxies to this port of the guest. It needs the client's token."""
@@ -219,6 +279,13 @@ class Process:
         with self._routes.read(wait_ms, offset) as call:
             return self._transport.send(call)
 
+    def wait(self, text: str | None = None, *, timeout_ms: int | None = None) -> ProcessOutput:
+        """Reads until it ends, prints `text`, or the time has passed. Returns all that was read."""
+        waiting = Waiting(text, timeout_ms)
+        while True:
+            if output := waiting.add(self.read(wait_ms=waiting.wait_ms())):
+                return output
+
     def write(self, data: str | bytes, *, close: bool = False) -> None:
         """Writes to its standard input, and then closes that if `close` is set."""
         self._transport.send(self._routes.write(data, close))
@@ -226,6 +293,10 @@ class Process:
     def signal(self, number: int) -> None:
         """Signals its process group. `number` is a Linux signal number."""
         self._transport.send(self._routes.signal(number))
+
+    def kill(self) -> None:
+        """Kills its process group. Its output can still be read."""
+        self.signal(_SIGKILL)
 
     def remove(self) -> None:
         """Kills the process and discards its output."""

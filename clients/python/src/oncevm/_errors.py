@@ -2,7 +2,7 @@
 
 
 class Error(Exception):
-    """The base class of the exceptions below."""
+    """The base class of the exceptions below. Itself, it means that a project cannot be read."""
 
 
 class Problem(Error):

@@ -62,6 +62,14 @@ class Changes:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Lines:
+    """Some lines of a text file with their line ends, and how many the whole file has."""
+
+    text: str
+    total: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Display:
     """One format of a plot or a table. Formats of one object share a `group`, richest first."""
 
@@ -201,6 +209,18 @@ def run(body: dict[str, Any]) -> Run:
 def process_output(body: dict[str, Any]) -> ProcessOutput:
     next_offset = build(OutputOffset, body["next_offset"])
     return build(ProcessOutput, body, **_output_bytes(body), next_offset=next_offset)
+
+
+def joined(outputs: list[ProcessOutput]) -> ProcessOutput:
+    """Consecutive reads as one."""
+    return dataclasses.replace(
+        outputs[-1],
+        stdout="".join(it.stdout for it in outputs),
+        stderr="".join(it.stderr for it in outputs),
+        stdout_bytes=b"".join(it.stdout_bytes for it in outputs),
+        stderr_bytes=b"".join(it.stderr_bytes for it in outputs),
+        has_gap=any(it.has_gap for it in outputs),
+    )
 
 
 def changes(body: dict[str, Any]) -> Changes:

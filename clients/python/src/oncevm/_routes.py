@@ -1,15 +1,16 @@
 """Requests as data, shared by the blocking and the asyncio client."""
 
 import contextlib
+import functools
 import json
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Generic, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, unquote, urlsplit
 
 from . import _requests, _responses
 from ._errors import Problem
-from ._responses import Changes, Entry, Image, OutputOffset, ProcessOutput, Run, TenantUsage
+from ._responses import Changes, Entry, Image, Lines, OutputOffset, ProcessOutput, Run, TenantUsage
 
 T = TypeVar("T")
 Body = str | bytes | Iterable[bytes] | AsyncIterable[bytes]
@@ -130,6 +131,26 @@ class SandboxRoutes:
     def write_tar(self, path: str, tar: Body, user: str | None = None) -> Call[None]:
         return Call("PUT", f"{self.path}/archive", _ignore, _file(path, user), _TAR, tar)
 
+    def write_project(self, path: str, tar: Body) -> Call[None]:
+        return replace(self.write_tar(path, tar), query={"path": path, "baseline": "true"})
+
+    def read_lines(self, path: str, first: int, count: int | None, user: str | None) -> Call[Lines]:
+        query = _file(path, user) | ({} if count is None else {"count": str(count)})
+        parse = functools.partial(_responses.build, Lines)
+        return _get(f"{self.path}/lines", parse, **query, first=str(first))
+
+    def edit_file(self, path: str, user: str | None, **fields: Any) -> Call[int]:
+        call = _post(f"{self.path}/file", lambda body: int(body["replacements"]), fields)
+        return replace(call, method="PATCH", query=_file(path, user))
+
+    def patch(self, path: str) -> Call[bytes]:
+        return Call("GET", f"{self.path}/patch", bytes, {"path": path})
+
+    def install(self, packages: str | Sequence[str], manager: str | None) -> Call[str]:
+        names = [packages] if isinstance(packages, str) else packages
+        fields = {"packages": names, "manager": manager}
+        return _post(f"{self.path}/packages", lambda body: str(body["summary"]), fields)
+
     def entries(self, path: str, user: str | None = None) -> Call[list[Entry]]:
         def parse(body: Any) -> list[Entry]:
             return [_responses.entry(it) for it in body["entries"]]
@@ -153,6 +174,12 @@ class SandboxRoutes:
 
     def port(self, port: int) -> str:
         return f"{self.path}/ports/{port:d}/"
+
+    def page(self, port: int, path: str) -> str:
+        # With `..`, the request and its token would go to another route of the service.
+        if ".." in unquote(urlsplit(f"/{path.lstrip('/')}").path).split("/"):
+            raise ValueError("a page's path cannot have ..")
+        return self.port(port) + path.lstrip("/")
 
 
 class ProcessRoutes:

@@ -109,6 +109,15 @@ class Retries:
         raise error
 
 
+def guest_response(service: Service, response: httpx.Response) -> httpx.Response:
+    """Raises unless a sandbox's server gave it. The service marks those with its policy."""
+    if "Content-Security-Policy" in response.headers:
+        return response
+    with service.parsing():
+        problem = _responses.problem(response.json())
+    raise problem
+
+
 @contextlib.contextmanager
 def ignore_ended_sandbox() -> Iterator[None]:
     """Suppresses the problems that say that a sandbox no longer exists."""

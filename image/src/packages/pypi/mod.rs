@@ -39,19 +39,30 @@ const UNUSED: [&str; 5] = ["tests", "test", "docs", "examples", "benchmarks"];
 /// Importing these changes how other imports work.
 const NOT_PRELOADED: [&str; 5] = ["pip", "setuptools", "pkg_resources", "wheel", "setup"];
 
-pub(super) fn install(
+/// Returns the directory in the volume that has the modules.
+pub(super) fn unpack(
     wanted: &Wanted,
     python: &str,
     glibc: &str,
     staging: &Staging,
-) -> Result<Usage, Error> {
+) -> Result<String, Error> {
     let version = version_numbers(python);
     let dir = format!("lib/python{}.{}/site-packages", version[0], version[1]);
     let library = staging.volume.create_dir(&dir)?;
     let mut resolver = Resolver::new(Pip { staging, python, glibc, options: &wanted.options });
     resolver.install(selection(wanted), &library, "pip")?;
     move_scripts(&library.join("bin"), &staging.volume.path().join("bin"))?;
-    let imports = top_modules(wanted, &library)?;
+    Ok(dir)
+}
+
+pub(super) fn install(
+    wanted: &Wanted,
+    python: &str,
+    glibc: &str,
+    staging: &Staging,
+) -> Result<Usage, Error> {
+    let dir = unpack(wanted, python, glibc, staging)?;
+    let imports = top_modules(wanted, &staging.volume.path().join(&dir))?;
     compile(staging)?;
     // Python 3.15 runs the second line only after it has added the image's own directories.
     let script =
