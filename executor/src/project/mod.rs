@@ -14,8 +14,8 @@ mod transaction;
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::fs::Metadata;
-use std::os::unix::fs::MetadataExt;
+use std::fs::{Metadata, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -93,7 +93,10 @@ impl Project {
         let problem = || format!("{} is not in a Git repository", self.root.display());
         let source =
             Repository::at(&self.top).ok_or_else(|| Error::invalid("history", problem()))?;
-        let directory = tempfile::Builder::new().prefix("oncevm-history-").tempdir();
+        let directory = tempfile::Builder::new()
+            .prefix("oncevm-history-")
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir();
         let directory = directory.context("make a temporary directory")?;
         let is_copied = |path: &Path| {
             path.strip_prefix(&self.root)

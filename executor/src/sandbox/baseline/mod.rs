@@ -36,37 +36,21 @@ impl Sandbox {
     pub fn patch_of(&self, directory: impl AsRef<Path>) -> Result<Vec<u8>, Error> {
         let directory = in_workspace(directory.as_ref())?;
         let (differences, uses_sha256) = self.compare(&directory)?;
-        let relative = differences.iter().filter_map(|(path, [old, new])| {
-            Some((path.strip_prefix(&directory).ok()?, [old.as_ref(), new.as_ref()]))
-        });
-        Ok(write_patch(relative, uses_sha256))
+        Ok(as_patch(&differences, &directory, uses_sha256))
     }
 
     /// The changes that [`Self::patch`] holds, in the form that [`crate::Project`] takes. Unlike a
     /// [diff](Self::diff), they cost nothing for what was installed or built.
     pub fn workspace_changes(&self) -> Result<Changes, Error> {
-        let differences = self.compare("".as_ref())?.0;
-        let parents: BTreeSet<PathBuf> = (differences.iter().filter(|(_, [_, new])| new.is_some()))
-            .flat_map(|(path, _)| path.ancestors().skip(1).map(PathBuf::from))
-            .collect();
-        let list = differences.into_iter().filter_map(|(path, [old, new])| {
-            let absolute = Path::new(paths::WORKSPACE).join(&path);
-            Some(match (old, new) {
-                (None, new) => new?.into_change(absolute, ChangeKind::Added),
-                (Some(_), Some(new)) => new.into_change(absolute, ChangeKind::Modified),
-                (Some(old), None) if parents.contains(&path) => Change {
-                    change: ChangeKind::Modified,
-                    kind: FileKind::Directory,
-                    mode: 0o755,
-                    size: 0,
-                    ..old.into_change(absolute, ChangeKind::Deleted)
-                },
-                (Some(old), None) => old.into_change(absolute, ChangeKind::Deleted),
-            })
-        });
-        let mut list = Vec::from_iter(list);
-        list.sort_unstable_by(|first, second| first.path.as_os_str().cmp(second.path.as_os_str()));
-        Ok(Changes { list, ..Changes::default() })
+        Ok(as_changes(self.compare("".as_ref())?.0))
+    }
+
+    /// For the MCP server: both from one reading of the files.
+    #[doc(hidden)]
+    pub fn workspace_changes_and_patch(&self) -> Result<(Changes, Vec<u8>), Error> {
+        let (differences, uses_sha256) = self.compare("".as_ref())?;
+        let patch = as_patch(&differences, "".as_ref(), uses_sha256);
+        Ok((as_changes(differences), patch))
     }
 
     /// Like [`Self::write_tar_as`] and then [`Self::reset_diff`], for a project. A patch then has the
@@ -173,6 +157,38 @@ impl Sandbox {
         differences.sort_unstable_by(|first, second| first.0.cmp(&second.0));
         Ok((differences, uses_sha256))
     }
+}
+
+fn as_patch(differences: &[Difference], directory: &Path, uses_sha256: bool) -> Vec<u8> {
+    let relative = differences.iter().filter_map(|(path, [old, new])| {
+        Some((path.strip_prefix(directory).ok()?, [old.as_ref(), new.as_ref()]))
+    });
+    write_patch(relative, uses_sha256)
+}
+
+/// A file that has become a directory is the only directory that is listed.
+fn as_changes(differences: Vec<Difference>) -> Changes {
+    let parents: BTreeSet<PathBuf> = (differences.iter().filter(|(_, [_, new])| new.is_some()))
+        .flat_map(|(path, _)| path.ancestors().skip(1).map(PathBuf::from))
+        .collect();
+    let list = differences.into_iter().filter_map(|(path, [old, new])| {
+        let absolute = Path::new(paths::WORKSPACE).join(&path);
+        Some(match (old, new) {
+            (None, new) => new?.into_change(absolute, ChangeKind::Added),
+            (Some(_), Some(new)) => new.into_change(absolute, ChangeKind::Modified),
+            (Some(old), None) if parents.contains(&path) => Change {
+                change: ChangeKind::Modified,
+                kind: FileKind::Directory,
+                mode: 0o755,
+                size: 0,
+                ..old.into_change(absolute, ChangeKind::Deleted)
+            },
+            (Some(old), None) => old.into_change(absolute, ChangeKind::Deleted),
+        })
+    });
+    let mut list = Vec::from_iter(list);
+    list.sort_unstable_by(|first, second| first.path.as_os_str().cmp(second.path.as_os_str()));
+    Changes { list, ..Changes::default() }
 }
 
 /// The same path, relative to the workspace.

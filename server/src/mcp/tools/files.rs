@@ -5,7 +5,7 @@ use oncevm_executor::{Edit, unstable};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::io::AsyncReadExt;
-use tokio::task::block_in_place;
+use tokio::task::spawn_blocking;
 
 use super::{Outcome, ToolCall};
 use crate::mcp::results::{self, MAX_IMAGE_BYTES};
@@ -144,12 +144,13 @@ impl ToolCall for Diff {
         } else if let Some(path) = self.path {
             return Ok(results::patch(sandbox.patch_async(path).await?));
         }
-        let changes = sandbox.workspace_changes_async().await?;
-        // The project knows its place in its repository, and how Git converts its files.
-        let patch = match project {
-            Some(project) => block_in_place(|| project.patch(&changes)),
-            None => sandbox.patch_async("").await,
+        let (sandbox, project) = (sandbox.clone(), project.clone());
+        let describe = move || {
+            let (changes, patch) = sandbox.workspace_changes_and_patch()?;
+            // The project knows its place in its repository, and how Git converts its files.
+            let patch = project.map_or(Ok(patch), |project| project.patch(&changes));
+            Ok(results::changes(&changes, Some(patch)))
         };
-        Ok(results::changes(&changes, Some(patch)))
+        spawn_blocking(describe).await?
     }
 }
