@@ -34,7 +34,7 @@ pub(crate) struct Arguments {
     /// Let the model name docker:// images that match, such as 'python:*', which this host then downloads
     #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
     allow_registry_images: Vec<String>,
-    /// End each sandbox after this time, such as 90s or 120m
+    /// End each sandbox this long after its last use, such as 90s or 120m
     #[arg(long, value_name = "TIME", value_parser = duration, default_value = "60m")]
     lifetime: Duration,
     #[command(flatten)]

@@ -94,11 +94,14 @@ fn sizes_share_their_packages_and_tenants_do_not_share_sizes() {
 }
 
 #[test]
+#[ignore = "has the guest's kernel clear 6 GiB"]
 fn a_guest_uses_6_gib_and_until_then_they_cost_the_host_nothing() {
     let (_lock, directory) = (oncevm_test_support::exclusive(), TempDir::new().unwrap());
     let store = tiny::built(directory.path(), "");
     let mut command = Command::new(env!("CARGO_BIN_EXE_oncevm"));
-    command.args("run --image tiny --memory 6.5G --mode command -- /guest fill 6144".split(' '));
+    command.args(
+        "run -t 10m --image tiny --memory 6.5G --mode command -- /guest fill 6144".split(' '),
+    );
     command.env("ONCEVM_HOME", store.path()).stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut child = command.spawn().unwrap();
     let (mut input, pid) = (child.stdin.take().unwrap(), child.id());

@@ -46,7 +46,7 @@ async def test_it_describes_its_tools_and_runs_code(mode):
     async with connect(mode=mode) as client:
         assert "no network" in client.instructions and "python-data" in client.instructions
         tools = (await client.list_tools()).tools
-        assert len(tools) == 11
+        assert len(tools) == 12
         for tool in tools:
             parts = tool.input_schema["properties"].values()
             assert tool.description and all(it["description"] for it in parts)
@@ -158,6 +158,37 @@ while connection := listener._accept()[0]:
         assert await check(action="kill") == ["Signal 9 ended the job."]
         refusal = await use("install_packages", packages=["six"], is_error=True)
         assert "--allow-packages" in refusal[0]
+
+
+@synchronously
+async def test_a_paused_sandbox_resumes_and_a_snapshot_stays_with_its_project(tmp_path):
+    def saved(*arguments):
+        return subprocess.check_output([os.environ["ONCEVM_BINARY"], "saved", *arguments]).split()
+
+    (tmp_path / "a").write_text("1\n")
+    unique = f"test-{os.urandom(8).hex()}"
+    async with connect("--dir", str(tmp_path)) as client:
+        [name] = await call(client, "start_sandbox", language="bash")
+        use = functools.partial(call, client, sandbox=name)
+        await use("edit_file", path="a", old="1", new="2")
+        await use("stop_sandbox", pause=True)
+        both = await asyncio.gather(use("read_file", path="a"), use("save_snapshot", name=unique))
+        assert both == [["2\n"], ["Saved."]]
+        assert "replace" in (await use("save_snapshot", name=unique.upper(), is_error=True))[0]
+    [stored] = [it for it in saved("list") if it.endswith(unique.encode())]
+    try:
+        async with connect() as client:
+            for asked in unique, stored.decode():
+                refusal = await call(client, "start_sandbox", snapshot=asked, is_error=True)
+                assert "no snapshot" in refusal[0]
+        async with connect("--dir", str(tmp_path)) as client:
+            assert unique in client.instructions
+            [name] = await call(client, "start_sandbox", snapshot=unique)
+            assert (await call(client, "diff", sandbox=name))[1].endswith("-1\n+2\n")
+            await call(client, "stop_sandbox", sandbox=name, pause=True)
+            await call(client, "stop_sandbox", sandbox=name)
+    finally:
+        saved("remove", stored)
 
 
 @synchronously

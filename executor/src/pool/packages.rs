@@ -85,6 +85,7 @@ impl PoolProvider {
         image: &Image,
         runtime: Runtime,
         names: &[String],
+        work: &Path,
     ) -> Result<Unpacked, Error> {
         let image = image.with_runtime(runtime).map_err(classify)?;
         let packages = Packages::new(image.recipe(), names, None, None, &mut Vec::new());
@@ -95,7 +96,10 @@ impl PoolProvider {
             self.join_installation(tenant, Installation::Unpacking(random::new_id()?))?;
         let (context, admission) = (&self.factory.context, &*self.admission);
         let vms = BuildVms { context, admission };
-        context.store.unpack_packages(&image, &packages, &vms, &*context.progress).map_err(classify)
+        context
+            .store
+            .unpack_packages(&image, &packages, work, &vms, &*context.progress)
+            .map_err(classify)
     }
 
     /// One tenant of several gets at most half of the installations.

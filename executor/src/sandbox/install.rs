@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
-use oncevm_image::{Packages, Runtime, Unpacked};
+use oncevm_image::{Packages, Runtime, TempDir, Unpacked};
 use oncevm_protocol::Kind;
 use serde::{Deserialize, Serialize};
 
@@ -94,9 +94,11 @@ impl Sandbox {
         runtime: Runtime,
         names: &[String],
         directory: &Path,
-    ) -> Result<Unpacked, Error> {
-        let (provider, image) = (&self.shared().provider, &self.settings.pool.image);
-        let unpacked = provider.unpack_packages(self.tenant(), image, runtime, names)?;
+    ) -> Result<(Unpacked, TempDir), Error> {
+        let (provider, image) = (&self.shared().provider, &self.settings.base.image);
+        let work = self.shared().context.store.temp_dir()?;
+        let unpacked =
+            provider.unpack_packages(self.tenant(), image, runtime, names, work.path())?;
         let mut writer = self.session.staged_writer();
         for path in &unpacked.paths {
             let source = unpacked.root.join(path);
@@ -106,7 +108,7 @@ impl Sandbox {
                 false => writer.upload(&directory.join(path), &Upload::Host(source))?,
             }
         }
-        writer.commit().map(|()| unpacked)
+        writer.commit().map(|()| (unpacked, work))
     }
 
     fn add_wheels(&self, names: &[String]) -> Result<String, Error> {
@@ -114,7 +116,7 @@ impl Sandbox {
         let mut words = answer.lines().last().unwrap_or_default().splitn(3, ' ');
         let [python, glibc, base] = [(); 3].map(|()| words.next().unwrap_or_default());
         let base = Path::new(base);
-        let unpacked = self.copy_in(Runtime::Python(python, glibc), names, base)?;
+        let (unpacked, _work) = self.copy_in(Runtime::Python(python, glibc), names, base)?;
 
         // Such as lib/python3.13/site-packages/six-1.17.0.dist-info
         let own = unpacked.paths.iter().filter(|path| path.iter().count() == 4);
@@ -149,7 +151,7 @@ impl Sandbox {
         let modules = Session::locate(self.cwd().unwrap_or_default().as_ref())?.join(MODULES);
         let tree = Path::new(".oncevm").join(random::new_id()?);
         let node = Runtime::Node(version.trim_start_matches('v'));
-        let unpacked = self.copy_in(node, names, &modules.join(&tree))?;
+        let (unpacked, _work) = self.copy_in(node, names, &modules.join(&tree))?;
 
         let (mut links, mut releases) = (Vec::new(), Vec::new());
         for spec in names {

@@ -92,6 +92,23 @@ fn a_clone_or_an_archive_becomes_the_baseline_with_its_tracked_files() {
 }
 
 #[test]
+#[ignore = "boots from saved files"]
+fn a_patch_is_the_same_in_another_executor_with_or_without_the_memory() {
+    let sandbox =
+        EXECUTOR.sandbox(SandboxSpec::new("bash").file("a", "1\n").file("b", "")).unwrap();
+    write(&sandbox, &[("a", "2\n")]);
+    let (patch, id) = (sandbox.patch().unwrap(), sandbox.pause().unwrap().name);
+    assert_eq!(paths(&patch), "a");
+    let start = |spec| Executor::builder().start().unwrap().sandbox(spec).unwrap();
+    let resumed = start(SandboxSpec::resume(&id));
+    assert_eq!(resumed.patch().unwrap(), patch);
+    resumed.pause().unwrap();
+    let booted = start(SandboxSpec::resume(&id).reboot());
+    assert_eq!((booted.has_lost_processes(), booted.patch().unwrap()), (true, patch));
+    booted.destroy();
+}
+
+#[test]
 fn a_baseline_and_a_patch_keep_to_their_limits() {
     let mut ceilings = Ceilings::default();
     ceilings.changes_bytes = 10_000;

@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use super::staging::{Staging, read_text};
+use super::staging::{BuildTools, Staging, read_text};
 use super::{Packages, Wanted, ecosystem_of, npm, pypi};
 use crate::host::files;
 use crate::progress::Steps;
 use crate::recipe::Ecosystem;
-use crate::{Error, Guests, Image, Language, Progress, Store, TempDir};
+use crate::{Error, Guests, Image, Language};
 
 /// The interpreter that a guest has, with its version as three numbers.
 #[derive(Clone, Copy, Debug)]
@@ -18,14 +18,13 @@ pub enum Runtime<'a> {
     Node(&'a str),
 }
 
-/// Installed packages in a temporary directory.
+/// Installed packages in a directory.
 #[derive(Debug)]
 pub struct Unpacked {
     /// It has `lib` and `bin` for Python, and `node_modules` for Node.
     pub root: PathBuf,
     /// All that is in it, from there. A directory comes before what it holds.
     pub paths: Vec<PathBuf>,
-    _temp: TempDir,
 }
 
 impl Image {
@@ -49,21 +48,16 @@ impl Image {
     }
 }
 
-impl Store {
-    /// Downloads and installs packages as [`Self::volume`] does, but neither packs nor keeps them.
-    pub fn unpack_packages(
-        &self,
-        image: &Image,
+impl Unpacked {
+    /// Installs them in the empty directory `work`.
+    pub(crate) fn install(
         packages: &Packages,
-        guests: &dyn Guests,
-        progress: &dyn Progress,
-    ) -> Result<Unpacked, Error> {
-        let (_temp, steps) = (self.temp_dir()?, Steps::new(progress));
-        let tools = || {
-            let recipe = image.recipe().build_tools();
-            recipe.map(|recipe| self.build_with(&recipe, progress, guests)).transpose()
-        };
-        let staging = Staging::new(image, guests, &tools, _temp.path(), &steps, "packages")?;
+        image: &Image,
+        (guests, tools): (&dyn Guests, BuildTools),
+        work: &Path,
+        steps: &Steps,
+    ) -> Result<Self, Error> {
+        let staging = Staging::new(image, guests, tools, work, steps, "packages")?;
         steps.begin("Downloading packages", None);
         match (&packages.wanted, ecosystem_of(image.recipe())) {
             (Wanted::Pypi(wanted), Some(Ecosystem::Pypi { python, glibc })) => {
@@ -82,11 +76,9 @@ impl Store {
         })?;
         paths.sort();
         paths.retain(|path| *path != *"");
-        Ok(Unpacked { root, paths, _temp })
+        Ok(Self { root, paths })
     }
-}
 
-impl Unpacked {
     /// Whether it has this path, and not only by way of a link.
     pub fn has(&self, path: &Path) -> bool {
         self.paths.binary_search_by(|other| other.as_path().cmp(path)).is_ok()

@@ -115,6 +115,11 @@ impl Recipe {
         self.language.as_ref()?.version.as_deref()
     }
 
+    /// Whether a VM may start with files in `/workspace`, from a foreign root or `machine.start`.
+    pub fn may_fill_workspace(&self) -> bool {
+        self.root.from.is_some() || self.machine.start.is_some()
+    }
+
     /// The recipe of a disk with its `language.build_packages`, if it has any. A VM that builds
     /// packages has that disk under its root.
     pub fn build_tools(&self) -> Option<Recipe> {

@@ -14,7 +14,7 @@ use crate::blob::Blob;
 use crate::error::Context;
 use crate::host::files;
 use crate::manifest::{self, damaged_as_none};
-use crate::packages::{self, Usage};
+use crate::packages::{self, Unpacked, Usage};
 use crate::progress::Steps;
 use crate::{Error, Guests, Image, Packages, Progress, SnapshotSlot, digest};
 
@@ -82,10 +82,7 @@ impl Store {
         let temp = self.temp_dir()?;
         let (work, staged) = (temp.create_dir("work")?, temp.create_dir("staged")?);
         let disk = staged.join(DISK);
-        let tools = || {
-            let recipe = image.recipe().build_tools();
-            recipe.map(|recipe| self.build_with(&recipe, progress, guests)).transpose()
-        };
+        let tools = || self.build_tools(image, guests, progress);
         let usage = packages::build(packages, image, (guests, &tools), &work, &disk, &steps)?;
         // Remove this before the flush, which would otherwise write it to disk too.
         files::remove(&work)?;
@@ -106,6 +103,30 @@ impl Store {
         }
         temp.publish(&lookup, &self.lookup_path(&key))?;
         Ok(volume)
+    }
+
+    /// Installs `packages` as [`Self::volume`] does, but leaves them as files in the empty directory
+    /// `work`.
+    pub fn unpack_packages(
+        &self,
+        image: &Image,
+        packages: &Packages,
+        work: &Path,
+        guests: &dyn Guests,
+        progress: &dyn Progress,
+    ) -> Result<Unpacked, Error> {
+        let tools = || self.build_tools(image, guests, progress);
+        Unpacked::install(packages, image, (guests, &tools), work, &Steps::new(progress))
+    }
+
+    fn build_tools(
+        &self,
+        image: &Image,
+        guests: &dyn Guests,
+        progress: &dyn Progress,
+    ) -> Result<Option<Image>, Error> {
+        let recipe = image.recipe().build_tools();
+        recipe.map(|recipe| self.build_with(&recipe, progress, guests)).transpose()
     }
 
     /// The slot under `key` for a snapshot of the volume's image that has the volume mounted.

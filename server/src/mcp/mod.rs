@@ -2,6 +2,7 @@
 
 mod pictures;
 mod results;
+mod snapshots;
 mod state;
 mod tools;
 

@@ -10,6 +10,7 @@ use oncevm_executor::{Error, Executor, ImageInfo, Job, Machine, Project, Sandbox
 use tokio::task::{JoinHandle, block_in_place};
 use tokio::time::timeout;
 
+use super::snapshots::Snapshots;
 use crate::step::{LatestStep, Step};
 use crate::util::{lock, set};
 
@@ -26,7 +27,7 @@ pub struct Settings {
     pub machine: Machine,
     /// Whether the model may ask for packages.
     pub allow_packages: bool,
-    /// How long a sandbox lasts.
+    /// How long a sandbox lasts after the last call to it.
     pub lifetime: Duration,
     /// The grants that every VM gets. The executor must define them.
     pub grants: Vec<String>,
@@ -50,7 +51,10 @@ pub(super) struct State {
     /// outcome.
     builds: Mutex<HashMap<BuildKey, Build>>,
     pub(super) settings: Settings,
+    pub(super) snapshots: Snapshots,
     sandboxes: Mutex<Sandboxes>,
+    /// Held while a sandbox is resumed, since calls to it may come together.
+    resuming: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
@@ -71,6 +75,8 @@ impl State {
         // Fail now, not at the first call.
         settings.project()?;
         Ok(Self {
+            snapshots: Snapshots::new(executor.clone(), settings.dir.as_deref()),
+            resuming: tokio::sync::Mutex::default(),
             executor,
             latest_step: LatestStep::default(),
             builds: Mutex::default(),
@@ -100,10 +106,12 @@ impl State {
             Some(_) => "Each sandbox starts with a copy of the user's project there.",
             None => "It starts empty.",
         };
+        let saved = self.snapshots.names().unwrap_or_default().join(", ");
+        let saved = if saved.is_empty() { saved } else { format!("Saved snapshots: {saved}\n") };
         format!(
             "Code runs in disposable Linux VMs, and cannot touch the user's machine. {network} \
-             {packages} The working directory is /workspace. {project} A sandbox lasts {}.\n\
-             Languages and images:\n{}",
+             {packages} The working directory is /workspace. {project} A sandbox lasts {} after \
+             its last use.\n{saved}Languages and images:\n{}",
             humantime::format_duration(*lifetime),
             images.collect::<String>(),
         )
@@ -143,10 +151,18 @@ impl State {
         Ok(outcome?.map(drop)?)
     }
 
+    /// The user's project as it is now.
+    pub(super) fn project(&self) -> Result<Option<Arc<Project>>> {
+        Ok(block_in_place(|| self.settings.project())?.map(Arc::new))
+    }
+
     /// Adds what the user gives every sandbox.
-    pub(super) async fn start_sandbox(&self, spec: SandboxSpec) -> Result<Entry> {
+    pub(super) async fn start_sandbox(
+        &self,
+        spec: SandboxSpec,
+        project: Option<Arc<Project>>,
+    ) -> Result<Entry> {
         let Settings { lifetime, grants, .. } = &self.settings;
-        let project = block_in_place(|| self.settings.project())?.map(Arc::new);
         let spec = spec.lifetime(*lifetime).idle_timeout(*lifetime).grants(grants);
         let spec = set(spec, project.as_deref(), SandboxSpec::project);
         Ok(Entry { sandbox: self.executor.sandbox_async(spec).await?, project })
@@ -155,33 +171,73 @@ impl State {
     /// Returns the sandbox's new name.
     pub(super) fn insert(&self, entry: Entry) -> String {
         let Sandboxes { by_name, last_number } = &mut *lock(&self.sandboxes);
-        by_name.retain(|_, it| it.sandbox.ending().is_none());
+        by_name.retain(|_, it| it.is_usable());
         *last_number += 1;
         let name = format!("{}-{last_number}", entry.sandbox.image_name());
         by_name.insert(name.clone(), entry.into());
         name
     }
 
+    /// Resumes the sandbox if it is paused, and starts its lifetime again.
     pub(super) async fn find(&self, name: &str) -> Result<Arc<Entry>> {
+        let entry = self.peek(name)?;
+        if !entry.sandbox.is_paused() {
+            entry.sandbox.extend(Some(self.settings.lifetime), None)?;
+            return Ok(entry);
+        }
+        let _resuming = self.resuming.lock().await;
+        let entry = self.peek(name)?;
+        if !entry.sandbox.is_paused() {
+            return Ok(entry);
+        }
+        let sandbox = self.executor.sandbox_async(SandboxSpec::resume(entry.sandbox.id())).await?;
+        let resumed = Arc::new(Entry { sandbox, project: entry.project.clone() });
+        lock(&self.sandboxes).by_name.insert(key(name), resumed.clone());
+        Ok(resumed)
+    }
+
+    /// The sandbox as it is, which may be paused or ended.
+    pub(super) fn peek(&self, name: &str) -> Result<Arc<Entry>> {
         let by_name = &lock(&self.sandboxes).by_name;
-        by_name.get(&name.trim().to_lowercase()).cloned().with_context(|| {
-            let running = by_name.iter().filter(|(_, it)| it.sandbox.ending().is_none());
-            let names: Vec<_> = running.map(|(name, _)| name).collect();
-            format!("there is no sandbox {name:?}; these are running: {names:?}")
+        by_name.get(&key(name)).cloned().with_context(|| {
+            let usable = by_name.iter().filter(|(_, it)| it.is_usable());
+            let names: Vec<_> = usable.map(|(name, _)| name).collect();
+            format!("there is no sandbox {name:?}; there are {names:?}")
         })
+    }
+
+    pub(super) fn destroy(&self, name: &str) -> Result<()> {
+        let sandbox = &self.peek(name)?.sandbox;
+        if sandbox.is_paused() {
+            lock(&self.sandboxes).by_name.remove(&key(name));
+            return Ok(self.executor.remove_paused_sandbox("", sandbox.id())?);
+        }
+        sandbox.destroy();
+        Ok(())
     }
 
     /// Call it once the sandbox's baseline is no longer the project.
     pub(super) fn forget_project(&self, name: &str) {
-        if let Some(entry) = lock(&self.sandboxes).by_name.get_mut(&name.trim().to_lowercase()) {
+        if let Some(entry) = lock(&self.sandboxes).by_name.get_mut(&key(name)) {
             *entry = Entry { sandbox: entry.sandbox.clone(), project: None }.into();
         }
     }
 
     pub(super) fn close(&self) {
-        let entries = std::mem::take(&mut lock(&self.sandboxes).by_name);
-        for entry in entries.values() {
-            entry.sandbox.destroy();
+        let names = Vec::from_iter(lock(&self.sandboxes).by_name.keys().cloned());
+        for name in names {
+            let _ = self.destroy(&name);
         }
+        lock(&self.sandboxes).by_name.clear();
     }
+}
+
+impl Entry {
+    fn is_usable(&self) -> bool {
+        self.sandbox.ending().is_none() || self.sandbox.is_paused()
+    }
+}
+
+fn key(name: &str) -> String {
+    name.trim().to_lowercase()
 }

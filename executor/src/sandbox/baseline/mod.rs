@@ -83,8 +83,7 @@ impl Sandbox {
 
     /// Keeps the files that the sandbox has just been given.
     pub(super) fn record_first_baseline(&self, job: &Job) {
-        // The image's own command may have left files there.
-        if self.recipe().machine.start.is_some() {
+        if self.recipe().may_fill_workspace() {
             let given = job.files.iter().filter_map(|(path, _)| in_workspace(path).ok());
             return self.set_baseline(self.read_baseline(given.collect()));
         }

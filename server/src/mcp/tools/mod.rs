@@ -48,6 +48,7 @@ fn table() -> Vec<(Tool, Handler)> {
         entry::<ports::FetchPage>(),
         entry::<sandboxes::InstallPackages>(),
         entry::<files::Diff>(),
+        entry::<sandboxes::SaveSnapshot>(),
         entry::<sandboxes::StopSandbox>(),
     ]
 }

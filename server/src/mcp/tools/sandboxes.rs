@@ -4,6 +4,7 @@ use anyhow::ensure;
 use oncevm_executor::{Machine, PackageManager, SandboxSpec};
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tokio::task::block_in_place;
 
 use super::{Outcome, ToolCall};
 use crate::mcp::results;
@@ -30,6 +31,8 @@ pub(super) struct StartSandbox {
     disk_mib: Option<u32>,
     /// A sandbox to copy, with its settings, variables, files and processes. Give nothing else.
     copy_of: Option<String>,
+    /// A name from save_snapshot to start from. Give nothing else.
+    snapshot: Option<String>,
 }
 
 impl ToolCall for StartSandbox {
@@ -49,6 +52,17 @@ impl ToolCall for StartSandbox {
                 state.insert(Entry { sandbox, project: original.project.clone() }),
             ));
         }
+        if let Some(name) = self.snapshot.take() {
+            ensure!(self == Self::default(), "a snapshot has its own settings; give only its name");
+            let entry = state.start_sandbox(state.snapshots.spec(&name)?, None).await?;
+            let has_lost_processes = entry.sandbox.has_lost_processes();
+            let mut result = results::text(state.insert(entry));
+            if has_lost_processes {
+                let note = "It has the snapshot's files, but not its variables or jobs.";
+                result.content.extend(results::text(note).content);
+            }
+            return Ok(result);
+        }
         let (image, packages) =
             (self.language.as_deref().unwrap_or("dev"), self.packages.unwrap_or_default());
         let machine = set(state.settings.machine, self.memory_mib, Machine::memory_mib);
@@ -57,7 +71,7 @@ impl ToolCall for StartSandbox {
         state.prepare(image, &packages, machine).await?;
         let spec = SandboxSpec::new(image).packages(packages).machine(machine);
         let spec = set(set(spec, self.user, SandboxSpec::user), self.cwd, SandboxSpec::cwd);
-        Ok(results::text(state.insert(state.start_sandbox(spec).await?)))
+        Ok(results::text(state.insert(state.start_sandbox(spec, state.project()?).await?)))
     }
 }
 
@@ -88,17 +102,50 @@ impl ToolCall for InstallPackages {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+pub(super) struct SaveSnapshot {
+    /// A name from start_sandbox.
+    sandbox: String,
+    /// Up to 40 letters, digits, dots, dashes and underscores.
+    name: String,
+    /// Replace the snapshot that has this name.
+    replace: Option<bool>,
+}
+
+impl ToolCall for SaveSnapshot {
+    const NAME: &str = "save_snapshot";
+    const DESCRIPTION: &str = "Save a sandbox's files, variables and jobs under a name, such as \
+        after installing dependencies. It runs on. start_sandbox starts from the snapshot any \
+        number of times, also in later conversations.";
+
+    async fn execute(self, state: &State) -> Outcome {
+        let sandbox = &state.find(&self.sandbox).await?.sandbox;
+        state.snapshots.save(sandbox, &self.name, self.replace == Some(true)).await?;
+        Ok(results::text("Saved."))
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub(super) struct StopSandbox {
     /// A name from start_sandbox.
     sandbox: String,
+    /// Only pause it. It then holds no memory and does not expire, and its next use resumes it.
+    pause: Option<bool>,
 }
 
 impl ToolCall for StopSandbox {
     const NAME: &str = "stop_sandbox";
-    const DESCRIPTION: &str = "Destroy a sandbox, with its variables and files.";
+    const DESCRIPTION: &str = "Destroy a sandbox with its variables and files, or pause it.";
 
     async fn execute(self, state: &State) -> Outcome {
-        state.find(&self.sandbox).await?.sandbox.destroy();
-        Ok(results::text("Stopped."))
+        if self.pause != Some(true) {
+            block_in_place(|| state.destroy(&self.sandbox))?;
+            return Ok(results::text("Stopped."));
+        }
+        let sandbox = &state.peek(&self.sandbox)?.sandbox;
+        if !sandbox.is_paused() {
+            sandbox.pause_async().await?;
+        }
+        Ok(results::text("Paused."))
     }
 }
