@@ -1,7 +1,6 @@
 //! Streams a frozen sandbox's files to the host, in the form that [`super::restore`] reads.
 
 use std::collections::HashMap;
-use std::ffi::{CStr, OsStr};
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
@@ -81,7 +80,7 @@ impl Saver {
             range.start += bytes.len() as u64;
             ranges.pop_if(|range| range.is_empty());
         } else if let Some(path) = self.left.pop() {
-            self.queue_node(&path, buffer).context(format_args!("save /{}", path.display()))?;
+            self.queue_node(&path).context(format_args!("save /{}", path.display()))?;
         } else {
             push(&mut self.queued, &Record::End);
             self.has_ended = true;
@@ -89,7 +88,7 @@ impl Saver {
         Ok(())
     }
 
-    fn queue_node(&mut self, name: &Path, buffer: &mut [u8]) -> io::Result<()> {
+    fn queue_node(&mut self, name: &Path) -> io::Result<()> {
         let (path, stored) = (name.as_os_str().as_bytes(), Path::new(UPPER).join(name));
         let metadata = stored.symlink_metadata()?;
         let kind = FileType::from_raw_mode(metadata.mode());
@@ -112,7 +111,7 @@ impl Saver {
             target: target.as_ref().map_or(&[], |it| it.as_os_str().as_bytes()),
         };
         push(&mut self.queued, &node);
-        self.queue_attributes(&stored, buffer)?;
+        self.queue_attributes(&stored)?;
         if kind.is_dir() {
             for entry in fs::read_dir(&stored)? {
                 self.left.push(name.join(entry?.file_name()));
@@ -127,32 +126,32 @@ impl Saver {
         Ok(())
     }
 
-    fn queue_attributes(&mut self, path: &Path, buffer: &mut [u8]) -> io::Result<()> {
-        // The kernel allocates, and may clear, as much as it is offered.
-        let mut names = vec![0; 256];
-        let length = match llistxattr(path, &mut names[..]) {
-            Err(Errno::RANGE) => {
-                names.resize(MAX_ATTRIBUTE, 0);
-                llistxattr(path, &mut names[..])?
-            }
-            length => length?,
-        };
-        for name in names[..length].split_inclusive(|byte| *byte == 0) {
-            let name = CStr::from_bytes_with_nul(name).map_err(io::Error::other)?;
-            if is_kept(OsStr::from_bytes(name.to_bytes())) {
-                let length = lgetxattr(path, name, &mut buffer[..0])?;
-                let length = lgetxattr(path, name, &mut buffer[..length])?;
-                push(&mut self.queued, &Record::Attribute(name.to_bytes(), &buffer[..length]));
-            }
+    fn queue_attributes(&mut self, path: &Path) -> io::Result<()> {
+        let names = read_sized(|names| llistxattr(path, names))?;
+        for name in names.split(|byte| *byte == 0).filter(|name| is_kept(name)) {
+            let value = read_sized(|value| lgetxattr(path, name, value))?;
+            push(&mut self.queued, &Record::Attribute(name, &value));
         }
         Ok(())
     }
 }
 
+/// The kernel allocates, and may clear, as much as it is offered. So a small buffer comes first.
+fn read_sized(read: impl Fn(&mut [u8]) -> Result<usize, Errno>) -> io::Result<Vec<u8>> {
+    let attempt = |size| {
+        let mut bytes = vec![0; size];
+        read(&mut bytes).map(|length| bytes[..length].to_vec())
+    };
+    match attempt(256) {
+        Err(Errno::RANGE) => Ok(attempt(MAX_ATTRIBUTE)?),
+        bytes => Ok(bytes?),
+    }
+}
+
 /// The overlay's other attributes only keep inode numbers the same, which a boot need not.
-fn is_kept(name: &OsStr) -> bool {
-    let of_overlay = name.as_bytes().strip_prefix(b"trusted.overlay.");
-    !matches!(of_overlay, Some(b"origin" | b"impure" | b"uuid"))
+fn is_kept(name: &[u8]) -> bool {
+    let of_overlay = name.strip_prefix(b"trusted.overlay.");
+    !name.is_empty() && !matches!(of_overlay, Some(b"origin" | b"impure" | b"uuid"))
 }
 
 fn data_ranges_reversed(file: &File) -> io::Result<Vec<Range<u64>>> {
