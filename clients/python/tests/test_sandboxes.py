@@ -169,3 +169,25 @@ if os.fork() == 0:
         for path, error in [("/", "nothing listens"), ("a/%2e./b", "cannot have")]:
             with pytest.raises((oncevm.Problem, ValueError), match=error):
                 box.fetch(8001, path)
+
+
+def test_a_sandbox_is_extended_saved_paused_and_resumed(client):
+    with client.sandbox("python", idle_ms=100_000) as box:
+        box.cell("n = 21", limits=LONG_LIMITS)
+        box.extend(idle_ms=500_000)
+        box.narrow_grants([])
+        assert box.idle_expires_in_ms > 100_000
+        assert box.save_snapshot("v1.0", replace=True).sandbox == box.id
+        box.pause()
+    with client.attach(box.id) as again:
+        assert again.state == "paused"
+        with pytest.raises(oncevm.Problem, match="resume it"):
+            again.entries()
+        again.resume()
+        assert (again.state, again.processes_lost) == ("running", False)
+        assert again.cell("n * 2", limits=LONG_LIMITS).result == 42
+    with client.sandbox(snapshot="v1.0") as copy:
+        assert copy.cell("n", limits=LONG_LIMITS).result == 21
+    assert [it.name for it in client.snapshots()] == ["v1.0"]
+    client.remove_snapshot("v1.0")
+    assert client.snapshots() == []

@@ -28,6 +28,7 @@ from ._responses import (
     ProcessOutput,
     Progress,
     Run,
+    Snapshot,
     TenantUsage,
     build_event,
     run_event,
@@ -96,25 +97,31 @@ class AsyncClient:
         return _PendingSandbox(self._transport, _routes.start_sandbox(language=language, **options))
 
     async def attach(self, sandbox_id: str) -> "AsyncSandbox":
-        """Returns a running sandbox by its id."""
+        """Returns a running or a paused sandbox by its id."""
         call = _routes.SandboxRoutes(sandbox_id).describe()
         return AsyncSandbox(self._transport, await self._transport.send(call))
 
+    async def snapshots(self) -> list[Snapshot]:
+        """Lists this tenant's named snapshots."""
+        return await self._transport.send(_routes.snapshots())
+
+    async def remove_snapshot(self, name: str) -> None:
+        """Removes a snapshot for good. The sandboxes that were started from it go on."""
+        await self._transport.send(_routes.remove_snapshot(name))
+
     async def sandboxes(self) -> list["AsyncSandbox"]:
-        """Lists this tenant's sandboxes."""
+        """Lists this tenant's sandboxes, running and paused."""
         return [
             AsyncSandbox(self._transport, it)
             for it in await self._transport.send(_routes.sandboxes())
         ]
 
 
-class AsyncSandbox:
-    """One VM for many commands. An `async with` block destroys it on exit."""
+class AsyncSandbox(_routes.Description):
+    """One VM for many commands. An `async with` block destroys it on exit, unless it paused it."""
 
-    def __init__(self, transport: AsyncTransport, description: _routes.Description) -> None:
-        self.id = description.id
-        self.warnings = description.warnings
-        self.machine = description.machine
+    def __init__(self, transport: AsyncTransport, description: _routes.Described) -> None:
+        self._describe(description)
         self._transport = transport
         self._routes = _routes.SandboxRoutes(self.id)
 
@@ -122,7 +129,8 @@ class AsyncSandbox:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.destroy()
+        if self.state != "paused":
+            await self.destroy()
 
     async def destroy(self) -> None:
         """Destroys the sandbox. Does nothing if it has already ended."""
@@ -241,6 +249,34 @@ class AsyncSandbox:
         """Makes the current files the baseline."""
         await self._transport.send(self._routes.reset_diff())
 
+    async def refresh(self) -> None:
+        """Asks for its state and its deadlines again. That does not reset its idle timer."""
+        self._describe(await self._transport.send(self._routes.describe()))
+
+    async def extend(self, *, lifetime_ms: int | None = None, idle_ms: int | None = None) -> None:
+        """Gives it a new lifetime or idle timeout, counted from now."""
+        call = self._routes.update(lifetime_ms=lifetime_ms, idle_ms=idle_ms)
+        self._describe(await self._transport.send(call))
+
+    async def narrow_grants(self, grants: Sequence[str]) -> None:
+        """Gives up all its grants but these, for good, and cuts their connections."""
+        self._describe(await self._transport.send(self._routes.update(grants=grants)))
+
+    async def pause(self) -> None:
+        """Saves it on the service's disk and ends its VM, until `resume`."""
+        self._describe(await self._transport.send(self._routes.pause()))
+
+    async def resume(
+        self, *, lifetime_ms: int | None = None, idle_ms: int | None = None, reboot: bool = False
+    ) -> None:
+        """Brings it back. `processes_lost` then says whether it had to boot from its files."""
+        call = self._routes.resume(lifetime_ms=lifetime_ms, idle_ms=idle_ms, reboot=reboot)
+        self._describe(await self._transport.send(call))
+
+    async def save_snapshot(self, name: str, *, replace: bool = False) -> Snapshot:
+        """Saves it under a name, for `sandbox(snapshot=name)`, and lets it run on."""
+        return await self._transport.send(self._routes.save_snapshot(name=name, replace=replace))
+
     async def fork(self, count: int = 1) -> list["AsyncSandbox"]:
         """Starts independent copies, with its memory, processes and files."""
         copies = await self._transport.send(self._routes.fork(count))
@@ -275,7 +311,7 @@ class AsyncSandbox:
 
 
 class _PendingSandbox:
-    def __init__(self, transport: AsyncTransport, call: _routes.Call[_routes.Description]) -> None:
+    def __init__(self, transport: AsyncTransport, call: _routes.Call[_routes.Described]) -> None:
         self._transport = transport
         self._call = call
 
@@ -287,7 +323,7 @@ class _PendingSandbox:
         return self._sandbox
 
     async def __aexit__(self, *_: object) -> None:
-        await self._sandbox.destroy()
+        await self._sandbox.__aexit__()
 
 
 class AsyncProcess:

@@ -27,6 +27,7 @@ from ._responses import (
     ProcessOutput,
     Progress,
     Run,
+    Snapshot,
     TenantUsage,
     build_event,
     run_event,
@@ -92,22 +93,28 @@ class Client:
         return Sandbox(self._transport, self._transport.send(call))
 
     def attach(self, sandbox_id: str) -> "Sandbox":
-        """Returns a running sandbox by its id."""
+        """Returns a running or a paused sandbox by its id."""
         call = _routes.SandboxRoutes(sandbox_id).describe()
         return Sandbox(self._transport, self._transport.send(call))
 
+    def snapshots(self) -> list[Snapshot]:
+        """Lists this tenant's named snapshots."""
+        return self._transport.send(_routes.snapshots())
+
+    def remove_snapshot(self, name: str) -> None:
+        """Removes a snapshot for good. The sandboxes that were started from it go on."""
+        self._transport.send(_routes.remove_snapshot(name))
+
     def sandboxes(self) -> list["Sandbox"]:
-        """Lists this tenant's sandboxes."""
+        """Lists this tenant's sandboxes, running and paused."""
         return [Sandbox(self._transport, it) for it in self._transport.send(_routes.sandboxes())]
 
 
-class Sandbox:
-    """One VM for many commands. A `with` block destroys it on exit."""
+class Sandbox(_routes.Description):
+    """One VM for many commands. A `with` block destroys it on exit, unless it paused it."""
 
-    def __init__(self, transport: Transport, description: _routes.Description) -> None:
-        self.id = description.id
-        self.warnings = description.warnings
-        self.machine = description.machine
+    def __init__(self, transport: Transport, description: _routes.Described) -> None:
+        self._describe(description)
         self._transport = transport
         self._routes = _routes.SandboxRoutes(self.id)
 
@@ -115,7 +122,8 @@ class Sandbox:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.destroy()
+        if self.state != "paused":
+            self.destroy()
 
     def destroy(self) -> None:
         """Destroys the sandbox. Does nothing if it has already ended."""
@@ -228,6 +236,34 @@ class Sandbox:
     def reset_diff(self) -> None:
         """Makes the current files the baseline."""
         self._transport.send(self._routes.reset_diff())
+
+    def refresh(self) -> None:
+        """Asks for its state and its deadlines again. That does not reset its idle timer."""
+        self._describe(self._transport.send(self._routes.describe()))
+
+    def extend(self, *, lifetime_ms: int | None = None, idle_ms: int | None = None) -> None:
+        """Gives it a new lifetime or idle timeout, counted from now."""
+        call = self._routes.update(lifetime_ms=lifetime_ms, idle_ms=idle_ms)
+        self._describe(self._transport.send(call))
+
+    def narrow_grants(self, grants: Sequence[str]) -> None:
+        """Gives up all its grants but these, for good, and cuts their connections."""
+        self._describe(self._transport.send(self._routes.update(grants=grants)))
+
+    def pause(self) -> None:
+        """Saves it on the service's disk and ends its VM, until `resume`."""
+        self._describe(self._transport.send(self._routes.pause()))
+
+    def resume(
+        self, *, lifetime_ms: int | None = None, idle_ms: int | None = None, reboot: bool = False
+    ) -> None:
+        """Brings it back. `processes_lost` then says whether it had to boot from its files."""
+        call = self._routes.resume(lifetime_ms=lifetime_ms, idle_ms=idle_ms, reboot=reboot)
+        self._describe(self._transport.send(call))
+
+    def save_snapshot(self, name: str, *, replace: bool = False) -> Snapshot:
+        """Saves it under a name, for `sandbox(snapshot=name)`, and lets it run on."""
+        return self._transport.send(self._routes.save_snapshot(name=name, replace=replace))
 
     def fork(self, count: int = 1) -> list["Sandbox"]:
         """Starts independent copies, with its memory, processes and files."""

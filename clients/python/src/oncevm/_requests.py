@@ -82,6 +82,8 @@ class PrepareOptions(TypedDict, total=False):
 class SandboxOptions(ProcessOptions, MachineOptions, total=False):
     lifetime_ms: int | None
     idle_ms: int | None
+    snapshot: str | None
+    reboot: bool | None
 
 
 def encode(fields: Mapping[str, Any]) -> bytes:

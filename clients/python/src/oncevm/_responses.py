@@ -185,6 +185,21 @@ class Output:
 Event = Start | Output | Display | Run
 
 
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """A sandbox that was saved under a name."""
+
+    name: str
+    sandbox: str
+    """The id of the sandbox that was saved."""
+    image: str
+    image_name: str
+    labels: dict[str, str]
+    saved_at: str
+    size_bytes: int
+    expires_in_ms: int
+
+
 def build(kind: type[T], body: dict[str, Any], **given: Any) -> T:
     """Builds a dataclass from `given`, and takes the other fields from `body`."""
     names = [it.name for it in dataclasses.fields(kind)]  # type: ignore[arg-type]

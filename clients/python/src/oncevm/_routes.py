@@ -13,6 +13,7 @@ from ._errors import Problem
 from ._responses import Changes, Entry, Image, Lines, OutputOffset, ProcessOutput, Run, TenantUsage
 
 T = TypeVar("T")
+Described = dict[str, Any]
 Body = str | bytes | Iterable[bytes] | AsyncIterable[bytes]
 
 _BYTES = {"Content-Type": "application/octet-stream"}
@@ -52,20 +53,39 @@ def _post(path: str, parse: Callable[[Any], T], fields: Mapping[str, Any]) -> Ca
     return replace(_get(path, parse), method="POST", headers=_JSON, body=_requests.encode(fields))
 
 
-@dataclass(frozen=True)
 class Description:
-    """What the service says of a sandbox."""
+    """What the service said of a sandbox when this object last asked or changed it."""
 
     id: str
-    warnings: list[str]
+    state: str
+    """`running` or `paused`."""
     machine: _requests.Machine
+    grants: list[str]
+    labels: dict[str, str]
+    warnings: list[str]
+    processes_lost: bool
+    """Whether it had to boot from its saved files."""
+    expires_in_ms: int
+    """Its remaining lifetime, or how long it is kept if it is paused."""
+    idle_expires_in_ms: int | None
+
+    def _describe(self, body: Any) -> None:
+        self.id = body["id"]
+        self.state = body.get("state", "running")
+        self.machine = body.get("machine", {})
+        self.grants = body.get("grants", [])
+        self.labels = body.get("labels", {})
+        self.warnings = body.get("warnings", [])
+        self.processes_lost = body.get("processes_lost", False)
+        self.expires_in_ms = body.get("expires_in_ms", 0)
+        self.idle_expires_in_ms = body.get("idle_expires_in_ms")
 
 
-def _description(body: Any) -> Description:
-    return Description(body["id"], body.get("warnings", []), body.get("machine", {}))
+def _description(body: Any) -> Described:
+    return dict(body)
 
 
-def _descriptions(body: Any) -> list[Description]:
+def _descriptions(body: Any) -> list[Described]:
     return [_description(it) for it in body["sandboxes"]]
 
 
@@ -89,20 +109,45 @@ def usage() -> Call[TenantUsage]:
     return _get("v1/usage", lambda body: _responses.build(TenantUsage, body))
 
 
-def start_sandbox(**fields: Any) -> Call[Description]:
+def start_sandbox(**fields: Any) -> Call[Described]:
     return _post(_SANDBOXES, _description, fields)
 
 
-def sandboxes() -> Call[list[Description]]:
+def sandboxes() -> Call[list[Described]]:
     return _get(_SANDBOXES, _descriptions)
+
+
+def _snapshot(body: Any) -> _responses.Snapshot:
+    return _responses.build(_responses.Snapshot, body)
+
+
+def snapshots() -> Call[list[_responses.Snapshot]]:
+    return _get("v1/snapshots", lambda body: [_snapshot(it) for it in body["snapshots"]])
+
+
+def remove_snapshot(name: str) -> Call[None]:
+    # A name of dots alone would be read as a step up the path.
+    return Call("DELETE", f"v1/snapshots/{quote(name, safe='').replace('.', '%2E')}", _ignore)
 
 
 class SandboxRoutes:
     def __init__(self, sandbox_id: str) -> None:
         self.path = f"{_SANDBOXES}/{quote(sandbox_id, safe='')}"
 
-    def describe(self) -> Call[Description]:
+    def describe(self) -> Call[Described]:
         return _get(self.path, _description)
+
+    def update(self, **fields: Any) -> Call[Described]:
+        return replace(_post(self.path, _description, fields), method="PATCH")
+
+    def pause(self) -> Call[Described]:
+        return _post(f"{self.path}/pause", _description, {})
+
+    def resume(self, **fields: Any) -> Call[Described]:
+        return _post(f"{self.path}/resume", _description, fields)
+
+    def save_snapshot(self, **fields: Any) -> Call[_responses.Snapshot]:
+        return _post(f"{self.path}/snapshots", _snapshot, fields)
 
     def destroy(self) -> Call[None]:
         return Call("DELETE", self.path, _ignore)
@@ -110,7 +155,7 @@ class SandboxRoutes:
     def run(self, **fields: Any) -> Call[Run]:
         return _post(f"{self.path}/runs", _responses.run, fields)
 
-    def fork(self, count: int) -> Call[list[Description]]:
+    def fork(self, count: int) -> Call[list[Described]]:
         return _post(f"{self.path}/forks", _descriptions, {"count": count})
 
     def read_file(self, path: str, user: str | None = None) -> Call[bytes]:
