@@ -96,7 +96,8 @@ impl Quota {
     ///
     /// A name or an alias allows every version of that image, and a digest only that version. Any
     /// other image is [`Error::UnknownImage`]. An entry that matches no image fails
-    /// [`crate::Builder::start`] with the same error.
+    /// [`crate::Builder::start`] with the same error. `docker://` and a
+    /// [pattern](crate::Builder::allow_registry_images) allows a registry's images.
     pub fn images(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
         self.images.get_or_insert_default().extend(names.into_iter().map(Into::into));
         self

@@ -6,11 +6,15 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use oncevm_image::Reference;
+
 use crate::error::{Context, Error};
 use crate::{lock, progress};
 
 /// How long a failure is reported before a job may start the build again.
 const RETRY_AFTER: Duration = Duration::from_secs(60);
+/// Requests can name any number of a registry's images, and each download has a thread and a process.
+const MAX_DOWNLOADS: usize = 4;
 
 enum Build {
     Running,
@@ -35,7 +39,7 @@ impl Builds {
         if let Some(failure) = recent_failure(&builds, image) {
             return failure;
         }
-        if !is_running(&builds, image) {
+        if may_start(&builds, image) {
             let (all, name) = (self.clone(), image.to_owned());
             let builder = thread::Builder::new().name("oncevm-build".into());
             let started = builder.spawn(move || drop(all.run(&name, build)));
@@ -56,7 +60,7 @@ impl Builds {
         if is_running(&lock(&self.by_image), image) {
             progress::tell_caller("Waiting for another build of this image");
         }
-        let mut builds = (self.ended.wait_while(lock(&self.by_image), |it| is_running(it, image)))
+        let mut builds = (self.ended.wait_while(lock(&self.by_image), |it| !may_start(it, image)))
             .unwrap_or_else(PoisonError::into_inner);
         if let Some(failure) = recent_failure(&builds, image) {
             return Err(failure);
@@ -72,6 +76,7 @@ impl Builds {
             Err(_) => Err("the build panicked".into()),
         };
         let mut builds = lock(&self.by_image);
+        builds.retain(|_, it| !matches!(it, Build::Failed(at, _) if at.elapsed() >= RETRY_AFTER));
         match &outcome {
             Ok(_) => builds.remove(image),
             Err(why) => builds.insert(image.into(), Build::Failed(Instant::now(), why.clone())),
@@ -83,6 +88,13 @@ impl Builds {
 
 fn is_running(builds: &HashMap<String, Build>, image: &str) -> bool {
     matches!(builds.get(image), Some(Build::Running))
+}
+
+fn may_start(builds: &HashMap<String, Build>, image: &str) -> bool {
+    let downloads =
+        builds.keys().filter(|it| Reference::is_image_name(it) && is_running(builds, it));
+    !is_running(builds, image)
+        && (!Reference::is_image_name(image) || downloads.count() < MAX_DOWNLOADS)
 }
 
 fn recent_failure(builds: &HashMap<String, Build>, image: &str) -> Option<Error> {
@@ -99,6 +111,22 @@ mod tests {
     use std::sync::mpsc;
 
     use super::*;
+
+    #[test]
+    fn only_a_few_downloads_run_at_once() {
+        let (builds, gate) = (Builds::default(), Arc::new(Mutex::new(())));
+        let _closed = lock(&gate);
+        let names = (0..9).map(|tag| Reference::parse(&format!("a:{tag}")).unwrap().image_name());
+        for name in names.chain(["python".into()]) {
+            let gate = gate.clone();
+            let build = move || {
+                drop(lock(&gate));
+                Ok(())
+            };
+            assert!(matches!(builds.request(&name, build), Error::ImageNotReady { .. }));
+        }
+        assert_eq!(lock(&builds.by_image).len(), MAX_DOWNLOADS + 1);
+    }
 
     #[test]
     fn one_who_waits_gets_the_running_builds_failure_and_starts_no_other() {

@@ -24,7 +24,8 @@ const MAX_ENTRIES: usize = 120_000;
 pub struct Request {
     /// A language or its alias, in any letter case. Give this or `image`.
     language: Option<String>,
-    /// An image's name or digest. By default the language's own.
+    /// An image's name or digest, or `docker://REFERENCE` where the operator allows it. By default
+    /// the language's own.
     image: Option<String>,
     machine: Option<Machine>,
     /// `script`, `function`, `cell` or `command`. By default `function` if there are inputs, else

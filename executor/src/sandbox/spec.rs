@@ -41,7 +41,7 @@ pub(super) struct SavedSource {
 pub struct SandboxRequest {
     /// A language or its alias. Give this or `image`.
     language: Option<String>,
-    /// An image's name or digest.
+    /// An image's name or digest, or `docker://REFERENCE` where the operator allows it.
     image: Option<String>,
     /// The name of a snapshot to start from, in place of `language` or `image`.
     snapshot: Option<String>,

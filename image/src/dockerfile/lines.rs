@@ -95,7 +95,10 @@ pub(super) fn split(text: &str, escape: char) -> Result<Vec<Line>, Problem> {
         for heredoc in &mut heredocs {
             loop {
                 let Some((_, line)) = physical.next() else {
-                    let text = format!("no line ends the heredoc {:?}", heredoc.name);
+                    let text = format!(
+                        "its heredoc must end with a line that is exactly {:?}",
+                        heredoc.name
+                    );
                     return Err(Problem { line: number, text });
                 };
                 if heredoc.without_tabs(line) == heredoc.name {

@@ -130,7 +130,7 @@ fn each_refusal_names_its_line_and_its_cause() {
         ("FROM a\nRUN --security=insecure x", 2, "RUN: --security=insecure is not supported"),
         ("FROM a\nRUN --mount=type=cache x", 2, "needs a target"),
         ("FROM a\nRUN --mount=target=/x,uid=1 x", 2, "cannot have uid=1"),
-        ("FROM a\nRUN <<A\nx", 2, "no line ends the heredoc \"A\""),
+        ("FROM a\nRUN <<A\nx", 2, "must end with a line that is exactly \"A\""),
         ("FROM a\nCOPY --form=b x y", 2, "COPY: it has no flag --form"),
         ("FROM a\nCOPY --chmod=9 x y", 2, "COPY: --chmod=9 is not a mode"),
         ("FROM a\nCOPY x", 2, "COPY: it needs a source and a destination"),

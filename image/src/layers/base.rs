@@ -37,7 +37,15 @@ impl Base {
             BaseImage::Registry(reference) => reference.to_string(),
             BaseImage::Stored(image) => {
                 let recipe = image.recipe();
-                let of_recipe = || Container { env: recipe.env.clone(), ..Container::default() };
+                let of_recipe = || Container {
+                    env: recipe.env.clone(),
+                    user: recipe
+                        .machine
+                        .user
+                        .map(|[user, group]| format!("{user}:{group}"))
+                        .unwrap_or_default(),
+                    ..Container::default()
+                };
                 let container = recipe.container.clone().unwrap_or_else(of_recipe);
                 let (id, lease) = (image.root_digest().into(), Lease::hold(image.root_disk()).ok());
                 return Ok(Base { id, container, content: Content::Stored(image, lease) });

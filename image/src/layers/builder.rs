@@ -11,7 +11,7 @@ use super::definition::summary;
 use super::layer::Layer;
 use super::run::RunStep;
 use super::selection::{Context, Files, Selected};
-use super::{BuildDefinition, BuildHost};
+use super::{BuildDefinition, BuildHost, BuildSource};
 use crate::dockerfile::{self, Action, MountKind, Origin, Stage, Step};
 use crate::host::tools;
 use crate::progress::Steps;
@@ -328,6 +328,10 @@ fn recipe_of(definition: &BuildDefinition, state: &State) -> Recipe {
     if let Some(language) = &mut recipe.language {
         (language.aliases, language.interpreters, language.build_packages) = Default::default();
     }
+    recipe.description = match definition.source {
+        BuildSource::Steps(..) => "Built from a list of steps".into(),
+        _ => "Built from a Dockerfile".into(),
+    };
     let machine = &mut recipe.machine;
     machine.memory_mib = definition.memory_mib.unwrap_or(machine.memory_mib);
     machine.vcpus = definition.vcpus.unwrap_or(machine.vcpus);

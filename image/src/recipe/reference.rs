@@ -83,7 +83,7 @@ impl Reference {
     }
 
     /// Whether `name` has the form of an [`Self::image_name`].
-    pub(crate) fn is_image_name(name: &str) -> bool {
+    pub fn is_image_name(name: &str) -> bool {
         let hash = name.strip_prefix("docker-").and_then(|rest| rest.rsplit('-').next());
         hash.is_some_and(|it| it.len() == 16 && it.bytes().all(|c| c.is_ascii_hexdigit()))
     }

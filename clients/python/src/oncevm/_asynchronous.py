@@ -137,9 +137,11 @@ class AsyncSandbox(_routes.Description):
         with ignore_ended_sandbox():
             await self._transport.send(self._routes.destroy())
 
-    async def run(self, code: str, **options: Unpack[CodeOptions]) -> Run:
-        """Runs code in the sandbox's language."""
-        return await self._transport.send(self._routes.run(code=code, **options))
+    async def run(
+        self, code: str, *, language: str | None = None, **options: Unpack[CodeOptions]
+    ) -> Run:
+        """Runs code in the sandbox's language, or in that one of a container image's."""
+        return await self._transport.send(self._routes.run(code=code, language=language, **options))
 
     async def cell(self, code: str, **options: Unpack[CellOptions]) -> Run:
         """Runs a notebook cell, which sees the variables of earlier cells."""
