@@ -28,7 +28,7 @@ const PLAIN: MountFlags = NO_SUID.union(MountFlags::NODEV);
 const NO_ATIME: MountFlags = PLAIN.union(MountFlags::NOATIME);
 const READ_ONLY: MountFlags = PLAIN.union(MountFlags::RDONLY);
 
-const SYSCTLS: [(&str, &str); 8] = [
+const SYSCTLS: [(&str, &str); 9] = [
     // Housekeeping timers would otherwise fall due in the middle of runs.
     ("vm/stat_interval", "86400"),
     ("vm/compaction_proactiveness", "0"),
@@ -38,6 +38,8 @@ const SYSCTLS: [(&str, &str); 8] = [
     ("debug/exception-trace", "0"),
     // The default shrinks with memory, to less than an image may allow.
     ("kernel/threads-max", "32768"),
+    // As on any distribution, a user cannot bring root's files into the workspace with a link.
+    ("fs/protected_hardlinks", "1"),
     // Nothing else listens here, so any port is the user's, and so is ping.
     ("net/ipv4/ip_unprivileged_port_start", "0"),
     ("net/ipv4/ping_group_range", "0 65535"),

@@ -83,6 +83,9 @@ fn each_program_and_file_call_of_a_sandbox_has_its_own_user() {
     assert_eq!(read(Some("root"), "/opt/private").unwrap(), "secret\n");
     assert_refused(read(None, "/opt/private"), "Permission denied");
     assert_refused(read(Some("user"), "private"), "Permission denied");
+    let links = "ln -s /opt/private soft; ln /opt/private hard || echo refused";
+    assert_eq!(stdout_of(&sandbox, links), "refused\n");
+    assert_refused(read(None, "soft"), "Permission denied");
     let mut tar = Vec::new();
     sandbox.read_tar("", &mut tar).unwrap();
     assert!(tar.windows(6).any(|it| it == b"secret"));
@@ -125,4 +128,24 @@ fn cells_have_the_sandboxs_user_and_directory() {
     let run = cell(&sandbox, "print(os.getuid(), os.environ['USER'], os.getcwd(), beside.N)");
     assert_eq!((run.status, &*run.stdout), (Status::Ok, "65534 nobody /workspace/sub 7\n"));
     assert_blames(sandbox.run(Job::cell("1").user("root")), "user");
+}
+
+#[test]
+#[ignore = "starts interpreters cold, and compiles"]
+fn each_kind_of_language_runs_as_another_user_with_the_same_variables() {
+    let python = "import os\ndef handler(_): return [os.getuid(), os.getcwd(), dict(os.environ)]";
+    let node = "exports.handler = () => [process.getuid(), process.cwd(), {...process.env}]";
+    for (language, code) in [("python", python), ("javascript", node)] {
+        let job = job(language, code).inputs(json!(null)).env("A", "1");
+        let mut expected = succeeded(run(job.clone())).result.unwrap();
+        (expected[0], expected[1]) = (json!(65534), json!("/tmp"));
+        for (name, value) in [("HOME", "/nonexistent"), ("USER", "nobody"), ("LOGNAME", "nobody")] {
+            expected[2][name] = value.into();
+        }
+        assert_eq!(succeeded(run(job.user("nobody").cwd("/tmp"))).result.unwrap(), expected);
+    }
+    let c = r#"#include <stdio.h>
+        #include <unistd.h>
+        int main(void) { char path[99]; printf("%d %s", getuid(), getcwd(path, 99)); }"#;
+    assert_eq!(output(job("c", c).user("nobody").cwd("/tmp")), "65534 /tmp");
 }

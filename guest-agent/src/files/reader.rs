@@ -48,15 +48,17 @@ enum Rights {
 }
 
 impl Rights {
-    /// Unless a user is named, all of the workspace can be read, whoever has written it.
-    fn for_reading(source: &Source, account: Option<Rc<Account>>) -> Self {
-        let (Source::File(path) | Source::Directory(path) | Source::Tree(path)) = source else {
-            return Self::Root;
-        };
-        let path = Path::new(OsStr::from_bytes(path));
-        let is_in_workspace =
-            path.starts_with(paths::WORKSPACE) && path.iter().all(|it| it != "..");
-        if account.is_none() && is_in_workspace { Self::Root } else { Self::Of(account) }
+    /// Unless a user is named, all of the workspace can be read, whoever has written it. A link must
+    /// not extend that to other files. It also assumes the rights that it returns.
+    fn for_path(path: &Path, account: Option<Rc<Account>>) -> io::Result<Self> {
+        if account.is_none() {
+            access::as_root()?;
+            if path.canonicalize().is_ok_and(|real| real.starts_with(paths::WORKSPACE)) {
+                return Ok(Self::Root);
+            }
+        }
+        let rights = Self::Of(account);
+        rights.assume().map(|()| rights)
     }
 
     fn assume(&self) -> io::Result<()> {
@@ -78,15 +80,20 @@ enum Entries {
 
 impl Reader {
     pub(super) fn open(source: &Source, account: Option<Rc<Account>>) -> io::Result<Self> {
-        let rights = Rights::for_reading(source, account);
-        if matches!(source, Source::File(_) | Source::Directory(_) | Source::Tree(_)) {
-            rights.assume()?;
-        }
+        let mut rights = Rights::Root;
         let (mut rest, mut large): (Box<dyn Read>, _) = (Box::new(io::empty()), None);
         let (entries, room) = match *source {
             Source::File(path) => {
                 let path = Path::new(OsStr::from_bytes(path));
-                match open_regular(path).context(format_args!("read {}", path.display()))? {
+                rights = Rights::Of(account.clone());
+                // Most files need no more, and finding out takes several system calls.
+                let file = match rights.assume().and_then(|()| open_regular(path)) {
+                    Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                        Rights::for_path(path, account).and_then(|_| open_regular(path))
+                    }
+                    file => file,
+                };
+                match file.context(format_args!("read {}", path.display()))? {
                     // It is read to its end, wherever that is by then.
                     (file, MIN_LARGE..) => large = Some((file, UNTIL_END)),
                     (file, _) => rest = Box::new(file),
@@ -95,7 +102,9 @@ impl Reader {
             }
             Source::Directory(path) | Source::Tree(path) => {
                 let is_tree = matches!(source, Source::Tree(_));
-                let left = children_reversed(OsStr::from_bytes(path).as_ref())?;
+                let path = Path::new(OsStr::from_bytes(path));
+                rights = Rights::for_path(path, account)?;
+                let left = children_reversed(path)?;
                 (Entries::Paths { left, is_tree }, if is_tree { u64::MAX } else { 0 })
             }
             Source::Diff(room) | Source::FinalDiff(room, _) => {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use crate::support::{Fixture, attributes, failure, mode, succeed, text};
+use crate::support::{FROM_DIR, Fixture, attributes, failure, mode, succeed, text};
 
 #[test]
 fn entries_and_steps_shape_the_disk_whatever_the_umask() {
@@ -35,6 +35,17 @@ fn entries_and_steps_shape_the_disk_whatever_the_umask() {
     }
     assert_eq!(fixture.count("tmp"), 0);
     succeed(Command::new("chmod").args(["-R", "u+rwx"]).arg(root));
+}
+
+#[test]
+fn a_recipe_gives_a_tree_to_a_user_without_following_its_links() {
+    let fixture = Fixture::with_dir();
+    let body = format!("{FROM_DIR}root.files.'/srv/b/c' = ''\nroot.symlinks.'/srv/link' = '/a'\n");
+    let image = fixture.build_here(&format!("{body}root.owners.'/srv' = [7, 8]"));
+    let found = ["/srv", "/srv/b/c", "/srv/link"].map(|path| attributes(&image, path));
+    assert_eq!(found, ["7:8 755", "7:8 644", "7:8 777"]);
+    assert!(attributes(&image, "/a").starts_with("0:0 "));
+    fixture.assert_refused(&format!("{body}root.owners.'/missing' = [7, 8]"), "image's /missing");
 }
 
 #[test]

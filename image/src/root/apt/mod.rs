@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::debian::{self, Archive};
 use super::debian_base::{self, BASE_PACKAGES};
-use super::tree::{Attributes, Tree};
+use super::tree::{Attributes, FILE_TIME, Tree};
 use crate::error::Context;
 use crate::host::files;
 use crate::progress::Steps;
@@ -71,9 +71,14 @@ fn move_into(directory: &Path, packages: &[PathBuf]) -> Result<(), Error> {
 
 /// What installs the staged packages. Without root's rights, fakeroot keeps track of the owners.
 pub(super) fn command(root: &Root, is_root: bool) -> Vec<String> {
-    // A user namespace refuses another owner with an error that fakeroot does not expect.
-    let fakeroot = ["env", "FAKEROOTDONTTRYCHOWN=1", "fakeroot-sysv"];
-    let words = fakeroot.into_iter().filter(|_| !is_root).chain([INSTALL]).map(String::from);
+    let time = format!("SOURCE_DATE_EPOCH={FILE_TIME}");
+    let words = match is_root {
+        // Files leave a VM without their times, so Python's bytecode must not depend on those.
+        true => vec!["env", &time, INSTALL],
+        // A user namespace refuses another owner with an error that fakeroot does not expect.
+        false => vec!["env", "FAKEROOTDONTTRYCHOWN=1", "fakeroot-sysv", INSTALL],
+    };
+    let words = words.into_iter().map(String::from);
     words.chain(root.without.iter().filter(|it| !root.packages.contains(it)).cloned()).collect()
 }
 
