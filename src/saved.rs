@@ -36,6 +36,7 @@ enum Command {
 
 pub(crate) fn execute(Arguments { tenant, command }: &Arguments) -> Result<()> {
     let executor = Executor::builder().on_warning(|_| {}).start()?;
+    executor.remove_expired()?;
     match command {
         Command::List => list(&executor, tenant),
         Command::Remove { name } => match executor.remove_paused_sandbox(tenant, name) {

@@ -19,8 +19,8 @@ const PER_POOL: usize = 8;
 const PER_WAITING_VM: usize = 3;
 /// Those of a waiting VM, as many while it starts, and the eventfds of its session.
 const PER_RUNNING_JOB: usize = 12;
-/// The same, and its checkpoint.
-const PER_SANDBOX: usize = 16;
+/// The same, and the checkpoint or saved sandbox that it came from.
+const PER_SANDBOX: usize = 20;
 /// The socket twice, and three eventfds for its request.
 const PER_CONNECTION: usize = 5;
 /// The eventfds of a tunnel and of its pending requests.

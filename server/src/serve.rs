@@ -241,12 +241,12 @@ async fn maintain(service: Arc<Service>) {
 
 async fn remove_expired(service: Arc<Service>) {
     loop {
-        sleep(EXPIRY_INTERVAL).await;
         let service = service.clone();
         if let Ok(Err(error)) =
             tokio::task::spawn_blocking(move || service.executor.remove_expired()).await
         {
             log(format_args!("cannot remove what has expired: {}", error_message(&error)));
         }
+        sleep(EXPIRY_INTERVAL).await;
     }
 }

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io::Read;
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -100,48 +99,4 @@ fn what_format_1_saved_opens_whole() {
             String::from_utf8(sandbox.patch().unwrap()).unwrap().contains("-first\n+changed\n")
         );
     }
-}
-
-#[test]
-#[ignore]
-fn make_golden() {
-    let directory = TempDir::new().unwrap();
-    let store = tiny::store(&directory.path().join("store"));
-    let root = directory.path().join("root");
-    fs::create_dir_all(root.join("data/replaced")).unwrap();
-    for name in ["kept", "removed", "replaced/old"] {
-        fs::write(root.join("data").join(name), "image\n").unwrap();
-    }
-    let recipe = directory.path().join("golden.toml");
-    fs::write(&recipe, "format = 1\nname = 'golden'\nroot.from.folder = 'root'\nmachine.memory_mib = 64\nmachine.user = [0, 0]").unwrap();
-    store.build(&oncevm_image::Recipe::from_file(recipe).unwrap(), &oncevm_image::Silent).unwrap();
-    let executor = Executor::builder()
-        .store(store.path())
-        .keep_saved_for(std::time::Duration::from_secs(1000 * 365 * 86400))
-        .start()
-        .unwrap();
-    let upload = directory.path().join("upload");
-    fs::create_dir(&upload).unwrap();
-    symlink("large", upload.join("link")).unwrap();
-    succeed(Command::new("tar").current_dir(&upload).args(["-cf", "../upload.tar", "link"]));
-    for machine in [oncevm_executor::Machine::new(), oncevm_executor::Machine::new().disk_mib(16)] {
-        let spec = SandboxSpec::new("golden")
-            .tenant("acme")
-            .machine(machine)
-            .label("team", "a")
-            .env("A", "b");
-        let sandbox =
-            executor.sandbox(spec.file("given", "first\n").file("same", "same\n")).unwrap();
-        sandbox.write_file("given", &b"changed\n"[..]).unwrap();
-        sandbox.write_file("large", "x".repeat(70_000).as_bytes()).unwrap();
-        sandbox
-            .write_tar(".", fs::File::open(directory.path().join("upload.tar")).unwrap())
-            .unwrap();
-        sandbox.remove("/data/removed").unwrap();
-        sandbox.remove("/data/replaced").unwrap();
-        sandbox.write_file_with_mode("/data/replaced/new", &b""[..], 0o750).unwrap();
-        if machine.disk_mib.is_some() { sandbox.save_snapshot("on-disk") } else { sandbox.pause() }
-            .unwrap();
-    }
-    succeed(Command::new("sh").current_dir(store.path()).args(["-c", "sed -i 's/\"release\": \".*\"/\"release\": \"an earlier one\"/' saved/*/*/*/1/sandbox.json; tar --owner=0 --group=0 --numeric-owner --sort=name --sparse --hard-dereference --exclude=memory --exclude=changes --exclude=state --exclude=processes.json -czf /root/w/state/tests/golden/saved.tar.gz saved"]));
 }

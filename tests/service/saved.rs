@@ -3,6 +3,7 @@
 use std::io::BufRead;
 use std::time::{Duration, Instant, SystemTime};
 
+use oncevm_test_support::processes::workers;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -41,8 +42,10 @@ fn short_file(sandbox: &Remote, path: &str) -> String {
 
 #[test]
 fn a_server_answers_after_a_pause_a_crash_and_a_drain() {
-    let (config, token) =
-        setup("audit.path = 'audit'\ngrants.web.egress = ['a.test']", "grants = ['web']");
+    let (config, token) = setup(
+        "audit.path = 'audit'\nexecutor.warm_on_use = 0\ngrants.web.egress = ['a.test']",
+        "grants = ['web']",
+    );
     let (server, headers) = (serve(&config), [&*token]);
     let sandbox =
         Remote::start(&server, &headers, json!({"language": "python", "grants": ["web"]}));
@@ -57,6 +60,7 @@ fn a_server_answers_after_a_pause_a_crash_and_a_drain() {
     }
     sandbox.get("/ports/8000/").assert_problem(409, "sandbox_paused", "resume it");
     assert_eq!(server.records("audit").last().unwrap()["reason"], "it was paused");
+    wait_until(|| workers(server.process.id()).is_empty());
     let path = sandbox.path;
     drop(server);
 

@@ -376,7 +376,6 @@ impl Builder {
         };
         let tenant_pools = TenantPools::new(self.snapshots, factory.clone(), &tenants);
         let saved = Catalog::new(&context.store, &tenants, self.retention);
-        let _ = saved.remove_expired();
         let admission =
             Arc::new(Admission::new(tenants, self.bounds, self.max_sandboxes, &context.store));
         let provider = PoolProvider {

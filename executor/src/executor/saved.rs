@@ -38,7 +38,7 @@ impl Executor {
     }
 
     /// Frees the space of every tenant's paused sandboxes and snapshots that have
-    /// [expired](crate::Builder::keep_saved_for). An executor also does this as it starts.
+    /// [expired](crate::Builder::keep_saved_for). A save does this too, at most once an hour.
     pub fn remove_expired(&self) -> Result<(), Error> {
         self.0.saved.remove_expired()
     }

@@ -124,6 +124,7 @@ impl Sandbox {
     pub(crate) fn store(&self, permit: StorePermit) -> Result<SavedSandbox, Error> {
         self.session.check()?;
         let (catalog, (key, admit)) = (&self.shared().saved, permit.target.place(self));
+        catalog.remove_expired_if_due();
         catalog.check(key, admit, None)?;
         let (_saving, temp) = (self.begin_saving(), self.shared().context.store.temp_dir()?);
         let (staged, base) = (&temp.create_dir("new")?, &self.settings.base);

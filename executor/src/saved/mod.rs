@@ -7,9 +7,11 @@ mod opened;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use oncevm_image::{SavedGuard, SavedKind, SavedSlot, Store, TempDir, shared_disk_usage};
+use oncevm_image::{
+    SavedGuard, SavedKind, SavedSlot, Store, TempDir, TenantLock, shared_disk_usage,
+};
 
 pub use self::manifest::SavedSandbox;
 pub(crate) use self::manifest::{FORMAT, MANIFEST, Manifest};
@@ -21,6 +23,7 @@ use crate::{Error, lock};
 const DEFAULT_MAX_SAVED: usize = 1000;
 /// The default share's floor on a large disk: room for a large image and a project.
 const MIN_DEFAULT_MIB: u64 = 8 << 10;
+const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
 const MAX_NAME: usize = 64;
 /// An executor's name, a dot and 32 digits.
 const MAX_ID: usize = 96;
@@ -32,6 +35,7 @@ pub(crate) struct Catalog {
     pub(crate) retention: Duration,
     /// When the executor started.
     free_mib: u64,
+    last_sweep: Mutex<Option<Instant>>,
     /// The snapshots that sandboxes run from, by their directory and when they were saved.
     opened: Mutex<HashMap<(PathBuf, u64), Weak<Opened>>>,
 }
@@ -64,7 +68,14 @@ impl Key<'_> {
 impl Catalog {
     pub(crate) fn new(store: &Store, tenants: &Tenants, retention: Duration) -> Self {
         let (store, tenants, free_mib) = (store.clone(), tenants.clone(), free_mib(store.path()));
-        Self { store, tenants, retention, free_mib, opened: Mutex::default() }
+        Self {
+            store,
+            tenants,
+            retention,
+            free_mib,
+            last_sweep: Mutex::default(),
+            opened: Mutex::default(),
+        }
     }
 
     /// `None` for a name that nothing can have.
@@ -88,12 +99,21 @@ impl Catalog {
     }
 
     pub(crate) fn remove(&self, key: Key) -> Result<(), Error> {
-        let _turn = self.store.lock_saved(key.tenant)?;
-        Ok(self.lock_existing(key)?.remove()?)
+        let (_turn, guard) = self.lock_existing(key)?;
+        Ok(guard.remove()?)
+    }
+
+    /// For an executor whose owner never calls [`Self::remove_expired`].
+    pub(crate) fn remove_expired_if_due(&self) {
+        if lock(&self.last_sweep).is_none_or(|last| last.elapsed() > SWEEP_INTERVAL) {
+            // What cannot be removed now is tried again.
+            let _ = self.remove_expired();
+        }
     }
 
     /// Removes those of every tenant that have expired, and what a crash has left of others.
     pub(crate) fn remove_expired(&self) -> Result<(), Error> {
+        *lock(&self.last_sweep) = Some(Instant::now());
         let is_over = |slot: &SavedSlot| match slot.current() {
             Ok(Some(version)) => Manifest::read(&version)
                 .is_ok_and(|manifest| manifest.is_some_and(|it| it.time_left(slot).is_zero())),
@@ -180,8 +200,7 @@ impl Catalog {
     /// Links the latest version's files, so that they outlast it. Only one process at a time gets
     /// a paused sandbox, with its guard.
     pub(crate) fn open(&self, key: Key) -> Result<(Arc<Opened>, Option<SavedGuard>), Error> {
-        let _turn = self.store.lock_saved(key.tenant)?;
-        let guard = self.lock_existing(key)?;
+        let (_turn, guard) = self.lock_existing(key)?;
         let (slot, unknown) = (guard.slot(), || key.unknown());
         let version = slot.current()?.ok_or_else(unknown)?;
         let manifest = Manifest::read(&version)?.filter(|it| !it.time_left(slot).is_zero());
@@ -201,9 +220,12 @@ impl Catalog {
         Ok((opened, None))
     }
 
-    fn lock_existing(&self, key: Key) -> Result<SavedGuard, Error> {
+    /// It looks first, since a store that is read-only has no locks.
+    fn lock_existing(&self, key: Key) -> Result<(TenantLock, SavedGuard), Error> {
         match self.slot(key) {
-            Some(slot) if slot.current()?.is_some() => slot.try_lock()?.ok_or(IN_USE),
+            Some(slot) if slot.current()?.is_some() => {
+                Ok((slot.lock_tenant()?, slot.try_lock()?.ok_or(IN_USE)?))
+            }
             _ => Err(key.unknown()),
         }
     }
@@ -229,7 +251,13 @@ fn bad_name() -> Error {
 /// `None` if it is empty or has expired, or is a sandbox that is running.
 fn describe(slot: &SavedSlot, kind: SavedKind) -> Result<Option<SavedSandbox>, Error> {
     let Some(version) = slot.current()? else { return Ok(None) };
-    let is_running = kind == SavedKind::Sandbox && slot.is_locked();
-    let found = Manifest::read(&version)?.filter(|_| !is_running).map(|it| it.describe(slot));
-    Ok(found.filter(|it| !it.time_left.is_zero()))
+    if kind == SavedKind::Sandbox && slot.is_locked() {
+        return Ok(None);
+    }
+    match Manifest::read(&version)? {
+        Some(manifest) => Ok(Some(manifest.describe(slot)).filter(|it| !it.time_left.is_zero())),
+        // It has been replaced just now.
+        None if slot.current()? != Some(version) => describe(slot, kind),
+        None => Ok(None),
+    }
 }
