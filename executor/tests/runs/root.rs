@@ -83,7 +83,7 @@ fn no_owner_or_set_id_bit_reaches_the_host() {
 #[ignore = "walks whole images"]
 fn the_ordinary_images_have_nothing_that_raises_a_programs_rights() {
     let search = "find / -xdev ( -type f -perm /6000 -o -name sudoers* -o -writable -path /etc/* ! -type l ) -print";
-    for image in ["bash", "python", "javascript", "ruby", "c"] {
+    for image in ["bash", "python", "javascript", "ruby", "c", "java"] {
         assert_eq!(run(command(image, search.split(' '))).stdout, "", "{image}");
         let status = output(command(image, ["grep", "^Cap[EPA]", "/proc/self/status"]));
         assert_eq!(status.matches("\t0000000000000000\n").count(), 3, "{image}: {status}");

@@ -152,6 +152,7 @@ impl<'a> Plan<'a> {
         jail::run(tree, work, &ldconfig)?;
         // Caches that the steps fill may record file times, so they must see the final ones.
         tree.normalize()?;
+        tree.expose_set_id_bits()?;
         for command in &root.prepare {
             steps.begin(&format!("Preparing the root with {}", command[0]), None);
             jail::run(tree, work, command)?;

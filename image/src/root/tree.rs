@@ -1,7 +1,8 @@
 //! The unpacked root, addressed by the paths that a guest would use.
 //!
-//! On the host, the builder owns all of it and can read it, and nothing is set-ID. The owners and
-//! modes that a guest will see are kept in memory, until they are written into the packed disk.
+//! On the host, the builder owns all of it and can read it, and nothing is set-ID outside the
+//! preparation steps. The owners and modes that a guest will see are kept in memory, until they are
+//! written into the packed disk.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -206,6 +207,20 @@ impl Tree {
         files::walk(&top, &mut |path, metadata| {
             let attributes = Attributes { owner, ..self.attributes(path, metadata) };
             self.set_attributes(path, metadata, attributes).context("set the mode of", path)
+        })
+    }
+
+    /// Moves the set-ID bits to the host's files, where a preparation step can see and clear them.
+    /// [`Self::normalize`] takes them back.
+    pub(super) fn expose_set_id_bits(&self) -> Result<(), Error> {
+        files::walk(&self.path, &mut |path, metadata| {
+            let Attributes { owner, mode } = self.attributes(path, metadata);
+            if mode & SET_ID_BITS == 0 || metadata.is_symlink() {
+                return Ok(());
+            }
+            let plain = Attributes { owner, mode: mode & !SET_ID_BITS };
+            self.set_attributes(path, metadata, plain).context("set the mode of", path)?;
+            files::set_mode(path, mode_on_host(mode, metadata) | mode & SET_ID_BITS)
         })
     }
 

@@ -15,6 +15,7 @@ fn entries_and_steps_shape_the_disk_whatever_the_umask() {
         prepare = [
             ["sh", "-c", "hi > /opt/out; stat -c %Y /etc/hosts >> /opt/out; echo > /tmp/litter"],
             ["sh", "-c", "chmod 6755 /bin/cat; mkdir -p /opt/shut; chmod 0 /opt/shut"],
+            ["chmod", "u-s", "/bin/cleared"],
         ]"##;
     succeed(&mut fixture.builder(&["sh", "-c", "umask 077; exec \"$@\"", "sh"], "demo", body));
     let image = fixture.image("demo");
@@ -26,6 +27,8 @@ fn entries_and_steps_shape_the_disk_whatever_the_umask() {
         ["/usr/bin/cat", "/opt/shut"].map(|it| attributes(&image, it)),
         ["0:0 6755", "0:0 0"]
     );
+    let packaged = ["/usr/bin/kept", "/usr/bin/cleared"].map(|it| attributes(&image, it));
+    assert_eq!(packaged, ["0:0 4755", "0:0 755"]);
     assert_eq!(["etc/hosts", "opt/out", "tmp"].map(mode), [0o644, 0o644, 0o1777]);
     assert_eq!(text(root.join("etc/hosts")), "mine");
     let packed_time = succeed(Command::new("stat").args(["-c", "%Y"]).arg(root.join("etc/hosts")));

@@ -13,7 +13,7 @@ rm -rf debian debian-security root
 package() {
     file=pool/$3_$4.deb list=$1/dists/$2/main/binary-amd64/Packages
     mkdir -p "$1/pool" "${list%/*}"
-    tar --create --auto-compress --file "data.tar.$5" --directory root .
+    tar --create --owner=0 --group=0 --auto-compress --file "data.tar.$5" --directory root .
     echo 2.0 >debian-binary
     ar rc "$1/$file" debian-binary "data.tar.$5"
     printf 'Package: %s\nVersion: %s\nArchitecture: amd64\nFilename: %s\nSize: %s\nSHA256: %.64s\n%s\n\n' \
@@ -39,6 +39,8 @@ for program in sh env cat chmod id ln mkdir sleep stat; do
 done
 echo '#!/bin/sh' >root/sbin/ldconfig
 chmod +x root/sbin/ldconfig
+install -m 4755 /dev/null root/bin/kept
+install -m 4755 /dev/null root/bin/cleared
 base='bash, coreutils, dash, debianutils, diffutils, findutils, grep, gzip, hostname, libc-bin, mawk'
 base="$base, ncurses-base, ncurses-bin, netbase, procps, sed, tar, tzdata, debian-archive-keyring"
 package debian bookworm base-files 1 gz "Provides: $base
