@@ -88,27 +88,33 @@ impl Sandbox {
         Err(Error::invalid("packages", problem))
     }
 
-    /// Copies the packages' files into the guest's `directory`, all or none.
+    /// Copies the packages' files into the guest's `directory`, all or none. If that is new,
+    /// they are written in place, which is much less work for the guest.
     fn copy_in(
         &self,
         runtime: Runtime,
         names: &[String],
         directory: &Path,
+        is_new: bool,
     ) -> Result<(Unpacked, TempDir), Error> {
         let (provider, image) = (&self.shared().provider, &self.settings.base.image);
         let work = self.shared().context.store.temp_dir()?;
         let unpacked =
             provider.unpack_packages(self.tenant(), image, runtime, names, work.path())?;
-        let mut writer = self.session.staged_writer();
-        for path in &unpacked.paths {
-            let source = unpacked.root.join(path);
+        let mut writer = if is_new { self.session.writer() } else { self.session.staged_writer() };
+        let written = unpacked.paths.iter().try_for_each(|path| {
+            let (source, path) = (unpacked.root.join(path), directory.join(path));
             match source.symlink_metadata().is_ok_and(|it| it.is_dir()) {
                 // One that exists keeps its mode, and need not be the user's.
-                true => writer.entry(&directory.join(path), Kind::Directory, None, "".as_ref())?,
-                false => writer.upload(&directory.join(path), &Upload::Host(source))?,
+                true => writer.entry(&path, Kind::Directory, None, "".as_ref()),
+                false => writer.upload(&path, &Upload::Host(source)),
             }
+        });
+        let committed = written.and_then(|()| writer.commit());
+        if committed.is_err() && is_new {
+            self.remove_if_there(directory)?;
         }
-        writer.commit().map(|()| (unpacked, work))
+        committed.map(|()| (unpacked, work))
     }
 
     fn add_wheels(&self, names: &[String]) -> Result<String, Error> {
@@ -116,7 +122,7 @@ impl Sandbox {
         let mut words = answer.lines().last().unwrap_or_default().splitn(3, ' ');
         let [python, glibc, base] = [(); 3].map(|()| words.next().unwrap_or_default());
         let base = Path::new(base);
-        let (unpacked, _work) = self.copy_in(Runtime::Python(python, glibc), names, base)?;
+        let (unpacked, _work) = self.copy_in(Runtime::Python(python, glibc), names, base, false)?;
 
         // Such as lib/python3.13/site-packages/six-1.17.0.dist-info
         let own = unpacked.paths.iter().filter(|path| path.iter().count() == 4);
@@ -151,7 +157,7 @@ impl Sandbox {
         let modules = Session::locate(self.cwd().unwrap_or_default().as_ref())?.join(MODULES);
         let tree = Path::new(".oncevm").join(random::new_id()?);
         let node = Runtime::Node(version.trim_start_matches('v'));
-        let (unpacked, _work) = self.copy_in(node, names, &modules.join(&tree))?;
+        let (unpacked, _work) = self.copy_in(node, names, &modules.join(&tree), true)?;
 
         let (mut links, mut releases) = (Vec::new(), Vec::new());
         for spec in names {
