@@ -109,7 +109,12 @@ fn images_and_the_api_describe_themselves() {
     for path in api["paths"].as_object().unwrap().keys() {
         let route = path.replace("{name}", "python").replace(['{', '}'], "");
         let answer = server.get(&route);
-        assert!(answer.status != 404 || answer.json()["code"] == "unknown_sandbox", "{path}");
+        let is_routed = || {
+            ["unknown_sandbox", "unknown_snapshot"]
+                .map(|it| json!(it))
+                .contains(&answer.json()["code"])
+        };
+        assert!(answer.status != 404 || is_routed(), "{path}");
     }
     assert!(api["components"]["schemas"]["RunRequest"]["properties"]["stdin_base64"].is_object());
 }

@@ -130,9 +130,7 @@ class Sandbox(_routes.Description):
         with ignore_ended_sandbox():
             self._transport.send(self._routes.destroy())
 
-    def run(
-        self, code: str, *, language: str | None = None, **options: Unpack[CodeOptions]
-    ) -> Run:
+    def run(self, code: str, *, language: str | None = None, **options: Unpack[CodeOptions]) -> Run:
         """Runs code in the sandbox's language, or in that one of a container image's."""
         return self._transport.send(self._routes.run(code=code, language=language, **options))
 

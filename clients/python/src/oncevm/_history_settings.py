@@ -118,7 +118,8 @@ def rule_files(source: Repository, prefix: Path) -> dict[str, bytes]:
 
     excludes = of_user("core.excludesFile", "ignore") + own("info/exclude") + above(".gitignore")
     return {
-        "info/exclude": excludes,
+        # A job's source is no file of the project.
+        "info/exclude": excludes + b"_oncevm_main.*\n",
         _OUTER_ATTRIBUTES: of_user("core.attributesFile", "attributes") + above(".gitattributes"),
         "info/attributes": own("info/attributes"),
         "info/sparse-checkout": read(source.git_directory / "info/sparse-checkout"),

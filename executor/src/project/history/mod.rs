@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use self::config::Config;
 use super::git::{Repository, lines};
 use crate::Error;
+use crate::images::setup::SEPARATE_STEM;
 
 /// Not the stash, which may hold ignored files.
 const REFS: [&str; 4] = ["refs/heads", "refs/tags", "refs/remotes", "refs/notes"];
@@ -166,6 +167,8 @@ impl Export<'_> {
             of_user("core.excludesFile", "ignore")?,
             narrowed(&source.common_path("info/exclude"), self.prefix),
             above(".gitignore"),
+            // A job's source is no file of the project.
+            format!("{SEPARATE_STEM}.*\n").into(),
         ];
         let outer = [of_user("core.attributesFile", "attributes")?, above(".gitattributes")];
         for (name, text) in [

@@ -56,7 +56,10 @@ fn status_and_log_are_the_same_in_each_kind_of_clone() {
     ] {
         let top = repositories(init, &format!("{script}; cd it; {CHANGE}"));
         let copy = assert_same(&top.path().join("it"), LOOK);
-        sh(copy.path(), "git fsck --full; git commit -qam more; git gc -q");
+        sh(
+            copy.path(),
+            ": >_oncevm_main.py; git check-ignore -q _oncevm_main.py; git fsck --full; git commit -qam more; git gc -q",
+        );
     }
     let top = repositories("", "git init -q empty; git init -q new; echo >new/a; git -C new add a");
     for name in ["empty", "new"] {
