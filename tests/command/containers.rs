@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::sync::mpsc;
 
 use oncevm_executor::{
-    BuildStep, Cancel, Error, Executor, ImageBuild, Job, Machine, Quota, SandboxSpec,
+    BuildStep, Cancel, Egress, Error, Executor, Grant, ImageBuild, Job, Machine, Quota, SandboxSpec,
 };
 use oncevm_test_support::containers::ContainerRegistry;
-use oncevm_test_support::mock::{Mock, reply};
+use oncevm_test_support::mock::{Mock, OneServer, reply};
 use oncevm_test_support::tiny;
 use serde_json::json;
 use tempfile::TempDir;
@@ -208,7 +208,10 @@ fn the_library_builds_from_steps_and_serves_the_result() {
     let fixture = Fixture::new();
     let base = ["image", "build", "--dockerfile", "-", "--name", "base", "--no-snapshot"];
     assert_eq!(fixture.call_with(&base, "FROM base:1").code, 0);
+    let server = Mock::start(|_, stream| reply(stream, "200 OK", "body"));
     let builder = Executor::builder().store(fixture.dir.path().join("store"));
+    let builder = builder.network(OneServer(server.address));
+    let builder = builder.grant("site", Grant::egress(Egress::to(["site.test"]).unwrap()));
     let executor = builder.tenant("acme", Quota::new().images(["bash"])).start().unwrap();
     let file = fixture.write("context/it's $HOME", "copied\n");
     let build = |command: &str| {
@@ -228,6 +231,10 @@ fn the_library_builds_from_steps_and_serves_the_result() {
     let sandbox = executor.sandbox(SandboxSpec::new("app").file("given", "")).unwrap();
     assert_eq!(sandbox.run(Job::new("bash", "echo ${PATH%%:*}")).unwrap().stdout, "/srv\n");
     assert_eq!(sandbox.run(Job::exec(["sh", "-c", "echo *"])).unwrap().stdout, "given\n");
+
+    let direct = r#"bash -c 'exec 3<>/dev/tcp/site.test/80; printf "GET\r\n\r\n" >&3; cat <&3'"#;
+    executor.build_image(build(direct).grants(["site"])).unwrap();
+    assert_eq!(server.requests(), ["GET\r\n\r\n"]);
 
     let (cancel, (sender, output)) = (Cancel::new().unwrap(), mpsc::channel());
     let waiting = build("echo on; sleep 1000").cancel(&cancel);
