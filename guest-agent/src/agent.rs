@@ -12,7 +12,7 @@ use oncevm_protocol::{
 use crate::error::Context;
 use crate::files::{Baseline, Files, Saver, access};
 use crate::link::{Link, Stream};
-use crate::sockets::Sockets;
+use crate::sockets::{MIN_SPLICED, Sockets};
 use crate::supervisor::{Supervisor, Users};
 use crate::{clock, events, freezer, sys, warm_up};
 
@@ -51,8 +51,8 @@ impl<'a> Agent<'a> {
         saved: Option<Baseline>,
     ) -> io::Result<()> {
         let mut decoder = Decoder::new(MAX_FRAME_TO_GUEST);
-        // For all that the connection's window holds, after a part of a frame.
-        decoder.reserve(5 * MAX_CHUNK);
+        // Less than the longest `Send`, so that a stream of those is noticed in time to splice it.
+        decoder.reserve(3 * MAX_CHUNK);
         sys::run_in_batches()?;
         freezer::set_up().context("set up the freezer")?;
         let random = File::open("/dev/urandom").context("open /dev/urandom")?;
@@ -106,16 +106,7 @@ impl<'a> Agent<'a> {
 
     fn run(mut self, mut decoder: Decoder) -> io::Result<()> {
         loop {
-            if self.link.is_readable() {
-                match decoder.fill(&mut *self.link) {
-                    Ok(0) => return Err(io::Error::other("the host hung up")),
-                    Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
-                    _ => {}
-                }
-            }
-            while let Some(message) = decoder.message().map_err(io::Error::other)? {
-                self.serve(message)?;
-            }
+            self.receive(&mut decoder)?;
             if self.frozen != Some(Frozen::UntilThaw) {
                 self.supervisor.advance(self.link, &mut self.buffer)?;
                 if self.files.awaits_kill(|id| self.supervisor.task(id).is_ok()) {
@@ -133,6 +124,28 @@ impl<'a> Agent<'a> {
             self.supervisor.clean_up();
             events::wait()?;
         }
+    }
+
+    fn receive(&mut self, decoder: &mut Decoder) -> io::Result<()> {
+        if self.sockets.is_splicing() {
+            return self.sockets.continue_splicing(self.link);
+        }
+        if self.link.is_readable() {
+            match decoder.fill(&mut *self.link) {
+                Ok(0) => return Err(io::Error::other("the host hung up")),
+                Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
+                _ => {}
+            }
+        }
+        while let Some(message) = decoder.message().map_err(io::Error::other)? {
+            self.serve(message)?;
+        }
+        if self.link.is_bulk()
+            && let Some(start) = decoder.start_of_send(MIN_SPLICED)
+        {
+            self.sockets.start_splicing(&start, self.link)?;
+        }
+        Ok(())
     }
 
     fn serve(&mut self, (tag, request): ToGuest) -> io::Result<()> {

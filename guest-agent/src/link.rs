@@ -2,20 +2,22 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::mem;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 
-use oncevm_protocol::{MAX_BULK, MAX_CHUNK, NO_REPLY, PORT, Reply, Tag};
+use oncevm_protocol::{MAX_BULK, MAX_CHUNK, NO_REPLY, PORT, Reply, Request, Tag};
 use rustix::net::{RecvFlags, recv};
-use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 
 use crate::error::{Context, errno_of};
 use crate::events::{self, EventSet, Watched};
+use crate::pipe::Pipe;
 use crate::sys;
 
 /// Far less than the connection's window, so the host never waits for it.
 const MAX_PEEKED: usize = 8 << 10;
 /// Copying this many bytes once more costs less than a system call.
 const MAX_PEEKED_AGAIN: usize = 512;
+/// Enough for the start of a frame, and for a short one before it.
+const START_BYTES: usize = 48;
 
 pub(crate) struct Link {
     socket: Watched,
@@ -24,15 +26,17 @@ pub(crate) struct Link {
     peeked: usize,
     /// Whether the last read was long, so that the next probably is.
     is_bulk: bool,
-    /// For [`Stream::splice`], made at its first use. It is empty between calls.
-    pipe: Option<(OwnedFd, OwnedFd)>,
+    /// Whether the last bytes were spliced, so that most of the next should stay for that too.
+    has_spliced: bool,
+    /// Made at its first use.
+    pipe: Option<Pipe>,
 }
 
 impl Link {
     pub(crate) fn connect() -> io::Result<Self> {
         let socket = Watched::input(sys::connect_to_host(PORT).context("connect to the host")?)?;
         let queued = Vec::with_capacity(2 * MAX_CHUNK + 1024);
-        Ok(Self { socket, queued, peeked: 0, is_bulk: false, pipe: None })
+        Ok(Self { socket, queued, peeked: 0, is_bulk: false, has_spliced: false, pipe: None })
     }
 
     /// Does nothing for [`NO_REPLY`].
@@ -63,22 +67,44 @@ impl Link {
         self.socket.is_readable()
     }
 
+    /// Whether the host is sending so much that [`Self::receive_in_pipe`] may be used.
+    pub(crate) fn is_bulk(&self) -> bool {
+        self.is_bulk
+    }
+
+    /// Puts `start` in the pipe, and then up to `max` bytes from the host. Returns how many those are.
+    pub(crate) fn receive_in_pipe(
+        &mut self,
+        start: &[u8],
+        max: usize,
+    ) -> io::Result<(usize, &mut Pipe)> {
+        let pipe = open(&mut self.pipe)?;
+        pipe.write(start)?;
+        let count = match pipe.fill_from(&self.socket.file, max) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => 0,
+            filled => filled?,
+        };
+        self.has_spliced = true;
+        if count == 0 {
+            self.socket.wait_for(EventSet::IN)?;
+        } else {
+            self.socket.assume_readable();
+            events::run_again();
+        }
+        Ok((count, pipe))
+    }
+
     /// Sends up to `max` bytes of `source` as one reply, and returns how many.
     fn splice(&mut self, tag: Tag, source: impl AsFd, max: usize) -> io::Result<usize> {
-        let pipe = self.pipe.take().map_or_else(large_pipe, Ok)?;
-        let (_, writer) = self.pipe.insert(pipe);
-        let count = splice(source, None, &*writer, None, max, SpliceFlags::NONBLOCK)?;
+        let count = open(&mut self.pipe)?.fill_from(source, max)?;
         if count > 0 {
             let header = oncevm_protocol::encode_bytes_header(tag, count as u32, &mut self.queued);
             header.expect("replies are bounded");
             self.flush();
-        }
-        let (mut left, flags) = (count, SpliceFlags::empty());
-        // As in `flush`, this fails only if the host is gone.
-        while let Some((reader, _)) = self.pipe.as_ref().filter(|_| left > 0)
-            && let Ok(sent @ 1..) = splice(reader, None, &self.socket.file, None, left, flags)
-        {
-            left -= sent;
+            let pipe = open(&mut self.pipe)?;
+            pipe.pass_to(&self.socket.file);
+            // Something is left only if memory is short, or the host is gone.
+            pipe.empty_into(&mut self.queued)?;
         }
         Ok(count)
     }
@@ -92,10 +118,9 @@ impl Link {
     }
 }
 
-fn large_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
-    let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
-    fcntl_setpipe_size(&writer, MAX_BULK)?;
-    Ok((reader, writer))
+fn open(pipe: &mut Option<Pipe>) -> io::Result<&mut Pipe> {
+    let opened = pipe.take().map_or_else(Pipe::new, Ok)?;
+    Ok(pipe.insert(opened))
 }
 
 /// Emptying the socket makes Linux send a credit update, which costs as much as a tenth of a run.
@@ -118,9 +143,11 @@ impl Read for Link {
             }
             self.discard_peeked(into)?;
         }
-        let count = self.receive(into, RecvFlags::empty())?;
-        self.is_bulk = count >= MAX_PEEKED;
-        if count == into.len() {
+        let size = if self.has_spliced { START_BYTES } else { into.len() };
+        let count = self.receive(&mut into[..size], RecvFlags::empty())?;
+        self.is_bulk = count >= MAX_PEEKED.min(size);
+        self.has_spliced = false;
+        if count == size {
             self.socket.assume_readable();
             events::run_again();
         }
@@ -143,6 +170,11 @@ impl Stream {
         self.credit > 0
     }
 
+    /// Splicing waits for half a window, which the host returns once it has taken what was sent.
+    pub(crate) fn can_splice(&self) -> bool {
+        self.credit >= i64::from(Request::WINDOW / 2)
+    }
+
     pub(crate) fn add_credit(&mut self, credit: u32) {
         self.credit += i64::from(credit);
     }
@@ -160,9 +192,10 @@ impl Stream {
         source: impl AsFd,
         max: u64,
     ) -> io::Result<usize> {
-        // Whole chunks keep a file's pages whole, and any credit allows one.
-        let chunks = (self.credit.max(1) as usize).div_ceil(MAX_CHUNK);
-        let max = max.min((chunks * MAX_CHUNK).min(MAX_BULK) as u64);
+        // With its header it fits the connection's window, and a file's pages stay whole.
+        let room =
+            (self.credit.max(0) as usize).next_multiple_of(sys::PAGE).min(MAX_BULK - sys::PAGE);
+        let max = max.min(room as u64);
         let count = link.splice(self.tag, source, max as usize)?;
         if count > 0 {
             self.credit -= count as i64 + i64::from(Reply::OVERHEAD);

@@ -17,6 +17,7 @@ mod events;
 mod files;
 mod freezer;
 mod link;
+mod pipe;
 mod sockets;
 mod supervisor;
 mod sys;

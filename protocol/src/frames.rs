@@ -2,7 +2,7 @@ use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Channel, Reply, Tag};
+use crate::{Channel, Reply, Request, Tag};
 
 const HEADER: usize = size_of::<u32>();
 /// The minimum size of a read.
@@ -44,6 +44,19 @@ pub fn encode_bytes_header(tag: Tag, count: u32, out: &mut Vec<u8>) -> Result<()
     Ok(())
 }
 
+/// A [`Request::Send`] of which only the start has been read.
+#[derive(Debug, PartialEq, Eq)]
+pub struct SendStart<'a> {
+    /// The request's.
+    pub tag: Tag,
+    /// The connection that the bytes are for.
+    pub connection: Tag,
+    /// Those that have been read.
+    pub bytes: &'a [u8],
+    /// How many more follow in the stream.
+    pub missing: usize,
+}
+
 /// Cuts a byte stream into messages.
 ///
 /// If every message is taken between reads, it holds no more than one frame and one read.
@@ -76,6 +89,22 @@ impl Decoder {
         let count = source.read(self.buffer.get_mut(self.end..).unwrap_or_default())?;
         self.end = self.end.saturating_add(count).min(self.buffer.len());
         Ok(count)
+    }
+
+    /// Takes what it holds, if that is the start of a [`Request::Send`] that lacks at least `min`
+    /// bytes. The caller must then take those from the stream itself.
+    pub fn start_of_send(&mut self, min: usize) -> Option<SendStart<'_>> {
+        let (header, body) =
+            self.buffer.get(self.start..self.end)?.split_first_chunk::<HEADER>()?;
+        let missing = usize::try_from(u32::from_le_bytes(*header)).ok()?.checked_sub(body.len())?;
+        let ((tag, variant, connection, _), bytes) =
+            postcard::take_from_bytes::<(Tag, u8, Tag, u32)>(body).ok()?;
+        let send = *postcard::to_slice(&Request::Send(0, &[]), &mut [0; 3]).ok()?.first()?;
+        if variant != send || missing < min {
+            return None;
+        }
+        self.start = self.end;
+        Some(SendStart { tag, connection, bytes, missing })
     }
 
     /// The next message, or `None` until all of it has been read.
@@ -137,6 +166,22 @@ mod tests {
             encode_bytes_header(Tag::MAX, count as u32, &mut header).unwrap();
             assert!(whole.len() <= MAX_FRAME_TO_HOST && whole == [header, bytes].concat());
         }
+    }
+
+    #[test]
+    fn only_the_start_of_a_send_that_lacks_enough_is_taken() {
+        let (mut send, mut input, bytes) = (Vec::new(), Vec::new(), [7; 300]);
+        encode(&(200, Request::Send(1000, &bytes)), &mut send).unwrap();
+        encode(&(200, Request::Input(1000, &bytes)), &mut input).unwrap();
+        for (held, min) in [(&send[..10], 1), (&send[..], 1), (&send[..20], 292), (&input[..20], 1)]
+        {
+            assert_eq!(decoder_with(held).start_of_send(min), None);
+        }
+        let mut decoder = decoder_with(&send[..20]);
+        let expected = SendStart { tag: 200, connection: 1000, bytes: &[7; 9], missing: 291 };
+        assert_eq!(decoder.start_of_send(291), Some(expected));
+        decoder.fill(&input[..]).unwrap();
+        assert_eq!(decoder.message(), Ok(Some((200, Request::Input(1000, &bytes)))));
     }
 
     #[test]

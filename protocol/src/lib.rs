@@ -34,7 +34,7 @@ pub mod saved_files;
 mod settings;
 
 pub use files::{Change, Entry, Kind, Source};
-pub use frames::{Decoder, Error, encode, encode_bytes_header};
+pub use frames::{Decoder, Error, SendStart, encode, encode_bytes_header};
 pub use reply::{Channel, Ending, Exit, Reply};
 pub use request::{Request, ResultFile, Run, RunnerMode};
 pub use settings::{Program, Settings};
@@ -66,7 +66,8 @@ pub const MAX_CHUNK: usize = 64 << 10;
 /// The maximum number of bytes of each output in one [`Reply::Progress`].
 pub const MAX_PROGRESS: usize = MAX_CHUNK / 2;
 
-/// The maximum for [`Channel::Bytes`], whose replies still overdraw their credit by at most a chunk.
+/// The maximum for [`Request::Send`], and for [`Channel::Bytes`], whose replies still overdraw their
+/// credit by at most a chunk.
 pub const MAX_BULK: usize = 256 << 10;
 
 /// The longest frame that the host accepts from a guest.

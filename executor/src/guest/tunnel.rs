@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use oncevm_grants::Connection;
-use oncevm_protocol::{Channel, MAX_CHUNK, Request};
+use oncevm_protocol::{Channel, MAX_BULK, MAX_CHUNK, Request};
 
 use super::session::{Pending, Session};
 use super::streams::Answer;
@@ -166,7 +166,7 @@ impl Connection for Tunnel {
             unsent.extend(bytes);
             return Ok(());
         }
-        for chunk in mem::take(unsent).chunks(MAX_CHUNK).chain(bytes.chunks(MAX_CHUNK)) {
+        for chunk in mem::take(unsent).chunks(MAX_CHUNK).chain(bytes.chunks(MAX_BULK)) {
             let (session, request) =
                 (&self.stream.session, Request::Send(self.stream.tag(), chunk));
             // With what the frame adds, so that tiny chunks are bounded too.

@@ -10,7 +10,7 @@ use std::io::{self, ErrorKind};
 
 pub(crate) use body::Body;
 pub(crate) use head::{Framing, Headers, MAX_HEAD_BYTES, MAX_HEADERS, Request, Response, is_token};
-pub(crate) use relay::{CHUNK_BYTES, relay_response, send_request};
+pub(crate) use relay::{relay_response, send_request};
 pub(crate) use url::{Authority, Url};
 
 /// An error response from the gateway.

@@ -6,7 +6,7 @@ use super::{Body, Framing, Request, Response, Url};
 use crate::secret::Redactor;
 
 /// The maximum size of one transfer, chosen to fit in one frame to the guest.
-pub(crate) const CHUNK_BYTES: usize = 60 << 10;
+const CHUNK_BYTES: usize = 60 << 10;
 
 /// Sends a request, and returns the response's head and body.
 pub(crate) fn send_request<S: Read + Write>(

@@ -11,9 +11,12 @@ use crate::gateway::Gateway;
 use crate::gateway::account::Account;
 use crate::gateway::ticket::{Attempt, LOOKUP, Ticket};
 use crate::grant::Kind;
-use crate::http::{self, Authority, CHUNK_BYTES, Failure, Request, Url};
+use crate::http::{self, Authority, Failure, Request, Url};
 use crate::network::Destination;
 use crate::secret::Redactor;
+
+/// Much of the guest's work goes by the message. With its header, this fits the guest's window.
+const RELAY_BYTES: usize = 250 << 10;
 
 /// A grant that lists a server.
 struct Match<'a> {
@@ -144,7 +147,7 @@ fn relay(socket: TcpStream, ticket: &Ticket, client: &mut Client) -> io::Result<
         ticket.disconnect();
     };
     let download = || -> io::Result<()> {
-        let mut buffer = vec![0; CHUNK_BYTES];
+        let mut buffer = vec![0; RELAY_BYTES];
         while let count @ 1.. = ticket.metered(&socket).read(&mut buffer)? {
             connection.send(buffer.get(..count).unwrap_or_default())?;
         }

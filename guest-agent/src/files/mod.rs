@@ -201,7 +201,7 @@ impl Files {
     /// Sends one part for each reader that has credit.
     pub(crate) fn advance(&mut self, link: &mut Link, buffer: &mut [u8]) {
         self.readers.retain_mut(|(stream, reader)| {
-            if !stream.has_credit() {
+            if !reader.may_send(stream) {
                 return true;
             }
             let has_more = reader.send(&self.baseline, stream, link, buffer);

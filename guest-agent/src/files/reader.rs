@@ -136,6 +136,10 @@ impl Reader {
         self.is_complete.get()
     }
 
+    pub(super) fn may_send(&self, stream: &Stream) -> bool {
+        if self.large.is_some() { stream.can_splice() } else { stream.has_credit() }
+    }
+
     /// Sends the next part. Returns whether there is more.
     pub(super) fn send(
         &mut self,
@@ -147,7 +151,7 @@ impl Reader {
         let count = self.fill(baseline, buffer)?;
         if count > 0 {
             stream.send(link, Reply::Data(Channel::Bytes, &buffer[..count]));
-        } else if let Some((file, left)) = self.large.take() {
+        } else if let Some((file, left)) = self.large.take_if(|_| stream.can_splice()) {
             let spliced = stream.splice(link, &file, left).map(|count| count as u64);
             match (spliced, left) {
                 (Ok(1..), UNTIL_END) => self.large = Some((file, left)),

@@ -8,12 +8,13 @@ use rustix::net::{Shutdown, SocketFlags, shutdown, sockopt};
 
 use crate::events::{self, EventSet, Watched};
 use crate::link::{Link, Stream};
+use crate::pipe::Pipe;
 use crate::sys;
 
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const TCP_ANSWER_SYN: (i32, i32) = (libc::IPPROTO_TCP, 1001);
-/// After a read of this many bytes, more probably follow.
-const MIN_BULK: usize = 16 << 10;
+/// Fewer bytes cost less to copy.
+pub(crate) const MIN_SPLICED: usize = 16 << 10;
 const BROKEN: Reply = Reply::Failed(libc::ECONNRESET, "the guest's program has hung up");
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -75,6 +76,14 @@ impl Connection {
         self.has_answer = true;
     }
 
+    /// Takes what the pipe holds, as a part of a [`Self::send`].
+    pub(super) fn send_from(&mut self, pipe: &mut Pipe) -> io::Result<()> {
+        if self.unwritten.is_empty() && self.origin != Origin::Call {
+            pipe.pass_to(&self.socket.file);
+        }
+        pipe.empty_into(&mut self.unwritten)
+    }
+
     pub(super) fn close(&mut self, with_reset: bool, link: &mut Link) {
         let stream = self.stream.take().map(|stream| stream.tag);
         for tag in stream.into_iter().chain(self.sends.drain(..)) {
@@ -133,7 +142,8 @@ impl Connection {
 
     fn pass_to_host(&mut self, link: &mut Link, buffer: &mut [u8]) {
         let is_ready = self.socket.is_readable();
-        let Some(stream) = self.stream.as_mut().filter(|it| is_ready && it.has_credit()) else {
+        let may_send = if self.is_bulk { Stream::can_splice } else { Stream::has_credit };
+        let Some(stream) = self.stream.as_mut().filter(|it| is_ready && may_send(it)) else {
             return;
         };
         let passed = if self.is_bulk {
@@ -154,7 +164,7 @@ impl Connection {
         let last = match passed {
             Ok(0) => Reply::Done,
             Ok(count) => {
-                self.is_bulk = count >= MIN_BULK;
+                self.is_bulk = count >= MIN_SPLICED;
                 return;
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => return,

@@ -12,12 +12,13 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, TcpListener
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use oncevm_protocol::{Channel, Reply, Tag, paths};
+use oncevm_protocol::{Channel, NO_REPLY, Reply, SendStart, Tag, paths};
 use rustix::net::{
     AddressFamily, SocketAddrUnix, SocketFlags, SocketType, accept_with, bind, connect, listen,
     socket_with, sockopt,
 };
 
+pub(crate) use self::connection::MIN_SPLICED;
 use self::connection::{Connection, FLAGS, Origin};
 use self::egress::Egress;
 use crate::dns::Resolver;
@@ -40,6 +41,14 @@ pub(crate) struct Sockets {
     idle: Vec<Connection>,
     accepts: VecDeque<Stream>,
     open: BTreeMap<Tag, Connection>,
+    splicing: Option<Splicing>,
+}
+
+/// A `Send` whose bytes are next in the link.
+struct Splicing {
+    tag: Tag,
+    connection: Tag,
+    missing: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,6 +77,7 @@ impl Sockets {
             idle: Vec::new(),
             accepts: VecDeque::new(),
             open: BTreeMap::new(),
+            splicing: None,
         })
     }
 
@@ -128,6 +138,39 @@ impl Sockets {
 
     pub(crate) fn send(&mut self, id: Tag, tag: Tag, bytes: &[u8]) -> io::Result<()> {
         self.find(id).map(|connection| connection.send(tag, bytes))
+    }
+
+    pub(crate) fn is_splicing(&self) -> bool {
+        self.splicing.is_some()
+    }
+
+    pub(crate) fn start_splicing(&mut self, start: &SendStart, link: &mut Link) -> io::Result<()> {
+        let SendStart { tag, connection, mut bytes, missing } = *start;
+        // A few bytes go with those that follow, since a write of their own would cost more.
+        if bytes.len() > sys::PAGE {
+            let _ = self.send(connection, NO_REPLY, mem::take(&mut bytes));
+        }
+        self.splice(Splicing { tag, connection, missing }, bytes, link)
+    }
+
+    pub(crate) fn continue_splicing(&mut self, link: &mut Link) -> io::Result<()> {
+        let splicing = self.splicing.take_if(|_| link.is_readable());
+        splicing.map_or(Ok(()), |splicing| self.splice(splicing, &[], link))
+    }
+
+    fn splice(&mut self, mut splicing: Splicing, start: &[u8], link: &mut Link) -> io::Result<()> {
+        let (count, pipe) = link.receive_in_pipe(start, splicing.missing)?;
+        match self.open.get_mut(&splicing.connection) {
+            Some(connection) => connection.send_from(pipe)?,
+            None => pipe.empty_into(&mut Vec::new())?,
+        }
+        splicing.missing -= count;
+        if splicing.missing > 0 {
+            self.splicing = Some(splicing);
+        } else if let Err(error) = self.send(splicing.connection, splicing.tag, &[]) {
+            link.fail(splicing.tag, &error);
+        }
+        Ok(())
     }
 
     pub(crate) fn end_sending(&mut self, id: Tag) -> io::Result<()> {

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use libc::{AF_INET, AF_INET6, IFA_LOCAL, RTA_OIF, RTM_NEWADDR, RTM_NEWROUTE};
+use libc::{AF_INET, AF_INET6, IFA_LOCAL, RTA_OIF, RTM_NEWADDR, RTM_NEWROUTE, RTM_SETLINK};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
@@ -11,6 +11,9 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 const OWN_IPV4: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const OWN_IPV6: Ipv6Addr = Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 0, 1);
 const LOOPBACK_INDEX: [u8; 4] = 1u32.to_ne_bytes();
+const IFLA_GSO_IPV4_MAX_SIZE: u16 = 63;
+/// TCP's work goes by the packet, so bulk data is cheaper in few large ones.
+const PACKET_BYTES: u32 = 260 << 10;
 const HEADER_BYTES: usize = size_of::<libc::nlmsghdr>();
 
 pub(super) fn is_own(address: IpAddr) -> bool {
@@ -24,6 +27,7 @@ pub(super) fn add() -> io::Result<()> {
         default_route(AF_INET, libc::RT_SCOPE_LINK, libc::RTN_UNICAST),
         // IPv6 turns any other kind of route through this interface into a refusal.
         default_route(AF_INET6, libc::RT_SCOPE_HOST, libc::RTN_LOCAL),
+        large_packets(),
     ];
     let (family, kind) = (AddressFamily::NETLINK, SocketType::RAW);
     let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
@@ -52,6 +56,12 @@ fn default_route(family: i32, scope: u8, kind: u8) -> Vec<u8> {
     let fields = [libc::RT_TABLE_MAIN, libc::RTPROT_STATIC, scope, kind];
     let body = [[family as u8, 0, 0, 0], fields, [0; 4]].concat();
     message(RTM_NEWROUTE, &body, RTA_OIF, &LOOPBACK_INDEX)
+}
+
+/// An `ifinfomsg`.
+fn large_packets() -> Vec<u8> {
+    let body = [[0; 4], LOOPBACK_INDEX, [0; 4], [0; 4]].concat();
+    message(RTM_SETLINK, &body, IFLA_GSO_IPV4_MAX_SIZE, &PACKET_BYTES.to_ne_bytes())
 }
 
 /// A request with one attribute. All lengths here are multiples of four, so nothing needs padding.
