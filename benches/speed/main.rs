@@ -37,7 +37,7 @@ use crate::targets::HostKind;
 type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 type Part = fn(&Bench, &mut Samples) -> Outcome<()>;
 
-const PARTS: [(&str, Part); 14] = [
+const PARTS: [(&str, Part); 15] = [
     ("restore", restore::measure),
     ("python", requests::python),
     ("languages", requests::other_languages),

@@ -51,7 +51,7 @@ fn change_and_pause(
     executor: &Executor,
     sandbox: Sandbox,
     code: &str,
-    mut record: impl FnMut(&str, Duration),
+    mut record: impl FnMut(&str, f64),
 ) -> Outcome<()> {
     let run = sandbox.run(Job::cell(code))?;
     if run.status != Status::Ok {
