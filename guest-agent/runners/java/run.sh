@@ -12,14 +12,4 @@ if [ "$start" = warm ]; then
         -cp /usr/local/lib/oncevm/runner.jar oncevm.runner.Runner warm
 fi
 
-set -- $options -cp "$ONCEVM_PROGRAM" oncevm.runner.Runner cold "$@"
-# Java does not read the usual variables.
-if [ -n "${HTTPS_PROXY-}" ]; then
-    proxy=${HTTPS_PROXY#*://}
-    proxy=${proxy%/}
-    for scheme in http https; do
-        set -- "-D$scheme.proxyHost=${proxy%:*}" "-D$scheme.proxyPort=${proxy##*:}" "$@"
-    done
-    set -- "-Dhttp.nonProxyHosts=$(printf %s "${NO_PROXY-}" | tr , '|')" "$@"
-fi
-exec java "$@"
+exec java $options -cp "$ONCEVM_PROGRAM" oncevm.runner.Runner cold "$@"

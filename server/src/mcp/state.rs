@@ -94,7 +94,7 @@ impl State {
         let images = self.executor.images().unwrap_or_default();
         let images = images.iter().map(|it| format!("- {}: {}\n", it.name, it.description));
         let network = match self.has_grants() {
-            true => "They reach only what the user has granted, through the proxy in HTTP_PROXY.",
+            true => "They reach only the hosts that the user has granted, by TCP.",
             false => "They have no network.",
         };
         let packages = match allow_packages {
