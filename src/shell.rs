@@ -39,7 +39,7 @@ pub(crate) struct Arguments {
     #[arg(default_value = "dev")]
     image: String,
     /// Start from this named snapshot, in place of an image
-    #[arg(long, value_name = "NAME", conflicts_with = "image")]
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["image", "dir"])]
     snapshot: Option<String>,
     /// When the shell exits, save the machine under this name, in place of any snapshot that has it
     #[arg(long, value_name = "NAME", value_parser = snapshot_name)]

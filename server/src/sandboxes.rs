@@ -145,11 +145,20 @@ impl Registry {
         });
     }
 
+    fn running(&self) -> Vec<Arc<Entry>> {
+        lock(&self.state).running.values().cloned().collect()
+    }
+
     pub(crate) fn count_running(&self) {
-        let running = Vec::from_iter(lock(&self.state).running.values().cloned());
-        for entry in running {
-            self.count(&entry);
-        }
+        self.running().iter().for_each(|entry| self.count(entry));
+    }
+
+    pub(crate) fn suspend_deadlines(&self) {
+        self.running().iter().for_each(|entry| entry.sandbox.suspend_deadlines());
+    }
+
+    pub(crate) fn stop_all(&self) {
+        self.running().iter().for_each(|entry| entry.sandbox.stop());
     }
 
     /// Frees the sandboxes that have ended, and writes their audit records.
@@ -189,10 +198,11 @@ impl Registry {
 
     /// Pauses them all at once, so that a slow one delays no other. One that cannot be paused ends.
     pub(crate) fn pause_all(&self) {
-        let running = Vec::from_iter(lock(&self.state).running.values().cloned());
+        let running = self.running();
         let pause = |sandbox: &Sandbox| {
-            if let Err(error) = sandbox.pause_for_shutdown()
-                && sandbox.ending().is_none()
+            if sandbox.ending().is_none()
+                && let Err(error) = sandbox.pause_for_shutdown()
+                && !sandbox.is_paused()
             {
                 log(format_args!(
                     "cannot pause sandbox {}: {}",

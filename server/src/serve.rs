@@ -108,6 +108,7 @@ pub fn serve(config: Config, options: &Options) -> Result<()> {
         started_with: settings,
     });
     let outcome = runtime.block_on(run(&service));
+    stop_sandboxes_on_signal(&service);
     // An upload that has stalled delays a pause until the runtime has dropped it.
     let pausing = service.clone();
     let pausing = std::thread::spawn(move || pausing.sandboxes.pause_all());
@@ -129,7 +130,7 @@ pub fn serve(config: Config, options: &Options) -> Result<()> {
 
 async fn run(service: &Arc<Service>) -> Result<()> {
     let address = service.address;
-    let mut stop = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    let mut stop = stop_signals()?;
     let (reloaded, reloads) = mpsc::sync_channel(1);
     tokio::spawn(reload_on(signal(SignalKind::hangup())?, service.clone(), reloaded));
     let listener =
@@ -154,6 +155,7 @@ async fn run(service: &Arc<Service>) -> Result<()> {
     let drained = async {
         // A load balancer needs this long to see that the service is not ready.
         sleep(Duration::from_millis(drain.delay_ms)).await;
+        service.sandboxes.suspend_deadlines();
         let _ = close.send(true);
         let limit = Duration::from_millis(drain.timeout_ms);
         timeout(limit, &mut connections).await
@@ -214,6 +216,23 @@ fn keep_pools(
         }
     })?;
     Ok(failure)
+}
+
+/// A guest can draw out its pause, so a further signal gives up on those that are left.
+fn stop_sandboxes_on_signal(service: &Arc<Service>) {
+    let service = Arc::downgrade(service);
+    // The service's own runtime ends before the pauses do.
+    std::thread::spawn(move || -> std::io::Result<()> {
+        tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
+            stop_signal(&mut stop_signals()?).await;
+            service.upgrade().inspect(|service| service.sandboxes.stop_all());
+            Ok(())
+        })
+    });
+}
+
+fn stop_signals() -> std::io::Result<[Signal; 2]> {
+    Ok([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?])
 }
 
 async fn stop_signal([first, second]: &mut [Signal; 2]) {

@@ -144,6 +144,17 @@ fn a_drain_that_times_out_pauses_a_busy_sandbox() {
     sandbox.json("DELETE", "", NONE);
 }
 
+#[test]
+fn a_sandbox_that_is_being_resumed_is_never_unknown() {
+    let (config, token) = setup("", "");
+    let (server, other, headers) = (serve(&config), serve(&config), [&*token]);
+    let sandbox = Remote::start(&server, &headers, json!({"language": "bash"}));
+    sandbox.json("POST", "/pause", NONE);
+    sandbox.json("POST", "/resume", NONE);
+    at(&other, &headers, &sandbox.path).get("").assert_problem(429, "overloaded", "is running");
+    sandbox.json("DELETE", "", NONE);
+}
+
 /// The number that a sandbox has in a file and, as a process's last output, in its memory.
 fn round_in(sandbox: &Remote, output: &str) -> u32 {
     let read = json!({"offset": {"stdout": 0, "stderr": 0}});

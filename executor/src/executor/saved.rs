@@ -12,7 +12,8 @@ impl Executor {
         self.0.saved.list(tenant, Sandbox)
     }
 
-    /// Describes one of them, or fails with [`Error::UnknownSandbox`].
+    /// Describes one of them, or fails with [`Error::UnknownSandbox`]. For one that has been
+    /// resumed, here or by another executor, the error is [`Error::Overloaded`].
     pub fn paused_sandbox(&self, tenant: &str, id: &str) -> Result<SavedSandbox, Error> {
         self.0.saved.find(Key { tenant, kind: Sandbox, name: id })
     }

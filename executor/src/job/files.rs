@@ -38,6 +38,11 @@ impl Job {
         self
     }
 
+    /// Whether its project brings a repository's history.
+    pub(crate) fn has_history(&self) -> bool {
+        !self.temporary_files.is_empty()
+    }
+
     /// The files that are held in memory, and not read from the host.
     pub(super) fn inline_files(&self) -> impl Iterator<Item = (&Path, &[u8], Option<u32>)> {
         self.files.iter().filter_map(|(path, upload)| match upload {

@@ -102,8 +102,7 @@ impl Project {
             path.strip_prefix(&self.root)
                 .is_ok_and(|it| self.entries.get(it) == Some(&Stamp::Directory))
         };
-        let prefix = self.root.strip_prefix(&self.top).unwrap_or("".as_ref());
-        history::export(&source, prefix, directory.path(), &is_copied)?;
+        history::export(&source, self.prefix(), directory.path(), &is_copied)?;
         let mut paths = Vec::new();
         for entry in ignore::WalkBuilder::new(directory.path()).standard_filters(false).build() {
             let entry = entry.map_err(std::io::Error::other).context("list the history")?;
@@ -112,6 +111,12 @@ impl Project {
         }
         self.history = Some(History { directory: directory.into(), paths });
         Ok(self)
+    }
+
+    /// Its directory, from the top of its repository.
+    #[doc(hidden)]
+    pub fn prefix(&self) -> &Path {
+        self.root.strip_prefix(&self.top).unwrap_or("".as_ref())
     }
 
     fn list(directory: &Path, honours_ignores: bool) -> Result<Self, Error> {

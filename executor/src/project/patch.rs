@@ -70,8 +70,7 @@ impl Project {
     /// those are left out. It fails for a file that has changed on the host since [`Self::open`],
     /// and for one that Git converts in a way that a patch cannot express, such as with a filter.
     pub fn patch(&self, changes: &Changes) -> Result<Vec<u8>, Error> {
-        let prefix = self.root.strip_prefix(&self.top).unwrap_or("".as_ref());
-        let mut selected = self.select(changes)?;
+        let (prefix, mut selected) = (self.prefix(), self.select(changes)?);
         selected.retain(|path, _| !path.iter().any(is_git));
         let conversions = Conversions::read(&self.top, selected.keys().map(|it| prefix.join(it)))?;
         let (mut out, deadline) = (Vec::new(), Instant::now() + DIFF_TIMEOUT);
@@ -117,14 +116,14 @@ impl Project {
 
 /// A patch of paths, each with what it was and what it is, where no repository converts files.
 pub(crate) fn write_patch<'a>(
-    files: impl Iterator<Item = (&'a Path, [Option<&'a Blob>; 2])>,
+    files: impl Iterator<Item = (PathBuf, [Option<&'a Blob>; 2])>,
     uses_sha256: bool,
 ) -> Vec<u8> {
     let (mut out, deadline) = (Vec::new(), Instant::now() + DIFF_TIMEOUT);
     let mut conversions = Conversions::default();
     conversions.uses_sha256 = uses_sha256;
     for (path, blobs) in files {
-        write_file(&mut out, path, blobs, &conversions, deadline);
+        write_file(&mut out, &path, blobs, &conversions, deadline);
     }
     out
 }

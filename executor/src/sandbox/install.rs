@@ -13,11 +13,12 @@ use crate::guest::{Session, Upload};
 use crate::text::printable;
 use crate::{Error, Job, Status, random};
 
-/// Prints the versions of Python and of its C library, and where pip would install.
-const PYTHON_PROBE: &str = "import os, site, sys
-is_virtual = sys.prefix != sys.base_prefix
+/// Prints the versions of Python and of its C library, and where pip would put data and modules.
+const PYTHON_PROBE: &str = "import os, sys, sysconfig
+is_shared = sys.prefix != sys.base_prefix or os.getuid() == 0
+paths = sysconfig.get_paths() if is_shared else sysconfig.get_paths('posix_user')
 print('%d.%d.%d' % sys.version_info[:3], os.confstr('CS_GNU_LIBC_VERSION').split()[1],
-      sys.prefix if is_virtual else site.getuserbase())";
+      paths['data'], paths['purelib'], sep='\\n')";
 const MODULES: &str = "node_modules";
 const TAIL_LINES: usize = 20;
 
@@ -88,13 +89,13 @@ impl Sandbox {
         Err(Error::invalid("packages", problem))
     }
 
-    /// Copies the packages' files into the guest's `directory`, all or none. If that is new,
-    /// they are written in place, which is much less work for the guest.
+    /// Copies the packages' files to their `place` in the guest, all or none. If that is a new
+    /// directory, they are written there directly, which is much less work for the guest.
     fn copy_in(
         &self,
         runtime: Runtime,
         names: &[String],
-        directory: &Path,
+        place: impl Fn(&Path) -> PathBuf,
         is_new: bool,
     ) -> Result<(Unpacked, TempDir), Error> {
         let (provider, image) = (&self.shared().provider, &self.settings.base.image);
@@ -103,7 +104,7 @@ impl Sandbox {
             provider.unpack_packages(self.tenant(), image, runtime, names, work.path())?;
         let mut writer = if is_new { self.session.writer() } else { self.session.staged_writer() };
         let written = unpacked.paths.iter().try_for_each(|path| {
-            let (source, path) = (unpacked.root.join(path), directory.join(path));
+            let (source, path) = (unpacked.root.join(path), place(path));
             match source.symlink_metadata().is_ok_and(|it| it.is_dir()) {
                 // One that exists keeps its mode, and need not be the user's.
                 true => writer.entry(&path, Kind::Directory, None, "".as_ref()),
@@ -112,23 +113,28 @@ impl Sandbox {
         });
         let committed = written.and_then(|()| writer.commit());
         if committed.is_err() && is_new {
-            self.remove_if_there(directory)?;
+            self.remove_if_there(&place("".as_ref()))?;
         }
         committed.map(|()| (unpacked, work))
     }
 
     fn add_wheels(&self, names: &[String]) -> Result<String, Error> {
         let answer = self.output_of(Job::exec(["python3", "-c", PYTHON_PROBE]))?;
-        let mut words = answer.lines().last().unwrap_or_default().splitn(3, ' ');
-        let [python, glibc, base] = [(); 3].map(|()| words.next().unwrap_or_default());
-        let base = Path::new(base);
-        let (unpacked, _work) = self.copy_in(Runtime::Python(python, glibc), names, base, false)?;
+        let mut lines = answer.lines().rev();
+        let [modules, base, glibc, python] = [(); 4].map(|()| lines.next().unwrap_or_default());
+        // For root, Debian has the modules in dist-packages.
+        let place = |path: &Path| match path.iter().nth(2).is_some_and(|it| it == "site-packages") {
+            true => Path::new(modules).iter().chain(path.iter().skip(3)).collect(),
+            false => Path::new(base).join(path),
+        };
+        let (unpacked, _work) =
+            self.copy_in(Runtime::Python(python, glibc), names, place, false)?;
 
         // Such as lib/python3.13/site-packages/six-1.17.0.dist-info
         let own = unpacked.paths.iter().filter(|path| path.iter().count() == 4);
         let own = Vec::from_iter(own.filter_map(|path| Some((release_of(path)?, path.parent()?))));
         let Some((_, library)) = own.first() else { return Ok("Nothing was installed".into()) };
-        for old in self.list(base.join(library))? {
+        for old in self.list(modules)? {
             let Some((name, version)) = release_of(&old.path) else { continue };
             if own.iter().any(|((other, newer), _)| *other == name && *newer != version) {
                 self.remove_release(&old.path, |file| unpacked.has(&library.join(file)))?;
@@ -157,7 +163,8 @@ impl Sandbox {
         let modules = Session::locate(self.cwd().unwrap_or_default().as_ref())?.join(MODULES);
         let tree = Path::new(".oncevm").join(random::new_id()?);
         let node = Runtime::Node(version.trim_start_matches('v'));
-        let (unpacked, _work) = self.copy_in(node, names, &modules.join(&tree), true)?;
+        let place = |path: &Path| modules.iter().chain(&tree).chain(path).collect();
+        let (unpacked, _work) = self.copy_in(node, names, place, true)?;
 
         let (mut links, mut releases) = (Vec::new(), Vec::new());
         for spec in names {

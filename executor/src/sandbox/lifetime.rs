@@ -9,7 +9,7 @@ use crate::{Error, lock};
 
 pub(super) const TOO_OLD: &str = "it reached its lifetime";
 /// A guest that is being saved gets at least this long to give up its files.
-const SAVE_LIMIT: Duration = Duration::from_secs(600);
+pub(super) const SAVE_LIMIT: Duration = Duration::from_secs(600);
 
 pub(super) struct Lifetime {
     started: Instant,
@@ -58,7 +58,20 @@ impl Sandbox {
         if let Some(length) = lifetime {
             self.update_lifetime(|it| (it.started, it.length) = (Instant::now(), length));
         }
+        // Its last pause must not expire while it is in use. A save that has the lock renews it too.
+        if let Ok(stored) = self.stored.try_lock() {
+            stored.iter().for_each(|guard| guard.slot().record_use());
+        }
         self.session.check()
+    }
+
+    /// Keeps it until it is paused, for a service that its clients can no longer reach.
+    #[doc(hidden)]
+    pub fn suspend_deadlines(&self) {
+        if let Ok(active) = self.activity.begin() {
+            self.update_lifetime(|it| it.saves += 1);
+            self.session.hold_until_end(active);
+        }
     }
 
     /// The lifetime and the idle timeout that it was last given.

@@ -61,8 +61,13 @@ impl Resumption {
         provider.check_image(tenant, image.name(), image)?;
         let (mut job, mut warnings) = (spec.job, Vec::new());
         job.check_no_file_is_reserved(image.recipe())?;
+        let adds = !job.env.is_empty() || !job.labels.is_empty();
         job.env = manifest.env.clone().into_iter().chain(job.env).collect();
         job.labels = manifest.labels.clone().into_iter().chain(job.labels).collect();
+        // Ceilings that were lowered since must not put what was saved out of reach.
+        if adds {
+            ceilings.check_contents(&job)?;
+        }
         if !spec.names_grants {
             // Its files must stay within reach.
             let is_allowed = |name: &String| services.grants.is_allowed(tenant, name);
@@ -176,6 +181,7 @@ fn refuse_fixed_fields(spec: &SandboxSpec, kind: SavedKind) -> Result<(), Error>
         (job.package_field().unwrap_or_default(), job.package_field().is_some()),
         ("user", job.user.is_some()),
         ("files", is_paused && !job.files.is_empty()),
+        ("history", job.has_history()),
         ("grants", is_paused && spec.names_grants),
     ];
     match given.into_iter().find(|(_, is_given)| *is_given) {

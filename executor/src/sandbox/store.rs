@@ -8,7 +8,7 @@ use oncevm_image::{SavedGuard, SavedKind, link_or_copy};
 
 use super::activity::{Active, IDLE};
 use super::checkpoint::HostState;
-use super::lifetime::TOO_OLD;
+use super::lifetime::{SAVE_LIMIT, TOO_OLD};
 use super::{Baseline, Sandbox};
 use crate::admission::queue::Slot;
 use crate::error::Context;
@@ -72,6 +72,7 @@ impl Sandbox {
     /// Like [`Self::pause`], whatever the tenant's quota and rate, for a service that is stopping.
     #[doc(hidden)]
     pub fn pause_for_shutdown(&self) -> Result<SavedSandbox, Error> {
+        let _limit = self.session.deadline(SAVE_LIMIT, "it took too long to pause");
         self.store_now(Target::Pause { checks_quota: false })
     }
 

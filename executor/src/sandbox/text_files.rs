@@ -135,7 +135,7 @@ impl Sandbox {
         self.edit_file_as(None, path, edit)
     }
 
-    /// Like [`Self::edit_file`], as another user, who then owns the file.
+    /// Like [`Self::edit_file`], as another user. Unless that is root, it then owns the file.
     pub fn edit_file_as(
         &self,
         user: Option<&str>,

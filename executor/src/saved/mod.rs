@@ -89,7 +89,12 @@ impl Catalog {
 
     pub(crate) fn find(&self, key: Key) -> Result<SavedSandbox, Error> {
         let slot = self.slot(key).ok_or_else(|| key.unknown())?;
-        describe(&slot, key.kind)?.ok_or_else(|| key.unknown())
+        match describe(&slot, key.kind)? {
+            Some(saved) => Ok(saved),
+            // It has not gone, so a client should ask again.
+            None if slot.current()?.is_some() && !is_expired(&slot) => Err(IN_USE),
+            None => Err(key.unknown()),
+        }
     }
 
     /// One that cannot be read is left out, and [`Self::find`] says why.
@@ -114,15 +119,9 @@ impl Catalog {
     /// Removes those of every tenant that have expired, and what a crash has left of others.
     pub(crate) fn remove_expired(&self) -> Result<(), Error> {
         *lock(&self.last_sweep) = Some(Instant::now());
-        let is_over = |slot: &SavedSlot| match slot.current() {
-            Ok(Some(version)) => Manifest::read(&version)
-                .is_ok_and(|manifest| manifest.is_some_and(|it| it.time_left(slot).is_zero())),
-            Ok(None) => true,
-            Err(_) => false,
-        };
-        for slot in self.store.all_saved_slots()?.iter().filter(|slot| is_over(slot)) {
+        for slot in self.store.all_saved_slots()?.iter().filter(|slot| is_expired(slot)) {
             let _turn = slot.lock_tenant()?;
-            if is_over(slot)
+            if is_expired(slot)
                 && let Some(guard) = slot.try_lock()?
             {
                 guard.remove()?;
@@ -246,6 +245,16 @@ fn bad_name() -> Error {
         "name",
         "it must be 1 to 64 letters, digits and \"-_.\", and not start with a dot",
     )
+}
+
+/// An empty one counts too.
+fn is_expired(slot: &SavedSlot) -> bool {
+    match slot.current() {
+        Ok(Some(version)) => Manifest::read(&version)
+            .is_ok_and(|manifest| manifest.is_some_and(|it| it.time_left(slot).is_zero())),
+        Ok(None) => true,
+        Err(_) => false,
+    }
 }
 
 /// `None` if it is empty or has expired, or is a sandbox that is running.

@@ -30,6 +30,18 @@ fn the_host_adds_wheels_which_a_running_interpreter_finds() {
 }
 
 #[test]
+fn root_gets_wheels_where_pip_would_put_them() {
+    with_registries(|_| {
+        let executor = Executor::builder().allow_packages(true).start().unwrap();
+        let sandbox = executor.sandbox(SandboxSpec::new("python").user("root")).unwrap();
+        assert_eq!(error_kind(&cell(&sandbox, "import greeter")), "ModuleNotFoundError");
+        sandbox.install(None, ["greeter"]).unwrap();
+        succeeded(cell(&sandbox, "import greeter"));
+        assert_eq!(stdout_of(&sandbox, "command -v greet"), "/usr/local/bin/greet\n");
+    });
+}
+
+#[test]
 fn the_host_adds_npm_packages_each_with_its_own_dependencies() {
     with_registries(|_| {
         let executor = Executor::builder().allow_packages(true).start().unwrap();

@@ -56,6 +56,7 @@ fn a_paused_sandbox_comes_back_in_another_executor_with_its_processes() {
     assert!(!sandbox.has_lost_processes() && sandbox.warnings().is_empty());
     assert!(sandbox.idle_time_left() > LONG_TIMEOUT / 2);
     assert_refused(resume(), "is running");
+    assert_refused(executor.paused_sandbox(tenant, id), "is running");
     assert!(executor.paused_sandboxes(tenant).unwrap().is_empty());
     let echo = sandbox.process(echo.id()).unwrap();
     echo.write(b"after\n").unwrap();

@@ -217,6 +217,7 @@ impl SavedGuard {
     /// Notes that the sandbox runs on from its latest version. It is not flushed.
     pub fn record_resumption(&self) -> Result<(), Error> {
         let path = self.slot.dir.join(RESUMED);
+        self.slot.record_use();
         File::create(&path).map(drop).context("create", &path)
     }
 

@@ -46,8 +46,15 @@ async fn find(service: &Arc<Service>, caller: &Caller, id: &str) -> Result<Found
         Ok(entry) => return Ok(Found::Running(entry)),
         Err(missing) => missing,
     };
-    let (executor, caller, id) = (service.executor.clone(), caller.clone(), id.to_owned());
-    let paused = spawn_blocking(move || executor.paused_sandbox(caller.tenant_name(), &id));
+    let (service, caller, id) = (service.clone(), caller.clone(), id.to_owned());
+    let has_ended = matches!(missing, NotFound::Ended(_));
+    let paused = spawn_blocking(move || {
+        if has_ended {
+            // Until then it holds on to its last pause.
+            service.sandboxes.remove_ended();
+        }
+        service.executor.paused_sandbox(caller.tenant_name(), &id)
+    });
     match paused.await? {
         Err(Error::UnknownSandbox { .. }) => Err(missing.into()),
         paused => Ok(Found::Paused(paused?.into())),

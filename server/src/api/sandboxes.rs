@@ -187,7 +187,8 @@ impl Unclaimed {
 impl Drop for Unclaimed {
     fn drop(&mut self) {
         for entry in &self.0 {
-            entry.sandbox.destroy();
+            // What a resumed one has saved stays.
+            entry.sandbox.stop();
         }
     }
 }

@@ -51,6 +51,8 @@ pub(super) struct State {
     /// outcome.
     builds: Mutex<HashMap<BuildKey, Build>>,
     pub(super) settings: Settings,
+    /// The project's place in its repository, where a patch's paths start.
+    pub(super) prefix: PathBuf,
     pub(super) snapshots: Snapshots,
     sandboxes: Mutex<Sandboxes>,
     /// Held while a sandbox is resumed, since calls to it may come together.
@@ -73,8 +75,9 @@ pub(super) struct Entry {
 impl State {
     pub(super) fn new(executor: Executor, settings: Settings) -> Result<Self, Error> {
         // Fail now, not at the first call.
-        settings.project()?;
+        let project = settings.project()?;
         Ok(Self {
+            prefix: project.map(|it| it.prefix().into()).unwrap_or_default(),
             snapshots: Snapshots::new(executor.clone(), settings.dir.as_deref()),
             resuming: tokio::sync::Mutex::default(),
             executor,

@@ -36,20 +36,25 @@ impl Sandbox {
     pub fn patch_of(&self, directory: impl AsRef<Path>) -> Result<Vec<u8>, Error> {
         let directory = in_workspace(directory.as_ref())?;
         let (differences, uses_sha256) = self.compare(&directory)?;
-        Ok(as_patch(&differences, &directory, uses_sha256))
+        Ok(as_patch(
+            &differences,
+            |path| path.strip_prefix(&directory).ok().map(Into::into),
+            uses_sha256,
+        ))
     }
 
     /// The changes that [`Self::patch`] holds, in the form that [`crate::Project`] takes. Unlike a
-    /// [diff](Self::diff), they cost nothing for what was installed or built.
+    /// [diff](Self::diff), they cost nothing for what was installed or built. As in Git, a file
+    /// that was moved to an ignored name counts as deleted.
     pub fn workspace_changes(&self) -> Result<Changes, Error> {
         Ok(as_changes(self.compare("".as_ref())?.0))
     }
 
-    /// For the MCP server: both from one reading of the files.
+    /// For the MCP server: both from one reading of the files. The patch's paths start with `prefix`.
     #[doc(hidden)]
-    pub fn workspace_changes_and_patch(&self) -> Result<(Changes, Vec<u8>), Error> {
+    pub fn workspace_changes_and_patch(&self, prefix: &Path) -> Result<(Changes, Vec<u8>), Error> {
         let (differences, uses_sha256) = self.compare("".as_ref())?;
-        let patch = as_patch(&differences, "".as_ref(), uses_sha256);
+        let patch = as_patch(&differences, |path| Some(prefix.join(path)), uses_sha256);
         Ok((as_changes(differences), patch))
     }
 
@@ -63,7 +68,13 @@ impl Sandbox {
     ) -> Result<(), Error> {
         let (directory, mut written) = (in_workspace(directory.as_ref())?, BTreeSet::new());
         let mut room = self.ceilings().changes_bytes;
-        self.unpack(user.map(check_user).transpose()?, &directory, tar, |path| {
+        let (git, user) = (directory.join(".git"), user.map(check_user).transpose()?);
+        let has_repository = self.list_as(user, &git).is_ok();
+        self.unpack(user, &directory, tar, |path| {
+            if has_repository && path.starts_with(&git) {
+                let problem = "the directory already has a repository; remove its .git first";
+                return Err(Error::invalid("archive", problem));
+            }
             walk::spend(&mut room, path)?;
             written.insert(path.to_owned());
             Ok(())
@@ -158,11 +169,14 @@ impl Sandbox {
     }
 }
 
-fn as_patch(differences: &[Difference], directory: &Path, uses_sha256: bool) -> Vec<u8> {
-    let relative = differences.iter().filter_map(|(path, [old, new])| {
-        Some((path.strip_prefix(directory).ok()?, [old.as_ref(), new.as_ref()]))
-    });
-    write_patch(relative, uses_sha256)
+fn as_patch(
+    differences: &[Difference],
+    name: impl Fn(&Path) -> Option<PathBuf>,
+    uses_sha256: bool,
+) -> Vec<u8> {
+    let named = (differences.iter())
+        .filter_map(|(path, [old, new])| Some((name(path)?, [old.as_ref(), new.as_ref()])));
+    write_patch(named, uses_sha256)
 }
 
 /// A file that has become a directory is the only directory that is listed.

@@ -8,6 +8,7 @@ use std::ops::Bound;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use oncevm_image::Recipe;
@@ -25,6 +26,8 @@ const CACHE_MARKERS: [&str; 2] = ["CACHEDIR.TAG", "pyvenv.cfg"];
 const UPLOAD_PREFIX: &[u8] = b".oncevm-upload-";
 /// Compiled rules take far more memory than their text. This bounds those that apply at once.
 const MAX_RULES_BYTES: u64 = 256 << 10;
+/// Rules can be written to make compiling and matching slow. Real ones take a fraction of this.
+const MAX_RULES_TIME: Duration = Duration::from_secs(30);
 /// What a path costs in memory, beyond its bytes.
 const PATH_OVERHEAD: u64 = 128;
 /// So many files are asked for at once, which saves round trips.
@@ -45,6 +48,7 @@ pub(super) struct Walk<'a> {
     /// How much more may be spent on names, ignore files and indexes, and on content.
     names_room: u64,
     content_room: u64,
+    rules_time: Duration,
     uses_sha256: bool,
 }
 
@@ -57,7 +61,8 @@ impl<'a> Walk<'a> {
         content_room: u64,
     ) -> Self {
         let (source, rules) = (separate_path(recipe), Vec::new());
-        Self { session, source, tracked, rules, names_room, content_room, uses_sha256: false }
+        let (rules_time, uses_sha256) = (Duration::ZERO, false);
+        Self { session, source, tracked, rules, names_room, content_room, rules_time, uses_sha256 }
     }
 
     /// Visits what is below `only`, and says whether the repository that has it uses SHA-256.
@@ -95,7 +100,7 @@ impl<'a> Walk<'a> {
         for entry in &entries {
             let (path, is_directory) = (&entry.path, entry.kind == Kind::Directory);
             let is_on_the_way = is_directory && only.starts_with(path);
-            let is_ignored = is_ignored || self.ignores(path, is_directory);
+            let is_ignored = is_ignored || self.timed(|walk| walk.ignores(path, is_directory))?;
             if is_in_git(path) || self.is_ours(path) {
                 continue;
             } else if is_on_the_way {
@@ -213,8 +218,20 @@ impl<'a> Walk<'a> {
         }
         let unusable =
             |cause| refusal(format!("cannot use the ignore files in {directory:?}: {cause}"));
-        self.rules.push((builder.build().map_err(unusable)?, size, is_repository));
+        let rules = self.timed(|_| builder.build())?.map_err(unusable)?;
+        self.rules.push((rules, size, is_repository));
         Ok(())
+    }
+
+    /// Counts the time that work on the guest's rules takes.
+    fn timed<T>(&mut self, work: impl FnOnce(&Self) -> T) -> Result<T, Error> {
+        self.session.check()?;
+        if self.rules_time > MAX_RULES_TIME {
+            return Err(refusal("the ignore files take too long to apply"));
+        }
+        let (started, outcome) = (Instant::now(), work(self));
+        self.rules_time += started.elapsed();
+        Ok(outcome)
     }
 
     /// The nearest file with a rule that matches decides. None from outside a repository applies in it.

@@ -144,10 +144,10 @@ impl ToolCall for Diff {
         } else if let Some(path) = self.path {
             return Ok(results::patch(sandbox.patch_async(path).await?));
         }
-        let (sandbox, project) = (sandbox.clone(), project.clone());
+        let (sandbox, project, prefix) = (sandbox.clone(), project.clone(), state.prefix.clone());
         let describe = move || {
-            let (changes, patch) = sandbox.workspace_changes_and_patch()?;
-            // The project knows its place in its repository, and how Git converts its files.
+            let (changes, patch) = sandbox.workspace_changes_and_patch(&prefix)?;
+            // The project knows how Git converts its files.
             let patch = project.map_or(Ok(patch), |project| project.patch(&changes));
             Ok(results::changes(&changes, Some(patch)))
         };
