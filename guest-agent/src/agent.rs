@@ -11,6 +11,7 @@ use oncevm_protocol::{
 
 use crate::error::Context;
 use crate::files::{Baseline, Files, Saver, access};
+use crate::freezer::Freezer;
 use crate::link::{Link, Stream};
 use crate::sockets::{MIN_SPLICED, Sockets};
 use crate::supervisor::{Supervisor, Users};
@@ -20,6 +21,7 @@ pub(crate) struct Agent<'a> {
     link: &'a mut Link,
     settings: &'a Settings,
     random: File,
+    freezer: Freezer,
     files: Files,
     supervisor: Supervisor,
     sockets: Sockets,
@@ -54,7 +56,7 @@ impl<'a> Agent<'a> {
         // Less than the longest `Send`, so that a stream of those is noticed in time to splice it.
         decoder.reserve(3 * MAX_CHUNK);
         sys::run_in_batches()?;
-        freezer::set_up().context("set up the freezer")?;
+        let freezer = Freezer::new().context("set up the freezer")?;
         let random = File::open("/dev/urandom").context("open /dev/urandom")?;
         for path in &settings.cached {
             warm_up::cache(path.as_ref())?;
@@ -64,6 +66,7 @@ impl<'a> Agent<'a> {
             link,
             settings,
             random,
+            freezer,
             files: Files::new(settings, saved)?,
             supervisor: Supervisor::new(users)?,
             sockets: Sockets::new()?,
@@ -92,11 +95,11 @@ impl<'a> Agent<'a> {
         }
         // A runner sleeps until its job comes, but what `machine.start` left may wake at any time.
         if self.settings.start.is_some() {
-            freezer::freeze()?;
+            self.freezer.freeze()?;
             self.frozen = Some(Frozen::UntilSeed);
         }
         if !self.settings.has_saved_files {
-            self.files.prepare_snapshot()?;
+            self.files.prepare_snapshot(self.settings)?;
         }
         warm_up::prioritize_kernel_workers()?;
         access::as_user()?;
@@ -290,7 +293,7 @@ impl<'a> Agent<'a> {
 
     fn freeze(&mut self) -> io::Result<()> {
         access::as_root()?;
-        freezer::freeze()?;
+        self.freezer.freeze()?;
         self.frozen = Some(Frozen::UntilThaw);
         Ok(())
     }
@@ -310,7 +313,7 @@ impl<'a> Agent<'a> {
         if is_copy {
             freezer::announce_copy()?;
         }
-        freezer::thaw()
+        self.freezer.thaw()
     }
 
     fn run_program(&mut self, stream: Stream, run: &Run) -> io::Result<()> {

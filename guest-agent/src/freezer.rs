@@ -15,28 +15,46 @@ use crate::system::CGROUPS;
 /// We are in it too unless it is frozen, so that starting a process takes no further call.
 const GROUP: &str = "cgroup/programs";
 
-pub(crate) fn set_up() -> io::Result<()> {
-    fs::create_dir(GROUP)?;
-    join(GROUP)
+/// It keeps its files open, since opening one costs more than the write.
+pub(crate) struct Freezer {
+    /// `cgroup.procs` of the root and of the group.
+    outside: File,
+    inside: File,
+    state: File,
+    events: File,
 }
 
-/// Returns when no other process can run.
-pub(crate) fn freeze() -> io::Result<()> {
-    join(CGROUPS)?;
-    fs::write(format!("{GROUP}/cgroup.freeze"), "1").context("freeze the processes")?;
-    let (events, mut text) = (File::open(format!("{GROUP}/cgroup.events"))?, [0; 64]);
-    loop {
-        let length = events.read_at(&mut text, 0)?;
-        if text[..length].ends_with(b"frozen 1\n") {
-            return Ok(());
-        }
-        let _ = poll(&mut [PollFd::new(&events, PollFlags::PRI)], None);
+impl Freezer {
+    pub(crate) fn new() -> io::Result<Self> {
+        fs::create_dir(GROUP)?;
+        let open = |group, name| File::options().write(true).open(format!("{group}/cgroup.{name}"));
+        let freezer = Self {
+            outside: open(CGROUPS, "procs")?,
+            inside: open(GROUP, "procs")?,
+            state: open(GROUP, "freeze")?,
+            events: File::open(format!("{GROUP}/cgroup.events"))?,
+        };
+        join(&freezer.inside).map(|()| freezer)
     }
-}
 
-pub(crate) fn thaw() -> io::Result<()> {
-    fs::write(format!("{GROUP}/cgroup.freeze"), "0").context("thaw the processes")?;
-    join(GROUP)
+    /// Returns when no other process can run.
+    pub(crate) fn freeze(&self) -> io::Result<()> {
+        join(&self.outside)?;
+        self.state.write_all_at(b"1", 0).context("freeze the processes")?;
+        let mut text = [0; 64];
+        loop {
+            let length = self.events.read_at(&mut text, 0)?;
+            if text[..length].ends_with(b"frozen 1\n") {
+                return Ok(());
+            }
+            let _ = poll(&mut [PollFd::new(&self.events, PollFlags::PRI)], None);
+        }
+    }
+
+    pub(crate) fn thaw(&self) -> io::Result<()> {
+        self.state.write_all_at(b"0", 0).context("thaw the processes")?;
+        join(&self.inside)
+    }
 }
 
 /// Tells frozen processes that they are copies. A process without a handler ignores SIGURG. Each
@@ -73,6 +91,6 @@ impl Members {
     }
 }
 
-fn join(group: &str) -> io::Result<()> {
-    fs::write(format!("{group}/cgroup.procs"), "0").context("change cgroup")
+fn join(procs: &File) -> io::Result<()> {
+    procs.write_all_at(b"0", 0).context("change cgroup")
 }

@@ -33,8 +33,16 @@ pub fn encode(message: &impl Serialize, out: &mut Vec<u8>) -> Result<(), Error> 
 
 /// Appends the start of a frame of [`Channel::Bytes`], which `count` bytes must follow.
 pub fn encode_bytes_header(tag: Tag, count: u32, out: &mut Vec<u8>) -> Result<(), Error> {
-    let empty = (tag, Reply::Data(Channel::Bytes, &[]));
-    let mut body = postcard::to_io(&empty, Vec::new()).map_err(|_| Error::Malformed)?;
+    encode_header(&(tag, Reply::Data(Channel::Bytes, &[])), count, out)
+}
+
+/// `empty` is a message whose last field is bytes, and has none.
+pub(crate) fn encode_header(
+    empty: &impl Serialize,
+    count: u32,
+    out: &mut Vec<u8>,
+) -> Result<(), Error> {
+    let mut body = postcard::to_io(empty, Vec::new()).map_err(|_| Error::Malformed)?;
     // The last byte is the data's length.
     body.pop();
     let body = postcard::to_io(&count, body).map_err(|_| Error::Malformed)?;

@@ -6,8 +6,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::frames::{Error, encode_header};
+
 /// The longest frame of a [`Record`].
-pub const MAX_RECORD: usize = 128 << 10;
+pub const MAX_RECORD: usize = 256 << 10;
 
 /// Paths of nodes are relative to the overlay's upper layer, and a directory comes before its
 /// entries. There are none if that layer is on a scratch disk, which is stored as it is.
@@ -53,6 +55,11 @@ pub struct BaselineNode {
     pub size: u64,
     /// The SipHash-1-3 of its content or target, with a key of zeros.
     pub hash: u64,
+}
+
+/// Appends the start of a [`Record::Content`], which `count` bytes must follow.
+pub fn encode_content_header(offset: u64, count: u32, out: &mut Vec<u8>) -> Result<(), Error> {
+    encode_header(&Record::Content(offset, &[]), count, out)
 }
 
 #[cfg(test)]

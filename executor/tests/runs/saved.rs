@@ -147,10 +147,11 @@ const CHANGES: &str = "
     ln given linked; ln -s nowhere dangling; mkfifo fifo; touch -d 2001-02-03 main.sh
     head -c 700000 /dev/urandom > random; chown 7:8 random; chmod 6755 random
     truncate -s 40G sparse; echo middle | dd of=sparse bs=1M seek=9 conv=notrunc status=none
+    chmod 711 /mnt; mv /home/user /home/moved; mkdir /home/user
     exec 3> deleted; rm deleted; sleep 1000 &";
 const FINGERPRINT: &str = "
     stat -c '%n %F %a %u %g %h %y %s %N' main.sh given linked dangling fifo random sparse
-    stat -c %a closed; ls -A . /sed /usr/share/doc/bash; ls /usr/bin/yes /usr/share/doc/sed 2>&1 || :
+    stat -c '%a %u %y' closed /mnt /mnt/data /home/*; ls -A . /sed /usr/share/doc/bash; ls /usr/bin/yes /usr/share/doc/sed 2>&1 || :
     md5sum random main.sh /etc/passwd; head -c 10M sparse | md5sum";
 
 fn boots_from_its_files(machine: Machine) {

@@ -151,6 +151,12 @@ impl Baseline {
         }
     }
 
+    /// The directories of the upper layer that it keeps open, by their paths in that layer.
+    pub(super) fn open_directories(&self) -> impl Iterator<Item = (&Path, Rc<File>)> {
+        let listings = self.listings.iter();
+        listings.filter_map(|(path, it)| Some((path.strip_prefix("/").ok()?, it.file.clone()?)))
+    }
+
     /// Its records, as saved files have them.
     pub(super) fn saved(&self) -> impl Iterator<Item = (PathBuf, Option<BaselineNode>)> {
         self.records.iter().flat_map(|(directory, records)| {

@@ -35,6 +35,7 @@ pub(crate) struct Files {
     /// Whom it writes as, if not the VM's user.
     writer_account: Option<Rc<Account>>,
     baseline: Baseline,
+    directories: Rc<save::Directories>,
     readers: Vec<(Stream, Reader)>,
     /// Final diffs that have not begun, each with the program that it waits for.
     final_diffs: Vec<(Stream, Reader, Option<Tag>)>,
@@ -54,24 +55,28 @@ impl Files {
             preopened: Preopened::create(source_paths)?,
             writer: Writer::default(),
             writer_account: None,
+            directories: Rc::default(),
             readers: Vec::new(),
             final_diffs: Vec::new(),
         })
     }
 
-    pub(crate) fn prepare_snapshot(&mut self) -> io::Result<()> {
+    pub(crate) fn prepare_snapshot(&mut self, settings: &Settings) -> io::Result<()> {
         self.preopened.warm_up();
         // It maps the pages of the clock.
         clock::tick()?;
         clock::set(clock::SNAPSHOT)?;
         self.baseline.rebase(clock::SNAPSHOT)?;
         self.baseline.prepare_snapshot();
+        if !settings.has_scratch_disk {
+            self.directories = Rc::new(save::read_directories(&self.baseline)?);
+        }
         self.preopened.fill_source()
     }
 
     /// Call it with root's rights, while the processes are frozen.
     pub(crate) fn save(&self, stream: Stream, settings: &Settings) -> io::Result<Saver> {
-        Saver::new(stream, &self.baseline, settings.has_scratch_disk)
+        Saver::new(stream, &self.baseline, self.directories.clone(), settings.has_scratch_disk)
     }
 
     /// Undoes the last series of puts, if it was staged and not committed.
