@@ -129,6 +129,9 @@ fn a_registrys_image_runs_as_its_configuration_says() {
         .call_with(&["shell", "docker://base:1"], "echo $PWD $WORD")
         .assert(0, "/app/made hello\n");
     assert_eq!(fixture.registry.pulls(), 1);
+
+    fixture.registry.publish(json!({"Cmd": ["bin/sh", "-c", "pwd"]}));
+    fixture.call("run --image docker://other:1").assert(0, "/\n");
 }
 
 #[test]

@@ -1,4 +1,5 @@
 use std::fs;
+use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
@@ -152,4 +153,19 @@ fn an_upstream_must_have_a_certificate_that_the_host_trusts() {
         assert!(answer.body.contains(expected), "{answer:?}");
     }
     tls.wait().unwrap();
+}
+
+#[test]
+fn a_plain_connection_leaves_through_the_configured_proxy() {
+    let proxy = Mock::start(|_, mut it| it.write_all(b"HTTP/1.1 200 OK\r\n\r\nhello").unwrap());
+    let server = serve(&format!(
+        "grants.db.egress = ['db.test:5432']
+        proxy = {{ url = 'http://me:word@{}', resolves_names = true }}",
+        proxy.address
+    ));
+    let code =
+        "import _socket; it = _socket.socket(); it.connect((b'db.test', 5432)); print(it.recv(5))";
+    server.post(&[], &granted(code, &["db"])).assert_prints("b'hello'\n");
+    let asked = &proxy.requests()[0];
+    assert!(asked.starts_with("CONNECT db.test:5432 ") && asked.contains("Basic bWU6d29yZA=="));
 }

@@ -26,10 +26,12 @@ impl Job {
             return;
         };
         self.mode = Some(Mode::Command);
+        // The image's own command expects the root where there is no WORKDIR.
+        let has_dir = self.args.is_empty() || !container.working_dir.is_empty();
         if self.args.is_empty() {
             self.args = [&*container.entrypoint, &container.cmd].concat();
         }
-        if self.cwd.is_none() && !has_files && !container.working_dir.is_empty() {
+        if self.cwd.is_none() && !has_files && has_dir {
             self.cwd = Some(format!("/{}", container.working_dir.trim_start_matches('/')));
         }
     }

@@ -87,6 +87,9 @@ fn a_clone_or_an_archive_becomes_the_baseline_with_its_tracked_files() {
     assert_eq!(paths(&sandbox.patch().unwrap()), "clone/a.log plain/a.log");
     apply(&host.path().join("clone"), &sandbox.patch_of("/workspace/clone/").unwrap());
     assert_eq!(fs::read(host.path().join("clone/a.log")).unwrap(), b"\0\0");
+    sh(host.path(), "tar cf again.tar -C clone .");
+    let again = sandbox.write_tar_as_baseline(None, "clone", tar("again.tar"));
+    assert_refused(again, "already has a repository");
     assert_refused(sandbox.patch_of("clone/missing"), "is not a directory");
     assert_refused(sandbox.patch_of("clone/../.."), "must be in /workspace");
 }

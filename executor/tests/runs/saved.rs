@@ -140,6 +140,17 @@ fn both_deadlines_can_be_moved_either_way() {
     }
 }
 
+#[test]
+fn a_sandbox_that_waits_for_a_drain_reaches_no_deadline() {
+    let (executor, instant) = (builder().start().unwrap(), Some(Duration::from_millis(1)));
+    let sandbox = executor.sandbox(SandboxSpec::new("bash").tenant(new_tenant())).unwrap();
+    sandbox.suspend_deadlines();
+    sandbox.extend(instant, instant).unwrap();
+    oncevm_test_support::wait_until(|| sandbox.time_left().is_zero());
+    assert_eq!(stdout_of(&sandbox, "echo on"), "on\n");
+    sandbox.pause_for_shutdown().unwrap();
+}
+
 /// Each kind of change that the overlay records, and a program that holds a deleted file open.
 const CHANGES: &str = "
     rm -r /usr/share/doc/bash /usr/bin/yes; mkdir /usr/share/doc/bash; mv /usr/share/doc/sed /sed

@@ -114,6 +114,7 @@ impl Mount {
                 self.target = format!("/run/secrets/{}", last_part(&self.id));
             }
             (MountKind::Secret, ..) => {}
+            (MountKind::Bind, _, true) => self.target = ".".into(),
             (_, _, true) => return Err("a target"),
             (MountKind::Cache, true, _) => self.id = self.target.trim_end_matches('/').into(),
             _ => {}

@@ -185,11 +185,16 @@ impl Planner<'_> {
                 _ => {}
             }
             is_forced |= located.is_forced;
+            let has_variable = match &located.instruction {
+                Instruction::Run(run) => run.mounts.iter().any(|it| it.contains('$')),
+                _ => text.contains('$'),
+            };
             match self.evaluate(&located.instruction, index, &mut stage) {
                 Ok(Some(action)) => stage.steps.push(Step { line, text, action, is_forced }),
                 Ok(None) => {}
                 // The variable may be the image's.
-                Err(Failure::Own(_)) if self.images.is_none() && text.contains('$') => {}
+                Err(Failure::Own(why))
+                    if self.images.is_none() && has_variable && why != NO_URL => {}
                 Err(failure) => return Err(failure.at(line, &text)),
             }
         }
@@ -328,10 +333,12 @@ impl Planner<'_> {
         for text in &run.mounts {
             let mut mount = Mount::parse(text, |word| expand::word(word, escape, variables))?;
             mount.stage = mount.from.as_ref().map(|name| self.source(name, index)).transpose()?;
+            // The working directory may be the image's.
+            let is_known = self.images.is_some() || mount.target.starts_with('/');
             if !mount.target.is_empty() {
                 mount.target = absolute(&mount.target, container);
             }
-            if mount.target == "/" {
+            if mount.target == "/" && is_known {
                 return Err(format!("--mount={text} has / as its target").into());
             }
             mounts.push(mount);

@@ -113,6 +113,16 @@ fn only_the_stages_that_the_target_needs_are_planned() {
 }
 
 #[test]
+fn a_bind_mount_may_be_at_the_working_directory_of_the_base() {
+    let file = Dockerfile::parse("FROM a\nRUN --mount=target=. x\nRUN --mount=from=b y").unwrap();
+    let mut images = |_: &str| Ok(Container { working_dir: "/go".into(), ..Container::default() });
+    plan(&file, None, &Default::default(), None).unwrap();
+    let stage = plan(&file, None, &Default::default(), Some(&mut images)).unwrap().pop().unwrap();
+    assert!(runs(&stage).iter().all(|run| run.mounts[0].target == "/go"));
+    assert!(planned(&file, None).unwrap_err().text.contains("has / as its target"));
+}
+
+#[test]
 fn each_refusal_names_its_line_and_its_cause() {
     let doubling = format!("FROM a\nARG A=0123456789\n{}", "ARG A=$A$A\n".repeat(40));
     for (text, line, cause) in [
@@ -144,6 +154,15 @@ fn each_refusal_names_its_line_and_its_cause() {
         assert!(problem.line == line && problem.text.contains(cause), "{text:.99}: {problem:?}");
     }
     assert!(decode(b"\xff\xfeF\0").unwrap_err().contains("UTF-16"));
+}
+
+#[test]
+fn a_dollar_sign_does_not_excuse_what_no_base_could_change() {
+    for line in ["ARG U=https://host.test/x\nADD $U /", "RUN --mount=type=other,target=/x echo $A"]
+    {
+        let file = Dockerfile::parse(&format!("FROM a\n{line}")).unwrap();
+        assert!(plan(&file, None, &Default::default(), None).is_err(), "{line}");
+    }
 }
 
 #[test]

@@ -6,8 +6,8 @@ use super::BaseImage;
 use crate::error::Context;
 use crate::progress::Steps;
 use crate::root::erofs;
-use crate::root::foreign::Unpacker;
 use crate::root::foreign::oci::{self, Layout};
+use crate::root::foreign::{Unpacker, accounts};
 use crate::root::tree::Tree;
 use crate::{CacheEntry, Container, Error, Image, Lease, Progress, Recipe, Silent, Store};
 
@@ -76,7 +76,16 @@ impl Base {
         match &self.content {
             Content::Stored(image, _) => {
                 image.verify().map_err(io::Error::other)?;
-                erofs::unpack(image.root_disk(), &mut unpacker)
+                erofs::unpack(image.root_disk(), &mut unpacker)?;
+                // An account that USER names is the image's own, and a built-in image's runner needs its own.
+                let (recipe, user) = (image.recipe(), &self.container.user);
+                if recipe.container.is_some()
+                    && recipe.language.is_none()
+                    && !user.starts_with(char::is_alphabetic)
+                {
+                    accounts::remove_added_user(tree)?;
+                }
+                Ok(())
             }
             Content::Downloaded(entry) => {
                 let layout = Layout::new(&entry.path().join(LAYOUT));

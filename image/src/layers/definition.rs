@@ -74,11 +74,15 @@ impl BuildDefinition {
                 lines.push(format!("FROM {}", name.escape_debug()));
             }
             for step in &stage.steps {
-                let count = match self.check_step(step, context.as_ref()) {
-                    Err(_) if step.text.contains('$') => None,
-                    checked => checked?,
+                let files = match self.check_step(step, context.as_ref()) {
+                    Err(Error::Definition { problem, .. }) if step.text.contains('$') => {
+                        let cause = problem.strip_prefix(&summary(step)).unwrap_or(&problem);
+                        format!(" (fails unless a base's variable changes it{cause})")
+                    }
+                    checked => {
+                        checked?.map(|count| format!(" (files: {count})")).unwrap_or_default()
+                    }
                 };
-                let files = count.map(|count| format!(" (files: {count})")).unwrap_or_default();
                 lines.push(format!("{}: {}{files}", self.place(step.line), summary(step)));
             }
         }

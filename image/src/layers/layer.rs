@@ -49,7 +49,7 @@ impl Layer {
 
 pub(super) fn apply(mut file: &File, tree: &Tree, has_whiteouts: bool) -> io::Result<()> {
     file.rewind()?;
-    let mut unpacker = Unpacker::new(tree)?.keeping_times();
+    let mut unpacker = Unpacker::new(tree)?.keeping_times().refusing_sparse();
     let tar = &mut BufReader::with_capacity(64 << 10, file);
     if has_whiteouts { unpacker.layer(tar) } else { unpacker.files(tar) }
 }

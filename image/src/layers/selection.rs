@@ -13,7 +13,7 @@ use crate::dockerfile::Copy;
 use crate::dockerfile::patterns::{Ignored, Pattern, cleaned, has_wildcard};
 use crate::error::{Context as _, Error};
 use crate::host::files;
-use crate::root::tree::{Attributes, Tree};
+use crate::root::tree::{Attributes, ROOT_OWNER, Tree};
 
 /// As for any root.
 const MAX_DEPTH: usize = 256;
@@ -81,7 +81,7 @@ impl<'a> Files<'a> {
         self.ignored.is_some()
     }
 
-    /// A wildcard may match nothing. Any other source must exist.
+    /// A wildcard may match nothing, but its directory must exist, as must any other source.
     pub(super) fn select(&self, copy: &Copy) -> Result<Vec<Selected>, String> {
         let (mut excluded, mut selected) = (Ignored::default(), Vec::new());
         copy.excludes.iter().try_for_each(|pattern| excluded.add(pattern))?;
@@ -89,7 +89,12 @@ impl<'a> Files<'a> {
             if copy.keeps_parents {
                 selected.push(self.with_parents(source, &excluded)?);
             } else if has_wildcard(source) {
-                for path in self.expand(&cleaned(source))? {
+                let pattern = cleaned(source);
+                let dir = PathBuf::from_iter(pattern.split('/').take_while(|it| !has_wildcard(it)));
+                if !self.tree.resolve(&dir).is_ok_and(|it| it.exists()) {
+                    self.require(&dir.to_string_lossy(), &[])?;
+                }
+                for path in self.expand(&pattern)? {
                     selected.extend(self.find(&path, &[&excluded])?);
                 }
             } else {
@@ -129,8 +134,11 @@ impl<'a> Files<'a> {
         Ok(hasher.finalize().to_string())
     }
 
-    /// The owner of a context's files is root.
+    /// The owner of a context's files is root. Any user may enter the context itself.
     pub(super) fn attributes(&self, item: &Item) -> Attributes {
+        if self.is_context() && item.path == self.tree.path() {
+            return Attributes { owner: ROOT_OWNER, mode: 0o755 };
+        }
         self.tree.attributes(&item.path, &item.metadata)
     }
 

@@ -108,6 +108,7 @@ fn copies_put_files_where_docker_would() {
     );
     for (line, cause) in [
         ("COPY *.txt /one", "must end with a slash"),
+        ("COPY target/*.jar /app.jar", "the context has no \"target\""),
         ("COPY a.txt /sub\nCOPY src /", "a directory cannot replace a file"),
         ("WORKDIR /x.c\nCOPY src /", "a file cannot replace a directory"),
         ("COPY a.txt /f\nWORKDIR /f/g", "\"/f\" is not a directory"),
@@ -144,6 +145,16 @@ fn owners_and_modes_follow_the_flags_and_survive_stages_and_the_store() {
         assert_eq!(text(root.join("kept/a/long")), "0123456789".repeat(1000));
         assert_eq!(image.recipe().machine.user, Some([70000, 7]));
     }
+}
+
+#[test]
+fn the_account_that_was_added_to_a_base_is_not_in_a_build() {
+    let fixture = Fixture::new();
+    build(&fixture, "FROM scratch");
+    let image = build(&fixture, "FROM app AS base\nFROM scratch\nCOPY --from=base /etc /seen");
+    let root = fixture.unpack(&image);
+    assert_eq!(text(root.join("seen/passwd")), "root:x:0:0:root:/root:/bin/sh\n");
+    assert_eq!(text(root.join("seen/group")), "root:x:0:\n");
 }
 
 #[test]
@@ -214,6 +225,18 @@ fn a_hostile_layer_stays_in_its_tree_and_a_refused_one_is_not_cached() {
     let error = run(&fixture, &reading, Some(link())).unwrap_err();
     assert!(error.contains("that stage or image has no"), "{error}");
     assert_eq!(names(outside), "secret");
+}
+
+#[test]
+fn a_small_layer_cannot_fill_the_hosts_disk() {
+    let fixture = Fixture::new();
+    let script = "truncate -s 8M holes && tar --format=gnu --sparse -cf layer holes";
+    succeed(Command::new("sh").args(["-c", script]).current_dir(fixture.path("")));
+    let layer = Some(fs::read(fixture.path("layer")).unwrap());
+    let mut host = Host { fixture: &fixture, layer, ran: Vec::new() };
+    let definition = definition(&fixture, "FROM scratch\nRUN x");
+    let error = fixture.store.build_layers(&definition, &mut host, &Silent).unwrap_err();
+    assert!(error.to_string().contains("it is a sparse file"), "{error}");
 }
 
 #[test]

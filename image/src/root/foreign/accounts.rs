@@ -41,6 +41,18 @@ pub(crate) fn set_up_user(
     Ok(inherited)
 }
 
+/// Takes back the account that [`set_up_user`] added, so that a later build can use its number.
+pub(crate) fn remove_added_user(tree: &Tree) -> io::Result<()> {
+    let (mut users, mut groups) =
+        (Table::read(tree, "/etc/passwd")?, Table::read(tree, "/etc/group")?);
+    let is_added = |row: &Row| row.line.ends_with(":user:/home/user:/bin/sh");
+    if let Some(user) = users.remove_last_if(is_added) {
+        groups.remove_last_if(|row| row.line == format!("user:x:{}:", user.field(3)));
+    }
+    users.save(tree)?;
+    groups.save(tree)
+}
+
 /// Who a build's command runs as.
 pub(crate) struct Account {
     pub(crate) ids: Owner,
@@ -101,7 +113,7 @@ fn id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX)
 }
 
-/// `/etc/passwd` or `/etc/group`. Lines are only ever added.
+/// `/etc/passwd` or `/etc/group`. Only its last line is ever added or removed.
 struct Table {
     path: &'static str,
     bytes: Vec<u8>,
@@ -157,6 +169,14 @@ impl Table {
         self.bytes.extend(line.bytes().chain([b'\n']));
         self.rows.push(Row { line, id });
         self.is_modified = true;
+    }
+
+    fn remove_last_if(&mut self, is_it: impl Fn(&Row) -> bool) -> Option<Row> {
+        let last = self.rows.last().filter(|row| is_it(row))?;
+        let length = self.bytes.strip_suffix(format!("{}\n", last.line).as_bytes())?.len();
+        self.bytes.truncate(length);
+        self.is_modified = true;
+        self.rows.pop()
     }
 
     fn save(&self, tree: &Tree) -> io::Result<()> {

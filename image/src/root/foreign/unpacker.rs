@@ -47,6 +47,7 @@ pub(crate) struct Unpacker<'a> {
     keeps_links: bool,
     /// Whether every file gets the time that the archive has for it.
     keeps_times: bool,
+    refuses_sparse: bool,
     entries: u64,
     path_bytes: u64,
     content_bytes: u64,
@@ -65,6 +66,7 @@ impl<'a> Unpacker<'a> {
             skipped,
             keeps_links,
             keeps_times,
+            refuses_sparse: false,
             entries,
             path_bytes,
             content_bytes,
@@ -74,6 +76,11 @@ impl<'a> Unpacker<'a> {
     /// For a root that is still being built, in which `make` and its like compare files' times.
     pub(crate) fn keeping_times(self) -> Self {
         Self { keeps_times: true, ..self }
+    }
+
+    /// For a tar file whose own size is the limit on what it may write.
+    pub(crate) fn refusing_sparse(self) -> Self {
+        Self { refuses_sparse: true, ..self }
     }
 
     /// Adds the files of a tar file, which may have none.
@@ -131,6 +138,9 @@ impl<'a> Unpacker<'a> {
         let mut content = match kind {
             // A comment or defaults, such as `git archive` writes.
             EntryType::XGlobalHeader => return io::copy(entry, &mut io::sink()).map(drop),
+            EntryType::GNUSparse if self.refuses_sparse => {
+                return Err(invalid("it is a sparse file"));
+            }
             _ if is_pax_sparse(entry)? => {
                 return Err(invalid("it is a sparse file in pax form; pack it without --sparse"));
             }
