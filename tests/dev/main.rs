@@ -125,9 +125,10 @@ fn a_node_project() {
         "project",
         r#"sed -i "s/'use strict';/&\n\n\/\/ Edited./" index.js
         echo '<h1>Arguments</h1><script type="module" src="/page.mjs"></script>' >index.html
-        echo "import parse from './index.js'; console.log(parse(['-x', '3']));" >page.mjs"#,
+        echo "import parse from './index.js'; console.log(parse(['-x', '3']));" >page.mjs
+        echo 'export default { build: { commonjsOptions: { include: /index.js/ } } }' >vite.config.mjs"#,
     );
-    let report = machine.bash("project", "npm run tests-only");
+    let report = machine.bash("project", "npx tape test/*.js");
     assert!(report.contains("\n# ok\n"), "{report}");
     machine.bash("project", "vite build && grep -q console.log dist/assets/*.js");
     let page = machine.serve_and_fetch("NO_COLOR=1 vite", "Local:", 5173, "/");

@@ -25,6 +25,11 @@ pub(crate) fn pack_container(
     system::empty_foreign_dirs(tree, KEPT_DIRS)?;
     tree.remove("/run/oncevm")?;
     tree.create_dir(&container.working_dir)?;
+    for volume in &container.volumes {
+        if !tree.resolve(volume)?.exists() {
+            tree.create_dir(volume)?;
+        }
+    }
     let mut inherited = accounts::set_up_user(tree, None, &container.user).map_err(|cause| {
         Error::Build { action: "set up the user".into(), detail: cause.to_string() }
     })?;

@@ -158,6 +158,13 @@ fn the_account_that_was_added_to_a_base_is_not_in_a_build() {
 }
 
 #[test]
+fn a_volume_is_a_directory() {
+    let fixture = Fixture::new();
+    let image = build(&fixture, "FROM scratch\nVOLUME /data/base");
+    assert!(fixture.unpack(&image).join("data/base").is_dir());
+}
+
+#[test]
 fn add_unpacks_what_is_a_tar_file_whatever_its_name() {
     let fixture = with_files("fake.tar");
     let tar = Tar::default().owner(3, 4).file("tmp/in", "x").hard_link("same", "tmp/in").finish();
