@@ -196,8 +196,8 @@ fn apt_installs_servers_that_ssh_and_psql_then_reach_by_name() {
     machine.bash(
         ".",
         "ssh-keygen -q -t ed25519 -N '' -f ~/.ssh/id_ed25519 && cp ~/.ssh/{id_ed25519.pub,authorized_keys}
-        sudo mkdir /run/sshd && sudo /usr/sbin/sshd -p 2222
-        sudo pg_conftool set port 5433 && sudo service postgresql start",
+        sudo mkdir -p /run/sshd; sudo /usr/sbin/sshd -p 2222
+        sudo pg_conftool set port 5433; sudo service postgresql start",
     );
     let create = Job::exec(["psql", "-c", "create user app password 'word'"]).user("postgres");
     let run = machine.sandbox.run(create.cwd("/").wall_time(TIMEOUT)).unwrap();
