@@ -77,7 +77,7 @@ fn bad_values_are_refused_by_field() {
         ("root.prepare = [[]]", "root.prepare has an empty command"),
         ("root.prepare = [['A=b', 'true']]", "root.prepare: "),
         ("machine.memory_mib = 63", "machine.memory_mib: 63 must be from 64 to 65536"),
-        ("machine.memory_mib = 3073", "machine.memory_mib: "),
+        ("machine.memory_mib = 65537", "machine.memory_mib: "),
         ("machine.cached = ['usr/bin']", "machine.cached: "),
         ("machine.vcpus = 0", "machine.vcpus: "),
         ("machine.vcpus = 33", "machine.vcpus: "),

@@ -179,8 +179,8 @@ mod tests {
     #[test]
     fn only_the_start_of_a_send_that_lacks_enough_is_taken() {
         let (mut send, mut input, bytes) = (Vec::new(), Vec::new(), [7; 300]);
-        encode(&(200, Request::Send(1000, &bytes)), &mut send).unwrap();
-        encode(&(200, Request::Input(1000, &bytes)), &mut input).unwrap();
+        encode(&(200_u32, Request::Send(1000, &bytes)), &mut send).unwrap();
+        encode(&(200_u32, Request::Input(1000, &bytes)), &mut input).unwrap();
         for (held, min) in [(&send[..10], 1), (&send[..], 1), (&send[..20], 292), (&input[..20], 1)]
         {
             assert_eq!(decoder_with(held).start_of_send(min), None);

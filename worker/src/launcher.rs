@@ -234,11 +234,9 @@ impl Launcher {
 /// It says which pages the guest has written. Opened with `CAP_SYS_ADMIN`, it would also say where
 /// they are in the host's memory.
 fn own_page_map(proc_dir: File) -> Result<File, Error> {
-    let open = || {
-        let mut sets = capabilities(None)?;
-        sets.effective.remove(CapabilitySet::SYS_ADMIN);
-        set_capabilities(None, sets)?;
-        openat(proc_dir, "self/pagemap", OFlags::RDONLY, Mode::empty())
-    };
-    open().map(File::from).context("open a worker's page map")
+    let mut sets = capabilities(None).context("read a worker's capabilities")?;
+    sets.effective.remove(CapabilitySet::SYS_ADMIN);
+    set_capabilities(None, sets).context("drop a worker's capabilities")?;
+    let opened = openat(proc_dir, "self/pagemap", OFlags::RDONLY, Mode::empty());
+    opened.map(File::from).context("open a worker's page map")
 }

@@ -96,7 +96,7 @@ def test_a_failed_handshake_is_not_retried(connect, server):
 def test_a_build_yields_its_steps_and_then_its_image(connect, server):
     step = {"event": "progress", "step": "Downloading packages", "done": 1, "total": None}
     image = {"name": "python", "description": "", "aliases": [], "digest": "d", "ready": True}
-    image |= {"runs_cells": True, "memory_mib": 256, "vcpus": 1}
+    image |= {"runs_cells": True, "memory_mib": 256, "vcpus": 1, "disk_mib": None}
     server.answers = [(200, "application/x-ndjson", step, {"event": "response", **image})]
     with connect(server.url).stream_prepare("python", packages=["numpy"]) as events:
         steps = [oncevm.Progress(step=step["step"], done=1, total=None), oncevm.Image(**image)]

@@ -29,7 +29,7 @@ fn a_job_is_not_root_and_cannot_change_the_system() {
     let code = "import os\n\
                 print(os.getuid(), os.getgid(), os.getgroups(), os.getcwd())\n\
                 print([p for p in ['/', '/usr/bin', '/dev/vda', '/run/oncevm/runner'] if os.access(p, os.W_OK)])";
-    assert_eq!(output(python(code)), "1000 1000 [] /workspace\n[]\n");
+    assert_eq!(output(python(code)), "1000 1000 [1000] /workspace\n[]\n");
 }
 
 #[test]

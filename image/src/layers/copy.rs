@@ -119,7 +119,8 @@ impl<'a> LayerWriter<'a> {
     }
 
     pub(super) fn dir(&mut self, path: &Path, attributes: Attributes) -> io::Result<()> {
-        let mut header = header(EntryType::Directory, attributes, now());
+        // Its time is not kept, and the present would give each build another digest.
+        let mut header = header(EntryType::Directory, attributes, 0);
         self.tar.append_data(&mut header, relative(path), io::empty())
     }
 

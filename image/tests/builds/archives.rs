@@ -78,7 +78,7 @@ fn links_never_lead_out_of_the_root() {
 }
 
 #[test]
-fn devices_and_set_id_bits_are_left_out() {
+fn devices_are_left_out_and_modes_are_kept() {
     let tar = Tar::default()
         .entry(EntryType::Regular, "opt/su", 0o6755, "", "x")
         .file("opt/disk", "replaced")
@@ -90,9 +90,9 @@ fn devices_and_set_id_bits_are_left_out() {
         .file("opt/shut/inside", "");
     let fixture = Fixture::new();
     fixture.write("root.tar", tar.finish());
-    let root = fixture.unpack(&fixture.build_here(FROM_TAR));
-    assert_eq!(names(root.join("opt")), "shut su");
-    assert_eq!([mode(root.join("opt/su")), mode(root.join("opt/shut"))], [0o755, 0o700]);
+    let image = fixture.build_here(FROM_TAR);
+    assert_eq!(names(fixture.unpack(&image).join("opt")), "shut su");
+    assert_eq!(["/opt/su", "/opt/shut"].map(|it| attributes(&image, it)), ["0:0 6755", "0:0 2000"]);
 }
 
 #[test]

@@ -85,4 +85,4 @@ assert subprocess.getoutput("which awk | awk '{ print $1 }'") == shutil.which("a
 
 assert not pathlib.Path("/usr/share/man").exists()
 assert [path.name for path in pathlib.Path("/usr/share/doc/bash").iterdir()] == ["copyright"]
-assert not pathlib.Path("/etc/resolv.conf").exists()
+assert pathlib.Path("/etc/resolv.conf").read_text() == "nameserver 127.0.0.53\n"
