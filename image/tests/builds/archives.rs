@@ -5,7 +5,7 @@ use std::process::Command;
 
 use tar::EntryType;
 
-use crate::support::{Fixture, mode, names, succeed, text};
+use crate::support::{Fixture, attributes, names, succeed, text};
 use crate::tars::{Tar, gzip, zstd};
 
 const FROM_TAR: &str = "root.from.tar = 'root.tar'";
