@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
 use std::time::Duration;
 
@@ -13,6 +13,8 @@ use crate::support::*;
 
 /// The port at which no server is.
 const CLOSED: u16 = 9;
+/// The port to which a connection is made only together with another.
+const IN_PAIRS: u16 = 7;
 const HELPERS: &str = "import _socket as s
 def resolve(name):
     try: return s.getaddrinfo(name, None, 0, s.SOCK_STREAM, 0, s.AI_ADDRCONFIG)[0][4][0]
@@ -37,6 +39,10 @@ impl Network for Servers {
     }
 
     fn connect(&self, address: SocketAddr, _: Duration) -> io::Result<TcpStream> {
+        static PAIR: Barrier = Barrier::new(2);
+        if address.port() == IN_PAIRS {
+            PAIR.wait();
+        }
         match address.port() {
             CLOSED => Err(io::ErrorKind::ConnectionRefused.into()),
             _ => TcpStream::connect(self.0),
@@ -87,6 +93,18 @@ fn without_proxy(job: Job) -> Job {
 #[track_caller]
 fn prints(sandbox: &Sandbox, code: &str) -> String {
     succeeded(cell(sandbox, code)).stdout
+}
+
+#[test]
+fn a_connection_that_waits_for_the_host_outlasts_the_start_of_another() {
+    let (executor, _) = executor([("net", to(&["10.0.0.5:7"]))]);
+    // When the lookup has its answer, the agent has taken the first connection.
+    let program = "first = s.socket()
+first.setblocking(False), first.connect_ex(('10.0.0.5', 7)), first.setblocking(True)
+resolve(b'other.test')
+print(read(connect('10.0.0.5', 7)), read(first))";
+    let job = python(&format!("{HELPERS}{program}")).grants(["net"]);
+    assert_eq!(succeeded(executor.run(job).unwrap()).stdout, "b'hello' b'hello'\n");
 }
 
 #[test]
