@@ -37,7 +37,7 @@ impl Users {
         }
         // An image may have its own file or link there.
         let _ = lchown(system::DATA, user, group);
-        FIFOS.iter().try_for_each(|path| lchown(path, user, group))?;
+        FIFOS.iter().chain([&paths::INPUTS]).try_for_each(|path| lchown(path, user, group))?;
         (self.of_job, self.of_vm) = (account.ids, account.ids);
         access::set_up(account)
     }
