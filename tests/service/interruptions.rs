@@ -57,7 +57,7 @@ fn polls_whose_clients_have_left_take_no_output_and_hold_nothing() {
         let (mut client, route) = (server.connect(), format!("POST {}{output}", sandbox.path));
         client.send(&route, &[JSON], wait.to_string().as_bytes()).unwrap();
         polls.push(client);
-        (sandbox.get("").status == 429).then_some(())
+        (sandbox.get("/processes").status == 429).then_some(())
     });
     for poll in polls {
         leave(poll);
