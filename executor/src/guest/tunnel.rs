@@ -184,7 +184,10 @@ impl Connection for Tunnel {
     }
 
     fn end_sending(&self) {
-        if self.kind == Kind::Call {
+        // A program must not take a connection that was cut for one that has ended.
+        if self.aborted.is_set() {
+            return;
+        } else if self.kind == Kind::Call {
             self.queue_unsent();
         }
         let _ = self.stream.session.send(Request::EndSending(self.stream.tag()));
