@@ -189,7 +189,7 @@ mod tests {
         let expected = SendStart { tag: 200, connection: 1000, bytes: &[7; 9], missing: 291 };
         assert_eq!(decoder.start_of_send(291), Some(expected));
         decoder.fill(&input[..]).unwrap();
-        assert_eq!(decoder.message(), Ok(Some((200, Request::Input(1000, &bytes)))));
+        assert_eq!(decoder.message(), Ok(Some((200_u32, Request::Input(1000, &bytes)))));
     }
 
     #[test]
