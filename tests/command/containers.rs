@@ -210,7 +210,8 @@ fn a_command_has_only_the_builds_egress_time_and_disk() {
 fn the_library_builds_from_steps_and_serves_the_result() {
     let fixture = Fixture::new();
     let base = ["image", "build", "--dockerfile", "-", "--name", "base", "--no-snapshot"];
-    assert_eq!(fixture.call_with(&base, "FROM base:1").code, 0);
+    let built = fixture.call_with(&base, "FROM base:1");
+    assert_eq!(built.code, 0, "{built:?}");
     let server = Mock::start(|_, stream| reply(stream, "200 OK", "body"));
     let builder = Executor::builder().store(fixture.dir.path().join("store"));
     let builder = builder.network(OneServer(server.address));
