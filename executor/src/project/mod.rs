@@ -24,6 +24,7 @@ use tempfile::TempDir;
 
 use self::git::Repository;
 use self::ignores::Ignores;
+pub(crate) use self::moves::MovedDirectories;
 pub(crate) use self::patch::{Blob, write_patch};
 pub(crate) use self::patterns::add_patterns;
 use crate::error::Context;

@@ -2,10 +2,29 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::{Project, Stamp, below_workspace};
 use crate::{Change, ChangeKind, Changes, FileKind};
+
+/// From each directory that files have moved to, to the one that they came from.
+#[derive(Default)]
+pub(crate) struct MovedDirectories<'a>(HashMap<&'a Path, &'a Path>);
+
+impl<'a> MovedDirectories<'a> {
+    /// Notes the move of a file.
+    pub(crate) fn add(&mut self, from: &'a Path, to: &'a Path) {
+        let pairs = to.ancestors().zip(from.ancestors());
+        let same_names = pairs.take_while(|(to, from)| to.file_name() == from.file_name());
+        self.0.extend(same_names.filter_map(|(to, from)| to.parent().zip(from.parent())));
+    }
+
+    /// Where `path` may have been, if it has moved with one of those files.
+    pub(crate) fn origins(&self, path: &Path) -> impl Iterator<Item = PathBuf> {
+        path.ancestors()
+            .filter_map(move |to| Some(self.0.get(to)?.join(path.strip_prefix(to).ok()?)))
+    }
+}
 
 impl Project {
     /// Returns the ignored files whose content is that of a deleted file and of no unignored
@@ -38,7 +57,7 @@ impl Project {
             }
         }
         let has_ignored = by_content.values().any(Option::is_some);
-        let mut origins = HashMap::new();
+        let mut directories = MovedDirectories::default();
         for (path, _) in deleted {
             let Some(Stamp::Other { size, .. }) = self.entries.get(path) else { continue };
             // A file of the same size whose content is missing may be the copy. It is refused
@@ -50,13 +69,11 @@ impl Project {
                 && self.read_regular(to, *size).is_none_or(|there| there != content)
             {
                 moved.insert(*to, *change);
-                let pairs = to.ancestors().zip(path.ancestors());
-                let same_names = pairs.take_while(|(to, from)| to.file_name() == from.file_name());
-                origins.extend(same_names.filter_map(|(to, from)| to.parent().zip(from.parent())));
+                directories.add(path, to);
             }
         }
-        if !origins.is_empty() {
-            moved.extend(self.moved_along(changes, &origins));
+        if !directories.0.is_empty() {
+            moved.extend(self.moved_along(changes, &directories));
         }
         moved
     }
@@ -65,7 +82,7 @@ impl Project {
     fn moved_along<'a>(
         &self,
         changes: &'a Changes,
-        origins: &HashMap<&Path, &Path>,
+        directories: &MovedDirectories,
     ) -> Vec<(&'a Path, &'a Change)> {
         let all = changes.list.iter().filter(|it| it.kind != FileKind::Directory);
         let all = all.filter_map(|change| Some((below_workspace(change)?, change)));
@@ -74,10 +91,9 @@ impl Project {
         let deleted: HashSet<_> = deleted.into_iter().map(|(path, _)| path).collect();
         let omits = self.omits(changes);
         written.retain(|(path, change)| {
-            let origin = |to| Some(origins.get(to)?.join(path.strip_prefix(to).ok()?));
             omits(change)
                 && !self.is_history(path)
-                && path.ancestors().filter_map(origin).any(|it| deleted.contains(&*it))
+                && directories.origins(path).any(|it| deleted.contains(&*it))
                 && self.root.join(path).symlink_metadata().is_err()
         });
         written

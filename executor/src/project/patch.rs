@@ -37,6 +37,11 @@ impl Blob {
         self.bytes.len() as u64
     }
 
+    /// `None` for a link.
+    pub(crate) fn content(&self) -> Option<&[u8]> {
+        (self.mode != LINK).then_some(&self.bytes)
+    }
+
     pub(crate) fn into_change(self, path: PathBuf, change: ChangeKind) -> Change {
         let (size, bytes) = (self.len(), (change != ChangeKind::Deleted).then_some(self.bytes));
         if self.mode == LINK {

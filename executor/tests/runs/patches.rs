@@ -73,6 +73,27 @@ fn a_patch_has_the_projects_changes_and_a_copy_goes_on_from_the_same_baseline() 
 }
 
 #[test]
+fn what_moves_to_an_ignored_name_is_in_the_patch() {
+    let host = tempfile::tempdir().unwrap();
+    let script = r"git init -q; printf '*.bak\nold/\n' >.gitignore; mkdir src
+        echo mine >notes; echo same >src/a; echo first >src/b; echo gone >gone";
+    sh(host.path(), script);
+    let project = Project::open(host.path()).unwrap();
+    let sandbox = EXECUTOR.sandbox(SandboxSpec::new("bash").project(&project)).unwrap();
+    for path in ["notes", "src", "gone"] {
+        sandbox.remove(path).unwrap();
+    }
+    write(&sandbox, &[("notes.bak", "mine\n"), ("old/a", "same\n"), ("old/b", "edited\n")]);
+    write(&sandbox, &[("other.bak", "size\n"), ("old/new", "new\n")]);
+
+    let patch = sandbox.patch().unwrap();
+    assert_eq!(paths(&patch), "gone notes notes.bak old/a old/b src/a src/b");
+    assert_eq!(project.patch(&sandbox.workspace_changes().unwrap()).unwrap(), patch);
+    apply(host.path(), &patch);
+    assert_eq!(sh(host.path(), "cat notes.bak old/*"), "mine\nsame\nedited\n");
+}
+
+#[test]
 fn a_clone_or_an_archive_becomes_the_baseline_with_its_tracked_files() {
     let host = tempfile::tempdir().unwrap();
     let script = r"git init -q --template= --object-format=sha256 clone; cd clone; echo '*.log' >.gitignore

@@ -203,7 +203,7 @@ fn header(kind: EntryType, mode: u32) -> Header {
 }
 
 /// A guest's failure comes wrapped in an I/O error.
-fn failure(path: &Path, cause: io::Error) -> Error {
+pub(super) fn failure(path: &Path, cause: io::Error) -> Error {
     cause.downcast().unwrap_or_else(|cause| Error::host_file("copy", path, cause))
 }
 

@@ -4,6 +4,7 @@
 
 mod archive;
 mod index;
+mod moves;
 mod walk;
 
 use std::collections::BTreeSet;
@@ -27,7 +28,8 @@ type Difference = (PathBuf, [Option<Blob>; 2]);
 
 impl Sandbox {
     /// Returns the changes to `/workspace` since the baseline, as a patch for `git apply`. It leaves
-    /// out `.git`, caches, and new files that Git would ignore. It is empty if nothing has changed.
+    /// out `.git`, caches, and new files that Git would ignore, unless a file was moved there. It is
+    /// empty if nothing has changed.
     pub fn patch(&self) -> Result<Vec<u8>, Error> {
         self.patch_of("")
     }
@@ -44,8 +46,7 @@ impl Sandbox {
     }
 
     /// The changes that [`Self::patch`] holds, in the form that [`crate::Project`] takes. Unlike a
-    /// [diff](Self::diff), they cost nothing for what was installed or built. As in Git, a file
-    /// that was moved to an ignored name counts as deleted.
+    /// [diff](Self::diff), they leave out what was installed or built.
     pub fn workspace_changes(&self) -> Result<Changes, Error> {
         Ok(as_changes(self.compare("".as_ref())?.0))
     }
@@ -145,6 +146,22 @@ impl Sandbox {
     /// Also says whether the repository in `directory` uses SHA-256.
     fn compare(&self, directory: &Path) -> Result<(Vec<Difference>, bool), Error> {
         let _active = self.activity.begin()?;
+        let (differences, uses_sha256) = self.compare_with(BTreeSet::new(), directory)?;
+        let room = self.ceilings().changes_bytes;
+        let moved = moves::moved_to_ignored(&self.session, &differences, directory, room)?;
+        if moved.is_empty() {
+            return Ok((differences, uses_sha256));
+        }
+        drop(differences);
+        self.compare_with(moved, directory)
+    }
+
+    /// The files in `tracked` count even if they are ignored.
+    fn compare_with(
+        &self,
+        mut tracked: BTreeSet<PathBuf>,
+        directory: &Path,
+    ) -> Result<(Vec<Difference>, bool), Error> {
         let (ceilings, mut old) = (self.ceilings(), self.baseline().contents()?);
         let (mut differences, mut room) = (Vec::new(), ceilings.changes_bytes);
         let mut keep = |path: &Path, blobs: [Option<Blob>; 2], room: &mut u64| {
@@ -156,7 +173,8 @@ impl Sandbox {
             let problem = format!("the patch would have over {} files", ceilings.changes);
             Err(Error::Changes { problem })
         };
-        let walk = self.walk(old.paths().collect());
+        tracked.extend(old.paths());
+        let walk = self.walk(tracked);
         let uses_sha256 = walk.run(directory, &mut |path, kind, mode, content| {
             let blobs = old.take_if_differs(path, (kind, mode), content, room)?;
             blobs.map_or(Ok(()), |blobs| keep(path, blobs, &mut room))

@@ -33,7 +33,7 @@ const PATH_OVERHEAD: u64 = 128;
 /// So many files are asked for at once, which saves round trips.
 const BATCH: usize = 16;
 /// As for a diff, it does not matter which user made a file.
-const ROOT: Option<&str> = Some("0:0");
+pub(super) const ROOT: Option<&str> = Some("0:0");
 
 /// Gets a path from the workspace, its kind and mode, and a file's content or a link's target.
 pub(super) type Visit<'a> = &'a mut dyn FnMut(&Path, Kind, u32, &mut dyn Read) -> Result<(), Error>;
@@ -269,11 +269,11 @@ pub(super) fn spend(room: &mut u64, path: &Path) -> Result<(), Error> {
     Ok(())
 }
 
-fn absolute(path: &Path) -> PathBuf {
+pub(super) fn absolute(path: &Path) -> PathBuf {
     Path::new(paths::WORKSPACE).components().chain(path.components()).collect()
 }
 
-fn if_exists<T>(outcome: Result<T, Error>) -> Result<Option<T>, Error> {
+pub(super) fn if_exists<T>(outcome: Result<T, Error>) -> Result<Option<T>, Error> {
     match outcome {
         Err(Error::Guest { kind: ErrorKind::NotFound | ErrorKind::NotADirectory, .. }) => Ok(None),
         other => other.map(Some),

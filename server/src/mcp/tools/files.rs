@@ -127,8 +127,8 @@ pub(super) struct Diff {
 impl ToolCall for Diff {
     const NAME: &str = "diff";
     const DESCRIPTION: &str = "List the files in /workspace that were added, modified or deleted \
-        since a sandbox started, committed or not, and give a patch for git apply. Ignored files, \
-        caches and .git are left out.";
+        since a sandbox started, committed or not, and give a patch for git apply. It leaves out \
+        .git, and caches and ignored files unless a file was moved there.";
 
     async fn execute(self, state: &State) -> Outcome {
         let Entry { sandbox, project } = &*state.find(&self.sandbox).await?;
