@@ -17,7 +17,7 @@ fn new_tenant() -> String {
 }
 
 fn builder() -> Builder {
-    Executor::builder().share_snapshots(true).keep_saved_for(HOUR)
+    Executor::builder().share_snapshots(true).memory_mib(u64::MAX).keep_saved_for(HOUR)
 }
 
 fn text(sandbox: &Sandbox, path: &str) -> String {
