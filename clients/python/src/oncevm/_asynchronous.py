@@ -238,7 +238,10 @@ class AsyncSandbox(_routes.Description):
         return await self._transport.send(self._routes.diff())
 
     async def patch(self, path: str = "/workspace") -> bytes:
-        """Returns a directory's changes for `git apply`, without ignored files, caches or .git."""
+        """Returns a directory's changes for `git apply`.
+
+        It leaves out .git, and caches and ignored files unless a file was moved there.
+        """
         return await self._transport.send(self._routes.patch(path))
 
     async def install(

@@ -224,7 +224,10 @@ class Sandbox(_routes.Description):
         return self._transport.send(self._routes.diff())
 
     def patch(self, path: str = "/workspace") -> bytes:
-        """Returns a directory's changes for `git apply`, without ignored files, caches or .git."""
+        """Returns a directory's changes for `git apply`.
+
+        It leaves out .git, and caches and ignored files unless a file was moved there.
+        """
         return self._transport.send(self._routes.patch(path))
 
     def install(

@@ -147,8 +147,9 @@ impl Sandbox {
     fn compare(&self, directory: &Path) -> Result<(Vec<Difference>, bool), Error> {
         let _active = self.activity.begin()?;
         let (differences, uses_sha256) = self.compare_with(BTreeSet::new(), directory)?;
-        let room = self.ceilings().changes_bytes;
-        let moved = moves::moved_to_ignored(&self.session, &differences, directory, room)?;
+        let (names, content) = (self.ceilings().changes_bytes, self.writable_bytes());
+        let moved =
+            moves::moved_to_ignored(&self.session, &differences, directory, names, content)?;
         if moved.is_empty() {
             return Ok((differences, uses_sha256));
         }

@@ -10,18 +10,19 @@ use oncevm_protocol::{Change, Kind, Source, paths};
 
 use super::Difference;
 use super::archive::failure;
-use super::walk::{ROOT, absolute, if_exists, is_in_git, spend};
+use super::walk::{ROOT, absolute, if_exists, is_in_git, spend, too_much_content};
 use crate::Error;
 use crate::guest::{Entries, Reader, Session};
-use crate::project::{Blob, MovedDirectories};
+use crate::project::{Blob, MAX_DEPTH, MovedDirectories};
 
 /// The paths below `directory` that have the content of a file which only `differences` delete, and
-/// those that moved with them. `room` bounds the names that it keeps.
+/// those that moved with them. The two rooms bound the names that it keeps and the content that it reads.
 pub(super) fn moved_to_ignored(
     session: &Arc<Session>,
     differences: &[Difference],
     directory: &Path,
-    mut room: u64,
+    mut names_room: u64,
+    mut content_room: u64,
 ) -> Result<BTreeSet<PathBuf>, Error> {
     let deleted = differences.iter().filter(|(_, [_, new])| new.is_none());
     let deleted: HashMap<&Path, &Blob> =
@@ -44,21 +45,22 @@ pub(super) fn moved_to_ignored(
         let size = Some(entry.size).filter(|it| entry.kind == Kind::File && sizes.contains(it));
         if let Ok(path) = entry.path.strip_prefix(paths::WORKSPACE)
             && path.starts_with(directory)
+            && path.iter().count() <= MAX_DEPTH
             && !is_in_git(path)
             && entry.change != Some(Change::Deleted)
             && entry.kind != Kind::Directory
             && (size.is_some() || names.contains(&path.file_name()))
         {
-            spend(&mut room, path)?;
+            spend(&mut names_room, path)?;
             candidates.push((path.to_owned(), size));
         }
     }
 
     let mut directories = MovedDirectories::default();
     for (path, size) in &candidates {
-        if let Some(size) = *size
-            && let Some(from) = lost.remove(&*read(session, path, size + 1)?)
-        {
+        let Some(size) = *size else { continue };
+        content_room = content_room.checked_sub(size).ok_or_else(too_much_content)?;
+        if let Some(from) = lost.remove(&*read(session, path, size + 1)?) {
             directories.add(from, path);
             moved.insert(path.clone());
         }

@@ -143,8 +143,7 @@ impl<'a> Walk<'a> {
             let Some(reader) = if_exists(opened)? else { continue };
             let mut content = reader.take(self.content_room + 1);
             visit(&file.path, Kind::File, file.mode, &mut content)?;
-            let too_large = || refusal("the files are larger than the sandbox's writable space");
-            self.content_room = content.limit().checked_sub(1).ok_or_else(too_large)?;
+            self.content_room = content.limit().checked_sub(1).ok_or_else(too_much_content)?;
         }
         Ok(())
     }
@@ -278,6 +277,10 @@ pub(super) fn if_exists<T>(outcome: Result<T, Error>) -> Result<Option<T>, Error
         Err(Error::Guest { kind: ErrorKind::NotFound | ErrorKind::NotADirectory, .. }) => Ok(None),
         other => other.map(Some),
     }
+}
+
+pub(super) fn too_much_content() -> Error {
+    refusal("the files are larger than the sandbox's writable space")
 }
 
 fn refusal(problem: impl ToString) -> Error {
