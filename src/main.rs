@@ -5,6 +5,8 @@ mod doctor;
 mod exit_code;
 mod grants;
 mod image;
+mod judge;
+mod limits;
 mod machine;
 mod mcp;
 mod output;
@@ -32,6 +34,7 @@ use crate::output::notify;
 const EXAMPLES: &str = "\
 Examples:
   oncevm run python -c 'print(6*7)'
+  oncevm judge solution.cpp --cases tests
   oncevm shell python --dir .
   oncevm serve
   oncevm doctor
@@ -50,6 +53,8 @@ struct Arguments {
 enum Command {
     /// Run code, a file or a request in a fresh VM
     Run(Box<run::Arguments>),
+    /// Run a program on test cases, each in a fresh VM, and judge its answers
+    Judge(Box<judge::Arguments>),
     /// Open a terminal in a sandbox
     Shell(Box<shell::Arguments>),
     /// Build an image and install packages now, so that no later run waits for them
@@ -89,6 +94,7 @@ fn main() -> ExitCode {
     };
     let outcome = match arguments.command {
         Command::Run(arguments) => run::execute(*arguments),
+        Command::Judge(arguments) => judge::execute(&arguments),
         Command::Shell(arguments) => shell::execute(&arguments),
         Command::Prepare(arguments) => prepare::execute(arguments).map(|()| 0),
         Command::Serve(arguments) => serve::execute(arguments).map(|()| 0),

@@ -77,15 +77,11 @@ impl Flags {
         self.patch.as_ref().is_some_and(|path| path == "-")
     }
 
-    /// Packages and registries are allowed, since the user of the command is the operator.
     pub(crate) fn executor(&self, mut ceilings: Ceilings) -> Builder {
         if self.dir.is_some() {
             raise_ceilings_for_project(&mut ceilings);
         }
-        let builder =
-            Executor::builder().progress(ProgressBars::default()).on_warning(warnings::show);
-        let builder = builder.allow_packages(true).allow_registry_images(["*"]);
-        builder.ceilings(machine::allow_any_size(ceilings))
+        executor(ceilings)
     }
 
     pub(crate) fn project(&self) -> Result<Option<Project>> {
@@ -125,6 +121,13 @@ impl Flags {
         }
         Ok(if code == 0 && self.apply && changes.is_interrupted { INTERNAL_ERROR } else { code })
     }
+}
+
+/// Packages and registries are allowed, since the user of the command is the operator.
+pub(crate) fn executor(ceilings: Ceilings) -> Builder {
+    let builder = Executor::builder().progress(ProgressBars::default()).on_warning(warnings::show);
+    let builder = builder.allow_packages(true).allow_registry_images(["*"]);
+    builder.ceilings(machine::allow_any_size(ceilings))
 }
 
 /// A project's changes can only be applied if they are complete.

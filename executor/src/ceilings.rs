@@ -17,6 +17,8 @@ pub struct Ceilings {
     pub result_bytes: u64,
     /// The number of a request's files: 10,000.
     pub files: u64,
+    /// The number of a batch's cases: 100,000.
+    pub cases: u64,
     /// The number of changes in a diff: 50,000.
     pub changes: u64,
     /// The total size of the files in a diff: 64 MiB.
@@ -41,6 +43,7 @@ impl Default for Ceilings {
             output_bytes: 16 << 20,
             result_bytes: 16 << 20,
             files: 10_000,
+            cases: 100_000,
             changes: 50_000,
             changes_bytes: 64 << 20,
             lifetime_ms: 600_000,

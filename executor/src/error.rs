@@ -74,8 +74,8 @@ pub enum Error {
         /// The image's name.
         image: String,
     },
-    /// The wait for a build was cancelled. See [`crate::Executor::prepare_for`].
-    #[error("the wait was cancelled")]
+    /// A batch, or the wait for a build, was cancelled. See [`crate::Executor::prepare_for`].
+    #[error("it was cancelled")]
     Cancelled,
     /// An image could not be built. If that was in the background, a job that comes at least a
     /// minute later starts it again.

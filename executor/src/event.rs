@@ -87,7 +87,6 @@ impl Cancel {
     }
 
     /// A `Cancel` that fires with this one, and that can also be fired alone.
-    #[cfg(feature = "tokio")]
     pub(crate) fn child(&self) -> Result<Self, Error> {
         let child = Self::new()?;
         let mut children = lock(&self.0.children);

@@ -229,7 +229,8 @@ impl Agent {
 
     fn reply<'a>(&mut self, kind: usize, data: &'a mut Vec<u8>) -> Reply<'a> {
         let endings = [Ending::Code(0), Ending::Code(1), Ending::Signal(9), Ending::OutOfMemory];
-        let exit = Exit { ending: self.pick(&endings), peak_memory_bytes: u64::MAX };
+        let exit =
+            Exit { base_memory_bytes: Some(u64::MAX), ..Exit::new(self.pick(&endings), u64::MAX) };
         match self.below(TEXTS.len() + 1) {
             _ if kind == 12 => self.entry(data),
             index if index < TEXTS.len() => data.extend(TEXTS[index]),

@@ -19,6 +19,7 @@
 mod admission;
 #[cfg(feature = "tokio")]
 mod asynchronous;
+mod batch;
 mod ceilings;
 mod error;
 mod event;
@@ -47,6 +48,7 @@ mod vm;
 pub use admission::quota::Quota;
 #[cfg(feature = "tokio")]
 pub use asynchronous::{AsyncPort, RunEvent, RunStream};
+pub use batch::{Batch, BatchAttach, BatchRun, Case, CaseRun, Compare, Difference, Verdict};
 pub use ceilings::Ceilings;
 pub use error::Error;
 pub use event::Cancel;
@@ -79,11 +81,14 @@ pub mod unstable {
     pub use oncevm_grants::Broker;
 
     pub use crate::admission::shares::{Share, Shares};
+    #[cfg(feature = "schema")]
+    pub use crate::batch::BatchRequest;
+    pub use crate::batch::{BatchResponse, CaseResponse};
     pub use crate::executor::builder::SOFTWARE_KVM_WARNING;
     #[cfg(any(test, fuzzing))]
     pub use crate::fuzzing::check_replies;
     pub use crate::images::golden::SnapshotSpec;
-    pub use crate::job::{Request, decode_base64, parse};
+    pub use crate::job::{Request, bounded, decode_base64, parse};
     pub use crate::pool::run_on_channel;
     pub use crate::result::displays::DisplayJson;
     pub use crate::result::run::Response;

@@ -5,8 +5,8 @@ use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use oncevm_protocol::{
-    Decoder, MAX_CHUNK, MAX_FRAME_TO_GUEST, Program, READY, Reply, Request, Run, Settings, Tag,
-    ToGuest,
+    Batch, Decoder, MAX_CHUNK, MAX_FRAME_TO_GUEST, Program, READY, Reply, Request, Run, Settings,
+    Tag, ToGuest,
 };
 
 use crate::error::Context;
@@ -93,17 +93,30 @@ impl<'a> Agent<'a> {
         } else {
             warm_up::populate_own_memory()?;
         }
-        // A runner sleeps until its job comes, but what `machine.start` left may wake at any time.
-        if self.settings.start.is_some() {
-            self.freezer.freeze()?;
-            self.frozen = Some(Frozen::UntilSeed);
-        }
+        self.freeze_until_seed()?;
         if !self.settings.has_saved_files {
             self.files.prepare_snapshot(self.settings)?;
         }
         warm_up::prioritize_kernel_workers()?;
         access::as_user()?;
         self.link.reply(tag, Reply::Done);
+        Ok(())
+    }
+
+    fn prepare_batch(&mut self, batch: &Batch) -> io::Result<()> {
+        access::as_user()?;
+        self.files.preopened.prepare_batch()?;
+        self.supervisor.prepare_batch(batch)?;
+        self.freeze_until_seed()?;
+        access::as_user()
+    }
+
+    /// A runner sleeps until its job comes, but what `machine.start` left may wake at any time.
+    fn freeze_until_seed(&mut self) -> io::Result<()> {
+        if self.settings.start.is_some() {
+            self.freezer.freeze()?;
+            self.frozen = Some(Frozen::UntilSeed);
+        }
         Ok(())
     }
 
@@ -255,6 +268,11 @@ impl<'a> Agent<'a> {
             Request::EndInput(id) => done(supervisor.task(id).map(|it| it.end_input())),
             Request::Signal(id, signal) => done(supervisor.task(id).map(|it| it.signal(signal))),
             Request::Resize(id, size) => done(supervisor.task(id)?.resize(size)),
+
+            Request::PrepareBatch(batch) => done(self.prepare_batch(&batch)),
+            Request::CheckMemory { process, limit, written } => {
+                done(supervisor.check_memory(process, [limit, written], link, &mut self.buffer))
+            }
 
             Request::Freeze => done(self.freeze()),
             Request::SaveFiles => {

@@ -8,6 +8,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
+use std::time::Duration;
 
 pub(crate) use event_manager::EventSet;
 use event_manager::{
@@ -20,18 +21,24 @@ const CLOSED: EventSet = EventSet::HANG_UP.union(EventSet::READ_HANG_UP).union(E
 thread_local! {
     static MANAGER: RefCell<EventManager<Readiness>> =
         RefCell::new(EventManager::new().expect("the kernel has epoll"));
-    static HAS_WORK: Cell<bool> = const { Cell::new(false) };
+    /// How long the next wait may last.
+    static TIMEOUT: Cell<Duration> = const { Cell::new(Duration::MAX) };
 }
 
 /// Sleeps until a descriptor becomes ready, unless there is work left.
 pub(crate) fn wait() -> io::Result<()> {
-    let timeout = if HAS_WORK.take() { 0 } else { -1 };
+    let timeout = TIMEOUT.replace(Duration::MAX).as_millis().try_into().unwrap_or(-1);
     MANAGER.with_borrow_mut(|it| it.run_with_timeout(timeout)).map(drop).map_err(io::Error::other)
 }
 
 /// Makes the next [`wait`] return at once.
 pub(crate) fn run_again() {
-    HAS_WORK.set(true);
+    TIMEOUT.set(Duration::ZERO);
+}
+
+/// Makes the next [`wait`] return after `time` at the latest.
+pub(crate) fn run_within(time: Duration) {
+    TIMEOUT.set(TIMEOUT.get().min(time));
 }
 
 struct Readiness(Rc<Cell<EventSet>>);

@@ -180,7 +180,7 @@ pub(crate) fn ended_child(waits: bool) -> io::Result<Option<(Pid, Exit)>> {
     };
     let ending =
         if code == libc::CLD_EXITED { Ending::Code(status) } else { Ending::Signal(status) };
-    Ok(Pid::from_raw(pid).map(|pid| (pid, Exit { ending, peak_memory_bytes: peak_kib * 1024 })))
+    Ok(Pid::from_raw(pid).map(|pid| (pid, Exit::new(ending, peak_kib * 1024))))
 }
 
 /// Unlike `rustix`, it takes real-time signals too.

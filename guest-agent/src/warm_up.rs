@@ -82,7 +82,8 @@ pub(crate) fn prioritize_kernel_workers() -> io::Result<()> {
 ///
 /// A runner that `has_forked`, to try packages, has every page of its own write-protected.
 pub(crate) fn prepare(pid: Pid, has_forked: bool) -> io::Result<()> {
-    wait_until_asleep(pid)?;
+    // Writing a byte back is harmless only while no thread of the runner can change it.
+    wait_until_asleep(pid, Duration::from_millis(20))?;
     let mappings: Vec<Mapping> =
         fs::read_to_string(format!("/proc/{pid}/maps"))?.lines().filter_map(parse).collect();
     let page_map = File::open(format!("/proc/{pid}/pagemap"))?;
@@ -137,10 +138,11 @@ fn find_pages(
     Ok(pages.filter(|(_, entry)| is_it(u64::from_ne_bytes(*entry))).map(|it| it.0).collect())
 }
 
-/// Writing a byte back is harmless only while no thread of the runner can change it.
-fn wait_until_asleep(pid: Pid) -> io::Result<()> {
+/// It looks first after `interval`, and then ever less often, since looking delays the process.
+pub(crate) fn wait_until_asleep(pid: Pid, mut interval: Duration) -> io::Result<()> {
     loop {
-        thread::sleep(Duration::from_millis(20));
+        thread::sleep(interval);
+        interval = (2 * interval).min(Duration::from_millis(50));
         let mut asleep = true;
         for task in fs::read_dir(format!("/proc/{pid}/task"))? {
             let stat = fs::read_to_string(task?.path().join("stat")).unwrap_or_default();

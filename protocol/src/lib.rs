@@ -36,7 +36,7 @@ mod settings;
 pub use files::{Change, Entry, Kind, Source};
 pub use frames::{Decoder, Error, SendStart, encode, encode_bytes_header};
 pub use reply::{Channel, Ending, Exit, Reply};
-pub use request::{Request, ResultFile, Run, RunnerMode};
+pub use request::{Batch, CaseStart, Request, ResultFile, Run, RunnerMode};
 pub use settings::{Program, Settings};
 
 /// Pairs replies with their request. It also names the process, reader or connection that the

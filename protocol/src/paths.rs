@@ -12,6 +12,8 @@ pub const RUNNER: &str = "/run/oncevm/runner";
 pub const JOB: &str = "/run/oncevm/job";
 /// A function's inputs as JSON, or a cell's source.
 pub const INPUTS: &str = "/run/oncevm/job/inputs";
+/// The standard input of a batch's case.
+pub const STDIN: &str = "/run/oncevm/job/stdin";
 /// Where a function's result goes, as JSON.
 pub const RESULT: &str = "/run/oncevm/job/result";
 /// Where a runner describes an uncaught exception, as JSON or as text.

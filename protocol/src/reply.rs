@@ -79,6 +79,16 @@ pub struct Exit {
     pub ending: Ending,
     /// The largest resident set of the program or a child that it waited for.
     pub peak_memory_bytes: u64,
+    /// If it was waiting in the snapshot, what a cold start would have left resident. Its peak then
+    /// also counts memory that was only mapped ahead.
+    pub base_memory_bytes: Option<u64>,
+}
+
+impl Exit {
+    /// For a program that was not waiting in the snapshot.
+    pub const fn new(ending: Ending, peak_memory_bytes: u64) -> Self {
+        Self { ending, peak_memory_bytes, base_memory_bytes: None }
+    }
 }
 
 /// What ended a program.

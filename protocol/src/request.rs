@@ -117,6 +117,19 @@ pub enum Request<'a> {
     /// Like `Freeze`, but first flushes any scratch disk, and streams the [saved
     /// files](crate::saved_files) as `Data`.
     SaveFiles,
+
+    /// The VM is about to be saved, and each clone of it then runs one case of a batch. A case puts
+    /// its standard input in [`crate::paths::STDIN`].
+    PrepareBatch(Batch),
+    /// Ends this program as [`crate::Ending::OutOfMemory`] if its processes hold more than `limit`.
+    CheckMemory {
+        /// The program.
+        process: Tag,
+        /// In bytes.
+        limit: u64,
+        /// How many bytes of the VM's memory have been written since the program started.
+        written: u64,
+    },
 }
 
 impl Request<'_> {
@@ -170,6 +183,30 @@ pub struct Run<'a> {
     pub is_job: bool,
     /// Whether the VM is its own, so that it ends when any process is killed for lack of memory.
     pub owns_vm: bool,
+}
+
+/// What the cases of a batch have in common.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Batch {
+    /// What runs a case.
+    pub start: CaseStart,
+    /// [`Run::output_bytes`]. With less, a case's output is sent only after its exit.
+    pub output_bytes: u64,
+}
+
+/// What runs the cases of a batch.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CaseStart {
+    /// The warm runner.
+    Runner {
+        /// Whether it is first told of the batch.
+        takes_batches: bool,
+    },
+    /// This program, which is started now and waits as a runner does. If it does not, each case
+    /// starts its own.
+    Preloaded(Program),
+    /// The program that each case starts.
+    Cold,
 }
 
 /// What a runner reports through [`crate::paths::NOTES`].

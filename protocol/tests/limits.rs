@@ -21,7 +21,8 @@ fn every_reply_but_the_last_uses_credit_even_if_it_is_empty() {
 #[test]
 fn the_agents_largest_messages_fit_a_frame() {
     let (chunk, half) = (&[0xff; MAX_CHUNK], &[0xff; MAX_PROGRESS]);
-    let exit = Some(Exit { ending: Ending::Signal(u8::MAX), peak_memory_bytes: u64::MAX });
+    let exit = Exit::new(Ending::Signal(u8::MAX), u64::MAX);
+    let exit = Some(Exit { base_memory_bytes: Some(u64::MAX), ..exit });
     for message in [
         (Tag::MAX, Reply::Data(Channel::Stderr, chunk)),
         (Tag::MAX, Reply::Progress { stdout: half, stderr: half, dropped: [u64::MAX; 2], exit }),

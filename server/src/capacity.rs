@@ -18,8 +18,10 @@ const PER_POOL: usize = 8;
 /// A channel, a control socket and a pidfd.
 const PER_WAITING_VM: usize = 3;
 /// Those of a waiting VM, as many while it starts, and the eventfds of its session.
-const PER_RUNNING_JOB: usize = 12;
-/// The same, and the checkpoint or saved sandbox that it came from.
+const PER_RUNNING_VM: usize = 12;
+/// The same, and the snapshots of the two batches that may be open for each.
+const PER_RUNNING_JOB: usize = PER_RUNNING_VM + 2 * PER_POOL;
+/// Those of a running VM, and the checkpoint or saved sandbox that it came from.
 const PER_SANDBOX: usize = 20;
 /// The socket twice, and three eventfds for its request.
 const PER_CONNECTION: usize = 5;
@@ -175,7 +177,7 @@ mod tests {
             let it =
                 within(limit, "executor.max_sandboxes = 5\ngrants.web.egress = ['a']").unwrap();
             let counts = [it.running, it.grant_connections, it.port_connections, it.connections];
-            let used = counts.iter().zip([18, 6, 4, 5]).map(|(count, each)| count * each);
+            let used = counts.iter().zip([34, 6, 4, 5]).map(|(count, each)| count * each);
             assert!(used.sum::<usize>() + 5 * 22 + FIXED <= limit, "{it:?}");
             assert!(it.sandboxes == 5 && counts.iter().all(|count| *count >= 2), "{it:?}");
             assert!(it.warning.unwrap().contains("connections"));

@@ -17,6 +17,7 @@ mod progress;
 mod reload;
 mod request_log;
 mod runs;
+mod sandbox_fusion;
 mod sandboxes;
 mod serve;
 mod service;

@@ -1,11 +1,14 @@
-//! Executes one run for one caller, with its audit records, trace and metrics.
+//! Executes one run or batch for one caller, with its audit records, trace and metrics.
 
 use std::io;
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use oncevm_executor::{Admitted, Attach, Cancel, Chunk, DisplayData, Error, Job, Run, Sandbox};
+use oncevm_executor::{
+    Admitted, Attach, Batch, BatchAttach, BatchRun, Cancel, CaseRun, Chunk, DisplayData, Error,
+    Job, Run, Sandbox, Usage, Verdict,
+};
 use opentelemetry::Context;
 use opentelemetry::context::FutureExt;
 use tokio::task::block_in_place;
@@ -22,6 +25,7 @@ pub(crate) enum Progress<'a> {
     Start { id: &'a str },
     Output(Chunk<'a>),
     Display(&'a DisplayData),
+    Case(&'a CaseRun),
 }
 
 /// It is called on a thread that may block.
@@ -69,22 +73,63 @@ impl RecordedRun {
                 None => self.service.executor.run_attached_async(job, attach).await,
             }
         };
+        let outcome = self.follow(run, &cancel, &cancelled).await.and_then(|run| {
+            // One that still waited for a boot or for packages may be sent again.
+            let has_queued = sandbox.is_some() || self.has_started() || run.usage.queue_ms > 0.0;
+            if has_queued || !cancel.is_cancelled() { Ok(run) } else { Err(Error::Cancelled) }
+        });
+        if let Ok(run) = &outcome {
+            self.count(run, began.elapsed(), sandbox.is_some());
+        }
+        self.on_end(outcome.as_ref(), None);
+        outcome
+    }
+
+    /// Like [`Self::execute`]. With a listener, that gets the cases and the batch does not keep them.
+    pub(crate) async fn execute_batch(
+        self: &Arc<Self>,
+        batch: Batch,
+        cancelled: CancellationToken,
+    ) -> Result<BatchRun, Error> {
+        let (cancel, [this, that]) = (Cancel::new()?, [self.clone(), self.clone()]);
+        let attach = BatchAttach::new().results_as_text().cancel(&cancel);
+        let attach = attach.on_start(move |job| this.on_start(job)).on_case(move |case| {
+            let Usage { queue_ms, restore_ms, run_ms, .. } = case.run.usage;
+            if !matches!(case.verdict, Verdict::Skipped | Verdict::CompileError) {
+                let total = Duration::from_secs_f64((queue_ms + restore_ms + run_ms) / 1000.0);
+                that.count(&case.run, total, false);
+            }
+            that.report(Progress::Case(case));
+        });
+        let attach = if self.listener.is_some() { attach.discard_cases() } else { attach };
+        let batch = batch.tenant(self.caller.tenant_name());
+        let run = self.service.executor.run_batch_attached_async(batch, attach);
+        let outcome = self.follow(run, &cancel, &cancelled).await;
+        let passed = outcome.as_ref().ok().map(|batch| batch.passed);
+        if let Ok(batch) = &outcome {
+            let compile_ms = batch.usage.compile_ms;
+            self.service.usage.add(self.caller.tenant_name(), |usage| usage.run_ms += compile_ms);
+        }
+        self.on_end(outcome.as_ref().map(BatchRun::summary).as_ref().map_err(|it| *it), passed);
+        outcome
+    }
+
+    /// Awaits `work` in the trace's context, and fires its `cancel` when `cancelled` does.
+    async fn follow<T>(
+        &self,
+        work: impl Future<Output = T>,
+        cancel: &Cancel,
+        cancelled: &CancellationToken,
+    ) -> T {
         let context = self.trace.as_ref().map(|trace| trace.context.clone());
-        let mut run = pin!(run.with_context(context.unwrap_or_default()));
-        let outcome = match cancelled.run_until_cancelled(&mut run).await {
+        let mut work = pin!(work.with_context(context.unwrap_or_default()));
+        match cancelled.run_until_cancelled(&mut work).await {
             Some(outcome) => outcome,
             None => {
                 cancel.cancel();
-                // One that still waited for a boot or for packages may be sent again.
-                let has_queued = |run: &Run| self.has_started() || run.usage.queue_ms > 0.0;
-                run.await.and_then(|run| match sandbox.is_some() || has_queued(&run) {
-                    true => Ok(run),
-                    false => Err(Error::Cancelled),
-                })
+                work.await
             }
-        };
-        self.on_end(&outcome, began, sandbox.is_some());
-        outcome
+        }
     }
 
     fn attach(self: &Arc<Self>) -> Attach<'static> {
@@ -132,24 +177,24 @@ impl RecordedRun {
         Ok(())
     }
 
-    fn on_end(&self, outcome: &Result<Run, Error>, began: Instant, is_in_sandbox: bool) {
-        if let Some((id, image)) = self.started.get() {
-            let run = outcome.as_ref().ok();
-            // The code has run, so its caller gets the response even if this fails.
-            if let Some(audit) = &self.service.audit
-                && let Err(error) = block_in_place(|| audit.run_end(&self.caller, id, run))
-            {
-                log(format_args!("cannot record the end of run {id}: {error}"));
-            }
-            if let Some(run) = run {
-                self.service.metrics.count_run(image, run, began.elapsed());
-                self.service.usage.add(self.caller.tenant_name(), |usage| {
-                    usage.runs += 1;
-                    usage.run_ms += run.usage.compile_ms + run.usage.run_ms;
-                    // A sandbox's time is counted as a whole.
-                    usage.cpu_ms += if is_in_sandbox { 0.0 } else { run.usage.cpu_ms };
-                });
-            }
+    /// Adds a run or a case to the metrics and to its tenant's usage, if it had a VM.
+    fn count(&self, run: &Run, total: Duration, is_in_sandbox: bool) {
+        let Some((_, image)) = self.started.get() else { return };
+        self.service.metrics.count_run(image, run, total);
+        self.service.usage.add(self.caller.tenant_name(), |usage| {
+            usage.runs += 1;
+            usage.run_ms += run.usage.compile_ms + run.usage.run_ms;
+            // A sandbox's time is counted as a whole.
+            usage.cpu_ms += if is_in_sandbox { 0.0 } else { run.usage.cpu_ms };
+        });
+    }
+
+    fn on_end(&self, outcome: Result<&Run, &Error>, passed: Option<usize>) {
+        // The code has run, so its caller gets the response even if this fails.
+        if let (Some((id, _)), Some(audit)) = (self.started.get(), &self.service.audit)
+            && let Err(error) = block_in_place(|| audit.run_end(&self.caller, id, outcome, passed))
+        {
+            log(format_args!("cannot record the end of run {id}: {error}"));
         }
         if let Some(trace) = &self.trace {
             trace.end(outcome);

@@ -23,6 +23,7 @@ use crate::http::{listener, router};
 use crate::log::log;
 use crate::progress::ProgressLines;
 use crate::request_log::RequestLog;
+use crate::sandbox_fusion::Turns;
 use crate::sandboxes::Registry;
 use crate::service::{SHUTDOWN_GRACE, Service};
 use crate::settings::Settings;
@@ -97,6 +98,7 @@ pub fn serve(config: Config, options: &Options) -> Result<()> {
         shutdown: CancellationToken::new(),
         budgets: Budgets::new(config),
         sandboxes: Registry::new(audit.clone(), otlp.clone(), usage.clone()),
+        run_code_turns: Turns::default(),
         is_warm: AtomicBool::new(false),
         is_draining: AtomicBool::new(false),
         audit,

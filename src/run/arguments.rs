@@ -4,14 +4,13 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use oncevm_executor::{Ceilings, Executor, Job, Mode};
 use oncevm_server::{error_message, read_file, set};
 
-use crate::parse::{duration, pair};
-use crate::{grants, machine, workspace};
+use crate::parse::pair;
+use crate::{grants, limits, machine, workspace};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -79,18 +78,8 @@ pub(crate) struct Arguments {
     /// Attach a label
     #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
     label: Vec<(String, String)>,
-    /// Stop the run after this time, such as 2, 1.5s, 500ms or 10m [default: 30s; 10m on software KVM]
-    #[arg(short, long, value_name = "TIME", value_parser = duration)]
-    timeout: Option<Duration>,
-    /// The same, in milliseconds
-    #[arg(long, value_name = "MS", conflicts_with = "timeout")]
-    wall_ms: Option<u64>,
-    /// Stop the run after this much CPU time
-    #[arg(long, value_name = "MS")]
-    cpu_ms: Option<u64>,
-    /// Stop a compiler after this time [default: 120000; 600000 on software KVM]
-    #[arg(long, value_name = "MS")]
-    compile_ms: Option<u64>,
+    #[command(flatten)]
+    limits: limits::Flags,
     /// Truncate stdout and stderr, each at this size [default: 1 MiB in a response, else no limit]
     #[arg(long, value_name = "BYTES")]
     output_bytes: Option<u64>,
@@ -130,7 +119,6 @@ impl Arguments {
             Some(path) => Job::from_json(&read_file(path, ceilings.request_bytes)?)?,
             None => self.source(executor, ceilings.code_bytes)?,
         };
-        let ms = |value: Option<u64>| value.map(Duration::from_millis);
         job = set(job, self.language.as_ref(), Job::language);
         job = set(job, self.image.as_ref(), Job::image);
         job = job.machine(self.machine.machine());
@@ -139,9 +127,7 @@ impl Arguments {
         job = set(job, self.mode, Job::mode);
         job = set(job, self.entrypoint.as_ref(), Job::entrypoint);
         job = set(job, self.stdin.as_ref().map(|text| text.as_bytes()), Job::stdin);
-        job = set(job, self.timeout.or(ms(self.wall_ms)), Job::wall_time);
-        job = set(job, ms(self.cpu_ms), Job::cpu_time);
-        job = set(job, ms(self.compile_ms), Job::compile_time);
+        job = self.limits.add_to(job);
         job = set(job, self.output_bytes, Job::output_bytes);
         job = self.env.iter().fold(job, |job, (name, value)| job.env(name, value));
         job = self.label.iter().fold(job, |job, (name, value)| job.label(name, value));
@@ -194,16 +180,18 @@ impl Arguments {
         } else if self.language.is_some() || self.image.is_some() {
             return Ok(job.code(code));
         }
-        let language = executor.language_of(target, &code)?.with_context(|| {
-            format!(
-                "cannot tell the language of {language} by extension or shebang; use --language"
-            )
-        })?;
-        Ok(job.language(language).code(code))
+        Ok(job.language(language_of(executor, target, &code)?).code(code))
     }
 }
 
-fn add_file(job: Job, given: &Path, ceilings: &Ceilings) -> Result<Job> {
+pub(crate) fn language_of(executor: &Executor, file: &Path, code: &[u8]) -> Result<String> {
+    executor.language_of(file, code)?.with_context(|| {
+        let file = file.display();
+        format!("cannot tell the language of {file} by extension or shebang; use --language")
+    })
+}
+
+pub(crate) fn add_file(job: Job, given: &Path, ceilings: &Ceilings) -> Result<Job> {
     let (name, path): (&Path, &Path) = match given.to_str().and_then(|text| text.split_once('=')) {
         Some((name, path)) if !given.exists() => (name.as_ref(), path.as_ref()),
         _ => (given.file_name().unwrap_or_default().as_ref(), given),

@@ -12,7 +12,7 @@ use oncevm_executor::{
 };
 use oncevm_server::{set, undisplayed_result};
 
-pub(crate) use arguments::Arguments;
+pub(crate) use arguments::{Arguments, add_file, language_of};
 
 use self::displays::{DisplaySaver, plain_text};
 use crate::exit_code::{INTERNAL_ERROR, SIGNALED, TIMED_OUT};
@@ -133,9 +133,10 @@ fn report_outcome(run: &Run, time_flag: &str) -> u8 {
             "WallTimeLimit" => Some(time_flag),
             "CpuTimeLimit" => Some("--cpu-ms"),
             "CompileTimeLimit" => Some("--compile-ms"),
+            "MemoryLimit" => Some("--memory-limit"),
             _ => None,
         };
-        match flag.filter(|_| run.status == Status::Timeout) {
+        match flag.filter(|_| run.was_killed()) {
             Some(flag) => notify(format_args!("{}; allow more with {flag}", error.message)),
             None => notify(&error.message),
         }

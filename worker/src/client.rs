@@ -252,6 +252,16 @@ impl Worker {
         self.reaped.get().is_none().then(|| sys::cpu_time(self.pid)).flatten()
     }
 
+    /// The memory that the process shares with no file, which is mostly what its guest has written.
+    /// `None` once it has ended.
+    pub fn private_bytes(&self) -> Option<u64> {
+        let counts = std::fs::read_to_string(format!("/proc/{}/statm", self.pid)).ok()?;
+        let mut pages = counts.split(' ').skip(1).map(|count| count.parse::<u64>().ok());
+        let (resident, of_files) = (pages.next()??, pages.next()??);
+        let is_alive = resident > 0 && self.reaped.get().is_none();
+        is_alive.then_some(resident.saturating_sub(of_files) << 12)
+    }
+
     /// Sends SIGKILL, and does not wait.
     pub fn kill(&self) {
         // It fails only if the process is gone.

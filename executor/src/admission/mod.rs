@@ -25,6 +25,8 @@ use crate::{Cancel, Error};
 /// Every limit that an executor puts on its tenants.
 pub(crate) struct Admission {
     pub(crate) queue: Arc<Queue>,
+    /// Batches that are open. Each holds a snapshot, a launcher and a thread.
+    pub(crate) batches: Arc<Queue>,
     pub(crate) disk_shares: DiskShares,
     pub(crate) volume_shares: VolumeShares,
     pub(crate) sandboxes: SandboxQuota,
@@ -41,6 +43,7 @@ impl Admission {
         let free_mib = disk_shares::free_mib(store.path());
         Self {
             queue: Queue::new(bounds),
+            batches: Queue::new(Bounds { running: bounds.running.saturating_mul(2), ..bounds }),
             disk_shares: DiskShares::new(&tenants, free_mib),
             volume_shares: VolumeShares::new(store, &tenants, free_mib),
             sandboxes: SandboxQuota::new(&tenants, max_sandboxes, bounds.memory_mib / 2),
@@ -96,6 +99,27 @@ impl Admission {
         scratch_mib: Option<u32>,
         cancel: Option<&Cancel>,
     ) -> Result<Option<(Slot, Memory)>, Error> {
+        let allowance = self.allowance(tenant, scratch_mib);
+        let entered = self.queue.enter(scheduler, (tenant, allowance), memory_mib, cancel).await;
+        self.refund_on_error(tenant, entered)
+    }
+
+    /// Waits until one more batch may be open. Returns `None` if `cancel` fires first.
+    pub(crate) async fn open_batch(
+        &self,
+        scheduler: &Scheduler,
+        tenant: &str,
+        cancel: Option<&Cancel>,
+    ) -> Result<Option<Slot>, Error> {
+        let are_several = self.tenants.are_several();
+        let allowance =
+            if are_several { self.batches.default_allowance() } else { Allowance::UNLIMITED };
+        let entered = self.batches.enter(scheduler, (tenant, allowance), 0, cancel).await;
+        Ok(self.refund_on_error(tenant, entered)?.map(|(slot, _)| slot))
+    }
+
+    /// How much the tenant may run at once, in VMs that have such a scratch disk.
+    pub(crate) fn allowance(&self, tenant: &str, scratch_mib: Option<u32>) -> Allowance {
         let mut allowance = match self.tenants.setting(tenant, |quota| quota.max_running) {
             None if self.tenants.are_several() => self.queue.default_allowance(),
             None => Allowance::UNLIMITED,
@@ -103,7 +127,6 @@ impl Admission {
         };
         allowance.running =
             allowance.running.min(self.disk_shares.max_scratch_disks(tenant, scratch_mib));
-        let entered = self.queue.enter(scheduler, (tenant, allowance), memory_mib, cancel).await;
-        self.refund_on_error(tenant, entered)
+        allowance
     }
 }

@@ -9,14 +9,15 @@ use std::sync::Arc;
 
 pub use self::io::AsyncPort;
 pub use self::stream::{RunEvent, RunStream};
+use crate::batch::AdmittedBatch;
 use crate::executor::ahead;
 use crate::executor::prepared::PreparedJob;
 use crate::scheduler::Scheduler;
 use crate::scheduler::on_tokio::Runtime;
 use crate::shared::Shared;
 use crate::{
-    Attach, Cancel, Error, Executor, ImageBuild, ImageInfo, Job, Progress, Run, Sandbox,
-    SandboxSpec, image_build,
+    Attach, Batch, BatchAttach, BatchRun, Cancel, Error, Executor, ImageBuild, ImageInfo, Job,
+    Progress, Run, Sandbox, SandboxSpec, image_build,
 };
 
 /// These methods need a tokio runtime with its I/O and time drivers enabled.
@@ -78,6 +79,22 @@ impl Executor {
     pub fn stream(&self, job: Job, attach: Attach<'static>) -> RunStream {
         let executor = self.clone();
         RunStream::new(attach, async move |attach| executor.run_attached_async(job, attach).await)
+    }
+
+    /// Like [`Self::run_batch`]. Dropping the future cancels the batch.
+    pub async fn run_batch_async(&self, batch: Batch) -> Result<BatchRun, Error> {
+        self.run_batch_attached_async(batch, BatchAttach::new()).await
+    }
+
+    /// Like [`Self::run_batch_attached`]. The hook and the listener run on threads that may block.
+    pub async fn run_batch_attached_async(
+        &self,
+        batch: Batch,
+        mut attach: BatchAttach<'static>,
+    ) -> Result<BatchRun, Error> {
+        let (scheduler, cancel) = (scheduler(&self.0), CancelOnDrop::attach_to(&mut attach.run)?);
+        let batch = AdmittedBatch::wait(&scheduler, &self.0, batch, Some(&cancel.0)).await?;
+        scheduler.blocking(move || batch.execute(attach)).await
     }
 
     /// Like [`Self::prepare_for`]. Dropping the future ends the wait, and the build goes on.

@@ -12,11 +12,15 @@ use std::{fmt, io};
 use oncevm_image::{Changed, Guests, Task};
 
 use self::prepared::PreparedJob;
+use crate::batch::AdmittedBatch;
 use crate::images::build_steps::BuildVms;
 use crate::images::catalog;
 use crate::scheduler::{Scheduler, block_on};
 use crate::shared::Shared;
-use crate::{Attach, Error, ImageInfo, Job, Layer, Run, Sandbox, SandboxSpec, Stats};
+use crate::{
+    Attach, Batch, BatchAttach, BatchRun, Error, ImageInfo, Job, Layer, Run, Sandbox, SandboxSpec,
+    Stats,
+};
 
 /// Runs jobs, each in its own VM. Clones share their state, and any thread may use one.
 ///
@@ -53,6 +57,21 @@ impl Executor {
             Some(permit) => job.execute(permit, attach),
             None => Ok(job.cancelled()),
         }
+    }
+
+    /// Runs one program on many cases, each in a fresh VM, and judges them. See [`Batch`].
+    pub fn run_batch(&self, batch: Batch) -> Result<BatchRun, Error> {
+        self.run_batch_attached(batch, BatchAttach::new())
+    }
+
+    /// Runs a batch with a listener for each case's result, or a way to cancel it.
+    pub fn run_batch_attached(
+        &self,
+        batch: Batch,
+        attach: BatchAttach<'_>,
+    ) -> Result<BatchRun, Error> {
+        let cancel = attach.run.cancel.as_ref();
+        block_on(AdmittedBatch::wait(&Scheduler::Thread, &self.0, batch, cancel))?.execute(attach)
     }
 
     /// Starts a sandbox, and returns once it has its files.

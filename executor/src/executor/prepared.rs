@@ -13,17 +13,18 @@ use crate::pool::Pool;
 use crate::result::run::milliseconds;
 use crate::scheduler::Scheduler;
 use crate::shared::Shared;
-use crate::{Attach, Cancel, Error, Job, Run, Status, random};
+use crate::vm::Instance;
+use crate::{Attach, Cancel, Ceilings, Error, Job, Machine, Run, Status, random};
 
 /// A job that has passed its checks, and whose snapshot exists.
 pub(crate) struct PreparedJob {
-    job: Job,
-    limits: Limits,
-    plan: Plan,
-    run: Run,
+    pub(crate) job: Job,
+    pub(crate) limits: Limits,
+    pub(crate) plan: Plan,
+    pub(crate) run: Run,
     _volume: Option<VolumeUse>,
-    pool: Arc<Pool>,
-    shared: Arc<Shared>,
+    pub(crate) pool: Arc<Pool>,
+    pub(crate) shared: Arc<Shared>,
 }
 
 impl PreparedJob {
@@ -54,9 +55,12 @@ impl PreparedJob {
             let has_files = !job.files.is_empty();
             job.fill_from_container(provider.base_pool(&job)?.image.recipe(), has_files);
         }
-        let limits =
-            admission.tenants.ceilings(&job.tenant).admit(&job, keeps_output, services.backend)?;
+        let ceilings = admission.tenants.ceilings(&job.tenant);
+        let limits = ceilings.admit(&job, keeps_output, services.backend)?;
         let base = provider.base_pool(&job)?;
+        if let Some(mib) = job.limits.memory_mib {
+            job.machine = job.machine.fit(mib, &ceilings, Machine::of(&base.image))?;
+        }
         let recipe = base.image.recipe();
         services.grants.admit(&mut job, recipe)?;
         let (packages, warnings) = provider.requested_packages(&job, recipe)?;
@@ -89,9 +93,28 @@ impl PreparedJob {
         Run { status: Status::Cancelled, ..self.run }
     }
 
+    /// `job` is this one, or that of one of its cases.
+    pub(crate) fn execution<'a>(
+        &'a self,
+        job: &'a Job,
+        instance: &'a Instance,
+        ceilings: &Ceilings,
+    ) -> Execution<'a> {
+        Execution {
+            services: &self.shared.services,
+            image: &self.pool.image,
+            volume: self.pool.volume.as_ref(),
+            instance,
+            job,
+            limits: self.limits.clone(),
+            sandbox: None,
+            diff_bytes: job.diff.then_some(ceilings.changes_bytes),
+        }
+    }
+
     pub(crate) fn execute(self, permit: (Slot, Memory), attach: Attach) -> Result<Run, Error> {
-        let Self { ref job, limits, plan, mut run, ref pool, .. } = self;
-        let Shared { admission, provider, services, reaper, .. } = &*self.shared;
+        let (Self { job, pool, .. }, plan, mut run) = (&self, self.plan.clone(), self.run.clone());
+        let Shared { admission, provider, reaper, .. } = &*self.shared;
         let (slot, memory) = permit;
         let disk = admission.reserve_scratch_disk(&job.tenant, pool.factory.guest.scratch_mib)?;
         let started = Instant::now();
@@ -102,16 +125,7 @@ impl PreparedJob {
         run.usage.restore_ms = milliseconds(started.elapsed());
 
         let ceilings = &admission.tenants.ceilings(&job.tenant);
-        let execution = Execution {
-            services,
-            image: &pool.image,
-            volume: pool.volume.as_ref(),
-            instance: &instance,
-            job,
-            limits,
-            sandbox: None,
-            diff_bytes: job.diff.then_some(ceilings.changes_bytes),
-        };
+        let execution = self.execution(job, &instance, ceilings);
         let finished = single_use::execute(&execution, &instance, ceilings, plan, attach, &mut run);
         let is_lost = !has_effects && run.status == Status::Crashed;
         let finished = if is_lost { finished.and(instance.check_launcher()) } else { finished };

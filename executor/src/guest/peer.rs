@@ -29,6 +29,11 @@ pub(crate) trait Peer: Send + Sync {
     fn cpu_time(&self) -> Duration {
         Duration::ZERO
     }
+
+    /// How much of its memory has been written, likewise.
+    fn written_bytes(&self) -> Option<u64> {
+        None
+    }
 }
 
 /// For a session that must leave its VM alive when it fails.

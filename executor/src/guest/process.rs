@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use oncevm_protocol::{
-    Channel, Ending, Exit, MAX_CHUNK, MAX_ERROR_BYTES, Request, ResultFile, Run, RunnerMode,
+    Batch, Channel, Ending, Exit, MAX_CHUNK, MAX_ERROR_BYTES, Request, ResultFile, Run, RunnerMode,
     Source, Tag,
 };
 use rustix::io::Errno;
@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use super::reading::Entries;
 use super::session::{Deadline, Pending, Session};
 use super::streams::Answer;
-use super::watchdog::{self, GRACE, StopReason, TOO_SLOW, Watchdog};
+use super::watchdog::{self, GRACE, MemoryWatch, StopReason, TOO_SLOW, Watchdog};
 use super::writing::Writer;
 use crate::result::displays::DisplayBuffer;
 use crate::result::output::{Capture, Listener, Stream};
@@ -27,6 +27,8 @@ pub(crate) enum Scope {
     Job {
         wants_diff: bool,
     },
+    /// The VM is one case's. It has had its baseline, and its output limit ends it.
+    Case,
     Sandbox,
 }
 
@@ -40,6 +42,8 @@ pub(crate) struct Step<'a> {
     pub(crate) live_stdin: Option<BorrowedFd<'a>>,
     pub(crate) wall: Duration,
     pub(crate) cpu: Option<Duration>,
+    /// The limit in bytes, and what the VM had written before.
+    pub(crate) memory: Option<(u64, u64)>,
     pub(crate) cancel: Option<&'a Cancel>,
     /// Asks for [`ProgramRunner::diff`], with this many bytes of content at most.
     pub(crate) diff_bytes: Option<u64>,
@@ -58,6 +62,17 @@ pub(crate) enum End {
     Broken(String),
     /// The guest could not store the job's files, so nothing was started.
     Unprepared(ErrorKind, String),
+}
+
+impl End {
+    /// An error of the guest's is an ending, and one of the host's stays an error.
+    fn from_error(error: Error) -> Result<Self, Error> {
+        match error {
+            Error::SandboxEnded { reason } => Ok(Self::Broken(reason)),
+            Error::Guest { kind, problem } => Ok(Self::Unprepared(kind, problem)),
+            error => Err(error),
+        }
+    }
 }
 
 /// What a program has sent.
@@ -87,7 +102,7 @@ impl Inbox<'_> {
 /// Runs a job's programs, one after another. Their files travel in the same write as the request.
 pub(crate) struct ProgramRunner<'a> {
     session: &'a Arc<Session>,
-    scope: Scope,
+    pub(crate) scope: Scope,
     /// The files that the next program needs, and the first failure to store one.
     writer: Option<Writer<'a>>,
     failure: Option<Error>,
@@ -97,12 +112,26 @@ pub(crate) struct ProgramRunner<'a> {
     deadline: Option<Deadline>,
     /// What the last program has changed. The guest kills all processes, and sends it right after the exit.
     pub(crate) diff: Option<Entries>,
+    /// The last program's, even if it was stopped.
+    pub(crate) exit: Option<Exit>,
+    /// When a case exited or was stopped, and the VM's CPU time then.
+    pub(crate) case_end: Option<(Instant, Duration)>,
 }
 
 impl<'a> ProgramRunner<'a> {
     pub(crate) fn new(session: &'a Arc<Session>, scope: Scope) -> Self {
         let (writer, failure, needs_separate_rebase, deadline, diff) = Default::default();
-        Self { session, scope, writer, failure, needs_separate_rebase, deadline, diff }
+        Self {
+            session,
+            scope,
+            writer,
+            failure,
+            needs_separate_rebase,
+            deadline,
+            diff,
+            exit: None,
+            case_end: None,
+        }
     }
 
     /// The session ends after `time`, unless a program has started by then.
@@ -124,9 +153,32 @@ impl<'a> ProgramRunner<'a> {
 
     /// Waits until the files are stored, if that is long enough to matter to a program's time limit.
     pub(crate) fn commit_if_large(&mut self) {
-        if let Some(writer) = self.writer.take_if(|it| self.failure.is_none() && !it.is_small()) {
+        if self.writer.as_ref().is_some_and(|it| !it.is_small()) {
+            self.commit();
+        }
+    }
+
+    /// Waits until the files are stored. The next program's end reports a failure.
+    pub(crate) fn commit(&mut self) {
+        if let Some(writer) = self.writer.take_if(|_| self.failure.is_none()) {
             (self.failure, self.needs_separate_rebase) = (writer.commit().err(), true);
         }
+    }
+
+    /// Readies the VM to be saved for a batch's cases. An ending says why it could not be.
+    pub(crate) fn prepare_batch(
+        &mut self,
+        batch: Batch,
+        rebases: bool,
+    ) -> Result<Option<End>, Error> {
+        self.commit();
+        let mut requests =
+            rebases.then_some(Request::Rebase).into_iter().chain([Request::PrepareBatch(batch)]);
+        let outcome = match self.failure.take() {
+            Some(failure) => Err(failure),
+            None => requests.try_for_each(|request| self.session.call(request).map(drop)),
+        };
+        outcome.err().map(End::from_error).transpose()
     }
 
     pub(crate) fn run(&mut self, step: Step, inbox: &mut Inbox) -> Result<End, Error> {
@@ -136,11 +188,7 @@ impl<'a> ProgramRunner<'a> {
             }
             Some(outcome) => outcome,
         };
-        match outcome {
-            Err(Error::SandboxEnded { reason }) => Ok(End::Broken(reason)),
-            Err(Error::Guest { kind, problem }) => Ok(End::Unprepared(kind, problem)),
-            outcome => outcome,
-        }
+        outcome.or_else(End::from_error)
     }
 
     /// A sandbox's interpreter is usually running, so a short cell is first sent without what starts one.
@@ -154,11 +202,13 @@ impl<'a> ProgramRunner<'a> {
     }
 
     fn try_run(&mut self, step: Step, inbox: &mut Inbox) -> Result<End, Error> {
-        let (Step { mut run, stdin, live_stdin, wall, cpu, cancel, diff_bytes }, session) =
+        let (Step { mut run, stdin, live_stdin, wall, cpu, memory, cancel, diff_bytes }, session) =
             (step, self.session);
         let mut writer = self.writer.take();
+        self.exit = None;
         self.failure.take().map_or(Ok(()), Err)?;
-        run.rebases = diff_bytes.is_some();
+        let is_case = self.scope == Scope::Case;
+        run.rebases = diff_bytes.is_some() && !is_case;
         if run.rebases && self.needs_separate_rebase {
             writer.take().map(Writer::commit).transpose()?;
             session.call(Request::Rebase)?;
@@ -172,12 +222,21 @@ impl<'a> ProgramRunner<'a> {
 
         let escalation = match (self.scope, run.runner_mode) {
             (Scope::Job { wants_diff: false }, _) => watchdog::KILL_VM,
+            (Scope::Case, _) => watchdog::FLUSH,
             (Scope::Sandbox, Some(RunnerMode::Cell)) => watchdog::INTERRUPT,
             _ => watchdog::KILL,
         };
         let (cpu, cancel) = (cpu.map(|limit| (limit, session.peer.cpu_time())), cancel.cloned());
-        let watchdog =
-            Watchdog { started: Instant::now(), wall, cpu, cancel, escalation, stopped: None };
+        let memory = memory.map(|(limit, before)| MemoryWatch::new(limit, before, is_case));
+        let watchdog = Watchdog {
+            started: Instant::now(),
+            wall,
+            cpu,
+            memory,
+            cancel,
+            escalation,
+            stopped: None,
+        };
         let input =
             Input { given: stdin, live: live_stdin, is_open: run.has_stdin, pending_write: None };
         let mut relay = Relay {
@@ -186,6 +245,8 @@ impl<'a> ProgramRunner<'a> {
             inbox,
             exit: None,
             stop_reason: None,
+            is_case,
+            case_end: None,
         };
         if let Some(writer) = writer {
             writer.mark_committed();
@@ -200,6 +261,11 @@ impl<'a> ProgramRunner<'a> {
         let grace = if self.scope == Scope::Sandbox { GRACE.saturating_add(wall) } else { GRACE };
         let outcome = relay.run(input, grace);
         relay.inbox.displays.is_truncated |= !relay.inbox.display.is_empty();
+        (self.exit, self.case_end) = (relay.exit, relay.case_end);
+        if let Some(StopReason::Output(_)) = relay.stop_reason {
+            // The program is still running.
+            self.diff = None;
+        }
         // What comes next in a sandbox is bounded by its lifetime.
         if self.scope != Scope::Sandbox {
             self.allow(GRACE, TOO_SLOW);
@@ -225,6 +291,8 @@ struct Relay<'a, 'b> {
     has_displays: bool,
     exit: Option<Exit>,
     stop_reason: Option<StopReason>,
+    is_case: bool,
+    case_end: Option<(Instant, Duration)>,
 }
 
 impl Relay<'_, '_> {
@@ -258,7 +326,23 @@ impl Relay<'_, '_> {
             if let Some(end) = answer.map(|answer| self.accept(answer)).transpose()?.flatten() {
                 return Ok(end);
             }
+            if self.is_case
+                && let Some(end) = self.follow_case()
+            {
+                return Ok(end);
+            }
         }
+    }
+
+    /// Notes when a case has ended, and ends one that has passed its output limit.
+    fn follow_case(&mut self) -> Option<End> {
+        let full = self.inbox.outputs.iter().find(|output| output.truncated);
+        let reason = full.map(|output| StopReason::Output(output.length));
+        self.stop_reason = reason.or(self.stop_reason);
+        if self.case_end.is_none() && (self.exit.is_some() || self.stop_reason.is_some()) {
+            self.case_end = Some((Instant::now(), self.stream.session.peer.cpu_time()));
+        }
+        reason.map(End::Stopped)
     }
 
     fn accept(&mut self, answer: Answer) -> Result<Option<End>, Error> {

@@ -20,7 +20,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::outbox::set_time;
 use super::peer::Peer;
 use super::streams::{Answer, OUT_OF_TURN, Streams, refused};
-use super::watchdog::{Action, TOO_SLOW, Watchdog};
+use super::watchdog::{Action, Meters, TOO_SLOW, Watchdog};
 use crate::error::{Context, Error};
 use crate::event::Event;
 use crate::{Cancel, lock};
@@ -312,11 +312,16 @@ impl Session {
             wake.clear();
         }
         // Not under the lock, since a VM that is being saved may take long to answer.
-        let has_cpu_limit = lock(&self.state).streams.has_cpu_limit();
-        let cpu_time = if has_cpu_limit { self.peer.cpu_time() } else { Duration::ZERO };
+        let state = lock(&self.state);
+        let limits = (state.streams.has_cpu_limit(), state.streams.has_memory_limit());
+        drop(state);
+        let meters = Meters {
+            cpu_time: if limits.0 { self.peer.cpu_time() } else { Duration::ZERO },
+            written_bytes: limits.1.then(|| self.peer.written_bytes()).flatten().unwrap_or(0),
+        };
         let mut state = lock(&self.state);
         let is_cancelled = state.cancel.take_if(|cancel| cancel.is_cancelled()).is_some();
-        let (timeout, action) = state.streams.enforce(cpu_time, self.peer.vcpus());
+        let (timeout, action) = state.streams.enforce(meters, self.peer.vcpus());
         let deadline = state.deadlines.values().min().copied();
         let is_behind = state.streams.outbox.len() > MAX_UNSENT || state.streams.len() > MAX_OPEN;
         drop(state);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use oncevm_protocol::{Channel, Exit, MAX_CHUNK, NO_REPLY, Reply, Request, Tag, ToHost};
 
 use super::outbox::Outbox;
-use super::watchdog::{Action, StopReason, Watchdog};
+use super::watchdog::{Action, Meters, StopReason, Watchdog};
 use crate::event::Event;
 use crate::text::printable;
 use crate::{Cancel, Error};
@@ -171,6 +171,10 @@ impl Streams {
         self.watchdogs().any(|watchdog| watchdog.cpu.is_some())
     }
 
+    pub(super) fn has_memory_limit(&self) -> bool {
+        self.watchdogs().any(|watchdog| watchdog.memory.is_some())
+    }
+
     pub(super) fn cancels(&self) -> impl Iterator<Item = &Cancel> {
         self.watchdogs().filter_map(|watchdog| watchdog.cancel.as_ref())
     }
@@ -181,12 +185,18 @@ impl Streams {
 
     /// Signals the programs that are past a limit. Returns the time until it must be called again,
     /// and anything that must be done to the whole VM.
-    pub(super) fn enforce(&mut self, cpu_time: Duration, vcpus: u8) -> (Duration, Option<Action>) {
+    pub(super) fn enforce(&mut self, meters: Meters, vcpus: u8) -> (Duration, Option<Action>) {
         let (mut timeout, mut for_vm) = (Duration::MAX, None);
         for (tag, stream) in &mut self.open {
             while let Some(watchdog) = &mut stream.watchdog {
+                if let Some(request) =
+                    watchdog.memory.as_mut().and_then(|it| it.request(*tag, meters))
+                {
+                    self.outbox.push(NO_REPLY, request);
+                    self.outbox.release();
+                }
                 let left = match watchdog.stopped.map(|stopped| watchdog.next_action(stopped)) {
-                    None => match watchdog.check(cpu_time, vcpus) {
+                    None => match watchdog.check(meters, vcpus) {
                         Ok(left) => left,
                         Err(reason) => {
                             watchdog.stop();

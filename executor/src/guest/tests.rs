@@ -15,7 +15,7 @@ use super::*;
 use crate::result::output::Capture;
 use crate::{Ceilings, Changes, Error};
 
-const SUCCESS: Reply = Reply::Exit(Exit { ending: Ending::Code(0), peak_memory_bytes: 0 });
+const SUCCESS: Reply = Reply::Exit(Exit::new(Ending::Code(0), 0));
 
 /// A session without a thread, and the agent's end of its channel.
 fn pair() -> (Arc<Session>, UnixStream) {
@@ -210,7 +210,7 @@ fn a_simple_job_is_one_write() {
 
 #[test]
 fn a_limit_in_a_sandbox_kills_only_the_program() {
-    let killed = Reply::Exit(Exit { ending: Ending::Signal(9), peak_memory_bytes: 0 });
+    let killed = Reply::Exit(Exit::new(Ending::Signal(9), 0));
     let mut killed = Some(killed);
     let session = session(move |_, request| match request {
         Request::Signal(program, 9) => {

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use oncevm_protocol::{Request, Tag};
 use rustix::process::Signal;
 
 use crate::Cancel;
@@ -15,6 +16,9 @@ pub(super) const TOO_SLOW: &str = "the guest did not finish within a minute of i
 pub(crate) enum StopReason {
     WallTime(Duration),
     CpuTime(Duration),
+    /// Each of these two has its limit in bytes.
+    Memory(u64),
+    Output(u64),
     Cancelled,
 }
 
@@ -34,6 +38,12 @@ pub(super) type Escalation = &'static [(Duration, Action)];
 pub(super) const KILL_VM: Escalation = &[(Duration::ZERO, Action::KillVm)];
 pub(super) const KILL: Escalation =
     &[(Duration::ZERO, Action::Signal(Signal::KILL)), (GRACE, Action::GiveUp)];
+/// For a case of a batch, whose output is still in the guest. A runner flushes at SIGXCPU.
+pub(super) const FLUSH: Escalation = &[
+    (Duration::ZERO, Action::Signal(Signal::XCPU)),
+    (Duration::from_secs(1), Action::Signal(Signal::KILL)),
+    (Duration::from_secs(10), Action::KillVm),
+];
 /// For a sandbox's cell. A single SIGINT could come before the cell has begun.
 pub(super) const INTERRUPT: Escalation = &[
     (Duration::ZERO, Action::Signal(Signal::INT)),
@@ -44,11 +54,49 @@ pub(super) const INTERRUPT: Escalation = &[
     (GRACE, Action::GiveUp),
 ];
 
+/// What the host reads of a VM, as far as a limit needs it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Meters {
+    pub(super) cpu_time: Duration,
+    pub(super) written_bytes: u64,
+}
+
+/// Follows what a VM writes. Files count too, so the guest is asked whether it is the program.
+pub(super) struct MemoryWatch {
+    limit: u64,
+    /// What the VM had written before.
+    before: u64,
+    next_check: u64,
+    /// Past this, the guest is not believed.
+    max_written: u64,
+}
+
+impl MemoryWatch {
+    const INTERVAL: Duration = Duration::from_millis(10);
+
+    /// Without `doubts_guest`, only the machine's size bounds a guest that lies.
+    pub(super) fn new(limit: u64, before: u64, doubts_guest: bool) -> Self {
+        // The guest's kernel may hand out new pages while freed ones are still written.
+        let max_written = if doubts_guest { 2 * limit + (128 << 20) } else { u64::MAX };
+        Self { limit, before, next_check: limit / 2, max_written }
+    }
+
+    /// The question for the guest, if one is due.
+    pub(super) fn request(&mut self, process: Tag, meters: Meters) -> Option<Request<'static>> {
+        let (limit, written) = (self.limit, meters.written_bytes.saturating_sub(self.before));
+        (written >= self.next_check).then(|| {
+            self.next_check = written + limit / 8;
+            Request::CheckMemory { process, limit, written }
+        })
+    }
+}
+
 pub(super) struct Watchdog {
     pub(super) started: Instant,
     pub(super) wall: Duration,
     /// The limit, and what the VM had used before.
     pub(super) cpu: Option<(Duration, Duration)>,
+    pub(super) memory: Option<MemoryWatch>,
     pub(super) cancel: Option<Cancel>,
     /// What is left to do.
     pub(super) escalation: Escalation,
@@ -58,14 +106,20 @@ pub(super) struct Watchdog {
 
 impl Watchdog {
     /// How long no limit can be reached, or the one that has been.
-    pub(super) fn check(&self, cpu_time: Duration, vcpus: u8) -> Result<Duration, StopReason> {
+    pub(super) fn check(&self, meters: Meters, vcpus: u8) -> Result<Duration, StopReason> {
         if self.cancel.as_ref().is_some_and(Cancel::is_cancelled) {
             return Err(StopReason::Cancelled);
         }
         let wall = self.wall.checked_sub(self.started.elapsed());
-        let wall = wall.ok_or(StopReason::WallTime(self.wall))?;
+        let mut wall = wall.ok_or(StopReason::WallTime(self.wall))?;
+        if let Some(MemoryWatch { limit, before, max_written, .. }) = self.memory {
+            if meters.written_bytes.saturating_sub(before) > max_written {
+                return Err(StopReason::Memory(limit));
+            }
+            wall = wall.min(MemoryWatch::INTERVAL);
+        }
         let Some((limit, before)) = self.cpu else { return Ok(wall) };
-        let left = limit.checked_sub(cpu_time.saturating_sub(before));
+        let left = limit.checked_sub(meters.cpu_time.saturating_sub(before));
         let left = left.ok_or(StopReason::CpuTime(limit))?;
         Ok(wall.min((left / u32::from(vcpus)).max(Duration::from_millis(1))))
     }
@@ -77,7 +131,8 @@ impl Watchdog {
 
     /// Begins the escalation.
     pub(super) fn stop(&mut self) {
-        (self.stopped, self.cpu, self.cancel) = (Some(Instant::now()), None, None);
+        self.stopped = Some(Instant::now());
+        (self.cpu, self.memory, self.cancel) = (None, None, None);
     }
 
     /// The action that is due, or else the time until the next.

@@ -7,9 +7,9 @@ use std::{fmt, io};
 
 use crate::result::displays::{DisplayData, DisplayListener};
 use crate::result::output::{Chunk, Listener};
-use crate::{Cancel, Mode};
+use crate::{Cancel, Case, Mode};
 
-type StartHook<'a> = Box<dyn FnOnce(&Admitted<'_>) -> io::Result<()> + Send + 'a>;
+pub(crate) type StartHook<'a> = Box<dyn FnOnce(&Admitted<'_>) -> io::Result<()> + Send + 'a>;
 
 /// A job that has a VM and is about to be sent to it, with the limits that apply.
 #[derive(Clone, Copy, Debug)]
@@ -49,8 +49,12 @@ pub struct Admitted<'a> {
     pub cpu_time: Option<Duration>,
     /// The limit on compile time.
     pub compile_time: Duration,
+    /// The limit on the program's memory.
+    pub memory_mib: Option<u32>,
     /// The limit on each output stream.
     pub output_bytes: u64,
+    /// A batch's cases. A run has none.
+    pub cases: &'a [Case],
 }
 
 /// Live input, live output and cancellation, for [`crate::Executor::run_attached`].

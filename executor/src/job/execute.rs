@@ -8,7 +8,7 @@ use oncevm_protocol::{self as wire, Ending, Exit, MAX_INLINE_CELL, ResultFile, p
 use oncevm_vmm::Backend;
 
 use crate::error::Context;
-use crate::guest::{End, Inbox, Peer, ProgramRunner, Step};
+use crate::guest::{End, Inbox, Peer, ProgramRunner, Scope, Step, StopReason};
 use crate::images::program_cache::{self, MAX_PROGRAM_BYTES, ProgramCache};
 use crate::job::Limits;
 use crate::job::grants::Grants;
@@ -19,7 +19,7 @@ use crate::job::user;
 use crate::result::output::Capture;
 use crate::result::run::milliseconds;
 use crate::vm::Instance;
-use crate::{Admitted, Attach, Error, Job, Mode, Run, Stream};
+use crate::{Admitted, Attach, Case, Error, Job, Mode, Run, Stream};
 
 const MAX_DIAGNOSTICS_BYTES: u64 = 64 << 10;
 const SLOW_HOST: &str = "Compiling on software KVM, where that takes minutes";
@@ -47,7 +47,12 @@ pub(crate) struct Execution<'a> {
 
 impl Execution<'_> {
     /// Call it before the guest gets any of the job.
-    pub(crate) fn announce(&self, attach: &mut Attach, run: &Run) -> Result<(), Error> {
+    pub(crate) fn announce(
+        &self,
+        attach: &mut Attach,
+        run: &Run,
+        cases: &[Case],
+    ) -> Result<(), Error> {
         let Some(hook) = attach.on_start.take() else { return Ok(()) };
         let Self { job, limits, sandbox, .. } = self;
         let admitted = Admitted {
@@ -68,7 +73,9 @@ impl Execution<'_> {
             wall_time: limits.wall,
             cpu_time: limits.cpu,
             compile_time: limits.compile,
+            memory_mib: job.limits.memory_mib,
             output_bytes: limits.output_bytes,
+            cases,
         };
         hook(&admitted).context("record the start of the run")
     }
@@ -86,7 +93,7 @@ impl Execution<'_> {
     }
 
     /// Returns whether there is anything to run. If not, `run` says why.
-    fn provide_program(
+    pub(crate) fn provide_program(
         &self,
         runner: &mut ProgramRunner,
         plan: &Plan,
@@ -105,6 +112,7 @@ impl Execution<'_> {
             key.and_then(|key| self.services.programs.get(&self.job.tenant, &key))
         {
             runner.put(|writer| writer.bytes(paths::PROGRAM.as_ref(), Some(0o755), &program));
+            runner.commit();
             return Ok(true);
         }
         let mut inbox = Inbox::new(
@@ -148,7 +156,8 @@ impl Execution<'_> {
         Ok(false)
     }
 
-    fn run_program(
+    /// Returns whether the program was started.
+    pub(crate) fn run_program(
         &self,
         runner: &mut ProgramRunner,
         mut plan: Plan,
@@ -156,7 +165,6 @@ impl Execution<'_> {
         run: &mut Run,
     ) -> Result<bool, Error> {
         let Self { instance, job, limits, .. } = self;
-        let (started, cpu_before) = (Instant::now(), instance.cpu_time());
         let is_cell = job.effective_mode() == Mode::Cell;
         let given =
             if is_cell { job.code.as_deref() } else { job.inputs_text().map(str::as_bytes) };
@@ -164,6 +172,14 @@ impl Execution<'_> {
         if let (Some(bytes), None) = (given, cell) {
             runner.put(|writer| writer.bytes(paths::INPUTS.as_ref(), None, bytes));
         }
+        // The time that its input takes to arrive is not the program's.
+        match runner.scope {
+            Scope::Case => runner.commit(),
+            Scope::Job { .. } => runner.commit_if_large(),
+            Scope::Sandbox => {}
+        }
+        let written = self.sandbox.is_none().then(|| instance.written_bytes()).flatten();
+        let (started, cpu_before) = (Instant::now(), instance.cpu_time());
         let expected = given.map(|_| (ResultFile::Value, limits.result_bytes));
         let mut inbox = Inbox::new(|stream| self.capture(stream, &attach), expected);
         inbox.listener = attach.listener;
@@ -177,6 +193,7 @@ impl Execution<'_> {
         };
         (step.run.cell, step.run.is_job) = (cell, job.effective_mode() != Mode::Command);
         step.diff_bytes = self.diff_bytes;
+        step.memory = limits.memory_bytes.zip(written);
         let end = runner.run(step, &mut inbox)?;
         if let End::Unprepared(kind, problem) = &end
             && job.has_user_or_directory()
@@ -184,12 +201,35 @@ impl Execution<'_> {
         {
             return Err(refusal);
         }
-        run.usage.run_ms = milliseconds(started.elapsed());
-        run.usage.cpu_ms = milliseconds(instance.cpu_time().saturating_sub(cpu_before));
+        let (ended, cpu) = runner.case_end.unwrap_or_else(|| (Instant::now(), instance.cpu_time()));
+        run.usage.run_ms = milliseconds(ended - started);
+        run.usage.cpu_ms = milliseconds(cpu.saturating_sub(cpu_before));
+        let output_bytes = inbox.outputs.iter().map(|it| it.length).sum();
+        let held_bytes = if runner.scope == Scope::Case { output_bytes } else { 0 };
+        let before = written.map(|bytes| bytes + held_bytes);
+        run.usage.peak_memory_bytes = runner.exit.map_or(0, |exit| self.own_peak(exit, before));
+        let is_stopped_otherwise =
+            matches!(end, End::Stopped(StopReason::Cancelled | StopReason::Output(_)));
         let has_run = !matches!(end, End::Unprepared(..));
         let result = ResultForm { is_optional: is_cell, is_text: attach.keeps_result_as_text };
         outcome::judge(run, end, inbox, result);
+        if let Some(limit) = limits.memory_bytes
+            && run.usage.peak_memory_bytes > limit
+            && !is_stopped_otherwise
+        {
+            outcome::overrule(run, StopReason::Memory(limit));
+        }
         Ok(has_run)
+    }
+
+    /// A warm program's resident set counts memory that was only mapped ahead. What it has used of
+    /// that, the VM has written since `before`.
+    fn own_peak(&self, exit: Exit, before: Option<u64>) -> u64 {
+        let used = || {
+            let (base, before) = exit.base_memory_bytes.zip(before)?;
+            Some(base.saturating_add(self.instance.written_bytes()?.saturating_sub(before)))
+        };
+        exit.peak_memory_bytes.min(used().unwrap_or(u64::MAX))
     }
 
     fn capture(&self, stream: Stream, attach: &Attach) -> Capture {

@@ -20,6 +20,7 @@ pub(crate) struct Limits {
     pub(crate) wall: Duration,
     pub(crate) cpu: Option<Duration>,
     pub(crate) compile: Duration,
+    pub(crate) memory_bytes: Option<u64>,
     pub(crate) output_bytes: u64,
     pub(crate) result_bytes: u64,
 }
@@ -43,6 +44,12 @@ impl Ceilings {
             cpu: time("limits.cpu_ms", job.limits.cpu_ms)?,
             compile: time("limits.compile_ms", job.limits.compile_ms)?
                 .unwrap_or(default_time(120_000)),
+            memory_bytes: match job.limits.memory_mib {
+                Some(0) => {
+                    return Err(Error::invalid("limits.memory_mib", "it must be at least 1"));
+                }
+                mib => mib.map(|mib| u64::from(mib) << 20),
+            },
             output_bytes: match job.limits.output_bytes {
                 Some(bytes) => check_max("limits.output_bytes", bytes, self.output_bytes, "bytes")?,
                 None if keeps_output => self.output_bytes.min(1 << 20),
@@ -82,7 +89,7 @@ pub(crate) fn check_time(
     }
 }
 
-fn check_max(field: &str, value: u64, ceiling: u64, unit: &str) -> Result<u64, Error> {
+pub(crate) fn check_max(field: &str, value: u64, ceiling: u64, unit: &str) -> Result<u64, Error> {
     if value > ceiling {
         return Err(Error::invalid(
             field,
@@ -120,7 +127,7 @@ fn is_identifier(name: &str) -> bool {
         && name.chars().all(|c| c.is_alphanumeric() || matches!(c, '_' | '$'))
 }
 
-fn check_strings(job: &Job) -> Result<(), Error> {
+pub(crate) fn check_strings(job: &Job) -> Result<(), Error> {
     if let Some(name) = job.env.keys().find(|name| name.is_empty() || name.contains('=')) {
         return Err(Error::invalid("env", format!("{name:?} cannot be a variable's name")));
     }
@@ -172,6 +179,7 @@ mod tests {
             (job().wall_time(Duration::MAX), "limits.wall_ms"),
             (job().cpu_time(Duration::from_secs(601)), "limits.cpu_ms"),
             (job().compile_time(Duration::from_secs(601)), "limits.compile_ms"),
+            (job().memory_mib(0), "limits.memory_mib"),
             (job().output_bytes(u64::MAX), "limits.output_bytes"),
             ((0..10_001).fold(job(), |job, n| job.file(n.to_string(), "")), "files"),
             (job().file("a", vec![0; (64 << 20) + 1]), "request"),

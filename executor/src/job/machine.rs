@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Ceilings, Error};
 
+/// For the guest's kernel, its agent and a runner's spare memory.
+const SYSTEM_MIB: u64 = 64;
+
 /// The size of a VM. What a request leaves out is as its image has it.
 ///
 /// The first use of a size boots the image to make a snapshot, which is kept for later ones.
@@ -92,6 +95,26 @@ impl Machine {
         Ok(())
     }
 
+    /// Grows it until a program can reach its memory limit. Few sizes mean few snapshots.
+    pub(crate) fn fit(self, limit_mib: u32, ceilings: &Ceilings, own: Self) -> Result<Self, Error> {
+        let (limit, own) = (u64::from(limit_mib), u64::from(own.memory_mib.unwrap_or(0)));
+        let largest = ceilings.memory_mib.min((*ImageMachine::MEMORY_MIB.end()).into());
+        // A JVM gives its heap two thirds of the machine.
+        let wanted = limit + limit / 2 + SYSTEM_MIB;
+        let grown =
+            if wanted <= own { own } else { wanted.next_power_of_two().min(largest).max(own) };
+        let mib = self.memory_mib.unwrap_or(grown as u32);
+        if limit + SYSTEM_MIB > mib.into() {
+            let bound =
+                if self.memory_mib.is_some() { "the machine has" } else { "a machine may have" };
+            let problem = format!(
+                "{limit} MiB and {SYSTEM_MIB} for the guest's system is more than the {mib} that {bound}"
+            );
+            return Err(Error::invalid("limits.memory_mib", problem));
+        }
+        Ok(self.memory_mib(mib))
+    }
+
     /// The operator chose the image's `own` size, so that much is always allowed.
     pub(crate) fn check_ceilings(self, ceilings: &Ceilings, own: Self) -> Result<(), Error> {
         let ceilings = [ceilings.memory_mib, ceilings.vcpus, ceilings.disk_mib];
@@ -110,6 +133,18 @@ impl Machine {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_machine_grows_to_hold_the_memory_limit_unless_it_was_sized() {
+        let (new, own) = (Machine::new(), Machine::new().memory_mib(256));
+        let fit = |it: Machine, limit| it.fit(limit, &Ceilings::default(), own);
+        let sizes = [1, 128, 256, 1024, 8000].map(|limit| fit(new, limit).unwrap().memory_mib);
+        assert_eq!(sizes, [256, 256, 512, 2048, 8192].map(Some));
+        assert_eq!(fit(new.memory_mib(320), 256).unwrap(), new.memory_mib(320));
+        for (machine, limit) in [(new.memory_mib(256), 256), (new, 8192), (new, u32::MAX)] {
+            assert!(fit(machine, limit).unwrap_err().to_string().starts_with("limits.memory_mib"));
+        }
+    }
 
     #[test]
     fn a_size_is_refused_by_its_field_unless_the_image_has_as_much() {

@@ -25,10 +25,10 @@ use oncevm_image::Recipe;
 use serde::Deserialize;
 use tempfile::TempDir;
 
-pub(crate) use limits::{Limits, check_time};
+pub(crate) use limits::{Limits, check_max, check_strings, check_time};
 pub use machine::Machine;
-pub(crate) use request::{FileJson, bounded};
-pub use request::{Request, decode_base64, parse};
+pub(crate) use request::{FileJson, MAX_ENTRIES, present, read_stdin};
+pub use request::{Request, bounded, decode_base64, parse};
 
 use crate::Error;
 use crate::guest::Upload;
@@ -89,7 +89,10 @@ pub(crate) struct RequestedLimits {
     #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
     compile_ms: Option<u64>,
     /// The bytes kept of each output stream, by default 1 MiB.
-    output_bytes: Option<u64>,
+    pub(crate) output_bytes: Option<u64>,
+    /// The program's own memory. The machine grows to hold it, unless the request sizes that.
+    #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
+    pub(crate) memory_mib: Option<u32>,
 }
 
 /// A request to run code, with its inputs and limits. It is checked when it is run.
@@ -118,6 +121,7 @@ pub struct Job {
     pub(crate) requirements_dir: Option<PathBuf>,
     pub(crate) install: bool,
     pub(crate) diff: bool,
+    pub(crate) assertions: bool,
     pub(crate) grants: Vec<String>,
     pub(crate) limits: RequestedLimits,
     pub(crate) labels: BTreeMap<String, String>,
@@ -264,6 +268,19 @@ impl Job {
     pub fn output_bytes(mut self, limit: u64) -> Self {
         self.limits.output_bytes = Some(limit);
         self
+    }
+
+    /// Limits the program's own memory. Its VM grows to hold that much, unless [`Self::machine`]
+    /// sets its memory.
+    pub fn memory_mib(mut self, limit: u32) -> Self {
+        self.limits.memory_mib = Some(limit);
+        self
+    }
+
+    /// Turns on `assert` in a language that has it off, as `java -ea` does.
+    #[doc(hidden)]
+    pub fn assertions(self) -> Self {
+        Self { assertions: true, ..self }
     }
 
     /// Fails if the job names a language that the image does not run.

@@ -49,12 +49,23 @@ pub(crate) fn judge_compiler(run: &mut Run, end: End, inbox: Inbox) -> String {
             failure(Status::LimitExceeded, "ProgramTooLarge", message)
         }
         end => {
-            let nothing = Inbox::new(|stream| Capture::new(stream, 0, false), None);
-            judge(run, end, nothing, ResultForm::default());
+            judge_preparation(run, end);
             return diagnostics;
         }
     };
     diagnostics
+}
+
+/// For a job whose program never started.
+pub(crate) fn judge_preparation(run: &mut Run, end: End) {
+    let nothing = Inbox::new(|stream| Capture::new(stream, 0, false), None);
+    judge(run, end, nothing, ResultForm::default());
+}
+
+/// For a program that turns out to have passed a limit before it ended.
+pub(crate) fn overrule(run: &mut Run, reason: StopReason) {
+    (run.status, run.error) = stopped(reason);
+    (run.exit_code, run.signal, run.result, run.exact.result) = (None, None, None, None);
 }
 
 pub(crate) fn judge(run: &mut Run, end: End, inbox: Inbox, form: ResultForm) {
@@ -64,9 +75,6 @@ pub(crate) fn judge(run: &mut Run, end: End, inbox: Inbox, form: ResultForm) {
     }
     (run.displays, run.displays_truncated) = (displays.list, displays.is_truncated);
     let reported = || read_report(&error_report);
-    if let End::Exit(exit) = &end {
-        run.usage.peak_memory_bytes = exit.peak_memory_bytes;
-    }
     (run.status, run.error) = match end {
         End::Exit(Exit { ending: Ending::Code(code), .. }) => {
             run.exit_code = Some(code.into());
@@ -121,6 +129,16 @@ fn stopped(stop_reason: StopReason) -> Outcome {
             let message =
                 format!("the run passed its CPU limit of {} ms (cpu_ms)", limit.as_millis());
             failure(Status::Timeout, "CpuTimeLimit", message)
+        }
+        StopReason::Memory(limit) => {
+            let message =
+                format!("the run passed its memory limit of {} MiB (memory_mib)", limit >> 20);
+            failure(Status::OutOfMemory, "MemoryLimit", message)
+        }
+        StopReason::Output(limit) => {
+            let message =
+                format!("the case passed its output limit of {limit} bytes (output_bytes)");
+            failure(Status::LimitExceeded, "OutputLimit", message)
         }
         StopReason::Cancelled => (Status::Cancelled, None),
     }

@@ -1,7 +1,8 @@
 //! Turns a job and its image's recipe into what the agent is told. No language is known here.
 
 use oncevm_image::{Language, Recipe, Runner, Volume};
-use oncevm_protocol::{Program, Run, RunnerMode};
+use oncevm_protocol::{CaseStart, Program, Run, RunnerMode};
+use serde_json::Value;
 
 use crate::Error;
 use crate::guest::{ProgramRunner, Step};
@@ -55,10 +56,13 @@ fn runner_mode(mode: Mode, recipe: &Recipe) -> Result<Option<RunnerMode>, Error>
 }
 
 /// How one job is started on one image.
+#[derive(Clone)]
 pub(crate) struct Plan {
     compiler: Option<Program>,
     program: Option<Program>,
-    description: Option<String>,
+    description: Option<Value>,
+    /// The description as it is sent.
+    line: Option<String>,
     pub(crate) runner_mode: Option<RunnerMode>,
     pub(crate) source: Option<Source>,
 }
@@ -129,15 +133,64 @@ impl Plan {
                 if !is_warm {
                     description["in_sandbox"] = true.into();
                 }
+                if job.assertions {
+                    description["assertions"] = true.into();
+                }
                 let command = runner.cells.as_ref().filter(|_| mode == Mode::Cell);
                 let command = with_source(command.unwrap_or(&runner.command));
                 let program =
                     cold.then(|| program(&command, &job.args, runner_env(runner, env, "cold")));
-                (program, Some(format!("{description}\n")))
+                (program, Some(description))
             }
         };
         let program = program.map(|it| job.apply_user_and_cwd(it));
-        Ok(Self { compiler, program, description, runner_mode, source })
+        Ok(Self { compiler, program, description, line: None, runner_mode, source })
+    }
+
+    /// What runs the cases of a batch. `args` are theirs, if all have the same.
+    pub(crate) fn case_start(&self, recipe: &Recipe, args: Option<&[String]>) -> CaseStart {
+        let Some(program) = &self.program else {
+            let takes_batches = runner_of(recipe).is_some_and(|runner| runner.takes_batches);
+            return CaseStart::Runner { takes_batches };
+        };
+        let is_plain = program.user.is_none() && program.directory.is_none();
+        match args.filter(|_| is_plain && self.preloads(recipe)) {
+            Some(args) => CaseStart::Preloaded(self.case_program(program, recipe, args, "warm")),
+            None => CaseStart::Cold,
+        }
+    }
+
+    /// The plan of one case of a batch, which adds `args` and has a seed of its own.
+    pub(crate) fn for_case(&self, recipe: &Recipe, args: &[String]) -> Result<Self, Error> {
+        let mut plan = self.clone();
+        plan.program = self.program.as_ref().map(|it| self.case_program(it, recipe, args, "cold"));
+        if let Some(description) = &mut plan.description {
+            (description["seed"], description["is_case"]) = (hex(&entropy()?).into(), true.into());
+            if let Some(all) = description["args"].as_array_mut() {
+                all.extend(args.iter().cloned().map(Value::from));
+            }
+        }
+        Ok(plan)
+    }
+
+    fn case_program(
+        &self,
+        program: &Program,
+        recipe: &Recipe,
+        args: &[String],
+        start: &str,
+    ) -> Program {
+        let mut program = program.clone();
+        program.arguments.extend_from_slice(args);
+        program
+            .environment
+            .extend(self.preloads(recipe).then(|| ("ONCEVM_CASE".into(), start.into())));
+        program
+    }
+
+    fn preloads(&self, recipe: &Recipe) -> bool {
+        let is_compiled = self.compiler.is_some() && self.description.is_none();
+        is_compiled && recipe.language.as_ref().is_some_and(|language| language.preloads)
     }
 
     /// What has to make the program first, if anything.
@@ -156,11 +209,12 @@ impl Plan {
     /// Without input or a way to cancel it.
     pub(crate) fn step(&mut self, limits: &Limits) -> Step<'_> {
         let has_directory = self.program.as_ref().is_some_and(|it| it.directory.is_some());
+        self.line = self.description.as_ref().map(|description| format!("{description}\n"));
         Step {
             run: Run {
                 copies_source: has_directory && self.source.is_some() && self.compiler.is_none(),
                 program: self.program.take(),
-                description: self.description.as_deref(),
+                description: self.line.as_deref(),
                 runner_mode: self.runner_mode,
                 // The byte past the limit shows that there was more.
                 output_bytes: limits.output_bytes.saturating_add(1),

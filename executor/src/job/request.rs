@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
-use serde::de::{DeserializeOwned, Error as _};
+use serde::de::{DeserializeOwned, Error as _, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
@@ -15,7 +15,7 @@ use crate::text::as_utf8;
 use crate::{Error, json};
 
 /// More entries than the default ceilings allow in `args`, `env`, `labels` or `files`.
-const MAX_ENTRIES: usize = 120_000;
+pub(crate) const MAX_ENTRIES: usize = 120_000;
 
 /// A field that is `null` counts as absent, except `inputs`, where `null` is a value.
 #[derive(Deserialize)]
@@ -74,6 +74,15 @@ pub struct Request {
     /// Copied to the audit record and the trace.
     #[serde(default, deserialize_with = "bounded")]
     labels: Option<BTreeMap<String, String>>,
+    // A batch's request has these too, and reads them itself.
+    #[cfg_attr(feature = "schema", schemars(skip))]
+    cases: Option<IgnoredAny>,
+    #[cfg_attr(feature = "schema", schemars(skip))]
+    compare: Option<IgnoredAny>,
+    #[cfg_attr(feature = "schema", schemars(skip))]
+    tolerance: Option<IgnoredAny>,
+    #[cfg_attr(feature = "schema", schemars(skip))]
+    stop_on_failure: Option<IgnoredAny>,
 }
 
 /// A file for the workspace.
@@ -120,9 +129,7 @@ impl FileJson {
 
 /// Deserializes a list or a map after checking its length, since many short strings take far more
 /// memory than their JSON.
-pub(crate) fn bounded<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
-    field: D,
-) -> Result<T, D::Error> {
+pub fn bounded<'de, D: Deserializer<'de>, T: Deserialize<'de>>(field: D) -> Result<T, D::Error> {
     let text = <&RawValue>::deserialize(field)?.get().as_bytes();
     if json::commas(text) >= MAX_ENTRIES {
         return Err(D::Error::custom(format_args!("it has more than {MAX_ENTRIES} entries")));
@@ -137,7 +144,9 @@ pub(crate) fn bounded<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
     })
 }
 
-fn present<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Box<RawValue>>, D::Error> {
+pub(crate) fn present<'de, D: Deserializer<'de>>(
+    field: D,
+) -> Result<Option<Box<RawValue>>, D::Error> {
     Deserialize::deserialize(field).map(Some)
 }
 
@@ -145,7 +154,20 @@ impl Job {
     /// Reads a request as `docs/running.md` describes it: UTF-8, or UTF-16 with a byte order mark.
     pub fn from_json(text: &[u8]) -> Result<Self, Error> {
         let request: Request = parse(text)?;
-        let job = Self {
+        let of_batch = [
+            ("cases", request.cases),
+            ("compare", request.compare),
+            ("tolerance", request.tolerance),
+            ("stop_on_failure", request.stop_on_failure),
+        ];
+        match of_batch.into_iter().find(|(_, value)| value.is_some()) {
+            Some((field, _)) => Err(Error::invalid(field, "only a batch has this field")),
+            None => Self::from_request(request),
+        }
+    }
+
+    pub(crate) fn from_request(request: Request) -> Result<Self, Error> {
+        Ok(Self {
             language: request.language,
             image: request.image,
             machine: request.machine.unwrap_or_default(),
@@ -153,7 +175,7 @@ impl Job {
             code: request.code.map(String::into_bytes),
             entrypoint: request.entrypoint,
             inputs: request.inputs.map(|raw| raw.get().to_owned()),
-            stdin: request.stdin.map(String::into_bytes),
+            stdin: read_stdin(request.stdin, request.stdin_base64)?,
             args: request.args.unwrap_or_default(),
             env: request.env.unwrap_or_default(),
             user: request.user,
@@ -165,18 +187,12 @@ impl Job {
             requirements_dir: None,
             install: request.install.unwrap_or_default(),
             diff: request.diff.unwrap_or_default(),
+            assertions: false,
             grants: request.grants.unwrap_or_default(),
             limits: request.limits.unwrap_or_default(),
             labels: request.labels.unwrap_or_default(),
             tenant: String::new(),
-        };
-        match request.stdin_base64 {
-            None => Ok(job),
-            Some(_) if job.stdin.is_some() => {
-                Err(Error::invalid("stdin_base64", "give either it or stdin, not both"))
-            }
-            Some(text) => job.stdin_base64(&text),
-        }
+        })
     }
 
     /// Sets the function's argument from JSON text, so that numbers reach the guest exactly.
@@ -190,6 +206,19 @@ impl Job {
     /// Sets the standard input from base64, which may be wrapped over lines or lack its padding.
     pub fn stdin_base64(self, text: &str) -> Result<Self, Error> {
         Ok(self.stdin(decode_base64("stdin_base64", text)?))
+    }
+}
+
+pub(crate) fn read_stdin(
+    text: Option<String>,
+    base64: Option<String>,
+) -> Result<Option<Vec<u8>>, Error> {
+    match (text, base64) {
+        (Some(_), Some(_)) => {
+            Err(Error::invalid("stdin_base64", "give either it or stdin, not both"))
+        }
+        (None, Some(text)) => decode_base64("stdin_base64", &text).map(Some),
+        (text, None) => Ok(text.map(String::into_bytes)),
     }
 }
 

@@ -92,7 +92,7 @@ impl Sandbox {
     pub(crate) fn execute(&self, job: SandboxJob, mut attach: Attach<'_>) -> Result<Run, Error> {
         let SandboxJob { job, limits, plan, mut run, slots: _slots, _active } = job;
         let execution = self.execution(&job, limits);
-        execution.announce(&mut attach, &run)?;
+        execution.announce(&mut attach, &run, &[])?;
 
         let mut runner = ProgramRunner::new(&self.session, Scope::Sandbox);
         if !job.files.is_empty() {
@@ -164,6 +164,10 @@ impl Sandbox {
         if let (Some(Mode::Cell), Some((field, ..))) = (job.mode, other) {
             let problem = "a sandbox's cells share one process, so set this for the sandbox";
             return Err(Error::invalid(field, problem));
+        }
+        if job.limits.memory_mib.is_some() {
+            let problem = "a sandbox's programs share its memory, so set its machine.memory_mib";
+            return Err(Error::invalid("limits.memory_mib", problem));
         }
         job.user = job.user.or_else(|| settings.user.clone());
         job.cwd = job.cwd.or_else(|| settings.cwd.clone());

@@ -76,8 +76,11 @@ impl Sandbox {
         }
         let (job, limits, mut plan) = self.admit(job.mode(Mode::Command), true)?;
         let program = plan.step(&limits).run.program.expect("a command has a program");
-        self.execution(&job, limits)
-            .announce(&mut attach, &Run::new(random::new_id()?, self.image()))?;
+        self.execution(&job, limits).announce(
+            &mut attach,
+            &Run::new(random::new_id()?, self.image()),
+            &[],
+        )?;
         if !job.files.is_empty() {
             let mut writer = self.session.staged_writer();
             job.put_files(&mut writer).and_then(|()| writer.commit())?;

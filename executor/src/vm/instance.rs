@@ -198,6 +198,13 @@ impl Peer for Instance {
         *last
     }
 
+    fn written_bytes(&self) -> Option<u64> {
+        match &self.machine {
+            Machine::InProcess(vm) => Some((lock(vm).written_pages().ok()?.len() as u64) << 12),
+            Machine::Worker(worker) => worker.private_bytes(),
+        }
+    }
+
     fn kill(&self) {
         self.cpu_time();
         match &self.machine {

@@ -1,6 +1,7 @@
 // Linked into every C++ program. It copies an uncaught exception to the error report.
 #include <cxxabi.h>
 #include <exception>
+#include <iostream>
 #include <typeinfo>
 
 #include "start.c"

@@ -31,6 +31,8 @@ class QuickExit:
         self.generator = sys.modules["types"].GeneratorType
         self.old_count = self.untrusted = 0
         self.streams = sys.stdout, sys.stderr
+        # A case's is made after the freeze, but is not the program's.
+        self.output_buffer: object = None
 
     def freeze(self) -> None:
         self.gc.freeze()
@@ -87,6 +89,8 @@ class QuickExit:
         kind = type(suspect)
         if kind in self.proxies:
             return False
+        if suspect is self.output_buffer:
+            return True
         if kind is self.generator:
             return not suspect.gi_suspended
         if hasattr(kind, "__del__"):

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 JOB_FD = 3
 READY_FD = 4
 INPUTS = "/run/oncevm/job/inputs"
+STDIN = "/run/oncevm/job/stdin"
 RESULT = "/run/oncevm/job/result"
 ERROR = "/run/oncevm/job/error"
 MAX_REPORT_CHARS = 16_000
@@ -52,7 +53,7 @@ PRELOADED = """
 """.split()
 
 LATER_HELPERS = """
-    cell_syntax cells displays figures generators ipython_outputs ipython_shell last_cell
+    buffering cell_syntax cells displays figures generators ipython_outputs ipython_shell last_cell
     native_random notebook results tracebacks
 """.split()
 
@@ -69,6 +70,7 @@ class Runner:
     def __init__(self, is_warm: bool, imports: list[str]) -> None:
         self.pid = os.getpid()
         self.is_warm = is_warm
+        self.base_kib = resident_kib() if is_warm else 0
         self.has_begun = False
         self.environment = dict(os.environ)
         self.source: JobSource | None = None
@@ -160,7 +162,8 @@ class Runner:
         if self.quick_exit:
             self.source = self.source_class(path)
             self.quick_exit.count_modules(has_packages=bool(self.packages))
-        self.begin(self.json.loads(read_job(self.warm_up_in_pool)), path)
+        job = read_job(self.base_kib, self.warm_up_in_pool, self.prepare_batch)
+        self.begin(self.json.loads(job), path)
         return self.loader(name, self.source.path if self.source else path)
 
     def warm_up_in_pool(self) -> None:
@@ -169,6 +172,13 @@ class Runner:
         os.ctermid()
         if self.packages:
             self.packages.warm_up()
+
+    def prepare_batch(self) -> None:
+        os.dup2(fd := os.open(STDIN, os.O_RDONLY), 0)
+        os.close(fd)
+        self.run_later_helper("buffering")["buffer_output"]()
+        if self.quick_exit:
+            self.quick_exit.output_buffer = sys.stdout.buffer
 
     def begin(self, job: dict[str, Any], path: str) -> None:
         self.has_begun = True
@@ -193,6 +203,8 @@ class Runner:
             self.random.seed(int(job["seed"], 16))
         if in_sandbox:
             self.prepare_for_copies()
+        if not self.is_warm and job.get("is_case"):
+            self.run_later_helper("buffering")["buffer_output"]()
         if mode:
             displays = self.load_helper("displays")["Displays"]()
             figures = self.load_helper("figures")["Figures"](self.preloaded, displays)
@@ -344,8 +356,12 @@ class Runner:
         os.close(fd)
 
 
-def read_job(warm_up: Callable[[], None]) -> str:
-    os.write(READY_FD, b".")
+def resident_kib() -> int:
+    return int(read_and_close(os.open("/proc/self/statm", os.O_RDONLY)).split()[1]) * 4
+
+
+def read_job(base_kib: int, warm_up: Callable[[], None], prepare_batch: Callable[[], None]) -> str:
+    os.write(READY_FD, b"%d" % base_kib if base_kib else b".")
     os.close(READY_FD)
     line = b""
     while not line.endswith(b"\n"):
@@ -353,6 +369,9 @@ def read_job(warm_up: Callable[[], None]) -> str:
         if line == b"\n":
             line = b""
             warm_up()
+        elif line.lstrip() == b"batch\n":
+            line = b""
+            prepare_batch()
     os.close(JOB_FD)
     return line.decode()
 
@@ -450,7 +469,7 @@ def start() -> None:
         add_user_site()
     if is_warm and not IS_KNOWN:
         json = __import__("json")
-        start_cold(json.loads(read_job(lambda: None)), json, dict(os.environ))
+        start_cold(json.loads(read_job(0, lambda: None, lambda: None)), json, dict(os.environ))
     Runner(is_warm, imports)
 
 

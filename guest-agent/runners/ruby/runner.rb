@@ -20,6 +20,7 @@ module OncevmRunner
   JOB_FD = 8
   READY_FD = 9
   INPUTS = "/run/oncevm/job/inputs"
+  CASE_INPUT = "/run/oncevm/job/stdin"
   RESULT = "/run/oncevm/job/result"
   ERROR = "/run/oncevm/job/error"
   NATIVE = "/usr/local/lib/oncevm/native.so"
@@ -263,8 +264,8 @@ module OncevmRunner
       ready.syswrite(".")
       ready.close
       line = input.sysread(32_768)
-      while line == "\n"
-        WarmUp.exercise if IS_KNOWN
+      while line == "\n" || line.lstrip == "batch\n"
+        line == "\n" ? IS_KNOWN && WarmUp.exercise : prepare_batch
         line = input.sysread(32_768)
       end
       line << input.sysread(32_768) until line.end_with?("\n")
@@ -272,8 +273,26 @@ module OncevmRunner
       Decoder.decode(line)
     end
 
+    # Given a file, `reopen` would also take its name.
+    def prepare_batch
+      IO.open(IO.sysopen(CASE_INPUT), "r") { |input| STDIN.reopen(input) }
+      buffer_output
+    end
+
+    # A case's output is buffered as for a pipe. SIGXCPU stands for any time limit.
+    def buffer_output
+      STDOUT.sync = false
+      trap("XCPU") do |number|
+        STDOUT.flush
+      ensure
+        trap(number, "SYSTEM_DEFAULT")
+        Process.kill(number, Process.pid)
+      end
+    end
+
     def begin_job(job)
       @job = job
+      buffer_output if job["is_case"] && !@warm
       ARGV.concat(job["args"].each(&:freeze)) if @warm
       ENV.clear.update(job["env"]) if job["env"]
       Random.srand(job["seed"][0, 32].hex) if @warm

@@ -8,7 +8,7 @@ log=$job/diagnostics
 compile() {
     rustc --edition "$1" -O -A warnings --crate-name main --crate-type bin --sysroot /usr \
         -C strip=debuginfo -C link-arg=/usr/local/lib/oncevm/report.o \
-        -o "$ONCEVM_PROGRAM" "$source" 2>"$log"
+        -C link-arg=/usr/local/lib/oncevm/case.o -o "$ONCEVM_PROGRAM" "$source" 2>"$log"
 }
 
 compile 2021 && exit

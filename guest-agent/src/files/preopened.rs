@@ -17,6 +17,8 @@ pub(crate) struct Preopened {
     /// `main.EXT`, which a warm runner may have open, with its path and the reserved one.
     source: Option<(File, [PathBuf; 2])>,
     inputs: Option<File>,
+    /// Only for the cases of a batch.
+    stdin: Option<File>,
     /// Files that have been written. Closing them takes time, so a plain job leaves them open.
     written: Vec<Rc<File>>,
     /// The same for a source under the reserved name, which only a new process could execute.
@@ -27,7 +29,13 @@ impl Preopened {
     pub(super) fn create(source_paths: Option<[PathBuf; 2]>) -> io::Result<Self> {
         let source = source_paths.map(|paths| create(&paths[0]).map(|file| (file, paths)));
         let inputs = Some(create(paths::INPUTS.as_ref())?);
-        Ok(Self { source: source.transpose()?, inputs, written: Vec::new(), renamed: None })
+        Ok(Self {
+            source: source.transpose()?,
+            inputs,
+            stdin: None,
+            written: Vec::new(),
+            renamed: None,
+        })
     }
 
     /// Leaves the kernel with memory for a new file, and knowing that the reserved name is free.
@@ -67,6 +75,7 @@ impl Preopened {
                 }
                 Some(file)
             }
+            None if is_at(paths::STDIN.as_ref()) => self.stdin.take(),
             None => self.inputs.take_if(|_| is_at(paths::INPUTS.as_ref())),
         };
         let file = file.map(Rc::new);
@@ -90,6 +99,13 @@ impl Preopened {
 
     pub(crate) fn remove_unused_source(&mut self) -> io::Result<()> {
         self.source.take().map_or(Ok(()), |(_, [main, _])| fs::remove_file(main))
+    }
+
+    /// Call it with the user's rights.
+    pub(crate) fn prepare_batch(&mut self) -> io::Result<()> {
+        self.close_written();
+        self.stdin = Some(create(paths::STDIN.as_ref())?);
+        self.remove_unused_source()
     }
 
     /// In a sandbox, a program may replace either file.

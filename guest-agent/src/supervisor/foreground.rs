@@ -8,11 +8,15 @@ use oncevm_protocol::{
     Channel, Ending, Exit, MAX_CHUNK, MAX_ERROR_BYTES, Reply, ResultFile, Run, RunnerMode, paths,
 };
 use rustix::fs::{Mode, OFlags, open};
-use rustix::io::Errno;
+use rustix::io::{Errno, ioctl_fionread};
 
 use super::fifos::Fifos;
+use crate::events::Watched;
 use crate::files::access;
 use crate::link::{Link, Stream};
+use crate::sys::PAGE;
+
+const OUTPUTS: [Channel; 2] = [Channel::Stdout, Channel::Stderr];
 
 pub(super) struct Foreground {
     pub(super) stream: Stream,
@@ -21,6 +25,8 @@ pub(super) struct Foreground {
     /// Only a warm runner announces its exit.
     pub(super) may_announce: bool,
     pub(super) has_displayed: bool,
+    /// Each output stays in its pipe until the exit, while it has fewer bytes than this.
+    pub(super) held_bytes: Option<u64>,
     /// What waits for credit.
     queue: VecDeque<Item>,
     /// How much more is sent of each output, and of displays.
@@ -45,6 +51,7 @@ impl Foreground {
             owns_vm: run.owns_vm,
             may_announce: run.program.is_none() && run.owns_vm,
             has_displayed: false,
+            held_bytes: None,
             queue: VecDeque::new(),
             output_room: [run.output_bytes; 2],
             display_room: run.display_bytes,
@@ -61,9 +68,19 @@ impl Foreground {
     pub(super) fn push(&mut self, index: usize, bytes: &[u8]) {
         let kept = self.output_room[index].min(bytes.len() as u64);
         self.output_room[index] -= kept;
-        let channel = [Channel::Stdout, Channel::Stderr][index];
         let chunks = bytes[..kept as usize].chunks(MAX_CHUNK);
-        self.queue.extend(chunks.map(|chunk| Item::Bytes(channel, chunk.into())));
+        self.queue.extend(chunks.map(|chunk| Item::Bytes(OUTPUTS[index], chunk.into())));
+    }
+
+    /// For output that was held. It is read only after the exit has been sent.
+    pub(super) fn push_pipes(&mut self, pipes: &[Watched]) {
+        for ((pipe, channel), room) in pipes.iter().zip(OUTPUTS).zip(self.output_room) {
+            if let Ok(count @ 1..) = ioctl_fionread(&pipe.file)
+                && let Ok(file) = pipe.file.try_clone()
+            {
+                self.queue.push_back(Item::File(channel, file.take(count.min(room))));
+            }
+        }
     }
 
     pub(super) fn push_display(&mut self) {
@@ -116,6 +133,13 @@ impl Foreground {
             match item {
                 Item::Bytes(channel, bytes) => self.stream.send(link, Reply::Data(channel, &bytes)),
                 Item::File(channel, mut file) => {
+                    // The exit goes first, since the case's time runs until the host has that.
+                    if self.held_bytes.is_some()
+                        && file.limit() > PAGE as u64
+                        && OUTPUTS.contains(&channel)
+                    {
+                        link.flush();
+                    }
                     let Ok(count @ 1..) = file.read(buffer) else { continue };
                     self.stream.send(link, Reply::Data(channel, &buffer[..count]));
                     if channel == Channel::Display {

@@ -2,8 +2,10 @@
 
 mod background;
 mod backlog;
+mod batch;
 mod fifos;
 mod foreground;
+mod memory;
 mod open_files;
 mod process;
 mod ring;
@@ -31,7 +33,7 @@ use self::background::Background;
 use self::backlog::Backlog;
 use self::fifos::{Fifos, Note};
 use self::foreground::Foreground;
-use self::process::Process;
+use self::process::{Process, Streams};
 use self::task::{Output, Task};
 pub(crate) use self::users::Users;
 use crate::accounts::Account;
@@ -50,7 +52,6 @@ const MAX_REREADABLE: usize = 8 << 20;
 const MAX_STRAY_OUTPUT: u64 = 8 << 10;
 /// With less free memory than this, a diff needs what the dead runner had.
 const MIN_FREE_BYTES: u64 = 16 << 20;
-const OUT_OF_MEMORY: Exit = Exit { ending: Ending::OutOfMemory, peak_memory_bytes: 0 };
 
 pub(crate) struct Supervisor {
     pub(crate) users: Users,
@@ -58,6 +59,8 @@ pub(crate) struct Supervisor {
     /// It waits for its first job, or for another cell.
     idle_runner: Option<Process>,
     backlog: Backlog,
+    /// Set if the VM is for a case of a batch.
+    cases: Option<batch::Cases>,
     /// It has announced its exit, and may not be gone yet.
     exiting_runner: Option<Pid>,
     fifos: Fifos,
@@ -91,6 +94,7 @@ impl Supervisor {
             tasks: BTreeMap::new(),
             idle_runner: None,
             backlog: Backlog::default(),
+            cases: None,
             exiting_runner: None,
             fifos: Fifos::create()?,
             has_leftovers: false,
@@ -117,10 +121,10 @@ impl Supervisor {
         link: &mut Link,
         buffer: &mut [u8],
     ) -> io::Result<()> {
-        let mut runner = Process::start(program, true, None, &self.users.of_image)
+        let mut runner = Process::start(program, true, Streams::Pipes, &self.users.of_image)
             .context(format_args!("start {:?}", program.arguments))?;
         access::as_root()?;
-        let ready = runner.ready.take().filter(|mut pipe: &File| pipe.read_exact(&mut [0]).is_ok());
+        let ready = runner.await_ready();
         // Output from before the job would show up in every run, so the host refuses it.
         let mut output = Backlog::default();
         runner.drain_outputs(false, buffer, |index, bytes| output.push(index, bytes));
@@ -196,10 +200,16 @@ impl Supervisor {
             }
             task.process = self.idle_runner.take();
         }
+        let preloaded = self.cases.as_mut().and_then(batch::Cases::take_preloaded);
+        task.process = task.process.or(preloaded);
         if task.process.is_none() {
             let (program, account) = (run.program.as_ref().zip(account))
                 .ok_or_else(|| io::Error::other("no runner is warm"))?;
-            task.start(program, run.description.is_some(), None, &account, link);
+            let streams = if self.cases.is_some() { Streams::Case } else { Streams::Pipes };
+            task.start(program, run.description.is_some(), streams, &account, link);
+        }
+        if let Some(cases) = &self.cases {
+            cases.begin(&mut task)?;
         }
 
         let is_later_cell = is_cell && task.process.as_ref().is_some_and(|it| it.job.is_none());
@@ -230,7 +240,13 @@ impl Supervisor {
         let account = self.users.of_program(program)?;
         let output = Background { is_terminal: terminal.is_some(), ..Background::default() };
         let mut task = Task::new(Output::Background(output), self.oom_kills);
-        task.start(program, false, terminal, &account, link);
+        task.start(
+            program,
+            false,
+            terminal.map_or(Streams::Pipes, Streams::Terminal),
+            &account,
+            link,
+        );
         self.tasks.insert(id, task);
         self.has_leftovers = true;
 
@@ -342,17 +358,16 @@ impl Supervisor {
     }
 
     fn read_notes(&mut self, link: &mut Link, buffer: &mut [u8]) {
-        for Task { process: slot, output, .. } in self.tasks.values_mut() {
-            let (Some(process), Output::Foreground(output)) = (&mut *slot, output) else {
+        for task in self.tasks.values_mut() {
+            let (Some(process), Output::Foreground(output)) = (&mut task.process, &mut task.output)
+            else {
                 continue;
             };
             if output.may_announce
                 && let Some(exit) = process.announced_exit()
             {
-                process.drain_outputs(true, buffer, |index, bytes| output.push(index, bytes));
-                output.finish(exit, None, link);
                 self.exiting_runner = Some(process.pid);
-                self.ended.extend(slot.take());
+                self.ended.extend(task.finish(exit, true, link, buffer));
                 continue;
             }
             let Some(mode) = output.runner_mode else { continue };
@@ -365,14 +380,15 @@ impl Supervisor {
                     self.has_leftovers = result.is_none() || output.has_displayed || !is_only_note;
                     let peak_memory_bytes =
                         peak_kib.unwrap_or_else(|| process.peak_kib()).saturating_mul(1024);
-                    output.finish(
-                        Exit { ending: Ending::Code(code), peak_memory_bytes },
-                        result,
-                        link,
-                    );
+                    let exit = Exit {
+                        ending: Ending::Code(code),
+                        peak_memory_bytes,
+                        base_memory_bytes: process.base_memory_bytes,
+                    };
+                    output.finish(exit, result, link);
                     // A runner that has run a cell takes no other kind of job.
                     (process.stdin, process.job) = (None, None);
-                    self.idle_runner = slot.take();
+                    self.idle_runner = task.process.take();
                 }
                 Note::CellEnded { .. } => {}
             }
@@ -417,7 +433,7 @@ impl Supervisor {
             return Ok(false);
         };
         if is_killed {
-            self.oom_kills = oom_kills()?;
+            self.oom_kills = memory::oom_kills()?;
             if self.tasks[&id].oom_kills < self.oom_kills {
                 exit.ending = Ending::OutOfMemory;
             }
@@ -426,34 +442,12 @@ impl Supervisor {
         Ok(true)
     }
 
-    fn count_oom_kills(&mut self, link: &mut Link, buffer: &mut [u8]) -> io::Result<()> {
-        self.oom_kills = oom_kills()?;
-        let is_hit = |task: &Task| {
-            let owns_vm = matches!(&task.output, Output::Foreground(output) if output.owns_vm);
-            owns_vm && task.oom_kills < self.oom_kills
-        };
-        if let Some((&id, _)) = self.tasks.iter().find(|(_, task)| is_hit(task)) {
-            self.finish(id, OUT_OF_MEMORY, link, buffer);
-        }
-        Ok(())
-    }
-
     fn finish(&mut self, id: Tag, exit: Exit, link: &mut Link, buffer: &mut [u8]) {
-        let Some(task) = self.tasks.get_mut(&id) else { return };
-        let Some(mut process) = task.process.take() else { return };
-        process.drain_outputs(false, buffer, |index, bytes| task.output.push(index, bytes));
-        task.output.finish(exit, None, link);
-        self.ended.push(process);
+        let task = self.tasks.get_mut(&id);
+        self.ended.extend(task.and_then(|task| task.finish(exit, false, link, buffer)));
     }
 }
 
 fn no_such_process() -> io::Error {
     io::Error::new(ErrorKind::NotFound, "there is no such process")
-}
-
-/// How many processes the kernel has killed for lack of memory.
-fn oom_kills() -> io::Result<u64> {
-    let counters = fs::read_to_string("/proc/vmstat")?;
-    let count = counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok());
-    count.ok_or_else(|| ErrorKind::InvalidData.into())
 }

@@ -11,7 +11,7 @@ use oncevm_protocol::{Ending, Exit, Program, paths};
 use rustix::fs::{Mode, OFlags, fcntl_setfl, open};
 use rustix::process::{Pid, Rlimit};
 
-use super::terminal;
+use super::{memory, terminal};
 use crate::accounts::Account;
 use crate::events::Watched;
 use crate::files::access;
@@ -35,33 +35,48 @@ pub(super) struct Process {
     pub(super) announcements: Option<Watched>,
     /// Whether its latest cell was given input, some of which may be left in the pipe.
     pub(super) had_cell_input: bool,
+    /// [`Exit::base_memory_bytes`]
+    pub(super) base_memory_bytes: Option<u64>,
     /// While these are open nothing hangs up or breaks, so the exit is the only ending to handle.
-    far_ends: [OwnedFd; 3],
+    pub(super) far_ends: [OwnedFd; 3],
+}
+
+/// What a program's standard streams are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Streams {
+    Pipes,
+    /// With these columns and rows.
+    Terminal([u16; 2]),
+    /// Its input is [`paths::STDIN`], and its outputs are pipes.
+    Case,
 }
 
 impl Process {
     pub(super) fn start(
         program: &Program,
         is_runner: bool,
-        terminal: Option<[u16; 2]>,
+        streams: Streams,
         account: &Rc<Account>,
     ) -> io::Result<Self> {
         let mut command = command(program, account)?;
-        let (stdin, outputs, far_ends) = match terminal {
-            Some(size) => {
+        let (stdin, outputs, far_ends) = match streams {
+            Streams::Terminal(size) => {
                 let (ours, theirs) = terminal::open(size)?;
                 let (stdin, mut output) = (Watched::new(ours.try_clone()?), Watched::input(ours)?);
                 output.is_terminal = true;
-                (stdin, vec![output], [theirs.try_clone()?, theirs.try_clone()?, theirs])
+                (Some(stdin), vec![output], [theirs.try_clone()?, theirs.try_clone()?, theirs])
             }
-            None => {
-                let ((input, stdin), (stdout, output), (stderr, errors)) =
-                    (pipe()?, pipe()?, pipe()?);
-                for ours in [&stdin, &stdout, &stderr] {
+            Streams::Pipes | Streams::Case => {
+                let (input, stdin) = match streams {
+                    Streams::Case => (File::open(paths::STDIN)?.into(), None),
+                    _ => pipe().map(|(input, stdin)| (input, Some(stdin)))?,
+                };
+                let ((stdout, output), (stderr, errors)) = (pipe()?, pipe()?);
+                for ours in stdin.iter().chain([&stdout, &stderr]) {
                     fcntl_setfl(ours, OFlags::NONBLOCK | OFlags::NOATIME)?;
                 }
                 let outputs = vec![Watched::input(stdout)?, Watched::input(stderr)?];
-                (Watched::new(stdin), outputs, [input, output, errors])
+                (stdin.map(Watched::new), outputs, [input, output, errors])
             }
         };
         let [input, output, errors] = &far_ends;
@@ -72,11 +87,32 @@ impl Process {
             fcntl_setfl(&job.0, OFlags::NOATIME)?;
         }
         let passed = pipes.as_ref().map(|(job, ready)| [job.0.as_raw_fd(), ready.1.as_raw_fd()]);
-        sys::configure_child(&mut command, account.ids, OPEN_FILES, passed, terminal.is_some());
+        let has_terminal = matches!(streams, Streams::Terminal(_));
+        sys::configure_child(&mut command, account.ids, OPEN_FILES, passed, has_terminal);
         let pid = Pid::from_child(&command.spawn()?);
         let (job, ready) = pipes.map(|(job, ready)| (job.1.into(), ready.0.into())).unzip();
-        let (stdin, announcements) = (Some(stdin), None);
-        Ok(Self { pid, stdin, outputs, job, ready, announcements, had_cell_input: false, far_ends })
+        Ok(Self {
+            pid,
+            stdin,
+            outputs,
+            job,
+            ready,
+            announcements: None,
+            had_cell_input: false,
+            base_memory_bytes: None,
+            far_ends,
+        })
+    }
+
+    /// Waits until a runner is warm, and returns the pipe on which it said so. `None` if it exited.
+    pub(super) fn await_ready(&mut self) -> Option<File> {
+        let (mut pipe, mut message) = (self.ready.take()?, [0; 32]);
+        let count = pipe.read(&mut message).ok().filter(|count| *count > 0)?;
+        // A runner that keeps spare memory says how many KiB it had without that.
+        let kib = str::from_utf8(&message[..count]).ok().and_then(|it| it.parse::<u64>().ok());
+        let bytes = kib.map(|kib| kib.saturating_mul(1024));
+        self.base_memory_bytes = Some(bytes.unwrap_or_else(|| memory::resident_bytes(self.pid)));
+        Some(pipe)
     }
 
     /// A runner that has died shows as an exit, so this cannot fail.
@@ -146,7 +182,7 @@ impl Process {
         let line = str::from_utf8(&line[..count]).ok()?.strip_suffix('\n')?;
         let (code, peak_kib) = line.split_once(' ')?;
         let peak_memory_bytes = peak_kib.parse::<u64>().ok()?.checked_mul(1024)?;
-        Some(Exit { ending: Ending::Code(code.parse().ok()?), peak_memory_bytes })
+        Some(Exit::new(Ending::Code(code.parse().ok()?), peak_memory_bytes))
     }
 }
 
@@ -184,8 +220,7 @@ pub(super) fn run_to_end(program: &Program, account: &Rc<Account>) -> io::Result
 pub(super) fn start_failure(program: &Program, error: &io::Error) -> (String, Exit) {
     let name: String = program.arguments.iter().take(1).flat_map(|n| n.chars()).take(255).collect();
     let code = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
-    let exit = Exit { ending: Ending::Code(code), peak_memory_bytes: 0 };
-    (format!("oncevm: cannot run {name}: {error}\n"), exit)
+    (format!("oncevm: cannot run {name}: {error}\n"), Exit::new(Ending::Code(code), 0))
 }
 
 /// It belongs to the program's user, who can therefore open `/dev/stdout`.

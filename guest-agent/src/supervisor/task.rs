@@ -8,8 +8,8 @@ use oncevm_protocol::{Exit, Program, Reply, Tag};
 use super::background::Background;
 use super::fifos::Fifos;
 use super::foreground::Foreground;
-use super::process::{self, Process};
-use super::terminal;
+use super::process::{self, Process, Streams};
+use super::{batch, terminal};
 use crate::accounts::Account;
 use crate::link::Link;
 use crate::sys;
@@ -59,7 +59,7 @@ impl Output {
         }
     }
 
-    pub(super) fn finish(&mut self, exit: Exit, inline_result: Option<Vec<u8>>, link: &mut Link) {
+    fn finish(&mut self, exit: Exit, inline_result: Option<Vec<u8>>, link: &mut Link) {
         match self {
             Self::Foreground(output) => output.finish(exit, inline_result, link),
             Self::Background(output) => output.exit = Some(exit),
@@ -78,18 +78,40 @@ impl Task {
         &mut self,
         program: &Program,
         is_runner: bool,
-        terminal: Option<[u16; 2]>,
+        streams: Streams,
         account: &Rc<Account>,
         link: &mut Link,
     ) {
-        match Process::start(program, is_runner, terminal, account) {
+        match Process::start(program, is_runner, streams, account) {
             Ok(process) => self.process = Some(process),
             Err(error) => {
                 let (message, exit) = process::start_failure(program, &error);
-                self.output.push(usize::from(terminal.is_none()), message.as_bytes());
+                let has_stderr = !matches!(streams, Streams::Terminal(_));
+                self.output.push(usize::from(has_stderr), message.as_bytes());
                 self.output.finish(exit, None, link);
             }
         }
+    }
+
+    /// Passes on the rest of its output and its exit, and returns its process. See
+    /// [`Process::drain_outputs`] for `trusts_readiness`.
+    pub(super) fn finish(
+        &mut self,
+        exit: Exit,
+        trusts_readiness: bool,
+        link: &mut Link,
+        buffer: &mut [u8],
+    ) -> Option<Process> {
+        let mut process = self.process.take()?;
+        match self.foreground().filter(|it| it.held_bytes.is_some()) {
+            Some(output) => output.push_pipes(&process.outputs),
+            None => process.drain_outputs(trusts_readiness, buffer, |index, bytes| {
+                self.output.push(index, bytes);
+            }),
+        }
+        let base_memory_bytes = process.base_memory_bytes;
+        self.output.finish(Exit { base_memory_bytes, ..exit }, None, link);
+        Some(process)
     }
 
     pub(super) fn foreground(&mut self) -> Option<&mut Foreground> {
@@ -150,6 +172,14 @@ impl Task {
         self.write_input(link);
         if self.output.send(link, fifos, buffer) {
             return true;
+        }
+        if let (Some(process), Output::Foreground(output)) = (&mut self.process, &mut self.output)
+            && let Some(limit) = output.held_bytes
+        {
+            if batch::can_hold_output(process, limit) {
+                return false;
+            }
+            output.held_bytes = None;
         }
         if let Some(process) = self.process.as_mut().filter(|_| self.output.has_room()) {
             process.read_outputs(buffer, |index, bytes| self.output.push(index, bytes));

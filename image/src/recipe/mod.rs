@@ -318,6 +318,10 @@ pub struct Language {
     /// Makes the file `$ONCEVM_PROGRAM` from `main.EXT`, for `command` to run.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub compile: Option<Vec<String>>,
+    /// Whether the compiled program waits for its case when `$ONCEVM_CASE` is `warm`, so that a
+    /// batch can load it once.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub preloads: bool,
     /// Where a job's packages come from. Without it, a job can ask for none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) packages: Option<Ecosystem>,
@@ -367,6 +371,9 @@ pub struct Runner {
     /// Whether it can run the file that its job names as `source`. If not, such a job starts cold.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub takes_source: bool,
+    /// Whether the line `batch` before the job makes it prepare for the cases of a batch.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub takes_batches: bool,
 }
 
 impl Runner {

@@ -1,5 +1,6 @@
 //! oncevm's own HTTP API. Each route is declared once, here.
 
+mod batches;
 mod description;
 mod extractor;
 mod files;
@@ -16,7 +17,9 @@ mod status;
 use axum::http::Method;
 use axum::response::{IntoResponse, Response};
 use oncevm_executor::ImageInfo;
-use oncevm_executor::unstable::{Request as JobRequest, Response as JobResponse, SandboxRequest};
+use oncevm_executor::unstable::{
+    BatchRequest, BatchResponse, Request as JobRequest, Response as JobResponse, SandboxRequest,
+};
 use serde_json::json;
 
 use crate::http::{Auth, Content, JSON, Json, Parameter, Route, openapi};
@@ -32,6 +35,7 @@ pub(crate) fn routes() -> Vec<Route> {
         file_routes(),
         process_routes(),
         status_routes(),
+        crate::sandbox_fusion::routes(),
     ];
     groups.into_iter().flatten().collect()
 }
@@ -46,6 +50,16 @@ fn run_routes() -> Vec<Route> {
             .response(Content::of::<JobResponse>(JSON))
             .response(Content::of::<runs::Event>(runs::NDJSON))
             .json_request::<JobRequest>(example),
+        Route::new(Method::POST, "/v1/batches", batches::create)
+            .doc("runBatch", "Compile once, run each case in a fresh microVM, and judge it")
+            .parameter(TRACEPARENT)
+            .response(Content::of::<BatchResponse>(JSON))
+            .response(Content::of::<batches::BatchEvent>(runs::NDJSON))
+            .json_request::<BatchRequest>(json!({
+                "language": "python",
+                "code": "print(int(input()) * 2)",
+                "cases": [{"stdin": "21", "expected_stdout": "42"}],
+            })),
         Route::new(Method::GET, "/v1/images", images::list)
             .doc("listImages", "List the tenant's images"),
         Route::new(Method::GET, "/v1/images/{name}", images::describe)

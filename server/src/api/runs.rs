@@ -10,7 +10,7 @@ use bytes::Bytes;
 use oncevm_executor::{Job, Stream, unstable};
 use schemars::JsonSchema;
 use serde::Serialize;
-use tokio::sync::mpsc::Sender;
+use tokio::sync::mpsc::{Receiver, Sender};
 use tokio::task::block_in_place;
 
 use super::extractor::SandboxAccess;
@@ -76,15 +76,10 @@ async fn run(
         JsonBytes::from_request(request, &service).await?.parse(Job::from_json)?;
     // A cancelled run leaves its boot or installation going, and that still holds the job.
     let (budget, guard) = (caller.budget.clone(), (caller.clone(), reservation));
-    // Without streaming, the only line is the response.
-    let (sender, mut lines) = streaming::channel();
+    let (sender, lines) = streaming::channel();
     let listener = is_streamed.then(|| event_listener(sender.clone(), budget.clone()));
     let run = RecordedRun::new(service.clone(), caller, route, &parent, listener);
-
-    let cancelled = service.shutdown.child_token();
-    // hyper drops the handler's future, or the response's body, when the client disconnects.
-    let cancel_on_drop = cancelled.clone().drop_guard();
-    let task = service.runs.spawn(async move {
+    let outcome = service.spawn_run(move |cancelled| async move {
         let sandbox = access.as_ref().map(SandboxAccess::sandbox);
         let last_line = match with_guard(guard, run.execute(sandbox, job, cancelled)).await {
             // Output may be large, so serializing it counts as blocking.
@@ -99,10 +94,15 @@ async fn run(
         let _ = sender.send(budget.track(last_line)).await;
         Ok(())
     });
-    let outcome = async move {
-        let _cancel_on_drop = cancel_on_drop;
-        task.await?
-    };
+    respond(is_streamed, lines, outcome).await
+}
+
+/// Without streaming, the only line is the response.
+pub(super) async fn respond(
+    is_streamed: bool,
+    mut lines: Receiver<Bytes>,
+    outcome: impl Future<Output = Result<(), Problem>> + Send + 'static,
+) -> Result<Response, Problem> {
     if is_streamed {
         let body = streaming::body(lines, outcome).await?;
         return Ok(([(header::CONTENT_TYPE, NDJSON)], body).into_response());
@@ -117,6 +117,7 @@ fn event_listener(sender: Sender<Bytes>, budget: Arc<Budget>) -> Listener {
         let event = match progress {
             Progress::Start { id } => Event::Start { id },
             Progress::Display(display) => Event::Display(display.into()),
+            Progress::Case(_) => return,
             Progress::Output(chunk) if chunk.text.is_empty() => return,
             Progress::Output(chunk) => match chunk.stream {
                 Stream::Stdout => Event::Stdout { text: chunk.text },

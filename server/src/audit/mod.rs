@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Context;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use oncevm_executor::{Admitted, Run, Sandbox, Stage, Use};
+use oncevm_executor::{Admitted, Case, Error, Run, Sandbox, Stage, Use};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -144,7 +144,7 @@ impl AuditLog {
     }
 
     fn job_details(&self, caller: &Caller, job: &Admitted, trace_id: Option<String>) -> Value {
-        let hash = |bytes| format!("blake3:{}", blake3::hash(bytes));
+        let hash = |bytes: &[u8]| format!("blake3:{}", blake3::hash(bytes));
         let ms = |time: Duration| time.as_millis() as u64;
         let mut details = json!({
             "peer": caller.peer,
@@ -168,6 +168,19 @@ impl AuditLog {
             },
             "labels": job.labels,
         });
+        if let Some(mib) = job.memory_mib {
+            details["limits"]["memory_mib"] = json!(mib);
+        }
+        if !job.cases.is_empty() {
+            details["cases"] = json!(job.cases.len());
+        }
+        if job.cases.iter().any(|case| !case.added_args().is_empty()) {
+            let args = json!(Vec::from_iter(job.cases.iter().map(Case::added_args)));
+            details["case_args_hash"] = json!(hash(args.to_string().as_bytes()));
+            if !self.hash_only {
+                details["case_args"] = args;
+            }
+        }
         if !self.hash_only {
             details["cwd"] = json!(job.cwd);
             details["code"] = json!(job.code.map(String::from_utf8_lossy));
@@ -186,9 +199,17 @@ impl AuditLog {
         details
     }
 
-    /// `run` is `None` if the host failed after the start was written.
-    pub(crate) fn run_end(&self, caller: &Caller, id: &str, run: Option<&Run>) -> io::Result<()> {
-        let details = run.map_or(json!({"status": "host_error"}), |run| {
+    /// `passed` is a batch's number of accepted cases.
+    pub(crate) fn run_end(
+        &self,
+        caller: &Caller,
+        id: &str,
+        outcome: Result<&Run, &Error>,
+        passed: Option<usize>,
+    ) -> io::Result<()> {
+        let failure =
+            if matches!(outcome, Err(Error::Cancelled)) { "cancelled" } else { "host_error" };
+        let mut details = outcome.map_or(json!({"status": failure}), |run| {
             let kind =
                 run.error.as_ref().map(|error| error.kind.chars().take(MAX_ERROR_TYPE_CHARS));
             json!({
@@ -199,6 +220,9 @@ impl AuditLog {
                 "usage": run.usage,
             })
         });
+        if let Some(passed) = passed {
+            details["passed"] = json!(passed);
+        }
         self.append("end", id, caller.tenant.as_deref(), details)
     }
 

@@ -115,6 +115,7 @@ impl Config {
             ceilings.output_bytes = given.output_bytes.unwrap_or(ceilings.output_bytes);
             ceilings.result_bytes = given.result_bytes.unwrap_or(ceilings.result_bytes);
             ceilings.files = given.files.unwrap_or(ceilings.files);
+            ceilings.cases = given.cases.unwrap_or(ceilings.cases);
             ceilings.changes = given.changes.unwrap_or(ceilings.changes);
             ceilings.changes_bytes = given.changes_bytes.unwrap_or(ceilings.changes_bytes);
             ceilings.lifetime_ms = given.lifetime_ms.map_or(ceilings.lifetime_ms, NonZero::get);

@@ -104,6 +104,7 @@ struct CeilingOverrides {
     output_bytes: Option<u64>,
     result_bytes: Option<u64>,
     files: Option<u64>,
+    cases: Option<u64>,
     changes: Option<u64>,
     changes_bytes: Option<u64>,
     lifetime_ms: Option<NonZero<u64>>,

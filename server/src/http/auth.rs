@@ -9,6 +9,8 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 
 use super::guarded::until_sent;
 use super::listener::LacksTls;
@@ -63,7 +65,15 @@ pub(super) async fn authenticate(
         return Err(Problem::new(Code::Forbidden, "this service speaks HTTPS: use https://"));
     }
     match operation.auth {
-        Auth::Tenant => return serve_tenant(&service, &operation, peer, request, next).await,
+        Auth::Tenant => {
+            let mut response = serve_tenant(&service, &operation, peer, request, next).await?;
+            if let Some(status) = operation.retry_status
+                && response.headers().contains_key(header::RETRY_AFTER)
+            {
+                *response.status_mut() = status;
+            }
+            return Ok(response);
+        }
         Auth::Metrics => check_metrics_token(&service.settings().config, request.headers())?,
         Auth::Public | Auth::Probe => {}
     }
@@ -82,7 +92,8 @@ async fn serve_tenant(
     let config = &settings.config;
     let mut found = None;
     if !config.tenants.is_empty() {
-        let given = bearer(request.headers())?;
+        let password = operation.takes_basic_auth.then(|| basic(request.headers())).flatten();
+        let given = password.map_or_else(|| bearer(request.headers()), Ok)?;
         // No early exit, so timing does not reveal which tenant matched.
         for (name, tenant) in &config.tenants {
             for hash in tenant.token_sha256.get_ref() {
@@ -155,13 +166,21 @@ fn check_metrics_token(config: &Config, headers: &HeaderMap) -> Result<(), Probl
 }
 
 fn bearer(headers: &HeaderMap) -> Result<TokenHash, Problem> {
-    let value = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
-    match value.and_then(|value| value.split_once(' ')) {
-        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => {
-            Ok(TokenHash::of(token.trim().as_bytes()))
-        }
-        _ => Err(Problem::new(Code::Unauthorized, "send the header Authorization: Bearer TOKEN")),
-    }
+    let token = credentials(headers, "bearer").map(|token| TokenHash::of(token.as_bytes()));
+    token.ok_or_else(|| {
+        Problem::new(Code::Unauthorized, "send the header Authorization: Bearer TOKEN")
+    })
+}
+
+/// The user's name does not count.
+fn basic(headers: &HeaderMap) -> Option<TokenHash> {
+    let pair = BASE64_STANDARD.decode(credentials(headers, "basic")?).ok()?;
+    pair.splitn(2, |byte| *byte == b':').nth(1).map(TokenHash::of)
+}
+
+fn credentials<'a>(headers: &'a HeaderMap, scheme: &str) -> Option<&'a str> {
+    let (given, rest) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    given.eq_ignore_ascii_case(scheme).then(|| rest.trim())
 }
 
 fn unknown_token() -> Problem {

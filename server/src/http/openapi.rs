@@ -49,7 +49,10 @@ pub(crate) fn document(operations: impl IntoIterator<Item = Operation>) -> Value
         "paths": paths,
         "components": {
             "schemas": definitions,
-            "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                "bearer": {"type": "http", "scheme": "bearer"},
+                "basic": {"type": "http", "scheme": "basic", "description": "The password is the token"},
+            },
         },
     })
 }
@@ -91,6 +94,9 @@ fn operation_object(operation: &Operation, path: &str, schemas: &mut Schemas) ->
         }
     }
     match operation.auth {
+        Auth::Tenant if operation.takes_basic_auth => {
+            object["security"] = json!([{"bearer": []}, {"basic": []}, {}]);
+        }
         Auth::Tenant => {}
         Auth::Metrics => object["security"] = json!([{}, {"bearer": []}]),
         Auth::Public | Auth::Probe => object["security"] = json!([]),

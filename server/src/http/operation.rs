@@ -1,6 +1,6 @@
 //! The description of a route. The router, the OpenAPI document and spans all read it.
 
-use axum::http::Method;
+use axum::http::{Method, StatusCode};
 use axum::response::Response;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Value, json};
@@ -18,6 +18,10 @@ pub(crate) struct Operation {
     pub(crate) auth: Auth,
     /// Whether it is served even when the tenant or the sandbox is at a limit.
     pub(crate) bypasses_limits: bool,
+    /// Whether the token may be the password of a URL, for clients that can set no header.
+    pub(crate) takes_basic_auth: bool,
+    /// The status of every problem that may be retried, for clients that retry no other.
+    pub(crate) retry_status: Option<StatusCode>,
     pub(crate) parameters: Vec<Parameter>,
     pub(crate) request: Option<Content>,
     pub(crate) responses: Vec<Content>,

@@ -64,6 +64,16 @@ impl Route {
         self
     }
 
+    pub(crate) fn basic_auth(mut self) -> Self {
+        self.operation.takes_basic_auth = true;
+        self
+    }
+
+    pub(crate) fn retry_status(mut self, status: StatusCode) -> Self {
+        self.operation.retry_status = Some(status);
+        self
+    }
+
     pub(crate) fn parameter(mut self, parameter: Parameter) -> Self {
         self.operation.parameters.push(parameter);
         self

@@ -101,7 +101,7 @@ impl RunTrace {
         outputs[chunk.stream as usize].add(chunk.text, |line| self.log(chunk.stream, line));
     }
 
-    pub(crate) fn end(&self, outcome: &Result<Run, Error>) {
+    pub(crate) fn end(&self, outcome: Result<&Run, &Error>) {
         let outputs = std::mem::take(&mut *lock(&self.outputs));
         for (lines, stream) in outputs.into_iter().zip([Stream::Stdout, Stream::Stderr]) {
             lines.finish(|line| self.log(stream, line));

@@ -8,8 +8,7 @@ use oncevm_protocol::{Change, Channel, Ending, Entry, Exit, Reply, Request, Run,
 const AT_START: u8 = 254;
 const ANY: u8 = 255;
 pub(super) const FOR_EVER: u32 = 0;
-pub(super) const SUCCESS: Reply =
-    Reply::Exit(Exit { ending: Ending::Code(0), peak_memory_bytes: u64::MAX });
+pub(super) const SUCCESS: Reply = Reply::Exit(Exit::new(Ending::Code(0), u64::MAX));
 /// The limit for runs that must not reach it.
 pub(super) const LONG_TIMEOUT: Duration = Duration::from_secs(300);
 

@@ -3,10 +3,14 @@
 from ._asynchronous import AsyncClient, AsyncProcess, AsyncSandbox
 from ._blocking import Client, Process, Sandbox
 from ._errors import Error, Problem, TransportError
-from ._requests import File, Limits, Machine
+from ._requests import Case, File, Limits, Machine
 from ._responses import (
+    Batch,
+    BatchEvent,
+    CaseRun,
     Change,
     Changes,
+    Difference,
     Display,
     Entry,
     Event,
@@ -28,9 +32,14 @@ __all__ = [
     "AsyncClient",
     "AsyncProcess",
     "AsyncSandbox",
+    "Batch",
+    "BatchEvent",
+    "Case",
+    "CaseRun",
     "Change",
     "Changes",
     "Client",
+    "Difference",
     "Display",
     "Entry",
     "Error",

@@ -9,6 +9,7 @@ import httpx
 
 from . import _project, _routes
 from ._requests import (
+    BatchOptions,
     CellOptions,
     CodeOptions,
     CommandOptions,
@@ -18,6 +19,8 @@ from ._requests import (
     SandboxOptions,
 )
 from ._responses import (
+    Batch,
+    BatchEvent,
     Changes,
     Entry,
     Event,
@@ -29,6 +32,7 @@ from ._responses import (
     Run,
     Snapshot,
     TenantUsage,
+    batch_event,
     build_event,
     run_event,
 )
@@ -67,6 +71,20 @@ class Client:
         """Runs code and yields events, ending with the `Run`. Leaving early cancels the run."""
         return self._transport.events(
             _routes.run(language=language, code=code, **options), run_event
+        )
+
+    def run_batch(
+        self, language: str | None = None, code: str | None = None, **options: Unpack[BatchOptions]
+    ) -> Batch:
+        """Compiles code once, runs each of the `cases` in a fresh VM, and judges it."""
+        return self._transport.send(_routes.batch(language=language, code=code, **options))
+
+    def stream_batch(
+        self, language: str | None = None, code: str | None = None, **options: Unpack[BatchOptions]
+    ) -> AbstractContextManager[Iterator[BatchEvent]]:
+        """The same, with each case as it ends and then the `Batch`. Leaving early cancels it."""
+        return self._transport.events(
+            _routes.batch(language=language, code=code, **options), batch_event
         )
 
     def images(self) -> list[Image]:

@@ -2,9 +2,9 @@
 
 import base64
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, Literal, Required, TypedDict
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Limits(TypedDict, total=False):
     wall_ms: int
     cpu_ms: int
     compile_ms: int
+    memory_mib: int
     output_bytes: int
 
 
@@ -72,6 +73,24 @@ class RunOptions(CodeOptions, MachineOptions, total=False):
     diff: bool | None
 
 
+class Case(TypedDict, total=False):
+    """One input of a batch, and what is expected for it."""
+
+    name: str
+    stdin: str | bytes
+    args: Sequence[str]
+    inputs: Any
+    expected_stdout: str
+    expected_result: Any
+
+
+class BatchOptions(RunOptions, total=False):
+    cases: Required[Iterable[Case]]
+    compare: Literal["trimmed", "exact", "tokens"] | None
+    tolerance: float | None
+    stop_on_failure: bool | None
+
+
 class PrepareOptions(TypedDict, total=False):
     image: str
     machine: Machine
@@ -88,16 +107,24 @@ class SandboxOptions(ProcessOptions, MachineOptions, total=False):
 
 def encode(fields: Mapping[str, Any]) -> bytes:
     """Encodes a request's body. Unknown fields are passed on for the service to validate."""
-    # `inputs=None` is a value: it calls the function with null.
-    body = {name: it for name, it in fields.items() if it is not None or name == "inputs"}
-    if isinstance(body.get("stdin"), _BINARY):
-        body["stdin_base64"] = base64.b64encode(body.pop("stdin")).decode()
+    body = _given(fields)
+    if "cases" in body:
+        body["cases"] = [_given(it) if isinstance(it, Mapping) else it for it in body["cases"]]
     if isinstance(body.get("files"), Mapping):
         body["files"] = [_file(path, it) for path, it in body["files"].items()]
     return json.dumps(body, allow_nan=False, ensure_ascii=False, default=_to_json_type).encode()
 
 
 _BINARY = (bytes, bytearray, memoryview)
+
+
+def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
+    # For these None is a value: the function gets null, or must return it.
+    takes_none = ("inputs", "expected_result")
+    body = {name: it for name, it in fields.items() if it is not None or name in takes_none}
+    if isinstance(body.get("stdin"), _BINARY):
+        body["stdin_base64"] = base64.b64encode(body.pop("stdin")).decode()
+    return body
 
 
 def _file(path: str, file: str | bytes | File) -> dict[str, Any]:

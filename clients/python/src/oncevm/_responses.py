@@ -114,6 +114,47 @@ class Run(_Outputs):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Difference:
+    """Where a wrong answer first differs. A side is None if it has nothing there."""
+
+    place: str
+    expected: str | None
+    actual: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseRun(Run):
+    """The outcome of one case of a batch. `index` is its position among the cases."""
+
+    index: int
+    name: str | None
+    verdict: str
+    difference: Difference | None
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "accepted"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """The outcome of a batch. In a stream `cases` is empty, since each was an event."""
+
+    id: str
+    image: str
+    passed: int
+    total: int
+    compile: Run | None
+    cases: list[CaseRun]
+    warnings: list[str]
+    usage: Usage
+
+    @property
+    def ok(self) -> bool:
+        return self.passed == self.total
+
+
+@dataclass(frozen=True, kw_only=True)
 class OutputOffset:
     """A position in a process's stdout and stderr, in bytes from their start."""
 
@@ -183,6 +224,7 @@ class Output:
 
 
 Event = Start | Output | Display | Run
+BatchEvent = Start | CaseRun | Batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,7 +259,23 @@ def run(body: dict[str, Any]) -> Run:
         displays=[_display(it) for it in body["displays"]],
         changes=changes(body) if "changes" in body else None,
         warnings=body.get("warnings", []),
-        usage=build(Usage, {"peak_memory_bytes": None, **body["usage"]}),
+        usage=_usage(body),
+    )
+
+
+def case_run(body: dict[str, Any]) -> CaseRun:
+    difference = build(Difference, body["difference"]) if "difference" in body else None
+    return build(CaseRun, body, **vars(run(body)), difference=difference)
+
+
+def batch(body: dict[str, Any]) -> Batch:
+    return build(
+        Batch,
+        body,
+        compile=run(body["compile"]) if body["compile"] else None,
+        cases=[case_run(it) for it in body["cases"]],
+        warnings=body.get("warnings", []),
+        usage=_usage(body),
     )
 
 
@@ -268,6 +326,17 @@ def run_event(body: Any) -> Event | None:
     return None
 
 
+def batch_event(body: Any) -> BatchEvent | None:
+    match body["event"]:
+        case "start":
+            return build(Start, body)
+        case "case":
+            return case_run(body)
+        case "response":
+            return batch(body)
+    return None
+
+
 def build_event(body: Any) -> Progress | Image | None:
     match body["event"]:
         case "progress":
@@ -302,6 +371,10 @@ class EventReader(Generic[T]):
     def finish(self) -> None:
         if not self._has_response:
             raise ValueError("the events ended without a response")
+
+
+def _usage(body: dict[str, Any]) -> Usage:
+    return build(Usage, {"peak_memory_bytes": None, **body["usage"]})
 
 
 def _display(body: dict[str, Any]) -> Display:

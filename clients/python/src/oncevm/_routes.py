@@ -93,6 +93,10 @@ def run(**fields: Any) -> Call[Run]:
     return _post("v1/runs", _responses.run, fields)
 
 
+def batch(**fields: Any) -> Call[_responses.Batch]:
+    return _post("v1/batches", _responses.batch, fields)
+
+
 def as_events(call: Call[T]) -> Call[T]:
     return replace(call, headers={**call.headers, "Accept": "application/x-ndjson"})
 

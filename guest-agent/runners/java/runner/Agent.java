@@ -21,11 +21,16 @@ final class Agent {
         }
     }
 
-    /** The snapshot is taken during this call. */
-    static String sayReadyAndReadJob() throws IOException {
+    /** The snapshot is taken during this call, and so is a batch's, after `prepareBatch`. */
+    static String sayReadyAndReadJob(Runnable prepareBatch) throws IOException {
         try (var job = openJob()) {
             ready = new FileOutputStream(READY);
             ready.write(1);
+            String line = job.readLine();
+            if (!"batch".equals(line)) {
+                return line;
+            }
+            prepareBatch.run();
             return job.readLine();
         }
     }

@@ -8,8 +8,10 @@ import java.net.URLClassLoader;
 import java.nio.file.Path;
 import java.security.SecureRandom;
 import java.util.ArrayList;
+import java.util.Collections;
 import java.util.HexFormat;
 import java.util.List;
+import java.util.jar.JarFile;
 
 /** Warms the JVM up, waits for the job, and makes the JVM look as if it had been started for that. */
 final class WarmStart {
@@ -18,13 +20,15 @@ final class WarmStart {
             "{\"name\": \"a\", \"count\": 1, \"size\": \"SMALL\", \"parts\": [1], \"day\": \"2024-01-01\"}";
     private static final String SAMPLE_JOB = "{\"seed\": \"" + "0".repeat(64) + "\", \"args\": [\"a\"]}";
 
+    private static boolean isOnClassPath;
+
     private WarmStart() {}
 
     /** Returns the program's arguments. */
     static String[] awaitJob(String jar) throws Throwable {
         Internals internals = Internals.ofThisJvm();
         if (internals == null) {
-            System.exit(runCold(jar, arguments(parse(Agent.sayReadyAndReadJob()))));
+            System.exit(runCold(jar, arguments(parse(Agent.sayReadyAndReadJob(() -> {})))));
         }
         warmUp();
         Exit.announceThrough(internals);
@@ -34,10 +38,28 @@ final class WarmStart {
         // So that the program has the whole young generation.
         System.gc();
 
-        String[] args = apply(internals, parse(Agent.sayReadyAndReadJob()));
-        internals.addToClassPath(jar);
+        String[] args = apply(internals, parse(Agent.sayReadyAndReadJob(() -> preload(internals, jar))));
+        if (!isOnClassPath) {
+            internals.addToClassPath(jar);
+        }
         System.setProperty("java.class.path", jar);
         return args;
+    }
+
+    /** Loads the program's classes for all cases of a batch. None is initialized, so none of its code runs. */
+    private static void preload(Internals internals, String jar) {
+        try (var file = new JarFile(jar)) {
+            internals.addToClassPath(jar);
+            isOnClassPath = true;
+            for (var entry : Collections.list(file.entries())) {
+                if (entry.getName().endsWith(".class")) {
+                    String name = entry.getName().replaceFirst("\\.class$", "").replace('/', '.');
+                    Class.forName(name, false, ClassLoader.getSystemClassLoader());
+                }
+            }
+        } catch (Throwable _) {
+            // Each case then meets the same error, and reports it.
+        }
     }
 
     private static void warmUp() throws Throwable {
@@ -63,6 +85,9 @@ final class WarmStart {
     /** The environment is never changed: a job that sets a variable starts cold. */
     private static String[] apply(Internals internals, JsonObject job) throws Throwable {
         internals.reseed(HexFormat.of().parseHex(job.get("seed").getAsString()));
+        if (job.has("assertions")) {
+            ClassLoader.getSystemClassLoader().setDefaultAssertionStatus(true);
+        }
         return arguments(job);
     }
 

@@ -1,0 +1,110 @@
+//! SandboxFusion's `POST /run_code`, which training frameworks call for rewards. It is a plain run.
+//!
+//! Those callers take any refusal but a 504 for a failed test. So a request waits where our own API
+//! would answer 429 or 503.
+
+mod request;
+mod response;
+
+use std::collections::HashMap;
+use std::num::NonZero;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use axum::Extension;
+use axum::extract::{FromRequest, Request, State};
+use axum::http::{Method, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use oncevm_executor::{Error, Job, Run, unstable};
+use opentelemetry::Context;
+use serde_json::json;
+use tokio::sync::Semaphore;
+use tokio::task::block_in_place;
+use tokio_util::sync::CancellationToken;
+
+use self::request::RunCodeRequest;
+use self::response::RunCodeResponse;
+use crate::caller::Caller;
+use crate::http::{Content, JSON, JsonBytes, Problem, Route, json_line};
+use crate::runs::RecordedRun;
+use crate::service::{Service, Shared};
+use crate::task_context::with_guard;
+use crate::telemetry::trace_context;
+use crate::util::lock;
+
+const PATH: &str = "/run_code";
+/// After this a request that still has no VM gets a 504.
+const MAX_WAIT: Duration = Duration::from_secs(600);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+
+/// Each tenant's requests take turns, in the order in which they came.
+#[derive(Default)]
+pub(crate) struct Turns(Mutex<HashMap<String, Arc<Semaphore>>>);
+
+impl Turns {
+    /// One for each core, since the limits are on wall time, which more would use up.
+    fn of(&self, tenant: &str) -> Arc<Semaphore> {
+        let new = || Semaphore::new(std::thread::available_parallelism().map_or(1, NonZero::get));
+        lock(&self.0).entry(tenant.into()).or_insert_with(|| new().into()).clone()
+    }
+}
+
+pub(crate) fn routes() -> Vec<Route> {
+    vec![
+        Route::new(Method::POST, PATH, run_code)
+            .doc("runCode", "Run code as SandboxFusion does. It waits in place of a 429")
+            .basic_auth()
+            .retry_status(StatusCode::GATEWAY_TIMEOUT)
+            .response(Content::of::<RunCodeResponse>(JSON))
+            .json_request::<RunCodeRequest>(json!({"language": "python", "code": "print(6 * 7)"})),
+    ]
+}
+
+async fn run_code(
+    State(service): Shared,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+) -> Result<Response, Problem> {
+    let parent = trace_context(request.headers());
+    let body = JsonBytes::from_request(request, &service).await?;
+    let (request, reservation) = body.parse(unstable::parse::<RunCodeRequest>)?;
+    let (settings, tenant) = (service.settings(), caller.tenant_name());
+    let ceilings = settings.config.ceilings(settings.config.tenants.get(tenant));
+    let may_use = |image: &str| service.executor.image_for(tenant, image).is_ok();
+    let job = block_in_place(|| request.job(&ceilings, may_use))?;
+
+    let (own, budget) = (service.clone(), caller.budget.clone());
+    let run = service.spawn_run(|cancelled| async move {
+        let guard = (caller.clone(), reservation);
+        Ok(with_guard(guard, run_in_turn(&own, &caller, &parent, job, cancelled)).await?)
+    });
+    let run = run.await?;
+    let body = block_in_place(|| json_line(&RunCodeResponse::new(&request, &run)));
+    Ok(([(header::CONTENT_TYPE, JSON)], budget.track(body)).into_response())
+}
+
+async fn run_in_turn(
+    service: &Arc<Service>,
+    caller: &Caller,
+    parent: &Context,
+    job: Job,
+    cancelled: CancellationToken,
+) -> Result<Run, Error> {
+    let (turns, began) = (service.run_code_turns.of(caller.tenant_name()), Instant::now());
+    loop {
+        let turn = cancelled.run_until_cancelled(turns.acquire()).await.ok_or(Error::Cancelled)?;
+        let run = RecordedRun::new(service.clone(), caller.clone(), PATH, parent, None);
+        let outcome = run.execute(None, job.clone(), cancelled.clone()).await;
+        let delay = match &outcome {
+            // The service is stopping, which is no fault of the code.
+            Ok(_) if cancelled.is_cancelled() => return Err(Error::Cancelled),
+            _ if began.elapsed() > MAX_WAIT => return outcome,
+            Err(Error::RateLimited { retry_after, .. }) => (*retry_after).min(MAX_WAIT),
+            Err(Error::Overloaded { .. } | Error::ImageNotReady { .. }) => RETRY_INTERVAL,
+            _ => return outcome,
+        };
+        // Other languages need not wait for this one's image.
+        let _turn = (!matches!(outcome, Err(Error::ImageNotReady { .. }))).then_some(turn);
+        cancelled.run_until_cancelled(tokio::time::sleep(delay)).await.ok_or(Error::Cancelled)?;
+    }
+}
