@@ -88,7 +88,7 @@ soak: ## Run 12,000 VMs on the host and 400 in the rig, killing some
 	@$(SETUP) run rig
 	@scripts/soak
 
-humaneval: ## Run the 164 HumanEval solutions, and a broken version of each
+humaneval: ## Judge the HumanEval solutions, and broken ones; MBPP=path adds that set
 	@$(SETUP) run lint
 	cargo build --release --workspace
 	@scripts/humaneval
@@ -130,7 +130,7 @@ fuzz-api: ## Run Schemathesis against the service's OpenAPI document
 	@scripts/fuzz-api
 
 bench: ## Run the benchmarks; FIRECRACKER=path adds a side-by-side run
-	@$(SETUP) run
+	@$(SETUP) run bench
 	@scripts/bench
 
 bench-rig: ## Run the speed benchmark in the rig

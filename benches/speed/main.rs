@@ -1,6 +1,7 @@
 //! Measures oncevm beside what it is compared with. `docs/performance.md` explains each row, and
 //! the environment variables in [`Bench::from_env`].
 
+mod batches;
 mod boot;
 mod capacity;
 mod cells;
@@ -37,7 +38,7 @@ use crate::targets::HostKind;
 type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 type Part = fn(&Bench, &mut Samples) -> Outcome<()>;
 
-const PARTS: [(&str, Part); 15] = [
+const PARTS: [(&str, Part); 16] = [
     ("restore", restore::measure),
     ("python", requests::python),
     ("languages", requests::other_languages),
@@ -48,6 +49,7 @@ const PARTS: [(&str, Part); 15] = [
     ("grants", grants::measure),
     ("transfers", transfers::measure),
     ("go", go::measure),
+    ("batches", batches::measure),
     ("throughput", capacity::throughput),
     ("memory", capacity::memory),
     ("fork", fork::measure),

@@ -18,7 +18,7 @@ use crate::{Bench, Outcome, python_recipe, repeat, tell};
 pub(crate) const ONE_PLUS_ONE: &str = "print(1+1)";
 pub(crate) const WITH_DIFF: &str = "Python with one small file and a diff";
 /// Where the distribution puts it. `PATH` may lead to a wrapper that takes longer to start.
-const PYTHON: &str = "/usr/bin/python3";
+pub(crate) const PYTHON: &str = "/usr/bin/python3";
 
 /// Turns speculative store bypass off, as a hypervisor may for its guests.
 const NO_STORE_BYPASS: &str =
@@ -186,7 +186,7 @@ fn bare_function(code: &str, inputs: &Value) -> Outcome<(Value, f64)> {
 }
 
 /// Without our environment, which could have an interpreter load more.
-fn on_host(command: &mut Command, stdin: Stdio) -> Outcome<(Vec<u8>, f64)> {
+pub(crate) fn on_host(command: &mut Command, stdin: Stdio) -> Outcome<(Vec<u8>, f64)> {
     command.env_clear().env("LANG", "C.UTF-8").envs(std::env::var("PATH").map(|it| ("PATH", it)));
     match timed(|| command.stdin(stdin).output()) {
         (Ok(output), elapsed) if output.status.success() => Ok((output.stdout, elapsed)),

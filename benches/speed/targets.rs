@@ -111,6 +111,24 @@ pub(crate) const TARGETS: &[Target] = &[
         figure: Ratio("go build and run, in the same guest", "a new Go function"),
         goals: [None, Some(AtLeast(3.0)), None],
     },
+    everywhere(
+        "A C++ case, times a pooled Python run",
+        Ratio("a C++ case, one at a time", "a+b in Python, from the pool"),
+        AtMost(1.5),
+    ),
+    everywhere(
+        "200 Python cases, times 200 plain runs",
+        Ratio("200 Python cases as a batch", "200 Python cases as plain runs"),
+        AtMost(1.2),
+    ),
+    everywhere(
+        "200 C++ cases, times faster than compiling for each",
+        Ratio(
+            "200 C++ cases compiled each time, scaled up",
+            "200 C++ cases as a batch, with compiling",
+        ),
+        AtLeast(50.0),
+    ),
     on_software_kvm(
         "A CPU-bound loop, times the host",
         Ratio("CPU-bound loop", "bare CPU-bound loop"),

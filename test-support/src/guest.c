@@ -18,12 +18,13 @@
 #include <sys/random.h>
 #include <sys/reboot.h>
 #include <sys/socket.h>
+#include <time.h>
 #include <unistd.h>
 
 #include <linux/vm_sockets.h>
 
 enum { AT_START = 254, ANY = 255 };
-enum { SEND, REPLY, HANG_UP, REBOOT, DIE, SPIN };
+enum { SEND, REPLY, HANG_UP, REBOOT, DIE, SPIN, WORK, FILL, TELL };
 
 /* `length` bytes follow. */
 struct __attribute__((packed)) rule {
@@ -34,7 +35,9 @@ struct __attribute__((packed)) rule {
 static uint8_t script[1 << 16], frame[1 << 18], out[1 << 17];
 /* The latest tag that was not zero. */
 static uint8_t tag[5];
-static size_t script_length, tag_length;
+/* The frames that have come, as far as a length of two bytes allows. */
+static uint8_t heard[(1 << 14) - 1];
+static size_t script_length, tag_length, heard_length;
 static int host;
 
 static void put(const void *bytes, size_t length) {
@@ -64,6 +67,24 @@ static void reply(const uint8_t *body, size_t length, uint32_t times) {
     repeat(whole, 4 + total, times);
 }
 
+/* Time in which the host did not run us shows as a jump of the clock, and is left out. */
+static void work(uint32_t milliseconds) {
+    struct timespec last, now;
+    clock_gettime(CLOCK_MONOTONIC, &last);
+    for (long left = milliseconds * 1000000L; left > 0; last = now) {
+        clock_gettime(CLOCK_MONOTONIC, &now);
+        long step = (now.tv_sec - last.tv_sec) * 1000000000L + now.tv_nsec - last.tv_nsec;
+        if (step < 500000) left -= step;
+    }
+}
+
+static void tell(const uint8_t *kind) {
+    static uint8_t body[4 + sizeof heard];
+    uint8_t start[] = {kind[0], kind[1], heard_length | 0x80, heard_length >> 7};
+    memcpy(mempcpy(body, start, 4), heard, heard_length);
+    reply(body, 4 + heard_length, 1);
+}
+
 /* Returns whether any rule applied. */
 static int obey(uint8_t request) {
     int applied = 0;
@@ -80,6 +101,9 @@ static int obey(uint8_t request) {
         case REBOOT: reboot(RB_AUTOBOOT); break;
         case DIE: exit(0);
         case SPIN: for (;;) {}
+        case WORK: work(rule->times); break;
+        case FILL: mmap(0, rule->times << 20, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0); break;
+        case TELL: tell(bytes); break;
         }
     }
     return applied;
@@ -98,6 +122,7 @@ static void act_as_agent(void) {
         get(&length, 4);
         if (length > sizeof frame) exit(1);
         get(frame, length);
+        for (size_t at = 0; at < length && heard_length < sizeof heard; at++) heard[heard_length++] = frame[at];
         const uint8_t *text = memmem(frame, length, "SCRIPT=", 7);
         if (text)
             for (text += 7, script_length = 0; *text != ';'; text += 2)

@@ -6,6 +6,7 @@ mod grants;
 mod help;
 mod housekeeping;
 mod images;
+mod judge;
 mod run;
 mod support;
 mod surface;

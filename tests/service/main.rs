@@ -1,6 +1,7 @@
 //! `oncevm serve`, as its clients and its operator see it.
 
 mod audit;
+mod batches;
 mod clients;
 mod collector;
 mod containers;

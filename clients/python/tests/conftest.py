@@ -19,11 +19,17 @@ TENANTS = {"default": "", "other": "", "hasty": "runs_per_second = 0.2\nburst = 
 @pytest.fixture(scope="session")
 def service(tmp_path_factory):
     """Its URL. Each tenant's token is its name."""
-    directory = tmp_path_factory.mktemp("service")
+    settings = ["ceilings.request_bytes = 1_000_000"]
+    with serving(tmp_path_factory.mktemp("service"), settings, TENANTS) as url:
+        yield url
+
+
+@contextlib.contextmanager
+def serving(directory, lines, tenants):
     config, log = directory / "oncevm.toml", directory / "log"
-    lines = ["pools.python = 1", "ceilings.request_bytes = 1_000_000"]
-    lines.append("executor.share_snapshots = true")  # Each tenant's own would take a boot.
-    for name, settings in TENANTS.items():
+    # Each tenant's own snapshot would take a boot.
+    lines = ["pools.python = 1", "executor.share_snapshots = true", *lines]
+    for name, settings in tenants.items():
         digest = hashlib.sha256(name.encode()).hexdigest()
         lines += [f"[tenants.{name}]", f'token_sha256 = ["{digest}"]', settings]
     config.write_text("\n".join(lines))

@@ -6,6 +6,7 @@
 #[cfg(feature = "tokio")]
 mod asynchronous;
 mod bash;
+mod batches;
 mod cases;
 mod cells;
 mod clones;
@@ -20,9 +21,11 @@ mod go;
 mod grants;
 mod installing;
 mod javascript;
+mod judged;
 mod late_output;
 mod limits;
 mod machine;
+mod memory;
 mod network;
 mod notebook;
 mod ordinary;

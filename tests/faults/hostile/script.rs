@@ -17,6 +17,7 @@ pub(super) const LONG_TIMEOUT: Duration = Duration::from_secs(300);
 pub(super) enum On {
     Boot,
     Prepare,
+    Commit,
     Run,
     Read,
     Credit,
@@ -34,6 +35,12 @@ pub(super) enum Act {
     Reboot,
     Die,
     Spin,
+    /// Spins until the guest has run for this long.
+    Work(Duration),
+    /// Writes this many MiB of memory.
+    Fill(u32),
+    /// Sends every frame that it has had, since its boot, as standard output.
+    Tell,
 }
 
 pub(super) fn frame(message: &impl serde::Serialize) -> Vec<u8> {
@@ -76,6 +83,7 @@ impl On {
             Self::Boot => return AT_START,
             Self::Other => return ANY,
             Self::Prepare => Request::Prepare { warms_up: false },
+            Self::Commit => Request::Commit,
             Self::Run => Request::Run(Run::default()),
             Self::Read => Request::Read(Source::Diff(0)),
             Self::Credit => Request::Credit(0, 0),
@@ -96,6 +104,10 @@ pub(super) fn encode(rules: impl IntoIterator<Item = (On, Act)>) -> Vec<u8> {
             Act::Reboot => (3, 0, Vec::new()),
             Act::Die => (4, 0, Vec::new()),
             Act::Spin => (5, 0, Vec::new()),
+            Act::Work(time) => (6, time.as_millis() as u32, Vec::new()),
+            Act::Fill(mib) => (7, mib, Vec::new()),
+            // The reply's kind and its channel, without the length.
+            Act::Tell => (8, 0, frame(&Reply::Data(Channel::Stdout, &[]))[4..6].into()),
         };
         script.extend([on.first_byte(), action]);
         script.extend([times, bytes.len() as u32].into_iter().flat_map(u32::to_le_bytes));
@@ -104,8 +116,13 @@ pub(super) fn encode(rules: impl IntoIterator<Item = (On, Act)>) -> Vec<u8> {
     script
 }
 
+/// The agent obeys this from the frame in which it finds it.
+pub(super) fn script_text(rules: impl IntoIterator<Item = (On, Act)>) -> String {
+    let digits: String = encode(rules).iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("SCRIPT={digits};")
+}
+
 /// A job that delivers the agent's script as it starts.
 pub(super) fn job(rules: impl IntoIterator<Item = (On, Act)>) -> Job {
-    let digits: String = encode(rules).iter().map(|byte| format!("{byte:02x}")).collect();
-    Job::command("hostile", [format!("SCRIPT={digits};")]).wall_time(LONG_TIMEOUT)
+    Job::command("hostile", [script_text(rules)]).wall_time(LONG_TIMEOUT)
 }
