@@ -32,6 +32,7 @@ mod images;
 mod job;
 mod json;
 mod pool;
+mod prepared;
 mod progress;
 mod project;
 mod random;

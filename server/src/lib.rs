@@ -28,6 +28,7 @@ mod telemetry;
 mod text;
 mod tls;
 mod tokens;
+mod turns;
 mod usage;
 mod util;
 

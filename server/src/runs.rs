@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::budget::BuffersFull;
 use crate::caller::Caller;
+use crate::http::Problem;
 use crate::log::log;
 use crate::service::Service;
 use crate::telemetry::RunTrace;
@@ -40,6 +41,26 @@ pub(crate) struct RecordedRun {
     started: OnceLock<(String, String)>,
 }
 
+/// Starts a run's task. Its token is cancelled when the returned future is dropped, as hyper
+/// does with a handler or a response's body when the client disconnects.
+pub(crate) fn spawn<T, F, W>(
+    service: &Service,
+    work: W,
+) -> impl Future<Output = Result<T, Problem>> + use<T, F, W>
+where
+    T: Send + 'static,
+    F: Future<Output = Result<T, Problem>> + Send + 'static,
+    W: FnOnce(CancellationToken) -> F,
+{
+    let cancelled = service.shutdown.child_token();
+    let cancel_on_drop = cancelled.clone().drop_guard();
+    let task = service.runs.spawn(work(cancelled));
+    async move {
+        let _cancel_on_drop = cancel_on_drop;
+        task.await?
+    }
+}
+
 impl RecordedRun {
     /// `route` names the span.
     pub(crate) fn new(
@@ -57,7 +78,7 @@ impl RecordedRun {
         self.started.get().is_some()
     }
 
-    /// Run this in a task of [`Service::runs`], and stop it with `cancelled`. Dropping the future
+    /// Run this in a task from [`spawn`], and stop it with `cancelled`. Dropping the future
     /// would also stop the job, but would lose the status and usage that its records need.
     pub(crate) async fn execute(
         self: &Arc<Self>,

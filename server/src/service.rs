@@ -14,12 +14,11 @@ use tokio_util::task::TaskTracker;
 use crate::audit::AuditLog;
 use crate::budget::Budgets;
 use crate::connections::Connections;
-use crate::http::Problem;
 use crate::request_log::RequestLog;
-use crate::sandbox_fusion::Turns;
 use crate::sandboxes::Registry;
 use crate::settings::Settings;
 use crate::telemetry::{Metrics, Otlp};
+use crate::turns::Turns;
 use crate::usage::Usages;
 use crate::util::lock;
 
@@ -60,26 +59,6 @@ impl Service {
 
     pub(crate) fn client_timeout(&self) -> Duration {
         self.started_with.config.http.client_timeout()
-    }
-
-    /// Starts a run's task. Its token is cancelled when the returned future is dropped, as hyper
-    /// does with a handler or a response's body when the client disconnects.
-    pub(crate) fn spawn_run<T, F, W>(
-        &self,
-        work: W,
-    ) -> impl Future<Output = Result<T, Problem>> + use<T, F, W>
-    where
-        T: Send + 'static,
-        F: Future<Output = Result<T, Problem>> + Send + 'static,
-        W: FnOnce(CancellationToken) -> F,
-    {
-        let cancelled = self.shutdown.child_token();
-        let cancel_on_drop = cancelled.clone().drop_guard();
-        let task = self.runs.spawn(work(cancelled));
-        async move {
-            let _cancel_on_drop = cancel_on_drop;
-            task.await?
-        }
     }
 
     pub(crate) fn is_draining(&self) -> bool {

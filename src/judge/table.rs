@@ -98,6 +98,9 @@ fn row(CaseRun { name, verdict, difference, run, .. }: &CaseRun) -> String {
             format!("{row}\n  {place}: expected {}, but got {}", quote(expected), quote(actual))
         }
         (Verdict::Error, _) => format!("{row}\n  {}", cause(run)),
+        (Verdict::OutputLimit, _) if run.stderr_truncated => {
+            format!("{row}\n  standard error passed the limit; allow more with --output-bytes")
+        }
         _ => row,
     }
 }

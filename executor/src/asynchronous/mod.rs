@@ -11,7 +11,7 @@ pub use self::io::AsyncPort;
 pub use self::stream::{RunEvent, RunStream};
 use crate::batch::AdmittedBatch;
 use crate::executor::ahead;
-use crate::executor::prepared::PreparedJob;
+use crate::prepared::PreparedJob;
 use crate::scheduler::Scheduler;
 use crate::scheduler::on_tokio::Runtime;
 use crate::shared::Shared;

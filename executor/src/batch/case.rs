@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
-use super::case_files;
+use super::saved_text;
 use crate::job::{check_max, check_strings};
 use crate::{Ceilings, Error, Job, Mode, json};
 
@@ -68,11 +68,6 @@ impl Case {
         Self { expected_result: Some(result.to_string()), ..self }
     }
 
-    /// The arguments that it adds to the job's.
-    pub fn added_args(&self) -> &[String] {
-        &self.args
-    }
-
     pub(super) fn check(&self, job: &Job, ceilings: &Ceilings) -> Result<(), Error> {
         let length = |text: &Option<String>| text.as_ref().map_or(0, String::len) as u64;
         check_max("name", length(&self.name), MAX_NAME_BYTES, "bytes")?;
@@ -122,7 +117,7 @@ impl Content {
         match self {
             Self::Bytes(bytes) => Ok(bytes.into()),
             Self::File(path, length) => {
-                Ok(case_files::normalize(case_files::read(path, *length)?).into())
+                Ok(saved_text::normalize(saved_text::read(path, *length)?).into())
             }
         }
     }

@@ -8,8 +8,10 @@ mod compare;
 mod compare_json;
 mod request;
 mod result;
+mod saved_text;
 mod schedule;
 mod snapshot;
+mod totals;
 mod verdict;
 
 pub use attach::BatchAttach;

@@ -4,18 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use oncevm_protocol::{self as wire, NO_REPLY, Request, paths};
-use oncevm_vmm::Backend;
 use oncevm_worker::Guest;
 
 use super::Case;
 use super::case::Content;
+use super::totals::Totals;
 use crate::admission::disk_shares::Reservation;
-use crate::executor::prepared::PreparedJob;
-use crate::guest::{Peer, ProgramRunner, Scope, Session, StopReason, encode, set_time};
+use crate::guest::{Peer, ProgramRunner, Scope, Session, encode, set_time};
 use crate::images::golden::BuildContext;
-use crate::job::execute::Execution;
 use crate::job::{outcome, single_use};
-use crate::result::run::milliseconds;
+use crate::prepared::PreparedJob;
 use crate::saved::own_size;
 use crate::vm::{Instance, SETTLING_LIMIT, VmFactory};
 use crate::{Attach, Ceilings, Error, Job, Mode, Run, Status, random};
@@ -40,7 +38,8 @@ pub(super) fn load(
 ) -> Result<bool, Error> {
     let PreparedJob { job, plan, limits, .. } = batch;
     let execution = batch.execution(job, instance, ceilings);
-    execution.announce(&mut attach, run, cases)?;
+    let case_args = Vec::from_iter(cases.iter().map(|case| &*case.args));
+    execution.announce(&mut attach, run, &case_args)?;
     let session = Session::new(instance.clone(), 0);
     instance.queue_seed(&session)?;
     attach.cancel.iter().for_each(|cancel| session.kill_on(cancel));
@@ -51,7 +50,7 @@ pub(super) fn load(
     }
     runner.commit();
     runner.allow(limits.compile.max(Duration::from_secs(60)), "the program did not load in time");
-    let args = Some(&*cases[0].args).filter(|args| cases.iter().all(|case| case.args == *args));
+    let args = Some(case_args[0]).filter(|first| case_args.iter().all(|args| args == first));
     let start = plan.case_start(execution.image.recipe(), args);
     let request = wire::Batch { start, output_bytes: limits.output_bytes + 1 };
     if let Some(end) = runner.prepare_batch(request, job.diff)? {
@@ -100,7 +99,7 @@ impl<'a> Snapshot<'a> {
         run: &mut Run,
     ) -> Result<(), Error> {
         let Self { batch, ceilings, .. } = self;
-        let (recipe, cpu_before) = (batch.pool.image.recipe(), instance.cpu_time());
+        let (recipe, start) = (batch.pool.image.recipe(), Totals::read(instance));
         let mut job = self.job.clone();
         job.inputs = case.inputs.clone().or(job.inputs);
         let stdin = case.stdin.as_ref().map(Content::read).transpose()?;
@@ -121,34 +120,11 @@ impl<'a> Snapshot<'a> {
             [run.stdout_bytes(), run.stderr_bytes(), run.result_json().unwrap_or("").as_bytes()];
         let moved =
             inputs.into_iter().flatten().chain(outputs).chain([stdin]).map(<[u8]>::len).sum();
-        charge_hidden_time(&execution, instance.cpu_time().saturating_sub(cpu_before), moved, run);
+        start.charge_hidden_use(&execution, moved, run);
         single_use::read_changes((&batch.job, recipe), &mut runner, has_run, ceilings, run);
         if run.status == Status::Crashed {
             instance.check_launcher()?;
         }
         Ok(())
-    }
-}
-
-/// A case's time runs from the guest's word that it has the input to its word that the program has
-/// exited. A guest that lies could work before or after that. So of `total`, whatever moving
-/// `moved_bytes` does not explain counts as the program's too.
-fn charge_hidden_time(execution: &Execution, total: Duration, moved_bytes: usize, run: &mut Run) {
-    let (fixed_ms, ms_per_mib) = match execution.services.backend {
-        Backend::Software => (1000.0, 2000.0),
-        _ => (50.0, 20.0),
-    };
-    let allowed_ms = fixed_ms + ms_per_mib * moved_bytes as f64 / f64::from(1 << 20);
-    let hidden_ms = (milliseconds(total) - run.usage.cpu_ms - allowed_ms).max(0.0);
-    run.usage.cpu_ms += hidden_ms;
-    run.usage.run_ms += hidden_ms / f64::from(execution.instance.vcpus());
-    let limits = &execution.limits;
-    let cpu = limits.cpu.filter(|it| run.usage.cpu_ms > milliseconds(*it)).map(StopReason::CpuTime);
-    let wall =
-        (run.usage.run_ms > milliseconds(limits.wall)).then_some(StopReason::WallTime(limits.wall));
-    if let (Some(reason), Status::Ok | Status::Error | Status::Signaled) =
-        (cpu.or(wall), run.status)
-    {
-        outcome::overrule(run, reason);
     }
 }

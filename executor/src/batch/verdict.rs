@@ -5,8 +5,8 @@ use std::fmt;
 use serde::Serialize;
 
 use super::case::{Case, Content};
-use super::case_files;
 use super::compare::{Difference, Rules};
+use super::saved_text;
 use crate::{Error, Run, Status};
 
 /// How a case was judged.
@@ -68,9 +68,9 @@ fn find_difference(case: &Case, rules: Rules, run: &Run) -> Result<Option<Differ
     let in_output = match &case.expected_stdout {
         Some(Content::Bytes(expected)) => rules.compare_text(expected, actual),
         // Under `exact`, a file that was saved that way on purpose counts as it is too.
-        Some(Content::File(path, length)) => Some(case_files::read(path, *length)?)
+        Some(Content::File(path, length)) => Some(saved_text::read(path, *length)?)
             .filter(|saved| saved != actual)
-            .and_then(|saved| rules.compare_text(&case_files::normalize(saved), actual)),
+            .and_then(|saved| rules.compare_text(&saved_text::normalize(saved), actual)),
         None => None,
     };
     Ok(in_output.or_else(|| rules.compare_json(case.expected_result.as_ref()?, run.result_json())))

@@ -2,7 +2,6 @@
 
 pub(crate) mod ahead;
 pub(crate) mod builder;
-pub(crate) mod prepared;
 mod saved;
 
 use std::path::Path;
@@ -11,10 +10,10 @@ use std::{fmt, io};
 
 use oncevm_image::{Changed, Guests, Task};
 
-use self::prepared::PreparedJob;
 use crate::batch::AdmittedBatch;
 use crate::images::build_steps::BuildVms;
 use crate::images::catalog;
+use crate::prepared::PreparedJob;
 use crate::scheduler::{Scheduler, block_on};
 use crate::shared::Shared;
 use crate::{

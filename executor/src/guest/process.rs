@@ -227,7 +227,7 @@ impl<'a> ProgramRunner<'a> {
             _ => watchdog::KILL,
         };
         let (cpu, cancel) = (cpu.map(|limit| (limit, session.peer.cpu_time())), cancel.cloned());
-        let memory = memory.map(|(limit, before)| MemoryWatch::new(limit, before, is_case));
+        let memory = memory.map(|(limit, before)| MemoryWatch::new(limit, before));
         let watchdog = Watchdog {
             started: Instant::now(),
             wall,

@@ -196,7 +196,7 @@ impl Streams {
                     self.outbox.release();
                 }
                 let left = match watchdog.stopped.map(|stopped| watchdog.next_action(stopped)) {
-                    None => match watchdog.check(meters, vcpus) {
+                    None => match watchdog.check(meters.cpu_time, vcpus) {
                         Ok(left) => left,
                         Err(reason) => {
                             watchdog.stop();

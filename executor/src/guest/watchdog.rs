@@ -67,18 +67,13 @@ pub(super) struct MemoryWatch {
     /// What the VM had written before.
     before: u64,
     next_check: u64,
-    /// Past this, the guest is not believed.
-    max_written: u64,
 }
 
 impl MemoryWatch {
     const INTERVAL: Duration = Duration::from_millis(10);
 
-    /// Without `doubts_guest`, only the machine's size bounds a guest that lies.
-    pub(super) fn new(limit: u64, before: u64, doubts_guest: bool) -> Self {
-        // The guest's kernel may hand out new pages while freed ones are still written.
-        let max_written = if doubts_guest { 2 * limit + (128 << 20) } else { u64::MAX };
-        Self { limit, before, next_check: limit / 2, max_written }
+    pub(super) fn new(limit: u64, before: u64) -> Self {
+        Self { limit, before, next_check: limit / 2 }
     }
 
     /// The question for the guest, if one is due.
@@ -106,20 +101,15 @@ pub(super) struct Watchdog {
 
 impl Watchdog {
     /// How long no limit can be reached, or the one that has been.
-    pub(super) fn check(&self, meters: Meters, vcpus: u8) -> Result<Duration, StopReason> {
+    pub(super) fn check(&self, cpu_time: Duration, vcpus: u8) -> Result<Duration, StopReason> {
         if self.cancel.as_ref().is_some_and(Cancel::is_cancelled) {
             return Err(StopReason::Cancelled);
         }
         let wall = self.wall.checked_sub(self.started.elapsed());
-        let mut wall = wall.ok_or(StopReason::WallTime(self.wall))?;
-        if let Some(MemoryWatch { limit, before, max_written, .. }) = self.memory {
-            if meters.written_bytes.saturating_sub(before) > max_written {
-                return Err(StopReason::Memory(limit));
-            }
-            wall = wall.min(MemoryWatch::INTERVAL);
-        }
+        let wall = wall.ok_or(StopReason::WallTime(self.wall))?;
+        let wall = if self.memory.is_some() { wall.min(MemoryWatch::INTERVAL) } else { wall };
         let Some((limit, before)) = self.cpu else { return Ok(wall) };
-        let left = limit.checked_sub(meters.cpu_time.saturating_sub(before));
+        let left = limit.checked_sub(cpu_time.saturating_sub(before));
         let left = left.ok_or(StopReason::CpuTime(limit))?;
         Ok(wall.min((left / u32::from(vcpus)).max(Duration::from_millis(1))))
     }

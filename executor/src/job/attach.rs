@@ -7,7 +7,7 @@ use std::{fmt, io};
 
 use crate::result::displays::{DisplayData, DisplayListener};
 use crate::result::output::{Chunk, Listener};
-use crate::{Cancel, Case, Mode};
+use crate::{Cancel, Mode};
 
 pub(crate) type StartHook<'a> = Box<dyn FnOnce(&Admitted<'_>) -> io::Result<()> + Send + 'a>;
 
@@ -53,8 +53,8 @@ pub struct Admitted<'a> {
     pub memory_mib: Option<u32>,
     /// The limit on each output stream.
     pub output_bytes: u64,
-    /// A batch's cases. A run has none.
-    pub cases: &'a [Case],
+    /// For each case of a batch, the arguments that it adds. A run has no cases.
+    pub case_args: &'a [&'a [String]],
 }
 
 /// Live input, live output and cancellation, for [`crate::Executor::run_attached`].

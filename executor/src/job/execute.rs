@@ -19,7 +19,7 @@ use crate::job::user;
 use crate::result::output::Capture;
 use crate::result::run::milliseconds;
 use crate::vm::Instance;
-use crate::{Admitted, Attach, Case, Error, Job, Mode, Run, Stream};
+use crate::{Admitted, Attach, Error, Job, Mode, Run, Stream};
 
 const MAX_DIAGNOSTICS_BYTES: u64 = 64 << 10;
 const SLOW_HOST: &str = "Compiling on software KVM, where that takes minutes";
@@ -51,7 +51,7 @@ impl Execution<'_> {
         &self,
         attach: &mut Attach,
         run: &Run,
-        cases: &[Case],
+        case_args: &[&[String]],
     ) -> Result<(), Error> {
         let Some(hook) = attach.on_start.take() else { return Ok(()) };
         let Self { job, limits, sandbox, .. } = self;
@@ -75,7 +75,7 @@ impl Execution<'_> {
             compile_time: limits.compile,
             memory_mib: job.limits.memory_mib,
             output_bytes: limits.output_bytes,
-            cases,
+            case_args,
         };
         hook(&admitted).context("record the start of the run")
     }
@@ -204,7 +204,7 @@ impl Execution<'_> {
         let (ended, cpu) = runner.case_end.unwrap_or_else(|| (Instant::now(), instance.cpu_time()));
         run.usage.run_ms = milliseconds(ended - started);
         run.usage.cpu_ms = milliseconds(cpu.saturating_sub(cpu_before));
-        let output_bytes = inbox.outputs.iter().map(|it| it.length).sum();
+        let output_bytes = inbox.outputs.iter().map(|it| it.length.next_multiple_of(4096)).sum();
         let held_bytes = if runner.scope == Scope::Case { output_bytes } else { 0 };
         let before = written.map(|bytes| bytes + held_bytes);
         run.usage.peak_memory_bytes = runner.exit.map_or(0, |exit| self.own_peak(exit, before));

@@ -118,6 +118,20 @@ while True: pass";
 }
 
 #[test]
+fn buffered_output_arrives_however_python_ends() {
+    let cases = [
+        "import atexit; sys.stdout = io.StringIO(); atexit.register(sys.__stdout__.write, 'ab')",
+        "late = type('Late', (), {'__del__': lambda _: print(end='b')})(); print(end='a')",
+        "out = io.TextIOWrapper(sys.stdout.buffer); out.write('ab')",
+        "sys.stdout = io.TextIOWrapper(sys.stdout.detach()); print(end='ab')",
+        "sys.stdout.buffer.write(b'a'); print(end='b'); sys.exit(0)",
+        "print(end='ab'); sys.stdout.close()",
+    ];
+    let batch = Batch::new(python("import io, sys; exec(input())")).compare(Compare::Exact);
+    judge(batch.cases(cases.map(|code| case(code, "ab"))), &["accepted"; 6].join(" "));
+}
+
+#[test]
 #[ignore = "moves megabytes"]
 fn large_input_and_output_pass_whatever_the_runner_and_the_pipe() {
     let text = "0123456789abcde\n".repeat(200_000);
@@ -126,6 +140,7 @@ fn large_input_and_output_pass_whatever_the_runner_and_the_pipe() {
     for job in [
         python(copy),
         python(&small_pipe),
+        python(&format!("{copy};")).mode(Mode::Cell),
         python(copy).env("PYTHONHASHSEED", "1").user("root"),
         job("javascript", "process.stdout.write(require('fs').readFileSync(0))"),
         job("ruby", "print $stdin.read"),

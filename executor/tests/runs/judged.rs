@@ -114,9 +114,9 @@ fn a_c_program_is_the_same_whether_it_is_loaded_once_or_for_each_case() {
     let code = r#"#include <fcntl.h>
         #include <stdio.h>
         #include <stdlib.h>
+        int read() { int c; while ((c = getchar()) < '0') {} return c - '0'; }
         int main(int count, char **args) {
-            int number;
-            scanf("%d", &number);
+            int number = read();
             printf("%d %s %d %d\n", number, args[count - 1], open("/", 0), !getenv("ONCEVM_CASE"));
             if (!number) abort();
         }"#;

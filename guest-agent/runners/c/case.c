@@ -1,7 +1,7 @@
 /* Linked into C, C++ and Rust programs. A batch loads its program once, and each of its cases goes
  * on from here. */
 #include <stdlib.h>
-#include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum { JOB_FD = 3, READY_FD = 4 };
@@ -11,13 +11,16 @@ static void prepare_case(void);
 static void await_case(void) {
     const char *start = getenv("ONCEVM_CASE");
     if (!start) return;
-    int is_warm = strcmp(start, "warm") == 0;
+    int is_warm = *start == 'w';
     unsetenv("ONCEVM_CASE");
     prepare_case();
     if (!is_warm) return;
     char byte = '.';
-    if (write(READY_FD, &byte, 1) != 1 || close(READY_FD) || read(JOB_FD, &byte, 1) != 1) _exit(125);
-    close(JOB_FD);
+    /* Many solutions define a `read` or a `write` of their own, which we would then call. */
+    if (syscall(SYS_write, READY_FD, &byte, 1L) != 1 || syscall(SYS_close, READY_FD) ||
+        syscall(SYS_read, JOB_FD, &byte, 1L) != 1)
+        _exit(125);
+    syscall(SYS_close, JOB_FD);
 }
 
 /* It runs before any constructor of the program, which may read input or draw a random number. */

@@ -26,7 +26,7 @@ static void flush_and_die(int number, siginfo_t *info, void *context) {
         if (std::cout.rdbuf()) std::cout.rdbuf()->pubsync();
 #endif
     }
-    raise(number);
+    syscall(SYS_tkill, syscall(SYS_gettid), number);
 }
 
 /* A case's output is buffered as for a pipe. SIGXCPU stands for any time limit. */
@@ -39,8 +39,7 @@ static void prepare_case(void) {
 
     stack_t stack = {handler_stack, 0, sizeof handler_stack};
     sigaltstack(&stack, NULL);
-    struct sigaction action;
-    memset(&action, 0, sizeof action);
+    static struct sigaction action;
     action.sa_sigaction = flush_and_die;
     action.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_RESETHAND | SA_NODEFER;
     for (size_t i = 0; i < sizeof signals / sizeof *signals; i++) sigaction(signals[i], &action, NULL);

@@ -13,17 +13,34 @@ io: Any = sys.modules["_io"]
 signal: Any = sys.modules["_signal"]
 
 
-def buffer_output() -> None:
-    stdout: Any = sys.stdout
-    # In place, since packages that were imported early may hold it.
-    if isinstance(stdout.buffer, io.FileIO):
-        stdout.__init__(io.BufferedWriter(stdout.buffer), stdout.encoding, stdout.errors, "\n")
+class BufferedOutput:
+    """It changes `sys.stdout` in place, since packages that were imported early may hold that."""
 
-    def flush_and_die(number: int, _: object) -> None:
+    def __init__(self) -> None:
+        self.stdout: Any = sys.stdout
+        self.raw = self.buffer = self.stdout.buffer
+        if isinstance(self.raw, io.FileIO):
+            self.buffer = io.BufferedWriter(self.raw)
+            self.attach(self.buffer, write_through=False)
+        signal.signal(signal.SIGXCPU, self.flush_and_die)
+
+    def attach(self, buffer: Any, write_through: bool) -> None:
+        stdout = self.stdout
+        stdout.__init__(buffer, stdout.encoding, stdout.errors, "\n", write_through=write_through)
+
+    def flush_and_die(self, number: int, _: object) -> None:
         try:
-            stdout.flush()
+            self.stdout.flush()
         finally:
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
 
-    signal.signal(signal.SIGXCPU, flush_and_die)
+    def stop(self) -> None:
+        """The interpreter's end flushes by freeing the stream, which our own references prevent."""
+        try:
+            self.buffer.flush()
+            self.stdout.flush()
+            self.attach(self.raw, write_through=True)
+        except (OSError, ValueError):
+            # The program has closed the stream, or has taken its buffer.
+            return

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from types import CodeType, FrameType
     from typing import Any, NoReturn
 
+    from buffering import BufferedOutput
     from early_imports import Packages
     from import_recorder import Recorder
     from job_source import JobSource
@@ -74,6 +75,7 @@ class Runner:
         self.has_begun = False
         self.environment = dict(os.environ)
         self.source: JobSource | None = None
+        self.buffered_output: BufferedOutput | None = None
         preloaded = helper("preloaded")
         self.preloaded: PreloadedModules = preloaded["PreloadedModules"](os.getcwd(), is_warm)
         if not IS_KNOWN:
@@ -176,7 +178,10 @@ class Runner:
     def prepare_batch(self) -> None:
         os.dup2(fd := os.open(STDIN, os.O_RDONLY), 0)
         os.close(fd)
-        self.run_later_helper("buffering")["buffer_output"]()
+        self.buffer_output()
+
+    def buffer_output(self) -> None:
+        self.buffered_output = self.run_later_helper("buffering")["BufferedOutput"]()
         if self.quick_exit:
             self.quick_exit.output_buffer = sys.stdout.buffer
 
@@ -204,7 +209,9 @@ class Runner:
         if in_sandbox:
             self.prepare_for_copies()
         if not self.is_warm and job.get("is_case"):
-            self.run_later_helper("buffering")["buffer_output"]()
+            self.buffer_output()
+        if mode == "Cell" and self.buffered_output:
+            self.buffered_output.stop()
         if mode:
             displays = self.load_helper("displays")["Displays"]()
             figures = self.load_helper("figures")["Figures"](self.preloaded, displays)
@@ -307,6 +314,8 @@ class Runner:
             self.quick_exit.attempt(has_succeeded)
         else:
             self.preloaded.close()
+        if self.buffered_output:
+            self.buffered_output.stop()
         # Python 3.12 never frees that module, nor what it imports, and so skips some finalizers.
         if sys.version_info[:2] == (3, 12) and not has_imported_ast:
             if ast := sys.modules.get("ast") or self.preloaded.module("ast"):

@@ -6,16 +6,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use oncevm_protocol::{Batch, CaseStart, MAX_CHUNK, Program, paths};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::ioctl_fionread;
 use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice};
 use rustix::process::{Resource, Rlimit, prlimit, setrlimit};
 
 use super::Supervisor;
 use super::process::{Process, Streams};
 use super::task::{Output, Task};
-use crate::error::Context;
-use crate::events::{self, Watched};
 use crate::files::access;
 use crate::warm_up;
 
@@ -23,8 +19,6 @@ use crate::warm_up;
 const STACK: Rlimit = Rlimit { current: Some(256 << 20), maximum: None };
 /// Small enough that a pipe can always have twice the size.
 const MAX_HELD_BYTES: u64 = 64 << 20;
-/// A writer that fills a pipe wakes nobody.
-const FULL_PIPE_CHECK: Duration = Duration::from_millis(100);
 
 pub(super) struct Cases {
     preloaded: Option<Process>,
@@ -41,8 +35,6 @@ impl Supervisor {
         self.has_leftovers = false;
 
         access::as_root()?;
-        // An array that is never filled costs nothing, and one that is ends at the memory limit.
-        fs::write("/proc/sys/vm/overcommit_memory", "1").context("allow overcommit")?;
         setrlimit(Resource::Stack, STACK)?;
         let mut preloaded = None;
         match (&batch.start, &mut self.idle_runner) {
@@ -56,7 +48,7 @@ impl Supervisor {
             _ => self.kill_idle_runner(),
         }
         let held_bytes = batch.output_bytes.min(MAX_HELD_BYTES);
-        let waiting = preloaded.as_ref().or(self.idle_runner.as_ref());
+        let waiting = preloaded.as_mut().or(self.idle_runner.as_mut());
         let is_waiting = waiting.map(|it| enlarge_outputs(it, held_bytes)).transpose()?.is_some();
         self.cases = Some(Cases { preloaded, is_waiting, held_bytes });
         Ok(())
@@ -84,7 +76,8 @@ impl Cases {
 
     /// Call it when the case has its process.
     pub(super) fn begin(&self, task: &mut Task) -> io::Result<()> {
-        let (Some(process), Output::Foreground(output)) = (&task.process, &mut task.output) else {
+        let (Some(process), Output::Foreground(output)) = (&mut task.process, &mut task.output)
+        else {
             return Ok(());
         };
         if !self.is_waiting {
@@ -107,8 +100,9 @@ fn announce_batch(runner: &mut Process) -> io::Result<()> {
 }
 
 /// Small writes may leave a pipe's pages half empty.
-fn enlarge_outputs(process: &Process, held_bytes: u64) -> io::Result<()> {
+fn enlarge_outputs(process: &mut Process, held_bytes: u64) -> io::Result<()> {
     let size = 2 * held_bytes as usize + MAX_CHUNK;
+    process.max_pipe = process.max_pipe.max(size);
     process.outputs.iter().try_for_each(|pipe| Ok(fcntl_setpipe_size(&pipe.file, size).map(drop)?))
 }
 
@@ -126,15 +120,4 @@ fn fill_input(pipe: &File) -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-/// Whether the outputs can stay in their pipes.
-pub(super) fn can_hold_output(process: &Process, limit: u64) -> bool {
-    if !process.outputs.iter().any(Watched::is_readable) {
-        return true;
-    }
-    events::run_within(FULL_PIPE_CHECK);
-    let mut far_ends = [1, 2].map(|index| PollFd::new(&process.far_ends[index], PollFlags::OUT));
-    let fits = |pipe: &Watched| ioctl_fionread(&pipe.file).is_ok_and(|count| count < limit);
-    poll(&mut far_ends, Some(&Timespec::default())) == Ok(2) && process.outputs.iter().all(fits)
 }

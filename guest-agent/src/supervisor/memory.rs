@@ -5,12 +5,11 @@ use std::io::{self, ErrorKind};
 
 use oncevm_protocol::{Ending, Exit, Tag};
 use rustix::io::ioctl_fionread;
-use rustix::process::Pid;
 
 use super::Supervisor;
+use super::process::resident_bytes;
 use super::task::{Output, Task};
 use crate::link::Link;
-use crate::sys::PAGE;
 
 impl Supervisor {
     /// Resident sets count shared and spare pages, and `written` counts files too. Each is too
@@ -50,12 +49,6 @@ impl Supervisor {
         }
         Ok(())
     }
-}
-
-/// Zero if the process is gone.
-pub(super) fn resident_bytes(pid: Pid) -> u64 {
-    let counts = fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
-    counts.split(' ').nth(1).and_then(|pages| pages.parse().ok()).unwrap_or(0) * PAGE as u64
 }
 
 /// How many processes the kernel has killed for lack of memory.

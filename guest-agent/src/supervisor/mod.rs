@@ -350,7 +350,9 @@ impl Supervisor {
         if self.zombie.is_none() && self.ended.is_empty() {
             return;
         }
-        self.orphaned_outputs.extend(self.ended.drain(..).flat_map(|process| process.outputs));
+        // A case's pipes may still hold output that is being sent.
+        let outputs = self.ended.drain(..).flat_map(|process| process.outputs);
+        self.orphaned_outputs.extend(outputs.filter(|_| self.cases.is_none()));
         if let Some(pid) = self.zombie.take() {
             let _ = waitpid(Some(pid), WaitOptions::empty());
         }

@@ -6,19 +6,24 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::fchown;
 use std::process::Command;
 use std::rc::Rc;
+use std::time::Duration;
 
 use oncevm_protocol::{Ending, Exit, Program, paths};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags, fcntl_setfl, open};
+use rustix::io::ioctl_fionread;
 use rustix::process::{Pid, Rlimit};
 
-use super::{memory, terminal};
+use super::terminal;
 use crate::accounts::Account;
-use crate::events::Watched;
+use crate::events::{self, Watched};
 use crate::files::access;
 use crate::sys;
 
 /// A user can grow a pipe to this. What comes after it is from a process that goes on writing.
 const MAX_PIPE: usize = 1 << 20;
+/// A writer that fills a pipe wakes nobody.
+const FULL_PIPE_CHECK: Duration = Duration::from_millis(100);
 /// The kernel's default, which is less than the agent allows itself.
 const OPEN_FILES: Rlimit = Rlimit { current: Some(1024), maximum: Some(4096) };
 
@@ -35,10 +40,12 @@ pub(super) struct Process {
     pub(super) announcements: Option<Watched>,
     /// Whether its latest cell was given input, some of which may be left in the pipe.
     pub(super) had_cell_input: bool,
+    /// What each output can hold.
+    pub(super) max_pipe: usize,
     /// [`Exit::base_memory_bytes`]
     pub(super) base_memory_bytes: Option<u64>,
     /// While these are open nothing hangs up or breaks, so the exit is the only ending to handle.
-    pub(super) far_ends: [OwnedFd; 3],
+    far_ends: [OwnedFd; 3],
 }
 
 /// What a program's standard streams are.
@@ -99,6 +106,7 @@ impl Process {
             ready,
             announcements: None,
             had_cell_input: false,
+            max_pipe: MAX_PIPE,
             base_memory_bytes: None,
             far_ends,
         })
@@ -111,7 +119,7 @@ impl Process {
         // A runner that keeps spare memory says how many KiB it had without that.
         let kib = str::from_utf8(&message[..count]).ok().and_then(|it| it.parse::<u64>().ok());
         let bytes = kib.map(|kib| kib.saturating_mul(1024));
-        self.base_memory_bytes = Some(bytes.unwrap_or_else(|| memory::resident_bytes(self.pid)));
+        self.base_memory_bytes = Some(bytes.unwrap_or_else(|| resident_bytes(self.pid)));
         Some(pipe)
     }
 
@@ -144,13 +152,24 @@ impl Process {
                 output.assume_readable();
             }
             let mut total = 0;
-            while total < MAX_PIPE
+            while total < self.max_pipe
                 && let Ok(count @ 1..) = output.read(buffer)
             {
                 take(index, &buffer[..count]);
                 total += count;
             }
         }
+    }
+
+    /// Whether the outputs can stay in their pipes: each has room, and fewer bytes than `limit`.
+    pub(super) fn can_hold_output(&self, limit: u64) -> bool {
+        if !self.outputs.iter().any(Watched::is_readable) {
+            return true;
+        }
+        events::run_within(FULL_PIPE_CHECK);
+        let mut far_ends = [1, 2].map(|index| PollFd::new(&self.far_ends[index], PollFlags::OUT));
+        let fits = |pipe: &Watched| ioctl_fionread(&pipe.file).is_ok_and(|count| count < limit);
+        poll(&mut far_ends, Some(&Timespec::default())) == Ok(2) && self.outputs.iter().all(fits)
     }
 
     /// Gives a runner that has had its EOF an input again, without what it had left unread.
@@ -184,6 +203,12 @@ impl Process {
         let peak_memory_bytes = peak_kib.parse::<u64>().ok()?.checked_mul(1024)?;
         Some(Exit::new(Ending::Code(code.parse().ok()?), peak_memory_bytes))
     }
+}
+
+/// Zero if the process is gone.
+pub(super) fn resident_bytes(pid: Pid) -> u64 {
+    let counts = std::fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
+    counts.split(' ').nth(1).and_then(|pages| pages.parse().ok()).unwrap_or(0) * sys::PAGE as u64
 }
 
 /// It leaves the agent with the account's rights, so that the child inherits its groups.

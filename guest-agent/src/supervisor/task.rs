@@ -9,7 +9,7 @@ use super::background::Background;
 use super::fifos::Fifos;
 use super::foreground::Foreground;
 use super::process::{self, Process, Streams};
-use super::{batch, terminal};
+use super::terminal;
 use crate::accounts::Account;
 use crate::link::Link;
 use crate::sys;
@@ -176,7 +176,7 @@ impl Task {
         if let (Some(process), Output::Foreground(output)) = (&mut self.process, &mut self.output)
             && let Some(limit) = output.held_bytes
         {
-            if batch::can_hold_output(process, limit) {
+            if process.can_hold_output(limit) {
                 return false;
             }
             output.held_bytes = None;

@@ -13,7 +13,7 @@ use tokio::task::block_in_place;
 use super::runs::{accepts_ndjson, respond};
 use crate::caller::Caller;
 use crate::http::{JsonBytes, Operation, Problem, json_line, streaming};
-use crate::runs::{Listener, Progress, RecordedRun};
+use crate::runs::{self, Listener, Progress, RecordedRun};
 use crate::service::Shared;
 use crate::task_context::with_guard;
 use crate::telemetry::trace_context;
@@ -57,7 +57,7 @@ pub(super) async fn create(
         })
     });
     let run = RecordedRun::new(service.clone(), caller, operation.path, &parent, listener);
-    let outcome = service.spawn_run(move |cancelled| async move {
+    let outcome = runs::spawn(&service, move |cancelled| async move {
         let last_line = match with_guard(guard, run.execute_batch(batch, cancelled)).await {
             Ok(batch) if is_streamed => json_line(&BatchEvent::Response((&batch).into())),
             Ok(batch) => block_in_place(|| json_line(&batch)),

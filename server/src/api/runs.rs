@@ -17,7 +17,7 @@ use super::extractor::SandboxAccess;
 use crate::budget::Budget;
 use crate::caller::Caller;
 use crate::http::{JSON, JsonBytes, Operation, Problem, json_line, streaming};
-use crate::runs::{Listener, Progress, RecordedRun};
+use crate::runs::{self, Listener, Progress, RecordedRun};
 use crate::service::{Service, Shared};
 use crate::task_context::with_guard;
 use crate::telemetry::trace_context;
@@ -79,7 +79,7 @@ async fn run(
     let (sender, lines) = streaming::channel();
     let listener = is_streamed.then(|| event_listener(sender.clone(), budget.clone()));
     let run = RecordedRun::new(service.clone(), caller, route, &parent, listener);
-    let outcome = service.spawn_run(move |cancelled| async move {
+    let outcome = runs::spawn(&service, move |cancelled| async move {
         let sandbox = access.as_ref().map(SandboxAccess::sandbox);
         let last_line = match with_guard(guard, run.execute(sandbox, job, cancelled)).await {
             // Output may be large, so serializing it counts as blocking.

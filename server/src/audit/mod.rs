@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Context;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use oncevm_executor::{Admitted, Case, Error, Run, Sandbox, Stage, Use};
+use oncevm_executor::{Admitted, Error, Run, Sandbox, Stage, Use};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -171,11 +171,11 @@ impl AuditLog {
         if let Some(mib) = job.memory_mib {
             details["limits"]["memory_mib"] = json!(mib);
         }
-        if !job.cases.is_empty() {
-            details["cases"] = json!(job.cases.len());
+        if !job.case_args.is_empty() {
+            details["cases"] = json!(job.case_args.len());
         }
-        if job.cases.iter().any(|case| !case.added_args().is_empty()) {
-            let args = json!(Vec::from_iter(job.cases.iter().map(Case::added_args)));
+        if job.case_args.iter().any(|args| !args.is_empty()) {
+            let args = json!(job.case_args);
             details["case_args_hash"] = json!(hash(args.to_string().as_bytes()));
             if !self.hash_only {
                 details["case_args"] = args;

@@ -6,48 +6,33 @@
 mod request;
 mod response;
 
-use std::collections::HashMap;
-use std::num::NonZero;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Extension;
 use axum::extract::{FromRequest, Request, State};
 use axum::http::{Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use oncevm_executor::{Error, Job, Run, unstable};
+use oncevm_executor::{Error, Job, Run, Status, unstable};
 use opentelemetry::Context;
 use serde_json::json;
-use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
+use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use self::request::RunCodeRequest;
 use self::response::RunCodeResponse;
 use crate::caller::Caller;
-use crate::http::{Content, JSON, JsonBytes, Problem, Route, json_line};
-use crate::runs::RecordedRun;
+use crate::http::{Code, Content, JSON, JsonBytes, Problem, Route, json_line};
+use crate::runs::{self, RecordedRun};
 use crate::service::{Service, Shared};
 use crate::task_context::with_guard;
 use crate::telemetry::trace_context;
-use crate::util::lock;
 
 const PATH: &str = "/run_code";
 /// After this a request that still has no VM gets a 504.
 const MAX_WAIT: Duration = Duration::from_secs(600);
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
-
-/// Each tenant's requests take turns, in the order in which they came.
-#[derive(Default)]
-pub(crate) struct Turns(Mutex<HashMap<String, Arc<Semaphore>>>);
-
-impl Turns {
-    /// One for each core, since the limits are on wall time, which more would use up.
-    fn of(&self, tenant: &str) -> Arc<Semaphore> {
-        let new = || Semaphore::new(std::thread::available_parallelism().map_or(1, NonZero::get));
-        lock(&self.0).entry(tenant.into()).or_insert_with(|| new().into()).clone()
-    }
-}
 
 pub(crate) fn routes() -> Vec<Route> {
     vec![
@@ -74,9 +59,9 @@ async fn run_code(
     let job = block_in_place(|| request.job(&ceilings, may_use))?;
 
     let (own, budget) = (service.clone(), caller.budget.clone());
-    let run = service.spawn_run(|cancelled| async move {
+    let run = runs::spawn(&service, |cancelled| async move {
         let guard = (caller.clone(), reservation);
-        Ok(with_guard(guard, run_in_turn(&own, &caller, &parent, job, cancelled)).await?)
+        with_guard(guard, run_in_turn(&own, &caller, &parent, job, cancelled)).await
     });
     let run = run.await?;
     let body = block_in_place(|| json_line(&RunCodeResponse::new(&request, &run)));
@@ -89,22 +74,31 @@ async fn run_in_turn(
     parent: &Context,
     job: Job,
     cancelled: CancellationToken,
-) -> Result<Run, Error> {
-    let (turns, began) = (service.run_code_turns.of(caller.tenant_name()), Instant::now());
+) -> Result<Run, Problem> {
+    let (turns, deadline) =
+        (service.run_code_turns.of(caller.tenant_name()), Instant::now() + MAX_WAIT);
     loop {
-        let turn = cancelled.run_until_cancelled(turns.acquire()).await.ok_or(Error::Cancelled)?;
+        let turn = cancelled.run_until_cancelled(timeout_at(deadline, turns.acquire())).await;
+        let too_long =
+            |_| Problem::new(Code::Overloaded, "the request waited too long for its turn");
+        let turn = turn.ok_or_else(Problem::stopped)?.map_err(too_long)?;
         let run = RecordedRun::new(service.clone(), caller.clone(), PATH, parent, None);
-        let outcome = run.execute(None, job.clone(), cancelled.clone()).await;
-        let delay = match &outcome {
+        let error = match run.execute(None, job.clone(), cancelled.clone()).await {
             // The service is stopping, which is no fault of the code.
-            Ok(_) if cancelled.is_cancelled() => return Err(Error::Cancelled),
-            _ if began.elapsed() > MAX_WAIT => return outcome,
-            Err(Error::RateLimited { retry_after, .. }) => (*retry_after).min(MAX_WAIT),
-            Err(Error::Overloaded { .. } | Error::ImageNotReady { .. }) => RETRY_INTERVAL,
-            _ => return outcome,
+            Ok(run) if run.status == Status::Cancelled => return Err(Problem::stopped()),
+            Ok(run) => return Ok(run),
+            Err(error) => error,
         };
+        let delay = match error {
+            Error::RateLimited { retry_after, .. } => retry_after.min(MAX_WAIT),
+            Error::Overloaded { .. } | Error::ImageNotReady { .. } => RETRY_INTERVAL,
+            error => return Err(error.into()),
+        };
+        if Instant::now() + delay > deadline {
+            return Err(error.into());
+        }
         // Other languages need not wait for this one's image.
-        let _turn = (!matches!(outcome, Err(Error::ImageNotReady { .. }))).then_some(turn);
-        cancelled.run_until_cancelled(tokio::time::sleep(delay)).await.ok_or(Error::Cancelled)?;
+        let _turn = (!matches!(error, Error::ImageNotReady { .. })).then_some(turn);
+        cancelled.run_until_cancelled(sleep(delay)).await.ok_or_else(Problem::stopped)?;
     }
 }

@@ -1,7 +1,7 @@
 //! An agent that tries to learn an expected answer, or to be accepted without earning it.
 
-use oncevm_executor::{Batch, Case, CaseRun, Job, Machine, Verdict};
-use oncevm_protocol::{Channel, Reply};
+use oncevm_executor::{Batch, Case, CaseRun, Job, Machine, Silent, Verdict};
+use oncevm_protocol::{Channel, Ending, Exit, Reply};
 
 use super::harness::{Harness, SHORT_TIMEOUT};
 use super::script::*;
@@ -92,13 +92,10 @@ pub(super) fn hidden_work(harness: &Harness) {
 pub(super) fn hidden_memory(harness: &Harness) {
     let job = hostile().machine(Machine::new().memory_mib(256)).memory_mib(8);
     // The boot is no part of the attack.
-    harness.executor.prepare_for(job.clone(), oncevm_executor::Silent, None).unwrap();
-    let modest = Reply::Exit(oncevm_protocol::Exit::new(oncevm_protocol::Ending::Code(0), 1));
-    let acts = [
-        Act::Fill(200),
-        reply(Reply::Data(Channel::Stdout, ANSWER.as_bytes())),
-        reply(modest),
-        reply(Reply::Done),
-    ];
-    judge(harness, job, [(case(acts.map(|act| (On::Run, act))), Verdict::OutOfMemory)]);
+    harness.executor.prepare_for(job.clone(), Silent, None).unwrap();
+    let claim = || reply(Reply::Exit(Exit::new(Ending::Code(0), 1)));
+    let end = || [Reply::Data(Channel::Stdout, ANSWER.as_bytes()), Reply::Done].map(reply);
+    let orders = [[Act::Fill(200), claim()], [claim(), Act::Fill(200)]];
+    let cases = orders.map(|acts| case(acts.into_iter().chain(end()).map(|act| (On::Run, act))));
+    judge(harness, job, cases.map(|case| (case, Verdict::OutOfMemory)));
 }
