@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{Seek, Write};
 use std::num::NonZero;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
@@ -18,6 +18,7 @@ use crate::{Bench, Outcome, repeat, tell};
 const CASES: usize = 200;
 const IN_PYTHON: &str = "a, b = map(int, input().split())\nprint(a + b)\n";
 const IN_CPP: &str = "#include <iostream>\nint main() { long a, b; std::cin >> a >> b; std::cout << a + b << '\\n'; }\n";
+const MANY_LINES: &str = "for number in range(100_000):\n    print(number)\n";
 const LONG_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
@@ -48,6 +49,7 @@ pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
             }
             fill_pool(&executor, "python")?;
             one_at_a_time(&in_turn, &cpp, samples)?;
+            repeat(10, || single_cases(&executor, &python, samples))?;
 
             let (judged, ms) = timed(|| judge(&executor, python.clone(), BatchAttach::new()));
             samples.add("200 Python cases as a batch", judged.map(|_| ms)?);
@@ -107,6 +109,22 @@ fn one_at_a_time(executor: &Executor, job: &Job, samples: &mut Samples) -> Outco
     for case in judged.cases {
         samples.add("the CPU time charged to a C++ case", case.run.usage.cpu_ms);
     }
+    Ok(())
+}
+
+/// A batch of one case is what `/run_code` makes of a request.
+fn single_cases(executor: &Executor, sum: &Job, samples: &mut Samples) -> Outcome<()> {
+    let judge = |job: Job, case| -> Outcome<(BatchRun, f64)> {
+        let (judged, ms) = timed(|| executor.run_batch(Batch::new(job).case(case)));
+        fill_pool(executor, "python")?;
+        Ok((Some(judged?).filter(|it| it.passed == 1).ok_or("a case went wrong")?, ms))
+    };
+    let case = Case::new().stdin(input(1)).expected_stdout(answer(1));
+    samples.add("a batch of one Python case", judge(sum.clone(), case)?.1);
+    let (lines, ms) = on_host(Command::new(PYTHON).args(["-c", MANY_LINES]), Stdio::null())?;
+    samples.add("bare: 100,000 lines into a pipe", ms);
+    let (judged, _) = judge(Job::new("python", MANY_LINES), Case::new().expected_stdout(lines))?;
+    samples.add("the CPU time charged for 100,000 lines", judged.usage.cpu_ms);
     Ok(())
 }
 

@@ -80,10 +80,9 @@ pub(crate) fn prioritize_kernel_workers() -> io::Result<()> {
 /// Maps the runner's code and data, so that a job takes no page faults on them, and keeps its
 /// address space alive, so that its exit does not wait for that to be torn down.
 ///
+/// It must be asleep, since writing a byte back is harmless only while no thread can change it.
 /// A runner that `has_forked`, to try packages, has every page of its own write-protected.
 pub(crate) fn prepare(pid: Pid, has_forked: bool) -> io::Result<()> {
-    // Writing a byte back is harmless only while no thread of the runner can change it.
-    wait_until_asleep(pid, Duration::from_millis(20))?;
     let mappings: Vec<Mapping> =
         fs::read_to_string(format!("/proc/{pid}/maps"))?.lines().filter_map(parse).collect();
     let page_map = File::open(format!("/proc/{pid}/pagemap"))?;

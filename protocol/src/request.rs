@@ -190,8 +190,8 @@ pub struct Run<'a> {
 pub struct Batch {
     /// What runs a case.
     pub start: CaseStart,
-    /// [`Run::output_bytes`]. With less, a case's output is sent only after its exit.
-    pub output_bytes: u64,
+    /// While each of a case's outputs has fewer bytes than this, they are sent only after its exit.
+    pub held_bytes: u64,
 }
 
 /// What runs the cases of a batch.

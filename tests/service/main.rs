@@ -14,6 +14,7 @@ mod ports;
 mod prepare;
 mod reload;
 mod requests;
+mod sandbox_fusion;
 mod sandboxes;
 mod saved;
 mod shares;

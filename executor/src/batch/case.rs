@@ -104,6 +104,12 @@ impl Case {
     }
 }
 
+/// What no right answer is likely to pass, though it may have more spaces or digits.
+pub(super) fn likely_output_bytes(cases: &[Case]) -> u64 {
+    let lengths = cases.iter().filter_map(|case| Some(case.expected_stdout.as_ref()?.len()));
+    (2 * lengths.max().unwrap_or(0)).max(1 << 20)
+}
+
 impl Content {
     pub(super) fn len(&self) -> u64 {
         match self {

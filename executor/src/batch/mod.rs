@@ -6,28 +6,27 @@ mod case_files;
 mod collector;
 mod compare;
 mod compare_json;
+mod execute;
+mod program;
 mod request;
 mod result;
 mod saved_text;
 mod schedule;
-mod snapshot;
 mod totals;
 mod verdict;
 
 pub use attach::BatchAttach;
 pub use case::Case;
 pub use compare::{Compare, Difference};
+pub(crate) use execute::AdmittedBatch;
 #[cfg(feature = "schema")]
 pub use request::BatchRequest;
 pub use result::{BatchResponse, BatchRun, CaseResponse, CaseRun};
-pub(crate) use schedule::AdmittedBatch;
 pub use verdict::Verdict;
 
 use self::compare::Rules;
 use crate::job::check_max;
 use crate::{Ceilings, Error, Job, Mode};
-
-const MIN_DEFAULT_OUTPUT_BYTES: u64 = 1 << 20;
 
 /// A job and the cases to run it on. The job's limits hold for each case.
 ///
@@ -106,10 +105,9 @@ impl Batch {
         for (index, case) in cases.iter().enumerate() {
             case.check(job, ceilings).map_err(|error| in_case(index, error))?;
         }
-        // A right answer may have more spaces or digits than the expected one.
-        let longest = cases.iter().filter_map(|it| Some(it.expected_stdout.as_ref()?.len())).max();
-        let default = (2 * longest.unwrap_or(0)).max(MIN_DEFAULT_OUTPUT_BYTES);
-        job.limits.output_bytes.get_or_insert(default.min(ceilings.output_bytes));
+        job.limits
+            .output_bytes
+            .get_or_insert(case::likely_output_bytes(cases).min(ceilings.output_bytes));
         Ok(self)
     }
 }

@@ -19,6 +19,8 @@ use crate::warm_up;
 const STACK: Rlimit = Rlimit { current: Some(256 << 20), maximum: None };
 /// Small enough that a pipe can always have twice the size.
 const MAX_HELD_BYTES: u64 = 64 << 20;
+/// How soon a process that has little left to do may be asleep.
+const FIRST_LOOK: Duration = Duration::from_millis(1);
 
 pub(super) struct Cases {
     preloaded: Option<Process>,
@@ -47,7 +49,7 @@ impl Supervisor {
             (CaseStart::Preloaded(program), _) => preloaded = self.preload(program)?,
             _ => self.kill_idle_runner(),
         }
-        let held_bytes = batch.output_bytes.min(MAX_HELD_BYTES);
+        let held_bytes = batch.held_bytes.min(MAX_HELD_BYTES);
         let waiting = preloaded.as_mut().or(self.idle_runner.as_mut());
         let is_waiting = waiting.map(|it| enlarge_outputs(it, held_bytes)).transpose()?.is_some();
         self.cases = Some(Cases { preloaded, is_waiting, held_bytes });
@@ -60,7 +62,9 @@ impl Supervisor {
         let started = Process::start(program, true, Streams::Case, &account);
         access::as_root()?;
         let is_ready = |process: &mut Process| {
-            process.await_ready().is_some() && warm_up::prepare(process.pid, false).is_ok()
+            process.await_ready().is_some()
+                && warm_up::wait_until_asleep(process.pid, FIRST_LOOK).is_ok()
+                && warm_up::prepare(process.pid, false).is_ok()
         };
         Ok(started.ok().take_if(is_ready))
     }
@@ -92,7 +96,7 @@ impl Cases {
 /// A runner that can makes [`paths::STDIN`] its input, and then needs no pipe.
 fn announce_batch(runner: &mut Process) -> io::Result<()> {
     runner.tell_runner("batch\n");
-    warm_up::wait_until_asleep(runner.pid, Duration::from_millis(2))?;
+    warm_up::wait_until_asleep(runner.pid, FIRST_LOOK)?;
     if fs::read_link(format!("/proc/{}/fd/0", runner.pid))? == Path::new(paths::STDIN) {
         runner.stdin = None;
     }

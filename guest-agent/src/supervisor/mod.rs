@@ -19,6 +19,7 @@ use std::io::{self, ErrorKind, Read};
 use std::mem;
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::time::Duration;
 
 use oncevm_protocol::{
     Channel, Ending, Exit, Program, Reply, ResultFile, Run, RunnerMode, Tag, paths,
@@ -133,6 +134,7 @@ impl Supervisor {
         }
         let mut ready = ready.ok_or_else(|| io::Error::other("it exited"))?;
         let has_imports = program.environment.iter().any(|(name, _)| name == "ONCEVM_IMPORT");
+        warm_up::wait_until_asleep(runner.pid, Duration::from_millis(20))?;
         warm_up::prepare(runner.pid, has_imports)?;
         fcntl_setfl(&ready, OFlags::NONBLOCK | OFlags::NOATIME)?;
         if ready.read_to_end(&mut Vec::new()).is_err_and(|it| it.kind() == ErrorKind::WouldBlock) {

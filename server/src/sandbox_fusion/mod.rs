@@ -1,4 +1,6 @@
-//! SandboxFusion's `POST /run_code`, which training frameworks call for rewards. It is a plain run.
+//! SandboxFusion's `POST /run_code`, which training frameworks call for rewards.
+//!
+//! A request is a batch of one case, which is measured and buffered as a judge's should be.
 //!
 //! Those callers take any refusal but a 504 for a failed test. So a request waits where our own API
 //! would answer 429 or 503.
@@ -13,7 +15,7 @@ use axum::Extension;
 use axum::extract::{FromRequest, Request, State};
 use axum::http::{Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use oncevm_executor::{Error, Job, Run, Status, unstable};
+use oncevm_executor::{Batch, BatchRun, Case, Error, Job, unstable};
 use opentelemetry::Context;
 use serde_json::json;
 use tokio::task::block_in_place;
@@ -74,7 +76,7 @@ async fn run_in_turn(
     parent: &Context,
     job: Job,
     cancelled: CancellationToken,
-) -> Result<Run, Problem> {
+) -> Result<BatchRun, Problem> {
     let (turns, deadline) =
         (service.run_code_turns.of(caller.tenant_name()), Instant::now() + MAX_WAIT);
     loop {
@@ -83,10 +85,9 @@ async fn run_in_turn(
             |_| Problem::new(Code::Overloaded, "the request waited too long for its turn");
         let turn = turn.ok_or_else(Problem::stopped)?.map_err(too_long)?;
         let run = RecordedRun::new(service.clone(), caller.clone(), PATH, parent, None);
-        let error = match run.execute(None, job.clone(), cancelled.clone()).await {
-            // The service is stopping, which is no fault of the code.
-            Ok(run) if run.status == Status::Cancelled => return Err(Problem::stopped()),
-            Ok(run) => return Ok(run),
+        let batch = Batch::new(job.clone()).case(Case::new());
+        let error = match run.execute_batch(batch, cancelled.clone()).await {
+            Ok(batch) => return Ok(batch),
             Err(error) => error,
         };
         let delay = match error {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use oncevm_executor::{ChangeKind, FileKind, Run, Status};
+use oncevm_executor::{BatchRun, ChangeKind, FileKind, Run, Status};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -54,42 +54,32 @@ enum CommandStatus {
     TimeLimitExceeded,
 }
 
-impl<'a> RunCodeResponse<'a> {
-    pub(super) fn new(request: &'a RunCodeRequest, run: &'a Run) -> Self {
+impl<'a> CommandResult<'a> {
+    fn new(run: &'a Run, milliseconds: f64) -> Self {
         let (status, return_code) = match run.status {
+            Status::Ok => (CommandStatus::Finished, Some(0)),
             Status::Timeout => (CommandStatus::TimeLimitExceeded, None),
             Status::CompileError => (CommandStatus::Finished, Some(1)),
             _ => (CommandStatus::Finished, run.exit_code.or(Some(-run.signal.unwrap_or(SIGKILL)))),
         };
-        let (stdout, stderr, usage) = (&*run.stdout, &*run.stderr, run.usage);
-        let last = CommandResult {
-            status,
-            execution_time: usage.run_ms / 1000.0,
-            return_code,
-            stdout,
-            stderr,
-        };
-        let compiled = CommandResult {
-            status: CommandStatus::Finished,
-            execution_time: usage.compile_ms / 1000.0,
-            return_code: Some(0),
-            stdout: "",
-            stderr: "",
-        };
-        let (compile_result, run_result) = match request.compiles() {
-            false => (None, Some(last)),
-            true if usage.run_ms > 0.0 => (Some(compiled), Some(last)),
-            true => (Some(CommandResult { execution_time: compiled.execution_time, ..last }), None),
-        };
+        let execution_time = milliseconds / 1000.0;
+        Self { status, execution_time, return_code, stdout: &run.stdout, stderr: &run.stderr }
+    }
+}
+
+impl<'a> RunCodeResponse<'a> {
+    /// The batch has one case.
+    pub(super) fn new(request: &'a RunCodeRequest, batch: &'a BatchRun) -> Self {
+        let failure = batch.compile.as_ref().filter(|it| it.status != Status::Ok);
+        let run = failure.unwrap_or(&batch.cases[0].run);
+        let compile = batch.compile.as_ref().filter(|_| request.compiles());
+        let compile_result = compile.map(|it| CommandResult::new(it, it.usage.compile_ms));
+        let run_result =
+            compile.and(failure).is_none().then(|| CommandResult::new(run, run.usage.run_ms));
         let is_explained =
             run.exit_code.is_some() || run.signal.is_some() || run.status == Status::CompileError;
-        let message = match &run.error {
-            Some(error) if !is_explained => error.message.clone(),
-            _ if run.stdout_truncated || run.stderr_truncated => {
-                "the output was cut at its limit".into()
-            }
-            _ => String::new(),
-        };
+        let error = run.error.as_ref().filter(|_| !is_explained);
+        let message = error.map(|it| it.message.clone()).unwrap_or_default();
         let status =
             if run.status == Status::Ok { RunCodeStatus::Success } else { RunCodeStatus::Failed };
         let (status, message, files) = match fetch(request, run) {
