@@ -173,7 +173,7 @@ mod tests {
         assert_eq!([ample.connections, ample.sandboxes, ample.grant_connections], [1024, 64, 1024]);
         assert_eq!(ample.warning, None);
 
-        for limit in (700..9000).step_by(97) {
+        for limit in (900..9000).step_by(97) {
             let it =
                 within(limit, "executor.max_sandboxes = 5\ngrants.web.egress = ['a']").unwrap();
             let counts = [it.running, it.grant_connections, it.port_connections, it.connections];

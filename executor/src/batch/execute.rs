@@ -19,7 +19,7 @@ use crate::saved::own_size;
 use crate::scheduler::Scheduler;
 use crate::shared::Shared;
 use crate::vm::{Instance, SETTLING_LIMIT, VmFactory};
-use crate::{Attach, Cancel, Error, Run, Status, Usage};
+use crate::{Attach, Cancel, Error, Run, Status};
 
 /// A batch that has passed its checks, and may have its first VM.
 pub(crate) struct AdmittedBatch {
@@ -134,9 +134,9 @@ fn use_first_vm(
     let loaded =
         program.load(&instance, attach, run).and_then(|is_ready| match program.cases.len() {
             _ if !is_ready => Ok(Loaded::Failed),
-            1 => {
-                let usage = Usage { compile_ms: 0.0, ..run.usage };
-                Ok(Loaded::Used(program.run(0, &instance, schedule.attach(), usage)?.into()))
+            // Pages that a compiler has written and freed would hide the program's use of them.
+            1 if run.usage.compile_ms == 0.0 => {
+                Ok(Loaded::Used(program.run(0, &instance, schedule.attach(), run.usage)?.into()))
             }
             _ => save(&program.prepared, &instance, &schedule.stop),
         });

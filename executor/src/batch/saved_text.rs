@@ -22,7 +22,8 @@ pub(super) fn read(path: &Path, length: u64) -> Result<Vec<u8>, Error> {
 pub(super) fn normalize(saved: Vec<u8>) -> Vec<u8> {
     let Some(text) = as_utf8(&saved).ok().filter(|text| !text.contains(&0)) else { return saved };
     let mut clean = Vec::with_capacity(text.len() + 1);
-    for line in text.split_inclusive(|byte| *byte == b'\n') {
+    let line_end = if text.contains(&b'\n') { b'\n' } else { b'\r' };
+    for line in text.split_inclusive(|byte| *byte == line_end) {
         let line = line.strip_suffix(b"\n").unwrap_or(line);
         clean.extend(line.strip_suffix(b"\r").unwrap_or(line));
         clean.push(b'\n');
@@ -38,7 +39,12 @@ mod tests {
     fn text_is_the_same_however_it_was_saved_and_other_bytes_stay() {
         let utf16 =
             Vec::from_iter("\u{feff}é 1\r\n\r\n2".encode_utf16().flat_map(u16::to_le_bytes));
-        for saved in ["é 1\n\n2\n".as_bytes(), "\u{feff}é 1\r\n\r\n2".as_bytes(), &utf16] {
+        for saved in [
+            "é 1\n\n2\n".as_bytes(),
+            "é 1\r\r2\r".as_bytes(),
+            "\u{feff}é 1\r\n\r\n2".as_bytes(),
+            &utf16,
+        ] {
             assert_eq!(normalize(saved.into()), "é 1\n\n2\n".as_bytes());
         }
         for kept in [&b""[..], b"\0\r\n1", b"\xff\xfe\x01"] {

@@ -20,7 +20,10 @@ class BufferedOutput:
         self.stdout: Any = sys.stdout
         self.raw = self.buffer = self.stdout.buffer
         if isinstance(self.raw, io.FileIO):
-            self.buffer = io.BufferedWriter(self.raw)
+            # A buffer closes its file when it is freed, so it gets one of its own.
+            file = io.FileIO(self.raw.fileno(), "wb", closefd=False)
+            file.name = self.raw.name
+            self.buffer = io.BufferedWriter(file)
             self.attach(self.buffer, write_through=False)
         signal.signal(signal.SIGXCPU, self.flush_and_die)
 
