@@ -6,8 +6,9 @@ use crate::support::*;
 
 /// As verl sends it, but for its memory limit, whose machine would take a boot.
 fn run_code(server: &Server, language: &str, code: &str) -> Value {
+    let limit = if code.contains("numpy") { 256 } else { 128 };
     let request = json!({
-        "compile_timeout": 600, "run_timeout": 600, "code": code, "stdin": "21", "memory_limit_MB": 64,
+        "compile_timeout": 600, "run_timeout": 600, "code": code, "stdin": "21", "memory_limit_MB": limit,
         "language": language, "files": {}, "fetch_files": [],
     });
     let response = server.ask("POST /run_code", &[JSON], request.to_string());

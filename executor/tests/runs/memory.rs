@@ -18,6 +18,18 @@ fn the_peak_counts_what_the_program_uses_and_not_the_runners_spare_heap() {
 }
 
 #[test]
+#[ignore = "starts cold"]
+fn a_warm_runners_peak_is_near_that_of_a_cold_start() {
+    for (language, program, code) in
+        [("javascript", "node", "console.log(1)"), ("ruby", "ruby", "puts 1")]
+    {
+        let (warm, cold) =
+            (peak_mib(job(language, code)), peak_mib(command(language, [program, "-e", code])));
+        assert!(warm.abs_diff(cold) <= cold / 3, "{language}: {warm} and {cold}");
+    }
+}
+
+#[test]
 fn a_program_that_ends_past_its_limit_is_out_of_memory() {
     let code = "def handler(_): return len([bytes(400) + b'.' for _ in range(30_000)])";
     let run = run_expecting(Status::OutOfMemory, python(code).inputs(().into()).memory_mib(18));

@@ -23,12 +23,15 @@ const { parse } = JSON;
  * @property {boolean} [in_sandbox]
  */
 
+/** What Node needs before it is warmed up. A program's peak memory starts from there. */
+const BASE_KIB = String(process.memoryUsage.rss() >> 10);
+
 const buffer = Buffer.alloc(32_768);
 const decoder = new StringDecoder();
 
 /** The snapshot is taken while this waits. @returns {Job} */
 function awaitJob() {
-  writeSync(READY_FD, '.');
+  writeSync(READY_FD, BASE_KIB);
   closeSync(READY_FD);
   let line = '';
   while (!line.endsWith('\n')) {

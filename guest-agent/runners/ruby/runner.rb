@@ -152,6 +152,8 @@ module OncevmRunner
       @warm = ENV.delete("ONCEVM_RUNNER") == "warm"
       @imports = ENV.delete("ONCEVM_IMPORT")&.split
       @pid = Process.pid
+      # A program's peak memory starts from what Ruby needs before it is warmed up.
+      @base_kib = @warm && File.read("/proc/self/statm").split[1].to_i * 4
       load_helper("json")
       STDOUT.sync = true
       restore_environment
@@ -261,7 +263,7 @@ module OncevmRunner
       input = IO.for_fd(JOB_FD, "rb")
       ready = IO.for_fd(READY_FD, "wb")
       yield ready if block_given?
-      ready.syswrite(".")
+      ready.syswrite((@base_kib || ".").to_s)
       ready.close
       line = input.sysread(32_768)
       while line == "\n" || line.lstrip == "batch\n"
