@@ -101,6 +101,8 @@ fn the_cases_after_the_first_failure_are_skipped() {
     let judged =
         judge(batch.stop_on_failure(), "accepted accepted wrong_answer skipped skipped skipped");
     assert_eq!((judged.passed, judged.cases[5].run.status), (2, Status::Cancelled));
+    // The interpreter's teardown, which such a program must be spared, would write 10 MiB more.
+    assert!(judged.usage.peak_memory_bytes < 16 << 20, "{:?}", judged.usage);
 }
 
 #[test]

@@ -31,8 +31,8 @@ class QuickExit:
         self.generator = sys.modules["types"].GeneratorType
         self.old_count = self.untrusted = 0
         self.streams = sys.stdout, sys.stderr
-        # A case's is made after the freeze, but is not the program's.
-        self.output_buffer: object = None
+        # A case's buffer and its file are made after the freeze, but are not the program's.
+        self.own_files: tuple[object, ...] = ()
 
     def freeze(self) -> None:
         self.gc.freeze()
@@ -89,7 +89,7 @@ class QuickExit:
         kind = type(suspect)
         if kind in self.proxies:
             return False
-        if suspect is self.output_buffer:
+        if any(suspect is it for it in self.own_files):
             return True
         if kind is self.generator:
             return not suspect.gi_suspended

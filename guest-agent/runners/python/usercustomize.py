@@ -183,7 +183,8 @@ class Runner:
     def buffer_output(self) -> None:
         self.buffered_output = self.run_later_helper("buffering")["BufferedOutput"]()
         if self.quick_exit:
-            self.quick_exit.output_buffer = sys.stdout.buffer
+            buffer: Any = sys.stdout.buffer
+            self.quick_exit.own_files = buffer, getattr(buffer, "raw", None)
 
     def begin(self, job: dict[str, Any], path: str) -> None:
         self.has_begun = True
