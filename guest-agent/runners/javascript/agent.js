@@ -6,7 +6,9 @@
 const { closeSync, readSync, writeSync } = require('node:fs');
 const { StringDecoder } = require('node:string_decoder');
 
-const JOB_DIR = '/run/oncevm/job';
+// Each further interpreter of a sandbox has a directory of its own.
+const JOB_DIR = process.env.ONCEVM_CONTEXT || '/run/oncevm/job';
+delete process.env.ONCEVM_CONTEXT;
 const JOB_FD = 3;
 const READY_FD = 4;
 const EXEC_ADDON = '/usr/local/lib/oncevm/exec.node';
@@ -20,6 +22,7 @@ const { parse } = JSON;
  * @property {string | null} entrypoint
  * @property {string} [dialogue]
  * @property {string} [source]
+ * @property {string} [cwd]
  * @property {boolean} [in_sandbox]
  */
 

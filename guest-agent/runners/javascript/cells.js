@@ -10,6 +10,7 @@ const { clearInterval, setImmediate, setInterval } = require('node:timers');
 const { pathToFileURL } = require('node:url');
 const { inspect, types } = require('node:util');
 const { JOB_DIR } = require('./agent.js');
+const { applyHeader } = require('./cell_header.js');
 const rewrite = require('./cell_source.js');
 const { describe } = require('./exit.js');
 const { builtin, esmLoader, internalBinding } = require('./internals.js');
@@ -20,6 +21,7 @@ const MAX_INTERVAL_WAIT_MS = 10_000;
 const MAX_QUEUED_DISPLAYS = 100;
 // A write of up to 4,096 bytes to a FIFO is atomic.
 const MAX_INLINE_BYTES = 4000;
+const RESULT_MARK = 'application/vnd.oncevm.result';
 const { stringify } = JSON;
 const { resourceUsage } = process;
 
@@ -30,6 +32,24 @@ function hideOwnFrames(thrown) {
   const isOurs = (/** @type {string} */ line) => /^ +at .*(node:vm:|\/run\/oncevm\/)/.test(line);
   const first = lines.findIndex(isOurs);
   if (first >= 0) Reflect.set(thrown, 'stack', lines.slice(0, first).join('\n'));
+}
+
+/** @param {unknown} value */
+function isPlainData(value) {
+  if (typeof value !== 'object' || value === null) return false;
+  return Array.isArray(value) || [Object.prototype, null].includes(Object.getPrototypeOf(value));
+}
+
+/**
+ * @param {string} mime
+ * @param {string | Uint8Array} content
+ */
+function encodeForm(mime, content) {
+  if (mime.length > 100 || !/^[a-z\d][\w.+-]*\/[a-z\d][\w.+-]*$/i.test(mime)) {
+    throw new TypeError(`${inspect(mime)} is not a media type such as 'text/html'`);
+  }
+  const bytes = Buffer.from(content);
+  return Buffer.concat([Buffer.from(`${mime} ${bytes.length}\n`), bytes]);
 }
 
 /** Some of Node's globals, such as `crypto`, ignore an assignment. @param {string} name */
@@ -108,7 +128,9 @@ class Cells {
     this.mark = '';
     /** What was displayed between cells. @type {Buffer[]} */
     this.queued = [];
-    this.cellPath = `${process.cwd()}/[cell]`;
+    this.cellPath = '';
+    /** That of the cell under way. @type {import('./cell_header.js').Header | undefined} */
+    this.header = undefined;
   }
 
   /** Runs code that V8 compiles only on first use. */
@@ -123,13 +145,16 @@ class Cells {
    */
   serve(mark, isOnlyCell) {
     this.mark = mark;
+    this.cellPath = `${process.cwd()}/[cell]`;
     this.notes = openSync(`${JOB_DIR}/notes`, 'w');
     this.seen = openSync(`${JOB_DIR}/seen`, 'r');
     Object.assign(globalThis, {
       require: createRequire(this.cellPath),
       display: (/** @type {any} */ value, mime = 'text/plain') => {
         const isContent = typeof value === 'string' || types.isUint8Array(value);
-        this.show(mime, isContent ? value : inspect(value));
+        const form = encodeForm(mime, isContent ? value : inspect(value));
+        const hasData = this.header?.isRich && mime === 'text/plain';
+        this.show(hasData ? Buffer.concat([...this.dataForms(value), form]) : form);
       },
     });
     keepWatchdog(this.contextify);
@@ -227,12 +252,15 @@ class Cells {
     }
     clearInterval(poll);
     this.abort = null;
+    this.header?.undo();
+    this.header = undefined;
     onEnd(exitCode, result);
   }
 
   /** @param {string} source */
   async evaluate(source) {
     const filename = `<cell ${++this.count}>`;
+    if (source.charCodeAt(0) === 1) [this.header, source] = applyHeader(source);
     let cell;
     try {
       cell = rewrite(this.toJavaScript(source, filename));
@@ -270,9 +298,14 @@ class Cells {
   /** The result's JSON, which is empty if there is none. @param {unknown} value */
   encode(value) {
     if (value === undefined) return '';
+    if (this.header?.isRich) {
+      const text = encodeForm('text/plain', typeof value === 'string' ? value : inspect(value));
+      this.show(Buffer.concat([encodeForm(RESULT_MARK, ''), ...this.dataForms(value), text]));
+      return '';
+    }
     const encoded = this.asJson(value);
     const text = encoded ? '' : inspect(value);
-    if (!encoded) this.show('text/plain', text);
+    if (!encoded) this.show(encodeForm('text/plain', text));
     return encoded ?? stringify(text);
   }
 
@@ -287,16 +320,14 @@ class Cells {
     }
   }
 
-  /**
-   * @param {string} mime
-   * @param {string | Uint8Array} content
-   */
-  show(mime, content) {
-    if (mime.length > 100 || !/^[a-z\d][\w.+-]*\/[a-z\d][\w.+-]*$/i.test(mime)) {
-      throw new TypeError(`${inspect(mime)} is not a media type such as 'text/html'`);
-    }
-    const bytes = Buffer.from(content);
-    const display = Buffer.concat([Buffer.from(`${mime} ${bytes.length}\n`), bytes]);
+  /** What a rich cell adds to a value's text. @param {unknown} value */
+  dataForms(value) {
+    const json = isPlainData(value) && this.asJson(value);
+    return json ? [encodeForm('application/json', json)] : [];
+  }
+
+  /** @param {Buffer} display its forms, one after another */
+  show(display) {
     if (this.abort) this.send(display);
     else if (this.queued.push(display) > MAX_QUEUED_DISPLAYS) this.queued.shift();
   }

@@ -13,6 +13,7 @@ const { awaitJob, JOB_DIR, restart } = require('./agent.js');
 const { Call } = require('./call.js');
 const { exitQuickly, reportUncaughtErrors } = require('./exit.js');
 const { forgetModulesIn, interceptOnce, internalBinding, Module, node } = require('./internals.js');
+const { fail } = require('./report.js');
 const { hideOwnFrames, hideRunner } = require('./traces.js');
 const { runtime } = require('./versions.js');
 
@@ -58,6 +59,15 @@ function replaceMainFile(path) {
       return original.value.bind(Module, path);
     },
   });
+}
+
+/** @param {string} directory */
+function moveTo(directory) {
+  try {
+    process.chdir(directory);
+  } catch (/** @type {any} */ error) {
+    fail('Error', `cannot enter ${directory}: ${error.code}`);
+  }
 }
 
 /** @param {Dialect} dialect */
@@ -119,6 +129,7 @@ function run(isWarm, dialect, imports) {
 
   const job = awaitJob();
   warm?.refresh(job);
+  if (job.cwd) moveTo(job.cwd);
   const mark = `bigint${job.seed}`;
   if (job.dialogue === 'Cell') {
     const cells = warm?.cells ?? loadCells(dialect);

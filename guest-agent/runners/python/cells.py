@@ -16,12 +16,10 @@ if TYPE_CHECKING:
     from types import CodeType
     from typing import Any, NoReturn
 
+    from cell_header import Header
     from figures import Figures
     from notebook import Notebook
 
-SOURCE = "/run/oncevm/job/inputs"
-RESULT = "/run/oncevm/job/result"
-NEXT_CELL = "/run/oncevm/job/next"
 IS_COROUTINE = 0x80
 # A write of up to 4,096 bytes to a FIFO is atomic.
 MAX_INLINE_BYTES = 4000
@@ -44,6 +42,9 @@ class Cells:
         self.notebook, self.figures = notebook, figures
         self.preloaded, self.displays = notebook.preloaded, notebook.displays
         self.write, self.report = write, report
+        self.source_path = f"{self.displays.directory}/inputs"
+        self.result_path = f"{self.displays.directory}/result"
+        self.header: Header | None = None
         self.parse = load_helper("cell_syntax")["parse"]
         tracebacks = load_helper("tracebacks")
         self.describe, self.complain = tracebacks["describe"], tracebacks["complain"]
@@ -59,7 +60,7 @@ class Cells:
         for name in "__file__", "__cached__":
             self.scope.pop(name, None)
         sys.path[0] = self.workspace
-        next_cell = os.open(NEXT_CELL, os.O_RDONLY)
+        next_cell = os.open(f"{self.displays.directory}/next", os.O_RDONLY)
         # This costs a cell less than asking for its process ID.
         forks: list[bool] = []
         os.register_at_fork(after_in_child=lambda: forks.append(True))
@@ -67,6 +68,8 @@ class Cells:
         source = None
         while True:
             exit_code = self.run(source)
+            if self.header:
+                self.header.undo()
             self.preloaded.has_code_run = True
             if forks:
                 os._exit(exit_code)
@@ -93,8 +96,10 @@ class Cells:
             try:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
                 if source is None:
-                    with open(SOURCE, "rb", buffering=0) as file:
+                    with open(self.source_path, "rb", buffering=0) as file:
                         source = file.read()
+                if source[:1] == b"\x01":
+                    source = self.apply_header(source)
                 value = self.evaluate(source.decode(errors="replace").removeprefix("\ufeff"))
                 self.deliver(value)
                 if self.last_cell:
@@ -109,6 +114,15 @@ class Cells:
             return self.fail(error, is_shown=False)
         shown = self.notebook.shown_error
         return self.fail(shown, is_shown=True) if shown else 0
+
+    def apply_header(self, source: bytes) -> bytes:
+        """Returns what follows the header."""
+        self.header = self.header or self.notebook.load_helper("cell_header")["Header"](
+            self.notebook
+        )
+        line, _, rest = source[1:].partition(b"\n")
+        self.header.apply(line.split())
+        return rest
 
     def evaluate(self, text: str) -> object:
         notebook = self.notebook
@@ -150,6 +164,9 @@ class Cells:
         if value is None:
             return
         self.notebook.remember(value)
+        if rich := self.displays.rich:
+            rich.show_result(value)
+            return
         encoded = as_json(value)
         text = None if encoded else repr(value)
         self.displays.show_result(value, text)
@@ -158,7 +175,7 @@ class Cells:
         # After a last cell, an exit hook may end the process before it has written its note.
         if len(self.result) > MAX_INLINE_BYTES or self.last_cell:
             self.result = None
-            self.write(RESULT, encoded)
+            self.write(self.result_path, encoded)
 
     def fail(self, error: BaseException, is_shown: bool) -> int:
         """Returns the exit code."""

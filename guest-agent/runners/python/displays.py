@@ -14,9 +14,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-DISPLAY = "/run/oncevm/job/display"
-NOTES = "/run/oncevm/job/notes"
-SEEN = "/run/oncevm/job/seen"
+    from rich_results import RichResults
+
 MAX_QUEUED = 100
 
 # In order of preference.
@@ -37,9 +36,10 @@ PLAIN_TYPES = int, float, bool, str, list, tuple, dict
 
 
 class Displays:
-    def __init__(self) -> None:
-        self.pid = os.getpid()
-        self.notes, self.seen = os.open(NOTES, os.O_WRONLY), os.open(SEEN, os.O_RDONLY)
+    def __init__(self, directory: str) -> None:
+        self.pid, self.directory = os.getpid(), directory
+        self.notes = os.open(f"{directory}/notes", os.O_WRONLY)
+        self.seen = os.open(f"{directory}/seen", os.O_RDONLY)
         self.lock = _thread.allocate_lock()
         # The agent reads no displays between cells, so they are queued for the next cell.
         self.is_open = True
@@ -47,6 +47,8 @@ class Displays:
         # In a cell, IPython's shell if there is one yet, and what makes it.
         self.shell: Any = None
         self.get_shell: Callable[[], Any] | None = None
+        # Set during a cell whose header asks for more forms.
+        self.rich: RichResults | None = None
 
     def display(self, *values: object, mime: str | None = None, **options: object) -> object:
         """Shows each value as a notebook would. With `mime`, a value is the content itself."""
@@ -78,7 +80,12 @@ class Displays:
         """The forms other than its `repr`, or None if the object has displayed itself."""
         forms = None if self.shell else ordinary_forms(value)
         if forms is None and self.get_shell:
-            forms = self.get_shell().display_formatter.rich_forms(value, **filters)
+            try:
+                shell = self.get_shell()
+            except ModuleNotFoundError:
+                forms = forms_from_methods(value) or {}
+            else:
+                forms = shell.display_formatter.rich_forms(value, **filters)
         figures = sys.modules.get("matplotlib.figure")
         if figures and isinstance(value, figures.Figure) and forms is not None:
             # One with only its background has nothing to show.
@@ -86,6 +93,8 @@ class Displays:
                 forms["image/png"] = draw(value)
             if helpers := sys.modules.get("matplotlib._pylab_helpers"):
                 helpers.Gcf.destroy_fig(value)
+        if (rich := self.rich) and forms is not None:
+            rich.add_data(value, forms)
         return forms
 
     def publish(self, forms: dict[str, Any]) -> None:
@@ -96,6 +105,8 @@ class Displays:
             self.shell.display_pub.publish(forms)
 
     def send(self, forms: dict[str, Any]) -> None:
+        if rich := self.rich:
+            forms = rich.mark_if_due(forms)
         mimes = sorted(forms, key=lambda it: ORDER.get(it, 0))
         contents = {check_mime(mime): as_bytes(mime, forms[mime]) for mime in mimes}
         if not contents or os.getpid() != self.pid:
@@ -108,7 +119,7 @@ class Displays:
     def send_queued(self) -> None:
         while self.queued:
             flush_outputs()
-            with open(DISPLAY, "wb") as file:
+            with open(f"{self.directory}/display", "wb") as file:
                 for mime, content in self.queued.pop(0).items():
                     file.writelines([f"{mime} {len(content)}\n".encode(), content])
             os.write(self.notes, b"display\n")
@@ -139,6 +150,11 @@ def ordinary_forms(value: object) -> dict[str, Any] | None:
         return {}
     if find_method(value, "_ipython_display_") or hasattr(type(value), "_repr_pretty_"):
         return None
+    return forms_from_methods(value)
+
+
+def forms_from_methods(value: object) -> dict[str, Any] | None:
+    """None if one of them fails."""
     try:
         forms = {**(call(value, "_repr_mimebundle_", include=None, exclude=None) or {})}
         for mime, method in METHODS.items():

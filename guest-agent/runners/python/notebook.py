@@ -56,6 +56,10 @@ class Notebook:
         displays.get_shell = self.get_shell
         preloaded.on_import("IPython", self.introduce_shell)
 
+    def hide_from_libraries(self) -> None:
+        """Where IPython is not installed, one that found a notebook would fail to use it."""
+        del BUILTINS["get_ipython"], BUILTINS["__IPYTHON__"]
+
     def get_ipython(self) -> Any:
         """For libraries, most of which only want to know whether this is a notebook."""
         return self.shell or self.stand_in

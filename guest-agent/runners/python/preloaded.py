@@ -109,6 +109,12 @@ class PreloadedModules:
         entry = self.entries.get(name)
         return entry and entry.module
 
+    def move_to(self, directory: str) -> None:
+        """The project's files are in this directory, and not in the one that was empty."""
+        if directory != self.script_dir:
+            self.script_dir, self.script_dir_mtime = directory, None
+            self.has_job_changes = True
+
     def add_entry(self, name: str) -> Entry:
         entry = self.entries[name] = Entry(name, self.next_bit)
         self.next_bit <<= 1

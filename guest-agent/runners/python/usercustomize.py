@@ -26,10 +26,13 @@ if TYPE_CHECKING:
 
 JOB_FD = 3
 READY_FD = 4
-INPUTS = "/run/oncevm/job/inputs"
-STDIN = "/run/oncevm/job/stdin"
-RESULT = "/run/oncevm/job/result"
-ERROR = "/run/oncevm/job/error"
+# Each further interpreter of a sandbox has a directory of its own.
+CONTEXT = os.environ.pop("ONCEVM_CONTEXT", None)
+JOB_DIR = CONTEXT or "/run/oncevm/job"
+INPUTS = f"{JOB_DIR}/inputs"
+STDIN = f"{JOB_DIR}/stdin"
+RESULT = f"{JOB_DIR}/result"
+ERROR = f"{JOB_DIR}/error"
 MAX_REPORT_CHARS = 16_000
 SHORT_FILE_BYTES = 16_384
 
@@ -54,8 +57,8 @@ PRELOADED = """
 """.split()
 
 LATER_HELPERS = """
-    buffering cell_syntax cells displays figures generators ipython_outputs ipython_shell last_cell
-    native_random notebook results tracebacks
+    buffering cell_header cell_syntax cells charts displays figures generators ipython_outputs
+    ipython_shell last_cell native_random notebook results rich_results tracebacks
 """.split()
 
 WARM_UP_SOURCE = b"""
@@ -198,6 +201,10 @@ class Runner:
         if job["env"] is not None:
             os.environ.clear()
             os.environ.update(job["env"])
+        if CONTEXT:
+            os.environ.pop("ONCEVM_CONTEXT", None)
+        if directory := job.get("cwd"):
+            self.move_to(directory)
         in_sandbox = job.get("in_sandbox")
         if job["env"] or job["has_files"] or job["args"] or source_name or in_sandbox:
             self.preloaded.has_job_changes = True
@@ -214,7 +221,7 @@ class Runner:
         if mode == "Cell" and self.buffered_output:
             self.buffered_output.stop()
         if mode:
-            displays = self.load_helper("displays")["Displays"]()
+            displays = self.load_helper("displays")["Displays"](JOB_DIR)
             figures = self.load_helper("figures")["Figures"](self.preloaded, displays)
             if mode == "Cell":
                 cells = self.load_helper("cells")["Cells"]
@@ -224,6 +231,8 @@ class Runner:
                     self.notebook_imports.enter_notebook()
                 make_notebook = self.load_helper("notebook")["Notebook"]
                 notebook = make_notebook(self.preloaded, displays, self.run_later_helper)
+                if CONTEXT and not bootstrap_external.PathFinder.find_spec("IPython"):
+                    notebook.hide_from_libraries()
                 cells(notebook, figures, self.write, self.report, self.load_helper).serve(last_cell)
         self.preloaded.has_started = True
 
@@ -238,6 +247,14 @@ class Runner:
                 self.main_frame = frame
 
         sys.setprofile(on_call)
+
+    def move_to(self, directory: str) -> None:
+        try:
+            os.chdir(directory)
+        except OSError as error:
+            os._exit(self.fail(type(error).__name__, f"cannot enter {directory}: {error.strerror}"))
+        sys.path[0] = os.getcwd()
+        self.preloaded.move_to(sys.path[0])
 
     def prepare_for_copies(self) -> None:
         def make_native(ctypes: Any) -> Any:
@@ -472,6 +489,8 @@ def add_user_site() -> None:
 
 
 def start() -> None:
+    if CONTEXT and sys.hexversion < 0x030A0000:
+        give_up("cells need Python 3.10 or later")
     restore_environment()
     is_warm = os.environ.pop("ONCEVM_RUNNER") == "warm"
     imports = os.environ.pop("ONCEVM_IMPORT", "").split()

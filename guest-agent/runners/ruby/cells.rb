@@ -6,12 +6,12 @@ module OncevmRunner
   module Cells
     extend self
 
-    JOB = File.dirname(RESULT)
     MAX_THREAD_WAIT_SECONDS = 10
     THREAD_NOTICE = "oncevm: the run ended with a thread still running; join it in the cell\n"
     MAX_QUEUED_DISPLAYS = 100
     # A write of up to 4,096 bytes to a FIFO is atomic.
     MAX_INLINE_BYTES = 4000
+    RESULT_MARK = "application/vnd.oncevm.result"
 
     # A runner that was started cold has no `native`, and leaves its peak memory to the agent.
     def serve(runner, native)
@@ -22,6 +22,7 @@ module OncevmRunner
       loop do
         exit_code = run(source)
         exit!(exit_code) unless Process.pid == pid
+        undo_header if @old_variables
         @lock.synchronize do
           @is_open = false
           inline = " =#{@result}" if @result && exit_code.zero?
@@ -42,17 +43,27 @@ module OncevmRunner
         raise ArgumentError, "#{mime.inspect} is not a media type such as \"text/html\""
       end
 
-      content = (value.is_a?(String) ? value : value.inspect).b
-      @lock.synchronize do
-        @queued.shift if @queued.size == MAX_QUEUED_DISPLAYS
-        @queued << ("#{mime} #{content.bytesize}\n".b + content)
-        # The agent reads no displays between cells, so sending one would block the thread.
-        send_displays if @is_open
-      end
+      publish(forms_of(value, mime))
       nil
     end
 
     private
+
+    def forms_of(value, mime)
+      is_data = @is_rich && mime == "text/plain" && (value in Hash | Array)
+      text = value.is_a?(String) ? value : value.inspect
+      { "application/json" => (as_json(value) if is_data) }.compact.merge(mime => text)
+    end
+
+    def publish(forms)
+      display = forms.map { |mime, content| "#{mime} #{content.bytesize}\n".b + content.b }.join
+      @lock.synchronize do
+        @queued.shift if @queued.size == MAX_QUEUED_DISPLAYS
+        @queued << display
+        # The agent reads no displays between cells, so sending one would block the thread.
+        send_displays if @is_open
+      end
+    end
 
     def prepare(runner)
       @runner = runner
@@ -106,6 +117,7 @@ module OncevmRunner
       interruptible do
         @lock.synchronize { send_displays }
         source ||= File.read(INPUTS, mode: "rb:BOM|UTF-8")
+        source = apply_header(source) if source.getbyte(0) == 1
         deliver(TOPLEVEL_BINDING.eval(source, "<cell #{@count += 1}>", 1))
         yield if block_given?
       end
@@ -115,6 +127,27 @@ module OncevmRunner
     rescue Exception => e
       report_error(e)
       1
+    end
+
+    # Returns what follows the header, whose words hold for this cell only.
+    def apply_header(source)
+      line, _, rest = source.b.byteslice(1..).partition("\n")
+      @old_variables = {}
+      line.split.each do |word|
+        @is_rich = true if word == "rich"
+        next unless word.start_with?("env=")
+
+        name, _, value = [word.delete_prefix("env=")].pack("H*").partition("=")
+        old = ENV.fetch(name, nil)
+        ENV[name] = value
+        @old_variables[name] = old unless @old_variables.key?(name)
+      end
+      rest.delete_prefix("\uFEFF".b).force_encoding(Encoding::UTF_8)
+    end
+
+    def undo_header
+      @old_variables.each { |name, value| ENV[name] = value }
+      @old_variables = @is_rich = nil
     end
 
     def interruptible
@@ -128,6 +161,7 @@ module OncevmRunner
 
     def deliver(value)
       return if nil.equal?(value)
+      return show_result(value) if @is_rich
 
       encoded = as_json(value)
       unless encoded
@@ -137,6 +171,11 @@ module OncevmRunner
       encoded ||= Encoder.encode(text)
       @result = encoded.bytesize <= @max_inline ? encoded : nil
       @runner.write(RESULT, encoded) unless @result
+    end
+
+    def show_result(value)
+      forms = forms_of(value, "text/plain").transform_values { |it| @runner.as_text(it) }
+      publish({ RESULT_MARK => "", **forms })
     end
 
     def as_json(value)

@@ -46,7 +46,7 @@ module OncevmRunner
   module Conversions
     # A program may use these names for classes of its own.
     TIME = Time
-    RECORDS = [Struct, Data].freeze
+    RECORDS = [Struct, (Data if defined?(Data))].compact.freeze
 
     class << self
       # Returns a string, a hash, or nil for a value that has no form.

@@ -19,10 +19,12 @@ module OncevmRunner
   # The recipe moves them from 3 and 4, so that Ruby's own descriptors get their usual numbers.
   JOB_FD = 8
   READY_FD = 9
-  INPUTS = "/run/oncevm/job/inputs"
-  CASE_INPUT = "/run/oncevm/job/stdin"
-  RESULT = "/run/oncevm/job/result"
-  ERROR = "/run/oncevm/job/error"
+  # Each further interpreter of a sandbox has a directory of its own.
+  JOB = (ENV.delete("ONCEVM_CONTEXT") || "/run/oncevm/job").freeze
+  INPUTS = "#{JOB}/inputs".freeze
+  CASE_INPUT = "#{JOB}/stdin".freeze
+  RESULT = "#{JOB}/result".freeze
+  ERROR = "#{JOB}/error".freeze
   NATIVE = "/usr/local/lib/oncevm/native.so"
   MAX_REPORT = 16_000
   MAIN = TOPLEVEL_BINDING.receiver
@@ -296,15 +298,22 @@ module OncevmRunner
       @job = job
       buffer_output if job["is_case"] && !@warm
       ARGV.concat(job["args"].each(&:freeze)) if @warm
-      ENV.clear.update(job["env"]) if job["env"]
+      ENV.clear.update(job["env"].except("ONCEVM_CONTEXT")) if job["env"]
+      move_to(job["cwd"]) if job["cwd"]
       Random.srand(job["seed"][0, 32].hex) if @warm
       @entrypoint = job["entrypoint"]
       # Decoded now, before the program can change the core classes.
       @inputs = Decoder.decode(File.binread(INPUTS)) if @entrypoint
     end
 
+    def move_to(directory)
+      Dir.chdir(directory)
+    rescue SystemCallError => e
+      fail_with(e.class.to_s, "cannot enter #{directory}")
+    end
+
     def start_cold(job)
-      File.write(path = "#{File.dirname(RESULT)}/description", "#{Encoder.encode(job)}\n")
+      File.write(path = "#{JOB}/description", "#{Encoder.encode(job)}\n")
       description = File.open(path)
       File.unlink(path)
       script = job["dialogue"] == "Cell" ? File::NULL : job["source"] || $PROGRAM_NAME
@@ -380,7 +389,8 @@ module OncevmRunner
 
     # `full_message` puts its caller in place of a missing backtrace, as a syntax error's is.
     def describe(error)
-      error.public_send(error.backtrace&.any? ? :full_message : :detailed_message, highlight: false)
+      is_bare = !error.backtrace&.any? && error.respond_to?(:detailed_message)
+      error.public_send(is_bare ? :detailed_message : :full_message, highlight: false)
     end
 
     def report(type, message, traceback)
