@@ -9,15 +9,34 @@ const USERS: &str = "/etc/passwd";
 const GROUPS: &str = "/etc/group";
 
 /// Whom a program runs as, or a file is accessed as.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Account {
     /// The user and the group.
     pub(crate) ids: [u32; 2],
     /// That group, and the supplementary ones.
     pub(crate) groups: Vec<u32>,
     /// A number need not have one.
-    name: Option<String>,
-    home: String,
+    pub(crate) name: Option<String>,
+    pub(crate) home: String,
+    /// Whether files are accessed with root's rights.
+    pub(crate) is_privileged: bool,
+}
+
+/// The names of users and groups.
+pub(crate) struct Names([String; 2]);
+
+impl Names {
+    pub(crate) fn read() -> Self {
+        Self([USERS, GROUPS].map(read))
+    }
+
+    /// One that has no name is given as its number.
+    pub(crate) fn of(&self, ids: [u32; 2]) -> [String; 2] {
+        [0, 1].map(|index| match rows(&self.0[index]).find(|row| row.id == ids[index]) {
+            Some(row) => row.name.into(),
+            None => ids[index].to_string(),
+        })
+    }
 }
 
 impl Account {
@@ -57,6 +76,7 @@ impl Account {
             groups: [gid].into_iter().chain(others.map(|row| row.id)).collect(),
             name: name.map(String::from),
             home: field(2).unwrap_or("/").into(),
+            is_privileged: false,
         })
     }
 
@@ -101,7 +121,7 @@ mod tests {
         let users =
             "# a:x:1:1\nroot:x:0:0::/root:/bin/sh\r\napp:x:70000:20::/srv:\nbare:x:7:7:::\n";
         let groups = "root:x:0:\nstaff:x:20:app\nlogs:x:30:bare,app\r\napps:x:40:apple\n";
-        let Account { ids, groups, name, home } = Account::look_up(named, users, groups)?;
+        let Account { ids, groups, name, home, .. } = Account::look_up(named, users, groups)?;
         Ok(format!("{ids:?} {groups:?} {} {home}", name.unwrap_or_default()))
     }
 

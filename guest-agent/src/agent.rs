@@ -188,6 +188,7 @@ impl<'a> Agent<'a> {
         let stream = Stream::new(tag, request.window());
         let done = |outcome: io::Result<()>| outcome.map(|()| Handled::Done);
         let pending = |outcome: io::Result<()>| outcome.map(|()| Handled::Pending);
+        let find = |user: Option<&str>| user.map(access::find).transpose();
         match request {
             Request::Seed(entropy) => done(self.seed(entropy)),
             Request::SetTime(nanoseconds) => done(clock::set(Duration::from_nanos(nanoseconds))),
@@ -248,11 +249,29 @@ impl<'a> Agent<'a> {
             Request::ReadAs(user, source) => {
                 pending(files.read(stream, &source, Some(access::find(user)?)))
             }
+            Request::Ask(user, query) => pending(files.ask(stream, &query, find(user)?)),
+            Request::Edit(user, path, edit) => done(files.edit((path, &edit), find(user)?)),
+            Request::Watch(user, path, is_recursive) => {
+                done(files.watch(tag, (path, is_recursive), find(user)?))
+            }
+            Request::Unwatch(id) => done(files.unwatch(id, link)),
 
             Request::Run(run) => pending(self.run_program(stream, &run)),
-            Request::Spawn(program, terminal) => {
+            Request::Spawn(program, options) => {
                 files.forget_new_files();
-                done(supervisor.spawn(tag, &program, terminal, link))
+                let pid = supervisor.spawn(tag, &program, options, link)?;
+                link.reply(tag, Reply::Spawned(pid));
+                Ok(Handled::Pending)
+            }
+            Request::HoldOutput(id, holds) => {
+                done(supervisor.background(id).map(|it| it.holds_output = holds))
+            }
+            Request::OpenContext(context, program) => {
+                let account = supervisor.users.of_program(&program)?;
+                done(supervisor.open_context(context, &account))
+            }
+            Request::ResetContext { context, removes } => {
+                done(supervisor.reset_context(context, removes))
             }
             Request::ReadOutput { process, offsets, waits } => {
                 let output = supervisor.background(process)?;
@@ -266,7 +285,9 @@ impl<'a> Agent<'a> {
                 pending(supervisor.task(id).map(|it| it.write(tag, bytes)))
             }
             Request::EndInput(id) => done(supervisor.task(id).map(|it| it.end_input())),
-            Request::Signal(id, signal) => done(supervisor.task(id).map(|it| it.signal(signal))),
+            Request::Signal(id, signal) => {
+                done(supervisor.running_task(id).map(|it| it.signal(signal)))
+            }
             Request::Resize(id, size) => done(supervisor.task(id)?.resize(size)),
 
             Request::PrepareBatch(batch) => done(self.prepare_batch(&batch)),
@@ -335,13 +356,14 @@ impl<'a> Agent<'a> {
     }
 
     fn run_program(&mut self, stream: Stream, run: &Run) -> io::Result<()> {
-        if run.cell.is_some() && run.description.is_none() && !self.supervisor.has_cell_runner() {
+        if run.cell.is_some() && run.description.is_none() && !self.supervisor.has_cell_runner(run)
+        {
             return Err(ErrorKind::NotFound.into());
         } else if run.commits {
             self.files.commit()?;
         }
         if let Some(source) = run.cell.filter(|_| !self.supervisor.takes_inline_cell(run)) {
-            self.files.write_inputs(source)?;
+            self.files.write_inputs(run.context, source)?;
         }
         self.files.preopened.remove_unused_source()?;
         if run.program.is_some() {

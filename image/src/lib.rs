@@ -34,11 +34,14 @@ pub use host::files::link_or_copy;
 pub use host::tools::install_command;
 pub use image::Image;
 pub use kernel::missing_tools;
-pub use layers::{BaseImage, BuildDefinition, BuildHost, BuildSource, StepCommand, StepMount};
+pub use layers::{
+    BaseImage, BuildDefinition, BuildHost, BuildSource, StepCommand, StepMount, unpack_context,
+};
 pub use packages::{Packages, Runtime, Unpacked};
 pub use progress::{Progress, Silent};
 pub use recipe::{
-    Container, DEFAULT_PATH, Grants, Language, Machine, Recipe, Reference, Root, Runner,
+    Container, ContextRunner, DEFAULT_PATH, Grants, Language, Machine, Recipe, Reference, Root,
+    Runner,
 };
 pub use store::Store;
 pub use store::build_cache::CacheEntry;

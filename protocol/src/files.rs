@@ -21,6 +21,17 @@ pub enum Source<'a> {
     Layer(u64),
 }
 
+/// What to do to a path.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PathEdit<'a> {
+    /// With its parents. It fails if the path exists.
+    CreateDirectory,
+    /// Renames it, and makes the destination's parents.
+    MoveTo(#[serde(with = "serde_bytes")] &'a [u8]),
+    /// Sets these extended attributes below `user.`.
+    SetAttributes(Vec<(String, String)>),
+}
+
 /// A file, directory or link.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry<'a> {

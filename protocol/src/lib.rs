@@ -28,15 +28,16 @@ pub mod display;
 mod files;
 mod frames;
 pub mod paths;
+pub mod query;
 mod reply;
 mod request;
 pub mod saved_files;
 mod settings;
 
-pub use files::{Change, Entry, Kind, Source};
+pub use files::{Change, Entry, Kind, PathEdit, Source};
 pub use frames::{Decoder, Error, SendStart, encode, encode_bytes_header};
 pub use reply::{Channel, Ending, Exit, Reply};
-pub use request::{Batch, CaseStart, Request, ResultFile, Run, RunnerMode};
+pub use request::{Batch, CaseStart, Request, ResultFile, Run, RunnerMode, Spawn};
 pub use settings::{Program, Settings};
 
 /// Pairs replies with their request. It also names the process, reader or connection that the
@@ -60,6 +61,10 @@ pub const BAD_USER: &str = "user: ";
 /// The same if a program cannot start in its directory.
 pub const BAD_DIRECTORY: &str = "cwd: ";
 
+/// A user's name may start with this. Files are then accessed with root's rights, and new ones still
+/// belong to that user. Alone, it stands for the VM's user.
+pub const PRIVILEGED: char = '+';
+
 /// The maximum number of data bytes in one message. Longer data goes in several.
 pub const MAX_CHUNK: usize = 64 << 10;
 
@@ -79,7 +84,7 @@ pub const MAX_FRAME_TO_GUEST: usize = 16 << 20;
 /// The maximum number of bytes of an error report that are sent.
 pub const MAX_ERROR_BYTES: u64 = 256 << 10;
 
-/// The longest [`Run::cell`]. A write of this size to a pipe is atomic.
+/// The longest [`Run::cell`] that a runner gets through its FIFO. A write of this size to a pipe is atomic.
 pub const MAX_INLINE_CELL: usize = 4000;
 
 /// The vsock port on the host that the agent connects to.

@@ -1,5 +1,7 @@
 //! Places in the guest that the host, the agent and the runners agree on.
 
+use std::borrow::Cow;
+
 /// In the initramfs: one frame that holds the [`crate::Settings`].
 pub const SETTINGS: &str = "/settings";
 /// The program's working directory.
@@ -35,3 +37,18 @@ pub const CALLS: &str = "oncevm-calls";
 pub const START_LOG: &str = "/run/oncevm/start.log";
 /// Where a dependency volume is mounted.
 pub const PACKAGES: &str = "/opt/packages";
+/// It has a directory like [`JOB`] for each further context.
+pub const CONTEXTS: &str = "/run/oncevm/contexts";
+
+/// What a further context has in place of [`JOB`].
+pub fn context_directory(context: u32) -> String {
+    format!("{CONTEXTS}/{context}")
+}
+
+/// A context's counterpart of a file in [`JOB`], which is context zero's.
+pub fn in_context(context: u32, path: &str) -> Cow<'_, str> {
+    match context {
+        0 => path.into(),
+        _ => path.replacen(JOB, &context_directory(context), 1).into(),
+    }
+}

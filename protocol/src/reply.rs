@@ -30,6 +30,8 @@ pub enum Reply<'a> {
     Exit(Exit),
     /// The connection is open.
     Connected,
+    /// Final: the process has this ID, which is zero if it could not be started.
+    Spawned(u32),
 }
 
 impl Reply<'_> {
@@ -40,7 +42,11 @@ impl Reply<'_> {
     /// it may overdraw by one reply and an exit.
     pub fn cost(&self) -> Option<u32> {
         match self {
-            Self::Done | Self::Failed(..) | Self::Incomplete | Self::Progress { .. } => None,
+            Self::Done
+            | Self::Failed(..)
+            | Self::Incomplete
+            | Self::Progress { .. }
+            | Self::Spawned(_) => None,
             Self::Data(_, bytes) => {
                 Some(u32::try_from(bytes.len()).unwrap_or(u32::MAX).saturating_add(Self::OVERHEAD))
             }

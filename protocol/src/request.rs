@@ -2,7 +2,8 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Entry, Program, Source, Tag};
+use crate::query::Query;
+use crate::{Entry, PathEdit, Program, Source, Tag};
 
 /// What the host asks for. Unless it says otherwise, the only reply is `Done` or `Failed`.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,9 +62,8 @@ pub enum Request<'a> {
 
     /// Runs a program, and streams its output, displays, exit and result.
     Run(#[serde(borrow)] Run<'a>),
-    /// Starts a process in the background, on a terminal if it has columns and rows. The agent keeps
-    /// the end of its output.
-    Spawn(Program, Option<[u16; 2]>),
+    /// Starts a process in the background, and replies `Spawned`. The agent keeps the end of its output.
+    Spawn(Program, Spawn),
     /// The reply is `Progress`, with output of a background process that can be read again.
     ReadOutput {
         /// The process.
@@ -77,7 +77,7 @@ pub enum Request<'a> {
     Input(Tag, #[serde(with = "serde_bytes")] &'a [u8]),
     /// Ends its standard input.
     EndInput(Tag),
-    /// Signals its process group.
+    /// Signals its process group. It fails if the process has ended.
     Signal(Tag, u8),
     /// Gives its terminal these columns and rows.
     Resize(Tag, [u16; 2]),
@@ -130,6 +130,37 @@ pub enum Request<'a> {
         /// How many bytes of the VM's memory have been written since the program started.
         written: u64,
     },
+
+    /// Changes [`Spawn::holds_output`].
+    HoldOutput(Tag, bool),
+    /// Streams the answer as `Read` does. Here and below, `None` is the VM's user.
+    Ask(Option<&'a str>, #[serde(borrow)] Query<'a>),
+    /// Changes a path.
+    Edit(Option<&'a str>, #[serde(with = "serde_bytes")] &'a [u8], #[serde(borrow)] PathEdit<'a>),
+    /// Starts a watcher of a directory, and if the flag is set of all below it.
+    Watch(Option<&'a str>, #[serde(with = "serde_bytes")] &'a [u8], bool),
+    /// Stops that watcher.
+    Unwatch(Tag),
+    /// Prepares a further context for the cells that this program will run.
+    OpenContext(u32, Program),
+    /// Kills a context's interpreter. Its next cell starts another.
+    ResetContext {
+        /// Zero is the image's own.
+        context: u32,
+        /// Whether there are no more cells.
+        removes: bool,
+    },
+}
+
+/// How to start a background process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spawn {
+    /// The columns and rows of its terminal, if it has one.
+    pub terminal: Option<[u16; 2]>,
+    /// Whether its standard input is `/dev/null`.
+    pub lacks_stdin: bool,
+    /// Whether it waits when much of its output is unread. Otherwise the oldest is dropped.
+    pub holds_output: bool,
 }
 
 impl Request<'_> {
@@ -143,6 +174,7 @@ impl Request<'_> {
             | Self::SaveFiles
             | Self::Read(_)
             | Self::ReadAs(..)
+            | Self::Ask(..)
             | Self::Run(_)
             | Self::Accept
             | Self::Connect(_) => Self::WINDOW,
@@ -165,7 +197,9 @@ pub struct Run<'a> {
     pub description: Option<&'a str>,
     /// For a runner: what it may report while it has this job.
     pub runner_mode: Option<RunnerMode>,
-    /// A short cell's source. A longer one is put in [`crate::paths::INPUTS`].
+    /// The context that runs a cell. Zero is the image's own.
+    pub context: u32,
+    /// A cell's source, unless that has been put in [`crate::paths::INPUTS`].
     #[serde(borrow, with = "serde_bytes")]
     pub cell: Option<&'a [u8]>,
     /// Whether the program gets a copy of the reserved source in its [`Program::directory`]. The

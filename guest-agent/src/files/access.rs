@@ -7,6 +7,7 @@ use std::cell::RefCell;
 use std::io;
 use std::rc::Rc;
 
+use oncevm_protocol::PRIVILEGED;
 use rustix::process::Gid;
 use rustix::thread::{
     CapabilitySet, CapabilitySets, capabilities, set_capabilities, set_thread_groups,
@@ -62,14 +63,24 @@ pub(crate) fn as_root() -> io::Result<()> {
 /// Looks a user up, whoever may read the files for that.
 pub(crate) fn find(named: &str) -> io::Result<Rc<Account>> {
     as_root()?;
-    Account::find(named).map(Rc::new)
+    let account = match named.strip_prefix(PRIVILEGED) {
+        Some("") => Account { is_privileged: true, ..Account::clone(&user()) },
+        Some(named) => Account { is_privileged: true, ..Account::find(named)? },
+        None => Account::find(named)?,
+    };
+    Ok(account.into())
+}
+
+/// The VM's user.
+pub(crate) fn user() -> Rc<Account> {
+    STATE.with_borrow(|state| state.as_ref().expect("it is set before any request").user.clone())
 }
 
 fn switch(account: Option<&Rc<Account>>, overrides: bool) -> io::Result<()> {
     STATE.with_borrow_mut(|state| {
         let Some(State { all, user, current }) = state else { return Ok(()) };
         let account = account.unwrap_or(user);
-        let overrides = overrides || account.ids[0] == 0;
+        let overrides = overrides || account.is_privileged || account.ids[0] == 0;
         // After a failure, the next call sets everything.
         let same = current.take().filter(|(it, _)| Rc::ptr_eq(it, account));
         if same.is_none() {

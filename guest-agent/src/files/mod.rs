@@ -1,28 +1,35 @@
 //! Serves the host's requests to write, read, list and compare files.
 
 pub(crate) mod access;
+mod answers;
 mod baseline;
+mod edits;
 mod node;
 mod preopened;
+mod queries;
 mod reader;
 pub(crate) mod restore;
 mod save;
 mod staging;
+mod watcher;
 mod writer;
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::{fs, io, mem};
 
-use oncevm_protocol::{Entry, Reply, Settings, Source, Tag, paths};
+use oncevm_protocol::{Entry, PathEdit, Reply, Settings, Source, Tag, paths};
 
 pub(crate) use self::baseline::Baseline;
 use self::baseline::NewFile;
 use self::preopened::Preopened;
 use self::reader::Reader;
 pub(crate) use self::save::Saver;
+use self::watcher::Watcher;
 use self::writer::{Made, Writer};
 use crate::accounts::Account;
 use crate::error::Context;
@@ -37,6 +44,7 @@ pub(crate) struct Files {
     baseline: Baseline,
     directories: Rc<save::Directories>,
     readers: Vec<(Stream, Reader)>,
+    watchers: BTreeMap<Tag, Watcher>,
     /// Final diffs that have not begun, each with the program that it waits for.
     final_diffs: Vec<(Stream, Reader, Option<Tag>)>,
     /// What has been put, while it is all that has changed since the snapshot. A baseline can then be
@@ -57,6 +65,7 @@ impl Files {
             writer_account: None,
             directories: Rc::default(),
             readers: Vec::new(),
+            watchers: BTreeMap::new(),
             final_diffs: Vec::new(),
         })
     }
@@ -125,7 +134,14 @@ impl Files {
     }
 
     /// Apart from any series of puts that is under way.
-    pub(crate) fn write_inputs(&mut self, bytes: &[u8]) -> io::Result<()> {
+    pub(crate) fn write_inputs(&mut self, context: u32, bytes: &[u8]) -> io::Result<()> {
+        if context > 0 {
+            // The context's user owns the directory, and a link of that name must not be followed.
+            let path = paths::in_context(context, paths::INPUTS);
+            access::as_root()?;
+            let _ = fs::remove_file(&*path);
+            return fs::File::create_new(&*path)?.write_all(bytes);
+        }
         access::as_user()?;
         let mut writer = Writer::default();
         writer.put(&Entry::file(paths::INPUTS.as_bytes(), bytes.len() as u64), &mut self.preopened);
@@ -192,7 +208,8 @@ impl Files {
 
     pub(crate) fn close(&mut self, id: Tag, link: &mut Link) {
         let waiting = self.final_diffs.extract_if(.., |(stream, ..)| stream.tag == id).count();
-        if waiting + self.readers.extract_if(.., |(stream, _)| stream.tag == id).count() > 0 {
+        let reading = self.readers.extract_if(.., |(stream, _)| stream.tag == id).count();
+        if waiting + reading > 0 || self.stop_waiting(id) {
             link.reply(id, Reply::Done);
         }
     }
@@ -200,11 +217,15 @@ impl Files {
     pub(crate) fn drop_requests(&mut self) -> io::Result<()> {
         self.readers.clear();
         self.final_diffs.clear();
+        for watcher in self.watchers.values_mut() {
+            watcher.waiting.clear();
+        }
         self.restart_series(false)
     }
 
     /// Sends one part for each reader that has credit.
     pub(crate) fn advance(&mut self, link: &mut Link, buffer: &mut [u8]) {
+        self.advance_watchers(link);
         self.readers.retain_mut(|(stream, reader)| {
             if !reader.may_send(stream) {
                 return true;
@@ -220,9 +241,19 @@ impl Files {
         });
     }
 
+    pub(crate) fn edit(
+        &mut self,
+        (path, edit): (&[u8], &PathEdit),
+        account: Option<Rc<Account>>,
+    ) -> io::Result<()> {
+        self.forget_new_files();
+        access::as_account(account.as_ref())?;
+        edits::apply(as_path(path), edit)
+    }
+
     pub(crate) fn remove(&mut self, path: &[u8], account: Option<Rc<Account>>) -> io::Result<()> {
         self.forget_new_files();
-        let path = Path::new(OsStr::from_bytes(path));
+        let path = as_path(path);
         if self.baseline.reserved_path() == Some(path)
             && let Some(copy) = self.baseline.source_copy.take()
         {
@@ -235,4 +266,8 @@ impl Files {
         };
         removed.context(format_args!("remove {}", path.display()))
     }
+}
+
+fn as_path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
 }

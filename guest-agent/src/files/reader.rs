@@ -127,6 +127,20 @@ impl Reader {
         })
     }
 
+    pub(super) fn of_answer(answer: Box<dyn Read>, account: Option<Rc<Account>>) -> Self {
+        Self {
+            entries: Entries::Paths { left: Vec::new(), is_tree: false },
+            rights: Rights::Of(account),
+            first_names: None,
+            rest: answer,
+            large: None,
+            room: 0,
+            reserved: None,
+            is_complete: Rc::new(Cell::new(true)),
+            unfinished: Vec::new(),
+        }
+    }
+
     fn is_diff(&self) -> bool {
         matches!(self.entries, Entries::Differences(_))
     }
@@ -275,7 +289,7 @@ impl Read for Padding {
     }
 }
 
-fn children_reversed(directory: &Path) -> io::Result<Vec<PathBuf>> {
+pub(super) fn children_reversed(directory: &Path) -> io::Result<Vec<PathBuf>> {
     let list =
         || fs::read_dir(directory)?.map(|entry| Ok(entry?.path())).collect::<io::Result<_>>();
     let mut paths: Vec<PathBuf> = list().context(format_args!("list {}", directory.display()))?;

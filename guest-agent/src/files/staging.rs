@@ -17,7 +17,7 @@ use crate::error::Context;
 
 /// As in the kernel.
 const MAX_LINKS: usize = 40;
-const TEMPORARY: &str = ".oncevm-upload-";
+pub(super) const TEMPORARY: &str = ".oncevm-upload-";
 
 #[derive(Default)]
 pub(super) struct Staging {

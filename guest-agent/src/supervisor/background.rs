@@ -11,19 +11,20 @@ use crate::link::Link;
 pub(crate) struct Background {
     pub(super) outputs: [Ring; 2],
     pub(super) exit: Option<Exit>,
-    /// A terminal's output is never dropped.
     pub(super) is_terminal: bool,
+    /// Whether the process waits for a reader. Otherwise the oldest output is dropped.
+    pub(crate) holds_output: bool,
     /// The reads that wait for output past these offsets.
     pub(super) reads: Vec<(Tag, [u64; 2])>,
 }
 
 impl Background {
     pub(super) fn has_room(&self) -> bool {
-        !self.is_terminal || !self.outputs[0].is_full()
+        !self.holds_output || !self.outputs.iter().any(Ring::is_full)
     }
 
     pub(super) fn push(&mut self, index: usize, bytes: &[u8]) {
-        match self.is_terminal {
+        match self.holds_output {
             true => self.outputs[index].push(bytes),
             false => self.outputs[index].push_overwriting(bytes),
         }

@@ -34,12 +34,12 @@ impl Supervisor {
         // A compiler may have left these.
         access::as_user()?;
         let _ = [paths::RESULT, paths::ERROR].map(fs::remove_file);
-        self.has_leftovers = false;
+        self.interpreters.main.has_leftovers = false;
 
         access::as_root()?;
         setrlimit(Resource::Stack, STACK)?;
         let mut preloaded = None;
-        match (&batch.start, &mut self.idle_runner) {
+        match (&batch.start, &mut self.interpreters.main.idle_runner) {
             (CaseStart::Runner { takes_batches }, Some(runner)) => {
                 prlimit(Some(runner.pid), Resource::Stack, STACK)?;
                 if *takes_batches {
@@ -50,7 +50,7 @@ impl Supervisor {
             _ => self.kill_idle_runner(),
         }
         let held_bytes = batch.held_bytes.min(MAX_HELD_BYTES);
-        let waiting = preloaded.as_mut().or(self.idle_runner.as_mut());
+        let waiting = preloaded.as_mut().or(self.interpreters.main.idle_runner.as_mut());
         let is_waiting = waiting.map(|it| enlarge_outputs(it, held_bytes)).transpose()?.is_some();
         self.cases = Some(Cases { preloaded, is_waiting, held_bytes });
         Ok(())

@@ -9,6 +9,8 @@ use rustix::fs::{CWD, Mode, OFlags, mkfifoat, open};
 use crate::error::Context;
 use crate::events::Watched;
 
+pub(super) const PATHS: [&str; 3] = [paths::NOTES, paths::SEEN, paths::NEXT_CELL];
+
 /// What a runner reports. It then waits for an answer.
 pub(super) enum Note {
     /// [`paths::DISPLAY`] is written.
@@ -28,10 +30,11 @@ pub(super) struct Fifos {
 }
 
 impl Fifos {
-    pub(super) fn create() -> io::Result<Self> {
+    pub(super) fn create(context: u32) -> io::Result<Self> {
         // With both ends ours, opening one never waits, and none hangs up.
         let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::NOATIME | OFlags::CLOEXEC;
         let create = |path: &str| {
+            let path = &*paths::in_context(context, path);
             let made = mkfifoat(CWD, path, Mode::RUSR | Mode::WUSR);
             made.and_then(|()| open(path, flags, Mode::empty()))
                 .context(format_args!("make {path}"))

@@ -10,7 +10,7 @@ use oncevm_protocol::{
 use rustix::fs::{Mode, OFlags, open};
 use rustix::io::{Errno, ioctl_fionread};
 
-use super::fifos::Fifos;
+use super::interpreters::Interpreters;
 use crate::events::Watched;
 use crate::files::access;
 use crate::link::{Link, Stream};
@@ -21,6 +21,7 @@ const OUTPUTS: [Channel; 2] = [Channel::Stdout, Channel::Stderr];
 pub(super) struct Foreground {
     pub(super) stream: Stream,
     pub(super) runner_mode: Option<RunnerMode>,
+    pub(super) context: u32,
     pub(super) owns_vm: bool,
     /// Only a warm runner announces its exit.
     pub(super) may_announce: bool,
@@ -48,6 +49,7 @@ impl Foreground {
         Self {
             stream,
             runner_mode: run.runner_mode,
+            context: run.context,
             owns_vm: run.owns_vm,
             may_announce: run.program.is_none() && run.owns_vm,
             has_displayed: false,
@@ -58,6 +60,10 @@ impl Foreground {
             result: run.result,
             reports_errors: run.is_job || run.owns_vm,
         }
+    }
+
+    pub(super) fn is_cell(&self) -> bool {
+        self.runner_mode == Some(RunnerMode::Cell)
     }
 
     /// Whether to read more output. If not, the program waits for the host.
@@ -115,6 +121,7 @@ impl Foreground {
 
     /// A file that is missing or unreadable counts as empty.
     fn push_file(&mut self, channel: Channel, path: &str, limit: u64) {
+        let path = &*paths::in_context(self.context, path);
         // The user owns the directory, so this may be a link to root's files, or a FIFO.
         let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let opened = match open(path, flags, Mode::empty()) {
@@ -128,7 +135,12 @@ impl Foreground {
     }
 
     /// Sends as far as there is credit. Returns whether the stream has ended.
-    pub(super) fn send(&mut self, link: &mut Link, fifos: &Fifos, buffer: &mut [u8]) -> bool {
+    pub(super) fn send(
+        &mut self,
+        link: &mut Link,
+        interpreters: &Interpreters,
+        buffer: &mut [u8],
+    ) -> bool {
         while let Some(item) = self.queue.pop_front_if(|_| self.stream.has_credit()) {
             match item {
                 Item::Bytes(channel, bytes) => self.stream.send(link, Reply::Data(channel, &bytes)),
@@ -151,7 +163,9 @@ impl Foreground {
                 }
                 Item::EndOfDisplay => {
                     self.stream.send(link, Reply::EndOfDisplay);
-                    fifos.acknowledge_display();
+                    if let Some(interpreter) = interpreters.get(self.context) {
+                        interpreter.fifos.acknowledge_display();
+                    }
                 }
                 Item::Done => {
                     self.stream.send(link, Reply::Done);

@@ -5,6 +5,7 @@ mod backlog;
 mod batch;
 mod fifos;
 mod foreground;
+mod interpreters;
 mod memory;
 mod open_files;
 mod process;
@@ -22,7 +23,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use oncevm_protocol::{
-    Channel, Ending, Exit, Program, Reply, ResultFile, Run, RunnerMode, Tag, paths,
+    Channel, Ending, Exit, Program, Reply, ResultFile, Run, RunnerMode, Spawn, Tag, paths,
 };
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::process::{
@@ -32,8 +33,9 @@ use rustix::process::{
 
 use self::background::Background;
 use self::backlog::Backlog;
-use self::fifos::{Fifos, Note};
+use self::fifos::Note;
 use self::foreground::Foreground;
+use self::interpreters::Interpreters;
 use self::process::{Process, Streams};
 use self::task::{Output, Task};
 pub(crate) use self::users::Users;
@@ -57,18 +59,11 @@ const MIN_FREE_BYTES: u64 = 16 << 20;
 pub(crate) struct Supervisor {
     pub(crate) users: Users,
     tasks: BTreeMap<Tag, Task>,
-    /// It waits for its first job, or for another cell.
-    idle_runner: Option<Process>,
-    backlog: Backlog,
+    interpreters: Interpreters,
     /// Set if the VM is for a case of a batch.
     cases: Option<batch::Cases>,
     /// It has announced its exit, and may not be gone yet.
     exiting_runner: Option<Pid>,
-    fifos: Fifos,
-    /// Whether an earlier program may have left a result or error report, or bytes in the FIFOs.
-    has_leftovers: bool,
-    /// Whether the idle runner sent its last result inline, and so takes the next cell that way.
-    is_runner_inline: bool,
     child_signals: Watched,
     kernel_log: Watched,
     members: Members,
@@ -93,13 +88,9 @@ impl Supervisor {
         Ok(Self {
             users,
             tasks: BTreeMap::new(),
-            idle_runner: None,
-            backlog: Backlog::default(),
+            interpreters: Interpreters::new()?,
             cases: None,
             exiting_runner: None,
-            fifos: Fifos::create()?,
-            has_leftovers: false,
-            is_runner_inline: false,
             child_signals,
             kernel_log: Watched::input(File::open("/dev/kmsg").context("open the kernel's log")?)?,
             members: Members::open("procs")?,
@@ -140,31 +131,18 @@ impl Supervisor {
         if ready.read_to_end(&mut Vec::new()).is_err_and(|it| it.kind() == ErrorKind::WouldBlock) {
             runner.announcements = Some(Watched::input(ready)?);
         }
-        self.idle_runner = Some(runner);
+        self.interpreters.main.idle_runner = Some(runner);
         Ok(())
     }
 
     pub(crate) fn warm_up_runner(&mut self) {
-        if let Some(runner) = &mut self.idle_runner {
+        if let Some(runner) = &mut self.interpreters.main.idle_runner {
             runner.tell_runner("\n");
         }
     }
 
     pub(crate) fn kill_idle_runner(&mut self) {
-        if let Some(runner) = self.idle_runner.take() {
-            let _ = kill_process(runner.pid, Signal::KILL);
-            let _ = waitpid(Some(runner.pid), WaitOptions::empty());
-        }
-    }
-
-    pub(crate) fn has_cell_runner(&self) -> bool {
-        self.idle_runner.as_ref().is_some_and(|runner| runner.job.is_none())
-    }
-
-    /// If not, a cell's source must be in its file.
-    pub(crate) fn takes_inline_cell(&self, run: &Run) -> bool {
-        let is_unchanged = |runner: &Process| !runner.had_cell_input && !run.has_stdin;
-        self.is_runner_inline && self.idle_runner.as_ref().is_some_and(is_unchanged)
+        self.interpreters.main.kill_idle_runner();
     }
 
     /// `account` is that of the run's program, if it has one.
@@ -176,14 +154,19 @@ impl Supervisor {
         link: &mut Link,
         buffer: &mut [u8],
     ) -> io::Result<()> {
-        if run.is_job {
+        if run.is_job && run.context == 0 {
             self.users.prepare_job(account.as_deref())?;
         }
-        if mem::replace(&mut self.has_leftovers, true) && run.is_job {
-            access::as_user()?;
-            let _ = [paths::RESULT, paths::ERROR].map(fs::remove_file);
+        // A further context may be another user's.
+        let as_owner = if run.context == 0 { access::as_user } else { access::as_root };
+        let interpreter = self.interpreters.get_mut(run.context)?;
+        if mem::replace(&mut interpreter.has_leftovers, true) && run.is_job {
+            as_owner()?;
+            for path in [paths::RESULT, paths::ERROR] {
+                let _ = fs::remove_file(&*paths::in_context(run.context, path));
+            }
             if run.runner_mode.is_some() {
-                self.fifos.clear(buffer);
+                interpreter.fifos.clear(buffer);
             }
         }
         let (id, is_cell) = (stream.tag, run.runner_mode == Some(RunnerMode::Cell));
@@ -195,12 +178,13 @@ impl Supervisor {
         if run.owns_vm && run.program.is_some() && !is_compiler {
             self.kill_idle_runner();
         }
+        let interpreter = self.interpreters.get_mut(run.context)?;
         if is_cell || run.program.is_none() {
-            let backlog = mem::take(&mut self.backlog).into_outputs(run.output_bytes);
+            let backlog = mem::take(&mut interpreter.backlog).into_outputs(run.output_bytes);
             for (index, bytes) in backlog.iter().enumerate() {
                 task.output.push(index, bytes);
             }
-            task.process = self.idle_runner.take();
+            task.process = interpreter.idle_runner.take();
         }
         let preloaded = self.cases.as_mut().and_then(batch::Cases::take_preloaded);
         task.process = task.process.or(preloaded);
@@ -219,12 +203,12 @@ impl Supervisor {
             let had_input = mem::replace(&mut process.had_cell_input, run.has_stdin);
             if is_later_cell && (had_input || run.has_stdin) {
                 // Without /proc the cell has no input, but its variables are still there.
-                let _ = access::as_user().and_then(|()| process.renew_input(buffer));
+                let _ = as_owner().and_then(|()| process.renew_input(buffer));
             }
         }
         task.write_input(link);
         match (&mut task.process, run.description) {
-            _ if is_later_cell => self.fifos.start_cell(inline_cell),
+            _ if is_later_cell => interpreter.fifos.start_cell(inline_cell),
             (Some(process), Some(line)) => process.tell_runner(line),
             _ => {}
         }
@@ -232,25 +216,23 @@ impl Supervisor {
         Ok(())
     }
 
+    /// Returns the process's ID, or zero if it could not be started.
     pub(crate) fn spawn(
         &mut self,
         id: Tag,
         program: &Program,
-        terminal: Option<[u16; 2]>,
+        Spawn { terminal, lacks_stdin, holds_output }: Spawn,
         link: &mut Link,
-    ) -> io::Result<()> {
+    ) -> io::Result<u32> {
         let account = self.users.of_program(program)?;
-        let output = Background { is_terminal: terminal.is_some(), ..Background::default() };
+        let output =
+            Background { is_terminal: terminal.is_some(), holds_output, ..Background::default() };
         let mut task = Task::new(Output::Background(output), self.oom_kills);
-        task.start(
-            program,
-            false,
-            terminal.map_or(Streams::Pipes, Streams::Terminal),
-            &account,
-            link,
-        );
+        let pipes = if lacks_stdin { Streams::NoInput } else { Streams::Pipes };
+        task.start(program, false, terminal.map_or(pipes, Streams::Terminal), &account, link);
+        let pid = task.process.as_ref().map_or(0, |it| it.pid.as_raw_pid().cast_unsigned());
         self.tasks.insert(id, task);
-        self.has_leftovers = true;
+        self.interpreters.main.has_leftovers = true;
 
         let ended = self.tasks.values_mut().rev().filter_map(Task::background);
         let mut total = 0;
@@ -260,7 +242,11 @@ impl Supervisor {
                 output.free_acknowledged();
             }
         }
-        Ok(())
+        Ok(pid)
+    }
+
+    pub(crate) fn running_task(&mut self, id: Tag) -> io::Result<&mut Task> {
+        self.tasks.get_mut(&id).filter(|it| it.process.is_some()).ok_or_else(no_such_process)
     }
 
     pub(crate) fn task(&mut self, id: Tag) -> io::Result<&mut Task> {
@@ -295,7 +281,11 @@ impl Supervisor {
         for task in self.tasks.values_mut() {
             task.inputs.clear();
             match task.background() {
-                Some(output) => output.reads.clear(),
+                Some(output) => {
+                    output.reads.clear();
+                    // Its reader was the original's.
+                    output.holds_output &= output.is_terminal;
+                }
                 None => task.output = Output::Background(Background::default()),
             }
         }
@@ -313,7 +303,8 @@ impl Supervisor {
             // Group 1 stands for every process but ours.
             let _ = kill_process_group(Pid::INIT, Signal::STOP);
             // These have run their code to its end, and may only have left a file open.
-            let finished = [self.exiting_runner, self.idle_runner.as_ref().map(|it| it.pid)];
+            let idle = self.interpreters.iter_mut().map(|it| Some(it.idle_runner.as_ref()?.pid));
+            let finished = Vec::from_iter(idle.chain([self.exiting_runner]));
             let all = self.members.list()?.into_iter();
             unfinished =
                 open_files::being_written(all.filter(|pid| !finished.contains(&Some(*pid))));
@@ -339,9 +330,11 @@ impl Supervisor {
         }
         self.read_notes(link, buffer);
         self.reap(link, buffer)?;
-        self.tasks.retain(|_, task| !task.advance(link, &self.fifos, buffer));
-        if let Some(runner) = &mut self.idle_runner {
-            runner.read_outputs(buffer, |index, bytes| self.backlog.push(index, bytes));
+        self.tasks.retain(|_, task| !task.advance(link, &self.interpreters, buffer));
+        for interpreter in self.interpreters.iter_mut() {
+            if let Some(runner) = &mut interpreter.idle_runner {
+                runner.read_outputs(buffer, |index, bytes| interpreter.backlog.push(index, bytes));
+            }
         }
         self.orphaned_outputs.retain_mut(|output| output.discard_input(buffer));
         Ok(())
@@ -375,13 +368,15 @@ impl Supervisor {
                 continue;
             }
             let Some(mode) = output.runner_mode else { continue };
-            let Some((note, is_only_note)) = self.fifos.read_note(buffer) else { continue };
+            let Ok(interpreter) = self.interpreters.get_mut(output.context) else { continue };
+            let Some((note, is_only_note)) = interpreter.fifos.read_note(buffer) else { continue };
             process.drain_outputs(is_only_note, buffer, |index, bytes| output.push(index, bytes));
             match note {
                 Note::Display => output.push_display(),
                 Note::CellEnded { code, peak_kib, result } if mode == RunnerMode::Cell => {
-                    self.is_runner_inline = result.is_some();
-                    self.has_leftovers = result.is_none() || output.has_displayed || !is_only_note;
+                    interpreter.is_runner_inline = result.is_some();
+                    interpreter.has_leftovers =
+                        result.is_none() || output.has_displayed || !is_only_note;
                     let peak_memory_bytes =
                         peak_kib.unwrap_or_else(|| process.peak_kib()).saturating_mul(1024);
                     let exit = Exit {
@@ -392,7 +387,7 @@ impl Supervisor {
                     output.finish(exit, result, link);
                     // A runner that has run a cell takes no other kind of job.
                     (process.stdin, process.job) = (None, None);
-                    self.idle_runner = task.process.take();
+                    interpreter.idle_runner = task.process.take();
                 }
                 Note::CellEnded { .. } => {}
             }
@@ -427,9 +422,13 @@ impl Supervisor {
         link: &mut Link,
         buffer: &mut [u8],
     ) -> io::Result<bool> {
-        if let Some(mut runner) = self.idle_runner.take_if(|runner| runner.pid == pid) {
-            runner.drain_outputs(false, buffer, |index, bytes| self.backlog.push(index, bytes));
-            self.ended.push(runner);
+        for interpreter in self.interpreters.iter_mut() {
+            if let Some(mut runner) = interpreter.idle_runner.take_if(|runner| runner.pid == pid) {
+                runner.drain_outputs(false, buffer, |index, bytes| {
+                    interpreter.backlog.push(index, bytes)
+                });
+                self.ended.push(runner);
+            }
         }
         let is_killed = exit.ending == Ending::Signal(Signal::KILL.as_raw() as u8);
         let has_pid = |task: &Task| task.process.as_ref().is_some_and(|it| it.pid == pid);

@@ -56,6 +56,8 @@ pub(super) enum Streams {
     Terminal([u16; 2]),
     /// Its input is [`paths::STDIN`], and its outputs are pipes.
     Case,
+    /// The same with `/dev/null`.
+    NoInput,
 }
 
 impl Process {
@@ -73,9 +75,10 @@ impl Process {
                 output.is_terminal = true;
                 (Some(stdin), vec![output], [theirs.try_clone()?, theirs.try_clone()?, theirs])
             }
-            Streams::Pipes | Streams::Case => {
+            Streams::Pipes | Streams::Case | Streams::NoInput => {
                 let (input, stdin) = match streams {
                     Streams::Case => (File::open(paths::STDIN)?.into(), None),
+                    Streams::NoInput => (File::open("/dev/null")?.into(), None),
                     _ => pipe().map(|(input, stdin)| (input, Some(stdin)))?,
                 };
                 let ((stdout, output), (stderr, errors)) = (pipe()?, pipe()?);

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use oncevm_protocol::MAX_PROGRESS;
 
-/// Past this a process on a terminal waits for its reader, and any other loses the oldest.
+/// Past this a process waits for its reader, or loses the oldest.
 const CAPACITY: usize = 1 << 20;
 /// The host asks again for the start of a UTF-8 character whose end it has not seen.
 const MAX_PARTIAL_CHARACTER: u64 = 3;

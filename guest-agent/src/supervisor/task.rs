@@ -6,8 +6,8 @@ use std::rc::Rc;
 use oncevm_protocol::{Exit, Program, Reply, Tag};
 
 use super::background::Background;
-use super::fifos::Fifos;
 use super::foreground::Foreground;
+use super::interpreters::Interpreters;
 use super::process::{self, Process, Streams};
 use super::terminal;
 use crate::accounts::Account;
@@ -49,9 +49,9 @@ impl Output {
     }
 
     /// Returns whether the host has had its last reply.
-    fn send(&mut self, link: &mut Link, fifos: &Fifos, buffer: &mut [u8]) -> bool {
+    fn send(&mut self, link: &mut Link, interpreters: &Interpreters, buffer: &mut [u8]) -> bool {
         match self {
-            Self::Foreground(output) => output.send(link, fifos, buffer),
+            Self::Foreground(output) => output.send(link, interpreters, buffer),
             Self::Background(output) => {
                 output.advance(link);
                 false
@@ -168,9 +168,14 @@ impl Task {
     }
 
     /// Moves input and output as far as possible. Returns whether nothing more is wanted of it.
-    pub(super) fn advance(&mut self, link: &mut Link, fifos: &Fifos, buffer: &mut [u8]) -> bool {
+    pub(super) fn advance(
+        &mut self,
+        link: &mut Link,
+        interpreters: &Interpreters,
+        buffer: &mut [u8],
+    ) -> bool {
         self.write_input(link);
-        if self.output.send(link, fifos, buffer) {
+        if self.output.send(link, interpreters, buffer) {
             return true;
         }
         if let (Some(process), Output::Foreground(output)) = (&mut self.process, &mut self.output)
@@ -184,6 +189,6 @@ impl Task {
         if let Some(process) = self.process.as_mut().filter(|_| self.output.has_room()) {
             process.read_outputs(buffer, |index, bytes| self.output.push(index, bytes));
         }
-        self.output.send(link, fifos, buffer)
+        self.output.send(link, interpreters, buffer)
     }
 }

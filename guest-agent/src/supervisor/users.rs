@@ -5,13 +5,12 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{PermissionsExt, chown, lchown};
 use std::rc::Rc;
 
-use oncevm_protocol::{BAD_DIRECTORY, Program, paths};
+use oncevm_protocol::{BAD_DIRECTORY, BAD_USER, PRIVILEGED, Program, paths};
 
+use super::fifos::PATHS as FIFOS;
 use crate::accounts::Account;
 use crate::files::access;
 use crate::system;
-
-const FIFOS: [&str; 3] = [paths::NOTES, paths::SEEN, paths::NEXT_CELL];
 
 pub(crate) struct Users {
     pub(super) of_image: Rc<Account>,
@@ -45,6 +44,10 @@ impl Users {
     /// Fails if there is no such user, or if the user cannot enter the program's directory.
     pub(crate) fn of_program(&self, program: &Program) -> io::Result<Rc<Account>> {
         let account = program.user.as_deref().map_or(Ok(self.of_image.clone()), access::find)?;
+        if account.is_privileged {
+            let problem = format!("{BAD_USER}a {PRIVILEGED} is only for access to files");
+            return Err(io::Error::new(ErrorKind::InvalidInput, problem));
+        }
         if let Some(directory) = &program.directory {
             access::as_account(Some(&account))?;
             fs::metadata(format!("{directory}/.")).map_err(|error| {

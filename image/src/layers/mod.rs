@@ -6,6 +6,7 @@
 
 mod base;
 mod builder;
+mod context_archive;
 mod copy;
 mod definition;
 mod host;
@@ -13,5 +14,6 @@ mod layer;
 mod run;
 mod selection;
 
+pub use context_archive::unpack_context;
 pub use definition::{BuildDefinition, BuildSource};
 pub use host::{BaseImage, BuildHost, StepCommand, StepMount};

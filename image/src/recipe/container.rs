@@ -72,7 +72,8 @@ impl Recipe {
         let program = self.container.as_ref()?.interpreters.get(&builtin.name)?;
         let mut language = builtin.language?;
         language.command = vec![program.clone(), format!("main.{}", language.extensions[0])];
-        (language.runner, language.packages, language.version) = (None, None, None);
+        (language.runner, language.context, language.packages, language.version) =
+            Default::default();
         Some(Recipe { language: Some(language), ..self.clone() })
     }
 }

@@ -330,6 +330,22 @@ pub struct Language {
     pub build_packages: Vec<String>,
     /// The process that waits in the snapshot and becomes the user's program.
     pub runner: Option<Runner>,
+    /// How the runner's files serve a further context of any image's sandbox. With this, the warm
+    /// runner must also take a cell's options and a directory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub context: Option<ContextRunner>,
+}
+
+/// Starts an interpreter for a context's cells.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ContextRunner {
+    /// Here and in `env`, `/run/oncevm/runner` stands for the directory with the runner's files.
+    pub command: Vec<String>,
+    /// Added as [`Runner::env`] is.
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
 }
 
 /// A language's warm runner.

@@ -159,6 +159,10 @@ fn check_language(language: &Language) -> Checked {
     if let Some(version) = &language.version {
         require(is_word(version, "."), "language.version", version, "a version such as \"3.13\"")?;
     }
+    if let Some(context) = &language.context {
+        check_command("language.context.command", &context.command)?;
+        check_env("language.context.env", &context.env)?;
+    }
     check_packages("language.build_packages", &language.build_packages)?;
     language.packages.as_ref().map_or(Ok(()), super::Ecosystem::check)?;
     language.runner.as_ref().map_or(Ok(()), check_runner)
