@@ -23,7 +23,7 @@ pub struct Ceilings {
     pub changes: u64,
     /// The total size of the files in a diff: 64 MiB.
     pub changes_bytes: u64,
-    /// A sandbox's lifetime: ten minutes.
+    /// A sandbox's lifetime: a day.
     pub lifetime_ms: u64,
     /// The memory of a [machine](crate::Machine): 8 GiB. For this and the next two, as much as the
     /// image has is always allowed.
@@ -46,7 +46,7 @@ impl Default for Ceilings {
             cases: 100_000,
             changes: 50_000,
             changes_bytes: 64 << 20,
-            lifetime_ms: 600_000,
+            lifetime_ms: 86_400_000,
             memory_mib: 8 << 10,
             vcpus: 8,
             disk_mib: 32 << 10,

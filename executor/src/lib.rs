@@ -69,8 +69,9 @@ pub use result::displays::DisplayData;
 pub use result::output::{Chunk, Stream};
 pub use result::run::{Run, RunError, Status, Usage};
 pub use sandbox::{
-    Checkpoint, Edit, FileInfo, Lines, OutputOffset, PackageManager, Port, Process, ProcessOutput,
-    Sandbox, SandboxSpec,
+    Attachment, Checkpoint, Context, ContextSpec, Edit, FileDetails, FileEvent, FileEventKind,
+    FileInfo, Lines, OutputOffset, PackageManager, Port, Process, ProcessOutput, Sandbox,
+    SandboxSpec, SandboxUsage,
 };
 pub use saved::SavedSandbox;
 pub use stats::{PoolStats, Stats};
@@ -80,6 +81,7 @@ pub use vm::confinement::Layer;
 #[doc(hidden)]
 pub mod unstable {
     pub use oncevm_grants::Broker;
+    pub use oncevm_protocol::Spawn;
 
     pub use crate::admission::shares::{Share, Shares};
     #[cfg(feature = "schema")]
@@ -89,12 +91,13 @@ pub mod unstable {
     #[cfg(any(test, fuzzing))]
     pub use crate::fuzzing::check_replies;
     pub use crate::images::golden::SnapshotSpec;
+    pub use crate::images::owned::owned_image_name;
     pub use crate::job::{Request, bounded, decode_base64, parse};
     pub use crate::pool::run_on_channel;
     pub use crate::result::displays::DisplayJson;
     pub use crate::result::run::Response;
     pub use crate::sandbox::{PAUSED, SandboxRequest};
-    pub use crate::saved::snapshot_name;
+    pub use crate::saved::{Lifecycle, OnTimeout, SandboxSecret, snapshot_name};
     pub use crate::surface::{Entry, Section, sections as surface};
     pub use crate::text::as_utf8;
     pub use crate::vm::prepare_for_pool;

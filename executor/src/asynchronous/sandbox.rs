@@ -15,8 +15,8 @@ use crate::sandbox::Target;
 use crate::scheduler::Scheduler;
 use crate::scheduler::on_tokio::Runtime;
 use crate::{
-    Attach, Changes, Checkpoint, Edit, Error, FileInfo, Job, Lines, OutputOffset, PackageManager,
-    Process, ProcessOutput, Run, Sandbox, SavedSandbox,
+    Attach, Attachment, Changes, Checkpoint, Edit, Error, FileInfo, Job, Lines, OutputOffset,
+    PackageManager, Process, ProcessOutput, Run, Sandbox, SavedSandbox,
 };
 
 /// These methods need a tokio runtime with its I/O and time drivers enabled.
@@ -204,7 +204,12 @@ impl Sandbox {
     /// Like [`Self::pause`]. It holds no thread while it waits for a cell to end. Once it has
     /// begun to save, dropping the future does not stop it.
     pub async fn pause_async(self: &Arc<Self>) -> Result<SavedSandbox, Error> {
-        self.store_async(Target::Pause { checks_quota: true }).await
+        self.store_async(Target::Pause { checks_quota: true, files_only: false }).await
+    }
+
+    /// Like [`Self::pause_files`], and as [`Self::pause_async`] waits.
+    pub async fn pause_files_async(self: &Arc<Self>) -> Result<SavedSandbox, Error> {
+        self.store_async(Target::Pause { checks_quota: true, files_only: true }).await
     }
 
     /// Like [`Self::save_snapshot`], and as [`Self::pause_async`] waits.
@@ -364,5 +369,12 @@ impl Process {
 
     fn scheduler(&self) -> Scheduler {
         Scheduler::Tokio(Runtime::current(self.0.task_context.clone()))
+    }
+}
+
+impl Attachment {
+    /// Like [`Self::read`]. If the future is dropped, no output is lost.
+    pub async fn read_async(&mut self, timeout: Duration) -> Result<ProcessOutput, Error> {
+        self.read_on(&self.process.scheduler(), timeout).await
     }
 }

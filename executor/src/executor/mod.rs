@@ -177,6 +177,26 @@ impl Executor {
         found.is_ok_and(|it| it.recipe().container.is_some() && it.recipe().language.is_none())
     }
 
+    /// Ends the waiting VMs of the images that a tenant has built for itself, and takes out of the
+    /// store those that none of its snapshots has. Sandboxes and what was saved of them keep theirs.
+    #[doc(hidden)]
+    pub fn remove_unused_images(&self, tenant: &str) -> Result<(), Error> {
+        let (store, snapshots) = (&self.0.context.store, self.snapshots(tenant)?);
+        for name in catalog::owned_by(store, tenant)? {
+            self.0.provider.pools.forget_image(&name);
+            if snapshots.iter().all(|it| it.image_name != name) {
+                store.remove(&name)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A directory on the store's disk, which is removed when it is dropped, or after a crash.
+    #[doc(hidden)]
+    pub fn temp_dir(&self) -> Result<oncevm_image::TempDir, Error> {
+        Ok(self.0.context.store.temp_dir()?)
+    }
+
     fn build_vms(&self) -> BuildVms<'_> {
         BuildVms { context: &self.0.context, admission: &self.0.admission }
     }

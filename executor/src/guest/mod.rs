@@ -1,5 +1,6 @@
 //! The one client of the guest's agent. Nothing that the guest sends is trusted.
 
+mod answers;
 mod diff;
 mod outbox;
 mod peer;

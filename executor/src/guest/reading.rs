@@ -56,8 +56,17 @@ impl Reader {
         self.advance().map(|()| self)
     }
 
-    fn new(stream: Pending) -> Self {
+    pub(super) fn new(stream: Pending) -> Self {
         Self { stream, chunk: io::Cursor::default(), end: None, failure: None }
+    }
+
+    /// The next frame with its header, cut at `max` bytes. It is empty at the end.
+    pub(super) fn frame(&mut self, max: u32) -> io::Result<Vec<u8>> {
+        let mut frame = Vec::new();
+        self.take(size_of::<u32>() as u64).read_to_end(&mut frame)?;
+        let length = frame.first_chunk().map_or(0, |header| u32::from_le_bytes(*header));
+        self.take(length.min(max).into()).read_to_end(&mut frame)?;
+        Ok(frame)
     }
 
     fn advance(&mut self) -> Result<(), Error> {
@@ -144,7 +153,8 @@ impl Entries {
 
     pub(crate) fn next(&mut self) -> Result<Option<Listed>, Error> {
         let unread = io::copy(self, &mut io::sink());
-        let frame = unread.and_then(|_| self.frame()).map_err(|error| self.explain(error))?;
+        let frame = unread.and_then(|_| self.reader.get_mut().frame(MAX_ENTRY_BYTES));
+        let frame = frame.map_err(|error| self.explain(error))?;
         if frame.is_empty() {
             self.has_ended = true;
             return Ok(None);
@@ -167,14 +177,6 @@ impl Entries {
 
     pub(crate) fn malformed(&self) -> Error {
         self.reader.get_ref().stream.session.broken("a malformed list of files")
-    }
-
-    fn frame(&mut self) -> io::Result<Vec<u8>> {
-        let (reader, mut frame) = (self.reader.get_mut(), Vec::new());
-        reader.take(size_of::<u32>() as u64).read_to_end(&mut frame)?;
-        let length = frame.first_chunk().map_or(0, |header| u32::from_le_bytes(*header));
-        reader.take(length.min(MAX_ENTRY_BYTES).into()).read_to_end(&mut frame)?;
-        Ok(frame)
     }
 
     fn check(&self, frame: &[u8]) -> Option<Listed> {

@@ -32,6 +32,7 @@ pub(crate) enum Answer {
     EndOfDisplay,
     Exit(Exit),
     Connected,
+    Spawned(u32),
     /// The program has reached a limit, and is being stopped.
     Stopped(StopReason),
 }
@@ -251,5 +252,6 @@ fn to_answer(reply: Reply) -> Result<Answer, Error> {
         Reply::EndOfDisplay => Answer::EndOfDisplay,
         Reply::Exit(exit) => Answer::Exit(exit),
         Reply::Connected => Answer::Connected,
+        Reply::Spawned(pid) => Answer::Spawned(pid),
     })
 }

@@ -7,6 +7,7 @@ use oncevm_image::{Guests, Image, Language, Recipe, Reference, Store};
 
 use crate::Error;
 use crate::images::golden::BuildContext;
+use crate::images::owned::{self, is_owned};
 use crate::images::setup::runner_of;
 
 /// An image that jobs can use.
@@ -32,6 +33,9 @@ pub struct ImageInfo {
     pub vcpus: u8,
     /// The size of each VM's scratch disk, if it has one.
     pub disk_mib: Option<u32>,
+    /// A container image's `WORKDIR`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub working_dir: Option<String>,
 }
 
 impl ImageInfo {
@@ -46,6 +50,11 @@ impl ImageInfo {
             memory_mib: recipe.machine.memory_mib,
             vcpus: recipe.machine.vcpus,
             disk_mib: recipe.machine.scratch_mib,
+            working_dir: recipe
+                .container
+                .as_ref()
+                .map(|it| it.working_dir.clone())
+                .filter(|it| !it.is_empty()),
         }
     }
 }
@@ -117,7 +126,12 @@ pub(crate) fn find(store: &Store, name: &str) -> Result<Found, Error> {
 }
 
 pub(crate) fn names(store: &Store) -> Result<BTreeSet<String>, Error> {
-    Ok(recipes(store)?.into_iter().map(|recipe| recipe.name).collect())
+    Ok(recipes(store)?.into_iter().map(|recipe| recipe.name).filter(|it| !is_owned(it)).collect())
+}
+
+pub(crate) fn owned_by(store: &Store, tenant: &str) -> Result<Vec<String>, Error> {
+    let is_own = |name: &String| owned::check(tenant, name).is_some_and(|it| it.is_ok());
+    Ok(recipes(store)?.into_iter().map(|recipe| recipe.name).filter(is_own).collect())
 }
 
 /// Whether an image runs the named language: it has that name or alias, or uses the same file

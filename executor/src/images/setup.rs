@@ -45,6 +45,11 @@ pub(crate) fn runner_of(recipe: &Recipe) -> Option<&Runner> {
     recipe.language.as_ref()?.runner.as_ref()
 }
 
+/// Where a sandbox gets the runner of this built-in image, for further contexts.
+pub(crate) fn context_runner_directory(language: &Recipe) -> String {
+    format!("{}/{}", paths::RUNNER, language.name)
+}
+
 pub(crate) fn environment(recipe: &Recipe, volume: Option<&Volume>) -> Environment {
     let standard = [
         ("PATH", oncevm_image::DEFAULT_PATH),

@@ -166,9 +166,10 @@ impl Execution<'_> {
     ) -> Result<bool, Error> {
         let Self { instance, job, limits, .. } = self;
         let is_cell = job.effective_mode() == Mode::Cell;
-        let given =
-            if is_cell { job.code.as_deref() } else { job.inputs_text().map(str::as_bytes) };
-        let cell = given.filter(|source| is_cell && source.len() <= MAX_INLINE_CELL);
+        let source = job.cell_source();
+        let given = source.as_deref().or(job.inputs_text().map(str::as_bytes));
+        // Only the agent can write to the directory of a further context.
+        let cell = source.as_deref().filter(|it| it.len() <= MAX_INLINE_CELL || job.context > 0);
         if let (Some(bytes), None) = (given, cell) {
             runner.put(|writer| writer.bytes(paths::INPUTS.as_ref(), None, bytes));
         }
@@ -192,6 +193,7 @@ impl Execution<'_> {
             ..plan.step(limits)
         };
         (step.run.cell, step.run.is_job) = (cell, job.effective_mode() != Mode::Command);
+        step.run.context = job.context;
         step.diff_bytes = self.diff_bytes;
         step.memory = limits.memory_bytes.zip(written);
         let end = runner.run(step, &mut inbox)?;

@@ -1,6 +1,7 @@
 //! Jobs: what to run, how a request is checked, and how it is executed in a VM.
 
 pub(crate) mod attach;
+mod cell;
 mod container;
 pub(crate) mod execute;
 mod files;
@@ -122,6 +123,10 @@ pub struct Job {
     pub(crate) install: bool,
     pub(crate) diff: bool,
     pub(crate) assertions: bool,
+    pub(crate) context: u32,
+    pub(crate) rich_results: bool,
+    /// The variables of one cell in a sandbox, which are not its interpreter's.
+    pub(crate) cell_env: BTreeMap<String, String>,
     pub(crate) grants: Vec<String>,
     pub(crate) limits: RequestedLimits,
     pub(crate) labels: BTreeMap<String, String>,

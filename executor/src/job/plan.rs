@@ -1,13 +1,14 @@
 //! Turns a job and its image's recipe into what the agent is told. No language is known here.
 
 use oncevm_image::{Language, Recipe, Runner, Volume};
-use oncevm_protocol::{CaseStart, Program, Run, RunnerMode};
+use oncevm_protocol::{CaseStart, MAX_FRAME_TO_GUEST, Program, Run, RunnerMode, paths};
 use serde_json::Value;
 
 use crate::Error;
 use crate::guest::{ProgramRunner, Step};
 use crate::images::setup::{
-    Environment, environment, merge_variable, program, runner_env, runner_of,
+    Environment, context_runner_directory, environment, merge_variable, program, runner_env,
+    runner_of,
 };
 use crate::job::source::{Source, SourceKind};
 use crate::job::{Job, Limits, Mode};
@@ -29,7 +30,7 @@ fn needs_cold_start(runner: &Runner, job: &Job, default: &Environment) -> bool {
             None => name == pattern,
         })
     };
-    job.has_user_or_directory()
+    job.user.is_some()
         || job
             .env
             .iter()
@@ -38,8 +39,11 @@ fn needs_cold_start(runner: &Runner, job: &Job, default: &Environment) -> bool {
 
 /// Whether the warm runner can take the cells of a sandbox that `job` describes.
 pub(crate) fn suits_cells(job: &Job, recipe: &Recipe, volume: Option<&Volume>) -> bool {
+    let moves = recipe.language.as_ref().is_some_and(|language| language.context.is_some());
     runner_of(recipe).is_some_and(|runner| {
-        runner.cells.is_some() && !needs_cold_start(runner, job, &environment(recipe, volume))
+        runner.cells.is_some()
+            && (moves || job.directory().is_none())
+            && !needs_cold_start(runner, job, &environment(recipe, volume))
     })
 }
 
@@ -77,6 +81,7 @@ impl Plan {
     ) -> Result<Self, Error> {
         let recipe = &*job.recipe_for_code(recipe)?;
         job.check_no_file_is_reserved(recipe)?;
+        job.check_cell_options(recipe)?;
         let source = Source::of(job, recipe, !is_warm);
         let separate = source.as_ref().filter(|source| source.kind == SourceKind::Separate);
         separate.map_or(Ok(()), |source| source.check_is_named(job, recipe))?;
@@ -113,6 +118,7 @@ impl Plan {
             }
             (Some(Language { runner: Some(runner), .. }), _) => {
                 let cold = !is_warm
+                    || job.directory().is_some()
                     || needs_cold_start(runner, job, &default)
                     || (separate.is_some() && !runner.takes_source);
                 // Only the guest knows all of another user's variables, which a cold runner has.
@@ -133,6 +139,9 @@ impl Plan {
                 if !is_warm {
                     description["in_sandbox"] = true.into();
                 }
+                if let Some(directory) = job.directory().filter(|_| mode == Mode::Cell) {
+                    description["cwd"] = directory.into();
+                }
                 if job.assertions {
                     description["assertions"] = true.into();
                 }
@@ -145,6 +154,49 @@ impl Plan {
         };
         let program = program.map(|it| job.apply_user_and_cwd(it));
         Ok(Self { compiler, program, description, line: None, runner_mode, source })
+    }
+
+    /// For a cell of a further context. `language` is the built-in image whose runner it has.
+    pub(crate) fn in_context(
+        job: &Job,
+        (recipe, volume): (&Recipe, Option<&Volume>),
+        language: &Recipe,
+    ) -> Result<Self, Error> {
+        job.check_no_file_is_reserved(recipe)?;
+        // The source travels in one frame with the environment.
+        let length = job.cell_source().unwrap_or_default().len() as u64;
+        super::check_max("code", length, MAX_FRAME_TO_GUEST as u64 / 2, "bytes")?;
+        let start = language.language.as_ref().and_then(|it| it.context.as_ref());
+        let start = start.expect("a context's language has a runner for it");
+        let directory = context_runner_directory(language);
+        let relocate = |text: &String| text.replace(paths::RUNNER, &directory);
+        let mut env =
+            Environment::from_iter(environment(recipe, volume).into_iter().chain(job.env.clone()));
+        add_sandbox_env(recipe, &mut env);
+        job.adapt_to_user(&mut env);
+        for (name, value) in &start.env {
+            merge_variable(&mut env, name, &relocate(value));
+        }
+        env.insert("ONCEVM_RUNNER".into(), "cold".into());
+        env.insert("ONCEVM_CONTEXT".into(), paths::context_directory(job.context));
+        let command = Vec::from_iter(start.command.iter().map(relocate));
+        let description = serde_json::json!({
+            "seed": hex(&entropy()?),
+            "args": [],
+            "env": null,
+            "entrypoint": null,
+            "has_files": true,
+            "dialogue": RunnerMode::Cell,
+            "in_sandbox": true,
+        });
+        Ok(Self {
+            compiler: None,
+            program: Some(job.apply_user_and_cwd(program(&command, &[], env))),
+            description: Some(description),
+            line: None,
+            runner_mode: Some(RunnerMode::Cell),
+            source: None,
+        })
     }
 
     /// What runs the cases of a batch. `args` are theirs, if all have the same.

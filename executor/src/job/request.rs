@@ -67,6 +67,10 @@ pub struct Request {
     install: Option<bool>,
     /// Whether to report `changes`.
     diff: Option<bool>,
+    /// For a cell in a sandbox, the id of its context. By default the image's own interpreter.
+    context: Option<u32>,
+    /// Whether a cell displays its value in place of giving a result, and shows data as JSON too.
+    rich_results: Option<bool>,
     /// Names of capabilities that the operator has configured for this tenant.
     #[serde(default, deserialize_with = "bounded")]
     grants: Option<Vec<String>>,
@@ -188,6 +192,9 @@ impl Job {
             install: request.install.unwrap_or_default(),
             diff: request.diff.unwrap_or_default(),
             assertions: false,
+            context: request.context.unwrap_or_default(),
+            rich_results: request.rich_results.unwrap_or_default(),
+            cell_env: BTreeMap::new(),
             grants: request.grants.unwrap_or_default(),
             limits: request.limits.unwrap_or_default(),
             labels: request.labels.unwrap_or_default(),

@@ -27,7 +27,7 @@ impl Job {
         Self { cwd: Some(directory.into()), ..self }
     }
 
-    pub(super) fn check_user_and_cwd(&self) -> Result<(), Error> {
+    pub(crate) fn check_user_and_cwd(&self) -> Result<(), Error> {
         self.user.as_deref().map(check_user).transpose()?;
         match self.cwd.as_deref() {
             Some("") => Err(Error::invalid("cwd", "it is empty")),
@@ -49,7 +49,7 @@ impl Job {
         self.user.is_some() || self.directory().is_some()
     }
 
-    pub(super) fn apply_user_and_cwd(&self, program: Program) -> Program {
+    pub(crate) fn apply_user_and_cwd(&self, program: Program) -> Program {
         Program { user: self.user.clone(), directory: self.directory(), ..program }
     }
 

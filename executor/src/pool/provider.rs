@@ -7,10 +7,10 @@ use oncevm_image::{Image, Packages, Recipe, Reference};
 use super::{Pool, PoolFactory, Pools};
 use crate::admission::Admission;
 use crate::admission::ledger::Ledger;
-use crate::images::allowlist;
 use crate::images::build_steps::BuildVms;
 use crate::images::builds::Builds;
 use crate::images::catalog::{self, Found};
+use crate::images::{allowlist, owned};
 use crate::{Error, ImageInfo, Job};
 
 pub(crate) struct PoolProvider {
@@ -105,7 +105,9 @@ impl PoolProvider {
 
     /// Checks that the tenant may use an image. Call it before the name can start a build.
     pub(crate) fn check_name(&self, tenant: &str, name: &str) -> Result<(), Error> {
-        if let Some(reference) = catalog::reference(name)?
+        if let Some(outcome) = owned::check(tenant, name) {
+            return outcome;
+        } else if let Some(reference) = catalog::reference(name)?
             && !self.admission.tenants.may_download(&reference)
         {
             let problem =
@@ -124,8 +126,10 @@ impl PoolProvider {
     }
 
     pub(crate) fn check_image(&self, tenant: &str, name: &str, image: &Image) -> Result<(), Error> {
-        let list = self.admission.tenants.allowed_images(tenant);
-        list.map_or(Ok(()), |list| allowlist::check(&list, name, image))
+        owned::check(tenant, image.name()).unwrap_or_else(|| {
+            let list = self.admission.tenants.allowed_images(tenant);
+            list.map_or(Ok(()), |list| allowlist::check(&list, name, image))
+        })
     }
 
     /// It blocks while the image is built, unless there is a `background` and `waits` is false.

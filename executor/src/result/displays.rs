@@ -6,6 +6,8 @@ use oncevm_protocol::display::split_forms;
 use serde::Serialize;
 
 const MAX_DISPLAYS: usize = 1000;
+/// An empty form with which a runner marks the display of a cell's value.
+const RESULT_MARK: &str = "application/vnd.oncevm.result";
 
 /// One format of a display, such as a figure as PNG or a table as HTML.
 ///
@@ -21,6 +23,8 @@ pub struct DisplayData {
     pub group: u32,
     /// How many bytes of standard output came before it.
     pub stdout_offset: u64,
+    /// Whether it shows the value of a cell with [rich results](crate::Job::rich_results).
+    pub is_result: bool,
 }
 
 impl DisplayData {
@@ -47,14 +51,24 @@ pub struct DisplayJson<'a> {
     group: u32,
     /// How many bytes of standard output came before it.
     stdout_offset: u64,
+    /// Whether it shows the value of a cell with `rich_results`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_result: bool,
 }
 
 impl<'a> From<&'a DisplayData> for DisplayJson<'a> {
     fn from(display: &'a DisplayData) -> Self {
-        let DisplayData { mime, bytes, group, stdout_offset } = display;
+        let DisplayData { mime, bytes, group, stdout_offset, is_result } = display;
         let text = display.text();
         let base64 = text.is_none().then(|| BASE64_STANDARD.encode(bytes));
-        Self { mime, text, base64, group: *group, stdout_offset: *stdout_offset }
+        Self {
+            mime,
+            text,
+            base64,
+            group: *group,
+            stdout_offset: *stdout_offset,
+            is_result: *is_result,
+        }
     }
 }
 
@@ -79,13 +93,16 @@ impl DisplayBuffer<'_> {
         };
         let (first, group) = (self.list.len(), self.list.last().map_or(0, |it| it.group + 1));
         self.room = left;
-        self.list.extend(forms.into_iter().map(|(mime, bytes)| DisplayData {
+        let is_result = forms.iter().any(|(mime, _)| *mime == RESULT_MARK);
+        let forms = forms.into_iter().filter(|(mime, _)| *mime != RESULT_MARK);
+        self.list.extend(forms.map(|(mime, bytes)| DisplayData {
             mime: mime.to_ascii_lowercase(),
             bytes: bytes.into(),
             group,
             stdout_offset,
+            is_result,
         }));
-        if let Some(listener) = &mut self.listener {
+        if let Some(listener) = self.listener.as_mut().filter(|_| self.list.len() > first) {
             listener(&self.list[first..]);
         }
     }

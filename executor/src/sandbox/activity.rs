@@ -11,6 +11,8 @@ pub(super) const IDLE: &str = "it was idle for too long";
 pub(super) struct Activity {
     pub(super) session: Arc<Session>,
     state: Mutex<State>,
+    /// How much longer the sandbox is kept, for a service to pause it.
+    pub(super) grace: Duration,
 }
 
 struct State {
@@ -24,9 +26,9 @@ struct State {
 pub(super) struct Active(Arc<Activity>);
 
 impl Activity {
-    pub(super) fn new(session: &Arc<Session>, timeout: Duration) -> Arc<Self> {
+    pub(super) fn new(session: &Arc<Session>, timeout: Duration, grace: Duration) -> Arc<Self> {
         let state = Mutex::new(State { timeout, calls: 0, idle: None });
-        Arc::new(Self { session: session.clone(), state })
+        Arc::new(Self { session: session.clone(), state, grace })
     }
 
     pub(super) fn begin(self: &Arc<Self>) -> Result<Active, Error> {
@@ -56,7 +58,9 @@ impl Drop for Active {
         let mut state = lock(&self.0.state);
         state.calls -= 1;
         if state.calls == 0 {
-            state.idle = Some((Instant::now(), self.0.session.deadline(state.timeout, IDLE)));
+            let deadline =
+                self.0.session.deadline(state.timeout.saturating_add(self.0.grace), IDLE);
+            state.idle = Some((Instant::now(), deadline));
         }
     }
 }

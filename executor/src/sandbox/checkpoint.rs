@@ -11,6 +11,7 @@ use oncevm_protocol::{NO_REPLY, Request};
 use oncevm_worker::Guest;
 
 use super::activity::Active;
+use super::contexts::InheritedContexts;
 use super::processes::InheritedProcess;
 use super::{Baseline, Process, Reserved, Sandbox, SharedSettings, Start};
 use crate::admission::disk_shares::Reservation;
@@ -46,6 +47,7 @@ pub(super) struct Saved {
 /// What the host knew of a sandbox when its VM was saved.
 pub(super) struct HostState {
     pub(super) processes: Vec<InheritedProcess>,
+    pub(super) contexts: InheritedContexts,
     /// No request has had a higher tag.
     pub(super) last_number: u32,
     pub(super) baseline: Baseline,
@@ -54,7 +56,7 @@ pub(super) struct HostState {
 /// What a checkpoint must have before the sandbox is paused.
 pub(crate) struct CheckpointPermit {
     disk: Option<Reservation>,
-    runner_lock: Option<Slot>,
+    runner_lock: Vec<Slot>,
     _active: Active,
 }
 
@@ -74,7 +76,7 @@ impl Sandbox {
         let max_mib = self.memory_mib() + u64::from(scratch_mib);
         let disk = admission.disk_shares.reserve(tenant, "a checkpoint", max_mib)?;
         admission.spend(tenant)?;
-        let runner_lock = self.runner_lock.acquire(scheduler, None).await?;
+        let runner_lock = self.lock_runners(scheduler).await?;
         Ok(CheckpointPermit { disk, runner_lock, _active })
     }
 
@@ -111,6 +113,7 @@ impl Sandbox {
         let (outcome, resumed) = self.session.frozen(files, || {
             let state = HostState {
                 processes: lock(&self.processes).values().map(Process::inherited).collect(),
+                contexts: self.contexts.inherited(),
                 last_number: self.session.number(),
                 baseline: self.baseline(),
             };
@@ -143,6 +146,7 @@ impl Sandbox {
         let _active = sandbox.activity.begin()?;
         let adopted = state.processes.iter().map(|it| Process::new(it.clone(), &sandbox));
         lock(&sandbox.processes).extend(adopted.map(|process| (process.id(), process)));
+        sandbox.contexts.adopt(state.contexts.clone());
         sandbox.set_baseline(state.baseline.clone());
         // The original may have been running a job.
         sandbox.remove_source();
@@ -206,7 +210,7 @@ impl Checkpoint {
 
     fn restore(&self, reserved: Reserved) -> Result<Sandbox, Error> {
         let Saved { factory, settings, state, grants, times, .. } = &*self.saved;
-        let start = Start { settings, reserved, id: None, grants, times: *times };
+        let start = Start { settings, reserved, identity: None, grants, times: *times };
         let mut sandbox = Sandbox::start_copy(start, factory, state)?;
         sandbox.session.hold_until_end(self.disk.clone());
         sandbox.checkpoint = Some(self.saved.clone());

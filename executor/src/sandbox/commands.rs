@@ -8,6 +8,7 @@ use oncevm_protocol::Request;
 
 use super::Sandbox;
 use super::activity::Active;
+use super::contexts::{self, Context};
 use super::lifetime::TOO_OLD;
 use super::store::PAUSED;
 use crate::admission::queue::Slot;
@@ -72,9 +73,12 @@ impl Sandbox {
         scheduler: &Scheduler,
         cancel: Option<&Cancel>,
     ) -> Result<bool, Error> {
+        let further = (job.job.context > 0).then(|| self.contexts.find(job.job.context));
+        let further = further.transpose()?;
         let script = job.job.code.is_some().then_some(&self.script);
         let runner_lock = job.plan.runner_mode.is_some().then_some(&self.runner_lock);
-        for lock in [script, runner_lock] {
+        let locks = further.as_ref().map_or([script, runner_lock], |(_, own)| [Some(&**own), None]);
+        for lock in locks {
             let Some(lock) = lock else { continue };
             let Some(slot) = lock.acquire(scheduler, cancel).await? else { return Ok(false) };
             job.slots.push(slot);
@@ -94,6 +98,9 @@ impl Sandbox {
         let execution = self.execution(&job, limits);
         execution.announce(&mut attach, &run, &[])?;
 
+        if job.mode == Some(Mode::Cell) {
+            self.contexts.count_cells(job.context, |count| count + 1);
+        }
         let mut runner = ProgramRunner::new(&self.session, Scope::Sandbox);
         if !job.files.is_empty() {
             runner.stage();
@@ -138,7 +145,15 @@ impl Sandbox {
     ) -> Result<(Job, Limits, Plan), Error> {
         let (settings, base) = (&self.settings, &self.settings.base);
         let recipe = base.image.recipe();
-        job.check_language(recipe)?;
+        let is_cell = job.mode == Some(Mode::Cell);
+        let context = (is_cell && job.context > 0).then(|| self.contexts.find(job.context));
+        let context = context.transpose()?.map(|(context, _)| context);
+        let language = context.as_ref().map(|it| contexts::language(&it.language)).transpose()?;
+        job.check_language(language.unwrap_or(recipe))?;
+        let (user, cwd) = match &context {
+            Some(Context { user, cwd, .. }) => (user, cwd),
+            None => (&settings.user, &settings.cwd),
+        };
         if job.image.as_ref().is_some_and(|it| !recipe.answers_to(it) && it != self.image()) {
             return Err(Error::invalid("image", format!("the sandbox's image is {}", recipe.name)));
         }
@@ -154,32 +169,40 @@ impl Sandbox {
         if !job.grants.is_empty() {
             return Err(Error::invalid("grants", "a sandbox gets its grants as it starts"));
         }
-        let own = [("args", !job.args.is_empty()), ("env", !job.env.is_empty())];
-        if let (Some(Mode::Cell), Some((field, _))) = (job.mode, own.into_iter().find(|it| it.1)) {
-            let problem = "a sandbox's cells share one process, so set this in the cell's code";
-            return Err(Error::invalid(field, problem));
+        if is_cell && !job.args.is_empty() {
+            let problem = "a context's cells share one process, so set this in the cell's code";
+            return Err(Error::invalid("args", problem));
         }
-        let own = [("user", &job.user, &settings.user), ("cwd", &job.cwd, &settings.cwd)];
+        let own = [("user", &job.user, user), ("cwd", &job.cwd, cwd)];
         let other = own.into_iter().find(|(_, own, default)| own.is_some() && own != default);
-        if let (Some(Mode::Cell), Some((field, ..))) = (job.mode, other) {
-            let problem = "a sandbox's cells share one process, so set this for the sandbox";
+        if let Some((field, ..)) = other.filter(|_| is_cell) {
+            let problem = "cells share one process, so set this for the sandbox or for a context";
             return Err(Error::invalid(field, problem));
         }
         if job.limits.memory_mib.is_some() {
             let problem = "a sandbox's programs share its memory, so set its machine.memory_mib";
             return Err(Error::invalid("limits.memory_mib", problem));
         }
-        job.user = job.user.or_else(|| settings.user.clone());
-        job.cwd = job.cwd.or_else(|| settings.cwd.clone());
+        job.user = job.user.or_else(|| user.clone());
+        job.cwd = job.cwd.or_else(|| cwd.clone());
         job.grants = self.grants().into();
         let is_command = job.code.is_none() && job.inputs.is_none() && !job.args.is_empty();
         job.mode = job.mode.or(is_command.then_some(Mode::Command));
         job.image = Some(recipe.name.clone());
         job.fill_from_container(recipe, !job.files.is_empty());
+        if is_cell {
+            job.cell_env.clone_from(&job.env);
+        }
         job.env = settings.env.clone().into_iter().chain(job.env).collect();
         job.labels = settings.labels.clone().into_iter().chain(job.labels).collect();
         let limits = self.ceilings().admit(&job, keeps_output, self.shared().services.backend)?;
-        let plan = Plan::new(&job, recipe, base.volume.as_ref(), false)?;
+        if is_cell {
+            job.env.clone_from(&settings.env);
+        }
+        let plan = match language {
+            Some(language) => Plan::in_context(&job, (recipe, base.volume.as_ref()), language)?,
+            None => Plan::new(&job, recipe, base.volume.as_ref(), false)?,
+        };
         self.shared().admission.spend(&settings.tenant)?;
         Ok((job, limits, plan))
     }
@@ -192,7 +215,7 @@ impl Sandbox {
             instance: &self.instance,
             job,
             limits,
-            sandbox: Some(&self.id),
+            sandbox: Some(self.id()),
             diff_bytes: None,
         }
     }

@@ -63,7 +63,8 @@ impl Sandbox {
     }
 
     /// Like [`Self::write_file`], as a user in the form of [`crate::Job::user`]. Here and in the
-    /// other methods that end in `_as`, `None` is the sandbox's user.
+    /// other methods that end in `_as`, `None` is the sandbox's user. A `+` before the name, or
+    /// alone, adds root's rights, while new files still belong to that user.
     pub fn write_file_as(
         &self,
         user: Option<&str>,

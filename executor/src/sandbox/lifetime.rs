@@ -1,10 +1,11 @@
 //! A sandbox's two deadlines, and changes to them.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use super::Sandbox;
-use crate::guest::Deadline;
+use super::{Sandbox, SharedSettings};
+use crate::guest::{Deadline, GRACE};
 use crate::job::{check_time, milliseconds};
+use crate::saved::{Lifecycle, OnTimeout};
 use crate::{Error, lock};
 
 pub(super) const TOO_OLD: &str = "it reached its lifetime";
@@ -13,6 +14,7 @@ pub(super) const SAVE_LIMIT: Duration = Duration::from_secs(600);
 
 pub(super) struct Lifetime {
     started: Instant,
+    started_at: SystemTime,
     /// From `started` on.
     length: Duration,
     /// How many saves are under way.
@@ -26,7 +28,13 @@ pub(super) struct Saving<'a>(&'a Sandbox);
 impl Lifetime {
     /// It has no effect until [`Sandbox::update_lifetime`].
     pub(super) fn new(length: Duration) -> Self {
-        Self { started: Instant::now(), length, saves: 0, _deadline: None }
+        Self {
+            started: Instant::now(),
+            started_at: SystemTime::now(),
+            length,
+            saves: 0,
+            _deadline: None,
+        }
     }
 
     fn left(&self) -> Duration {
@@ -34,7 +42,30 @@ impl Lifetime {
     }
 }
 
+impl SharedSettings {
+    /// A pause first waits for the cell that is running.
+    pub(super) fn time_to_pause(&self) -> Duration {
+        if self.lifecycle.on_timeout == OnTimeout::Destroy {
+            return Duration::ZERO;
+        }
+        let cell =
+            Duration::from_millis(self.shared.admission.tenants.ceilings(&self.tenant).time_ms);
+        cell.saturating_add(GRACE + SAVE_LIMIT)
+    }
+}
+
 impl Sandbox {
+    #[doc(hidden)]
+    pub fn lifecycle(&self) -> Lifecycle {
+        self.settings.lifecycle
+    }
+
+    /// When its lifetime ends, unless that is too far off for the system's clock.
+    pub fn ends_at(&self) -> Option<SystemTime> {
+        let lifetime = lock(&self.lifetime);
+        lifetime.started_at.checked_add(lifetime.length)
+    }
+
     /// What remains of its lifetime.
     pub fn time_left(&self) -> Duration {
         lock(&self.lifetime).left()
@@ -56,7 +87,13 @@ impl Sandbox {
             self.activity.set_timeout(idle);
         }
         if let Some(length) = lifetime {
-            self.update_lifetime(|it| (it.started, it.length) = (Instant::now(), length));
+            self.update_lifetime(|it| {
+                *it = Lifetime {
+                    saves: it.saves,
+                    _deadline: it._deadline.take(),
+                    ..Lifetime::new(length)
+                }
+            });
         }
         // Its last pause must not expire while it is in use. A save that has the lock renews it too.
         if let Ok(stored) = self.stored.try_lock() {
@@ -88,7 +125,9 @@ impl Sandbox {
         let mut lifetime = lock(&self.lifetime);
         change(&mut lifetime);
         let floor = if lifetime.saves > 0 { SAVE_LIMIT } else { Duration::ZERO };
-        lifetime._deadline = Some(self.session.deadline(lifetime.left().max(floor), TOO_OLD));
+        let end = lifetime.length.saturating_add(self.activity.grace);
+        let left = end.saturating_sub(lifetime.started.elapsed());
+        lifetime._deadline = Some(self.session.deadline(left.max(floor), TOO_OLD));
     }
 }
 

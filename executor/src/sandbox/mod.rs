@@ -2,13 +2,16 @@
 
 mod activity;
 mod archive;
+mod attachment;
 mod baseline;
 mod checkpoint;
 mod commands;
+mod contexts;
 mod files;
 mod install;
 mod lifetime;
 mod live_grants;
+mod paths;
 mod port;
 pub(crate) mod process_output;
 mod processes;
@@ -16,25 +19,31 @@ mod resume;
 mod spec;
 mod store;
 mod text_files;
+mod usage;
 mod users;
+mod watchers;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use oncevm_image::{Image, SavedGuard, Volume};
 use oncevm_protocol::Request;
 use oncevm_worker::Guest;
 
 use self::activity::Activity;
+pub use self::attachment::Attachment;
 use self::baseline::Baseline;
 pub use self::checkpoint::Checkpoint;
 use self::checkpoint::Saved;
+use self::contexts::Contexts;
+pub use self::contexts::{Context, ContextSpec};
 pub use self::files::FileInfo;
 pub use self::install::PackageManager;
 use self::lifetime::Lifetime;
 use self::live_grants::LiveGrants;
+pub use self::paths::FileDetails;
 pub use self::port::Port;
 pub use self::process_output::{OutputOffset, ProcessOutput};
 pub use self::processes::Process;
@@ -43,6 +52,8 @@ pub use self::store::PAUSED;
 #[cfg(feature = "tokio")]
 pub(crate) use self::store::Target;
 pub use self::text_files::{Edit, Lines};
+pub use self::usage::SandboxUsage;
+pub use self::watchers::{FileEvent, FileEventKind};
 use crate::admission::disk_shares::Reservation;
 use crate::admission::queue::{Lock, Memory};
 use crate::admission::sandbox_quota::SandboxPermit;
@@ -51,6 +62,7 @@ use crate::guest::{Owner, Peer, Session, set_time};
 use crate::job::grants::{self, Access};
 use crate::job::plan;
 use crate::pool::Pool;
+use crate::saved::{Lifecycle, SandboxSecret};
 use crate::scheduler::Scheduler;
 use crate::shared::Shared;
 use crate::vm::Instance;
@@ -85,7 +97,8 @@ pub struct Sandbox {
     baseline: Mutex<Baseline>,
     settings: Arc<SharedSettings>,
     grants: LiveGrants,
-    id: String,
+    identity: Identity,
+    contexts: Contexts,
     warnings: Vec<String>,
     has_lost_processes: bool,
     /// If it was resumed, what its last pause saved. That stays until the next, for a crash.
@@ -94,6 +107,21 @@ pub struct Sandbox {
     script: Lock,
     /// Held while a runner may be waiting for the host, which would never answer it in a copy.
     runner_lock: Lock,
+}
+
+/// What a sandbox keeps through a pause, and a copy does not inherit.
+struct Identity {
+    id: String,
+    secret: SandboxSecret,
+    started_at: SystemTime,
+}
+
+impl Identity {
+    fn new(shared: &Shared) -> Result<Self, Error> {
+        let name = shared.name.as_ref().map(|name| format!("{name}.")).unwrap_or_default();
+        let (id, secret) = (name + &random::new_id()?, SandboxSecret(random::new_id()?));
+        Ok(Self { id, secret, started_at: SystemTime::now() })
+    }
 }
 
 /// What a sandbox and its copies have in common.
@@ -108,6 +136,7 @@ struct SharedSettings {
     cwd: Option<String>,
     labels: BTreeMap<String, String>,
     packages: Vec<String>,
+    lifecycle: Lifecycle,
     warnings: Vec<String>,
 }
 
@@ -125,7 +154,7 @@ struct Start<'a> {
     settings: &'a Arc<SharedSettings>,
     reserved: Reserved,
     /// By default a new one.
-    id: Option<String>,
+    identity: Option<Identity>,
     grants: &'a [String],
     /// Its lifetime and its idle timeout.
     times: (Duration, Duration),
@@ -169,6 +198,7 @@ impl SharedSettings {
             cwd: job.cwd.clone(),
             labels: job.labels.clone(),
             packages: job.packages.clone(),
+            lifecycle: spec.lifecycle,
             warnings,
             given_env,
         };
@@ -208,7 +238,7 @@ impl Sandbox {
             let start = Start {
                 settings: &Arc::new(settings),
                 reserved,
-                id: None,
+                identity: None,
                 grants: &job.grants,
                 times,
             };
@@ -252,12 +282,12 @@ impl Sandbox {
         first_number: u32,
         queue_first: impl FnOnce(&Instance, &Session) -> Result<(), Error>,
     ) -> Result<Self, Error> {
-        let Start { settings, reserved: Reserved { shares, memory }, id, times, .. } = start;
+        let Start { settings, reserved: Reserved { shares, memory }, identity, times, .. } = start;
         let (shared, tenant, instance) = (&*settings.shared, &settings.tenant, Arc::new(instance));
-        let name = shared.name.as_ref().map(|name| format!("{name}.")).unwrap_or_default();
-        let id = id.map_or_else(|| random::new_id().map(|id| name + &id), Ok)?;
+        let identity = identity.map_or_else(|| Identity::new(shared), Ok)?;
         let grants = &shared.services.grants;
-        let access = grants.access(tenant, start.grants, |it| it.sandbox = Some(id.clone()));
+        let access =
+            grants.access(tenant, start.grants, |it| it.sandbox = Some(identity.id.clone()));
         let gateway = access.as_ref().map(Access::gateway);
         let session =
             Session::new(instance.clone(), first_number).start_thread((memory, access))?;
@@ -272,7 +302,7 @@ impl Sandbox {
         // A copy inherits its lifetime, and the ceiling may have been lowered since.
         let ceiling = Duration::from_millis(shared.admission.tenants.ceilings(tenant).lifetime_ms);
         let sandbox = Self {
-            activity: Activity::new(&session, times.1),
+            activity: Activity::new(&session, times.1, settings.time_to_pause()),
             lifetime: Lifetime::new(times.0.min(ceiling)).into(),
             session,
             processes: Mutex::default(),
@@ -282,7 +312,8 @@ impl Sandbox {
             baseline: Mutex::default(),
             settings: settings.clone(),
             grants: LiveGrants::new(start.grants, gateway),
-            id,
+            identity,
+            contexts: Contexts::new(),
             warnings: settings.warnings.clone(),
             has_lost_processes: false,
             stored: Mutex::default(),
@@ -295,7 +326,17 @@ impl Sandbox {
 
     /// Its random id, prefixed with the [executor's name](crate::Builder::name) if there is one.
     pub fn id(&self) -> &str {
-        &self.id
+        &self.identity.id
+    }
+
+    /// When it first started. A pause does not change this.
+    pub fn started_at(&self) -> SystemTime {
+        self.identity.started_at
+    }
+
+    #[doc(hidden)]
+    pub fn secret(&self) -> &SandboxSecret {
+        &self.identity.secret
     }
 
     /// The digest of its image.
@@ -354,6 +395,6 @@ impl Sandbox {
 
 impl fmt::Debug for Sandbox {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Sandbox").field("id", &self.id).finish_non_exhaustive()
+        formatter.debug_struct("Sandbox").field("id", &self.id()).finish_non_exhaustive()
     }
 }

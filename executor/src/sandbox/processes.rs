@@ -1,18 +1,19 @@
 //! Processes that run in a sandbox's background, or on a terminal.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::io::ErrorKind;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use oncevm_protocol::{Ending, MAX_CHUNK, Request};
+use oncevm_protocol::{Ending, MAX_CHUNK, Request, Spawn};
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
 use super::Sandbox;
 use super::activity::Activity;
 use super::process_output::{OutputOffset, ProcessOutput, ReadState, fetch};
-use crate::guest::refused;
+use crate::guest::{Answer, refused};
 use crate::job::user::blame_request;
 use crate::scheduler::{Scheduler, block_on};
 use crate::{Attach, Error, Job, Mode, Run, lock, random};
@@ -25,10 +26,10 @@ const INPUT_TIMEOUT: Duration = Duration::from_secs(30);
 pub struct Process(pub(crate) Arc<ProcessState>);
 
 pub(crate) struct ProcessState {
-    id: u32,
-    args: Vec<String>,
-    activity: Arc<Activity>,
-    reading: Mutex<ReadState>,
+    launch: Launch,
+    pub(super) activity: Arc<Activity>,
+    pub(super) reading: Mutex<ReadState>,
+    pub(super) holding: Mutex<Holding>,
     #[cfg(feature = "tokio")]
     pub(crate) task_context: Option<crate::scheduler::on_tokio::ContextHook>,
 }
@@ -36,21 +37,41 @@ pub(crate) struct ProcessState {
 /// The host's state of a process, which a copy of the sandbox inherits.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct InheritedProcess {
-    id: u32,
-    args: Vec<String>,
+    launch: Launch,
     reading: ReadState,
+}
+
+/// How a process was started.
+#[derive(Clone, Serialize, Deserialize)]
+struct Launch {
+    id: u32,
+    pid: u32,
+    args: Vec<String>,
+    /// These three are the job's own, without the sandbox's.
+    env: BTreeMap<String, String>,
+    cwd: Option<String>,
+    labels: BTreeMap<String, String>,
+    has_terminal: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Holding {
+    /// Whether the guest is known to hold the output for a reader.
+    pub(super) is_held: bool,
+    pub(super) attachments: usize,
 }
 
 impl Sandbox {
     /// Starts a command and does not wait for it. Only the sandbox's lifetime limits it.
     pub fn spawn(&self, job: Job) -> Result<Process, Error> {
-        self.spawn_attached(job, None, Attach::new())
+        self.spawn_attached(job, Spawn::default(), Attach::new())
     }
 
     /// Like [`Self::spawn`], on a terminal whose size is given as columns and rows. No output is
     /// dropped: the process blocks until it is read.
     pub fn spawn_on_terminal(&self, job: Job, size: [u16; 2]) -> Result<Process, Error> {
-        self.spawn_attached(job, Some(size), Attach::new())
+        let options = Spawn { terminal: Some(size), holds_output: true, lacks_stdin: false };
+        self.spawn_attached(job, options, Attach::new())
     }
 
     /// Spawns with an `on_start` hook, for the service. The rest of `attach` is ignored.
@@ -58,7 +79,7 @@ impl Sandbox {
     pub fn spawn_attached(
         &self,
         job: Job,
-        terminal: Option<[u16; 2]>,
+        options: Spawn,
         mut attach: Attach<'_>,
     ) -> Result<Process, Error> {
         let _active = self.activity.begin()?;
@@ -74,6 +95,7 @@ impl Sandbox {
                 "a background process takes only args, env, user, cwd, files and labels",
             ));
         }
+        let (env, cwd, labels) = (job.env.clone(), job.cwd.clone(), job.labels.clone());
         let (job, limits, mut plan) = self.admit(job.mode(Mode::Command), true)?;
         let program = plan.step(&limits).run.program.expect("a command has a program");
         self.execution(&job, limits).announce(
@@ -86,22 +108,33 @@ impl Sandbox {
             job.put_files(&mut writer).and_then(|()| writer.commit())?;
         }
 
-        let (_spawning, mut processes) = (lock(&self.spawning), lock(&self.processes));
-        if processes.len() >= MAX_PROCESSES {
-            let ended = processes.values().find(|process| process.has_ended());
-            let full = || refused(ErrorKind::QuotaExceeded, "there are 256 processes; remove some");
-            let id = ended.ok_or_else(full)?.id();
-            processes.remove(&id);
-            self.session.send(Request::Close(id))?;
-        }
-        drop(processes);
-        let spawned = self.session.request(Request::Spawn(program, terminal))?;
-        let known =
-            InheritedProcess { id: spawned.tag(), args: job.args, reading: ReadState::default() };
-        spawned.answer().map_err(blame_request)?;
-        let process = Process::new(known, self);
-        lock(&self.processes).insert(process.id(), process.clone());
+        let _spawning = lock(&self.spawning);
+        self.make_room_for_process()?;
+        let spawned = self.session.request(Request::Spawn(program, options))?;
+        let (id, has_terminal) = (spawned.tag(), options.terminal.is_some());
+        let Answer::Spawned(pid) = spawned.answer().map_err(blame_request)? else {
+            return Err(self.session.out_of_turn());
+        };
+        let launch = Launch { id, pid, args: job.args, env, cwd, labels, has_terminal };
+        let process =
+            Process::new(InheritedProcess { launch, reading: ReadState::default() }, self);
+        lock(&process.0.holding).is_held = options.holds_output;
+        lock(&self.processes).insert(id, process.clone());
         Ok(process)
+    }
+
+    /// Forgets one that has ended: if possible, one whose output has been read.
+    fn make_room_for_process(&self) -> Result<(), Error> {
+        let all = self.processes();
+        if all.len() < MAX_PROCESSES {
+            return Ok(());
+        }
+        let unread =
+            || all.iter().find(|it| !it.is_attached() && it.is_running().is_ok_and(|it| !it));
+        let full = || refused(ErrorKind::QuotaExceeded, "there are 256 processes; remove some");
+        let id = all.iter().find(|it| it.has_ended()).or_else(unread).ok_or_else(full)?.id();
+        lock(&self.processes).remove(&id);
+        self.session.send(Request::Close(id))
     }
 
     /// Lists the processes that were spawned and not removed, oldest first. A copy inherits the
@@ -119,7 +152,10 @@ impl Sandbox {
 
     /// Kills a process's group, and drops its output.
     pub fn remove_process(&self, id: u32) -> Result<(), Error> {
-        self.process(id)?.signal(Signal::KILL.as_raw())?;
+        let process = self.process(id)?;
+        if !process.has_ended() {
+            process.signal(Signal::KILL.as_raw())?;
+        }
         lock(&self.processes).remove(&id);
         self.session.send(Request::Close(id))
     }
@@ -127,12 +163,12 @@ impl Sandbox {
 
 impl Process {
     pub(super) fn new(
-        InheritedProcess { id, args, reading }: InheritedProcess,
+        InheritedProcess { launch, reading }: InheritedProcess,
         sandbox: &Sandbox,
     ) -> Self {
         Self(Arc::new(ProcessState {
-            id,
-            args,
+            launch,
+            holding: Mutex::default(),
             activity: sandbox.activity.clone(),
             reading: reading.into(),
             #[cfg(feature = "tokio")]
@@ -142,21 +178,51 @@ impl Process {
 
     /// Call it while the session is frozen, so that the offset matches the saved guest.
     pub(super) fn inherited(&self) -> InheritedProcess {
-        InheritedProcess {
-            id: self.0.id,
-            args: self.0.args.clone(),
-            reading: *lock(&self.0.reading),
-        }
+        InheritedProcess { launch: self.0.launch.clone(), reading: *lock(&self.0.reading) }
     }
 
     /// Its number in the sandbox, which is not the guest's process ID.
     pub fn id(&self) -> u32 {
-        self.0.id
+        self.0.launch.id
+    }
+
+    /// Its process ID in the guest, or zero if the program could not be started.
+    pub fn pid(&self) -> u32 {
+        self.0.launch.pid
+    }
+
+    /// The variables that its job set.
+    pub fn env(&self) -> &BTreeMap<String, String> {
+        &self.0.launch.env
+    }
+
+    /// The directory that its job named.
+    pub fn cwd(&self) -> Option<&str> {
+        self.0.launch.cwd.as_deref()
+    }
+
+    /// The labels that its job had.
+    pub fn labels(&self) -> &BTreeMap<String, String> {
+        &self.0.launch.labels
+    }
+
+    /// Whether it is on a terminal.
+    pub fn has_terminal(&self) -> bool {
+        self.0.launch.has_terminal
+    }
+
+    /// Asks the guest whether it is still running.
+    pub fn is_running(&self) -> Result<bool, Error> {
+        let _active = self.0.activity.begin()?;
+        match self.0.activity.session.call(Request::Signal(self.id(), 0)) {
+            Err(Error::Guest { kind: ErrorKind::NotFound, .. }) => Ok(false),
+            outcome => outcome.map(|_| true),
+        }
     }
 
     /// The program and its arguments.
     pub fn args(&self) -> &[String] {
-        &self.0.args
+        &self.0.launch.args
     }
 
     /// Whether a read has seen the process end.
@@ -273,6 +339,6 @@ impl Process {
 
 impl fmt::Debug for Process {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Process").field("id", &self.0.id).finish_non_exhaustive()
+        formatter.debug_struct("Process").field("id", &self.id()).finish_non_exhaustive()
     }
 }

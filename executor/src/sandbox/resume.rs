@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use oncevm_image::{SavedGuard, SavedKind};
 use oncevm_protocol::Request;
+use serde::de::DeserializeOwned;
 
 use super::checkpoint::HostState;
 use super::spec::SavedSource;
-use super::{Base, Baseline, Reserved, Sandbox, SandboxSpec, SharedSettings, Start};
+use super::{Base, Baseline, Identity, Reserved, Sandbox, SandboxSpec, SharedSettings, Start};
 use crate::error::Context;
 use crate::guest::set_time;
 use crate::saved::{self, Key, Manifest, Opened};
@@ -63,7 +64,9 @@ impl Resumption {
         job.check_no_file_is_reserved(image.recipe())?;
         let adds = !job.env.is_empty() || !job.labels.is_empty();
         job.env = manifest.env.clone().into_iter().chain(job.env).collect();
-        job.labels = manifest.labels.clone().into_iter().chain(job.labels).collect();
+        if !spec.replaces_labels {
+            job.labels = manifest.labels.clone().into_iter().chain(job.labels).collect();
+        }
         // Ceilings that were lowered since must not put what was saved out of reach.
         if adds {
             ceilings.check_contents(&job)?;
@@ -101,10 +104,12 @@ impl Resumption {
             cwd: job.cwd.clone().or_else(|| manifest.cwd.clone()),
             labels: job.labels.clone(),
             packages: manifest.packages.clone(),
+            lifecycle: if guard.is_some() { manifest.lifecycle } else { spec.lifecycle },
             warnings,
             shared,
         });
-        Ok(Self { settings, opened, guard, job, times, reboots: spec.reboots })
+        let reboots = spec.reboots || manifest.files_only;
+        Ok(Self { settings, opened, guard, job, times, reboots })
     }
 
     fn start(self, reserved: Reserved) -> Result<Sandbox, Error> {
@@ -116,16 +121,26 @@ impl Resumption {
             (None, _) => Baseline::Empty,
         };
         let source = opened.source(&shared.context, reboots)?;
-        let id = guard.as_ref().map(|guard| guard.slot().name());
-        let start = Start { settings: &settings, reserved, id, grants: &job.grants, times };
+        let mut identity = Identity::new(shared)?;
+        if let Some(guard) = &guard {
+            (identity.id, identity.started_at) = (guard.slot().name(), manifest.started_at());
+            identity.secret = manifest.secret.clone().unwrap_or(identity.secret);
+        }
+        let start = Start {
+            settings: &settings,
+            reserved,
+            identity: Some(identity),
+            grants: &job.grants,
+            times,
+        };
+        let (processes, contexts) = Default::default();
         let mut state =
-            HostState { processes: Vec::new(), last_number: manifest.last_process, baseline };
+            HostState { processes, contexts, last_number: manifest.last_process, baseline };
         let sandbox = match &source.boot {
             Some((reason, _)) => Sandbox::start_booted(start, &source.factory, state, reason)?,
             None => {
-                let read = fs::read(opened.path(saved::PROCESSES));
-                let processes = read.and_then(|json| Ok(serde_json::from_slice(&json)?));
-                state.processes = processes.context("read a saved sandbox's processes")?;
+                state.processes = read_json(&opened, saved::PROCESSES)?;
+                state.contexts = read_json(&opened, saved::CONTEXTS)?;
                 Sandbox::start_copy(start, &source.factory, &state)?
             }
         };
@@ -170,6 +185,11 @@ impl Sandbox {
         sandbox.remove_source();
         sandbox.session.check().map(|()| sandbox)
     }
+}
+
+fn read_json<T: DeserializeOwned>(opened: &Opened, name: &str) -> Result<T, Error> {
+    let read = fs::read(opened.path(name)).and_then(|json| Ok(serde_json::from_slice(&json)?));
+    read.context("read a saved sandbox's processes")
 }
 
 fn refuse_fixed_fields(spec: &SandboxSpec, kind: SavedKind) -> Result<(), Error> {

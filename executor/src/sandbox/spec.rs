@@ -8,6 +8,7 @@ use oncevm_image::SavedKind;
 use serde::Deserialize;
 
 use crate::job::{FileJson, bounded, check_time, milliseconds, parse};
+use crate::saved::{Lifecycle, OnTimeout};
 use crate::{Ceilings, Error, Job, Machine, Project};
 
 const DEFAULT_LIFETIME_MS: u64 = 600_000;
@@ -25,6 +26,9 @@ pub struct SandboxSpec {
     /// Whether even an empty list of grants replaces a snapshot's.
     pub(super) names_grants: bool,
     pub(super) reboots: bool,
+    pub(super) lifecycle: Lifecycle,
+    /// Whether its labels replace a snapshot's.
+    pub(super) replaces_labels: bool,
 }
 
 /// The paused sandbox or the snapshot to start from.
@@ -78,6 +82,10 @@ pub struct SandboxRequest {
     /// How long it lasts without a request, by default 300,000.
     #[cfg_attr(feature = "schema", schemars(range(min = 1)))]
     idle_ms: Option<u64>,
+    /// What the service does when either time is up.
+    on_timeout: Option<OnTimeout>,
+    /// Whether a request that needs it running resumes it from a pause.
+    auto_resume: Option<bool>,
 }
 
 impl SandboxSpec {
@@ -104,7 +112,16 @@ impl SandboxSpec {
     }
 
     fn of(job: Job, saved: Option<SavedSource>) -> Self {
-        Self { job, lifetime_ms: None, idle_ms: None, saved, names_grants: false, reboots: false }
+        Self {
+            job,
+            lifetime_ms: None,
+            idle_ms: None,
+            saved,
+            names_grants: false,
+            reboots: false,
+            lifecycle: Lifecycle::default(),
+            replaces_labels: false,
+        }
     }
 
     /// Reads a request as `docs/sandboxes.md` describes it.
@@ -133,6 +150,11 @@ impl SandboxSpec {
             saved: request.snapshot.map(|name| SavedSource { kind: SavedKind::Snapshot, name }),
             names_grants,
             reboots: request.reboot.unwrap_or_default(),
+            lifecycle: Lifecycle {
+                on_timeout: request.on_timeout.unwrap_or_default(),
+                auto_resume: request.auto_resume.unwrap_or_default(),
+            },
+            replaces_labels: false,
         })
     }
 
@@ -211,6 +233,17 @@ impl SandboxSpec {
     /// Sets how long it lasts while none of its methods is called, by default five minutes.
     pub fn idle_timeout(self, limit: Duration) -> Self {
         Self { idle_ms: Some(milliseconds(limit)), ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn lifecycle(self, lifecycle: Lifecycle) -> Self {
+        Self { lifecycle, ..self }
+    }
+
+    /// Leaves out the labels of the snapshot that it starts from.
+    #[doc(hidden)]
+    pub fn only_own_labels(self) -> Self {
+        Self { replaces_labels: true, ..self }
     }
 
     /// The lifetime and the idle timeout.

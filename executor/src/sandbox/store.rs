@@ -28,21 +28,23 @@ const WRITE: &str = "write a saved sandbox";
 /// Where a sandbox is saved.
 #[derive(Clone)]
 pub(crate) enum Target {
-    Pause { checks_quota: bool },
+    Pause { checks_quota: bool, files_only: bool },
     Snapshot { name: String, replaces: bool },
 }
 
 /// What a save must have before the sandbox is frozen.
 pub(crate) struct StorePermit {
     target: Target,
-    _runner_lock: Option<Slot>,
+    _runner_lock: Vec<Slot>,
     _active: Active,
 }
 
 impl Target {
     fn place<'a>(&'a self, sandbox: &'a Sandbox) -> (Key<'a>, Admit) {
         let (kind, name, may_replace, checks_quota) = match self {
-            Self::Pause { checks_quota } => (SavedKind::Sandbox, sandbox.id(), true, *checks_quota),
+            Self::Pause { checks_quota, .. } => {
+                (SavedKind::Sandbox, sandbox.id(), true, *checks_quota)
+            }
             Self::Snapshot { name, replaces } => (SavedKind::Snapshot, &**name, *replaces, true),
         };
         (Key { tenant: sandbox.tenant(), kind, name }, Admit { may_replace, checks_quota })
@@ -66,14 +68,19 @@ impl Sandbox {
     /// # Ok::<(), oncevm_executor::Error>(())
     /// ```
     pub fn pause(&self) -> Result<SavedSandbox, Error> {
-        self.store_now(Target::Pause { checks_quota: true })
+        self.store_now(Target::Pause { checks_quota: true, files_only: false })
+    }
+
+    /// Like [`Self::pause`], but it will boot from its files, without its processes.
+    pub fn pause_files(&self) -> Result<SavedSandbox, Error> {
+        self.store_now(Target::Pause { checks_quota: true, files_only: true })
     }
 
     /// Like [`Self::pause`], whatever the tenant's quota and rate, for a service that is stopping.
     #[doc(hidden)]
     pub fn pause_for_shutdown(&self) -> Result<SavedSandbox, Error> {
         let _limit = self.session.deadline(SAVE_LIMIT, "it took too long to pause");
-        self.store_now(Target::Pause { checks_quota: false })
+        self.store_now(Target::Pause { checks_quota: false, files_only: false })
     }
 
     /// Saves the sandbox under a name that its tenant does not have yet, and lets it run on.
@@ -118,7 +125,7 @@ impl Sandbox {
         if target.place(self).1.checks_quota {
             self.shared().admission.spend(self.tenant())?;
         }
-        let _runner_lock = self.runner_lock.acquire(scheduler, None).await?;
+        let _runner_lock = self.lock_runners(scheduler).await?;
         Ok(StorePermit { target, _runner_lock, _active })
     }
 
@@ -136,14 +143,14 @@ impl Sandbox {
         let in_memory_mib = machine.scratch_mib.map_or(machine.writable_mib, |_| 0);
         let files = Some((&mut files, (u64::from(in_memory_mib) << 20) + METADATA_BYTES));
         if key.kind == SavedKind::Snapshot {
-            self.describe_in(staged, self.save_vm(staged, files, Ok)?)?;
+            self.describe_in(staged, self.save_vm(staged, files, Ok)?, &permit.target)?;
             return catalog.publish(key, admit, (&temp, staged), &mut None);
         }
         // It stays frozen until it is stored, and runs on if that fails.
         self.save_vm(staged, files, |state| {
             let mut stored = lock(&self.stored);
             self.session.check()?;
-            self.describe_in(staged, state)?;
+            self.describe_in(staged, state, &permit.target)?;
             let paused = catalog.publish(key, admit, (&temp, staged), &mut stored)?;
             self.session.end(PAUSED);
             if !self.is_paused() {
@@ -155,9 +162,18 @@ impl Sandbox {
     }
 
     /// Writes what the host knows of the sandbox beside its VM's snapshot.
-    fn describe_in(&self, directory: &Path, state: HostState) -> Result<(), Error> {
+    fn describe_in(
+        &self,
+        directory: &Path,
+        state: HostState,
+        target: &Target,
+    ) -> Result<(), Error> {
         let processes = serde_json::to_vec(&state.processes).expect("they are plain data");
         fs::write(directory.join(saved::PROCESSES), processes).context(WRITE)?;
+        let contexts = serde_json::to_vec(&state.contexts).expect("they are plain data");
+        fs::write(directory.join(saved::CONTEXTS), contexts).context(WRITE)?;
+        let is_pause = matches!(target, Target::Pause { .. });
+        let started_at = self.started_at().duration_since(SystemTime::UNIX_EPOCH).ok();
         let mut baseline_lost = None;
         match state.baseline {
             Baseline::Empty => {}
@@ -168,7 +184,7 @@ impl Sandbox {
         let manifest = Manifest {
             format: saved::FORMAT,
             tenant: settings.tenant.clone(),
-            sandbox: self.id.clone(),
+            sandbox: self.id().into(),
             saved_at_ms: milliseconds(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()),
             retention_ms: milliseconds(self.shared().saved.retention),
             size_bytes: saved::own_size(directory),
@@ -186,6 +202,10 @@ impl Sandbox {
             idle_ms: milliseconds(idle),
             last_process: state.last_number,
             baseline_lost,
+            started_at_ms: started_at.map(|it| it.as_millis() as u64),
+            files_only: matches!(target, Target::Pause { files_only: true, .. }),
+            lifecycle: if is_pause { settings.lifecycle } else { Default::default() },
+            secret: is_pause.then(|| self.secret().clone()),
         };
         fs::write(directory.join(MANIFEST), manifest.encode()).context(WRITE)
     }

@@ -2,7 +2,7 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use oncevm_protocol::{Request, Source};
+use oncevm_protocol::{Request, Source, paths};
 
 use super::Sandbox;
 use crate::Error;
@@ -27,7 +27,8 @@ impl Sandbox {
     }
 
     pub(super) fn check_cwd(&self) -> Result<(), Error> {
-        let Some(cwd) = self.cwd() else { return Ok(()) };
+        // The agent has made the user's home.
+        let Some(cwd) = self.cwd().filter(|cwd| *cwd != paths::HOME) else { return Ok(()) };
         let path = Session::locate(cwd.as_ref())?;
         match Reader::open(&self.session, Source::Directory(path.as_os_str().as_bytes())) {
             Err(Error::Guest { problem, .. }) => Err(Error::invalid("cwd", problem)),

@@ -10,6 +10,7 @@ use std::time::{Duration, SystemTime};
 use oncevm_image::SavedSlot;
 use serde::{Deserialize, Serialize};
 
+use super::identity::{Lifecycle, SandboxSecret};
 use crate::{Error, Machine};
 
 pub(crate) const MANIFEST: &str = "sandbox.json";
@@ -45,6 +46,15 @@ pub(crate) struct Manifest {
     pub(crate) last_process: u32,
     /// Why it has no baseline for a patch.
     pub(crate) baseline_lost: Option<String>,
+    /// When it first started, if that is known.
+    pub(crate) started_at_ms: Option<u64>,
+    /// Whether its memory must not be used.
+    #[serde(default)]
+    pub(crate) files_only: bool,
+    /// A snapshot has neither of these.
+    #[serde(default)]
+    pub(crate) lifecycle: Lifecycle,
+    pub(crate) secret: Option<SandboxSecret>,
 }
 
 /// A paused sandbox, or a named snapshot of one.
@@ -77,6 +87,14 @@ pub struct SavedSandbox {
     pub size_bytes: u64,
     /// Whether it was resumed after `saved_at`, and then lost its VM, as when its host crashed.
     pub is_rolled_back: bool,
+    /// When the sandbox first started.
+    pub started_at: SystemTime,
+    /// The lifetime that it gets by default when it is started again.
+    pub lifetime: Duration,
+    #[doc(hidden)]
+    pub lifecycle: Lifecycle,
+    #[doc(hidden)]
+    pub secret: Option<SandboxSecret>,
 }
 
 impl Manifest {
@@ -114,6 +132,11 @@ impl Manifest {
         SystemTime::UNIX_EPOCH + Duration::from_millis(self.saved_at_ms)
     }
 
+    pub(crate) fn started_at(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH
+            + Duration::from_millis(self.started_at_ms.unwrap_or(self.saved_at_ms))
+    }
+
     /// Zero once it has expired.
     pub(crate) fn time_left(&self, slot: &SavedSlot) -> Duration {
         let last_use = slot.last_use().map_or(self.saved_at(), |it| it.max(self.saved_at()));
@@ -127,6 +150,10 @@ impl Manifest {
             saved_at: self.saved_at(),
             time_left: self.time_left(slot),
             is_rolled_back: slot.was_resumed(),
+            started_at: self.started_at(),
+            lifetime: Duration::from_millis(self.lifetime_ms),
+            lifecycle: self.lifecycle,
+            secret: self.secret,
             sandbox: self.sandbox,
             image: self.image,
             image_name: self.image_name,

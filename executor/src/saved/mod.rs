@@ -1,6 +1,7 @@
 //! Paused sandboxes and named snapshots in the store: finding, adding and removing them, within
 //! each tenant's quota.
 
+mod identity;
 mod manifest;
 mod opened;
 
@@ -13,9 +14,10 @@ use oncevm_image::{
     SavedGuard, SavedKind, SavedSlot, Store, TempDir, TenantLock, shared_disk_usage,
 };
 
+pub use self::identity::{Lifecycle, OnTimeout, SandboxSecret};
 pub use self::manifest::SavedSandbox;
 pub(crate) use self::manifest::{FORMAT, MANIFEST, Manifest};
-pub(crate) use self::opened::{BASELINE, FILES, Opened, PROCESSES, own_size};
+pub(crate) use self::opened::{BASELINE, CONTEXTS, FILES, Opened, PROCESSES, own_size};
 use crate::admission::disk_shares::free_mib;
 use crate::admission::tenants::Tenants;
 use crate::{Error, lock};

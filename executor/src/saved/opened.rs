@@ -20,6 +20,8 @@ pub(crate) const FILES: &str = "files";
 pub(crate) const BASELINE: &str = "baseline.tar";
 /// What the host knew of its processes. It belongs to the memory.
 pub(crate) const PROCESSES: &str = "processes.json";
+/// The same of its contexts.
+pub(crate) const CONTEXTS: &str = "contexts.json";
 /// The snapshot's scratch disk, which has the files if there is one.
 const DISK: &str = "disk";
 /// What a saved sandbox shares with its image.

@@ -11,6 +11,7 @@ mod cases;
 mod cells;
 mod clones;
 mod compiled;
+mod contexts;
 mod differential;
 mod exits;
 mod files;
