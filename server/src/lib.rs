@@ -2,6 +2,7 @@
 //!
 //! Only the `oncevm` command uses this crate, so its API is not stable.
 
+mod access;
 mod api;
 mod audit;
 mod budget;
@@ -9,11 +10,15 @@ mod caller;
 mod capacity;
 mod config;
 mod connections;
+mod download;
+mod e2b;
 mod grant_uses;
 mod http;
+mod lifecycle;
 mod log;
 pub mod mcp;
 mod progress;
+mod proxy;
 mod reload;
 mod request_log;
 mod runs;

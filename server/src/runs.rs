@@ -23,9 +23,12 @@ use crate::telemetry::RunTrace;
 
 /// What a streaming client is sent before the response.
 pub(crate) enum Progress<'a> {
-    Start { id: &'a str },
+    Start {
+        id: &'a str,
+    },
     Output(Chunk<'a>),
-    Display(&'a DisplayData),
+    /// The formats of one display.
+    Display(&'a [DisplayData]),
     Case(&'a CaseRun),
 }
 
@@ -86,8 +89,28 @@ impl RecordedRun {
         job: Job,
         cancelled: CancellationToken,
     ) -> Result<Run, Error> {
+        self.execute_attached(sandbox, job, self.attach(), cancelled).await
+    }
+
+    /// Like [`Self::execute`]. Only the listener gets the output, so that has no limit.
+    pub(crate) async fn execute_without_output(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        job: Job,
+        cancelled: CancellationToken,
+    ) -> Result<Run, Error> {
+        self.execute_attached(Some(sandbox), job, self.attach().discard_output(), cancelled).await
+    }
+
+    async fn execute_attached(
+        &self,
+        sandbox: Option<&Arc<Sandbox>>,
+        job: Job,
+        attach: Attach<'static>,
+        cancelled: CancellationToken,
+    ) -> Result<Run, Error> {
         let (began, cancel) = (Instant::now(), Cancel::new()?);
-        let (job, attach) = (job.tenant(self.caller.tenant_name()), self.attach().cancel(&cancel));
+        let (job, attach) = (job.tenant(self.caller.tenant_name()), attach.cancel(&cancel));
         let run = async {
             match sandbox {
                 Some(sandbox) => sandbox.run_attached_async(job, attach).await,
@@ -168,11 +191,7 @@ impl RecordedRun {
         }
         if self.listener.is_some() {
             let this = self.clone();
-            attach = attach.on_display(move |formats| {
-                for format in formats {
-                    this.report(Progress::Display(format));
-                }
-            });
+            attach = attach.on_display(move |formats| this.report(Progress::Display(formats)));
         }
         attach
     }

@@ -1,12 +1,14 @@
 //! The registry of sandboxes. A tenant can see only its own.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant, SystemTime};
 use std::{io, thread};
 
-use oncevm_executor::Sandbox;
-use tokio::sync::Semaphore;
+use oncevm_executor::unstable::OnTimeout;
+use oncevm_executor::{Sandbox, SandboxUsage};
+use tokio::sync::{OwnedMutexGuard, Semaphore};
 
 use crate::audit::{AuditLog, Origin};
 use crate::caller::Caller;
@@ -18,7 +20,7 @@ use crate::util::lock;
 
 /// Concurrent requests to one sandbox.
 pub(crate) const MAX_REQUESTS: usize = 32;
-/// Connections to one sandbox's ports.
+/// Connections to one sandbox's ports, and streams of its output or events.
 pub(crate) const MAX_CONNECTIONS: usize = 64;
 /// How many ended sandboxes are remembered, so that their tenants can learn why they ended.
 const MAX_ENDED: usize = 4096;
@@ -30,6 +32,8 @@ pub(crate) struct Registry {
     state: Mutex<State>,
     /// Serializes `remove_ended`, so that no call returns before another's records are in the log.
     removing: Mutex<()>,
+    /// By id.
+    turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 #[derive(Default)]
@@ -45,7 +49,12 @@ pub(crate) struct Entry {
     pub(crate) parent: Option<String>,
     pub(crate) requests: Arc<Semaphore>,
     pub(crate) connections: Arc<Semaphore>,
-    tenant: Option<String>,
+    pub(crate) tenant: Option<String>,
+    /// When its VM started, here.
+    pub(crate) registered_at: SystemTime,
+    /// What clients have been told of its usage, oldest first.
+    pub(crate) samples: Mutex<VecDeque<(SystemTime, SandboxUsage)>>,
+    is_overdue: AtomicBool,
     /// Until when its life, and how much of its CPU time, is in the tenant's usage.
     counted: Mutex<(Instant, Duration)>,
     _span: Option<ParentSpan>,
@@ -63,13 +72,48 @@ pub(crate) enum NotFound {
     Ended(String),
 }
 
+impl Entry {
+    pub(crate) fn retry_pause(&self) {
+        self.is_overdue.store(false, Ordering::SeqCst);
+    }
+}
+
 impl Registry {
     pub(crate) fn new(
         audit: Option<Arc<AuditLog>>,
         otlp: Option<Arc<Otlp>>,
         usage: Arc<Usages>,
     ) -> Self {
-        Self { audit, otlp, usage, state: Mutex::default(), removing: Mutex::default() }
+        let (state, removing, turns) = Default::default();
+        Self { audit, otlp, usage, state, removing, turns }
+    }
+
+    /// Held during a resume, in which a sandbox is neither here nor among the paused ones.
+    pub(crate) async fn turn(&self, id: &str) -> OwnedMutexGuard<()> {
+        let turn = {
+            let mut turns = lock(&self.turns);
+            turns.retain(|_, turn| turn.strong_count() > 0);
+            let known = turns.entry(id.into()).or_default();
+            let turn = known.upgrade().unwrap_or_default();
+            *known = Arc::downgrade(&turn);
+            turn
+        };
+        turn.lock_owned().await
+    }
+
+    /// For a request that proves its right to a sandbox with that one's own token.
+    pub(crate) fn find_of_any_tenant(&self, id: &str) -> Option<Arc<Entry>> {
+        lock(&self.state).running.get(id).cloned()
+    }
+
+    /// Those that are to be paused now. Each is returned once.
+    pub(crate) fn take_overdue(&self) -> Vec<Arc<Entry>> {
+        let is_new = |Entry { sandbox, is_overdue, .. }: &Entry| {
+            sandbox.lifecycle().on_timeout != OnTimeout::Destroy
+                && sandbox.time_left().min(sandbox.idle_time_left()).is_zero()
+                && !is_overdue.swap(true, Ordering::SeqCst)
+        };
+        self.running().into_iter().filter(|entry| is_new(entry)).collect()
     }
 
     pub(crate) fn find(&self, caller: &Caller, id: &str) -> Result<Arc<Entry>, NotFound> {
@@ -127,6 +171,9 @@ impl Registry {
             requests: Semaphore::new(MAX_REQUESTS).into(),
             connections: Semaphore::new(MAX_CONNECTIONS).into(),
             tenant: caller.tenant.clone(),
+            registered_at: SystemTime::now(),
+            samples: Mutex::default(),
+            is_overdue: false.into(),
             counted: Mutex::new((Instant::now(), Duration::ZERO)),
         });
         self.usage.add(caller.tenant_name(), |usage| usage.sandboxes += 1);
@@ -145,7 +192,7 @@ impl Registry {
         });
     }
 
-    fn running(&self) -> Vec<Arc<Entry>> {
+    pub(crate) fn running(&self) -> Vec<Arc<Entry>> {
         lock(&self.state).running.values().cloned().collect()
     }
 

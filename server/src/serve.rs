@@ -19,7 +19,7 @@ use crate::budget::Budgets;
 use crate::capacity::{Capacity, raise_descriptor_limit};
 use crate::config::Config;
 use crate::connections::Connections;
-use crate::http::{listener, router};
+use crate::http::{finished, listener, only_for_programs, router};
 use crate::log::log;
 use crate::progress::ProgressLines;
 use crate::request_log::RequestLog;
@@ -32,7 +32,7 @@ use crate::tls;
 use crate::turns::Turns;
 use crate::usage::Usages;
 use crate::util::{lock, set};
-use crate::{api, grant_uses, reload, task_context};
+use crate::{api, e2b, grant_uses, lifecycle, reload, task_context};
 
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(600);
@@ -143,7 +143,8 @@ async fn run(service: &Arc<Service>) -> Result<()> {
     tokio::spawn(maintain(service.clone()));
     tokio::spawn(remove_expired(service.clone()));
     let (close, closing) = watch::channel(false);
-    let router = router(service, api::routes());
+    let own = only_for_programs(service, router(service, api::routes()));
+    let router = finished(service, e2b::in_front_of(service, own));
     let mut connections =
         tokio::spawn(listener::accept(service.clone(), router, listener, closing));
     tokio::select! {
@@ -244,7 +245,7 @@ async fn stop_signal([first, second]: &mut [Signal; 2]) {
     }
 }
 
-/// Counts sandboxes' usage, removes those that have ended, and checks that the audit log is writable.
+/// Counts sandboxes' usage, removes or pauses those whose time is up, and checks the audit log.
 async fn maintain(service: Arc<Service>) {
     loop {
         sleep(MAINTENANCE_INTERVAL).await;
@@ -252,6 +253,10 @@ async fn maintain(service: Arc<Service>) {
         let _ = tokio::task::spawn_blocking(move || {
             service.sandboxes.remove_ended();
             service.sandboxes.count_running();
+            // A drain pauses them all, with their processes.
+            if !service.is_draining() {
+                lifecycle::pause_overdue(&service);
+            }
             if let Some(audit) = &service.audit {
                 audit.check_writable();
             }

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::extract::State;
-use oncevm_executor::Executor;
 use oncevm_executor::unstable::Shares;
+use oncevm_executor::{Ceilings, Executor};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -55,6 +55,11 @@ pub(crate) struct Service {
 impl Service {
     pub(crate) fn settings(&self) -> Arc<Settings> {
         lock(&self.settings).clone()
+    }
+
+    pub(crate) fn ceilings(&self, tenant: &str) -> Ceilings {
+        let config = &self.settings().config;
+        config.ceilings(config.tenant(tenant))
     }
 
     pub(crate) fn client_timeout(&self) -> Duration {

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 
@@ -32,4 +33,10 @@ pub fn read_file(path: &Path, limit: u64) -> Result<Vec<u8>> {
 /// Ignores poisoning: no panic leaves the data behind these locks inconsistent.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// In RFC 3339 form, which ends with the year 9999.
+pub(crate) fn timestamp(time: SystemTime) -> String {
+    let last = SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(253_402_300_799);
+    humantime::format_rfc3339_millis(time.clamp(SystemTime::UNIX_EPOCH, last)).to_string()
 }

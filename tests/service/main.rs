@@ -10,6 +10,7 @@ mod golden;
 mod grants;
 mod interruptions;
 mod lifecycle;
+mod paths;
 mod ports;
 mod prepare;
 mod reload;

@@ -7,7 +7,9 @@ use oncevm_executor::{Machine, SavedSandbox};
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use crate::lifecycle::Found;
 use crate::sandboxes::Entry;
+use crate::util::timestamp;
 
 /// A sandbox.
 #[derive(Serialize, JsonSchema)]
@@ -95,9 +97,18 @@ impl Description {
     }
 }
 
+impl From<Found> for Description {
+    fn from(found: Found) -> Self {
+        match found {
+            Found::Running(entry) => Self::of(&entry),
+            Found::Paused(saved) => (*saved).into(),
+        }
+    }
+}
+
 impl From<SavedSandbox> for Description {
     fn from(saved: SavedSandbox) -> Self {
-        let (saved_at, size_bytes) = (saved_at(&saved), saved.size_bytes);
+        let (saved_at, size_bytes) = (timestamp(saved.saved_at), saved.size_bytes);
         Self {
             id: saved.name,
             state: State::Paused,
@@ -119,7 +130,7 @@ impl From<SavedSandbox> for Description {
 impl From<SavedSandbox> for Snapshot {
     fn from(saved: SavedSandbox) -> Self {
         Self {
-            saved_at: saved_at(&saved),
+            saved_at: timestamp(saved.saved_at),
             name: saved.name,
             sandbox: saved.sandbox,
             image: saved.image,
@@ -131,10 +142,6 @@ impl From<SavedSandbox> for Snapshot {
             expires_in_ms: milliseconds(saved.time_left),
         }
     }
-}
-
-fn saved_at(saved: &SavedSandbox) -> String {
-    humantime::format_rfc3339_millis(saved.saved_at).to_string()
 }
 
 fn milliseconds(time: Duration) -> u64 {

@@ -1,24 +1,19 @@
 //! A sandbox's files. Contents are streamed, so only the guest's free space limits their size.
 
-use std::io::{self, BufWriter, Write};
-use std::sync::Arc;
-
 use axum::Extension;
 use axum::extract::Request;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
-use oncevm_executor::{Changes, Edit, Error, FileInfo, Lines, Sandbox, unstable};
+use oncevm_executor::{Changes, Edit, FileInfo, Lines, Sandbox, unstable};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tokio::sync::mpsc::Sender;
 use tokio::task::spawn_blocking;
 
-use super::extractor::SandboxAccess;
 use super::sandboxes::Done;
-use crate::budget::Budget;
+use crate::access::SandboxAccess;
+use crate::download::{BYTES, copy_file, download};
 use crate::http::{
-    BodyReader, Code, JsonBytes, JsonResult, Parameter, Problem, Query, WriteTimeout, streaming,
+    BodyReader, Code, JsonBytes, JsonResult, Parameter, Problem, Query, WriteTimeout,
 };
 
 pub(super) const FILE: Parameter =
@@ -33,9 +28,7 @@ pub(super) const FIRST_LINE: Parameter = Parameter::query("first", "By default l
 pub(super) const LINE_COUNT: Parameter = Parameter::query("count", "By default all that follow");
 
 pub(super) const PATCH: &str = "text/x-diff";
-pub(super) const BYTES: &str = "application/octet-stream";
 pub(super) const TAR: &str = "application/x-tar";
-const CHUNK_BYTES: usize = 64 << 10;
 
 /// The entries of a directory, sorted by name.
 #[derive(Serialize, JsonSchema)]
@@ -130,10 +123,7 @@ pub(super) async fn read(
 ) -> Result<Response, Problem> {
     let path = query.get(FILE).unwrap_or_default();
     download(access, timeout, BYTES, move |sandbox, out| {
-        let mut file = sandbox.read_file_as(query.get(USER).as_deref(), path)?;
-        let copied = io::copy(&mut file, out).and_then(|_| out.flush());
-        // An error that is not the executor's means that the client has disconnected.
-        copied.or_else(|error| error.downcast().map_or(Ok(()), Err))
+        copy_file(sandbox.read_file_as(query.get(USER).as_deref(), path)?, out)
     })
     .await
 }
@@ -185,43 +175,4 @@ fn upload_body(access: &SandboxAccess, request: Request) -> Result<BodyReader, P
         return Err(Problem::new(Code::UnsupportedMediaType, "Content-Encoding is not supported"));
     }
     Ok(BodyReader::new(request.into_body(), access.service.client_timeout()))
-}
-
-async fn download(
-    access: SandboxAccess,
-    timeout: WriteTimeout,
-    media_type: &'static str,
-    produce: impl FnOnce(&Sandbox, &mut dyn Write) -> Result<(), Error> + Send + 'static,
-) -> Result<Response, Problem> {
-    let (sender, chunks) = streaming::channel();
-    let producer = spawn_blocking(move || {
-        let writer = DownloadWriter { sender, budget: &access.caller.budget, timeout };
-        let mut out = BufWriter::with_capacity(CHUNK_BYTES, writer);
-        let outcome = produce(access.sandbox(), &mut out);
-        // Do not flush after a failure: a first chunk would commit the response to status 200.
-        drop(out.into_parts());
-        outcome
-    });
-    let body = streaming::body(chunks, async { Ok(producer.await??) }).await?;
-    Ok(([(header::CONTENT_TYPE, media_type)], body).into_response())
-}
-
-struct DownloadWriter<'a> {
-    sender: Sender<Bytes>,
-    budget: &'a Arc<Budget>,
-    timeout: WriteTimeout,
-}
-
-impl Write for DownloadWriter<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let chunk = self.budget.track(bytes.into());
-        self.sender.blocking_send(chunk).map_err(|_| io::ErrorKind::BrokenPipe)?;
-        // A download may take any time, as long as the client keeps reading.
-        self.timeout.reset();
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

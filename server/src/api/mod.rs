@@ -1,11 +1,12 @@
 //! oncevm's own HTTP API. Each route is declared once, here.
 
 mod batches;
+mod contexts;
 mod description;
-mod extractor;
 mod files;
 mod images;
 mod packages;
+mod paths;
 mod ports;
 mod prepare;
 mod processes;
@@ -13,15 +14,17 @@ mod runs;
 mod sandboxes;
 mod saved;
 mod status;
+mod watchers;
 
 use axum::http::Method;
 use axum::response::{IntoResponse, Response};
-use oncevm_executor::ImageInfo;
 use oncevm_executor::unstable::{
     BatchRequest, BatchResponse, Request as JobRequest, Response as JobResponse, SandboxRequest,
 };
+use oncevm_executor::{ContextSpec, ImageInfo};
 use serde_json::json;
 
+use crate::download::BYTES;
 use crate::http::{Auth, Content, JSON, Json, Parameter, Route, openapi};
 
 const TRACEPARENT: Parameter =
@@ -32,7 +35,9 @@ pub(crate) fn routes() -> Vec<Route> {
         run_routes(),
         sandbox_routes(),
         saved_routes(),
+        context_routes(),
         file_routes(),
+        path_routes(),
         process_routes(),
         status_routes(),
         crate::sandbox_fusion::routes(),
@@ -92,6 +97,8 @@ fn sandbox_routes() -> Vec<Route> {
         Route::new(Method::DELETE, "/v1/sandboxes/{id}", sandboxes::destroy)
             .doc("deleteSandbox", "Destroy a sandbox, even a paused one")
             .bypass_limits(),
+        Route::new(Method::GET, "/v1/sandboxes/{id}/usage", sandboxes::usage)
+            .doc("getSandboxUsage", "What a sandbox uses of its processors, memory and disk"),
         Route::new(Method::POST, "/v1/sandboxes/{id}/runs", runs::create_in_sandbox)
             .doc("runInSandbox", "Run a command or code in a sandbox")
             .parameter(TRACEPARENT)
@@ -112,7 +119,8 @@ fn sandbox_routes() -> Vec<Route> {
 fn saved_routes() -> Vec<Route> {
     vec![
         Route::new(Method::POST, "/v1/sandboxes/{id}/pause", saved::pause)
-            .doc("pauseSandbox", "Save a sandbox on the disk, and end its VM"),
+            .doc("pauseSandbox", "Save a sandbox on the disk, and end its VM")
+            .json_request::<saved::PauseRequest>(json!({"keep_memory": true})),
         Route::new(Method::POST, "/v1/sandboxes/{id}/resume", saved::resume)
             .doc("resumeSandbox", "Bring a paused sandbox back, under the same id")
             .json_request::<saved::ResumeRequest>(json!({"lifetime_ms": 600_000})),
@@ -128,19 +136,69 @@ fn saved_routes() -> Vec<Route> {
     ]
 }
 
+fn context_routes() -> Vec<Route> {
+    vec![
+        Route::new(Method::POST, "/v1/sandboxes/{id}/contexts", contexts::create)
+            .doc("createContext", "Add an interpreter for cells")
+            .json_request::<ContextSpec>(json!({"language": "bash"})),
+        Route::new(Method::GET, "/v1/sandboxes/{id}/contexts", contexts::list)
+            .doc("listContexts", "List the interpreters"),
+        Route::new(
+            Method::POST,
+            "/v1/sandboxes/{id}/contexts/{context}/restart",
+            contexts::restart,
+        )
+        .doc("restartContext", "Kill an interpreter. Its next cell starts a new one"),
+        Route::new(Method::DELETE, "/v1/sandboxes/{id}/contexts/{context}", contexts::remove)
+            .doc("removeContext", "Kill an interpreter, and forget it"),
+    ]
+}
+
+fn path_routes() -> Vec<Route> {
+    vec![
+        Route::new(Method::GET, "/v1/sandboxes/{id}/details", paths::details)
+            .doc("getDetails", "Describe a path, or all that is below it")
+            .parameter(files::DIRECTORY)
+            .parameter(paths::DEPTH)
+            .parameter(files::USER),
+        Route::new(Method::POST, "/v1/sandboxes/{id}/directory", paths::create_directory)
+            .doc("createDirectory", "Make a directory and its parents")
+            .parameter(files::FILE)
+            .parameter(files::USER),
+        Route::new(Method::POST, "/v1/sandboxes/{id}/move", paths::rename)
+            .doc("move", "Rename a file or a directory")
+            .parameter(files::USER)
+            .json_request::<paths::MoveRequest>(json!({"from": "a.txt", "to": "b.txt"})),
+        Route::new(Method::PATCH, "/v1/sandboxes/{id}/attributes", paths::set_attributes)
+            .doc("setAttributes", "Set extended attributes")
+            .parameter(files::FILE)
+            .parameter(files::USER)
+            .json_request::<paths::AttributesRequest>(json!({"attributes": {"author": "me"}})),
+        Route::new(Method::POST, "/v1/sandboxes/{id}/watchers", watchers::create)
+            .doc("watch", "Start to collect the changes in a directory")
+            .parameter(files::USER)
+            .json_request::<watchers::WatchRequest>(json!({"path": "/workspace"})),
+        Route::new(Method::POST, "/v1/sandboxes/{id}/watchers/{watcher}/events", watchers::take)
+            .doc("takeEvents", "Take the changes that a watcher has collected")
+            .json_request::<watchers::EventsRequest>(json!({"wait_ms": 1000})),
+        Route::new(Method::DELETE, "/v1/sandboxes/{id}/watchers/{watcher}", watchers::remove)
+            .doc("unwatch", "Stop a watcher"),
+    ]
+}
+
 fn file_routes() -> Vec<Route> {
     vec![
         Route::new(Method::GET, "/v1/sandboxes/{id}/file", files::read)
             .doc("readFile", "Read a file")
             .parameter(files::FILE)
             .parameter(files::USER)
-            .response(Content::binary(files::BYTES)),
+            .response(Content::binary(BYTES)),
         Route::new(Method::PUT, "/v1/sandboxes/{id}/file", files::write)
             .doc("writeFile", "Write a file atomically")
             .parameter(files::FILE)
             .parameter(files::USER)
             .parameter(files::MODE)
-            .request(Content::binary(files::BYTES)),
+            .request(Content::binary(BYTES)),
         Route::new(Method::PATCH, "/v1/sandboxes/{id}/file", files::edit)
             .doc("editFile", "Replace text in a file, keeping its line ends, encoding and mode")
             .parameter(files::FILE)
@@ -186,6 +244,7 @@ fn process_routes() -> Vec<Route> {
     vec![
         Route::new(Method::POST, "/v1/sandboxes/{id}/processes", processes::spawn)
             .doc("spawn", "Start a command in the background")
+            .parameter(processes::TERMINAL)
             .json_request::<JobRequest>(json!({"args": ["sleep", "60"]})),
         Route::new(Method::GET, "/v1/sandboxes/{id}/processes", processes::list)
             .doc("listProcesses", "List the background processes"),
@@ -197,10 +256,17 @@ fn process_routes() -> Vec<Route> {
         Route::new(Method::POST, "/v1/sandboxes/{id}/processes/{process}/input", processes::write)
             .doc("writeProcess", "Write to its standard input")
             .parameter(processes::CLOSE)
-            .request(Content::binary(files::BYTES)),
+            .request(Content::binary(BYTES)),
         Route::new(Method::POST, "/v1/sandboxes/{id}/processes/{process}/signal", processes::kill)
             .doc("signalProcess", "Signal its process group")
             .json_request::<processes::SignalRequest>(json!({"signal": 15})),
+        Route::new(
+            Method::POST,
+            "/v1/sandboxes/{id}/processes/{process}/resize",
+            processes::resize,
+        )
+        .doc("resizeTerminal", "Set the size of its terminal")
+        .json_request::<processes::ResizeRequest>(json!({"columns": 80, "rows": 24})),
     ]
 }
 

@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::extractor::SandboxAccess;
+use crate::access::SandboxAccess;
 use crate::http::{JsonBytes, JsonResult, Problem};
 
 /// It bounds an audit record.

@@ -1,23 +1,29 @@
 //! A sandbox's background processes.
 
+use std::num::NonZero;
 use std::time::Duration;
 
 use axum::extract::Request;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use oncevm_executor::{Admitted, Attach, Job, OutputOffset, Process, ProcessOutput};
+use oncevm_executor::unstable::Spawn;
+use oncevm_executor::{Job, OutputOffset, Process, ProcessOutput};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::extractor::SandboxAccess;
 use super::sandboxes::Done;
+use crate::access::SandboxAccess;
 use crate::http::{
     BodyReader, Code, Json, JsonBody, JsonBytes, JsonResult, Parameter, Problem, Query,
 };
 
 pub(super) const CLOSE: Parameter =
     Parameter::query("close", "If true, standard input is closed after this write");
-const MAX_WAIT_MS: u64 = 60_000;
+pub(super) const TERMINAL: Parameter = Parameter::query(
+    "terminal",
+    "Starts it on a terminal of these columns and rows, such as 80x24",
+);
+pub(super) const MAX_WAIT_MS: u64 = 60_000;
 
 /// A background process.
 #[derive(Serialize, JsonSchema)]
@@ -25,6 +31,8 @@ const MAX_WAIT_MS: u64 = 60_000;
 pub(super) struct Description {
     /// Its id, in the sandbox and in copies of the sandbox.
     id: u32,
+    /// Its process ID in the guest, or zero if the program could not be started.
+    pid: u32,
     args: Vec<String>,
     /// Where a read without an offset starts.
     offset: OutputOffset,
@@ -51,6 +59,13 @@ pub(super) struct SignalRequest {
     /// The signal's number, such as 15.
     #[schemars(range(min = 1, max = 64))]
     signal: i32,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ResizeRequest {
+    columns: NonZero<u16>,
+    rows: NonZero<u16>,
 }
 
 /// A process's output from an offset, and its exit status.
@@ -96,20 +111,35 @@ impl From<ProcessOutput> for Output {
 }
 
 fn describe(process: &Process) -> Description {
-    Description { id: process.id(), args: process.args().into(), offset: process.offset() }
+    Description {
+        id: process.id(),
+        pid: process.pid(),
+        args: process.args().into(),
+        offset: process.offset(),
+    }
 }
 
-pub(super) async fn spawn(access: SandboxAccess, body: JsonBytes) -> JsonResult<Description> {
+pub(super) async fn spawn(
+    access: SandboxAccess,
+    query: Query,
+    body: JsonBytes,
+) -> JsonResult<Description> {
+    let terminal = query.get(TERMINAL).map(|text| parse_size(&text)).transpose()?;
     let (job, reservation) = body.parse(Job::from_json)?;
     let spawn = move |access: &SandboxAccess| {
         let _reservation = reservation;
-        let attach = Attach::new().on_start(|job: &Admitted| match &access.service.audit {
-            Some(audit) => audit.spawn(&access.caller, job),
-            None => Ok(()),
-        });
-        Ok(describe(&access.sandbox().spawn_attached(job, None, attach)?))
+        let options = Spawn { terminal, holds_output: terminal.is_some(), lacks_stdin: false };
+        Ok(describe(&access.spawn(job, options)?))
     };
     access.blocking(spawn).await
+}
+
+fn parse_size(text: &str) -> Result<[u16; 2], Problem> {
+    let (columns, rows) = text.split_once(['x', 'X']).unwrap_or_default();
+    match [columns, rows].map(str::parse::<NonZero<u16>>) {
+        [Ok(columns), Ok(rows)] => Ok([columns.get(), rows.get()]),
+        _ => Err(Problem::invalid(TERMINAL.name, "it must be columns and rows, such as 80x24")),
+    }
 }
 
 pub(super) async fn list(access: SandboxAccess) -> Json<Processes> {
@@ -126,16 +156,19 @@ pub(super) async fn read(
     access: SandboxAccess,
     JsonBody(OutputRequest { wait_ms, offset }): JsonBody<OutputRequest>,
 ) -> JsonResult<Output> {
-    if wait_ms > Some(MAX_WAIT_MS) {
-        return Err(Problem::invalid("wait_ms", format!("it must be at most {MAX_WAIT_MS}")));
-    }
-    let (process, timeout) =
-        (access.process()?, Duration::from_millis(wait_ms.unwrap_or_default()));
+    let (timeout, process) = (wait_time(wait_ms)?, access.process()?);
     let output = match offset {
         Some(offset) => process.read_at_async(offset, timeout).await?,
         None => process.read_async(timeout).await?,
     };
     Ok(Json::tracked(&output.into(), &access.caller.budget))
+}
+
+pub(super) fn wait_time(wait_ms: Option<u64>) -> Result<Duration, Problem> {
+    if wait_ms > Some(MAX_WAIT_MS) {
+        return Err(Problem::invalid("wait_ms", format!("it must be at most {MAX_WAIT_MS}")));
+    }
+    Ok(Duration::from_millis(wait_ms.unwrap_or_default()))
 }
 
 pub(super) async fn write(
@@ -162,5 +195,13 @@ pub(super) async fn kill(
     JsonBody(SignalRequest { signal }): JsonBody<SignalRequest>,
 ) -> JsonResult<Done> {
     access.process()?.signal_async(signal).await?;
+    Ok(Json::new(&Done {}))
+}
+
+pub(super) async fn resize(
+    access: SandboxAccess,
+    JsonBody(ResizeRequest { columns, rows }): JsonBody<ResizeRequest>,
+) -> JsonResult<Done> {
+    access.process()?.resize_async([columns.get(), rows.get()]).await?;
     Ok(Json::new(&Done {}))
 }

@@ -13,7 +13,7 @@ use serde::Serialize;
 use tokio::sync::mpsc::{Receiver, Sender};
 use tokio::task::block_in_place;
 
-use super::extractor::SandboxAccess;
+use crate::access::SandboxAccess;
 use crate::budget::Budget;
 use crate::caller::Caller;
 use crate::http::{JSON, JsonBytes, Operation, Problem, json_line, streaming};
@@ -113,19 +113,16 @@ pub(super) async fn respond(
 }
 
 fn event_listener(sender: Sender<Bytes>, budget: Arc<Budget>) -> Listener {
-    Box::new(move |progress| {
-        let event = match progress {
-            Progress::Start { id } => Event::Start { id },
-            Progress::Display(display) => Event::Display(display.into()),
-            Progress::Case(_) => return,
-            Progress::Output(chunk) if chunk.text.is_empty() => return,
-            Progress::Output(chunk) => match chunk.stream {
-                Stream::Stdout => Event::Stdout { text: chunk.text },
-                Stream::Stderr => Event::Stderr { text: chunk.text },
-            },
-        };
-        // If the client has disconnected, the run is being cancelled.
-        let _ = sender.blocking_send(budget.track(json_line(&event)));
+    // If the client has disconnected, the run is being cancelled.
+    let send = move |event: Event| _ = sender.blocking_send(budget.track(json_line(&event)));
+    Box::new(move |progress| match progress {
+        Progress::Start { id } => send(Event::Start { id }),
+        Progress::Display(formats) => formats.iter().for_each(|it| send(Event::Display(it.into()))),
+        Progress::Output(chunk) if !chunk.text.is_empty() => send(match chunk.stream {
+            Stream::Stdout => Event::Stdout { text: chunk.text },
+            Stream::Stderr => Event::Stderr { text: chunk.text },
+        }),
+        Progress::Output(_) | Progress::Case(_) => {}
     })
 }
 

@@ -1,30 +1,22 @@
 //! Creating, listing, changing, forking and deleting sandboxes.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Extension;
 use axum::extract::State;
 use axum::http::HeaderMap;
-use oncevm_executor::{Error, Sandbox, SandboxSpec};
-use opentelemetry::Context;
-use opentelemetry::context::FutureExt;
+use oncevm_executor::{SandboxSpec, SandboxUsage};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tokio::sync::oneshot;
-use tokio::task::spawn_blocking;
 
 use super::description::Description;
-use super::extractor::{Found, SandboxAccess, SandboxId};
-use crate::audit::Origin;
+use crate::access::SandboxAccess;
 use crate::caller::Caller;
-use crate::http::{Code, Json, JsonBody, JsonBytes, JsonResult, Problem};
-use crate::sandboxes::Entry;
-use crate::service::{Service, Shared};
+use crate::http::{Json, JsonBody, JsonBytes, JsonResult};
+use crate::lifecycle::{self, MAX_COPIES, SandboxId};
+use crate::service::Shared;
 use crate::task_context::with_guard;
 use crate::telemetry::trace_context;
-
-const MAX_COPIES: u32 = 256;
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Sandboxes {
@@ -64,13 +56,9 @@ pub(super) async fn create(
     headers: HeaderMap,
     body: JsonBytes,
 ) -> JsonResult<Description> {
-    reject_if_draining(&service)?;
     let (spec, reservation) = body.parse(SandboxSpec::from_json)?;
-    let context = trace_context(&headers);
-    let origin = spec.snapshot_name().map_or(Origin::Image, |name| Origin::Snapshot(name.into()));
-    let start = service.executor.sandbox_async(spec.tenant(caller.tenant_name()));
-    let sandbox = with_guard(reservation, start).with_context(context.clone()).await?;
-    Ok(Json::new(&register(service, caller, context, vec![sandbox], origin).await?.claim()[0]))
+    let start = lifecycle::start(&service, &caller, spec, trace_context(&headers));
+    Ok(Json::new(&Description::of(&with_guard(reservation, start).await?.claim()[0])))
 }
 
 pub(super) async fn fork(
@@ -78,42 +66,20 @@ pub(super) async fn fork(
     headers: HeaderMap,
     JsonBody(request): JsonBody<ForkRequest>,
 ) -> JsonResult<Sandboxes> {
-    reject_if_draining(&access.service)?;
-    let count = request.count.unwrap_or(1);
-    if !(1..=MAX_COPIES).contains(&count) {
-        return Err(Problem::invalid("count", format!("it must be from 1 to {MAX_COPIES}")));
-    }
-    // A copy runs its processes at once, so it gets its audit records even if the client has left.
-    // Then the server drops this future, and so the receiver.
-    let (context, (client, _waiting)) = (trace_context(&headers), oneshot::channel::<()>());
-    let fork = async move {
-        let copies = access.sandbox().forks_async(count as usize, || !client.is_closed()).await?;
-        let origin = Origin::Fork(access.sandbox().id().into());
-        register(access.service.clone(), access.caller.clone(), context, copies, origin).await
-    };
-    Ok(Json::new(&Sandboxes { sandboxes: tokio::spawn(fork).await??.claim() }))
+    let copies = access.fork(request.count.unwrap_or(1), trace_context(&headers)).await?.claim();
+    Ok(Json::new(&Sandboxes { sandboxes: copies.iter().map(|it| Description::of(it)).collect() }))
 }
 
 pub(super) async fn list(
     State(service): Shared,
     Extension(caller): Extension<Caller>,
 ) -> JsonResult<Sandboxes> {
-    let list = move || {
-        let running = service.sandboxes.list(&caller);
-        let mut paused = service.executor.paused_sandboxes(caller.tenant_name())?;
-        paused.retain(|saved| running.iter().all(|it| it.sandbox.id() != saved.name));
-        let running = running.iter().map(|entry| Description::of(entry));
-        let sandboxes = running.chain(paused.into_iter().map(Description::from)).collect();
-        Ok(Json::new(&Sandboxes { sandboxes }))
-    };
-    spawn_blocking(list).await?
+    let all = lifecycle::list(service, caller).await?;
+    Ok(Json::new(&Sandboxes { sandboxes: all.into_iter().map(Description::from).collect() }))
 }
 
 pub(super) async fn describe(named: SandboxId) -> JsonResult<Description> {
-    Ok(Json::new(&match named.find().await? {
-        Found::Running(entry) => Description::of(&entry),
-        Found::Paused(saved) => (*saved).into(),
-    }))
+    Ok(Json::new(&named.find().await?.into()))
 }
 
 pub(super) async fn update(
@@ -136,78 +102,9 @@ pub(super) async fn update(
 }
 
 pub(super) async fn destroy(named: SandboxId) -> JsonResult<Done> {
-    let destroy = move || {
-        let SandboxId { service, caller, id, .. } = &named;
-        let running = service.sandboxes.find(caller, id).map(|entry| entry.sandbox.destroy());
-        service.sandboxes.remove_ended();
-        // It may have been paused just now.
-        match (remove_paused(&named)?, running) {
-            (false, Err(missing)) => Err(Problem::from(missing)),
-            _ => Ok(Json::new(&Done {})),
-        }
-    };
-    spawn_blocking(destroy).await?
+    named.destroy().await.map(|()| Json::new(&Done {}))
 }
 
-/// Returns false if there is no such paused sandbox. One that cannot be read is removed too.
-fn remove_paused(named: &SandboxId) -> Result<bool, Problem> {
-    let SandboxId { service, caller, id, .. } = named;
-    match service.executor.remove_paused_sandbox(caller.tenant_name(), id) {
-        Err(Error::UnknownSandbox { .. }) => return Ok(false),
-        removed => removed?,
-    }
-    service.sandboxes.note_removal(caller, id);
-    record(service, caller, "pause_end", Some(id), None).map(|()| true)
-}
-
-pub(super) async fn register(
-    service: Arc<Service>,
-    caller: Caller,
-    context: Context,
-    sandboxes: Vec<Arc<Sandbox>>,
-    origin: Origin,
-) -> Result<Unclaimed, Problem> {
-    let insert = move || {
-        let _entered = context.attach();
-        service.sandboxes.insert_all(&caller, &sandboxes, &origin).map(Unclaimed)
-    };
-    let inserted = spawn_blocking(insert).await?;
-    inserted.map_err(|error| Problem::audit_failure("the start of a sandbox", &error))
-}
-
-/// New sandboxes whose ids no client has yet. If the client has left, they are destroyed with this.
-pub(super) struct Unclaimed(Vec<Arc<Entry>>);
-
-impl Unclaimed {
-    pub(super) fn claim(mut self) -> Vec<Description> {
-        std::mem::take(&mut self.0).iter().map(|entry| Description::of(entry)).collect()
-    }
-}
-
-impl Drop for Unclaimed {
-    fn drop(&mut self) {
-        for entry in &self.0 {
-            // What a resumed one has saved stays.
-            entry.sandbox.stop();
-        }
-    }
-}
-
-pub(super) fn reject_if_draining(service: &Service) -> Result<(), Problem> {
-    if service.is_draining() {
-        return Err(Problem::new(Code::NotReady, "the service is draining, and starts no sandbox"));
-    }
-    Ok(())
-}
-
-pub(super) fn record(
-    service: &Service,
-    caller: &Caller,
-    event: &str,
-    sandbox: Option<&str>,
-    snapshot: Option<&str>,
-) -> Result<(), Problem> {
-    let Some(audit) = &service.audit else { return Ok(()) };
-    let recorded = audit.saved(caller, event, sandbox, snapshot);
-    recorded.map_err(|error| Problem::audit_failure("a change to what is saved", &error))
+pub(super) async fn usage(access: SandboxAccess) -> JsonResult<SandboxUsage> {
+    access.blocking(|it| Ok(it.sandbox().usage()?)).await
 }

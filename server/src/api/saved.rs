@@ -6,21 +6,25 @@ use axum::Extension;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::http::HeaderMap;
-use oncevm_executor::SandboxSpec;
-use opentelemetry::context::FutureExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use super::description::{Description, Snapshot};
-use super::extractor::{Found, SandboxAccess, SandboxId, too_many_requests};
-use super::sandboxes::{Done, record, register, reject_if_draining};
-use crate::audit::Origin;
+use super::sandboxes::Done;
+use crate::access::SandboxAccess;
 use crate::caller::Caller;
 use crate::http::{Code, Json, JsonBody, JsonResult, Problem};
+use crate::lifecycle::{Found, Resumption, SandboxId, record};
 use crate::service::Shared;
 use crate::telemetry::trace_context;
-use crate::util::set;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct PauseRequest {
+    /// If false, it will boot from its files, without its processes.
+    keep_memory: Option<bool>,
+}
 
 /// What is left out stays as it was.
 #[derive(Deserialize, JsonSchema)]
@@ -52,31 +56,11 @@ pub(super) struct Snapshots {
 }
 
 /// A sandbox that is paused already stays so, which makes a retry safe.
-pub(super) async fn pause(named: SandboxId) -> JsonResult<Description> {
-    // It goes on if the client leaves, so that the end of the sandbox is recorded at once.
-    let pause = async move {
-        let entry = match named.find().await? {
-            Found::Running(entry) => entry,
-            Found::Paused(saved) => return Ok(*saved),
-        };
-        let _permit =
-            entry.requests.clone().try_acquire_owned().map_err(|_| too_many_requests())?;
-        let outcome = entry.sandbox.pause_async().await;
-        let is_paused = entry.sandbox.is_paused();
-        spawn_blocking(move || {
-            // The last reference frees its VM, which blocks.
-            drop(entry);
-            named.service.sandboxes.remove_ended();
-            let (executor, tenant) = (&named.service.executor, named.caller.tenant_name());
-            outcome.or_else(|error| match is_paused {
-                true => executor.paused_sandbox(tenant, &named.id),
-                false => Err(error),
-            })
-        })
-        .await?
-        .map_err(Problem::from)
-    };
-    Ok(Json::new(&tokio::spawn(pause).await??.into()))
+pub(super) async fn pause(
+    named: SandboxId,
+    JsonBody(request): JsonBody<PauseRequest>,
+) -> JsonResult<Description> {
+    Ok(Json::new(&named.pause(request.keep_memory != Some(false)).await?.into()))
 }
 
 /// A sandbox that is running already only gets the new times, which makes a retry safe.
@@ -94,19 +78,8 @@ pub(super) async fn resume(
         entry.sandbox.extend(lifetime, idle)?;
         return Ok(Json::new(&Description::of(&entry)));
     }
-    let SandboxId { service, caller, id, .. } = named;
-    reject_if_draining(&service)?;
-    let mut spec = SandboxSpec::resume(id).tenant(caller.tenant_name());
-    spec = set(set(spec, lifetime, SandboxSpec::lifetime), idle, SandboxSpec::idle_timeout);
-    spec = if request.reboot == Some(true) { spec.reboot() } else { spec };
-    // Its processes run at once, so it is registered even if the client has left. That has its id.
-    let context = trace_context(&headers);
-    let resume = async move {
-        let sandbox = service.executor.sandbox_async(spec).with_context(context.clone()).await?;
-        let registered = register(service, caller, context, vec![sandbox], Origin::Resumed).await?;
-        Ok::<_, Problem>(registered.claim())
-    };
-    Ok(Json::new(&tokio::spawn(resume).await??[0]))
+    let resumption = Resumption { lifetime, idle, reboots: request.reboot == Some(true) };
+    Ok(Json::new(&Description::of(&*named.resume(resumption, trace_context(&headers)).await?)))
 }
 
 pub(super) async fn save_snapshot(

@@ -143,6 +143,23 @@ impl AuditLog {
         self.append("install", sandbox, caller.tenant.as_deref(), details)
     }
 
+    /// `steps` may be secret, as code may.
+    pub(crate) fn build(
+        &self,
+        caller: &Caller,
+        id: &str,
+        (snapshot, base): (&str, &str),
+        steps: Value,
+    ) -> io::Result<()> {
+        let hash = format!("blake3:{}", blake3::hash(steps.to_string().as_bytes()));
+        let mut details =
+            json!({"peer": caller.peer, "snapshot": snapshot, "base": base, "steps_hash": hash});
+        if !self.hash_only {
+            details["steps"] = steps;
+        }
+        self.append("build", id, caller.tenant.as_deref(), details)
+    }
+
     fn job_details(&self, caller: &Caller, job: &Admitted, trace_id: Option<String>) -> Value {
         let hash = |bytes: &[u8]| format!("blake3:{}", blake3::hash(bytes));
         let ms = |time: Duration| time.as_millis() as u64;

@@ -38,6 +38,10 @@ struct Header {
 }
 
 impl Definition {
+    pub(crate) fn is_egress(&self) -> bool {
+        self.egress.is_some()
+    }
+
     pub(crate) fn has_secret(&self) -> bool {
         self.headers.as_ref().is_some_and(|headers| !headers.is_empty())
     }

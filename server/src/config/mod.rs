@@ -40,6 +40,7 @@ pub struct Config {
     ceilings: CeilingOverrides,
     pub(crate) audit: Option<Audit>,
     pub(crate) request_log: Option<RequestLogSection>,
+    pub(crate) e2b: E2b,
     pub(crate) tenants: BTreeMap<Spanned<String>, Tenant>,
     grants: BTreeMap<Spanned<String>, grants::Definition>,
     proxy: Option<Spanned<proxy::Definition>>,
@@ -129,6 +130,13 @@ pub(crate) struct RequestLogSection {
     path: PathBuf,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct E2b {
+    pub(crate) domain: Option<String>,
+    public_ports: Option<bool>,
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tenant {
@@ -141,6 +149,8 @@ pub(crate) struct Tenant {
     saved_mib: Option<u64>,
     program_cache_mib: Option<u64>,
     allow_packages: Option<bool>,
+    #[serde(default)]
+    allow_builds: bool,
     #[serde(default)]
     grants: Vec<Spanned<String>>,
     pub(crate) images: Option<Vec<Spanned<String>>>,
@@ -249,6 +259,29 @@ impl Config {
             return Err(self.source.error(name.span(), problem));
         }
         Ok(())
+    }
+
+    pub(crate) fn tenant(&self, name: &str) -> Option<&Tenant> {
+        self.tenants.get(name)
+    }
+
+    pub(crate) fn allows_builds(&self, tenant: &str) -> bool {
+        self.tenant(tenant).map_or(self.tenants.is_empty(), |it| it.allow_builds)
+    }
+
+    /// Whether a sandbox's ports, by their own host names, may be open to all who know these.
+    pub(crate) fn allows_public_ports(&self) -> bool {
+        self.e2b.public_ports.unwrap_or(self.tenants.is_empty())
+    }
+
+    /// The names of the grants of egress that a tenant may use.
+    pub(crate) fn egress_grants(&self, tenant: &str) -> Vec<String> {
+        let is_allowed = |name: &String| match self.tenant(tenant) {
+            Some(tenant) => tenant.grants.iter().any(|it| it.get_ref().eq_ignore_ascii_case(name)),
+            None => self.tenants.is_empty(),
+        };
+        let egress = self.grants.iter().filter(|(_, definition)| definition.is_egress());
+        egress.map(|(name, _)| name.get_ref().clone()).filter(is_allowed).collect()
     }
 
     pub(crate) fn has_grants(&self) -> bool {

@@ -17,12 +17,21 @@ use super::listener::LacksTls;
 use super::operation::{Auth, Operation};
 use super::problem::{Code, Problem};
 use crate::caller::Caller;
-use crate::config::Config;
+use crate::config::{Config, Tenant};
 use crate::connections::Peer;
 use crate::request_log;
 use crate::service::{Service, Shared};
 use crate::task_context::with_guard;
 use crate::tokens::TokenHash;
+
+/// In a request's extensions, what it has in place of a bearer token.
+#[derive(Clone)]
+pub(crate) enum Credentials {
+    /// One of these must be a tenant's.
+    Tokens(Vec<TokenHash>),
+    /// It has proved its right to act for this tenant, on the route that it asks for.
+    Tenant(Option<String>),
+}
 
 /// Protects a service without tokens from cross-site requests and DNS rebinding. A browser sends
 /// `Origin` with the former, and the page's name as `Host` with the latter.
@@ -45,10 +54,11 @@ pub(super) async fn reject_browsers(
     Ok(next.run(request).await)
 }
 
-fn is_loopback(host: &[u8]) -> bool {
+pub(crate) fn is_loopback(host: &[u8]) -> bool {
     Authority::try_from(host).is_ok_and(|authority| {
         let name = authority.host().trim_matches(['[', ']']);
-        name.eq_ignore_ascii_case("localhost")
+        // No DNS server can give these names to a site.
+        name.rsplit('.').next().is_some_and(|last| last.eq_ignore_ascii_case("localhost"))
             || name.parse::<IpAddr>().is_ok_and(|address| address.to_canonical().is_loopback())
     })
 }
@@ -90,18 +100,7 @@ async fn serve_tenant(
 ) -> Result<Response, Problem> {
     let settings = service.settings();
     let config = &settings.config;
-    let mut found = None;
-    if !config.tenants.is_empty() {
-        let password = operation.takes_basic_auth.then(|| basic(request.headers())).flatten();
-        let given = password.map_or_else(|| bearer(request.headers()), Ok)?;
-        // No early exit, so timing does not reveal which tenant matched.
-        for (name, tenant) in &config.tenants {
-            for hash in tenant.token_sha256.get_ref() {
-                found = hash.matches(&given).then_some((name, tenant)).or(found);
-            }
-        }
-        found.ok_or_else(unknown_token)?;
-    }
+    let found = identify(config, operation, &request)?;
     let tenant = found.map(|(name, _)| name.to_string());
     let name = tenant.clone().unwrap_or_default();
     if let Some(entry) =
@@ -139,6 +138,39 @@ async fn serve_tenant(
     Ok(until_sent(response, EndOfResponse(peer)))
 }
 
+/// `None` if the service has no tokens.
+fn identify<'a>(
+    config: &'a Config,
+    operation: &Operation,
+    request: &Request,
+) -> Result<Option<(&'a String, &'a Tenant)>, Problem> {
+    if config.tenants.is_empty() {
+        return Ok(None);
+    }
+    let mut tenants = config.tenants.iter().map(|(name, tenant)| (name.get_ref(), tenant));
+    let password = operation.takes_basic_auth.then(|| basic_pair(request.headers())).flatten();
+    let given = match (request.extensions().get::<Credentials>(), password) {
+        (Some(Credentials::Tenant(name)), _) => {
+            let found = tenants.find(|(it, _)| Some(*it) == name.as_ref());
+            return found.ok_or_else(unknown_token).map(Some);
+        }
+        (Some(Credentials::Tokens(hashes)), _) => hashes.clone(),
+        // The user's name does not count.
+        (None, Some([_, password])) => vec![TokenHash::of(&password)],
+        (None, None) => vec![bearer(request.headers())?],
+    };
+    let mut found = None;
+    // No early exit, so timing does not reveal which tenant matched.
+    for (name, tenant) in tenants {
+        for hash in tenant.token_sha256.get_ref() {
+            for candidate in &given {
+                found = hash.matches(candidate).then_some((name, tenant)).or(found);
+            }
+        }
+    }
+    found.ok_or_else(unknown_token).map(Some)
+}
+
 /// Tells the connection when hyper has taken the whole response body.
 struct EndOfResponse(Arc<Peer>);
 
@@ -172,10 +204,11 @@ fn bearer(headers: &HeaderMap) -> Result<TokenHash, Problem> {
     })
 }
 
-/// The user's name does not count.
-fn basic(headers: &HeaderMap) -> Option<TokenHash> {
+/// The user and the password of basic authentication.
+pub(crate) fn basic_pair(headers: &HeaderMap) -> Option<[Vec<u8>; 2]> {
     let pair = BASE64_STANDARD.decode(credentials(headers, "basic")?).ok()?;
-    pair.splitn(2, |byte| *byte == b':').nth(1).map(TokenHash::of)
+    let mut parts = pair.splitn(2, |byte| *byte == b':').map(Vec::from);
+    Some([parts.next()?, parts.next()?])
 }
 
 fn credentials<'a>(headers: &'a HeaderMap, scheme: &str) -> Option<&'a str> {

@@ -13,11 +13,11 @@ mod router;
 mod socket;
 pub(crate) mod streaming;
 
-pub(crate) use auth::has_metrics_token;
+pub(crate) use auth::{Credentials, basic_pair, has_metrics_token, is_loopback};
 pub(crate) use body::{BodyReader, JsonBody, JsonBytes};
 pub(crate) use json::{JSON, Json, json_line};
 pub(crate) use operation::{Auth, Content, Operation, Parameter};
 pub(crate) use problem::{Code, JsonResult, Problem};
 pub(crate) use query::Query;
-pub(crate) use router::{Route, router};
+pub(crate) use router::{Route, finished, only_for_programs, router};
 pub(crate) use socket::WriteTimeout;

@@ -22,7 +22,7 @@ const MAX_DETAIL_CHARS: usize = 1000;
 
 pub(crate) type JsonResult<T> = Result<Json<T>, Problem>;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Code {
     InvalidRequest,
     Unauthorized,
@@ -87,22 +87,25 @@ impl Code {
 }
 
 /// Why a request failed.
-#[derive(Serialize, JsonSchema)]
+#[derive(Clone, Serialize, JsonSchema)]
 pub(crate) struct Problem {
     /// The reason phrase of the HTTP status.
     title: &'static str,
-    status: u16,
+    pub(crate) status: u16,
     /// A stable name, such as `invalid_request` or `overloaded`.
     code: &'static str,
     /// A human-readable explanation.
-    detail: String,
+    pub(crate) detail: String,
     /// The field of the request that is invalid.
     #[serde(skip_serializing_if = "Option::is_none")]
     field: Option<String>,
     /// Whether the same request may succeed later. `Retry-After` then says when.
     retryable: bool,
     #[serde(skip)]
-    kind: Code,
+    pub(crate) kind: Code,
+    /// How an operation in the guest has failed.
+    #[serde(skip)]
+    pub(crate) guest_error: Option<ErrorKind>,
     #[serde(skip)]
     retry_seconds: Option<u64>,
 }
@@ -118,6 +121,7 @@ impl Problem {
             field: None,
             retryable: retry_seconds.is_some(),
             kind,
+            guest_error: None,
             retry_seconds,
         }
     }
@@ -187,7 +191,10 @@ impl From<Error> for Problem {
             Error::SandboxEnded { reason, .. } if reason == PAUSED => Self::paused(),
             Error::SandboxEnded { .. } => Self::new(Code::SandboxEnded, message),
             Error::Guest { kind: ErrorKind::NotFound, .. } => Self::new(Code::NotFound, message),
-            Error::Guest { .. } | Error::Changes { .. } => Self::new(Code::GuestRefused, message),
+            Error::Guest { kind, .. } => {
+                Self { guest_error: Some(*kind), ..Self::new(Code::GuestRefused, message) }
+            }
+            Error::Changes { .. } => Self::new(Code::GuestRefused, message),
             // The only stream that the service passes to the executor is the request body.
             Error::File { cause, .. } if cause.kind() == ErrorKind::TimedOut => {
                 Self::new(Code::ClientTooSlow, message)
@@ -236,6 +243,8 @@ impl IntoResponse for Problem {
             headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
         response.extensions_mut().insert(self.kind);
+        // Another protocol's adapter gives it another form.
+        response.extensions_mut().insert(self);
         response
     }
 }

@@ -104,7 +104,9 @@ pub(crate) fn router(service: &Arc<Service>, routes: Vec<Route>) -> Router {
             handler.layer::<_, Infallible>(authenticate).layer(Extension(Arc::new(operation)));
         // An axum wildcard does not match an empty remainder.
         if let Some((prefix, _)) = path.split_once("/{*") {
-            router = router.route(prefix, handler.clone());
+            if !prefix.is_empty() {
+                router = router.route(prefix, handler.clone());
+            }
             router = router.route(&format!("{prefix}/"), handler.clone());
         }
         router = router.route(path, handler);
@@ -116,9 +118,17 @@ pub(crate) fn router(service: &Arc<Service>, routes: Vec<Route>) -> Router {
         .method_not_allowed_fallback(async || {
             Problem::new(Code::MethodNotAllowed, "this route does not accept that method")
         })
-        .layer(from_fn_with_state(service.clone(), auth::reject_browsers))
-        .layer(from_fn_with_state(service.clone(), finish_response))
         .with_state(service.clone())
+}
+
+/// For routes that, in a service without tokens, anyone who reaches them can use.
+pub(crate) fn only_for_programs(service: &Arc<Service>, router: Router) -> Router {
+    router.layer(from_fn_with_state(service.clone(), auth::reject_browsers))
+}
+
+/// Adds what every response needs: its line in the request log, and some headers.
+pub(crate) fn finished(service: &Arc<Service>, router: Router) -> Router {
+    router.layer(from_fn_with_state(service.clone(), finish_response))
 }
 
 async fn finish_response(State(service): Shared, mut request: Request, next: Next) -> Response {

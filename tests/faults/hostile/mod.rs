@@ -23,6 +23,7 @@ fn every_attack_ends_in_bounded_time_and_memory_and_spares_a_neighbour() {
     batches::hidden_work(&harness);
     batches::hidden_memory(&harness);
     sandboxes::lies_and_silence(&harness);
+    sandboxes::false_answers(&harness);
     let stats = harness.executor.stats();
     assert_eq!((stats.running, stats.sandboxes), (0, 0));
 }

@@ -4,7 +4,8 @@ use std::io;
 use std::time::Duration;
 
 use oncevm_executor::{Error, Job, Sandbox, SandboxSpec};
-use oncevm_protocol::Reply;
+use oncevm_protocol::query::{FileEvent, FileEventKind};
+use oncevm_protocol::{Channel, Reply};
 
 use super::harness::{Harness, SHORT_TIMEOUT};
 use super::script::*;
@@ -39,4 +40,27 @@ pub(super) fn lies_and_silence(harness: &Harness) {
         Err(error) => Some(error),
     };
     assert!(ending(short, endless_read(b"1"), &download).contains("lifetime"));
+}
+
+pub(super) fn false_answers(harness: &Harness) {
+    // Returns the error of a request for events, and whether the sandbox has survived it.
+    let outcome = |rules: Vec<(On, Act)>| {
+        harness.bounded(|executor| {
+            let sandbox = executor.sandbox(SandboxSpec::new("hostile")).unwrap();
+            sandbox.run(job(success().chain(rules))).unwrap();
+            let error = sandbox.file_events(1, Duration::ZERO).unwrap_err();
+            (error.to_string(), sandbox.ending().is_none())
+        })
+    };
+    let event = |path: &[u8]| frame(&FileEvent { path: path.into(), kind: FileEventKind::Created });
+    let too_long = u32::MAX.to_le_bytes().to_vec();
+    for bytes in [event(b"../a"), event(b"/a"), event(b"a\0"), frame(&200u8), too_long] {
+        let replies = [Reply::Data(Channel::Bytes, &bytes), Reply::Done];
+        let (error, survives) = outcome(replies.map(|it| (On::Ask, reply(it))).into());
+        assert!(error.contains("malformed") && !survives, "{error}");
+    }
+    let many = event(b"a").repeat(500);
+    let endless =
+        [On::Ask, On::Credit].map(|on| (on, repeat(Reply::Data(Channel::Bytes, &many), 32)));
+    assert!(outcome(endless.into()).0.contains("too much to list"));
 }

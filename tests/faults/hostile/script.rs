@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use oncevm_executor::Job;
+use oncevm_protocol::query::Query;
 use oncevm_protocol::{Change, Channel, Ending, Entry, Exit, Reply, Request, Run, Source};
 
 const AT_START: u8 = 254;
@@ -22,6 +23,7 @@ pub(super) enum On {
     Read,
     Credit,
     Freeze,
+    Ask,
     /// Any request with a tag that no other rule is for.
     Other,
 }
@@ -88,6 +90,7 @@ impl On {
             Self::Read => Request::Read(Source::Diff(0)),
             Self::Credit => Request::Credit(0, 0),
             Self::Freeze => Request::Freeze,
+            Self::Ask => Request::Ask(None, Query::Usage),
         };
         frame(&request)[4]
     }
