@@ -1,7 +1,7 @@
 """A client for the oncevm service, which runs untrusted code in fresh microVMs."""
 
-from ._asynchronous import AsyncClient, AsyncProcess, AsyncSandbox
-from ._blocking import Client, Process, Sandbox
+from ._asynchronous import AsyncClient, AsyncProcess, AsyncSandbox, AsyncWatcher
+from ._blocking import Client, Process, Sandbox, Watcher
 from ._errors import Error, Problem, TransportError
 from ._requests import Case, File, Limits, Machine
 from ._responses import (
@@ -10,10 +10,13 @@ from ._responses import (
     CaseRun,
     Change,
     Changes,
+    Context,
+    Details,
     Difference,
     Display,
     Entry,
     Event,
+    FileEvent,
     Image,
     Lines,
     Output,
@@ -22,6 +25,7 @@ from ._responses import (
     Progress,
     Run,
     RunError,
+    SandboxUsage,
     Snapshot,
     Start,
     TenantUsage,
@@ -32,6 +36,7 @@ __all__ = [
     "AsyncClient",
     "AsyncProcess",
     "AsyncSandbox",
+    "AsyncWatcher",
     "Batch",
     "BatchEvent",
     "Case",
@@ -39,12 +44,15 @@ __all__ = [
     "Change",
     "Changes",
     "Client",
+    "Context",
+    "Details",
     "Difference",
     "Display",
     "Entry",
     "Error",
     "Event",
     "File",
+    "FileEvent",
     "Image",
     "Limits",
     "Lines",
@@ -58,9 +66,11 @@ __all__ = [
     "Run",
     "RunError",
     "Sandbox",
+    "SandboxUsage",
     "Snapshot",
     "Start",
     "TenantUsage",
     "TransportError",
     "Usage",
+    "Watcher",
 ]

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Generator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Generator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal, Self, Unpack
 
@@ -18,19 +18,24 @@ from ._requests import (
     ProcessOptions,
     RunOptions,
     SandboxOptions,
+    StreamOptions,
 )
 from ._responses import (
     Batch,
     BatchEvent,
     Changes,
+    Context,
+    Details,
     Entry,
     Event,
+    FileEvent,
     Image,
     Lines,
     OutputOffset,
     ProcessOutput,
     Progress,
     Run,
+    SandboxUsage,
     Snapshot,
     TenantUsage,
     batch_event,
@@ -165,6 +170,25 @@ class AsyncSandbox(_routes.Description):
         """Runs a notebook cell, which sees the variables of earlier cells."""
         return await self._transport.send(self._routes.run(code=code, mode="cell", **options))
 
+    async def create_context(
+        self, language: str | None = None, *, cwd: str | None = None, user: str | None = None
+    ) -> Context:
+        """Adds an interpreter with variables of its own, for `cell(code, context=ID)`."""
+        call = self._routes.create_context(language=language, cwd=cwd, user=user)
+        return await self._transport.send(call)
+
+    async def contexts(self) -> list[Context]:
+        """Lists the interpreters for cells."""
+        return await self._transport.send(self._routes.contexts())
+
+    async def restart_context(self, context: int) -> None:
+        """Gives the context with this id a new interpreter, without its variables."""
+        await self._transport.send(self._routes.restart_context(context))
+
+    async def remove_context(self, context: int) -> None:
+        """Ends the context with this id."""
+        await self._transport.send(self._routes.remove_context(context))
+
     async def exec(self, args: Sequence[str], **options: Unpack[CommandOptions]) -> Run:
         """Runs a program, with no shell."""
         return await self._transport.send(self._routes.run(args=args, **options))
@@ -174,7 +198,7 @@ class AsyncSandbox(_routes.Description):
         return await self.exec(["bash", "-c", command], **options)
 
     def stream(
-        self, code: str | None = None, **options: Unpack[CodeOptions]
+        self, code: str | None = None, **options: Unpack[StreamOptions]
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         """Runs code, or else the program in `args`, as `AsyncClient.stream` does."""
         return self._transport.events(self._routes.run(code=code, **options), run_event)
@@ -247,6 +271,31 @@ class AsyncSandbox(_routes.Description):
         """Lists a directory."""
         return await self._transport.send(self._routes.entries(path, user))
 
+    async def details(self, path: str, *, depth: int = 0, user: str | None = None) -> list[Details]:
+        """Describes the path itself, or with a `depth` what is up to that many levels below it."""
+        return await self._transport.send(self._routes.details(path, depth, user))
+
+    async def make_directory(self, path: str, *, user: str | None = None) -> None:
+        """Makes a directory and its missing parents. It is a `Problem` if the path exists."""
+        await self._transport.send(self._routes.make_directory(path, user))
+
+    async def move(self, source: str, destination: str, *, user: str | None = None) -> None:
+        """Moves or renames a file or a directory."""
+        await self._transport.send(self._routes.move(source, destination, user))
+
+    async def set_attributes(
+        self, path: str, attributes: Mapping[str, str], *, user: str | None = None
+    ) -> None:
+        """Sets extended attributes. The guest sees each name with `user.` before it."""
+        await self._transport.send(self._routes.set_attributes(path, attributes, user))
+
+    async def watch(
+        self, path: str = "/workspace", *, recursive: bool = False, user: str | None = None
+    ) -> "AsyncWatcher":
+        """Starts to collect what happens in a directory."""
+        call = self._routes.watch(user, path=path, recursive=recursive)
+        return AsyncWatcher(self._transport, await self._transport.send(call))
+
     async def remove(self, path: str, *, user: str | None = None) -> None:
         """Removes a file, or a directory recursively."""
         await self._transport.send(self._routes.remove(path, user))
@@ -272,6 +321,10 @@ class AsyncSandbox(_routes.Description):
         """Makes the current files the baseline."""
         await self._transport.send(self._routes.reset_diff())
 
+    async def usage(self) -> SandboxUsage:
+        """Returns its CPU time so far, and the memory and the disk that it uses now."""
+        return await self._transport.send(self._routes.usage())
+
     async def refresh(self) -> None:
         """Asks for its state and its deadlines again. That does not reset its idle timer."""
         self._describe(await self._transport.send(self._routes.describe()))
@@ -285,9 +338,12 @@ class AsyncSandbox(_routes.Description):
         """Gives up all its grants but these, for good, and cuts their connections."""
         self._describe(await self._transport.send(self._routes.update(grants=grants)))
 
-    async def pause(self) -> None:
-        """Saves it on the service's disk and ends its VM, until `resume`."""
-        self._describe(await self._transport.send(self._routes.pause()))
+    async def pause(self, *, keep_memory: bool = True) -> None:
+        """Saves it on the service's disk and ends its VM, until `resume`.
+
+        With `keep_memory=False` only its files are saved, and it boots from those.
+        """
+        self._describe(await self._transport.send(self._routes.pause(keep_memory)))
 
     async def resume(
         self, *, lifetime_ms: int | None = None, idle_ms: int | None = None, reboot: bool = False
@@ -305,14 +361,26 @@ class AsyncSandbox(_routes.Description):
         copies = await self._transport.send(self._routes.fork(count))
         return [AsyncSandbox(self._transport, it) for it in copies]
 
-    async def spawn(self, args: Sequence[str], **options: Unpack[ProcessOptions]) -> "AsyncProcess":
-        """Starts a program in the background."""
-        call = self._routes.spawn(args=args, **options)
+    async def spawn(
+        self,
+        args: Sequence[str],
+        *,
+        terminal: tuple[int, int] | None = None,
+        **options: Unpack[ProcessOptions],
+    ) -> "AsyncProcess":
+        """Starts a program in the background, perhaps on a `terminal` of (columns, rows)."""
+        call = self._routes.spawn(terminal, args=args, **options)
         return AsyncProcess(self._transport, await self._transport.send(call))
 
-    async def spawn_bash(self, command: str, **options: Unpack[ProcessOptions]) -> "AsyncProcess":
+    async def spawn_bash(
+        self,
+        command: str,
+        *,
+        terminal: tuple[int, int] | None = None,
+        **options: Unpack[ProcessOptions],
+    ) -> "AsyncProcess":
         """Starts a command line in the background."""
-        return await self.spawn(["bash", "-c", command], **options)
+        return await self.spawn(["bash", "-c", command], terminal=terminal, **options)
 
     async def processes(self) -> list["AsyncProcess"]:
         """Lists the background processes, including those inherited in a fork."""
@@ -354,6 +422,7 @@ class AsyncProcess:
 
     def __init__(self, transport: AsyncTransport, routes: _routes.ProcessRoutes) -> None:
         self.id = routes.id
+        self.pid = routes.pid
         self.args = routes.args
         self._transport = transport
         self._routes = routes
@@ -379,6 +448,10 @@ class AsyncProcess:
         """Writes to its standard input, and then closes that if `close` is set."""
         await self._transport.send(self._routes.write(data, close))
 
+    async def resize(self, columns: int, rows: int) -> None:
+        """Changes the size of its terminal."""
+        await self._transport.send(self._routes.resize(columns, rows))
+
     async def signal(self, number: int) -> None:
         """Signals its process group. `number` is a Linux signal number."""
         await self._transport.send(self._routes.signal(number))
@@ -389,4 +462,28 @@ class AsyncProcess:
 
     async def remove(self) -> None:
         """Kills the process and discards its output."""
+        await self._transport.send(self._routes.remove())
+
+
+class AsyncWatcher:
+    """Collects what happens in a directory. An `async with` block removes it on exit."""
+
+    def __init__(self, transport: AsyncTransport, routes: _routes.WatcherRoutes) -> None:
+        self.id = routes.id
+        self._transport = transport
+        self._routes = routes
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with ignore_ended_sandbox():
+            await self.remove()
+
+    async def read(self, *, wait_ms: int = 0) -> list[FileEvent]:
+        """Returns the events since the last read, after waiting up to `wait_ms` for one."""
+        return await self._transport.send(self._routes.read(wait_ms))
+
+    async def remove(self) -> None:
+        """Stops watching."""
         await self._transport.send(self._routes.remove())

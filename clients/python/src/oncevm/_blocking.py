@@ -1,7 +1,7 @@
 """The blocking client. It is thread-safe."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Self, Unpack
 
@@ -17,19 +17,24 @@ from ._requests import (
     ProcessOptions,
     RunOptions,
     SandboxOptions,
+    StreamOptions,
 )
 from ._responses import (
     Batch,
     BatchEvent,
     Changes,
+    Context,
+    Details,
     Entry,
     Event,
+    FileEvent,
     Image,
     Lines,
     OutputOffset,
     ProcessOutput,
     Progress,
     Run,
+    SandboxUsage,
     Snapshot,
     TenantUsage,
     batch_event,
@@ -156,6 +161,25 @@ class Sandbox(_routes.Description):
         """Runs a notebook cell, which sees the variables of earlier cells."""
         return self._transport.send(self._routes.run(code=code, mode="cell", **options))
 
+    def create_context(
+        self, language: str | None = None, *, cwd: str | None = None, user: str | None = None
+    ) -> Context:
+        """Adds an interpreter with variables of its own, for `cell(code, context=ID)`."""
+        call = self._routes.create_context(language=language, cwd=cwd, user=user)
+        return self._transport.send(call)
+
+    def contexts(self) -> list[Context]:
+        """Lists the interpreters for cells."""
+        return self._transport.send(self._routes.contexts())
+
+    def restart_context(self, context: int) -> None:
+        """Gives the context with this id a new interpreter, without its variables."""
+        self._transport.send(self._routes.restart_context(context))
+
+    def remove_context(self, context: int) -> None:
+        """Ends the context with this id."""
+        self._transport.send(self._routes.remove_context(context))
+
     def exec(self, args: Sequence[str], **options: Unpack[CommandOptions]) -> Run:
         """Runs a program, with no shell."""
         return self._transport.send(self._routes.run(args=args, **options))
@@ -165,7 +189,7 @@ class Sandbox(_routes.Description):
         return self.exec(["bash", "-c", command], **options)
 
     def stream(
-        self, code: str | None = None, **options: Unpack[CodeOptions]
+        self, code: str | None = None, **options: Unpack[StreamOptions]
     ) -> AbstractContextManager[Iterator[Event]]:
         """Runs code, or else the program in `args`, as `Client.stream` does."""
         return self._transport.events(self._routes.run(code=code, **options), run_event)
@@ -233,6 +257,31 @@ class Sandbox(_routes.Description):
         """Lists a directory."""
         return self._transport.send(self._routes.entries(path, user))
 
+    def details(self, path: str, *, depth: int = 0, user: str | None = None) -> list[Details]:
+        """Describes the path itself, or with a `depth` what is up to that many levels below it."""
+        return self._transport.send(self._routes.details(path, depth, user))
+
+    def make_directory(self, path: str, *, user: str | None = None) -> None:
+        """Makes a directory and its missing parents. It is a `Problem` if the path exists."""
+        self._transport.send(self._routes.make_directory(path, user))
+
+    def move(self, source: str, destination: str, *, user: str | None = None) -> None:
+        """Moves or renames a file or a directory."""
+        self._transport.send(self._routes.move(source, destination, user))
+
+    def set_attributes(
+        self, path: str, attributes: Mapping[str, str], *, user: str | None = None
+    ) -> None:
+        """Sets extended attributes. The guest sees each name with `user.` before it."""
+        self._transport.send(self._routes.set_attributes(path, attributes, user))
+
+    def watch(
+        self, path: str = "/workspace", *, recursive: bool = False, user: str | None = None
+    ) -> "Watcher":
+        """Starts to collect what happens in a directory."""
+        call = self._routes.watch(user, path=path, recursive=recursive)
+        return Watcher(self._transport, self._transport.send(call))
+
     def remove(self, path: str, *, user: str | None = None) -> None:
         """Removes a file, or a directory recursively."""
         self._transport.send(self._routes.remove(path, user))
@@ -258,6 +307,10 @@ class Sandbox(_routes.Description):
         """Makes the current files the baseline."""
         self._transport.send(self._routes.reset_diff())
 
+    def usage(self) -> SandboxUsage:
+        """Returns its CPU time so far, and the memory and the disk that it uses now."""
+        return self._transport.send(self._routes.usage())
+
     def refresh(self) -> None:
         """Asks for its state and its deadlines again. That does not reset its idle timer."""
         self._describe(self._transport.send(self._routes.describe()))
@@ -271,9 +324,12 @@ class Sandbox(_routes.Description):
         """Gives up all its grants but these, for good, and cuts their connections."""
         self._describe(self._transport.send(self._routes.update(grants=grants)))
 
-    def pause(self) -> None:
-        """Saves it on the service's disk and ends its VM, until `resume`."""
-        self._describe(self._transport.send(self._routes.pause()))
+    def pause(self, *, keep_memory: bool = True) -> None:
+        """Saves it on the service's disk and ends its VM, until `resume`.
+
+        With `keep_memory=False` only its files are saved, and it boots from those.
+        """
+        self._describe(self._transport.send(self._routes.pause(keep_memory)))
 
     def resume(
         self, *, lifetime_ms: int | None = None, idle_ms: int | None = None, reboot: bool = False
@@ -291,14 +347,26 @@ class Sandbox(_routes.Description):
         copies = self._transport.send(self._routes.fork(count))
         return [Sandbox(self._transport, it) for it in copies]
 
-    def spawn(self, args: Sequence[str], **options: Unpack[ProcessOptions]) -> "Process":
-        """Starts a program in the background."""
-        call = self._routes.spawn(args=args, **options)
+    def spawn(
+        self,
+        args: Sequence[str],
+        *,
+        terminal: tuple[int, int] | None = None,
+        **options: Unpack[ProcessOptions],
+    ) -> "Process":
+        """Starts a program in the background, perhaps on a `terminal` of (columns, rows)."""
+        call = self._routes.spawn(terminal, args=args, **options)
         return Process(self._transport, self._transport.send(call))
 
-    def spawn_bash(self, command: str, **options: Unpack[ProcessOptions]) -> "Process":
+    def spawn_bash(
+        self,
+        command: str,
+        *,
+        terminal: tuple[int, int] | None = None,
+        **options: Unpack[ProcessOptions],
+    ) -> "Process":
         """Starts a command line in the background."""
-        return self.spawn(["bash", "-c", command], **options)
+        return self.spawn(["bash", "-c", command], terminal=terminal, **options)
 
     def processes(self) -> list["Process"]:
         """Lists the background processes, including those inherited in a fork."""
@@ -324,6 +392,7 @@ class Process:
 
     def __init__(self, transport: Transport, routes: _routes.ProcessRoutes) -> None:
         self.id = routes.id
+        self.pid = routes.pid
         self.args = routes.args
         self._transport = transport
         self._routes = routes
@@ -347,6 +416,10 @@ class Process:
         """Writes to its standard input, and then closes that if `close` is set."""
         self._transport.send(self._routes.write(data, close))
 
+    def resize(self, columns: int, rows: int) -> None:
+        """Changes the size of its terminal."""
+        self._transport.send(self._routes.resize(columns, rows))
+
     def signal(self, number: int) -> None:
         """Signals its process group. `number` is a Linux signal number."""
         self._transport.send(self._routes.signal(number))
@@ -357,4 +430,28 @@ class Process:
 
     def remove(self) -> None:
         """Kills the process and discards its output."""
+        self._transport.send(self._routes.remove())
+
+
+class Watcher:
+    """Collects what happens in a directory. A `with` block removes it on exit."""
+
+    def __init__(self, transport: Transport, routes: _routes.WatcherRoutes) -> None:
+        self.id = routes.id
+        self._transport = transport
+        self._routes = routes
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with ignore_ended_sandbox():
+            self.remove()
+
+    def read(self, *, wait_ms: int = 0) -> list[FileEvent]:
+        """Returns the events since the last read, after waiting up to `wait_ms` for one."""
+        return self._transport.send(self._routes.read(wait_ms))
+
+    def remove(self) -> None:
+        """Stops watching."""
         self._transport.send(self._routes.remove())

@@ -47,6 +47,9 @@ class CommandOptions(ProcessOptions, total=False):
 
 
 class CellOptions(TypedDict, total=False):
+    context: int | None
+    env: Mapping[str, str] | None
+    rich_results: bool | None
     files: Mapping[str, str | bytes | File] | None
     labels: Mapping[str, str] | None
     stdin: str | bytes | None
@@ -60,6 +63,11 @@ class CodeOptions(CommandOptions, total=False):
     args: Sequence[str] | None
 
 
+class StreamOptions(CodeOptions, total=False):
+    context: int | None
+    rich_results: bool | None
+
+
 class MachineOptions(TypedDict, total=False):
     image: str | None
     machine: Machine | None
@@ -71,6 +79,7 @@ class MachineOptions(TypedDict, total=False):
 
 class RunOptions(CodeOptions, MachineOptions, total=False):
     diff: bool | None
+    rich_results: bool | None
 
 
 class Case(TypedDict, total=False):
@@ -101,6 +110,8 @@ class PrepareOptions(TypedDict, total=False):
 class SandboxOptions(ProcessOptions, MachineOptions, total=False):
     lifetime_ms: int | None
     idle_ms: int | None
+    on_timeout: Literal["destroy", "pause", "pause_files"] | None
+    auto_resume: bool | None
     snapshot: str | None
     reboot: bool | None
 

@@ -46,6 +46,29 @@ class Entry:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Details(Entry):
+    """An entry with its owner, its time and its extended attributes below `user.`.
+
+    Bytes of a name that are not UTF-8 are replaced.
+    """
+
+    owner: str
+    group: str
+    modified_at: str
+    target_kind: str | None
+    attributes: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileEvent:
+    """What happened to a path, which starts at the watched directory."""
+
+    path: str
+    kind: str
+    """`created`, `written`, `removed`, `renamed` or `attributes`."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Change(Entry):
     """An entry that was added, modified or deleted."""
 
@@ -78,6 +101,8 @@ class Display:
     content: bytes = field(repr=False)
     group: int
     stdout_offset: int
+    is_result: bool = False
+    """Whether it shows the value of a cell that had `rich_results`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,6 +231,31 @@ class TenantUsage:
     cpu_ms: float
     sandboxes: int
     sandbox_ms: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxUsage:
+    """The CPU time that a sandbox has used, and how full its memory and its disk are."""
+
+    cpu_ms: float
+    memory_bytes: int
+    memory_used_bytes: int
+    memory_cached_bytes: int
+    disk_bytes: int
+    disk_used_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """An interpreter for a sandbox's cells. The one with `id` 0 is the sandbox's own."""
+
+    id: int
+    language: str
+    cwd: str | None
+    user: str | None
+    cells: int
+    is_default: bool
+    """Whether it takes the cells that name only their language."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -378,7 +428,8 @@ def _usage(body: dict[str, Any]) -> Usage:
 
 
 def _display(body: dict[str, Any]) -> Display:
-    return build(Display, body, text=body.get("text"), content=_bytes_field(body, "text", "base64"))
+    content = _bytes_field(body, "text", "base64")
+    return build(Display, {"text": None, "is_result": False, **body}, content=content)
 
 
 def _bytes_field(body: dict[str, Any], text: str, encoded: str) -> bytes | None:

@@ -10,7 +10,20 @@ from urllib.parse import quote, unquote, urlsplit
 
 from . import _requests, _responses
 from ._errors import Problem
-from ._responses import Changes, Entry, Image, Lines, OutputOffset, ProcessOutput, Run, TenantUsage
+from ._responses import (
+    Changes,
+    Context,
+    Details,
+    Entry,
+    FileEvent,
+    Image,
+    Lines,
+    OutputOffset,
+    ProcessOutput,
+    Run,
+    SandboxUsage,
+    TenantUsage,
+)
 
 T = TypeVar("T")
 Described = dict[str, Any]
@@ -41,8 +54,12 @@ def _ignore(_: object) -> None:
     pass
 
 
+def _user(user: str | None) -> dict[str, str]:
+    return {} if user is None else {"user": user}
+
+
 def _file(path: str, user: str | None) -> dict[str, str]:
-    return {"path": path} if user is None else {"path": path, "user": user}
+    return {"path": path, **_user(user)}
 
 
 def _get(path: str, parse: Callable[[Any], T], /, **query: str) -> Call[T]:
@@ -144,8 +161,9 @@ class SandboxRoutes:
     def update(self, **fields: Any) -> Call[Described]:
         return replace(_post(self.path, _description, fields), method="PATCH")
 
-    def pause(self) -> Call[Described]:
-        return _post(f"{self.path}/pause", _description, {})
+    def pause(self, keep_memory: bool) -> Call[Described]:
+        fields = {} if keep_memory else {"keep_memory": False}
+        return _post(f"{self.path}/pause", _description, fields)
 
     def resume(self, **fields: Any) -> Call[Described]:
         return _post(f"{self.path}/resume", _description, fields)
@@ -158,6 +176,24 @@ class SandboxRoutes:
 
     def run(self, **fields: Any) -> Call[Run]:
         return _post(f"{self.path}/runs", _responses.run, fields)
+
+    def usage(self) -> Call[SandboxUsage]:
+        return _get(f"{self.path}/usage", functools.partial(_responses.build, SandboxUsage))
+
+    def create_context(self, **fields: Any) -> Call[Context]:
+        return _post(f"{self.path}/contexts", functools.partial(_responses.build, Context), fields)
+
+    def contexts(self) -> Call[list[Context]]:
+        def parse(body: Any) -> list[Context]:
+            return [_responses.build(Context, it) for it in body["contexts"]]
+
+        return _get(f"{self.path}/contexts", parse)
+
+    def restart_context(self, context: int) -> Call[None]:
+        return Call("POST", f"{self.path}/contexts/{context:d}/restart", _ignore)
+
+    def remove_context(self, context: int) -> Call[None]:
+        return Call("DELETE", f"{self.path}/contexts/{context:d}", _ignore)
 
     def fork(self, count: int) -> Call[list[Described]]:
         return _post(f"{self.path}/forks", _descriptions, {"count": count})
@@ -206,14 +242,41 @@ class SandboxRoutes:
 
         return _get(f"{self.path}/entries", parse, **_file(path, user))
 
+    def details(self, path: str, depth: int, user: str | None) -> Call[list[Details]]:
+        def parse(body: Any) -> list[Details]:
+            return [_responses.build(Details, it) for it in body["entries"]]
+
+        return _get(f"{self.path}/details", parse, **_file(path, user), depth=str(depth))
+
+    def make_directory(self, path: str, user: str | None) -> Call[None]:
+        return Call("POST", f"{self.path}/directory", _ignore, _file(path, user))
+
+    def move(self, source: str, destination: str, user: str | None) -> Call[None]:
+        body = _requests.encode({"from": source, "to": destination})
+        return Call("POST", f"{self.path}/move", _ignore, _user(user), _JSON, body)
+
+    def set_attributes(
+        self, path: str, attributes: Mapping[str, str], user: str | None
+    ) -> Call[None]:
+        body = _requests.encode({"attributes": attributes})
+        return Call("PATCH", f"{self.path}/attributes", _ignore, _file(path, user), _JSON, body)
+
+    def watch(self, user: str | None, **fields: Any) -> Call["WatcherRoutes"]:
+        call = _post(f"{self.path}/watchers", lambda body: WatcherRoutes(self, body), fields)
+        return replace(call, query=_user(user))
+
     def diff(self) -> Call[Changes]:
         return _get(f"{self.path}/changes", _responses.changes)
 
     def reset_diff(self) -> Call[None]:
         return Call("DELETE", f"{self.path}/changes", _ignore)
 
-    def spawn(self, **fields: Any) -> Call["ProcessRoutes"]:
-        return _post(f"{self.path}/processes", lambda body: ProcessRoutes(self, body), fields)
+    def spawn(self, terminal: tuple[int, int] | None, **fields: Any) -> Call["ProcessRoutes"]:
+        call = _post(f"{self.path}/processes", lambda body: ProcessRoutes(self, body), fields)
+        if terminal is None:
+            return call
+        columns, rows = terminal
+        return replace(call, query={"terminal": f"{columns}x{rows}"})
 
     def processes(self) -> Call[list["ProcessRoutes"]]:
         def parse(body: Any) -> list[ProcessRoutes]:
@@ -234,6 +297,7 @@ class SandboxRoutes:
 class ProcessRoutes:
     def __init__(self, sandbox: SandboxRoutes, description: Any) -> None:
         self.id: int = description["id"]
+        self.pid: int | None = description.get("pid")
         self.args: list[str] = description["args"]
         self.path = f"{sandbox.path}/processes/{self.id:d}"
         self._offset = _responses.build(OutputOffset, description["offset"])
@@ -269,8 +333,27 @@ class ProcessRoutes:
         query = {"close": "true"} if close else {}
         return Call("POST", f"{self.path}/input", _ignore, query, _BYTES, data)
 
+    def resize(self, columns: int, rows: int) -> Call[None]:
+        body = _requests.encode({"columns": columns, "rows": rows})
+        return Call("POST", f"{self.path}/resize", _ignore, {}, _JSON, body)
+
     def signal(self, number: int) -> Call[None]:
         return _post(f"{self.path}/signal", _ignore, {"signal": number})
+
+    def remove(self) -> Call[None]:
+        return Call("DELETE", self.path, _ignore)
+
+
+class WatcherRoutes:
+    def __init__(self, sandbox: SandboxRoutes, description: Any) -> None:
+        self.id: int = description["id"]
+        self.path = f"{sandbox.path}/watchers/{self.id:d}"
+
+    def read(self, wait_ms: int) -> Call[list[FileEvent]]:
+        def parse(body: Any) -> list[FileEvent]:
+            return [_responses.build(FileEvent, it) for it in body["events"]]
+
+        return _post(f"{self.path}/events", parse, {"wait_ms": wait_ms})
 
     def remove(self) -> Call[None]:
         return Call("DELETE", self.path, _ignore)
