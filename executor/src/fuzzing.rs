@@ -245,7 +245,8 @@ impl Agent {
                 let dropped = [(); 2].map(|()| self.pick(&[0, 0, 1, u64::MAX]));
                 Reply::Progress { stdout, stderr, dropped, exit: self.pick(&[None, Some(exit)]) }
             }
-            4 => self.pick(&[Reply::Connected, Reply::Spawned(1)]),
+            4 if self.pick(&[true, false]) => Reply::Connected,
+            4 => Reply::Spawned(1),
             5 => Reply::Exit(exit),
             6 => Reply::EndOfDisplay,
             7 => Reply::Data(Channel::Display, data),

@@ -255,6 +255,10 @@ impl<'a> Agent<'a> {
                 done(files.watch(tag, (path, is_recursive), find(user)?))
             }
             Request::Unwatch(id) => done(files.unwatch(id, link)),
+            Request::StopWaiting(id) => {
+                files.stop_waiting(id, link);
+                Ok(Handled::Done)
+            }
 
             Request::Run(run) => pending(self.run_program(stream, &run)),
             Request::Spawn(program, options) => {

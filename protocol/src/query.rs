@@ -20,7 +20,7 @@ pub enum Query<'a> {
     Events {
         /// The request that started it.
         watcher: Tag,
-        /// Whether the answer waits for the first, or for a `Close` of this request.
+        /// Whether the answer waits for the first, or for `StopWaiting`.
         waits: bool,
     },
 }

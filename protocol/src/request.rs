@@ -141,6 +141,8 @@ pub enum Request<'a> {
     Watch(Option<&'a str>, #[serde(with = "serde_bytes")] &'a [u8], bool),
     /// Stops that watcher.
     Unwatch(Tag),
+    /// Answers that request if it still waits for events. Unlike `Close`, it cuts no answer short.
+    StopWaiting(Tag),
     /// Prepares a further context for the cells that this program will run.
     OpenContext(u32, Program),
     /// Kills a context's interpreter. Its next cell starts another.

@@ -64,7 +64,9 @@ pub(crate) fn too_many_requests() -> Problem {
 
 impl SandboxId {
     pub(crate) async fn find(&self) -> Result<Found, Problem> {
-        if let Ok(entry) = self.service.sandboxes.find(&self.caller, &self.id) {
+        if let Ok(entry) = self.service.sandboxes.find(&self.caller, &self.id)
+            && !entry.is_overdue()
+        {
             return Ok(Found::Running(entry));
         }
         let _turn = self.service.sandboxes.turn(&self.id).await;
@@ -116,7 +118,10 @@ impl SandboxId {
             };
             let _permit =
                 entry.requests.clone().try_acquire_owned().map_err(|_| too_many_requests())?;
-            let outcome = pause_vm(&entry.sandbox, keeps_memory).await;
+            let outcome = match keeps_memory {
+                true => entry.sandbox.pause_async().await,
+                false => entry.sandbox.pause_files_async().await,
+            };
             let is_paused = entry.sandbox.is_paused();
             spawn_blocking(move || {
                 // The last reference frees its VM, which blocks.
@@ -160,6 +165,11 @@ impl SandboxId {
     }
 
     pub(crate) async fn destroy(self) -> Result<(), Problem> {
+        // A running one is destroyed at once, even if its guest is drawing out a pause.
+        let _turn = match self.service.sandboxes.find(&self.caller, &self.id) {
+            Ok(_) => None,
+            Err(_) => Some(self.service.sandboxes.turn(&self.id).await),
+        };
         let destroy = move || {
             let Self { service, caller, id } = &self;
             let running = service.sandboxes.find(caller, id).map(|entry| entry.sandbox.destroy());
@@ -238,10 +248,16 @@ pub(crate) fn pause_overdue(service: &Arc<Service>) {
         let service = service.clone();
         tokio::spawn(async move {
             let sandbox = &entry.sandbox;
-            let keeps_memory = sandbox.lifecycle().on_timeout != OnTimeout::PauseFiles;
-            match pause_vm(sandbox, keeps_memory).await {
-                Ok(_) | Err(Error::SandboxEnded { .. }) => {}
-                Err(Error::RateLimited { .. }) => entry.retry_pause(),
+            let files_only = sandbox.lifecycle().on_timeout == OnTimeout::PauseFiles;
+            let is_idle = !sandbox.time_left().is_zero();
+            // A client may have given it more time while a cell delayed this.
+            let confirm = async {
+                let turn = service.sandboxes.turn(sandbox.id()).await;
+                (is_idle || sandbox.time_left().is_zero()).then_some(turn)
+            };
+            match sandbox.pause_if_async(files_only, confirm).await {
+                Ok(Some(_)) | Err(Error::SandboxEnded { .. }) => {}
+                Ok(None) | Err(Error::RateLimited { .. }) => entry.retry_pause(),
                 Err(error) => {
                     let cause = error_message(&error);
                     log(format_args!("cannot pause sandbox {}: {cause}", sandbox.id()));
@@ -254,10 +270,6 @@ pub(crate) fn pause_overdue(service: &Arc<Service>) {
             });
         });
     }
-}
-
-async fn pause_vm(sandbox: &Arc<Sandbox>, keeps_memory: bool) -> Result<SavedSandbox, Error> {
-    if keeps_memory { sandbox.pause_async().await } else { sandbox.pause_files_async().await }
 }
 
 async fn register(

@@ -73,6 +73,10 @@ pub(crate) enum NotFound {
 }
 
 impl Entry {
+    pub(crate) fn is_overdue(&self) -> bool {
+        self.is_overdue.load(Ordering::SeqCst)
+    }
+
     pub(crate) fn retry_pause(&self) {
         self.is_overdue.store(false, Ordering::SeqCst);
     }
@@ -88,7 +92,7 @@ impl Registry {
         Self { audit, otlp, usage, state, removing, turns }
     }
 
-    /// Held during a resume, in which a sandbox is neither here nor among the paused ones.
+    /// Held during a resume or a pause at a timeout, so that other requests see how that has ended.
     pub(crate) async fn turn(&self, id: &str) -> OwnedMutexGuard<()> {
         let turn = {
             let mut turns = lock(&self.turns);

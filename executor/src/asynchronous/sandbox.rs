@@ -212,6 +212,20 @@ impl Sandbox {
         self.store_async(Target::Pause { checks_quota: true, files_only: true }).await
     }
 
+    /// For the project's own service. Once no cell runs, it pauses only if `confirm` gives a guard,
+    /// which it keeps until then.
+    #[doc(hidden)]
+    pub async fn pause_if_async<G>(
+        self: &Arc<Self>,
+        files_only: bool,
+        confirm: impl Future<Output = Option<G>>,
+    ) -> Result<Option<SavedSandbox>, Error> {
+        let target = Target::Pause { checks_quota: true, files_only };
+        let permit = self.wait_to_store(target, &scheduler(self.shared())).await?;
+        let Some(_guard) = confirm.await else { return Ok(None) };
+        self.blocking(move |sandbox| sandbox.store(permit)).await.map(Some)
+    }
+
     /// Like [`Self::save_snapshot`], and as [`Self::pause_async`] waits.
     pub async fn save_snapshot_async(self: &Arc<Self>, name: &str) -> Result<SavedSandbox, Error> {
         self.store_async(Target::Snapshot { name: name.into(), replaces: false }).await

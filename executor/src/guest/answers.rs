@@ -29,7 +29,7 @@ impl Session {
     ) -> Result<Vec<T>, Error> {
         let pending = self.request(Request::Ask(user, query))?;
         if !pending.wait(timeout) {
-            self.send(Request::Close(pending.tag()))?;
+            self.send(Request::StopWaiting(pending.tag()))?;
         }
         let (mut reader, mut items) = (Reader::new(pending).opened()?, Vec::new());
         let malformed = || self.broken("a malformed answer");

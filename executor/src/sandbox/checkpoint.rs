@@ -146,6 +146,7 @@ impl Sandbox {
         let _active = sandbox.activity.begin()?;
         let adopted = state.processes.iter().map(|it| Process::new(it.clone(), &sandbox));
         lock(&sandbox.processes).extend(adopted.map(|process| (process.id(), process)));
+        sandbox.session.flush();
         sandbox.contexts.adopt(state.contexts.clone());
         sandbox.set_baseline(state.baseline.clone());
         // The original may have been running a job.

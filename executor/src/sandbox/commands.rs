@@ -95,6 +95,7 @@ impl Sandbox {
 
     pub(crate) fn execute(&self, job: SandboxJob, mut attach: Attach<'_>) -> Result<Run, Error> {
         let SandboxJob { job, limits, plan, mut run, slots: _slots, _active } = job;
+        self.refuse_if_overdue()?;
         let execution = self.execution(&job, limits);
         execution.announce(&mut attach, &run, &[])?;
 

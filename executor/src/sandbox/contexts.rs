@@ -13,7 +13,7 @@ use super::Sandbox;
 use crate::admission::queue::{Lock, Slot};
 use crate::guest::refused;
 use crate::images::catalog::runs_language;
-use crate::images::setup::{context_runner_directory, runner_of};
+use crate::images::setup::{context_runner_directory, environment, runner_of};
 use crate::job::user::blame_request;
 use crate::scheduler::{Scheduler, block_on};
 use crate::{Error, Job, lock};
@@ -235,6 +235,7 @@ impl Sandbox {
         };
         job.check_user_and_cwd()?;
         if others.iter().all(|it| it.id == 0 || it.language != recipe.name) {
+            self.check_interpreter(recipe)?;
             self.put_runner(recipe)?;
         }
         let (id, program) = (self.session.number(), job.apply_user_and_cwd(Program::default()));
@@ -244,6 +245,19 @@ impl Sandbox {
             Context { id, language: recipe.name.clone(), cwd, user, cells: 0, is_default };
         lock(&self.contexts.state).further.insert(id, (context.clone(), Arc::new(Lock::new())));
         Ok(context)
+    }
+
+    fn check_interpreter(&self, recipe: &Recipe) -> Result<(), Error> {
+        let program = recipe.language.as_ref().map_or("", |it| &it.command[0]);
+        let of_image = environment(self.recipe(), self.settings.base.volume.as_ref());
+        let path = self.settings.env.get("PATH").unwrap_or(&of_image["PATH"]);
+        if path.split(':').any(|it| self.details(None, Path::new(it).join(program)).is_ok()) {
+            return Ok(());
+        }
+        self.session.check()?;
+        let problem =
+            format!("{} needs {program}, which is not on the sandbox's PATH", recipe.name);
+        Err(Error::invalid("language", problem))
     }
 
     fn put_runner(&self, language: &Recipe) -> Result<(), Error> {

@@ -50,7 +50,7 @@ impl SharedSettings {
         }
         let cell =
             Duration::from_millis(self.shared.admission.tenants.ceilings(&self.tenant).time_ms);
-        cell.saturating_add(GRACE + SAVE_LIMIT)
+        cell.saturating_add(2 * GRACE + SAVE_LIMIT)
     }
 }
 
@@ -64,6 +64,18 @@ impl Sandbox {
     pub fn ends_at(&self) -> Option<SystemTime> {
         let lifetime = lock(&self.lifetime);
         lifetime.started_at.checked_add(lifetime.length)
+    }
+
+    /// Cells that follow one another must not keep it from being paused.
+    pub(super) fn refuse_if_overdue(&self) -> Result<(), Error> {
+        let lifetime = lock(&self.lifetime);
+        if lifetime.saves == 0 && lifetime.started.elapsed() > lifetime.length.saturating_add(GRACE)
+        {
+            return Err(Error::Overloaded {
+                reason: "the sandbox's time is up, and it waits for its pause",
+            });
+        }
+        Ok(())
     }
 
     /// What remains of its lifetime.

@@ -17,6 +17,7 @@ use crate::job::user::{blame_request, check_user};
 use crate::{Error, FileKind};
 
 const MAX_ATTRIBUTES_BYTES: usize = 32 << 10;
+const MAX_ONE_BYTES: u64 = 1 << 20;
 
 /// All that a sandbox knows of a path. The guest controls it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,6 +79,7 @@ impl Sandbox {
         let question = (user, Query::Details(root.as_os_str().as_bytes(), depth));
         // Each path gets the root as its start.
         let max_bytes = self.ceilings().changes_bytes / (1 + root.as_os_str().len() as u64 / 256);
+        let max_bytes = if depth == 0 { MAX_ONE_BYTES } else { max_bytes };
         let strings = |it: &Details| 2 * it.attributes.len();
         let all = self.session.ask(question, (max_bytes, strings), Duration::MAX);
         let describe = |details: Details| {

@@ -39,6 +39,7 @@ pub(crate) struct ProcessState {
 pub(super) struct InheritedProcess {
     launch: Launch,
     reading: ReadState,
+    is_attached: bool,
 }
 
 /// How a process was started.
@@ -116,8 +117,10 @@ impl Sandbox {
             return Err(self.session.out_of_turn());
         };
         let launch = Launch { id, pid, args: job.args, env, cwd, labels, has_terminal };
-        let process =
-            Process::new(InheritedProcess { launch, reading: ReadState::default() }, self);
+        let process = Process::new(
+            InheritedProcess { launch, reading: ReadState::default(), is_attached: false },
+            self,
+        );
         lock(&process.0.holding).is_held = options.holds_output;
         lock(&self.processes).insert(id, process.clone());
         Ok(process)
@@ -163,9 +166,13 @@ impl Sandbox {
 
 impl Process {
     pub(super) fn new(
-        InheritedProcess { launch, reading }: InheritedProcess,
+        InheritedProcess { launch, reading, is_attached }: InheritedProcess,
         sandbox: &Sandbox,
     ) -> Self {
+        if is_attached {
+            // The attachment stays with the original.
+            sandbox.session.queue(Request::HoldOutput(launch.id, false));
+        }
         Self(Arc::new(ProcessState {
             launch,
             holding: Mutex::default(),
@@ -178,7 +185,8 @@ impl Process {
 
     /// Call it while the session is frozen, so that the offset matches the saved guest.
     pub(super) fn inherited(&self) -> InheritedProcess {
-        InheritedProcess { launch: self.0.launch.clone(), reading: *lock(&self.0.reading) }
+        let (launch, reading) = (self.0.launch.clone(), *lock(&self.0.reading));
+        InheritedProcess { launch, reading, is_attached: self.is_attached() }
     }
 
     /// Its number in the sandbox, which is not the guest's process ID.

@@ -15,7 +15,7 @@ use crate::error::Context;
 use crate::guest::DESTROYED;
 use crate::images::golden::release;
 use crate::job::milliseconds;
-use crate::saved::{self, Admit, Key, MANIFEST, Manifest};
+use crate::saved::{self, Admit, Key, MANIFEST, Manifest, OnTimeout};
 use crate::scheduler::{Scheduler, block_on};
 use crate::{Error, SavedSandbox, lock};
 
@@ -221,7 +221,9 @@ impl Sandbox {
 
     /// What its last pause saved goes only if the sandbox was meant to end.
     fn release_stored(&self, is_destroyed: bool) {
-        let is_over = is_destroyed || matches!(self.ending(), Some(TOO_OLD | IDLE));
+        let is_timeout = matches!(self.ending(), Some(TOO_OLD | IDLE));
+        let is_over =
+            is_destroyed || is_timeout && self.lifecycle().on_timeout == OnTimeout::Destroy;
         if let Some(guard) = lock(&self.stored).take().filter(|_| is_over) {
             // After a failure, it stays until it expires.
             let _ = guard.remove();

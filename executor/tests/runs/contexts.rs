@@ -29,6 +29,7 @@ fn each_context_has_its_own_variables_and_a_copy_has_them_all() {
     assert_eq!(left, [("python".into(), 2), ("bash".into(), 3)]);
     assert!(copy.run(Job::cell("n").context(python)).unwrap_err().to_string().contains("no such"));
     assert_refused(copy.create_context(ContextSpec::new("go")), "has no cells");
+    assert_refused(copy.create_context(ContextSpec::new("js")), "javascript needs node");
 }
 
 #[test]

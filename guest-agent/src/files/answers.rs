@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 use oncevm_protocol::query::{Details, Usage};
-use rustix::fs::{lgetxattr, llistxattr, statvfs};
+use rustix::fs::{lgetxattr, llistxattr, llistxattr_query, statvfs};
 use serde::Serialize;
 
 use super::reader::children_reversed;
@@ -87,7 +87,7 @@ impl Describer {
     /// Those that are text, as far as they fit in a frame.
     fn attributes(&mut self, path: &Path) -> Vec<(String, String)> {
         // Most files have none, and the kernel would allocate a buffer as large as ours.
-        if !llistxattr(path, &mut [0u8; 0]).is_ok_and(|length| length > 0) {
+        if !llistxattr_query(path).is_ok_and(|length| length > 0) {
             return Vec::new();
         }
         self.buffer.resize(MAX_ATTRIBUTE_BYTES, 0);

@@ -209,9 +209,10 @@ impl Files {
     pub(crate) fn close(&mut self, id: Tag, link: &mut Link) {
         let waiting = self.final_diffs.extract_if(.., |(stream, ..)| stream.tag == id).count();
         let reading = self.readers.extract_if(.., |(stream, _)| stream.tag == id).count();
-        if waiting + reading > 0 || self.stop_waiting(id) {
+        if waiting + reading > 0 {
             link.reply(id, Reply::Done);
         }
+        self.stop_waiting(id, link);
     }
 
     pub(crate) fn drop_requests(&mut self) -> io::Result<()> {

@@ -4,8 +4,8 @@ use std::io::{self, ErrorKind};
 use std::mem;
 use std::rc::Rc;
 
-use oncevm_protocol::Tag;
 use oncevm_protocol::query::Query;
+use oncevm_protocol::{Reply, Tag};
 
 use super::answers::{self, frames};
 use super::reader::Reader;
@@ -58,10 +58,11 @@ impl Files {
         Ok(())
     }
 
-    /// Returns whether that request was waiting for events.
-    pub(super) fn stop_waiting(&mut self, id: Tag) -> bool {
+    pub(crate) fn stop_waiting(&mut self, id: Tag, link: &mut Link) {
         let mut watchers = self.watchers.values_mut();
-        watchers.any(|it| it.waiting.extract_if(.., |stream| stream.tag == id).count() > 0)
+        if watchers.any(|it| it.waiting.extract_if(.., |stream| stream.tag == id).count() > 0) {
+            link.reply(id, Reply::Done);
+        }
     }
 
     pub(super) fn advance_watchers(&mut self, link: &mut Link) {

@@ -11,6 +11,8 @@ use crate::http::{Code, JSON, Problem, json_line};
 
 pub(super) const CONNECT_JSON: &str = "application/connect+json";
 pub(super) const END_OF_STREAM: u8 = 2;
+/// Clients look for these words.
+const NOT_FOUND: &str = "The sandbox was not found";
 
 /// What a request speaks.
 #[derive(Clone, Copy, PartialEq)]
@@ -47,16 +49,15 @@ pub(super) fn convert(response: Response, protocol: Protocol) -> Response {
     Response::from_parts(head, Body::from(body))
 }
 
-pub(super) fn is_gone(problem: &Problem) -> bool {
+fn is_gone(problem: &Problem) -> bool {
     matches!(problem.kind, Code::UnknownSandbox | Code::SandboxEnded | Code::SandboxPaused)
 }
 
 fn status_and_message(problem: &Problem, protocol: Protocol) -> (u16, String) {
     let detail = &problem.detail;
     let status = match (problem.kind, problem.guest_error) {
-        // Clients look for these words.
         _ if is_gone(problem) && protocol != Protocol::Control => {
-            return (502, format!("The sandbox was not found: {detail}"));
+            return (502, format!("{NOT_FOUND}: {detail}"));
         }
         (Code::GuestRefused, _) if protocol == Protocol::Port => {
             return (502, format!("The sandbox is running but port is not open: {detail}"));
@@ -75,6 +76,13 @@ fn status_and_message(problem: &Problem, protocol: Protocol) -> (u16, String) {
 
 /// The status and the error of the Connect protocol.
 fn rpc_error(problem: &Problem) -> (u16, Value) {
+    if is_gone(problem) {
+        let message = format!(
+            "{NOT_FOUND} ({}). The sandbox was killed or reached its end of life, or was paused",
+            problem.detail
+        );
+        return (503, json!({"code": "unavailable", "message": message}));
+    }
     let (status, code) = match (problem.guest_error, problem.status) {
         (Some(ErrorKind::AlreadyExists), _) => (409, "already_exists"),
         (Some(ErrorKind::PermissionDenied), _) => (403, "permission_denied"),

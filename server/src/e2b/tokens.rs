@@ -14,6 +14,7 @@ use crate::tokens::TokenHash;
 
 pub(super) const ACCESS_HEADER: &str = "x-access-token";
 pub(super) const TRAFFIC_HEADER: &str = "e2b-traffic-access-token";
+const MAX_QUERY_BYTES: usize = 8 << 10;
 
 /// A tenant's token, as it is or with the prefix that older clients insist on.
 pub(super) fn api_key(headers: &HeaderMap) -> Option<Vec<TokenHash>> {
@@ -62,6 +63,8 @@ impl SignedUrl {
             expiration: get("signature_expiration"),
             signature: get("signature")?,
         })
+        // It may be hashed once for each sandbox, and anyone can send one.
+        .filter(|_| query.len() <= MAX_QUERY_BYTES)
     }
 
     pub(super) fn is_of(&self, secret: &SandboxSecret) -> bool {

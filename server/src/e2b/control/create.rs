@@ -82,7 +82,9 @@ pub(super) async fn create(
     let respond =
         |it: Description| with_status(StatusCode::CREATED, &it.with_access(&service, &headers));
     let key = headers.get("idempotency-key").and_then(|it| it.to_str().ok());
-    if key.is_some() {
+    let mut _turn = None;
+    if let Some(text) = key {
+        _turn = Some(service.sandboxes.turn(&format!("{} {text}", caller.tenant_name())).await);
         let mut originals =
             service.sandboxes.list(&caller).into_iter().filter(|it| it.parent.is_none());
         let has_key = |labels: &Labels| labels.get(IDEMPOTENCY_KEY).map(String::as_str) == key;

@@ -1,11 +1,13 @@
 //! The calls that describe, make, move and remove paths.
 
+use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::path::Path;
 
 use axum::response::IntoResponse;
 use oncevm_executor::{Error, FileKind, Sandbox};
 use serde::Deserialize;
+use serde_json::value::to_raw_value;
 use serde_json::{Value, json};
 
 use super::entries::describe;
@@ -57,7 +59,9 @@ pub(super) async fn list(
         let (sandbox, name) = (access.sandbox(), user.privileged());
         let all =
             sandbox.details_below(Some(&name), user.resolve(sandbox, &path)?, depth.max(1))?;
-        Ok(json!({"entries": Value::from_iter(all.iter().map(describe))}))
+        // As text, since all of them as values would take many times more.
+        let entries = all.into_iter().filter_map(|it| to_raw_value(&describe(&it)).ok());
+        Ok(HashMap::from([("entries", Vec::from_iter(entries))]))
     };
     Ok(access.blocking_large(list).await?.into_response())
 }

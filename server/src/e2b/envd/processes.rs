@@ -1,8 +1,10 @@
 //! The calls that start and control processes.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use axum::response::IntoResponse;
 use futures_util::stream;
 use oncevm_executor::unstable::{Spawn, decode_base64};
 use oncevm_executor::{Job, Process, Sandbox};
@@ -191,9 +193,9 @@ pub(super) async fn list(access: SandboxAccess, JsonBody(_): JsonBody<Value>) ->
                 running.push(json!({"pid": process.pid(), "tag": tag, "config": config}));
             }
         }
-        Ok(json!({"processes": running}))
+        Ok(HashMap::from([("processes", running)]))
     };
-    blocking(access, list).await
+    Ok(access.blocking_large(list).await?.into_response())
 }
 
 pub(super) async fn resize(access: SandboxAccess, JsonBody(request): JsonBody<Resize>) -> Answer {

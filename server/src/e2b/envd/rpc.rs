@@ -1,6 +1,6 @@
 //! The Connect protocol, with its JSON codec.
 
-use std::io;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use tokio::time::Instant;
 use crate::access::SandboxAccess;
 use crate::budget::{Budget, Reservation};
 use crate::caller::Caller;
-use crate::e2b::errors::{CONNECT_JSON, END_OF_STREAM, failed_stream, frame, is_gone};
+use crate::e2b::errors::{CONNECT_JSON, END_OF_STREAM, failed_stream, frame};
 use crate::e2b::wire::{Answer, unsupported};
 use crate::http::{BodyReader, Code, Problem, WriteTimeout};
 use crate::service::Service;
@@ -127,21 +127,15 @@ impl Call {
         let frames = stream::unfold(Some(Box::pin(groups)), async |groups| {
             let mut groups = groups?;
             Some(match groups.next().await {
-                Some(Ok(all)) => {
-                    (Ok(all.iter().flat_map(|it| frame(0, it)).collect()), Some(groups))
-                }
-                // After a broken connection, a client asks whether the sandbox still runs.
-                Some(Err(problem)) if is_gone(&problem) => {
-                    (Err(io::Error::other(problem.detail)), None)
-                }
-                Some(Err(problem)) => (Ok(failed_stream(&problem)), None),
-                None => (Ok(frame(END_OF_STREAM, &json!({}))), None),
+                Some(Ok(all)) => (all.iter().flat_map(|it| frame(0, it)).collect(), Some(groups)),
+                Some(Err(problem)) => (failed_stream(&problem), None),
+                None => (frame(END_OF_STREAM, &json!({})), None),
             })
         });
         let tracked = frames.map(move |bytes| {
             // A stream may last any time, as long as the client keeps reading.
             write_timeout.reset();
-            bytes.map(|bytes| budget.track(bytes))
+            Ok::<_, Infallible>(budget.track(bytes))
         });
         ([(header::CONTENT_TYPE, CONNECT_JSON)], Body::from_stream(tracked)).into_response()
     }

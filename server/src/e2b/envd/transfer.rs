@@ -88,7 +88,7 @@ pub(super) async fn write(access: SandboxAccess, query: Query, request: Request)
             if entries.len() as u64 >= if path.is_some() { 1 } else { max_files } {
                 return Err(Problem::invalid("request", "it has too many files"));
             }
-            // The holder of a URL that is signed for no path can add files to the home directory.
+            // The holder of a URL that is signed for no path can name files below the home directory.
             let named = part.file_name().filter(|name| !is_signed || is_below(name));
             entries.push(put(path.clone().or(named), &mut part)?);
         }

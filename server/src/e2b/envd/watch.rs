@@ -14,12 +14,16 @@ use tokio::runtime::Handle;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::spawn_blocking;
 
-use super::entries::describe;
+use super::entries;
 use super::rpc::{Call, blocking, time_to_wait};
 use super::user::User;
 use crate::access::SandboxAccess;
+use crate::caller::Caller;
 use crate::e2b::wire::Answer;
 use crate::http::{Code, JsonBody, Problem, json_line};
+
+/// In one batch of events. Later ones lack their entries, as those of removed paths do.
+const MAX_ENTRIES_BYTES: usize = 2 << 20;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
@@ -47,11 +51,13 @@ struct Watcher {
 }
 
 /// Stops the watcher when its stream ends.
-struct Streamed {
+struct Streamed(Arc<Held>, Handle);
+
+/// A thread that waits for the guest has this, so that it counts even after its client has left.
+struct Held {
     sandbox: Arc<Sandbox>,
     watcher: Watcher,
-    runtime: Handle,
-    _permit: OwnedSemaphorePermit,
+    _guards: (Caller, OwnedSemaphorePermit),
 }
 
 impl Watcher {
@@ -69,43 +75,44 @@ impl Watcher {
 
     fn events(&self, sandbox: &Sandbox, timeout: Duration) -> Result<Vec<Value>, Problem> {
         let events = sandbox.file_events(self.id, timeout)?;
-        Ok(events.iter().map(|event| self.describe(sandbox, event)).collect())
-    }
-
-    fn describe(&self, sandbox: &Sandbox, FileEvent { path, kind, .. }: &FileEvent) -> Value {
-        let (name, exists) = match kind {
-            FileEventKind::Created => ("EVENT_TYPE_CREATE", true),
-            FileEventKind::Written => ("EVENT_TYPE_WRITE", true),
-            FileEventKind::Attributes => ("EVENT_TYPE_CHMOD", true),
-            FileEventKind::Removed => ("EVENT_TYPE_REMOVE", false),
-            FileEventKind::Renamed => ("EVENT_TYPE_RENAME", false),
+        let (user, mut room) = (User(None).privileged(), MAX_ENTRIES_BYTES);
+        let describe = |FileEvent { path, kind, .. }: FileEvent| {
+            let (name, exists) = match kind {
+                FileEventKind::Created => ("EVENT_TYPE_CREATE", true),
+                FileEventKind::Written => ("EVENT_TYPE_WRITE", true),
+                FileEventKind::Attributes => ("EVENT_TYPE_CHMOD", true),
+                FileEventKind::Removed => ("EVENT_TYPE_REMOVE", false),
+                FileEventKind::Renamed => ("EVENT_TYPE_RENAME", false),
+            };
+            let directory = self.directory.as_ref().filter(|_| exists && room > 0);
+            let details =
+                directory.and_then(|it| sandbox.details(Some(&user), it.join(&path)).ok());
+            let entry = details.as_ref().map(entries::describe);
+            room = room.saturating_sub(entry.as_ref().map_or(0, |it| json_line(it).len()));
+            json!({"name": path.to_string_lossy(), "type": name, "entry": entry})
         };
-        let directory = self.directory.as_ref().filter(|_| exists);
-        let user = User(None).privileged();
-        let details = directory.and_then(|it| sandbox.details(Some(&user), it.join(path)).ok());
-        json!({"name": path.to_string_lossy(), "type": name, "entry": details.as_ref().map(describe)})
+        Ok(events.into_iter().map(describe).collect())
     }
 }
 
 impl Drop for Streamed {
     fn drop(&mut self) {
-        let (sandbox, id) = (self.sandbox.clone(), self.watcher.id);
-        self.runtime.spawn_blocking(move || sandbox.unwatch(id));
+        let held = self.0.clone();
+        self.1.spawn_blocking(move || held.sandbox.unwatch(held.watcher.id));
     }
 }
 
 pub(super) async fn stream(access: SandboxAccess, user: User, mut call: Call) -> Answer {
-    let (request, _permit) = (call.only_message().await?, access.connection_permit()?);
+    let (request, permit) = (call.only_message().await?, access.connection_permit()?);
     let start = move || {
-        let (sandbox, runtime) = (access.sandbox().clone(), Handle::current());
+        let (sandbox, _guards) = (access.sandbox().clone(), (access.caller.clone(), permit));
         let watcher = Watcher::start(&sandbox, &user, &request)?;
-        Ok::<_, Problem>(Streamed { sandbox, watcher, runtime, _permit })
+        Ok::<_, Problem>(Streamed(Arc::new(Held { sandbox, watcher, _guards }), Handle::current()))
     };
     let (streamed, deadline) = (spawn_blocking(start).await??, call.deadline);
     let events = stream::try_unfold(streamed, move |streamed| async move {
-        let (sandbox, watcher) = (streamed.sandbox.clone(), streamed.watcher.clone());
-        let timeout = time_to_wait(deadline)?;
-        let events = spawn_blocking(move || watcher.events(&sandbox, timeout)).await??;
+        let (held, timeout) = (streamed.0.clone(), time_to_wait(deadline)?);
+        let events = spawn_blocking(move || held.watcher.events(&held.sandbox, timeout)).await??;
         let messages = match events.is_empty() {
             true => vec![json!({"keepalive": {}})],
             false => events.into_iter().map(|event| json!({"filesystem": event})).collect(),

@@ -1,7 +1,7 @@
 //! A sandbox's interpreters.
 
 use axum::response::IntoResponse;
-use oncevm_executor::{Context, ContextSpec, Sandbox};
+use oncevm_executor::{Context, ContextSpec, Error, Sandbox};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -11,10 +11,7 @@ use crate::http::{JsonBody, Problem};
 use crate::util::set;
 
 /// E2B's sandboxes start with a context for each of these.
-const STANDARD: [(&str, [&str; 2]); 2] = [
-    ("python", ["/usr/local/bin/python3", "/usr/bin/python3"]),
-    ("javascript", ["/usr/local/bin/node", "/usr/bin/node"]),
-];
+const STANDARD: [&str; 2] = ["python", "javascript"];
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -40,7 +37,14 @@ pub(super) async fn create(
     let create = move |access: &SandboxAccess| {
         let language = request.language.unwrap_or_else(|| default_language(access.sandbox()));
         let spec = set(ContextSpec::new(language), request.cwd, ContextSpec::cwd);
-        Ok(describe(&access.sandbox().create_context(spec)?))
+        let context = match access.sandbox().create_context(spec.clone()) {
+            // E2B's contexts are root's, so its clients name directories that only root can enter.
+            Err(Error::InvalidRequest { field, .. }) if field == "cwd" => {
+                access.sandbox().create_context(spec.user("root"))
+            }
+            outcome => outcome,
+        };
+        Ok(describe(&context?))
     };
     Ok(access.blocking(create).await?.into_response())
 }
@@ -48,12 +52,16 @@ pub(super) async fn create(
 pub(super) async fn list(access: SandboxAccess) -> Answer {
     let list = |access: &SandboxAccess| {
         let sandbox = access.sandbox();
-        for (language, paths) in STANDARD {
-            if paths.iter().any(|path| sandbox.details(None, path).is_ok()) {
-                sandbox.default_context(language)?;
+        for language in STANDARD {
+            match sandbox.default_context(language) {
+                // Its template lacks that language.
+                Ok(_) | Err(Error::InvalidRequest { .. }) => {}
+                Err(error) => return Err(error.into()),
             }
         }
-        Ok::<Value, Problem>(sandbox.contexts().iter().map(describe).collect())
+        let mut all = sandbox.contexts();
+        all.sort_by_key(|context| !context.is_default);
+        Ok::<Value, Problem>(all.iter().map(describe).collect())
     };
     Ok(access.blocking(list).await?.into_response())
 }

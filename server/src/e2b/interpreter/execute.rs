@@ -51,7 +51,9 @@ pub(super) async fn execute(
 ) -> Answer {
     let (cell, reservation) = body.parse(unstable::parse::<Cell>)?;
     let (service, caller) = (access.service.clone(), access.caller.clone());
-    let context = context(access.sandbox(), cell.language, cell.context_id).await?;
+    let find =
+        move || context(access.sandbox(), cell.language, cell.context_id).map(|it| (access, it));
+    let (access, context) = spawn_blocking(find).await??;
     // A client that has waited long enough leaves, which interrupts the cell.
     let limit = Duration::from_millis(service.ceilings(caller.tenant_name()).time_ms);
     let job = Job::cell(cell.code).context(context).rich_results().wall_time(limit);
@@ -80,8 +82,8 @@ pub(super) async fn execute(
     Ok(([(header::CONTENT_TYPE, JSON)], streaming::body(chunks, outcome).await?).into_response())
 }
 
-async fn context(
-    sandbox: &Arc<Sandbox>,
+fn context(
+    sandbox: &Sandbox,
     language: Option<String>,
     id: Option<String>,
 ) -> Result<u32, Problem> {
@@ -93,9 +95,7 @@ async fn context(
             id.parse().map_err(|_| Problem::new(Code::NotFound, "there is no such context"))
         }
         (language, None) => {
-            let (language, sandbox) =
-                (language.unwrap_or_else(|| default_language(sandbox)), sandbox.clone());
-            Ok(spawn_blocking(move || sandbox.default_context(&language)).await??.id)
+            Ok(sandbox.default_context(&language.unwrap_or_else(|| default_language(sandbox)))?.id)
         }
     }
 }

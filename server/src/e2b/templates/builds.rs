@@ -86,6 +86,13 @@ impl Builds {
         found.ok_or_else(|| Problem::new(Code::NotFound, "there is no such build"))
     }
 
+    /// How many are running or wait for their turn.
+    pub(super) fn count_started(&self, tenant: &str) -> usize {
+        let all = lock(&self.0);
+        let own = all.get(tenant).into_iter().flat_map(|own| &own.builds);
+        own.filter(|it| lock(&it.state).status == Status::Building).count()
+    }
+
     /// A tenant's builds run one at a time.
     pub(super) fn turn(&self, tenant: &str) -> Arc<tokio::sync::Mutex<()>> {
         lock(&self.0).entry(tenant.into()).or_default().turn.clone()
@@ -129,12 +136,12 @@ impl Build {
     }
 
     /// `offset` is the number of lines that the client has had.
-    pub(super) fn describe(&self, offset: usize) -> Value {
+    pub(super) fn describe(&self, offset: usize, limit: usize) -> Value {
         let state = lock(&self.state);
         // A client counts the lines that it gets, so each that was dropped needs one in its place.
         let gap = (SystemTime::now(), "(a line was dropped)".to_owned());
         let lines = std::iter::repeat_n(&gap, state.dropped).chain(&state.lines);
-        let lines = Vec::from_iter(lines.skip(offset).take(LINES_PER_RESPONSE));
+        let lines = Vec::from_iter(lines.skip(offset).take(limit.min(LINES_PER_RESPONSE)));
         let entry = |(time, line): &&(SystemTime, String)| json!({"timestamp": timestamp(*time), "level": "info", "message": line});
         let mut described = json!({
             "templateID": self.names[0],

@@ -29,6 +29,7 @@ use crate::service::{Service, Shared};
 use crate::util::set;
 
 const LOGS_OFFSET: Parameter = Parameter::query("logsOffset", "");
+const LOGS_LIMIT: Parameter = Parameter::query("limit", "");
 /// In the query, which the request log leaves out.
 const TOKEN: Parameter = Parameter::query("token", "");
 const MAX_TAGS: usize = 16;
@@ -71,7 +72,8 @@ pub(in crate::e2b) fn routes() -> Vec<Route> {
         Route::new(Method::PUT, "/templates/uploads", upload).auth(Auth::Public).parameter(TOKEN),
         Route::new(Method::POST, "/v2/templates/{template}/builds/{build}", start_build),
         Route::new(Method::GET, "/templates/{template}/builds/{build}/status", status)
-            .parameter(LOGS_OFFSET),
+            .parameter(LOGS_OFFSET)
+            .parameter(LOGS_LIMIT),
         Route::new(Method::GET, "/templates/aliases/{template}", exists),
         Route::new(Method::DELETE, "/templates/{template}", remove),
         Route::proxy("/templates/tags", async || -> Answer {
@@ -198,8 +200,11 @@ async fn start_build(scope: Scope, JsonBody(definition): JsonBody<Definition>) -
     tokio::spawn(async move {
         let _turn = turn.lock().await;
         let outcome = service.shutdown.run_until_cancelled(plan.run()).await;
-        // A failure is in the service's log, and the next build tries again.
-        let _ = remove_unused_images(service, tenant).await;
+        // One that waits may need an old image as its base.
+        if state.builds.count_started(&tenant) == 1 {
+            // A failure is in the service's log, and the next build tries again.
+            let _ = remove_unused_images(service, tenant).await;
+        }
         build.end(outcome.unwrap_or_else(|| Err(Problem::stopped().detail)));
     });
     Ok(StatusCode::ACCEPTED.into_response())
@@ -207,7 +212,8 @@ async fn start_build(scope: Scope, JsonBody(definition): JsonBody<Definition>) -
 
 async fn status(scope: Scope, query: Query) -> Answer {
     let offset = query.parse(LOGS_OFFSET, "a whole number")?.unwrap_or(0);
-    ok(&scope.state.builds.find(scope.tenant(), scope.segment("build"))?.describe(offset))
+    let limit = query.parse(LOGS_LIMIT, "a whole number")?.unwrap_or(usize::MAX);
+    ok(&scope.state.builds.find(scope.tenant(), scope.segment("build"))?.describe(offset, limit))
 }
 
 async fn exists(scope: Scope) -> Answer {
