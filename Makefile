@@ -9,10 +9,10 @@ ifdef FIRECRACKER
 export ONCEVM_BENCH_FIRECRACKER := $(abspath $(FIRECRACKER))
 endif
 
-.PHONY: help run test test-slow test-intel test-kernels test-bare test-deploy lint readme versions packages jupyter data-tests soak humaneval workbench browser dev-machine cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig package test-install
+.PHONY: help run test test-slow test-intel test-kernels test-bare test-deploy lint readme versions packages jupyter data-tests soak humaneval workbench browser e2b e2b-versions dev-machine cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig bench-e2b package test-install
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
 
 run: ## Set up, build, and print 42 from Python in a microVM
 	@$(SETUP) run
@@ -103,6 +103,16 @@ browser: ## Build the browser image, and drive it from a job and with Playwright
 	cargo build --release --workspace
 	@scripts/browser
 
+e2b: ## Test E2B's SDKs in full, and LangChain, smolagents, OpenAI's agents and Inspect
+	@$(SETUP) run lint test rig
+	cargo build --release --workspace
+	@scripts/e2b
+
+e2b-versions: ## Test E2B's newest SDKs, and the older one that OpenAI's agents pin
+	@$(SETUP) run lint test rig
+	cargo build --release --workspace
+	@scripts/e2b-versions
+
 dev-machine: ## Clone, build, test, serve and patch real projects in the dev image, and use apt, ssh and psql
 	@$(SETUP) run test rig
 	cargo build --release --workspace
@@ -136,3 +146,8 @@ bench: ## Run the benchmarks; FIRECRACKER=path adds a side-by-side run
 bench-rig: ## Run the speed benchmark in the rig
 	@$(SETUP) run rig
 	@scripts/bench rig
+
+bench-e2b: ## Time a sandbox's first cell through E2B's SDK, and through our client
+	@$(SETUP) run lint
+	cargo build --release --workspace
+	@scripts/bench-e2b
