@@ -1,4 +1,4 @@
-//! A sandbox's paths, watchers, contexts and terminals, and pauses at a timeout.
+//! A sandbox's paths and watchers.
 
 use serde_json::{Value, json};
 
@@ -52,17 +52,4 @@ fn paths_are_made_moved_described_and_watched() {
     ] {
         sandbox.ask(method, route, &body).assert_problem(status, code, detail);
     }
-}
-
-#[test]
-#[ignore = "saves a VM"]
-fn a_sandbox_can_pause_at_its_timeout_and_resume_on_a_request() {
-    let server = serve("");
-    let request = json!({"language": "python", "on_timeout": "pause", "auto_resume": true});
-    let sandbox = Remote::start(&server, &[], request);
-    sandbox.json("POST", "/runs", json!({"mode": "cell", "code": "n = 42"}));
-    sandbox.json("PATCH", "", json!({"lifetime_ms": 1}));
-    eventually(|| (sandbox.json("GET", "", json!(null))["state"] == "paused").then_some(()));
-    assert_eq!(sandbox.json("POST", "/runs", json!({"mode": "cell", "code": "n"}))["result"], 42);
-    sandbox.json("DELETE", "", json!(null));
 }

@@ -215,3 +215,17 @@ fn resumed<'a>(server: &'a Server, headers: &'a [&'a str], path: &str) -> Remote
     assert_eq!(answer.json()["processes_lost"], false, "{answer:?}");
     sandbox
 }
+
+#[test]
+#[ignore = "saves a VM"]
+fn a_sandbox_can_pause_at_its_timeout_and_resume_on_a_request() {
+    let (config, token) = setup("", "");
+    let (server, headers) = (serve(&config), [token.as_str()]);
+    let request = json!({"language": "python", "on_timeout": "pause", "auto_resume": true});
+    let sandbox = Remote::start(&server, &headers, request);
+    sandbox.json("POST", "/runs", json!({"mode": "cell", "code": "n = 42"}));
+    sandbox.json("PATCH", "", json!({"lifetime_ms": 1}));
+    eventually(|| (sandbox.json("GET", "", json!(null))["state"] == "paused").then_some(()));
+    assert_eq!(sandbox.json("POST", "/runs", json!({"mode": "cell", "code": "n"}))["result"], 42);
+    sandbox.json("DELETE", "", json!(null));
+}

@@ -239,7 +239,7 @@ fn fields_that_a_cell_does_not_support_are_refused_by_name() {
     for (outcome, start) in [
         (EXECUTOR.run(job("bash", "").mode(Mode::Cell)), "mode: image bash"),
         (EXECUTOR.run(python("").mode(Mode::Cell).inputs(json!(1))), "inputs:"),
-        (sandbox("python").run(Job::cell("").env("A", "")), "env:"),
+        (sandbox("python").run(Job::cell("").args(["a"])), "args:"),
     ] {
         assert!(outcome.unwrap_err().to_string().starts_with(start), "{start}");
     }
