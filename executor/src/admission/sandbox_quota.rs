@@ -70,9 +70,10 @@ impl SandboxQuota {
                 }
             }
             if !fits(own, share) {
-                Some("the tenant has reached its limit on sandboxes")
+                Some("the tenant has reached its limit on sandboxes, or on their memory")
             } else {
-                (!fits(all, self.total)).then_some("it has reached its limit on sandboxes")
+                (!fits(all, self.total))
+                    .then_some("it has reached its limit on sandboxes, or on their memory")
             }
         })
     }

@@ -3,7 +3,7 @@
 use oncevm_executor::Sandbox;
 use serde::Deserialize;
 
-use super::wire::{Others, refuse_others};
+use super::wire::{Others, refuse_others, unsupported};
 use crate::http::Problem;
 
 const EVERYTHING: &str = "0.0.0.0/0";
@@ -30,27 +30,17 @@ pub(super) struct Network {
     pub(super) allow_internet_access: Option<bool>,
     deny_out: Option<Vec<String>>,
     /// Ports on the guest's loopback are the only ones that it has.
-    #[serde(rename = "exposeLocalhostPorts")]
-    _expose_localhost_ports: Option<ExposesLocalhost>,
+    expose_localhost_ports: Option<bool>,
     #[serde(flatten)]
     others: Others,
-}
-
-#[derive(Deserialize)]
-#[serde(try_from = "bool")]
-struct ExposesLocalhost;
-
-impl TryFrom<bool> for ExposesLocalhost {
-    type Error = &'static str;
-
-    fn try_from(is_wanted: bool) -> Result<Self, Self::Error> {
-        is_wanted.then_some(Self).ok_or("oncevm does not support false")
-    }
 }
 
 impl Network {
     /// Whether the sandbox is to have no grants. Any finer rule is the operator's to make.
     pub(super) fn denies_all(&self) -> Result<bool, Problem> {
+        if self.expose_localhost_ports == Some(false) {
+            return Err(unsupported("hiding localhost's ports with exposeLocalhostPorts"));
+        }
         let advice = "; the operator's grants decide what a sandbox reaches";
         refuse_others("network.", &self.others)
             .map_err(|it| Problem::new(it.kind, it.detail + advice))?;
