@@ -198,7 +198,7 @@ async def test_a_mistake_is_explained_to_the_model():
             ({}, "missing field `code`"),
             ({"code": 1}, "code: invalid type"),
             ({"code": "", "lang": "js"}, "unknown field `lang`"),
-            ({"code": "", "language": "cobol"}, "there are bash"),
+            ({"code": "", "language": "cobol"}, "there are base, bash"),
             ({"code": "", "sandbox": "none"}, "no sandbox"),
             ({"code": "", "packages": ["six"]}, "--allow-packages"),
             ({"code": "", "memory_mib": 9000}, "above the ceiling of 8192"),

@@ -132,7 +132,7 @@ fn both_deadlines_can_be_moved_either_way() {
     let spec = SandboxSpec::new("bash").lifetime(half).idle_timeout(half);
     for (lifetime, idle, reason) in [(instant, None, "lifetime"), (None, instant, "idle")] {
         let sandbox = EXECUTOR.sandbox(spec.clone()).unwrap();
-        assert_refused(sandbox.extend(Some(HOUR), instant), "above the ceiling");
+        assert_refused(sandbox.extend(Some(25 * HOUR), instant), "above the ceiling");
         sandbox.extend(Some(LONG_TIMEOUT), Some(LONG_TIMEOUT)).unwrap();
         assert!(sandbox.time_left() > half && sandbox.idle_time_left() > half);
         let _ = sandbox.extend(lifetime, idle);

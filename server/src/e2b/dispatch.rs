@@ -24,18 +24,10 @@ use crate::service::Service;
 
 const ENVD_PORT: u16 = 49983;
 const INTERPRETER_PORT: u16 = 49999;
-/// The first segments of the control plane's paths.
-const CONTROL_SEGMENTS: [&str; 9] = [
-    "default-templates",
-    "sandboxes",
-    "secrets",
-    "snapshots",
-    "templates",
-    "unstable",
-    "v2",
-    "v3",
-    "volumes",
-];
+/// The first segments of the control plane's paths, after any version.
+const CONTROL_SEGMENTS: [&str; 6] =
+    ["default-templates", "sandboxes", "secrets", "snapshots", "templates", "volumes"];
+const VERSIONS: [&str; 3] = ["unstable", "v2", "v3"];
 
 struct Servers {
     service: Arc<Service>,
@@ -71,7 +63,7 @@ pub(crate) fn in_front_of(service: &Arc<Service>, own: Router) -> Router {
 
 async fn dispatch(State(servers): State<Arc<Servers>>, request: Request) -> Response {
     let (mut head, body) = request.into_parts();
-    let first = head.uri.path().split('/').nth(1).unwrap_or_default();
+    let first = head.uri.path().split('/').skip(1).find(|it| !VERSIONS.contains(it)).unwrap_or("");
     let (router, protocol, id) = match named_in(&head.headers) {
         Some((ENVD_PORT, id)) => (&servers.envd, envd_protocol(&head), Some(id)),
         Some((INTERPRETER_PORT, id)) => (&servers.interpreter, Protocol::Plain, Some(id)),
