@@ -34,7 +34,7 @@ def serving(directory: Path, settings: Sequence[str]) -> Iterator[int]:
     """Yields the port of a service with these lines as its configuration."""
     config, log = directory / "oncevm.toml", directory / "log"
     # The rig's default has room for two sandboxes of a tenant, though they touch little memory.
-    roomy = ["executor.memory_mib = 16_384", "ceilings.lifetime_ms = 86_400_000"]
+    roomy = ["executor.memory_mib = 16_384"]
     config.write_text("\n".join([*roomy, *settings]))
     command = [os.environ["ONCEVM_BINARY"], "serve", "--listen=127.0.0.1:0", f"--config={config}"]
     env = {name: it for name, it in os.environ.items() if not name.startswith("OTEL_")}

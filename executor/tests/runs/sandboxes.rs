@@ -168,7 +168,7 @@ fn a_sandbox_ends_when_idle_at_its_lifetime_or_on_demand_and_frees_its_quota() {
     assert_eq!(cut.status, Status::Cancelled);
     drop((first, second));
     assert_eq!((executor.stats().sandboxes, executor.stats().memory_mib), (0, 0));
-    let error = executor.sandbox(spec.lifetime(LONG_TIMEOUT * 2)).unwrap_err().to_string();
+    let error = executor.sandbox(spec.lifetime(Duration::MAX)).unwrap_err().to_string();
     assert!(error.starts_with("lifetime_ms: "), "{error}");
 }
 

@@ -59,7 +59,8 @@ pub(super) fn false_answers(harness: &Harness) {
         let (error, survives) = outcome(replies.map(|it| (On::Ask, reply(it))).into());
         assert!(error.contains("malformed") && !survives, "{error}");
     }
-    let many = event(b"a").repeat(500);
+    // 32 of these are half a window, which earns the credit for the next.
+    let many = event(b"ab").repeat(512);
     let endless =
         [On::Ask, On::Credit].map(|on| (on, repeat(Reply::Data(Channel::Bytes, &many), 32)));
     assert!(outcome(endless.into()).0.contains("too much to list"));
