@@ -18,11 +18,11 @@ T = TypeVar("T")
 
 DOMAIN = "e2b.test"
 # In seconds. The SDKs' own limits are too short for a guest whose kernel is emulated.
-PATIENCE = 600
+LONG_TIMEOUT = 600
 
 
 def wait_for(condition: Callable[[], T]) -> T:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + LONG_TIMEOUT
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)

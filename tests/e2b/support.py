@@ -8,7 +8,7 @@ from pathlib import Path
 
 import httpx
 from e2b_code_interpreter import Sandbox
-from harness import DOMAIN, PATIENCE, serving, variables
+from harness import DOMAIN, LONG_TIMEOUT, serving, variables
 
 ECHO_SERVER = Path(__file__).with_name("echo_server.py")
 
@@ -65,7 +65,7 @@ def start_service(directory, settings, tenants, certificate=None):
     if certificate:
         lines += [f'tls.certificate = "{certificate}"', f'tls.key = "{certificate}.key"']
     lines += [line for tenant in tenants.values() for line in tenant.settings]
-    with serving(directory, lines) as port, httpx.Client(timeout=PATIENCE) as http:
+    with serving(directory, lines) as port, httpx.Client(timeout=LONG_TIMEOUT) as http:
         service = Service(port, bool(certificate), tenants, directory, http)
         try:
             yield service
@@ -74,16 +74,16 @@ def start_service(directory, settings, tenants, certificate=None):
 
 
 def create(template="python", **options):
-    return Sandbox.create(template, **{"timeout": 3600, "request_timeout": PATIENCE, **options})
+    return Sandbox.create(template, **{"timeout": 3600, "request_timeout": LONG_TIMEOUT, **options})
 
 
 def run(box, command, **options):
-    return box.commands.run(command, timeout=PATIENCE, **options)
+    return box.commands.run(command, timeout=LONG_TIMEOUT, **options)
 
 
 def cell(box, code, **options):
     """Runs code that must succeed. A cell is far quicker than a command, which starts bash."""
-    execution = box.run_code(code, timeout=PATIENCE, **options)
+    execution = box.run_code(code, timeout=LONG_TIMEOUT, **options)
     assert execution.error is None, execution.error
     return execution
 

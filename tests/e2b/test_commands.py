@@ -9,7 +9,7 @@ from e2b import (
     SandboxException,
     TimeoutException,
 )
-from harness import PATIENCE, wait_for
+from harness import LONG_TIMEOUT, wait_for
 from support import read_until, run
 
 
@@ -39,7 +39,7 @@ def test_a_background_command_is_listed_attached_to_again_and_fed(box):
     (listed,) = [it for it in box.commands.list() if it.pid == process.pid]
     assert (listed.cmd, listed.args, listed.cwd) == ("/bin/bash", ["-l", "-c", command], "/tmp")
 
-    attached = box.commands.connect(process.pid, timeout=PATIENCE)
+    attached = box.commands.connect(process.pid, timeout=LONG_TIMEOUT)
     box.commands.send_stdin(process.pid, "one\n")
     box.commands.send_stdin(process.pid, b"two\n")
     box.commands.close_stdin(process.pid)
@@ -84,12 +84,12 @@ def test_three_megabytes_of_output_arrive_whole(box):
 
 
 def test_a_terminal_is_typed_at_resized_and_attached_to_again(box):
-    terminal = box.pty.create(PtySize(rows=24, cols=80), envs={"NAME": "pty"}, timeout=PATIENCE)
+    terminal = box.pty.create(PtySize(rows=24, cols=80), envs={"NAME": "pty"}, timeout=LONG_TIMEOUT)
     box.pty.send_stdin(terminal.pid, b'[[ -t 0 ]] && echo "$NAME $TERM $LINES $COLUMNS"\n')
     read_until(terminal, "pty xterm-256color 24 80\r\n")
     terminal.disconnect()
 
-    attached = box.pty.connect(terminal.pid, timeout=PATIENCE)
+    attached = box.pty.connect(terminal.pid, timeout=LONG_TIMEOUT)
     box.pty.resize(terminal.pid, PtySize(rows=30, cols=100))
     box.pty.send_stdin(terminal.pid, b"stty size; exit 7\n")
     screen = bytearray()

@@ -4,7 +4,7 @@ import base64
 
 import e2b
 import pytest
-from harness import PATIENCE
+from harness import LONG_TIMEOUT
 from support import cell, create, printed, run
 
 pytestmark = pytest.mark.heavy
@@ -19,7 +19,7 @@ def interpreter(service):
 
 def test_the_base_template_has_sudo_and_the_usual_tools(service):
     service.prepare("base")
-    with e2b.Sandbox.create(timeout=3600, request_timeout=PATIENCE) as box:
+    with e2b.Sandbox.create(timeout=3600, request_timeout=LONG_TIMEOUT) as box:
         command = (
             "whoami; sudo whoami; python3 -c 'print(6*7)'; node -p '6*7'; hash git gcc pip npm"
         )

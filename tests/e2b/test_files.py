@@ -10,7 +10,7 @@ from e2b import (
     FileType,
     InvalidArgumentException,
 )
-from harness import PATIENCE, wait_for
+from harness import LONG_TIMEOUT, wait_for
 from support import cell
 
 
@@ -71,7 +71,7 @@ def test_a_wrong_path_raises_what_clients_expect(box, directory):
 
 def test_a_signed_url_allows_one_operation_on_one_path_until_it_expires(service, box, directory):
     path, http = f"{directory}/signed", service.http
-    upload = box.upload_url(path, use_signature_expiration=PATIENCE)
+    upload = box.upload_url(path, use_signature_expiration=LONG_TIMEOUT)
     assert http.post(upload, files={"file": b"by URL"}).status_code == 200
     download = box.download_url(path)
     assert http.get(download).content == b"by URL"
@@ -106,11 +106,11 @@ def test_a_watch_is_streamed(box, directory):
     async def first_event():
         same, events = await AsyncSandbox.connect(box.sandbox_id), asyncio.Queue()
         await same.files.make_dir(f"{directory}/below")
-        watch = await same.files.watch_dir(directory, events.put_nowait, timeout=PATIENCE)
+        watch = await same.files.watch_dir(directory, events.put_nowait, timeout=LONG_TIMEOUT)
         await same.files.write(f"{directory}/below/unwatched", "text")
         await same.files.write(f"{directory}/file", "text")
         try:
-            return await asyncio.wait_for(events.get(), PATIENCE)
+            return await asyncio.wait_for(events.get(), LONG_TIMEOUT)
         finally:
             await watch.stop()
 

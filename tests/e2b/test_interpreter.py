@@ -4,7 +4,7 @@ import base64
 import pytest
 from e2b import NotFoundException, SandboxException, TimeoutException
 from e2b_code_interpreter import AsyncSandbox
-from harness import PATIENCE
+from harness import LONG_TIMEOUT
 from support import cell, printed
 
 
@@ -42,7 +42,7 @@ while not os.path.exists("{directory}/seen"):
             code,
             on_stdout=lambda _: same.files.write(f"{directory}/seen", ""),
             on_result=results.append,
-            timeout=PATIENCE,
+            timeout=LONG_TIMEOUT,
         )
         return results
 

@@ -10,7 +10,7 @@ from e2b import (
     SandboxState,
     TimeoutException,
 )
-from harness import PATIENCE, wait_for
+from harness import LONG_TIMEOUT, wait_for
 from support import cell, create, every, read_until, run
 
 
@@ -93,12 +93,12 @@ def test_a_pause_keeps_variables_files_and_processes():
         assert box.get_info().state == SandboxState.PAUSED
         assert not box.is_running()
 
-        again = type(box).connect(box.sandbox_id, request_timeout=PATIENCE)
+        again = type(box).connect(box.sandbox_id, request_timeout=LONG_TIMEOUT)
         assert again.get_info().state == SandboxState.RUNNING
         assert cell(again, "n").text == "42"
         # The first object's token is still good.
         assert box.files.read("note") == "kept"
-        attached = again.commands.connect(process.pid, timeout=PATIENCE)
+        attached = again.commands.connect(process.pid, timeout=LONG_TIMEOUT)
         again.commands.send_stdin(process.pid, "it\n")
         read_until(attached, "got it")
 
@@ -131,7 +131,7 @@ def test_a_snapshot_is_a_template_until_it_is_deleted():
 def test_forks_start_from_the_same_state_and_then_diverge():
     with create() as original:
         cell(original, "n = 40")
-        first, second = original.fork(count=2, timeout=PATIENCE)
+        first, second = original.fork(count=2, timeout=LONG_TIMEOUT)
         with first, second:
             assert len({it.sandbox_id for it in (original, first, second)}) == 3
             assert cell(first, "n += 1; n").text == "41"

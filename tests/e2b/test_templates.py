@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 from e2b import BuildException, Sandbox, SandboxException, Template, wait_for_file
-from harness import PATIENCE
+from harness import LONG_TIMEOUT
 from support import cell, create, printed, run
 
 
@@ -14,7 +14,7 @@ def build(template, name, **options):
 @contextlib.contextmanager
 def built(template, name, **options):
     try:
-        yield build(template, name, request_timeout=PATIENCE, **options)
+        yield build(template, name, request_timeout=LONG_TIMEOUT, **options)
     finally:
         # This is the route that deletes a template, and older SDKs have no other name for it.
         Sandbox.delete_snapshot(name)

@@ -2,7 +2,7 @@
 
 import e2b
 import pytest
-from harness import PATIENCE
+from harness import LONG_TIMEOUT
 from langchain_e2b import E2BSandbox
 from langchain_tests.integration_tests import SandboxIntegrationTests
 
@@ -11,5 +11,5 @@ class TestSandbox(SandboxIntegrationTests):
     @pytest.fixture(scope="class")
     @classmethod
     def sandbox(cls):
-        with e2b.Sandbox.create("python", timeout=86_400, request_timeout=PATIENCE) as box:
+        with e2b.Sandbox.create("python", timeout=86_400, request_timeout=LONG_TIMEOUT) as box:
             yield E2BSandbox(sandbox=box)

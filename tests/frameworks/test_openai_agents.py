@@ -15,7 +15,7 @@ from agents.sandbox import Manifest, SandboxAgent, SandboxRunConfig
 from agents.sandbox.capabilities import Shell
 from agents.sandbox.entries import File
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
-from harness import PATIENCE
+from harness import LONG_TIMEOUT
 
 set_tracing_disabled(True)
 
@@ -53,7 +53,7 @@ def test_a_task_is_finished_and_outlasts_a_pause():
         sandbox_type="e2b",
         template="python",
         timeout=3600,
-        timeouts=dict.fromkeys(E2BSandboxTimeouts.model_fields, PATIENCE),
+        timeouts=dict.fromkeys(E2BSandboxTimeouts.model_fields, LONG_TIMEOUT),
         pause_on_exit=True,
     )
 

@@ -2,7 +2,7 @@
 
 import zipfile
 
-from harness import PATIENCE
+from harness import LONG_TIMEOUT
 from smolagents import ChatMessage, CodeAgent, MessageRole, Model
 
 
@@ -28,7 +28,7 @@ def finish_task(module, total, **sandbox):
         model=ScriptedModel(cells),
         additional_authorized_imports=[module],
         executor_type="e2b",
-        executor_kwargs={"timeout": 3600, "request_timeout": PATIENCE, **sandbox},
+        executor_kwargs={"timeout": 3600, "request_timeout": LONG_TIMEOUT, **sandbox},
         max_steps=len(cells),
     ) as agent:
         answer = agent.run("Double the total.", additional_args={"numbers": [1, 4, 16]})

@@ -8,9 +8,9 @@ import { Sandbox } from '@e2b/code-interpreter';
 import * as e2b from 'e2b';
 
 const { weight, url, keys, byDomain, grantedPort, echoServer } = JSON.parse(process.argv[2]);
-const PATIENCE = 600_000;
-const patient = { timeoutMs: PATIENCE, requestTimeoutMs: PATIENCE };
-const lasting = { ...patient, timeoutMs: 3_600_000 };
+const LONG_TIMEOUT = 600_000;
+const longTimeouts = { timeoutMs: LONG_TIMEOUT, requestTimeoutMs: LONG_TIMEOUT };
+const lasting = { ...longTimeouts, timeoutMs: 3_600_000 };
 
 // Node's fetch takes no proxy, so here the resolver keeps every request on loopback.
 const lookup = dns.lookup;
@@ -26,13 +26,13 @@ async function create(t, template = 'python', options = {}) {
 }
 
 async function cell(box, code, options = {}) {
-  const execution = await box.runCode(code, { ...patient, ...options });
+  const execution = await box.runCode(code, { ...longTimeouts, ...options });
   assert.equal(execution.error, undefined);
   return execution;
 }
 
 async function waitFor(condition) {
-  const deadline = Date.now() + PATIENCE;
+  const deadline = Date.now() + LONG_TIMEOUT;
   while (!(await condition())) {
     assert.ok(Date.now() < deadline, 'it never happened');
     await sleep(50);
@@ -84,7 +84,7 @@ function light() {
     await cell(original, 'n = 42');
     assert.ok(await original.pause());
     assert.equal((await original.getInfo()).state, 'paused');
-    const resumed = await Sandbox.connect(original.sandboxId, patient);
+    const resumed = await Sandbox.connect(original.sandboxId, longTimeouts);
     const { snapshotId } = await resumed.createSnapshot();
     const [fork] = await resumed.fork({ count: 1 });
     t.after(() => fork.kill());
@@ -97,11 +97,11 @@ function light() {
   test('a background command is attached to again, fed, and loses no output', async () => {
     const command = 'read -r n; echo "$FROM_SANDBOX $FROM_COMMAND $PWD" >&2; seq "$n"; exit 3';
     const options = { background: true, stdin: true, envs: { FROM_COMMAND: 'command' } };
-    const started = await box.commands.run(command, { ...patient, ...options });
+    const started = await box.commands.run(command, { ...longTimeouts, ...options });
     await started.disconnect();
     assert.ok((await box.commands.list()).some((it) => it.pid === started.pid));
 
-    const attached = await box.commands.connect(started.pid, patient);
+    const attached = await box.commands.connect(started.pid, longTimeouts);
     await box.commands.sendStdin(started.pid, '450000\n');
     const result = await attached.wait().catch((error) => error);
     assert.ok(result instanceof e2b.CommandExitError, result);
@@ -116,7 +116,7 @@ function light() {
     const onData = (data) => {
       screen += Buffer.from(data);
     };
-    const terminal = await box.pty.create({ ...patient, cols: 80, rows: 24, onData });
+    const terminal = await box.pty.create({ ...longTimeouts, cols: 80, rows: 24, onData });
     await box.pty.resize(terminal.pid, { cols: 100, rows: 30 });
     await box.pty.sendInput(terminal.pid, Buffer.from('stty size; exit\n'));
     await terminal.wait();
@@ -127,7 +127,7 @@ function light() {
     assert.ok(await box.files.makeDir('files'));
     const events = [];
     const onEvent = (it) => events.push(`${it.type} ${it.name}`);
-    const watch = await box.files.watchDir('files', onEvent, patient);
+    const watch = await box.files.watchDir('files', onEvent, longTimeouts);
 
     const bytes = Uint8Array.from({ length: 100_000 }, (_, n) => n % 251);
     await box.files.write([
@@ -161,7 +161,7 @@ function light() {
 
   test('git makes a repository', async (t) => {
     const { git, files } = await create(t, 'bash');
-    await git.init('project', { ...patient, initialBranch: 'topic' });
+    await git.init('project', { ...longTimeouts, initialBranch: 'topic' });
     assert.equal(await files.read('project/.git/HEAD'), 'ref: refs/heads/topic\n');
   });
 
@@ -179,7 +179,7 @@ Rich()`;
     const { results } = await cell(box, code, { envs: { FROM_CELL: 'cell' }, onStdout });
     assert.equal(streamed, 'cell\n');
     assert.deepEqual([results[0].html, results[0].isMainResult], ['<b>rich</b>', true]);
-    const { error } = await box.runCode('1 / 0', patient);
+    const { error } = await box.runCode('1 / 0', longTimeouts);
     assert.deepEqual([error.name, error.value], ['ZeroDivisionError', 'division by zero']);
   });
 
@@ -227,7 +227,7 @@ Rich()`;
     const code = `import socket; socket.create_connection(("127.0.0.1", ${grantedPort})).recv(1)`;
     const granted = await create(t, 'python', { apiKey: keys.connected });
     assert.equal((await cell(granted, code)).text, "b'h'");
-    assert.equal((await box.runCode(code, patient)).error.name, 'ConnectionRefusedError');
+    assert.equal((await box.runCode(code, longTimeouts)).error.name, 'ConnectionRefusedError');
   });
 
   test('what is not supported is refused by name', async () => {
@@ -249,7 +249,7 @@ function heavy() {
   test('the base template has Node', async (t) => {
     const box = await e2b.Sandbox.create(lasting);
     t.after(() => box.kill());
-    assert.equal((await box.commands.run("node -p '6 * 7'", patient)).stdout, '42\n');
+    assert.equal((await box.commands.run("node -p '6 * 7'", longTimeouts)).stdout, '42\n');
   });
 
   test("the interpreter's template plots, and runs TypeScript", async (t) => {
