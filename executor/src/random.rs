@@ -1,5 +1,6 @@
 //! Seeds and ids from the host's random number generator.
 
+use oncevm_protocol::Request;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::error::{Context, Error};
@@ -10,6 +11,11 @@ pub(crate) fn entropy() -> Result<[u8; 32], Error> {
     rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
         .context("get entropy")?;
     Ok(bytes)
+}
+
+/// The request that gives a clone random numbers of its own.
+pub fn seed() -> Result<Request<'static>, Error> {
+    Ok(Request::Seed([entropy()?, entropy()?]))
 }
 
 /// A random 128-bit id, in hex.

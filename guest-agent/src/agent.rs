@@ -148,9 +148,10 @@ impl<'a> Agent<'a> {
         }
         if self.link.is_readable() {
             match decoder.fill(&mut *self.link) {
-                Ok(0) => return Err(io::Error::other("the host hung up")),
-                Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
-                _ => {}
+                Ok(1..) => {}
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                // Other VMMs, which the benchmarks compare with, reset connections at a restore.
+                _ => self.link.reconnect().context("the host hung up")?,
             }
         }
         while let Some(message) = decoder.message().map_err(io::Error::other)? {
@@ -190,11 +191,9 @@ impl<'a> Agent<'a> {
         let pending = |outcome: io::Result<()>| outcome.map(|()| Handled::Pending);
         let find = |user: Option<&str>| user.map(access::find).transpose();
         match request {
-            Request::Seed(entropy) => done(self.seed(entropy)),
+            Request::Seed(seed) => done(self.seed(&seed)),
             Request::SetTime(nanoseconds) => done(clock::set(Duration::from_nanos(nanoseconds))),
             Request::Prepare { warms_up } => {
-                // The kernel mixes the time into its entropy pool, which is slow after a reseed.
-                clock::set(clock::SNAPSHOT)?;
                 if warms_up {
                     supervisor.warm_up_runner();
                 }
@@ -329,8 +328,8 @@ impl<'a> Agent<'a> {
         }
     }
 
-    fn seed(&mut self, entropy: [u8; 32]) -> io::Result<()> {
-        sys::reseed(&self.random, entropy).context("reseed the kernel's generator")?;
+    fn seed(&mut self, seed: &[[u8; 32]; 2]) -> io::Result<()> {
+        sys::reseed(&self.random, seed).context("reseed the kernel's generator")?;
         if self.frozen == Some(Frozen::UntilSeed) { self.thaw(false) } else { Ok(()) }
     }
 

@@ -39,6 +39,12 @@ impl Link {
         Ok(Self { socket, queued, peeked: 0, is_bulk: false, has_spliced: false, pipe: None })
     }
 
+    /// oncevm's own device refuses a second connection.
+    pub(crate) fn reconnect(&mut self) -> io::Result<()> {
+        (self.socket, self.peeked) = (Watched::input(sys::connect_to_host(PORT)?)?, 0);
+        Ok(())
+    }
+
     /// Does nothing for [`NO_REPLY`].
     pub(crate) fn reply(&mut self, tag: Tag, reply: Reply) {
         if tag != NO_REPLY {

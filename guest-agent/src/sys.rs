@@ -98,21 +98,11 @@ impl ReturnPath {
 }
 
 /// Writing to the device would only stir the pool, and leave the generator's key as it was.
-pub(crate) fn reseed(random: &File, entropy: [u8; 32]) -> io::Result<()> {
-    const RNDADDENTROPY: c_ulong = 0x4008_5203;
-    const RNDRESEEDCRNG: c_ulong = 0x5207;
-    #[repr(C)]
-    struct Addition {
-        bits: c_int,
-        length: c_int,
-        entropy: [u8; 32],
-    }
-    let addition = Addition { bits: 256, length: 32, entropy };
-    // SAFETY: the first ioctl reads a `rand_pool_info` of this shape, and the second nothing.
-    unsafe {
-        check(libc::ioctl(random.as_raw_fd(), RNDADDENTROPY, &addition))?;
-        check(libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG)).map(drop)
-    }
+pub(crate) fn reseed(random: &File, seed: &[[u8; 32]; 2]) -> io::Result<()> {
+    /// From `short-runs.patch`.
+    const RNDSETSEED: c_ulong = 0x4040_5280;
+    // SAFETY: the ioctl reads 64 bytes.
+    check(unsafe { libc::ioctl(random.as_raw_fd(), RNDSETSEED, seed) }).map(drop)
 }
 
 /// Gives this thread that user's rights over files, and only over files.
@@ -272,8 +262,13 @@ pub(crate) fn start_endless_read(pid: Pid, address: usize) -> io::Result<OwnedFd
     std::thread::Builder::new().stack_size(64 << 10).spawn(move || {
         let [local, remote] =
             [page, address].map(|at| libc::iovec { iov_base: at as _, iov_len: 1 });
-        // SAFETY: `local` is in that page, and the kernel checks the other process's address.
-        unsafe { libc::process_vm_readv(pid.as_raw_pid(), &local, 1, &remote, 1, 0) };
+        // SAFETY: this thread uses no descriptor, `local` is in that page, and the kernel checks the
+        // other process's address.
+        unsafe {
+            // Each of the agent's system calls costs less while no other thread shares its descriptors.
+            libc::syscall(libc::SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE);
+            libc::process_vm_readv(pid.as_raw_pid(), &local, 1, &remote, 1, 0);
+        }
     })?;
     Ok(faults)
 }

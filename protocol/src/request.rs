@@ -8,8 +8,9 @@ use crate::{Entry, PathEdit, Program, Source, Tag};
 /// What the host asks for. Unless it says otherwise, the only reply is `Done` or `Failed`.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request<'a> {
-    /// Reseeds the kernel's generator. It is the first request to every clone.
-    Seed([u8; 32]),
+    /// A new key for the kernel's generator, and entropy for its later keys. It is the first request
+    /// to every clone.
+    Seed([[u8; 32]; 2]),
     /// Sets the clock, in nanoseconds since 1970.
     SetTime(u64),
     /// The clone is about to wait in a pool, so it does now what would otherwise delay its job.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use oncevm_protocol::{self as wire, Request, paths};
+use oncevm_protocol::{self as wire, paths};
 
 use super::case::{self, Case, Content};
 use super::compare::Rules;
@@ -89,7 +89,7 @@ impl Program {
 
         let (execution, session) =
             (prepared.execution(&job, instance, ceilings), Session::new(instance.clone(), 0));
-        session.queue(Request::Seed(random::entropy()?));
+        session.queue(random::seed()?);
         session.queue(set_time());
         let _owner = single_use::connect(&execution, &session, &prepared.run.id, false)?;
         attach.cancel.iter().for_each(|cancel| session.kill_on(cancel));

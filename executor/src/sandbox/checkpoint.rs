@@ -136,9 +136,7 @@ impl Sandbox {
         state: &HostState,
     ) -> Result<Self, Error> {
         let mut frames = Vec::new();
-        for request in
-            [Request::Seed(random::entropy()?), set_time(), Request::Thaw { is_copy: true }]
-        {
+        for request in [random::seed()?, set_time(), Request::Thaw { is_copy: true }] {
             encode(&(NO_REPLY, request), &mut frames);
         }
         let instance = factory.restore_with(&frames)?;

@@ -72,6 +72,8 @@ pub(crate) struct Supervisor {
     /// slow enough to come after the reply.
     ended: Vec<Process>,
     zombie: Option<Pid>,
+    /// A job that owns the VM has just ended, so the VM will probably be destroyed as it is.
+    defers_clean_up: bool,
     /// Outputs of processes that have ended. What they left running must not die of writing there.
     orphaned_outputs: Vec<Watched>,
 }
@@ -97,6 +99,7 @@ impl Supervisor {
             oom_kills: 0,
             ended: Vec::new(),
             zombie: None,
+            defers_clean_up: false,
             orphaned_outputs: Vec::new(),
         })
     }
@@ -342,7 +345,7 @@ impl Supervisor {
 
     /// Call it when the replies have been written.
     pub(crate) fn clean_up(&mut self) {
-        if self.zombie.is_none() && self.ended.is_empty() {
+        if mem::take(&mut self.defers_clean_up) || self.zombie.is_none() && self.ended.is_empty() {
             return;
         }
         // A case's pipes may still hold output that is being sent.
@@ -446,8 +449,9 @@ impl Supervisor {
     }
 
     fn finish(&mut self, id: Tag, exit: Exit, link: &mut Link, buffer: &mut [u8]) {
-        let task = self.tasks.get_mut(&id);
-        self.ended.extend(task.and_then(|task| task.finish(exit, false, link, buffer)));
+        let Some(task) = self.tasks.get_mut(&id) else { return };
+        self.defers_clean_up = task.foreground().is_some_and(|it| it.may_announce);
+        self.ended.extend(task.finish(exit, false, link, buffer));
     }
 }
 
