@@ -93,7 +93,8 @@ pub mod unstable {
     pub use crate::images::golden::SnapshotSpec;
     pub use crate::images::owned::owned_image_name;
     pub use crate::job::{Request, bounded, decode_base64, parse};
-    pub use crate::pool::run_on_channel;
+    pub use crate::pool::{WorkingSet, run_on_channel};
+    pub use crate::random::seed;
     pub use crate::result::displays::DisplayJson;
     pub use crate::result::run::Response;
     pub use crate::sandbox::{PAUSED, SandboxRequest};

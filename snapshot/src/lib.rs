@@ -182,14 +182,18 @@ impl Snapshot {
         Ok(StampedFile::open(path, size, self.state.disk_checksum)?.file)
     }
 
+    /// Fails if the memory's files have changed. Touching a page past the end of a file is SIGBUS,
+    /// so call it before a mapping is used.
+    pub fn check(&self) -> Result<(), Error> {
+        self.memory.check()?;
+        self.changes.iter().try_for_each(|changes| changes.check().map(drop))
+    }
+
     /// Maps the memory privately: clean pages are shared, and writes never reach the files.
     pub fn map(&self) -> Result<GuestMemoryMmap, Error> {
-        // Touching a page past the end of a file is SIGBUS, so look again before each mapping.
-        self.memory.check()?;
         let mut memory = memory::map_private(&self.memory.file, self.state.memory_size)
             .map_err(failed("map", &self.memory.path))?;
         if let Some(changes) = &self.changes {
-            changes.check()?;
             changes::map_over(&mut memory, &changes.file, &self.state.changes)
                 .map_err(failed("map", &changes.path))?;
         }

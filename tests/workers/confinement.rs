@@ -184,7 +184,7 @@ fn in_the_rig_no_process_limit_makes_a_run_hang() {
 }
 
 #[test]
-fn a_launcher_keeps_a_spare_only_where_creating_a_vm_is_slow() {
+fn a_launcher_keeps_a_spare_worker_with_an_empty_vm_and_does_without_one_that_was_killed() {
     let _alone = exclusive();
     let executor = Executor::builder().start().unwrap();
     let run = || executor.run(Job::new("python", "print(42)")).unwrap().stdout;
@@ -195,13 +195,13 @@ fn a_launcher_keeps_a_spare_only_where_creating_a_vm_is_slow() {
         )
     };
     assert_eq!([run(), run(), run()], ["42\n"; 3]);
-    if !oncevm_vmm::cgroup_lock::delays_vms() {
-        return assert!(spares().is_empty());
-    }
     let has_vm = |pid: &u32| {
         let mut files = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
         files.any(|it| fs::read_link(it.path()).is_ok_and(|it| it.ends_with("anon_inode:kvm-vm")))
     };
+    let used = eventually(|| spares().into_iter().find(has_vm));
+    assert_eq!(run(), "42\n");
+    wait_until(|| has_ended(used));
     let spare = eventually(|| spares().into_iter().find(has_vm));
     assert!(kill_child(status(spare, "PPid").unwrap().parse().unwrap(), spare));
     wait_until(|| has_ended(spare));

@@ -140,14 +140,10 @@ impl Vm {
         let entry = x86::linux::load(&memory, kernel, &config.initramfs, &command_line)?;
         x86::mptable::write(&memory, config.vcpus)?;
 
-        let (machine, vcpus) =
-            host.create_machine(host.create_vm()?, memory, config.vcpus.into())?;
-        for (id, vcpu) in (0..).zip(&vcpus) {
-            x86::cpuid::install(vcpu, &host.info.cpuid, id)?;
-        }
+        let (machine, vcpus) = host.create_machine(memory, config.vcpus.into())?;
         x86::long_mode::enter(&vcpus[0], &machine.memory, entry)?;
         let devices = Devices::new(channel, disks)?;
         let tsc_khz = vcpus[0].get_tsc_khz().context("read the TSC frequency")?;
-        Self::start(host, machine, vcpus, devices.with_console(), tsc_khz, None)
+        Self::start(host, machine, vcpus, devices.with_console(), tsc_khz, None, Default::default())
     }
 }

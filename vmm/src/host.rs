@@ -1,7 +1,7 @@
 use std::fs;
 use std::sync::Arc;
 
-use kvm_bindings::{CpuId, KVM_API_VERSION, KVM_CAP_PMU_CAPABILITY};
+use kvm_bindings::{CpuId, KVM_API_VERSION, KVM_CAP_PMU_CAPABILITY, KVM_CAP_PRE_FAULT_MEMORY};
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use vm_memory::GuestMemoryMmap;
 use zerocopy::IntoBytes;
@@ -51,6 +51,9 @@ pub(crate) struct HostInfo {
     pub(crate) boot_id: String,
     /// Whether KVM would emulate performance counters, and can be told not to.
     has_pmu: bool,
+    can_prefault: bool,
+    /// Whether KVM splits a huge page that a guest executes, as it does against iTLB multihit.
+    pub(crate) splits_huge_pages: bool,
 }
 
 impl Host {
@@ -82,10 +85,26 @@ impl Host {
             release.trim()
         );
         let has_pmu = kvm.check_extension_raw(KVM_CAP_PMU_CAPABILITY.into()) > 0;
-        Ok(Self {
-            kvm: Arc::new(kvm),
-            info: Arc::new(HostInfo { backend, cpuid, msrs, fingerprint, boot_id, has_pmu }),
-        })
+        let can_prefault = kvm.check_extension_raw(KVM_CAP_PRE_FAULT_MEMORY.into()) > 0;
+        let splits_huge_pages = fs::read_to_string("/sys/module/kvm/parameters/nx_huge_pages")
+            .map_or(true, |setting| setting.trim() == "Y");
+        let info = HostInfo {
+            backend,
+            cpuid,
+            msrs,
+            fingerprint,
+            boot_id,
+            has_pmu,
+            can_prefault,
+            splits_huge_pages,
+        };
+        Ok(Self { kvm: Arc::new(kvm), info: Arc::new(info) })
+    }
+
+    /// Whether KVM can fill its own page tables ahead: from Linux 6.11, with EPT or NPT.
+    #[doc(hidden)]
+    pub fn can_prefault(&self) -> bool {
+        self.info.can_prefault
     }
 
     /// Whether the hardware or software runs guests here.
@@ -109,7 +128,7 @@ impl Host {
         }
     }
 
-    pub(crate) fn create_vm(&self) -> Result<VmFd, Error> {
+    fn create_vm(&self) -> Result<VmFd, Error> {
         loop {
             match self.kvm.create_vm() {
                 Err(error) if error.errno() == libc::EINTR => {}
@@ -121,11 +140,14 @@ impl Host {
     /// The vCPUs must not run after the machine is dropped.
     pub(crate) fn create_machine(
         &self,
-        vm: VmFd,
         memory: GuestMemoryMmap,
         vcpus: usize,
     ) -> Result<(Machine, Vec<VcpuFd>), Error> {
-        Machine::new(vm, memory, vcpus, self.info.has_pmu)
+        let (machine, vcpus) = Machine::new(self.create_vm()?, memory, vcpus, self.info.has_pmu)?;
+        for (id, vcpu) in (0..).zip(&vcpus) {
+            x86::cpuid::install(vcpu, &self.info.cpuid, id)?;
+        }
+        Ok((machine, vcpus))
     }
 
     /// The TSC frequency of every guest here, or `None` if KVM can give a guest any.

@@ -8,7 +8,7 @@
 
 mod boot;
 mod bus;
-/// For workers and `oncevm doctor`. It may change in any release.
+/// For `oncevm doctor`. It may change in any release.
 #[doc(hidden)]
 pub mod cgroup_lock;
 mod console;
@@ -21,6 +21,7 @@ pub mod fuzzing;
 mod host;
 mod kick;
 mod pages;
+mod prefault;
 mod saved;
 mod scratch;
 mod software_kvm;
@@ -40,6 +41,8 @@ pub use counters::Counters;
 pub use error::Error;
 pub use host::{Backend, Host};
 pub use oncevm_devices::Fault;
+#[doc(hidden)]
+pub use prefault::PageHints;
 pub use template::Template;
 #[doc(hidden)]
 pub use timing::{Laps, time_calls};

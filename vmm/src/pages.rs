@@ -1,6 +1,6 @@
-//! Finds the pages that a VM has written, and prefaults such pages.
+//! Finds the pages that a VM has used.
 
-// `madvise` and these ioctls have no safe wrappers in our dependencies.
+// This ioctl has no safe wrapper in our dependencies.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -8,12 +8,9 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use kvm_bindings::{KVMIO, kvm_pre_fault_memory};
-use kvm_ioctls::VcpuFd;
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 
-vmm_sys_util::ioctl_iowr_nr!(KVM_PRE_FAULT_MEMORY, KVMIO, 0xd5, kvm_pre_fault_memory);
 vmm_sys_util::ioctl_iowr_nr!(PAGEMAP_SCAN, b'f'.into(), 16, Scan);
 
 pub(crate) const PAGE: u64 = 4096;
@@ -36,15 +33,30 @@ struct Scan {
     return_mask: u64,
 }
 
-/// The guest-physical ranges, in order, that this process has pages of its own for.
-pub(crate) fn written(memory: &GuestMemoryMmap, page_map: &File) -> io::Result<Vec<Range<u64>>> {
+/// Which of a guest's pages to look for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// Those of which this process has a copy of its own.
+    Written,
+    /// Those, and the snapshot's pages that it has mapped.
+    Mapped,
+}
+
+/// Returns guest-physical ranges, in order.
+pub(crate) fn find(
+    kind: Kind,
+    memory: &GuestMemoryMmap,
+    page_map: &File,
+) -> io::Result<Vec<Range<u64>>> {
     let mut ranges = Vec::new();
     for region in memory.iter() {
         let (host, guest) = (region.as_ptr().addr() as u64, region.start_addr().0);
         let addresses = host..host + region.len();
-        let found = match scan(page_map, addresses.clone()) {
+        let found = match scan(kind, page_map, addresses.clone()) {
             // Linux before 6.7.
-            Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => read(page_map, addresses),
+            Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => {
+                read(kind, page_map, addresses)
+            }
             found => found,
         };
         ranges.extend(found?.iter().map(|it| it.start - host + guest..it.end - host + guest));
@@ -53,7 +65,7 @@ pub(crate) fn written(memory: &GuestMemoryMmap, page_map: &File) -> io::Result<V
 }
 
 /// It skips what has no page tables, so its time does not grow with the guest's size.
-fn scan(page_map: &File, mut addresses: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+fn scan(kind: Kind, page_map: &File, mut addresses: Range<u64>) -> io::Result<Vec<Range<u64>>> {
     const FILE: u64 = 1 << 2;
     const PRESENT_OR_SWAPPED: u64 = 1 << 3 | 1 << 4;
     // Each is a start, an end and the categories that were asked for.
@@ -66,7 +78,7 @@ fn scan(page_map: &File, mut addresses: Range<u64>) -> io::Result<Vec<Range<u64>
             vec: found.as_mut_ptr().expose_provenance() as u64,
             vec_len: found.len() as u64,
             category_inverted: FILE,
-            category_mask: FILE,
+            category_mask: if kind == Kind::Written { FILE } else { 0 },
             category_anyof_mask: PRESENT_OR_SWAPPED,
             ..Scan::default()
         };
@@ -79,7 +91,7 @@ fn scan(page_map: &File, mut addresses: Range<u64>) -> io::Result<Vec<Range<u64>
     Ok(ranges)
 }
 
-fn read(page_map: &File, addresses: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+fn read(kind: Kind, page_map: &File, addresses: Range<u64>) -> io::Result<Vec<Range<u64>>> {
     const FILE: u64 = 1 << 61;
     const PRESENT_OR_SWAPPED: u64 = 1 << 63 | 1 << 62;
     const BATCH: u64 = 1 << 14;
@@ -90,7 +102,8 @@ fn read(page_map: &File, addresses: Range<u64>) -> io::Result<Vec<Range<u64>>> {
         for (address, entry) in (first..).step_by(PAGE as usize).zip(&entries) {
             let entry = u64::from_ne_bytes(*entry);
             match ranges.last_mut() {
-                _ if entry & PRESENT_OR_SWAPPED == 0 || entry & FILE != 0 => {}
+                _ if entry & PRESENT_OR_SWAPPED == 0 => {}
+                _ if entry & FILE != 0 && kind == Kind::Written => {}
                 Some(last) if last.end == address => last.end += PAGE,
                 _ => ranges.push(address..address + PAGE),
             }
@@ -99,36 +112,9 @@ fn read(page_map: &File, addresses: Range<u64>) -> io::Result<Vec<Range<u64>>> {
     Ok(ranges)
 }
 
-/// The guest's address, the host's and the length of each run of pages that the guest has.
-fn runs(memory: &GuestMemoryMmap, pages: &[u32]) -> impl Iterator<Item = (u64, *mut u8, usize)> {
-    pages.chunk_by(|page, next| page.checked_add(1) == Some(*next)).filter_map(|run| {
-        let (address, length) = (u64::from(run[0]) * PAGE, run.len() * PAGE as usize);
-        let slice = memory.get_slice(GuestAddress(address), length).ok()?;
-        Some((address, slice.ptr_guard_mut().as_ptr(), length))
-    })
-}
-
-pub(crate) fn copy(memory: &GuestMemoryMmap, pages: &[u32]) {
-    for (_, address, length) in runs(memory, pages) {
-        // SAFETY: the range is inside the mapping, and this advice changes no byte of it.
-        // Linux before 5.14 refuses it, and the guest then takes its faults as usual.
-        unsafe { libc::madvise(address.cast(), length, libc::MADV_POPULATE_WRITE) };
-    }
-}
-
-/// Enters the pages in KVM's tables. Those that have been copied become writable there.
-pub(crate) fn map(memory: &GuestMemoryMmap, vcpu: &VcpuFd, pages: &[u32]) {
-    for (gpa, _, length) in runs(memory, pages) {
-        let mut range = kvm_pre_fault_memory { gpa, size: length as u64, ..Default::default() };
-        // SAFETY: the kernel reads and updates only this structure. For a page that it leaves out,
-        // the guest takes its fault as usual.
-        unsafe { ioctl_with_mut_ref(vcpu, KVM_PRE_FAULT_MEMORY(), &mut range) };
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use vm_memory::{Bytes, FileOffset, GuestRegionMmap, MmapRegion};
+    use vm_memory::{Bytes, FileOffset, GuestAddress, GuestRegionMmap, MmapRegion};
 
     use super::*;
 
@@ -149,7 +135,7 @@ mod tests {
         }
         let pages = |from| Vec::from_iter(offsets.iter().map(|it| from + it..from + it + PAGE));
         let page_map = File::open("/proc/self/pagemap").unwrap();
-        assert_eq!(written(&memory, &page_map).unwrap(), pages(start));
-        assert_eq!(read(&page_map, host..host + size).unwrap(), pages(host));
+        assert_eq!(find(Kind::Written, &memory, &page_map).unwrap(), pages(start));
+        assert_eq!(read(Kind::Written, &page_map, host..host + size).unwrap(), pages(host));
     }
 }

@@ -4,15 +4,17 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use kvm_ioctls::VmFd;
+use kvm_ioctls::VcpuFd;
 use oncevm_snapshot::{Snapshot, end_of_ram};
+use vm_memory::GuestMemoryMmap;
 
 use crate::bus::Devices;
 use crate::control::lock;
 use crate::disk::HostDisk;
 use crate::error::{Context, Error};
 use crate::saved::SavedVm;
-use crate::{Host, Vm, timing, x86};
+use crate::x86::machine::Machine;
+use crate::{Host, PageHints, Vm, timing, x86};
 
 /// A snapshot that is open, checked and decoded, so that each restore does only its own work.
 pub struct Template {
@@ -22,7 +24,11 @@ pub struct Template {
     disks: Vec<HostDisk>,
     scratch_base: Option<Arc<File>>,
     console: bool,
-    empty_vm: Mutex<Option<VmFd>>,
+    hints: Arc<PageHints>,
+    /// For the next VM of each process that is forked from this one. Nothing has written to it.
+    premapped: Mutex<Option<GuestMemoryMmap>>,
+    /// Made ahead of the next restore. Nothing has been loaded into it, and it has never run.
+    empty_vm: Mutex<Option<(Machine, Vec<VcpuFd>)>>,
 }
 
 impl Template {
@@ -44,8 +50,8 @@ impl Template {
         saved.devices.check_disks(&disks)?;
         let scratch_base = saved.devices.scratch.as_ref().map(|it| snapshot.open_disk(it.size));
         let scratch_base = scratch_base.transpose()?.map(Arc::new);
-        let (host, empty_vm) = (host.clone(), Mutex::default());
-        Ok(Self { host, snapshot, saved, disks, scratch_base, console: false, empty_vm })
+        let (host, (console, hints, premapped, empty_vm)) = (host.clone(), Default::default());
+        Ok(Self { host, snapshot, saved, disks, scratch_base, console, hints, premapped, empty_vm })
     }
 
     /// Makes a snapshot in `dir` of what [`Vm::send`] wrote, for a VM of these sizes that was
@@ -76,16 +82,53 @@ impl Template {
         Self { console: true, ..self }
     }
 
+    /// Says which pages its clones will probably use.
+    #[doc(hidden)]
+    pub fn with_hints(self, hints: PageHints) -> Self {
+        Self { hints: hints.into(), ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn hints(&self) -> &PageHints {
+        &self.hints
+    }
+
+    /// For a process that forks one for each restore: maps the hinted pages once for them all. It
+    /// takes some milliseconds, and up to 2 MiB of memory for every 24 pages that they only read.
+    #[doc(hidden)]
+    pub fn premap(&self) -> Result<(), Error> {
+        let mut premapped = lock(&self.premapped);
+        if premapped.is_some() || self.hints.mapped.is_empty() {
+            return Ok(());
+        }
+        self.snapshot.check()?;
+        let mut memory = self.snapshot.map()?;
+        if self.hints.premap(&memory, !self.host.info.splits_huge_pages).is_none() {
+            memory = self.snapshot.map()?;
+            self.hints.premap(&memory, false);
+        }
+        *premapped = Some(memory);
+        Ok(())
+    }
+
     /// Reads all of the snapshot's memory and compares it with its checksum.
     pub fn verify(&self) -> Result<(), Error> {
         Ok(self.snapshot.verify()?)
     }
 
-    /// Creates the empty VM of this process's next restore now.
-    #[doc(hidden)]
+    /// Creates the VM, memory and vCPUs of the next restore now, which is most of a restore's work.
+    /// Only this process can use them, and only one restore does.
     pub fn create_vm_ahead(&self) -> Result<(), Error> {
-        *lock(&self.empty_vm) = Some(self.host.create_vm()?);
+        let empty_vm = self.create_vm()?;
+        lock(&self.empty_vm).get_or_insert(empty_vm);
         Ok(())
+    }
+
+    fn create_vm(&self) -> Result<(Machine, Vec<VcpuFd>), Error> {
+        let memory = lock(&self.premapped).take().map_or_else(|| self.snapshot.map(), Ok)?;
+        self.hints.separate_traced(&memory);
+        timing::lap("map the snapshot");
+        self.host.create_machine(memory, self.saved.vcpus.len())
     }
 
     /// Makes a clone, which is paused until [`Vm::resume`]. Nothing that it writes is shared.
@@ -108,13 +151,10 @@ impl Template {
                 || Error::Snapshot("the snapshot needs a file for its scratch disk".into());
             disks.push(HostDisk::scratch(state, base, top.ok_or_else(missing)?.into())?);
         }
-        let memory = self.snapshot.map()?;
-        timing::lap("map the snapshot");
+        self.snapshot.check()?;
         let made_ahead = lock(&self.empty_vm).take();
-        let vm = made_ahead.map_or_else(|| self.host.create_vm(), Ok)?;
-        let (machine, vcpus) = self.host.create_machine(vm, memory, saved.vcpus.len())?;
-        for (id, (vcpu, state)) in (0..).zip(vcpus.iter().zip(&saved.vcpus)) {
-            x86::cpuid::install(vcpu, &self.host.info.cpuid, id)?;
+        let (machine, vcpus) = made_ahead.map_or_else(|| self.create_vm(), Ok)?;
+        for (vcpu, state) in vcpus.iter().zip(&saved.vcpus) {
             x86::tsc::set_frequency(vcpu, saved.tsc_khz).context("set the TSC frequency")?;
             state.load(vcpu, &machine)?;
         }
@@ -122,7 +162,7 @@ impl Template {
         let devices = Devices::restore(&saved.devices, channel, disks, &machine.memory)?;
         let devices = if self.console { devices.with_console() } else { devices };
         let restored = Some((saved.clock, self.snapshot.origin()));
-        Vm::start(&self.host, machine, vcpus, devices, saved.tsc_khz, restored)
+        Vm::start(&self.host, machine, vcpus, devices, saved.tsc_khz, restored, self.hints.clone())
     }
 }
 

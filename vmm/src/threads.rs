@@ -1,7 +1,7 @@
 //! The vCPU threads. The first one also serves the channel.
 
 use std::net::Shutdown;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use kvm_ioctls::{VcpuExit, VcpuFd};
@@ -9,9 +9,9 @@ use oncevm_devices::Fault;
 
 use crate::bus::{Devices, Interrupt};
 use crate::control::{Control, Stop, lock};
-use crate::kick;
 use crate::x86::ioapic::Ioapic;
 use crate::x86::machine::Machine;
+use crate::{PageHints, kick};
 
 /// `KVM_RUN` asks to be called again when a secondary vCPU is started, but also for as long as a
 /// process limit keeps KVM from starting its own thread. Together these wait about a second.
@@ -29,6 +29,7 @@ pub(crate) const EXITS: [(&str, &str); 3] = [
 pub(crate) struct Shared {
     pub(crate) control: Control,
     pub(crate) targets: kick::Targets,
+    pub(crate) hints: Arc<PageHints>,
     // Fields drop in order, and the memory in `machine` must outlive the vCPUs.
     pub(crate) vcpus: Vec<Mutex<VcpuFd>>,
     pub(crate) devices: Devices,
@@ -52,7 +53,11 @@ impl Shared {
         }
         self.targets.with_registered(|| {
             self.control.mark_started();
+            let mut hints = (index == 0).then_some(&self.hints);
             while let Some(_permit) = self.control.acquire_permit() {
+                if let Some(hints) = hints.take() {
+                    hints.prefault(&self.machine.memory, &lock(&self.vcpus[index]));
+                }
                 let polled = match serves_channel {
                     true => self.deliver(self.devices.poll(&self.machine.memory)),
                     false => Ok(()),

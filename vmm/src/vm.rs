@@ -1,6 +1,7 @@
 use std::fmt;
 use std::fs::File;
 use std::io::Write;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -12,11 +13,12 @@ use crate::bus::Devices;
 use crate::control::{Control, Stop, lock};
 use crate::error::{Context, Error};
 use crate::host::HostInfo;
+use crate::pages::Kind;
 use crate::saved::SavedVm;
 use crate::threads::Shared;
 use crate::x86::machine::Machine;
 use crate::x86::vcpu_state::VcpuState;
-use crate::{Counters, Host, counters, kick, pages};
+use crate::{Counters, Host, PageHints, counters, kick, pages};
 
 const STACK_SIZE: usize = 256 << 10;
 
@@ -42,11 +44,12 @@ impl Vm {
         devices: Devices,
         tsc_khz: u32,
         restored: Option<(u64, Origin)>,
+        hints: Arc<PageHints>,
     ) -> Result<Self, Error> {
         vcpus.iter().try_for_each(kick::arm).context("set a vCPU's signal mask")?;
         let vcpus = vcpus.into_iter().map(Mutex::new).collect();
         let (control, targets) = (Control::default(), kick::Targets::default());
-        let shared = Arc::new(Shared { control, targets, vcpus, devices, machine });
+        let shared = Arc::new(Shared { control, targets, hints, vcpus, devices, machine });
         let host = host.info.clone();
         let vcpu_threads = Vec::new();
         let (paused_clock, origin) = restored.unzip();
@@ -118,7 +121,7 @@ impl Vm {
     pub fn send(&mut self, out: impl Write, page_map: &File) -> Result<(), Error> {
         let state = self.pause_and_encode()?;
         let (memory, scratch) = (&self.shared.machine.memory, self.shared.devices.scratch());
-        let written = pages::written(memory, page_map).context("read the page map")?;
+        let written = pages::find(Kind::Written, memory, page_map).context("read the page map")?;
         let extents = scratch.iter().flat_map(|scratch| scratch.extents());
         oncevm_snapshot::send(out, &state, (memory, self.origin.as_ref(), written), extents)
             .context("send a snapshot")
@@ -177,25 +180,21 @@ impl Vm {
     /// Like [`Self::written_pages`], with a `/proc/self/pagemap` that is already open.
     #[doc(hidden)]
     pub fn written_pages_in(&self, page_map: &File) -> Result<Vec<u32>, Error> {
-        let ranges = pages::written(&self.shared.machine.memory, page_map);
-        let ranges = ranges.context("read the page map")?.into_iter();
-        Ok(ranges
-            .flat_map(|it| (it.start / pages::PAGE) as u32..(it.end / pages::PAGE) as u32)
-            .collect())
+        Ok(self.find_pages(Kind::Written, page_map)?.into_iter().flatten().collect())
     }
 
-    /// Takes private copies of these pages now, and has KVM map them where it can. That spares the
-    /// guest its faults on them.
+    /// The pages that this clone has read or written. Unless they are
+    /// [traced](PageHints::traced), their neighbours are among them too.
     #[doc(hidden)]
-    pub fn prefault(&mut self, pages: &[u32]) -> Result<(), Error> {
-        pages::copy(&self.shared.machine.memory, pages);
-        if !self.shared.machine.can_prefault || pages.is_empty() {
-            return Ok(());
-        }
-        let was_running = self.running;
-        self.pause()?;
-        pages::map(&self.shared.machine.memory, &lock(&self.shared.vcpus[0]), pages);
-        if was_running { self.resume() } else { Ok(()) }
+    pub fn mapped_pages(&self, page_map: &File) -> Result<Vec<Range<u32>>, Error> {
+        self.find_pages(Kind::Mapped, page_map)
+    }
+
+    fn find_pages(&self, kind: Kind, page_map: &File) -> Result<Vec<Range<u32>>, Error> {
+        let ranges = pages::find(kind, &self.shared.machine.memory, page_map);
+        let number = |address| (address / pages::PAGE) as u32;
+        let ranges = ranges.context("read the page map")?.into_iter();
+        Ok(ranges.map(|it| number(it.start)..number(it.end)).collect())
     }
 
     /// The host CPU time that the vCPUs and the devices have used, while the guest has not stopped.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -95,7 +96,8 @@ impl Launcher {
         !has_ended
     }
 
-    /// Returns when the new worker is confined and its guest runs, with `channel` as its vsock.
+    /// Returns when the new worker is confined and has its VM, which it starts at once. `channel` is the
+    /// guest's vsock.
     pub fn fork(
         self: &Arc<Self>,
         channel: UnixStream,
@@ -231,9 +233,10 @@ impl Worker {
         reply.context("ask a worker for its pages")
     }
 
-    /// Prefaults up to [`crate::MAX_PAGES`] guest pages, before the next command is handled.
-    pub fn prefault(&self, pages: &[u32]) -> Result<(), Error> {
-        self.control.send(&Command::Prefault(pages.into())).context("reach a worker")
+    /// The ranges of pages that the guest has read or written, as the worker reports them.
+    pub fn mapped_pages(&self) -> Result<Vec<Range<u32>>, Error> {
+        let reply = self.control.send(&Command::MappedPages).and_then(|()| self.control.receive());
+        reply.context("ask a worker for its pages")
     }
 
     /// Resumes the guest, without waiting.

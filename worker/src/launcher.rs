@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::fd::{AsFd, OwnedFd};
+use std::{io, mem};
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::retry_on_intr;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitOptions};
@@ -18,6 +18,9 @@ use crate::source::Source;
 use crate::sys;
 use crate::wire::{Reply, Request, Setup, Socket, VERSION};
 use crate::worker;
+
+/// Making a spare would slow a short job down, so it waits until a worker ends, or for this long.
+const SPARE_DELAY: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
 /// The whole of the `oncevm-worker` program. Its standard input is a socket to the executor.
 pub fn main() -> i32 {
@@ -52,8 +55,7 @@ struct Launcher {
     confinement: Confinement,
     cgroups: Option<Cgroups>,
     workers: HashMap<Pid, Option<Cgroup>>,
-    /// Where creating a VM is slow, the next worker is forked and does that ahead of demand.
-    keeps_spare: bool,
+    /// The next worker, which creates its empty VM ahead of demand.
     spare: Option<Waiting>,
 }
 
@@ -79,7 +81,7 @@ impl Launcher {
                 "the worker is version {VERSION}, the executor {version}"
             )));
         }
-        let Setup { guest, boot, cgroup } = setup.context("read the launcher's setup")?;
+        let Setup { guest, hints, boot, cgroup } = setup.context("read the launcher's setup")?;
         let files = match boot {
             Some(_) => socket.receive_with::<u8>().context("receive the files of a boot")?.1,
             None => Vec::new(),
@@ -90,12 +92,14 @@ impl Launcher {
         let parent =
             process::getppid().ok_or("it has none").context("find the launcher's parent")?;
         Ok(Self {
-            keeps_spare: boot.is_none() && oncevm_vmm::cgroup_lock::delays_vms(),
             spare: None,
             // The socket alone would stay open in a child that the embedder forked.
             executor: process::pidfd_open(parent, PidfdFlags::empty())
                 .context("watch the executor")?,
-            source: guest.as_ref().map(|guest| Source::open(guest, boot, files)).transpose()?,
+            source: guest
+                .as_ref()
+                .map(|guest| Source::open(guest, hints, boot, files))
+                .transpose()?,
             cgroups: cgroup.map(|dir| Cgroups::open(&dir, guest.as_ref())).transpose()?,
             proc_dir: File::open("/proc").context("open /proc")?,
             // Last, since no path can be opened after it.
@@ -106,26 +110,30 @@ impl Launcher {
 
     /// Returns when the executor has gone, and in each new worker.
     fn serve(&mut self, socket: &Socket) -> ControlFlow<Child> {
-        let (mut sent, mut has_forked) = (socket.send(&Reply::Ok(())), false);
-        while sent.is_ok()
-            && let Some((request, files)) = self.next_request(socket)
-        {
-            sent = match request {
+        let (mut sent, mut has_forked, mut wants_spare) =
+            (socket.send(&Reply::Ok(())), false, false);
+        while sent.is_ok() {
+            if wants_spare && matches!(self.wait(socket, Some(&SPARE_DELAY)), Ok([false, false])) {
+                wants_spare = false;
+                self.make_spare()?;
+            }
+            let Some((request, files)) = self.next_request(socket) else { break };
+            match request {
                 Request::Fork => {
                     let started = self.start_worker(files)?;
-                    let sent = self.report(socket, started);
+                    sent = self.report(socket, started);
                     // A command that runs one job has no use for a spare.
-                    let is_wanted = std::mem::replace(&mut has_forked, true) && self.keeps_spare;
-                    if is_wanted && self.spare.is_none() {
-                        self.spare = self.fork(true)?.ok();
-                    }
-                    sent
+                    wants_spare = mem::replace(&mut has_forked, true) && self.spare.is_none();
                 }
-                Request::Ping => socket.send(&Reply::Ok(())),
+                Request::Ping => sent = socket.send(&Reply::Ok(())),
                 Request::Reap(pid) => {
-                    socket.send(&Reply::Ok(Pid::from_raw(pid).and_then(|pid| self.destroy(pid))))
+                    let signal = Pid::from_raw(pid).and_then(|pid| self.destroy(pid));
+                    sent = socket.send(&Reply::Ok(signal));
+                    if mem::take(&mut wants_spare) {
+                        self.make_spare()?;
+                    }
                 }
-            };
+            }
         }
         let remaining: Vec<Pid> = self.workers.keys().copied().collect();
         for pid in &remaining {
@@ -137,12 +145,27 @@ impl Launcher {
         Continue(())
     }
 
+    /// After a failure, the next worker does all its work itself.
+    fn make_spare(&mut self) -> ControlFlow<Child> {
+        if let Some(Source::Snapshot(template)) = &self.source {
+            let _ = template.premap();
+        }
+        self.spare = self.fork(true)?.ok();
+        Continue(())
+    }
+
     /// `None` once the executor has gone.
     fn next_request(&self, socket: &Socket) -> Option<(Request, Vec<OwnedFd>)> {
+        let [_, is_gone] = self.wait(socket, None).ok()?;
+        if is_gone { None } else { socket.receive_with().ok() }
+    }
+
+    /// Says whether a request has come, and whether the executor has gone.
+    fn wait(&self, socket: &Socket, timeout: Option<&Timespec>) -> io::Result<[bool; 2]> {
         let mut files = [socket.as_fd(), self.executor.as_fd()]
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        retry_on_intr(|| poll(&mut files, None)).ok()?;
-        files[1].revents().is_empty().then(|| socket.receive_with().ok()).flatten()
+        retry_on_intr(|| poll(&mut files, timeout))?;
+        Ok(files.map(|file| !file.revents().is_empty()))
     }
 
     fn start_worker(&mut self, files: Vec<OwnedFd>) -> ControlFlow<Child, Result<Pid, Error>> {

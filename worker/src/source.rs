@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-use oncevm_vmm::{BootConfig, Host, Template, Vm};
+use oncevm_vmm::{BootConfig, Host, PageHints, Template, Vm};
 
 use crate::error::{Context, Error};
 use crate::wire::{Boot, Guest};
@@ -21,6 +21,7 @@ impl Source {
     /// A boot's `files` are its initramfs, and then any base of its scratch disk.
     pub(crate) fn open(
         guest: &Guest,
+        hints: PageHints,
         boot: Option<Boot>,
         files: Vec<OwnedFd>,
     ) -> Result<Self, Error> {
@@ -28,7 +29,8 @@ impl Source {
         let disks = guest.disks.iter().map(open_disk).collect::<Result<Vec<_>, _>>()?;
         let host = Host::open()?;
         let Some(boot) = boot else {
-            return Ok(Self::Snapshot(Template::open(&host, &guest.snapshot, disks)?.into()));
+            let template = Template::open(&host, &guest.snapshot, disks)?.with_hints(hints);
+            return Ok(Self::Snapshot(template.into()));
         };
 
         let mut files = files.into_iter().map(File::from);

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use oncevm_vmm::PageHints;
 use rustix::io::retry_on_intr;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -16,12 +17,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// Raise the last number when a message changes.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/5");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/6");
 
-const MAX_PACKET: usize = 16 << 10;
+const MAX_PACKET: usize = 48 << 10;
 /// The packet size for byte streams. A reader needs a buffer of this size.
 pub(crate) const STREAM_PACKET: usize = 64 << 10;
-/// 16 MiB of a guest's pages, whose numbers fit in one packet.
+/// 16 MiB of a guest's pages. Two lists of this many, or one of as many ranges, fit in one packet.
 pub const MAX_PAGES: usize = 4096;
 /// The end of a console, which fits in one packet.
 pub(crate) const MAX_CONSOLE_BYTES: usize = 12 << 10;
@@ -32,6 +33,8 @@ const MAX_DESCRIPTORS: usize = 3;
 pub struct Setup {
     /// Without a guest, a worker only confines itself and says how.
     pub guest: Option<Guest>,
+    /// For the guest's snapshot. Each list has at most [`MAX_PAGES`] entries.
+    pub hints: PageHints,
     /// If there is one, the guest is booted and its snapshot is not used.
     pub boot: Option<Boot>,
     /// A delegated cgroup v2 directory, in which each worker gets a cgroup of its own.
@@ -109,8 +112,8 @@ pub(crate) enum Request {
 pub(crate) enum Command {
     /// There is no reply. If it fails, the channel ends.
     Resume,
-    /// There is no reply.
-    Prefault(Vec<u32>),
+    /// The reply is the first [`MAX_PAGES`] ranges of pages that the worker has mapped.
+    MappedPages,
     /// The reply is the first [`MAX_PAGES`] that the guest has written.
     WrittenPages,
     /// Pauses when the guest is idle, or after this timeout. The reply says whether it was idle.

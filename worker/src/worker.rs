@@ -52,6 +52,8 @@ pub(crate) fn run(forked: Forked) -> ! {
     if control.send::<Started>(&started.map_err(|error| error.to_string())).is_ok()
         && is_confined
         && let (Some(vm), Some(page_map)) = (&mut vm, &page_map)
+        // After the message, so that the executor prepares the job while the guest gets its pages.
+        && vm.resume().is_ok()
     {
         while handle_command(&control, vm, page_map).is_some() {}
     }
@@ -70,20 +72,16 @@ fn start(
     if let Some(vm) = vm {
         vm.wait_for_threads();
     }
-    let layers = confinement.finish()?;
-    if let Some(vm) = vm {
-        vm.resume()?;
-    }
-    Ok(layers)
+    confinement.finish()
 }
 
 fn handle_command(control: &Socket, vm: &mut Vm, page_map: &File) -> Option<()> {
     match control.receive().ok()? {
         Command::Resume => vm.resume().ok(),
-        Command::Prefault(pages) => {
-            // If the guest has stopped, the channel says so.
-            let _ = vm.prefault(&pages);
-            Some(())
+        Command::MappedPages => {
+            let mut ranges = vm.mapped_pages(page_map).ok()?;
+            ranges.truncate(MAX_PAGES);
+            control.send(&ranges).ok()
         }
         Command::WrittenPages => {
             let mut pages = vm.written_pages_in(page_map).ok()?;

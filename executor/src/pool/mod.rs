@@ -1,6 +1,7 @@
 //! Pools of VMs that are restored ahead of demand, and the teardown of used VMs.
 
 mod packages;
+mod profile;
 mod provider;
 mod reaper;
 mod refill;
@@ -11,19 +12,19 @@ mod thread;
 mod working_set;
 
 use std::collections::VecDeque;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Mutex, OnceLock};
 
 use oncevm_image::{Image, Lease, SnapshotSlot, Volume};
 use oncevm_vmm::Template;
 
+pub use profile::run_on_channel;
 pub(crate) use provider::PoolProvider;
 pub(crate) use reaper::Reaper;
 use refill::Refill;
 pub(crate) use registry::Pools;
 pub(crate) use tenants::{SnapshotPolicy, TenantPools};
-use working_set::WorkingSet;
-pub use working_set::run_on_channel;
+pub use working_set::WorkingSet;
 
 use crate::error::WarningHook;
 use crate::images::golden::{BuildContext, SnapshotSpec};
@@ -42,8 +43,8 @@ pub(crate) struct Pool {
     pub(crate) factory: VmFactory,
     slot: SnapshotSlot,
     _leases: Vec<Lease>,
-    waiting_memory_kib: u64,
-    working_set: OnceLock<WorkingSet>,
+    /// [`WorkingSet::warms_up`]
+    warms_up: bool,
     size: AtomicUsize,
     is_refilling: AtomicBool,
 }
@@ -59,19 +60,18 @@ pub(crate) struct PoolFactory {
 impl PoolFactory {
     /// Opens the snapshot, building it first if necessary. `verify` checks all its files in full.
     fn open_or_build(&self, spec: SnapshotSpec, verify: bool) -> Result<Pool, Error> {
-        let template = spec.open_or_build(verify, &self.context)?;
+        let template = spec.open_or_build(verify, &self.context, profile::record)?;
         Ok(self.pool(spec, template))
     }
 
     fn pool(&self, spec: SnapshotSpec, template: Template) -> Pool {
-        // Imported packages spread a job's writes over more pages.
-        let default_kib = if spec.volume.is_some() { 8192 } else { 2048 };
+        let WorkingSet { warms_up, hints } = WorkingSet::of(&spec, self.waiting_memory_kib);
+        let template = template.with_hints(hints);
         Pool {
+            warms_up,
             _leases: spec.leases(),
             factory: VmFactory::new(spec.guest, template, &spec.store, &self.context.isolation),
             slot: spec.slot,
-            waiting_memory_kib: self.waiting_memory_kib.unwrap_or(default_kib),
-            working_set: OnceLock::new(),
             image: spec.image,
             volume: spec.volume,
             idle: Mutex::default(),
@@ -154,12 +154,7 @@ impl Refill for Pool {
     }
 
     fn add_one(&self) -> Result<(), Error> {
-        // Restore first, so that profiling runs no guest on a host that cannot confine one.
-        let instance = self.factory.restore()?;
-        let recipe = self.image.recipe();
-        let find = || WorkingSet::within(self.waiting_memory_kib, &self.factory, recipe);
-        let WorkingSet { warms_up, pages } = self.working_set.get_or_init(find);
-        let instance = instance.prepare_and_pause(pages, *warms_up)?;
+        let instance = self.factory.restore()?.prepare_and_pause(self.warms_up)?;
         lock(&self.idle).push_back(instance);
         self.trim();
         Ok(())

@@ -1,20 +1,14 @@
-//! Finds out what a waiting VM can do for its job ahead of time, within its share of memory.
+//! Chooses the pages that a new VM gets before its job, within its share of memory.
 
-use std::collections::BTreeSet;
-use std::os::unix::net::UnixStream;
-use std::time::Duration;
-
-use oncevm_image::Recipe;
-use oncevm_vmm::Backend;
+use oncevm_vmm::PageHints;
 use oncevm_worker::MAX_PAGES;
 
-use crate::guest::{End, Inbox, Peer, ProgramRunner, Scope, Step, set_time};
-use crate::images::setup::runner_of;
-use crate::job::plan::Plan;
-use crate::result::output::Capture;
-use crate::vm::{SETTLING_LIMIT, VmFactory, borrow_channel, prepare_for_pool};
-use crate::{Ceilings, Error, Job};
+use super::profile::{Profile, Written};
+use crate::images::golden::SnapshotSpec;
 
+const DEFAULT_KIB: u64 = 2048;
+/// Imported packages spread a job's writes over more pages.
+const DEFAULT_KIB_WITH_PACKAGES: u64 = 8192;
 const PAGE_KIB: u64 = 4;
 /// The worker's own, and some for what differs from one VM to the next.
 const OTHER_PAGES: u64 = 48;
@@ -22,26 +16,26 @@ const OTHER_PAGES: u64 = 48;
 /// need room of their own.
 const ABSORBING_PAGES: usize = 160;
 const STRAY_PAGES: usize = 40;
-/// Every pool waits meanwhile, and a package can keep a program from ending.
-const TIMEOUT: Duration = Duration::from_secs(15);
 
-#[derive(Default)]
-pub(super) struct WorkingSet {
-    /// Whether the runner goes through a job's code, which has KVM map the pages that it reads too.
-    pub(super) warms_up: bool,
-    /// The pages to take private copies of, in order.
-    pub(super) pages: Vec<u32>,
+/// Getting many pages in one go costs far less than a fault for each.
+#[derive(Debug, Default)]
+pub struct WorkingSet {
+    /// Whether a waiting VM's runner goes through a job's code, which has KVM map what it reads.
+    pub warms_up: bool,
+    /// The pages.
+    pub hints: PageHints,
 }
 
 impl WorkingSet {
-    /// It is only a hint, so after a failure nothing is done ahead.
-    pub(super) fn within(kib: u64, factory: &VmFactory, recipe: &Recipe) -> Self {
+    /// `kib` limits the private memory of a waiting VM and its worker.
+    pub fn of(spec: &SnapshotSpec, kib: Option<u64>) -> Self {
+        let default = if spec.volume.is_some() { DEFAULT_KIB_WITH_PACKAGES } else { DEFAULT_KIB };
+        Self::within(kib.unwrap_or(default), Profile::read(spec.snapshot()))
+    }
+
+    fn within(kib: u64, Profile { options, used }: Profile) -> Self {
         let room = (kib / PAGE_KIB).saturating_sub(OTHER_PAGES).min(MAX_PAGES as u64) as usize;
-        let Some(runner) = runner_of(recipe).filter(|_| room > 0) else {
-            return Self::default();
-        };
-        let attempt = |warms_up| {
-            let (waiting, in_all) = written_pages(factory, recipe, warms_up)?;
+        let fit = |Written { warms_up, waiting, in_all }| {
             let spare = match room.checked_sub(waiting.len())? {
                 few @ ..ABSORBING_PAGES => few.checked_sub(STRAY_PAGES)?,
                 many => many,
@@ -49,40 +43,9 @@ impl WorkingSet {
             let mut pages: Vec<u32> = in_all.difference(&waiting).take(spare).copied().collect();
             pages.extend(waiting);
             pages.sort_unstable();
-            Some(Self { warms_up, pages })
+            Some((warms_up, pages))
         };
-        let warmed_up = if runner.rehearses { attempt(true) } else { None };
-        warmed_up.or_else(|| attempt(false)).unwrap_or_default()
+        let (warms_up, copied) = options.into_iter().find_map(fit).unwrap_or_default();
+        Self { warms_up, hints: PageHints { copied, mapped: used, traced: Vec::new() } }
     }
-}
-
-/// Runs `code` on the warm runner of a clone from a pool, and drops its output. Returns whether it exited.
-pub fn run_on_channel(channel: &UnixStream, recipe: &Recipe, code: &str) -> Result<bool, Error> {
-    let (job, session) = (Job::new(&recipe.name, code), borrow_channel(channel)?);
-    let limits = Ceilings::default().admit(&job, true, Backend::Hardware)?;
-    let mut plan = Plan::new(&job, recipe, None, true)?;
-    let mut runner = ProgramRunner::new(&session, Scope::Job { wants_diff: false });
-    plan.put_source(&job, &mut runner);
-    session.queue(set_time());
-    let mut inbox = Inbox::new(|stream| Capture::new(stream, 0, false), None);
-    let end = runner.run(Step { wall: TIMEOUT, ..plan.step(&limits) }, &mut inbox)?;
-    Ok(matches!(end, End::Exit(_)))
-}
-
-/// What a VM has written when it waits, and after its runner has had an empty program.
-fn written_pages(
-    factory: &VmFactory,
-    recipe: &Recipe,
-    warms_up: bool,
-) -> Option<(BTreeSet<u32>, BTreeSet<u32>)> {
-    let instance = factory.restore().ok()?;
-    let written = |settling| {
-        instance.pause_when_idle(settling).ok()?;
-        Some(instance.written_pages().ok()?.into_iter().collect())
-    };
-    prepare_for_pool(instance.channel(), warms_up).ok()?;
-    let waiting = written(SETTLING_LIMIT)?;
-    instance.resume().ok()?;
-    run_on_channel(instance.channel(), recipe, "\n").ok().filter(|has_exited| *has_exited)?;
-    Some((waiting, written(Duration::ZERO)?))
 }

@@ -4,6 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use oncevm_vmm::PageHints;
 use oncevm_worker::{Boot, BootFiles, Guest, Launcher, LayerKind, Program, Setup};
 
 use crate::error::{Context, Error, WarningHook};
@@ -46,7 +47,7 @@ impl Isolation {
     /// Starts a worker without a guest, and asks it for its layers.
     pub(crate) fn layers(&self) -> Result<Vec<Layer>, Error> {
         let Self::Workers(workers) = self else { return Ok(Vec::new()) };
-        let launcher = workers.launch(None, None)?;
+        let launcher = workers.launch(None, PageHints::default(), None)?;
         let worker = launcher.fork(UnixStream::pair().context("make a socket pair")?.0, None)?;
         let layers = worker.layers().iter();
         Ok(layers.map(|it| Layer { name: name(it.kind), lack: it.lack.clone() }).collect())
@@ -58,6 +59,7 @@ impl Workers {
     pub(crate) fn launch(
         &self,
         guest: Option<&Guest>,
+        hints: PageHints,
         boot: Option<(Boot, BootFiles)>,
     ) -> Result<Arc<Launcher>, Error> {
         let (boot, files) = boot.unzip();
@@ -67,7 +69,7 @@ impl Workers {
             let of = of.unwrap_or_default();
             warn(&format!("the launcher{of} {how}, and its VMs ended with it"));
         };
-        let setup = Setup { guest, boot, cgroup };
+        let setup = Setup { guest, hints, boot, cgroup };
         Ok(Launcher::start(&self.program, &setup, files, on_death)?)
     }
 }

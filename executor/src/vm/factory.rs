@@ -100,7 +100,8 @@ impl VmFactory {
     fn launcher(&self, workers: &Workers) -> Result<(Arc<Launcher>, Arc<Template>), Error> {
         let mut current = lock(&self.launcher);
         let start = || {
-            let launcher = workers.launch(Some(&self.guest), None)?;
+            let launcher =
+                workers.launch(Some(&self.guest), self.template.hints().clone(), None)?;
             let template =
                 self.template.replacement()?.map_or_else(|| self.template.clone(), Arc::new);
             Ok::<_, Error>((launcher, template))

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::Shutdown;
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::panic::resume_unwind;
 use std::path::Path;
@@ -55,12 +56,8 @@ impl Instance {
         Ok(Self { channel, is_seeded: false, vcpus, machine, origin, cpu_time: Mutex::default() })
     }
 
-    /// Takes the copying of `pages`, the seeding and any warm-up off the job's path.
-    pub(crate) fn prepare_and_pause(self, pages: &[u32], warms_up: bool) -> Result<Self, Error> {
-        match &self.machine {
-            Machine::InProcess(vm) => lock(vm).prefault(pages)?,
-            Machine::Worker(worker) => worker.prefault(pages)?,
-        }
+    /// Takes the seeding and any warm-up off the job's path.
+    pub(crate) fn prepare_and_pause(self, warms_up: bool) -> Result<Self, Error> {
         prepare_for_pool(&self.channel, warms_up).map_err(|error| match error {
             Error::SandboxEnded { reason } => Error::Os {
                 operation: "give a waiting VM its entropy",
@@ -75,7 +72,7 @@ impl Instance {
     /// Queues fresh entropy, unless it has had that. It must come before anything else.
     pub(crate) fn queue_seed(&self, session: &Session) -> Result<(), Error> {
         if !self.is_seeded {
-            session.queue(Request::Seed(random::entropy()?));
+            session.queue(random::seed()?);
         }
         Ok(())
     }
@@ -126,7 +123,7 @@ impl Instance {
         match &self.machine {
             Machine::Worker(worker) => Ok(receive(&mut worker.save()?)?),
             Machine::InProcess(vm) => {
-                let page_map = File::open("/proc/self/pagemap").context("open the page map")?;
+                let page_map = own_page_map()?;
                 let (mut ours, theirs) = UnixStream::pair().context("make a socket pair")?;
                 thread::scope(|scope| {
                     let sender = scope.spawn(|| lock(vm).send(theirs, &page_map));
@@ -147,12 +144,24 @@ impl Instance {
         }
     }
 
+    /// Likewise only a hint.
+    pub(crate) fn mapped_pages(&self) -> Result<Vec<Range<u32>>, Error> {
+        match &self.machine {
+            Machine::InProcess(vm) => Ok(lock(vm).mapped_pages(&own_page_map()?)?),
+            Machine::Worker(worker) => Ok(worker.mapped_pages()?),
+        }
+    }
+
     pub(crate) fn resume(&self) -> Result<(), Error> {
         match &self.machine {
             Machine::InProcess(vm) => Ok(lock(vm).resume()?),
             Machine::Worker(worker) => Ok(worker.resume()?),
         }
     }
+}
+
+fn own_page_map() -> Result<File, Error> {
+    File::open("/proc/self/pagemap").context("open the page map")
 }
 
 /// A session that leaves the VM alive, whatever happens to it. `channel` must not block.
@@ -164,7 +173,7 @@ pub(crate) fn borrow_channel(channel: &UnixStream) -> Result<Arc<Session>, Error
 pub fn prepare_for_pool(channel: &UnixStream, warms_up: bool) -> Result<(), Error> {
     let session = borrow_channel(channel)?;
     let _limit = session.deadline(SEEDING_LIMIT, "it did not answer within a minute");
-    session.queue(Request::Seed(random::entropy()?));
+    session.queue(random::seed()?);
     session.call(Request::Prepare { warms_up }).map(drop)
 }
 

@@ -6,6 +6,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, SystemTime};
 
+use oncevm_executor::unstable::WorkingSet;
 use oncevm_executor::{Attach, Status};
 
 use crate::support::*;
@@ -82,12 +83,13 @@ fn an_old_snapshot_has_the_current_time_and_no_monotonic_jump() {
 }
 
 #[test]
-fn a_clone_can_copy_pages_before_it_writes_them() {
-    let (_ours, guests) = std::os::unix::net::UnixStream::pair().unwrap();
-    let mut vm = snapshot_spec("python").open().unwrap().restore(guests).unwrap();
-    let before = vm.written_pages().unwrap();
-    vm.prefault(&[300, 301, 65_535, 70_000, u32::MAX]).unwrap();
-    let mut added = vm.written_pages().unwrap();
-    added.retain(|page| !before.contains(page));
-    assert_eq!(added, [300, 301, 65_535]);
+fn a_snapshot_is_stored_with_the_pages_that_its_jobs_use() {
+    assert_eq!(output(python("print(6 * 7)")), "42\n");
+    let hints = |kib| WorkingSet::of(&snapshot_spec("python"), kib).hints;
+    let (default, none) = (hints(None), hints(Some(0)));
+    assert!((200..512).contains(&default.copied.len()), "{default:?}");
+    assert_eq!((none.copied.len(), &none.mapped), (0, &default.mapped));
+    assert!(default.copied.len() < default.mapped.len());
+    // With their neighbours they would be several times as many.
+    assert!((600..2500).contains(&default.mapped.len()), "{}", default.mapped.len());
 }

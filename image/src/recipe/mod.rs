@@ -381,6 +381,9 @@ pub struct Runner {
     /// A job that sets one of these variables starts cold. A final `*` matches any suffix.
     #[serde(default)]
     pub cold_env: Vec<String>,
+    /// A short program that is run when the snapshot is made, to find the pages that jobs use.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sample: Option<String>,
     /// Whether an empty line before the job makes the runner do a warm-up pass over its job path.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rehearses: bool,

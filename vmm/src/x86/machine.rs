@@ -6,8 +6,8 @@
 use std::sync::Mutex;
 
 use kvm_bindings::{
-    KVM_CAP_PMU_CAPABILITY, KVM_CAP_PRE_FAULT_MEMORY, KVM_CAP_SPLIT_IRQCHIP, KVM_PMU_CAP_DISABLE,
-    kvm_clock_data, kvm_enable_cap, kvm_userspace_memory_region, kvm_xsave,
+    KVM_CAP_PMU_CAPABILITY, KVM_CAP_SPLIT_IRQCHIP, KVM_PMU_CAP_DISABLE, kvm_clock_data,
+    kvm_enable_cap, kvm_userspace_memory_region, kvm_xsave,
 };
 use kvm_ioctls::{Cap, VcpuFd, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
@@ -23,8 +23,6 @@ pub(crate) struct Machine {
     /// How many 32-bit words of XSAVE state follow the fixed 4 KiB. `None` before Linux 5.17,
     /// where there are never any and `KVM_GET_XSAVE2` does not exist.
     pub(crate) extra_xsave_words: Option<usize>,
-    /// Whether KVM can fill its own page tables ahead: from Linux 6.11, with EPT or NPT.
-    pub(crate) can_prefault: bool,
     pub(crate) ioapic: Mutex<Ioapic>,
 }
 
@@ -62,8 +60,7 @@ impl Machine {
         let vcpus = (0..vcpus as u64).map(|id| vm.create_vcpu(id)).collect::<Result<_, _>>();
         let vcpus = vcpus.context("create a vCPU")?;
         let extra_xsave_words = extra_xsave_words(&vm);
-        let can_prefault = vm.check_extension_raw(KVM_CAP_PRE_FAULT_MEMORY.into()) > 0;
-        Ok((Self { vm, memory, extra_xsave_words, can_prefault, ioapic: Mutex::default() }, vcpus))
+        Ok((Self { vm, memory, extra_xsave_words, ioapic: Mutex::default() }, vcpus))
     }
 
     /// Raises an edge-triggered interrupt.

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use oncevm_protocol::{BOOTED, MAX_CHUNK, Program, READY, Request};
-use oncevm_vmm::{Backend, Vm};
+use oncevm_vmm::{Backend, PageHints, Vm};
 use oncevm_worker::{Boot, BootFiles};
 
 use super::SnapshotSpec;
@@ -70,7 +70,7 @@ pub(super) fn to_snapshot(
     get_ready(ready, spec.saved.is_some())?;
     if let Some(runner) = late_runner {
         instance.resume()?;
-        session.queue(Request::Seed(random::entropy()?));
+        session.queue(random::seed()?);
         // A package may have left a thread that never sleeps.
         get_ready(session.request(Request::StartRunner(runner))?, true)?;
     }
@@ -90,7 +90,7 @@ fn boot(spec: &SnapshotSpec, isolation: &Isolation, channel: UnixStream) -> Resu
     };
     let (scratch_base, top) = spec.scratch_files()?.unzip();
     let files = BootFiles { initramfs: spec.initramfs(), scratch_base };
-    let launcher = workers.launch(Some(&spec.guest), Some((boot, files)))?;
+    let launcher = workers.launch(Some(&spec.guest), PageHints::default(), Some((boot, files)))?;
     Ok(Machine::Worker(launcher.fork(channel, top)?))
 }
 

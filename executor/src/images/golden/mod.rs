@@ -11,7 +11,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use oncevm_image::{Image, Kernel, Lease, Progress, SlotGuard, SnapshotSlot, Store, Volume};
+use oncevm_image::{
+    Image, Kernel, Lease, Progress, Recipe, SlotGuard, SnapshotSlot, Store, Volume,
+};
 use oncevm_protocol::Settings;
 use oncevm_vmm::{BootConfig, Host, Template};
 use oncevm_worker::Guest;
@@ -46,6 +48,9 @@ impl BuildContext {
         SnapshotSpec::new(&self.host, &self.store, image, &*self.progress)
     }
 }
+
+/// Tries a new snapshot before it is published, and may add a file of hints to its directory.
+pub(crate) type Profiler = fn(&Guest, &Recipe, &BuildContext);
 
 /// Everything that a golden snapshot is made from.
 pub struct SnapshotSpec {
@@ -273,6 +278,7 @@ impl SnapshotSpec {
         &self,
         verify: bool,
         context: &BuildContext,
+        profile: Profiler,
     ) -> Result<Template, Error> {
         if verify {
             self.verify_sources()?;
@@ -298,7 +304,7 @@ impl SnapshotSpec {
                     true => format!("Making the snapshot of {name} again ({problem})"),
                     false => format!("Booting {name} to make its snapshot"),
                 };
-                self.publish_new(guard, &label, context)?;
+                self.publish_new(guard, &label, context, profile)?;
                 open()
             })
         })
@@ -309,6 +315,7 @@ impl SnapshotSpec {
         &self,
         max_age: Duration,
         context: &BuildContext,
+        profile: Profiler,
     ) -> Result<Template, Error> {
         let guard = self.slot.lock(&*context.progress)?;
         let age = self.slot.made_at().and_then(|time| time.elapsed().ok());
@@ -319,7 +326,7 @@ impl SnapshotSpec {
         }
         self.verify_sources()?;
         let label = format!("Renewing the snapshot of {}", self.description());
-        self.publish_new(guard, &label, context)?;
+        self.publish_new(guard, &label, context, profile)?;
         self.open()
     }
 
@@ -345,12 +352,17 @@ impl SnapshotSpec {
         guard: SlotGuard,
         label: &str,
         context: &BuildContext,
+        profile: Profiler,
     ) -> Result<(), Error> {
         let BuildContext { isolation, progress, .. } = context;
         let volume = self.volume.as_ref();
         let runner = volume.and_then(|_| setup::warm_runner(self.image.recipe(), volume));
         progress.step(label, None);
         let made = boot::to_snapshot(self, isolation, runner, guard.staging());
+        if made.is_ok() {
+            let guest = Guest { snapshot: guard.staging().into(), ..self.guest.clone() };
+            profile(&guest, self.image.recipe(), context);
+        }
         progress.finish();
         made?;
         Ok(guard.publish()?)

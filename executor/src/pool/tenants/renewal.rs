@@ -6,9 +6,9 @@ use std::sync::{Arc, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use super::cache::Cache;
-use crate::pool::Pool;
 use crate::pool::refill::Refill;
 use crate::pool::thread::Thread;
+use crate::pool::{Pool, profile};
 use crate::{Error, lock};
 
 /// A tenant uses at most one, so its slow packages cannot delay the others' renewals.
@@ -99,7 +99,7 @@ impl Cache {
         let Self { factory, policy, .. } = self;
         let spec = factory.tenant_spec(&old.image, old.volume.as_ref(), tenant)?;
         let spec = spec.cancelled_by(self.is_closed.clone());
-        let template = spec.renew(policy.max_age, &factory.context)?;
+        let template = spec.renew(policy.max_age, &factory.context, profile::record)?;
         let new = factory.pool(spec, template);
         new.resize(old.size());
         // If adding a VM fails, the next job requests a refill.

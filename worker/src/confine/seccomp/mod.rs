@@ -6,7 +6,7 @@ use kvm_bindings::{
 };
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
-    SeccompFilter, SeccompRule, TargetArch,
+    SeccompFilter, SeccompRule, TargetArch, sock_filter,
 };
 use vmm_sys_util::ioctl::{_IOC_NONE, _IOC_READ, _IOC_WRITE, ioctl_expr};
 
@@ -105,8 +105,26 @@ pub(super) fn install() -> Result<(), Error> {
 fn compile() -> Result<BpfProgram, BackendError> {
     let rules = ALLOWED.iter().map(|(_, number, arguments)| Ok((*number, arguments.rules()?)));
     let rules = rules.collect::<Result<_, BackendError>>()?;
-    SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, TargetArch::x86_64)?
-        .try_into()
+    let (otherwise, allow) = (SeccompAction::KillProcess, SeccompAction::Allow);
+    let filter = SeccompFilter::new(rules, otherwise, allow, TargetArch::x86_64)?;
+    Ok([early_refusals(), filter.try_into()?].concat())
+}
+
+/// Linux runs a new filter for every system call number, which took most of a restore. These
+/// instructions end that early for the numbers in each large gap between the allowed ones. They can
+/// only kill, so the rules after them still decide what is allowed.
+fn early_refusals() -> BpfProgram {
+    let instruction = |code: u32, k, jt, jf| sock_filter { code: code as u16, jt, jf, k };
+    let is_above = |number, jt, jf| instruction(libc::BPF_JMP | libc::BPF_JGT, number, jt, jf);
+    let mut numbers = Vec::from_iter(ALLOWED.iter().map(|it| it.1 as u32).chain([u32::MAX]));
+    numbers.sort_unstable();
+    // The number is the first word of `seccomp_data`.
+    let mut program = vec![instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0, 0)];
+    for pair in numbers.windows(2).rev().filter(|pair| pair[1] - pair[0] > 8) {
+        let kill = instruction(libc::BPF_RET, libc::SECCOMP_RET_KILL_PROCESS, 0, 0);
+        program.extend([is_above(pair[0], 0, 2), is_above(pair[1] - 1, 1, 0), kill]);
+    }
+    program
 }
 
 impl Arguments {

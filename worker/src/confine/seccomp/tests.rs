@@ -62,3 +62,13 @@ fn arguments_are_filtered() {
     assert!(!survives(libc::SYS_tgkill, |own| [own, -1, libc::SIGKILL.into()]));
     assert!(!survives(libc::SYS_tgkill, |_| [-1, -1, libc::SIGURG.into()]));
 }
+
+#[test]
+fn of_all_numbers_only_the_listed_ones_are_allowed() {
+    let is_exit = |number| [libc::SYS_exit, libc::SYS_exit_group].contains(&number);
+    // Linux exempts `uretprobe` and `uprobe` from every filter.
+    for number in (0..500).filter(|it| !is_exit(*it) && ![335, 336].contains(it)) {
+        let is_listed = ALLOWED.iter().any(|it| it.1 == number && matches!(it.2, Arguments::Any));
+        assert_eq!(survives(number, |_| [-1; 3]), is_listed, "call {number}");
+    }
+}
