@@ -266,7 +266,8 @@ fn list(store: &Store, as_json: bool) -> Result<()> {
         return print_line(Value::Array(rows));
     }
     let line = |[name, digest, size, text]: [&str; 4]| {
-        print_line(format_args!("{name:<20} {digest:<19.19} {size:>8}  {}", text.escape_debug()))
+        let text = text.replace(char::is_control, " ");
+        print_line(format_args!("{name:<20} {digest:<19.19} {size:>8}  {text}"))
     };
     line(["NAME", "DIGEST", "SIZE", "DESCRIPTION"])?;
     for row in &rows {
