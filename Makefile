@@ -9,7 +9,7 @@ ifdef FIRECRACKER
 export ONCEVM_BENCH_FIRECRACKER := $(abspath $(FIRECRACKER))
 endif
 
-.PHONY: help run test test-slow test-intel test-kernels test-bare test-deploy lint readme versions packages jupyter data-tests soak humaneval workbench browser e2b e2b-versions dev-machine cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig bench-e2b package test-install
+.PHONY: help run test test-slow test-intel test-kernels test-bare test-deploy lint readme versions packages jupyter data-tests soak humaneval workbench browser e2b e2b-versions dev-machine cpython-tests stock-kernel fuzz mutants fuzz-api bench bench-rig bench-intel bench-e2b package test-install
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -143,7 +143,11 @@ bench: ## Run the benchmarks; FIRECRACKER=path adds a side-by-side run
 	@$(SETUP) run bench
 	@scripts/bench
 
-bench-rig: ## Run the speed benchmark in the rig
+bench-intel: ## Count the instructions of restores and Python runs, in the Intel rig
+	@$(SETUP) run rig intel
+	@scripts/bench intel
+
+bench-rig: ## Run the speed benchmark in the AMD rig
 	@$(SETUP) run rig
 	@scripts/bench rig
 

@@ -1,21 +1,26 @@
 //! How many runs a host sustains, and how many VMs it holds.
 
 use std::num::NonZero;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use oncevm_executor::{Job, Progress};
+use oncevm_executor::{Executor, Job, Progress, SandboxSpec};
+use oncevm_test_support::processes::workers;
 use oncevm_test_support::samples::Samples;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::progress::Bars;
 use crate::requests::{ONE_PLUS_ONE, executor, request};
-use crate::{Bench, Outcome, python_recipe};
+use crate::{Bench, Outcome, python_recipe, repeat, rest};
+
+const IDLE_TIMEOUT: Duration = Duration::from_secs(900);
 
 /// Two clients for each core ask again as soon as they have their answers. The clock stops when the
 /// last VM is gone, so refilling and teardown are both paid for.
 pub(crate) fn throughput(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
     bench.snapshot_spec(&python_recipe())?;
-    let clients = 2 * thread::available_parallelism().map_or(1, NonZero::get);
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    let clients = 2 * cores;
     let job = Job::new("python", ONE_PLUS_ONE);
     for (name, pool) in [("sustained Python runs", clients), ("sustained Python runs, no pool", 0)]
     {
@@ -32,7 +37,9 @@ pub(crate) fn throughput(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
             threads.into_iter().map(|thread| thread.join().expect("no client panics")).sum()
         });
         drop(executor);
-        samples.add_in("/s", name, runs? / started.elapsed().as_secs_f64());
+        let rate = runs? / started.elapsed().as_secs_f64();
+        samples.add_in("/s", name, rate);
+        samples.add(&format!("a core's time for each of the {name}"), 1000.0 * cores as f64 / rate);
     }
     bench.bars.finish();
     Ok(())
@@ -40,21 +47,18 @@ pub(crate) fn throughput(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
 
 pub(crate) fn memory(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
     bench.snapshot_spec(&python_recipe())?;
-    let max = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: max, maximum: max })?;
+    allow_many_files()?;
     let (executor, count) = (executor()?, bench.waiting_vms);
-    let available = || kib(&fs::read_to_string("/proc/meminfo")?, "MemAvailable:");
-    let before = available()?;
+    let before = available_mib()?;
     bench.bars.step(&format!("Keeping {count} VMs waiting"), Some(count as u64));
     for waiting in 1..=count {
         executor.keep_warm("python", waiting)?;
         bench.bars.advance(waiting as u64);
     }
     bench.bars.finish();
-    let taken = (before - available()?) / 1024.0 / count as f64;
+    let taken = (before - available_mib()?) / count as f64;
 
-    let launchers = children_of(&std::process::id().to_string())?;
-    let workers = children_of(launchers.first().ok_or("there is no launcher")?)?;
+    let workers = workers(std::process::id());
     for worker in &workers {
         let totals = fs::read_to_string(format!("/proc/{worker}/smaps_rollup"))?;
         let private = kib(&totals, "Private_Clean:")? + kib(&totals, "Private_Dirty:")?;
@@ -67,13 +71,45 @@ pub(crate) fn memory(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
     Ok(())
 }
 
-fn children_of(parent: &str) -> Outcome<Vec<String>> {
-    let is_child = |pid: &String| {
-        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-        status.lines().any(|line| line.strip_prefix("PPid:\t") == Some(parent))
+/// Each sandbox imports pandas in a cell, and computes with it.
+pub(crate) fn sandboxes(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
+    const CELL: &str = "import pandas\nint(pandas.DataFrame({'n': [1, 1]})['n'].sum())";
+    allow_many_files()?;
+    let count = bench.waiting_vms.min(200);
+    // By default an executor reserves each guest's whole memory.
+    let builder = Executor::builder().max_sandboxes(count + 1).memory_mib(1 << 20);
+    let executor = builder.progress(Bars::default()).start()?;
+    let start = || -> Outcome<_> {
+        let sandbox =
+            executor.sandbox(SandboxSpec::new("python-data").idle_timeout(IDLE_TIMEOUT))?;
+        match sandbox.run(Job::cell(CELL))? {
+            run if run.result == Some(2.into()) => Ok(sandbox),
+            run => Err(format!("a cell went wrong: {run:?}").into()),
+        }
     };
-    let names = fs::read_dir("/proc")?.flatten().flat_map(|entry| entry.file_name().into_string());
-    Ok(names.filter(is_child).collect())
+    drop(start()?);
+    rest(&executor);
+    let (before, mut sandboxes) = (available_mib()?, Vec::new());
+    bench.in_turns(&format!("Starting {count} sandboxes"), count, |turn| {
+        repeat(turn, || start().map(|sandbox| sandboxes.push(sandbox)))
+    })?;
+    let taken = (before - available_mib()?) / count as f64;
+    samples.add_in("MiB", "all that a sandbox with pandas costs the host", taken);
+    for worker in workers(std::process::id()) {
+        let totals = fs::read_to_string(format!("/proc/{worker}/smaps_rollup"))?;
+        let share = kib(&totals, "Pss:")? / 1024.0;
+        samples.add_in("MiB", "its worker's memory, with its share of the snapshot", share);
+    }
+    Ok(())
+}
+
+fn allow_many_files() -> Outcome<()> {
+    let max = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: max, maximum: max })?)
+}
+
+fn available_mib() -> Outcome<f64> {
+    Ok(kib(&fs::read_to_string("/proc/meminfo")?, "MemAvailable:")? / 1024.0)
 }
 
 fn kib(table: &str, label: &str) -> Outcome<f64> {

@@ -3,10 +3,9 @@
 use oncevm_executor::{Executor, Job, Mode, SandboxSpec};
 use oncevm_test_support::samples::{Samples, timed};
 
-use crate::packages::settle;
 use crate::progress::Bars;
 use crate::requests::{executor, request};
-use crate::{Bench, Outcome, repeat};
+use crate::{Bench, Outcome, repeat, settle};
 
 const SUM: &str = "import pandas; print(pandas.DataFrame({'n': [1, 1]})['n'].sum())";
 const PLOT: &str = "import pandas; pandas.Series([1, 4, 9]).plot(); print(2)";

@@ -8,14 +8,18 @@ use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use oncevm_executor::unstable::SnapshotSpec;
-use oncevm_protocol::{BOOTED, PORT, READY, Tag};
+use oncevm_executor::Progress;
+use oncevm_executor::unstable::{SnapshotSpec, seed};
+use oncevm_image::Recipe;
+use oncevm_protocol::{BOOTED, NO_REPLY, PORT, READY, Tag};
 use oncevm_test_support::samples::{Samples, timed};
 use oncevm_vmm::Host;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Outcome, wait_for};
+use crate::requests::run_on;
+use crate::{Bench, Outcome, wait_for};
 
 pub(crate) struct Firecracker {
     binary: PathBuf,
@@ -77,8 +81,15 @@ impl Firecracker {
         Ok(self.boot_until(BOOTED)?.1)
     }
 
+    /// `None` unless the benchmark was given a Firecracker.
+    pub(crate) fn with_snapshot(bench: &Bench, spec: &SnapshotSpec) -> Outcome<Option<Self>> {
+        let Some(binary) = &bench.firecracker else { return Ok(None) };
+        bench.bars.step("Booting the guest in Firecracker", None);
+        Self::new(binary, &bench.host, spec)?.snapshot().map(Some)
+    }
+
     /// Boots to the same warm Python as ours, and takes a full snapshot.
-    pub(crate) fn snapshot(self) -> Outcome<Self> {
+    fn snapshot(self) -> Outcome<Self> {
         let at = |name: &str| self.directory.path().join(name);
         let (mut process, _) = self.boot_until(READY)?;
         sleep(Duration::from_millis(250));
@@ -90,17 +101,39 @@ impl Firecracker {
         Ok(self)
     }
 
-    pub(crate) fn restore(&self, size: &str, samples: &mut Samples) -> Outcome<()> {
+    /// Also gives the milliseconds of the start, and of the load.
+    fn start_and_load(&self) -> Outcome<(Process, f64, f64)> {
         let at = |name: &str| self.directory.path().join(name);
         let load = json!({
             "snapshot_path": at("state"),
             "mem_backend": {"backend_type": "File", "backend_path": at("memory")},
             "resume_vm": true,
         });
+        // An earlier guest may have left its connection.
+        while self.agent.accept().is_ok() {}
         let (process, starting) = timed(|| Process::start(&self.binary, self.sockets.path()));
         let mut process = process?;
         let (loaded, loading) = timed(|| process.call("PUT /snapshot/load", load));
-        loaded?;
+        loaded.map(|()| (process, starting, loading))
+    }
+
+    /// Firecracker resets a guest's connections at a restore, so the agent first connects again.
+    pub(crate) fn run_python(&self, recipe: &Recipe, samples: &mut Samples) -> Outcome<()> {
+        let (_process, _, loading) = self.start_and_load()?;
+        let (channel, running) = timed(|| -> Outcome<_> {
+            let timeout = Timespec { tv_sec: 60, tv_nsec: 0 };
+            poll(&mut [PollFd::new(&self.agent, PollFlags::IN)], Some(&timeout))?;
+            let (mut channel, mut frame) = (self.agent.accept()?.0, Vec::new());
+            oncevm_protocol::encode(&(NO_REPLY, seed()?), &mut frame)?;
+            channel.write_all(&frame)?;
+            channel.set_nonblocking(true)?;
+            run_on(&channel, recipe).map(|()| channel)
+        });
+        channel.map(|_| samples.add("Firecracker: load, resume and run Python", loading + running))
+    }
+
+    pub(crate) fn restore(&self, size: &str, samples: &mut Samples) -> Outcome<()> {
+        let (process, starting, loading) = self.start_and_load()?;
         samples.add(&format!("Firecracker: load and resume, {size}"), loading);
         samples.add(&format!("Firecracker: start, load and resume, {size}"), starting + loading);
         samples.add(&format!("Firecracker: teardown, {size}"), timed(|| drop(process)).1);

@@ -23,9 +23,10 @@ use std::env;
 use std::fmt::Display;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::thread::sleep;
 use std::time::Duration;
 
-use oncevm_executor::unstable::SnapshotSpec;
+use oncevm_executor::unstable::{SnapshotSpec, is_refilling};
 use oncevm_executor::{Executor, Progress};
 use oncevm_image::{Recipe, Store};
 use oncevm_protocol::{Decoder, MAX_FRAME_TO_HOST, Reply, Tag};
@@ -38,7 +39,7 @@ use crate::targets::HostKind;
 type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 type Part = fn(&Bench, &mut Samples) -> Outcome<()>;
 
-const PARTS: [(&str, Part); 16] = [
+const PARTS: [(&str, Part); 17] = [
     ("restore", restore::measure),
     ("python", requests::python),
     ("languages", requests::other_languages),
@@ -52,6 +53,7 @@ const PARTS: [(&str, Part); 16] = [
     ("batches", batches::measure),
     ("throughput", capacity::throughput),
     ("memory", capacity::memory),
+    ("sandboxes", capacity::sandboxes),
     ("fork", fork::measure),
     ("pause", pause::measure),
     ("boot", boot::measure),
@@ -94,19 +96,23 @@ fn main() -> Outcome<()> {
 impl Bench {
     fn from_env() -> Outcome<Self> {
         let host = Host::open()?;
+        let is_rig = env::var_os("ONCEVM_RIG").is_some();
         let kind = match host.backend() {
-            _ if env::var_os("ONCEVM_RIG").is_some() => HostKind::Rig,
+            _ if is_rig && env::var("ONCEVM_RIG_KIND").is_ok_and(|it| it == "intel") => {
+                HostKind::IntelRig
+            }
+            _ if is_rig => HostKind::AmdRig,
             Backend::Software => HostKind::Software,
             _ => HostKind::Hardware,
         };
         let number = |name: &str, default: usize, in_the_rig: usize| match env::var(name) {
-            Err(_) => Ok(if kind == HostKind::Rig { in_the_rig } else { default }),
+            Err(_) => Ok(if is_rig { in_the_rig } else { default }),
             Ok(text) => (text.parse().ok().filter(|number| *number > 0))
                 .ok_or_else(|| format!("{name} must be a number above 0, not {text:?}")),
         };
         Ok(Self {
             samples: number("ONCEVM_BENCH_SAMPLES", 200, 20)?,
-            period: Duration::from_secs(number("ONCEVM_BENCH_SECONDS", 10, 10)? as u64),
+            period: Duration::from_secs(number("ONCEVM_BENCH_SECONDS", 10, 2)? as u64),
             waiting_vms: number("ONCEVM_BENCH_VMS", 1000, 20)?,
             firecracker: env::var_os("ONCEVM_BENCH_FIRECRACKER").map(PathBuf::from),
             bars: Bars::default(),
@@ -145,6 +151,20 @@ impl Bench {
 
 fn python_recipe() -> Recipe {
     Recipe::builtin("python").expect("it is built in")
+}
+
+/// Waits until every pool is full, and every used VM is gone.
+fn settle(executor: &Executor) {
+    while executor.stats().memory_mib > 0 || is_refilling(executor) {
+        sleep(Duration::from_millis(1));
+    }
+}
+
+/// Before a sample that starts a VM: the host's kernel frees the last one, and a launcher makes its
+/// spare worker.
+fn rest(executor: &Executor) {
+    settle(executor);
+    sleep(Duration::from_millis(20));
 }
 
 fn repeat(times: usize, mut sample: impl FnMut() -> Outcome<()>) -> Outcome<()> {

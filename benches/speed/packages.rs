@@ -1,14 +1,11 @@
 //! A run with pandas from a volume, against a run with no packages.
 
-use std::thread::sleep;
-use std::time::Duration;
-
 use oncevm_executor::{Executor, Job};
 use oncevm_test_support::samples::Samples;
 
 use crate::progress::Bars;
 use crate::requests::{ONE_PLUS_ONE, request, succeed};
-use crate::{Bench, Outcome, repeat};
+use crate::{Bench, Outcome, repeat, settle};
 
 /// The one that `scripts/real-packages` installs.
 const PANDAS: &str = "pandas==2.3.3";
@@ -39,11 +36,4 @@ pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
         })?;
     }
     Ok(())
-}
-
-/// Waits until every pool is full, and every used VM is gone.
-pub(crate) fn settle(executor: &Executor) {
-    while executor.stats().memory_mib > 0 || oncevm_executor::unstable::is_refilling(executor) {
-        sleep(Duration::from_millis(1));
-    }
 }

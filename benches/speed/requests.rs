@@ -6,14 +6,17 @@ use std::process::{Command, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
 
-use oncevm_executor::unstable::{SnapshotSpec, prepare_for_pool, run_on_channel};
+use oncevm_executor::unstable::{SnapshotSpec, WorkingSet, prepare_for_pool, run_on_channel};
 use oncevm_executor::{Executor, Job, Run, Status};
+use oncevm_image::Recipe;
+use oncevm_protocol::Ending;
 use oncevm_test_support::samples::{Samples, timed};
 use serde_json::{Value, json};
 
+use crate::firecracker::Firecracker;
 use crate::progress::Bars;
 use crate::targets::HostKind;
-use crate::{Bench, Outcome, python_recipe, repeat, tell};
+use crate::{Bench, Outcome, python_recipe, repeat, rest, tell};
 
 pub(crate) const ONE_PLUS_ONE: &str = "print(1+1)";
 pub(crate) const WITH_DIFF: &str = "Python with one small file and a diff";
@@ -29,9 +32,20 @@ pub(crate) fn python(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
     let (pooled, unpooled) = (executor()?, executor()?);
     let job = Job::new("python", ONE_PLUS_ONE);
     let with_diff = job.clone().file("data.txt", "1,1\n").diff();
+    let peer = Firecracker::with_snapshot(bench, &snapshot)?;
     bench.in_turns("Running Python", bench.samples, |turn| {
         repeat(turn, || from_pool(&pooled, "python", &job).map(|ms| samples.add("Python", ms)))?;
-        repeat(turn, || request(&unpooled, &job).map(|ms| samples.add("Python, no pool", ms)))?;
+        repeat(turn, || {
+            rest(&unpooled);
+            request(&unpooled, &job).map(|ms| samples.add("Python, no pool", ms))
+        })?;
+        rest(&unpooled);
+        if let Some(peer) = &peer {
+            repeat(turn, || {
+                rest(&unpooled);
+                peer.run_python(snapshot.image.recipe(), samples)
+            })?;
+        }
         repeat(turn, || bare(PYTHON, "-c", ONE_PLUS_ONE).map(|ms| samples.add("bare Python", ms)))?;
         repeat(turn, || {
             from_pool(&pooled, "python", &with_diff).map(|ms| samples.add(WITH_DIFF, ms))
@@ -49,19 +63,18 @@ pub(crate) fn python(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
 fn count_events(snapshot: &SnapshotSpec, samples: &mut Samples) -> Outcome<()> {
     let (channel, guests) = UnixStream::pair()?;
     channel.set_nonblocking(true)?;
-    let mut vm = snapshot.open()?.restore(guests)?;
+    let WorkingSet { warms_up, hints } = WorkingSet::of(snapshot, None);
+    let mut vm = snapshot.open()?.with_hints(hints).restore(guests)?;
     let counters = vm.counters()?;
     let count =
         || ["insn_emulation", "pf_taken"].map(|name| counters.get(name).unwrap_or(0) as f64);
     let recipe = snapshot.image.recipe();
     vm.resume()?;
-    prepare_for_pool(&channel, true)?;
+    prepare_for_pool(&channel, warms_up)?;
     vm.pause_when_idle(Duration::from_secs(1))?;
     let before = count();
     vm.resume()?;
-    if !run_on_channel(&channel, recipe, ONE_PLUS_ONE)? {
-        return Err("the counted run did not end".into());
-    }
+    run_on(&channel, recipe)?;
     let after = count();
     samples.add_in("", "instructions that KVM emulated in a Python run", after[0] - before[0]);
     samples.add_in("", "the same before it, while the VM joined the pool", before[0]);
@@ -69,6 +82,14 @@ fn count_events(snapshot: &SnapshotSpec, samples: &mut Samples) -> Outcome<()> {
     drop(counters);
     samples.add("teardown after a Python run", timed(|| drop(vm)).1);
     Ok(())
+}
+
+/// For a VM that no executor holds.
+pub(crate) fn run_on(channel: &UnixStream, recipe: &Recipe) -> Outcome<()> {
+    match run_on_channel(channel, recipe, ONE_PLUS_ONE)? {
+        Some(Ending::Code(0)) => Ok(()),
+        ending => Err(format!("a run went wrong: {ending:?}").into()),
+    }
 }
 
 pub(crate) fn other_languages(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
@@ -86,6 +107,7 @@ pub(crate) fn other_languages(bench: &Bench, samples: &mut Samples) -> Outcome<(
         bench.in_turns(&format!("Running {name}"), bench.samples / share, |turn| {
             repeat(turn, || from_pool(&pooled, image, &job).map(|ms| samples.add(name, ms)))?;
             samples.add(&format!("{name}, no pool"), request(&unpooled, &job)?);
+            rest(&unpooled);
             repeat(if is_on_host { turn } else { 0 }, || {
                 bare(program, flag, code).map(|ms| samples.add(&format!("bare {name}"), ms))
             })
@@ -98,7 +120,11 @@ pub(crate) fn real_work(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
     let executor = executor()?;
     let (report, spin) = (include_str!("programs/report.py"), include_str!("programs/spin.py"));
     // The rig is 25 times slower at this.
-    let turns = if bench.kind == HostKind::Rig { 1_000_000 } else { 40_000_000 };
+    let turns = if matches!(bench.kind, HostKind::AmdRig | HostKind::IntelRig) {
+        1_000_000
+    } else {
+        40_000_000
+    };
     for (name, code, inputs, share) in
         [("realistic function", report, orders(), 8), ("CPU-bound loop", spin, json!(turns), 40)]
     {

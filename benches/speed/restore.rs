@@ -1,20 +1,16 @@
 //! Making a VM and tearing it down, apart from any job.
 
 use std::os::unix::net::UnixStream;
-use std::thread::sleep;
-use std::time::Duration;
 
 use oncevm_executor::unstable::SnapshotSpec;
-use oncevm_executor::{Executor, Job, Progress};
+use oncevm_executor::{Executor, Job};
 use oncevm_image::Recipe;
 use oncevm_test_support::samples::{Samples, timed};
 
 use crate::firecracker::Firecracker;
 use crate::requests::{self, ONE_PLUS_ONE};
-use crate::{Bench, Outcome, python_recipe, repeat};
-
-/// Before every sample of every contender, for the host's kernel to free the last VM.
-const REST: Duration = Duration::from_millis(20);
+use crate::targets::HostKind;
+use crate::{Bench, Outcome, python_recipe, repeat, rest};
 
 pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
     // By way of JSON, so that the store does not take it for a built-in one.
@@ -22,28 +18,37 @@ pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
     (large.name, large.machine.memory_mib) = ("bench-2gib".into(), 2048);
     large.language.iter_mut().for_each(|language| language.aliases.clear());
 
-    for (size, recipe) in [("256 MiB", python_recipe()), ("2 GiB", large)] {
+    // Saving 2 GiB takes Bochs too long.
+    let count = if bench.kind == HostKind::IntelRig { 1 } else { 2 };
+    for (size, recipe) in [("256 MiB", python_recipe()), ("2 GiB", large)].into_iter().take(count) {
         let snapshot = bench.snapshot_spec(&recipe)?;
-        let peer = bench.firecracker.as_ref().map(|binary| {
-            bench.bars.step(&format!("Booting the guest of {size} in Firecracker"), None);
-            Firecracker::new(binary, &bench.host, &snapshot)?.snapshot()
-        });
-        let peer = peer.transpose()?;
+        let peer = Firecracker::with_snapshot(bench, &snapshot)?;
         let (unpooled, pooled) = (Executor::builder().start()?, Executor::builder().start()?);
         let job = Job::new(&recipe.name, ONE_PLUS_ONE);
+        // A launcher makes spare workers once it has started two.
+        repeat(2, || requests::succeed(&unpooled, &job).map(drop))?;
         let rested = |turn, sample: &mut dyn FnMut() -> Outcome<()>| {
             repeat(turn, || {
-                sleep(REST);
+                rest(&unpooled);
                 sample()
             })
         };
         bench.in_turns(&format!("Restoring {size}"), bench.samples, |turn| {
-            rested(turn, &mut || in_process(&snapshot, size, samples))?;
+            rested(turn, &mut || in_process(&snapshot, false, size, samples))?;
+            rested(turn, &mut || in_process(&snapshot, true, size, samples))?;
             if let Some(peer) = &peer {
                 rested(turn, &mut || peer.restore(size, samples))?;
             }
             rested(turn, &mut || {
                 let ms = unpooled.run(job.clone())?.usage.restore_ms;
+                samples.add(&format!("restore in a confined worker made ahead, {size}"), ms);
+                Ok(())
+            })?;
+            repeat(turn, || {
+                let fresh = Executor::builder().start()?;
+                requests::succeed(&fresh, &job)?;
+                rest(&fresh);
+                let ms = fresh.run(job.clone())?.usage.restore_ms;
                 samples.add(&format!("start a confined worker and restore, {size}"), ms);
                 Ok(())
             })?;
@@ -60,10 +65,18 @@ pub(crate) fn measure(bench: &Bench, samples: &mut Samples) -> Outcome<()> {
 
 /// From an open snapshot until KVM's counters show that the vCPU has taken the guest up: it has run
 /// an instruction, or waits in the guest's `hlt` for an interrupt.
-fn in_process(snapshot: &SnapshotSpec, size: &str, samples: &mut Samples) -> Outcome<()> {
+fn in_process(
+    snapshot: &SnapshotSpec,
+    is_made_ahead: bool,
+    size: &str,
+    samples: &mut Samples,
+) -> Outcome<()> {
     let (template, elapsed) = timed(|| snapshot.open());
     let template = template?;
     samples.add(&format!("open the snapshot, once for all its VMs, {size}"), elapsed);
+    if is_made_ahead {
+        template.create_vm_ahead()?;
+    }
     let (kept, elapsed) = timed(|| -> Outcome<_> {
         let (channel, guests) = UnixStream::pair()?;
         let mut vm = template.restore(guests)?;
@@ -76,6 +89,7 @@ fn in_process(snapshot: &SnapshotSpec, size: &str, samples: &mut Samples) -> Out
         Ok((counters, vm, channel))
     });
     kept?;
-    samples.add(&format!("restore in process, {size}"), elapsed);
+    let how = if is_made_ahead { "into a VM made ahead" } else { "in process" };
+    samples.add(&format!("restore {how}, {size}"), elapsed);
     Ok(())
 }

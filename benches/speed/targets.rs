@@ -9,7 +9,8 @@ use crate::requests::WITH_DIFF;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum HostKind {
     Software,
-    Rig,
+    AmdRig,
+    IntelRig,
     Hardware,
 }
 
@@ -32,31 +33,50 @@ enum Figure {
 pub(crate) struct Target {
     pub(crate) name: &'static str,
     figure: Figure,
-    /// On software KVM, in the rig and on hardware KVM.
-    goals: [Option<Goal>; 3],
+    /// In the order of [`HostKind`].
+    goals: [Option<Goal>; 4],
 }
 
 const fn everywhere(name: &'static str, figure: Figure, goal: Goal) -> Target {
-    Target { name, figure, goals: [Some(goal); 3] }
+    Target { name, figure, goals: [Some(goal); 4] }
 }
 
 const fn on_software_kvm(name: &'static str, figure: Figure, goal: Goal) -> Target {
-    Target { name, figure, goals: [Some(goal), None, None] }
+    Target { name, figure, goals: [Some(goal), None, None, None] }
+}
+
+const fn in_the_intel_rig(name: &'static str, figure: Figure, goal: Goal) -> Target {
+    Target { name, figure, goals: [None, None, Some(goal), None] }
 }
 
 const fn against_bare(name: &'static str, figure: Figure) -> Target {
-    Target { name, figure, goals: [Some(AtMost(3.0)), Some(AtMost(0.5)), None] }
+    Target { name, figure, goals: [Some(AtMost(3.0)), Some(AtMost(0.5)), Some(AtMost(0.04)), None] }
 }
 
 pub(crate) const TARGETS: &[Target] = &[
-    everywhere(
+    in_the_intel_rig(
+        "A sustained Python run, times the bare interpreter",
+        Ratio("a core's time for each of the sustained Python runs", "bare Python"),
+        AtMost(0.25),
+    ),
+    in_the_intel_rig(
+        "KVM's page faults in a pooled Python run",
+        Median("page faults that KVM took in a Python run"),
+        AtMost(50.0),
+    ),
+    Target {
+        name: "Python with no pool, times faster than on Firecracker",
+        figure: Ratio("Firecracker: load, resume and run Python", "Python, no pool"),
+        goals: [Some(AtLeast(1.3)), None, Some(AtLeast(3.0)), None],
+    },
+    on_software_kvm(
         "Restore at 256 MiB, times faster than Firecracker",
-        Ratio("Firecracker: load and resume, 256 MiB", "restore in process, 256 MiB"),
+        Ratio("Firecracker: load and resume, 256 MiB", "restore into a VM made ahead, 256 MiB"),
         AtLeast(12.0),
     ),
-    everywhere(
+    on_software_kvm(
         "Restore at 2 GiB, times faster than Firecracker",
-        Ratio("Firecracker: load and resume, 2 GiB", "restore in process, 2 GiB"),
+        Ratio("Firecracker: load and resume, 2 GiB", "restore into a VM made ahead, 2 GiB"),
         AtLeast(12.0),
     ),
     everywhere(
@@ -83,9 +103,9 @@ pub(crate) const TARGETS: &[Target] = &[
         "Confined worker and restore, times faster than Firecracker",
         Ratio(
             "Firecracker: start, load and resume, 256 MiB",
-            "start a confined worker and restore, 256 MiB",
+            "restore in a confined worker made ahead, 256 MiB",
         ),
-        AtLeast(5.0),
+        AtLeast(6.0),
     ),
     everywhere(
         "Take from the pool, times faster than Firecracker",
@@ -99,17 +119,22 @@ pub(crate) const TARGETS: &[Target] = &[
     on_software_kvm(
         "Emulated instructions in a Python run",
         Median("instructions that KVM emulated in a Python run"),
-        AtMost(30_000.0),
+        AtMost(15_000.0),
+    ),
+    on_software_kvm(
+        "Emulated instructions in joining the pool",
+        Median("the same before it, while the VM joined the pool"),
+        AtMost(15_000.0),
     ),
     on_software_kvm(
         "A realistic function, times the bare interpreter",
         Ratio("realistic function", "bare realistic function"),
-        AtMost(5.0),
+        AtMost(3.0),
     ),
     Target {
         name: "A new Go function, times faster than go build",
         figure: Ratio("go build and run, in the same guest", "a new Go function"),
-        goals: [None, Some(AtLeast(3.0)), None],
+        goals: [None, Some(AtLeast(3.0)), None, None],
     },
     everywhere(
         "A C++ case, times a pooled Python run",
@@ -138,6 +163,11 @@ pub(crate) const TARGETS: &[Target] = &[
         "Private MiB of a waiting VM",
         Median("private memory of a waiting VM and its worker"),
         AtMost(2.0),
+    ),
+    everywhere(
+        "MiB for each sandbox that has used pandas",
+        Median("all that a sandbox with pandas costs the host"),
+        AtMost(15.0),
     ),
     on_software_kvm("VMs alive at once", Median("VMs alive at once"), AtLeast(1000.0)),
     everywhere(
@@ -200,7 +230,7 @@ pub(crate) const TARGETS: &[Target] = &[
 
 impl HostKind {
     pub(crate) fn name(self) -> &'static str {
-        ["software-kvm", "rig", "hardware-kvm"][self as usize]
+        ["software-kvm", "amd-rig", "intel-rig", "hardware-kvm"][self as usize]
     }
 }
 

@@ -45,6 +45,16 @@ debian_root() {
             "$(realpath -m "$1")" "${@:2}" >&2
 }
 
+# copy_images ONCEVM STORE IMAGE... fills a new store for the Intel rig, whose disk gets a copy of it.
+copy_images() {
+    local image
+    for image in "${@:3}"; do
+        "$1" image build --no-snapshot "$image"
+        "$1" image export "$image" "$2.tar"
+        ONCEVM_HOME=$2 "$1" image import "$2.tar"
+    done >/dev/null
+}
+
 # need COMMAND PACKAGE
 need() { command -v "$1" >/dev/null || die "$1 is missing: install the $2 package"; }
 
