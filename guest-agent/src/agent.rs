@@ -17,6 +17,8 @@ use crate::sockets::{MIN_SPLICED, Sockets};
 use crate::supervisor::{Supervisor, Users};
 use crate::{clock, events, freezer, sys, warm_up};
 
+const RESET: [ErrorKind; 2] = [ErrorKind::ConnectionReset, ErrorKind::NotConnected];
+
 pub(crate) struct Agent<'a> {
     link: &'a mut Link,
     settings: &'a Settings,
@@ -150,6 +152,7 @@ impl<'a> Agent<'a> {
             match decoder.fill(&mut *self.link) {
                 Ok(1..) => {}
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(error) if !RESET.contains(&error.kind()) => return Err(error),
                 // Other VMMs, which the benchmarks compare with, reset connections at a restore.
                 _ => self.link.reconnect().context("the host hung up")?,
             }

@@ -39,7 +39,7 @@ impl Link {
         Ok(Self { socket, queued, peeked: 0, is_bulk: false, has_spliced: false, pipe: None })
     }
 
-    /// oncevm's own device refuses a second connection.
+    /// Replaces the connection. It fails on oncevm's own device, which allows only one.
     pub(crate) fn reconnect(&mut self) -> io::Result<()> {
         (self.socket, self.peeked) = (Watched::input(sys::connect_to_host(PORT)?)?, 0);
         Ok(())

@@ -183,7 +183,7 @@ impl Snapshot {
     }
 
     /// Fails if the memory's files have changed. Touching a page past the end of a file is SIGBUS,
-    /// so call it before a mapping is used.
+    /// so call it again before using a mapping that was made earlier.
     pub fn check(&self) -> Result<(), Error> {
         self.memory.check()?;
         self.changes.iter().try_for_each(|changes| changes.check().map(drop))
@@ -191,6 +191,7 @@ impl Snapshot {
 
     /// Maps the memory privately: clean pages are shared, and writes never reach the files.
     pub fn map(&self) -> Result<GuestMemoryMmap, Error> {
+        self.check()?;
         let mut memory = memory::map_private(&self.memory.file, self.state.memory_size)
             .map_err(failed("map", &self.memory.path))?;
         if let Some(changes) = &self.changes {

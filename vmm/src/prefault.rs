@@ -21,23 +21,24 @@ vmm_sys_util::ioctl_iowr_nr!(KVM_PRE_FAULT_MEMORY, KVMIO, 0xd5, kvm_pre_fault_me
 
 /// A process may have 65,530 mappings.
 const MAX_TRACED: usize = 40_000;
-/// The pages in a huge page.
-const HUGE: u32 = 512;
-/// A huge page takes 2 MiB of the host's memory, so it must replace this many small ones.
-const MIN_PAGES_IN_HUGE: usize = 24;
 
-/// Numbers of a guest's 4 KiB pages, each list in order.
+/// Numbers of a guest's 4 KiB pages. `copied` and `mapped` are in order.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PageHints {
     /// Each clone takes private copies of these before its guest runs.
     pub copied: Vec<u32>,
-    /// The pages to map, by KVM too if it [can](crate::Host::can_prefault). The copied are among them.
+    /// These are mapped before the guest runs, by KVM too if it [can](crate::Host::can_prefault).
     pub mapped: Vec<u32>,
+    /// The first page of each aligned 2 MiB that [`crate::Template::premap`] puts into a huge page.
+    pub huge: Vec<u32>,
     /// These are mapped only as they are used, so that [`crate::Vm::mapped_pages`] is exact.
     pub traced: Vec<Range<u32>>,
 }
 
 impl PageHints {
+    /// How many pages a huge page holds.
+    pub const HUGE: u32 = 512;
+
     pub(crate) fn prefault(&self, memory: &GuestMemoryMmap, vcpu: &VcpuFd) {
         // Linux before 5.14 refuses this advice.
         advise(memory, &self.copied, libc::MADV_POPULATE_WRITE);
@@ -59,11 +60,11 @@ impl PageHints {
         advise(memory, &Vec::from_iter(pages.filter(|page| page % 2 == 0)), libc::MADV_DONTDUMP);
     }
 
-    /// Fills the page tables of a new mapping with just the pages that clones read, for a process to
-    /// inherit. Mapping and unmapping their neighbours would cost each clone more than these do.
+    /// Fills the page tables of a new mapping with just the pages that clones read, for forked
+    /// processes to inherit. Otherwise each clone's faults would map, and its exit unmap, their
+    /// neighbours too.
     ///
-    /// With `uses_huge_pages`, each 2 MiB that clones read much of and do not write becomes one page.
-    /// If that fails it returns `None`, and the mapping is unusable.
+    /// Returns `None` if a huge page could not be made. The mapping is then unusable.
     pub(crate) fn premap(&self, memory: &GuestMemoryMmap, uses_huge_pages: bool) -> Option<()> {
         // A fork copies the tables only of a mapping that has had a private page.
         let firsts = Vec::from_iter(memory.iter().map(|it| (it.start_addr().0 / PAGE) as u32));
@@ -73,13 +74,13 @@ impl PageHints {
         let is_read = |page: &u32| {
             self.mapped.binary_search(page).is_ok() && self.copied.binary_search(page).is_err()
         };
-        for used in self.mapped.chunk_by(|page, next| page / HUGE == next / HUGE) {
-            let first = used[0] / HUGE * HUGE;
-            if uses_huge_pages && used.len() >= MIN_PAGES_IN_HUGE && used.iter().all(is_read) {
+        for used in self.mapped.chunk_by(|page, next| page / Self::HUGE == next / Self::HUGE) {
+            let first = used[0] / Self::HUGE * Self::HUGE;
+            if uses_huge_pages && self.huge.contains(&first) {
                 replace_with_huge_page(memory, first)?;
                 continue;
             }
-            let (read, others): (Vec<_>, Vec<_>) = (first..first + HUGE).partition(is_read);
+            let (read, others): (Vec<_>, Vec<_>) = (first..first + Self::HUGE).partition(is_read);
             advise(memory, &read, libc::MADV_POPULATE_READ);
             advise(memory, &others, libc::MADV_DONTNEED);
         }
@@ -106,7 +107,7 @@ fn advise(memory: &GuestMemoryMmap, pages: &[u32], advice: libc::c_int) {
 
 /// The copy is mapped privately, as the snapshot is, so a clone's write reaches no other.
 fn replace_with_huge_page(memory: &GuestMemoryMmap, first: u32) -> Option<()> {
-    let length = (u64::from(HUGE) * PAGE) as usize;
+    let length = (u64::from(PageHints::HUGE) * PAGE) as usize;
     let start = GuestAddress(u64::from(first) * PAGE);
     let address = memory.get_slice(start, length).ok()?.ptr_guard_mut().as_ptr().cast();
     // SAFETY: the name ends with a zero.

@@ -93,15 +93,14 @@ impl Template {
         &self.hints
     }
 
-    /// For a process that forks one for each restore: maps the hinted pages once for them all. It
-    /// takes some milliseconds, and up to 2 MiB of memory for every 24 pages that they only read.
+    /// For a process that forks one for each restore: maps the hinted pages once for them all. The
+    /// first call takes some milliseconds, and the memory of the huge pages.
     #[doc(hidden)]
     pub fn premap(&self) -> Result<(), Error> {
         let mut premapped = lock(&self.premapped);
         if premapped.is_some() || self.hints.mapped.is_empty() {
             return Ok(());
         }
-        self.snapshot.check()?;
         let mut memory = self.snapshot.map()?;
         if self.hints.premap(&memory, !self.host.info.splits_huge_pages).is_none() {
             memory = self.snapshot.map()?;

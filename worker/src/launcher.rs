@@ -55,6 +55,7 @@ struct Launcher {
     confinement: Confinement,
     cgroups: Option<Cgroups>,
     workers: HashMap<Pid, Option<Cgroup>>,
+    keeps_spare: bool,
     /// The next worker, which creates its empty VM ahead of demand.
     spare: Option<Waiting>,
 }
@@ -81,7 +82,8 @@ impl Launcher {
                 "the worker is version {VERSION}, the executor {version}"
             )));
         }
-        let Setup { guest, hints, boot, cgroup } = setup.context("read the launcher's setup")?;
+        let Setup { guest, hints, keeps_spare, boot, cgroup } =
+            setup.context("read the launcher's setup")?;
         let files = match boot {
             Some(_) => socket.receive_with::<u8>().context("receive the files of a boot")?.1,
             None => Vec::new(),
@@ -92,6 +94,7 @@ impl Launcher {
         let parent =
             process::getppid().ok_or("it has none").context("find the launcher's parent")?;
         Ok(Self {
+            keeps_spare,
             spare: None,
             // The socket alone would stay open in a child that the embedder forked.
             executor: process::pidfd_open(parent, PidfdFlags::empty())
@@ -123,7 +126,9 @@ impl Launcher {
                     let started = self.start_worker(files)?;
                     sent = self.report(socket, started);
                     // A command that runs one job has no use for a spare.
-                    wants_spare = mem::replace(&mut has_forked, true) && self.spare.is_none();
+                    wants_spare = mem::replace(&mut has_forked, true)
+                        && self.keeps_spare
+                        && self.spare.is_none();
                 }
                 Request::Ping => sent = socket.send(&Reply::Ok(())),
                 Request::Reap(pid) => {

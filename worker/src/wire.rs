@@ -29,12 +29,14 @@ pub(crate) const MAX_CONSOLE_BYTES: usize = 12 << 10;
 const MAX_DESCRIPTORS: usize = 3;
 
 /// A launcher's configuration.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Setup {
     /// Without a guest, a worker only confines itself and says how.
     pub guest: Option<Guest>,
     /// For the guest's snapshot. Each list has at most [`MAX_PAGES`] entries.
     pub hints: PageHints,
+    /// Whether the next worker, and its empty VM, are made ahead of demand.
+    pub keeps_spare: bool,
     /// If there is one, the guest is booted and its snapshot is not used.
     pub boot: Option<Boot>,
     /// A delegated cgroup v2 directory, in which each worker gets a cgroup of its own.

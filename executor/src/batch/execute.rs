@@ -18,7 +18,7 @@ use crate::result::run::milliseconds;
 use crate::saved::own_size;
 use crate::scheduler::Scheduler;
 use crate::shared::Shared;
-use crate::vm::{Instance, SETTLING_LIMIT, VmFactory};
+use crate::vm::{Instance, SETTLING_LIMIT, VmFactory, open_template};
 use crate::{Attach, Cancel, Error, Run, Status};
 
 /// A batch that has passed its checks, and may have its first VM.
@@ -168,5 +168,6 @@ fn save(
         disk.shrink_to(own_size(directory.path()).div_ceil(1 << 20));
     }
     let guest = Guest { snapshot: directory.path().into(), ..origin.clone() };
-    Ok(Loaded::Saved(VmFactory::open(guest, host, store, isolation)?.into(), disk))
+    let template = open_template(host, &guest)?;
+    Ok(Loaded::Saved(VmFactory::new(guest, template, store, isolation).start()?.into(), disk))
 }

@@ -16,7 +16,7 @@ use oncevm_worker::{Guest, MAX_PAGES};
 use serde::{Deserialize, Serialize};
 
 use crate::guest::{End, Inbox, Peer, ProgramRunner, Scope, Step, set_time};
-use crate::images::golden::BuildContext;
+use crate::images::golden::{BuildContext, SnapshotSpec};
 use crate::images::setup::runner_of;
 use crate::job::plan::Plan;
 use crate::result::output::Capture;
@@ -56,20 +56,25 @@ impl Profile {
 }
 
 /// Stores a profile with the snapshot, unless its image has no runner or the program fails to end.
-pub(super) fn record(guest: &Guest, recipe: &Recipe, context: &BuildContext) {
-    if let Some(profile) = measure(guest, recipe, context) {
+pub(super) fn record(spec: &SnapshotSpec, snapshot: &Path, context: &BuildContext) {
+    if let Some(profile) = measure(spec, snapshot, context) {
         let json = serde_json::to_vec(&profile).expect("a profile is plain data");
-        let path = guest.snapshot.join(FILE);
+        let path = snapshot.join(FILE);
         let file = File::options().write(true).create_new(true).mode(0o400).open(path);
         let _ = file.and_then(|mut file| file.write_all(&json));
     }
 }
 
-fn measure(guest: &Guest, recipe: &Recipe, context: &BuildContext) -> Option<Profile> {
+fn measure(spec: &SnapshotSpec, snapshot: &Path, context: &BuildContext) -> Option<Profile> {
+    let (guest, recipe) =
+        (Guest { snapshot: snapshot.into(), ..spec.guest.clone() }, spec.image.recipe());
     let (runner, BuildContext { host, store, isolation, .. }) = (runner_of(recipe)?, context);
     let run = |warms_up, traced| {
+        if spec.is_cancelled() {
+            return None;
+        }
         let hints = PageHints { traced, ..PageHints::default() };
-        let template = open_template(host, guest).ok()?.with_hints(hints);
+        let template = open_template(host, &guest).ok()?.with_hints(hints);
         let factory = VmFactory::new(guest.clone(), template, store, isolation);
         run_sample(&factory, recipe, runner.sample.as_deref().unwrap_or("\n"), warms_up)
     };
@@ -77,11 +82,10 @@ fn measure(guest: &Guest, recipe: &Recipe, context: &BuildContext) -> Option<Pro
     candidates.truncate(MAX_PAGES);
     let used = run(false, candidates)?.1.into_iter().flatten().take(MAX_PAGES);
     let used = BTreeSet::from_iter(used.chain(plain.in_all.iter().copied()));
-    let mut options = vec![plain];
     // Where KVM cannot map pages ahead, only running the code has it map them.
-    if runner.rehearses && !host.can_prefault() {
-        options.insert(0, run(true, Vec::new())?.0);
-    }
+    let warms_up = runner.rehearses && !host.can_prefault();
+    let warmed_up = if warms_up { run(true, Vec::new()) } else { None };
+    let options = warmed_up.map(|(written, _)| written).into_iter().chain([plain]).collect();
     Some(Profile { options, used: used.into_iter().take(MAX_PAGES).collect() })
 }
 

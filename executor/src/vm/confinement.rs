@@ -4,8 +4,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use oncevm_vmm::PageHints;
-use oncevm_worker::{Boot, BootFiles, Guest, Launcher, LayerKind, Program, Setup};
+use oncevm_worker::{BootFiles, Launcher, LayerKind, Program, Setup};
 
 use crate::error::{Context, Error, WarningHook};
 
@@ -47,7 +46,7 @@ impl Isolation {
     /// Starts a worker without a guest, and asks it for its layers.
     pub(crate) fn layers(&self) -> Result<Vec<Layer>, Error> {
         let Self::Workers(workers) = self else { return Ok(Vec::new()) };
-        let launcher = workers.launch(None, PageHints::default(), None)?;
+        let launcher = workers.launch(Setup::default(), None)?;
         let worker = launcher.fork(UnixStream::pair().context("make a socket pair")?.0, None)?;
         let layers = worker.layers().iter();
         Ok(layers.map(|it| Layer { name: name(it.kind), lack: it.lack.clone() }).collect())
@@ -56,20 +55,18 @@ impl Isolation {
 
 impl Workers {
     /// Starts a launcher. Its workers restore `guest`, or boot it if `boot` is given.
+    /// The launcher gets this executor's cgroup.
     pub(crate) fn launch(
         &self,
-        guest: Option<&Guest>,
-        hints: PageHints,
-        boot: Option<(Boot, BootFiles)>,
+        setup: Setup,
+        files: Option<BootFiles>,
     ) -> Result<Arc<Launcher>, Error> {
-        let (boot, files) = boot.unzip();
-        let (guest, cgroup, warn) = (guest.cloned(), self.cgroup.clone(), self.warn.clone());
-        let of = guest.as_ref().map(|it| format!(" of {}", it.snapshot.display()));
+        let (setup, warn) = (Setup { cgroup: self.cgroup.clone(), ..setup }, self.warn.clone());
+        let of = setup.guest.as_ref().map(|it| format!(" of {}", it.snapshot.display()));
         let on_death = move |how: &str| {
             let of = of.unwrap_or_default();
             warn(&format!("the launcher{of} {how}, and its VMs ended with it"));
         };
-        let setup = Setup { guest, hints, boot, cgroup };
         Ok(Launcher::start(&self.program, &setup, files, on_death)?)
     }
 }

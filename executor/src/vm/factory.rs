@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use oncevm_image::Store;
 use oncevm_vmm::{Host, Template};
-use oncevm_worker::{Guest, Launcher};
+use oncevm_worker::{Guest, Launcher, Setup};
 use rustix::fs::{FsWord, StatFs, statfs};
 use rustix::io::Errno;
 
@@ -22,6 +22,8 @@ pub(crate) struct VmFactory {
     template: Arc<Template>,
     store: Store,
     is_on_tmpfs: bool,
+    /// [`Setup::keeps_spare`]
+    keeps_spare: bool,
     isolation: Isolation,
     /// With the snapshot that it opened, which may have replaced `template` in the store.
     launcher: Mutex<Option<(Arc<Launcher>, Arc<Template>)>>,
@@ -39,12 +41,14 @@ impl VmFactory {
             template: Arc::new(template),
             store: store.clone(),
             is_on_tmpfs: statfs(store.path()).is_ok_and(|it| it.f_type == TMPFS_MAGIC),
+            keeps_spare: true,
             isolation: isolation.clone(),
             launcher: Mutex::default(),
         }
     }
 
-    /// Opens the snapshot and starts its launcher, so that the first restore need not.
+    /// Opens the snapshot and starts its launcher, so that the first restore need not. It is for a
+    /// few restores, so it keeps no spare worker.
     pub(crate) fn open(
         guest: Guest,
         host: &Host,
@@ -52,11 +56,15 @@ impl VmFactory {
         isolation: &Isolation,
     ) -> Result<Self, Error> {
         let template = open_template(host, &guest)?;
-        let factory = Self::new(guest, template, store, isolation);
-        if let Isolation::Workers(workers) = isolation {
-            factory.launcher(workers)?;
+        Self { keeps_spare: false, ..Self::new(guest, template, store, isolation) }.start()
+    }
+
+    /// Starts its launcher now, after which the snapshot's files are no longer needed by name.
+    pub(crate) fn start(self) -> Result<Self, Error> {
+        if let Isolation::Workers(workers) = &self.isolation {
+            self.launcher(workers)?;
         }
-        Ok(factory)
+        Ok(self)
     }
 
     /// The VM is running when this returns.
@@ -100,8 +108,9 @@ impl VmFactory {
     fn launcher(&self, workers: &Workers) -> Result<(Arc<Launcher>, Arc<Template>), Error> {
         let mut current = lock(&self.launcher);
         let start = || {
-            let launcher =
-                workers.launch(Some(&self.guest), self.template.hints().clone(), None)?;
+            let (guest, hints) = (Some(self.guest.clone()), self.template.hints().clone());
+            let setup = Setup { guest, hints, keeps_spare: self.keeps_spare, ..Setup::default() };
+            let launcher = workers.launch(setup, None)?;
             let template =
                 self.template.replacement()?.map_or_else(|| self.template.clone(), Arc::new);
             Ok::<_, Error>((launcher, template))

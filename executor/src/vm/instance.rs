@@ -144,7 +144,7 @@ impl Instance {
         }
     }
 
-    /// Likewise only a hint.
+    /// The pages that the guest has used. A worker may say what it likes, so it is only a hint.
     pub(crate) fn mapped_pages(&self) -> Result<Vec<Range<u32>>, Error> {
         match &self.machine {
             Machine::InProcess(vm) => Ok(lock(vm).mapped_pages(&own_page_map()?)?),

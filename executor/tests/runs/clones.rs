@@ -22,7 +22,7 @@ fn clones_share_nothing_and_leave_the_snapshot_alone() {
         files.map(|file| hash(file.unwrap().path())).collect::<HashSet<_>>()
     };
     let before = checksums();
-    assert_eq!(before.len(), 2);
+    assert_eq!(before.len(), 3);
 
     let paths = "import builtins, os, sys\n\
                  paths = ['/tmp/x', '/workspace/x', '/home/user/x', '/dev/shm/x']\n";

@@ -366,7 +366,7 @@ impl Supervisor {
             if output.may_announce
                 && let Some(exit) = process.announced_exit()
             {
-                self.exiting_runner = Some(process.pid);
+                (self.exiting_runner, self.defers_clean_up) = (Some(process.pid), true);
                 self.ended.extend(task.finish(exit, true, link, buffer));
                 continue;
             }

@@ -62,7 +62,8 @@ fn a_clone_outlives_its_template_and_the_files() {
 fn where_kvm_can_map_pages_ahead_a_prefaulted_page_costs_no_exit() {
     let saved = Guest::boot(&WRITE_PAGES.elf(0), |config| config).unwrap().save();
     let faults_after = |pages: &[u32]| {
-        let hints = PageHints { copied: pages.into(), mapped: pages.into(), traced: Vec::new() };
+        let hints =
+            PageHints { copied: pages.into(), mapped: pages.into(), ..PageHints::default() };
         let mut clone = Guest::restore(&saved.template().with_hints(hints)).unwrap();
         let counters = clone.vm.counters().unwrap();
         let mut clone = clone.resumed();
@@ -81,10 +82,11 @@ fn hints_and_clones_made_ahead_change_nothing_that_a_guest_reads() {
     let mut original = Guest::run(&TALLY);
     original.add(100);
     let saved = original.save();
-    // With no page copied, those that the guest writes are in a huge page where the host has them.
+    // The guest writes to one of the huge pages, where the host has them.
     for copied in [Vec::new(), vec![300, 301, 1 << 20, u32::MAX]] {
         let mapped = Vec::from_iter((0..1024).chain([1 << 20]));
-        let hints = PageHints { copied: copied.clone(), mapped, traced: Vec::new() };
+        let hints =
+            PageHints { copied: copied.clone(), mapped, huge: vec![0, 512], traced: Vec::new() };
         let template = saved.template().with_hints(hints);
         for _ in 0..2 {
             template.premap().unwrap();

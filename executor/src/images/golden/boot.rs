@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use oncevm_protocol::{BOOTED, MAX_CHUNK, Program, READY, Request};
-use oncevm_vmm::{Backend, PageHints, Vm};
-use oncevm_worker::{Boot, BootFiles};
+use oncevm_vmm::{Backend, Vm};
+use oncevm_worker::{Boot, BootFiles, Setup};
 
 use super::SnapshotSpec;
 use crate::error::Context;
@@ -90,7 +90,8 @@ fn boot(spec: &SnapshotSpec, isolation: &Isolation, channel: UnixStream) -> Resu
     };
     let (scratch_base, top) = spec.scratch_files()?.unzip();
     let files = BootFiles { initramfs: spec.initramfs(), scratch_base };
-    let launcher = workers.launch(Some(&spec.guest), PageHints::default(), Some((boot, files)))?;
+    let setup = Setup { guest: Some(spec.guest.clone()), boot: Some(boot), ..Setup::default() };
+    let launcher = workers.launch(setup, Some(files))?;
     Ok(Machine::Worker(launcher.fork(channel, top)?))
 }
 

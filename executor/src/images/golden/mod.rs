@@ -7,13 +7,11 @@ mod steps;
 use std::fs::File;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use oncevm_image::{
-    Image, Kernel, Lease, Progress, Recipe, SlotGuard, SnapshotSlot, Store, Volume,
-};
+use oncevm_image::{Image, Kernel, Lease, Progress, SlotGuard, SnapshotSlot, Store, Volume};
 use oncevm_protocol::Settings;
 use oncevm_vmm::{BootConfig, Host, Template};
 use oncevm_worker::Guest;
@@ -49,8 +47,8 @@ impl BuildContext {
     }
 }
 
-/// Tries a new snapshot before it is published, and may add a file of hints to its directory.
-pub(crate) type Profiler = fn(&Guest, &Recipe, &BuildContext);
+/// Tries a new snapshot in this directory before it is published, and may add a file of hints.
+pub(crate) type Profiler = fn(&SnapshotSpec, &Path, &BuildContext);
 
 /// Everything that a golden snapshot is made from.
 pub struct SnapshotSpec {
@@ -157,6 +155,10 @@ impl SnapshotSpec {
 
     pub(crate) fn cancelled_by(self, is_cancelled: Arc<AtomicBool>) -> Self {
         Self { is_cancelled, ..self }
+    }
+
+    pub(crate) fn is_cancelled(&self) -> bool {
+        self.is_cancelled.load(Ordering::SeqCst)
     }
 
     /// Makes a snapshot for build steps in `directory`. Its user is root, it has a scratch disk,
@@ -358,11 +360,10 @@ impl SnapshotSpec {
         let volume = self.volume.as_ref();
         let runner = volume.and_then(|_| setup::warm_runner(self.image.recipe(), volume));
         progress.step(label, None);
-        let made = boot::to_snapshot(self, isolation, runner, guard.staging());
-        if made.is_ok() {
-            let guest = Guest { snapshot: guard.staging().into(), ..self.guest.clone() };
-            profile(&guest, self.image.recipe(), context);
-        }
+        let made = boot::to_snapshot(self, isolation, runner, guard.staging()).and_then(|()| {
+            profile(self, guard.staging(), context);
+            if self.is_cancelled() { Err(Error::Cancelled) } else { Ok(()) }
+        });
         progress.finish();
         made?;
         Ok(guard.publish()?)
