@@ -124,8 +124,11 @@ impl Bench {
     /// Builds whatever the image lacks.
     fn snapshot_spec(&self, recipe: &Recipe) -> Outcome<SnapshotSpec> {
         let store = Store::open(Store::default_path()?)?;
-        let image = store.build(recipe, &self.bars)?;
-        Executor::builder().progress(Bars::default()).start()?.prepare(image.name())?;
+        if Recipe::builtin(&recipe.name).is_none() {
+            store.build(recipe, &self.bars)?;
+        }
+        Executor::builder().progress(Bars::default()).start()?.prepare(&recipe.name)?;
+        let image = store.find(&recipe.name)?.ok_or("the image has left the store")?;
         Ok(SnapshotSpec::new(&self.host, &store, image, &self.bars)?)
     }
 
